@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: run test lint bench generate format lock tools
+
+# Start a control plane and this host's worker. ARGS go to `rewarm up`, as in ARGS=--demo.
+run: .venv/ready
+	@"$(BIN)/python" scripts/fetch_tools.py grpcurl runsc
+	@exec "$(BIN)/rewarm" up $(ARGS)
+
+test: lint tools
+	"$(BIN)/pytest" -n 3 $(ARGS)
+
+lint: .venv/ready
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+	"$(BIN)/buf" format --diff --exit-code
+	"$(BIN)/python" scripts/generate.py --check
+
+bench: tools
+	"$(BIN)/python" -m benchmarks $(ARGS)
+
+generate: .venv/ready
+	"$(BIN)/python" scripts/generate.py
+
+format: .venv/ready
+	"$(BIN)/ruff" format
+	"$(BIN)/buf" format --write
+
+lock:
+	"$(BIN)/uv" pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file requirements.lock
+
+tools: .venv/ready
+	@"$(BIN)/python" scripts/fetch_tools.py grpcurl redis-server runsc
+
+.venv/ready: requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Rewarm needs Python 3.11 or newer: name one, as in make PYTHON=python3.11")'
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	"$(BIN)/pip" install --quiet --no-deps --requirement requirements.lock
+	"$(BIN)/pip" install --quiet --no-deps --editable .
+	touch $@
