@@ -33,7 +33,6 @@ from rewarm.v1.fleet_pb2 import EVENT_KIND_WORKER_LOST as EVENT_KIND_WORKER_LOST
 from rewarm.v1.fleet_pb2 import EVENT_KIND_RESTORE_FAILED as EVENT_KIND_RESTORE_FAILED
 from rewarm.v1.fleet_pb2 import EVENT_KIND_COLD_START as EVENT_KIND_COLD_START
 from rewarm.v1.fleet_pb2 import EVENT_KIND_PURGE_PAUSED as EVENT_KIND_PURGE_PAUSED
-from rewarm.v1.fleet_pb2 import EVENT_KIND_LAST_WORKER_REMOVED as EVENT_KIND_LAST_WORKER_REMOVED
 from rewarm.v1.pool_pb2 import Pool as Pool
 from rewarm.v1.pool_pb2 import ApplyPoolRequest as ApplyPoolRequest
 from rewarm.v1.pool_pb2 import ApplyPoolResponse as ApplyPoolResponse

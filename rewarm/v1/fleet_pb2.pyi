@@ -39,8 +39,6 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     """Reserve was asked for a warm start, and fell back to a cold one."""
     EVENT_KIND_PURGE_PAUSED: _EventKind.ValueType  # 5
     """So many workers fell silent at once that they are not purged."""
-    EVENT_KIND_LAST_WORKER_REMOVED: _EventKind.ValueType  # 6
-    """A worker was deleted or purged, and was the last that could restore a runtime."""
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
     """What happened."""
@@ -57,8 +55,6 @@ EVENT_KIND_COLD_START: EventKind.ValueType  # 4
 """Reserve was asked for a warm start, and fell back to a cold one."""
 EVENT_KIND_PURGE_PAUSED: EventKind.ValueType  # 5
 """So many workers fell silent at once that they are not purged."""
-EVENT_KIND_LAST_WORKER_REMOVED: EventKind.ValueType  # 6
-"""A worker was deleted or purged, and was the last that could restore a runtime."""
 Global___EventKind: _TypeAlias = EventKind  # noqa: Y015
 
 @_typing.final
@@ -201,7 +197,7 @@ class PlanChangeResponse(_message.Message):
     RUNTIMES_FIELD_NUMBER: _builtins.int
     STRANDED_COUNT_FIELD_NUMBER: _builtins.int
     stranded_count: _builtins.int
-    """Snapshots that can be restored now, and could not be then. 0 means that the change is safe."""
+    """Snapshots that would lose a worker and be left with none. 0 means that the change is safe."""
     @_builtins.property
     def runtimes(self) -> _containers.RepeatedCompositeFieldContainer[Global___RuntimeImpact]:
         """The runtimes that would lose workers, the worst hit first; at most 10,000."""
@@ -244,7 +240,7 @@ class RuntimeImpact(_message.Message):
     workers_after: _builtins.int
     """How many could then."""
     stranded_count: _builtins.int
-    """Snapshots that can be restored now, and could not be then."""
+    """Snapshots that would lose a worker and be left with none."""
     @_builtins.property
     def last_holder_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Up to 20 workers that would take the last usable copy of a local_only snapshot with them."""
@@ -654,7 +650,7 @@ class Event(_message.Message):
 
     @_builtins.property
     def orphaned_runtime_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Runtimes that this worker was the last live one to be able to restore."""
+        """Runtimes that this registration took away, and that no live worker can restore any more."""
 
     def __init__(
         self,

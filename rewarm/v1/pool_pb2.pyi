@@ -36,7 +36,7 @@ class Pool(_message.Message):
     """If set, its workers may register runtimes of this class only."""
     hostname_template: _builtins.str
     """If set, ReconcilePool touches only ids that are this text followed by an ordinal: with "gpu-",
-    gpu-0 but never gpu-big-0 or gpu-007.
+    gpu-0 but never gpu-big-0.
     """
     worker_count: _builtins.int
     """How many workers are registered in it. Ignored by ApplyPool."""
@@ -270,7 +270,7 @@ class ReconcilePoolRequest(_message.Message):
     """Accept an empty list. Without it one is refused, since a failed listing looks the same."""
     @_builtins.property
     def live_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The ids that the orchestrator knows to be alive. At most 250,000."""
+        """The ids that the orchestrator knows to be alive, in any letter case. At most 250,000."""
 
     @_builtins.property
     def list_time(self) -> _timestamp_pb2.Timestamp:

@@ -566,6 +566,7 @@ class Reservation(_message.Message):
     COLD_REASON_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    SANDBOX_RUNTIME_ID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     worker_id: _builtins.str
@@ -580,6 +581,10 @@ class Reservation(_message.Message):
     """Why it is cold."""
     snapshot_id: _builtins.str
     """The snapshot asked for, if any."""
+    sandbox_runtime_id: _builtins.str
+    """The runtime that the sandbox's next snapshot needs: after a warm start, that of the snapshot
+    it came from. The worker reports this as the sandbox's runtime_id.
+    """
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
         """The room held."""
@@ -595,10 +600,11 @@ class Reservation(_message.Message):
         cold_reason: _builtins.str = ...,
         resources: _resources_pb2.Resources | None = ...,
         snapshot_id: _builtins.str = ...,
+        sandbox_runtime_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cold_reason", b"cold_reason", "resources", b"resources", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "start", b"start", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cold_reason", b"cold_reason", "resources", b"resources", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "sandbox_runtime_id", b"sandbox_runtime_id", "snapshot_id", b"snapshot_id", "start", b"start", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

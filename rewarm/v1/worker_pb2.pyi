@@ -199,8 +199,8 @@ class ReportedSandbox(_message.Message):
     sandbox_id: _builtins.str
     """Its id."""
     runtime_id: _builtins.str
-    """The runtime that its next snapshot would need. If empty, that of its reservation, or else the
-    worker's default when it was first reported.
+    """The runtime that its next snapshot needs. A reservation's sandbox_runtime_id overrules it. With
+    neither, it is the worker's default when the sandbox was first reported.
     """
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
@@ -275,7 +275,7 @@ class RegisterWorkerRequest(_message.Message):
     change with a reboot. The last new instance to register owns the worker_id.
     """
     report_sequence: _builtins.int
-    """Numbers this report. A registration starts the count anew, so a process may begin at 1."""
+    """Numbers this report. A report sent here starts the count anew, so a process may begin at 1."""
     unhealthy_reason: _builtins.str
     """Why it cannot take sandboxes now; empty if it can. At most 1,024 characters."""
     @_builtins.property
@@ -411,6 +411,10 @@ class HeartbeatResponse(_message.Message):
 
     LEASE_TTL_FIELD_NUMBER: _builtins.int
     HEARTBEAT_INTERVAL_FIELD_NUMBER: _builtins.int
+    REPORT_SEQUENCE_FIELD_NUMBER: _builtins.int
+    REGISTER_TIME_FIELD_NUMBER: _builtins.int
+    report_sequence: _builtins.int
+    """The number of the report that the server holds. If it is behind, register again."""
     @_builtins.property
     def lease_ttl(self) -> _duration_pb2.Duration:
         """How long the worker may stay silent before it is LOST."""
@@ -419,15 +423,21 @@ class HeartbeatResponse(_message.Message):
     def heartbeat_interval(self) -> _duration_pb2.Duration:
         """How often to send a heartbeat: a third of the lease at most."""
 
+    @_builtins.property
+    def register_time(self) -> _timestamp_pb2.Timestamp:
+        """The register_time of the registration that it holds. If that has changed, register again."""
+
     def __init__(
         self,
         *,
         lease_ttl: _duration_pb2.Duration | None = ...,
         heartbeat_interval: _duration_pb2.Duration | None = ...,
+        report_sequence: _builtins.int = ...,
+        register_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_ttl", b"lease_ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_ttl", b"lease_ttl", "register_time", b"register_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_ttl", b"lease_ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_ttl", b"lease_ttl", "register_time", b"register_time", "report_sequence", b"report_sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

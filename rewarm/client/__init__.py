@@ -1,0 +1,1 @@
+"""The Python client. `rewarm` exports its public names."""

@@ -1,0 +1,61 @@
+"""The API as methods. The protos document each RPC and field."""
+
+from rewarm import v1 as pb
+from rewarm.client.methods import Items, Stream, Unary
+
+
+class Api:
+    """What `Client` and `AsyncClient` both offer."""
+
+    register_worker = Unary(pb.RegisterWorkerRequest, pb.RegisterWorkerResponse)
+    heartbeat = Unary(pb.HeartbeatRequest, pb.HeartbeatResponse)
+    get_worker = Unary(pb.GetWorkerRequest, pb.GetWorkerResponse)
+    list_workers = Unary(pb.ListWorkersRequest, pb.ListWorkersResponse)
+    iter_workers = Items(list_workers, pb.Worker)
+    delete_worker = Unary(pb.DeleteWorkerRequest, pb.DeleteWorkerResponse)
+    watch_workers = Stream(pb.WatchWorkersRequest, pb.WatchWorkersResponse)
+    drain_worker = Unary(pb.DrainWorkerRequest, pb.DrainWorkerResponse)
+    resume_worker = Unary(pb.ResumeWorkerRequest, pb.ResumeWorkerResponse)
+    list_drains = Unary(pb.ListDrainsRequest, pb.ListDrainsResponse)
+    iter_drains = Items(list_drains, pb.Drain)
+
+    find_restore_candidates = Unary(
+        pb.FindRestoreCandidatesRequest, pb.FindRestoreCandidatesResponse
+    )
+    batch_find_restore_candidates = Unary(
+        pb.BatchFindRestoreCandidatesRequest, pb.BatchFindRestoreCandidatesResponse
+    )
+    reserve = Unary(pb.ReserveRequest, pb.ReserveResponse)
+    release = Unary(pb.ReleaseRequest, pb.ReleaseResponse)
+    report_restore = Unary(pb.ReportRestoreRequest, pb.ReportRestoreResponse)
+
+    create_snapshot = Unary(pb.CreateSnapshotRequest, pb.CreateSnapshotResponse)
+    get_snapshot = Unary(pb.GetSnapshotRequest, pb.GetSnapshotResponse)
+    list_snapshots = Unary(pb.ListSnapshotsRequest, pb.ListSnapshotsResponse)
+    iter_snapshots = Items(list_snapshots, pb.Snapshot)
+    delete_snapshot = Unary(pb.DeleteSnapshotRequest, pb.DeleteSnapshotResponse)
+    update_snapshot_holders = Unary(
+        pb.UpdateSnapshotHoldersRequest, pb.UpdateSnapshotHoldersResponse
+    )
+
+    get_coverage = Unary(pb.GetCoverageRequest, pb.GetCoverageResponse)
+    plan_change = Unary(pb.PlanChangeRequest, pb.PlanChangeResponse)
+    get_cpu_baseline = Unary(pb.GetCpuBaselineRequest, pb.GetCpuBaselineResponse)
+    get_runtime = Unary(pb.GetRuntimeRequest, pb.GetRuntimeResponse)
+    block_runtime = Unary(pb.BlockRuntimeRequest, pb.BlockRuntimeResponse)
+    unblock_runtime = Unary(pb.UnblockRuntimeRequest, pb.UnblockRuntimeResponse)
+    list_runtime_blocks = Unary(pb.ListRuntimeBlocksRequest, pb.ListRuntimeBlocksResponse)
+    list_events = Unary(pb.ListEventsRequest, pb.ListEventsResponse)
+    iter_events = Items(list_events, pb.Event)
+
+    apply_pool = Unary(pb.ApplyPoolRequest, pb.ApplyPoolResponse)
+    get_pool = Unary(pb.GetPoolRequest, pb.GetPoolResponse)
+    list_pools = Unary(pb.ListPoolsRequest, pb.ListPoolsResponse)
+    iter_pools = Items(list_pools, pb.Pool)
+    delete_pool = Unary(pb.DeletePoolRequest, pb.DeletePoolResponse)
+    reconcile_pool = Unary(pb.ReconcilePoolRequest, pb.ReconcilePoolResponse)
+
+    issue_token = Unary(pb.IssueTokenRequest, pb.IssueTokenResponse)
+    list_tokens = Unary(pb.ListTokensRequest, pb.ListTokensResponse)
+    iter_tokens = Items(list_tokens, pb.Token)
+    revoke_token = Unary(pb.RevokeTokenRequest, pb.RevokeTokenResponse)

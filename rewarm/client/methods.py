@@ -1,0 +1,90 @@
+"""Descriptors that give each RPC a typed method, blocking on one client and async on the other.
+
+A method takes its request's fields as keywords, or the request itself.
+"""
+
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from google.protobuf.message import Message
+
+if TYPE_CHECKING:
+    from rewarm.client.clients import AsyncClient, Client
+
+Fields = ParamSpec("Fields")
+Request = TypeVar("Request", bound=Message)
+Response = TypeVar("Response", bound=Message)
+Request_contra = TypeVar("Request_contra", contravariant=True)
+Result_co = TypeVar("Result_co", covariant=True)
+
+
+class Call(Protocol[Fields, Request_contra, Result_co]):
+    @overload
+    def __call__(self, request: Request_contra, /) -> Result_co: ...
+    @overload
+    def __call__(self, *args: Fields.args, **fields: Fields.kwargs) -> Result_co: ...
+
+
+class Method(Generic[Fields, Request, Response]):
+    def __init__(self, request: Callable[Fields, Request], response: type[Response]) -> None:
+        self.request: Callable[..., Request] = request
+        self.response = response
+        # Each file has one service, whose RPC X answers with XResponse.
+        (service,) = response.DESCRIPTOR.file.services_by_name.values()
+        self.name = response.DESCRIPTOR.name.removesuffix("Response")
+        self.path = f"/{service.full_name}/{self.name}"
+
+    def _bind(self, send: Callable[..., Any]) -> Any:
+        def call(request: Request | None = None, /, **fields: Any) -> Any:
+            if request is None:
+                request = self.request(**fields)
+            elif fields or type(request) is not self.request:
+                raise TypeError(f"{self.name} takes keywords, or one {self.name}Request")
+            return send(self, request)
+
+        return call
+
+
+class Unary(Method[Fields, Request, Response]):
+    @overload
+    def __get__(self, client: "Client", owner: type) -> Call[Fields, Request, Response]: ...
+    @overload
+    def __get__(
+        self, client: "AsyncClient", owner: type
+    ) -> Call[Fields, Request, Coroutine[Any, Any, Response]]: ...
+    def __get__(self, client: Any, owner: type) -> Any:
+        return self if client is None else self._bind(client._unary)
+
+
+class Stream(Method[Fields, Request, Response]):
+    @overload
+    def __get__(
+        self, client: "Client", owner: type
+    ) -> Call[Fields, Request, Iterator[Response]]: ...
+    @overload
+    def __get__(
+        self, client: "AsyncClient", owner: type
+    ) -> Call[Fields, Request, AsyncIterator[Response]]: ...
+    def __get__(self, client: Any, owner: type) -> Any:
+        return self if client is None else self._bind(client._stream)
+
+
+Item = TypeVar("Item", bound=Message)
+
+
+class Items(Method[Fields, Request, Response], Generic[Fields, Request, Response, Item]):
+    """Every entry of a paged list, fetched a page at a time."""
+
+    def __init__(self, page: Method[Fields, Request, Response], item: type[Item]) -> None:
+        super().__init__(page.request, page.response)
+        fields = page.response.DESCRIPTOR.fields
+        self.field = next(each.name for each in fields if each.message_type is item.DESCRIPTOR)
+
+    @overload
+    def __get__(self, client: "Client", owner: type) -> Call[Fields, Request, Iterator[Item]]: ...
+    @overload
+    def __get__(
+        self, client: "AsyncClient", owner: type
+    ) -> Call[Fields, Request, AsyncIterator[Item]]: ...
+    def __get__(self, client: Any, owner: type) -> Any:
+        return self if client is None else self._bind(client._items)

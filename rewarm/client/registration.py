@@ -1,0 +1,224 @@
+"""The register-and-heartbeat loop: rewarm-worker's own, and anyone's who runs sandboxes."""
+
+import asyncio
+import contextlib
+import copy
+import itertools
+import random
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Self, Unpack
+
+import tenacity
+
+from rewarm import logs
+from rewarm import v1 as pb
+from rewarm.client.channel import Options
+from rewarm.client.clients import AsyncClient
+from rewarm.errors import (
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+    RewarmError,
+    SetupError,
+    Unauthenticated,
+)
+from rewarm.times import seconds
+
+# Until the server has named its interval.
+_FIRST_INTERVAL = 5.0
+_CALL_TIMEOUT = 5.0
+_DEREGISTER_TIMEOUT = 3.0
+
+
+class Registration:
+    """Keeps one worker registered for as long as `run` runs.
+
+    It registers again when told to, and waits with jittered backoff while the server is away or
+    another instance owns the id. When cancelled, it deregisters unless it reports sandboxes.
+    """
+
+    def __init__(self, client: AsyncClient, request: pb.RegisterWorkerRequest) -> None:
+        self._client = client.with_options(timeout=_CALL_TIMEOUT, retry=False)
+        self._request = copy.copy(request)
+        self._sequence = itertools.count(request.report_sequence + 1)
+        self._delivered: int | None = None
+        self._interval = _FIRST_INTERVAL
+        self._changed = asyncio.Event()
+        self._accepted: pb.Worker | None = None
+        self._trouble = ""
+        self._log = logs.library_logger().bind(worker_id=request.worker_id)
+        self.registered = asyncio.Event()
+        """Set once the first registration has been accepted."""
+
+    def report(self, sandboxes: Iterable[pb.ReportedSandbox]) -> None:
+        """Send the complete list of sandboxes, launches under way included."""
+        del self._request.sandboxes[:]
+        self._request.sandboxes.extend(sandboxes)
+        self._request.report_sequence = next(self._sequence)
+        self._changed.set()
+
+    def report_health(self, unhealthy_reason: str) -> None:
+        """Say why this worker cannot take sandboxes, or with "" that it can again."""
+        self._request.unhealthy_reason = unhealthy_reason
+        self._changed.set()
+
+    async def run(self) -> None:
+        """Raises a `RewarmError` if the server refuses the worker in a way that will not pass."""
+        try:
+            while True:
+                await self._call_until_accepted()
+                with contextlib.suppress(TimeoutError):
+                    # Jitter keeps workers that booted together from staying in step.
+                    async with asyncio.timeout(self._interval * random.uniform(0.75, 1)):
+                        await self._changed.wait()
+        except asyncio.CancelledError:
+            await self._deregister()
+            raise
+
+    async def _call_until_accepted(self) -> None:
+        await tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(self._may_pass),
+            # Full jitter, so that a fleet comes back from an outage spread over a whole interval.
+            wait=tenacity.wait_random_exponential(multiplier=0.25, max=self._interval),
+            before_sleep=self._note_trouble,
+        )(self._call)
+        if self._trouble:
+            self._trouble = ""
+            self._log.info("in touch with the control plane again")
+
+    def _may_pass(self, error: BaseException) -> bool:
+        if isinstance(error, Unauthenticated | SetupError):
+            # At boot a bad token is a mistake. Later, someone may yet replace the token file.
+            return self.registered.is_set()
+        if isinstance(error, FailedPrecondition):
+            return error.reason == "INSTANCE_SUPERSEDED"
+        final = InvalidArgument | PermissionDenied | ResourceExhausted
+        return isinstance(error, RewarmError) and not isinstance(error, final)
+
+    def _note_trouble(self, state: tenacity.RetryCallState) -> None:
+        error = state.outcome.exception() if state.outcome else None
+        if (trouble := getattr(error, "reason", "SETUP")) != self._trouble:
+            self._trouble = trouble
+            self._log.warning("not accepted; will keep trying", reason=trouble, error=str(error))
+
+    async def _call(self) -> None:
+        self._changed.clear()
+        request = copy.copy(self._request)
+        if not await self._heartbeat(request):
+            self._accepted = None
+            response = await self._client.register_worker(request)
+            self._accepted = response.worker
+            self._interval = seconds(response.heartbeat_interval)
+            self._log.info("registered", runtime_id=response.worker.default_runtime_id)
+            self.registered.set()
+        self._delivered = request.report_sequence
+
+    async def _heartbeat(self, request: pb.RegisterWorkerRequest) -> bool:
+        """Whether the server still holds what this worker has told it."""
+        if self._accepted is None:
+            return False
+        heartbeat = pb.HeartbeatRequest(
+            worker_id=request.worker_id,
+            instance_id=request.instance_id,
+            unhealthy_reason=request.unhealthy_reason,
+        )
+        if request.report_sequence != self._delivered:
+            heartbeat.sandboxes.extend(request.sandboxes)
+            heartbeat.report_sequence = request.report_sequence
+        try:
+            response = await self._client.heartbeat(heartbeat)
+        except NotFound:
+            return False
+        self._interval = seconds(response.heartbeat_interval)
+        # A store that was restored from a backup knows the worker, but as it used to be.
+        return (
+            response.register_time == self._accepted.register_time
+            and response.report_sequence >= request.report_sequence
+        )
+
+    async def _deregister(self) -> None:
+        if not self.registered.is_set() or self._request.sandboxes:
+            return
+        try:
+            await self._client.with_options(timeout=_DEREGISTER_TIMEOUT).delete_worker(
+                worker_id=self._request.worker_id, instance_id=self._request.instance_id
+            )
+            self._log.info("deregistered")
+        except (RewarmError, SetupError) as error:
+            self._log.warning("could not deregister; the lease will run out", error=str(error))
+
+
+class BackgroundRegistration:
+    """A `Registration` on a thread of its own, for programs without asyncio.
+
+    Entering the `with` block waits for the first registration. If the server later refuses the
+    worker for good, the next report, or the end of the block, raises its error.
+    """
+
+    def __init__(
+        self, address: str, request: pb.RegisterWorkerRequest, **options: Unpack[Options]
+    ) -> None:
+        self._address, self._request, self._options = address, request, options
+        self._loop = asyncio.new_event_loop()
+        self._task = self._loop.create_task(self._run())
+        self._thread = threading.Thread(target=self._serve, name="rewarm", daemon=True)
+        self._started: Future[Registration] = Future()
+        self._error: Exception | None = None
+
+    def report(self, sandboxes: Iterable[pb.ReportedSandbox]) -> None:
+        self._check()
+        self._loop.call_soon_threadsafe(self._started.result().report, list(sandboxes))
+
+    def report_health(self, unhealthy_reason: str) -> None:
+        self._check()
+        self._loop.call_soon_threadsafe(self._started.result().report_health, unhealthy_reason)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        try:
+            self._started.result()
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        self._check()
+
+    def _check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def _stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._task.cancel)
+        self._thread.join()
+        self._loop.close()
+
+    def _serve(self) -> None:
+        try:
+            self._loop.run_until_complete(self._task)
+        except asyncio.CancelledError:
+            pass
+        except Exception as error:
+            self._error = error
+            if not self._started.done():
+                self._started.set_exception(error)
+
+    async def _run(self) -> None:
+        async with AsyncClient(self._address, **self._options) as client:
+            registration = Registration(client, self._request)
+
+            async def announce() -> None:
+                await registration.registered.wait()
+                self._started.set_result(registration)
+
+            announcing = asyncio.create_task(announce())
+            try:
+                await registration.run()
+            finally:
+                announcing.cancel()

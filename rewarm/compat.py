@@ -1,0 +1,191 @@
+"""When a snapshot's runtime matches a worker's. Pure functions, shared with the server.
+
+>>> from rewarm import compat
+>>> old = compat.build("gvisor", "v2", {"architecture": "x86_64", "cpu_features": "avx"})
+>>> new = compat.build("gvisor", "v2", {"architecture": "amd64", "cpu_features": "AVX avx2"})
+>>> compat.matches(snapshot=old, worker=new)
+True
+>>> compat.mismatch(snapshot=new, worker=old).detail
+'the worker lacks CPU features: avx2'
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from rewarm import v1 as pb
+from rewarm.text import quote, some
+
+ARCHITECTURE = "architecture"
+CPU_FEATURES = "cpu_features"
+MAX_RUNTIME_BYTES = 16 * 1024
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True)
+class Runtime:
+    """A normalised runtime without its name: immutable, hashable and quick to compare."""
+
+    id: str
+    sandbox_class: str = field(compare=False)
+    schema_version: str = field(compare=False)
+    attributes: tuple[tuple[str, str], ...] = field(compare=False)
+    # The attributes that must be equal, and the features that may be a subset.
+    exact: tuple[tuple[str, str], ...] = field(compare=False, repr=False)
+    cpu_features: frozenset[str] = field(compare=False, repr=False)
+
+    @classmethod
+    def from_proto(cls, runtime: pb.SandboxRuntime) -> "Runtime":
+        version = runtime.compat_version.schema_version
+        attributes = tuple(
+            sorted(
+                (entry.key, normalise_value(version, entry.key, entry.value))
+                for entry in runtime.compat_version.attributes
+            )
+        )
+        exact, features = attributes, frozenset[str]()
+        if version == "v2":
+            exact = tuple(pair for pair in attributes if pair[0] != CPU_FEATURES)
+            features = parse_features(dict(attributes).get(CPU_FEATURES, ""))
+        # JSON, since protobuf promises no stable encoding and ids are stored.
+        canonical = json.dumps([runtime.sandbox_class, version, attributes])
+        digest = hashlib.sha256(canonical.encode()).hexdigest()[:20]
+        return cls(digest, runtime.sandbox_class, version, attributes, exact, features)
+
+    def to_proto(self, name: str = "") -> pb.SandboxRuntime:
+        return build(self.sandbox_class, self.schema_version, self.attributes, name=name)
+
+    def attribute(self, key: str) -> str:
+        return dict(self.attributes).get(key, "")
+
+    def restores(self, snapshot: "Runtime") -> bool:
+        """The whole rule: whether a worker with this runtime can restore the snapshot."""
+        return (
+            self.exact == snapshot.exact
+            and self.sandbox_class == snapshot.sandbox_class
+            and self.schema_version == snapshot.schema_version != ""
+            and self.cpu_features >= snapshot.cpu_features
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Mismatch:
+    """The first thing that keeps two runtimes apart."""
+
+    reason: pb.RejectionReason.ValueType
+    detail: str
+    attribute: str = ""
+    # How many attributes differ, or how many features are missing.
+    differences: int = 1
+
+    @property
+    def distance(self) -> tuple[int, int]:
+        """Sorts nearer misses first: features, then attributes, then schema, then class."""
+        return -self.reason, self.differences
+
+
+def matches(snapshot: pb.SandboxRuntime | Runtime, worker: pb.SandboxRuntime | Runtime) -> bool:
+    """Whether a worker with one runtime can restore a snapshot that needs the other."""
+    return _parsed(worker).restores(_parsed(snapshot))
+
+
+def mismatch(
+    snapshot: pb.SandboxRuntime | Runtime, worker: pb.SandboxRuntime | Runtime
+) -> Mismatch | None:
+    """Why the two do not match, or None if they do."""
+    need, have = _parsed(snapshot), _parsed(worker)
+    if have.restores(need):
+        return None
+    if need.sandbox_class != have.sandbox_class:
+        detail = _both("sandbox_class", need.sandbox_class, have.sandbox_class)
+        return Mismatch(pb.REJECTION_REASON_SANDBOX_CLASS, detail)
+    if need.schema_version != have.schema_version or not need.schema_version:
+        detail = _both("schema_version", need.schema_version, have.schema_version)
+        return Mismatch(pb.REJECTION_REASON_SCHEMA_VERSION, detail)
+    if need.exact != have.exact:
+        # Only a repeated entry, which the server refuses, leaves no key that differs.
+        keys = differing_keys(need.exact, have.exact) or [need.exact[0][0]]
+        detail = _both(keys[0], need.attribute(keys[0]), have.attribute(keys[0]))
+        if len(keys) > 1:
+            detail += f"; also different: {some(keys[1:], 5)}"
+        return Mismatch(pb.REJECTION_REASON_ATTRIBUTE, detail, keys[0], len(keys))
+    missing = sorted(need.cpu_features - have.cpu_features)
+    detail = f"the worker lacks CPU features: {some(missing, 40)}"
+    return Mismatch(pb.REJECTION_REASON_CPU_FEATURES, detail, CPU_FEATURES, len(missing))
+
+
+def matching_runtime(snapshot: pb.SandboxRuntime, worker: pb.Worker) -> pb.SandboxRuntime | None:
+    """The runtime that a worker from GetWorker would restore with. The default wins a tie."""
+    offered = (worker.default_runtime, *worker.restorable_runtimes)
+    return next((runtime for runtime in offered if matches(snapshot, runtime)), None)
+
+
+def normalise(runtime: pb.SandboxRuntime) -> pb.SandboxRuntime:
+    """The runtime as the server stores it."""
+    return Runtime.from_proto(runtime).to_proto(runtime.name)
+
+
+def normalise_value(schema_version: str, key: str, value: str) -> str:
+    if key == ARCHITECTURE:
+        folded = value.strip().lower()
+        return _ARCHITECTURES.get(folded, folded)
+    if key == CPU_FEATURES and schema_version == "v2":
+        return ",".join(sorted(parse_features(value)))
+    return value
+
+
+# A fleet has few kinds of CPU, and the cache lets their runtimes share one set.
+@lru_cache(maxsize=1024)
+def parse_features(text: str) -> frozenset[str]:
+    return frozenset(text.lower().replace(",", " ").split())
+
+
+def runtime_id(runtime: pb.SandboxRuntime) -> str:
+    """A short digest of the normalised runtime, name left out."""
+    return Runtime.from_proto(runtime).id
+
+
+def differing_keys(left: Iterable[tuple[str, str]], right: Iterable[tuple[str, str]]) -> list[str]:
+    return sorted({key for key, _ in set(left) ^ set(right)})
+
+
+def build(
+    sandbox_class: str,
+    schema_version: str,
+    attributes: Mapping[str, str] | Iterable[tuple[str, str]],
+    *,
+    name: str = "",
+) -> pb.SandboxRuntime:
+    """A SandboxRuntime from plain values."""
+    pairs = attributes.items() if isinstance(attributes, Mapping) else attributes
+    entries = [pb.AttributeEntry(key=key, value=value) for key, value in pairs]
+    compat = pb.VersionedSandboxCompat(schema_version=schema_version, attributes=entries)
+    return pb.SandboxRuntime(sandbox_class=sandbox_class, name=name, compat_version=compat)
+
+
+def violations(compat: pb.VersionedSandboxCompat) -> Iterator[tuple[str, str]]:
+    """The field and the fault for each rule that spans attributes; the proto holds the others."""
+    seen, size = set(), 0
+    for index, entry in enumerate(compat.attributes):
+        if entry.key in seen:
+            yield f"attributes[{index}].key", f"{quote(entry.key)} is repeated; keys must be unique"
+        if entry.value and not normalise_value(compat.schema_version, entry.key, entry.value):
+            yield f"attributes[{index}].value", f"{entry.key} must not be blank"
+        seen.add(entry.key)
+        size += len(entry.key.encode()) + len(entry.value.encode())
+    if size > MAX_RUNTIME_BYTES:
+        yield "attributes", f"keys and values add up to {size} bytes; at most {MAX_RUNTIME_BYTES}"
+    if compat.schema_version == "v2":
+        for key in sorted({ARCHITECTURE, CPU_FEATURES} - seen):
+            yield "attributes", f"schema v2 requires the key {key}"
+
+
+def _parsed(runtime: pb.SandboxRuntime | Runtime) -> Runtime:
+    return runtime if isinstance(runtime, Runtime) else Runtime.from_proto(runtime)
+
+
+def _both(what: str, need: str, have: str) -> str:
+    needed, offered = (quote(value) if value else "none" for value in (need, have))
+    return f"{what}: the snapshot has {needed}, the worker has {offered}"

@@ -1,0 +1,51 @@
+"""The flags with which a program reaches the control plane."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Group, Parameter
+
+from rewarm.addresses import DEFAULT_ADDRESS
+from rewarm.client.channel import Options, Tls
+from rewarm.files import read_secret
+
+_GROUPED = Parameter(group=Group("Connection", sort_key=1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Connection:
+    server: Annotated[str, _GROUPED] = DEFAULT_ADDRESS
+    """The control plane, as HOST:PORT."""
+    token_file: Annotated[Path | None, _GROUPED] = None
+    """A file that holds the token. Or set REWARM_TOKEN: no flag takes a secret."""
+    namespace: Annotated[str | None, _GROUPED] = None
+    """The namespace. Only the root admin has a choice; other tokens belong to one."""
+    tls: Annotated[bool, _GROUPED] = False
+    """Use TLS, and trust the usual authorities."""
+    ca_cert: Annotated[Path | None, _GROUPED] = None
+    """Use TLS, and trust the authorities in this PEM file."""
+    client_cert: Annotated[Path | None, _GROUPED] = None
+    """The PEM certificate to present, for mutual TLS."""
+    client_key: Annotated[Path | None, _GROUPED] = None
+    """Its PEM key."""
+    allow_plaintext: Annotated[bool, _GROUPED] = False
+    """Go without TLS although the server is not on loopback."""
+    config: Annotated[Path | None, _GROUPED] = None
+    """A TOML file of settings."""
+
+    def token(self) -> str | None:
+        if self.token_file:
+            return read_secret(self.token_file, "the token file")
+        return os.environ.get("REWARM_TOKEN", "").strip() or None
+
+    def options(self) -> Options:
+        secure = self.tls or self.ca_cert or self.client_cert or self.client_key
+        return Options(
+            # Read for each call, so that a daemon picks up a replaced token file.
+            token=self.token,
+            namespace=self.namespace,
+            tls=Tls(self.ca_cert, self.client_cert, self.client_key) if secure else None,
+            allow_plaintext=self.allow_plaintext,
+        )

@@ -1,0 +1,88 @@
+"""Reading files as people save them, and writing them whole."""
+
+import codecs
+import contextlib
+import os
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import platformdirs
+
+from rewarm.errors import SetupError
+
+MAX_FILE_BYTES = 64 * 2**20
+SECRET, PLAIN = 0o600, 0o644
+
+
+def state_dir() -> Path:
+    """Where the programs keep their data unless told otherwise."""
+    return platformdirs.user_state_path("rewarm")
+
+
+def read_stream(stream: BinaryIO, name: str) -> str:
+    """Text in UTF-8 or, as PowerShell writes it, UTF-16; without a BOM, and with plain newlines."""
+    data = stream.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise SetupError(f"{name} is larger than {MAX_FILE_BYTES // 2**20} MiB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SetupError(f"{name} is not UTF-8 text (byte {error.start})") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, what: str) -> str:
+    try:
+        with path.expanduser().open("rb") as stream:
+            return read_stream(stream, f"{what} {path}")
+    except OSError as error:
+        raise SetupError(f"cannot read {what} {path}: {error.strerror}") from None
+
+
+def read_secret(path: Path, what: str) -> str:
+    secret = read_text(path, what).strip()
+    if not secret:
+        raise SetupError(f"{what} {path} is empty")
+    return secret
+
+
+def read_toml(path: Path, what: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, what))
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"{what} {path} is not valid TOML: {error}") from None
+
+
+def write_text(path: Path, text: str, mode: int, *, keep_existing: bool = False) -> None:
+    """Write a file in one step, so that nobody sees it half written or with a wider mode."""
+    try:
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as stream:
+            stream.write(text)
+            stream.flush()
+            os.fchmod(stream.fileno(), mode)
+            os.fsync(stream.fileno())
+        draft = Path(stream.name)
+        if keep_existing:
+            with contextlib.suppress(FileExistsError):
+                path.hardlink_to(draft)
+            draft.unlink()
+        else:
+            draft.replace(path)
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from None
+
+
+def make_data_dir(path: Path) -> Path:
+    """Create the folder if need be, and prove that it can be written."""
+    try:
+        path = path.expanduser().resolve()
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise SetupError(
+            f"cannot write to the data folder {path}: {error.strerror}; try another --data-dir"
+        ) from None
+    return path

@@ -1,0 +1,36 @@
+"""Structured logs on standard error: readable on a terminal, JSON otherwise."""
+
+import logging
+import sys
+from typing import Any, Literal
+
+import structlog
+
+Level = Literal["debug", "info", "warning", "error"]
+
+
+def configure(level: Level) -> None:
+    renderer: structlog.typing.Processor = structlog.processors.JSONRenderer()
+    if sys.stderr.isatty():
+        # Plain tracebacks, since rich's would print local variables, and with them secrets.
+        renderer = structlog.dev.ConsoleRenderer(
+            repr_native_str=True, exception_formatter=structlog.dev.plain_traceback
+        )
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            renderer,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+    )
+
+
+def library_logger() -> Any:
+    """In a program that has not set up structlog, the standard library's logger "rewarm"."""
+    if structlog.is_configured():
+        return structlog.get_logger()
+    plain = [structlog.processors.KeyValueRenderer(key_order=["event"])]
+    return structlog.wrap_logger(logging.getLogger("rewarm"), plain)

@@ -1,0 +1,46 @@
+"""Other people's text, made safe and short enough for messages and terminals."""
+
+import json
+import re
+from collections.abc import Sequence
+
+_URL_CREDENTIALS = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*", re.IGNORECASE)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def quote(text: str) -> str:
+    """In quotes, escaped, and cut where even a prefixed SHA-256 has fitted whole."""
+    return printable(json.dumps(shorten(text, 100), ensure_ascii=False))
+
+
+def some(items: Sequence[str], limit: int) -> str:
+    """The first few of a list, and how many are left out."""
+    shown = ", ".join(shorten(item, 100) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that none can steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def without_credentials(text: str) -> str:
+    return _URL_CREDENTIALS.sub(lambda found: "***@" if found[0].endswith("@") else "***", text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def enum_word(name: str, prefix: str) -> str:
+    """WORKER_STATE_READY as "ready"."""
+    return name.removeprefix(prefix).lower().replace("_", "-")
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()

@@ -1,0 +1,18 @@
+"""Between protobuf's time types and plain seconds."""
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
+
+
+def duration(length: float) -> Duration:
+    whole, nanos = divmod(round(length * 1e9), 10**9)
+    return Duration(seconds=whole, nanos=nanos)
+
+
+def timestamp(since_epoch: float) -> Timestamp:
+    whole, micros = divmod(round(since_epoch * 1e6), 10**6)
+    return Timestamp(seconds=whole, nanos=micros * 1000)
+
+
+def seconds(value: Duration | Timestamp) -> float:
+    return value.seconds + value.nanos / 1e9

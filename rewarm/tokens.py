@@ -1,0 +1,21 @@
+"""Secrets of access tokens."""
+
+import hashlib
+import secrets
+
+ADMIN_TOKEN_FILE = "admin.token"
+# Lets secret scanners, and people, tell what it is.
+_PREFIX = "rewarm_"
+
+
+def new_secret() -> str:
+    return _PREFIX + secrets.token_hex(32)
+
+
+def could_be_issued(secret: str) -> bool:
+    return secret.startswith(_PREFIX)
+
+
+def digest(secret: str) -> bytes:
+    """A fast hash will do, since 256 random bits cannot be guessed."""
+    return hashlib.sha256(secret.encode()).digest()

@@ -1,0 +1,62 @@
+"""Amounts as people write them: 0.5 CPUs, 512Mi, 90s."""
+
+import re
+from collections.abc import Iterable, Mapping
+from decimal import ROUND_CEILING, Decimal
+
+from rewarm.errors import SetupError
+from rewarm.text import quote
+
+_NUMBER = r"([0-9]{1,19}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})\s*([a-zA-Z]*)"
+_BYTES = {"": 1, "b": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("kmgtp", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def parse_cpu_millis(text: str) -> int:
+    return _whole(_parse(text, {"": 1000, "m": 1}, "a number of CPUs, such as 2, 0.5 or 500m"))
+
+
+def parse_bytes(text: str) -> int:
+    return _whole(_parse(text, _BYTES, "a size, such as 512Mi, 2G or 1048576"))
+
+
+def parse_seconds(text: str) -> float:
+    return float(_parse(text, _SECONDS, "a duration, such as 90s, 15m, 2h or 7d"))
+
+
+def parse_pairs(flag: str, pairs: Iterable[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not key or not equals:
+            raise SetupError(f"{flag} takes KEY=VALUE, not {quote(pair)}")
+        if found.setdefault(key, value) != value:
+            raise SetupError(f"{flag} has two values for {quote(key)}")
+    return found
+
+
+def format_cpus(millis: int) -> str:
+    return f"{millis / 1000:g}"
+
+
+def format_bytes(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 5)
+    return f"{round(size / 1024**power, 1):g}{('', 'Ki', 'Mi', 'Gi', 'Ti', 'Pi')[power]}"
+
+
+def _parse(text: str, units: Mapping[str, int], expected: str) -> Decimal:
+    found = re.fullmatch(_NUMBER, text.strip())
+    if not found or found[2].lower() not in units:
+        raise SetupError(f"{quote(text)} is not {expected}")
+    amount = Decimal(found[1]) * units[found[2].lower()]
+    if amount >= 2**63:
+        raise SetupError(f"{quote(text)} is too large")
+    return amount
+
+
+def _whole(amount: Decimal) -> int:
+    return int(amount.to_integral_value(ROUND_CEILING))
