@@ -1,0 +1,1 @@
+"""Durable state: one narrow interface, two backends, and a mirror in memory."""

@@ -1,0 +1,50 @@
+"""Group commit: what arrives while one round trip is under way shares the next."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Batcher(Generic[Item, Result]):
+    """One batch at a time, in order. A lone item waits for nothing."""
+
+    def __init__(
+        self, send: Callable[[list[Item]], Awaitable[Sequence[Result]]], limit: int
+    ) -> None:
+        self._send = send
+        self._limit = limit
+        self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
+        self._task: asyncio.Task[None] | None = None
+
+    def submit(self, item: Item) -> asyncio.Future[Result]:
+        future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._waiting.append((item, future))
+        if self._task is None:
+            self._task = asyncio.create_task(self._drain())
+        return future
+
+    async def _drain(self) -> None:
+        try:
+            while self._waiting:
+                batch = [each for each in self._waiting[: self._limit] if not each[1].done()]
+                del self._waiting[: self._limit]
+                await self._settle(batch)
+        finally:
+            self._task = None
+
+    async def _settle(self, batch: list[tuple[Item, asyncio.Future[Result]]]) -> None:
+        try:
+            results = await self._send([item for item, _ in batch])
+        except Exception as error:
+            # Those still waiting fail too, or each batch would sit out a timeout of its own.
+            failed, self._waiting = batch + self._waiting, []
+            for _, future in failed:
+                if not future.done():
+                    future.set_exception(error)
+            return
+        for (_, future), result in zip(batch, results, strict=True):
+            if not future.done():
+                future.set_result(result)

@@ -1,0 +1,62 @@
+-- ARGV[2]: transactions in MessagePack. ARGV[3]: the log's length, or 0 for no log.
+-- Returns each transaction's revision, or -1 for a conflict.
+local function holds(expected, due)
+  for key, revision in pairs(expected) do
+    local record = redis.call('HGET', records, key)
+    if (record and tonumber(string.sub(record, 1, 16)) or 0) ~= revision then return false end
+  end
+  for _, key in ipairs(due) do
+    local deadline = redis.call('ZSCORE', leases, key)
+    if not deadline or tonumber(deadline) > now then return false end
+  end
+  return true
+end
+
+local function delete(key)
+  redis.call('HDEL', records, key)
+  redis.call('ZREM', index, key)
+  redis.call('ZREM', leases, key)
+end
+
+local function write(writes)
+  local parent = head
+  head = math.max(head + 1, now)
+  local revision = digits(head)
+  -- First, and a command that takes memory: a full Redis refuses a script only at its first write.
+  redis.call('HSET', meta, 'format', ARGV[1], 'head', revision)
+  for key, value in pairs(writes) do
+    if not value then
+      delete(key)
+    elseif redis.call('HSET', records, key, revision .. value) == 1 then
+      redis.call('ZADD', index, '0', key)
+    end
+  end
+  if ARGV[3] ~= '0' then
+    redis.call('XADD', log, 'MAXLEN', '~', ARGV[3], revision .. '-0',
+      'commit', cmsgpack.pack({parent, head, writes}))
+  end
+end
+
+local results = {}
+for number, transaction in ipairs(cmsgpack.unpack(ARGV[2])) do
+  local expected, due, writes, terms, amounts = unpack(transaction)
+  results[number] = -1
+  if holds(expected, due) then
+    if next(writes) then write(writes) end
+    for key, term in pairs(terms) do
+      if term then
+        redis.call('ZADD', leases, digits(now + term), key)
+      else
+        redis.call('ZREM', leases, key)
+      end
+    end
+    for key, amount in pairs(amounts) do
+      if redis.call('HINCRBY', counts, key, amount) == 0 then
+        redis.call('HDEL', counts, key)
+        delete(key)
+      end
+    end
+    results[number] = head
+  end
+end
+return results

@@ -1,0 +1,213 @@
+"""The embedded store: one SQLite file, for one server process."""
+
+import asyncio
+import fcntl
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import msgpack
+
+from rewarm.errors import SetupError
+from rewarm_server.store import base
+from rewarm_server.store.base import (
+    Changes,
+    Clock,
+    Commit,
+    Page,
+    Partition,
+    Record,
+    StoreUnavailable,
+    Transaction,
+)
+
+T = TypeVar("T")
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE heads (part TEXT PRIMARY KEY, revision INTEGER);
+CREATE TABLE pulses (part TEXT PRIMARY KEY, seen REAL, up_since REAL);
+CREATE TABLE records (part TEXT, key TEXT, revision INTEGER, value BLOB, PRIMARY KEY (part, key));
+CREATE TABLE leases (part TEXT, key TEXT, deadline REAL, PRIMARY KEY (part, key)) WITHOUT ROWID;
+CREATE INDEX leases_by_deadline ON leases (part, deadline);
+CREATE TABLE counts (part TEXT, key TEXT, count INTEGER, PRIMARY KEY (part, key)) WITHOUT ROWID;
+CREATE TABLE log (
+    part TEXT, revision INTEGER, parent INTEGER, writes BLOB, PRIMARY KEY (part, revision)
+);
+PRAGMA user_version = {base.FORMAT};
+COMMIT;
+"""
+
+
+class SqliteStore:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            path.touch(mode=0o600)
+            self._lock = path.with_suffix(".lock").open("w")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._db = sqlite3.connect(path, check_same_thread=False)
+            (found,) = self._db.execute("PRAGMA user_version").fetchone()
+            if found > base.FORMAT:
+                raise SetupError(str(base.future_format(found)))
+            self._db.execute("PRAGMA journal_mode = WAL")
+            if not found:
+                self._db.executescript(_SCHEMA)
+        except BlockingIOError:
+            raise SetupError(
+                f"another server is using {path}; replicas share a Redis (--redis-url), "
+                "and separate servers each need their own --data-dir"
+            ) from None
+        except (OSError, sqlite3.Error) as error:
+            raise SetupError(f"cannot open the embedded store {path}: {error}") from None
+        # One thread keeps calls in order, and a slow disk away from the event loop.
+        self._thread = ThreadPoolExecutor(1, "sqlite")
+
+    async def get(self, keys: Sequence[tuple[Partition, str]]) -> list[Record | None]:
+        return await self._run(lambda: [self._get(each.name, key) for each, key in keys])
+
+    async def scan(self, partition: Partition, prefix: str, after: str, limit: int) -> Page:
+        def read() -> Page:
+            rows = self._db.execute(
+                "SELECT key, revision, value FROM records "
+                "WHERE part = ? AND key >= ? AND key < ? AND key != ? ORDER BY key",
+                (partition.name, max(prefix, after), prefix + "\xff", after),
+            )
+            records, room = list[Record](), base.BYTES_PER_SCAN
+            for row in rows:
+                if len(records) == limit or room <= 0:
+                    rows.close()
+                    return Page(records, more=True)
+                records.append(Record(*row))
+                room -= len(row[2])
+            return Page(records, more=False)
+
+        return await self._run(read)
+
+    async def counts(self, partition: Partition) -> dict[str, int]:
+        query = "SELECT key, count FROM counts WHERE part = ?"
+        return await self._run(lambda: dict(self._db.execute(query, (partition.name,))))
+
+    async def commit(
+        self, partition: Partition, transactions: Sequence[Transaction]
+    ) -> list[int | None]:
+        def write() -> list[int | None]:
+            self._set_durable(any(each.writes for each in transactions))
+            with self._db:
+                return [self._apply(partition, each) for each in transactions]
+
+        return await self._run(write)
+
+    async def changes(self, partition: Partition, after: int | None) -> Changes:
+        def read() -> Changes:
+            rows = self._db.execute(
+                "SELECT parent, revision, writes FROM log "
+                "WHERE part = ? AND revision > ? ORDER BY revision LIMIT ?",
+                (partition.name, after, base.COMMITS_PER_READ),
+            )
+            commits = [
+                Commit(row[0], row[1], list(msgpack.unpackb(row[2]).items())) for row in rows
+            ]
+            return Changes(self._head(partition.name), time.time(), commits)
+
+        return await self._run(read)
+
+    async def due(self, partition: Partition, limit: int) -> list[str]:
+        def read() -> list[str]:
+            query = (
+                "SELECT key FROM leases WHERE part = ? AND deadline <= ? ORDER BY deadline LIMIT ?"
+            )
+            return [key for (key,) in self._db.execute(query, (partition.name, time.time(), limit))]
+
+        return await self._run(read)
+
+    async def pulse(self, partition: Partition, outage: float) -> Clock:
+        def write() -> Clock:
+            part, now = partition.name, time.time()
+            last = self._db.execute("SELECT seen, up_since FROM pulses WHERE part = ?", (part,))
+            seen, up_since = last.fetchone() or (0, 0)
+            clock = Clock(now, now if now - seen > outage else up_since)
+            oldest = (now - base.LOG_SECONDS) * 1e6
+            self._set_durable(False)
+            with self._db:
+                self._db.execute("REPLACE INTO pulses VALUES (?, ?, ?)", (part, *clock))
+                self._db.execute("DELETE FROM log WHERE part = ? AND revision < ?", (part, oldest))
+            return clock
+
+        return await self._run(write)
+
+    async def close(self) -> None:
+        await self._run(self._db.close)
+        self._thread.shutdown()
+        self._lock.close()
+
+    async def _run(self, job: Callable[[], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, job)
+        except sqlite3.Error as error:
+            raise StoreUnavailable(f"the embedded store {self._path} failed: {error}") from None
+
+    def _set_durable(self, durable: bool) -> None:
+        """Records wait for the disk. Leases need not: an outage renews them all."""
+        self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+
+    def _get(self, part: str, key: str) -> Record | None:
+        query = "SELECT key, revision, value FROM records WHERE part = ? AND key = ?"
+        row = self._db.execute(query, (part, key)).fetchone()
+        return Record(*row) if row else None
+
+    def _head(self, part: str) -> int:
+        row = self._db.execute("SELECT revision FROM heads WHERE part = ?", (part,)).fetchone()
+        return int(row[0]) if row else 0
+
+    def _holds(self, part: str, transaction: Transaction, now: float) -> bool:
+        for key, revision in transaction.expect.items():
+            record = self._get(part, key)
+            if (record.revision if record else 0) != revision:
+                return False
+        query = "SELECT 1 FROM leases WHERE part = ? AND key = ? AND deadline <= ?"
+        due = transaction.expect_due
+        return all(self._db.execute(query, (part, key, now)).fetchone() for key in due)
+
+    def _apply(self, partition: Partition, transaction: Transaction) -> int | None:
+        part, now = partition.name, time.time()
+        if not self._holds(part, transaction, now):
+            return None
+        if transaction.writes:
+            self._write(partition, transaction.writes, now)
+        for key, term in transaction.leases.items():
+            if term is None:
+                self._delete(part, key, "leases")
+            else:
+                self._db.execute("REPLACE INTO leases VALUES (?, ?, ?)", (part, key, now + term))
+        for key, amount in transaction.counts.items():
+            ((count,),) = self._db.execute(
+                "INSERT INTO counts VALUES (?, ?, ?) "
+                "ON CONFLICT DO UPDATE SET count = count + excluded.count RETURNING count",
+                (part, key, amount),
+            ).fetchall()
+            if count == 0:
+                self._delete(part, key, "counts", "records", "leases")
+        return self._head(part)
+
+    def _write(self, partition: Partition, writes: dict[str, bytes | None], now: float) -> None:
+        part = partition.name
+        parent = self._head(part)
+        revision = max(parent + 1, int(now * 1e6))
+        self._db.execute("REPLACE INTO heads VALUES (?, ?)", (part, revision))
+        for key, value in writes.items():
+            if value is None:
+                self._delete(part, key, "records", "leases")
+            else:
+                row = (part, key, revision, value)
+                self._db.execute("REPLACE INTO records VALUES (?, ?, ?, ?)", row)
+        if partition.logged:
+            entry = (part, revision, parent, msgpack.packb(writes))
+            self._db.execute("INSERT INTO log VALUES (?, ?, ?, ?)", entry)
+
+    def _delete(self, part: str, key: str, *tables: str) -> None:
+        for table in tables:
+            self._db.execute(f"DELETE FROM {table} WHERE part = ? AND key = ?", (part, key))
