@@ -1,0 +1,3 @@
+from rewarm_server.main import main
+
+main()

@@ -1,0 +1,47 @@
+"""The holder of a token."""
+
+from dataclasses import dataclass
+
+from rewarm import v1 as pb
+from rewarm.errors import PermissionDenied
+from rewarm.text import enum_word
+from rewarm.times import seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    token_id: str
+    role: pb.Role.ValueType
+    namespace: str = ""
+    """Empty for the root admin, who picks one with each call."""
+    pool: str = ""
+    subject_id: str = ""
+    expire_time: float = 0
+
+    @classmethod
+    def holding(cls, token: pb.Token) -> "Caller":
+        confinement = token.namespace, token.pool, token.subject_id
+        return cls(token.token_id, token.role, *confinement, seconds(token.expire_time))
+
+    @property
+    def role_name(self) -> str:
+        return enum_word(pb.Role.Name(self.role), "ROLE_")
+
+    def has_expired(self, now: float) -> bool:
+        return 0 < self.expire_time <= now
+
+    def check_worker(self, worker_id: str, pool: str | None) -> None:
+        """Raise unless this caller may speak for the worker. None is an unknown worker's pool."""
+        if self.subject_id and worker_id != self.subject_id:
+            message = f'this token is confined to worker "{self.subject_id}", not "{worker_id}"'
+            raise PermissionDenied("NOT_YOUR_WORKER", message)
+        if self.pool and pool not in (None, self.pool):
+            message = (
+                f'this token is confined to pool "{self.pool}", and "{worker_id}" is outside it'
+            )
+            raise PermissionDenied("NOT_YOUR_POOL", message)
+
+
+ROOT = Caller("root", pb.ROLE_ADMIN)
+ANONYMOUS = Caller("anonymous", pb.ROLE_ADMIN)
+"""Everyone, under --no-auth."""

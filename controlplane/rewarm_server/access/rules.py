@@ -1,0 +1,61 @@
+"""Which roles may call which RPC. An admin may call all; what is not listed, nobody may."""
+
+from typing import NamedTuple
+
+from rewarm import v1 as pb
+
+_VIEWER, _SCHEDULER, _WORKER = pb.ROLE_VIEWER, pb.ROLE_SCHEDULER, pb.ROLE_WORKER
+
+
+class Rule(NamedTuple):
+    roles: frozenset[int]
+    """Besides the admin."""
+    writes: bool = False
+
+
+def _read(*roles: int) -> Rule:
+    return Rule(frozenset(roles))
+
+
+def _write(*roles: int) -> Rule:
+    return Rule(frozenset(roles), writes=True)
+
+
+# The handlers confine a worker's token to its own pool and id, with Caller.check_worker.
+RULES = {
+    "RegisterWorker": _write(_WORKER),
+    "Heartbeat": _write(_WORKER),
+    "DeleteWorker": _write(_WORKER),
+    "GetWorker": _read(_VIEWER, _SCHEDULER, _WORKER),
+    "ListWorkers": _read(_VIEWER, _SCHEDULER),
+    "WatchWorkers": _read(_VIEWER, _SCHEDULER),
+    "DrainWorker": _write(),
+    "ResumeWorker": _write(),
+    "ListDrains": _read(_VIEWER, _SCHEDULER),
+    "FindRestoreCandidates": _read(_VIEWER, _SCHEDULER),
+    "BatchFindRestoreCandidates": _read(_VIEWER, _SCHEDULER),
+    "Reserve": _write(_SCHEDULER),
+    "Release": _write(_SCHEDULER),
+    "ReportRestore": _write(_SCHEDULER, _WORKER),
+    "CreateSnapshot": _write(_SCHEDULER, _WORKER),
+    "GetSnapshot": _read(_VIEWER, _SCHEDULER),
+    "ListSnapshots": _read(_VIEWER, _SCHEDULER),
+    "DeleteSnapshot": _write(_SCHEDULER),
+    "UpdateSnapshotHolders": _write(_SCHEDULER, _WORKER),
+    "GetCoverage": _read(_VIEWER, _SCHEDULER),
+    "PlanChange": _read(_VIEWER, _SCHEDULER),
+    "GetCpuBaseline": _read(_VIEWER, _SCHEDULER),
+    "GetRuntime": _read(_VIEWER, _SCHEDULER),
+    "BlockRuntime": _write(),
+    "UnblockRuntime": _write(),
+    "ListRuntimeBlocks": _read(_VIEWER, _SCHEDULER),
+    "ListEvents": _read(_VIEWER, _SCHEDULER),
+    "ApplyPool": _write(),
+    "GetPool": _read(_VIEWER, _SCHEDULER),
+    "ListPools": _read(_VIEWER, _SCHEDULER),
+    "DeletePool": _write(),
+    "ReconcilePool": _write(),
+    "IssueToken": _write(),
+    "ListTokens": _read(),
+    "RevokeToken": _write(),
+}

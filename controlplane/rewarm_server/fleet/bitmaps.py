@@ -1,0 +1,97 @@
+"""Sets of workers, as compressed bitmaps of their slot numbers.
+
+Intersecting two sets of 100,000 workers takes about a microsecond. So a query narrows the whole
+fleet step by step, and costs the same whether one worker is left or all of them.
+"""
+
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
+
+from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
+
+Slots = AbstractBitMap
+"""A set that its reader must neither change nor keep across an `await`."""
+NOBODY: Slots = FrozenBitMap()
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def union(sets: Iterable[Slots]) -> BitMap:
+    return BitMap().union(*sets, NOBODY)
+
+
+def assign(members: BitMap, slot: int, is_member: bool) -> None:
+    if is_member:
+        members.add(slot)
+    else:
+        members.discard(slot)
+
+
+class Groups(dict[Key, BitMap]):
+    """Slots by key. A key goes with its last member."""
+
+    def of(self, key: Key) -> Slots:
+        return self.get(key, NOBODY)
+
+    def move(self, slot: int, old: Iterable[Key], new: Iterable[Key]) -> None:
+        before, after = set(old), set(new)
+        for key in before - after:
+            self[key].discard(slot)
+            if not self[key]:
+                del self[key]
+        for key in after - before:
+            if key not in self:
+                self[key] = BitMap()
+            self[key].add(slot)
+
+
+class Amounts:
+    """A number for each slot, which can say who has at least some amount without a scan.
+
+    This is a bit-sliced index: one set for each binary digit. The answers for recent amounts are
+    kept up to date, since sandboxes come in few sizes.
+    """
+
+    _REMEMBERED = 32
+
+    def __init__(self) -> None:
+        self._values: dict[int, int] = {}
+        self._digits: list[BitMap] = []
+        self._answers: dict[int, BitMap] = {}
+
+    def set(self, slot: int, value: int) -> None:
+        old = self._values.get(slot, 0)
+        if value == old:
+            return
+        self._values[slot] = value
+        while len(self._digits) < value.bit_length():
+            self._digits.append(BitMap())
+        changed = old ^ value
+        while changed:
+            digit = changed.bit_length() - 1
+            assign(self._digits[digit], slot, bool(value >> digit & 1))
+            changed ^= 1 << digit
+        for amount, members in self._answers.items():
+            if (old >= amount) != (value >= amount):
+                assign(members, slot, value >= amount)
+
+    def at_least(self, amount: int) -> Slots:
+        """The amount is above 0."""
+        if amount.bit_length() > len(self._digits):
+            return NOBODY
+        if amount not in self._answers:
+            if len(self._answers) == self._REMEMBERED:
+                del self._answers[next(iter(self._answers))]
+            self._answers[amount] = self._compare(amount)
+        return self._answers[amount]
+
+    def _compare(self, amount: int) -> BitMap:
+        """From the amount's lowest 1 upwards, who is at least as large in the digits so far."""
+        lowest = (amount & -amount).bit_length() - 1
+        found = self._digits[lowest] | NOBODY
+        for digit in range(lowest + 1, len(self._digits)):
+            if amount >> digit & 1:
+                found &= self._digits[digit]
+            else:
+                found |= self._digits[digit]
+        return found

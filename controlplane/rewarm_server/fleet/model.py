@@ -1,0 +1,202 @@
+"""The fleet's records as immutable values, which take a fraction of their messages' memory."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rewarm import v1 as pb
+from rewarm.compat import Runtime
+from rewarm_server.fleet.runtimes import Named
+from rewarm_server.v1 import records_pb2 as records
+
+DEFAULT_POOL = "default"
+
+
+class Resources(NamedTuple):
+    cpu_millis: int = 0
+    memory_bytes: int = 0
+    gpu_count: int = 0
+    gpu_type: str = ""
+    gpu_virtualized: bool = False
+
+    @classmethod
+    def from_proto(cls, amounts: pb.Resources | pb.Capacity) -> "Resources":
+        return cls(
+            amounts.cpu_millis,
+            amounts.memory_bytes,
+            amounts.gpu_count,
+            sys.intern(amounts.gpu_type),
+            amounts.gpu_virtualized,
+        )
+
+    def to_proto(self) -> pb.Resources:
+        return pb.Resources(
+            cpu_millis=self.cpu_millis,
+            memory_bytes=self.memory_bytes,
+            gpu_count=self.gpu_count,
+            gpu_type=self.gpu_type,
+            gpu_virtualized=self.gpu_virtualized,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    """Two are equal if writing one over the other would change nothing that matters."""
+
+    id: str
+    runtimes: tuple[Named, ...]
+    """The default, then the restorable ones."""
+    capacity: Resources
+    max_sandboxes: int
+    pool: str
+    sandbox_class: str
+    labels: tuple[tuple[str, str], ...]
+    address: str
+    machine_id: str
+    instance_id: str
+    superseded: tuple[str, ...]
+    unhealthy_reason: str
+    lost_time: float = 0
+    purge_paused: bool = False
+    register_time: float = field(default=0, compare=False)
+    revision: int = field(default=0, compare=False)
+
+    @property
+    def default_runtime(self) -> Runtime:
+        return self.runtimes[0].runtime
+
+    @classmethod
+    def from_record(cls, worker_id: str, revision: int, record: records.WorkerRecord) -> "Worker":
+        runtimes = (record.default_runtime, *record.restorable_runtimes)
+        labels = sorted(
+            (sys.intern(key), sys.intern(value)) for key, value in record.labels.items()
+        )
+        return cls(
+            id=worker_id,
+            runtimes=tuple(map(Named.from_record, runtimes)),
+            capacity=Resources.from_proto(record.capacity),
+            max_sandboxes=record.capacity.max_sandboxes,
+            pool=sys.intern(record.pool),
+            sandbox_class=sys.intern(record.sandbox_class),
+            labels=tuple(labels),
+            address=record.address,
+            machine_id=record.machine_id,
+            instance_id=record.instance_id,
+            superseded=tuple(record.superseded_instance_ids),
+            unhealthy_reason=record.unhealthy_reason,
+            lost_time=record.lost_time,
+            purge_paused=record.purge_paused,
+            register_time=record.register_time,
+            revision=revision,
+        )
+
+    def to_record(self) -> records.WorkerRecord:
+        return records.WorkerRecord(
+            default_runtime=self.runtimes[0].to_record(),
+            restorable_runtimes=[named.to_record() for named in self.runtimes[1:]],
+            capacity=self.capacity_proto(),
+            pool=self.pool,
+            sandbox_class=self.sandbox_class,
+            labels=dict(self.labels),
+            address=self.address,
+            machine_id=self.machine_id,
+            instance_id=self.instance_id,
+            superseded_instance_ids=self.superseded,
+            unhealthy_reason=self.unhealthy_reason,
+            lost_time=self.lost_time,
+            purge_paused=self.purge_paused,
+            register_time=self.register_time,
+        )
+
+    def capacity_proto(self) -> pb.Capacity:
+        return pb.Capacity(**self.capacity._asdict(), max_sandboxes=self.max_sandboxes)
+
+
+class Running(NamedTuple):
+    resources: Resources
+    runtime_id: str
+
+
+class Report(NamedTuple):
+    """A worker's last list of its sandboxes."""
+
+    sequence: int
+    sandboxes: Mapping[str, Running]
+    runtimes: Mapping[str, Named]
+
+    @classmethod
+    def from_record(cls, record: records.ReportRecord) -> "Report":
+        sandboxes = {
+            sandbox_id: Running(Resources.from_proto(each.resources), sys.intern(each.runtime_id))
+            for sandbox_id, each in record.sandboxes.items()
+        }
+        runtimes = {key: Named.from_record(each) for key, each in record.runtimes.items()}
+        return cls(record.sequence, sandboxes, runtimes)
+
+    def to_record(self) -> records.ReportRecord:
+        sandboxes = {
+            sandbox_id: records.RunningSandbox(
+                resources=resources.to_proto(), runtime_id=runtime_id
+            )
+            for sandbox_id, (resources, runtime_id) in self.sandboxes.items()
+        }
+        runtimes = {key: named.to_record() for key, named in self.runtimes.items()}
+        return records.ReportRecord(sequence=self.sequence, sandboxes=sandboxes, runtimes=runtimes)
+
+
+NO_REPORT = Report(0, {}, {})
+
+
+class Reservation(NamedTuple):
+    sandbox_id: str
+    worker_id: str
+    address: str
+    runtime_id: str
+    cold_reason: str
+    """Empty for a warm start."""
+    resources: Resources
+    snapshot_id: str
+    request_digest: bytes
+    runs_under: Named
+    ttl: float
+    outcome: pb.RestoreOutcome.ValueType = pb.RESTORE_OUTCOME_UNSPECIFIED
+
+    @classmethod
+    def from_record(cls, record: records.ReservationRecord) -> "Reservation":
+        answer = record.reservation
+        return cls(
+            sandbox_id=answer.sandbox_id,
+            worker_id=sys.intern(answer.worker_id),
+            address=sys.intern(answer.address),
+            runtime_id=sys.intern(answer.runtime_id),
+            cold_reason=answer.cold_reason,
+            resources=Resources.from_proto(answer.resources),
+            snapshot_id=answer.snapshot_id,
+            request_digest=record.request_digest,
+            runs_under=Named.from_record(record.runtime),
+            ttl=record.ttl,
+            outcome=record.outcome,
+        )
+
+    def to_proto(self) -> pb.Reservation:
+        return pb.Reservation(
+            sandbox_id=self.sandbox_id,
+            worker_id=self.worker_id,
+            address=self.address,
+            runtime_id=self.runtime_id,
+            start=pb.START_KIND_COLD if self.cold_reason else pb.START_KIND_WARM,
+            cold_reason=self.cold_reason,
+            resources=self.resources.to_proto(),
+            snapshot_id=self.snapshot_id,
+            sandbox_runtime_id=self.runs_under.runtime.id,
+        )
+
+    def to_record(self) -> records.ReservationRecord:
+        return records.ReservationRecord(
+            reservation=self.to_proto(),
+            request_digest=self.request_digest,
+            runtime=self.runs_under.to_record(),
+            ttl=self.ttl,
+            outcome=self.outcome,
+        )

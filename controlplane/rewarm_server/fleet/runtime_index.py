@@ -1,0 +1,105 @@
+"""Workers by distinct runtime, so that matching never looks at a worker."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rewarm import compat
+from rewarm import v1 as pb
+from rewarm.compat import Runtime
+from rewarm_server.fleet.bitmaps import Groups, Slots, union
+from rewarm_server.fleet.model import Worker
+from rewarm_server.fleet.runtimes import CACHED_RUNTIMES
+
+Block = tuple[str, str]
+
+
+@dataclass(slots=True)
+class Reach:
+    """The workers whose runtimes suit one kind of start, whatever their state or room."""
+
+    runtime_ids: frozenset[str]
+    """The runtimes that suit it, and are not blocked."""
+    workers: Slots
+    blocked: dict[Block, Slots]
+    """Workers that would suit it but for a block."""
+    rejections: list[pb.Rejection] | None = None
+    """Why all the others do not; filled in when first asked for."""
+
+
+class RuntimeIndex:
+    def __init__(self) -> None:
+        self.by_id: dict[str, Runtime] = {}
+        self.offering = Groups[str]()
+        self.defaulting = Groups[str]()
+        self.blocks: dict[Block, pb.RuntimeBlock] = {}
+        # Matches change only with the set of distinct runtimes; a reach, with any worker's.
+        self._matches: dict[str, list[Runtime]] = {}
+        self._reaches: dict[str, Reach] = {}
+
+    def move(self, slot: int, old: Worker | None, new: Worker | None) -> None:
+        before, after = (
+            [named.runtime for named in each.runtimes] if each else [] for each in (old, new)
+        )
+        if before == after:
+            return
+        self.offering.move(slot, (each.id for each in before), (each.id for each in after))
+        self.defaulting.move(
+            slot, (each.id for each in before[:1]), (each.id for each in after[:1])
+        )
+        self._reaches.clear()
+        for runtime in {*before, *after}:
+            if runtime.id not in self.offering:
+                del self.by_id[runtime.id]
+                self._matches.clear()
+            elif runtime.id not in self.by_id:
+                self.by_id[runtime.id] = runtime
+                self._matches.clear()
+
+    def set_blocks(self, blocks: Iterable[pb.RuntimeBlock]) -> None:
+        self.blocks = {(each.attribute.key, each.attribute.value): each for each in blocks}
+        self._reaches.clear()
+
+    def warm(self, need: Runtime) -> Reach:
+        """Who has a runtime that restores this one."""
+        return self._reaches.get(need.id) or self._reach(
+            need.id, self._matching(need), self.offering
+        )
+
+    def cold(self, sandbox_class: str) -> Reach:
+        """Whose default runtime is of this class, or with "" of any."""
+        if reach := self._reaches.get(sandbox_class):
+            return reach
+        suited = [each for each in self.by_id.values() if sandbox_class in ("", each.sandbox_class)]
+        return self._reach(sandbox_class, suited, self.defaulting)
+
+    def having(self, block: Block) -> Slots:
+        hit = (each for each in self.by_id.values() if _first_block(each, [block]))
+        return union(self.offering[runtime.id] for runtime in hit)
+
+    def _matching(self, need: Runtime) -> list[Runtime]:
+        if need.id not in self._matches:
+            if len(self._matches) == CACHED_RUNTIMES:
+                self._matches.clear()
+            self._matches[need.id] = [each for each in self.by_id.values() if each.restores(need)]
+        return self._matches[need.id]
+
+    def _reach(self, key: str, suited: Sequence[Runtime], members: Groups[str]) -> Reach:
+        by_block: dict[Block | None, list[str]] = {}
+        for runtime in suited:
+            by_block.setdefault(_first_block(runtime, self.blocks), []).append(runtime.id)
+        usable = by_block.pop(None, [])
+        workers = union(map(members.of, usable))
+        blocked: dict[Block, Slots] = {
+            block: union(map(members.of, ids)) - workers for block, ids in by_block.items() if block
+        }
+        if len(self._reaches) == CACHED_RUNTIMES:
+            self._reaches.clear()
+        self._reaches[key] = Reach(frozenset(usable), workers, blocked)
+        return self._reaches[key]
+
+
+def _first_block(runtime: Runtime, blocks: Iterable[Block]) -> Block | None:
+    for key, value in blocks:
+        if (key, compat.normalise_value(runtime.schema_version, key, value)) in runtime.attributes:
+            return key, value
+    return None

@@ -1,0 +1,49 @@
+"""Runtimes, parsed once and shared: a fleet has many workers, and few distinct runtimes."""
+
+import sys
+from functools import lru_cache
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from rewarm import v1 as pb
+from rewarm.compat import Runtime
+from rewarm_server.v1 import records_pb2 as records
+
+CACHED_RUNTIMES = 8192
+_by_id: WeakValueDictionary[str, Runtime] = WeakValueDictionary()
+
+
+@lru_cache(CACHED_RUNTIMES)
+def decode(encoded: bytes) -> Runtime:
+    runtime = Runtime.from_proto(pb.SandboxRuntime.FromString(encoded))
+    return _by_id.setdefault(runtime.id, runtime)
+
+
+@lru_cache(CACHED_RUNTIMES)
+def encode(runtime: Runtime) -> bytes:
+    return runtime.to_proto().SerializeToString()
+
+
+def parse(runtime: pb.SandboxRuntime) -> Runtime:
+    return decode(runtime.SerializeToString())
+
+
+class Named(NamedTuple):
+    runtime: Runtime
+    name: str
+
+    @classmethod
+    def from_proto(cls, runtime: pb.SandboxRuntime) -> "Named":
+        return cls(parse(runtime), runtime.name)
+
+    @classmethod
+    def from_record(cls, record: records.NamedRuntime) -> "Named":
+        return cls(decode(record.body), sys.intern(record.name))
+
+    def to_proto(self) -> pb.SandboxRuntime:
+        runtime = pb.SandboxRuntime.FromString(encode(self.runtime))
+        runtime.name = self.name
+        return runtime
+
+    def to_record(self) -> records.NamedRuntime:
+        return records.NamedRuntime(name=self.name, body=encode(self.runtime))

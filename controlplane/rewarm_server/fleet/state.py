@@ -1,0 +1,153 @@
+"""The view of a namespace's fleet partition: every record, and the indexes kept in step."""
+
+from pyroaring import BitMap
+from sortedcontainers import SortedDict
+
+from rewarm import v1 as pb
+from rewarm.errors import NotFound
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.bitmaps import Slots, assign
+from rewarm_server.fleet.feed import Change, Feed
+from rewarm_server.fleet.history import History
+from rewarm_server.fleet.model import NO_REPORT, Report, Reservation, Worker
+from rewarm_server.fleet.room_index import RoomIndex, Usage
+from rewarm_server.fleet.runtime_index import RuntimeIndex
+from rewarm_server.fleet.worker_index import Status, WorkerIndex, status_of
+from rewarm_server.v1 import records_pb2 as records
+
+# One or two failures can be a bad snapshot's fault.
+FAILURES_TO_RANK_LAST = 3
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.workers = WorkerIndex()
+        self.runtimes = RuntimeIndex()
+        self.room = RoomIndex()
+        self.history = History()
+        self.feed = Feed()
+        self.reservations: dict[str, Reservation] = {}
+        self.reporters: dict[str, tuple[str, ...]] = {}
+        """For each reported sandbox, the workers that say they run it."""
+        self.failures: dict[str, int] = {}
+        self.failing = BitMap()
+        self.drains: SortedDict[str, pb.Drain] = SortedDict()
+        self.pools: dict[str, pb.Pool] = {}
+        self.leader = ""
+        self._reports: dict[str, Report] = {}
+
+    def worker(self, worker_id: str) -> Worker:
+        if worker := self.workers.get(worker_id):
+            return worker
+        raise NotFound("WORKER_NOT_FOUND", f'worker "{worker_id}" is not registered')
+
+    def pool_members(self, pool: str) -> Slots:
+        if members := self.workers.by_pool.of(pool):
+            return members
+        raise NotFound("POOL_NOT_FOUND", f'pool "{pool}" has no workers')
+
+    def report(self, worker_id: str) -> Report:
+        return self._reports.get(worker_id, NO_REPORT)
+
+    def reservation_on(self, worker_id: str, sandbox_id: str) -> Reservation | None:
+        reservation = self.reservations.get(sandbox_id)
+        return reservation if reservation and reservation.worker_id == worker_id else None
+
+    def retire(self) -> None:
+        self.feed.close()
+
+    def apply(self, key: str, revision: int, value: bytes | None) -> None:
+        table, name = keys.split(key)
+        match table:
+            case keys.RESERVATIONS:
+                self._set_reservation(name, value)
+            case keys.WORKERS:
+                self._set_worker(name, revision, value)
+            case keys.REPORTS:
+                self._set_report(name, value)
+            case keys.FAILURES:
+                self._set_failures(name, value)
+            case keys.EVENTS:
+                self.history.set(name, pb.Event.FromString(value) if value else None)
+            case keys.DRAINS:
+                self._set_drain(key, value)
+            case keys.POOLS:
+                self._set_pool(name, value)
+            case keys.BLOCKS:
+                listed = pb.ListRuntimeBlocksResponse.FromString(value or b"")
+                self.runtimes.set_blocks(listed.blocks)
+            case keys.LEADER:
+                self.leader = (value or b"").decode()
+
+    def _set_worker(self, worker_id: str, revision: int, value: bytes | None) -> None:
+        old, new = self.workers.get(worker_id), None
+        if value:
+            new = Worker.from_record(worker_id, revision, records.WorkerRecord.FromString(value))
+            slot = self._place(new, self._status(new))
+        elif old:
+            self.feed.publish(Change(old, self.workers.status(worker_id), deleted=True))
+            slot = self.workers.remove(old)
+        else:
+            return
+        self.runtimes.move(slot, old, new)
+        self.room.move(slot, old, new)
+        assign(self.failing, slot, new is not None and self._keeps_failing(worker_id))
+
+    def _status(self, worker: Worker) -> Status:
+        own, pool = keys.drain(worker_id=worker.id), keys.drain(pool=worker.pool)
+        return status_of(worker, self.drains.get(own) or self.drains.get(pool))
+
+    def _place(self, worker: Worker, status: Status) -> int:
+        self.feed.publish(Change(worker, status))
+        return self.workers.put(worker, status)
+
+    def _set_drain(self, key: str, value: bytes | None) -> None:
+        drain = self.drains.pop(key, None)
+        if value:
+            drain = self.drains[key] = pb.Drain.FromString(value)
+        if drain:
+            for worker in self.workers.among(self.workers.drained_by(drain)):
+                if (status := self._status(worker)) != self.workers.status(worker.id):
+                    self._place(worker, status)
+
+    def _set_pool(self, name: str, value: bytes | None) -> None:
+        self.pools.pop(name, None)
+        if value:
+            self.pools[name] = pb.Pool.FromString(value)
+
+    def _set_reservation(self, sandbox_id: str, value: bytes | None) -> None:
+        if old := self.reservations.pop(sandbox_id, None):
+            self._recount(old.worker_id, {sandbox_id})
+        if value:
+            new = Reservation.from_record(records.ReservationRecord.FromString(value))
+            self.reservations[sandbox_id] = new
+            self._recount(new.worker_id, {sandbox_id})
+
+    def _set_report(self, worker_id: str, value: bytes | None) -> None:
+        before = self._reports.pop(worker_id, NO_REPORT).sandboxes
+        if value:
+            self._reports[worker_id] = Report.from_record(records.ReportRecord.FromString(value))
+        after = self.report(worker_id).sandboxes
+        for sandbox_id in before.keys() ^ after.keys():
+            if reporters := set(self.reporters.pop(sandbox_id, ())) ^ {worker_id}:
+                self.reporters[sandbox_id] = tuple(sorted(reporters))
+        self._recount(worker_id, {sandbox_id for sandbox_id, _ in before.items() ^ after.items()})
+
+    def _recount(self, worker_id: str, sandbox_ids: set[str]) -> None:
+        reported = self.report(worker_id).sandboxes
+        for sandbox_id in sandbox_ids:
+            claims = (self.reservation_on(worker_id, sandbox_id), reported.get(sandbox_id))
+            usage = Usage.of(*[claim.resources for claim in claims if claim])
+            self.room.count(worker_id, sandbox_id, usage)
+        if worker := self.workers.get(worker_id):
+            self.room.refresh(self.workers.slots[worker_id], worker)
+
+    def _set_failures(self, worker_id: str, value: bytes | None) -> None:
+        self.failures.pop(worker_id, None)
+        if value:
+            self.failures[worker_id] = records.FailureRecord.FromString(value).count
+        if worker_id in self.workers.slots:
+            assign(self.failing, self.workers.slots[worker_id], self._keeps_failing(worker_id))
+
+    def _keeps_failing(self, worker_id: str) -> bool:
+        return self.failures.get(worker_id, 0) >= FAILURES_TO_RANK_LAST

@@ -1,0 +1,136 @@
+"""Workers by id, slot, pool, label and state."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from pyroaring import BitMap
+from sortedcontainers import SortedList
+
+from rewarm import v1 as pb
+from rewarm_server.fleet.bitmaps import NOBODY, Groups, Slots
+from rewarm_server.fleet.model import Worker
+
+
+class Status(NamedTuple):
+    state: pb.WorkerState.ValueType
+    reason: str = ""
+
+
+READY = Status(pb.WORKER_STATE_READY)
+LOST = Status(pb.WORKER_STATE_LOST, "no heartbeat for a whole lease")
+LOST_IN_A_CROWD = Status(
+    pb.WORKER_STATE_LOST,
+    f"{LOST.reason}; purging is paused, since much of the fleet fell silent at once",
+)
+
+
+def status_of(worker: Worker, drain: pb.Drain | None) -> Status:
+    if worker.lost_time:
+        return LOST_IN_A_CROWD if worker.purge_paused else LOST
+    if drain:
+        what = f"pool {drain.pool} is drained" if drain.pool else "drained"
+        return Status(pb.WORKER_STATE_DRAINING, f"{what}: {drain.reason}" if drain.reason else what)
+    if worker.unhealthy_reason:
+        return Status(pb.WORKER_STATE_UNHEALTHY, worker.unhealthy_reason)
+    return READY
+
+
+class WorkerIndex:
+    def __init__(self) -> None:
+        self.slots: dict[str, int] = {}
+        self.by_slot: dict[int, Worker] = {}
+        self.everyone = BitMap()
+        self.by_pool = Groups[str]()
+        self.by_label = Groups[tuple[str, str]]()
+        self.by_state = Groups[int]()
+        self.by_status = Groups[Status]()
+        self._statuses: dict[int, Status] = {}
+        # Slots are used again, so that the bitmaps stay dense.
+        self._spare_slots: list[int] = []
+        # Ids in order: of each pool, and under "" of the whole fleet.
+        self._order: dict[str, SortedList[str]] = {}
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def get(self, worker_id: str) -> Worker | None:
+        slot = self.slots.get(worker_id)
+        return None if slot is None else self.by_slot[slot]
+
+    def status(self, worker_id: str) -> Status:
+        return self._statuses[self.slots[worker_id]]
+
+    @property
+    def ready(self) -> Slots:
+        return self.by_state.get(pb.WORKER_STATE_READY, NOBODY)
+
+    @property
+    def lost(self) -> Slots:
+        return self.by_state.get(pb.WORKER_STATE_LOST, NOBODY)
+
+    def named(self, worker_ids: Iterable[str]) -> BitMap:
+        """Those of the ids that are registered."""
+        return BitMap([self.slots[each] for each in worker_ids if each in self.slots])
+
+    def drained_by(self, drain: pb.Drain) -> BitMap:
+        return self.named([drain.worker_id]) | self.by_pool.of(drain.pool)
+
+    def as_they_stand(self) -> Iterator[tuple[Worker, Status]]:
+        """A copy, which later changes leave alone."""
+        statuses = self._statuses.copy()
+        return ((worker, statuses[slot]) for slot, worker in self.by_slot.copy().items())
+
+    def among(self, slots: Slots) -> Iterator[Worker]:
+        return (self.by_slot[slot] for slot in slots)
+
+    def sample_ids(self, slots: Slots, limit: int = 5) -> list[str]:
+        return sorted(worker.id for worker in islice(self.among(slots), limit))
+
+    def in_order(self, pool: str = "", after: str = "") -> Iterator[Worker]:
+        if pool in self._order:
+            for worker_id in self._order[pool].irange(after, inclusive=(False, True)):
+                yield self.by_slot[self.slots[worker_id]]
+
+    def put(self, worker: Worker, status: Status) -> int:
+        old = self.get(worker.id)
+        if old is None:
+            self.slots[worker.id] = (
+                self._spare_slots.pop() if self._spare_slots else len(self.slots)
+            )
+        slot = self.slots[worker.id]
+        self.everyone.add(slot)
+        self.by_slot[slot] = worker
+        self._regroup(slot, worker.id, old, worker)
+        self._set_status(slot, status)
+        return slot
+
+    def remove(self, worker: Worker) -> int:
+        slot = self.slots.pop(worker.id)
+        self.everyone.discard(slot)
+        del self.by_slot[slot]
+        self._regroup(slot, worker.id, worker, None)
+        self._set_status(slot, None)
+        self._spare_slots.append(slot)
+        return slot
+
+    def _regroup(self, slot: int, worker_id: str, old: Worker | None, new: Worker | None) -> None:
+        self.by_label.move(slot, old.labels if old else (), new.labels if new else ())
+        before, after = ({each.pool, ""} if each else set() for each in (old, new))
+        self.by_pool.move(slot, before - {""}, after - {""})
+        for pool in before - after:
+            self._order[pool].remove(worker_id)
+            if not self._order[pool]:
+                del self._order[pool]
+        for pool in after - before:
+            if pool not in self._order:
+                self._order[pool] = SortedList()
+            self._order[pool].add(worker_id)
+
+    def _set_status(self, slot: int, status: Status | None) -> None:
+        before = [old] if (old := self._statuses.pop(slot, None)) else []
+        after = [status] if status else []
+        self.by_status.move(slot, before, after)
+        self.by_state.move(slot, (each.state for each in before), (each.state for each in after))
+        if status:
+            self._statuses[slot] = status

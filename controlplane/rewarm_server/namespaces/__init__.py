@@ -1,0 +1,1 @@
+"""Tenants: each with its own fleet, catalogue, leader and housekeeping."""

@@ -1,0 +1,96 @@
+"""One namespace on one replica: its state, and the background work on it."""
+
+import asyncio
+import contextlib
+import itertools
+
+import structlog
+
+from rewarm.compat import Runtime
+from rewarm.errors import Unavailable
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.namespaces import housekeeping
+from rewarm_server.namespaces.jobs import Job
+from rewarm_server.scheduling.turns import Turns
+from rewarm_server.snapshots.catalog import SHARDS, Catalog
+from rewarm_server.store.base import Partition, Store
+from rewarm_server.store.edit import Edit
+from rewarm_server.store.mirror import Mirror
+from rewarm_server.workers.liveness import Terms
+
+log = structlog.get_logger()
+
+FOLLOW_INTERVAL = 0.1
+_SWEEP_INTERVAL = 0.25
+_LEASES_PER_SWEEP = 500
+# Each shard of snapshots gets its turn once in four seconds.
+_SHARDS_PER_VISIT, _VISIT_INTERVAL = 32, 0.5
+
+
+def stale_after(terms: Terms) -> float:
+    """Queries ride out a short absence of the store, but never answer from older data than this."""
+    return min(terms.lease, 5.0)
+
+
+class Namespace:
+    def __init__(self, name: str, store: Store, terms: Terms, replica: str) -> None:
+        self.name = name
+        self.terms = terms
+        self.mirror = Mirror(store, Partition(f"{name}/fleet"), Fleet, stale_after(terms))
+        self.catalog = Catalog(store, name, self.mirror.now)
+        self.turns = Turns()
+        self.jobs: list[Job] = []
+        self._store = store
+        self._replica = replica
+        self._shards = itertools.cycle(range(SHARDS))
+
+    @property
+    def is_leader(self) -> bool:
+        return self.mirror.view.leader == self._replica
+
+    async def runtime(self, runtime_id: str) -> Runtime | None:
+        """A runtime that a worker has, or a snapshot needs."""
+        fleet = await self.mirror.latest()
+        return fleet.runtimes.by_id.get(runtime_id) or await self.catalog.runtime(runtime_id)
+
+    def start(self) -> None:
+        self.jobs = [
+            Job(self.mirror.latest, FOLLOW_INTERVAL),
+            Job(self._keep_house, _SWEEP_INTERVAL),
+            Job(self._expire_snapshots, _VISIT_INTERVAL),
+        ]
+
+    async def stop(self) -> None:
+        for job in self.jobs:
+            await job.stop()
+        if self.is_leader:
+            # A courtesy, which spares the next leader its wait.
+            with contextlib.suppress(Unavailable, TimeoutError):
+                await asyncio.wait_for(self.mirror.submit(Edit().delete(keys.LEADER)), 0.5)
+
+    async def _keep_house(self) -> None:
+        while await self._sweep() == _LEASES_PER_SWEEP:
+            pass
+
+    async def _sweep(self) -> int:
+        """Every replica shows that it is here, and campaigns. Gives how many leases were due."""
+        partition, fleet = self.mirror.partition, await self.mirror.recent()
+        was_leader, campaign = self.is_leader, housekeeping.campaign(fleet, self._replica)
+        campaigning = self.mirror.submit(campaign)
+        due, _ = await asyncio.gather(self._store.due(partition, _LEASES_PER_SWEEP), campaigning)
+        # Asked last, so that it knows of any outage in which those leases ran out.
+        clock = await self._store.pulse(partition, outage=min(1.0, self.terms.lease * 0.6))
+        if not self.is_leader:
+            return 0
+        if not was_leader:
+            log.info("elected leader", namespace=self.name, replica=self._replica)
+        edits, notice = housekeeping.sweep(self.mirror.view, due, clock, self.terms)
+        await asyncio.gather(*map(self.mirror.submit, edits))
+        if notice:
+            log.warning("purging paused", namespace=self.name, detail=notice)
+        return len(due)
+
+    async def _expire_snapshots(self) -> None:
+        if self.is_leader:
+            await self.catalog.expire(list(itertools.islice(self._shards, _SHARDS_PER_VISIT)))

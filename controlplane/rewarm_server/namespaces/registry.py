@@ -1,0 +1,82 @@
+"""The namespaces that this replica has open."""
+
+import asyncio
+import os
+import secrets
+import socket
+
+from rewarm.errors import ResourceExhausted
+from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, NAMESPACES, SYSTEM, Directory
+from rewarm_server.namespaces.jobs import Job
+from rewarm_server.namespaces.namespace import FOLLOW_INTERVAL, Namespace, stale_after
+from rewarm_server.store.base import Store
+from rewarm_server.store.edit import Edit
+from rewarm_server.store.mirror import Mirror
+from rewarm_server.workers.liveness import Terms
+
+# Each costs some CPU even when idle. For more tenants, run servers with --namespace.
+MAX_NAMESPACES = 100
+_TOKEN_SWEEP_INTERVAL = 60
+
+
+class Namespaces:
+    def __init__(self, store: Store, terms: Terms, only: str) -> None:
+        self.directory = Mirror(store, SYSTEM, Directory, stale_after(terms))
+        self._store = store
+        self._terms = terms
+        self._only = only
+        self._replica = f"{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(4)}"
+        self._open: dict[str, Namespace] = {}
+        self._jobs: list[Job] = []
+
+    @property
+    def failure(self) -> str:
+        """Why this replica cannot serve, or nothing."""
+        jobs = (job for namespace in self._open.values() for job in namespace.jobs)
+        return next((job.failure for job in (*self._jobs[:1], *jobs) if job.failure), "")
+
+    async def start(self) -> None:
+        """Returns once every namespace is loaded."""
+        await self._discover()
+        for namespace in list(self._open.values()):
+            await namespace.mirror.latest()
+        self._jobs = [
+            Job(self._discover, FOLLOW_INTERVAL),
+            Job(self._forget_expired_tokens, _TOKEN_SWEEP_INTERVAL),
+        ]
+
+    async def stop(self) -> None:
+        for job in self._jobs:
+            await job.stop()
+        await asyncio.gather(*(namespace.stop() for namespace in self._open.values()))
+
+    def for_reading(self, name: str) -> Namespace:
+        """A read creates nothing, so a mistyped name leaves no trace."""
+        return self._open.get(name) or Namespace(name, self._store, self._terms, self._replica)
+
+    async def for_writing(self, name: str) -> Namespace:
+        namespace = self._open.get(name) or self._start(name)
+        if name not in self.directory.view.namespaces:
+            await self.directory.transact(lambda _: (Edit().put(NAMESPACES + name, b""), None))
+        return namespace
+
+    def _start(self, name: str) -> Namespace:
+        if len(self._open) >= MAX_NAMESPACES:
+            message = f"this server has {MAX_NAMESPACES} namespaces; serve more with --namespace"
+            raise ResourceExhausted("TOO_MANY_NAMESPACES", message)
+        self._open[name] = self.for_reading(name)
+        self._open[name].start()
+        return self._open[name]
+
+    async def _discover(self) -> None:
+        known = (await self.directory.latest()).namespaces
+        wanted = {self._only} if self._only else {DEFAULT_NAMESPACE, *known}
+        for name in sorted(wanted - self._open.keys())[: MAX_NAMESPACES - len(self._open)]:
+            self._start(name)
+
+    async def _forget_expired_tokens(self) -> None:
+        """The gate refuses them already. This needs no leader: a second deletion is a conflict."""
+        due = await self._store.due(SYSTEM, 1000)
+        await asyncio.gather(
+            *(self.directory.submit(Edit().if_due(key).delete(key)) for key in due)
+        )

@@ -1,0 +1,1 @@
+"""FleetService: coverage, plans, baselines, blocks and the history of events."""

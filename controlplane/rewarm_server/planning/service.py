@@ -1,0 +1,59 @@
+"""The handlers of FleetService."""
+
+from rewarm import v1 as pb
+from rewarm.errors import NotFound
+from rewarm_server.fleet.model import DEFAULT_POOL
+from rewarm_server.planning import baseline, blocks, coverage, events
+from rewarm_server.rpc.call import Call
+from rewarm_server.rpc.paging import Pager
+
+
+async def get_coverage(request: pb.GetCoverageRequest, call: Call) -> pb.GetCoverageResponse:
+    stocks = await call.namespace.catalog.stocks()
+    return coverage.coverage(await call.mirror.latest(), stocks)
+
+
+async def plan_change(request: pb.PlanChangeRequest, call: Call) -> pb.PlanChangeResponse:
+    stocks = await call.namespace.catalog.stocks()
+    return coverage.plan(await call.mirror.latest(), stocks, request)
+
+
+async def get_cpu_baseline(
+    request: pb.GetCpuBaselineRequest, call: Call
+) -> pb.GetCpuBaselineResponse:
+    fleet = await call.mirror.latest()
+    live = fleet.pool_members(request.pool or DEFAULT_POOL) - fleet.workers.lost
+    return pb.GetCpuBaselineResponse(baselines=baseline.baselines(fleet.workers.among(live)))
+
+
+async def get_runtime(request: pb.GetRuntimeRequest, call: Call) -> pb.GetRuntimeResponse:
+    if runtime := await call.namespace.runtime(request.runtime_id):
+        return pb.GetRuntimeResponse(runtime=runtime.to_proto())
+    message = f"no worker has the runtime {request.runtime_id}, and no snapshot needs it"
+    raise NotFound("RUNTIME_NOT_FOUND", message)
+
+
+async def block_runtime(request: pb.BlockRuntimeRequest, call: Call) -> pb.BlockRuntimeResponse:
+    return await call.mirror.transact(lambda fleet: blocks.block(fleet, request, call.mirror.now()))
+
+
+async def unblock_runtime(
+    request: pb.UnblockRuntimeRequest, call: Call
+) -> pb.UnblockRuntimeResponse:
+    return await call.mirror.transact(lambda fleet: blocks.unblock(fleet, request))
+
+
+async def list_runtime_blocks(
+    request: pb.ListRuntimeBlocksRequest, call: Call
+) -> pb.ListRuntimeBlocksResponse:
+    fleet = await call.mirror.latest()
+    return pb.ListRuntimeBlocksResponse(blocks=fleet.runtimes.blocks.values())
+
+
+async def list_events(request: pb.ListEventsRequest, call: Call) -> pb.ListEventsResponse:
+    pager = Pager(request, call.namespace.name)
+    found = events.matching((await call.mirror.latest()).history, request, pager.after)
+    if request.group_by_pool or request.group_by_attribute:
+        return pb.ListEventsResponse(groups=events.groups((event for _, event in found), request))
+    page, token = pager.take(found)
+    return pb.ListEventsResponse(events=page, next_page_token=token)

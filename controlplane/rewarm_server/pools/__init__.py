@@ -1,0 +1,1 @@
+"""PoolService: settings of pools, and clearing them of ghosts."""

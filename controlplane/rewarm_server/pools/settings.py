@@ -1,0 +1,39 @@
+"""A pool's settings."""
+
+import copy
+
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition
+from rewarm.text import some
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.bitmaps import union
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.store.edit import Edit
+
+
+def apply(fleet: Fleet, wanted: pb.Pool) -> Edit:
+    pool = copy.copy(wanted)
+    pool.worker_count = pool.ready_worker_count = 0
+    index = fleet.runtimes
+    foreign = (
+        each for each in index.by_id.values() if pool.sandbox_class not in ("", each.sandbox_class)
+    )
+    misfits = fleet.workers.by_pool.of(pool.name) & union(
+        index.offering[each.id] for each in foreign
+    )
+    if misfits:
+        raise FailedPrecondition(
+            "POOL_CLASS_MISMATCH",
+            f'pool "{pool.name}" cannot be of class {pool.sandbox_class} while these workers have '
+            f"runtimes of another: {some(fleet.workers.sample_ids(misfits, len(misfits)), 5)}",
+        )
+    key = keys.POOLS + pool.name
+    return Edit(key) if pool == fleet.pools.get(pool.name) else Edit().put(key, pool)
+
+
+def describe(fleet: Fleet, name: str) -> pb.Pool:
+    pool = copy.copy(fleet.pools.get(name, pb.Pool(name=name)))
+    members = fleet.workers.by_pool.of(name)
+    pool.worker_count = len(members)
+    pool.ready_worker_count = members.intersection_cardinality(fleet.workers.ready)
+    return pool

@@ -1,0 +1,1 @@
+"""The gRPC edge: what happens once for every call."""

@@ -1,0 +1,19 @@
+"""What a handler gets besides its request."""
+
+from typing import NamedTuple
+
+from rewarm_server.access.caller import Caller
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.namespaces.directory import Directory
+from rewarm_server.namespaces.namespace import Namespace
+from rewarm_server.store.mirror import Mirror
+
+
+class Call(NamedTuple):
+    caller: Caller
+    namespace: Namespace
+    directory: Mirror[Directory]
+
+    @property
+    def mirror(self) -> Mirror[Fleet]:
+        return self.namespace.mirror

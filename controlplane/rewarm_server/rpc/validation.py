@@ -1,0 +1,111 @@
+"""The one place where requests are checked: the protos' rules, then those that span entries."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import Any, TypeVar
+
+import protovalidate
+from google.protobuf.message import DecodeError, Message
+
+from rewarm import compat
+from rewarm import v1 as pb
+from rewarm.errors import InvalidArgument
+from rewarm.text import quote
+from rewarm_server.fleet.runtimes import CACHED_RUNTIMES
+
+Request = TypeVar("Request", bound=Message)
+Fault = tuple[str, str]
+
+_MAX_FAULTS = 12
+_ID = "^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$"
+_PATTERNS = {
+    _ID: 'must be 1 to 253 letters, digits, ".", "_" and "-", starting with a letter or digit',
+    "^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$": (
+        'must be 1 to 317 letters, digits, ".", "_", "-" and "/", starting with a letter or digit'
+    ),
+    "^[0-9a-f]{20}$": "must be a runtime id, of 20 hex digits",
+    "^[0-9a-f]{16}$": "must be a token's id, of 16 hex digits, and not its secret",
+}
+_validator = protovalidate.Validator()
+
+
+def parse(kind: type[Request], encoded: bytes) -> Request:
+    try:
+        request = kind.FromString(encoded)
+    except DecodeError:
+        raise InvalidArgument.of([("", f"the message is not a {kind.__name__}")]) from None
+    check(request)
+    return request
+
+
+def check(request: Message) -> None:
+    violations = _validator.collect_violations(request)
+    faults = [*map(_describe, violations[: _MAX_FAULTS + 1]), *_spanning_faults(request)]
+    if len(faults) > _MAX_FAULTS:
+        faults[_MAX_FAULTS:] = [("", "and more")]
+    if faults:
+        raise InvalidArgument.of(faults)
+
+
+def checked_id(field: str, value: str) -> str:
+    """For ids that arrive outside a message."""
+    if not re.fullmatch(_ID, value):
+        raise InvalidArgument.of([(field, _PATTERNS[_ID])])
+    return value
+
+
+def _describe(violation: Any) -> Fault:
+    """Values are left out: a caller may have pasted a secret into the wrong field."""
+    found, steps = violation.proto, []
+    for element in found.field.elements if found.field else ():
+        at = element.subscript.value if element.subscript else None
+        subscript = "" if at is None else f"[{quote(at) if isinstance(at, str) else at}]"
+        steps.append(element.field_name + subscript)
+    fault = found.message
+    if found.rule_id == "string.pattern":
+        fault = _PATTERNS.get(violation.rule_value, fault)
+    return ".".join(steps), f"the key {fault}" if found.for_key else fault
+
+
+def _spanning_faults(request: Message) -> Iterator[Fault]:
+    if isinstance(request, pb.RegisterWorkerRequest):
+        yield from _runtime_faults("default_runtime", request.default_runtime)
+        for index, runtime in enumerate(request.restorable_runtimes):
+            yield from _runtime_faults(f"restorable_runtimes[{index}]", runtime)
+    if isinstance(request, pb.RegisterWorkerRequest | pb.HeartbeatRequest):
+        yield from _repeated_sandboxes(request)
+    elif isinstance(request, pb.BatchFindRestoreCandidatesRequest):
+        for index, query in enumerate(request.requests):
+            if query.HasField("runtime"):
+                yield from _runtime_faults(f"requests[{index}].runtime", query.runtime)
+    elif isinstance(
+        request, pb.FindRestoreCandidatesRequest | pb.ReserveRequest | pb.CreateSnapshotRequest
+    ):
+        yield from _runtime_faults("runtime", request.runtime)
+
+
+def _runtime_faults(field: str, runtime: pb.SandboxRuntime) -> list[Fault]:
+    encoded = runtime.compat_version.SerializeToString()
+    # An oversized one is refused anyway, and must not be kept as a key of the cache.
+    look = (
+        _compat_faults
+        if len(encoded) < 2 * compat.MAX_RUNTIME_BYTES
+        else _compat_faults.__wrapped__
+    )
+    return [(f"{field}.compat_version.{inner}", fault) for inner, fault in look(encoded)]
+
+
+@lru_cache(CACHED_RUNTIMES)
+def _compat_faults(encoded: bytes) -> tuple[Fault, ...]:
+    faults = compat.violations(pb.VersionedSandboxCompat.FromString(encoded))
+    return tuple(islice(faults, _MAX_FAULTS + 1))
+
+
+def _repeated_sandboxes(request: pb.RegisterWorkerRequest | pb.HeartbeatRequest) -> Iterator[Fault]:
+    seen = set()
+    for index, sandbox in enumerate(request.sandboxes):
+        if sandbox.sandbox_id in seen:
+            yield f"sandboxes[{index}].sandbox_id", "is repeated; ids must be unique"
+        seen.add(sandbox.sandbox_id)

@@ -1,0 +1,1 @@
+"""SchedulerService: candidates, the reasons against the others, and reservations."""

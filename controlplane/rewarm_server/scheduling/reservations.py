@@ -1,0 +1,223 @@
+"""What Reserve, Release and ReportRestore change."""
+
+import hashlib
+from typing import NamedTuple
+
+from rewarm import v1 as pb
+from rewarm.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+    RewarmError,
+)
+from rewarm.times import seconds
+from rewarm_server.access.caller import Caller
+from rewarm_server.fleet import history, keys, runtimes
+from rewarm_server.fleet.model import Reservation, Worker
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.scheduling import queries, rejections, selection
+from rewarm_server.scheduling.selection import Query
+from rewarm_server.snapshots.entries import Need, not_found
+from rewarm_server.store.edit import Edit
+from rewarm_server.v1 import records_pb2 as records
+from rewarm_server.workers import reports
+
+DEFAULT_TTL = 60.0
+FAILURES_REMEMBERED_FOR = 300.0
+
+
+class Order(NamedTuple):
+    """A Reserve request, and what it needs: None for a cold start or an unknown snapshot."""
+
+    request: pb.ReserveRequest
+    need: Need | None
+
+    @property
+    def ttl(self) -> float:
+        return seconds(self.request.ttl) or DEFAULT_TTL
+
+    def digest(self) -> bytes:
+        """The same for a retry, whatever its order of attributes and ids, or its ttl."""
+        request = self.request
+        runtime_id = runtimes.parse(request.runtime).id if request.HasField("runtime") else ""
+        query = queries.from_request(request, None)
+        meaning = (
+            *(request.snapshot_id, runtime_id, request.worker_id, request.sandbox_class),
+            *(request.allow_cold_start, *query.resources, query.pool),
+            *(list(query.labels), sorted(set(query.excluded))),
+        )
+        return hashlib.sha256(ascii(meaning).encode()).digest()[:16]
+
+
+def reserve(
+    fleet: Fleet, order: Order, now: float, chance: float, prefer: str = ""
+) -> tuple[Edit, Reservation]:
+    """Place a sandbox, on the worker `prefer` if that one fits, or renew its reservation."""
+    request, need = order
+    key = keys.RESERVATIONS + request.sandbox_id
+    if existing := fleet.reservations.get(request.sandbox_id):
+        return _renew(existing, order)
+    _check_order(fleet, order)
+    query = queries.from_request(request, need)._replace(
+        worker_id=request.worker_id,
+        sandbox_class=need.stamp.runtime.sandbox_class if need else request.sandbox_class,
+    )
+    edit = Edit()
+    cold_reason = "" if need else "the request names no snapshot or runtime"
+    if (choice := _choose(fleet, query, chance, prefer)) is None:
+        choice, cold_reason = _fall_back(fleet, query, request.allow_cold_start, chance, prefer)
+        history.record(edit, now, _cold_start(request, query, choice[0], cold_reason))
+    worker, runtime_id = choice
+    reservation = Reservation(
+        sandbox_id=request.sandbox_id,
+        worker_id=worker.id,
+        address=worker.address,
+        runtime_id=runtime_id,
+        cold_reason=cold_reason,
+        resources=query.resources,
+        snapshot_id=request.snapshot_id,
+        request_digest=order.digest(),
+        runs_under=need.stamp if need and not cold_reason else worker.runtimes[0],
+        ttl=order.ttl,
+    )
+    edit.read(keys.WORKERS + worker.id, keys.REPORTS + worker.id, keys.BLOCKS)
+    edit.read(keys.drain(worker_id=worker.id), keys.drain(pool=worker.pool))
+    edit.put(keys.TURNS + worker.id, b"").put(key, reservation.to_record())
+    return edit.lease(key, reservation.ttl), reservation
+
+
+def release(fleet: Fleet, sandbox_id: str) -> tuple[Edit, bool]:
+    return Edit().delete(keys.RESERVATIONS + sandbox_id), sandbox_id in fleet.reservations
+
+
+def lapse(fleet: Fleet, reservation: Reservation) -> Edit:
+    """Its ttl is up. Once reported, it lasts until the sandbox ends."""
+    key = keys.RESERVATIONS + reservation.sandbox_id
+    edit = Edit(keys.REPORTS + reservation.worker_id)
+    if reservation.sandbox_id in fleet.report(reservation.worker_id).sandboxes:
+        return edit.lease(key, None)
+    return edit.delete(key)
+
+
+def report_restore(
+    fleet: Fleet, request: pb.ReportRestoreRequest, caller: Caller, now: float
+) -> Edit:
+    key = keys.RESERVATIONS + request.sandbox_id
+    if (reservation := fleet.reservations.get(request.sandbox_id)) is None:
+        message = f'sandbox "{request.sandbox_id}" has no reservation; report before releasing'
+        raise NotFound("RESERVATION_NOT_FOUND", message)
+    worker = fleet.worker(reservation.worker_id)
+    caller.check_worker(worker.id, worker.pool)
+    edit = Edit(key, keys.WORKERS + worker.id)
+    if reservation.outcome == request.outcome:
+        return edit
+    if reservation.cold_reason:
+        message = f'sandbox "{request.sandbox_id}" started cold, so it has no restore to report'
+        raise FailedPrecondition("NOT_A_WARM_START", message)
+    if request.outcome == pb.RESTORE_OUTCOME_SUCCEEDED:
+        edit.delete(keys.FAILURES + worker.id)
+    elif reservation.outcome != pb.RESTORE_OUTCOME_FAILED:
+        _count_failure(edit, fleet, worker, reservation, request.detail, now)
+    if request.outcome == pb.RESTORE_OUTCOME_STARTED_COLD:
+        default = worker.runtimes[0]
+        reservation = reservation._replace(
+            cold_reason="the restore failed", runs_under=default, runtime_id=default.runtime.id
+        )
+        reports.restamp(edit, fleet, worker, reservation.sandbox_id, default)
+    return edit.put(key, reservation._replace(outcome=request.outcome).to_record())
+
+
+def _renew(existing: Reservation, order: Order) -> tuple[Edit, Reservation]:
+    if existing.request_digest != order.digest():
+        raise AlreadyExists(
+            "SANDBOX_ALREADY_RESERVED",
+            f'sandbox "{existing.sandbox_id}" is reserved on worker "{existing.worker_id}" by a '
+            "different request; release it first, or use another id",
+        )
+    key = keys.RESERVATIONS + existing.sandbox_id
+    edit = Edit(key).lease(key, order.ttl)
+    if order.ttl != existing.ttl:
+        edit.put(key, existing._replace(ttl=order.ttl).to_record())
+    return edit, existing
+
+
+def _check_order(fleet: Fleet, order: Order) -> None:
+    request, need = order
+    if reporters := fleet.reporters.get(request.sandbox_id):
+        raise AlreadyExists(
+            "SANDBOX_RUNNING",
+            f'worker "{reporters[0]}" reports sandbox "{request.sandbox_id}" as running; '
+            "stop it first, or use another id",
+        )
+    if request.snapshot_id and not need:
+        raise not_found(request.snapshot_id)
+    if need and request.sandbox_class not in ("", needed := need.stamp.runtime.sandbox_class):
+        fault = f"is {request.sandbox_class}, but the runtime to restore is {needed}"
+        raise InvalidArgument.of([("sandbox_class", fault)])
+    if request.worker_id:
+        fleet.worker(request.worker_id)
+
+
+def _choose(fleet: Fleet, query: Query, chance: float, prefer: str) -> tuple[Worker, str] | None:
+    reach = selection.reach_of(fleet, query)
+    slots = selection.fitting(fleet, query, reach)
+    if prefer:
+        slots = slots & fleet.workers.named([prefer]) or slots
+    for worker in selection.ranked(fleet, query, slots, 1, chance):
+        return worker, selection.matched_runtime_id(worker, reach)
+    return None
+
+
+def _fall_back(
+    fleet: Fleet, query: Query, allowed: bool, chance: float, prefer: str
+) -> tuple[tuple[Worker, str], str]:
+    """Nothing fits. Gives a worker for a cold start and the reason for it, or raises."""
+    against = rejections.explain(fleet, query, selection.reach_of(fleet, query))
+    verb = "restore" if query.need else "start"
+    why = f"no worker can {verb} it now: {rejections.summarise(against)}"
+    if not (allowed and query.need):
+        raise _refusal(why, against, against)
+    cold = query._replace(need=None, holders=(), local_only=False)
+    if choice := _choose(fleet, cold, chance, prefer):
+        return choice, why
+    against_cold = rejections.explain(fleet, cold, selection.reach_of(fleet, cold))
+    why += f". Nor can one start it cold: {rejections.summarise(against_cold)}"
+    raise _refusal(why, against, against + against_cold)
+
+
+def _refusal(why: str, details: list[pb.Rejection], every: list[pb.Rejection]) -> RewarmError:
+    if any(each.reason == pb.REJECTION_REASON_NO_ROOM for each in every):
+        return ResourceExhausted("NO_ROOM", why, details)
+    return FailedPrecondition("NO_COMPATIBLE_WORKER", why, details)
+
+
+def _cold_start(request: pb.ReserveRequest, query: Query, worker: Worker, why: str) -> pb.Event:
+    miss = query.need and rejections.closest(query.need, (each.runtime for each in worker.runtimes))
+    return pb.Event(
+        kind=pb.EVENT_KIND_COLD_START,
+        worker_id=worker.id,
+        pool=worker.pool,
+        sandbox_id=request.sandbox_id,
+        snapshot_id=request.snapshot_id,
+        attributes=[miss.attribute] if miss and miss.attribute else [],
+        detail=why,
+    )
+
+
+def _count_failure(
+    edit: Edit, fleet: Fleet, worker: Worker, reservation: Reservation, detail: str, now: float
+) -> None:
+    key = keys.FAILURES + worker.id
+    edit.put(key, records.FailureRecord(count=fleet.failures.get(worker.id, 0) + 1))
+    edit.lease(key, FAILURES_REMEMBERED_FOR)
+    event = pb.Event(
+        kind=pb.EVENT_KIND_RESTORE_FAILED,
+        worker_id=worker.id,
+        pool=worker.pool,
+        sandbox_id=reservation.sandbox_id,
+        snapshot_id=reservation.snapshot_id,
+        detail=detail,
+    )
+    history.record(edit, now, event)

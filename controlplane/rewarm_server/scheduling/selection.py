@@ -1,0 +1,141 @@
+"""Which workers fit a query, and in what order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from rewarm import v1 as pb
+from rewarm.compat import Runtime
+from rewarm.text import quote, some
+from rewarm_server.fleet.bitmaps import Slots
+from rewarm_server.fleet.model import Resources, Worker
+from rewarm_server.fleet.room_index import gpu_model
+from rewarm_server.fleet.runtime_index import Reach
+from rewarm_server.fleet.state import Fleet
+
+
+class Query(NamedTuple):
+    need: Runtime | None
+    """None asks for a cold start."""
+    resources: Resources = Resources()
+    pool: str = ""
+    labels: Sequence[tuple[str, str]] = ()
+    excluded: Sequence[str] = ()
+    holders: Sequence[str] = ()
+    local_only: bool = False
+    sandbox_class: str = ""
+    """Of a cold start; empty for any."""
+    worker_id: str = ""
+    """The only worker to consider, if the caller has chosen."""
+
+
+# One test of a query: its reason, who passes it, and how to tell of one who does not.
+Sieve = tuple[pb.RejectionReason.ValueType, Slots, Callable[[Worker], str]]
+
+
+def reach_of(fleet: Fleet, query: Query) -> Reach:
+    return (
+        fleet.runtimes.warm(query.need) if query.need else fleet.runtimes.cold(query.sandbox_class)
+    )
+
+
+def fitting(fleet: Fleet, query: Query, reach: Reach) -> Slots:
+    slots = reach.workers & fleet.workers.ready
+    if query.worker_id:
+        slots &= fleet.workers.named([query.worker_id])
+    for _, passing, _ in sieves(fleet, query):
+        slots &= passing
+    return slots
+
+
+def ranked(fleet: Fleet, query: Query, slots: Slots, limit: int, chance: float) -> list[Worker]:
+    """Holders first and failing workers last. `chance`, from 0 to 1, says where ties start."""
+    tiers = [slots - fleet.failing, slots & fleet.failing] if fleet.failing else [slots]
+    if query.holders:
+        holders = fleet.workers.named(query.holders)
+        tiers = [part for tier in tiers for part in (tier & holders, tier - holders)]
+    chosen: list[int] = []
+    for tier in tiers:
+        if tier and len(chosen) < limit:
+            start = tier.iter_equal_or_larger(tier[int(chance * len(tier))])
+            chosen += islice(chain(start, tier), min(limit - len(chosen), len(tier)))
+    by_slot = fleet.workers.by_slot
+    return [by_slot[slot] for slot in chosen]
+
+
+def matched_runtime_id(worker: Worker, reach: Reach) -> str:
+    """The default comes first, and so wins a tie."""
+    for runtime, _ in worker.runtimes:
+        if runtime.id in reach.runtime_ids:
+            break
+    return runtime.id
+
+
+def sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:
+    """What a ready worker with the right runtime has yet to pass, in the order of the reasons."""
+    workers = fleet.workers
+    if query.pool:
+        yield (
+            pb.REJECTION_REASON_SELECTOR,
+            workers.by_pool.of(query.pool),
+            lambda _: f'not in pool "{query.pool}"',
+        )
+    for label in query.labels:
+        yield pb.REJECTION_REASON_SELECTOR, workers.by_label.of(label), _lacks_label(*label)
+    if query.local_only:
+        yield (
+            pb.REJECTION_REASON_NOT_HOLDER,
+            workers.named(query.holders),
+            lambda _: (
+                f"the snapshot is local_only, and held by {some(query.holders, 5) or 'nobody'}"
+            ),
+        )
+    if query.excluded:
+        others = workers.everyone - workers.named(query.excluded)
+        yield pb.REJECTION_REASON_EXCLUDED, others, lambda _: "excluded by the request"
+    yield from _room_sieves(fleet, query.resources)
+
+
+def _room_sieves(fleet: Fleet, wanted: Resources) -> Iterator[Sieve]:
+    room, reason = fleet.room, pb.REJECTION_REASON_NO_ROOM
+    if wanted.gpu_virtualized:
+        yield reason, room.virtual_gpus, lambda _: "gpu_virtualized: cannot attach virtual GPUs"
+    else:
+        if wanted.gpu_type:
+            passing = room.by_gpu_model.of(gpu_model(wanted.gpu_type))
+            yield (
+                reason,
+                passing,
+                lambda _: f"gpu_type: has no GPUs of type {quote(wanted.gpu_type)}",
+            )
+        if wanted.gpu_count:
+            yield (
+                reason,
+                room.gpu_count.at_least(wanted.gpu_count),
+                _short(fleet, wanted, "gpu_count"),
+            )
+    if wanted.cpu_millis:
+        yield (
+            reason,
+            room.cpu_millis.at_least(wanted.cpu_millis),
+            _short(fleet, wanted, "cpu_millis"),
+        )
+    if wanted.memory_bytes:
+        passing = room.memory_bytes.at_least(wanted.memory_bytes)
+        yield reason, passing, _short(fleet, wanted, "memory_bytes")
+    yield reason, room.with_a_slot, _no_slot
+
+
+def _lacks_label(key: str, value: str) -> Callable[[Worker], str]:
+    return lambda _: f"lacks the label {key}={quote(value)}"
+
+
+def _short(fleet: Fleet, wanted: Resources, field: str) -> Callable[[Worker], str]:
+    return lambda worker: (
+        f"{field}: {getattr(wanted, field)} wanted, "
+        f"and {worker.id} has {getattr(fleet.room.free(worker), field)} free"
+    )
+
+
+def _no_slot(worker: Worker) -> str:
+    return f"max_sandboxes: no free sandbox slot; {worker.id} has {worker.max_sandboxes} in all"

@@ -1,0 +1,163 @@
+"""The server's parts, put together."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+import grpc
+import structlog
+import tenacity
+from google.protobuf import descriptor_pool
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from rewarm import files, pem
+from rewarm.addresses import Address
+from rewarm.errors import SetupError
+from rewarm.program import until_set
+from rewarm_server.access import service as token_service
+from rewarm_server.access import token_files
+from rewarm_server.access.caller import Caller
+from rewarm_server.access.gate import Gate
+from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, SYSTEM
+from rewarm_server.namespaces.registry import Namespaces
+from rewarm_server.planning import service as fleet_service
+from rewarm_server.pools import service as pool_service
+from rewarm_server.rpc.edge import Edge
+from rewarm_server.scheduling import service as scheduler_service
+from rewarm_server.settings import Settings
+from rewarm_server.snapshots import service as snapshot_service
+from rewarm_server.store.base import Store, StoreUnavailable
+from rewarm_server.store.redis import RedisStore
+from rewarm_server.store.sqlite import SqliteStore
+from rewarm_server.workers import service as worker_service
+
+log = structlog.get_logger()
+
+SERVICES = {
+    "rewarm.v1.WorkerService": worker_service,
+    "rewarm.v1.SchedulerService": scheduler_service,
+    "rewarm.v1.SnapshotService": snapshot_service,
+    "rewarm.v1.FleetService": fleet_service,
+    "rewarm.v1.PoolService": pool_service,
+    "rewarm.v1.TokenService": token_service,
+}
+# Room for a batch of 1,000 queries that each carry the largest runtime.
+MAX_REQUEST_BYTES = 20 * 2**20
+_GRPC_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Otherwise a second server on the same port would silently take half of the calls.
+    ("grpc.so_reuseport", 0),
+    # gRPC would cancel calls once a thousand wait, as when a whole fleet registers at once.
+    ("grpc.server.max_pending_requests", 50_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    ("grpc.keepalive_time_ms", 60_000),
+)
+_STOP_GRACE, _HEALTH_INTERVAL, _STORE_PATIENCE = 5.0, 0.1, 3.0
+
+
+async def serve(settings: Settings, stop: asyncio.Event) -> None:
+    settings.check()
+    address, credentials = Address.parse(settings.listen).check_free(), _credentials(settings)
+    only, tokens = settings.namespace or "", _file_tokens(settings)
+    async with contextlib.AsyncExitStack() as cleanup:
+        store = _store(settings)
+        cleanup.push_async_callback(store.close)
+        namespaces = Namespaces(store, settings.terms, only)
+        cleanup.push_async_callback(namespaces.stop)
+        await until_set(stop, _load(store, namespaces))
+        if stop.is_set():
+            return
+
+        server = grpc.aio.server(options=_GRPC_OPTIONS)
+        status = _add_services(
+            server, Edge(Gate(namespaces.directory, tokens, only), namespaces, stop)
+        )
+        await _publish(status, serving=True)
+        _bind(server, address, credentials)
+        await server.start()
+        cleanup.push_async_callback(server.stop, _STOP_GRACE)
+        cleanup.push_async_callback(status.enter_graceful_shutdown)
+        log.info("serving", address=str(address), auth=not settings.no_auth, tls=bool(credentials))
+        await until_set(stop, _report_health(namespaces, status))
+    log.info("stopped")
+
+
+def _data_dir(settings: Settings) -> Path:
+    return files.make_data_dir(settings.data_dir or files.state_dir())
+
+
+def _store(settings: Settings) -> Store:
+    if settings.redis_url is None:
+        return SqliteStore(_data_dir(settings) / "store.sqlite3")
+    path = settings.redis_password_file
+    password = files.read_secret(path, "the Redis password file") if path else None
+    return RedisStore(settings.redis_url, password)
+
+
+def _file_tokens(settings: Settings) -> dict[bytes, Caller] | None:
+    if settings.no_auth:
+        return None
+    static = token_files.static_tokens(
+        settings.static_tokens, settings.namespace or DEFAULT_NAMESPACE
+    )
+    return token_files.root_token(_data_dir(settings)) | static
+
+
+def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    if not (settings.tls_key and settings.tls_cert):
+        return None
+    pair = pem.read_key_pair(settings.tls_key, settings.tls_cert)
+    clients = pem.read_authorities(settings.tls_client_ca) if settings.tls_client_ca else None
+    return grpc.ssl_server_credentials([pair], clients, require_client_auth=bool(clients))
+
+
+async def _load(store: Store, namespaces: Namespaces) -> None:
+    """A store that never answers is likelier a wrong URL than an outage, so say so and exit."""
+    await tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(lambda e: isinstance(e, StoreUnavailable) and e.may_pass),
+        wait=tenacity.wait_fixed(0.25),
+        stop=tenacity.stop_after_delay(_STORE_PATIENCE),
+        reraise=True,
+    )(store.changes, SYSTEM, None)
+    await namespaces.start()
+
+
+def _add_services(server: grpc.aio.Server, edge: Edge) -> health.aio.HealthServicer:
+    for name, module in SERVICES.items():
+        handlers = edge.handlers(descriptor_pool.Default().FindServiceByName(name), module)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+    status = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    reflection.enable_server_reflection(
+        [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    return status
+
+
+def _bind(server: grpc.aio.Server, address: Address, tls: grpc.ServerCredentials | None) -> None:
+    try:
+        server.add_secure_port(str(address), tls) if tls else server.add_insecure_port(str(address))
+    except RuntimeError:
+        address.check_free()
+        raise SetupError(f"cannot listen on {address}") from None
+
+
+async def _publish(status: health.aio.HealthServicer, *, serving: bool) -> None:
+    answer = health_pb2.HealthCheckResponse
+    for name in ("", *SERVICES):
+        await status.set(name, answer.SERVING if serving else answer.NOT_SERVING)
+
+
+async def _report_health(namespaces: Namespaces, status: health.aio.HealthServicer) -> None:
+    serving = True
+    while True:
+        await asyncio.sleep(_HEALTH_INTERVAL)
+        if serving == bool(failure := namespaces.failure):
+            serving = not failure
+            await _publish(status, serving=serving)
+            if failure:
+                log.error("not serving", cause=failure)
+            else:
+                log.info("serving again")

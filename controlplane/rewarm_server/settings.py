@@ -1,0 +1,80 @@
+"""rewarm-server's settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from cyclopts import Parameter
+
+from rewarm.addresses import DEFAULT_ADDRESS, Address
+from rewarm.errors import InvalidArgument, SetupError
+from rewarm.logs import Level
+from rewarm_server.rpc.validation import checked_id
+from rewarm_server.workers.liveness import Terms
+
+_DAY = 86_400
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    listen: str = DEFAULT_ADDRESS
+    """Where to serve gRPC, as HOST:PORT."""
+    redis_url: str | None = None
+    """redis://HOST:PORT/DB, or rediss:// for TLS. Default: a file in the data folder."""
+    redis_password_file: Path | None = None
+    """A file that holds Redis's password, which keeps it out of `ps`."""
+    data_dir: Path | None = None
+    """The folder for the admin token and the embedded store. Default: your state folder."""
+    lease_ttl: float = 30
+    """Seconds without a heartbeat before a worker is LOST: 1 to 86,400."""
+    purge_after: float | None = None
+    """Seconds for which a LOST worker is kept: a lease at least. Default: ten leases."""
+    namespace: str | None = None
+    """Serve this namespace alone."""
+    no_auth: bool = False
+    """Make every caller an admin. On loopback only."""
+    static_tokens: tuple[Path, ...] = ()
+    """A TOML file of tokens that work without the store. Repeatable."""
+    tls_cert: Path | None = None
+    """Serve TLS with this PEM certificate."""
+    tls_key: Path | None = None
+    """Its PEM key."""
+    tls_client_ca: Path | None = None
+    """Demand of each client a certificate signed by an authority in this PEM file."""
+    allow_plaintext: bool = False
+    """Go without TLS although the address is not on loopback."""
+    log_level: Level = "info"
+    """The least level that is logged. Audit lines always are."""
+    config: Path | None = None
+    """A TOML file of settings."""
+
+    @property
+    def terms(self) -> Terms:
+        default = 10 * self.lease_ttl
+        return Terms(self.lease_ttl, default if self.purge_after is None else self.purge_after)
+
+    def check(self) -> None:
+        if not 1 <= self.lease_ttl <= _DAY:
+            raise SetupError(f"--lease-ttl is {self.lease_ttl:g}; it must be 1 to 86,400 seconds")
+        if not self.lease_ttl <= self.terms.purge_after <= 365 * _DAY:
+            raise SetupError("--purge-after must be at least --lease-ttl, and at most a year")
+        if self.redis_password_file and self.redis_url is None:
+            raise SetupError("--redis-password-file needs --redis-url")
+        if self.namespace is not None:
+            try:
+                checked_id("--namespace", self.namespace)
+            except InvalidArgument as error:
+                raise SetupError(str(error)) from None
+        self._check_exposure()
+
+    def _check_exposure(self) -> None:
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
+            raise SetupError("TLS needs both --tls-cert and --tls-key")
+        address = Address.parse(self.listen)
+        if self.no_auth and not address.is_loopback:
+            raise SetupError(f"--no-auth works on loopback only, and {address} is not")
+        if not (address.is_loopback or self.tls_cert or self.allow_plaintext):
+            raise SetupError(
+                f"{address} is not on loopback, so tokens would cross the network in the clear; "
+                "give --tls-cert and --tls-key, or say --allow-plaintext"
+            )

@@ -1,0 +1,1 @@
+"""SnapshotService: the catalogue of snapshots, and the runtimes stamped on them."""

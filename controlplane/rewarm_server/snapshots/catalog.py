@@ -1,0 +1,122 @@
+"""A namespace's snapshots in the store: spread over 256 shards, and read on demand."""
+
+import asyncio
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+from rewarm.compat import Runtime
+from rewarm_server.fleet import runtimes
+from rewarm_server.fleet.runtimes import CACHED_RUNTIMES, Named
+from rewarm_server.snapshots import entries
+from rewarm_server.snapshots.entries import BY_RUNTIME, RUNTIMES, SNAPSHOTS, Entry, Need, Stock
+from rewarm_server.store.base import Partition, Store, Transaction
+from rewarm_server.store.edit import Conflict
+
+# Part of the stored format, as is the hash that picks one.
+SHARDS = 256
+_EXPIRIES_PER_VISIT = 200
+
+
+class Catalog:
+    def __init__(self, store: Store, namespace: str, now: Callable[[], float]) -> None:
+        self._store = store
+        self._now = now
+        names = (f"{namespace}/snapshots/{number:02x}" for number in range(SHARDS))
+        self._shards = [Partition(name, logged=False) for name in names]
+        # An id is a digest of its runtime, so what is cached under it is never stale.
+        self._runtimes: dict[str, Runtime] = {}
+
+    async def entries(self, snapshot_ids: Collection[str]) -> dict[str, Entry]:
+        """The stored ones, expired or not."""
+        found = await self._store.get(
+            [(self._shard(each), SNAPSHOTS + each) for each in snapshot_ids]
+        )
+        pairs = zip(snapshot_ids, found, strict=True)
+        return {snapshot_id: Entry.parse(stored) for snapshot_id, stored in pairs if stored}
+
+    async def needs(self, snapshot_ids: Collection[str]) -> dict[str, Need]:
+        """What the live ones need."""
+        return await self.needs_of(await self.entries(snapshot_ids))
+
+    async def needs_of(self, stored: dict[str, Entry]) -> dict[str, Need]:
+        now = self._now()
+        live = {key: entry.record for key, entry in stored.items() if not entry.has_expired(now)}
+        known = await self._resolve(
+            {record.snapshot.runtime_id: key for key, record in live.items()}
+        )
+        needs = {}
+        for key, record in live.items():
+            snapshot = record.snapshot
+            if runtime := known.get(snapshot.runtime_id):
+                stamp = Named(runtime, record.runtime_name)
+                needs[key] = Need(stamp, snapshot.holder_worker_ids, snapshot.local_only)
+        return needs
+
+    async def runtime(self, runtime_id: str) -> Runtime | None:
+        """The runtime, if some snapshot needs it."""
+        found = await self._store.get([(shard, RUNTIMES + runtime_id) for shard in self._shards])
+        return next((runtimes.decode(stored.value) for stored in found if stored), None)
+
+    async def commit(self, snapshot_id: str, transaction: Transaction) -> None:
+        if await self._store.commit(self._shard(snapshot_id), [transaction]) == [None]:
+            raise Conflict
+
+    async def ids_after(self, after: str, runtime_id: str, wanted: int) -> tuple[list[str], bool]:
+        """The next ids in order, and whether more follow. There may be fewer than `wanted`."""
+        prefix = f"{BY_RUNTIME}{runtime_id}/" if runtime_id else SNAPSHOTS
+        # Ids hash evenly, so a little more than each shard's share nearly always fills the page.
+        share = 2 * wanted // SHARDS + 8
+        scans = (self._store.scan(shard, prefix, prefix + after, share) for shard in self._shards)
+        pages = await asyncio.gather(*scans)
+        found = sorted(record.key for page in pages for record in page.records)
+        # Behind the first point at which a shard was cut off, its ids would be missing.
+        ends = [page.records[-1].key for page in pages if page.more]
+        end = min(ends, default=None)
+        sure = [key for key in found if end is None or key <= end][:wanted]
+        return [key.removeprefix(prefix) for key in sure], bool(ends) or len(found) > wanted
+
+    async def stocks(self) -> list[Stock]:
+        """Every runtime that snapshots need, from the shards' counts."""
+        counts = await asyncio.gather(*map(self._store.counts, self._shards))
+        totals, confined = entries.read_counts(counts)
+        homes = {
+            name.removeprefix(RUNTIMES): shard
+            for shard, names in zip(self._shards, counts, strict=True)
+            for name in names
+            if name.startswith(RUNTIMES)
+        }
+        known = await self._fetch(homes)
+        return [
+            Stock(runtime, totals[runtime_id], confined.get(runtime_id, Counter()))
+            for runtime_id, runtime in known.items()
+        ]
+
+    async def expire(self, shard_numbers: Sequence[int]) -> None:
+        await asyncio.gather(*(self._expire(self._shards[number]) for number in shard_numbers))
+
+    async def _expire(self, shard: Partition) -> None:
+        if due := await self._store.due(shard, _EXPIRIES_PER_VISIT):
+            stored = await self.entries([key.removeprefix(SNAPSHOTS) for key in due])
+            removals = []
+            for snapshot_id, entry in stored.items():
+                removals.append(entries.replacement(snapshot_id, entry, None))
+                removals[-1].expect_due.append(SNAPSHOTS + snapshot_id)
+            await self._store.commit(shard, removals)
+
+    def _shard(self, snapshot_id: str) -> Partition:
+        return self._shards[zlib.crc32(snapshot_id.encode()) % SHARDS]
+
+    async def _resolve(self, needed_by: dict[str, str]) -> dict[str, Runtime]:
+        return await self._fetch({key: self._shard(each) for key, each in needed_by.items()})
+
+    async def _fetch(self, homes: dict[str, Partition]) -> dict[str, Runtime]:
+        """Runtimes by id. One whose last snapshot has just been deleted is left out."""
+        known = {key: self._runtimes[key] for key in homes if key in self._runtimes}
+        if missing := [(shard, RUNTIMES + key) for key, shard in homes.items() if key not in known]:
+            found = (runtimes.decode(each.value) for each in await self._store.get(missing) if each)
+            known |= {runtime.id: runtime for runtime in found}
+            if len(self._runtimes) >= CACHED_RUNTIMES:
+                self._runtimes.clear()
+            self._runtimes |= known
+        return known

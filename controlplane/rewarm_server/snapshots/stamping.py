@@ -1,0 +1,73 @@
+"""Which runtime a new snapshot needs, and its record."""
+
+import hashlib
+from collections.abc import Iterable
+
+from rewarm import v1 as pb
+from rewarm.errors import NotFound, ResourceExhausted
+from rewarm.times import seconds, timestamp
+from rewarm_server.fleet import runtimes
+from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.v1.records_pb2 import SnapshotRecord
+
+MAX_HOLDERS = 1000
+
+
+def stamp(fleet: Fleet, request: pb.CreateSnapshotRequest) -> Named | str:
+    """The runtime, or only its id if the worker has reported one that the fleet does not have.
+
+    A restored sandbox keeps the CPU features that it was born with. Stamping the worker's default
+    on its next snapshot would narrow its choice of workers with every hop.
+    """
+    worker = fleet.worker(request.worker_id)
+    if not request.sandbox_id:
+        return worker.runtimes[0]
+    if reservation := fleet.reservation_on(worker.id, request.sandbox_id):
+        return reservation.runs_under
+    report = fleet.report(worker.id)
+    if running := report.sandboxes.get(request.sandbox_id):
+        return report.runtimes.get(running.runtime_id, running.runtime_id)
+    raise NotFound(
+        "SANDBOX_NOT_FOUND",
+        f'sandbox "{request.sandbox_id}" is neither reserved on worker "{worker.id}" '
+        "nor reported by it",
+    )
+
+
+def new_record(request: pb.CreateSnapshotRequest, named: Named, now: float) -> SnapshotRecord:
+    snapshot = pb.Snapshot(
+        snapshot_id=request.snapshot_id,
+        runtime_id=named.runtime.id,
+        holder_worker_ids=holders([request.worker_id, *request.holder_worker_ids]),
+        local_only=request.local_only,
+        size_bytes=request.size_bytes,
+        labels=request.labels,
+        location=request.location,
+        worker_id=request.worker_id,
+        sandbox_id=request.sandbox_id,
+        create_time=timestamp(now),
+        expire_time=timestamp(now + seconds(request.ttl)) if request.HasField("ttl") else None,
+    )
+    return SnapshotRecord(
+        snapshot=snapshot, request_digest=digest(request), runtime_name=named.name
+    )
+
+
+def digest(request: pb.CreateSnapshotRequest) -> bytes:
+    """The same for a retry, even if the worker has been upgraded in between."""
+    runtime_id = runtimes.parse(request.runtime).id if request.HasField("runtime") else ""
+    meaning = (
+        *(request.worker_id, request.sandbox_id, runtime_id, request.local_only),
+        *(seconds(request.ttl), request.size_bytes, request.location),
+        *(sorted(request.labels.items()), holders([request.worker_id, *request.holder_worker_ids])),
+    )
+    return hashlib.sha256(ascii(meaning).encode()).digest()[:16]
+
+
+def holders(worker_ids: Iterable[str]) -> list[str]:
+    distinct = sorted(set(worker_ids) - {""})
+    if len(distinct) > MAX_HOLDERS:
+        message = f"the snapshot would have {len(distinct):,} holders; at most {MAX_HOLDERS:,}"
+        raise ResourceExhausted("TOO_MANY_HOLDERS", message)
+    return distinct

@@ -1,0 +1,1 @@
+"""WorkerService: registration, identity, reports, liveness and drains."""

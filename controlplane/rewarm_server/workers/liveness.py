@@ -1,0 +1,81 @@
+"""What becomes of a worker whose lease has run out: first it is LOST, and later purged."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from rewarm import v1 as pb
+from rewarm_server.fleet import history, keys
+from rewarm_server.fleet.model import Worker
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.fleet.worker_index import LOST_IN_A_CROWD
+from rewarm_server.store.edit import Edit
+from rewarm_server.workers import registration
+
+# When this many fall silent together, a broken network is likelier than so many dead machines.
+CROWD_SHARE = 1 / 3
+CROWD_WORKERS = 5
+
+
+@dataclass(frozen=True)
+class Terms:
+    """In seconds."""
+
+    lease: float
+    purge_after: float
+
+    @property
+    def heartbeat_interval(self) -> float:
+        return self.lease / 3
+
+    def of(self, worker: Worker) -> float:
+        return self.purge_after if worker.lost_time else self.lease
+
+
+class Silence:
+    """Who is LOST, and since when."""
+
+    def __init__(self, fleet: Fleet, terms: Terms) -> None:
+        self._fleet = fleet
+        self._window = terms.lease
+
+    @cached_property
+    def _times(self) -> list[float]:
+        workers = self._fleet.workers
+        return sorted(worker.lost_time for worker in workers.among(workers.lost))
+
+    def crowd_of(self, worker: Worker) -> int:
+        """How many were lost within a lease of this one, or 0 if they are no large share."""
+        first = bisect_left(self._times, worker.lost_time - self._window)
+        size = bisect_right(self._times, worker.lost_time + self._window) - first
+        return size if size >= max(CROWD_WORKERS, CROWD_SHARE * len(self._fleet.workers)) else 0
+
+
+def expire(fleet: Fleet, worker: Worker, silence: Silence, terms: Terms, now: float) -> Edit:
+    key = keys.WORKERS + worker.id
+    if not worker.lost_time:
+        edit = Edit().put(key, replace(worker, lost_time=now).to_record())
+        detail = f"no heartbeat for {terms.lease:g} s"
+        event = pb.Event(
+            kind=pb.EVENT_KIND_WORKER_LOST, worker_id=worker.id, pool=worker.pool, detail=detail
+        )
+        history.record(edit, now, event)
+        return edit.lease(key, terms.purge_after)
+    if not silence.crowd_of(worker):
+        return registration.remove(fleet, worker)
+    edit = Edit().lease(key, terms.purge_after)
+    if not worker.purge_paused:
+        edit.put(key, replace(worker, purge_paused=True).to_record())
+    return edit
+
+
+def pause_notice(fleet: Fleet, due: list[Worker], silence: Silence) -> str:
+    """What to say if these are the first workers to be spared, or else nothing."""
+    fresh = (each for each in due if each.lost_time and not each.purge_paused)
+    crowd = max(map(silence.crowd_of, fresh), default=0)
+    if not crowd or fleet.workers.by_status.of(LOST_IN_A_CROWD):
+        return ""
+    return (
+        f"{crowd:,} of {len(fleet.workers):,} workers fell silent at once, so purging them is "
+        "paused; if they are really gone, delete them or reconcile their pools"
+    )

@@ -1,0 +1,184 @@
+"""What a registration, a heartbeat and a deregistration change."""
+
+from dataclasses import replace
+
+from rewarm import compat
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition, NotFound
+from rewarm.text import quote, some
+from rewarm_server.access.caller import Caller
+from rewarm_server.fleet import history, keys
+from rewarm_server.fleet.model import DEFAULT_POOL, Resources, Worker
+from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.store.edit import Edit
+from rewarm_server.workers import reports
+
+# Clones beyond this many are forgotten, and can then take the id once more.
+REMEMBERED_INSTANCES = 256
+
+
+def register(
+    fleet: Fleet, request: pb.RegisterWorkerRequest, caller: Caller, lease: float, now: float
+) -> Edit:
+    old = fleet.workers.get(request.worker_id)
+    pool = request.pool or DEFAULT_POOL
+    caller.check_worker(request.worker_id, pool)
+    if old:
+        caller.check_worker(old.id, old.pool)
+    worker = Worker(
+        id=request.worker_id,
+        superseded=_superseded(old, request.instance_id),
+        sandbox_class=_bound_class(old, fleet.pools.get(pool), request),
+        runtimes=_runtimes(request),
+        capacity=Resources.from_proto(request.capacity),
+        max_sandboxes=request.capacity.max_sandboxes,
+        pool=pool,
+        labels=tuple(sorted(request.labels.items())),
+        address=request.address,
+        machine_id=request.machine_id,
+        instance_id=request.instance_id,
+        unhealthy_reason=request.unhealthy_reason,
+        register_time=now,
+    )
+    key = keys.WORKERS + worker.id
+    edit = Edit(key, keys.POOLS + pool, keys.REPORTS + worker.id).lease(key, lease)
+    if worker != old:
+        edit.put(key, worker.to_record())
+    if old and (event := _runtime_change(fleet, old, worker)):
+        history.record(edit, now, event)
+    if reports.is_report(request):
+        reports.accept(edit, fleet, worker, request)
+    elif old and old.instance_id != worker.instance_id:
+        reports.restart_sequence(edit, fleet, worker)
+    return edit
+
+
+def heartbeat(
+    fleet: Fleet, request: pb.HeartbeatRequest, caller: Caller, lease: float
+) -> tuple[Edit, Worker]:
+    worker = fleet.workers.get(request.worker_id)
+    caller.check_worker(request.worker_id, worker.pool if worker else None)
+    stranger = worker and request.instance_id and request.instance_id != worker.instance_id
+    if worker is None or (stranger and worker.lost_time):
+        message = f'worker "{request.worker_id}" is not registered; register again'
+        raise NotFound("WORKER_NOT_FOUND", message)
+    if stranger:
+        raise _taken(worker)
+    key = keys.WORKERS + worker.id
+    edit = Edit(key, keys.REPORTS + worker.id).lease(key, lease)
+    if worker.lost_time or worker.unhealthy_reason != request.unhealthy_reason:
+        health = request.unhealthy_reason
+        worker = replace(worker, lost_time=0, purge_paused=False, unhealthy_reason=health)
+        edit.put(key, worker.to_record())
+    if reports.is_news(fleet, request):
+        reports.accept(edit, fleet, worker, request)
+    return edit, worker
+
+
+def deregister(fleet: Fleet, request: pb.DeleteWorkerRequest, caller: Caller) -> tuple[Edit, bool]:
+    worker = fleet.workers.get(request.worker_id)
+    caller.check_worker(request.worker_id, worker.pool if worker else None)
+    if worker is None or request.instance_id not in ("", worker.instance_id):
+        return Edit(keys.WORKERS + request.worker_id), False
+    return remove(fleet, worker), True
+
+
+def remove(fleet: Fleet, worker: Worker) -> Edit:
+    """Everything of a worker but its drain, which is an admin's."""
+    edit = Edit()
+    for table in (keys.WORKERS, keys.REPORTS, keys.TURNS, keys.FAILURES):
+        edit.delete(table + worker.id)
+    for sandbox_id in fleet.room.sandbox_ids(worker.id):
+        if fleet.reservation_on(worker.id, sandbox_id):
+            edit.delete(keys.RESERVATIONS + sandbox_id)
+    return edit
+
+
+def _runtimes(request: pb.RegisterWorkerRequest) -> tuple[Named, ...]:
+    """The default, then the others by id. Of repeats, the same name wins in any order."""
+    others = map(Named.from_proto, request.restorable_runtimes)
+    distinct: dict[str, Named] = {}
+    for named in sorted(others, key=lambda each: (each.runtime.id, each.name)):
+        distinct.setdefault(named.runtime.id, named)
+    return Named.from_proto(request.default_runtime), *distinct.values()
+
+
+def _bound_class(
+    old: Worker | None, pool: pb.Pool | None, request: pb.RegisterWorkerRequest
+) -> str:
+    classes = {
+        "sandbox_class": request.sandbox_class,
+        "default_runtime": request.default_runtime.sandbox_class,
+    }
+    for index, runtime in enumerate(request.restorable_runtimes):
+        classes[f"restorable_runtimes[{index}]"] = runtime.sandbox_class
+
+    def require(wanted: str, reason: str, owner: str, remedy: str) -> None:
+        for field, found in classes.items():
+            if wanted and found and found != wanted:
+                message = f"{owner} is of class {wanted}, but {field} is {found}; {remedy}"
+                raise FailedPrecondition(reason, message)
+
+    stored = old.sandbox_class if old else ""
+    bound = stored or request.sandbox_class
+    remedy = "delete the worker to change its class" if stored else "leave sandbox_class out to mix"
+    require(bound, "SANDBOX_CLASS_MISMATCH", f'worker "{request.worker_id}"', remedy)
+    if pool:
+        require(
+            pool.sandbox_class, "POOL_CLASS_MISMATCH", f'pool "{pool.name}"', "use another pool"
+        )
+    return bound
+
+
+def _superseded(old: Worker | None, instance_id: str) -> tuple[str, ...]:
+    """A new instance takes the id at once; an earlier owner, only from a LOST one."""
+    if old is None:
+        return ()
+    if instance_id == old.instance_id:
+        return old.superseded
+    if instance_id in old.superseded and not old.lost_time:
+        raise _taken(old)
+    earlier = [each for each in (*old.superseded, old.instance_id) if each not in ("", instance_id)]
+    return tuple(earlier[-REMEMBERED_INSTANCES:])
+
+
+def _taken(owner: Worker) -> FailedPrecondition:
+    where = f" on machine {owner.machine_id}" if owner.machine_id else ""
+    return FailedPrecondition(
+        "INSTANCE_SUPERSEDED",
+        f'worker "{owner.id}" now belongs to instance {quote(owner.instance_id)}{where}, which is '
+        "alive; if two machines share this id, give each its own",
+    )
+
+
+def _runtime_change(fleet: Fleet, old: Worker, new: Worker) -> pb.Event | None:
+    before, after = ({named.runtime for named in each.runtimes} for each in (old, new))
+    was, default = old.default_runtime, new.default_runtime
+    if before == after and was == default:
+        return None
+    others_gone = fleet.workers.lost | fleet.workers.named([old.id])
+    orphaned = sorted(
+        dropped.id
+        for dropped in before - after
+        if not any(kept.restores(dropped) for kept in after)
+        and fleet.runtimes.warm(dropped).workers <= others_gone
+    )
+    attributes = set()
+    for runtime in {was, *(before ^ after)}:
+        attributes.update(compat.differing_keys(runtime.attributes, default.attributes))
+    parts = [f"default {was.id} became {default.id}"] if was != default else []
+    for verb, ids in (
+        ("added", sorted(each.id for each in after - before - {default})),
+        ("dropped", sorted(each.id for each in before - after)),
+        ("no live worker is left to restore", orphaned),
+    ):
+        parts += [f"{verb} {some(ids, 5)}"] if ids else []
+    return pb.Event(
+        kind=pb.EVENT_KIND_RUNTIME_CHANGED,
+        worker_id=new.id,
+        pool=new.pool,
+        attributes=sorted(attributes)[:32],
+        detail="; ".join(parts),
+        orphaned_runtime_ids=orphaned,
+    )

@@ -1,0 +1,69 @@
+"""A worker's list of its sandboxes. Workers own the truth about what they run."""
+
+from rewarm import v1 as pb
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.model import Report, Resources, Running, Worker
+from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.store.edit import Edit
+
+Reporting = pb.RegisterWorkerRequest | pb.HeartbeatRequest
+
+
+def is_report(request: Reporting) -> bool:
+    return bool(request.report_sequence or request.sandboxes)
+
+
+def is_news(fleet: Fleet, request: pb.HeartbeatRequest) -> bool:
+    """Calls can overtake each other. Entries without a sequence are taken as they come."""
+    if request.report_sequence:
+        return request.report_sequence > fleet.report(request.worker_id).sequence
+    return is_report(request)
+
+
+def accept(edit: Edit, fleet: Fleet, worker: Worker, request: Reporting) -> None:
+    """Store a report, and free the reservations of the sandboxes that have ended."""
+    old = fleet.report(worker.id)
+    known = {named.runtime.id: named for named in reversed(worker.runtimes)} | dict(old.runtimes)
+    sandboxes, runtimes = {}, {}
+    for entry in request.sandboxes:
+        runtime_id = entry.runtime_id
+        if reservation := fleet.reservation_on(worker.id, entry.sandbox_id):
+            runtime_id = reservation.runs_under.runtime.id
+            known[runtime_id] = reservation.runs_under
+        elif not runtime_id:
+            earlier = old.sandboxes.get(entry.sandbox_id)
+            runtime_id = earlier.runtime_id if earlier else worker.default_runtime.id
+        if runtime_id in known:
+            runtimes[runtime_id] = known[runtime_id]
+        elif runtime_id in fleet.runtimes.by_id:
+            runtimes[runtime_id] = Named(fleet.runtimes.by_id[runtime_id], "")
+        sandboxes[entry.sandbox_id] = Running(Resources.from_proto(entry.resources), runtime_id)
+    for sandbox_id in sandboxes.keys() ^ old.sandboxes.keys():
+        edit.read(keys.RESERVATIONS + sandbox_id)
+        if sandbox_id not in sandboxes and fleet.reservation_on(worker.id, sandbox_id):
+            edit.delete(keys.RESERVATIONS + sandbox_id)
+    _store(
+        edit, fleet, worker, Report(request.report_sequence or old.sequence, sandboxes, runtimes)
+    )
+
+
+def restart_sequence(edit: Edit, fleet: Fleet, worker: Worker) -> None:
+    """A new instance counts from the start. Until it reports, the last list is the best guess."""
+    _store(edit, fleet, worker, fleet.report(worker.id)._replace(sequence=0))
+
+
+def restamp(edit: Edit, fleet: Fleet, worker: Worker, sandbox_id: str, named: Named) -> None:
+    """A sandbox turns out to run under another runtime than it was reserved for."""
+    edit.read(keys.REPORTS + worker.id)
+    sequence, sandboxes, runtimes = fleet.report(worker.id)
+    if running := sandboxes.get(sandbox_id):
+        sandboxes = {**sandboxes, sandbox_id: running._replace(runtime_id=named.runtime.id)}
+        _store(
+            edit, fleet, worker, Report(sequence, sandboxes, {**runtimes, named.runtime.id: named})
+        )
+
+
+def _store(edit: Edit, fleet: Fleet, worker: Worker, report: Report) -> None:
+    if report != fleet.report(worker.id):
+        edit.put(keys.REPORTS + worker.id, report.to_record())

@@ -1,0 +1,46 @@
+"""A worker as the API shows it."""
+
+from rewarm import v1 as pb
+from rewarm.times import timestamp
+from rewarm_server.fleet.model import Worker
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.fleet.worker_index import Status
+
+
+def watched(worker: Worker, status: Status) -> pb.Worker:
+    default, name = worker.runtimes[0]
+    return pb.Worker(
+        worker_id=worker.id,
+        default_runtime=pb.SandboxRuntime(sandbox_class=default.sandbox_class, name=name),
+        default_runtime_id=default.id,
+        restorable_runtime_ids=[named.runtime.id for named in worker.runtimes[1:]],
+        capacity=worker.capacity_proto(),
+        pool=worker.pool,
+        sandbox_class=worker.sandbox_class,
+        labels=dict(worker.labels),
+        address=worker.address,
+        machine_id=worker.machine_id,
+        instance_id=worker.instance_id,
+        state=status.state,
+        state_reason=status.reason,
+        revision=worker.revision,
+        register_time=timestamp(worker.register_time),
+    )
+
+
+def listed(fleet: Fleet, worker: Worker) -> pb.Worker:
+    shown = watched(worker, fleet.workers.status(worker.id))
+    shown.free.CopyFrom(fleet.room.free(worker).to_proto())
+    shown.sandbox_count = fleet.room.used(worker.id).sandboxes
+    return shown
+
+
+def whole(fleet: Fleet, worker: Worker) -> pb.Worker:
+    shown = listed(fleet, worker)
+    shown.default_runtime.CopyFrom(worker.runtimes[0].to_proto())
+    shown.restorable_runtimes.extend(named.to_proto() for named in worker.runtimes[1:])
+    for sandbox_id, (resources, runtime_id) in sorted(fleet.report(worker.id).sandboxes.items()):
+        shown.sandboxes.add(
+            sandbox_id=sandbox_id, resources=resources.to_proto(), runtime_id=runtime_id
+        )
+    return shown
