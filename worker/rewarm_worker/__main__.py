@@ -1,0 +1,3 @@
+from rewarm_worker.main import main
+
+main()
