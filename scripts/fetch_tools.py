@@ -32,7 +32,14 @@ def from_debian(name: str) -> Path:
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         (work / "lists/partial").mkdir(parents=True)
-        apt = ["apt-get", "-qq", "-o", f"Dir::State::lists={work}/lists", "-o", f"Dir::Cache={work}"]
+        apt = [
+            "apt-get",
+            "-qq",
+            "-o",
+            f"Dir::State::lists={work}/lists",
+            "-o",
+            f"Dir::Cache={work}",
+        ]
         # One broken third-party source fails the update, yet the download can still work.
         subprocess.run([*apt, "update"], capture_output=True, check=False)
         subprocess.run([*apt, "download", name], cwd=work, capture_output=True, check=True)
@@ -49,9 +56,13 @@ def main(*names: Literal["grpcurl", "redis-server", "runsc"]) -> None:
             continue
         print(f"Fetching {name} into .tools", flush=True)
         try:
-            found = asyncio.run(from_conda_forge(name)) if name in CONDA_FORGE else from_debian(name)
+            found = (
+                asyncio.run(from_conda_forge(name)) if name in CONDA_FORGE else from_debian(name)
+            )
         except Exception as error:  # rattler's errors share no base class
-            print(f"Could not fetch {name} ({error}). Install it: {BY_HAND[name]}.", file=sys.stderr)
+            print(
+                f"Could not fetch {name} ({error}). Install it: {BY_HAND[name]}.", file=sys.stderr
+            )
             continue
         link.unlink(missing_ok=True)
         link.symlink_to(Path("..") / found.relative_to(TOOLS))

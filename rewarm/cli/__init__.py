@@ -1,0 +1,1 @@
+"""The `rewarm` command: a module for each noun."""

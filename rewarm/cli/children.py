@@ -1,0 +1,76 @@
+"""The daemons that `rewarm up` runs as child processes."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rewarm.errors import SetupError
+
+_STOP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Child:
+    process: asyncio.subprocess.Process
+    log: Path
+    log_start: int
+
+    async def logs(self, event: str) -> bool:
+        """Wait until it has logged the event. False if it ends first."""
+        while self.process.returncode is None:
+            if any(f'"event": "{event}"' in line for line in self._lines()):
+                return True
+            await asyncio.sleep(0.02)
+        return False
+
+    def _lines(self) -> list[str]:
+        with self.log.open("rb") as stream:
+            stream.seek(self.log_start)
+            return stream.read().decode(errors="replace").splitlines()
+
+    async def last_words(self) -> str:
+        """Wait for it to end, and give the reason."""
+        status, lines = await self.process.wait(), self._lines()
+        said = lines[-1].partition(": ")[2] if lines and lines[-1].startswith("rewarm-") else ""
+        return said or f"it ended with status {status}; see {self.log}"
+
+
+@contextlib.asynccontextmanager
+async def daemon(
+    name: str, settings: Mapping[str, object], log_dir: Path, *flags: str
+) -> AsyncIterator[Child]:
+    """Settings travel in the environment, since a Redis URL can hold a password."""
+    env = {key: value for key, value in os.environ.items() if not key.startswith("REWARM_")}
+    env |= {
+        f"REWARM_{key.upper()}": str(value) for key, value in settings.items() if value is not None
+    }
+    log = log_dir / f"{name}.log"
+    try:
+        with log.open("ab") as stream:
+            log_start = stream.tell()
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", f"rewarm_{name}", *flags),
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=stream,
+                stderr=stream,
+                # Ctrl-C reaches only `up`, which stops the worker while the server still hears it.
+                start_new_session=True,
+            )
+    except OSError as error:
+        raise SetupError(f"cannot start the {name} with the log {log}: {error.strerror}") from None
+    try:
+        yield Child(process, log, log_start)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.terminate()
+        try:
+            await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+        except TimeoutError:
+            process.kill()
+            await process.wait()

@@ -1,0 +1,124 @@
+"""What commands read from files and flags."""
+
+import re
+import sys
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+from google.protobuf import json_format
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rewarm import files, times, units
+from rewarm import v1 as pb
+from rewarm.client.clients import Client
+from rewarm.errors import SetupError
+from rewarm.text import quote
+
+STDIN = Path("-")
+InputFile = Annotated[Path, Parameter(allow_leading_hyphen=True)]
+Count = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**31))]
+# `kubectl get -o name` puts the kind first, as in pod/gpu-0.
+_LISTED_ID = re.compile(r"(?:[\w.]+/)?([A-Za-z0-9][A-Za-z0-9._-]{0,252})", re.ASCII)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class RuntimeChoice:
+    runtime: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None
+    """A SandboxRuntime in a JSON file, or - for standard input."""
+    runtime_id: str | None = None
+    """A runtime that a worker has, or a snapshot needs."""
+    like_worker: str | None = None
+    """This worker's default runtime."""
+
+    def resolve(self, client: Client) -> pb.SandboxRuntime | None:
+        if sum(map(bool, (self.runtime, self.runtime_id, self.like_worker))) > 1:
+            raise SetupError("give only one of --runtime, --runtime-id and --like-worker")
+        if self.runtime_id:
+            return client.get_runtime(runtime_id=self.runtime_id).runtime
+        if self.like_worker:
+            return client.get_worker(worker_id=self.like_worker).worker.default_runtime
+        return parse_runtime(*read(self.runtime, "the runtime file")) if self.runtime else None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Filters:
+    cpu: str = "0"
+    """CPUs that must be free: 2, 0.5 or 500m."""
+    memory: str = "0"
+    """Memory that must be free: 512Mi or 2G."""
+    gpus: Count = 0
+    """GPUs that must be free."""
+    gpu_type: str = ""
+    """Their model."""
+    virtual_gpus: bool = False
+    """The GPUs are virtual."""
+    pool: str = ""
+    """Only this pool's workers."""
+    label: tuple[str, ...] = ()
+    """Only workers with this KEY=VALUE. Repeatable."""
+    exclude: tuple[str, ...] = ()
+    """Never this worker. Repeatable."""
+
+    def apply_to(self, request: pb.FindRestoreCandidatesRequest | pb.ReserveRequest) -> None:
+        resources = request.resources
+        resources.cpu_millis = units.parse_cpu_millis(self.cpu)
+        resources.memory_bytes = units.parse_bytes(self.memory)
+        resources.gpu_count, resources.gpu_type = self.gpus, self.gpu_type
+        resources.gpu_virtualized = self.virtual_gpus
+        request.pool = self.pool
+        request.labels.update(units.parse_pairs("--label", self.label))
+        request.exclude_worker_ids.extend(self.exclude)
+
+
+def read(path: Path, what: str) -> tuple[str, str]:
+    """A file's text, or with "-" that of standard input; and its name for errors."""
+    if path == STDIN:
+        return files.read_stream(sys.stdin.buffer, "standard input"), "standard input"
+    return files.read_text(path, what), f"{what} {path}"
+
+
+def parse_runtime(text: str, source: str) -> pb.SandboxRuntime:
+    try:
+        runtime = json_format.Parse(text, pb.SandboxRuntime())
+    except json_format.ParseError as error:
+        cause = " ".join(str(error).split())
+        raise SetupError(f"{source} is not a SandboxRuntime in JSON: {cause}") from None
+    runtime.sandbox_class = runtime.sandbox_class.strip().lower()
+    return runtime
+
+
+def parse_ids(text: str, source: str) -> list[str]:
+    """One id a line. Anything else is refused: an error message must not pass for a list."""
+    found = set()
+    for number, line in enumerate(text.splitlines(), 1):
+        for item in re.split("[,;]", line.partition("#")[0]):
+            if item := item.strip().strip("\"'").strip():
+                if not (listed := _LISTED_ID.fullmatch(item)):
+                    raise SetupError(
+                        f"line {number} of {source} is {quote(line)}, not one worker id; "
+                        "list them as `kubectl get pods -o name` or `sinfo -N -h -o %N` do"
+                    )
+                found.add(listed[1])
+    return sorted(found)
+
+
+def duration(text: str | None) -> Duration | None:
+    return None if text is None else times.duration(units.parse_seconds(text))
+
+
+def moment(text: str | None, now: float) -> Timestamp | None:
+    """A time in RFC 3339, or a duration such as 90s, which means that long ago."""
+    if text is None:
+        return None
+    if text.strip().isdigit():
+        raise SetupError(f"{quote(text)} needs a unit, as in 90s, or must be a time in RFC 3339")
+    try:
+        return times.timestamp(datetime.fromisoformat(text.strip()).timestamp())
+    except ValueError:
+        return times.timestamp(max(0, now - units.parse_seconds(text)))

@@ -1,0 +1,156 @@
+"""rewarm snapshot"""
+
+from itertools import islice
+
+from cyclopts import App
+
+from rewarm import units
+from rewarm import v1 as pb
+from rewarm.cli import inputs, output
+from rewarm.cli.common import Common
+from rewarm.cli.inputs import Count, RuntimeChoice
+from rewarm.text import some
+
+app = App("snapshot", help="Keep the catalogue of snapshots.")
+
+
+@app.command
+def create(
+    snapshot_id: str,
+    /,
+    *,
+    worker: str = "",
+    sandbox: str = "",
+    choice: RuntimeChoice = RuntimeChoice(),
+    holder: tuple[str, ...] = (),
+    local_only: bool = False,
+    size: str = "0",
+    location: str = "",
+    label: tuple[str, ...] = (),
+    ttl: str | None = None,
+    common: Common = Common(),
+) -> None:
+    """Record a snapshot, stamped by the worker that took it or with an explicit runtime.
+
+    Args:
+        worker: The worker that took it.
+        sandbox: The sandbox that it was taken of, whose own runtime is then the stamp.
+        holder: Another worker that holds a copy. Repeatable.
+        local_only: Only its holders can restore it.
+        size: Its size, such as 160Mi.
+        location: Where its files are.
+        label: KEY=VALUE. Repeatable.
+        ttl: How long to keep it, such as 7d.
+    """
+    with common.connect() as client:
+        response = client.create_snapshot(
+            snapshot_id=snapshot_id,
+            worker_id=worker,
+            sandbox_id=sandbox,
+            runtime=choice.resolve(client),
+            holder_worker_ids=holder,
+            local_only=local_only,
+            size_bytes=units.parse_bytes(size),
+            location=location,
+            labels=units.parse_pairs("--label", label),
+            ttl=inputs.duration(ttl),
+        )
+    line = f"Snapshot {snapshot_id} needs runtime {response.snapshot.runtime_id}."
+    output.result(response, line, json=common.json)
+
+
+@app.command
+def get(snapshot_id: str, /, *, common: Common = Common()) -> None:
+    """Show one snapshot, with its runtime."""
+    with common.connect() as client:
+        response = client.get_snapshot(snapshot_id=snapshot_id)
+    if common.json:
+        output.as_json(response)
+        return
+    snapshot = response.snapshot
+    output.fields(
+        [
+            ("snapshot", snapshot.snapshot_id),
+            ("size", units.format_bytes(snapshot.size_bytes)),
+            ("location", snapshot.location),
+            ("holders", _holders(snapshot, 1000)),
+            ("taken by", snapshot.worker_id),
+            ("taken of", snapshot.sandbox_id),
+            ("labels", output.pairs(snapshot.labels)),
+            ("created", output.time(snapshot.create_time)),
+            ("expires", output.time(snapshot.expire_time)),
+            ("runtime", snapshot.runtime_id),
+            *output.runtime_fields(snapshot.runtime),
+        ]
+    )
+
+
+@app.command(name="list")
+def list_snapshots(
+    *, runtime_id: str = "", limit: Count = 10_000, common: Common = Common()
+) -> None:
+    """List snapshots.
+
+    Args:
+        runtime_id: Only those that need this runtime.
+        limit: The most to list; 0 for all.
+    """
+    with common.connect() as client:
+        every = client.iter_snapshots(runtime_id=runtime_id, page_size=1000)
+        found = list(islice(every, limit or None))
+        if next(every, None):
+            output.warn(f"Only the first {limit:,} are listed; --limit 0 lists all.")
+    if common.json:
+        output.as_json(pb.ListSnapshotsResponse(snapshots=found))
+        return
+    rows = (
+        (
+            each.snapshot_id,
+            each.runtime_id,
+            units.format_bytes(each.size_bytes),
+            _holders(each, 3),
+            output.time(each.create_time),
+            output.time(each.expire_time),
+        )
+        for each in found
+    )
+    output.table(
+        ("SNAPSHOT", "RUNTIME", "SIZE", "HOLDERS", "CREATED", "EXPIRES"), rows, "No snapshots."
+    )
+
+
+@app.command
+def delete(snapshot_id: str, /, *, common: Common = Common()) -> None:
+    """Remove a snapshot from the catalogue."""
+    with common.connect() as client:
+        response = client.delete_snapshot(snapshot_id=snapshot_id)
+    line = f"Deleted snapshot {snapshot_id}." if response.deleted else f"No snapshot {snapshot_id}."
+    output.result(response, line, json=common.json)
+
+
+@app.command
+def holders(
+    snapshot_id: str,
+    /,
+    *,
+    add: tuple[str, ...] = (),
+    remove: tuple[str, ...] = (),
+    common: Common = Common(),
+) -> None:
+    """Change which workers hold a copy.
+
+    Args:
+        add: A worker that now does. Repeatable.
+        remove: One that no longer does. Repeatable.
+    """
+    with common.connect() as client:
+        response = client.update_snapshot_holders(
+            snapshot_id=snapshot_id, add_worker_ids=add, remove_worker_ids=remove
+        )
+    line = f"Holders of {snapshot_id}: {_holders(response.snapshot, 20) or 'none'}."
+    output.result(response, line, json=common.json)
+
+
+def _holders(snapshot: pb.Snapshot, limit: int) -> str:
+    names = some(snapshot.holder_worker_ids, limit)
+    return f"{names or 'none'} (local only)" if snapshot.local_only else names

@@ -1,0 +1,1 @@
+"""Stand-ins that drive the real API, for trials and benchmarks."""
