@@ -82,6 +82,8 @@ def run(app: App) -> NoReturn:
         fail(error, EXIT_USAGE)
     except (SetupError, RewarmError) as error:
         fail(error, EXIT_FAILED)
+    except UnicodeEncodeError as error:
+        fail(SetupError(f"{quote(error.object)} is not valid {error.encoding.upper()}"), EXIT_USAGE)
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)
     except BrokenPipeError:

@@ -110,7 +110,7 @@ def baseline(pool: str = "default", *, common: Common = Common()) -> None:
     for found in response.baselines:
         output.say(
             f"runsc {found.gvisor_asset_hash} on {found.architecture}: "
-            f"{count(found.worker_count, 'worker')} with {len(found.cpu_features)} features in common"
+            f"{count(found.worker_count, 'worker')} share {len(found.cpu_features)} features"
         )
         output.say(",".join(found.cpu_features))
         rows = (

@@ -30,7 +30,7 @@ class Catalog:
     async def entries(self, snapshot_ids: Collection[str]) -> dict[str, Entry]:
         """The stored ones, expired or not."""
         found = await self._store.get(
-            [(self._shard(each), SNAPSHOTS + each) for each in snapshot_ids]
+            [(self.shard(each), SNAPSHOTS + each) for each in snapshot_ids]
         )
         pairs = zip(snapshot_ids, found, strict=True)
         return {snapshot_id: Entry.parse(stored) for snapshot_id, stored in pairs if stored}
@@ -59,7 +59,7 @@ class Catalog:
         return next((runtimes.decode(stored.value) for stored in found if stored), None)
 
     async def commit(self, snapshot_id: str, transaction: Transaction) -> None:
-        if await self._store.commit(self._shard(snapshot_id), [transaction]) == [None]:
+        if await self._store.commit(self.shard(snapshot_id), [transaction]) == [None]:
             raise Conflict
 
     async def ids_after(self, after: str, runtime_id: str, wanted: int) -> tuple[list[str], bool]:
@@ -104,11 +104,11 @@ class Catalog:
                 removals[-1].expect_due.append(SNAPSHOTS + snapshot_id)
             await self._store.commit(shard, removals)
 
-    def _shard(self, snapshot_id: str) -> Partition:
+    def shard(self, snapshot_id: str) -> Partition:
         return self._shards[zlib.crc32(snapshot_id.encode()) % SHARDS]
 
     async def _resolve(self, needed_by: dict[str, str]) -> dict[str, Runtime]:
-        return await self._fetch({key: self._shard(each) for key, each in needed_by.items()})
+        return await self._fetch({key: self.shard(each) for key, each in needed_by.items()})
 
     async def _fetch(self, homes: dict[str, Partition]) -> dict[str, Runtime]:
         """Runtimes by id. One whose last snapshot has just been deleted is left out."""

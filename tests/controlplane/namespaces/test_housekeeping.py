@@ -1,0 +1,39 @@
+"""A leader's edits against a real store, held back until the world has moved on."""
+
+import pytest
+
+from rewarm import v1 as pb
+from rewarm_server.access.caller import ROOT
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.namespaces import housekeeping
+from rewarm_server.store.base import Clock, Partition
+from rewarm_server.store.edit import Edit
+from rewarm_server.store.mirror import Mirror
+from rewarm_server.store.redis import RedisStore
+from rewarm_server.workers import registration
+from tests.support.builders import worker
+from tests.support.core import TERMS
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "applies"), [("nothing", True), ("heartbeat", False), ("new leader", False)]
+)
+async def test_a_paused_leaders_edit_applies_only_if_nothing_has_changed(redis, meanwhile, applies):
+    store = RedisStore(redis.url)
+    old, new = (Mirror(store, Partition("p"), Fleet, stale_after=3600) for _ in range(2))
+    await old.commit(housekeeping.campaign(await old.latest(), "old").lease(keys.LEADER, 3600))
+    assert not await new.submit(housekeeping.campaign(await new.latest(), "new"))
+    await old.commit(registration.register(old.view, worker(), ROOT, lease=0, now=1))
+    (held_back,), _ = housekeeping.sweep(old.view, ["workers/w1"], Clock(now=99, up_since=0), TERMS)
+
+    if meanwhile == "heartbeat":
+        beat = pb.HeartbeatRequest(worker_id="w1")
+        await new.transact(lambda fleet: registration.heartbeat(fleet, beat, ROOT, lease=3600))
+    elif meanwhile == "new leader":
+        await new.commit(Edit().lease(keys.LEADER, 0))
+        await new.commit(housekeeping.campaign(new.view, "new"))
+
+    assert await old.submit(held_back) is applies
+    assert bool((await new.latest()).workers.lost) is applies
+    await store.close()

@@ -1,0 +1,75 @@
+import pytest
+
+from rewarm import v1 as pb
+from rewarm_server.pools import ghosts
+from tests.support.builders import outcome, refused, runtime, states, worker
+
+
+def test_a_pool_needs_no_record_until_it_has_settings(client):
+    assert outcome(client.get_pool, name="p") == "NOT_FOUND"
+    client.register_worker(worker(pool="p"))
+    client.apply_pool(pool={"name": "q", "hostname_template": "gpu-"})
+    assert list(client.iter_pools(page_size=1)) == [
+        pb.Pool(name="p", worker_count=1, ready_worker_count=1),
+        pb.Pool(name="q", hostname_template="gpu-"),
+    ]
+    assert [client.delete_pool(name=name).deleted for name in "pq"] == [False, True]
+    assert [pool.name for pool in client.iter_pools()] == ["p"]
+
+
+def test_a_pool_fixes_its_workers_class(client):
+    client.register_worker(worker(pool="p"))
+    with refused("FAILED_PRECONDITION", "POOL_CLASS_MISMATCH"):
+        client.apply_pool(pool={"name": "p", "sandbox_class": "microvm"})
+    client.apply_pool(pool={"name": "p", "sandbox_class": "gvisor"})
+    with refused("FAILED_PRECONDITION", "POOL_CLASS_MISMATCH"):
+        client.register_worker(
+            worker("w2", restorable=[runtime(sandbox_class="microvm")], pool="p")
+        )
+
+
+@pytest.mark.parametrize(
+    ("template", "worker_id", "follows"),
+    [
+        ("gpu-", "gpu-0", True),
+        ("gpu-", "gpu-12", True),
+        ("gpu-", "gpu-big-0", False),
+        ("gpu-", "gpu-", False),
+        ("gpu-", "gpu-1a", False),
+        ("gpu-", "my-gpu-1", False),
+        ("gpu.", "gpux1", False),
+        ("", "anything", True),
+    ],
+)
+def test_hostname_templates(template, worker_id, follows):
+    assert ghosts.follows(template, worker_id) is follows
+
+
+def test_reconciling_deletes_only_the_pools_ghosts(client):
+    client.apply_pool(pool={"name": "p", "hostname_template": "gpu-"})
+    for worker_id in ("gpu-0", "gpu-1", "gpu-2", "gpu-big-0"):
+        client.register_worker(worker(worker_id, pool="p"))
+    client.register_worker(worker("gpu-9", pool="other"))
+    asked = {"pool": "p", "live_worker_ids": ["GPU-0", "not-registered"]}
+    assert client.reconcile_pool(dry_run=True, **asked).deleted_worker_ids == ["gpu-1", "gpu-2"]
+    assert client.reconcile_pool(**asked).deleted_worker_ids == ["gpu-1", "gpu-2"]
+    assert client.reconcile_pool(**asked).deleted_worker_ids == []
+    assert list(states(client)) == ["gpu-0", "gpu-9", "gpu-big-0"]
+
+
+def test_an_empty_list_needs_its_flag_and_later_workers_are_spared(client):
+    client.register_worker(worker("ghost"))
+    between = client.drain_worker(pool="clock").drain.create_time
+    client.register_worker(worker("newcomer"))
+    assert outcome(client.reconcile_pool, pool="default") == "INVALID_ARGUMENT"
+    done = client.reconcile_pool(pool="default", allow_empty=True, list_time=between)
+    assert done.deleted_worker_ids == ["ghost"]
+
+
+def test_reconciling_decides_on_fresh_state(start_server, redis):
+    one, other = (start_server(redis_url=redis.url).client() for _ in range(2))
+    for number in range(10):
+        one.register_worker(worker(f"ghost{number}"))
+        assert other.reconcile_pool(pool="default", allow_empty=True).deleted_worker_ids == [
+            f"ghost{number}"
+        ]

@@ -1,0 +1,135 @@
+"""What every store promises."""
+
+import asyncio
+
+from rewarm_server.store import base
+from rewarm_server.store.base import Partition, Record, Transaction
+
+P, OTHER = Partition("p"), Partition("other")
+
+
+async def commit(store, partition=P, **parts):
+    (revision,) = await store.commit(partition, [Transaction(**parts)])
+    return revision
+
+
+async def value(store, key, partition=P):
+    (record,) = await store.get([(partition, key)])
+    return record and record.value
+
+
+async def test_records_come_back_as_written_and_in_the_order_asked(store):
+    binary = bytes(range(256)) * 300
+    revision = await commit(store, writes={"a": binary, "empty": b""})
+    other = await commit(store, OTHER, writes={"a": b"other"})
+    assert await store.get([(P, "empty"), (OTHER, "a"), (P, "none"), (P, "a")]) == [
+        Record("empty", revision, b""),
+        Record("a", other, b"other"),
+        None,
+        Record("a", revision, binary),
+    ]
+
+
+async def test_a_failed_expectation_applies_nothing(store):
+    revision = await commit(store, expect={"a": 0}, writes={"a": b"1"})
+    for expect in ({"a": 0}, {"a": revision - 1}, {"a": revision, "b": revision}):
+        parts = {"writes": {"a": b"2", "b": b"2"}, "leases": {"a": 0}, "counts": {"n": 1}}
+        assert await commit(store, expect=expect, **parts) is None
+    assert (await value(store, "a"), await value(store, "b")) == (b"1", None)
+    assert (await store.due(P, 9), await store.counts(P)) == ([], {})
+    assert await commit(store, expect={"a": revision, "b": 0}, writes={"a": None}) > revision
+    assert await value(store, "a") is None
+
+
+async def test_transactions_of_one_call_see_each_other(store):
+    claim = Transaction(expect={"a": 0}, writes={"a": b""})
+    first, second, third = await store.commit(P, [claim, claim, Transaction(writes={"b": b""})])
+    assert second is None
+    assert third > first > 0
+
+
+async def test_one_of_many_racers_wins(store):
+    results = await asyncio.gather(
+        *(commit(store, expect={"a": 0}, writes={"a": b""}) for _ in range(50))
+    )
+    assert sum(map(bool, results)) == 1
+
+
+async def test_scans_keep_to_their_prefix_and_order(store):
+    await commit(store, writes=dict.fromkeys(["a/2", "a/10", "a/1", "a", "a0", "b/1", "a/3"], b""))
+    await commit(store, writes={"a/3": None})
+
+    async def scan(*args):
+        records, more = await store.scan(P, *args)
+        return [record.key for record in records], more
+
+    assert await scan("a/", "", 2) == (["a/1", "a/10"], True)
+    assert await scan("a/", "a/10", 1) == (["a/2"], False)
+    assert await scan("", "a/2", 9) == (["a0", "b/1"], False)
+    assert await scan("c", "", 9) == ([], False)
+
+
+async def test_a_scan_of_large_records_is_cut_short(store):
+    await commit(store, writes={str(number): bytes(2**20) for number in range(6)})
+    records, more = await store.scan(P, "", "", 100)
+    assert (len(records), more) == (4, True)
+
+
+async def test_the_log_is_a_chain(store):
+    first = await commit(store, writes={"a": b"1", "b": b""})
+    second = await commit(store, writes={"a": None})
+    head, _, commits = await store.changes(P, 0)
+    assert head == second
+    assert [(parent, revision, dict(writes)) for parent, revision, writes in commits] == [
+        (0, first, {"a": b"1", "b": b""}),
+        (first, second, {"a": None}),
+    ]
+    assert (await store.changes(P, first)).commits == commits[1:]
+    assert (await store.changes(P, second)).commits == (await store.changes(P, None)).commits == []
+
+
+async def test_leases_and_unlogged_partitions_stay_out_of_the_log(store):
+    revision = await commit(store, writes={"a": b""})
+    assert await commit(store, expect={"a": revision}, leases={"a": 60}) == revision
+    quiet = Partition("quiet", logged=False)
+    await commit(store, quiet, writes={"a": b""})
+    assert (
+        (await store.changes(P, revision)).commits == (await store.changes(quiet, 0)).commits == []
+    )
+
+
+async def test_leases_run_out_unless_renewed_ended_or_deleted(store):
+    names = ["due", "renewed", "ended", "deleted"]
+    await commit(store, writes=dict.fromkeys(names, b""), leases=dict.fromkeys(names, 0))
+    await commit(store, writes={"deleted": None}, leases={"renewed": 60, "ended": None})
+    assert await store.due(P, 9) == ["due"]
+    assert [bool(await commit(store, expect_due=[name])) for name in names] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+
+
+async def test_a_count_takes_its_record_with_it(store):
+    await commit(store, writes={"n": b"x"}, counts={"n": 2, "m": 1})
+    await commit(store, counts={"n": -1})
+    assert (await store.counts(P), await value(store, "n")) == ({"n": 1, "m": 1}, b"x")
+    await commit(store, counts={"n": -1})
+    assert (await store.counts(P), await store.scan(P, "", "", 9)) == ({"m": 1}, ([], False))
+
+
+async def test_a_gap_between_pulses_is_an_outage(store):
+    first = await store.pulse(P, outage=60)
+    assert first.up_since == first.now
+    assert (await store.pulse(P, outage=60)).up_since == first.now
+    after_gap = await store.pulse(P, outage=0)
+    assert after_gap.up_since == after_gap.now > first.now
+
+
+async def test_old_commits_leave_the_log(store, monkeypatch):
+    revision = await commit(store, writes={"a": b""})
+    monkeypatch.setattr(base, "LOG_SECONDS", 0)
+    await store.pulse(P, outage=60)
+    head, _, commits = await store.changes(P, 0)
+    assert (head, commits) == (revision, [])

@@ -1,0 +1,144 @@
+"""Real servers and a real Redis, killed for real."""
+
+import signal
+import sqlite3
+
+import pytest
+import trustme
+
+from tests.support.builders import candidates, outcome, refused, runtime, states, worker
+from tests.support.processes import eventually, free_port
+
+
+@pytest.mark.parametrize("backend", ["redis", "sqlite"])
+def test_acknowledged_writes_survive_sigkill(request, start_server, backend):
+    server = start_server(
+        redis_url=request.getfixturevalue("redis").url if backend == "redis" else None
+    )
+    client = server.client()
+    registered = client.register_worker(
+        worker(labels={"a": "b"}, restorable=[runtime(build="old")])
+    )
+    snapshot = client.create_snapshot(snapshot_id="s", worker_id="w1").snapshot
+    reserved = client.reserve(sandbox_id="box", snapshot_id="s", resources={"cpu_millis": 3000})
+    server.kill()
+    server.start()
+    found = client.get_worker(worker_id="w1").worker
+    assert (found.revision, found.free.cpu_millis) == (registered.worker.revision, 1000)
+    assert found.restorable_runtimes == registered.worker.restorable_runtimes
+    assert client.get_snapshot(snapshot_id="s").snapshot == snapshot
+    assert (
+        client.reserve(sandbox_id="box", snapshot_id="s", resources={"cpu_millis": 3000})
+        == reserved
+    )
+
+
+def test_replicas_see_each_other(start_server, redis):
+    one, other = (start_server(redis_url=redis.url).client() for _ in range(2))
+    one.register_worker(worker())
+    assert outcome(other.heartbeat, worker_id="w1") == "OK"
+    one.register_worker(worker("w2"))
+    eventually(lambda: candidates(other) == ["w1", "w2"])
+    other.delete_worker(worker_id="w1")
+    eventually(lambda: candidates(one) == ["w2"])
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
+def test_without_redis_calls_are_unavailable_until_it_is_back(start_server, redis, fault):
+    server = start_server(redis_url=redis.url)
+    client = server.client(retry=False, timeout=30)
+    client.register_worker(worker())
+    redis.kill() if fault == "killed" else redis.send(signal.SIGSTOP)
+    with refused("UNAVAILABLE", "STORE_UNAVAILABLE"):
+        client.register_worker(worker("w2"))
+    # A look-up that fails never says "gone".
+    assert outcome(client.heartbeat, worker_id="unknown") == "UNAVAILABLE"
+    eventually(lambda: server.health() == "NOT_SERVING")
+    eventually(lambda: outcome(candidates, client) == "UNAVAILABLE")
+    redis.start() if fault == "killed" else redis.send(signal.SIGCONT)
+    eventually(lambda: server.health() == "SERVING")
+    assert "w1" in candidates(client)
+    assert "Traceback" not in server.log
+
+
+def test_a_full_redis_refuses_whole_writes(start_server, redis):
+    server = start_server(redis_url=redis.url)
+    client = server.client(retry=False)
+    client.register_worker(worker())
+    redis.client.config_set("maxmemory", 1)
+    assert outcome(client.register_worker, worker("w2")) == "UNAVAILABLE"
+    assert outcome(client.delete_worker, worker_id="w1") == "UNAVAILABLE"
+    eventually(lambda: server.health() == "NOT_SERVING")
+    redis.client.config_set("maxmemory", 0)
+    assert states(client) == {"w1": "READY"}
+
+
+def test_workers_refill_an_emptied_redis(start_server, start_worker, redis):
+    server = start_server("--lease-ttl", 2, redis_url=redis.url)
+    process, client = start_worker(server), server.client()
+    process.wait_for_log('"registered"')
+    redis.client.flushall()
+    process.wait_for_log('"registered"', times=2)
+    assert states(client) == {"w1": "READY"}
+
+
+def test_redis_with_a_password_and_tls(start_redis, start_server, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        tmp_path / "redis.pem"
+    )
+    tls = ["--tls-cert-file", tmp_path / "redis.pem", "--tls-key-file", tmp_path / "redis.pem"]
+    redis = start_redis(*tls, "--tls-auth-clients", "no", password="p@ss/word", tls=True)
+    where = f"127.0.0.1:{redis.port}/0?ssl_ca_certs={tmp_path / 'ca.pem'}"
+    (tmp_path / "password").write_bytes(b"\xef\xbb\xbfp@ss/word\r\n")
+    in_url = start_server(redis_url=f"rediss://:p%40ss%2Fword@{where}")
+    in_file = start_server(
+        "--redis-password-file", tmp_path / "password", redis_url=f"rediss://{where}"
+    )
+    in_url.client().register_worker(worker())
+    assert states(in_file.client()) == {"w1": "READY"}
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("redis://:hunter2@127.0.0.1:{port}", "password"),
+        ("redis://127.0.0.1:{port}", "password"),
+        ("redis://:hunter2@127.0.0.1:{closed}", "unavailable"),
+        ("redis://:hunter2/x@127.0.0.1:{port}", "malformed"),
+        ("http://127.0.0.1:{port}", "malformed"),
+        ("redis://127.0.0.1:{port}/zero", "malformed"),
+        ("redis://127.0.0.1:{port}?nonsense=1", "bad option"),
+    ],
+)
+def test_a_wrong_redis_url_is_one_clear_line(start_redis, run, url, cause):
+    url = url.format(port=start_redis(password="right").port, closed=free_port())
+    done = run("rewarm-server", "--listen", "127.0.0.1:0", "--redis-url", url)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert cause in line
+    assert "hunter2" not in line
+
+
+def test_a_store_of_a_later_format_is_refused_and_left_alone(redis, run, tmp_path):
+    redis.client.hset("rewarm:{system}:meta", "format", 2)
+    with sqlite3.connect(tmp_path / "store.sqlite3") as db:
+        db.execute("PRAGMA user_version = 2")
+    before = redis.contents(), (tmp_path / "store.sqlite3").read_bytes()
+    for flags in (["--redis-url", redis.url], []):
+        done = run("rewarm-server", "--listen", "127.0.0.1:0", "--data-dir", tmp_path, *flags)
+        assert "has format 2" in done.stderr
+    assert (redis.contents(), (tmp_path / "store.sqlite3").read_bytes()) == before
+
+
+def test_every_key_has_a_hash_tag_and_snapshots_spread(start_server, redis):
+    client = start_server(redis_url=redis.url).client()
+    client.register_worker(worker())
+    client.reserve(sandbox_id="box")
+    for number in range(20):
+        client.create_snapshot(snapshot_id=f"s{number}", worker_id="w1")
+    tags = {key.decode().split("{")[1].split("}")[0] for key in redis.client.scan_iter()}
+    shards = {tag for tag in tags if tag.startswith("default/snapshots/")}
+    assert tags - shards == {"system", "default/fleet"}
+    assert len(shards) > 15

@@ -1,0 +1,117 @@
+"""Leases, with real processes."""
+
+import signal
+import time
+
+import pytest
+
+from rewarm import v1 as pb
+from tests.support.builders import candidates, states, worker
+from tests.support.processes import BIN, Process, eventually
+
+
+def lost_events(client):
+    return [event.worker_id for event in client.iter_events(kind=pb.EVENT_KIND_WORKER_LOST)]
+
+
+def test_a_killed_worker_is_lost_and_then_leaves_nothing(start_server, start_worker, redis):
+    server = start_server("--lease-ttl", 2, "--purge-after", 2, redis_url=redis.url)
+    client = server.client()
+    process = start_worker(server, "--label", "mark=xyzzy", worker_id="doomed")
+    process.wait_for_log('"registered"')
+    need = client.get_worker(worker_id="doomed").worker.default_runtime
+    client.reserve(sandbox_id="xyzzy", runtime=need)
+    assert b"xyzzy" in redis.contents(":log")
+    process.kill()
+    eventually(lambda: states(client) == {"doomed": "LOST"})
+    assert candidates(client, need) == []
+    eventually(lambda: states(client) == {})
+    # The log forgets it within two minutes, and the history keeps one event.
+    left = redis.contents(":log")
+    assert (left.count(b"xyzzy"), left.count(b"doomed"), lost_events(client)) == (0, 1, ["doomed"])
+
+
+def test_a_frozen_worker_comes_back(start_server, start_worker):
+    server = start_server("--lease-ttl", 2)
+    client, process = server.client(), start_worker(server)
+    process.wait_for_log('"registered"')
+    process.send(signal.SIGSTOP)
+    eventually(lambda: states(client) == {"w1": "LOST"})
+    process.send(signal.SIGCONT)
+    eventually(lambda: states(client) == {"w1": "READY"})
+
+
+def test_clones_do_not_flap_and_the_survivor_takes_over(start_server, start_worker):
+    server = start_server("--lease-ttl", 3)
+    client, first = server.client(), start_worker(server)
+    first.wait_for_log('"registered"')
+    original = client.get_worker(worker_id="w1").worker.instance_id
+    clone = start_worker(server)
+    first.wait_for_log("INSTANCE_SUPERSEDED")
+    owner = client.get_worker(worker_id="w1").worker
+    assert first.stop() == 0
+    first.start().wait_for_log("INSTANCE_SUPERSEDED", times=2)
+    assert client.get_worker(worker_id="w1").worker == owner
+    clone.kill()
+    eventually(lambda: client.get_worker(worker_id="w1").worker.instance_id == original)
+
+
+@pytest.mark.parametrize("away", ["server", "redis"])
+def test_500_workers_outlast_an_outage_longer_than_the_lease(
+    start_server, redis, running, tmp_path, away
+):
+    server = start_server("--lease-ttl", 8, redis_url=redis.url)
+    client = server.client()
+    command = [BIN / "rewarm", "simulate", "fleet", "--workers", 500, "--server", server.address]
+    running(Process(command, tmp_path, "fleet")).wait_for_log("500 simulated workers")
+    client.reserve(sandbox_id="box", ttl={"seconds": 3600})
+    before = {each.worker_id: each.revision for each in client.iter_workers(page_size=1000)}
+    client.register_worker(worker("dead"))
+    leases = redis.client.zrange("rewarm:{default/fleet}:leases", 0, -1, withscores=True)
+    last_deadline = max(deadline for key, deadline in leases if key.startswith(b"workers/")) / 1e6
+    gone = server if away == "server" else redis
+    gone.kill()
+    eventually(lambda: time.time() > last_deadline + 1)
+    gone.start()
+    # Once the one dead worker is LOST, the others' term of grace is over too.
+    eventually(lambda: lost_events(client), timeout=60)
+    after = {each.worker_id: each.revision for each in client.iter_workers(page_size=1000)}
+    assert lost_events(client) == ["dead"]
+    assert after == before | {"dead": after["dead"]}
+    assert client.release(sandbox_id="box").released
+
+
+def test_purging_says_that_it_pauses(start_server, run):
+    server = start_server("--lease-ttl", 1, "--purge-after", 2)
+    client = server.client()
+    for number in range(6):
+        client.register_worker(worker(f"w{number}"))
+    server.wait_for_log("purging paused")
+    assert set(states(client).values()) == {"LOST"}
+    assert next(client.iter_events(kind=pb.EVENT_KIND_PURGE_PAUSED)).detail.startswith(
+        "6 of 6 workers"
+    )
+    assert "Purging is paused" in run("rewarm", "worker", "list", "--server", server.address).stderr
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda each: each.name)
+def test_background_work_moves_when_the_leader_goes(start_server, start_worker, redis, fault):
+    def leader_pid():
+        record = redis.client.hget("rewarm:{default/fleet}:records", "leader")
+        return record and int(record.split(b"/")[1])
+
+    leader = start_server("--lease-ttl", 3, redis_url=redis.url)
+    leader.wait_for_log("elected leader")
+    other = start_server("--lease-ttl", 3, redis_url=redis.url)
+    client = other.client()
+    start_worker(other, worker_id="alive").wait_for_log('"registered"')
+    client.register_worker(worker("dead"))
+    leader.send(fault)
+    eventually(lambda: leader_pid() == other.popen.pid)
+    eventually(lambda: states(client) == {"alive": "READY", "dead": "LOST"})
+    if fault == signal.SIGSTOP:
+        leader.send(signal.SIGCONT)
+        client.register_worker(worker("later"))
+        eventually(lambda: states(leader.client()).get("later") == "LOST")
+        assert leader_pid() == other.popen.pid
+        assert lost_events(client) == ["later", "dead"]

@@ -1,0 +1,153 @@
+import json
+import signal
+import stat
+
+import pytest
+
+from rewarm import compat
+from tests.support.builders import runtime, states, worker
+from tests.support.processes import BIN, Process, eventually
+
+OLD = runtime(build="old")
+
+
+@pytest.fixture
+def settings(server, namespace):
+    return {
+        "REWARM_SERVER": server.address,
+        "REWARM_TOKEN": server.admin_token,
+        "REWARM_NAMESPACE": namespace,
+    }
+
+
+@pytest.fixture
+def cli(run, settings):
+    def call(line, *more, status=0, stdin=b""):
+        done = run("rewarm", *line.split(), *more, stdin=stdin, env=settings)
+        assert done.returncode == status, done.stderr
+        return json.loads(done.stdout) if "--json" in line else done.stdout + done.stderr
+
+    return call
+
+
+def test_workers(cli, client):
+    client.register_worker(worker(labels={"note": "[bold]x\x1b[2J"}, restorable=[OLD]))
+    assert cli("worker list").splitlines()[1].split()[:4] == ["w1", "ready", "default", "gvisor"]
+    shown = cli("worker get w1")
+    assert "note=[bold]x\\x1b[2J" in shown
+    assert "\x1b" not in shown
+    assert compat.runtime_id(OLD) in shown
+    cli("worker drain w1 --reason disk")
+    assert "disk" in cli("worker drains")
+    assert cli("worker list --json")["workers"][0]["state"] == "WORKER_STATE_DRAINING"
+    assert cli("worker resume w1 --json") == {"resumed": True}
+    assert cli("worker delete w1 --json") == {"deleted": True}
+    assert cli("worker get w1", status=1) == 'rewarm: worker "w1" is not registered\n'
+
+
+def test_scheduling(cli, client):
+    client.register_worker(worker())
+    as_json = json.dumps(cli(f"runtime get {compat.runtime_id(runtime())} --json"))
+    cli("snapshot create s --runtime - --size 1Gi --ttl 1h", stdin=as_json.encode("utf-16"))
+    cli("snapshot holders s --add w1")
+    assert cli("snapshot list").splitlines()[1].split()[2:4] == ["1Gi", "w1"]
+    assert "gvisor_asset_hash" in cli("snapshot get s")
+    assert cli("candidates s --json")["candidates"][0]["worker_id"] == "w1"
+    assert "cpu_millis: 4500 wanted" in cli("candidates --like-worker w1 --cpu 4.5")
+    assert "no answer for unknown" in cli("candidates s unknown", status=1)
+    assert "on w1" in cli("reserve box --snapshot s --memory 512Mi")
+    cli("report-restore box failed --detail boom")
+    assert "sandbox box: boom" in cli("events --since 1h --kind restore-failed")
+    assert cli("events --json --group-by pool attribute")["groups"][0]["pool"] == "default"
+    assert cli("release box --json") == {"released": True}
+    assert cli("snapshot delete s --json") == {"deleted": True}
+
+
+def test_planning(cli, client):
+    client.register_worker(worker("a", restorable=[OLD]))
+    client.register_worker(worker("b", runtime("avx,mpx")))
+    client.create_snapshot(snapshot_id="s", runtime=OLD)
+    assert "1 ON ONE WORKER" in cli("coverage")
+    assert "Safe" in cli("plan --remove-worker b")
+    assert "Not safe: 1 snapshot" in cli(
+        f"plan --retire-runtime {compat.runtime_id(OLD)}", status=3
+    )
+    assert "mpx" in cli("baseline")
+    cli("runtime block gvisor_asset_hash=old --reason flaw")
+    assert "flaw" in cli("runtime blocks")
+    assert "1 STRANDED" in cli("coverage")
+    assert cli("runtime unblock gvisor_asset_hash=old --json") == {"unblocked": True}
+
+
+def test_pools(cli, client, tmp_path):
+    for number in range(3):
+        client.register_worker(worker(f"gpu-{number}", pool="gpu"))
+    cli("pool apply gpu --hostname-template gpu-")
+    assert "gpu-" in cli("pool list")
+    assert "--allow-empty" in cli("pool reconcile gpu", stdin=b"\n", status=1)
+    assert (
+        cli("pool reconcile gpu --dry-run", stdin=b"pod/gpu-0\n")
+        == "gpu-1\ngpu-2\nWould delete 2 workers.\n"
+    )
+    (tmp_path / "live").write_bytes(b"gpu-0 \r\ngpu-1 \r\n")
+    assert cli("pool reconcile gpu live --list-time 1h --json") == {"deleted_worker_ids": []}
+    cli("pool reconcile gpu live")
+    assert cli("pool get gpu --json")["pool"]["worker_count"] == 2
+    assert cli("pool delete gpu --json") == {"deleted": True}
+
+
+def test_tokens(cli, tmp_path):
+    issued = cli("token issue viewer --ttl 1d --out viewer.token --json")
+    assert (issued["secret"], stat.S_IMODE((tmp_path / "viewer.token").stat().st_mode)) == (
+        "",
+        0o600,
+    )
+    assert "may not call DrainWorker" in cli(
+        "worker drain --pool p --token-file viewer.token", status=1
+    )
+    cli("token issue viewer --out absent/viewer.token", status=1)
+    assert len(cli("token list").splitlines()) == 2
+    cli("token revoke", issued["token"]["token_id"])
+    assert "revoked" in cli("worker list --token-file viewer.token", status=1)
+
+
+def test_one_config_file_serves_every_command(cli, client, tmp_path):
+    client.register_worker(worker())
+    (tmp_path / "rewarm.toml").write_text('pool = "other"\nlease_ttl = 5')
+    assert "No workers" in cli("worker list --config rewarm.toml")
+    assert "No snapshots" in cli("coverage --config rewarm.toml")
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "cause"),
+    [
+        ("candidates", 1, "name a snapshot"),
+        ("candidates s --memory lots", 1, "is not a size"),
+        ("candidates s --gpus 99999999999", 2, "--gpus"),
+        ("candidates --runtime -", 1, "not a SandboxRuntime"),
+        ("events --since yesterday", 1, "yesterday"),
+        ("snapshot create s --worker w --ttl 99999999999999d", 1, "ttl"),
+        ("worker get \udcff", 2, "UTF-8"),
+        ("worker lst", 2, "list"),
+        ("worker list --server nonsense", 1, "HOST:PORT"),
+    ],
+    ids=ascii,
+)
+def test_a_mistake_is_one_clear_line(cli, line, status, cause):
+    (message,) = cli(line, status=status, stdin=b"[1").splitlines()
+    assert cause in message
+
+
+def test_a_simulated_fleet_lives_until_interrupted_and_can_be_watched(
+    running, client, settings, tmp_path
+):
+    watch = running(Process([BIN / "rewarm", "worker", "watch"], tmp_path, "watch", settings))
+    fleet = running(
+        Process([BIN / "rewarm", "simulate", "fleet", "--workers", 20], tmp_path, "fleet", settings)
+    )
+    fleet.wait_for_log("20 simulated workers")
+    assert len({each.default_runtime_id for each in client.iter_workers()}) > 5
+    watch.wait_for_log("ready", times=20)
+    assert fleet.stop(signal.SIGINT) == 0
+    assert states(client) == {}
+    eventually(lambda: watch.log.count("deleted") == 20)

@@ -1,0 +1,109 @@
+import asyncio
+import signal
+import subprocess
+import threading
+
+import pytest
+
+import rewarm
+from rewarm.errors import SetupError
+from tests.support.builders import outcome, refused, runtime, sandbox, states, worker
+from tests.support.processes import BIN, Server, eventually
+
+
+async def test_the_async_client(server, namespace):
+    async with server.async_client(namespace=namespace) as client:
+        for worker_id in "abc":
+            await client.register_worker(worker(worker_id))
+        assert [each.worker_id async for each in client.iter_workers(page_size=2)] == list("abc")
+        async for message in client.watch_workers():
+            assert len(message.changes) == 3
+            break
+        with refused("NOT_FOUND", "WORKER_NOT_FOUND"):
+            await client.get_worker(worker_id="unknown")
+
+
+def test_a_call_is_retried_until_the_server_is_there(running, tmp_path):
+    server = Server(tmp_path)
+    assert outcome(server.client(retry=False).list_workers) == "UNAVAILABLE"
+    assert outcome(server.client(timeout=0.5).list_workers) == "UNAVAILABLE"
+    starting = threading.Thread(target=running, args=[server])
+    starting.start()
+    assert outcome(server.client(timeout=60).list_workers) == "OK"
+    starting.join()
+
+
+def test_a_call_to_a_frozen_server_meets_its_deadline(start_server):
+    server = start_server()
+    client = server.client()
+    client.list_workers()
+    server.send(signal.SIGSTOP)
+    assert outcome(client.with_options(timeout=0.3).list_workers) == "DEADLINE_EXCEEDED"
+
+
+def test_no_plaintext_off_loopback_without_saying_so():
+    with pytest.raises(SetupError, match="--allow-plaintext"):
+        rewarm.Client("control-plane.invalid:7411")
+
+
+def test_the_methods_are_typed(tmp_path):
+    (tmp_path / "use.py").write_text(
+        "import rewarm\n"
+        "async def use(blocking: rewarm.Client, awaited: rewarm.AsyncClient) -> int:\n"
+        "    blocking.get_worker(worker='a')\n"
+        "    reveal_type(next(blocking.iter_workers(pool='p')))\n"
+        "    return (await awaited.get_worker(worker_id='a')).worker.revision\n"
+    )
+    command = [BIN / "mypy", "--strict", "--follow-imports=silent", "--config-file=", "use.py"]
+    lines = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True
+    ).stdout.splitlines()
+    assert {line.split(":")[1] for line in lines if ": error:" in line} == {"3"}
+    assert any('Revealed type is "rewarm.v1.worker_pb2.Worker"' in line for line in lines)
+
+
+@pytest.mark.parametrize(("running_at_the_end", "left"), [([], {}), (["box"], {"w1": "UNHEALTHY"})])
+def test_a_registration_reports_at_once_and_leaves_only_if_it_runs_nothing(
+    server, client, namespace, running_at_the_end, left
+):
+    options = {"token": server.admin_token, "namespace": namespace}
+    with rewarm.BackgroundRegistration(server.address, worker(), **options) as registration:
+        registration.report([sandbox("box", cpu_millis=1000)])
+        eventually(lambda: client.get_worker(worker_id="w1").worker.free.cpu_millis == 3000)
+        registration.report(map(sandbox, running_at_the_end))
+        registration.report_health("disk full")
+        eventually(lambda: states(client) == {"w1": "UNHEALTHY"})
+    assert states(client) == left
+
+
+def test_a_registration_raises_what_will_not_pass(server, namespace):
+    request = worker(sandbox_class="microvm")
+    options = {"token": server.admin_token, "namespace": namespace}
+    with (
+        refused("FAILED_PRECONDITION"),
+        rewarm.BackgroundRegistration(server.address, request, **options),
+    ):
+        pass
+
+
+async def test_a_registration_repairs_a_store_that_came_back_older(start_server, redis):
+    server = start_server("--lease-ttl", 2, redis_url=redis.url)
+    client = server.client()
+    client.register_worker(worker(default=runtime(build="old"), instance_id="i"))
+    backup = {key: redis.client.dump(key) for key in redis.client.scan_iter()}
+    async with server.async_client() as own:
+        registration = rewarm.Registration(own, worker(instance_id="i"))
+        running = asyncio.create_task(registration.run())
+        await registration.registered.wait()
+        with redis.client.pipeline() as rollback:
+            rollback.flushall()
+            for key, dump in backup.items():
+                rollback.restore(key, 0, dump)
+            rollback.execute()
+        assert client.get_worker(worker_id="w1").worker.default_runtime == runtime(build="old")
+        await asyncio.to_thread(
+            eventually,
+            lambda: client.get_worker(worker_id="w1").worker.default_runtime == runtime(),
+        )
+        running.cancel()
+        await asyncio.wait([running])

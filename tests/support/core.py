@@ -1,0 +1,88 @@
+"""The pure core on a table: edits go straight into a Fleet, and the test moves the clock."""
+
+from rewarm import v1 as pb
+from rewarm_server.access.caller import ROOT
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.namespaces import housekeeping
+from rewarm_server.scheduling import queries, reservations
+from rewarm_server.snapshots.entries import Need
+from rewarm_server.store.base import Clock
+from rewarm_server.workers import registration
+from rewarm_server.workers.liveness import Terms
+
+TERMS = Terms(lease=30, purge_after=300)
+
+
+class Core:
+    def __init__(self):
+        self.fleet, self.records, self.deadlines = Fleet(), {}, {}
+        self.now, self.up_since, self.revision = 1000.0, 0.0, 0
+        self.notices = []
+
+    def commit(self, edit):
+        self.revision += 1
+        for key, value in edit.writes.items():
+            self.fleet.apply(key, self.revision, value)
+            self.records[key] = value
+            if value is None:
+                del self.records[key]
+                self.deadlines.pop(key, None)
+        for key, term in edit.leases.items():
+            self.deadlines.pop(key, None)
+            if term is not None:
+                self.deadlines[key] = self.now + term
+        return edit
+
+    def decide(self, decision, *args):
+        edit, result = decision(self.fleet, *args)
+        self.commit(edit)
+        return result
+
+    def register(self, request):
+        return self.commit(registration.register(self.fleet, request, ROOT, TERMS.lease, self.now))
+
+    def heartbeat(self, worker_id, **fields):
+        request = pb.HeartbeatRequest(worker_id=worker_id, **fields)
+        return self.commit(registration.heartbeat(self.fleet, request, ROOT, TERMS.lease)[0])
+
+    def delete(self, worker_id):
+        return self.decide(
+            registration.deregister, pb.DeleteWorkerRequest(worker_id=worker_id), ROOT
+        )
+
+    def reserve(self, request, chance=0.0):
+        need = Need(Named.from_proto(request.runtime)) if request.HasField("runtime") else None
+        return self.decide(
+            reservations.reserve, reservations.Order(request, need), self.now, chance
+        )
+
+    def find(self, request, chance=0.0):
+        answer = pb.FindRestoreCandidatesResponse()
+        queries.answer(self.fleet, request, Need(Named.from_proto(request.runtime)), chance, answer)
+        return answer
+
+    def pass_time(self, seconds):
+        """Move the clock, and sweep once."""
+        self.now += seconds
+        due = [key for key, deadline in self.deadlines.items() if deadline <= self.now]
+        edits, notice = housekeeping.sweep(self.fleet, due, Clock(self.now, self.up_since), TERMS)
+        self.notices += [notice] if notice else []
+        for edit in edits:
+            self.commit(edit)
+
+    def outage(self, seconds):
+        self.up_since = self.now + seconds
+        self.pass_time(seconds)
+
+    def restart(self, order=sorted):
+        self.fleet = Fleet()
+        for key in order(self.records):
+            self.fleet.apply(key, self.revision, self.records[key])
+
+    def lost(self):
+        return {worker.id for worker in self.fleet.workers.among(self.fleet.workers.lost)}
+
+    def keys_but_events(self):
+        return {key for key in (*self.records, *self.deadlines) if not key.startswith(keys.EVENTS)}

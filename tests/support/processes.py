@@ -1,0 +1,176 @@
+"""Real processes on loopback, for the tests and the benchmarks."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import grpc
+import redis
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import rewarm
+
+BIN = Path(sys.executable).parent
+_given_ports = set()
+
+
+def eventually(condition, timeout=30):
+    """Wait until the condition gives something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not so after {timeout} s"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    """Below the kernel's ephemeral range, and apart from those of parallel test processes.
+
+    So no outgoing connection can take the port while its server is down for a restart.
+    """
+    first = 10_000 + os.getpid() % 50 * 400
+    for port in range(first, 32_000):
+        if port not in _given_ports:
+            _given_ports.add(port)
+            with socket.socket() as probe:
+                try:
+                    probe.bind(("127.0.0.1", port))
+                except OSError:
+                    continue
+            return port
+    raise AssertionError("no free port")
+
+
+def environment(folder, **extra):
+    """The caller's own settings and state folder stay out of it."""
+    clean = {key: value for key, value in os.environ.items() if not key.startswith("REWARM_")}
+    return clean | {"XDG_STATE_HOME": str(folder / "state"), "HOME": str(folder)} | extra
+
+
+class Process:
+    def __init__(self, command, folder, name, env=None):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.command = [str(word) for word in command]
+        self.folder = folder
+        self.log_path = folder / f"{name}.out"
+        self.env = environment(folder, **(env or {}))
+        self.popen = None
+
+    def start(self):
+        with self.log_path.open("ab") as log:
+            self.popen = subprocess.Popen(
+                self.command,
+                cwd=self.folder,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        return self
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def wait_until(self, condition):
+        def check():
+            assert self.popen.poll() is None, f"{self.command[0]} ended:\n{self.log}"
+            return condition()
+
+        return eventually(check, timeout=120)
+
+    def wait_for_log(self, text, times=1):
+        self.wait_until(lambda: self.log.count(text) >= times)
+
+    def send(self, number):
+        self.popen.send_signal(number)
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+    def stop(self, number=signal.SIGTERM):
+        self.send(number)
+        self.send(signal.SIGCONT)
+        try:
+            return self.popen.wait(30)
+        finally:
+            self.kill()
+
+
+class Redis(Process):
+    """Its data survives `kill` and `start`."""
+
+    def __init__(self, folder, *options, password=None, tls=False):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        ports = ["--port", 0, "--tls-port", self.port] if tls else ["--port", self.port]
+        command = ["redis-server", "--bind", "127.0.0.1", *ports, "--dir", folder, "--save", ""]
+        command += ["--appendonly", "yes", *(["--requirepass", password] if password else [])]
+        super().__init__([*command, *options], folder, "redis")
+        self.client = redis.Redis("127.0.0.1", self.port, password=password, protocol=2)
+
+    def start(self):
+        starts = self.log.count("Ready to accept") if self.popen else 0
+        super().start().wait_for_log("Ready to accept", starts + 1)
+        return self
+
+    def contents(self, *skipped_suffixes):
+        """Every key with all that it holds, as bytes to search."""
+        readers = {
+            b"hash": self.client.hgetall,
+            b"zset": lambda key: self.client.zrange(key, 0, -1),
+            b"stream": self.client.xrange,
+        }
+        keys = [
+            key for key in self.client.scan_iter() if not key.decode().endswith(skipped_suffixes)
+        ]
+        return repr([(key, readers[self.client.type(key)](key)) for key in keys]).encode()
+
+
+class Server(Process):
+    def __init__(self, folder, *flags, redis_url=None, auth=False, env=None):
+        self.port = free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.data_dir = folder / "data"
+        command = [BIN / "rewarm-server", "--listen", self.address, "--data-dir", self.data_dir]
+        command += [*flags, *([] if auth else ["--no-auth"])]
+        env = (env or {}) | ({"REWARM_REDIS_URL": redis_url} if redis_url else {})
+        super().__init__(command, folder, "server", env)
+        self.auth = auth
+        self._clients = []
+
+    def start(self):
+        super().start().wait_until(self._is_listening)
+        return self
+
+    def _is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    @property
+    def admin_token(self):
+        return (self.data_dir / "admin.token").read_text().strip() if self.auth else None
+
+    def client(self, **options):
+        self._clients.append(rewarm.Client(self.address, **{"token": self.admin_token} | options))
+        return self._clients[-1]
+
+    def async_client(self, **options):
+        return rewarm.AsyncClient(self.address, **{"token": self.admin_token} | options)
+
+    def health(self):
+        with grpc.insecure_channel(self.address) as channel:
+            answer = health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(), timeout=10
+            )
+        return health_pb2.HealthCheckResponse.ServingStatus.Name(answer.status)
+
+    def stop(self, number=signal.SIGTERM):
+        while self._clients:
+            self._clients.pop().close()
+        return super().stop(number)

@@ -1,0 +1,125 @@
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.builders import candidates, states
+from tests.support.processes import BIN, Process, Server
+
+
+def attributes(runtime):
+    return {entry.key: entry.value for entry in runtime.compat_version.attributes}
+
+
+def sha256(path):
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+def test_it_registers_this_host_and_leaves_on_sigterm(start_server, start_worker, runsc, tmp_path):
+    other = tmp_path / "other-runsc"
+    shutil.copy(runsc, other)
+    with other.open("ab") as stream:
+        stream.write(b"another build")
+    server = start_server()
+    client = server.client()
+    process = start_worker(
+        server, "--restorable-runsc", other, "--attribute", "rack=a=1", "--pool", "p"
+    )
+    process.wait_for_log('"registered"')
+    worker = client.get_worker(worker_id="w1").worker
+    default, (restorable,) = (
+        attributes(worker.default_runtime),
+        map(attributes, worker.restorable_runtimes),
+    )
+    assert set(default) == {
+        "architecture",
+        "cpu_features",
+        "gvisor_asset_hash",
+        "platform",
+        "spec_version",
+        "rack",
+    }
+    assert (default["gvisor_asset_hash"], default["rack"]) == (sha256(runsc), "a=1")
+    assert restorable == default | {"gvisor_asset_hash": sha256(other)}
+    assert set(default["cpu_features"].split(",")) & set(Path("/proc/cpuinfo").read_text().split())
+    assert 0 < worker.capacity.cpu_millis <= 1000 * os.cpu_count()
+    assert 0 < worker.capacity.memory_bytes <= psutil.virtual_memory().total
+    assert candidates(client, worker.restorable_runtimes[0], pool="p") == ["w1"]
+
+    process.kill()
+    process.start().wait_for_log('"registered"', times=2)
+    assert client.get_worker(worker_id="w1").worker == worker
+    assert process.stop() == 0
+    assert states(client) == {}
+
+
+def test_it_waits_for_the_server_and_registers_again_when_told(running, start_worker, tmp_path):
+    server = Server(tmp_path, "--lease-ttl", 2)
+    process = start_worker(server)
+    process.wait_for_log("will keep trying")
+    running(server)
+    process.wait_for_log('"registered"')
+    server.client().delete_worker(worker_id="w1")
+    process.wait_for_log('"registered"', times=2)
+    server.kill()
+    assert process.stop() == 0
+
+
+@pytest.mark.usefixtures("runsc")
+def test_a_microvm_worker_reports_the_digests_of_its_files(start_server, running, tmp_path):
+    server, flags = start_server(), []
+    for part in ("vmm", "kernel", "rootfs"):
+        (tmp_path / part).write_text(part)
+        flags += [f"--{part}", tmp_path / part]
+    command = [BIN / "rewarm-worker", "--server", server.address, "--worker-id", "vm"]
+    process = running(Process([*command, "--sandbox-class", "microvm", *flags], tmp_path, "worker"))
+    process.wait_for_log('"registered"')
+    found = attributes(server.client().get_worker(worker_id="vm").worker.default_runtime)
+    digests = {f"{part}_digest": sha256(tmp_path / part) for part in ("vmm", "kernel", "rootfs")}
+    assert set(found) == {
+        "architecture",
+        "cpu_features",
+        "cpu_vendor",
+        "cpu_model",
+        "host_kernel",
+        *digests,
+    }
+    assert digests.items() <= found.items()
+
+
+GVISOR = ["--sandbox-class", "gvisor"]
+
+
+@pytest.mark.usefixtures("runsc")
+@pytest.mark.parametrize(
+    ("flags", "env", "cause"),
+    [
+        ([], {}, "--sandbox-class"),
+        (GVISOR, {"PATH": ""}, "runsc is not on PATH"),
+        ([*GVISOR, "--runsc", "absent"], {}, "cannot read runsc"),
+        ([*GVISOR, "--runsc", "true"], {}, "is not runsc"),
+        ([*GVISOR, "--restorable-runsc", "absent"], {}, "cannot read runsc"),
+        ([*GVISOR, "--attribute", "platform=kvm"], {}, "cannot set platform"),
+        ([*GVISOR, "--attribute", "rack"], {}, "KEY=VALUE"),
+        ([*GVISOR, "--worker-id", "a b"], {}, "worker_id: must be"),
+        (GVISOR, {"REWARM_TOKEN": ""}, "no token"),
+        ([*GVISOR, "--token-file", "absent"], {}, "cannot read the token file"),
+        (["--sandbox-class", "microvm", "--vmm", "x"], {}, "needs --kernel, --rootfs"),
+        (["--sandbox-class", "container"], {"PATH": ""}, "podman or docker"),
+    ],
+    ids=str,
+)
+def test_it_fails_at_once_with_one_clear_line(run, server, flags, env, cause):
+    done = run(
+        "rewarm-worker",
+        "--server",
+        server.address,
+        *flags,
+        env={"REWARM_TOKEN": server.admin_token} | env,
+    )
+    (line,) = done.stderr.splitlines()
+    assert done.returncode != 0
+    assert cause in line
