@@ -121,11 +121,17 @@ async def measure_reserve(figures: Figures, large: Site) -> None:
 
 
 async def measure_full_fleet(figures: Figures, large: Site, workers: int) -> None:
-    loads = {"query": (large, queries())}
-    usual = (await compare(loads, 1))["query"].server
-    await large.admin.send(fleet.worker(number, full=True) for number in range(workers))
-    full = (await compare(loads, 1))["query"].server
-    figures.ratio("Query: fleet 99.9% full / usual (1 calling)", full, usual, 2)
+    """The two cannot take turns, so each is measured in empty calls of its own moment."""
+
+    async def in_empty_calls() -> float:
+        cost = await compare({"empty": (large, empty_calls), "query": (large, queries())}, 1)
+        return cost["query"].server / cost["empty"].server
+
+    usual = await in_empty_calls()
+    await large.register(fleet.worker(number, full=True) for number in range(workers))
+    full = await in_empty_calls()
+    shown = f"{full:.2f} / {usual:.2f} empty calls = {full / usual:.2f}"
+    figures.add("Query: fleet 99.9% full / usual (1 calling)", shown, 2, full / usual)
 
 
 async def measure(folder: Path, workers: int, snapshots: int) -> Figures:
@@ -146,7 +152,7 @@ async def measure(folder: Path, workers: int, snapshots: int) -> Figures:
 
 
 def main(*, workers: int = 100_000, snapshots: int = 1_000_000) -> None:
-    """Takes a few minutes. Run nothing else meanwhile.
+    """Takes about ten minutes. Run nothing else meanwhile.
 
     Args:
         workers: The size of the large fleet.

@@ -46,18 +46,28 @@ def _cpu_seconds(pid: int) -> float:
 
 
 class Site:
-    def __init__(self, server: Server, redis: Redis, channel: grpc.aio.Channel, token: str) -> None:
+    def __init__(self, server: Server, redis: Redis, channel: grpc.aio.Channel) -> None:
         self.server, self.redis, self._channel = server, redis, channel
-        self._headers = (("authorization", f"Bearer {token}"),) if token else ()
+        self._headers = {role: self._issue(role) for role in (pb.ROLE_ADMIN, pb.ROLE_SCHEDULER)}
 
-    async def send(self, requests: Iterable[Message], callers: int = 64) -> None:
+    def _issue(self, role: int) -> tuple[tuple[str, str], ...]:
+        if not self.server.auth:
+            return ()
+        return (("authorization", f"Bearer {self.server.client().issue_token(role=role).secret}"),)
+
+    async def register(self, workers: Iterable[pb.RegisterWorkerRequest]) -> None:
+        await self.send(workers, 64, pb.ROLE_ADMIN)
+
+    async def send(
+        self, requests: Iterable[Message], callers: int, role: int = pb.ROLE_SCHEDULER
+    ) -> None:
         """Any error ends the run: a refused call would be a cheap one."""
         pending = iter(requests)
 
         async def caller() -> None:
             for request in pending:
                 call = self._channel.unary_unary(_path(request))
-                headers = () if request is EMPTY else self._headers
+                headers = () if request is EMPTY else self._headers[role]
                 await call(request.SerializeToString(), metadata=headers)
 
         await asyncio.gather(*(caller() for _ in range(callers)))
@@ -101,11 +111,6 @@ async def site(folder: Path, workers: int, *, auth: bool = True) -> AsyncIterato
         server = Server(folder, "--lease-ttl", "86400", redis_url=redis.url, auth=auth).start()
         running.callback(server.stop)
         channel = await running.enter_async_context(grpc.aio.insecure_channel(server.address))
-
-        def token(role: pb.Role.ValueType) -> str:
-            return server.client().issue_token(role=role).secret if auth else ""
-
-        ready = Site(server, redis, channel, token(pb.ROLE_SCHEDULER))
-        ready.admin = Site(server, redis, channel, token(pb.ROLE_ADMIN))
-        await ready.admin.send(map(fleet.worker, range(workers)))
+        ready = Site(server, redis, channel)
+        await ready.register(map(fleet.worker, range(workers)))
         yield ready

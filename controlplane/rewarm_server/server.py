@@ -128,6 +128,7 @@ def _add_services(server: grpc.aio.Server, edge: Edge) -> health.aio.HealthServi
     for name, module in SERVICES.items():
         handlers = edge.handlers(descriptor_pool.Default().FindServiceByName(name), module)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+        server.add_registered_method_handlers(name, handlers)
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection(

@@ -186,7 +186,7 @@ class FindRestoreCandidatesRequest(_message.Message):
     """Return rejections even when there are candidates."""
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The runtime that it needs."""
+        """The runtime that it needs. Its rules hold here too, but are checked once for each distinct one."""
 
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:

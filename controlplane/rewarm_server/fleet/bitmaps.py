@@ -14,6 +14,7 @@ Slots = AbstractBitMap
 NOBODY: Slots = FrozenBitMap()
 
 Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
 
 
 def union(sets: Iterable[Slots]) -> BitMap:
@@ -55,15 +56,14 @@ class Amounts:
     _REMEMBERED = 32
 
     def __init__(self) -> None:
-        self._values: dict[int, int] = {}
+        self._values = Column(0)
         self._digits: list[BitMap] = []
         self._answers: dict[int, BitMap] = {}
 
     def set(self, slot: int, value: int) -> None:
-        old = self._values.get(slot, 0)
+        old = self._values.replace(slot, value)
         if value == old:
             return
-        self._values[slot] = value
         while len(self._digits) < value.bit_length():
             self._digits.append(BitMap())
         changed = old ^ value
@@ -95,3 +95,16 @@ class Amounts:
             else:
                 found |= self._digits[digit]
         return found
+
+
+class Column(list[Value]):
+    """A value for each slot. A list takes a third of a dict's memory, and fewer cache misses."""
+
+    def __init__(self, empty: Value) -> None:
+        self._empty = empty
+
+    def replace(self, slot: int, value: Value) -> Value:
+        """Gives the value that it had."""
+        self.extend([self._empty] * (slot + 1 - len(self)))
+        old, self[slot] = self[slot], value
+        return old

@@ -1,9 +1,10 @@
 """The fleet's records as immutable values, which take a fraction of their messages' memory."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar, cast
 
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
@@ -11,6 +12,17 @@ from rewarm_server.fleet.runtimes import Named
 from rewarm_server.v1 import records_pb2 as records
 
 DEFAULT_POOL = "default"
+Value = TypeVar("Value", bound=Hashable)
+
+
+@lru_cache(4096, typed=True)
+def _first_of_its_kind(value: Hashable) -> Any:
+    return value
+
+
+def _shared(value: Value) -> Value:
+    """An equal value that is already in memory, if there is one. Most workers are alike."""
+    return cast("Value", _first_of_its_kind(value))
 
 
 class Resources(NamedTuple):
@@ -69,17 +81,14 @@ class Worker:
     @classmethod
     def from_record(cls, worker_id: str, revision: int, record: records.WorkerRecord) -> "Worker":
         runtimes = (record.default_runtime, *record.restorable_runtimes)
-        labels = sorted(
-            (sys.intern(key), sys.intern(value)) for key, value in record.labels.items()
-        )
         return cls(
             id=worker_id,
-            runtimes=tuple(map(Named.from_record, runtimes)),
-            capacity=Resources.from_proto(record.capacity),
+            runtimes=_shared(tuple(map(Named.from_record, runtimes))),
+            capacity=_shared(Resources.from_proto(record.capacity)),
             max_sandboxes=record.capacity.max_sandboxes,
             pool=sys.intern(record.pool),
             sandbox_class=sys.intern(record.sandbox_class),
-            labels=tuple(labels),
+            labels=tuple(map(_shared, sorted(record.labels.items()))),
             address=record.address,
             machine_id=record.machine_id,
             instance_id=record.instance_id,

@@ -1,16 +1,28 @@
 """Workers by distinct runtime, so that matching never looks at a worker."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
-from rewarm_server.fleet.bitmaps import Groups, Slots, union
+from rewarm_server.fleet.bitmaps import Column, Groups, Slots, union
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.runtimes import CACHED_RUNTIMES
 
 Block = tuple[str, str]
+
+
+class Matched(dict[str, bytes]):
+    """For a lineup, the id of the runtime to start with. The default is first, and wins a tie."""
+
+    def __init__(self, usable: frozenset[str]) -> None:
+        self._usable = usable
+
+    def __missing__(self, lineup: str) -> bytes:
+        self[lineup] = next(each for each in lineup.split() if each in self._usable).encode()
+        return self[lineup]
 
 
 @dataclass(slots=True)
@@ -19,6 +31,7 @@ class Reach:
 
     runtime_ids: frozenset[str]
     """The runtimes that suit it, and are not blocked."""
+    matched: Matched
     workers: Slots
     blocked: dict[Block, Slots]
     """Workers that would suit it but for a block."""
@@ -31,6 +44,8 @@ class RuntimeIndex:
         self.by_id: dict[str, Runtime] = {}
         self.offering = Groups[str]()
         self.defaulting = Groups[str]()
+        self.lineups = Column("")
+        """For each slot, its worker's runtime ids in order. Equal ones share one string."""
         self.blocks: dict[Block, pb.RuntimeBlock] = {}
         # Matches change only with the set of distinct runtimes; a reach, with any worker's.
         self._matches: dict[str, list[Runtime]] = {}
@@ -46,6 +61,7 @@ class RuntimeIndex:
         self.defaulting.move(
             slot, (each.id for each in before[:1]), (each.id for each in after[:1])
         )
+        self.lineups.replace(slot, sys.intern(" ".join(each.id for each in after)))
         self._reaches.clear()
         for runtime in {*before, *after}:
             if runtime.id not in self.offering:
@@ -87,14 +103,14 @@ class RuntimeIndex:
         by_block: dict[Block | None, list[str]] = {}
         for runtime in suited:
             by_block.setdefault(_first_block(runtime, self.blocks), []).append(runtime.id)
-        usable = by_block.pop(None, [])
+        usable = frozenset(by_block.pop(None, ()))
         workers = union(map(members.of, usable))
         blocked: dict[Block, Slots] = {
             block: union(map(members.of, ids)) - workers for block, ids in by_block.items() if block
         }
         if len(self._reaches) == CACHED_RUNTIMES:
             self._reaches.clear()
-        self._reaches[key] = Reach(frozenset(usable), workers, blocked)
+        self._reaches[key] = Reach(usable, Matched(usable), workers, blocked)
         return self._reaches[key]
 
 

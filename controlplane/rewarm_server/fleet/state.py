@@ -7,6 +7,7 @@ from rewarm import v1 as pb
 from rewarm.errors import NotFound
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.bitmaps import Slots, assign
+from rewarm_server.fleet.candidates import Candidates
 from rewarm_server.fleet.feed import Change, Feed
 from rewarm_server.fleet.history import History
 from rewarm_server.fleet.model import NO_REPORT, Report, Reservation, Worker
@@ -24,6 +25,7 @@ class Fleet:
         self.workers = WorkerIndex()
         self.runtimes = RuntimeIndex()
         self.room = RoomIndex()
+        self.candidates = Candidates(self.runtimes)
         self.history = History()
         self.feed = Feed()
         self.reservations: dict[str, Reservation] = {}
@@ -91,6 +93,7 @@ class Fleet:
             return
         self.runtimes.move(slot, old, new)
         self.room.move(slot, old, new)
+        self.candidates.set(slot, new)
         assign(self.failing, slot, new is not None and self._keeps_failing(worker_id))
 
     def _status(self, worker: Worker) -> Status:

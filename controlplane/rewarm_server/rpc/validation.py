@@ -1,7 +1,7 @@
 """The one place where requests are checked: the protos' rules, then those that span entries."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeVar
@@ -41,8 +41,7 @@ def parse(kind: type[Request], encoded: bytes) -> Request:
 
 
 def check(request: Message) -> None:
-    violations = _validator.collect_violations(request)
-    faults = [*map(_describe, violations[: _MAX_FAULTS + 1]), *_spanning_faults(request)]
+    faults = list(dict.fromkeys([*_rule_faults(request), *_spanning_faults(request)]))
     if len(faults) > _MAX_FAULTS:
         faults[_MAX_FAULTS:] = [("", "and more")]
     if faults:
@@ -54,6 +53,10 @@ def checked_id(field: str, value: str) -> str:
     if not re.fullmatch(_ID, value):
         raise InvalidArgument.of([(field, _PATTERNS[_ID])])
     return value
+
+
+def _rule_faults(message: Message) -> Iterator[Fault]:
+    return map(_describe, _validator.collect_violations(message)[: _MAX_FAULTS + 1])
 
 
 def _describe(violation: Any) -> Fault:
@@ -70,37 +73,40 @@ def _describe(violation: Any) -> Fault:
 
 
 def _spanning_faults(request: Message) -> Iterator[Fault]:
-    if isinstance(request, pb.RegisterWorkerRequest):
-        yield from _runtime_faults("default_runtime", request.default_runtime)
-        for index, runtime in enumerate(request.restorable_runtimes):
-            yield from _runtime_faults(f"restorable_runtimes[{index}]", runtime)
-    if isinstance(request, pb.RegisterWorkerRequest | pb.HeartbeatRequest):
-        yield from _repeated_sandboxes(request)
-    elif isinstance(request, pb.BatchFindRestoreCandidatesRequest):
-        for index, query in enumerate(request.requests):
-            if query.HasField("runtime"):
-                yield from _runtime_faults(f"requests[{index}].runtime", query.runtime)
-    elif isinstance(
-        request, pb.FindRestoreCandidatesRequest | pb.ReserveRequest | pb.CreateSnapshotRequest
-    ):
-        yield from _runtime_faults("runtime", request.runtime)
+    match request:
+        case pb.FindRestoreCandidatesRequest() | pb.ReserveRequest() | pb.CreateSnapshotRequest():
+            if request.HasField("runtime"):
+                yield from _within("runtime", _runtime_faults(request.runtime))
+        case pb.BatchFindRestoreCandidatesRequest():
+            for index, query in enumerate(request.requests):
+                if query.HasField("runtime") and (faults := _runtime_faults(query.runtime)):
+                    yield from _within(f"requests[{index}].runtime", faults)
+        case pb.HeartbeatRequest():
+            yield from _repeated_sandboxes(request)
+        case pb.RegisterWorkerRequest():
+            if request.HasField("default_runtime"):
+                yield from _within("default_runtime", _runtime_faults(request.default_runtime))
+            for index, runtime in enumerate(request.restorable_runtimes):
+                yield from _within(f"restorable_runtimes[{index}]", _runtime_faults(runtime))
+            yield from _repeated_sandboxes(request)
 
 
-def _runtime_faults(field: str, runtime: pb.SandboxRuntime) -> list[Fault]:
-    encoded = runtime.compat_version.SerializeToString()
-    # An oversized one is refused anyway, and must not be kept as a key of the cache.
-    look = (
-        _compat_faults
-        if len(encoded) < 2 * compat.MAX_RUNTIME_BYTES
-        else _compat_faults.__wrapped__
-    )
-    return [(f"{field}.compat_version.{inner}", fault) for inner, fault in look(encoded)]
+def _within(field: str, faults: Iterable[Fault]) -> list[Fault]:
+    return [(f"{field}.{inner}", fault) for inner, fault in faults]
+
+
+def _runtime_faults(runtime: pb.SandboxRuntime) -> tuple[Fault, ...]:
+    encoded = runtime.SerializeToString()
+    # An oversized one must not be kept as a key of the cache.
+    small = len(encoded) < 2 * compat.MAX_RUNTIME_BYTES
+    return _cached_faults(encoded) if small else _cached_faults.__wrapped__(encoded)
 
 
 @lru_cache(CACHED_RUNTIMES)
-def _compat_faults(encoded: bytes) -> tuple[Fault, ...]:
-    faults = compat.violations(pb.VersionedSandboxCompat.FromString(encoded))
-    return tuple(islice(faults, _MAX_FAULTS + 1))
+def _cached_faults(encoded: bytes) -> tuple[Fault, ...]:
+    runtime = pb.SandboxRuntime.FromString(encoded)
+    spanning = islice(compat.violations(runtime.compat_version), _MAX_FAULTS + 1)
+    return *_rule_faults(runtime), *_within("compat_version", spanning)
 
 
 def _repeated_sandboxes(request: pb.RegisterWorkerRequest | pb.HeartbeatRequest) -> Iterator[Fault]:

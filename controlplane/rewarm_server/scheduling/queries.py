@@ -31,13 +31,14 @@ def answer(
     need: Need,
     chance: float,
     into: pb.FindRestoreCandidatesResponse | pb.QueryResult,
-) -> None:
+) -> int:
+    """Fill in the answer, and give its size in bytes."""
     query = from_request(request, need)
     reach = selection.reach_of(fleet, query)
     slots = selection.fitting(fleet, query, reach)
-    add = into.candidates.add
-    for worker in selection.ranked(fleet, query, slots, request.limit or DEFAULT_LIMIT, chance):
-        runtime_id = selection.matched_runtime_id(worker, reach)
-        add(worker_id=worker.id, address=worker.address, runtime_id=runtime_id)
-    if request.explain or not slots:
-        into.rejections.extend(rejections.explain(fleet, query, reach))
+    best = selection.ranked(fleet, query, slots, request.limit or DEFAULT_LIMIT, chance)
+    size = into.MergeFromString(fleet.candidates.encode(best, reach))
+    if best and not request.explain:
+        return size
+    into.rejections.extend(rejections.explain(fleet, query, reach))
+    return into.ByteSize()

@@ -165,8 +165,8 @@ def _choose(fleet: Fleet, query: Query, chance: float, prefer: str) -> tuple[Wor
     slots = selection.fitting(fleet, query, reach)
     if prefer:
         slots = slots & fleet.workers.named([prefer]) or slots
-    for worker in selection.ranked(fleet, query, slots, 1, chance):
-        return worker, selection.matched_runtime_id(worker, reach)
+    for slot in selection.ranked(fleet, query, slots, 1, chance):
+        return fleet.workers.by_slot[slot], reach.matched[fleet.runtimes.lineups[slot]].decode()
     return None
 
 

@@ -40,15 +40,18 @@ def reach_of(fleet: Fleet, query: Query) -> Reach:
 
 
 def fitting(fleet: Fleet, query: Query, reach: Reach) -> Slots:
-    slots = reach.workers & fleet.workers.ready
+    slots = fleet.workers.ready
     if query.worker_id:
-        slots &= fleet.workers.named([query.worker_id])
+        slots = slots & fleet.workers.named([query.worker_id])
+    everyone = len(fleet.workers)
     for _, passing, _ in sieves(fleet, query):
-        slots &= passing
-    return slots
+        if len(passing) < everyone:
+            slots = slots & passing
+    # Last, since two dense sets intersect several times faster than a sparse and a dense one.
+    return slots & reach.workers
 
 
-def ranked(fleet: Fleet, query: Query, slots: Slots, limit: int, chance: float) -> list[Worker]:
+def ranked(fleet: Fleet, query: Query, slots: Slots, limit: int, chance: float) -> list[int]:
     """Holders first and failing workers last. `chance`, from 0 to 1, says where ties start."""
     tiers = [slots - fleet.failing, slots & fleet.failing] if fleet.failing else [slots]
     if query.holders:
@@ -59,16 +62,7 @@ def ranked(fleet: Fleet, query: Query, slots: Slots, limit: int, chance: float) 
         if tier and len(chosen) < limit:
             start = tier.iter_equal_or_larger(tier[int(chance * len(tier))])
             chosen += islice(chain(start, tier), min(limit - len(chosen), len(tier)))
-    by_slot = fleet.workers.by_slot
-    return [by_slot[slot] for slot in chosen]
-
-
-def matched_runtime_id(worker: Worker, reach: Reach) -> str:
-    """The default comes first, and so wins a tie."""
-    for runtime, _ in worker.runtimes:
-        if runtime.id in reach.runtime_ids:
-            break
-    return runtime.id
+    return chosen
 
 
 def sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:

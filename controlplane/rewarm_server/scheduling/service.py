@@ -45,8 +45,7 @@ async def batch_find_restore_candidates(
         elif need is None:
             _fail(result, not_found(query.snapshot_id))
         else:
-            queries.answer(fleet, query, need, random(), result)
-            size += result.ByteSize()
+            size += queries.answer(fleet, query, need, random(), result)
         if number % _QUERIES_PER_TURN == 0:
             await asyncio.sleep(0)
     return response

@@ -7,6 +7,9 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# When work queues up, more is on its way. A round trip costs as much as several items do.
+_LINGER = 0.002
+
 
 class Batcher(Generic[Item, Result]):
     """One batch at a time, in order. A lone item waits for nothing."""
@@ -32,6 +35,8 @@ class Batcher(Generic[Item, Result]):
                 batch = [each for each in self._waiting[: self._limit] if not each[1].done()]
                 del self._waiting[: self._limit]
                 await self._settle(batch)
+                if 0 < len(self._waiting) < self._limit:
+                    await asyncio.sleep(_LINGER)
         finally:
             self._task = None
 

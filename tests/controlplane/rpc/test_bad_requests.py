@@ -72,6 +72,10 @@ EDGES = {
     ),
     "a limit of 1,000": (pb.FindRestoreCandidatesRequest(snapshot_id="s", limit=1000), None),
     "a limit of 1,001": (pb.FindRestoreCandidatesRequest(snapshot_id="s", limit=1001), "limit"),
+    "a query's runtime": (
+        pb.FindRestoreCandidatesRequest(runtime=attributes(33)),
+        "runtime.compat_version.attributes",
+    ),
     "nothing to find": (pb.FindRestoreCandidatesRequest(), ""),
     "two things to find": (pb.FindRestoreCandidatesRequest(snapshot_id="s", runtime=runtime()), ""),
     "1,001 queries": (
