@@ -1,9 +1,9 @@
-"""HOST:PORT addresses, and host names."""
+"""HOST:PORT addresses, and URLs."""
 
 import ipaddress
-import re
 import socket
 from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
 
 from rewarm.errors import SetupError
 from rewarm.text import quote
@@ -47,6 +47,18 @@ class Address:
             ) from None
 
 
-def host_id() -> str:
-    """This host's name, as a valid id."""
-    return re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-") or "localhost"
+def checked_web_url(setting: str, url: str) -> str:
+    """What travels to or from it, a secret or a script, must not be open to the network."""
+    try:
+        parts = urlsplit(url)
+        where = Address(parts.hostname or "", parts.port or 0)
+        plain = url.isascii() and url.isprintable() and " " not in url and not parts.username
+        if (
+            plain
+            and where.host
+            and parts.scheme in (("https", "http") if where.is_loopback else ("https",))
+        ):
+            return url
+    except ValueError:
+        pass
+    raise SetupError(f"{setting} must start with https://HOST, or with http:// on loopback")

@@ -23,9 +23,12 @@ def state_dir() -> Path:
 
 def read_stream(stream: BinaryIO, name: str) -> str:
     """Text in UTF-8 or, as PowerShell writes it, UTF-16; without a BOM, and with plain newlines."""
-    data = stream.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise SetupError(f"{name} is larger than {MAX_FILE_BYTES // 2**20} MiB")
+    data = bytearray()
+    # In pieces, since files under /proc/sys refuse one large read.
+    while piece := stream.read(2**16):
+        data += piece
+        if len(data) > MAX_FILE_BYTES:
+            raise SetupError(f"{name} is larger than {MAX_FILE_BYTES // 2**20} MiB")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")

@@ -19,6 +19,7 @@ from rewarm_server.access import service as token_service
 from rewarm_server.access import token_files
 from rewarm_server.access.caller import Caller
 from rewarm_server.access.gate import Gate
+from rewarm_server.machines import service as machine_service
 from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, SYSTEM
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.planning import service as fleet_service
@@ -30,6 +31,8 @@ from rewarm_server.snapshots import service as snapshot_service
 from rewarm_server.store.base import Store, StoreUnavailable
 from rewarm_server.store.redis import RedisStore
 from rewarm_server.store.sqlite import SqliteStore
+from rewarm_server.thunder import account
+from rewarm_server.thunder import service as thunder_service
 from rewarm_server.workers import service as worker_service
 
 log = structlog.get_logger()
@@ -40,6 +43,8 @@ SERVICES = {
     "rewarm.v1.SnapshotService": snapshot_service,
     "rewarm.v1.FleetService": fleet_service,
     "rewarm.v1.PoolService": pool_service,
+    "rewarm.v1.ThunderService": thunder_service,
+    "rewarm.v1.MachineService": machine_service,
     "rewarm.v1.TokenService": token_service,
 }
 # Room for a batch of 1,000 queries that each carry the largest runtime.
@@ -64,7 +69,9 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     async with contextlib.AsyncExitStack() as cleanup:
         store = _store(settings)
         cleanup.push_async_callback(store.close)
-        namespaces = Namespaces(store, settings.terms, only)
+        if thunder := account.from_environment(settings):
+            cleanup.push_async_callback(thunder.api.close)
+        namespaces = Namespaces(store, settings.terms, only, thunder)
         cleanup.push_async_callback(namespaces.stop)
         await until_set(stop, _load(store, namespaces))
         if stop.is_set():

@@ -6,7 +6,7 @@ from pathlib import Path
 from cyclopts import Parameter
 
 from rewarm.addresses import DEFAULT_ADDRESS, Address
-from rewarm.errors import InvalidArgument, SetupError
+from rewarm.errors import SetupError
 from rewarm.logs import Level
 from rewarm_server.rpc.validation import checked_id
 from rewarm_server.workers.liveness import Terms
@@ -43,6 +43,14 @@ class Settings:
     """Demand of each client a certificate signed by an authority in this PEM file."""
     allow_plaintext: bool = False
     """Go without TLS although the address is not on loopback."""
+    deployment: str = "rewarm"
+    """Names this installation's zones at Thunder. Two that share an account must differ in it."""
+    thunder_gpu_alias: tuple[str, ...] = ()
+    """OURS=THEIRS: Thunder's name for a GPU type, such as a100-80=a100xl. Repeatable."""
+    thunder_token_ttl: int = 600
+    """Seconds within which an enrollment token must be redeemed: 1 to 3,600."""
+    thunder_reap_interval: float = 60
+    """Seconds between comparisons with Thunder's lists: 1 to 86,400."""
     log_level: Level = "info"
     """The least level that is logged. Audit lines always are."""
     config: Path | None = None
@@ -60,11 +68,13 @@ class Settings:
             raise SetupError("--purge-after must be at least --lease-ttl, and at most a year")
         if self.redis_password_file and self.redis_url is None:
             raise SetupError("--redis-password-file needs --redis-url")
+        if not 1 <= self.thunder_token_ttl <= 3600:
+            raise SetupError("--thunder-token-ttl must be 1 to 3,600 seconds")
+        if not 1 <= self.thunder_reap_interval <= _DAY:
+            raise SetupError("--thunder-reap-interval must be 1 to 86,400 seconds")
+        checked_id("--deployment", self.deployment)
         if self.namespace is not None:
-            try:
-                checked_id("--namespace", self.namespace)
-            except InvalidArgument as error:
-                raise SetupError(str(error)) from None
+            checked_id("--namespace", self.namespace)
         self._check_exposure()
 
     def _check_exposure(self) -> None:

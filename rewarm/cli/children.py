@@ -46,6 +46,8 @@ async def daemon(
 ) -> AsyncIterator[Child]:
     """Settings travel in the environment, since a Redis URL can hold a password."""
     env = {key: value for key, value in os.environ.items() if not key.startswith("REWARM_")}
+    if name != "server":
+        env.pop("THUNDER_API_TOKEN", None)
     env |= {
         f"REWARM_{key.upper()}": str(value) for key, value in settings.items() if value is not None
     }

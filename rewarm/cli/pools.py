@@ -17,15 +17,27 @@ app = App("pool", help="Set up pools, and clear them of ghosts.")
 
 @app.command
 def apply(
-    name: str, /, *, sandbox_class: str = "", hostname_template: str = "", common: Common = Common()
+    name: str,
+    /,
+    *,
+    sandbox_class: str = "",
+    hostname_template: str = "",
+    thunder_zone: str = "",
+    common: Common = Common(),
 ) -> None:
     """Set all of a pool's settings. Those left out are cleared.
 
     Args:
         sandbox_class: The only class that its workers may have.
         hostname_template: Reconcile only ids that are this text and an ordinal, as with gpu-.
+        thunder_zone: Share this zone at Thunder with the pools that name it, or are named so.
     """
-    pool = pb.Pool(name=name, sandbox_class=sandbox_class, hostname_template=hostname_template)
+    pool = pb.Pool(
+        name=name,
+        sandbox_class=sandbox_class,
+        hostname_template=hostname_template,
+        thunder_zone=thunder_zone,
+    )
     with common.connect() as client:
         response = client.apply_pool(pool=pool)
     output.result(response, f"Applied pool {name}.", json=common.json)
@@ -113,9 +125,14 @@ def _show(pools: Iterable[pb.Pool]) -> None:
             each.name,
             each.sandbox_class,
             each.hostname_template,
+            each.thunder_zone,
             each.worker_count,
             each.ready_worker_count,
         )
         for each in pools
     )
-    output.table(("POOL", "CLASS", "HOSTNAME TEMPLATE", "WORKERS", "READY"), rows, "No pools.")
+    output.table(
+        ("POOL", "CLASS", "HOSTNAME TEMPLATE", "THUNDER ZONE", "WORKERS", "READY"),
+        rows,
+        "No pools.",
+    )

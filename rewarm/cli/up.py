@@ -14,12 +14,13 @@ from pathlib import Path
 from cyclopts import Parameter
 
 from rewarm import files, logs, program, tokens
-from rewarm.addresses import DEFAULT_ADDRESS, Address, host_id
+from rewarm.addresses import DEFAULT_ADDRESS, Address
 from rewarm.cli.children import Child, daemon
 from rewarm.cli.common import token_link
 from rewarm.cli.output import say
 from rewarm.client.clients import AsyncClient
 from rewarm.errors import RewarmError, SetupError
+from rewarm.machine import host_id
 from rewarm.simulate import fleet as simulated
 
 _DEMO_WORKERS = 12

@@ -55,6 +55,25 @@ class Api:
     delete_pool = Unary(pb.DeletePoolRequest, pb.DeletePoolResponse)
     reconcile_pool = Unary(pb.ReconcilePoolRequest, pb.ReconcilePoolResponse)
 
+    create_client_enrollment = Unary(
+        pb.CreateClientEnrollmentRequest, pb.CreateClientEnrollmentResponse
+    )
+    create_node_enrollment = Unary(pb.CreateNodeEnrollmentRequest, pb.CreateNodeEnrollmentResponse)
+    delete_client_enrollment = Unary(
+        pb.DeleteClientEnrollmentRequest, pb.DeleteClientEnrollmentResponse
+    )
+    delete_node_enrollment = Unary(pb.DeleteNodeEnrollmentRequest, pb.DeleteNodeEnrollmentResponse)
+    confirm_enrollment = Unary(pb.ConfirmEnrollmentRequest, pb.ConfirmEnrollmentResponse)
+    list_enrollments = Unary(pb.ListEnrollmentsRequest, pb.ListEnrollmentsResponse)
+    iter_enrollments = Items(list_enrollments, pb.Enrollment)
+    list_zones = Unary(pb.ListZonesRequest, pb.ListZonesResponse)
+    check_thunder = Unary(pb.CheckThunderRequest, pb.CheckThunderResponse)
+
+    report_machine = Unary(pb.ReportMachineRequest, pb.ReportMachineResponse)
+    list_machines = Unary(pb.ListMachinesRequest, pb.ListMachinesResponse)
+    iter_machines = Items(list_machines, pb.Machine)
+    delete_machine = Unary(pb.DeleteMachineRequest, pb.DeleteMachineResponse)
+
     issue_token = Unary(pb.IssueTokenRequest, pb.IssueTokenResponse)
     list_tokens = Unary(pb.ListTokensRequest, pb.ListTokensResponse)
     iter_tokens = Items(list_tokens, pb.Token)

@@ -1,36 +1,21 @@
 """The register-and-heartbeat loop: rewarm-worker's own, and anyone's who runs sandboxes."""
 
 import asyncio
-import contextlib
 import copy
 import itertools
-import random
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Self, Unpack
 
-import tenacity
-
 from rewarm import logs
 from rewarm import v1 as pb
 from rewarm.client.channel import Options
 from rewarm.client.clients import AsyncClient
-from rewarm.errors import (
-    FailedPrecondition,
-    InvalidArgument,
-    NotFound,
-    PermissionDenied,
-    ResourceExhausted,
-    RewarmError,
-    SetupError,
-    Unauthenticated,
-)
+from rewarm.client.pulse import CALL_TIMEOUT, Pulse
+from rewarm.errors import NotFound, RewarmError, SetupError
 from rewarm.times import seconds
 
-# Until the server has named its interval.
-_FIRST_INTERVAL = 5.0
-_CALL_TIMEOUT = 5.0
 _DEREGISTER_TIMEOUT = 3.0
 
 
@@ -42,16 +27,14 @@ class Registration:
     """
 
     def __init__(self, client: AsyncClient, request: pb.RegisterWorkerRequest) -> None:
-        self._client = client.with_options(timeout=_CALL_TIMEOUT, retry=False)
+        self._client = client.with_options(timeout=CALL_TIMEOUT, retry=False)
         self._request = copy.copy(request)
         self._sequence = itertools.count(request.report_sequence + 1)
         self._delivered: int | None = None
-        self._interval = _FIRST_INTERVAL
-        self._changed = asyncio.Event()
         self._accepted: pb.Worker | None = None
-        self._trouble = ""
         self._log = logs.library_logger().bind(worker_id=request.worker_id)
-        self.registered = asyncio.Event()
+        self._pulse = Pulse(self._log)
+        self.registered = self._pulse.accepted
         """Set once the first registration has been accepted."""
 
     def report(self, sandboxes: Iterable[pb.ReportedSandbox]) -> None:
@@ -59,68 +42,35 @@ class Registration:
         del self._request.sandboxes[:]
         self._request.sandboxes.extend(sandboxes)
         self._request.report_sequence = next(self._sequence)
-        self._changed.set()
+        self._pulse.hurry()
 
     def report_health(self, unhealthy_reason: str) -> None:
         """Say why this worker cannot take sandboxes, or with "" that it can again."""
         self._request.unhealthy_reason = unhealthy_reason
-        self._changed.set()
+        self._pulse.hurry()
 
     async def run(self) -> None:
         """Raises a `RewarmError` if the server refuses the worker in a way that will not pass."""
         try:
-            while True:
-                await self._call_until_accepted()
-                with contextlib.suppress(TimeoutError):
-                    # Jitter keeps workers that booted together from staying in step.
-                    async with asyncio.timeout(self._interval * random.uniform(0.75, 1)):
-                        await self._changed.wait()
+            await self._pulse.run(self._call)
         except asyncio.CancelledError:
             await self._deregister()
             raise
 
-    async def _call_until_accepted(self) -> None:
-        await tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(self._may_pass),
-            # Full jitter, so that a fleet comes back from an outage spread over a whole interval.
-            wait=tenacity.wait_random_exponential(multiplier=0.25, max=self._interval),
-            before_sleep=self._note_trouble,
-        )(self._call)
-        if self._trouble:
-            self._trouble = ""
-            self._log.info("in touch with the control plane again")
-
-    def _may_pass(self, error: BaseException) -> bool:
-        if isinstance(error, Unauthenticated | SetupError):
-            # At boot a bad token is a mistake. Later, someone may yet replace the token file.
-            return self.registered.is_set()
-        if isinstance(error, FailedPrecondition):
-            return error.reason == "INSTANCE_SUPERSEDED"
-        final = InvalidArgument | PermissionDenied | ResourceExhausted
-        return isinstance(error, RewarmError) and not isinstance(error, final)
-
-    def _note_trouble(self, state: tenacity.RetryCallState) -> None:
-        error = state.outcome.exception() if state.outcome else None
-        if (trouble := getattr(error, "reason", "SETUP")) != self._trouble:
-            self._trouble = trouble
-            self._log.warning("not accepted; will keep trying", reason=trouble, error=str(error))
-
-    async def _call(self) -> None:
-        self._changed.clear()
+    async def _call(self) -> float:
         request = copy.copy(self._request)
-        if not await self._heartbeat(request):
+        if (response := await self._heartbeat(request)) is None:
             self._accepted = None
-            response = await self._client.register_worker(request)
-            self._accepted = response.worker
-            self._interval = seconds(response.heartbeat_interval)
-            self._log.info("registered", runtime_id=response.worker.default_runtime_id)
-            self.registered.set()
+            registered = await self._client.register_worker(request)
+            self._accepted = registered.worker
+            self._log.info("registered", runtime_id=registered.worker.default_runtime_id)
         self._delivered = request.report_sequence
+        return seconds((response or registered).heartbeat_interval)
 
-    async def _heartbeat(self, request: pb.RegisterWorkerRequest) -> bool:
-        """Whether the server still holds what this worker has told it."""
+    async def _heartbeat(self, request: pb.RegisterWorkerRequest) -> pb.HeartbeatResponse | None:
+        """None unless the server still holds what this worker has told it."""
         if self._accepted is None:
-            return False
+            return None
         heartbeat = pb.HeartbeatRequest(
             worker_id=request.worker_id,
             instance_id=request.instance_id,
@@ -132,13 +82,10 @@ class Registration:
         try:
             response = await self._client.heartbeat(heartbeat)
         except NotFound:
-            return False
-        self._interval = seconds(response.heartbeat_interval)
+            return None
         # A store that was restored from a backup knows the worker, but as it used to be.
-        return (
-            response.register_time == self._accepted.register_time
-            and response.report_sequence >= request.report_sequence
-        )
+        same = response.register_time == self._accepted.register_time
+        return response if same and response.report_sequence >= request.report_sequence else None
 
     async def _deregister(self) -> None:
         if not self.registered.is_set() or self._request.sandboxes:

@@ -26,7 +26,7 @@ from rewarm.v1 import _validate_pb2 as buf_dot_validate_dot_validate__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14rewarm/v1/pool.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf7\x01\n\x04Pool\x12\x37\n\x04name\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12;\n\rsandbox_class\x18\x02 \x01(\tB$\xbaH!r\x1cR\x06gvisorR\x07microvmR\tcontainer\xd8\x01\x01\x12G\n\x11hostname_template\x18\x03 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x14\n\x0cworker_count\x18\x04 \x01(\x05\x12\x1a\n\x12ready_worker_count\x18\x05 \x01(\x05\"9\n\x10\x41pplyPoolRequest\x12%\n\x04pool\x18\x01 \x01(\x0b\x32\x0f.rewarm.v1.PoolB\x06\xbaH\x03\xc8\x01\x01\"2\n\x11\x41pplyPoolResponse\x12\x1d\n\x04pool\x18\x01 \x01(\x0b\x32\x0f.rewarm.v1.Pool\"I\n\x0eGetPoolRequest\x12\x37\n\x04name\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"0\n\x0fGetPoolResponse\x12\x1d\n\x04pool\x18\x01 \x01(\x0b\x32\x0f.rewarm.v1.Pool\"L\n\x10ListPoolsRequest\x12\x1a\n\tpage_size\x18\x01 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"L\n\x11ListPoolsResponse\x12\x1e\n\x05pools\x18\x01 \x03(\x0b\x32\x0f.rewarm.v1.Pool\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"L\n\x11\x44\x65letePoolRequest\x12\x37\n\x04name\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"%\n\x12\x44\x65letePoolResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08\"\xa3\x03\n\x14ReconcilePoolRequest\x12\x37\n\x04pool\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12K\n\x0flive_worker_ids\x18\x02 \x03(\tB2\xbaH/\x92\x01,\x10\x90\xa1\x0f\"&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x12\x13\n\x0b\x61llow_empty\x18\x04 \x01(\x08\x12-\n\tlist_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp:\xaf\x01\xbaH\xab\x01\x1a\xa8\x01\n\x13reconcile.not_empty\x12]live_worker_ids is empty, which would delete the whole pool; set allow_empty if that is meant\x1a\x32this.allow_empty || size(this.live_worker_ids) > 0\"3\n\x15ReconcilePoolResponse\x12\x1a\n\x12\x64\x65leted_worker_ids\x18\x01 \x03(\t2\xfe\x02\n\x0bPoolService\x12\x46\n\tApplyPool\x12\x1b.rewarm.v1.ApplyPoolRequest\x1a\x1c.rewarm.v1.ApplyPoolResponse\x12@\n\x07GetPool\x12\x19.rewarm.v1.GetPoolRequest\x1a\x1a.rewarm.v1.GetPoolResponse\x12\x46\n\tListPools\x12\x1b.rewarm.v1.ListPoolsRequest\x1a\x1c.rewarm.v1.ListPoolsResponse\x12I\n\nDeletePool\x12\x1c.rewarm.v1.DeletePoolRequest\x1a\x1d.rewarm.v1.DeletePoolResponse\x12R\n\rReconcilePool\x12\x1f.rewarm.v1.ReconcilePoolRequest\x1a .rewarm.v1.ReconcilePoolResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14rewarm/v1/pool.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbb\x02\n\x04Pool\x12\x37\n\x04name\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12;\n\rsandbox_class\x18\x02 \x01(\tB$\xbaH!r\x1cR\x06gvisorR\x07microvmR\tcontainer\xd8\x01\x01\x12G\n\x11hostname_template\x18\x03 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x14\n\x0cworker_count\x18\x04 \x01(\x05\x12\x1a\n\x12ready_worker_count\x18\x05 \x01(\x05\x12\x42\n\x0cthunder_zone\x18\x06 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"9\n\x10\x41pplyPoolRequest\x12%\n\x04pool\x18\x01 \x01(\x0b\x32\x0f.rewarm.v1.PoolB\x06\xbaH\x03\xc8\x01\x01\"2\n\x11\x41pplyPoolResponse\x12\x1d\n\x04pool\x18\x01 \x01(\x0b\x32\x0f.rewarm.v1.Pool\"I\n\x0eGetPoolRequest\x12\x37\n\x04name\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"0\n\x0fGetPoolResponse\x12\x1d\n\x04pool\x18\x01 \x01(\x0b\x32\x0f.rewarm.v1.Pool\"L\n\x10ListPoolsRequest\x12\x1a\n\tpage_size\x18\x01 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"L\n\x11ListPoolsResponse\x12\x1e\n\x05pools\x18\x01 \x03(\x0b\x32\x0f.rewarm.v1.Pool\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"L\n\x11\x44\x65letePoolRequest\x12\x37\n\x04name\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"%\n\x12\x44\x65letePoolResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08\"\xa3\x03\n\x14ReconcilePoolRequest\x12\x37\n\x04pool\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12K\n\x0flive_worker_ids\x18\x02 \x03(\tB2\xbaH/\x92\x01,\x10\x90\xa1\x0f\"&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x12\x13\n\x0b\x61llow_empty\x18\x04 \x01(\x08\x12-\n\tlist_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp:\xaf\x01\xbaH\xab\x01\x1a\xa8\x01\n\x13reconcile.not_empty\x12]live_worker_ids is empty, which would delete the whole pool; set allow_empty if that is meant\x1a\x32this.allow_empty || size(this.live_worker_ids) > 0\"3\n\x15ReconcilePoolResponse\x12\x1a\n\x12\x64\x65leted_worker_ids\x18\x01 \x03(\t2\xfe\x02\n\x0bPoolService\x12\x46\n\tApplyPool\x12\x1b.rewarm.v1.ApplyPoolRequest\x1a\x1c.rewarm.v1.ApplyPoolResponse\x12@\n\x07GetPool\x12\x19.rewarm.v1.GetPoolRequest\x1a\x1a.rewarm.v1.GetPoolResponse\x12\x46\n\tListPools\x12\x1b.rewarm.v1.ListPoolsRequest\x1a\x1c.rewarm.v1.ListPoolsResponse\x12I\n\nDeletePool\x12\x1c.rewarm.v1.DeletePoolRequest\x1a\x1d.rewarm.v1.DeletePoolResponse\x12R\n\rReconcilePool\x12\x1f.rewarm.v1.ReconcilePoolRequest\x1a .rewarm.v1.ReconcilePoolResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,6 +39,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POOL'].fields_by_name['sandbox_class']._serialized_options = b'\272H!r\034R\006gvisorR\007microvmR\tcontainer\330\001\001'
   _globals['_POOL'].fields_by_name['hostname_template']._loaded_options = None
   _globals['_POOL'].fields_by_name['hostname_template']._serialized_options = b'\272H)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\330\001\001'
+  _globals['_POOL'].fields_by_name['thunder_zone']._loaded_options = None
+  _globals['_POOL'].fields_by_name['thunder_zone']._serialized_options = b'\272H)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\330\001\001'
   _globals['_APPLYPOOLREQUEST'].fields_by_name['pool']._loaded_options = None
   _globals['_APPLYPOOLREQUEST'].fields_by_name['pool']._serialized_options = b'\272H\003\310\001\001'
   _globals['_GETPOOLREQUEST'].fields_by_name['name']._loaded_options = None
@@ -56,27 +58,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECONCILEPOOLREQUEST']._loaded_options = None
   _globals['_RECONCILEPOOLREQUEST']._serialized_options = b'\272H\253\001\032\250\001\n\023reconcile.not_empty\022]live_worker_ids is empty, which would delete the whole pool; set allow_empty if that is meant\0322this.allow_empty || size(this.live_worker_ids) > 0'
   _globals['_POOL']._serialized_start=98
-  _globals['_POOL']._serialized_end=345
-  _globals['_APPLYPOOLREQUEST']._serialized_start=347
-  _globals['_APPLYPOOLREQUEST']._serialized_end=404
-  _globals['_APPLYPOOLRESPONSE']._serialized_start=406
-  _globals['_APPLYPOOLRESPONSE']._serialized_end=456
-  _globals['_GETPOOLREQUEST']._serialized_start=458
-  _globals['_GETPOOLREQUEST']._serialized_end=531
-  _globals['_GETPOOLRESPONSE']._serialized_start=533
-  _globals['_GETPOOLRESPONSE']._serialized_end=581
-  _globals['_LISTPOOLSREQUEST']._serialized_start=583
-  _globals['_LISTPOOLSREQUEST']._serialized_end=659
-  _globals['_LISTPOOLSRESPONSE']._serialized_start=661
-  _globals['_LISTPOOLSRESPONSE']._serialized_end=737
-  _globals['_DELETEPOOLREQUEST']._serialized_start=739
-  _globals['_DELETEPOOLREQUEST']._serialized_end=815
-  _globals['_DELETEPOOLRESPONSE']._serialized_start=817
-  _globals['_DELETEPOOLRESPONSE']._serialized_end=854
-  _globals['_RECONCILEPOOLREQUEST']._serialized_start=857
-  _globals['_RECONCILEPOOLREQUEST']._serialized_end=1276
-  _globals['_RECONCILEPOOLRESPONSE']._serialized_start=1278
-  _globals['_RECONCILEPOOLRESPONSE']._serialized_end=1329
-  _globals['_POOLSERVICE']._serialized_start=1332
-  _globals['_POOLSERVICE']._serialized_end=1714
+  _globals['_POOL']._serialized_end=413
+  _globals['_APPLYPOOLREQUEST']._serialized_start=415
+  _globals['_APPLYPOOLREQUEST']._serialized_end=472
+  _globals['_APPLYPOOLRESPONSE']._serialized_start=474
+  _globals['_APPLYPOOLRESPONSE']._serialized_end=524
+  _globals['_GETPOOLREQUEST']._serialized_start=526
+  _globals['_GETPOOLREQUEST']._serialized_end=599
+  _globals['_GETPOOLRESPONSE']._serialized_start=601
+  _globals['_GETPOOLRESPONSE']._serialized_end=649
+  _globals['_LISTPOOLSREQUEST']._serialized_start=651
+  _globals['_LISTPOOLSREQUEST']._serialized_end=727
+  _globals['_LISTPOOLSRESPONSE']._serialized_start=729
+  _globals['_LISTPOOLSRESPONSE']._serialized_end=805
+  _globals['_DELETEPOOLREQUEST']._serialized_start=807
+  _globals['_DELETEPOOLREQUEST']._serialized_end=883
+  _globals['_DELETEPOOLRESPONSE']._serialized_start=885
+  _globals['_DELETEPOOLRESPONSE']._serialized_end=922
+  _globals['_RECONCILEPOOLREQUEST']._serialized_start=925
+  _globals['_RECONCILEPOOLREQUEST']._serialized_end=1344
+  _globals['_RECONCILEPOOLRESPONSE']._serialized_start=1346
+  _globals['_RECONCILEPOOLRESPONSE']._serialized_end=1397
+  _globals['_POOLSERVICE']._serialized_start=1400
+  _globals['_POOLSERVICE']._serialized_end=1782
 # @@protoc_insertion_point(module_scope)

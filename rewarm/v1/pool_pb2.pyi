@@ -30,6 +30,7 @@ class Pool(_message.Message):
     HOSTNAME_TEMPLATE_FIELD_NUMBER: _builtins.int
     WORKER_COUNT_FIELD_NUMBER: _builtins.int
     READY_WORKER_COUNT_FIELD_NUMBER: _builtins.int
+    THUNDER_ZONE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name."""
     sandbox_class: _builtins.str
@@ -42,6 +43,8 @@ class Pool(_message.Message):
     """How many workers are registered in it. Ignored by ApplyPool."""
     ready_worker_count: _builtins.int
     """How many of those are READY. Ignored by ApplyPool."""
+    thunder_zone: _builtins.str
+    """Pools that name the same zone share one at Thunder. By default it is the pool's own name."""
     def __init__(
         self,
         *,
@@ -50,10 +53,11 @@ class Pool(_message.Message):
         hostname_template: _builtins.str = ...,
         worker_count: _builtins.int = ...,
         ready_worker_count: _builtins.int = ...,
+        thunder_zone: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hostname_template", b"hostname_template", "name", b"name", "ready_worker_count", b"ready_worker_count", "sandbox_class", b"sandbox_class", "worker_count", b"worker_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hostname_template", b"hostname_template", "name", b"name", "ready_worker_count", b"ready_worker_count", "sandbox_class", b"sandbox_class", "thunder_zone", b"thunder_zone", "worker_count", b"worker_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

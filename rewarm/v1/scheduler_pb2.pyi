@@ -45,7 +45,7 @@ class _RejectionReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Rejec
     REJECTION_REASON_DRAINING: _RejectionReason.ValueType  # 7
     """It or its pool is drained."""
     REJECTION_REASON_UNHEALTHY: _RejectionReason.ValueType  # 8
-    """It reports a problem."""
+    """It, or its machine's agent, reports a problem."""
     REJECTION_REASON_SELECTOR: _RejectionReason.ValueType  # 9
     """It is not of the pool, labels or worker_id asked for."""
     REJECTION_REASON_NOT_HOLDER: _RejectionReason.ValueType  # 10
@@ -77,7 +77,7 @@ REJECTION_REASON_LOST: RejectionReason.ValueType  # 6
 REJECTION_REASON_DRAINING: RejectionReason.ValueType  # 7
 """It or its pool is drained."""
 REJECTION_REASON_UNHEALTHY: RejectionReason.ValueType  # 8
-"""It reports a problem."""
+"""It, or its machine's agent, reports a problem."""
 REJECTION_REASON_SELECTOR: RejectionReason.ValueType  # 9
 """It is not of the pool, labels or worker_id asked for."""
 REJECTION_REASON_NOT_HOLDER: RejectionReason.ValueType  # 10

@@ -38,7 +38,7 @@ class _WorkerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerSta
     WORKER_STATE_DRAINING: _WorkerState.ValueType  # 3
     """An admin has drained it or its pool."""
     WORKER_STATE_UNHEALTHY: _WorkerState.ValueType  # 4
-    """It reports a problem."""
+    """It, or its machine's agent, reports a problem."""
 
 class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper):
     """Whether a worker takes sandboxes. Where several states apply, LOST wins, then DRAINING."""
@@ -52,7 +52,7 @@ WORKER_STATE_LOST: WorkerState.ValueType  # 2
 WORKER_STATE_DRAINING: WorkerState.ValueType  # 3
 """An admin has drained it or its pool."""
 WORKER_STATE_UNHEALTHY: WorkerState.ValueType  # 4
-"""It reports a problem."""
+"""It, or its machine's agent, reports a problem."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
 @_typing.final

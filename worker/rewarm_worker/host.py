@@ -11,6 +11,7 @@ import psutil
 
 from rewarm.compat import parse_features
 from rewarm.errors import SetupError
+from rewarm.machine import boot_id
 from rewarm_worker import cgroups
 
 PROC = Path("/proc")
@@ -74,10 +75,9 @@ def parse_cpuinfo(text: str) -> Cpu:
 
 def instance_id(data_dir: Path) -> str:
     """The same after a restart of the process; another after a reboot, and on a cloned machine."""
-    boot_id = (PROC / "sys/kernel/random/boot_id").read_text().strip()
     # Two containers of one host share the boot id and may share the path, but not the folder.
     folder = data_dir.stat()
-    identity = (boot_id, str(data_dir), folder.st_dev, folder.st_ino)
+    identity = (boot_id(), str(data_dir), folder.st_dev, folder.st_ino)
     return hashlib.sha256(ascii(identity).encode()).hexdigest()[:20]
 
 

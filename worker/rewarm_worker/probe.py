@@ -4,8 +4,8 @@ import shutil
 
 from rewarm import files, labels, units
 from rewarm import v1 as pb
-from rewarm.addresses import host_id
 from rewarm.errors import SetupError
+from rewarm.machine import host_id
 from rewarm_worker import host, runsc, runtimes
 from rewarm_worker.host import Host
 from rewarm_worker.settings import Settings

@@ -14,6 +14,7 @@ from rewarm_server.access.rules import RULES
 _FIELDS = {
     *("worker_id", "pool", "name", "sandbox_id", "snapshot_id", "sandbox_class", "reason"),
     *("hostname_template", "dry_run", "attribute", "key", "value", "outcome"),
+    *("machine_id", "enrollment_token_id", "thunder_zone"),
     *("role", "subject_id", "token", "token_id", "reservation"),
     *("add_worker_ids", "remove_worker_ids", "deleted_worker_ids"),
     *("deleted", "released", "resumed", "revoked", "unblocked"),
@@ -26,7 +27,7 @@ _log = structlog.wrap_logger(
 
 def is_audited(caller: Caller, rpc: str) -> bool:
     rule = RULES[rpc]
-    if caller.role != pb.ROLE_ADMIN or not rule.writes or rpc == "Heartbeat":
+    if caller.role != pb.ROLE_ADMIN or not rule.writes or rpc in ("Heartbeat", "ReportMachine"):
         return False
     # Under --no-auth, workers and schedulers count as admins too; leave their routine out.
     return caller is not ANONYMOUS or not rule.roles or rpc.startswith("Delete")

@@ -32,13 +32,20 @@ class Caller:
 
     def check_worker(self, worker_id: str, pool: str | None) -> None:
         """Raise unless this caller may speak for the worker. None is an unknown worker's pool."""
-        if self.subject_id and worker_id != self.subject_id:
-            message = f'this token is confined to worker "{self.subject_id}", not "{worker_id}"'
-            raise PermissionDenied("NOT_YOUR_WORKER", message)
+        self._check(pb.ROLE_WORKER, "worker", worker_id, pool)
+
+    def check_machine(self, machine_id: str, pool: str | None) -> None:
+        self._check(pb.ROLE_AGENT, "machine", machine_id, pool)
+
+    def _check(self, role: int, noun: str, subject_id: str, pool: str | None) -> None:
+        if self.pool and self.role != role:
+            message = f"a token of the role {self.role_name} may not speak for a {noun}"
+            raise PermissionDenied("ROLE_NOT_ALLOWED", message)
+        if self.subject_id and subject_id != self.subject_id:
+            message = f'this token is confined to {noun} "{self.subject_id}", not "{subject_id}"'
+            raise PermissionDenied(f"NOT_YOUR_{noun.upper()}", message)
         if self.pool and pool not in (None, self.pool):
-            message = (
-                f'this token is confined to pool "{self.pool}", and "{worker_id}" is outside it'
-            )
+            message = f'this token is confined to pool "{self.pool}"; "{subject_id}" is outside it'
             raise PermissionDenied("NOT_YOUR_POOL", message)
 
 

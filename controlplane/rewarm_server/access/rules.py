@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from rewarm import v1 as pb
 
-_VIEWER, _SCHEDULER, _WORKER = pb.ROLE_VIEWER, pb.ROLE_SCHEDULER, pb.ROLE_WORKER
+_VIEWER, _SCHEDULER = pb.ROLE_VIEWER, pb.ROLE_SCHEDULER
+_WORKER, _AGENT = pb.ROLE_WORKER, pb.ROLE_AGENT
 
 
 class Rule(NamedTuple):
@@ -21,7 +22,7 @@ def _write(*roles: int) -> Rule:
     return Rule(frozenset(roles), writes=True)
 
 
-# The handlers confine a worker's token to its own pool and id, with Caller.check_worker.
+# The handlers confine a worker's or an agent's token to its own pool and id, with Caller.check_*.
 RULES = {
     "RegisterWorker": _write(_WORKER),
     "Heartbeat": _write(_WORKER),
@@ -55,6 +56,17 @@ RULES = {
     "ListPools": _read(_VIEWER, _SCHEDULER),
     "DeletePool": _write(),
     "ReconcilePool": _write(),
+    "CreateClientEnrollment": _write(_WORKER),
+    "DeleteClientEnrollment": _write(_WORKER),
+    "CreateNodeEnrollment": _write(_AGENT),
+    "DeleteNodeEnrollment": _write(_AGENT),
+    "ConfirmEnrollment": _write(_WORKER, _AGENT),
+    "ListEnrollments": _read(_VIEWER, _SCHEDULER),
+    "ListZones": _read(_VIEWER, _SCHEDULER),
+    "CheckThunder": _read(),
+    "ReportMachine": _write(_AGENT),
+    "ListMachines": _read(_VIEWER, _SCHEDULER),
+    "DeleteMachine": _write(_AGENT),
     "IssueToken": _write(),
     "ListTokens": _read(),
     "RevokeToken": _write(),

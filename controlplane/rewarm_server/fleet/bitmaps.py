@@ -28,6 +28,12 @@ def assign(members: BitMap, slot: int, is_member: bool) -> None:
         members.discard(slot)
 
 
+def toggle(groups: dict[str, tuple[str, ...]], key: str, member: str) -> None:
+    """Add a member to a group that is too small for a bitmap, or remove it if it is there."""
+    if members := set(groups.pop(key, ())) ^ {member}:
+        groups[key] = tuple(sorted(members))
+
+
 class Groups(dict[Key, BitMap]):
     """Slots by key. A key goes with its last member."""
 

@@ -9,10 +9,17 @@ reservations/ID   ReservationRecord  lease: until its worker reports the sandbox
 drains/worker/ID  Drain
 drains/pool/NAME  Drain
 pools/NAME        Pool
+machines/ID       MachineRecord      lease: as a worker's
+enrollments/sandbox/ID, enrollments/machine/ID
+                  EnrollmentRecord   an owner's current one
+revocations/HASH  EnrollmentRecord   until Thunder has forgotten it
+zones/NAME        a zone's id at Thunder, which racing replicas agree on here
 blocks            ListRuntimeBlocksResponse
 events/TIME-HASH  Event
 leader            a replica's name   lease: until another may take over
 """
+
+import hashlib
 
 WORKERS = "workers/"
 REPORTS = "reports/"
@@ -21,6 +28,10 @@ FAILURES = "failures/"
 RESERVATIONS = "reservations/"
 DRAINS = "drains/"
 POOLS = "pools/"
+MACHINES = "machines/"
+ENROLLMENTS = "enrollments/"
+REVOCATIONS = "revocations/"
+ZONES = "zones/"
 EVENTS = "events/"
 BLOCKS = "blocks"
 LEADER = "leader"
@@ -28,6 +39,16 @@ LEADER = "leader"
 
 def drain(*, worker_id: str = "", pool: str = "") -> str:
     return f"{DRAINS}worker/{worker_id}" if worker_id else f"{DRAINS}pool/{pool}"
+
+
+def enrollment(*, sandbox_id: str = "", machine_id: str = "") -> str:
+    owner = f"sandbox/{sandbox_id}" if sandbox_id else f"machine/{machine_id}"
+    return ENROLLMENTS + owner
+
+
+def revocation(token_id: str) -> str:
+    """Thunder's ids are opaque, and can hold anything."""
+    return REVOCATIONS + hashlib.sha256(token_id.encode()).hexdigest()[:32]
 
 
 def split(key: str) -> tuple[str, str]:

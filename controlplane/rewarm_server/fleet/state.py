@@ -6,13 +6,14 @@ from sortedcontainers import SortedDict
 from rewarm import v1 as pb
 from rewarm.errors import NotFound
 from rewarm_server.fleet import keys
-from rewarm_server.fleet.bitmaps import Slots, assign
+from rewarm_server.fleet.bitmaps import Slots, assign, toggle
 from rewarm_server.fleet.candidates import Candidates
 from rewarm_server.fleet.feed import Change, Feed
 from rewarm_server.fleet.history import History
 from rewarm_server.fleet.model import NO_REPORT, Report, Reservation, Worker
 from rewarm_server.fleet.room_index import RoomIndex, Usage
 from rewarm_server.fleet.runtime_index import RuntimeIndex
+from rewarm_server.fleet.thunder_records import ThunderRecords
 from rewarm_server.fleet.worker_index import Status, WorkerIndex, status_of
 from rewarm_server.v1 import records_pb2 as records
 
@@ -35,6 +36,8 @@ class Fleet:
         self.failing = BitMap()
         self.drains: SortedDict[str, pb.Drain] = SortedDict()
         self.pools: dict[str, pb.Pool] = {}
+        self.machines: SortedDict[str, records.MachineRecord] = SortedDict()
+        self.thunder = ThunderRecords()
         self.leader = ""
         self._reports: dict[str, Report] = {}
 
@@ -58,7 +61,7 @@ class Fleet:
     def retire(self) -> None:
         self.feed.close()
 
-    def apply(self, key: str, revision: int, value: bytes | None) -> None:
+    def apply(self, key: str, revision: int, value: bytes | None) -> None:  # noqa: C901
         table, name = keys.split(key)
         match table:
             case keys.RESERVATIONS:
@@ -75,6 +78,10 @@ class Fleet:
                 self._set_drain(key, value)
             case keys.POOLS:
                 self._set_pool(name, value)
+            case keys.MACHINES:
+                self._set_machine(name, value)
+            case keys.ENROLLMENTS | keys.REVOCATIONS | keys.ZONES:
+                self.thunder.apply(key, value)
             case keys.BLOCKS:
                 listed = pb.ListRuntimeBlocksResponse.FromString(value or b"")
                 self.runtimes.set_blocks(listed.blocks)
@@ -98,7 +105,8 @@ class Fleet:
 
     def _status(self, worker: Worker) -> Status:
         own, pool = keys.drain(worker_id=worker.id), keys.drain(pool=worker.pool)
-        return status_of(worker, self.drains.get(own) or self.drains.get(pool))
+        drain = self.drains.get(own) or self.drains.get(pool)
+        return status_of(worker, drain, self.machines.get(worker.machine_id))
 
     def _place(self, worker: Worker, status: Status) -> int:
         self.feed.publish(Change(worker, status))
@@ -109,9 +117,18 @@ class Fleet:
         if value:
             drain = self.drains[key] = pb.Drain.FromString(value)
         if drain:
-            for worker in self.workers.among(self.workers.drained_by(drain)):
-                if (status := self._status(worker)) != self.workers.status(worker.id):
-                    self._place(worker, status)
+            self._restate(self.workers.drained_by(drain))
+
+    def _set_machine(self, machine_id: str, value: bytes | None) -> None:
+        self.machines.pop(machine_id, None)
+        if value:
+            self.machines[machine_id] = records.MachineRecord.FromString(value)
+        self._restate(self.workers.named(self.workers.by_machine.get(machine_id, ())))
+
+    def _restate(self, slots: Slots) -> None:
+        for worker in self.workers.among(slots):
+            if (status := self._status(worker)) != self.workers.status(worker.id):
+                self._place(worker, status)
 
     def _set_pool(self, name: str, value: bytes | None) -> None:
         self.pools.pop(name, None)
@@ -132,8 +149,7 @@ class Fleet:
             self._reports[worker_id] = Report.from_record(records.ReportRecord.FromString(value))
         after = self.report(worker_id).sandboxes
         for sandbox_id in before.keys() ^ after.keys():
-            if reporters := set(self.reporters.pop(sandbox_id, ())) ^ {worker_id}:
-                self.reporters[sandbox_id] = tuple(sorted(reporters))
+            toggle(self.reporters, sandbox_id, worker_id)
         self._recount(worker_id, {sandbox_id for sandbox_id, _ in before.items() ^ after.items()})
 
     def _recount(self, worker_id: str, sandbox_ids: set[str]) -> None:

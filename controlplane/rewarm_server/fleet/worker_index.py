@@ -8,8 +8,9 @@ from pyroaring import BitMap
 from sortedcontainers import SortedList
 
 from rewarm import v1 as pb
-from rewarm_server.fleet.bitmaps import NOBODY, Groups, Slots
+from rewarm_server.fleet.bitmaps import NOBODY, Groups, Slots, toggle
 from rewarm_server.fleet.model import Worker
+from rewarm_server.v1.records_pb2 import MachineRecord
 
 
 class Status(NamedTuple):
@@ -25,7 +26,7 @@ LOST_IN_A_CROWD = Status(
 )
 
 
-def status_of(worker: Worker, drain: pb.Drain | None) -> Status:
+def status_of(worker: Worker, drain: pb.Drain | None, machine: MachineRecord | None) -> Status:
     if worker.lost_time:
         return LOST_IN_A_CROWD if worker.purge_paused else LOST
     if drain:
@@ -33,6 +34,11 @@ def status_of(worker: Worker, drain: pb.Drain | None) -> Status:
         return Status(pb.WORKER_STATE_DRAINING, f"{what}: {drain.reason}" if drain.reason else what)
     if worker.unhealthy_reason:
         return Status(pb.WORKER_STATE_UNHEALTHY, worker.unhealthy_reason)
+    if machine and machine.machine.unhealthy_reason:
+        reported = machine.machine
+        if not machine.confined or reported.pool == worker.pool:
+            reason = f"machine {reported.machine_id}: {reported.unhealthy_reason}"
+            return Status(pb.WORKER_STATE_UNHEALTHY, reason)
     return READY
 
 
@@ -43,6 +49,8 @@ class WorkerIndex:
         self.everyone = BitMap()
         self.by_pool = Groups[str]()
         self.by_label = Groups[tuple[str, str]]()
+        # Tuples, since a machine has a worker or two, and an empty bitmap costs 200 bytes.
+        self.by_machine: dict[str, tuple[str, ...]] = {}
         self.by_state = Groups[int]()
         self.by_status = Groups[Status]()
         self._statuses: dict[int, Status] = {}
@@ -116,6 +124,9 @@ class WorkerIndex:
 
     def _regroup(self, slot: int, worker_id: str, old: Worker | None, new: Worker | None) -> None:
         self.by_label.move(slot, old.labels if old else (), new.labels if new else ())
+        for machine_id in {old and old.machine_id} ^ {new and new.machine_id}:
+            if machine_id:
+                toggle(self.by_machine, machine_id, worker_id)
         before, after = ({each.pool, ""} if each else set() for each in (old, new))
         self.by_pool.move(slot, before - {""}, after - {""})
         for pool in before - after:

@@ -6,6 +6,7 @@ from rewarm import v1 as pb
 from rewarm_server.fleet import history, keys
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet
+from rewarm_server.machines import reports as machines
 from rewarm_server.scheduling import reservations
 from rewarm_server.store.base import Clock
 from rewarm_server.store.edit import Edit
@@ -32,9 +33,11 @@ def sweep(fleet: Fleet, due: Sequence[str], clock: Clock, terms: Terms) -> tuple
     Each edit rests on the leader's record and on its lease still being due. So one from a leader
     that was paused and replaced is refused, as is one that a heartbeat has overtaken.
     """
-    silence = Silence(fleet, terms)
+    silence, of_machines = Silence.of_workers(fleet, terms), machines.silence(fleet, terms)
     edits = [
-        _expire(fleet, key, clock, terms, silence).if_due(key) for key in due if key != keys.LEADER
+        _expire(fleet, key, clock, terms, silence, of_machines).if_due(key)
+        for key in due
+        if key != keys.LEADER
     ]
     if excess := fleet.history.excess():
         edits.append(Edit())
@@ -50,12 +53,18 @@ def sweep(fleet: Fleet, due: Sequence[str], clock: Clock, terms: Terms) -> tuple
     return [edit.read(keys.LEADER) for edit in edits], notice
 
 
-def _expire(fleet: Fleet, key: str, clock: Clock, terms: Terms, silence: Silence) -> Edit:
+def _expire(
+    fleet: Fleet, key: str, clock: Clock, terms: Terms, silence: Silence, of_machines: Silence
+) -> Edit:
     table, name = keys.split(key)
     if table == keys.WORKERS and (worker := fleet.workers.get(name)):
-        if owed := _owed(clock, terms.of(worker)):
+        if owed := _owed(clock, terms.of(worker.lost_time)):
             return Edit().lease(key, owed)
         return liveness.expire(fleet, worker, silence, terms, clock.now)
+    if table == keys.MACHINES and (machine := fleet.machines.get(name)):
+        if owed := _owed(clock, terms.of(machine.lost_time)):
+            return Edit().lease(key, owed)
+        return machines.expire(fleet, machine, of_machines, terms, clock.now)
     if table == keys.RESERVATIONS and (reservation := fleet.reservations.get(name)):
         if owed := _owed(clock, reservation.ttl):
             return Edit().lease(key, owed)
@@ -71,5 +80,5 @@ def _owed(clock: Clock, term: float) -> float:
 def _workers_due(fleet: Fleet, due: Sequence[str], clock: Clock, terms: Terms) -> Iterator[Worker]:
     for table, name in map(keys.split, due):
         worker = fleet.workers.get(name) if table == keys.WORKERS else None
-        if worker and not _owed(clock, terms.of(worker)):
+        if worker and not _owed(clock, terms.of(worker.lost_time)):
             yield worker

@@ -10,13 +10,15 @@ from rewarm.compat import Runtime
 from rewarm.errors import Unavailable
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
+from rewarm_server.jobs import Job
 from rewarm_server.namespaces import housekeeping
-from rewarm_server.namespaces.jobs import Job
 from rewarm_server.scheduling.turns import Turns
 from rewarm_server.snapshots.catalog import SHARDS, Catalog
 from rewarm_server.store.base import Partition, Store
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
+from rewarm_server.thunder.account import Account
+from rewarm_server.thunder.broker import Broker
 from rewarm_server.workers.liveness import Terms
 
 log = structlog.get_logger()
@@ -34,12 +36,15 @@ def stale_after(terms: Terms) -> float:
 
 
 class Namespace:
-    def __init__(self, name: str, store: Store, terms: Terms, replica: str) -> None:
+    def __init__(
+        self, name: str, store: Store, terms: Terms, replica: str, thunder: Account | None
+    ) -> None:
         self.name = name
         self.terms = terms
         self.mirror = Mirror(store, Partition(f"{name}/fleet"), Fleet, stale_after(terms))
         self.catalog = Catalog(store, name, self.mirror.now)
         self.turns = Turns()
+        self.broker = Broker(thunder, name, self.mirror) if thunder else None
         self.jobs: list[Job] = []
         self._store = store
         self._replica = replica
@@ -60,10 +65,14 @@ class Namespace:
             Job(self._keep_house, _SWEEP_INTERVAL),
             Job(self._expire_snapshots, _VISIT_INTERVAL),
         ]
+        if self.broker:
+            self.broker.start(lambda: self.is_leader)
 
     async def stop(self) -> None:
         for job in self.jobs:
             await job.stop()
+        if self.broker:
+            await self.broker.stop()
         if self.is_leader:
             # A courtesy, which spares the next leader its wait.
             with contextlib.suppress(Unavailable, TimeoutError):

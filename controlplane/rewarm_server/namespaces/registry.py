@@ -6,12 +6,13 @@ import secrets
 import socket
 
 from rewarm.errors import ResourceExhausted
+from rewarm_server.jobs import Job
 from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, NAMESPACES, SYSTEM, Directory
-from rewarm_server.namespaces.jobs import Job
 from rewarm_server.namespaces.namespace import FOLLOW_INTERVAL, Namespace, stale_after
 from rewarm_server.store.base import Store
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
+from rewarm_server.thunder.account import Account
 from rewarm_server.workers.liveness import Terms
 
 # Each costs some CPU even when idle. For more tenants, run servers with --namespace.
@@ -20,10 +21,11 @@ _TOKEN_SWEEP_INTERVAL = 60
 
 
 class Namespaces:
-    def __init__(self, store: Store, terms: Terms, only: str) -> None:
+    def __init__(self, store: Store, terms: Terms, only: str, thunder: Account | None) -> None:
         self.directory = Mirror(store, SYSTEM, Directory, stale_after(terms))
         self._store = store
         self._terms = terms
+        self._thunder = thunder
         self._only = only
         self._replica = f"{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(4)}"
         self._open: dict[str, Namespace] = {}
@@ -52,7 +54,9 @@ class Namespaces:
 
     def for_reading(self, name: str) -> Namespace:
         """A read creates nothing, so a mistyped name leaves no trace."""
-        return self._open.get(name) or Namespace(name, self._store, self._terms, self._replica)
+        return self._open.get(name) or Namespace(
+            name, self._store, self._terms, self._replica, self._thunder
+        )
 
     async def for_writing(self, name: str) -> Namespace:
         namespace = self._open.get(name) or self._start(name)

@@ -1,5 +1,6 @@
 """What a handler gets besides its request."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rewarm_server.access.caller import Caller
@@ -13,6 +14,7 @@ class Call(NamedTuple):
     caller: Caller
     namespace: Namespace
     directory: Mirror[Directory]
+    time_remaining: Callable[[], float | None]
 
     @property
     def mirror(self) -> Mirror[Fleet]:

@@ -100,7 +100,7 @@ class Edge:
             namespace = await self._namespaces.for_writing(name)
         else:
             namespace = self._namespaces.for_reading(name)
-        return request, Call(caller, namespace, self._namespaces.directory)
+        return request, Call(caller, namespace, self._namespaces.directory, context.time_remaining)
 
     async def _recheck(self, rpc: str, call: Call, context: Context) -> None:
         """Raises once the token has ended, or the store has been away for too long."""

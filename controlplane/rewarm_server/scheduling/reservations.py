@@ -89,7 +89,11 @@ def reserve(
 
 
 def release(fleet: Fleet, sandbox_id: str) -> tuple[Edit, bool]:
-    return Edit().delete(keys.RESERVATIONS + sandbox_id), sandbox_id in fleet.reservations
+    edit, held = Edit(keys.RESERVATIONS + sandbox_id), fleet.reservations.get(sandbox_id)
+    # After the store was lost, only its worker's report tells where a sandbox is.
+    for worker_id in [held.worker_id] if held else fleet.reporters.get(sandbox_id, ()):
+        reports.end_sandbox(edit, fleet, worker_id, sandbox_id)
+    return edit, held is not None
 
 
 def lapse(fleet: Fleet, reservation: Reservation) -> Edit:
@@ -98,7 +102,7 @@ def lapse(fleet: Fleet, reservation: Reservation) -> Edit:
     edit = Edit(keys.REPORTS + reservation.worker_id)
     if reservation.sandbox_id in fleet.report(reservation.worker_id).sandboxes:
         return edit.lease(key, None)
-    return edit.delete(key)
+    return reports.end_sandbox(edit, fleet, reservation.worker_id, reservation.sandbox_id)
 
 
 def report_restore(

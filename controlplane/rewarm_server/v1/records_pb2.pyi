@@ -9,9 +9,11 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from rewarm.v1 import machine_pb2 as _machine_pb2
 from rewarm.v1 import resources_pb2 as _resources_pb2
 from rewarm.v1 import scheduler_pb2 as _scheduler_pb2
 from rewarm.v1 import snapshot_pb2 as _snapshot_pb2
+from rewarm.v1 import thunder_pb2 as _thunder_pb2
 from rewarm.v1 import token_pb2 as _token_pb2
 import builtins as _builtins
 import sys
@@ -381,3 +383,69 @@ class TokenRecord(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenRecord: _TypeAlias = TokenRecord  # noqa: Y015
+
+@_typing.final
+class MachineRecord(_message.Message):
+    """A machine."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MACHINE_FIELD_NUMBER: _builtins.int
+    LOST_TIME_FIELD_NUMBER: _builtins.int
+    CONFINED_FIELD_NUMBER: _builtins.int
+    lost_time: _builtins.float
+    """When it was lost, or 0."""
+    confined: _builtins.bool
+    """The reporter's token was confined to the pool, and so is what it says of workers."""
+    @_builtins.property
+    def machine(self) -> _machine_pb2.Machine:
+        """As last reported."""
+
+    def __init__(
+        self,
+        *,
+        machine: _machine_pb2.Machine | None = ...,
+        lost_time: _builtins.float = ...,
+        confined: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confined", b"confined", "lost_time", b"lost_time", "machine", b"machine"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MachineRecord: _TypeAlias = MachineRecord  # noqa: Y015
+
+@_typing.final
+class EnrollmentRecord(_message.Message):
+    """An enrollment, or its pending revocation."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENROLLMENT_FIELD_NUMBER: _builtins.int
+    REBUILT_FIELD_NUMBER: _builtins.int
+    MEMBER_IS_CERTAIN_FIELD_NUMBER: _builtins.int
+    rebuilt: _builtins.bool
+    """It rests on its owner's word, after the store lost it. So its token id may be anyone's, and is
+    never sent to Thunder.
+    """
+    member_is_certain: _builtins.bool
+    """Thunder itself has named member_id, and so it is safe to revoke."""
+    @_builtins.property
+    def enrollment(self) -> _thunder_pb2.Enrollment:
+        """All that is known of it."""
+
+    def __init__(
+        self,
+        *,
+        enrollment: _thunder_pb2.Enrollment | None = ...,
+        rebuilt: _builtins.bool = ...,
+        member_is_certain: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["enrollment", b"enrollment"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["enrollment", b"enrollment", "member_is_certain", b"member_is_certain", "rebuilt", b"rebuilt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EnrollmentRecord: _TypeAlias = EnrollmentRecord  # noqa: Y015

@@ -1,6 +1,7 @@
 """What becomes of a worker whose lease has run out: first it is LOST, and later purged."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -28,27 +29,32 @@ class Terms:
     def heartbeat_interval(self) -> float:
         return self.lease / 3
 
-    def of(self, worker: Worker) -> float:
-        return self.purge_after if worker.lost_time else self.lease
+    def of(self, lost_time: float) -> float:
+        return self.purge_after if lost_time else self.lease
 
 
 class Silence:
-    """Who is LOST, and since when."""
+    """When those of a population that are lost fell silent. The times are read only if needed."""
 
-    def __init__(self, fleet: Fleet, terms: Terms) -> None:
-        self._fleet = fleet
+    def __init__(self, lost_times: Iterable[float], population: int, terms: Terms) -> None:
+        self._lost_times = lost_times
+        self._crowd = max(CROWD_WORKERS, CROWD_SHARE * population)
         self._window = terms.lease
+
+    @classmethod
+    def of_workers(cls, fleet: Fleet, terms: Terms) -> "Silence":
+        lost = fleet.workers.among(fleet.workers.lost)
+        return cls((worker.lost_time for worker in lost), len(fleet.workers), terms)
 
     @cached_property
     def _times(self) -> list[float]:
-        workers = self._fleet.workers
-        return sorted(worker.lost_time for worker in workers.among(workers.lost))
+        return sorted(self._lost_times)
 
-    def crowd_of(self, worker: Worker) -> int:
-        """How many were lost within a lease of this one, or 0 if they are no large share."""
-        first = bisect_left(self._times, worker.lost_time - self._window)
-        size = bisect_right(self._times, worker.lost_time + self._window) - first
-        return size if size >= max(CROWD_WORKERS, CROWD_SHARE * len(self._fleet.workers)) else 0
+    def crowd_at(self, lost_time: float) -> int:
+        """How many were lost within a lease of this time, or 0 if they are no large share."""
+        first = bisect_left(self._times, lost_time - self._window)
+        size = bisect_right(self._times, lost_time + self._window) - first
+        return size if size >= self._crowd else 0
 
 
 def expire(fleet: Fleet, worker: Worker, silence: Silence, terms: Terms, now: float) -> Edit:
@@ -61,7 +67,7 @@ def expire(fleet: Fleet, worker: Worker, silence: Silence, terms: Terms, now: fl
         )
         history.record(edit, now, event)
         return edit.lease(key, terms.purge_after)
-    if not silence.crowd_of(worker):
+    if not silence.crowd_at(worker.lost_time):
         return registration.remove(fleet, worker)
     edit = Edit().lease(key, terms.purge_after)
     if not worker.purge_paused:
@@ -71,8 +77,8 @@ def expire(fleet: Fleet, worker: Worker, silence: Silence, terms: Terms, now: fl
 
 def pause_notice(fleet: Fleet, due: list[Worker], silence: Silence) -> str:
     """What to say if these are the first workers to be spared, or else nothing."""
-    fresh = (each for each in due if each.lost_time and not each.purge_paused)
-    crowd = max(map(silence.crowd_of, fresh), default=0)
+    fresh = (each.lost_time for each in due if each.lost_time and not each.purge_paused)
+    crowd = max(map(silence.crowd_at, fresh), default=0)
     if not crowd or fleet.workers.by_status.of(LOST_IN_A_CROWD):
         return ""
     return (

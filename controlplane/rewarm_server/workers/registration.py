@@ -90,8 +90,7 @@ def remove(fleet: Fleet, worker: Worker) -> Edit:
     for table in (keys.WORKERS, keys.REPORTS, keys.TURNS, keys.FAILURES):
         edit.delete(table + worker.id)
     for sandbox_id in fleet.room.sandbox_ids(worker.id):
-        if fleet.reservation_on(worker.id, sandbox_id):
-            edit.delete(keys.RESERVATIONS + sandbox_id)
+        reports.end_sandbox(edit, fleet, worker.id, sandbox_id)
     return edit
 
 

@@ -6,6 +6,7 @@ from rewarm_server.fleet.model import Report, Resources, Running, Worker
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
+from rewarm_server.thunder import enrollments
 
 Reporting = pb.RegisterWorkerRequest | pb.HeartbeatRequest
 
@@ -41,11 +42,19 @@ def accept(edit: Edit, fleet: Fleet, worker: Worker, request: Reporting) -> None
         sandboxes[entry.sandbox_id] = Running(Resources.from_proto(entry.resources), runtime_id)
     for sandbox_id in sandboxes.keys() ^ old.sandboxes.keys():
         edit.read(keys.RESERVATIONS + sandbox_id)
-        if sandbox_id not in sandboxes and fleet.reservation_on(worker.id, sandbox_id):
-            edit.delete(keys.RESERVATIONS + sandbox_id)
+        if sandbox_id not in sandboxes:
+            end_sandbox(edit, fleet, worker.id, sandbox_id)
     _store(
         edit, fleet, worker, Report(request.report_sequence or old.sequence, sandboxes, runtimes)
     )
+
+
+def end_sandbox(edit: Edit, fleet: Fleet, worker_id: str, sandbox_id: str) -> Edit:
+    """Free what it holds on this worker: its room, and its virtual GPUs."""
+    if fleet.reservation_on(worker_id, sandbox_id):
+        edit.delete(keys.RESERVATIONS + sandbox_id)
+    enrollments.end_client(edit, fleet, worker_id, sandbox_id)
+    return edit
 
 
 def restart_sequence(edit: Edit, fleet: Fleet, worker: Worker) -> None:

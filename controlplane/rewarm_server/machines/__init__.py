@@ -1,0 +1,1 @@
+"""MachineService: what each machine's agent reports."""

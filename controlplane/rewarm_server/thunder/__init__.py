@@ -1,0 +1,1 @@
+"""ThunderService: enrollment tokens for virtual GPUs, and making sure that none leaks."""

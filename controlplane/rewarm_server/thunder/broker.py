@@ -1,0 +1,134 @@
+"""One namespace's dealings with Thunder. No lock is held across a call."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition, RewarmError
+from rewarm.times import timestamp
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.jobs import Job
+from rewarm_server.store.batching import Batcher
+from rewarm_server.store.edit import Edit
+from rewarm_server.store.mirror import Mirror
+from rewarm_server.thunder import enrollments, orphans
+from rewarm_server.thunder.account import Account
+from rewarm_server.thunder.api import Minted, Rejected, ThunderUnavailable, persistently
+from rewarm_server.thunder.orphans import Survey
+from rewarm_server.thunder.reaper import Reaper
+from rewarm_server.thunder.revoker import Revoker
+from rewarm_server.thunder.zones import Zones
+
+# What an owner may have, and an edit that commits only while that is still so. Or it raises.
+Entitlement = Callable[[Fleet], tuple[Edit, pb.Enrollment]]
+
+_TEND_INTERVAL = 0.1
+_UNDO_SECONDS, _SURVEY_SECONDS = 30, 9
+
+
+class Broker:
+    def __init__(self, account: Account, namespace: str, mirror: Mirror[Fleet]) -> None:
+        self.account = account
+        self.zones = Zones(account, namespace, mirror)
+        self.reaper = Reaper(account.api, self.zones, mirror)
+        self._revoker = Revoker(account, mirror)
+        self._mirror = mirror
+        # After the store is lost, every owner confirms at once. They share Thunder's lists.
+        self._recent_lists = Batcher(self._list_for_all, limit=100_000)
+        self._jobs: list[Job] = []
+        self._undoing: set[asyncio.Task[None]] = set()
+
+    def start(self, is_leader: Callable[[], bool]) -> None:
+        async def reap() -> None:
+            if is_leader():
+                await self.reaper.reap()
+
+        self._jobs = [
+            Job(lambda: self._revoker.tend(is_leader()), _TEND_INTERVAL),
+            Job(reap, self.account.reap_interval),
+        ]
+
+    async def stop(self) -> None:
+        for job in self._jobs:
+            await job.stop()
+        await self._revoker.tend(is_leader=False)
+
+    async def enroll(self, entitlement: Entitlement, patience: float) -> tuple[pb.Enrollment, str]:
+        """Mint a token and store its id. Only then may the secret, which is given too, leave.
+
+        A crash before that leaves a token whose secret nobody has, and which soon expires. Writing
+        an intent first would not help: Thunder cannot be asked which tokens exist.
+        """
+        _, wanted = entitlement(await self._mirror.latest())
+        enrollment, secret = await persistently(patience, lambda: self._mint(wanted))
+
+        def install(fleet: Fleet) -> tuple[Edit, None]:
+            edit, still_wanted = entitlement(fleet)
+            if still_wanted != wanted:
+                raise ThunderUnavailable("minted a token for a reservation that has since changed")
+            return enrollments.install(edit, fleet, enrollment), None
+
+        try:
+            await self._mirror.transact(install)
+        except BaseException:
+            self._abandon(enrollment)
+            raise
+        return enrollment, secret
+
+    async def locate(self, claimed: pb.Enrollment) -> str:
+        """The zone in which a confirmed member lives, for an enrollment that has no record.
+
+        Its pool does not say: a lost store has lost the pools' thunder_zone too.
+        """
+        kind = enrollments.kind_of(claimed)
+        if zone_id := orphans.home_of(claimed, await self._recent_lists.submit(None)):
+            return zone_id
+        message = f"Thunder lists no live {kind} for this enrollment; create a new one"
+        raise FailedPrecondition("ENROLLMENT_REVOKED", message)
+
+    async def _list_for_all(self, waiting: list[None]) -> list[Survey]:
+        return [await self.reaper.survey(_SURVEY_SECONDS)] * len(waiting)
+
+    async def _mint(self, wanted: pb.Enrollment) -> tuple[pb.Enrollment, str]:
+        account, name = self.account, self.zones.name_for(wanted.pool)
+        enrollment = pb.Enrollment(state=pb.ENROLLMENT_STATE_ISSUED)
+        enrollment.MergeFrom(wanted)
+        enrollment.gpu_type = account.gpu_type(wanted.gpu_type)
+
+        async def mint_in(zone_id: str) -> Minted:
+            enrollment.zone_id = zone_id
+            return await account.api.mint(
+                zone_id, account.token_ttl, enrollment.gpu_type, wanted.gpu_count
+            )
+
+        try:
+            minted = await mint_in(await self.zones.id_of(name))
+        except Rejected:
+            zone_id = await self.zones.id_of(name, doubted=enrollment.zone_id)
+            if zone_id == enrollment.zone_id:
+                raise
+            minted = await mint_in(zone_id)
+        enrollment.enrollment_token_id = minted.token_id
+        enrollment.expire_time.CopyFrom(timestamp(self._mirror.now() + account.token_ttl))
+        if not minted.secret:
+            self._abandon(enrollment)
+            raise ThunderUnavailable("sent a token's id without its secret")
+        return enrollment, minted.secret
+
+    def _abandon(self, enrollment: pb.Enrollment) -> None:
+        """In a task of its own, since the caller's may be the very thing that was cancelled."""
+
+        async def undo() -> None:
+            try:
+                await self._mirror.transact(
+                    lambda fleet: (enrollments.abandon(fleet, enrollment), None)
+                )
+            except RewarmError:
+                # With the store away, this is all that can be done. The token expires in any case.
+                delete = enrollments.kind_of(enrollment), enrollment.enrollment_token_id
+                with contextlib.suppress(RewarmError):
+                    await persistently(_UNDO_SECONDS, lambda: self.account.api.unenroll(*delete))
+
+        self._undoing.add(task := asyncio.create_task(undo()))
+        task.add_done_callback(self._undoing.discard)

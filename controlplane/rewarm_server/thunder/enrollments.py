@@ -1,0 +1,155 @@
+"""What creating, confirming and ending an enrollment changes.
+
+An enrollment is never just deleted: the edit that ends it also writes its revocation.
+"""
+
+import copy
+
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition
+from rewarm_server.access.caller import Caller
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.store.edit import Edit
+from rewarm_server.thunder.api import Kind
+from rewarm_server.v1.records_pb2 import EnrollmentRecord
+
+
+def kind_of(enrollment: pb.Enrollment) -> Kind:
+    return "client" if enrollment.sandbox_id else "host"
+
+
+def key_of(enrollment: pb.Enrollment) -> str:
+    return keys.enrollment(sandbox_id=enrollment.sandbox_id, machine_id=enrollment.machine_id)
+
+
+def for_sandbox(
+    fleet: Fleet, request: pb.CreateClientEnrollmentRequest, caller: Caller
+) -> tuple[Edit, pb.Enrollment]:
+    """What the sandbox is entitled to, and an edit that holds only for as long as it is."""
+    edit, wanted = sandbox_owner(fleet, request.worker_id, request.sandbox_id, caller)
+    reservation = fleet.reservation_on(request.worker_id, request.sandbox_id)
+    if reservation is None:
+        message = f'sandbox "{request.sandbox_id}" is not reserved on worker "{request.worker_id}"'
+        raise FailedPrecondition("SANDBOX_NOT_RESERVED", message)
+    gpus = reservation.resources
+    if not (gpus.gpu_virtualized and gpus.gpu_type.strip() and gpus.gpu_count):
+        raise FailedPrecondition(
+            "NO_VIRTUAL_GPUS",
+            f'sandbox "{request.sandbox_id}" must be reserved with gpu_virtualized, a gpu_type '
+            "and a gpu_count",
+        )
+    wanted.gpu_type, wanted.gpu_count = gpus.gpu_type, gpus.gpu_count
+    return edit, wanted
+
+
+def sandbox_owner(
+    fleet: Fleet, worker_id: str, sandbox_id: str, caller: Caller
+) -> tuple[Edit, pb.Enrollment]:
+    caller.check_worker(worker_id, None)
+    worker = fleet.worker(worker_id)
+    caller.check_worker(worker_id, worker.pool)
+    held = fleet.reservation_on(worker_id, sandbox_id) or fleet.report(worker_id).sandboxes.get(
+        sandbox_id
+    )
+    if not held:
+        message = f'sandbox "{sandbox_id}" is not reserved on worker "{worker_id}"'
+        raise FailedPrecondition("SANDBOX_NOT_RESERVED", message)
+    edit = Edit(keys.WORKERS + worker_id, keys.REPORTS + worker_id, keys.RESERVATIONS + sandbox_id)
+    return edit, pb.Enrollment(
+        worker_id=worker_id,
+        sandbox_id=sandbox_id,
+        pool=worker.pool,
+        gpu_type=held.resources.gpu_type,
+        gpu_count=held.resources.gpu_count,
+    )
+
+
+def install(edit: Edit, fleet: Fleet, enrollment: pb.Enrollment) -> Edit:
+    """Make this the owner's enrollment, in place of any other."""
+    key = key_of(enrollment)
+    end(edit, fleet, key)
+    return edit.put(key, EnrollmentRecord(enrollment=enrollment))
+
+
+def abandon(fleet: Fleet, enrollment: pb.Enrollment) -> Edit:
+    """Its secret never left the server, though its record may have been written."""
+    edit, key = Edit(), key_of(enrollment)
+    if not end(edit, fleet, key, enrollment.enrollment_token_id):
+        revoke(edit, EnrollmentRecord(enrollment=enrollment))
+    return edit
+
+
+def confirm(edit: Edit, fleet: Fleet, claimed: pb.Enrollment) -> pb.Enrollment:
+    """`claimed` is all that is known if the store has lost the record."""
+    key, revocation = key_of(claimed), keys.revocation(claimed.enrollment_token_id)
+    edit.read(key, revocation)
+    old = fleet.thunder.records.get(key)
+    new = copy.copy(old) if old else EnrollmentRecord(enrollment=claimed, rebuilt=True)
+    stored = new.enrollment
+    if (
+        revocation in fleet.thunder.revoking
+        or stored.enrollment_token_id != claimed.enrollment_token_id
+        or stored.worker_id != claimed.worker_id
+        or stored.state == pb.ENROLLMENT_STATE_MISSING
+    ):
+        message = "this enrollment has been replaced or revoked; create a new one"
+        raise FailedPrecondition("ENROLLMENT_REVOKED", message)
+    if set(fleet.thunder.claims.get(claimed.member_id, ())) - {key}:
+        raise FailedPrecondition("CLIENT_NOT_YOURS", "client_id belongs to another enrollment")
+    stored.state = pb.ENROLLMENT_STATE_CONFIRMED
+    stored.member_id = stored.member_id or claimed.member_id
+    if new != old:
+        edit.put(key, new)
+    return stored
+
+
+def delete_client(
+    fleet: Fleet, request: pb.DeleteClientEnrollmentRequest, caller: Caller
+) -> tuple[Edit, bool]:
+    worker = fleet.workers.get(request.worker_id)
+    caller.check_worker(request.worker_id, worker.pool if worker else None)
+    edit = Edit(keys.WORKERS + request.worker_id)
+    return edit, end_client(
+        edit, fleet, request.worker_id, request.sandbox_id, request.enrollment_token_id
+    )
+
+
+def delete_node(
+    fleet: Fleet, request: pb.DeleteNodeEnrollmentRequest, caller: Caller
+) -> tuple[Edit, bool]:
+    key = keys.enrollment(machine_id=request.machine_id)
+    edit, record = Edit(key), fleet.thunder.records.get(key)
+    caller.check_machine(request.machine_id, request.pool or None)
+    if record is None or request.pool not in ("", record.enrollment.pool):
+        return edit, False
+    caller.check_machine(request.machine_id, record.enrollment.pool)
+    return edit, end(edit, fleet, key, request.enrollment_token_id)
+
+
+def end_client(
+    edit: Edit, fleet: Fleet, worker_id: str, sandbox_id: str, token_id: str = ""
+) -> bool:
+    """The same sandbox id on another worker is someone else's."""
+    key = keys.enrollment(sandbox_id=sandbox_id)
+    record = fleet.thunder.records.get(key)
+    edit.read(key)
+    return bool(record and record.enrollment.worker_id == worker_id) and end(
+        edit, fleet, key, token_id
+    )
+
+
+def end(edit: Edit, fleet: Fleet, key: str, token_id: str = "") -> bool:
+    """End an owner's enrollment, unless it has another token than the one named."""
+    edit.read(key)
+    record = fleet.thunder.records.get(key)
+    if record is None or token_id not in ("", record.enrollment.enrollment_token_id):
+        return False
+    revoke(edit.delete(key), record)
+    return True
+
+
+def revoke(edit: Edit, record: EnrollmentRecord) -> Edit:
+    pending = copy.copy(record)
+    pending.enrollment.state = pb.ENROLLMENT_STATE_REVOKING
+    return edit.put(keys.revocation(pending.enrollment.enrollment_token_id), pending)

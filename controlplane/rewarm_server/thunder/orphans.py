@@ -1,0 +1,137 @@
+"""Thunder's lists beside our records: what is accounted for, and what is provably an orphan.
+
+The absence of a record proves nothing, since Redis may have been emptied while sandboxes run. The
+lists must have been read before the fleet, so that each member's record is already there.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from rewarm import v1 as pb
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.model import NO_REPORT
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.thunder import enrollments, names
+from rewarm_server.thunder.api import Member, Zone
+
+Survey = list[tuple[Zone, list[Member]]]
+
+# Seconds, for a redemption that began just before the expiry.
+EXPIRY_MARGIN = 5
+
+
+class Comparison(NamedTuple):
+    found: dict[str, Member]
+    """By the key of the enrollment or revocation that accounts for it."""
+    orphans: list[Member]
+    strangers: list[Member]
+    """Not accounted for, and not provably ours to revoke."""
+    missing: list[str]
+    """Keys of confirmed enrollments that have no live member."""
+
+
+def is_named_for(member: Member, enrollment: pb.Enrollment) -> bool:
+    return names.member(enrollment) in member.names
+
+
+def is_claimed_by(member: Member, enrollment: pb.Enrollment) -> bool:
+    """A name of ours says whose it is. Only for another does the owner's word count."""
+    if any(map(names.origin, member.names)):
+        return is_named_for(member, enrollment)
+    return member.id == enrollment.member_id
+
+
+def home_of(claimed: pb.Enrollment, survey: Survey) -> str:
+    """The zone of the live member that an owner claims, or nothing."""
+    kind = enrollments.kind_of(claimed)
+    alike = [(zone.id, each) for zone, members in survey for each in members if each.kind == kind]
+    sure = (zone_id for zone_id, each in alike if is_claimed_by(each, claimed))
+    # A host's owner knows no id. Should Thunder not keep our name, any unnamed host may be it.
+    possible = (zone_id for zone_id, each in alike if not any(map(names.origin, each.names)))
+    return next(sure, "") or ("" if claimed.member_id else next(possible, ""))
+
+
+def of_revocation(
+    fleet: Fleet, enrollment: pb.Enrollment, members: Iterable[Member]
+) -> list[Member]:
+    """Those of its zone's members that came of this enrollment."""
+    own_key = keys.revocation(enrollment.enrollment_token_id)
+    # An owner that enrolled under its bare id is told apart only while it has no other enrollment.
+    bare_id = enrollment.sandbox_id or enrollment.machine_id
+    vacated = (
+        enrollments.key_of(enrollment) not in fleet.thunder.records
+        and bare_id not in fleet.reporters
+    )
+
+    def belongs(member: Member) -> bool:
+        if is_named_for(member, enrollment):
+            return True
+        unclaimed = set(fleet.thunder.claims.get(member.id, ())) <= {own_key}
+        return unclaimed and (
+            is_claimed_by(member, enrollment) or (vacated and bare_id in member.names)
+        )
+
+    return list(filter(belongs, members))
+
+
+def compare(fleet: Fleet, zone_id: str, members: Sequence[Member]) -> Comparison:
+    records = {
+        key: each.enrollment
+        for key, each in fleet.thunder.records.items()
+        if each.enrollment.zone_id == zone_id
+    }
+    by_name = {names.member(each): key for key, each in records.items()}
+    by_id = {(enrollments.kind_of(each), each.member_id): key for key, each in records.items()}
+    result, witnesses = Comparison({}, [], [], []), _Witnesses(fleet)
+    for member in members:
+        named = (by_name[name] for name in member.names if name in by_name)
+        if key := next(named, None) or by_id.get((member.kind, member.id)):
+            result.found[key] = member
+        else:
+            (result.orphans if witnesses.disown(member) else result.strangers).append(member)
+    strange_kinds = {member.kind for member in result.strangers}
+    for key, each in records.items():
+        # Without its id, any stranger might be it, under a name that Thunder chose itself.
+        sure = each.member_id or enrollments.kind_of(each) not in strange_kinds
+        if each.state == pb.ENROLLMENT_STATE_CONFIRMED and key not in result.found and sure:
+            result.missing.append(key)
+    return result
+
+
+class _Witnesses:
+    """Only its owner can say that a member without a record is not in use."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def disown(self, member: Member) -> bool:
+        origin = next(filter(None, map(names.origin, member.names)), None)
+        if origin is None:
+            return False
+        if (member.kind, origin) in self._confirmed_otherwise:
+            return True
+        worker_id = self._reporting.get(origin.worker) if member.kind == "client" else None
+        if worker_id is None:
+            return False
+        return origin.owner not in map(names.digest, self._fleet.room.sandbox_ids(worker_id))
+
+    @cached_property
+    def _confirmed_otherwise(self) -> set[tuple[str, names.Origin | None]]:
+        current = (record.enrollment for record in self._fleet.thunder.records.values())
+        return {
+            (enrollments.kind_of(each), names.origin(names.member(each)))
+            for each in current
+            if each.state == pb.ENROLLMENT_STATE_CONFIRMED
+        }
+
+    @cached_property
+    def _reporting(self) -> dict[str, str]:
+        """The live workers that have listed their sandboxes, by the digest of their ids."""
+        workers = self._fleet.workers
+        live = workers.among(workers.everyone - workers.lost)
+        return {
+            names.digest(each.id): each.id
+            for each in live
+            if self._fleet.report(each.id) is not NO_REPORT
+        }

@@ -1,0 +1,100 @@
+"""Carries out the revocations that have been written down, on the leader, until each is done."""
+
+import asyncio
+import copy
+
+import structlog
+import tenacity
+
+from rewarm.errors import RewarmError
+from rewarm.times import seconds
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.store.edit import Edit
+from rewarm_server.store.mirror import Mirror
+from rewarm_server.thunder import enrollments, orphans
+from rewarm_server.thunder.account import Account
+from rewarm_server.v1.records_pb2 import EnrollmentRecord
+
+log = structlog.get_logger()
+
+_AT_ONCE = 64
+_LONGEST_WAIT = 8
+
+
+class Revoker:
+    def __init__(self, account: Account, mirror: Mirror[Fleet]) -> None:
+        self._api = account.api
+        self._interval = account.reap_interval
+        self._mirror = mirror
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._calls = asyncio.Semaphore(_AT_ONCE)
+
+    async def tend(self, is_leader: bool) -> None:
+        """Each revocation has a task of its own, so that one that hangs delays no other."""
+        wanted = self._mirror.view.thunder.revoking if is_leader else set()
+        for key, task in list(self._tasks.items()):
+            if task.done() or not is_leader:
+                del self._tasks[key]
+                if not task.cancel() and (error := task.exception()):
+                    log.error("a revocation failed unexpectedly", exc_info=error)
+        for key in wanted - self._tasks.keys():
+            self._tasks[key] = asyncio.create_task(self._see_through(key))
+
+    async def _see_through(self, key: str) -> None:
+        # Even a refused API token is retried: someone will mend it, and this must still happen.
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(RewarmError),
+            wait=tenacity.wait_random_exponential(multiplier=0.25, max=_LONGEST_WAIT),
+        )
+        while True:
+            pause: float = await retrying(self._attempt, key)
+            if not pause:
+                return
+            await asyncio.sleep(pause)
+
+    async def _attempt(self, key: str) -> float:
+        """Gives how long to wait before looking again, or 0 once it is done."""
+        if key not in self._mirror.view.thunder.revoking:
+            return 0
+        record = copy.copy(self._mirror.view.thunder.records[key])
+        # Taken first: only a pass that began after the expiry can have seen every redemption.
+        left = seconds(record.enrollment.expire_time) + orphans.EXPIRY_MARGIN - self._mirror.now()
+        try:
+            async with self._calls:
+                spent = await self._revoke(key, record)
+        except RewarmError as error:
+            await self._note(key, record, str(error))
+            raise
+        if spent or left <= 0:
+            await self._mirror.transact(lambda _: (Edit().delete(key), None))
+            return 0
+        # Thunder may leave a deleted token redeemable, so it is watched until it has expired.
+        await self._note(key, record, "")
+        return min(left, self._interval)
+
+    async def _revoke(self, key: str, record: EnrollmentRecord) -> bool:
+        """Gives whether the token is known to have been redeemed."""
+        enrollment = record.enrollment
+        kind = enrollments.kind_of(enrollment)
+        if not record.rebuilt and (
+            named := await self._api.unenroll(kind, enrollment.enrollment_token_id)
+        ):
+            # Thunder says this only once, so write it down before anything else can fail.
+            enrollment.member_id, record.member_is_certain = named, True
+            await self._mirror.transact(lambda _: (Edit().put(key, record), None))
+        if record.member_is_certain:
+            await self._api.revoke(kind, enrollment.member_id)
+            return True
+        members = await self._api.members(kind, enrollment.zone_id)
+        found = orphans.of_revocation(await self._mirror.latest(), enrollment, members)
+        for member in found:
+            await self._api.revoke(kind, member.id)
+        return record.rebuilt or any(orphans.is_named_for(each, enrollment) for each in found)
+
+    async def _note(self, key: str, record: EnrollmentRecord, error: str) -> None:
+        if error != record.enrollment.last_error:
+            record.enrollment.last_error = error
+            if error:
+                token_id = record.enrollment.enrollment_token_id
+                log.warning("cannot revoke yet", enrollment_token_id=token_id, error=error)
+            await self._mirror.transact(lambda _: (Edit().put(key, record), None))

@@ -1,0 +1,79 @@
+"""One zone at Thunder for each label, made on first use."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.store.edit import Edit
+from rewarm_server.store.mirror import Mirror
+from rewarm_server.thunder import names
+from rewarm_server.thunder.account import Account
+from rewarm_server.thunder.api import ThunderUnavailable, Zone
+
+# A burst of callers shares one look-up. If that hangs, it holds them up for only this long.
+_SHARED_FOR = 2.0
+
+
+def choose(zones: Iterable[Zone], name: str) -> str:
+    """Thunder may allow two of one name. The one in use wins, and then the lowest id."""
+    named = sorted((zone.members == 0, zone.id) for zone in zones if zone.name == name)
+    return named[0][1] if named else ""
+
+
+class Zones:
+    def __init__(self, account: Account, namespace: str, mirror: Mirror[Fleet]) -> None:
+        self._account = account
+        self._namespace = namespace
+        self._mirror = mirror
+        self._lookups: dict[tuple[str, str], tuple[float, asyncio.Task[str]]] = {}
+
+    def name_for(self, pool: str) -> str:
+        settings = self._mirror.view.pools.get(pool)
+        label = (settings and settings.thunder_zone) or pool
+        return names.zone(self._account.deployment, self._namespace, label)
+
+    async def ours(self) -> list[Zone]:
+        tenant = self._account.deployment, self._namespace
+        return [
+            zone
+            for zone in await self._account.api.zones()
+            if names.is_our_zone(*tenant, zone.name)
+        ]
+
+    async def id_of(self, name: str, doubted: str = "") -> str:
+        """`doubted` is an id that Thunder has just refused: the zone may have been deleted."""
+        if (known := self._mirror.view.thunder.zone_ids.get(name, "")) not in ("", doubted):
+            return known
+        joined: set[asyncio.Task[str]] = set()
+        while not (done := [lookup for lookup in joined if lookup.done()]):
+            joined.add(self._lookup(name, doubted))
+            await asyncio.wait(joined, timeout=_SHARED_FOR, return_when=asyncio.FIRST_COMPLETED)
+        return done[0].result()
+
+    def _lookup(self, name: str, doubted: str) -> asyncio.Task[str]:
+        started, task = self._lookups.get((name, doubted), (0, None))
+        if task is None or task.done() or time.monotonic() - started > _SHARED_FOR:
+            task = asyncio.create_task(self._find_or_create(name, doubted))
+            # Its callers may all have left, and then nobody else would collect its error.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._lookups[name, doubted] = time.monotonic(), task
+        return task
+
+    async def _find_or_create(self, name: str, doubted: str) -> str:
+        api = self._account.api
+        listed = await api.zones()
+        if any(zone.id == doubted for zone in listed):
+            return doubted
+        found = choose(listed, name) or await api.create_zone(name)
+        if not found:
+            raise ThunderUnavailable("has the zone, but does not list it yet")
+
+        def agree(fleet: Fleet) -> tuple[Edit, str]:
+            """Of racing replicas, the first to write wins."""
+            if (known := fleet.thunder.zone_ids.get(name, "")) not in ("", doubted):
+                return Edit(keys.ZONES + name), known
+            return Edit().put(keys.ZONES + name, found.encode()), found
+
+        return await self._mirror.transact(agree)

@@ -1,0 +1,16 @@
+"""What this machine is called, and which boot it is in."""
+
+import re
+import socket
+from pathlib import Path
+
+from rewarm.files import read_text
+
+
+def host_id() -> str:
+    """This host's name, as a valid id."""
+    return re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-") or "localhost"
+
+
+def boot_id() -> str:
+    return read_text(Path("/proc/sys/kernel/random/boot_id"), "Linux's boot id").strip()
