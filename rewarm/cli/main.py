@@ -2,19 +2,21 @@
 
 from rewarm import program
 from rewarm.cli import (
+    machines,
     planning,
     pools,
     runtimes,
     scheduling,
     simulate,
     snapshots,
+    thunder,
     tokens,
     up,
     workers,
 )
 
 app = program.new_app("rewarm", "Which workers can warm-restore a snapshot, and why others cannot.")
-for noun in (workers, snapshots, runtimes, pools, tokens, simulate):
+for noun in (workers, machines, snapshots, runtimes, pools, tokens, thunder, simulate):
     app.command(noun.app)
 for command in (
     up.up,

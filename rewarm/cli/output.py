@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC
+from typing import Any
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
@@ -18,11 +19,14 @@ from rewarm.text import enum_word, printable, some
 Cell = str | int | Text
 
 
-def as_json(message: Message, *, one_line: bool = False) -> None:
-    fields = json_format.MessageToDict(
+def as_dict(message: Message) -> dict[str, Any]:
+    return json_format.MessageToDict(
         message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
-    print(json.dumps(fields, indent=None if one_line else 2), flush=True)
+
+
+def as_json(message: Message, *, one_line: bool = False) -> None:
+    print(json.dumps(as_dict(message), indent=None if one_line else 2), flush=True)
 
 
 def say(line: str) -> None:

@@ -1,16 +1,22 @@
 """rewarm simulate"""
 
 import asyncio
+import os
+import secrets
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import App, Parameter, validators
 
 from rewarm import logs, program
+from rewarm.addresses import Address
 from rewarm.cli import output
 from rewarm.cli.common import Common
 from rewarm.client.clients import AsyncClient
+from rewarm.errors import SetupError
 from rewarm.simulate import fleet as simulated
 from rewarm.text import count
+from rewarm.units import parse_pairs
 
 app = App("simulate", help="Run stand-ins against the real API.")
 
@@ -42,5 +48,50 @@ def fleet(
         requests = (simulated.worker(number, prefix) for number in range(workers))
         async with AsyncClient(common.server, **options) as client:
             await program.until_set(stop, simulated.keep_alive(client, requests, announce))
+
+    program.run_until_stopped(run)
+
+
+@app.command
+def thunder(
+    *,
+    listen: str = "127.0.0.1:7420",
+    switch: tuple[str, ...] = (),
+    fault_rate: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))] = 0,
+    latency: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=600))] = 0,
+    seed: int = 0,
+    config: Path | None = None,
+) -> None:
+    """Serve a stand-in for Thunder Compute's API and installer, until Ctrl-C.
+
+    It accepts the token in THUNDER_API_TOKEN, or else makes one up.
+
+    Args:
+        listen: A loopback address.
+        switch: NAME=POSITION, for a behaviour that is unknown or can go wrong. Repeatable.
+        fault_rate: The share of API calls that fail, half of them after taking effect.
+        latency: Seconds before each answer.
+        seed: For the faults.
+        config: A TOML file of settings.
+    """
+    # aiohttp is slow to import, and no other command needs it.
+    from rewarm.simulate.thunder import faults, model, server
+
+    address = Address.parse(listen)
+    if not address.is_loopback:
+        raise SetupError(f"{address} is not on loopback, and anyone could steer the simulator")
+    address, given = address.check_free(), os.environ.get("THUNDER_API_TOKEN", "").strip()
+    state = model.Thunder(given or f"tcapi_{secrets.token_hex(8)}", parse_pairs("--switch", switch))
+    url = f"http://{address}"
+    simulator = server.Simulator(state, url, latency=latency, seed=seed)
+    simulator.faults.replace(faults.random_faults(fault_rate), state.now())
+
+    async def run(stop: asyncio.Event) -> None:
+        async with server.serving(simulator, address):
+            token = "" if given else f" THUNDER_API_TOKEN={state.api_token}"
+            output.say("A simulated Thunder is serving. It has no real GPUs. Ctrl-C stops it.")
+            output.say(f"  For the server:  export THUNDER_API_URL={url}{token}")
+            output.say(f"  For an agent:    --thunder-installer {url}/install.sh")
+            await stop.wait()
 
     program.run_until_stopped(run)

@@ -1,0 +1,105 @@
+"""Faults, chosen by route, by count, period or chance, and before or after the state change."""
+
+import asyncio
+import json
+import random
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from aiohttp import web
+
+Kind = Literal[
+    "error", "error-empty", "error-html", "error-echo", "reset", "hang", "slow", "redirect",
+    "empty", "truncated", "not-json", "oversized", "without", "nulls",
+]  # fmt: skip
+
+
+@dataclass
+class Fault:
+    kind: Kind = "error"
+    route: str = "*"
+    """A route's name, as in the request log, or * for every route of the API."""
+    after: bool = False
+    """Apply the request first, and spoil only its answer. Kinds that alter an answer always do."""
+    times: int | None = 1
+    """How many requests to hit, or None for all."""
+    seconds: float | None = None
+    """For how long."""
+    chance: float = 1
+    status: int = 503
+    retry_after: int | None = None
+    delay: float = 1
+    field: str = ""
+    """What "without" leaves out."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(Kind):
+            raise ValueError(f"kind must be one of {', '.join(get_args(Kind))}")
+        self.after |= self.kind in (
+            "empty",
+            "truncated",
+            "not-json",
+            "oversized",
+            "without",
+            "nulls",
+        )
+
+
+def random_faults(rate: float) -> list[Fault]:
+    """Passing faults that together hit this share of requests, half of them after the change."""
+    kinds: dict[Kind, int] = {"error": 500, "error-html": 502, "error-echo": 429, "reset": 500}
+    chance = 1 - (1 - rate) ** (1 / (2 * len(kinds)))
+    return [
+        Fault(kind, after=after, times=None, chance=chance, status=status)
+        for kind, status in kinds.items()
+        for after in (False, True)
+    ]
+
+
+class Faults:
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._active: list[tuple[Fault, float]] = []
+
+    def replace(self, faults: list[Fault], now: float) -> None:
+        self._active = [(fault, now + (fault.seconds or float("inf"))) for fault in faults]
+
+    def draw(self, route: str, now: float, *, by_wildcard: bool) -> Fault | None:
+        names = (route, "*") if by_wildcard else (route,)
+        for fault, until in self._active:
+            chosen = fault.route in names and fault.times != 0 and now < until
+            if chosen and self._random.random() < fault.chance:
+                fault.times = fault.times and fault.times - 1
+                return fault
+        return None
+
+
+async def spoil(fault: Fault, request: web.Request, answer: web.Response | None) -> web.Response:
+    """What is sent in place of the answer, which there is only after the change."""
+    text = (answer and answer.text) or ""
+    match fault.kind:
+        case "hang":
+            await asyncio.Event().wait()
+        case "reset" if request.transport:
+            request.transport.abort()
+        case "redirect":
+            return web.Response(status=307, headers={"Location": "/elsewhere"})
+        case "empty" | "truncated" | "not-json" | "oversized" | "without" | "nulls":
+            return web.Response(text=_damaged(fault, text), content_type="application/json")
+    bodies = {
+        "error-empty": "",
+        "error-html": "<html><h1>Bad Gateway</h1></html>",
+        "error-echo": json.dumps({"message": f"{request.headers.get('Authorization')} {text}"}),
+    }
+    headers = {"Retry-After": str(fault.retry_after)} if fault.retry_after else {}
+    body = bodies.get(fault.kind, '{"error": "simulated"}')
+    return web.Response(status=fault.status, text=body, headers=headers)
+
+
+def _damaged(fault: Fault, text: str) -> str:
+    if fault.kind in ("without", "nulls"):
+        kept = {key: value or None for key, value in json.loads(text).items() if key != fault.field}
+        return json.dumps(kept | {"aFieldFromTheFuture": None})
+    if fault.kind == "oversized":
+        return text + " " * 11 * 2**20
+    return {"empty": "", "truncated": text[: len(text) // 2], "not-json": "OK"}[fault.kind]

@@ -1,0 +1,50 @@
+"""The downloads, and what the stand-in `thunder` command asks of the simulator."""
+
+import hashlib
+import json
+import secrets
+from importlib.resources import files
+
+from rewarm.simulate.thunder.model import Thunder
+
+_LIBRARY = b"This stands in for libthunder.so, and cannot be loaded.\n" * 100
+
+
+def installer(thunder: Thunder, url: str) -> str:
+    script = (files(__package__) / "install.sh").read_text()
+    position, digest = thunder.switch["library"], hashlib.sha256(_LIBRARY).hexdigest()
+    if position == "no-digest":
+        script = script.replace('libthunder_sha256="@LIBRARY_DIGEST@"\n', "")
+    digest = {"wrong-digest": "0" * 64, "changing": secrets.token_hex(32)}.get(position, digest)
+    script = script.replace("@LIBRARY_DIGEST@", digest).replace("@URL@", url)
+    return script.replace("@MISHAP@", thunder.switch["installer"])
+
+
+def library(thunder: Thunder) -> bytes:
+    return _LIBRARY[:100] if thunder.switch["library"] == "truncated" else _LIBRARY
+
+
+def command(thunder: Thunder, credential: str, verb: str) -> str:
+    """An exit status, a newline, and the command's output."""
+    host_id = thunder.credentials.get(credential, "")
+    if verb == "uninstall" and host_id in thunder.live("host"):
+        thunder.revoke("host", host_id)
+    if verb == "up" and thunder.switch["status"] == "stopped":
+        thunder.switch["status"] = "right"
+    return _status(thunder.switch["status"]) if verb == "status" else "0\n"
+
+
+def _status(position: str) -> str:
+    """Whether a real node notices that it was revoked is unknown, so this one never does."""
+    if position in ("not-installed", "garbage"):
+        return "127\n" if position == "not-installed" else "0\npanic: runtime error"
+    running = position not in ("stopped", "activating")
+    status = {
+        "healthy": running and position != "transient",
+        "service": {
+            "active": {"stopped": "inactive", "activating": "activating"}.get(position, "active")
+        },
+        "localApi": {"healthy": running, "error": ""},
+        "config": {"authTokenConfigured": True},
+    }
+    return f"{int(position == 'exit-1' or not running)}\n{json.dumps(status)}"
