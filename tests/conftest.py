@@ -11,6 +11,7 @@ import hypothesis
 import pytest
 
 from tests.support.processes import BIN, Process, Redis, Server, environment
+from tests.support.thunder import Thunder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -142,3 +143,15 @@ def run(tmp_path):
         return done
 
     return run_program
+
+
+@pytest.fixture
+def start_thunder(running, tmp_path):
+    return lambda *flags, **switches: running(
+        Thunder(tmp_path / f"t{next(_numbers)}", *flags, **switches)
+    )
+
+
+@pytest.fixture
+def thunder(start_thunder):
+    return start_thunder()

@@ -15,7 +15,7 @@ def test_the_wheel_alone_gives_a_working_rewarm_up(running, tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     names = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
-    assert names == {"rewarm", "rewarm_server", "rewarm_worker"}
+    assert names == {"rewarm", "rewarm_server", "rewarm_worker", "rewarm_agent"}
     main = "import rewarm.cli.main as cli; print(cli.__file__); cli.main()"
     command = [sys.executable, "-c", main, "up", "--demo", "--listen", f"127.0.0.1:{free_port()}"]
     process = running(Process(command, tmp_path, "up", {"PYTHONPATH": str(site)}))

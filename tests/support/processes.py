@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import grpc
+import psutil
 import redis
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -25,6 +26,13 @@ def eventually(condition, timeout=30):
         assert time.monotonic() < deadline, f"still not so after {timeout} s"
         time.sleep(0.02)
     return result
+
+
+def has_ended(pid_file):
+    try:
+        return psutil.Process(int(pid_file.read_text())).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def free_port():
@@ -47,7 +55,11 @@ def free_port():
 
 def environment(folder, **extra):
     """The caller's own settings and state folder stay out of it."""
-    clean = {key: value for key, value in os.environ.items() if not key.startswith("REWARM_")}
+    clean = {
+        key: value
+        for key, value in os.environ.items()
+        if not key.startswith(("REWARM_", "THUNDER"))
+    }
     return clean | {"XDG_STATE_HOME": str(folder / "state"), "HOME": str(folder)} | extra
 
 
@@ -81,7 +93,7 @@ class Process:
             assert self.popen.poll() is None, f"{self.command[0]} ended:\n{self.log}"
             return condition()
 
-        return eventually(check, timeout=120)
+        return eventually(check, timeout=60)
 
     def wait_for_log(self, text, times=1):
         self.wait_until(lambda: self.log.count(text) >= times)

@@ -26,8 +26,11 @@ ALLOWED = {
     pb.ROLE_SCHEDULER: READS - {"ListTokens"}
     | CATALOGUE
     | {"Reserve", "Release", "DeleteSnapshot"},
-    pb.ROLE_WORKER: CATALOGUE | {"RegisterWorker", "Heartbeat", "GetWorker", "DeleteWorker"},
-    pb.ROLE_AGENT: set(),
+    pb.ROLE_WORKER: CATALOGUE
+    | {"RegisterWorker", "Heartbeat", "GetWorker", "DeleteWorker"}
+    | {"CreateClientEnrollment", "DeleteClientEnrollment", "ConfirmEnrollment"},
+    pb.ROLE_AGENT: {"CreateNodeEnrollment", "DeleteNodeEnrollment", "ConfirmEnrollment"}
+    | {"ReportMachine", "DeleteMachine"},
 }
 
 

@@ -1,0 +1,1 @@
+"""The machine agent: init scripts, health checks, and the Thunder node."""

@@ -1,0 +1,49 @@
+"""The agent's reports to the control plane."""
+
+import asyncio
+
+import structlog
+
+from rewarm import v1 as pb
+from rewarm.client.clients import AsyncClient
+from rewarm.client.pulse import CALL_TIMEOUT, Pulse
+from rewarm.text import shorten
+from rewarm.times import seconds
+
+log = structlog.get_logger()
+
+
+class Reporter:
+    """It outlasts a reload, so that the machine's health does not flicker."""
+
+    def __init__(self, machine_id: str, pool: str) -> None:
+        self.request = pb.ReportMachineRequest(machine_id=machine_id, pool=pool)
+        self._pulse = Pulse(log)
+        self._has_verdict = asyncio.Event()
+
+    def set_health(self, problem: str) -> None:
+        problem = shorten(problem, 1024)
+        if not self._has_verdict.is_set() or problem != self.request.unhealthy_reason:
+            if problem:
+                log.warning("not ready", reason=problem)
+            else:
+                log.info("ready")
+            self.request.unhealthy_reason = problem
+            self._has_verdict.set()
+            self._pulse.hurry()
+
+    def set_thunder(self, status: str) -> None:
+        if (status := shorten(status, 1024)) != self.request.thunder_status:
+            log.info("thunder node", status=status)
+            self.request.thunder_status = status
+            self._pulse.hurry()
+
+    async def run(self, client: AsyncClient) -> None:
+        client = client.with_options(timeout=CALL_TIMEOUT, retry=False)
+
+        async def report() -> float:
+            return seconds((await client.report_machine(self.request)).heartbeat_interval)
+
+        # A restarted agent must not lift its last verdict, or add one, before it has looked.
+        await self._has_verdict.wait()
+        await self._pulse.run(report)

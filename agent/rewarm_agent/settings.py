@@ -1,0 +1,64 @@
+"""rewarm-agent's settings."""
+
+import ipaddress
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from rewarm.addresses import Address, checked_web_url
+from rewarm.client.channel import credentials
+from rewarm.connection import Connection
+from rewarm.errors import SetupError
+from rewarm.logs import Level
+
+Seconds = Annotated[float, Parameter(validator=validators.Number(gte=0.1, lte=86_400))]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Settings(Connection):
+    machine_id: str | None = None
+    """This machine's id, which its workers must share. Default: the host's name."""
+    pool: str = "default"
+    """Its pool."""
+    data_dir: Path | None = None
+    """Where the agent remembers what it has done. Default: in your state folder."""
+    init_script: tuple[Path, ...] = ()
+    """A program to run once per boot, before the machine is ready. Repeatable, and run in order."""
+    init_timeout: Seconds = 600
+    """Seconds that each init script may take."""
+    health_check: Path | None = None
+    """A program to run now and then. While it fails, the machine's workers are no candidates."""
+    health_interval: Seconds = 60
+    """Seconds between health checks."""
+    health_timeout: Seconds = 20
+    """Seconds that one may take."""
+    thunder_installer: str | None = None
+    """The URL of Thunder's install.sh. Giving it makes this machine a Thunder node."""
+    thunder_address: str | None = None
+    """The IPv4 address that clients reach it on. Default: Tailscale's, or the default route's."""
+    thunder_install_timeout: Seconds = 600
+    """Seconds that the installer may take."""
+    thunder_interval: Seconds = 10
+    """Seconds between looks at `thunder status`."""
+    thunder_keep_node: bool = False
+    """Leave the node enrolled on shutdown, as through an upgrade of the agent."""
+    log_level: Level = "info"
+    """The least level that is logged."""
+
+    def check(self) -> None:
+        """A reload must find every fault before it lets go of the old settings."""
+        credentials(Address.parse(self.server), self.options())
+        if self.thunder_installer is not None:
+            checked_web_url("--thunder-installer", self.thunder_installer)
+        if self.thunder_address is not None:
+            try:
+                ipaddress.IPv4Address(self.thunder_address)
+            except ValueError:
+                raise SetupError("--thunder-address must be an IPv4 address") from None
+        for program in filter(None, (*self.init_script, self.health_check)):
+            if not program.is_file() or not os.access(program, os.X_OK):
+                raise SetupError(f"{program} is not an executable file")

@@ -1,0 +1,34 @@
+import os
+import sys
+
+import pytest
+
+from tests.support.processes import BIN, Process
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(name, body):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def start_agent(running, tmp_path):
+    if sys.platform != "linux":
+        pytest.skip("the agent needs Linux")
+
+    def start(server, *flags, env=None):
+        command = [BIN / "rewarm-agent", "--server", server.address, "--machine-id", "m1", *flags]
+        node = {
+            "THUNDER_SIM_ROOT": str(tmp_path / "node"),
+            "PATH": f"{tmp_path}/node/bin:{os.environ['PATH']}",
+        }
+        return running(Process(command, tmp_path, "agent", node | (env or {})))
+
+    return start

@@ -1,0 +1,136 @@
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from rewarm import v1 as pb
+from tests.support.builders import candidates, states, worker
+from tests.support.processes import eventually, has_ended
+
+
+def reason(client):
+    return client.get_worker(worker_id="w1").worker.state_reason
+
+
+@pytest.fixture
+def server(start_server):
+    started = start_server("--lease-ttl", 3600)
+    started.client().register_worker(worker(machine_id="m1"))
+    return started
+
+
+def test_init_scripts_run_in_order_once_per_boot_before_the_machine_is_ready(
+    server, start_agent, script, tmp_path
+):
+    client, ran = server.client(), tmp_path / "ran"
+    first = script("first", "echo first$REWARM_TOKEN >>ran")
+    second = script("second", "echo second >>ran; [ -e mended ] || { echo no disk; exit 3; }")
+    flags = [
+        f"--init-script={each}" for each in (first, second, script("third", "echo third >>ran"))
+    ]
+    agent = start_agent(server, *flags, env={"REWARM_TOKEN": "secret"})
+    eventually(lambda: reason(client).endswith("exited with 3: no disk"))
+    (tmp_path / "mended").touch()
+    agent.send(signal.SIGHUP)
+    eventually(lambda: candidates(client) == ["w1"])
+    agent.kill()
+    agent.start().wait_for_log('"ready"', times=2)
+    assert ran.read_text().split() == ["first", "second", "second", "third"]
+
+    agent.kill()
+    memory = tmp_path / "state/rewarm/agent/agent.json"
+    memory.write_text(json.dumps(json.loads(memory.read_text()) | {"boot_id": "the boot before"}))
+    agent.start().wait_for_log('"ready"', times=3)
+    assert ran.read_text().split()[4:] == ["first", "second", "third"]
+
+
+def test_a_failing_check_takes_out_the_machines_workers_and_recovery_lifts_no_drain(
+    server, start_agent, script, tmp_path
+):
+    client = server.client()
+    for worker_id, machine_id in (("drained", "m1"), ("elsewhere", "m2")):
+        client.register_worker(worker(worker_id, machine_id=machine_id))
+    client.drain_worker(worker_id="drained")
+    (tmp_path / "broken").touch()
+    check = script("check", "[ ! -e broken ] || { echo GPU 3 fell off >&2; exit 1; }")
+    start_agent(server, "--health-check", check, "--health-interval", 0.1)
+    eventually(lambda: candidates(client) == ["elsewhere"])
+    assert reason(client) == "machine m1: the health check exited with 1: GPU 3 fell off"
+    (tmp_path / "broken").unlink()
+    eventually(
+        lambda: states(client) == {"drained": "DRAINING", "elsewhere": "READY", "w1": "READY"}
+    )
+
+
+def test_a_hanging_check_fails_and_its_children_are_ended(server, start_agent, script, tmp_path):
+    check = script("check", "sleep 3600 & echo $! >child.pid; wait")
+    start_agent(server, "--health-check", check, "--health-timeout", 1)
+    client = server.client()
+    eventually(lambda: "ran out of time" in reason(client))
+    eventually(lambda: has_ended(tmp_path / "child.pid"))
+
+
+def test_an_agents_token_reaches_only_the_workers_of_its_pool(start_server, run):
+    server = start_server(auth=True)
+    admin = server.client()
+    for pool in ("ours", "theirs"):
+        admin.register_worker(worker(pool, pool=pool, machine_id="m1"))
+    agent = server.client(token=admin.issue_token(role=pb.ROLE_AGENT, pool="ours").secret)
+    agent.report_machine(machine_id="m1", pool="ours", unhealthy_reason="hot")
+    assert states(admin) == {"ours": "UNHEALTHY", "theirs": "READY"}
+    env = {"REWARM_SERVER": server.address, "REWARM_TOKEN": server.admin_token}
+    assert run("rewarm", "machine", "list", env=env).stdout.split()[-5:] == [
+        "m1",
+        "unhealthy",
+        "ours",
+        "-",
+        "hot",
+    ]
+    run("rewarm", "machine", "delete", "m1", env=env)
+    assert candidates(admin) == ["ours", "theirs"]
+
+
+def test_only_sighup_or_a_real_change_reloads(server, start_agent, script, tmp_path):
+    client, config = server.client(), tmp_path / "agent.toml"
+    text = f'health_interval = 0.1\nhealth_check = "{script("good", "echo >>checks")}"\n'
+    config.write_text(text)
+    agent = start_agent(server, "--config", config)
+    agent.wait_for_log('"ready"')
+    config.write_text(text)
+    eventually(lambda: len((tmp_path / "checks").read_text()) > 25)
+    assert "reloaded" not in agent.log
+    for number, bad in enumerate(
+        ["health_check = 'absent'", "pool = 'other'", "helth = 1", "server ="], 1
+    ):
+        config.write_text(bad)
+        agent.wait_for_log("not reloaded", times=number)
+    assert reason(client) == ""
+    config.write_text(f'health_check = "{script("bad", "exit 1")}"')
+    eventually(lambda: reason(client))
+    agent.send(signal.SIGHUP)
+    agent.wait_for_log('"reloaded"', times=2)
+    assert (agent.stop(), agent.log.count('"reloaded"')) == (0, 2)
+
+
+@pytest.mark.usefixtures("start_agent")
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--health-check", "absent"], "not an executable file"),
+        (["--health-interval", "0"], "--health-interval"),
+        (["--thunder-installer", "http://thunder.invalid/install.sh"], "https://"),
+        (["--thunder-address", "here"], "IPv4"),
+        (["--machine-id", "a b"], "machine_id: must be"),
+        (["--data-dir", "later"], "has format 2"),
+        (["--data-dir", "damaged"], "is damaged"),
+    ],
+    ids=str,
+)
+def test_a_bad_setting_is_a_clear_error(server, run, tmp_path, flags, cause):
+    for folder, text in (("later", '{"format": 2}'), ("damaged", "{")):
+        Path(tmp_path, folder).mkdir()
+        Path(tmp_path, folder, "agent.json").write_text(text)
+    done = run("rewarm-agent", "--server", server.address, *flags)
+    assert done.returncode != 0
+    assert cause in done.stderr.splitlines()[-1]

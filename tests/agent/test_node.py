@@ -1,0 +1,180 @@
+"""The agent, a real server, and the simulator's stand-in installer."""
+
+import json
+
+import psutil
+import pytest
+
+from rewarm import v1 as pb
+from rewarm_agent import address, node_status
+from rewarm_agent.node_status import Patience, Status, Step
+from rewarm_agent.programs import Outcome
+from tests.conftest import program
+from tests.support.processes import eventually, has_ended
+
+ENROLLED = '"enrolled at'
+
+
+@pytest.fixture
+def server(start_server, thunder, redis):
+    return start_server("--thunder-reap-interval", 1, env=thunder.settings, redis_url=redis.url)
+
+
+@pytest.fixture
+def start_node(server, thunder, start_agent):
+    program("curl")
+
+    def start(*flags, where=("--thunder-address", "192.0.2.7")):
+        installer = "--thunder-installer", f"{thunder.url}/install.sh"
+        return start_agent(server, *installer, "--thunder-interval", 0.2, *where, *flags)
+
+    return start
+
+
+def looks(thunder, count=8):
+    """Wait until the agent has asked the node this many more times."""
+    wanted = len(thunder.calls("node-command")) + count
+    eventually(lambda: len(thunder.calls("node-command")) >= wanted)
+
+
+def reported(client):
+    return "".join(machine.thunder_status for machine in client.iter_machines())
+
+
+def test_one_token_serves_through_a_crash_a_lost_redis_and_an_upgrade(
+    server, thunder, redis, start_node, script
+):
+    script(
+        "node/bin/tailscale",
+        """echo '{"BackendState":"Running","TailscaleIPs":["fd7a::1","100.64.0.9"]}'""",
+    )
+    client, agent = server.client(), start_node("--thunder-keep-node", where=())
+    agent.wait_for_log(ENROLLED)
+    (host,) = thunder.state()["hosts"].values()
+    assert host["address"] == "100.64.0.9"
+    agent.kill()
+    redis.client.flushall()
+    agent.start().wait_for_log(ENROLLED, times=2)
+    assert [each.state for each in client.iter_enrollments()] == [pb.ENROLLMENT_STATE_CONFIRMED]
+    assert agent.stop() == 0
+    agent.command.remove("--thunder-keep-node")
+    agent.start().wait_for_log(ENROLLED, times=3)
+    assert (len(thunder.calls("mint")), thunder.live()) == (1, {host["hostId"]})
+    assert agent.stop() == 0
+    assert not thunder.live()
+    assert not (agent.folder / "node/bin/thunder").exists()
+    eventually(lambda: not list(client.iter_enrollments()))
+
+
+@pytest.mark.parametrize(
+    ("mishap", "told"),
+    [
+        ("fails-before", "no NVIDIA driver"),
+        ("fails-after", "did not start"),
+        ("prints-token", "cannot use ***"),
+        ("hangs", "ran out of time"),
+    ],
+)
+def test_a_failed_install_is_cleaned_up_reported_and_retried(
+    server, thunder, start_node, mishap, told
+):
+    thunder.control(switches={"installer": mishap, "values": "awkward"})
+    client, agent = server.client(), start_node("--thunder-install-timeout", 3)
+    if mishap == "hangs":
+        eventually((agent.folder / "node/child.pid").exists)
+        children = psutil.Process(agent.popen.pid).children(recursive=True)
+        assert "tr_" not in str([each.cmdline() for each in children]).replace(
+            str(agent.folder), ""
+        )
+        (agent.folder / "first.pid").write_text(str(children[-1].pid))
+        eventually(lambda: has_ended(agent.folder / "first.pid"))
+    eventually(lambda: told in reported(client))
+    thunder.control(switches={"installer": "prompts"})
+    agent.wait_for_log(ENROLLED)
+    eventually(lambda: not thunder.state()["redeemable"])
+    assert len(thunder.live()) == 1
+    assert "tr_" not in agent.log + (agent.folder / "state/rewarm/agent/agent.json").read_text()
+
+
+@pytest.mark.parametrize("fault", [{"status": 404}, {"kind": "reset"}, {"kind": "empty"}], ids=str)
+def test_a_failed_download_is_a_failure_and_spends_no_token(server, thunder, start_node, fault):
+    thunder.fail("installer", times=None, **fault)
+    client = server.client()
+    start_node()
+    eventually(lambda: "download" in reported(client))
+    assert not thunder.calls("mint")
+
+
+def test_a_node_is_reinstalled_only_when_nothing_else_helps(thunder, start_node):
+    agent = start_node()
+    agent.wait_for_log(ENROLLED)
+    for harmless in ("transient", "exit-1", "stopped"):
+        thunder.control(switches={"status": harmless})
+        looks(thunder)
+    assert (len(thunder.calls("mint")), agent.log.count("restarted the node")) == (1, 1)
+    (revoked,) = thunder.live()
+    thunder.api("POST", f"/hosts/{revoked}/revoke").raise_for_status()
+    eventually(thunder.live)
+    assert len(thunder.calls("mint")) == 2
+
+
+def test_a_host_that_never_appears_is_enrolled_again(thunder, start_node):
+    thunder.control(switches={"installer": "no-host"})
+    start_node().wait_for_log(ENROLLED)
+    thunder.control(switches={"installer": "works"})
+    assert len(eventually(thunder.live)) == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "steps"),
+    [
+        (
+            Status.STOPPED,
+            [Step.WAIT, Step.WAIT, Step.RESTART] * 2 + [Step.WAIT, Step.WAIT, Step.ENROLL],
+        ),
+        (Status.STARTING, [Step.WAIT] * 29 + [Step.RESTART]),
+        (Status.ABSENT, [Step.ENROLL]),
+    ],
+)
+def test_patience(status, steps):
+    so_far = Patience()
+    for expected in steps:
+        step, so_far = node_status.next_step(status, so_far)
+        assert step is expected
+
+
+@pytest.mark.parametrize(
+    ("outcome", "status"),
+    [
+        (Outcome(127, ""), Status.ABSENT),
+        (Outcome(1, '{"config": {"authTokenConfigured": false}}'), Status.ABSENT),
+        (Outcome(1, '{"service": {"active": "activating"}}'), Status.STARTING),
+        *((Outcome(0, text), Status.UNREADABLE) for text in ("panic", "[]", "{}", '{"config": 1}')),
+        (Outcome(None, ""), Status.UNREADABLE),
+    ],
+)
+def test_reading_the_status(outcome, status):
+    assert node_status.parse(outcome) is status
+
+
+@pytest.mark.parametrize(
+    ("status", "found"),
+    [
+        ({"BackendState": "Running", "Self": {"TailscaleIPs": ["100.64.0.9"]}}, "100.64.0.9"),
+        ({"BackendState": "Stopped", "TailscaleIPs": ["100.64.0.9"]}, ""),
+        ({"BackendState": "Running", "TailscaleIPs": None, "Self": None}, ""),
+        ("failed to connect", ""),
+    ],
+)
+def test_tailscales_address(status, found):
+    assert address.from_tailscale(json.dumps(status)) == found
+
+
+def test_the_default_route_with_the_lowest_metric():
+    rows = [
+        "vpn 00000000 0 3 0 0 0 00000080",
+        "wlan0 00000000 1 3 0 0 600 00000000",
+        "eth0 00000000 1 3 0 0 100 00000000",
+    ]
+    assert address.default_interface("\n".join(["Iface Destination", *rows])) == "eth0"
+    assert address.default_interface("Iface Destination") == ""

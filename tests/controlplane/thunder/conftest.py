@@ -1,0 +1,21 @@
+import pytest
+
+from tests.support.thunder import gpu_worker
+
+
+@pytest.fixture
+def start_broker(start_server):
+    def start(thunder, *flags, **more):
+        usual = {"REWARM_LEASE_TTL": "3600", "REWARM_THUNDER_REAP_INTERVAL": "1"}
+        alias = "--thunder-gpu-alias=A100-80=a100xl"
+        return start_server(alias, *flags, env=thunder.settings | usual, **more)
+
+    return start
+
+
+@pytest.fixture
+def client(start_broker, thunder):
+    """In place of the shared server's: one with Thunder, and a worker that can attach GPUs."""
+    connected = start_broker(thunder).client(timeout=30)
+    connected.register_worker(gpu_worker())
+    return connected

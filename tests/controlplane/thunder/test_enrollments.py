@@ -1,0 +1,225 @@
+import asyncio
+from urllib.parse import quote
+
+import pytest
+
+from rewarm import v1 as pb
+from rewarm.simulate.thunder.switches import UNKNOWNS
+from rewarm_server.thunder import names
+from tests.support.builders import outcome, refused, sandbox
+from tests.support.processes import eventually
+from tests.support.thunder import GPUS, confirm, create, enroll, gpu_worker, pending
+
+# Each run moves every switch, so that three runs cover every position.
+POSITIONS = [
+    {name: each[number % len(each)] for name, each in UNKNOWNS.items()} for number in range(3)
+]
+# These decide together what a revocation must do, so each combination is tried.
+DELETES = [
+    {"used-token-delete": used, "unused-token-delete": unused, "repeated-delete": repeated}
+    for used in UNKNOWNS["used-token-delete"]
+    for unused in UNKNOWNS["unused-token-delete"]
+    for repeated in UNKNOWNS["repeated-delete"]
+]
+
+
+@pytest.mark.parametrize("switches", POSITIONS, ids=range(3))
+def test_a_whole_life_in_every_position_of_every_switch(start_thunder, start_broker, switches):
+    thunder = start_thunder(**switches)
+    client = start_broker(thunder, "--thunder-token-ttl", 3).client(timeout=30)
+    client.register_worker(gpu_worker())
+    node = client.create_node_enrollment(machine_id="m1", pool="default")
+    thunder.redeem_node(node)
+    enroll(client, thunder)
+    create(client, "unused")
+    (zone,) = eventually(lambda: client.list_zones().zones)
+    assert (zone.gpus, zone.gpus_in_use, zone.unaccounted_ids) == ({"l40s": 4}, {"l40s": 2}, [])
+    client.delete_worker(worker_id="w1")
+    client.delete_node_enrollment(machine_id="m1", pool="default")
+    eventually(lambda: not list(client.iter_enrollments()))
+    assert (thunder.live(), thunder.state()["redeemable"]) == (set(), [])
+
+    thunder.api("DELETE", f"/zones/{quote(zone.zone_id, safe='')}").raise_for_status()
+    assert client.create_node_enrollment(machine_id="m1", pool="default").zone_name == zone.name
+    assert [each["displayName"] for each in thunder.state()["zones"].values()] == [zone.name]
+
+
+def test_no_client_outlives_its_sandbox_whatever_a_delete_does(client, thunder):
+    for number, switches in enumerate(DELETES):
+        thunder.control(
+            switches=switches,
+            faults=[{"route": "delete-token", "kind": "reset", "after": True, "times": 2}],
+        )
+        enroll(client, thunder, f"confirmed{number}")
+        thunder.redeem(create(client, f"crashed{number}"))
+        thunder.redeem(create(client, f"bare{number}"), hostname=f"bare{number}")
+        for name in ("confirmed", "crashed", "bare"):
+            client.release(sandbox_id=f"{name}{number}")
+        eventually(lambda: not thunder.live())
+
+
+def test_a_token_that_is_redeemed_after_its_delete_is_caught(client, thunder):
+    thunder.control(
+        switches={"unused-token-delete": "404-redeemable", "used-token-delete": "leaves-live"}
+    )
+    created = create(client)
+    client.release(sandbox_id="box")
+    eventually(lambda: thunder.calls("delete-token"))
+    thunder.redeem(created, hostname="")
+    eventually(lambda: not pending(client))
+    assert not thunder.live()
+
+
+def test_type_and_count_come_from_the_reservation(client, thunder):
+    client.reserve(
+        sandbox_id="box",
+        resources={"gpu_count": 3, "gpu_type": " A100-80", "gpu_virtualized": True},
+    )
+    created = client.create_client_enrollment(worker_id="w1", sandbox_id="box")
+    (zone_id,) = thunder.state()["zones"]
+    (mint,) = thunder.calls("mint")
+    assert mint["body"] == {
+        "zoneId": zone_id,
+        "role": "client",
+        "gpuType": "a100xl",
+        "gpuCount": 3,
+        "expiresInSeconds": 600,
+    }
+    assert created.central_url == thunder.url
+    assert created.expire_time.seconds == pytest.approx(mint["time"] + 600, abs=30)
+
+
+def test_only_a_sandbox_with_virtual_gpus_reserved_on_that_worker_is_served(client, thunder):
+    client.register_worker(gpu_worker("w2", running=["unreserved"]))
+    client.reserve(sandbox_id="plain", worker_id="w2")
+    client.reserve(sandbox_id="elsewhere", worker_id="w1", resources=GPUS)
+    for sandbox_id in ("plain", "elsewhere", "unreserved", "unknown"):
+        with refused("FAILED_PRECONDITION"):
+            client.create_client_enrollment(worker_id="w2", sandbox_id=sandbox_id)
+    assert not thunder.calls("mint")
+
+
+def test_without_an_api_token_it_says_so(server):
+    with refused("FAILED_PRECONDITION", "THUNDER_NOT_CONFIGURED"):
+        server.client().create_node_enrollment(machine_id="m", pool="p")
+
+
+def test_tokens_reach_only_their_own(start_broker, thunder):
+    server = start_broker(thunder, auth=True)
+    admin = server.client()
+    admin.register_worker(gpu_worker(pool="theirs"))
+    created, client_id = enroll(admin, thunder)
+    admin.create_node_enrollment(machine_id="m1", pool="theirs")
+    worker, agent, their_agent = (
+        server.client(token=admin.issue_token(role=role, pool=pool).secret)
+        for role, pool in (
+            (pb.ROLE_WORKER, "ours"),
+            (pb.ROLE_AGENT, "ours"),
+            (pb.ROLE_AGENT, "theirs"),
+        )
+    )
+    attempts = [
+        outcome(worker.create_client_enrollment, worker_id="w1", sandbox_id="box"),
+        outcome(worker.delete_client_enrollment, worker_id="w1", sandbox_id="box"),
+        outcome(worker.confirm_enrollment, machine_id="m2", pool="ours", enrollment_token_id="e"),
+        outcome(confirm, their_agent, created, client_id),
+        outcome(agent.create_node_enrollment, machine_id="m2", pool="theirs"),
+        outcome(agent.create_node_enrollment, machine_id="m1", pool="ours"),
+        outcome(agent.delete_node_enrollment, machine_id="m1"),
+        outcome(agent.report_machine, machine_id="m1", pool="ours"),
+        outcome(agent.delete_machine, machine_id="m1"),
+    ]
+    assert attempts == ["PERMISSION_DENIED"] * len(attempts)
+    worker.register_worker(gpu_worker("mine", pool="ours"))
+    assert not worker.delete_client_enrollment(worker_id="mine", sandbox_id="box").deleted
+    with refused("FAILED_PRECONDITION", "CLIENT_NOT_YOURS"):
+        confirm(worker, create(admin, "own", "mine"), client_id, "own", "mine")
+    assert not pending(admin)
+
+
+def test_a_replacement_works_while_revoking_fails_and_a_late_delete_spares_it(client, thunder):
+    old, old_client = enroll(client, thunder)
+    thunder.fail("delete-token", times=None)
+    new, new_client = enroll(client, thunder)
+    late = {"worker_id": "w1", "sandbox_id": "box", "enrollment_token_id": old.enrollment_token_id}
+    assert not client.delete_client_enrollment(**late).deleted
+    with refused("FAILED_PRECONDITION", "ENROLLMENT_REVOKED"):
+        confirm(client, old, old_client)
+    eventually(lambda: "HTTP 503" in pending(client)[0].last_error)
+    thunder.control(faults=[])
+    eventually(lambda: not pending(client))
+    assert thunder.live() == {new_client}
+    late["enrollment_token_id"] = new.enrollment_token_id
+    assert [client.delete_client_enrollment(**late).deleted for _ in range(2)] == [True, False]
+
+
+def test_a_revocation_survives_sigkill(start_broker, thunder):
+    server = start_broker(thunder)
+    client = server.client()
+    client.register_worker(gpu_worker())
+    thunder.control(switches={"used-token-delete": "leaves-live"})
+    thunder.redeem(create(client), hostname="")
+    thunder.fail("revoke-client", times=None)
+    client.release(sandbox_id="box")
+    eventually(lambda: thunder.calls("revoke-client"))
+    server.kill()
+    thunder.control(faults=[])
+    server.start()
+    eventually(lambda: not pending(client))
+    assert not thunder.live()
+
+
+def test_every_end_of_an_owner_revokes(start_broker, thunder):
+    client = start_broker(thunder, "--lease-ttl", 4, "--purge-after", 4).client()
+    client.register_worker(gpu_worker())
+    ids = {name: enroll(client, thunder, name)[1] for name in ("ends", "lapses", "purged")}
+    thunder.redeem_node(client.create_node_enrollment(machine_id="silent", pool="default"))
+    client.heartbeat(
+        worker_id="w1", sandboxes=[sandbox("ends"), sandbox("purged")], report_sequence=1
+    )
+    client.heartbeat(worker_id="w1", sandboxes=[sandbox("purged")], report_sequence=2)
+    client.reserve(sandbox_id="lapses", worker_id="w1", resources=GPUS, ttl={"nanos": 1000})
+
+    def clients_left():
+        client.heartbeat(worker_id="w1")
+        return set(thunder.state()["clients"])
+
+    eventually(lambda: clients_left() == {ids["purged"]})
+    eventually(lambda: not thunder.live())
+
+
+def test_zones_are_per_pool_and_tenant_unless_shared(start_broker, thunder):
+    server = start_broker(thunder)
+    client = server.client()
+    client.apply_pool(pool={"name": "cpu", "thunder_zone": "gpu"})
+    gpu, cpu, other = (
+        client.create_node_enrollment(machine_id=pool, pool=pool).zone_name
+        for pool in ("gpu", "cpu", "other")
+    )
+    tenant = (
+        server.client(namespace="b").create_node_enrollment(machine_id="m", pool="gpu").zone_name
+    )
+    assert gpu == cpu == names.zone("rewarm", "default", "gpu")
+    assert len({gpu, other, tenant}) == len(thunder.state()["zones"]) == 3
+    assert {zone.name for zone in client.list_zones().zones} == {gpu, other}
+
+
+def test_zone_names_never_change_and_cannot_collide():
+    assert names.zone("rewarm", "default", "gpu") == "rewarm-gpu-38a6499f1872ed5d35ccdfdd"
+    assert not names.is_our_zone("a", "b-c", names.zone("a-b", "c", "p"))
+
+
+@pytest.mark.parametrize("known_name", UNKNOWNS["known-zone-name"])
+async def test_racing_replicas_agree_on_a_zone(start_thunder, start_broker, redis, known_name):
+    thunder = start_thunder("--latency", 0.1, known_zone_name=known_name)
+    clients = [
+        start_broker(thunder, redis_url=redis.url).async_client(timeout=30) for _ in range(2)
+    ]
+    await asyncio.gather(
+        *(
+            clients[number % 2].create_node_enrollment(machine_id=f"m{number}", pool="p")
+            for number in range(20)
+        )
+    )
+    assert len({each["body"]["zoneId"] for each in thunder.calls("mint")}) == 1
+    await asyncio.gather(*(client.close() for client in clients))

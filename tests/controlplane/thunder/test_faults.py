@@ -1,0 +1,139 @@
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rewarm.addresses import checked_web_url
+from rewarm.errors import SetupError
+from rewarm.simulate.thunder.model import SCOPES
+from tests.support.builders import candidates, refused
+from tests.support.processes import eventually
+from tests.support.thunder import API_TOKEN, create, gpu_worker, pending
+
+PASSING = [
+    {"status": 429, "retry_after": 1},
+    {"status": 500, "kind": "error-empty", "times": 3},
+    {"status": 502, "kind": "error-html", "after": True},
+    *(
+        {"kind": kind}
+        for kind in ("reset", "redirect", "empty", "truncated", "not-json", "oversized", "nulls")
+    ),
+    {"kind": "without", "field": "zoneId"},
+    {"kind": "without", "field": "enrollmentTokenId"},
+]
+
+
+def test_passing_faults_are_retried(client, thunder):
+    for number, fault in enumerate(PASSING):
+        thunder.control(faults=[{"route": route} | fault for route in ("ensure-zone", "mint")])
+        created = client.with_options(retry=False).create_node_enrollment(
+            machine_id=f"m{number}", pool=f"p{number}"
+        )
+        thunder.redeem_node(created)
+    assert len(thunder.live()) == len(thunder.state()["zones"]) == len(PASSING)
+
+
+def test_an_id_that_came_without_its_secret_is_revoked(client, thunder):
+    thunder.fail("mint", kind="without", field="enrollmentToken")
+    created = create(client)
+    eventually(lambda: thunder.state()["redeemable"] == [created.enrollment_token_id])
+
+
+@pytest.mark.parametrize("fault", [{"status": 503}, {"kind": "hang"}], ids=str)
+def test_a_lasting_fault_is_unavailable_within_the_callers_deadline(client, thunder, fault):
+    thunder.fail("mint", times=None, **fault)
+    with refused("UNAVAILABLE", "THUNDER_UNAVAILABLE"):
+        client.with_options(timeout=3, retry=False).create_node_enrollment(machine_id="m", pool="p")
+
+
+def test_refusals_name_the_scope_or_setting_and_are_not_retried(client, thunder, run):
+    def mistake():
+        with refused("FAILED_PRECONDITION") as error:
+            create(client)
+        return error.value.message
+
+    thunder.control(scopes=[each for each in SCOPES if each != "client_enrollment_tokens:create"])
+    assert "client_enrollment_tokens:create" in mistake()
+    assert [each.scope for each in client.check_thunder().checks if each.problem] == [
+        "client_enrollment_tokens:create"
+    ]
+    thunder.control(scopes=SCOPES, faults=[{"route": "mint", "status": 400}])
+    assert "GPUs of type 'l40s'" in mistake()
+    thunder.control(api_token="withdrawn")
+    assert "THUNDER_API_TOKEN" in mistake()
+    assert len(thunder.calls("mint")) == 3 + 2
+    assert thunder.state()["redeemable"] == []
+
+
+@pytest.mark.parametrize("route", ["mint", "ensure-zone", "delete-token"])
+async def test_one_hanging_call_delays_nothing_else(client, thunder, route):
+    if route == "delete-token":
+        thunder.redeem(create(client, "stuck"))
+    thunder.fail(route, kind="hang")
+    action = (
+        (lambda: client.release(sandbox_id="stuck"))
+        if route == "delete-token"
+        else (lambda: create(client, "stuck"))
+    )
+    stuck = asyncio.create_task(asyncio.to_thread(action))
+    await asyncio.to_thread(eventually, lambda: any(each["fault"] for each in thunder.calls(route)))
+    other = thunder.redeem(create(client, "other"))
+    client.register_worker(gpu_worker("w2"))
+    assert candidates(client) == ["w1", "w2"]
+    client.release(sandbox_id="other")
+    eventually(lambda: other not in thunder.live())
+    # All that happened while the first attempt still hung, or it would have been tried again.
+    assert len(thunder.calls(route)) == 2 or route == "ensure-zone"
+    await stuck
+
+
+def test_a_token_minted_for_a_sandbox_released_meanwhile_is_revoked(start_broker, thunder):
+    server = start_broker(thunder)
+    client = server.client(retry=False)
+    client.register_worker(gpu_worker())
+    thunder.fail("mint", kind="slow", delay=2, after=True)
+    with ThreadPoolExecutor() as pool:
+        creating = pool.submit(create, client)
+        eventually(lambda: thunder.state()["redeemable"])
+        client.release(sandbox_id="box")
+        with refused("FAILED_PRECONDITION"):
+            creating.result()
+    eventually(lambda: not thunder.state()["redeemable"])
+
+
+def test_no_secret_is_stored_or_logged_even_if_thunder_echoes_it(start_broker, thunder, redis, run):
+    server = start_broker(thunder, "--log-level", "debug", redis_url=redis.url, auth=True)
+    client = server.client(timeout=2, retry=False)
+    client.register_worker(gpu_worker())
+    created = create(client)
+    thunder.fail("*", kind="error-echo", after=True, times=None)
+    with refused("UNAVAILABLE") as error:
+        create(client)
+    client.release(sandbox_id="box")
+    eventually(lambda: pending(client)[0].last_error)
+    env = {"REWARM_TOKEN": server.admin_token, "REWARM_SERVER": server.address}
+    listed = run("rewarm", "thunder", "list", env=env)
+    assert (listed.returncode, "1 revocation pending" in listed.stderr) == (1, True)
+    seen = (
+        server.log
+        + redis.contents().decode()
+        + str(error.value.to_status())
+        + listed.stdout
+        + listed.stderr
+    )
+    assert created.enrollment_token.startswith("tr_")
+    assert "tr_" not in seen
+    assert API_TOKEN not in seen
+
+    thunder.control(faults=[])
+    assert run("rewarm", "thunder", "check", env=env).stdout.count(" ok") == 7
+    assert len(json.loads(run("rewarm", "thunder", "list", "--json", env=env).stdout)["zones"]) == 1
+
+
+@pytest.mark.parametrize(
+    "url", ["http://thunder.invalid", "thunder.invalid", "https://", "https://a:b@h", "https://h:x"]
+)
+def test_an_api_url_must_keep_the_token_safe(url):
+    with pytest.raises(SetupError, match="THUNDER_API_URL"):
+        checked_web_url("THUNDER_API_URL", url)

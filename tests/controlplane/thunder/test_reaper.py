@@ -1,0 +1,91 @@
+from rewarm import v1 as pb
+from tests.support.builders import refused
+from tests.support.processes import eventually
+from tests.support.thunder import confirm, create, enroll, gpu_worker
+
+
+def passes(thunder, count=3):
+    """Wait until the reaper has looked this many more times."""
+    wanted = len(thunder.calls("list-zones")) + count + 1
+    eventually(lambda: len(thunder.calls("list-zones")) >= wanted)
+
+
+def test_an_emptied_redis_cuts_off_nothing_that_runs(start_broker, thunder, redis):
+    server = start_broker(thunder, redis_url=redis.url)
+    client = server.client()
+    client.apply_pool(pool={"name": "default", "thunder_zone": "shared"})
+    for worker_id in ("w1", "never-back"):
+        client.register_worker(gpu_worker(worker_id))
+    runs, ended, silent = (enroll(client, thunder, name) for name in ("runs", "ended", "silent"))
+    away = enroll(client, thunder, "away", "never-back")
+    node = client.create_node_enrollment(machine_id="m", pool="default")
+    thunder.redeem_node(node)
+    everyone = thunder.live()
+
+    redis.client.flushall()
+    client.register_worker(gpu_worker())
+    passes(thunder)
+    assert thunder.live() == everyone
+
+    # Only the worker's own list proves that a sandbox has ended.
+    client.register_worker(gpu_worker(running=["runs", "silent"]))
+    confirm(client, *runs, "runs")
+    client.confirm_enrollment(
+        machine_id="m", pool="default", enrollment_token_id=node.enrollment_token_id
+    )
+    eventually(lambda: ended[1] not in thunder.live())
+    passes(thunder)
+    assert thunder.live() == everyone - {ended[1]}
+    assert client.list_zones().zones[0].unaccounted_ids == sorted([silent[1], away[1]])
+
+    client.release(sandbox_id="runs")
+    client.delete_machine(machine_id="m")
+    eventually(lambda: thunder.live() == {silent[1], away[1]})
+    client.apply_pool(pool={"name": "default", "thunder_zone": "shared"})
+    create(client, "later")
+    assert len(thunder.state()["zones"]) == 1
+
+
+def test_what_is_not_ours_is_reported_and_left_alone(start_broker, thunder):
+    ours, other_deployment = start_broker(thunder), start_broker(thunder, "--deployment", "other")
+    for server in (ours, other_deployment):
+        server.client().register_worker(gpu_worker(running=[]))
+    client = ours.client()
+    foreign = enroll(other_deployment.client(), thunder)
+    create(client, "own")
+    (zone,) = client.list_zones().zones
+    thunder.control(add_client={"zoneId": zone.zone_id, "displayName": "by-hand"})
+    thunder.control(
+        add_host={
+            "zoneId": zone.zone_id,
+            "gpuType": "T4",
+            "gpuCount": 8,
+            "configurations": {"cordoned": True},
+        }
+    )
+    ours.wait_for_log("not accounted for")
+    client.register_worker(gpu_worker(running=["box"]))
+    with refused("FAILED_PRECONDITION", "ENROLLMENT_REVOKED"):
+        confirm(client, *foreign)
+    client.delete_worker(worker_id="w1")
+    passes(thunder, 6)
+    (zone,) = client.list_zones().zones
+    assert (len(thunder.live()), len(zone.unaccounted_ids), zone.gpus) == (3, 2, {})
+
+
+def test_a_client_revoked_from_the_console_is_noticed_but_a_damaged_list_means_nothing(
+    client, thunder
+):
+    def state():
+        return next(client.iter_enrollments()).state
+
+    created, client_id = enroll(client, thunder)
+    thunder.fail("list-clients", kind="empty", times=6)
+    eventually(
+        lambda: sum(bool(each["fault"]) for each in thunder.calls("list-clients")) == 6, timeout=60
+    )
+    assert state() == pb.ENROLLMENT_STATE_CONFIRMED
+    thunder.api("POST", f"/clients/{client_id}/revoke").raise_for_status()
+    eventually(lambda: state() == pb.ENROLLMENT_STATE_MISSING)
+    with refused("FAILED_PRECONDITION", "ENROLLMENT_REVOKED"):
+        confirm(client, created, client_id)

@@ -1,0 +1,69 @@
+"""What the broker's tests do not already make the simulator play."""
+
+import hashlib
+
+import pytest
+
+from tests.support.thunder import client_id_in
+
+CLIENT = {"role": "client", "gpuType": "t4", "gpuCount": 1}
+
+
+@pytest.fixture
+def mint(thunder):
+    zone_id = thunder.api("POST", "/zones/ensure", json={"displayName": "z"}).json()["zoneId"]
+    return lambda **body: thunder.api("POST", "/enrollment-tokens", json={"zoneId": zone_id} | body)
+
+
+def redeem(thunder, minted):
+    return thunder.api(
+        "POST", "/enrollment-tokens/enroll", minted.json()["enrollmentToken"], json={}
+    )
+
+
+def test_bad_requests(thunder, mint):
+    bad = [
+        {"role": "boss"},
+        CLIENT | {"gpuCount": 0},
+        CLIENT | {"gpuType": ""},
+        CLIENT | {"expiresInSeconds": 0},
+    ]
+    assert [mint(**body).status_code for body in bad] == [400] * 4
+    assert thunder.api("POST", "/enrollment-tokens", content=b"{").status_code == 400
+    assert thunder.api("GET", "/zones", mint(**CLIENT).json()["enrollmentToken"]).status_code == 401
+    assert thunder.api("POST", "/enrollment-tokens/enroll", json={}).status_code == 401
+    for control in ({"switches": {"jwt": "x"}}, {"faults": [{"kind": "x"}]}, {"x": 1}):
+        assert thunder.http.post("/sim/control", json=control).status_code == 400
+
+
+def test_a_token_is_redeemed_once_in_time_and_by_its_own_kind(thunder, mint):
+    once, late, node = mint(**CLIENT), mint(expiresInSeconds=60, **CLIENT), mint(role="server")
+    thunder.control(advance_clock=61, switches={"no-expiry": "never"})
+    assert [redeem(thunder, each).status_code for each in (once, once, late, node)] == [
+        200,
+        403,
+        403,
+        403,
+    ]
+    assert "expiresAt" not in mint(**CLIENT).json()
+    (zone_id,) = thunder.state()["zones"]
+    assert thunder.api("DELETE", f"/zones/{zone_id}").status_code == 409
+    thunder.control(switches={"zone-with-members-delete": "removes"})
+    assert (thunder.api("DELETE", f"/zones/{zone_id}").status_code, thunder.live()) == (200, set())
+
+
+def test_damaged_credentials_and_downloads(thunder, mint):
+    def library_is_right():
+        script, library = (
+            thunder.http.get(path).content for path in ("/install.sh", "/artifacts/libthunder.so")
+        )
+        return f'libthunder_sha256="{hashlib.sha256(library).hexdigest()}"'.encode() in script
+
+    assert library_is_right()
+    for position in ("no-digest", "wrong-digest", "truncated", "changing"):
+        thunder.control(switches={"library": position})
+        assert not library_is_right()
+    for position in ("malformed", "missing-field"):
+        thunder.control(switches={"jwt": position})
+        with pytest.raises(LookupError):
+            client_id_in(redeem(thunder, mint(**CLIENT)).json()["jwt"])
