@@ -4,20 +4,21 @@ import asyncio
 import contextlib
 import itertools
 import random
-import statistics
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from statistics import median
 
 import cyclopts
 from google.protobuf.message import Message
 
 from benchmarks import fleet
 from benchmarks.site import EMPTY, Cost, Site, site
+from benchmarks.thunder import enrollment_seconds
 from rewarm import v1 as pb
 from rewarm.cli import output
 
-ROUNDS, CALLS = 7, 1500
+WARM_UP, ROUNDS, CALLS = 3, 21, 500
 BATCH = 1000
 chance = random.Random(1)
 sandbox_numbers = itertools.count()
@@ -38,7 +39,7 @@ def batches(**fields) -> Callable[[], list[Message]]:
         asked = [fleet.query(chance, **fields) for _ in range(BATCH)]
         return pb.BatchFindRestoreCandidatesRequest(requests=asked)
 
-    return lambda: [batch() for _ in range(5)]
+    return lambda: [batch() for _ in range(2)]
 
 
 def reserves(snapshots: int) -> Callable[[], list[Message]]:
@@ -53,24 +54,36 @@ def reserves(snapshots: int) -> Callable[[], list[Message]]:
     return lambda: [reserve() for _ in range(CALLS)]
 
 
-async def compare(loads: Mapping[str, Load], callers: int) -> dict[str, Cost]:
-    """The median of rounds in which the loads take turns, after one round of warming up."""
+async def compare(loads: Mapping[str, Load], callers: int) -> dict[str, list[Cost]]:
+    """Short rounds in which the loads take turns, so that a slow moment hits them all alike."""
     costs = {name: [] for name in loads}
-    for _ in range(1 + ROUNDS):
+    for _ in range(WARM_UP + ROUNDS):
         for name, (where, make) in loads.items():
             costs[name].append(await where.cost(make(), callers))
-    return {
-        name: Cost(*map(statistics.median, zip(*each[1:], strict=True)))
-        for name, each in costs.items()
-    }
+    return {name: each[WARM_UP:] for name, each in costs.items()}
+
+
+def server(rounds: Sequence[Cost], queries_in_each: int = 1) -> list[float]:
+    return [each.server / queries_in_each for each in rounds]
+
+
+def with_redis(rounds: Sequence[Cost]) -> list[float]:
+    return [each.server + each.redis for each in rounds]
+
+
+def ratio(costs: Sequence[float], beside: Sequence[float]) -> float:
+    return median(one / other for one, other in zip(costs, beside, strict=True))
 
 
 class Figures:
     def __init__(self) -> None:
         self.rows = []
 
-    def ratio(self, what: str, cost: float, beside: float, goal: float) -> None:
-        self.add(what, f"{cost:.0f} / {beside:.0f} µs = {cost / beside:.2f}", goal, cost / beside)
+    def ratio(
+        self, what: str, costs: Sequence[float], beside: Sequence[float], goal: float
+    ) -> None:
+        value = ratio(costs, beside)
+        self.add(what, f"{value:.2f} ({median(costs):.0f} / {median(beside):.0f} µs)", goal, value)
 
     def add(self, what: str, shown: str, goal: float | None = None, value: float = 0) -> None:
         verdict = "" if goal is None else f"<= {goal:g}: {'met' if value <= goal else 'MISSED'}"
@@ -89,13 +102,18 @@ async def measure_queries(
         "rare": (large, queries(labels={"rare": "True"})),
         "batch": (large, batches()),
     }
-    cpu = {name: cost.server for name, cost in (await compare(loads, callers)).items()}
+    cpu = {name: server(rounds) for name, rounds in (await compare(loads, callers)).items()}
     note = f" ({callers} calling)"
     figures.ratio("Query: large fleet / small fleet" + note, cpu["large"], cpu["small"], 1.3)
     figures.ratio("Query / empty call" + note, cpu["large"], cpu["empty"], 2)
     figures.ratio("Query: with a token / --no-auth" + note, cpu["small"], cpu["no auth"], 1.1)
     figures.ratio("Query: rare label / usual" + note, cpu["rare"], cpu["large"], 2)
-    figures.ratio("Batched query / empty call" + note, cpu["batch"] / BATCH, cpu["empty"], 0.2)
+    figures.ratio(
+        "Batched query / empty call" + note,
+        [each / BATCH for each in cpu["batch"]],
+        cpu["empty"],
+        0.2,
+    )
 
 
 async def measure_snapshots(figures: Figures, few: Site, many: Site, snapshots: int) -> None:
@@ -103,21 +121,28 @@ async def measure_snapshots(figures: Figures, few: Site, many: Site, snapshots: 
     await many.add_snapshots(range(snapshots))
     loads = {"few": (few, queries(snapshots=1000)), "many": (many, queries(snapshots=snapshots))}
     cost = await compare(loads, 1)
-    both = {name: each.server + each.redis for name, each in cost.items()}
-    figures.ratio("Query by snapshot, with Redis: many / 1,000", both["many"], both["few"], 1.1)
+    figures.ratio(
+        "Query by snapshot, with Redis: many / 1,000",
+        with_redis(cost["many"]),
+        with_redis(cost["few"]),
+        1.1,
+    )
     cost = await compare(
         {"empty": (many, empty_calls), "batch": (many, batches(snapshots=snapshots))}, 1
     )
     what = "Batched query by snapshot / empty call (1 calling)"
-    figures.ratio(what, cost["batch"].server / BATCH, cost["empty"].server, 0.2)
+    figures.ratio(what, server(cost["batch"], BATCH), server(cost["empty"]), 0.2)
 
 
 async def measure_reserve(figures: Figures, large: Site) -> None:
     await large.add_snapshots(range(1000))
     cost = await compare({"empty": (large, empty_calls), "reserve": (large, reserves(1000))}, 64)
-    both = cost["reserve"].server + cost["reserve"].redis
-    figures.ratio("Reserve, with Redis / empty call (64 calling)", both, cost["empty"].server, 4)
-    figures.add("Reserves a second (64 calling)", f"{cost['reserve'].per_second:,.0f}")
+    both = with_redis(cost["reserve"])
+    figures.ratio("Reserve, with Redis / empty call (64 calling)", both, server(cost["empty"]), 4)
+    figures.add(
+        "Reserves a second (64 calling)",
+        f"{median(each.per_second for each in cost['reserve']):,.0f}",
+    )
 
 
 async def measure_full_fleet(figures: Figures, large: Site, workers: int) -> None:
@@ -125,17 +150,20 @@ async def measure_full_fleet(figures: Figures, large: Site, workers: int) -> Non
 
     async def in_empty_calls() -> float:
         cost = await compare({"empty": (large, empty_calls), "query": (large, queries())}, 1)
-        return cost["query"].server / cost["empty"].server
+        return ratio(server(cost["query"]), server(cost["empty"]))
 
     usual = await in_empty_calls()
     await large.register(fleet.worker(number, full=True) for number in range(workers))
     full = await in_empty_calls()
-    shown = f"{full:.2f} / {usual:.2f} empty calls = {full / usual:.2f}"
+    shown = f"{full / usual:.2f} ({full:.2f} / {usual:.2f} empty calls)"
     figures.add("Query: fleet 99.9% full / usual (1 calling)", shown, 2, full / usual)
 
 
 async def measure(folder: Path, workers: int, snapshots: int) -> Figures:
     figures = Figures()
+    one, hundred = await enrollment_seconds(folder / "thunder")
+    shown = f"{hundred / one:.2f} ({hundred:.2f} / {one:.2f} s)"
+    figures.add("100 enrollments at once / one, Thunder at 200 ms", shown, 5, hundred / one)
     async with contextlib.AsyncExitStack() as running:
         small = await running.enter_async_context(site(folder / "small", 1000))
         open_ = await running.enter_async_context(site(folder / "open", 1000, auth=False))

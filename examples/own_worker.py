@@ -24,7 +24,7 @@ def main(worker_id: str, *, server: str = "127.0.0.1:7411") -> None:
     )
     token = os.environ.get("REWARM_TOKEN")
     with rewarm.BackgroundRegistration(server, request, token=token) as registration:
-        # Report the whole list whenever it changes.
+        # Report the whole list at the start, even an empty one, and whenever it changes.
         running = pb.ReportedSandbox(sandbox_id="first", resources=pb.Resources(cpu_millis=1000))
         registration.report([running])
         try:

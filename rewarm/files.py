@@ -62,18 +62,18 @@ def read_toml(path: Path, what: str) -> dict[str, Any]:
 def write_text(path: Path, text: str, mode: int, *, keep_existing: bool = False) -> None:
     """Write a file in one step, so that nobody sees it half written or with a wider mode."""
     try:
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as stream:
-            stream.write(text)
-            stream.flush()
-            os.fchmod(stream.fileno(), mode)
-            os.fsync(stream.fileno())
-        draft = Path(stream.name)
-        if keep_existing:
-            with contextlib.suppress(FileExistsError):
-                path.hardlink_to(draft)
-            draft.unlink()
-        else:
-            draft.replace(path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, "draft")
+            with draft.open("w") as stream:
+                stream.write(text)
+                stream.flush()
+                os.fchmod(stream.fileno(), mode)
+                os.fsync(stream.fileno())
+            if keep_existing:
+                with contextlib.suppress(FileExistsError):
+                    path.hardlink_to(draft)
+            else:
+                draft.replace(path)
     except OSError as error:
         raise SetupError(f"cannot write {path}: {error.strerror}") from None
 

@@ -19,16 +19,21 @@ from rewarm.files import read_toml
 from rewarm.text import printable, quote, without_credentials
 
 EXIT_FAILED, EXIT_USAGE, EXIT_INTERRUPTED = 1, 2, 130
+# For a flag that says what a change hits. REWARM_POOL on a worker's host must not drain that pool.
+EXPLICIT = Parameter(show_env_var=False)
 
 
 def new_app(name: str, summary: str) -> App:
     """Flags beat REWARM_* variables, which beat the --config file, which beats the defaults."""
 
+    def environment(_: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+        cyclopts.config.Env("REWARM_", command=False)(app, commands, _inheriting(arguments))
+
     def config_file(_: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
         named = [each for each in arguments if each.name == "--config" and each.tokens]
         if named:
             path = Path(named[0].tokens[-1].value)
-            values = _config_values(path, app, {each.name for each in arguments})
+            values = _config_values(path, app, {each.name for each in _inheriting(arguments)})
             source = cyclopts.config.Dict(values, use_commands_as_keys=False, source=str(path))
             source(App(), commands, arguments)
 
@@ -36,12 +41,18 @@ def new_app(name: str, summary: str) -> App:
         name=name,
         help=summary,
         version=lambda: version("rewarm"),
-        config=[cyclopts.config.Env("REWARM_", command=False, show=False), config_file],
+        config=[environment, config_file],
         default_parameter=Parameter(negative=()),
         help_epilogue="Each flag is also a variable (--some-flag is REWARM_SOME_FLAG), "
         "and a key in the --config file.",
     )
     return app
+
+
+def _inheriting(arguments: ArgumentCollection) -> ArgumentCollection:
+    kept = arguments.copy()
+    kept[:] = [each for each in arguments if each.parameter.show_env_var is not False]
+    return kept
 
 
 def _config_values(path: Path, app: App, flags: set[str]) -> dict[str, object]:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-_URL_CREDENTIALS = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*", re.IGNORECASE)
+_CREDENTIALS = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*|(?<=rewarm_)[0-9a-f]{64}", re.I)
 
 
 def shorten(text: str, limit: int) -> str:
@@ -30,7 +30,7 @@ def printable(text: str) -> str:
 
 
 def without_credentials(text: str) -> str:
-    return _URL_CREDENTIALS.sub(lambda found: "***@" if found[0].endswith("@") else "***", text)
+    return _CREDENTIALS.sub(lambda found: "***@" if found[0].endswith("@") else "***", text)
 
 
 def count(number: int, noun: str) -> str:

@@ -2,16 +2,26 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rewarm.errors import SetupError
 
 _STOP_SECONDS = 10
+# On Linux, a child gets SIGTERM even if `up` is killed outright.
+_PR_SET_PDEATHSIG = 1
+_END_WITH_PARENT = (
+    partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
+    if sys.platform == "linux"
+    else None
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,7 @@ async def daemon(
                 stderr=stream,
                 # Ctrl-C reaches only `up`, which stops the worker while the server still hears it.
                 start_new_session=True,
+                preexec_fn=_END_WITH_PARENT,
             )
     except OSError as error:
         raise SetupError(f"cannot start the {name} with the log {log}: {error.strerror}") from None

@@ -105,7 +105,8 @@ def parse_ids(text: str, source: str) -> list[str]:
                         "list them as `kubectl get pods -o name` or `sinfo -N -h -o %N` do"
                     )
                 found.add(listed[1])
-    return sorted(found)
+    # A header over no rows is an empty list.
+    return sorted(found) if found - {"NAME", "NODELIST", "HOSTNAMES"} else []
 
 
 def duration(text: str | None) -> Duration | None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from typing import Annotated
 
 from cyclopts import App
 
@@ -10,6 +11,7 @@ from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
 from rewarm.cli.inputs import STDIN, InputFile
 from rewarm.errors import SetupError
+from rewarm.program import EXPLICIT
 from rewarm.text import count
 
 app = App("pool", help="Set up pools, and clear them of ghosts.")
@@ -76,12 +78,12 @@ def delete(name: str, /, *, common: Common = Common()) -> None:
 
 @app.command
 def reconcile(
-    pool: str,
+    pool: Annotated[str, EXPLICIT],
     file: InputFile = STDIN,
     *,
     list_time: str | None = None,
     dry_run: bool = False,
-    allow_empty: bool = False,
+    allow_empty: Annotated[bool, EXPLICIT] = False,
     common: Common = Common(),
 ) -> None:
     """Delete the pool's workers that are not in a list of live ones.

@@ -122,17 +122,21 @@ def report_restore(
     outcome: Literal["succeeded", "failed", "started-cold"],
     /,
     *,
+    worker: str = "",
     detail: str = "",
     common: Common = Common(),
 ) -> None:
     """Record how a reserved sandbox's restore went.
 
     Args:
+        worker: Where it was tried, in case the reservation has ended.
         detail: What went wrong.
     """
     value = pb.RestoreOutcome.Value(f"RESTORE_OUTCOME_{outcome.upper().replace('-', '_')}")
     with common.connect() as client:
-        response = client.report_restore(sandbox_id=sandbox_id, outcome=value, detail=detail)
+        response = client.report_restore(
+            sandbox_id=sandbox_id, outcome=value, detail=detail, worker_id=worker
+        )
     output.result(
         response, f"Recorded that {sandbox_id} {outcome.replace('-', ' ')}.", json=common.json
     )

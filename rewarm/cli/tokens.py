@@ -1,7 +1,7 @@
 """rewarm token"""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from cyclopts import App
 
@@ -10,6 +10,7 @@ from rewarm import v1 as pb
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
 from rewarm.errors import SetupError
+from rewarm.program import EXPLICIT
 from rewarm.text import enum_word
 
 app = App("token", help="Issue, list and revoke access tokens.")
@@ -19,7 +20,7 @@ app = App("token", help="Issue, list and revoke access tokens.")
 def issue(
     role: Literal["admin", "viewer", "scheduler", "worker", "agent"],
     *,
-    pool: str = "",
+    pool: Annotated[str, EXPLICIT] = "",
     subject_id: str = "",
     description: str = "",
     ttl: str | None = None,

@@ -1,11 +1,14 @@
 """rewarm worker"""
 
+from typing import Annotated
+
 from cyclopts import App
 
 from rewarm import v1 as pb
 from rewarm.cli import output
 from rewarm.cli.common import Common
 from rewarm.cli.output import Cell
+from rewarm.program import EXPLICIT
 from rewarm.text import count, enum_word
 from rewarm.units import format_bytes, format_cpus
 
@@ -107,7 +110,12 @@ def delete(worker_id: str, /, *, common: Common = Common()) -> None:
 
 @app.command
 def drain(
-    worker_id: str = "", /, *, pool: str = "", reason: str = "", common: Common = Common()
+    worker_id: str = "",
+    /,
+    *,
+    pool: Annotated[str, EXPLICIT] = "",
+    reason: str = "",
+    common: Common = Common(),
 ) -> None:
     """Place nothing more on a worker or a pool. Running sandboxes stay.
 
@@ -123,7 +131,12 @@ def drain(
 
 @app.command
 def resume(
-    worker_id: str = "", /, *, pool: str = "", reason: str = "", common: Common = Common()
+    worker_id: str = "",
+    /,
+    *,
+    pool: Annotated[str, EXPLICIT] = "",
+    reason: str = "",
+    common: Common = Common(),
 ) -> None:
     """Lift the drain of a worker or a pool.
 

@@ -68,7 +68,7 @@ def channel_settings(address: Address) -> list[tuple[str, int]]:
         ("grpc.max_receive_message_length", 64 * 2**20),
         # gRPC would wait up to two minutes to reconnect: longer than a lease.
         ("grpc.initial_reconnect_backoff_ms", 100),
-        ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.max_reconnect_backoff_ms", 400),
         # Without pings, a watch would never notice that the server's machine has died.
         ("grpc.keepalive_time_ms", 20_000),
         ("grpc.keepalive_timeout_ms", 10_000),

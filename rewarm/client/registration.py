@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import itertools
+import secrets
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -14,6 +15,7 @@ from rewarm.client.channel import Options
 from rewarm.client.clients import AsyncClient
 from rewarm.client.pulse import CALL_TIMEOUT, Pulse
 from rewarm.errors import NotFound, RewarmError, SetupError
+from rewarm.text import shorten
 from rewarm.times import seconds
 
 _DEREGISTER_TIMEOUT = 3.0
@@ -29,6 +31,8 @@ class Registration:
     def __init__(self, client: AsyncClient, request: pb.RegisterWorkerRequest) -> None:
         self._client = client.with_options(timeout=CALL_TIMEOUT, retry=False)
         self._request = copy.copy(request)
+        # Without one, two processes that share the worker's id would take turns unnoticed.
+        self._request.instance_id = request.instance_id or secrets.token_hex(10)
         self._sequence = itertools.count(request.report_sequence + 1)
         self._delivered: int | None = None
         self._accepted: pb.Worker | None = None
@@ -46,7 +50,7 @@ class Registration:
 
     def report_health(self, unhealthy_reason: str) -> None:
         """Say why this worker cannot take sandboxes, or with "" that it can again."""
-        self._request.unhealthy_reason = unhealthy_reason
+        self._request.unhealthy_reason = shorten(unhealthy_reason, 1024)
         self._pulse.hurry()
 
     async def run(self) -> None:
@@ -85,7 +89,7 @@ class Registration:
             return None
         # A store that was restored from a backup knows the worker, but as it used to be.
         same = response.register_time == self._accepted.register_time
-        return response if same and response.report_sequence >= request.report_sequence else None
+        return response if same and response.report_sequence == request.report_sequence else None
 
     async def _deregister(self) -> None:
         if not self.registered.is_set() or self._request.sandboxes:

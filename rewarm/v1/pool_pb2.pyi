@@ -278,7 +278,7 @@ class ReconcilePoolRequest(_message.Message):
 
     @_builtins.property
     def list_time(self) -> _timestamp_pb2.Timestamp:
-        """When the list was taken. Workers whose register_time is later are spared."""
+        """When the list was taken. Workers that have registered since are spared."""
 
     def __init__(
         self,

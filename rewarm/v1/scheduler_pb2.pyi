@@ -663,22 +663,28 @@ class ReportRestoreRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    WORKER_ID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The reserved sandbox."""
     outcome: Global___RestoreOutcome.ValueType
     """How it went. Required."""
     detail: _builtins.str
     """What went wrong, for the event history. At most 4,096 characters."""
+    worker_id: _builtins.str
+    """Where it was tried. Give it: a worker that drops a failed launch from its report ends the
+    reservation, and the outcome can then be recorded only with this.
+    """
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         outcome: Global___RestoreOutcome.ValueType = ...,
         detail: _builtins.str = ...,
+        worker_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "outcome", b"outcome", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "outcome", b"outcome", "sandbox_id", b"sandbox_id", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

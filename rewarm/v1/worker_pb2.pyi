@@ -275,7 +275,7 @@ class RegisterWorkerRequest(_message.Message):
     change with a reboot. The last new instance to register owns the worker_id.
     """
     report_sequence: _builtins.int
-    """Numbers this report. A report sent here starts the count anew, so a process may begin at 1."""
+    """Numbers this report. Every registration starts the count anew, so a process may begin at 1."""
     unhealthy_reason: _builtins.str
     """Why it cannot take sandboxes now; empty if it can. At most 1,024 characters."""
     @_builtins.property
@@ -414,7 +414,7 @@ class HeartbeatResponse(_message.Message):
     REPORT_SEQUENCE_FIELD_NUMBER: _builtins.int
     REGISTER_TIME_FIELD_NUMBER: _builtins.int
     report_sequence: _builtins.int
-    """The number of the report that the server holds. If it is behind, register again."""
+    """The number of the report that the server holds. If it is not yours, register again."""
     @_builtins.property
     def lease_ttl(self) -> _duration_pb2.Duration:
         """How long the worker may stay silent before it is LOST."""

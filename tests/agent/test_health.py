@@ -68,7 +68,7 @@ def test_a_hanging_check_fails_and_its_children_are_ended(server, start_agent, s
     start_agent(server, "--health-check", check, "--health-timeout", 1)
     client = server.client()
     eventually(lambda: "ran out of time" in reason(client))
-    eventually(lambda: has_ended(tmp_path / "child.pid"))
+    eventually(lambda: has_ended(int((tmp_path / "child.pid").read_text())))
 
 
 def test_an_agents_token_reaches_only_the_workers_of_its_pool(start_server, run):

@@ -86,8 +86,7 @@ def test_a_failed_install_is_cleaned_up_reported_and_retried(
         assert "tr_" not in str([each.cmdline() for each in children]).replace(
             str(agent.folder), ""
         )
-        (agent.folder / "first.pid").write_text(str(children[-1].pid))
-        eventually(lambda: has_ended(agent.folder / "first.pid"))
+        eventually(lambda: all(has_ended(each.pid) for each in children))
     eventually(lambda: told in reported(client))
     thunder.control(switches={"installer": "prompts"})
     agent.wait_for_log(ENROLLED)

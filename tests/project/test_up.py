@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.support.builders import states, worker
-from tests.support.processes import BIN, Process, eventually, free_port
+from tests.support.processes import BIN, Process, eventually, free_port, has_ended
 
 ROOT = Path(__file__).parents[2]
 
@@ -97,3 +97,13 @@ def test_the_examples(start_server, running, run, tmp_path):
     assert placed.stdout == "start box warm on mine\n"
     assert process.stop(signal.SIGINT) == 0
     assert list(states(client)) == ["other"]
+
+
+@pytest.mark.usefixtures("runsc")
+def test_the_daemons_end_even_if_up_is_killed_and_only_the_server_sees_thunders_token(up, thunder):
+    process = up(env=thunder.settings)
+    children = psutil.Process(process.popen.pid).children()
+    holders = [child.cmdline()[3] for child in children if "THUNDER_API_TOKEN" in child.environ()]
+    assert holders == ["rewarm_server"]
+    process.kill()
+    eventually(lambda: all(has_ended(child.pid) for child in children))

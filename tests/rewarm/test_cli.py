@@ -151,3 +151,19 @@ def test_a_simulated_fleet_lives_until_interrupted_and_can_be_watched(
     assert fleet.stop(signal.SIGINT) == 0
     assert states(client) == {}
     eventually(lambda: watch.log.count("deleted") == 20)
+
+
+def test_what_a_change_hits_is_never_taken_from_the_environment(cli, client, settings):
+    client.register_worker(worker())
+    settings |= {"REWARM_POOL": "default", "REWARM_ALLOW_EMPTY": "true"}
+    cli("worker drain", status=1)
+    cli("pool reconcile default", stdin=b"NODELIST\n", status=1)
+    cli("token issue viewer")
+    assert states(client) == {"w1": "READY"}
+
+
+def test_a_secret_is_neither_echoed_nor_left_behind(cli, server, tmp_path):
+    assert server.admin_token not in cli("worker list --token-file", server.admin_token, status=1)
+    (tmp_path / "keys/folder").mkdir(parents=True)
+    cli("token issue viewer --out keys/folder", status=1)
+    assert [each.name for each in (tmp_path / "keys").rglob("*")] == ["folder"]

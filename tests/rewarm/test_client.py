@@ -107,3 +107,19 @@ async def test_a_registration_repairs_a_store_that_came_back_older(start_server,
         )
         running.cancel()
         await asyncio.wait([running])
+
+
+def test_a_restarted_process_is_heard_and_its_twin_is_told_apart(server, client, namespace):
+    def running():
+        return [each.sandbox_id for each in client.get_worker(worker_id="w1").worker.sandboxes]
+
+    options = {"token": server.admin_token, "namespace": namespace}
+    client.register_worker(worker(instance_id="i", sandboxes=[sandbox("old")], report_sequence=20))
+    with rewarm.BackgroundRegistration(
+        server.address, worker(instance_id="i"), **options
+    ) as restarted:
+        restarted.report_health("x" * 5000)
+        restarted.report([sandbox("new")])
+        eventually(lambda: running() == ["new"])
+    with rewarm.BackgroundRegistration(server.address, worker(), **options):
+        assert client.get_worker(worker_id="w1").worker.instance_id not in ("", "i")

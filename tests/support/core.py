@@ -8,7 +8,7 @@ from rewarm_server.fleet.state import Fleet
 from rewarm_server.namespaces import housekeeping
 from rewarm_server.scheduling import queries, reservations
 from rewarm_server.snapshots.entries import Need
-from rewarm_server.store.base import Clock
+from rewarm_server.store.base import GRACE_FACTOR, Clock
 from rewarm_server.workers import registration
 from rewarm_server.workers.liveness import Terms
 
@@ -19,7 +19,7 @@ class Core:
     def __init__(self):
         self.fleet, self.records, self.deadlines = Fleet(), {}, {}
         self.now, self.up_since, self.revision = 1000.0, 0.0, 0
-        self.notices = []
+        self.grace_until, self.notices = 0.0, []
 
     def commit(self, edit):
         self.revision += 1
@@ -67,13 +67,16 @@ class Core:
         """Move the clock, and sweep once."""
         self.now += seconds
         due = [key for key, deadline in self.deadlines.items() if deadline <= self.now]
-        edits, notice = housekeeping.sweep(self.fleet, due, Clock(self.now, self.up_since), TERMS)
+        edits, notice = housekeeping.sweep(
+            self.fleet, due, Clock(self.now, self.up_since, self.grace_until), TERMS
+        )
         self.notices += [notice] if notice else []
         for edit in edits:
             self.commit(edit)
 
     def outage(self, seconds):
         self.up_since = self.now + seconds
+        self.grace_until = max(self.grace_until, self.up_since + GRACE_FACTOR * seconds)
         self.pass_time(seconds)
 
     def restart(self, order=sorted):

@@ -28,9 +28,9 @@ def eventually(condition, timeout=30):
     return result
 
 
-def has_ended(pid_file):
+def has_ended(pid):
     try:
-        return psutil.Process(int(pid_file.read_text())).status() == psutil.STATUS_ZOMBIE
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
 

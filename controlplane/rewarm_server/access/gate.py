@@ -43,7 +43,10 @@ class Gate:
             return ANONYMOUS
         scheme, _, secret = credentials.partition(" ")
         if scheme.lower() != "bearer" or not (secret := secret.strip()):
-            message = 'no token: send the header "authorization: Bearer TOKEN"'
+            message = (
+                'no token: send the header "authorization: Bearer TOKEN", '
+                "or give a Rewarm program --token-file or REWARM_TOKEN"
+            )
             raise Unauthenticated("TOKEN_MISSING", message)
         digest = tokens.digest(secret)
         if caller := self._from_files.get(digest):

@@ -4,6 +4,10 @@ workers/ID        WorkerRecord       lease: until it is LOST, and then until it 
 reports/ID        ReportRecord       a worker's sandboxes
 turns/ID          empty              rewritten by each reservation on that worker, so that two
                                      that count on the same room cannot both commit
+departed/HASH     WorkerRecord       lease; only the runtimes of a worker that has deregistered,
+                                     to tell what has changed when it is back from its restart
+repeats/ID        no record          lease; tells when a registration came that wrote nothing
+marks/KIND/N      empty              rewritten by whoever adds to a set too large to expect whole
 failures/ID       FailureRecord      lease: until the worker is forgiven
 reservations/ID   ReservationRecord  lease: until its worker reports the sandbox
 drains/worker/ID  Drain
@@ -20,10 +24,15 @@ leader            a replica's name   lease: until another may take over
 """
 
 import hashlib
+import zlib
+from typing import Literal
 
 WORKERS = "workers/"
 REPORTS = "reports/"
 TURNS = "turns/"
+DEPARTED = "departed/"
+REPEATS = "repeats/"
+MARKS = "marks/"
 FAILURES = "failures/"
 RESERVATIONS = "reservations/"
 DRAINS = "drains/"
@@ -48,7 +57,20 @@ def enrollment(*, sandbox_id: str = "", machine_id: str = "") -> str:
 
 def revocation(token_id: str) -> str:
     """Thunder's ids are opaque, and can hold anything."""
-    return REVOCATIONS + hashlib.sha256(token_id.encode()).hexdigest()[:32]
+    return REVOCATIONS + _digest(token_id)
+
+
+def departed(worker_id: str) -> str:
+    return DEPARTED + _digest(worker_id)
+
+
+def mark(kind: Literal["sandbox", "pool"], name: str) -> str:
+    """Names share a fixed number of marks, so that none needs clearing away."""
+    return f"{MARKS}{kind}/{zlib.crc32(name.encode()) % 1024}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def split(key: str) -> tuple[str, str]:

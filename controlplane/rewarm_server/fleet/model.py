@@ -52,6 +52,12 @@ class Resources(NamedTuple):
         )
 
 
+def runtimes_of(record: records.WorkerRecord) -> tuple[Named, ...]:
+    return _shared(
+        tuple(map(Named.from_record, (record.default_runtime, *record.restorable_runtimes)))
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class Worker:
     """Two are equal if writing one over the other would change nothing that matters."""
@@ -80,10 +86,9 @@ class Worker:
 
     @classmethod
     def from_record(cls, worker_id: str, revision: int, record: records.WorkerRecord) -> "Worker":
-        runtimes = (record.default_runtime, *record.restorable_runtimes)
         return cls(
             id=worker_id,
-            runtimes=_shared(tuple(map(Named.from_record, runtimes))),
+            runtimes=runtimes_of(record),
             capacity=_shared(Resources.from_proto(record.capacity)),
             max_sandboxes=record.capacity.max_sandboxes,
             pool=sys.intern(record.pool),

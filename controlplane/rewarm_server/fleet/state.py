@@ -10,9 +10,10 @@ from rewarm_server.fleet.bitmaps import Slots, assign, toggle
 from rewarm_server.fleet.candidates import Candidates
 from rewarm_server.fleet.feed import Change, Feed
 from rewarm_server.fleet.history import History
-from rewarm_server.fleet.model import NO_REPORT, Report, Reservation, Worker
+from rewarm_server.fleet.model import NO_REPORT, Report, Reservation, Worker, runtimes_of
 from rewarm_server.fleet.room_index import RoomIndex, Usage
 from rewarm_server.fleet.runtime_index import RuntimeIndex
+from rewarm_server.fleet.runtimes import Named
 from rewarm_server.fleet.thunder_records import ThunderRecords
 from rewarm_server.fleet.worker_index import Status, WorkerIndex, status_of
 from rewarm_server.v1 import records_pb2 as records
@@ -32,7 +33,8 @@ class Fleet:
         self.reservations: dict[str, Reservation] = {}
         self.reporters: dict[str, tuple[str, ...]] = {}
         """For each reported sandbox, the workers that say they run it."""
-        self.failures: dict[str, int] = {}
+        self.departed: dict[str, tuple[Named, ...]] = {}
+        self.failures: dict[str, records.FailureRecord] = {}
         self.failing = BitMap()
         self.drains: SortedDict[str, pb.Drain] = SortedDict()
         self.pools: dict[str, pb.Pool] = {}
@@ -70,6 +72,8 @@ class Fleet:
                 self._set_worker(name, revision, value)
             case keys.REPORTS:
                 self._set_report(name, value)
+            case keys.DEPARTED:
+                self._set_departed(key, value)
             case keys.FAILURES:
                 self._set_failures(name, value)
             case keys.EVENTS:
@@ -102,6 +106,11 @@ class Fleet:
         self.room.move(slot, old, new)
         self.candidates.set(slot, new)
         assign(self.failing, slot, new is not None and self._keeps_failing(worker_id))
+
+    def _set_departed(self, key: str, value: bytes | None) -> None:
+        self.departed.pop(key, None)
+        if value:
+            self.departed[key] = runtimes_of(records.WorkerRecord.FromString(value))
 
     def _status(self, worker: Worker) -> Status:
         own, pool = keys.drain(worker_id=worker.id), keys.drain(pool=worker.pool)
@@ -164,9 +173,10 @@ class Fleet:
     def _set_failures(self, worker_id: str, value: bytes | None) -> None:
         self.failures.pop(worker_id, None)
         if value:
-            self.failures[worker_id] = records.FailureRecord.FromString(value).count
+            self.failures[worker_id] = records.FailureRecord.FromString(value)
         if worker_id in self.workers.slots:
             assign(self.failing, self.workers.slots[worker_id], self._keeps_failing(worker_id))
 
     def _keeps_failing(self, worker_id: str) -> bool:
-        return self.failures.get(worker_id, 0) >= FAILURES_TO_RANK_LAST
+        failures = self.failures.get(worker_id)
+        return failures is not None and failures.count >= FAILURES_TO_RANK_LAST

@@ -73,8 +73,8 @@ def _expire(
 
 
 def _owed(clock: Clock, term: float) -> float:
-    """After an outage, every lease gets one full term. This is how much of that is left."""
-    return max(0, clock.up_since + term - clock.now)
+    """What is left of a lease's grace after an outage: one full term, unless that was short."""
+    return max(0, min(clock.up_since + term, clock.grace_until) - clock.now)
 
 
 def _workers_due(fleet: Fleet, due: Sequence[str], clock: Clock, terms: Terms) -> Iterator[Worker]:

@@ -52,30 +52,32 @@ class Namespaces:
             await job.stop()
         await asyncio.gather(*(namespace.stop() for namespace in self._open.values()))
 
-    def for_reading(self, name: str) -> Namespace:
-        """A read creates nothing, so a mistyped name leaves no trace."""
+    def get(self, name: str) -> Namespace:
+        """One that is not open is loaded for this call alone: a mistyped name leaves no trace."""
         return self._open.get(name) or Namespace(
             name, self._store, self._terms, self._replica, self._thunder
         )
 
-    async def for_writing(self, name: str) -> Namespace:
-        namespace = self._open.get(name) or self._start(name)
-        if name not in self.directory.view.namespaces:
-            await self.directory.transact(lambda _: (Edit().put(NAMESPACES + name, b""), None))
-        return namespace
-
-    def _start(self, name: str) -> Namespace:
-        if len(self._open) >= MAX_NAMESPACES:
+    def check_room(self, name: str) -> None:
+        if name not in self._open and len(self._open) >= MAX_NAMESPACES:
             message = f"this server has {MAX_NAMESPACES} namespaces; serve more with --namespace"
             raise ResourceExhausted("TOO_MANY_NAMESPACES", message)
-        self._open[name] = self.for_reading(name)
+
+    async def keep(self, name: str) -> None:
+        """Follow the namespace from now on, and have every replica keep house in it."""
+        if name not in self._open:
+            self._start(name)
+        if name not in self.directory.view.namespaces:
+            await self.directory.transact(lambda _: (Edit().put(NAMESPACES + name, b""), None))
+
+    def _start(self, name: str) -> None:
+        self._open[name] = self.get(name)
         self._open[name].start()
-        return self._open[name]
 
     async def _discover(self) -> None:
         known = (await self.directory.latest()).namespaces
         wanted = {self._only} if self._only else {DEFAULT_NAMESPACE, *known}
-        for name in sorted(wanted - self._open.keys())[: MAX_NAMESPACES - len(self._open)]:
+        for name in sorted(wanted - self._open.keys())[: max(0, MAX_NAMESPACES - len(self._open))]:
             self._start(name)
 
     async def _forget_expired_tokens(self) -> None:

@@ -49,8 +49,12 @@ async def reconcile_pool(request: pb.ReconcilePoolRequest, call: Call) -> pb.Rec
         template = fleet.pools.get(request.pool, pb.Pool()).hostname_template
         return ghosts.select(fleet.workers.in_order(request.pool), template, request)
 
+    found = find(await mirror.latest())
+    found = ghosts.not_repeated(
+        found, await mirror.deadlines([keys.REPEATS + each.id for each in found]), request
+    )
     # A worker that registers while this runs is newer than any list, whatever list_time says.
-    suspects = {(worker.id, worker.register_time) for worker in find(await mirror.latest())}
+    suspects = {(worker.id, worker.register_time) for worker in found}
     if request.dry_run:
         return pb.ReconcilePoolResponse(deleted_worker_ids=sorted(each for each, _ in suspects))
 

@@ -28,7 +28,8 @@ def apply(fleet: Fleet, wanted: pb.Pool) -> Edit:
             f"runtimes of another: {some(fleet.workers.sample_ids(misfits, len(misfits)), 5)}",
         )
     key = keys.POOLS + pool.name
-    return Edit(key) if pool == fleet.pools.get(pool.name) else Edit().put(key, pool)
+    edit = Edit(key, keys.mark("pool", pool.name)) if pool.sandbox_class else Edit(key)
+    return edit if pool == fleet.pools.get(pool.name) else edit.put(key, pool)
 
 
 def describe(fleet: Fleet, name: str) -> pb.Pool:

@@ -65,8 +65,12 @@ class Edge:
             try:
                 request, call = await self._open(rpc, kind, encoded, context, streams=False)
                 if audit.is_audited(call.caller, rpc):
-                    return await _audited(handler, request, call, context.peer())
-                return await handler(request, call)
+                    response = await _audited(handler, request, call, context.peer())
+                else:
+                    response = await handler(request, call)
+                if RULES[rpc].writes:
+                    await self._namespaces.keep(call.namespace.name)
+                return response
             except Exception as error:
                 await _abort(context, rpc, error)
 
@@ -95,11 +99,11 @@ class Edge:
     ) -> tuple[Message, Call]:
         caller, name = await self._gate.admit(context.invocation_metadata() or (), rpc)
         request = validation.parse(kind, encoded)
-        # A stream has to be followed, and so opens its namespace as a write does.
         if streams or RULES[rpc].writes:
-            namespace = await self._namespaces.for_writing(name)
-        else:
-            namespace = self._namespaces.for_reading(name)
+            self._namespaces.check_room(name)
+        if streams:
+            await self._namespaces.keep(name)
+        namespace = self._namespaces.get(name)
         return request, Call(caller, namespace, self._namespaces.directory, context.time_remaining)
 
     async def _recheck(self, rpc: str, call: Call, context: Context) -> None:

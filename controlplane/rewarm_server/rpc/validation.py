@@ -19,6 +19,7 @@ Request = TypeVar("Request", bound=Message)
 Fault = tuple[str, str]
 
 _MAX_FAULTS = 12
+_LARGE_REQUEST_BYTES = 32 * 1024
 _ID = "^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$"
 _PATTERNS = {
     _ID: 'must be 1 to 253 letters, digits, ".", "_" and "-", starting with a letter or digit',
@@ -36,12 +37,22 @@ def parse(kind: type[Request], encoded: bytes) -> Request:
         request = kind.FromString(encoded)
     except DecodeError:
         raise InvalidArgument.of([("", f"the message is not a {kind.__name__}")]) from None
-    check(request)
+    # They would be stored and cached along with the rest, at any size.
+    request.DiscardUnknownFields()
+    # Listing a hundred thousand faults would hold up every other call for seconds.
+    check(request, first_only=len(encoded) > _LARGE_REQUEST_BYTES)
     return request
 
 
-def check(request: Message) -> None:
-    faults = list(dict.fromkeys([*_rule_faults(request), *_spanning_faults(request)]))
+def check(request: Message, *, first_only: bool = False) -> None:
+    faults = list(
+        dict.fromkeys(
+            [
+                *_rule_faults(request, first_only),
+                *islice(_spanning_faults(request), _MAX_FAULTS + 1),
+            ]
+        )
+    )
     if len(faults) > _MAX_FAULTS:
         faults[_MAX_FAULTS:] = [("", "and more")]
     if faults:
@@ -55,8 +66,10 @@ def checked_id(field: str, value: str) -> str:
     return value
 
 
-def _rule_faults(message: Message) -> Iterator[Fault]:
-    return map(_describe, _validator.collect_violations(message)[: _MAX_FAULTS + 1])
+def _rule_faults(message: Message, first_only: bool) -> Iterator[Fault]:
+    return map(
+        _describe, _validator.collect_violations(message, fail_fast=first_only)[: _MAX_FAULTS + 1]
+    )
 
 
 def _describe(violation: Any) -> Fault:
@@ -106,7 +119,9 @@ def _runtime_faults(runtime: pb.SandboxRuntime) -> tuple[Fault, ...]:
 def _cached_faults(encoded: bytes) -> tuple[Fault, ...]:
     runtime = pb.SandboxRuntime.FromString(encoded)
     spanning = islice(compat.violations(runtime.compat_version), _MAX_FAULTS + 1)
-    return *_rule_faults(runtime), *_within("compat_version", spanning)
+    return *_rule_faults(runtime, len(encoded) > _LARGE_REQUEST_BYTES), *_within(
+        "compat_version", spanning
+    )
 
 
 def _repeated_sandboxes(request: pb.RegisterWorkerRequest | pb.HeartbeatRequest) -> Iterator[Fault]:

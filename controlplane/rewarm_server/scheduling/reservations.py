@@ -1,4 +1,4 @@
-"""What Reserve, Release and ReportRestore change."""
+"""What Reserve and Release change."""
 
 import hashlib
 from typing import NamedTuple
@@ -8,12 +8,10 @@ from rewarm.errors import (
     AlreadyExists,
     FailedPrecondition,
     InvalidArgument,
-    NotFound,
     ResourceExhausted,
     RewarmError,
 )
 from rewarm.times import seconds
-from rewarm_server.access.caller import Caller
 from rewarm_server.fleet import history, keys, runtimes
 from rewarm_server.fleet.model import Reservation, Worker
 from rewarm_server.fleet.state import Fleet
@@ -21,11 +19,9 @@ from rewarm_server.scheduling import queries, rejections, selection
 from rewarm_server.scheduling.selection import Query
 from rewarm_server.snapshots.entries import Need, not_found
 from rewarm_server.store.edit import Edit
-from rewarm_server.v1 import records_pb2 as records
 from rewarm_server.workers import reports
 
 DEFAULT_TTL = 60.0
-FAILURES_REMEMBERED_FOR = 300.0
 
 
 class Order(NamedTuple):
@@ -84,6 +80,7 @@ def reserve(
     )
     edit.read(keys.WORKERS + worker.id, keys.REPORTS + worker.id, keys.BLOCKS)
     edit.read(keys.drain(worker_id=worker.id), keys.drain(pool=worker.pool))
+    edit.read(keys.mark("sandbox", request.sandbox_id))
     edit.put(keys.TURNS + worker.id, b"").put(key, reservation.to_record())
     return edit.lease(key, reservation.ttl), reservation
 
@@ -103,34 +100,6 @@ def lapse(fleet: Fleet, reservation: Reservation) -> Edit:
     if reservation.sandbox_id in fleet.report(reservation.worker_id).sandboxes:
         return edit.lease(key, None)
     return reports.end_sandbox(edit, fleet, reservation.worker_id, reservation.sandbox_id)
-
-
-def report_restore(
-    fleet: Fleet, request: pb.ReportRestoreRequest, caller: Caller, now: float
-) -> Edit:
-    key = keys.RESERVATIONS + request.sandbox_id
-    if (reservation := fleet.reservations.get(request.sandbox_id)) is None:
-        message = f'sandbox "{request.sandbox_id}" has no reservation; report before releasing'
-        raise NotFound("RESERVATION_NOT_FOUND", message)
-    worker = fleet.worker(reservation.worker_id)
-    caller.check_worker(worker.id, worker.pool)
-    edit = Edit(key, keys.WORKERS + worker.id)
-    if reservation.outcome == request.outcome:
-        return edit
-    if reservation.cold_reason:
-        message = f'sandbox "{request.sandbox_id}" started cold, so it has no restore to report'
-        raise FailedPrecondition("NOT_A_WARM_START", message)
-    if request.outcome == pb.RESTORE_OUTCOME_SUCCEEDED:
-        edit.delete(keys.FAILURES + worker.id)
-    elif reservation.outcome != pb.RESTORE_OUTCOME_FAILED:
-        _count_failure(edit, fleet, worker, reservation, request.detail, now)
-    if request.outcome == pb.RESTORE_OUTCOME_STARTED_COLD:
-        default = worker.runtimes[0]
-        reservation = reservation._replace(
-            cold_reason="the restore failed", runs_under=default, runtime_id=default.runtime.id
-        )
-        reports.restamp(edit, fleet, worker, reservation.sandbox_id, default)
-    return edit.put(key, reservation._replace(outcome=request.outcome).to_record())
 
 
 def _renew(existing: Reservation, order: Order) -> tuple[Edit, Reservation]:
@@ -208,20 +177,3 @@ def _cold_start(request: pb.ReserveRequest, query: Query, worker: Worker, why: s
         attributes=[miss.attribute] if miss and miss.attribute else [],
         detail=why,
     )
-
-
-def _count_failure(
-    edit: Edit, fleet: Fleet, worker: Worker, reservation: Reservation, detail: str, now: float
-) -> None:
-    key = keys.FAILURES + worker.id
-    edit.put(key, records.FailureRecord(count=fleet.failures.get(worker.id, 0) + 1))
-    edit.lease(key, FAILURES_REMEMBERED_FOR)
-    event = pb.Event(
-        kind=pb.EVENT_KIND_RESTORE_FAILED,
-        worker_id=worker.id,
-        pool=worker.pool,
-        sandbox_id=reservation.sandbox_id,
-        snapshot_id=reservation.snapshot_id,
-        detail=detail,
-    )
-    history.record(edit, now, event)

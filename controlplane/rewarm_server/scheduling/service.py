@@ -10,7 +10,7 @@ from rewarm_server.fleet.model import Reservation
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.rpc.call import Call
-from rewarm_server.scheduling import queries, reservations
+from rewarm_server.scheduling import outcomes, queries, reservations
 from rewarm_server.snapshots.entries import Need, not_found
 from rewarm_server.store.edit import Edit, until_settled
 
@@ -85,7 +85,7 @@ async def release(request: pb.ReleaseRequest, call: Call) -> pb.ReleaseResponse:
 async def report_restore(request: pb.ReportRestoreRequest, call: Call) -> pb.ReportRestoreResponse:
     return await call.mirror.transact(
         lambda fleet: (
-            reservations.report_restore(fleet, request, call.caller, call.mirror.now()),
+            outcomes.report(fleet, request, call.caller, call.mirror.now()),
             pb.ReportRestoreResponse(),
         )
     )

@@ -84,13 +84,18 @@ async def update_snapshot_holders(
         old, stamp = await _read(request.snapshot_id, call)
         if not (old and stamp):
             raise entries.not_found(request.snapshot_id)
+        if call.caller.pool and request.add_worker_ids:
+            stamping.check_may_copy(call.mirror.view, old.record.snapshot, call.caller.pool)
         new = copy.copy(old.record)
         holders = {*new.snapshot.holder_worker_ids, *request.add_worker_ids}
         new.snapshot.holder_worker_ids[:] = stamping.holders(holders - {*request.remove_worker_ids})
         if new != old.record:
             change = entries.replacement(request.snapshot_id, old, new)
             await call.namespace.catalog.commit(request.snapshot_id, change)
-        return _whole(new, stamp)
+        # A worker's token may not read snapshots.
+        return (
+            pb.Snapshot(snapshot_id=request.snapshot_id) if call.caller.pool else _whole(new, stamp)
+        )
 
     return pb.UpdateSnapshotHoldersResponse(snapshot=await until_settled(attempt))
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 
 from rewarm import v1 as pb
-from rewarm.errors import NotFound, ResourceExhausted
+from rewarm.errors import FailedPrecondition, NotFound, PermissionDenied, ResourceExhausted
 from rewarm.times import seconds, timestamp
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.runtimes import Named
@@ -36,6 +36,10 @@ def stamp(fleet: Fleet, request: pb.CreateSnapshotRequest) -> Named | str:
 
 
 def new_record(request: pb.CreateSnapshotRequest, named: Named, now: float) -> SnapshotRecord:
+    if named.runtime.sandbox_class == "container":
+        raise FailedPrecondition(
+            "CLASS_TAKES_NO_SNAPSHOTS", "the class container takes no snapshots"
+        )
     snapshot = pb.Snapshot(
         snapshot_id=request.snapshot_id,
         runtime_id=named.runtime.id,
@@ -63,6 +67,16 @@ def digest(request: pb.CreateSnapshotRequest) -> bytes:
         *(sorted(request.labels.items()), holders([request.worker_id, *request.holder_worker_ids])),
     )
     return hashlib.sha256(ascii(meaning).encode()).digest()[:16]
+
+
+def check_may_copy(fleet: Fleet, snapshot: pb.Snapshot, pool: str) -> None:
+    """A pool's token cannot draw another pool's local_only snapshot onto its own workers."""
+    held_in_pool = fleet.workers.named(snapshot.holder_worker_ids) & fleet.workers.by_pool.of(pool)
+    if snapshot.local_only and not held_in_pool:
+        message = (
+            f'snapshot "{snapshot.snapshot_id}" is local_only, and has no holder in pool "{pool}"'
+        )
+        raise PermissionDenied("NOT_YOUR_POOL", message)
 
 
 def holders(worker_ids: Iterable[str]) -> list[str]:

@@ -20,6 +20,9 @@ FORMAT = 1
 # The log only has to bridge a follower's pauses: after a gap, it loads everything again.
 LOG_COMMITS = 50_000
 LOG_SECONDS = 120
+# Heartbeats come three times a lease, so only an outage of a third of one needs a whole new term.
+# If every short stall gave that too, nothing would ever expire on a store that stalls often.
+GRACE_FACTOR = 3
 COMMITS_PER_READ = 500
 # Records can be half a megabyte, and a scan must not hold up the store.
 BYTES_PER_SCAN = 4 * 2**20
@@ -73,6 +76,8 @@ class Clock(NamedTuple):
     now: float
     up_since: float
     """When the last outage, of the store or of every server, ended."""
+    grace_until: float
+    """The latest time at which an outage is less than GRACE_FACTOR of its own lengths ago."""
 
 
 class StoreUnavailable(Unavailable):
@@ -106,6 +111,9 @@ class Store(Protocol):
 
     async def due(self, partition: Partition, limit: int) -> list[str]:
         """Keys whose leases have run out, the oldest first."""
+
+    async def deadlines(self, partition: Partition, keys: Sequence[str]) -> list[float | None]:
+        """When these leases run out, on the store's clock."""
 
     async def pulse(self, partition: Partition, outage: float) -> Clock:
         """Note that a server is here, and trim the log. A longer gap than `outage` was one."""

@@ -18,10 +18,11 @@ _CONTENTION_SECONDS = 60
 class Edit:
     """It commits only if every record that it read or writes is still as the view had it."""
 
-    __slots__ = ("_reads", "due", "leases", "writes")
+    __slots__ = ("_reads", "_touched", "due", "leases", "writes")
 
     def __init__(self, *reads: str) -> None:
         self._reads = list(reads)
+        self._touched: dict[str, bytes] = {}
         self.due: list[str] = []
         self.writes: dict[str, bytes | None] = {}
         self.leases: dict[str, float | None] = {}
@@ -39,6 +40,11 @@ class Edit:
         self.writes[key] = value if isinstance(value, bytes) else value.SerializeToString()
         return self
 
+    def touch(self, key: str) -> Self:
+        """Outdate the edits that have read this key, but not those that also touch it."""
+        self._touched[key] = b""
+        return self
+
     def delete(self, key: str) -> Self:
         self.writes[key] = None
         return self
@@ -53,7 +59,7 @@ class Edit:
         writes = {
             key: value for key, value in self.writes.items() if value is not None or expect[key]
         }
-        return Transaction(expect, self.due, writes, self.leases)
+        return Transaction(expect, self.due, writes | self._touched, self.leases)
 
 
 class Conflict(Exception):

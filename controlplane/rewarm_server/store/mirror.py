@@ -7,7 +7,7 @@ that commits also reads the log: that is how a replica sees its own writes at on
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 import structlog
@@ -100,6 +100,10 @@ class Mirror(Generic[V]):
         """The view with every write that was acknowledged before this call, by any replica."""
         await self._batcher.submit(None)
         return self._copy.view
+
+    async def deadlines(self, keys: Sequence[str]) -> list[float | None]:
+        """Leases are not in the log, and so not in the view."""
+        return await self._store.deadlines(self.partition, keys)
 
     def submit(self, edit: Edit) -> asyncio.Future[bool]:
         """Commit an edit that was decided just now, with no `await` between. False if outdated."""

@@ -1,6 +1,6 @@
 """The store on Redis 7 or later. A partition is six keys under one hash tag:
 
-rewarm:{PARTITION}:meta     hash: format, head (the last revision), seen, up_since
+rewarm:{PARTITION}:meta     hash: format, head (the last revision), seen, up_since, grace_until
 rewarm:{PARTITION}:records  hash: key -> its revision in 16 digits, then its value
 rewarm:{PARTITION}:index    sorted set of the keys, for scans in order
 rewarm:{PARTITION}:leases   sorted set: key -> deadline
@@ -15,14 +15,23 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlsplit
 
 import msgpack
 import redis.asyncio
 from redis.asyncio.connection import parse_url
-from redis.exceptions import AuthenticationError, NoPermissionError, NoScriptError, RedisError
+from redis.exceptions import (
+    AuthenticationError,
+    NoPermissionError,
+    NoScriptError,
+    ReadOnlyError,
+    RedisError,
+)
 
 from rewarm.errors import SetupError
+from rewarm.files import read_text
 from rewarm_server.store import base
 from rewarm_server.store.base import (
     Changes,
@@ -39,6 +48,11 @@ from rewarm_server.store.batching import Batcher
 # Long enough for a busy Redis, and short enough that callers hear of a dead one within seconds.
 TIMEOUT = 3.0
 _MICRO = 1_000_000
+# The first three name files. redis-py's other options would change its replies or its timeouts.
+_URL_OPTIONS = (
+    *("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname"),
+    *("db", "username", "password", "client_name"),
+)
 
 Command = tuple[str | bytes | int, ...]
 
@@ -121,11 +135,15 @@ class RedisStore:
     async def due(self, partition: Partition, limit: int) -> list[str]:
         return [key.decode() for key in await self._run(_DUE, partition, limit)]
 
+    async def deadlines(self, partition: Partition, keys: Sequence[str]) -> list[float | None]:
+        if not keys:
+            return []
+        (reply,) = await self._pipeline.submit([("ZMSCORE", _keys(partition).leases, *keys)])
+        return [None if each is None else float(each) / _MICRO for each in self._checked(reply)]
+
     async def pulse(self, partition: Partition, outage: float) -> Clock:
-        times = await self._run(
-            _PULSE, partition, round(outage * _MICRO), base.LOG_SECONDS * _MICRO
-        )
-        return Clock(times[0] / _MICRO, times[1] / _MICRO)
+        limits = round(outage * _MICRO), base.GRACE_FACTOR, base.LOG_SECONDS * _MICRO
+        return Clock(*(each / _MICRO for each in await self._run(_PULSE, partition, *limits)))
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -146,9 +164,13 @@ class RedisStore:
                 pipeline.execute_command(*command)
         try:
             async with asyncio.timeout(TIMEOUT):
-                replies = iter(await pipeline.execute(raise_on_error=False))
+                answered = await pipeline.execute(raise_on_error=False)
+                if any(isinstance(reply, ReadOnlyError) for reply in answered):
+                    # A failover has demoted this Redis. The address may lead to its successor now.
+                    await self._client.connection_pool.disconnect()
         except (RedisError, OSError) as error:
             raise self._unavailable(error) from None
+        replies = iter(answered)
         return [[next(replies) for _ in commands] for commands in calls]
 
     def _checked(self, reply: Any) -> Any:
@@ -181,6 +203,11 @@ def _settings(url: str) -> dict[str, Any]:
     tcp = re.fullmatch(r"rediss?://[^/?#]+(/\d*)?(\?[^@#]*)?", url.strip())
     if not settings.get("path") and not (tcp and settings.get("host")):
         raise malformed
+    for option, value in parse_qsl(urlsplit(url.strip()).query):
+        if option not in _URL_OPTIONS:
+            raise SetupError(f"the Redis URL has a bad option; it takes {', '.join(_URL_OPTIONS)}")
+        if option in _URL_OPTIONS[:3]:
+            read_text(Path(value), f"the Redis URL's {option}")
     return settings
 
 

@@ -29,7 +29,7 @@ T = TypeVar("T")
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE heads (part TEXT PRIMARY KEY, revision INTEGER);
-CREATE TABLE pulses (part TEXT PRIMARY KEY, seen REAL, up_since REAL);
+CREATE TABLE pulses (part TEXT PRIMARY KEY, seen REAL, up_since REAL, grace_until REAL);
 CREATE TABLE records (part TEXT, key TEXT, revision INTEGER, value BLOB, PRIMARY KEY (part, key));
 CREATE TABLE leases (part TEXT, key TEXT, deadline REAL, PRIMARY KEY (part, key)) WITHOUT ROWID;
 CREATE INDEX leases_by_deadline ON leases (part, deadline);
@@ -124,16 +124,25 @@ class SqliteStore:
 
         return await self._run(read)
 
+    async def deadlines(self, partition: Partition, keys: Sequence[str]) -> list[float | None]:
+        def read() -> list[float | None]:
+            query = "SELECT max(deadline) FROM leases WHERE part = ? AND key = ?"
+            return [self._db.execute(query, (partition.name, key)).fetchone()[0] for key in keys]
+
+        return await self._run(read)
+
     async def pulse(self, partition: Partition, outage: float) -> Clock:
         def write() -> Clock:
             part, now = partition.name, time.time()
-            last = self._db.execute("SELECT seen, up_since FROM pulses WHERE part = ?", (part,))
-            seen, up_since = last.fetchone() or (0, 0)
-            clock = Clock(now, now if now - seen > outage else up_since)
+            query = "SELECT seen, up_since, grace_until FROM pulses WHERE part = ?"
+            last = Clock(*self._db.execute(query, (part,)).fetchone() or (now, now, now))
+            clock, gap = last._replace(now=now), now - last.now
+            if gap > outage:
+                clock = Clock(now, now, max(last.grace_until, now + gap * base.GRACE_FACTOR))
             oldest = (now - base.LOG_SECONDS) * 1e6
             self._set_durable(False)
             with self._db:
-                self._db.execute("REPLACE INTO pulses VALUES (?, ?, ?)", (part, *clock))
+                self._db.execute("REPLACE INTO pulses VALUES (?, ?, ?, ?)", (part, *clock))
                 self._db.execute("DELETE FROM log WHERE part = ? AND revision < ?", (part, oldest))
             return clock
 

@@ -38,8 +38,8 @@ class Silence:
 
     def __init__(self, lost_times: Iterable[float], population: int, terms: Terms) -> None:
         self._lost_times = lost_times
-        self._crowd = max(CROWD_WORKERS, CROWD_SHARE * population)
-        self._window = terms.lease
+        self._population = population
+        self.window = terms.lease
 
     @classmethod
     def of_workers(cls, fleet: Fleet, terms: Terms) -> "Silence":
@@ -52,9 +52,10 @@ class Silence:
 
     def crowd_at(self, lost_time: float) -> int:
         """How many were lost within a lease of this time, or 0 if they are no large share."""
-        first = bisect_left(self._times, lost_time - self._window)
-        size = bisect_right(self._times, lost_time + self._window) - first
-        return size if size >= self._crowd else 0
+        first = bisect_left(self._times, lost_time - self.window)
+        size = bisect_right(self._times, lost_time + self.window) - first
+        # Those lost earlier were no part of the fleet that fell silent.
+        return size if size >= max(CROWD_WORKERS, CROWD_SHARE * (self._population - first)) else 0
 
 
 def expire(fleet: Fleet, worker: Worker, silence: Silence, terms: Terms, now: float) -> Edit:
@@ -76,10 +77,11 @@ def expire(fleet: Fleet, worker: Worker, silence: Silence, terms: Terms, now: fl
 
 
 def pause_notice(fleet: Fleet, due: list[Worker], silence: Silence) -> str:
-    """What to say if these are the first workers to be spared, or else nothing."""
+    """What to say if these are the first of their crowd to be spared, or else nothing."""
     fresh = (each.lost_time for each in due if each.lost_time and not each.purge_paused)
-    crowd = max(map(silence.crowd_at, fresh), default=0)
-    if not crowd or fleet.workers.by_status.of(LOST_IN_A_CROWD):
+    crowd, lost_time = max(((silence.crowd_at(each), each) for each in fresh), default=(0, 0))
+    spared = fleet.workers.among(fleet.workers.by_status.of(LOST_IN_A_CROWD))
+    if not crowd or any(abs(each.lost_time - lost_time) <= silence.window for each in spared):
         return ""
     return (
         f"{crowd:,} of {len(fleet.workers):,} workers fell silent at once, so purging them is "

@@ -2,20 +2,22 @@
 
 from dataclasses import replace
 
-from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, NotFound
-from rewarm.text import quote, some
+from rewarm.text import quote
 from rewarm_server.access.caller import Caller
 from rewarm_server.fleet import history, keys
 from rewarm_server.fleet.model import DEFAULT_POOL, Resources, Worker
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
-from rewarm_server.workers import reports
+from rewarm_server.v1.records_pb2 import WorkerRecord
+from rewarm_server.workers import reports, runtime_changes
 
 # Clones beyond this many are forgotten, and can then take the id once more.
 REMEMBERED_INSTANCES = 256
+# Longer than any list of live workers is old, and than any restart takes.
+REPEATS_REMEMBERED_FOR, DEPARTURES_REMEMBERED_FOR = 86_400, 3600
 
 
 def register(
@@ -43,13 +45,16 @@ def register(
     )
     key = keys.WORKERS + worker.id
     edit = Edit(key, keys.POOLS + pool, keys.REPORTS + worker.id).lease(key, lease)
-    if worker != old:
+    if worker == old:
+        edit.lease(keys.REPEATS + worker.id, REPEATS_REMEMBERED_FOR)
+    else:
         edit.put(key, worker.to_record())
-    if old and (event := _runtime_change(fleet, old, worker)):
-        history.record(edit, now, event)
+    if old is None or (old.pool, old.runtimes) != (worker.pool, worker.runtimes):
+        edit.touch(keys.mark("pool", pool))
+        _note_runtime_change(edit, fleet, old, worker, now)
     if reports.is_report(request):
         reports.accept(edit, fleet, worker, request)
-    elif old and old.instance_id != worker.instance_id:
+    else:
         reports.restart_sequence(edit, fleet, worker)
     return edit
 
@@ -81,12 +86,16 @@ def deregister(fleet: Fleet, request: pb.DeleteWorkerRequest, caller: Caller) ->
     caller.check_worker(request.worker_id, worker.pool if worker else None)
     if worker is None or request.instance_id not in ("", worker.instance_id):
         return Edit(keys.WORKERS + request.worker_id), False
-    return remove(fleet, worker), True
+    key, record = keys.departed(worker.id), worker.to_record()
+    runtimes = WorkerRecord(
+        default_runtime=record.default_runtime, restorable_runtimes=record.restorable_runtimes
+    )
+    return remove(fleet, worker).put(key, runtimes).lease(key, DEPARTURES_REMEMBERED_FOR), True
 
 
 def remove(fleet: Fleet, worker: Worker) -> Edit:
     """Everything of a worker but its drain, which is an admin's."""
-    edit = Edit()
+    edit = Edit().lease(keys.REPEATS + worker.id, None)
     for table in (keys.WORKERS, keys.REPORTS, keys.TURNS, keys.FAILURES):
         edit.delete(table + worker.id)
     for sandbox_id in fleet.room.sandbox_ids(worker.id):
@@ -151,33 +160,12 @@ def _taken(owner: Worker) -> FailedPrecondition:
     )
 
 
-def _runtime_change(fleet: Fleet, old: Worker, new: Worker) -> pb.Event | None:
-    before, after = ({named.runtime for named in each.runtimes} for each in (old, new))
-    was, default = old.default_runtime, new.default_runtime
-    if before == after and was == default:
-        return None
-    others_gone = fleet.workers.lost | fleet.workers.named([old.id])
-    orphaned = sorted(
-        dropped.id
-        for dropped in before - after
-        if not any(kept.restores(dropped) for kept in after)
-        and fleet.runtimes.warm(dropped).workers <= others_gone
-    )
-    attributes = set()
-    for runtime in {was, *(before ^ after)}:
-        attributes.update(compat.differing_keys(runtime.attributes, default.attributes))
-    parts = [f"default {was.id} became {default.id}"] if was != default else []
-    for verb, ids in (
-        ("added", sorted(each.id for each in after - before - {default})),
-        ("dropped", sorted(each.id for each in before - after)),
-        ("no live worker is left to restore", orphaned),
-    ):
-        parts += [f"{verb} {some(ids, 5)}"] if ids else []
-    return pb.Event(
-        kind=pb.EVENT_KIND_RUNTIME_CHANGED,
-        worker_id=new.id,
-        pool=new.pool,
-        attributes=sorted(attributes)[:32],
-        detail="; ".join(parts),
-        orphaned_runtime_ids=orphaned,
-    )
+def _note_runtime_change(
+    edit: Edit, fleet: Fleet, old: Worker | None, new: Worker, now: float
+) -> None:
+    """An upgrade is a clean stop and a start, so the old runtimes are often a departed worker's."""
+    key = keys.departed(new.id)
+    edit.delete(key)
+    before = old.runtimes if old else fleet.departed.get(key)
+    if before and (event := runtime_changes.describe(fleet, before, new)):
+        history.record(edit, now, event)

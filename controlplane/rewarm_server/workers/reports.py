@@ -44,6 +44,8 @@ def accept(edit: Edit, fleet: Fleet, worker: Worker, request: Reporting) -> None
         edit.read(keys.RESERVATIONS + sandbox_id)
         if sandbox_id not in sandboxes:
             end_sandbox(edit, fleet, worker.id, sandbox_id)
+        elif not fleet.reservation_on(worker.id, sandbox_id):
+            edit.touch(keys.mark("sandbox", sandbox_id))
     _store(
         edit, fleet, worker, Report(request.report_sequence or old.sequence, sandboxes, runtimes)
     )
@@ -58,7 +60,7 @@ def end_sandbox(edit: Edit, fleet: Fleet, worker_id: str, sandbox_id: str) -> Ed
 
 
 def restart_sequence(edit: Edit, fleet: Fleet, worker: Worker) -> None:
-    """A new instance counts from the start. Until it reports, the last list is the best guess."""
+    """A process that registers counts from the start. Until it reports, the last list stands."""
     _store(edit, fleet, worker, fleet.report(worker.id)._replace(sequence=0))
 
 

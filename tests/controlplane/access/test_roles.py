@@ -106,3 +106,17 @@ def test_a_workers_token_speaks_only_for_its_own(server, client, confined):
 def test_a_token_cannot_seem_more_confined_than_it_is(client, asked):
     with refused("INVALID_ARGUMENT"):
         client.issue_token(**asked)
+
+
+def test_a_workers_token_neither_reads_nor_takes_another_pools_snapshot(server, client):
+    for pool in ("ours", "theirs"):
+        client.register_worker(worker(pool, pool=pool))
+    for snapshot_id in ("shared", "local"):
+        client.create_snapshot(
+            snapshot_id=snapshot_id, worker_id="theirs", local_only=snapshot_id == "local"
+        )
+    own = server.client(token=client.issue_token(role=pb.ROLE_WORKER, pool="ours").secret)
+    answer = own.update_snapshot_holders(snapshot_id="shared", add_worker_ids=["ours"])
+    assert answer.snapshot == pb.Snapshot(snapshot_id="shared")
+    with refused("PERMISSION_DENIED"):
+        own.update_snapshot_holders(snapshot_id="local", add_worker_ids=["ours"])

@@ -25,7 +25,7 @@ async def test_a_paused_leaders_edit_applies_only_if_nothing_has_changed(redis, 
     await old.commit(housekeeping.campaign(await old.latest(), "old").lease(keys.LEADER, 3600))
     assert not await new.submit(housekeeping.campaign(await new.latest(), "new"))
     await old.commit(registration.register(old.view, worker(), ROOT, lease=0, now=1))
-    (held_back,), _ = housekeeping.sweep(old.view, ["workers/w1"], Clock(now=99, up_since=0), TERMS)
+    (held_back,), _ = housekeeping.sweep(old.view, ["workers/w1"], Clock(99, 0, 0), TERMS)
 
     if meanwhile == "heartbeat":
         beat = pb.HeartbeatRequest(worker_id="w1")

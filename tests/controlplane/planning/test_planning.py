@@ -145,3 +145,10 @@ def test_keeping_the_old_runtime_restorable_orphans_nothing(client):
     client.register_worker(worker(default=NEW, restorable=[OLD]))
     client.register_worker(worker(default=NEW, restorable=[runtime("avx,more", build="old")]))
     assert [list(event.orphaned_runtime_ids) for event in client.iter_events()] == [[], []]
+
+
+def test_an_upgrade_through_a_clean_stop_is_a_runtime_change(client):
+    for default in (OLD, OLD, NEW):
+        client.delete_worker(worker_id="w1")
+        client.register_worker(worker(default=default))
+    assert [list(event.orphaned_runtime_ids) for event in client.iter_events()] == [[OLD_ID]]

@@ -1,7 +1,13 @@
 import pytest
 
 from rewarm import v1 as pb
-from rewarm_server.pools import ghosts
+from rewarm_server.access.caller import ROOT
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.pools import ghosts, settings
+from rewarm_server.store.base import Partition
+from rewarm_server.store.mirror import Mirror
+from rewarm_server.store.redis import RedisStore
+from rewarm_server.workers import registration
 from tests.support.builders import outcome, refused, runtime, states, worker
 
 
@@ -73,3 +79,21 @@ def test_reconciling_decides_on_fresh_state(start_server, redis):
         assert other.reconcile_pool(pool="default", allow_empty=True).deleted_worker_ids == [
             f"ghost{number}"
         ]
+
+
+def test_a_worker_that_registered_again_unchanged_is_spared(client):
+    for worker_id in ("ghost", "ghost", "recreated"):
+        client.register_worker(worker(worker_id))
+    between = client.drain_worker(pool="clock").drain.create_time
+    client.register_worker(worker("recreated"))
+    done = client.reconcile_pool(pool="default", allow_empty=True, list_time=between)
+    assert done.deleted_worker_ids == ["ghost"]
+
+
+async def test_a_class_cannot_be_fixed_past_a_worker_that_joins_at_the_same_moment(redis):
+    store = RedisStore(redis.url)
+    one, other = (Mirror(store, Partition("p"), Fleet, stale_after=3600) for _ in range(2))
+    fixing = settings.apply(await one.latest(), pb.Pool(name="default", sandbox_class="microvm"))
+    await other.commit(registration.register(await other.latest(), worker(), ROOT, 30, now=1))
+    assert not await one.submit(fixing)
+    await store.close()

@@ -149,3 +149,12 @@ def test_a_page_token_is_good_only_for_its_own_list(client, server):
 def test_any_other_page_token_is_a_clear_error(text):
     with pytest.raises(InvalidArgument):
         Pager(pb.ListWorkersRequest(page_token=text), "default")
+
+
+def test_unknown_fields_are_dropped_before_anything_can_keep_them():
+    request = pb.FindRestoreCandidatesRequest(runtime=runtime())
+    clean = request.SerializeToString()
+    request.runtime.MergeFromString(
+        pb.RegisterWorkerRequest(address="x" * 2**20).SerializeToString()
+    )
+    assert validation.parse(type(request), request.SerializeToString()).SerializeToString() == clean

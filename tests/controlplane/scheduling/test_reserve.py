@@ -221,3 +221,28 @@ async def test_a_server_killed_in_the_midst_of_reserves_leaks_no_room(replicas, 
     assert all(
         first in (second, "UNAVAILABLE") for first, second in zip(before, after, strict=True)
     )
+
+
+def test_a_failure_counts_once_even_after_the_worker_has_dropped_the_sandbox(client):
+    client.register_worker(worker())
+    client.reserve(sandbox_id="box", runtime=runtime())
+    client.heartbeat(worker_id="w1", report_sequence=1, sandboxes=[sandbox("box")])
+    client.heartbeat(worker_id="w1", report_sequence=2)
+    failed = {"sandbox_id": "box", "outcome": pb.RESTORE_OUTCOME_FAILED}
+    assert outcome(client.report_restore, **failed) == "NOT_FOUND"
+    for _ in range(2):
+        client.report_restore(worker_id="w1", **failed)
+    assert [event.kind for event in client.iter_events()] == [pb.EVENT_KIND_RESTORE_FAILED]
+
+
+def test_a_replica_that_is_behind_places_no_sandbox_that_runs_elsewhere(replicas):
+    one, other = (each.client() for each in replicas[:2])
+    for worker_id in ("runs-it", "idle"):
+        other.register_worker(worker(worker_id))
+    for number in range(1, 11):
+        one.heartbeat(
+            worker_id="runs-it", report_sequence=number, sandboxes=[sandbox(f"box{number}")]
+        )
+        assert (
+            outcome(other.reserve, sandbox_id=f"box{number}", worker_id="idle") == "ALREADY_EXISTS"
+        )

@@ -142,3 +142,9 @@ def test_lists_are_in_order_even_when_one_shard_holds_many(client):
     assert [each.snapshot_id for each in client.iter_snapshots(page_size=30)] == ids
     narrowed = client.iter_snapshots(runtime_id=compat.runtime_id(NARROW), page_size=30)
     assert [each.snapshot_id for each in narrowed] == ids[::3]
+
+
+def test_a_container_takes_no_snapshot(client):
+    client.register_worker(worker(default=runtime(sandbox_class="container")))
+    with refused("FAILED_PRECONDITION", "CLASS_TAKES_NO_SNAPSHOTS"):
+        client.create_snapshot(snapshot_id="s", worker_id="w1")

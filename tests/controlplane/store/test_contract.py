@@ -103,6 +103,8 @@ async def test_leases_run_out_unless_renewed_ended_or_deleted(store):
     await commit(store, writes=dict.fromkeys(names, b""), leases=dict.fromkeys(names, 0))
     await commit(store, writes={"deleted": None}, leases={"renewed": 60, "ended": None})
     assert await store.due(P, 9) == ["due"]
+    due, renewed, *gone = await store.deadlines(P, names)
+    assert (renewed >= due + 60, gone, await store.deadlines(P, [])) == (True, [None, None], [])
     assert [bool(await commit(store, expect_due=[name])) for name in names] == [
         True,
         False,
@@ -125,6 +127,8 @@ async def test_a_gap_between_pulses_is_an_outage(store):
     assert (await store.pulse(P, outage=60)).up_since == first.now
     after_gap = await store.pulse(P, outage=0)
     assert after_gap.up_since == after_gap.now > first.now
+    assert after_gap.grace_until > after_gap.now
+    assert (await store.pulse(P, outage=60))[1:] == after_gap[1:]
 
 
 async def test_old_commits_leave_the_log(store, monkeypatch):

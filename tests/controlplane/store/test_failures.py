@@ -109,7 +109,8 @@ def test_redis_with_a_password_and_tls(start_redis, start_server, tmp_path):
         ("redis://:hunter2/x@127.0.0.1:{port}", "malformed"),
         ("http://127.0.0.1:{port}", "malformed"),
         ("redis://127.0.0.1:{port}/zero", "malformed"),
-        ("redis://127.0.0.1:{port}?nonsense=1", "bad option"),
+        ("redis://127.0.0.1:{port}?decode_responses=true", "bad option"),
+        ("rediss://127.0.0.1:{port}?ssl_ca_certs=absent", "ssl_ca_certs absent"),
     ],
 )
 def test_a_wrong_redis_url_is_one_clear_line(start_redis, run, url, cause):
@@ -142,3 +143,18 @@ def test_every_key_has_a_hash_tag_and_snapshots_spread(start_server, redis):
     shards = {tag for tag in tags if tag.startswith("default/snapshots/")}
     assert tags - shards == {"system", "default/fleet"}
     assert len(shards) > 15
+
+
+def test_a_demoted_redis_is_dialled_again(start_server, start_redis):
+    """Behind a name or a proxy, the new connection is what reaches its successor."""
+
+    def connections():
+        return {each["id"] for each in redis.client.client_list() if each["name"] == "rewarm"}
+
+    redis, successor = start_redis(), start_redis()
+    server = start_server(redis_url=f"{redis.url}?client_name=rewarm")
+    before = eventually(connections)
+    redis.client.replicaof("127.0.0.1", successor.port)
+    eventually(lambda: not connections() & before)
+    redis.client.replicaof("NO", "ONE")
+    assert outcome(server.client().register_worker, worker()) == "OK"

@@ -99,3 +99,18 @@ def test_the_history_is_bounded_for_each_kind(monkeypatch):
         core.commit(edit)
     core.pass_time(0)
     assert [event.detail for _, event in core.fleet.history.newest_first()] == ["9", "8", "7", "0"]
+
+
+def test_short_stalls_do_not_keep_the_dead_alive():
+    core = fleet_of(1)
+    for _ in range(5):
+        core.outage(1.5)
+        core.pass_time(8)
+    assert core.lost() == {"w0"}
+
+
+def test_ghosts_of_an_earlier_pause_do_not_hide_a_later_crowd():
+    core = fleet_of(28)
+    live_on(core, 1000, [f"w{number}" for number in range(8)])
+    live_on(core, 1000, [])
+    assert (len(core.lost()), [each.split()[0] for each in core.notices]) == (28, ["20", "8"])

@@ -146,9 +146,9 @@ def test_reports_are_taken_in_order_and_silence_is_no_report(client):
     client.heartbeat(worker_id="w1", sandboxes=[sandbox("new")], report_sequence=5)
     client.heartbeat(worker_id="w1", sandboxes=[sandbox("late")], report_sequence=4)
     client.heartbeat(worker_id="w1")
-    client.register_worker(worker(instance_id="a"))
     assert running() == ["new"]
-    client.register_worker(worker(instance_id="b"))
+    # A restarted process is the same instance, and counts from 1 again.
+    client.register_worker(worker(instance_id="a"))
     assert running() == ["new"]
     client.heartbeat(worker_id="w1", report_sequence=1)
     assert running() == []

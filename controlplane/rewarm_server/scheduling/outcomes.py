@@ -1,0 +1,64 @@
+"""What the report of a restore changes."""
+
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition, NotFound
+from rewarm_server.access.caller import Caller
+from rewarm_server.fleet import history, keys
+from rewarm_server.fleet.model import Worker
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.store.edit import Edit
+from rewarm_server.v1.records_pb2 import FailureRecord
+from rewarm_server.workers import reports
+
+FAILURES_REMEMBERED_FOR = 300.0
+
+
+def report(fleet: Fleet, request: pb.ReportRestoreRequest, caller: Caller, now: float) -> Edit:
+    held = fleet.reservations.get(request.sandbox_id)
+    if held is None and not request.worker_id:
+        message = f'sandbox "{request.sandbox_id}" has no reservation; give worker_id'
+        raise NotFound("RESERVATION_NOT_FOUND", message)
+    worker = fleet.worker(held.worker_id if held and not request.worker_id else request.worker_id)
+    caller.check_worker(worker.id, worker.pool)
+    key = keys.RESERVATIONS + request.sandbox_id
+    edit = Edit(key, keys.WORKERS + worker.id, keys.FAILURES + worker.id)
+    held = fleet.reservation_on(worker.id, request.sandbox_id)
+    if held and held.outcome == request.outcome:
+        return edit
+    if held and held.cold_reason:
+        message = f'sandbox "{request.sandbox_id}" started cold, so it has no restore to report'
+        raise FailedPrecondition("NOT_A_WARM_START", message)
+
+    failures = fleet.failures.get(worker.id, FailureRecord())
+    counted = (
+        held.outcome == pb.RESTORE_OUTCOME_FAILED
+        if held
+        else failures.sandbox_id == request.sandbox_id
+    )
+    if request.outcome == pb.RESTORE_OUTCOME_SUCCEEDED:
+        edit.delete(keys.FAILURES + worker.id)
+    elif not counted:
+        more = FailureRecord(count=failures.count + 1, sandbox_id=request.sandbox_id)
+        edit.put(keys.FAILURES + worker.id, more).lease(
+            keys.FAILURES + worker.id, FAILURES_REMEMBERED_FOR
+        )
+        history.record(edit, now, _failure(request, worker, held.snapshot_id if held else ""))
+
+    if request.outcome == pb.RESTORE_OUTCOME_STARTED_COLD:
+        default = worker.runtimes[0]
+        reports.restamp(edit, fleet, worker, request.sandbox_id, default)
+        held = held and held._replace(
+            cold_reason="the restore failed", runs_under=default, runtime_id=default.runtime.id
+        )
+    return edit.put(key, held._replace(outcome=request.outcome).to_record()) if held else edit
+
+
+def _failure(request: pb.ReportRestoreRequest, worker: Worker, snapshot_id: str) -> pb.Event:
+    return pb.Event(
+        kind=pb.EVENT_KIND_RESTORE_FAILED,
+        worker_id=worker.id,
+        pool=worker.pool,
+        sandbox_id=request.sandbox_id,
+        snapshot_id=snapshot_id,
+        detail=request.detail,
+    )
