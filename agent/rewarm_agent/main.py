@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from urllib.parse import quote
 
 from rewarm import AsyncClient, files, logs, program
 from rewarm.machine import host_id
@@ -20,10 +21,10 @@ app = program.new_app(
 @app.default
 def run(*, settings: Settings | None = None) -> None:
     settings = _checked(settings or Settings())
-    with exclusively(
-        files.make_data_dir(settings.data_dir or files.state_dir() / "agent")
-    ) as memory:
-        program.run_until_stopped(partial(_serve, settings, memory))
+    machine_id = host_id() if settings.machine_id is None else settings.machine_id
+    data_dir = settings.data_dir or files.state_dir() / f"agent-{quote(machine_id, safe='')}"
+    with exclusively(files.make_data_dir(data_dir)) as memory:
+        program.run_until_stopped(partial(_serve, settings, machine_id, memory))
 
 
 def _checked(settings: Settings) -> Settings:
@@ -37,9 +38,9 @@ def _read_again() -> Settings:
     return _checked(arguments.arguments.get("settings") or Settings())
 
 
-async def _serve(first: Settings, memory: Memory, stop: asyncio.Event) -> None:
+async def _serve(first: Settings, machine_id: str, memory: Memory, stop: asyncio.Event) -> None:
     reloader = Reloader(first, _read_again)
-    reporter = Reporter(host_id() if first.machine_id is None else first.machine_id, first.pool)
+    reporter = Reporter(machine_id, first.pool)
     while not stop.is_set():
         settings = reloader.settings
         async with AsyncClient(settings.server, **settings.options()) as client:

@@ -39,7 +39,7 @@ def test_init_scripts_run_in_order_once_per_boot_before_the_machine_is_ready(
     assert ran.read_text().split() == ["first", "second", "second", "third"]
 
     agent.kill()
-    memory = tmp_path / "state/rewarm/agent/agent.json"
+    memory = tmp_path / "state/rewarm/agent-m1/agent.json"
     memory.write_text(json.dumps(json.loads(memory.read_text()) | {"boot_id": "the boot before"}))
     agent.start().wait_for_log('"ready"', times=3)
     assert ran.read_text().split()[4:] == ["first", "second", "third"]

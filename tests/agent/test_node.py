@@ -92,7 +92,7 @@ def test_a_failed_install_is_cleaned_up_reported_and_retried(
     agent.wait_for_log(ENROLLED)
     eventually(lambda: not thunder.state()["redeemable"])
     assert len(thunder.live()) == 1
-    assert "tr_" not in agent.log + (agent.folder / "state/rewarm/agent/agent.json").read_text()
+    assert "tr_" not in agent.log + (agent.folder / "state/rewarm/agent-m1/agent.json").read_text()
 
 
 @pytest.mark.parametrize("fault", [{"status": 404}, {"kind": "reset"}, {"kind": "empty"}], ids=str)

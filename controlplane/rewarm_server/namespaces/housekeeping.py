@@ -1,6 +1,6 @@
 """The leader's decisions: what to do about each lease that has run out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from rewarm import v1 as pb
 from rewarm_server.fleet import history, keys
@@ -33,52 +33,46 @@ def sweep(fleet: Fleet, due: Sequence[str], clock: Clock, terms: Terms) -> tuple
     Each edit rests on the leader's record and on its lease still being due. So one from a leader
     that was paused and replaced is refused, as is one that a heartbeat has overtaken.
     """
-    silence, of_machines = Silence.of_workers(fleet, terms), machines.silence(fleet, terms)
-    edits = [
-        _expire(fleet, key, clock, terms, silence, of_machines).if_due(key)
-        for key in due
-        if key != keys.LEADER
-    ]
-    if excess := fleet.history.excess():
-        edits.append(Edit())
-        for key in excess:
-            edits[-1].delete(key)
-    if notice := liveness.pause_notice(
-        fleet, list(_workers_due(fleet, due, clock, terms)), silence
-    ):
-        edits.append(Edit())
-        history.record(
-            edits[-1], clock.now, pb.Event(kind=pb.EVENT_KIND_PURGE_PAUSED, detail=notice)
-        )
+    this = _Sweep(fleet, clock, terms)
+    edits = [this.expire(key).if_due(key) for key in due if key != keys.LEADER]
+    notice = liveness.pause_notice(fleet, this.overdue_workers, this.worker_silence)
+    if history_edit := _tend_history(fleet, notice, clock.now):
+        edits.append(history_edit)
     return [edit.read(keys.LEADER) for edit in edits], notice
 
 
-def _expire(
-    fleet: Fleet, key: str, clock: Clock, terms: Terms, silence: Silence, of_machines: Silence
-) -> Edit:
-    table, name = keys.split(key)
-    if table == keys.WORKERS and (worker := fleet.workers.get(name)):
-        if owed := _owed(clock, terms.of(worker.lost_time)):
-            return Edit().lease(key, owed)
-        return liveness.expire(fleet, worker, silence, terms, clock.now)
-    if table == keys.MACHINES and (machine := fleet.machines.get(name)):
-        if owed := _owed(clock, terms.of(machine.lost_time)):
-            return Edit().lease(key, owed)
-        return machines.expire(fleet, machine, of_machines, terms, clock.now)
-    if table == keys.RESERVATIONS and (reservation := fleet.reservations.get(name)):
-        if owed := _owed(clock, reservation.ttl):
-            return Edit().lease(key, owed)
-        return reservations.lapse(fleet, reservation)
-    return Edit().delete(key).lease(key, None)
+class _Sweep:
+    def __init__(self, fleet: Fleet, clock: Clock, terms: Terms) -> None:
+        self._fleet, self._clock, self._terms = fleet, clock, terms
+        self._machine_silence = machines.silence(fleet, terms)
+        self.worker_silence = Silence.of_workers(fleet, terms)
+        self.overdue_workers: list[Worker] = []
+
+    def expire(self, key: str) -> Edit:
+        fleet, terms, now = self._fleet, self._terms, self._clock.now
+        table, name = keys.split(key)
+        if table == keys.WORKERS and (worker := fleet.workers.get(name)):
+            if grace := self._grace(key, terms.of(worker.lost_time)):
+                return grace
+            self.overdue_workers.append(worker)
+            return liveness.expire(fleet, worker, self.worker_silence, terms, now)
+        if table == keys.MACHINES and (machine := fleet.machines.get(name)):
+            grace = self._grace(key, terms.of(machine.lost_time))
+            return grace or machines.expire(fleet, machine, self._machine_silence, terms, now)
+        if table == keys.RESERVATIONS and (reservation := fleet.reservations.get(name)):
+            return self._grace(key, reservation.ttl) or reservations.lapse(fleet, reservation)
+        return Edit().delete(key).lease(key, None)
+
+    def _grace(self, key: str, term: float) -> Edit | None:
+        """After an outage a lease gets one full term, or less if the outage was short."""
+        left = min(self._clock.up_since + term, self._clock.grace_until) - self._clock.now
+        return Edit().lease(key, left) if left > 0 else None
 
 
-def _owed(clock: Clock, term: float) -> float:
-    """What is left of a lease's grace after an outage: one full term, unless that was short."""
-    return max(0, min(clock.up_since + term, clock.grace_until) - clock.now)
-
-
-def _workers_due(fleet: Fleet, due: Sequence[str], clock: Clock, terms: Terms) -> Iterator[Worker]:
-    for table, name in map(keys.split, due):
-        worker = fleet.workers.get(name) if table == keys.WORKERS else None
-        if worker and not _owed(clock, terms.of(worker.lost_time)):
-            yield worker
+def _tend_history(fleet: Fleet, notice: str, now: float) -> Edit | None:
+    edit = Edit()
+    for key in fleet.history.excess():
+        edit.delete(key)
+    if notice:
+        history.record(edit, now, pb.Event(kind=pb.EVENT_KIND_PURGE_PAUSED, detail=notice))
+    return edit if edit.writes else None
