@@ -6,8 +6,9 @@ export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
 # Start a control plane and this host's worker. ARGS go to `rewarm up`, as in ARGS=--demo.
 run: .venv/ready
-	@"$(BIN)/python" scripts/fetch_tools.py grpcurl runsc
-	@exec "$(BIN)/rewarm" up $(ARGS)
+	@"$(BIN)/python" scripts/fetch_tools.py grpcurl runsc busybox-static
+	@mkdir -p .tools/rootfs
+	@exec "$(BIN)/rewarm" up --allow-path .tools/rootfs $(ARGS)
 
 test: lint tools
 	"$(BIN)/pytest" -n 3 $(ARGS)
@@ -35,7 +36,8 @@ lock:
 		--no-header --no-annotate --quiet --output-file requirements.lock
 
 tools: .venv/ready
-	@"$(BIN)/python" scripts/fetch_tools.py grpcurl redis-server runsc
+	@"$(BIN)/python" scripts/fetch_tools.py grpcurl redis-server weed runsc runsc-20221219 \
+		runsc-20240729 busybox-static docker-registry skopeo umoci podman runc nft ip
 
 .venv/ready: requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -31,6 +31,12 @@ class RewarmError(Exception):
         """Why Reserve turned each worker away."""
         return [detail for detail in self.details if isinstance(detail, pb.Rejection)]
 
+    def retold(self, message: str) -> "RewarmError":
+        """The same code and reason, in other words."""
+        status = self.to_status()
+        status.message = message
+        return self.from_status(status)
+
     def to_status(self) -> status_pb2.Status:
         status = status_pb2.Status(code=self.code.value[0], message=self.message)
         info = error_details_pb2.ErrorInfo(reason=self.reason, domain=DOMAIN)

@@ -78,7 +78,7 @@ def write_text(path: Path, text: str, mode: int, *, keep_existing: bool = False)
         raise SetupError(f"cannot write {path}: {error.strerror}") from None
 
 
-def make_data_dir(path: Path) -> Path:
+def make_data_dir(path: Path, flag: str = "--data-dir") -> Path:
     """Create the folder if need be, and prove that it can be written."""
     try:
         path = path.expanduser().resolve()
@@ -86,6 +86,6 @@ def make_data_dir(path: Path) -> Path:
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
         raise SetupError(
-            f"cannot write to the data folder {path}: {error.strerror}; try another --data-dir"
+            f"cannot write to the data folder {path}: {error.strerror}; try another {flag}"
         ) from None
     return path

@@ -1,71 +1,140 @@
-"""Fetch the programs that Rewarm runs and is tested with into .tools, without root."""
+"""Fetch the programs that Rewarm runs and is tested with: into .tools, where that is possible."""
 
 import asyncio
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
-from typing import Literal
 
 import cyclopts
 import rattler
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
-CONDA_FORGE = {"grpcurl": "grpcurl=1.9.3", "redis-server": "redis-server=8.8.0"}
-BY_HAND = {
-    "grpcurl": "`brew install grpcurl`, or conda-forge's grpcurl",
-    "redis-server": "`apt-get install redis-server`, or `brew install redis`",
-    "runsc": "`apt-get install runsc`, or a gVisor release",
+
+# By the name that each gets in .tools/bin: its package, and its path in that.
+CONDA_FORGE = {
+    "grpcurl": ("grpcurl=1.9.3", "bin/grpcurl"),
+    "redis-server": ("redis-server=8.8.0", "bin/redis-server"),
+    "weed": ("seaweedfs=4.18", "bin/weed"),
 }
+# These are static, or nearly so, and run on any Debian. An empty suite is the machine's own.
+DEBIAN = {
+    "runsc": ("trixie", "runsc", "usr/bin/runsc"),
+    "runsc-20240729": ("trixie", "runsc", "usr/bin/runsc"),
+    "runsc-20221219": ("bookworm", "runsc", "usr/bin/runsc"),
+    "busybox-static": ("bookworm", "busybox-static", "bin/busybox"),
+    "docker-registry": ("bookworm", "docker-registry", "usr/bin/docker-registry"),
+}
+# These need libraries and files under /etc, so they are installed, which takes root.
+SYSTEM = {
+    "skopeo": "skopeo",
+    "umoci": "umoci",
+    "podman": "podman",
+    "runc": "runc",
+    "nft": "nftables",
+    "ip": "iproute2",
+}
+_CODENAMES = ("bullseye", "bookworm", "trixie", "forky", "sid", "stable", "testing")
+
+
+def _run(*command: object, cwd: Path | None = None) -> str:
+    words = [str(word) for word in command]
+    return subprocess.run(words, cwd=cwd, capture_output=True, text=True, check=True).stdout
 
 
 async def from_conda_forge(name: str) -> Path:
+    package, path = CONDA_FORGE[name]
     platform = rattler.VirtualPackage.detect()
-    packages = await rattler.solve(["conda-forge"], [CONDA_FORGE[name]], virtual_packages=platform)
+    packages = await rattler.solve(["conda-forge"], [package], virtual_packages=platform)
     await rattler.install(packages, TOOLS / name, show_progress=False)
-    return TOOLS / name / "bin" / name
+    return TOOLS / name / path
 
 
-def from_debian(name: str) -> Path:
-    """Unpack the package, using this machine's mirror but package lists of our own."""
-    with tempfile.TemporaryDirectory() as folder:
-        work = Path(folder)
-        (work / "lists/partial").mkdir(parents=True)
-        apt = [
-            "apt-get",
-            "-qq",
-            "-o",
-            f"Dir::State::lists={work}/lists",
-            "-o",
-            f"Dir::Cache={work}",
-        ]
-        # One broken third-party source fails the update, yet the download can still work.
-        subprocess.run([*apt, "update"], capture_output=True, check=False)
-        subprocess.run([*apt, "download", name], cwd=work, capture_output=True, check=True)
-        subprocess.run(["dpkg-deb", "-x", next(work.glob("*.deb")), TOOLS / name], check=True)
-    return TOOLS / name / "usr/bin" / name
+@cache
+def _apt(suite: str, work: Path) -> list[str]:
+    """With lists of our own, from this machine's mirror of Debian or else its own sources."""
+    for folder in ("lists/partial", "parts"):
+        (work / folder).mkdir(parents=True)
+    options = [f"Dir::State::lists={work}/lists", f"Dir::Cache={work}"]
+    targets = _run(
+        "apt-get", "indextargets", "--no-release-info", "--format=$(RELEASE) $(REPO_URI)"
+    )
+    for release, _, mirror in (line.partition(" ") for line in targets.splitlines()):
+        if release in _CODENAMES and "/debian" in mirror:
+            (work / "sources.list").write_text(f"deb {mirror} {suite} main\n")
+            options += [
+                f"Dir::Etc::sourcelist={work}/sources.list",
+                f"Dir::Etc::sourceparts={work}/parts",
+            ]
+            break
+    apt = ["apt-get", "-qq", *(word for option in options for word in ("-o", option))]
+    # One broken third-party source fails the update, yet the download can still work.
+    subprocess.run([*apt, "update"], capture_output=True, check=False)
+    return apt
 
 
-def main(*names: Literal["grpcurl", "redis-server", "runsc"]) -> None:
+def from_debian(name: str, work: Path) -> Path:
+    suite, package, path = DEBIAN[name]
+    if not (unpacked := TOOLS / f"{package}-{suite}").exists():
+        _run(*_apt(suite, work / suite), "download", package, cwd=work / suite)
+        _run("dpkg-deb", "-x", next((work / suite).glob(f"{package}_*.deb")), unpacked)
+    return unpacked / path
+
+
+def install(names: list[str]) -> None:
+    packages = [SYSTEM[name] for name in names]
+    command = ["apt-get", "install", "--yes", "--no-install-recommends", *packages]
+    if os.geteuid() or not shutil.which("apt-get"):
+        print(f"For {', '.join(names)}, run as root: {' '.join(command)}", file=sys.stderr)
+        return
+    print(f"Installing {', '.join(packages)}", flush=True)
+    quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+    for step in (["apt-get", "update"], command):
+        subprocess.run(step, env=quiet, stdout=subprocess.DEVNULL, check=False)
+
+
+def make_rootfs(busybox: Path) -> None:
+    """A root filesystem to try sandboxes with, which needs no registry."""
+    (programs := TOOLS / "rootfs/bin").mkdir(parents=True, exist_ok=True)
+    shutil.copy(busybox, programs / "busybox")
+    for name in _run(busybox, "--list").split():
+        if not (programs / name).exists():
+            (programs / name).symlink_to("busybox")
+
+
+def fetch(name: str, work: Path) -> None:
+    print(f"Fetching {name} into .tools", flush=True)
+    found = asyncio.run(from_conda_forge(name)) if name in CONDA_FORGE else from_debian(name, work)
+    if name == "busybox-static":
+        make_rootfs(found)
+    link = TOOLS / "bin" / name
+    link.unlink(missing_ok=True)
+    link.symlink_to(Path("..") / found.relative_to(TOOLS))
+
+
+def main(*names: str) -> None:
     """A program that cannot be had is no error here: whatever needs it says so."""
     (TOOLS / "bin").mkdir(parents=True, exist_ok=True)
-    for name in names:
-        link = TOOLS / "bin" / name
-        if link.exists() or shutil.which(name) or (name == "runsc" and sys.platform != "linux"):
-            continue
-        print(f"Fetching {name} into .tools", flush=True)
-        try:
-            found = (
-                asyncio.run(from_conda_forge(name)) if name in CONDA_FORGE else from_debian(name)
-            )
-        except Exception as error:  # rattler's errors share no base class
-            print(
-                f"Could not fetch {name} ({error}). Install it: {BY_HAND[name]}.", file=sys.stderr
-            )
-            continue
-        link.unlink(missing_ok=True)
-        link.symlink_to(Path("..") / found.relative_to(TOOLS))
+    wanted = [name for name in names if name in CONDA_FORGE or sys.platform == "linux"]
+    missing = [
+        name for name in wanted if not (shutil.which(name) or (TOOLS / "bin" / name).exists())
+    ]
+    if to_install := [name for name in missing if name in SYSTEM]:
+        install(to_install)
+    with tempfile.TemporaryDirectory() as work:
+        for name in (name for name in missing if name not in SYSTEM):
+            try:
+                fetch(name, Path(work))
+            except Exception as error:  # rattler's errors share no base class
+                source = (
+                    f"conda-forge's {CONDA_FORGE[name][0]}"
+                    if name in CONDA_FORGE
+                    else "Debian {}'s {}".format(*DEBIAN[name])
+                )
+                print(f"Could not fetch {name} ({error}). Put {source} on PATH.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -18,13 +18,16 @@ hypothesis.settings.load_profile("seeded")
 _numbers = itertools.count()
 
 
-def program(name):
-    """Its path. Without it a test is skipped, except in CI."""
-    if found := shutil.which(name):
-        return found
+def unmet(need):
+    """Skips the test, except in CI."""
     if os.environ.get("CI"):
-        pytest.fail(f"{name} is missing")
-    pytest.skip(f"{name} is missing: `make tools` fetches it where it can")
+        pytest.fail(need)
+    pytest.skip(need)
+
+
+def program(name):
+    """Its path."""
+    return shutil.which(name) or unmet(f"{name} is missing: `make tools` fetches it where it can")
 
 
 @pytest.fixture(scope="session")

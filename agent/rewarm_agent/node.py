@@ -4,14 +4,13 @@ import asyncio
 import tempfile
 from typing import NoReturn
 
-import httpx
 import structlog
 import tenacity
 
-from rewarm.addresses import checked_web_url
+from rewarm import commands, downloads
 from rewarm.client.clients import AsyncClient
 from rewarm.errors import FailedPrecondition, RewarmError, SetupError
-from rewarm_agent import address, node_status, programs
+from rewarm_agent import address, node_status
 from rewarm_agent.memory import Memory, Node
 from rewarm_agent.node_status import Patience, Status, Step
 from rewarm_agent.reporter import Reporter
@@ -19,9 +18,8 @@ from rewarm_agent.settings import Settings
 
 log = structlog.get_logger()
 
-_COMMAND_TIMEOUT, _DOWNLOAD_TIMEOUT, _SERVER_TIMEOUT = 30, 60, 40
+_COMMAND_TIMEOUT, _SERVER_TIMEOUT = 30, 40
 _LONGEST_BACKOFF = 300
-_MAX_INSTALLER_BYTES = 2**20
 _UNINSTALLER = "uninstall-thunder.sh"
 
 
@@ -61,8 +59,8 @@ class NodeKeeper:
         except (RewarmError, SetupError) as error:
             log.warning("could not have the enrollment revoked", error=str(error))
         env = {"THUNDER_UNINSTALL_NOWARN": "1"}
-        outcome = await programs.run([_UNINSTALLER], _COMMAND_TIMEOUT, env)
-        if outcome.status not in (0, programs.NOT_FOUND):
+        outcome = await commands.run([_UNINSTALLER], _COMMAND_TIMEOUT, env)
+        if outcome.status not in (0, commands.NOT_FOUND):
             # It is remembered, so that what is left is not taken for someone else's node.
             log.warning("could not uninstall", error=outcome.problem(_UNINSTALLER))
             return
@@ -92,7 +90,7 @@ class NodeKeeper:
         flags = (
             ["--ip", node.address, "--zone", node.zone, "--node-name", node.name] if node else []
         )
-        outcome = await programs.run(["thunder", "up", *flags], _COMMAND_TIMEOUT)
+        outcome = await commands.run(["thunder", "up", *flags], _COMMAND_TIMEOUT)
         log.warning("restarted the node", error=outcome.problem("thunder up"))
 
     async def _enroll_persistently(self, installer_url: str) -> None:
@@ -108,7 +106,7 @@ class NodeKeeper:
         try:
             # These first, so that a failure spends no token, and leaves a working node alone.
             reachable_at = self._settings.thunder_address or await address.find()
-            script = await download(installer_url)
+            script = await downloads.thunder_installer(installer_url)
             await self.unenroll()
             await self._install(script, reachable_at)
         except (RewarmError, SetupError) as error:
@@ -136,7 +134,7 @@ class NodeKeeper:
         with tempfile.NamedTemporaryFile(suffix="-install.sh") as copy:
             copy.write(script)
             copy.flush()
-            outcome = await programs.run(
+            outcome = await commands.run(
                 ["sh", copy.name], self._settings.thunder_install_timeout, env
             )
         problem = outcome.problem("the installer", secret=token.enrollment_token)
@@ -149,32 +147,4 @@ class NodeKeeper:
 
 
 async def _status() -> Status:
-    return node_status.parse(await programs.run(["thunder", "status", "--json"], _COMMAND_TIMEOUT))
-
-
-async def download(url: str) -> bytes:
-    """Whole, before any of it runs. Piped into a shell, a failed download looks like success."""
-
-    async def stay_safe(request: httpx.Request) -> None:
-        checked_web_url("a redirect of --thunder-installer", str(request.url))
-
-    script = bytearray()
-    try:
-        async with (
-            asyncio.timeout(_DOWNLOAD_TIMEOUT),
-            httpx.AsyncClient(
-                follow_redirects=True, timeout=None, event_hooks={"request": [stay_safe]}
-            ) as http,
-            http.stream("GET", url) as response,
-        ):
-            if response.status_code != 200:
-                raise SetupError(f"the installer's download gave HTTP {response.status_code}")
-            async for chunk in response.aiter_bytes():
-                script += chunk
-                if len(script) > _MAX_INSTALLER_BYTES:
-                    raise SetupError("the installer is larger than 1 MiB")
-    except (httpx.HTTPError, TimeoutError) as error:
-        raise SetupError(f"the installer's download failed ({type(error).__name__})") from None
-    if not script.strip() or script.lstrip().startswith(b"<"):
-        raise SetupError("the installer's download is no script")
-    return bytes(script)
+    return node_status.parse(await commands.run(["thunder", "status", "--json"], _COMMAND_TIMEOUT))

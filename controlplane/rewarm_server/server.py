@@ -25,6 +25,7 @@ from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.planning import service as fleet_service
 from rewarm_server.pools import service as pool_service
 from rewarm_server.rpc.edge import Edge
+from rewarm_server.sandboxes import service as sandbox_service
 from rewarm_server.scheduling import service as scheduler_service
 from rewarm_server.settings import Settings
 from rewarm_server.snapshots import service as snapshot_service
@@ -41,6 +42,7 @@ SERVICES = {
     "rewarm.v1.WorkerService": worker_service,
     "rewarm.v1.SchedulerService": scheduler_service,
     "rewarm.v1.SnapshotService": snapshot_service,
+    "rewarm.v1.SandboxService": sandbox_service,
     "rewarm.v1.FleetService": fleet_service,
     "rewarm.v1.PoolService": pool_service,
     "rewarm.v1.ThunderService": thunder_service,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import json
 import os
 import signal
 import subprocess
@@ -33,10 +34,14 @@ class Child:
     async def logs(self, event: str) -> bool:
         """Wait until it has logged the event. False if it ends first."""
         while self.process.returncode is None:
-            if any(f'"event": "{event}"' in line for line in self._lines()):
+            if self.entries(event):
                 return True
             await asyncio.sleep(0.02)
         return False
+
+    def entries(self, event: str) -> list[dict[str, object]]:
+        lines = (line for line in self._lines() if f'"event": "{event}"' in line)
+        return [json.loads(line) for line in lines if line.endswith("}")]
 
     def _lines(self) -> list[str]:
         with self.log.open("rb") as stream:

@@ -6,6 +6,7 @@ from rewarm.cli import (
     planning,
     pools,
     runtimes,
+    sandboxes,
     scheduling,
     simulate,
     snapshots,
@@ -16,7 +17,7 @@ from rewarm.cli import (
 )
 
 app = program.new_app("rewarm", "Which workers can warm-restore a snapshot, and why others cannot.")
-for noun in (workers, machines, snapshots, runtimes, pools, tokens, thunder, simulate):
+for noun in (sandboxes, workers, machines, snapshots, runtimes, pools, tokens, thunder, simulate):
     app.command(noun.app)
 for command in (
     up.up,

@@ -9,7 +9,9 @@ from rewarm import v1 as pb
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
 from rewarm.cli.inputs import Count, RuntimeChoice
-from rewarm.text import some
+from rewarm.client.clients import SLOW_TIMEOUT
+from rewarm.errors import SetupError
+from rewarm.text import count, some
 
 app = App("snapshot", help="Keep the catalogue of snapshots.")
 
@@ -121,7 +123,7 @@ def list_snapshots(
 
 @app.command
 def delete(snapshot_id: str, /, *, common: Common = Common()) -> None:
-    """Remove a snapshot from the catalogue."""
+    """Remove a snapshot from the catalogue, and delete the files that a worker took."""
     with common.connect() as client:
         response = client.delete_snapshot(snapshot_id=snapshot_id)
     line = f"Deleted snapshot {snapshot_id}." if response.deleted else f"No snapshot {snapshot_id}."
@@ -149,6 +151,19 @@ def holders(
         )
     line = f"Holders of {snapshot_id}: {_holders(response.snapshot, 20) or 'none'}."
     output.result(response, line, json=common.json)
+
+
+@app.command
+def reindex(*, common: Common = Common()) -> None:
+    """Rebuild the catalogue from the manifests that workers can read, as after a lost Redis."""
+    with common.connect() as client:
+        response = client.with_options(timeout=SLOW_TIMEOUT).reindex_snapshots()
+    added, asked = count(response.added_count, "snapshot"), count(response.worker_count, "worker")
+    output.result(response, f"Entered {added}, from {asked}.", json=common.json)
+    for problem in response.problems:
+        output.warn(problem)
+    if response.problems:
+        raise SetupError("the catalogue may still be incomplete")
 
 
 def _holders(snapshot: pb.Snapshot, limit: int) -> str:

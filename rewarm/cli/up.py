@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import shlex
 import shutil
 import signal
@@ -41,6 +42,10 @@ class Settings:
     """Seconds without a heartbeat before a worker is LOST. Default: 30."""
     runsc: Path | None = None
     """The worker's runsc. Default: the one on PATH."""
+    allow_path: tuple[Path, ...] = ()
+    """A folder under which sandboxes may have their rootfs and mounts. Repeatable."""
+    snapshot_store: str | None = None
+    """file:///FOLDER or s3://BUCKET/PREFIX. Default: snapshots stay on the worker."""
     no_auth: bool = False
     """Need no tokens."""
     config: Path | None = None
@@ -91,11 +96,14 @@ async def _serve(site: _Site) -> None:
         "sandbox_class": "gvisor",
         "data_dir": site.data_dir / "worker",
         "runsc": site.settings.runsc,
+        "snapshot_store": site.settings.snapshot_store,
+        "host_dir": os.environ.get("REWARM_HOST_DIR"),
         "token": worker_secret,
     }
+    allowed = [f"--allow-path={path}" for path in site.settings.allow_path]
     async with daemon("server", for_server, site.data_dir, f"--static-tokens={grant}") as server:
         if await server.logs("serving"):
-            async with daemon("worker", for_worker, site.data_dir) as worker:
+            async with daemon("worker", for_worker, site.data_dir, *allowed) as worker:
                 with _token_linked(site):
                     await program.first_of(server.process.wait(), _attend(site, worker))
         raise SetupError(f"the server has stopped: {await server.last_words()}")
@@ -104,6 +112,8 @@ async def _serve(site: _Site) -> None:
 async def _attend(site: _Site, worker: Child) -> None:
     if has_worker := await worker.logs("registered"):
         say(f"Worker {host_id()} has registered this host's runtime.")
+        for entry in worker.entries("taking cold starts only"):
+            say(f"It takes cold starts only: {entry['reason']}.")
     else:
         say(f"This host has no worker: {await worker.last_words()}")
 
@@ -183,6 +193,6 @@ def _print_guide(site: _Site, has_worker: bool) -> None:
         f"  {grpcurl} {address} rewarm.v1.WorkerService/ListWorkers",
         *(f"  {rewarm} {command}{server}" for command in commands),
         "",
-        "Ctrl-C stops it.",
+        "Ctrl-C stops it. Sandboxes run on until they are stopped.",
     ]
     print("\n".join(lines), flush=True)

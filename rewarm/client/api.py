@@ -37,6 +37,16 @@ class Api:
     update_snapshot_holders = Unary(
         pb.UpdateSnapshotHoldersRequest, pb.UpdateSnapshotHoldersResponse
     )
+    reindex_snapshots = Unary(pb.ReindexSnapshotsRequest, pb.ReindexSnapshotsResponse)
+
+    create_sandbox = Unary(pb.CreateSandboxRequest, pb.CreateSandboxResponse)
+    get_sandbox = Unary(pb.GetSandboxRequest, pb.GetSandboxResponse)
+    list_sandboxes = Unary(pb.ListSandboxesRequest, pb.ListSandboxesResponse)
+    iter_sandboxes = Items(list_sandboxes, pb.Sandbox)
+    exec_sandbox = Stream(pb.ExecSandboxRequest, pb.ExecSandboxResponse)
+    stream_logs = Stream(pb.StreamLogsRequest, pb.StreamLogsResponse)
+    checkpoint_sandbox = Unary(pb.CheckpointSandboxRequest, pb.CheckpointSandboxResponse)
+    stop_sandbox = Unary(pb.StopSandboxRequest, pb.StopSandboxResponse)
 
     get_coverage = Unary(pb.GetCoverageRequest, pb.GetCoverageResponse)
     plan_change = Unary(pb.PlanChangeRequest, pb.PlanChangeResponse)

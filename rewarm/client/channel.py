@@ -46,7 +46,7 @@ class Options(TypedDict, total=False):
     allow_plaintext: bool
     """Go without TLS although the server is not on loopback. Default: False."""
     timeout: float
-    """Seconds for one call, its retries included. Default: 10."""
+    """Seconds for one call, its retries included. Default: 10, or an hour for a sandbox's."""
     retry: bool
     """Retry UNAVAILABLE, with jittered backoff, until the timeout. Default: True."""
 

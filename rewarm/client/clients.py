@@ -7,24 +7,26 @@ with rewarm.Client("127.0.0.1:7411", token=secret) as client:
 import copy
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
 import grpc
 import tenacity
 from google.protobuf.message import Message
-from google.rpc import status_pb2
 
 from rewarm.addresses import DEFAULT_ADDRESS, Address
 from rewarm.client import channel
 from rewarm.client.api import Api
 from rewarm.client.channel import Options
 from rewarm.client.methods import Items, Method
-from rewarm.errors import RewarmError, Unavailable
+from rewarm.errors import Unavailable
+from rewarm.rpc import typed_errors
 
 DEFAULT_TIMEOUT = 10.0
 # Every other RPC is idempotent. A second token would be one that nobody knows of.
 _NEVER_RETRIED = {"IssueToken"}
+# These wait for pulls, uploads and grace periods.
+_SLOW = {"CreateSandbox", "CheckpointSandbox", "StopSandbox", "ReindexSnapshots"}
+SLOW_TIMEOUT = 3600.0
 
 AnyMethod = Method[Any, Any, Any]
 
@@ -54,8 +56,9 @@ class _Base(Api):
     def _plan(self, method: AnyMethod) -> tuple[float, dict[str, Any]]:
         """The call's deadline, and tenacity's settings for it."""
         timeout = self._options.get("timeout", DEFAULT_TIMEOUT)
+        slow = method.name in _SLOW and "timeout" not in self._options
         retry = self._options.get("retry", True) and method.name not in _NEVER_RETRIED
-        return time.monotonic() + timeout, {
+        return time.monotonic() + (SLOW_TIMEOUT if slow else timeout), {
             "retry": tenacity.retry_if_exception_type(Unavailable if retry else ()),
             "wait": tenacity.wait_random_exponential(multiplier=0.1, max=2),
             # A last attempt with no time left would hide the cause behind DEADLINE_EXCEEDED.
@@ -67,20 +70,6 @@ class _Base(Api):
         call = kind(method.path, type(request).SerializeToString, method.response.FromString)
         timeout = deadline and deadline - time.monotonic()
         return call(request, timeout=timeout, metadata=channel.headers(self._options))
-
-    @contextmanager
-    def _typed_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            metadata: Any = error.trailing_metadata() or ()
-            trailers = dict(iter(metadata))
-            if isinstance(encoded := trailers.get("grpc-status-details-bin"), bytes):
-                status = status_pb2.Status.FromString(encoded)
-            else:
-                message = f"the call to {self._address} failed: {error.details()}"
-                status = status_pb2.Status(code=error.code().value[0], message=message)
-            raise RewarmError.from_status(status) from None
 
 
 class Client(_Base):
@@ -103,7 +92,7 @@ class Client(_Base):
         deadline, retrying = self._plan(method)
 
         def attempt() -> Any:
-            with self._typed_errors():
+            with typed_errors(self._address):
                 return self._start(self._channel.unary_unary, method, request, deadline)
 
         return tenacity.Retrying(**retrying)(attempt)
@@ -111,7 +100,7 @@ class Client(_Base):
     def _stream(self, method: AnyMethod, request: Message) -> Iterator[Any]:
         call = self._start(self._channel.unary_stream, method, request, None)
         try:
-            with self._typed_errors():
+            with typed_errors(self._address):
                 yield from call
         finally:
             call.cancel()
@@ -146,7 +135,7 @@ class AsyncClient(_Base):
         deadline, retrying = self._plan(method)
 
         async def attempt() -> Any:
-            with self._typed_errors():
+            with typed_errors(self._address):
                 return await self._start(self._channel.unary_unary, method, request, deadline)
 
         return await tenacity.AsyncRetrying(**retrying)(attempt)
@@ -154,7 +143,7 @@ class AsyncClient(_Base):
     async def _stream(self, method: AnyMethod, request: Message) -> AsyncIterator[Any]:
         call = self._start(self._channel.unary_stream, method, request, None)
         try:
-            with self._typed_errors():
+            with typed_errors(self._address):
                 async for response in call:
                     yield response
         finally:

@@ -3,6 +3,8 @@
 A method takes its request's fields as keywords, or the request itself.
 """
 
+import copy
+import secrets
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
@@ -40,6 +42,10 @@ class Method(Generic[Fields, Request, Response]):
                 request = self.request(**fields)
             elif fields or type(request) is not self.request:
                 raise TypeError(f"{self.name} takes keywords, or one {self.name}Request")
+            if getattr(request, "request_id", None) == "":
+                # The same for each retry of this call, and for no other call.
+                request = copy.copy(request)
+                setattr(request, "request_id", secrets.token_hex(16))  # noqa: B010
             return send(self, request)
 
         return call

@@ -5,7 +5,7 @@ import copy
 import itertools
 import secrets
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Self, Unpack
 
@@ -34,24 +34,55 @@ class Registration:
         # Without one, two processes that share the worker's id would take turns unnoticed.
         self._request.instance_id = request.instance_id or secrets.token_hex(10)
         self._sequence = itertools.count(request.report_sequence + 1)
-        self._delivered: int | None = None
+        self._delivered: pb.RegisterWorkerRequest | None = None
+        self._delivery = asyncio.Condition()
         self._accepted: pb.Worker | None = None
         self._log = logs.library_logger().bind(worker_id=request.worker_id)
         self._pulse = Pulse(self._log)
         self.registered = self._pulse.accepted
         """Set once the first registration has been accepted."""
+        self.times_registered = 0
+        """Rises with each registration, after which enrollments must be confirmed again."""
+        self.duplicate_sandbox_ids: Sequence[str] = ()
+        """Sandboxes that another worker has been running for longer. Stop them."""
 
-    def report(self, sandboxes: Iterable[pb.ReportedSandbox]) -> None:
-        """Send the complete list of sandboxes, launches under way included."""
-        del self._request.sandboxes[:]
-        self._request.sandboxes.extend(sandboxes)
-        self._request.report_sequence = next(self._sequence)
+    def report(
+        self,
+        sandboxes: Iterable[pb.ReportedSandbox],
+        *,
+        free: pb.Resources | None = None,
+        details: Iterable[pb.Sandbox] = (),
+    ) -> None:
+        """Send the complete list of sandboxes, launches under way included.
+
+        `free` and `details` are RegisterWorkerRequest's `free` and `sandbox_details`.
+        """
+        for field in ("sandboxes", "free", "sandbox_details"):
+            self._request.ClearField(field)
+        self._request.MergeFrom(
+            pb.RegisterWorkerRequest(
+                sandboxes=sandboxes,
+                free=free,
+                sandbox_details=details,
+                report_sequence=next(self._sequence),
+            )
+        )
+        self.duplicate_sandbox_ids = ()
         self._pulse.hurry()
+
+    async def delivered(self) -> None:
+        """Wait until the server has the last report, or a later one."""
+        wanted = self._request.report_sequence
+        async with self._delivery:
+            await self._delivery.wait_for(
+                lambda: self._delivered is not None and self._delivered.report_sequence >= wanted
+            )
 
     def report_health(self, unhealthy_reason: str) -> None:
         """Say why this worker cannot take sandboxes, or with "" that it can again."""
-        self._request.unhealthy_reason = shorten(unhealthy_reason, 1024)
-        self._pulse.hurry()
+        if (reason := shorten(unhealthy_reason, 1024)) != self._request.unhealthy_reason:
+            self._request.unhealthy_reason = reason
+            self._pulse.hurry()
 
     async def run(self) -> None:
         """Raises a `RewarmError` if the server refuses the worker in a way that will not pass."""
@@ -67,21 +98,32 @@ class Registration:
             self._accepted = None
             registered = await self._client.register_worker(request)
             self._accepted = registered.worker
+            self.times_registered += 1
             self._log.info("registered", runtime_id=registered.worker.default_runtime_id)
-        self._delivered = request.report_sequence
+        current = request.report_sequence == self._request.report_sequence
+        self.duplicate_sandbox_ids = response.duplicate_sandbox_ids if response and current else ()
+        async with self._delivery:
+            self._delivered = request
+            self._delivery.notify_all()
         return seconds((response or registered).heartbeat_interval)
 
     async def _heartbeat(self, request: pb.RegisterWorkerRequest) -> pb.HeartbeatResponse | None:
         """None unless the server still holds what this worker has told it."""
-        if self._accepted is None:
+        if self._accepted is None or self._delivered is None:
             return None
         heartbeat = pb.HeartbeatRequest(
             worker_id=request.worker_id,
             instance_id=request.instance_id,
             unhealthy_reason=request.unhealthy_reason,
         )
-        if request.report_sequence != self._delivered:
+        if request.report_sequence != self._delivered.report_sequence:
+            known = {each.sandbox_id: each for each in self._delivered.sandbox_details}
+            heartbeat.sandbox_details.extend(
+                each for each in request.sandbox_details if known.get(each.sandbox_id) != each
+            )
             heartbeat.sandboxes.extend(request.sandboxes)
+            if request.HasField("free"):
+                heartbeat.free.CopyFrom(request.free)
             heartbeat.report_sequence = request.report_sequence
         try:
             response = await self._client.heartbeat(heartbeat)

@@ -40,21 +40,23 @@ class _RejectionReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Rejec
     """Its closest runtime lacks CPU features, and differs in nothing else."""
     REJECTION_REASON_BLOCKED: _RejectionReason.ValueType  # 5
     """Each of its runtimes that match is blocked."""
-    REJECTION_REASON_LOST: _RejectionReason.ValueType  # 6
+    REJECTION_REASON_COLD_ONLY: _RejectionReason.ValueType  # 6
+    """It has found that it cannot restore, and takes only cold starts."""
+    REJECTION_REASON_LOST: _RejectionReason.ValueType  # 7
     """It has sent no heartbeat for one lease."""
-    REJECTION_REASON_DRAINING: _RejectionReason.ValueType  # 7
+    REJECTION_REASON_DRAINING: _RejectionReason.ValueType  # 8
     """It or its pool is drained."""
-    REJECTION_REASON_UNHEALTHY: _RejectionReason.ValueType  # 8
+    REJECTION_REASON_UNHEALTHY: _RejectionReason.ValueType  # 9
     """It, or its machine's agent, reports a problem."""
-    REJECTION_REASON_SELECTOR: _RejectionReason.ValueType  # 9
-    """It is not of the pool, labels or worker_id asked for."""
-    REJECTION_REASON_NOT_HOLDER: _RejectionReason.ValueType  # 10
-    """The snapshot is local_only, and it holds no copy."""
-    REJECTION_REASON_EXCLUDED: _RejectionReason.ValueType  # 11
+    REJECTION_REASON_SELECTOR: _RejectionReason.ValueType  # 10
+    """It is not of the pool, labels or worker_id asked for, or CreateSandbox cannot use it."""
+    REJECTION_REASON_NOT_HOLDER: _RejectionReason.ValueType  # 11
+    """It holds no copy, and the snapshot is local_only or in a store that it does not have."""
+    REJECTION_REASON_EXCLUDED: _RejectionReason.ValueType  # 12
     """It is in exclude_worker_ids."""
-    REJECTION_REASON_NO_ROOM: _RejectionReason.ValueType  # 12
+    REJECTION_REASON_NO_ROOM: _RejectionReason.ValueType  # 13
     """It lacks free CPU, memory, GPUs of the kind asked for, or a sandbox slot."""
-    REJECTION_REASON_EMPTY_FLEET: _RejectionReason.ValueType  # 13
+    REJECTION_REASON_EMPTY_FLEET: _RejectionReason.ValueType  # 14
     """No worker is registered at all. worker_count is 0."""
 
 class RejectionReason(_RejectionReason, metaclass=_RejectionReasonEnumTypeWrapper):
@@ -72,21 +74,23 @@ REJECTION_REASON_CPU_FEATURES: RejectionReason.ValueType  # 4
 """Its closest runtime lacks CPU features, and differs in nothing else."""
 REJECTION_REASON_BLOCKED: RejectionReason.ValueType  # 5
 """Each of its runtimes that match is blocked."""
-REJECTION_REASON_LOST: RejectionReason.ValueType  # 6
+REJECTION_REASON_COLD_ONLY: RejectionReason.ValueType  # 6
+"""It has found that it cannot restore, and takes only cold starts."""
+REJECTION_REASON_LOST: RejectionReason.ValueType  # 7
 """It has sent no heartbeat for one lease."""
-REJECTION_REASON_DRAINING: RejectionReason.ValueType  # 7
+REJECTION_REASON_DRAINING: RejectionReason.ValueType  # 8
 """It or its pool is drained."""
-REJECTION_REASON_UNHEALTHY: RejectionReason.ValueType  # 8
+REJECTION_REASON_UNHEALTHY: RejectionReason.ValueType  # 9
 """It, or its machine's agent, reports a problem."""
-REJECTION_REASON_SELECTOR: RejectionReason.ValueType  # 9
-"""It is not of the pool, labels or worker_id asked for."""
-REJECTION_REASON_NOT_HOLDER: RejectionReason.ValueType  # 10
-"""The snapshot is local_only, and it holds no copy."""
-REJECTION_REASON_EXCLUDED: RejectionReason.ValueType  # 11
+REJECTION_REASON_SELECTOR: RejectionReason.ValueType  # 10
+"""It is not of the pool, labels or worker_id asked for, or CreateSandbox cannot use it."""
+REJECTION_REASON_NOT_HOLDER: RejectionReason.ValueType  # 11
+"""It holds no copy, and the snapshot is local_only or in a store that it does not have."""
+REJECTION_REASON_EXCLUDED: RejectionReason.ValueType  # 12
 """It is in exclude_worker_ids."""
-REJECTION_REASON_NO_ROOM: RejectionReason.ValueType  # 12
+REJECTION_REASON_NO_ROOM: RejectionReason.ValueType  # 13
 """It lacks free CPU, memory, GPUs of the kind asked for, or a sandbox slot."""
-REJECTION_REASON_EMPTY_FLEET: RejectionReason.ValueType  # 13
+REJECTION_REASON_EMPTY_FLEET: RejectionReason.ValueType  # 14
 """No worker is registered at all. worker_count is 0."""
 Global___RejectionReason: _TypeAlias = RejectionReason  # noqa: Y015
 

@@ -9,6 +9,7 @@ from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from rewarm.v1 import resources_pb2 as _resources_pb2
 from rewarm.v1 import runtime_pb2 as _runtime_pb2
 import builtins as _builtins
 import sys
@@ -59,6 +60,7 @@ class Snapshot(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """Unique in its namespace."""
     runtime_id: _builtins.str
@@ -93,6 +95,10 @@ class Snapshot(_message.Message):
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When it expires, if ever."""
 
+    @_builtins.property
+    def resources(self) -> _resources_pb2.Resources:
+        """Its sandbox's limits, which CreateSandbox gives to a restore."""
+
     def __init__(
         self,
         *,
@@ -108,10 +114,11 @@ class Snapshot(_message.Message):
         sandbox_id: _builtins.str = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
+        resources: _resources_pb2.Resources | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "runtime", b"runtime"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "resources", b"resources", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "runtime", b"runtime", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "resources", b"resources", "runtime", b"runtime", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -153,6 +160,8 @@ class CreateSnapshotRequest(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     LOCATION_FIELD_NUMBER: _builtins.int
     HOLDER_WORKER_IDS_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    SANDBOX_RUNTIME_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """The snapshot's id."""
     worker_id: _builtins.str
@@ -183,6 +192,16 @@ class CreateSnapshotRequest(_message.Message):
     def holder_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Further workers that hold a copy. At most 1,000 in all."""
 
+    @_builtins.property
+    def resources(self) -> _resources_pb2.Resources:
+        """Its sandbox's limits."""
+
+    @_builtins.property
+    def sandbox_runtime(self) -> _runtime_pb2.SandboxRuntime:
+        """With sandbox_id: the runtime behind the id that the sandbox is reported under, in case the
+        server no longer knows it. It is ignored unless it has that id.
+        """
+
     def __init__(
         self,
         *,
@@ -196,10 +215,12 @@ class CreateSnapshotRequest(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         location: _builtins.str = ...,
         holder_worker_ids: _abc.Iterable[_builtins.str] | None = ...,
+        resources: _resources_pb2.Resources | None = ...,
+        sandbox_runtime: _runtime_pb2.SandboxRuntime | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["runtime", b"runtime", "ttl", b"ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "runtime", b"runtime", "sandbox_runtime", b"sandbox_runtime", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "ttl", b"ttl", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "resources", b"resources", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "sandbox_runtime", b"sandbox_runtime", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "ttl", b"ttl", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -434,3 +455,52 @@ class UpdateSnapshotHoldersResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UpdateSnapshotHoldersResponse: _TypeAlias = UpdateSnapshotHoldersResponse  # noqa: Y015
+
+@_typing.final
+class ReindexSnapshotsRequest(_message.Message):
+    """The request of ReindexSnapshots."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReindexSnapshotsRequest: _TypeAlias = ReindexSnapshotsRequest  # noqa: Y015
+
+@_typing.final
+class ReindexSnapshotsResponse(_message.Message):
+    """The response of ReindexSnapshots."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDED_COUNT_FIELD_NUMBER: _builtins.int
+    WORKER_COUNT_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    added_count: _builtins.int
+    """Snapshots that were entered."""
+    worker_count: _builtins.int
+    """Workers that were asked."""
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Workers that could not be reached and manifests that could not be used; the first 100."""
+
+    def __init__(
+        self,
+        *,
+        added_count: _builtins.int = ...,
+        worker_count: _builtins.int = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_count", b"added_count", "problems", b"problems", "worker_count", b"worker_count"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReindexSnapshotsResponse: _TypeAlias = ReindexSnapshotsResponse  # noqa: Y015

@@ -27,9 +27,10 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from rewarm.v1 import resources_pb2 as rewarm_dot_v1_dot_resources__pb2
 from rewarm.v1 import runtime_pb2 as rewarm_dot_v1_dot_runtime__pb2
+from rewarm.v1 import sandbox_pb2 as rewarm_dot_v1_dot_sandbox__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16rewarm/v1/worker.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19rewarm/v1/resources.proto\x1a\x17rewarm/v1/runtime.proto\"\x93\x05\n\x06Worker\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x32\n\x0f\x64\x65\x66\x61ult_runtime\x18\x02 \x01(\x0b\x32\x19.rewarm.v1.SandboxRuntime\x12\x36\n\x13restorable_runtimes\x18\x03 \x03(\x0b\x32\x19.rewarm.v1.SandboxRuntime\x12%\n\x08\x63\x61pacity\x18\x04 \x01(\x0b\x32\x13.rewarm.v1.Capacity\x12\x0c\n\x04pool\x18\x05 \x01(\t\x12\x15\n\rsandbox_class\x18\x06 \x01(\t\x12-\n\x06labels\x18\x07 \x03(\x0b\x32\x1d.rewarm.v1.Worker.LabelsEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x12\n\nmachine_id\x18\t \x01(\t\x12\x13\n\x0binstance_id\x18\n \x01(\t\x12-\n\tsandboxes\x18\x0b \x03(\x0b\x32\x1a.rewarm.v1.ReportedSandbox\x12%\n\x05state\x18\x0c \x01(\x0e\x32\x16.rewarm.v1.WorkerState\x12\x14\n\x0cstate_reason\x18\r \x01(\t\x12\x10\n\x08revision\x18\x0e \x01(\x03\x12\x1a\n\x12\x64\x65\x66\x61ult_runtime_id\x18\x0f \x01(\t\x12\x1e\n\x16restorable_runtime_ids\x18\x10 \x03(\t\x12\x31\n\rregister_time\x18\x11 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\"\n\x04\x66ree\x18\x12 \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x15\n\rsandbox_count\x18\x13 \x01(\x05\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x97\x01\n\x0fReportedSandbox\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\'\n\tresources\x18\x02 \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x1c\n\nruntime_id\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\xfd\x01\"\xb2\x06\n\x15RegisterWorkerRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12:\n\x0f\x64\x65\x66\x61ult_runtime\x18\x02 \x01(\x0b\x32\x19.rewarm.v1.SandboxRuntimeB\x06\xbaH\x03\xc8\x01\x01\x12@\n\x13restorable_runtimes\x18\x03 \x03(\x0b\x32\x19.rewarm.v1.SandboxRuntimeB\x08\xbaH\x05\x92\x01\x02\x10 \x12%\n\x08\x63\x61pacity\x18\x04 \x01(\x0b\x32\x13.rewarm.v1.Capacity\x12:\n\x04pool\x18\x05 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12;\n\rsandbox_class\x18\x06 \x01(\tB$\xbaH!r\x1cR\x06gvisorR\x07microvmR\tcontainer\xd8\x01\x01\x12w\n\x06labels\x18\x07 \x03(\x0b\x32,.rewarm.v1.RegisterWorkerRequest.LabelsEntryB9\xbaH6\x9a\x01\x33\x10\x80\x02\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x12\x19\n\x07\x61\x64\x64ress\x18\x08 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x04\x12@\n\nmachine_id\x18\t \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x41\n\x0binstance_id\x18\n \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x38\n\tsandboxes\x18\x0b \x03(\x0b\x32\x1a.rewarm.v1.ReportedSandboxB\t\xbaH\x06\x92\x01\x03\x10\x90N\x12\x17\n\x0freport_sequence\x18\x0c \x01(\x04\x12\"\n\x10unhealthy_reason\x18\r \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa0\x01\n\x16RegisterWorkerResponse\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.rewarm.v1.Worker\x12,\n\tlease_ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x35\n\x12heartbeat_interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x8a\x02\n\x10HeartbeatRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x41\n\x0binstance_id\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x38\n\tsandboxes\x18\x03 \x03(\x0b\x32\x1a.rewarm.v1.ReportedSandboxB\t\xbaH\x06\x92\x01\x03\x10\x90N\x12\x17\n\x0freport_sequence\x18\x04 \x01(\x04\x12\"\n\x10unhealthy_reason\x18\x05 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"\xc4\x01\n\x11HeartbeatResponse\x12,\n\tlease_ttl\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x35\n\x12heartbeat_interval\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x17\n\x0freport_sequence\x18\x03 \x01(\x04\x12\x31\n\rregister_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"P\n\x10GetWorkerRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"6\n\x11GetWorkerResponse\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.rewarm.v1.Worker\"\x8a\x01\n\x12ListWorkersRequest\x12:\n\x04pool\x18\x01 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x1a\n\tpage_size\x18\x02 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"R\n\x13ListWorkersResponse\x12\"\n\x07workers\x18\x01 \x03(\x0b\x32\x11.rewarm.v1.Worker\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x96\x01\n\x13\x44\x65leteWorkerRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x41\n\x0binstance_id\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"\'\n\x14\x44\x65leteWorkerResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08\"\x15\n\x13WatchWorkersRequest\"P\n\x14WatchWorkersResponse\x12(\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x17.rewarm.v1.WorkerChange\x12\x0e\n\x06synced\x18\x02 \x01(\x08\"B\n\x0cWorkerChange\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.rewarm.v1.Worker\x12\x0f\n\x07\x64\x65leted\x18\x02 \x01(\x08\"i\n\x05\x44rain\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xbf\x01\n\x12\x44rainWorkerRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x37\n\x04pool\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x06reason\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08:\x18\xbaH\x15\"\x13\n\tworker_id\n\x04pool\x10\x01\"L\n\x13\x44rainWorkerResponse\x12\x1f\n\x05\x64rain\x18\x01 \x01(\x0b\x32\x10.rewarm.v1.Drain\x12\x14\n\x0cworker_count\x18\x02 \x01(\x05\"\xc0\x01\n\x13ResumeWorkerRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x37\n\x04pool\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x06reason\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08:\x18\xbaH\x15\"\x13\n\tworker_id\n\x04pool\x10\x01\"\'\n\x14ResumeWorkerResponse\x12\x0f\n\x07resumed\x18\x01 \x01(\x08\"M\n\x11ListDrainsRequest\x12\x1a\n\tpage_size\x18\x01 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"O\n\x12ListDrainsResponse\x12 \n\x06\x64rains\x18\x01 \x03(\x0b\x32\x10.rewarm.v1.Drain\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t*\x91\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x15\n\x11WORKER_STATE_LOST\x10\x02\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x03\x12\x1a\n\x16WORKER_STATE_UNHEALTHY\x10\x04\x32\xd2\x05\n\rWorkerService\x12U\n\x0eRegisterWorker\x12 .rewarm.v1.RegisterWorkerRequest\x1a!.rewarm.v1.RegisterWorkerResponse\x12\x46\n\tHeartbeat\x12\x1b.rewarm.v1.HeartbeatRequest\x1a\x1c.rewarm.v1.HeartbeatResponse\x12\x46\n\tGetWorker\x12\x1b.rewarm.v1.GetWorkerRequest\x1a\x1c.rewarm.v1.GetWorkerResponse\x12L\n\x0bListWorkers\x12\x1d.rewarm.v1.ListWorkersRequest\x1a\x1e.rewarm.v1.ListWorkersResponse\x12O\n\x0c\x44\x65leteWorker\x12\x1e.rewarm.v1.DeleteWorkerRequest\x1a\x1f.rewarm.v1.DeleteWorkerResponse\x12Q\n\x0cWatchWorkers\x12\x1e.rewarm.v1.WatchWorkersRequest\x1a\x1f.rewarm.v1.WatchWorkersResponse0\x01\x12L\n\x0b\x44rainWorker\x12\x1d.rewarm.v1.DrainWorkerRequest\x1a\x1e.rewarm.v1.DrainWorkerResponse\x12O\n\x0cResumeWorker\x12\x1e.rewarm.v1.ResumeWorkerRequest\x1a\x1f.rewarm.v1.ResumeWorkerResponse\x12I\n\nListDrains\x12\x1c.rewarm.v1.ListDrainsRequest\x1a\x1d.rewarm.v1.ListDrainsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16rewarm/v1/worker.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19rewarm/v1/resources.proto\x1a\x17rewarm/v1/runtime.proto\x1a\x17rewarm/v1/sandbox.proto\"\xde\x05\n\x06Worker\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x32\n\x0f\x64\x65\x66\x61ult_runtime\x18\x02 \x01(\x0b\x32\x19.rewarm.v1.SandboxRuntime\x12\x36\n\x13restorable_runtimes\x18\x03 \x03(\x0b\x32\x19.rewarm.v1.SandboxRuntime\x12%\n\x08\x63\x61pacity\x18\x04 \x01(\x0b\x32\x13.rewarm.v1.Capacity\x12\x0c\n\x04pool\x18\x05 \x01(\t\x12\x15\n\rsandbox_class\x18\x06 \x01(\t\x12-\n\x06labels\x18\x07 \x03(\x0b\x32\x1d.rewarm.v1.Worker.LabelsEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x12\n\nmachine_id\x18\t \x01(\t\x12\x13\n\x0binstance_id\x18\n \x01(\t\x12-\n\tsandboxes\x18\x0b \x03(\x0b\x32\x1a.rewarm.v1.ReportedSandbox\x12%\n\x05state\x18\x0c \x01(\x0e\x32\x16.rewarm.v1.WorkerState\x12\x14\n\x0cstate_reason\x18\r \x01(\t\x12\x10\n\x08revision\x18\x0e \x01(\x03\x12\x1a\n\x12\x64\x65\x66\x61ult_runtime_id\x18\x0f \x01(\t\x12\x1e\n\x16restorable_runtime_ids\x18\x10 \x03(\t\x12\x31\n\rregister_time\x18\x11 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\"\n\x04\x66ree\x18\x12 \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x15\n\rsandbox_count\x18\x13 \x01(\x05\x12\x18\n\x10\x63old_only_reason\x18\x14 \x01(\t\x12\x17\n\x0fhosts_sandboxes\x18\x15 \x01(\x08\x12\x16\n\x0esnapshot_store\x18\x16 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc8\x01\n\x0fReportedSandbox\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\'\n\tresources\x18\x02 \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x1c\n\nruntime_id\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\xfd\x01\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"w\n\nHostAccess\x12&\n\x06secret\x18\x01 \x01(\tB\x16\xbaH\x13r\x11\x32\x0f^[!-~]{32,256}$\x12\x1f\n\x0b\x63\x65rtificate\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01\x18\x80@\x12 \n\x0esnapshot_store\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"\xde\x07\n\x15RegisterWorkerRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12:\n\x0f\x64\x65\x66\x61ult_runtime\x18\x02 \x01(\x0b\x32\x19.rewarm.v1.SandboxRuntimeB\x06\xbaH\x03\xc8\x01\x01\x12@\n\x13restorable_runtimes\x18\x03 \x03(\x0b\x32\x19.rewarm.v1.SandboxRuntimeB\x08\xbaH\x05\x92\x01\x02\x10 \x12%\n\x08\x63\x61pacity\x18\x04 \x01(\x0b\x32\x13.rewarm.v1.Capacity\x12:\n\x04pool\x18\x05 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12;\n\rsandbox_class\x18\x06 \x01(\tB$\xbaH!r\x1cR\x06gvisorR\x07microvmR\tcontainer\xd8\x01\x01\x12w\n\x06labels\x18\x07 \x03(\x0b\x32,.rewarm.v1.RegisterWorkerRequest.LabelsEntryB9\xbaH6\x9a\x01\x33\x10\x80\x02\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x12\x19\n\x07\x61\x64\x64ress\x18\x08 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x04\x12@\n\nmachine_id\x18\t \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x41\n\x0binstance_id\x18\n \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x38\n\tsandboxes\x18\x0b \x03(\x0b\x32\x1a.rewarm.v1.ReportedSandboxB\t\xbaH\x06\x92\x01\x03\x10\x90N\x12\x17\n\x0freport_sequence\x18\x0c \x01(\x04\x12\"\n\x10unhealthy_reason\x18\r \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\"\n\x10\x63old_only_reason\x18\x0e \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\"\n\x04\x66ree\x18\x0f \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x36\n\x0fsandbox_details\x18\x10 \x03(\x0b\x32\x12.rewarm.v1.SandboxB\t\xbaH\x06\x92\x01\x03\x10\xf8U\x12*\n\x0bhost_access\x18\x11 \x01(\x0b\x32\x15.rewarm.v1.HostAccess\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa0\x01\n\x16RegisterWorkerResponse\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.rewarm.v1.Worker\x12,\n\tlease_ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x35\n\x12heartbeat_interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xe6\x02\n\x10HeartbeatRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x41\n\x0binstance_id\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x38\n\tsandboxes\x18\x03 \x03(\x0b\x32\x1a.rewarm.v1.ReportedSandboxB\t\xbaH\x06\x92\x01\x03\x10\x90N\x12\x17\n\x0freport_sequence\x18\x04 \x01(\x04\x12\"\n\x10unhealthy_reason\x18\x05 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\"\n\x04\x66ree\x18\x06 \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x36\n\x0fsandbox_details\x18\x07 \x03(\x0b\x32\x12.rewarm.v1.SandboxB\t\xbaH\x06\x92\x01\x03\x10\xf8U\"\xe3\x01\n\x11HeartbeatResponse\x12,\n\tlease_ttl\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x35\n\x12heartbeat_interval\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x17\n\x0freport_sequence\x18\x03 \x01(\x04\x12\x31\n\rregister_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1d\n\x15\x64uplicate_sandbox_ids\x18\x05 \x03(\t\"P\n\x10GetWorkerRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"6\n\x11GetWorkerResponse\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.rewarm.v1.Worker\"\x8a\x01\n\x12ListWorkersRequest\x12:\n\x04pool\x18\x01 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x1a\n\tpage_size\x18\x02 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"R\n\x13ListWorkersResponse\x12\"\n\x07workers\x18\x01 \x03(\x0b\x32\x11.rewarm.v1.Worker\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x96\x01\n\x13\x44\x65leteWorkerRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x41\n\x0binstance_id\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"\'\n\x14\x44\x65leteWorkerResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08\"\x15\n\x13WatchWorkersRequest\"P\n\x14WatchWorkersResponse\x12(\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x17.rewarm.v1.WorkerChange\x12\x0e\n\x06synced\x18\x02 \x01(\x08\"B\n\x0cWorkerChange\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.rewarm.v1.Worker\x12\x0f\n\x07\x64\x65leted\x18\x02 \x01(\x08\"i\n\x05\x44rain\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xbf\x01\n\x12\x44rainWorkerRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x37\n\x04pool\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x06reason\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08:\x18\xbaH\x15\"\x13\n\tworker_id\n\x04pool\x10\x01\"L\n\x13\x44rainWorkerResponse\x12\x1f\n\x05\x64rain\x18\x01 \x01(\x0b\x32\x10.rewarm.v1.Drain\x12\x14\n\x0cworker_count\x18\x02 \x01(\x05\"\xc0\x01\n\x13ResumeWorkerRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x37\n\x04pool\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x06reason\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08:\x18\xbaH\x15\"\x13\n\tworker_id\n\x04pool\x10\x01\"\'\n\x14ResumeWorkerResponse\x12\x0f\n\x07resumed\x18\x01 \x01(\x08\"M\n\x11ListDrainsRequest\x12\x1a\n\tpage_size\x18\x01 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"O\n\x12ListDrainsResponse\x12 \n\x06\x64rains\x18\x01 \x03(\x0b\x32\x10.rewarm.v1.Drain\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t*\x91\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x15\n\x11WORKER_STATE_LOST\x10\x02\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x03\x12\x1a\n\x16WORKER_STATE_UNHEALTHY\x10\x04\x32\xd2\x05\n\rWorkerService\x12U\n\x0eRegisterWorker\x12 .rewarm.v1.RegisterWorkerRequest\x1a!.rewarm.v1.RegisterWorkerResponse\x12\x46\n\tHeartbeat\x12\x1b.rewarm.v1.HeartbeatRequest\x1a\x1c.rewarm.v1.HeartbeatResponse\x12\x46\n\tGetWorker\x12\x1b.rewarm.v1.GetWorkerRequest\x1a\x1c.rewarm.v1.GetWorkerResponse\x12L\n\x0bListWorkers\x12\x1d.rewarm.v1.ListWorkersRequest\x1a\x1e.rewarm.v1.ListWorkersResponse\x12O\n\x0c\x44\x65leteWorker\x12\x1e.rewarm.v1.DeleteWorkerRequest\x1a\x1f.rewarm.v1.DeleteWorkerResponse\x12Q\n\x0cWatchWorkers\x12\x1e.rewarm.v1.WatchWorkersRequest\x1a\x1f.rewarm.v1.WatchWorkersResponse0\x01\x12L\n\x0b\x44rainWorker\x12\x1d.rewarm.v1.DrainWorkerRequest\x1a\x1e.rewarm.v1.DrainWorkerResponse\x12O\n\x0cResumeWorker\x12\x1e.rewarm.v1.ResumeWorkerRequest\x1a\x1f.rewarm.v1.ResumeWorkerResponse\x12I\n\nListDrains\x12\x1c.rewarm.v1.ListDrainsRequest\x1a\x1d.rewarm.v1.ListDrainsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,6 +43,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPORTEDSANDBOX'].fields_by_name['sandbox_id']._serialized_options = b'\272H&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$'
   _globals['_REPORTEDSANDBOX'].fields_by_name['runtime_id']._loaded_options = None
   _globals['_REPORTEDSANDBOX'].fields_by_name['runtime_id']._serialized_options = b'\272H\005r\003\030\375\001'
+  _globals['_HOSTACCESS'].fields_by_name['secret']._loaded_options = None
+  _globals['_HOSTACCESS'].fields_by_name['secret']._serialized_options = b'\272H\023r\0212\017^[!-~]{32,256}$'
+  _globals['_HOSTACCESS'].fields_by_name['certificate']._loaded_options = None
+  _globals['_HOSTACCESS'].fields_by_name['certificate']._serialized_options = b'\272H\007r\005\020\001\030\200@'
+  _globals['_HOSTACCESS'].fields_by_name['snapshot_store']._loaded_options = None
+  _globals['_HOSTACCESS'].fields_by_name['snapshot_store']._serialized_options = b'\272H\005r\003\030\200\010'
   _globals['_REGISTERWORKERREQUEST_LABELSENTRY']._loaded_options = None
   _globals['_REGISTERWORKERREQUEST_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_REGISTERWORKERREQUEST'].fields_by_name['worker_id']._loaded_options = None
@@ -66,6 +73,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REGISTERWORKERREQUEST'].fields_by_name['sandboxes']._serialized_options = b'\272H\006\222\001\003\020\220N'
   _globals['_REGISTERWORKERREQUEST'].fields_by_name['unhealthy_reason']._loaded_options = None
   _globals['_REGISTERWORKERREQUEST'].fields_by_name['unhealthy_reason']._serialized_options = b'\272H\005r\003\030\200\010'
+  _globals['_REGISTERWORKERREQUEST'].fields_by_name['cold_only_reason']._loaded_options = None
+  _globals['_REGISTERWORKERREQUEST'].fields_by_name['cold_only_reason']._serialized_options = b'\272H\005r\003\030\200\010'
+  _globals['_REGISTERWORKERREQUEST'].fields_by_name['sandbox_details']._loaded_options = None
+  _globals['_REGISTERWORKERREQUEST'].fields_by_name['sandbox_details']._serialized_options = b'\272H\006\222\001\003\020\370U'
   _globals['_HEARTBEATREQUEST'].fields_by_name['worker_id']._loaded_options = None
   _globals['_HEARTBEATREQUEST'].fields_by_name['worker_id']._serialized_options = b'\272H&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$'
   _globals['_HEARTBEATREQUEST'].fields_by_name['instance_id']._loaded_options = None
@@ -74,6 +85,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HEARTBEATREQUEST'].fields_by_name['sandboxes']._serialized_options = b'\272H\006\222\001\003\020\220N'
   _globals['_HEARTBEATREQUEST'].fields_by_name['unhealthy_reason']._loaded_options = None
   _globals['_HEARTBEATREQUEST'].fields_by_name['unhealthy_reason']._serialized_options = b'\272H\005r\003\030\200\010'
+  _globals['_HEARTBEATREQUEST'].fields_by_name['sandbox_details']._loaded_options = None
+  _globals['_HEARTBEATREQUEST'].fields_by_name['sandbox_details']._serialized_options = b'\272H\006\222\001\003\020\370U'
   _globals['_GETWORKERREQUEST'].fields_by_name['worker_id']._loaded_options = None
   _globals['_GETWORKERREQUEST'].fields_by_name['worker_id']._serialized_options = b'\272H&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$'
   _globals['_LISTWORKERSREQUEST'].fields_by_name['pool']._loaded_options = None
@@ -106,56 +119,58 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTDRAINSREQUEST'].fields_by_name['page_size']._serialized_options = b'\272H\004\032\002(\000'
   _globals['_LISTDRAINSREQUEST'].fields_by_name['page_token']._loaded_options = None
   _globals['_LISTDRAINSREQUEST'].fields_by_name['page_token']._serialized_options = b'\272H\005r\003\030\200\010'
-  _globals['_WORKERSTATE']._serialized_start=3957
-  _globals['_WORKERSTATE']._serialized_end=4102
-  _globals['_WORKER']._serialized_start=184
-  _globals['_WORKER']._serialized_end=843
-  _globals['_WORKER_LABELSENTRY']._serialized_start=798
-  _globals['_WORKER_LABELSENTRY']._serialized_end=843
-  _globals['_REPORTEDSANDBOX']._serialized_start=846
-  _globals['_REPORTEDSANDBOX']._serialized_end=997
-  _globals['_REGISTERWORKERREQUEST']._serialized_start=1000
-  _globals['_REGISTERWORKERREQUEST']._serialized_end=1818
-  _globals['_REGISTERWORKERREQUEST_LABELSENTRY']._serialized_start=798
-  _globals['_REGISTERWORKERREQUEST_LABELSENTRY']._serialized_end=843
-  _globals['_REGISTERWORKERRESPONSE']._serialized_start=1821
-  _globals['_REGISTERWORKERRESPONSE']._serialized_end=1981
-  _globals['_HEARTBEATREQUEST']._serialized_start=1984
-  _globals['_HEARTBEATREQUEST']._serialized_end=2250
-  _globals['_HEARTBEATRESPONSE']._serialized_start=2253
-  _globals['_HEARTBEATRESPONSE']._serialized_end=2449
-  _globals['_GETWORKERREQUEST']._serialized_start=2451
-  _globals['_GETWORKERREQUEST']._serialized_end=2531
-  _globals['_GETWORKERRESPONSE']._serialized_start=2533
-  _globals['_GETWORKERRESPONSE']._serialized_end=2587
-  _globals['_LISTWORKERSREQUEST']._serialized_start=2590
-  _globals['_LISTWORKERSREQUEST']._serialized_end=2728
-  _globals['_LISTWORKERSRESPONSE']._serialized_start=2730
-  _globals['_LISTWORKERSRESPONSE']._serialized_end=2812
-  _globals['_DELETEWORKERREQUEST']._serialized_start=2815
-  _globals['_DELETEWORKERREQUEST']._serialized_end=2965
-  _globals['_DELETEWORKERRESPONSE']._serialized_start=2967
-  _globals['_DELETEWORKERRESPONSE']._serialized_end=3006
-  _globals['_WATCHWORKERSREQUEST']._serialized_start=3008
-  _globals['_WATCHWORKERSREQUEST']._serialized_end=3029
-  _globals['_WATCHWORKERSRESPONSE']._serialized_start=3031
-  _globals['_WATCHWORKERSRESPONSE']._serialized_end=3111
-  _globals['_WORKERCHANGE']._serialized_start=3113
-  _globals['_WORKERCHANGE']._serialized_end=3179
-  _globals['_DRAIN']._serialized_start=3181
-  _globals['_DRAIN']._serialized_end=3286
-  _globals['_DRAINWORKERREQUEST']._serialized_start=3289
-  _globals['_DRAINWORKERREQUEST']._serialized_end=3480
-  _globals['_DRAINWORKERRESPONSE']._serialized_start=3482
-  _globals['_DRAINWORKERRESPONSE']._serialized_end=3558
-  _globals['_RESUMEWORKERREQUEST']._serialized_start=3561
-  _globals['_RESUMEWORKERREQUEST']._serialized_end=3753
-  _globals['_RESUMEWORKERRESPONSE']._serialized_start=3755
-  _globals['_RESUMEWORKERRESPONSE']._serialized_end=3794
-  _globals['_LISTDRAINSREQUEST']._serialized_start=3796
-  _globals['_LISTDRAINSREQUEST']._serialized_end=3873
-  _globals['_LISTDRAINSRESPONSE']._serialized_start=3875
-  _globals['_LISTDRAINSRESPONSE']._serialized_end=3954
-  _globals['_WORKERSERVICE']._serialized_start=4105
-  _globals['_WORKERSERVICE']._serialized_end=4827
+  _globals['_WORKERSTATE']._serialized_start=4522
+  _globals['_WORKERSTATE']._serialized_end=4667
+  _globals['_WORKER']._serialized_start=209
+  _globals['_WORKER']._serialized_end=943
+  _globals['_WORKER_LABELSENTRY']._serialized_start=898
+  _globals['_WORKER_LABELSENTRY']._serialized_end=943
+  _globals['_REPORTEDSANDBOX']._serialized_start=946
+  _globals['_REPORTEDSANDBOX']._serialized_end=1146
+  _globals['_HOSTACCESS']._serialized_start=1148
+  _globals['_HOSTACCESS']._serialized_end=1267
+  _globals['_REGISTERWORKERREQUEST']._serialized_start=1270
+  _globals['_REGISTERWORKERREQUEST']._serialized_end=2260
+  _globals['_REGISTERWORKERREQUEST_LABELSENTRY']._serialized_start=898
+  _globals['_REGISTERWORKERREQUEST_LABELSENTRY']._serialized_end=943
+  _globals['_REGISTERWORKERRESPONSE']._serialized_start=2263
+  _globals['_REGISTERWORKERRESPONSE']._serialized_end=2423
+  _globals['_HEARTBEATREQUEST']._serialized_start=2426
+  _globals['_HEARTBEATREQUEST']._serialized_end=2784
+  _globals['_HEARTBEATRESPONSE']._serialized_start=2787
+  _globals['_HEARTBEATRESPONSE']._serialized_end=3014
+  _globals['_GETWORKERREQUEST']._serialized_start=3016
+  _globals['_GETWORKERREQUEST']._serialized_end=3096
+  _globals['_GETWORKERRESPONSE']._serialized_start=3098
+  _globals['_GETWORKERRESPONSE']._serialized_end=3152
+  _globals['_LISTWORKERSREQUEST']._serialized_start=3155
+  _globals['_LISTWORKERSREQUEST']._serialized_end=3293
+  _globals['_LISTWORKERSRESPONSE']._serialized_start=3295
+  _globals['_LISTWORKERSRESPONSE']._serialized_end=3377
+  _globals['_DELETEWORKERREQUEST']._serialized_start=3380
+  _globals['_DELETEWORKERREQUEST']._serialized_end=3530
+  _globals['_DELETEWORKERRESPONSE']._serialized_start=3532
+  _globals['_DELETEWORKERRESPONSE']._serialized_end=3571
+  _globals['_WATCHWORKERSREQUEST']._serialized_start=3573
+  _globals['_WATCHWORKERSREQUEST']._serialized_end=3594
+  _globals['_WATCHWORKERSRESPONSE']._serialized_start=3596
+  _globals['_WATCHWORKERSRESPONSE']._serialized_end=3676
+  _globals['_WORKERCHANGE']._serialized_start=3678
+  _globals['_WORKERCHANGE']._serialized_end=3744
+  _globals['_DRAIN']._serialized_start=3746
+  _globals['_DRAIN']._serialized_end=3851
+  _globals['_DRAINWORKERREQUEST']._serialized_start=3854
+  _globals['_DRAINWORKERREQUEST']._serialized_end=4045
+  _globals['_DRAINWORKERRESPONSE']._serialized_start=4047
+  _globals['_DRAINWORKERRESPONSE']._serialized_end=4123
+  _globals['_RESUMEWORKERREQUEST']._serialized_start=4126
+  _globals['_RESUMEWORKERREQUEST']._serialized_end=4318
+  _globals['_RESUMEWORKERRESPONSE']._serialized_start=4320
+  _globals['_RESUMEWORKERRESPONSE']._serialized_end=4359
+  _globals['_LISTDRAINSREQUEST']._serialized_start=4361
+  _globals['_LISTDRAINSREQUEST']._serialized_end=4438
+  _globals['_LISTDRAINSRESPONSE']._serialized_start=4440
+  _globals['_LISTDRAINSRESPONSE']._serialized_end=4519
+  _globals['_WORKERSERVICE']._serialized_start=4670
+  _globals['_WORKERSERVICE']._serialized_end=5392
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from rewarm.v1 import resources_pb2 as _resources_pb2
 from rewarm.v1 import runtime_pb2 as _runtime_pb2
+from rewarm.v1 import sandbox_pb2 as _sandbox_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -102,6 +103,9 @@ class Worker(_message.Message):
     REGISTER_TIME_FIELD_NUMBER: _builtins.int
     FREE_FIELD_NUMBER: _builtins.int
     SANDBOX_COUNT_FIELD_NUMBER: _builtins.int
+    COLD_ONLY_REASON_FIELD_NUMBER: _builtins.int
+    HOSTS_SANDBOXES_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_STORE_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """Unique in its namespace."""
     pool: _builtins.str
@@ -124,6 +128,12 @@ class Worker(_message.Message):
     """The id of default_runtime."""
     sandbox_count: _builtins.int
     """Its sandboxes, reserved or reported, each counted once. Not in watches."""
+    cold_only_reason: _builtins.str
+    """Why it restores nothing, if it takes only cold starts."""
+    hosts_sandboxes: _builtins.bool
+    """It takes the control plane's calls, so CreateSandbox can use it."""
+    snapshot_store: _builtins.str
+    """The store that it keeps snapshots in, if any."""
     @_builtins.property
     def default_runtime(self) -> _runtime_pb2.SandboxRuntime:
         """The runtime of its cold starts, normalised. Only the class and name, unless whole."""
@@ -178,10 +188,13 @@ class Worker(_message.Message):
         register_time: _timestamp_pb2.Timestamp | None = ...,
         free: _resources_pb2.Resources | None = ...,
         sandbox_count: _builtins.int = ...,
+        cold_only_reason: _builtins.str = ...,
+        hosts_sandboxes: _builtins.bool = ...,
+        snapshot_store: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "default_runtime", b"default_runtime", "free", b"free", "register_time", b"register_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "default_runtime", b"default_runtime", "default_runtime_id", b"default_runtime_id", "free", b"free", "instance_id", b"instance_id", "labels", b"labels", "machine_id", b"machine_id", "pool", b"pool", "register_time", b"register_time", "restorable_runtime_ids", b"restorable_runtime_ids", "restorable_runtimes", b"restorable_runtimes", "revision", b"revision", "sandbox_class", b"sandbox_class", "sandbox_count", b"sandbox_count", "sandboxes", b"sandboxes", "state", b"state", "state_reason", b"state_reason", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "cold_only_reason", b"cold_only_reason", "default_runtime", b"default_runtime", "default_runtime_id", b"default_runtime_id", "free", b"free", "hosts_sandboxes", b"hosts_sandboxes", "instance_id", b"instance_id", "labels", b"labels", "machine_id", b"machine_id", "pool", b"pool", "register_time", b"register_time", "restorable_runtime_ids", b"restorable_runtime_ids", "restorable_runtimes", b"restorable_runtimes", "revision", b"revision", "sandbox_class", b"sandbox_class", "sandbox_count", b"sandbox_count", "sandboxes", b"sandboxes", "snapshot_store", b"snapshot_store", "state", b"state", "state_reason", b"state_reason", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -196,6 +209,7 @@ class ReportedSandbox(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     RUNTIME_ID_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """Its id."""
     runtime_id: _builtins.str
@@ -206,20 +220,55 @@ class ReportedSandbox(_message.Message):
     def resources(self) -> _resources_pb2.Resources:
         """What it takes."""
 
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp:
+        """When it was placed; by default, when it was first reported. It decides between duplicates."""
+
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         resources: _resources_pb2.Resources | None = ...,
         runtime_id: _builtins.str = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "resources", b"resources", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReportedSandbox: _TypeAlias = ReportedSandbox  # noqa: Y015
+
+@_typing.final
+class HostAccess(_message.Message):
+    """How the control plane calls rewarm-worker at its address. No RPC returns it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECRET_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_STORE_FIELD_NUMBER: _builtins.int
+    secret: _builtins.str
+    """What those calls must carry. 32 to 256 ASCII characters."""
+    certificate: _builtins.str
+    """The only TLS certificate to trust there, in PEM. Required, at most 8,192 characters."""
+    snapshot_store: _builtins.str
+    """The URL of the store that it keeps snapshots in, if any. At most 1,024 characters."""
+    def __init__(
+        self,
+        *,
+        secret: _builtins.str = ...,
+        certificate: _builtins.str = ...,
+        snapshot_store: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "secret", b"secret", "snapshot_store", b"snapshot_store"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HostAccess: _TypeAlias = HostAccess  # noqa: Y015
 
 @_typing.final
 class RegisterWorkerRequest(_message.Message):
@@ -260,6 +309,10 @@ class RegisterWorkerRequest(_message.Message):
     SANDBOXES_FIELD_NUMBER: _builtins.int
     REPORT_SEQUENCE_FIELD_NUMBER: _builtins.int
     UNHEALTHY_REASON_FIELD_NUMBER: _builtins.int
+    COLD_ONLY_REASON_FIELD_NUMBER: _builtins.int
+    FREE_FIELD_NUMBER: _builtins.int
+    SANDBOX_DETAILS_FIELD_NUMBER: _builtins.int
+    HOST_ACCESS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """The worker's id."""
     pool: _builtins.str
@@ -278,6 +331,8 @@ class RegisterWorkerRequest(_message.Message):
     """Numbers this report. Every registration starts the count anew, so a process may begin at 1."""
     unhealthy_reason: _builtins.str
     """Why it cannot take sandboxes now; empty if it can. At most 1,024 characters."""
+    cold_only_reason: _builtins.str
+    """Why it can restore nothing, if it takes only cold starts. At most 1,024 characters."""
     @_builtins.property
     def default_runtime(self) -> _runtime_pb2.SandboxRuntime:
         """The runtime of its cold starts. Required."""
@@ -302,6 +357,20 @@ class RegisterWorkerRequest(_message.Message):
         and no report_sequence means "no report", not "none".
         """
 
+    @_builtins.property
+    def free(self) -> _resources_pb2.Resources:
+        """Part of a report: what its host has free, which is less than its capacity leaves if it shares
+        the host. Unset means that it does not.
+        """
+
+    @_builtins.property
+    def sandbox_details(self) -> _containers.RepeatedCompositeFieldContainer[_sandbox_pb2.Sandbox]:
+        """Part of a report: its sandboxes as GetSandbox shows them, ended ones too. At most 11,000."""
+
+    @_builtins.property
+    def host_access(self) -> Global___HostAccess:
+        """Set by rewarm-worker. A worker without it gets no sandboxes from CreateSandbox."""
+
     def __init__(
         self,
         *,
@@ -318,10 +387,14 @@ class RegisterWorkerRequest(_message.Message):
         sandboxes: _abc.Iterable[Global___ReportedSandbox] | None = ...,
         report_sequence: _builtins.int = ...,
         unhealthy_reason: _builtins.str = ...,
+        cold_only_reason: _builtins.str = ...,
+        free: _resources_pb2.Resources | None = ...,
+        sandbox_details: _abc.Iterable[_sandbox_pb2.Sandbox] | None = ...,
+        host_access: Global___HostAccess | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "default_runtime", b"default_runtime"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "default_runtime", b"default_runtime", "free", b"free", "host_access", b"host_access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "default_runtime", b"default_runtime", "instance_id", b"instance_id", "labels", b"labels", "machine_id", b"machine_id", "pool", b"pool", "report_sequence", b"report_sequence", "restorable_runtimes", b"restorable_runtimes", "sandbox_class", b"sandbox_class", "sandboxes", b"sandboxes", "unhealthy_reason", b"unhealthy_reason", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "cold_only_reason", b"cold_only_reason", "default_runtime", b"default_runtime", "free", b"free", "host_access", b"host_access", "instance_id", b"instance_id", "labels", b"labels", "machine_id", b"machine_id", "pool", b"pool", "report_sequence", b"report_sequence", "restorable_runtimes", b"restorable_runtimes", "sandbox_class", b"sandbox_class", "sandbox_details", b"sandbox_details", "sandboxes", b"sandboxes", "unhealthy_reason", b"unhealthy_reason", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -374,6 +447,8 @@ class HeartbeatRequest(_message.Message):
     SANDBOXES_FIELD_NUMBER: _builtins.int
     REPORT_SEQUENCE_FIELD_NUMBER: _builtins.int
     UNHEALTHY_REASON_FIELD_NUMBER: _builtins.int
+    FREE_FIELD_NUMBER: _builtins.int
+    SANDBOX_DETAILS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """The worker's id."""
     instance_id: _builtins.str
@@ -386,6 +461,14 @@ class HeartbeatRequest(_message.Message):
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportedSandbox]:
         """As in RegisterWorkerRequest. Send it on every change."""
 
+    @_builtins.property
+    def free(self) -> _resources_pb2.Resources:
+        """As in RegisterWorkerRequest."""
+
+    @_builtins.property
+    def sandbox_details(self) -> _containers.RepeatedCompositeFieldContainer[_sandbox_pb2.Sandbox]:
+        """As in RegisterWorkerRequest, but only those that have changed."""
+
     def __init__(
         self,
         *,
@@ -394,10 +477,12 @@ class HeartbeatRequest(_message.Message):
         sandboxes: _abc.Iterable[Global___ReportedSandbox] | None = ...,
         report_sequence: _builtins.int = ...,
         unhealthy_reason: _builtins.str = ...,
+        free: _resources_pb2.Resources | None = ...,
+        sandbox_details: _abc.Iterable[_sandbox_pb2.Sandbox] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["free", b"free"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "report_sequence", b"report_sequence", "sandboxes", b"sandboxes", "unhealthy_reason", b"unhealthy_reason", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free", b"free", "instance_id", b"instance_id", "report_sequence", b"report_sequence", "sandbox_details", b"sandbox_details", "sandboxes", b"sandboxes", "unhealthy_reason", b"unhealthy_reason", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -413,6 +498,7 @@ class HeartbeatResponse(_message.Message):
     HEARTBEAT_INTERVAL_FIELD_NUMBER: _builtins.int
     REPORT_SEQUENCE_FIELD_NUMBER: _builtins.int
     REGISTER_TIME_FIELD_NUMBER: _builtins.int
+    DUPLICATE_SANDBOX_IDS_FIELD_NUMBER: _builtins.int
     report_sequence: _builtins.int
     """The number of the report that the server holds. If it is not yours, register again."""
     @_builtins.property
@@ -427,6 +513,10 @@ class HeartbeatResponse(_message.Message):
     def register_time(self) -> _timestamp_pb2.Timestamp:
         """The register_time of the registration that it holds. If that has changed, register again."""
 
+    @_builtins.property
+    def duplicate_sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its sandboxes that a live worker has been running for longer, as after a lost store. Stop them."""
+
     def __init__(
         self,
         *,
@@ -434,10 +524,11 @@ class HeartbeatResponse(_message.Message):
         heartbeat_interval: _duration_pb2.Duration | None = ...,
         report_sequence: _builtins.int = ...,
         register_time: _timestamp_pb2.Timestamp | None = ...,
+        duplicate_sandbox_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_ttl", b"lease_ttl", "register_time", b"register_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_ttl", b"lease_ttl", "register_time", b"register_time", "report_sequence", b"report_sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duplicate_sandbox_ids", b"duplicate_sandbox_ids", "heartbeat_interval", b"heartbeat_interval", "lease_ttl", b"lease_ttl", "register_time", b"register_time", "report_sequence", b"report_sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

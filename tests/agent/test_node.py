@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from rewarm import v1 as pb
+from rewarm.commands import Outcome
 from rewarm_agent import address, node_status
 from rewarm_agent.node_status import Patience, Status, Step
-from rewarm_agent.programs import Outcome
 from tests.conftest import program
 from tests.support.processes import eventually, has_ended
 

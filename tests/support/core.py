@@ -45,7 +45,9 @@ class Core:
 
     def heartbeat(self, worker_id, **fields):
         request = pb.HeartbeatRequest(worker_id=worker_id, **fields)
-        return self.commit(registration.heartbeat(self.fleet, request, ROOT, TERMS.lease)[0])
+        return self.commit(
+            registration.heartbeat(self.fleet, request, ROOT, TERMS.lease, self.now)[0]
+        )
 
     def delete(self, worker_id):
         return self.decide(

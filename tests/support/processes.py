@@ -58,9 +58,10 @@ def environment(folder, **extra):
     clean = {
         key: value
         for key, value in os.environ.items()
-        if not key.startswith(("REWARM_", "THUNDER"))
+        if not key.startswith(("REWARM_", "THUNDER", "AWS_"))
     }
-    return clean | {"XDG_STATE_HOME": str(folder / "state"), "HOME": str(folder)} | extra
+    own = {"XDG_STATE_HOME": folder / "state", "HOME": folder, "REWARM_HOST_DIR": folder / "host"}
+    return clean | {key: str(value) for key, value in (own | extra).items()}
 
 
 class Process:

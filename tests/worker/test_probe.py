@@ -1,6 +1,7 @@
 import pytest
 
-from rewarm_worker import cgroups, host, runsc
+from rewarm_worker.probe import host, runsc
+from rewarm_worker.probe import limits as cgroups
 
 X86 = """processor : 0
 vendor_id : GenuineIntel

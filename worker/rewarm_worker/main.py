@@ -1,24 +1,21 @@
 """rewarm-worker."""
 
-import asyncio
+import os
+from functools import partial
 
-from rewarm import AsyncClient, Registration, logs, program
-from rewarm_worker import probe
+from rewarm import logs, program
+from rewarm_worker.daemon import serve
 from rewarm_worker.settings import Settings
 
-app = program.new_app("rewarm-worker", "Registers this host's runtimes, and keeps its lease.")
+app = program.new_app("rewarm-worker", "Registers this host's runtimes, and runs sandboxes.")
 
 
 @app.default
 def run(*, settings: Settings) -> None:
     logs.configure(settings.log_level)
-    request = probe.registration(settings)
-
-    async def serve(stop: asyncio.Event) -> None:
-        async with AsyncClient(settings.server, **settings.options()) as client:
-            await program.until_set(stop, Registration(client, request).run())
-
-    program.run_until_stopped(serve)
+    # Children exec at once, so gRPC need not stop its threads for each.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    program.run_until_stopped(partial(serve, settings))
 
 
 def main() -> None:

@@ -1,12 +1,17 @@
 """rewarm-worker's settings."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from cyclopts import Parameter
 
+from rewarm import units
+from rewarm.addresses import Address
 from rewarm.connection import Connection
+from rewarm.errors import SetupError
+from rewarm.ids import ID_RULE, is_id
 from rewarm.logs import Level
 
 
@@ -29,10 +34,46 @@ class Settings(Connection):
     """The most sandboxes at once; 0 for no limit."""
     data_dir: Path | None = None
     """Its own folder, which is part of its identity. Default: in your state folder."""
+    host_dir: Path | None = None
+    """The accounts that all workers on this host share. Default: /run/rewarm, for root."""
+    allocatable_cpu: str | None = None
+    """The CPUs for all sandboxes on this host, if not all. Needs --allocatable-memory."""
+    allocatable_memory: str | None = None
+    """The memory for them, such as 60Gi. Needs --allocatable-cpu."""
+    listen: str = "127.0.0.1:0"
+    """Where it takes the control plane's calls, over TLS. Port 0 is any free one."""
+    advertise: str | None = None
+    """HOST or HOST:PORT at which others reach that, and the published ports."""
+    allow_path: tuple[Path, ...] = ()
+    """A folder under which sandboxes may have their rootfs and mounts. Repeatable."""
+    snapshot_store: str | None = None
+    """file:///FOLDER or s3://BUCKET/PREFIX. Without one, snapshots stay on this worker."""
+    snapshot_cache_size: str = "20Gi"
+    """The most that its copies of the store's snapshots take, besides those in use."""
+    image_cache_size: str = "50Gi"
+    """gvisor: the most that unpacked images take, besides those in use."""
+    sandbox_subnet: str = "10.211.0.0/16"
+    """The addresses for sandboxes with a network, four each. It must be unused on this host."""
+    dns: tuple[str, ...] = ()
+    """A name server for those sandboxes. Repeatable. Default: the host's."""
     runsc: Path | None = None
     """gvisor: the runsc for cold starts. Default: the one on PATH."""
     restorable_runsc: tuple[Path, ...] = ()
     """gvisor: another runsc whose snapshots it can restore. Repeatable."""
+    platform: Literal["systrap", "kvm", "ptrace"] | None = None
+    """gvisor: runsc's platform. Default: each build's own."""
+    cpu_mask: str | None = None
+    """gvisor: the only CPU features that new sandboxes see, as `rewarm baseline` gives them."""
+    engine: str | None = None
+    """container: podman or docker, or the path of one. Default: whichever is on PATH."""
+    thunder_installer: str | None = None
+    """The URL of Thunder's install.sh, which names the library for virtual GPUs."""
+    thunder_library: str | None = None
+    """Or that library's own path or URL."""
+    thunder_library_sha256: str | None = None
+    """Its digest."""
+    nvidia_root: Path = Path("/")
+    """The folder under which virtual GPUs find NVIDIA's usr/bin/nvidia-smi and its libraries."""
     vmm: Path | None = None
     """microvm: the VMM's binary."""
     kernel: Path | None = None
@@ -41,3 +82,36 @@ class Settings(Connection):
     """microvm: the guest's root filesystem image."""
     log_level: Level = "info"
     """The least level that is logged."""
+
+    def check(self) -> None:
+        if not 0 <= self.max_sandboxes < 2**31:
+            raise SetupError("--max-sandboxes must be 0, for no limit, or a positive number")
+        for flag in ("restorable_runsc", "platform", "cpu_mask"):
+            if getattr(self, flag) and self.sandbox_class != "gvisor":
+                name = flag.replace("_", "-")
+                raise SetupError(f"--{name} is for the class gvisor, not {self.sandbox_class}")
+        if self.worker_id is not None and not is_id(self.worker_id):
+            raise SetupError(f"worker_id: {ID_RULE}")
+
+    def allocatable(self, cpu_millis: int, memory_bytes: int) -> tuple[int, int]:
+        """Of a host with this much."""
+        if self.allocatable_cpu is None and self.allocatable_memory is None:
+            return cpu_millis, memory_bytes
+        if self.allocatable_cpu is None or self.allocatable_memory is None:
+            raise SetupError("give both --allocatable-cpu and --allocatable-memory, or neither")
+        cpu = units.parse_cpu_millis(self.allocatable_cpu)
+        memory = units.parse_bytes(self.allocatable_memory)
+        if not (0 < cpu <= cpu_millis and 0 < memory <= memory_bytes):
+            raise SetupError(
+                "--allocatable-cpu and --allocatable-memory must be above 0, and within the host's "
+                f"{units.format_cpus(cpu_millis)} CPUs and {units.format_bytes(memory_bytes)}"
+            )
+        return cpu, memory
+
+    def advertised(self, listening: Address) -> Address:
+        if given := (self.advertise or "").strip():
+            has_port = re.fullmatch(r"(\[.*\]|[^:]*):\d+", given)
+            return Address.parse(given if has_port else f"{given}:{listening.port}")
+        if listening.host in ("0.0.0.0", "::"):
+            raise SetupError(f"--listen {self.listen} needs --advertise, to say which address")
+        return listening

@@ -2,6 +2,7 @@
 
 workers/ID        WorkerRecord       lease: until it is LOST, and then until it is purged
 reports/ID        ReportRecord       a worker's sandboxes
+access/ID         HostAccess         read when the worker is called, and never held in memory
 turns/ID          empty              rewritten by each reservation on that worker, so that two
                                      that count on the same room cannot both commit
 departed/HASH     WorkerRecord       lease; only the runtimes of a worker that has deregistered,
@@ -10,6 +11,7 @@ repeats/ID        no record          lease; tells when a registration came that 
 marks/KIND/N      empty              rewritten by whoever adds to a set too large to expect whole
 failures/ID       FailureRecord      lease: until the worker is forgiven
 reservations/ID   ReservationRecord  lease: until its worker reports the sandbox
+sandboxes/ID      SandboxRecord      lease: a day from its last change, and again while it lives
 drains/worker/ID  Drain
 drains/pool/NAME  Drain
 pools/NAME        Pool
@@ -29,6 +31,8 @@ from typing import Literal
 
 WORKERS = "workers/"
 REPORTS = "reports/"
+ACCESS = "access/"
+SANDBOXES = "sandboxes/"
 TURNS = "turns/"
 DEPARTED = "departed/"
 REPEATS = "repeats/"

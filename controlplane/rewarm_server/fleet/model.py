@@ -75,6 +75,9 @@ class Worker:
     instance_id: str
     superseded: tuple[str, ...]
     unhealthy_reason: str
+    cold_only_reason: str
+    access_digest: bytes
+    snapshot_store: str
     lost_time: float = 0
     purge_paused: bool = False
     register_time: float = field(default=0, compare=False)
@@ -99,6 +102,9 @@ class Worker:
             instance_id=record.instance_id,
             superseded=tuple(record.superseded_instance_ids),
             unhealthy_reason=record.unhealthy_reason,
+            cold_only_reason=sys.intern(record.cold_only_reason),
+            access_digest=record.access_digest,
+            snapshot_store=sys.intern(record.snapshot_store),
             lost_time=record.lost_time,
             purge_paused=record.purge_paused,
             register_time=record.register_time,
@@ -118,6 +124,9 @@ class Worker:
             instance_id=self.instance_id,
             superseded_instance_ids=self.superseded,
             unhealthy_reason=self.unhealthy_reason,
+            cold_only_reason=self.cold_only_reason,
+            access_digest=self.access_digest,
+            snapshot_store=self.snapshot_store,
             lost_time=self.lost_time,
             purge_paused=self.purge_paused,
             register_time=self.register_time,
@@ -130,6 +139,7 @@ class Worker:
 class Running(NamedTuple):
     resources: Resources
     runtime_id: str
+    since: float
 
 
 class Report(NamedTuple):
@@ -138,25 +148,34 @@ class Report(NamedTuple):
     sequence: int
     sandboxes: Mapping[str, Running]
     runtimes: Mapping[str, Named]
+    withheld: Resources = Resources()
+    """What others on its host have taken of its capacity."""
 
     @classmethod
     def from_record(cls, record: records.ReportRecord) -> "Report":
         sandboxes = {
-            sandbox_id: Running(Resources.from_proto(each.resources), sys.intern(each.runtime_id))
-            for sandbox_id, each in record.sandboxes.items()
+            key: Running(
+                Resources.from_proto(each.resources), sys.intern(each.runtime_id), each.since
+            )
+            for key, each in record.sandboxes.items()
         }
         runtimes = {key: Named.from_record(each) for key, each in record.runtimes.items()}
-        return cls(record.sequence, sandboxes, runtimes)
+        withheld = _shared(Resources.from_proto(record.withheld))
+        return cls(record.sequence, sandboxes, runtimes, withheld)
 
     def to_record(self) -> records.ReportRecord:
         sandboxes = {
             sandbox_id: records.RunningSandbox(
-                resources=resources.to_proto(), runtime_id=runtime_id
+                resources=resources.to_proto(), runtime_id=runtime_id, since=since
             )
-            for sandbox_id, (resources, runtime_id) in self.sandboxes.items()
+            for sandbox_id, (resources, runtime_id, since) in self.sandboxes.items()
         }
-        runtimes = {key: named.to_record() for key, named in self.runtimes.items()}
-        return records.ReportRecord(sequence=self.sequence, sandboxes=sandboxes, runtimes=runtimes)
+        return records.ReportRecord(
+            sequence=self.sequence,
+            sandboxes=sandboxes,
+            runtimes={key: named.to_record() for key, named in self.runtimes.items()},
+            withheld=self.withheld.to_proto(),
+        )
 
 
 NO_REPORT = Report(0, {}, {})

@@ -26,6 +26,8 @@ class Usage(NamedTuple):
 
 
 _NOTHING = Usage()
+# Counted like a sandbox, under a name that is no id.
+_WITHHELD = ""
 
 
 def gpu_model(gpu_type: str) -> str:
@@ -45,7 +47,7 @@ class RoomIndex:
         self._used: dict[str, Usage] = {}
 
     def sandbox_ids(self, worker_id: str) -> list[str]:
-        return list(self._sandboxes.get(worker_id, ()))
+        return [each for each in self._sandboxes.get(worker_id, ()) if each != _WITHHELD]
 
     def used(self, worker_id: str) -> Usage:
         return self._used.get(worker_id, _NOTHING)
@@ -64,12 +66,16 @@ class RoomIndex:
         """Set what one sandbox takes. Follow with `refresh`."""
         sandboxes = self._sandboxes.setdefault(worker_id, {})
         old = sandboxes.pop(sandbox_id, _NOTHING)
-        if usage.sandboxes:
+        if usage != _NOTHING:
             sandboxes[sandbox_id] = usage
         amounts = zip(self.used(worker_id), old, usage, strict=True)
         self._used[worker_id] = Usage(*[total - before + after for total, before, after in amounts])
         if not sandboxes:
             del self._sandboxes[worker_id], self._used[worker_id]
+
+    def withhold(self, worker_id: str, amounts: Resources) -> None:
+        """Set what others on its host take. Follow with `refresh`."""
+        self.count(worker_id, _WITHHELD, Usage(*amounts[:3]))
 
     def move(self, slot: int, old: Worker | None, new: Worker | None) -> None:
         before, after = ([gpu_model(each.capacity.gpu_type)] if each else [] for each in (old, new))

@@ -35,6 +35,8 @@ class Reach:
     workers: Slots
     blocked: dict[Block, Slots]
     """Workers that would suit it but for a block."""
+    cold_only: dict[str, Slots]
+    """Workers that would suit it, but restore nothing; by their reason."""
     rejections: list[pb.Rejection] | None = None
     """Why all the others do not; filled in when first asked for."""
 
@@ -44,6 +46,8 @@ class RuntimeIndex:
         self.by_id: dict[str, Runtime] = {}
         self.offering = Groups[str]()
         self.defaulting = Groups[str]()
+        self.cold_only = Groups[str]()
+        """By their reason."""
         self.lineups = Column("")
         """For each slot, its worker's runtime ids in order. Equal ones share one string."""
         self.blocks: dict[Block, pb.RuntimeBlock] = {}
@@ -52,6 +56,12 @@ class RuntimeIndex:
         self._reaches: dict[str, Reach] = {}
 
     def move(self, slot: int, old: Worker | None, new: Worker | None) -> None:
+        was, now = (
+            [each.cold_only_reason] if each and each.cold_only_reason else [] for each in (old, new)
+        )
+        if was != now:
+            self.cold_only.move(slot, was, now)
+            self._reaches.clear()
         before, after = (
             [named.runtime for named in each.runtimes] if each else [] for each in (old, new)
         )
@@ -105,12 +115,16 @@ class RuntimeIndex:
             by_block.setdefault(_first_block(runtime, self.blocks), []).append(runtime.id)
         usable = frozenset(by_block.pop(None, ()))
         workers = union(map(members.of, usable))
+        cold_only = self.cold_only if members is self.offering else {}
+        unable: dict[str, Slots] = {why: workers & slots for why, slots in cold_only.items()}
         blocked: dict[Block, Slots] = {
             block: union(map(members.of, ids)) - workers for block, ids in by_block.items() if block
         }
         if len(self._reaches) == CACHED_RUNTIMES:
             self._reaches.clear()
-        self._reaches[key] = Reach(usable, Matched(usable), workers, blocked)
+        self._reaches[key] = Reach(
+            usable, Matched(usable), workers - union(unable.values()), blocked, unable
+        )
         return self._reaches[key]
 
 

@@ -14,6 +14,7 @@ from rewarm_server.fleet.model import NO_REPORT, Report, Reservation, Worker, ru
 from rewarm_server.fleet.room_index import RoomIndex, Usage
 from rewarm_server.fleet.runtime_index import RuntimeIndex
 from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.sandbox_records import SandboxRecords
 from rewarm_server.fleet.thunder_records import ThunderRecords
 from rewarm_server.fleet.worker_index import Status, WorkerIndex, status_of
 from rewarm_server.v1 import records_pb2 as records
@@ -33,6 +34,9 @@ class Fleet:
         self.reservations: dict[str, Reservation] = {}
         self.reporters: dict[str, tuple[str, ...]] = {}
         """For each reported sandbox, the workers that say they run it."""
+        self.duplicated: set[str] = set()
+        """Those of them with more than one."""
+        self.sandboxes = SandboxRecords()
         self.departed: dict[str, tuple[Named, ...]] = {}
         self.failures: dict[str, records.FailureRecord] = {}
         self.failing = BitMap()
@@ -72,6 +76,8 @@ class Fleet:
                 self._set_worker(name, revision, value)
             case keys.REPORTS:
                 self._set_report(name, value)
+            case keys.SANDBOXES:
+                self.sandboxes.set(name, value)
             case keys.DEPARTED:
                 self._set_departed(key, value)
             case keys.FAILURES:
@@ -159,6 +165,10 @@ class Fleet:
         after = self.report(worker_id).sandboxes
         for sandbox_id in before.keys() ^ after.keys():
             toggle(self.reporters, sandbox_id, worker_id)
+            self.duplicated.discard(sandbox_id)
+            if len(self.reporters.get(sandbox_id, ())) > 1:
+                self.duplicated.add(sandbox_id)
+        self.room.withhold(worker_id, self.report(worker_id).withheld)
         self._recount(worker_id, {sandbox_id for sandbox_id, _ in before.items() ^ after.items()})
 
     def _recount(self, worker_id: str, sandbox_ids: set[str]) -> None:

@@ -8,7 +8,7 @@ from pyroaring import BitMap
 from sortedcontainers import SortedList
 
 from rewarm import v1 as pb
-from rewarm_server.fleet.bitmaps import NOBODY, Groups, Slots, toggle
+from rewarm_server.fleet.bitmaps import NOBODY, Groups, Slots, assign, toggle
 from rewarm_server.fleet.model import Worker
 from rewarm_server.v1.records_pb2 import MachineRecord
 
@@ -51,6 +51,9 @@ class WorkerIndex:
         self.by_label = Groups[tuple[str, str]]()
         # Tuples, since a machine has a worker or two, and an empty bitmap costs 200 bytes.
         self.by_machine: dict[str, tuple[str, ...]] = {}
+        self.hosting = BitMap()
+        """Those that take the control plane's calls."""
+        self.by_store = Groups[str]()
         self.by_state = Groups[int]()
         self.by_status = Groups[Status]()
         self._statuses: dict[int, Status] = {}
@@ -124,6 +127,11 @@ class WorkerIndex:
 
     def _regroup(self, slot: int, worker_id: str, old: Worker | None, new: Worker | None) -> None:
         self.by_label.move(slot, old.labels if old else (), new.labels if new else ())
+        assign(self.hosting, slot, bool(new and new.access_digest))
+        stores = (
+            [each.snapshot_store] if each and each.snapshot_store else [] for each in (old, new)
+        )
+        self.by_store.move(slot, *stores)
         for machine_id in {old and old.machine_id} ^ {new and new.machine_id}:
             if machine_id:
                 toggle(self.by_machine, machine_id, worker_id)

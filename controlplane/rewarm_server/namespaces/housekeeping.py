@@ -7,6 +7,7 @@ from rewarm_server.fleet import history, keys
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.machines import reports as machines
+from rewarm_server.sandboxes import records as sandboxes
 from rewarm_server.scheduling import reservations
 from rewarm_server.store.base import Clock
 from rewarm_server.store.edit import Edit
@@ -61,6 +62,8 @@ class _Sweep:
             return grace or machines.expire(fleet, machine, self._machine_silence, terms, now)
         if table == keys.RESERVATIONS and (reservation := fleet.reservations.get(name)):
             return self._grace(key, reservation.ttl) or reservations.lapse(fleet, reservation)
+        if table == keys.SANDBOXES and (record := fleet.sandboxes.get(name)):
+            return sandboxes.expire(fleet, record)
         return Edit().delete(key).lease(key, None)
 
     def _grace(self, key: str, term: float) -> Edit | None:
@@ -71,7 +74,7 @@ class _Sweep:
 
 def _tend_history(fleet: Fleet, notice: str, now: float) -> Edit | None:
     edit = Edit()
-    for key in fleet.history.excess():
+    for key in fleet.history.excess() + fleet.sandboxes.excess():
         edit.delete(key)
     if notice:
         history.record(edit, now, pb.Event(kind=pb.EVENT_KIND_PURGE_PAUSED, detail=notice))

@@ -12,8 +12,10 @@ from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.jobs import Job
 from rewarm_server.namespaces import housekeeping
+from rewarm_server.sandboxes.hosts import Hosts
 from rewarm_server.scheduling.turns import Turns
 from rewarm_server.snapshots.catalog import SHARDS, Catalog
+from rewarm_server.snapshots.janitor import Janitor
 from rewarm_server.store.base import Partition, Store
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
@@ -43,6 +45,8 @@ class Namespace:
         self.terms = terms
         self.mirror = Mirror(store, Partition(f"{name}/fleet"), Fleet, stale_after(terms))
         self.catalog = Catalog(store, name, self.mirror.now)
+        self.hosts = Hosts(store, self.mirror.partition)
+        self.janitor = Janitor(store, self.mirror, self.hosts)
         self.turns = Turns()
         self.broker = Broker(thunder, name, self.mirror) if thunder else None
         self.jobs: list[Job] = []
@@ -71,6 +75,7 @@ class Namespace:
     async def stop(self) -> None:
         for job in self.jobs:
             await job.stop()
+        await self.janitor.stop()
         if self.broker:
             await self.broker.stop()
         if self.is_leader:
@@ -102,4 +107,5 @@ class Namespace:
 
     async def _expire_snapshots(self) -> None:
         if self.is_leader:
-            await self.catalog.expire(list(itertools.islice(self._shards, _SHARDS_PER_VISIT)))
+            visited = list(itertools.islice(self._shards, _SHARDS_PER_VISIT))
+            self.janitor.collect(await self.catalog.expire(visited))

@@ -49,7 +49,8 @@ def plan(
     workers, rows = fleet.workers, []
     for stock in stocks:
         reach = fleet.runtimes.warm(stock.runtime)
-        kept = union(map(fleet.runtimes.offering.of, reach.runtime_ids - retired)) - removed
+        kept = union(map(fleet.runtimes.offering.of, reach.runtime_ids - retired))
+        kept = kept & reach.workers - removed
         # A drained worker counts here: one drains first, and asks whether it may go afterwards.
         going = reach.workers - kept - workers.lost
         if not going:

@@ -4,17 +4,16 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from types import ModuleType
-from typing import Any, NoReturn
-from urllib.parse import quote as percent_encode
+from typing import Any
 
 import grpc
-import structlog
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from rewarm.errors import Internal, RewarmError, Unavailable
+from rewarm.errors import RewarmError, Unavailable
 from rewarm.program import until_set
+from rewarm.rpc import abort
 from rewarm.text import snake_case
 from rewarm_server.access import audit
 from rewarm_server.access.gate import Gate
@@ -23,14 +22,10 @@ from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.rpc import validation
 from rewarm_server.rpc.call import Call
 
-log = structlog.get_logger()
-
 Context = grpc.aio.ServicerContext[bytes, Message]
 
 # An open stream's token is checked again this often.
 _RECHECK_INTERVAL = 1.0
-# Clients drop trailers of more than 8 KiB, and with them the whole error.
-_TRAILER_BYTES, _MESSAGE_BYTES = 7000, 1400
 
 
 class Edge:
@@ -72,7 +67,7 @@ class Edge:
                     await self._namespaces.keep(call.namespace.name)
                 return response
             except Exception as error:
-                await _abort(context, rpc, error)
+                await abort(context, rpc, error)
 
         return serve
 
@@ -84,13 +79,17 @@ class Edge:
         async def serve(encoded: bytes, context: Context) -> None:
             try:
                 request, call = await self._open(rpc, kind, encoded, context, streams=True)
+                if audit.is_audited(call.caller, rpc):
+                    audit.record(
+                        call.caller, call.namespace.name, context.peer(), request, None, "BEGUN"
+                    )
                 async with contextlib.aclosing(handler(request, call)) as responses:
                     sending = _send(responses, context)
                     await until_set(self._stopping, sending, self._recheck(rpc, call, context))
                 if self._stopping.is_set():
                     raise Unavailable("SHUTTING_DOWN", "the server is shutting down")
             except Exception as error:
-                await _abort(context, rpc, error)
+                await abort(context, rpc, error)
 
         return serve
 
@@ -132,18 +131,3 @@ async def _audited(
         raise
     finally:
         audit.record(call.caller, call.namespace.name, peer, request, response, code)
-
-
-async def _abort(context: Context, rpc: str, error: Exception) -> NoReturn:
-    if not isinstance(error, RewarmError):
-        log.error("a call failed unexpectedly", rpc=rpc, exc_info=error)
-        error = Internal("INTERNAL", "an internal error; the server's log has the details")
-    log.debug("refused", rpc=rpc, code=error.code.name, reason=error.reason)
-    status = error.to_status()
-    status.message = status.message.encode()[:_MESSAGE_BYTES].decode(errors="ignore")
-    room = _TRAILER_BYTES - len(percent_encode(status.message, safe=" "))
-    while status.ByteSize() > room and len(status.details) > 1:
-        # The ErrorInfo stays. Rejections come least telling first.
-        del status.details[1]
-    trailers = (("grpc-status-details-bin", status.SerializeToString()),)
-    await context.abort(error.code, status.message, trailers)

@@ -1,6 +1,5 @@
 """The one place where requests are checked: the protos' rules, then those that span entries."""
 
-import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
@@ -12,20 +11,23 @@ from google.protobuf.message import DecodeError, Message
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.errors import InvalidArgument
+from rewarm.ids import ID_PATTERN, ID_RULE, is_id
 from rewarm.text import quote
 from rewarm_server.fleet.runtimes import CACHED_RUNTIMES
+from rewarm_server.sandboxes import specs
 
 Request = TypeVar("Request", bound=Message)
 Fault = tuple[str, str]
 
 _MAX_FAULTS = 12
 _LARGE_REQUEST_BYTES = 32 * 1024
-_ID = "^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$"
 _PATTERNS = {
-    _ID: 'must be 1 to 253 letters, digits, ".", "_" and "-", starting with a letter or digit',
+    f"^{ID_PATTERN}$": ID_RULE,
     "^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$": (
         'must be 1 to 317 letters, digits, ".", "_", "-" and "/", starting with a letter or digit'
     ),
+    "^[A-Za-z_][A-Za-z0-9._-]{0,252}$": "must be a variable's name, such as API_KEY",
+    "^[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,511}$": "must be an image's name, such as python:3.13",
     "^[0-9a-f]{20}$": "must be a runtime id, of 20 hex digits",
     "^[0-9a-f]{16}$": "must be a token's id, of 16 hex digits, and not its secret",
 }
@@ -61,8 +63,8 @@ def check(request: Message, *, first_only: bool = False) -> None:
 
 def checked_id(field: str, value: str) -> str:
     """For ids that arrive outside a message."""
-    if not re.fullmatch(_ID, value):
-        raise InvalidArgument.of([(field, _PATTERNS[_ID])])
+    if not is_id(value):
+        raise InvalidArgument.of([(field, ID_RULE)])
     return value
 
 
@@ -76,7 +78,8 @@ def _describe(violation: Any) -> Fault:
     """Values are left out: a caller may have pasted a secret into the wrong field."""
     found, steps = violation.proto, []
     for element in found.field.elements if found.field else ():
-        at = element.subscript.value if element.subscript else None
+        # A bad name in env can be a whole NAME=secret.
+        at = element.subscript.value if element.subscript and element.field_name != "env" else None
         subscript = "" if at is None else f"[{quote(at) if isinstance(at, str) else at}]"
         steps.append(element.field_name + subscript)
     fault = found.message
@@ -86,22 +89,32 @@ def _describe(violation: Any) -> Fault:
 
 
 def _spanning_faults(request: Message) -> Iterator[Fault]:
+    for field, runtime in _runtimes(request):
+        if faults := _runtime_faults(runtime):
+            yield from _within(field, faults)
+    match request:
+        case pb.HeartbeatRequest() | pb.RegisterWorkerRequest():
+            yield from _repeated_sandboxes(request)
+        case pb.CreateSandboxRequest():
+            yield from specs.faults(request)
+        case pb.ExecSandboxRequest():
+            yield from specs.command_faults("command", request.command)
+
+
+def _runtimes(request: Message) -> Iterator[tuple[str, pb.SandboxRuntime]]:
     match request:
         case pb.FindRestoreCandidatesRequest() | pb.ReserveRequest() | pb.CreateSnapshotRequest():
             if request.HasField("runtime"):
-                yield from _within("runtime", _runtime_faults(request.runtime))
+                yield "runtime", request.runtime
         case pb.BatchFindRestoreCandidatesRequest():
             for index, query in enumerate(request.requests):
-                if query.HasField("runtime") and (faults := _runtime_faults(query.runtime)):
-                    yield from _within(f"requests[{index}].runtime", faults)
-        case pb.HeartbeatRequest():
-            yield from _repeated_sandboxes(request)
+                if query.HasField("runtime"):
+                    yield f"requests[{index}].runtime", query.runtime
         case pb.RegisterWorkerRequest():
             if request.HasField("default_runtime"):
-                yield from _within("default_runtime", _runtime_faults(request.default_runtime))
+                yield "default_runtime", request.default_runtime
             for index, runtime in enumerate(request.restorable_runtimes):
-                yield from _within(f"restorable_runtimes[{index}]", _runtime_faults(runtime))
-            yield from _repeated_sandboxes(request)
+                yield f"restorable_runtimes[{index}]", runtime
 
 
 def _within(field: str, faults: Iterable[Fault]) -> list[Fault]:

@@ -13,7 +13,14 @@ from rewarm_server.workers import reports
 FAILURES_REMEMBERED_FOR = 300.0
 
 
-def report(fleet: Fleet, request: pb.ReportRestoreRequest, caller: Caller, now: float) -> Edit:
+def report(
+    fleet: Fleet,
+    request: pb.ReportRestoreRequest,
+    caller: Caller,
+    now: float,
+    snapshot_id: str = "",
+) -> Edit:
+    """`snapshot_id` is for the event, should the reservation have ended."""
     held = fleet.reservations.get(request.sandbox_id)
     if held is None and not request.worker_id:
         message = f'sandbox "{request.sandbox_id}" has no reservation; give worker_id'
@@ -42,7 +49,9 @@ def report(fleet: Fleet, request: pb.ReportRestoreRequest, caller: Caller, now: 
         edit.put(keys.FAILURES + worker.id, more).lease(
             keys.FAILURES + worker.id, FAILURES_REMEMBERED_FOR
         )
-        history.record(edit, now, _failure(request, worker, held.snapshot_id if held else ""))
+        history.record(
+            edit, now, _failure(request, worker, held.snapshot_id if held else snapshot_id)
+        )
 
     if request.outcome == pb.RESTORE_OUTCOME_STARTED_COLD:
         default = worker.runtimes[0]

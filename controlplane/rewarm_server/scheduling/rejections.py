@@ -69,6 +69,9 @@ def _runtime_causes(fleet: Fleet, query: Query, reach: Reach, scope: Slots) -> I
         detail = f"runtimes with {key}={quote(value)} are blocked" + (f": {why}" if why else "")
         yield _Cause(pb.REJECTION_REASON_BLOCKED, detail, left & slots, key)
         left -= slots
+    for why, slots in reach.cold_only.items():
+        yield _Cause(pb.REJECTION_REASON_COLD_ONLY, why, left & slots)
+        left -= slots
     # Nearest first, so that each worker is claimed by the closest of its runtimes.
     for miss, slots in sorted(
         _misses(fleet, query), key=lambda each: (each[0].distance, each[0].detail)

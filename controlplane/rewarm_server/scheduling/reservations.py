@@ -1,6 +1,7 @@
 """What Reserve and Release change."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rewarm import v1 as pb
@@ -16,7 +17,7 @@ from rewarm_server.fleet import history, keys, runtimes
 from rewarm_server.fleet.model import Reservation, Worker
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.scheduling import queries, rejections, selection
-from rewarm_server.scheduling.selection import Query
+from rewarm_server.scheduling.selection import Hosting, Query
 from rewarm_server.snapshots.entries import Need, not_found
 from rewarm_server.store.edit import Edit
 from rewarm_server.workers import reports
@@ -29,6 +30,11 @@ class Order(NamedTuple):
 
     request: pb.ReserveRequest
     need: Need | None
+    hosting: Hosting | None = None
+    failed_on: Sequence[str] = ()
+    """Workers on which the restore has failed, and which may only start it cold."""
+    failures: str = ""
+    """What has gone wrong so far."""
 
     @property
     def ttl(self) -> float:
@@ -42,7 +48,7 @@ class Order(NamedTuple):
         meaning = (
             *(request.snapshot_id, runtime_id, request.worker_id, request.sandbox_class),
             *(request.allow_cold_start, *query.resources, query.pool),
-            *(list(query.labels), sorted(set(query.excluded))),
+            *(list(query.labels), sorted({*query.excluded, *self.failed_on})),
         )
         return hashlib.sha256(ascii(meaning).encode()).digest()[:16]
 
@@ -51,7 +57,7 @@ def reserve(
     fleet: Fleet, order: Order, now: float, chance: float, prefer: str = ""
 ) -> tuple[Edit, Reservation]:
     """Place a sandbox, on the worker `prefer` if that one fits, or renew its reservation."""
-    request, need = order
+    request, need = order.request, order.need
     key = keys.RESERVATIONS + request.sandbox_id
     if existing := fleet.reservations.get(request.sandbox_id):
         return _renew(existing, order)
@@ -59,11 +65,13 @@ def reserve(
     query = queries.from_request(request, need)._replace(
         worker_id=request.worker_id,
         sandbox_class=need.stamp.runtime.sandbox_class if need else request.sandbox_class,
+        excluded=[*request.exclude_worker_ids, *order.failed_on],
+        hosting=order.hosting,
     )
     edit = Edit()
     cold_reason = "" if need else "the request names no snapshot or runtime"
     if (choice := _choose(fleet, query, chance, prefer)) is None:
-        choice, cold_reason = _fall_back(fleet, query, request.allow_cold_start, chance, prefer)
+        choice, cold_reason = _fall_back(fleet, query, order, chance, prefer)
         history.record(edit, now, _cold_start(request, query, choice[0], cold_reason))
     worker, runtime_id = choice
     reservation = Reservation(
@@ -117,7 +125,7 @@ def _renew(existing: Reservation, order: Order) -> tuple[Edit, Reservation]:
 
 
 def _check_order(fleet: Fleet, order: Order) -> None:
-    request, need = order
+    request, need = order.request, order.need
     if reporters := fleet.reporters.get(request.sandbox_id):
         raise AlreadyExists(
             "SANDBOX_RUNNING",
@@ -144,15 +152,17 @@ def _choose(fleet: Fleet, query: Query, chance: float, prefer: str) -> tuple[Wor
 
 
 def _fall_back(
-    fleet: Fleet, query: Query, allowed: bool, chance: float, prefer: str
+    fleet: Fleet, query: Query, order: Order, chance: float, prefer: str
 ) -> tuple[tuple[Worker, str], str]:
     """Nothing fits. Gives a worker for a cold start and the reason for it, or raises."""
     against = rejections.explain(fleet, query, selection.reach_of(fleet, query))
     verb = "restore" if query.need else "start"
-    why = f"no worker can {verb} it now: {rejections.summarise(against)}"
-    if not (allowed and query.need):
+    why = f"no worker can {verb} it now: {order.failures or rejections.summarise(against)}"
+    if not (order.request.allow_cold_start and query.need):
         raise _refusal(why, against, against)
-    cold = query._replace(need=None, holders=(), local_only=False)
+    cold = query._replace(
+        need=None, holders=(), local_only=False, excluded=order.request.exclude_worker_ids
+    )
     if choice := _choose(fleet, cold, chance, prefer):
         return choice, why
     against_cold = rejections.explain(fleet, cold, selection.reach_of(fleet, cold))

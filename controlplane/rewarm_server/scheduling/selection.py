@@ -14,6 +14,13 @@ from rewarm_server.fleet.runtime_index import Reach
 from rewarm_server.fleet.state import Fleet
 
 
+class Hosting(NamedTuple):
+    """The control plane itself will call the worker, which must reach any snapshot's files."""
+
+    holders: Sequence[str] | None = None
+    store: str = ""
+
+
 class Query(NamedTuple):
     need: Runtime | None
     """None asks for a cold start."""
@@ -27,6 +34,7 @@ class Query(NamedTuple):
     """Of a cold start; empty for any."""
     worker_id: str = ""
     """The only worker to consider, if the caller has chosen."""
+    hosting: Hosting | None = None
 
 
 # One test of a query: its reason, who passes it, and how to tell of one who does not.
@@ -76,7 +84,9 @@ def sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:
         )
     for label in query.labels:
         yield pb.REJECTION_REASON_SELECTOR, workers.by_label.of(label), _lacks_label(*label)
-    if query.local_only:
+    if query.hosting:
+        yield from _hosting_sieves(fleet, query.hosting)
+    elif query.local_only:
         yield (
             pb.REJECTION_REASON_NOT_HOLDER,
             workers.named(query.holders),
@@ -88,6 +98,19 @@ def sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:
         others = workers.everyone - workers.named(query.excluded)
         yield pb.REJECTION_REASON_EXCLUDED, others, lambda _: "excluded by the request"
     yield from _room_sieves(fleet, query.resources)
+
+
+def _hosting_sieves(fleet: Fleet, hosting: Hosting) -> Iterator[Sieve]:
+    workers, (holders, store) = fleet.workers, hosting
+    why = "takes no calls from the control plane: it is no rewarm-worker that runs sandboxes"
+    yield pb.REJECTION_REASON_SELECTOR, workers.hosting, lambda _: why
+    if holders is not None:
+        lack = f"its --snapshot-store is not {store}" if store else "the snapshot is local_only"
+        yield (
+            pb.REJECTION_REASON_NOT_HOLDER,
+            workers.named(holders) | workers.by_store.of(store),
+            lambda _: f"holds no copy, and {lack}",
+        )
 
 
 def _room_sieves(fleet: Fleet, wanted: Resources) -> Iterator[Sieve]:

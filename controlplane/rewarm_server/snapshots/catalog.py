@@ -6,10 +6,19 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from rewarm.compat import Runtime
+from rewarm.host.locations import Location
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.runtimes import CACHED_RUNTIMES, Named
 from rewarm_server.snapshots import entries
-from rewarm_server.snapshots.entries import BY_RUNTIME, RUNTIMES, SNAPSHOTS, Entry, Need, Stock
+from rewarm_server.snapshots.entries import (
+    BY_RUNTIME,
+    GARBAGE,
+    RUNTIMES,
+    SNAPSHOTS,
+    Entry,
+    Need,
+    Stock,
+)
 from rewarm_server.store.base import Partition, Store, Transaction
 from rewarm_server.store.edit import Conflict
 
@@ -21,6 +30,7 @@ _EXPIRIES_PER_VISIT = 200
 class Catalog:
     def __init__(self, store: Store, namespace: str, now: Callable[[], float]) -> None:
         self._store = store
+        self._namespace = namespace
         self._now = now
         names = (f"{namespace}/snapshots/{number:02x}" for number in range(SHARDS))
         self._shards = [Partition(name, logged=False) for name in names]
@@ -92,17 +102,37 @@ class Catalog:
             for runtime_id, runtime in known.items()
         ]
 
-    async def expire(self, shard_numbers: Sequence[int]) -> None:
-        await asyncio.gather(*(self._expire(self._shards[number]) for number in shard_numbers))
+    async def remove(self, entry: Entry) -> list[tuple[Partition, str]]:
+        """Gives the garbage that it leaves."""
+        snapshot_id, removal = (
+            entry.record.snapshot.snapshot_id,
+            entries.removal(self._namespace, entry),
+        )
+        await self.commit(snapshot_id, removal)
+        return [(self.shard(snapshot_id), key) for key in removal.leases]
 
-    async def _expire(self, shard: Partition) -> None:
-        if due := await self._store.due(shard, _EXPIRIES_PER_VISIT):
-            stored = await self.entries([key.removeprefix(SNAPSHOTS) for key in due])
+    async def is_garbage(self, snapshot_id: str, location: str) -> bool:
+        parsed = Location.parse(location)
+        wanted = [(self.shard(snapshot_id), entries.garbage_key(parsed))] if parsed else []
+        return any(await self._store.get(wanted))
+
+    async def expire(self, shard_numbers: Sequence[int]) -> list[tuple[Partition, str]]:
+        """Gives the garbage that is due."""
+        shards = [self._shards[number] for number in shard_numbers]
+        due = await asyncio.gather(*map(self._expire, shards))
+        return [(shard, key) for shard, keys in zip(shards, due, strict=True) for key in keys]
+
+    async def _expire(self, shard: Partition) -> list[str]:
+        due = await self._store.due(shard, _EXPIRIES_PER_VISIT)
+        garbage = [key for key in due if key.startswith(GARBAGE)]
+        if expired := [key.removeprefix(SNAPSHOTS) for key in due if key.startswith(SNAPSHOTS)]:
             removals = []
-            for snapshot_id, entry in stored.items():
-                removals.append(entries.replacement(snapshot_id, entry, None))
+            for snapshot_id, entry in (await self.entries(expired)).items():
+                removals.append(entries.removal(self._namespace, entry))
                 removals[-1].expect_due.append(SNAPSHOTS + snapshot_id)
+                garbage += removals[-1].leases
             await self._store.commit(shard, removals)
+        return garbage
 
     def shard(self, snapshot_id: str) -> Partition:
         return self._shards[zlib.crc32(snapshot_id.encode()) % SHARDS]

@@ -4,6 +4,7 @@ snapshots/ID            SnapshotRecord; lease: until it expires
 by-runtime/RUNTIME/ID   empty, for lists
 runtimes/RUNTIME        the runtime, and a count of its snapshots; both go with the last of them
 local/RUNTIME/HOLDERS   a count only: the local_only snapshots with exactly these holders
+garbage/ID/DIGEST       GarbageRecord; lease: until the next attempt to delete its files
 """
 
 from collections import Counter
@@ -13,16 +14,18 @@ from typing import NamedTuple
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
 from rewarm.errors import NotFound
+from rewarm.host.locations import Location
 from rewarm.times import seconds
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.store.base import Record, Transaction
-from rewarm_server.v1.records_pb2 import SnapshotRecord
+from rewarm_server.v1.records_pb2 import GarbageRecord, SnapshotRecord
 
 SNAPSHOTS = "snapshots/"
 BY_RUNTIME = "by-runtime/"
 RUNTIMES = "runtimes/"
 LOCAL = "local/"
+GARBAGE = "garbage/"
 
 
 class Need(NamedTuple):
@@ -60,12 +63,27 @@ def not_found(snapshot_id: str) -> NotFound:
     return NotFound("SNAPSHOT_NOT_FOUND", f'snapshot "{snapshot_id}" is unknown, or has expired')
 
 
-def creation(old: Entry | None, new: SnapshotRecord, runtime: Runtime, ttl: float) -> Transaction:
-    """`old` is an expired snapshot of the same id, if there is one."""
-    transaction = replacement(new.snapshot.snapshot_id, old, new)
+def creation(new: SnapshotRecord, runtime: Runtime, ttl: float) -> Transaction:
+    transaction = replacement(new.snapshot.snapshot_id, None, new)
     transaction.writes[RUNTIMES + runtime.id] = runtimes.encode(runtime)
     transaction.leases[SNAPSHOTS + new.snapshot.snapshot_id] = ttl or None
     return transaction
+
+
+def removal(namespace: str, old: Entry) -> Transaction:
+    snapshot = old.record.snapshot
+    transaction = replacement(snapshot.snapshot_id, old, None)
+    if location := Location.of(snapshot.location, namespace, snapshot.snapshot_id):
+        files = GarbageRecord(
+            location=snapshot.location, holder_worker_ids=snapshot.holder_worker_ids
+        )
+        transaction.writes[garbage_key(location)] = files.SerializeToString()
+        transaction.leases[garbage_key(location)] = 0
+    return transaction
+
+
+def garbage_key(location: Location) -> str:
+    return f"{GARBAGE}{location.snapshot_id}/{location.digest}"
 
 
 def replacement(snapshot_id: str, old: Entry | None, new: SnapshotRecord | None) -> Transaction:

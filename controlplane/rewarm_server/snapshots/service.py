@@ -1,5 +1,6 @@
 """The handlers of SnapshotService."""
 
+import asyncio
 import copy
 from collections.abc import Iterable
 
@@ -12,8 +13,11 @@ from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
 from rewarm_server.snapshots import entries, stamping
 from rewarm_server.snapshots.entries import Entry
+from rewarm_server.snapshots.reindexing import Reindexing
 from rewarm_server.store.edit import until_settled
 from rewarm_server.v1.records_pb2 import SnapshotRecord
+
+_DELETION_PATIENCE = 2
 
 
 async def create_snapshot(
@@ -34,8 +38,10 @@ async def create_snapshot(
                 "never changes; delete it first, or use another id",
             )
         stamp = await _stamp(request, call)
+        if old:
+            await call.namespace.catalog.remove(old)
         record = stamping.new_record(request, stamp, call.mirror.now())
-        creation = entries.creation(old, record, stamp.runtime, seconds(request.ttl))
+        creation = entries.creation(record, stamp.runtime, seconds(request.ttl))
         await call.namespace.catalog.commit(request.snapshot_id, creation)
         return _whole(record, stamp)
 
@@ -67,9 +73,10 @@ async def delete_snapshot(
 ) -> pb.DeleteSnapshotResponse:
     async def attempt() -> bool:
         entry, stamp = await _read(request.snapshot_id, call)
-        if entry:
-            removal = entries.replacement(request.snapshot_id, entry, None)
-            await call.namespace.catalog.commit(request.snapshot_id, removal)
+        garbage = await call.namespace.catalog.remove(entry) if entry else []
+        # The leader would see to it within seconds, but most callers expect it done.
+        if deleting := call.namespace.janitor.collect(garbage):
+            await asyncio.wait(deleting, timeout=_DELETION_PATIENCE)
         return stamp is not None
 
     return pb.DeleteSnapshotResponse(deleted=await until_settled(attempt))
@@ -100,6 +107,12 @@ async def update_snapshot_holders(
     return pb.UpdateSnapshotHoldersResponse(snapshot=await until_settled(attempt))
 
 
+async def reindex_snapshots(
+    request: pb.ReindexSnapshotsRequest, call: Call
+) -> pb.ReindexSnapshotsResponse:
+    return await Reindexing(call).run()
+
+
 async def _read(snapshot_id: str, call: Call) -> tuple[Entry | None, Named | None]:
     """The stored entry, and its stamp unless it has expired."""
     await call.mirror.recent()
@@ -114,6 +127,8 @@ async def _stamp(request: pb.CreateSnapshotRequest, call: Call) -> Named:
     stamp = stamping.stamp(await call.mirror.latest(), request)
     if isinstance(stamp, Named):
         return stamp
+    if (offered := Named.from_proto(request.sandbox_runtime)).runtime.id == stamp:
+        return offered
     if runtime := await call.namespace.runtime(stamp):
         return Named(runtime, "")
     raise FailedPrecondition(

@@ -7,6 +7,7 @@ from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, NotFound, PermissionDenied, ResourceExhausted
 from rewarm.times import seconds, timestamp
 from rewarm_server.fleet import runtimes
+from rewarm_server.fleet.model import Resources
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.v1.records_pb2 import SnapshotRecord
@@ -50,6 +51,7 @@ def new_record(request: pb.CreateSnapshotRequest, named: Named, now: float) -> S
         location=request.location,
         worker_id=request.worker_id,
         sandbox_id=request.sandbox_id,
+        resources=request.resources if request.HasField("resources") else None,
         create_time=timestamp(now),
         expire_time=timestamp(now + seconds(request.ttl)) if request.HasField("ttl") else None,
     )
@@ -64,6 +66,7 @@ def digest(request: pb.CreateSnapshotRequest) -> bytes:
     meaning = (
         *(request.worker_id, request.sandbox_id, runtime_id, request.local_only),
         *(seconds(request.ttl), request.size_bytes, request.location),
+        *Resources.from_proto(request.resources),
         *(sorted(request.labels.items()), holders([request.worker_id, *request.holder_worker_ids])),
     )
     return hashlib.sha256(ascii(meaning).encode()).digest()[:16]

@@ -11,6 +11,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from rewarm.v1 import machine_pb2 as _machine_pb2
 from rewarm.v1 import resources_pb2 as _resources_pb2
+from rewarm.v1 import sandbox_pb2 as _sandbox_pb2
 from rewarm.v1 import scheduler_pb2 as _scheduler_pb2
 from rewarm.v1 import snapshot_pb2 as _snapshot_pb2
 from rewarm.v1 import thunder_pb2 as _thunder_pb2
@@ -92,6 +93,9 @@ class WorkerRecord(_message.Message):
     REGISTER_TIME_FIELD_NUMBER: _builtins.int
     LOST_TIME_FIELD_NUMBER: _builtins.int
     PURGE_PAUSED_FIELD_NUMBER: _builtins.int
+    COLD_ONLY_REASON_FIELD_NUMBER: _builtins.int
+    ACCESS_DIGEST_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_STORE_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """Never empty."""
     sandbox_class: _builtins.str
@@ -110,6 +114,12 @@ class WorkerRecord(_message.Message):
     """When it became LOST, or 0."""
     purge_paused: _builtins.bool
     """It fell silent with a large share of the fleet, and is being kept."""
+    cold_only_reason: _builtins.str
+    """As registered."""
+    access_digest: _builtins.bytes
+    """Of its HostAccess, which has a record of its own; empty if it has none."""
+    snapshot_store: _builtins.str
+    """From its HostAccess."""
     @_builtins.property
     def default_runtime(self) -> Global___NamedRuntime:
         """As registered."""
@@ -147,10 +157,13 @@ class WorkerRecord(_message.Message):
         register_time: _builtins.float = ...,
         lost_time: _builtins.float = ...,
         purge_paused: _builtins.bool = ...,
+        cold_only_reason: _builtins.str = ...,
+        access_digest: _builtins.bytes = ...,
+        snapshot_store: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "default_runtime", b"default_runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "default_runtime", b"default_runtime", "instance_id", b"instance_id", "labels", b"labels", "lost_time", b"lost_time", "machine_id", b"machine_id", "pool", b"pool", "purge_paused", b"purge_paused", "register_time", b"register_time", "restorable_runtimes", b"restorable_runtimes", "sandbox_class", b"sandbox_class", "superseded_instance_ids", b"superseded_instance_ids", "unhealthy_reason", b"unhealthy_reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_digest", b"access_digest", "address", b"address", "capacity", b"capacity", "cold_only_reason", b"cold_only_reason", "default_runtime", b"default_runtime", "instance_id", b"instance_id", "labels", b"labels", "lost_time", b"lost_time", "machine_id", b"machine_id", "pool", b"pool", "purge_paused", b"purge_paused", "register_time", b"register_time", "restorable_runtimes", b"restorable_runtimes", "sandbox_class", b"sandbox_class", "snapshot_store", b"snapshot_store", "superseded_instance_ids", b"superseded_instance_ids", "unhealthy_reason", b"unhealthy_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -207,6 +220,7 @@ class ReportRecord(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     SANDBOXES_FIELD_NUMBER: _builtins.int
     RUNTIMES_FIELD_NUMBER: _builtins.int
+    WITHHELD_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Its report_sequence."""
     @_builtins.property
@@ -217,16 +231,21 @@ class ReportRecord(_message.Message):
     def runtimes(self) -> _containers.MessageMap[_builtins.str, Global___NamedRuntime]:
         """The runtimes that they run under, by id, so that those outlive an upgrade of the worker."""
 
+    @_builtins.property
+    def withheld(self) -> _resources_pb2.Resources:
+        """What others on its host have taken of its capacity."""
+
     def __init__(
         self,
         *,
         sequence: _builtins.int = ...,
         sandboxes: _abc.Mapping[_builtins.str, Global___RunningSandbox] | None = ...,
         runtimes: _abc.Mapping[_builtins.str, Global___NamedRuntime] | None = ...,
+        withheld: _resources_pb2.Resources | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["withheld", b"withheld"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["runtimes", b"runtimes", "sandboxes", b"sandboxes", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["runtimes", b"runtimes", "sandboxes", b"sandboxes", "sequence", b"sequence", "withheld", b"withheld"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -240,8 +259,11 @@ class RunningSandbox(_message.Message):
 
     RESOURCES_FIELD_NUMBER: _builtins.int
     RUNTIME_ID_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
     runtime_id: _builtins.str
     """What it runs under."""
+    since: _builtins.float
+    """When it was placed, or first reported."""
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
         """What it takes."""
@@ -251,14 +273,83 @@ class RunningSandbox(_message.Message):
         *,
         resources: _resources_pb2.Resources | None = ...,
         runtime_id: _builtins.str = ...,
+        since: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "runtime_id", b"runtime_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "runtime_id", b"runtime_id", "since", b"since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RunningSandbox: _TypeAlias = RunningSandbox  # noqa: Y015
+
+@_typing.final
+class SandboxRecord(_message.Message):
+    """A sandbox of SandboxService."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    REQUEST_DIGEST_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    request_digest: _builtins.bytes
+    """Tells the same request from a different one. No env value goes into it."""
+    request_id: _builtins.str
+    """That request's id."""
+    @_builtins.property
+    def sandbox(self) -> _sandbox_pb2.Sandbox:
+        """As placed, or as last reported."""
+
+    def __init__(
+        self,
+        *,
+        sandbox: _sandbox_pb2.Sandbox | None = ...,
+        request_digest: _builtins.bytes = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_digest", b"request_digest", "request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SandboxRecord: _TypeAlias = SandboxRecord  # noqa: Y015
+
+@_typing.final
+class GarbageRecord(_message.Message):
+    """The files of a snapshot that has left the catalogue, until workers have deleted them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOCATION_FIELD_NUMBER: _builtins.int
+    HOLDER_WORKER_IDS_FIELD_NUMBER: _builtins.int
+    STORE_IS_CLEAN_FIELD_NUMBER: _builtins.int
+    FIRST_FAILURE_TIME_FIELD_NUMBER: _builtins.int
+    location: _builtins.str
+    """Where they are."""
+    store_is_clean: _builtins.bool
+    """The copy in the store is gone."""
+    first_failure_time: _builtins.float
+    """When the first attempt failed."""
+    @_builtins.property
+    def holder_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The workers that have yet to delete their copies."""
+
+    def __init__(
+        self,
+        *,
+        location: _builtins.str = ...,
+        holder_worker_ids: _abc.Iterable[_builtins.str] | None = ...,
+        store_is_clean: _builtins.bool = ...,
+        first_failure_time: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_failure_time", b"first_failure_time", "holder_worker_ids", b"holder_worker_ids", "location", b"location", "store_is_clean", b"store_is_clean"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GarbageRecord: _TypeAlias = GarbageRecord  # noqa: Y015
 
 @_typing.final
 class ReservationRecord(_message.Message):

@@ -1,5 +1,6 @@
 """What a registration, a heartbeat and a deregistration change."""
 
+import hashlib
 from dataclasses import replace
 
 from rewarm import v1 as pb
@@ -28,6 +29,7 @@ def register(
     caller.check_worker(request.worker_id, pool)
     if old:
         caller.check_worker(old.id, old.pool)
+    access = request.host_access.SerializeToString()
     worker = Worker(
         id=request.worker_id,
         superseded=_superseded(old, request.instance_id),
@@ -41,6 +43,9 @@ def register(
         machine_id=request.machine_id,
         instance_id=request.instance_id,
         unhealthy_reason=request.unhealthy_reason,
+        cold_only_reason=request.cold_only_reason,
+        access_digest=hashlib.sha256(access).digest()[:8] if access else b"",
+        snapshot_store=request.host_access.snapshot_store,
         register_time=now,
     )
     key = keys.WORKERS + worker.id
@@ -49,18 +54,21 @@ def register(
         edit.lease(keys.REPEATS + worker.id, REPEATS_REMEMBERED_FOR)
     else:
         edit.put(key, worker.to_record())
+        edit.put(keys.ACCESS + worker.id, access) if access else edit.delete(
+            keys.ACCESS + worker.id
+        )
     if old is None or (old.pool, old.runtimes) != (worker.pool, worker.runtimes):
         edit.touch(keys.mark("pool", pool))
         _note_runtime_change(edit, fleet, old, worker, now)
     if reports.is_report(request):
-        reports.accept(edit, fleet, worker, request)
+        reports.accept(edit, fleet, worker, request, now)
     else:
         reports.restart_sequence(edit, fleet, worker)
     return edit
 
 
 def heartbeat(
-    fleet: Fleet, request: pb.HeartbeatRequest, caller: Caller, lease: float
+    fleet: Fleet, request: pb.HeartbeatRequest, caller: Caller, lease: float, now: float
 ) -> tuple[Edit, Worker]:
     worker = fleet.workers.get(request.worker_id)
     caller.check_worker(request.worker_id, worker.pool if worker else None)
@@ -77,7 +85,7 @@ def heartbeat(
         worker = replace(worker, lost_time=0, purge_paused=False, unhealthy_reason=health)
         edit.put(key, worker.to_record())
     if reports.is_news(fleet, request):
-        reports.accept(edit, fleet, worker, request)
+        reports.accept(edit, fleet, worker, request, now)
     return edit, worker
 
 
@@ -96,7 +104,7 @@ def deregister(fleet: Fleet, request: pb.DeleteWorkerRequest, caller: Caller) ->
 def remove(fleet: Fleet, worker: Worker) -> Edit:
     """Everything of a worker but its drain, which is an admin's."""
     edit = Edit().lease(keys.REPEATS + worker.id, None)
-    for table in (keys.WORKERS, keys.REPORTS, keys.TURNS, keys.FAILURES):
+    for table in (keys.WORKERS, keys.ACCESS, keys.REPORTS, keys.TURNS, keys.FAILURES):
         edit.delete(table + worker.id)
     for sandbox_id in fleet.room.sandbox_ids(worker.id):
         reports.end_sandbox(edit, fleet, worker.id, sandbox_id)

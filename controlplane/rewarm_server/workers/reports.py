@@ -1,10 +1,14 @@
 """A worker's list of its sandboxes. Workers own the truth about what they run."""
 
 from rewarm import v1 as pb
+from rewarm.sandboxes import has_ended
+from rewarm.times import seconds
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.model import Report, Resources, Running, Worker
+from rewarm_server.fleet.room_index import Usage
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.fleet.state import Fleet
+from rewarm_server.sandboxes import records
 from rewarm_server.store.edit import Edit
 from rewarm_server.thunder import enrollments
 
@@ -22,33 +26,61 @@ def is_news(fleet: Fleet, request: pb.HeartbeatRequest) -> bool:
     return is_report(request)
 
 
-def accept(edit: Edit, fleet: Fleet, worker: Worker, request: Reporting) -> None:
+def accept(edit: Edit, fleet: Fleet, worker: Worker, request: Reporting, now: float) -> None:
     """Store a report, and free the reservations of the sandboxes that have ended."""
     old = fleet.report(worker.id)
     known = {named.runtime.id: named for named in reversed(worker.runtimes)} | dict(old.runtimes)
     sandboxes, runtimes = {}, {}
     for entry in request.sandboxes:
-        runtime_id = entry.runtime_id
+        runtime_id, earlier = entry.runtime_id, old.sandboxes.get(entry.sandbox_id)
         if reservation := fleet.reservation_on(worker.id, entry.sandbox_id):
             runtime_id = reservation.runs_under.runtime.id
             known[runtime_id] = reservation.runs_under
         elif not runtime_id:
-            earlier = old.sandboxes.get(entry.sandbox_id)
             runtime_id = earlier.runtime_id if earlier else worker.default_runtime.id
         if runtime_id in known:
             runtimes[runtime_id] = known[runtime_id]
         elif runtime_id in fleet.runtimes.by_id:
             runtimes[runtime_id] = Named(fleet.runtimes.by_id[runtime_id], "")
-        sandboxes[entry.sandbox_id] = Running(Resources.from_proto(entry.resources), runtime_id)
+        since = seconds(entry.create_time) or (earlier.since if earlier else now)
+        sandboxes[entry.sandbox_id] = Running(
+            Resources.from_proto(entry.resources), runtime_id, since
+        )
     for sandbox_id in sandboxes.keys() ^ old.sandboxes.keys():
         edit.read(keys.RESERVATIONS + sandbox_id)
         if sandbox_id not in sandboxes:
             end_sandbox(edit, fleet, worker.id, sandbox_id)
         elif not fleet.reservation_on(worker.id, sandbox_id):
             edit.touch(keys.mark("sandbox", sandbox_id))
-    _store(
-        edit, fleet, worker, Report(request.report_sequence or old.sequence, sandboxes, runtimes)
+    for detail in request.sandbox_details:
+        _accept_detail(edit, fleet, worker, detail, is_listed=detail.sandbox_id in sandboxes)
+    sequence = request.report_sequence or old.sequence
+    _store(edit, fleet, worker, Report(sequence, sandboxes, runtimes, _withheld(worker, request)))
+
+
+def _accept_detail(
+    edit: Edit, fleet: Fleet, worker: Worker, detail: pb.Sandbox, *, is_listed: bool
+) -> None:
+    records.update(edit, fleet, worker, detail)
+    # One that began and ended between two reports was never listed, and yet holds a reservation.
+    stored = fleet.sandboxes.get(detail.sandbox_id)
+    is_news = (
+        stored and stored.sandbox.launch_id == detail.launch_id and not has_ended(stored.sandbox)
     )
+    if is_news and has_ended(detail) and not is_listed:
+        end_sandbox(
+            edit.read(keys.RESERVATIONS + detail.sandbox_id), fleet, worker.id, detail.sandbox_id
+        )
+
+
+def _withheld(worker: Worker, request: Reporting) -> Resources:
+    """What is neither free nor taken by its own sandboxes."""
+    if not request.HasField("free"):
+        return Resources()
+    taken = [Usage.of(Resources.from_proto(each.resources))[:3] for each in request.sandboxes]
+    accounted = map(sum, zip(Resources.from_proto(request.free)[:3], *taken, strict=True))
+    cpu, memory, gpus = (max(0, a - b) for a, b in zip(worker.capacity[:3], accounted, strict=True))
+    return Resources(cpu, memory, gpus)
 
 
 def end_sandbox(edit: Edit, fleet: Fleet, worker_id: str, sandbox_id: str) -> Edit:
@@ -67,12 +99,11 @@ def restart_sequence(edit: Edit, fleet: Fleet, worker: Worker) -> None:
 def restamp(edit: Edit, fleet: Fleet, worker: Worker, sandbox_id: str, named: Named) -> None:
     """A sandbox turns out to run under another runtime than it was reserved for."""
     edit.read(keys.REPORTS + worker.id)
-    sequence, sandboxes, runtimes = fleet.report(worker.id)
-    if running := sandboxes.get(sandbox_id):
-        sandboxes = {**sandboxes, sandbox_id: running._replace(runtime_id=named.runtime.id)}
-        _store(
-            edit, fleet, worker, Report(sequence, sandboxes, {**runtimes, named.runtime.id: named})
-        )
+    report = fleet.report(worker.id)
+    if running := report.sandboxes.get(sandbox_id):
+        sandboxes = {**report.sandboxes, sandbox_id: running._replace(runtime_id=named.runtime.id)}
+        runtimes = {**report.runtimes, named.runtime.id: named}
+        _store(edit, fleet, worker, report._replace(sandboxes=sandboxes, runtimes=runtimes))
 
 
 def _store(edit: Edit, fleet: Fleet, worker: Worker, report: Report) -> None:

@@ -8,7 +8,7 @@ from rewarm.times import duration, timestamp
 from rewarm_server.fleet.feed import Change
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
-from rewarm_server.workers import drains, registration, views
+from rewarm_server.workers import drains, duplicates, registration, views
 
 # Small enough that building one does not hold up queries.
 _WATCH_MESSAGE_BYTES = 32 * 1024
@@ -36,13 +36,16 @@ async def register_worker(
 async def heartbeat(request: pb.HeartbeatRequest, call: Call) -> pb.HeartbeatResponse:
     terms = call.namespace.terms
     worker = await call.mirror.transact(
-        lambda fleet: registration.heartbeat(fleet, request, call.caller, terms.lease)
+        lambda fleet: registration.heartbeat(
+            fleet, request, call.caller, terms.lease, call.mirror.now()
+        )
     )
     return pb.HeartbeatResponse(
         lease_ttl=duration(terms.lease),
         heartbeat_interval=duration(terms.heartbeat_interval),
         report_sequence=call.mirror.view.report(worker.id).sequence,
         register_time=timestamp(worker.register_time),
+        duplicate_sandbox_ids=duplicates.to_stop(call.mirror.view, worker),
     )
 
 

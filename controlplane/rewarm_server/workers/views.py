@@ -25,6 +25,9 @@ def watched(worker: Worker, status: Status) -> pb.Worker:
         state_reason=status.reason,
         revision=worker.revision,
         register_time=timestamp(worker.register_time),
+        cold_only_reason=worker.cold_only_reason,
+        hosts_sandboxes=bool(worker.access_digest),
+        snapshot_store=worker.snapshot_store,
     )
 
 
@@ -39,8 +42,13 @@ def whole(fleet: Fleet, worker: Worker) -> pb.Worker:
     shown = listed(fleet, worker)
     shown.default_runtime.CopyFrom(worker.runtimes[0].to_proto())
     shown.restorable_runtimes.extend(named.to_proto() for named in worker.runtimes[1:])
-    for sandbox_id, (resources, runtime_id) in sorted(fleet.report(worker.id).sandboxes.items()):
+    for sandbox_id, (resources, runtime_id, since) in sorted(
+        fleet.report(worker.id).sandboxes.items()
+    ):
         shown.sandboxes.add(
-            sandbox_id=sandbox_id, resources=resources.to_proto(), runtime_id=runtime_id
+            sandbox_id=sandbox_id,
+            resources=resources.to_proto(),
+            runtime_id=runtime_id,
+            create_time=timestamp(since),
         )
     return shown

@@ -25,7 +25,8 @@ ALLOWED = {
     pb.ROLE_VIEWER: READS - {"ListTokens"},
     pb.ROLE_SCHEDULER: READS - {"ListTokens"}
     | CATALOGUE
-    | {"Reserve", "Release", "DeleteSnapshot"},
+    | {"Reserve", "Release", "DeleteSnapshot"}
+    | {"CreateSandbox", "ExecSandbox", "StreamLogs", "CheckpointSandbox", "StopSandbox"},
     pb.ROLE_WORKER: CATALOGUE
     | {"RegisterWorker", "Heartbeat", "GetWorker", "DeleteWorker"}
     | {"CreateClientEnrollment", "DeleteClientEnrollment", "ConfirmEnrollment"},

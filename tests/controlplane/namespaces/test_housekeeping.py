@@ -29,7 +29,7 @@ async def test_a_paused_leaders_edit_applies_only_if_nothing_has_changed(redis, 
 
     if meanwhile == "heartbeat":
         beat = pb.HeartbeatRequest(worker_id="w1")
-        await new.transact(lambda fleet: registration.heartbeat(fleet, beat, ROOT, lease=3600))
+        await new.transact(lambda fleet: registration.heartbeat(fleet, beat, ROOT, 3600, 0))
     elif meanwhile == "new leader":
         await new.commit(Edit().lease(keys.LEADER, 0))
         await new.commit(housekeeping.campaign(new.view, "new"))

@@ -8,18 +8,32 @@ from pathlib import Path
 
 from rewarm.compat import parse_features
 from rewarm.errors import SetupError
-from rewarm_worker.host import file_digest
+from rewarm_worker.probe.host import file_digest
 
 _TIMEOUT = 20
 
 
 @dataclass(frozen=True)
 class Runsc:
+    path: Path
     version: str
     digest: str
     default_platform: str
     cpu_features: frozenset[str]
-    """In gVisor's own names. Empty for builds before 20250820, which cannot say."""
+    """In gVisor's own names. Empty for builds before 20250820, which cannot say, nor mask."""
+    keeps_running: bool
+    """A checkpoint leaves the sandbox alive, and holds its writes to the root filesystem."""
+    has_nvproxy: bool
+    signature: tuple[int, ...]
+
+    @property
+    def misjudges_namespaces(self) -> bool:
+        """On newer kernels, it takes every network namespace for the root one."""
+        date = re.search(r"20\d{6}", self.version)
+        return not date or date[0] <= "20240731"
+
+    def has_been_replaced(self) -> bool:
+        return _signature(self.path) != self.signature
 
 
 def probe(given: Path | None) -> Runsc:
@@ -32,15 +46,29 @@ def probe(given: Path | None) -> Runsc:
     version = re.search(r"runsc version (\S+)", _output(path, "--version"))
     if not version:
         raise SetupError(f"{path} is not runsc: it does not answer --version as runsc does")
-    platform = re.search(r'^\s*-platform .*\n.*\(default "(\w+)"\)', _output(path, "flags"), re.M)
+    flags = _output(path, "flags")
+    platform = re.search(r'^\s*-platform .*\n.*\(default "(\w+)"\)', flags, re.M)
     features = re.search(r"^[\w.-]+(,[\w.-]+)+$", _output(path, "cpu-features"), re.M)
     return Runsc(
+        path=path,
         version=version[1],
         digest=digest,
         # ptrace is the one platform that every build has.
         default_platform=platform[1] if platform else "ptrace",
         cpu_features=parse_features(features[0] if features else ""),
+        # This flag came after both, and home-made builds have no date to go by.
+        keeps_running="-exclude-committed-zero-pages" in _output(path, "checkpoint", "-h"),
+        has_nvproxy="-nvproxy" in flags,
+        signature=_signature(path),
     )
+
+
+def _signature(path: Path) -> tuple[int, ...]:
+    try:
+        found = path.stat()
+    except OSError:
+        return ()
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def _locate(path: Path) -> Path:
@@ -49,10 +77,10 @@ def _locate(path: Path) -> Path:
     return Path(on_path or path).absolute()
 
 
-def _output(path: Path, argument: str) -> str:
+def _output(path: Path, *arguments: str) -> str:
     try:
         done = subprocess.run(
-            [path, argument],
+            [path, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -62,5 +90,7 @@ def _output(path: Path, argument: str) -> str:
     except OSError as error:
         raise SetupError(f"cannot run runsc {path}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise SetupError(f"runsc {path} did not answer {argument} within {_TIMEOUT} s") from None
+        raise SetupError(
+            f"runsc {path} did not answer {arguments[0]} within {_TIMEOUT} s"
+        ) from None
     return done.stdout.decode(errors="replace")

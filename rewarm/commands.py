@@ -1,13 +1,13 @@
-"""Running other people's programs: with a time limit, and without the agent's secrets."""
+"""Running other people's programs: with a time limit, and without our own secrets. Linux only."""
 
 import asyncio
 import contextlib
 import os
 import signal
 import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO, NamedTuple
 
 NOT_FOUND = 127
@@ -30,20 +30,32 @@ class Outcome(NamedTuple):
         return f"{what[-150:]} {how}" + (f": {said[-_SHOWN_CHARACTERS:]}" if said else "")
 
 
-async def run(
-    command: Sequence[str | Path], limit: float, env: Mapping[str, str] | None = None
-) -> Outcome:
+def environment() -> dict[str, str]:
     private = ("REWARM_", "THUNDER_API_TOKEN")
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith(private)}
+    return {key: value for key, value in os.environ.items() if not key.startswith(private)}
+
+
+async def run(
+    command: Sequence[str | Path],
+    limit: float,
+    env: Mapping[str, str] | None = None,
+    *,
+    cwd: Path | None = None,
+    stdin: str = "",
+) -> Outcome:
     # Files, since a daemon that the program leaves running would hold a pipe open for ever.
-    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+    with TemporaryFile() as given, TemporaryFile() as stdout, TemporaryFile() as stderr:
+        os.pwrite(given.fileno(), stdin.encode(), 0)
         try:
-            process = await asyncio.create_subprocess_exec(
-                *command,
-                stdin=subprocess.DEVNULL,
+            # Not asyncio's own, which copies this whole process first.
+            process = subprocess.Popen(  # noqa: ASYNC220
+                command,
+                stdin=given,
                 stdout=stdout,
                 stderr=stderr,
-                env=inherited | dict(env or {}),
+                cwd=cwd,
+                env=environment() | dict(env or {}),
+                umask=0o022,
                 start_new_session=True,
             )
         except OSError as error:
@@ -53,13 +65,36 @@ async def run(
         status = None
         try:
             with contextlib.suppress(TimeoutError):
-                status = await asyncio.wait_for(process.wait(), limit)
+                status = await asyncio.wait_for(ended(process), limit)
         finally:
             if status is None:
                 # The whole group, or a hanging program's children would live on.
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         return Outcome(status, _tail(stdout), _tail(stderr))
+
+
+async def ended(process: "subprocess.Popen[bytes]") -> int:
+    """Its status. If the wait is cancelled, the process is still reaped once it has ended."""
+    loop, descriptor = asyncio.get_running_loop(), os.pidfd_open(process.pid)
+    status: asyncio.Future[int] = loop.create_future()
+
+    def reap() -> None:
+        loop.remove_reader(descriptor)
+        os.close(descriptor)
+        status.set_result(process.wait())
+
+    loop.add_reader(descriptor, reap)
+    return await asyncio.shield(status)
+
+
+async def readable(descriptor: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)
 
 
 def _tail(stream: IO[bytes]) -> str:

@@ -12,7 +12,7 @@ import psutil
 from rewarm.compat import parse_features
 from rewarm.errors import SetupError
 from rewarm.machine import boot_id
-from rewarm_worker import cgroups
+from rewarm_worker.probe import limits
 
 PROC = Path("/proc")
 
@@ -44,8 +44,8 @@ def probe() -> Host:
         architecture=platform.machine(),
         kernel=platform.release(),
         cpu=parse_cpuinfo((PROC / "cpuinfo").read_text()),
-        cpu_millis=min(cpus, cgroups.cpu_millis_limit(PROC) or cpus),
-        memory_bytes=min(memory, cgroups.memory_limit(PROC) or memory),
+        cpu_millis=min(cpus, limits.cpu_millis_limit(PROC) or cpus),
+        memory_bytes=min(memory, limits.memory_limit(PROC) or memory),
     )
 
 

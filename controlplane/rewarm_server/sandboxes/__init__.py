@@ -1,0 +1,1 @@
+"""SandboxService: placing sandboxes on rewarm-worker, and passing calls on to it."""

@@ -1,0 +1,181 @@
+"""Where a sandbox is tried next, given the workers on which it has already failed."""
+
+import shlex
+from copy import copy
+from typing import NamedTuple
+
+from rewarm import host
+from rewarm import v1 as pb
+from rewarm.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    ResourceExhausted,
+    RewarmError,
+)
+from rewarm.host import v1 as calls
+from rewarm.host.locations import Location
+from rewarm.text import shorten
+from rewarm.times import timestamp
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.sandboxes import records, specs
+from rewarm_server.scheduling import reservations
+from rewarm_server.scheduling.selection import Hosting
+from rewarm_server.snapshots.entries import Need
+from rewarm_server.store.edit import Edit
+from rewarm_server.v1.records_pb2 import SandboxRecord
+from rewarm_server.workers import reports
+
+MAX_ATTEMPTS = 10
+
+
+class Origin(NamedTuple):
+    """A snapshot to restore."""
+
+    need: Need
+    location: Location
+    resources: pb.Resources
+
+
+class Failure(NamedTuple):
+    worker_id: str
+    error: RewarmError
+    was_warm: bool
+
+    @property
+    def of_restore(self) -> bool:
+        """The worker may still start the sandbox cold."""
+        return self.was_warm and self.error.reason in host.RESTORE_FAILURES
+
+    @property
+    def is_final(self) -> bool:
+        """No other worker would do better."""
+        passing = host.HOST_REFUSALS | host.RESTORE_FAILURES | {"WORKER_UNREACHABLE"}
+        return self.error.reason not in passing
+
+
+class Placement(NamedTuple):
+    sandbox: pb.Sandbox
+    runtime_id: str
+    is_new: bool
+
+
+class Wish(NamedTuple):
+    request: pb.CreateSandboxRequest
+    origin: Origin | None
+    failures: list[Failure]
+
+    def launch(self, placement: Placement, namespace: str) -> calls.LaunchRequest:
+        spec, origin = self.request.spec, self.origin
+        return calls.LaunchRequest(
+            sandbox=placement.sandbox,
+            namespace=namespace,
+            spec=None if origin else spec,
+            location=str(origin.location) if origin else "",
+            runtime_id=placement.runtime_id,
+            limits_required=bool(spec.resources.cpu_millis or spec.resources.memory_bytes),
+        )
+
+    def verdict(self) -> RewarmError:
+        """The kind of the last failure, and the story of all."""
+        return self.failures[-1].error.retold(self.story())
+
+    def story(self) -> str:
+        told = dict.fromkeys(
+            f'on worker "{each.worker_id}": {each.error}' for each in reversed(self.failures)
+        )
+        return "; and ".join(told)
+
+
+def place(
+    fleet: Fleet, wish: Wish, launch_id: str, now: float, chance: float
+) -> tuple[Edit, Placement]:
+    """Reserve a worker and record the sandbox, unless this very request has done so."""
+    request = wish.request
+    if old := fleet.sandboxes.get(request.sandbox_id):
+        if joined := _join(fleet, old, wish):
+            return Edit(keys.SANDBOXES + request.sandbox_id), joined
+        # Its reservation can outlast a sandbox that no report ever listed as running.
+        if fleet.reservation_on(old.sandbox.worker_id, request.sandbox_id):
+            raise _taken(old.sandbox)
+    try:
+        edit, reservation = reservations.reserve(fleet, _order(wish), now, chance)
+    except (FailedPrecondition, ResourceExhausted):
+        if wish.failures:
+            raise wish.verdict() from None
+        raise
+    sandbox = pb.Sandbox(
+        sandbox_id=request.sandbox_id,
+        worker_id=reservation.worker_id,
+        state=pb.SANDBOX_STATE_STARTING,
+        start=pb.START_KIND_COLD if reservation.cold_reason else pb.START_KIND_WARM,
+        cold_reason=shorten(reservation.cold_reason, 2048) if wish.origin else "",
+        snapshot_id=request.snapshot_id,
+        runtime_id=reservation.runs_under.runtime.id,
+        resources=reservation.resources.to_proto(),
+        source=request.spec.image or request.spec.rootfs,
+        command_line=shorten(shlex.join(request.spec.command), 256),
+        create_time=timestamp(now),
+        launch_id=launch_id,
+    )
+    record = SandboxRecord(
+        sandbox=sandbox, request_digest=specs.digest(request), request_id=request.request_id
+    )
+    return records.put(edit, record), Placement(sandbox, reservation.runtime_id, is_new=True)
+
+
+def abandon(fleet: Fleet, placed: pb.Sandbox, why: str, now: float) -> Edit:
+    """The launch is known to be dead. Its room goes, unless the id has been placed anew."""
+    edit, record = Edit(keys.SANDBOXES + placed.sandbox_id), fleet.sandboxes.get(placed.sandbox_id)
+    if record is None or record.sandbox.launch_id != placed.launch_id:
+        return edit
+    sandbox = record.sandbox
+    if sandbox.state == pb.SANDBOX_STATE_STARTING:
+        sandbox.state, sandbox.state_reason = pb.SANDBOX_STATE_FAILED, shorten(why, 2048)
+        sandbox.end_time.CopyFrom(timestamp(now))
+        records.put(edit, record)
+    edit.read(keys.RESERVATIONS + sandbox.sandbox_id)
+    return reports.end_sandbox(edit, fleet, sandbox.worker_id, sandbox.sandbox_id)
+
+
+def _join(fleet: Fleet, old: SandboxRecord, wish: Wish) -> Placement | None:
+    request, sandbox = wish.request, old.sandbox
+    same = old.request_digest == specs.digest(request)
+    if records.is_live(fleet, sandbox):
+        if not same:
+            raise _taken(sandbox)
+        held = fleet.reservation_on(sandbox.worker_id, sandbox.sandbox_id)
+        return Placement(sandbox, held.runtime_id if held else "", is_new=False)
+    ran = sandbox.state not in (pb.SANDBOX_STATE_STARTING, pb.SANDBOX_STATE_FAILED)
+    if same and ran and request.request_id and request.request_id == old.request_id:
+        return Placement(records.shown(fleet, copy(sandbox)), "", is_new=False)
+    return None
+
+
+def _taken(sandbox: pb.Sandbox) -> AlreadyExists:
+    return AlreadyExists(
+        "SANDBOX_EXISTS",
+        f'sandbox "{sandbox.sandbox_id}" is on worker "{sandbox.worker_id}", from a different '
+        "request; stop it first, or use another id",
+    )
+
+
+def _order(wish: Wish) -> reservations.Order:
+    request, origin, failures = wish
+    unrestoring = [each.worker_id for each in failures if each.of_restore]
+    refusing = [each.worker_id for each in failures if not each.of_restore]
+    reserve = pb.ReserveRequest(
+        sandbox_id=request.sandbox_id,
+        snapshot_id=request.snapshot_id,
+        resources=specs.resources_for(request, origin.resources if origin else pb.Resources()),
+        pool=request.pool,
+        labels=request.labels,
+        exclude_worker_ids=[*request.exclude_worker_ids, *refusing],
+        worker_id=request.worker_id,
+        sandbox_class="" if origin else request.spec.sandbox_class or "gvisor",
+        allow_cold_start=request.allow_cold_start,
+    )
+    if origin is None:
+        return reservations.Order(reserve, None, Hosting())
+    hosting = Hosting(origin.need.holders, origin.location.store)
+    return reservations.Order(reserve, origin.need, hosting, unrestoring, wish.story())

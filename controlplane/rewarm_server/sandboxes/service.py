@@ -1,0 +1,120 @@
+"""The handlers of SandboxService."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from itertools import islice
+
+from rewarm import v1 as pb
+from rewarm.errors import AlreadyExists, FailedPrecondition, NotFound
+from rewarm.host import v1 as calls
+from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
+from rewarm.times import seconds
+from rewarm_server.rpc.call import Call
+from rewarm_server.rpc.paging import Pager
+from rewarm_server.sandboxes import launching, placement, records
+from rewarm_server.sandboxes.hosts import Host, Unreachable
+from rewarm_server.snapshots import service as snapshots
+
+_INSPECT_SECONDS = 3
+# A filter that matches little gives short pages, rather than hold up other calls.
+_RECORDS_PER_PAGE = 5000
+
+
+async def create_sandbox(request: pb.CreateSandboxRequest, call: Call) -> pb.CreateSandboxResponse:
+    return pb.CreateSandboxResponse(sandbox=await launching.launch(request, call))
+
+
+async def get_sandbox(request: pb.GetSandboxRequest, call: Call) -> pb.GetSandboxResponse:
+    sandbox = records.find(await call.mirror.latest(), request.sandbox_id)
+    if sandbox.state in (pb.SANDBOX_STATE_STARTING, pb.SANDBOX_STATE_CHECKPOINTING):
+        try:
+            async with _host_of(sandbox, call) as host:
+                inspect = calls.InspectRequest(launch_id=sandbox.launch_id)
+                answer = await host.call(inspect, calls.InspectResponse, _INSPECT_SECONDS)
+                sandbox.progress.CopyFrom(answer.sandbox.progress)
+        except Unreachable as error:
+            sandbox.warnings.append(str(error))
+        except (NotFound, FailedPrecondition):
+            pass  # The launch has yet to arrive there, or the worker has just gone.
+    return pb.GetSandboxResponse(sandbox=sandbox)
+
+
+async def list_sandboxes(request: pb.ListSandboxesRequest, call: Call) -> pb.ListSandboxesResponse:
+    pager = Pager(request, call.namespace.name)
+    fleet = await call.mirror.latest()
+    ids = list(islice(fleet.sandboxes.ids_after(pager.after), _RECORDS_PER_PAGE))
+    page, token = pager.take(
+        (each.sandbox_id, each)
+        for each in (records.find(fleet, sandbox_id) for sandbox_id in ids)
+        if request.worker_id in ("", each.worker_id)
+        and (request.include_ended or not has_ended(each))
+    )
+    if not token and len(ids) == _RECORDS_PER_PAGE:
+        token = pager.token(ids[-1])
+    return pb.ListSandboxesResponse(sandboxes=page, next_page_token=token)
+
+
+async def exec_sandbox(
+    request: pb.ExecSandboxRequest, call: Call
+) -> AsyncIterator[pb.ExecSandboxResponse]:
+    sandbox = records.find(await call.mirror.latest(), request.sandbox_id)
+    async with _host_of(sandbox, call) as host:
+        wanted = calls.ExecRequest(launch_id=sandbox.launch_id, command=request.command)
+        async for answer in host.stream(wanted, calls.ExecResponse):
+            yield answer.output
+
+
+async def stream_logs(
+    request: pb.StreamLogsRequest, call: Call
+) -> AsyncIterator[pb.StreamLogsResponse]:
+    sandbox = records.find(await call.mirror.latest(), request.sandbox_id)
+    async with _host_of(sandbox, call) as host:
+        wanted = calls.LogsRequest(launch_id=sandbox.launch_id, follow=request.follow)
+        async for answer in host.stream(wanted, calls.LogsResponse):
+            yield answer.output
+
+
+async def checkpoint_sandbox(
+    request: pb.CheckpointSandboxRequest, call: Call
+) -> pb.CheckpointSandboxResponse:
+    sandbox = records.find(await call.mirror.latest(), request.sandbox_id)
+    lookup = pb.GetSnapshotRequest(snapshot_id=request.snapshot_id)
+    is_retry = sandbox.last_snapshot_id == request.snapshot_id and has_ended(sandbox)
+    if not is_retry:
+        if await call.namespace.catalog.needs([request.snapshot_id]):
+            message = f'snapshot "{request.snapshot_id}" exists; delete it first, or use another id'
+            raise AlreadyExists("SNAPSHOT_EXISTS", message)
+        async with _host_of(sandbox, call) as host:
+            wanted = calls.CheckpointRequest(launch_id=sandbox.launch_id, request=request)
+            await host.call(wanted, calls.CheckpointResponse)
+    stored = await snapshots.get_snapshot(lookup, call)
+    return pb.CheckpointSandboxResponse(snapshot=stored.snapshot)
+
+
+async def stop_sandbox(request: pb.StopSandboxRequest, call: Call) -> pb.StopSandboxResponse:
+    mirror = call.mirror
+    if (await mirror.latest()).sandboxes.get(request.sandbox_id) is None:
+        return pb.StopSandboxResponse()
+    sandbox = records.find(mirror.view, request.sandbox_id)
+    if has_ended(sandbox):
+        return pb.StopSandboxResponse(sandbox=sandbox)
+    given = request.HasField("grace_period")
+    grace = seconds(request.grace_period) if given else DEFAULT_GRACE_SECONDS
+    async with _host_of(sandbox, call) as host:
+        wanted = calls.StopRequest(launch_id=sandbox.launch_id, grace_seconds=grace)
+        with contextlib.suppress(NotFound):
+            stopped = await host.call(wanted, calls.StopResponse)
+            return pb.StopSandboxResponse(sandbox=stopped.sandbox)
+    # The worker has not heard of the launch, and will now refuse it should it still arrive.
+    why = "it was stopped before it started"
+    await mirror.transact(
+        lambda fleet: (placement.abandon(fleet, sandbox, why, mirror.now()), None)
+    )
+    return pb.StopSandboxResponse(sandbox=records.find(mirror.view, request.sandbox_id))
+
+
+def _host_of(sandbox: pb.Sandbox, call: Call) -> contextlib.AbstractAsyncContextManager[Host]:
+    if worker := call.mirror.view.workers.get(sandbox.worker_id):
+        return call.namespace.hosts.reach(worker)
+    message = f'sandbox "{sandbox.sandbox_id}" was on worker "{sandbox.worker_id}", which is gone'
+    raise FailedPrecondition("WORKER_GONE", message)

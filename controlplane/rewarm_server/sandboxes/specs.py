@@ -1,0 +1,102 @@
+"""The rules of a request to run something that span its fields, and its defaults."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from pathlib import PurePosixPath
+
+from rewarm import sandboxes
+from rewarm import v1 as pb
+
+Fault = tuple[str, str]
+
+MAX_TEXT_BYTES = 2**20
+# Linux passes no longer argument or variable to a program.
+MAX_STRING_BYTES = 128 * 2**10 - 256
+# Below these, the kernel refuses the quota, and no runtime starts.
+MIN_CPU_MILLIS, MIN_MEMORY_BYTES = 10, 16 * 2**20
+
+
+def faults(request: pb.CreateSandboxRequest) -> Iterator[Fault]:
+    spec, resources = request.spec, request.spec.resources
+    for field, least in (("cpu_millis", MIN_CPU_MILLIS), ("memory_bytes", MIN_MEMORY_BYTES)):
+        if 0 < getattr(resources, field) < least:
+            yield f"spec.resources.{field}", f"must be at least {least}"
+    if request.snapshot_id:
+        given = [f"spec.{field.name}" for field, _ in spec.ListFields()]
+        given += [f"spec.resources.{field.name}" for field, _ in resources.ListFields()]
+        for field in given:
+            if not field.endswith(("resources", "cpu_millis", "memory_bytes")):
+                yield field, "comes from the snapshot; a restore may set only CPU and memory"
+    elif not request.HasField("spec"):
+        yield "spec", "give a spec or a snapshot_id"
+    else:
+        yield from _spec_faults(spec)
+
+
+def command_faults(field: str, command: Sequence[str], env: Iterable[str] = ()) -> Iterator[Fault]:
+    if command and not command[0]:
+        yield f"{field}[0]", "must name a program"
+    for index, word in enumerate(command):
+        yield from _string_faults(f"{field}[{index}]", word)
+    if sum(len(each.encode()) for each in (*command, *env)) > MAX_TEXT_BYTES:
+        yield field, "takes more than 1 MiB, together with any env"
+
+
+def resources_for(request: pb.CreateSandboxRequest, inherited: pb.Resources) -> pb.Resources:
+    resources = copy(inherited)
+    resources.MergeFrom(request.spec.resources)
+    resources.cpu_millis = resources.cpu_millis or sandboxes.DEFAULT_CPU_MILLIS
+    resources.memory_bytes = resources.memory_bytes or sandboxes.DEFAULT_MEMORY_BYTES
+    return resources
+
+
+def digest(request: pb.CreateSandboxRequest) -> bytes:
+    """The same for a retry. A hash could give away a short secret, so the worker compares env."""
+    public = copy(request)
+    public.request_id = ""
+    for name in public.spec.env:
+        public.spec.env[name] = ""
+    return hashlib.sha256(public.SerializeToString(deterministic=True)).digest()[:16]
+
+
+def _spec_faults(spec: pb.SandboxSpec) -> Iterator[Fault]:
+    if bool(spec.image) == bool(spec.rootfs):
+        yield "spec", "give either image or rootfs"
+    if spec.rootfs and not spec.command:
+        yield "spec.command", "is required with rootfs"
+    yield from command_faults("spec.command", spec.command, spec.env.values())
+    for name, value in spec.env.items():
+        yield from _string_faults(f"spec.env.{name}" if name.isidentifier() else "spec.env", value)
+    for field in ("rootfs", "working_dir"):
+        if path := getattr(spec, field):
+            yield from _path_faults(f"spec.{field}", path)
+    yield from _mount_faults(spec.mounts)
+    gpus = spec.resources
+    if (gpus.gpu_type or gpus.gpu_virtualized) and not gpus.gpu_count:
+        yield "spec.resources.gpu_count", "is required with gpu_type or gpu_virtualized"
+    if gpus.gpu_virtualized and not gpus.gpu_type.strip():
+        yield "spec.resources.gpu_type", "is required with gpu_virtualized"
+
+
+def _mount_faults(mounts: Sequence[pb.Mount]) -> Iterator[Fault]:
+    taken = {PurePosixPath("/")}
+    for index, mount in enumerate(mounts):
+        yield from _path_faults(f"spec.mounts[{index}].source", mount.source)
+        yield from _path_faults(field := f"spec.mounts[{index}].target", mount.target)
+        target = PurePosixPath("/", mount.target.lstrip("/"))
+        if target in taken or target.parts[1] in ("proc", "sys", "dev"):
+            yield field, "is taken: by the root, /proc, /sys, /dev or another mount"
+        taken.add(target)
+
+
+def _path_faults(field: str, path: str) -> Iterator[Fault]:
+    if not path.startswith("/") or ".." in path.split("/") or not path.isprintable():
+        yield field, 'must be an absolute path without ".." or control characters'
+
+
+def _string_faults(field: str, text: str) -> Iterator[Fault]:
+    if "\0" in text:
+        yield field, "must not hold a NUL"
+    if len(text.encode()) > MAX_STRING_BYTES:
+        yield field, f"must be at most {MAX_STRING_BYTES:,} bytes"

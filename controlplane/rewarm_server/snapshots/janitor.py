@@ -1,0 +1,101 @@
+"""Has workers delete the files of snapshots that have left the catalogue.
+
+The write that removes a snapshot also records its garbage, which is then due until it is gone.
+"""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from random import random
+
+import structlog
+
+from rewarm.errors import RewarmError
+from rewarm.host import v1 as calls
+from rewarm.host.locations import Location
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.sandboxes.hosts import Hosts
+from rewarm_server.store.base import Partition, Record, Store, Transaction
+from rewarm_server.store.mirror import Mirror
+from rewarm_server.v1.records_pb2 import GarbageRecord
+
+log = structlog.get_logger()
+
+GIVE_UP_SECONDS = 7 * 86_400
+_SHORTEST_WAIT, _LONGEST_WAIT = 2, 300
+_CALL_SECONDS = 60
+_CALLS_AT_ONCE, _UNDER_WAY = 32, 1000
+
+
+class Janitor:
+    def __init__(self, store: Store, mirror: Mirror[Fleet], hosts: Hosts) -> None:
+        self._store = store
+        self._mirror = mirror
+        self._hosts = hosts
+        self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._under_way: dict[str, asyncio.Task[None]] = {}
+
+    def collect(self, garbage: Iterable[tuple[Partition, str]]) -> Sequence[asyncio.Task[None]]:
+        """In the background, since a worker can be slow. What finds no turn now stays due."""
+        tasks = []
+        for shard, key in garbage:
+            if key not in self._under_way and len(self._under_way) < _UNDER_WAY:
+                self._under_way[key] = asyncio.create_task(self._collect(shard, key))
+            if key in self._under_way:
+                tasks.append(self._under_way[key])
+        return tasks
+
+    async def stop(self) -> None:
+        for task in (tasks := list(self._under_way.values())):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _collect(self, shard: Partition, key: str) -> None:
+        try:
+            (stored,) = await self._store.get([(shard, key)])
+            if stored:
+                record = GarbageRecord.FromString(stored.value)
+                await self._delete(record)
+                await self._store.commit(shard, [_progress(stored, record, self._mirror.now())])
+        except RewarmError as error:
+            log.debug("garbage stays due", key=key, error=str(error))
+        finally:
+            del self._under_way[key]
+
+    async def _delete(self, record: GarbageRecord) -> None:
+        """Notes in the record what is done."""
+        fleet, location = await self._mirror.recent(), Location.parse(record.location)
+        store, holders = location.store if location else "", list(record.holder_worker_ids)
+        sharing = fleet.workers.by_store.of(store) - fleet.workers.lost
+        asked = set(holders)
+        if store and sharing and not record.store_is_clean:
+            asked.add(fleet.workers.by_slot[sharing[int(random() * len(sharing))]].id)
+        outcomes = await asyncio.gather(*(self._ask(each, record.location) for each in asked))
+        done = {each for each, succeeded in zip(asked, outcomes, strict=True) if succeeded}
+        record.store_is_clean |= not store or bool(fleet.workers.named(done) & sharing)
+        # A cache forgets by itself, but the only copy must wait for its worker's return.
+        record.holder_worker_ids[:] = [
+            each for each in holders if each not in done and (not store or fleet.workers.get(each))
+        ]
+
+    async def _ask(self, worker_id: str, location: str) -> bool:
+        try:
+            async with self._calls, self._hosts.reach(self._mirror.view.worker(worker_id)) as host:
+                request = calls.DiscardRequest(location=location)
+                await host.call(request, calls.DiscardResponse, _CALL_SECONDS)
+        except RewarmError as error:
+            log.warning("could not delete a snapshot's files", location=location, error=str(error))
+            return False
+        return True
+
+
+def _progress(stored: Record, record: GarbageRecord, now: float) -> Transaction:
+    transaction = Transaction(expect={stored.key: stored.revision}, writes={stored.key: None})
+    if record.store_is_clean and not record.holder_worker_ids:
+        return transaction
+    record.first_failure_time = record.first_failure_time or now
+    if (waited := now - record.first_failure_time) > GIVE_UP_SECONDS:
+        log.error("gave up deleting a snapshot's files", location=record.location)
+        return transaction
+    transaction.writes[stored.key] = record.SerializeToString()
+    transaction.leases[stored.key] = min(max(_SHORTEST_WAIT, waited / 2), _LONGEST_WAIT)
+    return transaction

@@ -1,0 +1,129 @@
+"""The flags that describe a sandbox."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from rewarm import units
+from rewarm import v1 as pb
+from rewarm.cli import inputs
+from rewarm.cli.inputs import Count
+from rewarm.errors import SetupError
+from rewarm.text import quote
+
+_ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9._-]*)\s*=\s*(.*)")
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Running:
+    image: str = ""
+    """An OCI image, such as python:3.13."""
+    rootfs: Path | None = None
+    """Or a folder on the worker, under its --allow-path."""
+    sandbox_class: Literal["gvisor", "container", "microvm"] = "gvisor"
+    """The kind of sandbox."""
+    env: Annotated[tuple[str, ...], Parameter(alias="-e")] = ()
+    """NAME passes that variable on; NAME=VALUE is for values that are no secret. Repeatable."""
+    env_file: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None
+    """A file of NAME=VALUE lines, or - for standard input."""
+    mount: tuple[str, ...] = ()
+    """SOURCE:TARGET or SOURCE:TARGET:ro, with SOURCE on the worker. Repeatable."""
+    workdir: str = ""
+    """Where the command runs."""
+    shm_size: str = "0"
+    """The size of /dev/shm. Default: 64Mi."""
+    network: bool = False
+    """Give it outbound access."""
+    port: tuple[Count, ...] = ()
+    """Publish this TCP port. Repeatable."""
+    gpus: Count = 0
+    """Its number of GPUs."""
+    gpu_type: str = ""
+    """Their model."""
+    virtual_gpus: bool = False
+    """They are Thunder's virtual ones."""
+
+    def spec(self, command: Sequence[str]) -> pb.SandboxSpec:
+        env = parse_env(*inputs.read(self.env_file, "the env file")) if self.env_file else {}
+        return pb.SandboxSpec(
+            image=self.image,
+            rootfs=os.path.abspath(self.rootfs) if self.rootfs else "",  # noqa: PTH100
+            command=command,
+            sandbox_class=self.sandbox_class,
+            env=env | dict(map(_variable, self.env)),
+            resources=pb.Resources(
+                gpu_count=self.gpus, gpu_type=self.gpu_type, gpu_virtualized=self.virtual_gpus
+            ),
+            mounts=map(_mount, self.mount),
+            shm_size_bytes=units.parse_bytes(self.shm_size),
+            working_dir=self.workdir,
+            network=self.network,
+            ports=dict.fromkeys(self.port),
+        )
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    cpu: str | None = None
+    """Its CPUs: 2, 0.5 or 500m. Default: 0.5, or its snapshot's."""
+    memory: str | None = None
+    """Its memory: 512Mi or 2G. Default: 512Mi, or its snapshot's."""
+
+    def apply_to(self, request: pb.CreateSandboxRequest) -> None:
+        if self.cpu:
+            request.spec.resources.cpu_millis = units.parse_cpu_millis(self.cpu)
+        if self.memory:
+            request.spec.resources.memory_bytes = units.parse_bytes(self.memory)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Placing:
+    worker: str = ""
+    """Only this worker."""
+    pool: str = ""
+    """Only this pool's workers."""
+    label: tuple[str, ...] = ()
+    """Only workers with this KEY=VALUE. Repeatable."""
+    exclude: tuple[str, ...] = ()
+    """Never this worker. Repeatable."""
+
+    def apply_to(self, request: pb.CreateSandboxRequest) -> None:
+        request.worker_id, request.pool = self.worker, self.pool
+        request.labels.update(units.parse_pairs("--label", self.label))
+        request.exclude_worker_ids.extend(self.exclude)
+
+
+def parse_env(text: str, source: str) -> dict[str, str]:
+    """A value is taken as it stands, less one pair of quotes around it."""
+    env = {}
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if line and not line.startswith("#"):
+            if not (found := _ASSIGNMENT.fullmatch(line)):
+                raise SetupError(f"line {number} of {source} is not NAME=VALUE")
+            name, value = found.groups()
+            is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
+            env[name] = value[1:-1] if is_quoted else value
+    return env
+
+
+def _variable(given: str) -> tuple[str, str]:
+    name, equals, value = given.partition("=")
+    if not equals and name not in os.environ:
+        raise SetupError("--env names a variable that is not set here")
+    return name, value if equals else os.environ[name]
+
+
+def _mount(given: str) -> pb.Mount:
+    match given.split(":"):
+        case [source, target, *mode] if source and target and mode in ([], ["ro"], ["rw"]):
+            source = os.path.abspath(source)  # noqa: PTH100
+            return pb.Mount(source=source, target=target, read_only=mode == ["ro"])
+    raise SetupError(f"--mount takes SOURCE:TARGET or SOURCE:TARGET:ro, not {quote(given)}")

@@ -1,0 +1,321 @@
+"""rewarm sandbox"""
+
+import contextlib
+import secrets
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Annotated
+
+from cyclopts import App, Parameter
+from rich.console import Console
+
+from rewarm import units
+from rewarm import v1 as pb
+from rewarm.cli import inputs, output
+from rewarm.cli.common import Common
+from rewarm.cli.sandbox_flags import Limits, Placing, Running
+from rewarm.client.clients import SLOW_TIMEOUT, Client
+from rewarm.errors import RewarmError
+from rewarm.program import EXPLICIT
+from rewarm.text import enum_word
+
+app = App("sandbox", help="Run, checkpoint and restore sandboxes.")
+
+_PROGRESS_INTERVAL = 0.5
+
+
+@app.command
+def run(
+    sandbox_id: str,
+    /,
+    *command: str,
+    running: Running = Running(),
+    limits: Limits = Limits(),
+    placing: Placing = Placing(),
+    attach: bool = False,
+    common: Common = Common(),
+) -> None:
+    """Start a sandbox from an image or a folder.
+
+    ```
+    rewarm sandbox run web --image python:3.13 --port 8000 -- python -m http.server
+    ```
+
+    Args:
+        command: After `--`: what to run in place of the image's entrypoint.
+        attach: Print its output until it ends, and exit as it does.
+    """
+    request = pb.CreateSandboxRequest(sandbox_id=sandbox_id, spec=running.spec(command))
+    limits.apply_to(request)
+    placing.apply_to(request)
+    _create(request, attach, common)
+
+
+@app.command
+def restore(
+    snapshot_id: str,
+    sandbox_id: Annotated[str | None, EXPLICIT] = None,
+    /,
+    *,
+    allow_cold_start: bool = False,
+    limits: Limits = Limits(),
+    placing: Placing = Placing(),
+    attach: bool = False,
+    common: Common = Common(),
+) -> None:
+    """Start a sandbox from a snapshot, with its memory as it was.
+
+    ```
+    rewarm sandbox restore web-warm web --exclude gpu-3
+    ```
+
+    Args:
+        sandbox_id: The new sandbox's id. Default: one made from the snapshot's.
+        allow_cold_start: Start it afresh if no worker can restore it.
+        attach: Print its output until it ends, and exit as it does.
+    """
+    request = pb.CreateSandboxRequest(
+        sandbox_id=sandbox_id or f"{snapshot_id[:240]}-{secrets.token_hex(3)}",
+        snapshot_id=snapshot_id,
+        allow_cold_start=allow_cold_start,
+    )
+    limits.apply_to(request)
+    placing.apply_to(request)
+    _create(request, attach, common)
+
+
+@app.command
+def checkpoint(
+    sandbox_id: str,
+    snapshot_id: str,
+    /,
+    *,
+    leave_running: bool = False,
+    ttl: str | None = None,
+    label: tuple[str, ...] = (),
+    common: Common = Common(),
+) -> None:
+    """Save a sandbox as a snapshot. It ends once that is stored.
+
+    ```
+    rewarm sandbox checkpoint web web-warm --ttl 7d
+    ```
+
+    Args:
+        leave_running: Let it carry on afterwards.
+        ttl: How long to keep the snapshot, such as 7d.
+        label: KEY=VALUE, for the snapshot. Repeatable.
+    """
+    with common.connect() as client, _showing_progress(client, sandbox_id):
+        response = client.with_options(timeout=SLOW_TIMEOUT).checkpoint_sandbox(
+            sandbox_id=sandbox_id,
+            snapshot_id=snapshot_id,
+            leave_running=leave_running,
+            ttl=inputs.duration(ttl),
+            labels=units.parse_pairs("--label", label),
+        )
+    snapshot = response.snapshot
+    where = f"on {snapshot.worker_id} alone" if snapshot.local_only else f"at {snapshot.location}"
+    line = f"Snapshot {snapshot_id} ({units.format_bytes(snapshot.size_bytes)}) is {where}."
+    output.result(response, line, json=common.json)
+
+
+@app.command(name="exec")
+def execute(sandbox_id: str, /, *command: str, common: Common = Common()) -> None:
+    """Run a command in a sandbox, and exit as it does.
+
+    ```
+    rewarm sandbox exec web -- ls -l /tmp
+    ```
+    """
+    with common.connect() as client:
+        for answer in client.exec_sandbox(sandbox_id=sandbox_id, command=command):
+            _print([answer], common.json)
+            if answer.exit_code:
+                sys.exit(answer.exit_code)
+
+
+@app.command
+def logs(
+    sandbox_id: str,
+    /,
+    *,
+    follow: Annotated[bool, Parameter(alias="-f")] = False,
+    common: Common = Common(),
+) -> None:
+    """Print what a sandbox has written.
+
+    Args:
+        follow: Go on until it ends.
+    """
+    with common.connect() as client:
+        _print(client.stream_logs(sandbox_id=sandbox_id, follow=follow), common.json)
+
+
+@app.command
+def stop(sandbox_id: str, /, *, grace_period: str | None = None, common: Common = Common()) -> None:
+    """End a sandbox.
+
+    Args:
+        grace_period: The time between SIGTERM and SIGKILL. Default: 10s.
+    """
+    with common.connect() as client:
+        response = client.with_options(timeout=SLOW_TIMEOUT).stop_sandbox(
+            sandbox_id=sandbox_id, grace_period=inputs.duration(grace_period)
+        )
+    known = response.HasField("sandbox")
+    line = (
+        f"Sandbox {sandbox_id}: {_state(response.sandbox)}."
+        if known
+        else f"No sandbox {sandbox_id}."
+    )
+    output.result(response, line, json=common.json)
+
+
+@app.command
+def get(sandbox_id: str, /, *, common: Common = Common()) -> None:
+    """Show one sandbox."""
+    with common.connect() as client:
+        response = client.get_sandbox(sandbox_id=sandbox_id)
+    if common.json:
+        output.as_json(response)
+        return
+    sandbox = response.sandbox
+    output.fields(
+        [
+            ("sandbox", sandbox.sandbox_id),
+            ("state", _state(sandbox)),
+            ("reason", sandbox.state_reason),
+            ("progress", _progress(sandbox.progress)),
+            ("worker", sandbox.worker_id),
+            ("start", _start(sandbox)),
+            ("restored from", sandbox.snapshot_id),
+            ("last snapshot", sandbox.last_snapshot_id),
+            ("source", sandbox.source),
+            ("command", sandbox.command_line),
+            ("cpus", units.format_cpus(sandbox.resources.cpu_millis)),
+            ("memory", units.format_bytes(sandbox.resources.memory_bytes)),
+            ("gpus", ", ".join(sandbox.gpu_ids) or sandbox.resources.gpu_count or ""),
+            ("ports", _ports(sandbox)),
+            ("runtime", sandbox.runtime_id),
+            ("created", output.time(sandbox.create_time)),
+            ("ended", output.time(sandbox.end_time)),
+            *(("warning", each) for each in sandbox.warnings),
+        ]
+    )
+
+
+@app.command(name="list")
+def list_sandboxes(
+    *,
+    worker: str = "",
+    include_ended: Annotated[bool, Parameter(name=["--all", "-a"])] = False,
+    common: Common = Common(),
+) -> None:
+    """List sandboxes.
+
+    Args:
+        worker: Only this worker's.
+        include_ended: Also those that have ended.
+    """
+    with common.connect() as client:
+        found = list(
+            client.iter_sandboxes(worker_id=worker, include_ended=include_ended, page_size=1000)
+        )
+    if common.json:
+        output.as_json(pb.ListSandboxesResponse(sandboxes=found))
+        return
+    rows = (
+        (
+            each.sandbox_id,
+            _state(each),
+            each.worker_id,
+            enum_word(pb.StartKind.Name(each.start), "START_KIND_"),
+            each.source,
+            _ports(each),
+            "; ".join(filter(None, [each.state_reason, *each.warnings])),
+        )
+        for each in found
+    )
+    headers = ("SANDBOX", "STATE", "WORKER", "START", "SOURCE", "PORTS", "NOTE")
+    output.table(headers, rows, "No sandboxes." if include_ended else "No sandboxes; try --all.")
+
+
+def _create(request: pb.CreateSandboxRequest, attach: bool, common: Common) -> None:
+    with common.connect() as client:
+        with _showing_progress(client, request.sandbox_id):
+            response = client.with_options(timeout=SLOW_TIMEOUT).create_sandbox(request)
+        sandbox = response.sandbox
+        for warning in sandbox.warnings:
+            output.warn(f"Warning: {warning}.")
+        line = f"Started {sandbox.sandbox_id} on {sandbox.worker_id}: {_start(sandbox)}."
+        line += f" Ports: {_ports(sandbox)}" if sandbox.endpoints else ""
+        if not attach:
+            output.result(response, line, json=common.json)
+            return
+        output.warn(line)
+        _print(client.stream_logs(sandbox_id=sandbox.sandbox_id, follow=True), common.json)
+        ended = client.get_sandbox(sandbox_id=sandbox.sandbox_id).sandbox
+    if ended.state != pb.SANDBOX_STATE_EXITED or ended.state_reason:
+        output.warn(f"Sandbox {ended.sandbox_id}: {_state(ended)}. {ended.state_reason}".strip())
+    sys.exit(ended.exit_code if ended.HasField("exit_code") else 1)
+
+
+@contextlib.contextmanager
+def _showing_progress(client: Client, sandbox_id: str) -> Iterator[None]:
+    """On a terminal as one moving line, and otherwise as a line for each step."""
+    done, console = threading.Event(), Console(stderr=True, markup=False)
+
+    def watch() -> None:
+        last = ""
+        with console.status("") if console.is_terminal else contextlib.nullcontext() as status:
+            while not done.wait(_PROGRESS_INTERVAL):
+                with contextlib.suppress(RewarmError):
+                    progress = client.get_sandbox(sandbox_id=sandbox_id).sandbox.progress
+                    if status:
+                        status.update(output.styled(_progress(progress) or "waiting"))
+                    elif progress.step not in ("", last):
+                        output.warn(f"{sandbox_id}: {_progress(progress)}")
+                    last = progress.step
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _print(pieces: Iterable[pb.StreamLogsResponse | pb.ExecSandboxResponse], json: bool) -> None:
+    for piece in pieces:
+        if json:
+            output.as_json(piece, one_line=True)
+            continue
+        for stream, content in ((sys.stdout, piece.stdout), (sys.stderr, piece.stderr)):
+            stream.buffer.write(content)
+            stream.flush()
+
+
+def _state(sandbox: pb.Sandbox) -> str:
+    word = enum_word(pb.SandboxState.Name(sandbox.state), "SANDBOX_STATE_")
+    return f"{word} ({sandbox.exit_code})" if sandbox.HasField("exit_code") else word
+
+
+def _start(sandbox: pb.Sandbox) -> str:
+    if sandbox.cold_reason:
+        return f"cold, because {sandbox.cold_reason}"
+    return enum_word(pb.StartKind.Name(sandbox.start), "START_KIND_")
+
+
+def _ports(sandbox: pb.Sandbox) -> str:
+    return ", ".join(f"{each.port} at {each.address}" for each in sandbox.endpoints)
+
+
+def _progress(progress: pb.Progress) -> str:
+    done, total = map(units.format_bytes, (progress.done_bytes, progress.total_bytes))
+    amounts = (
+        f": {done} of {total}" if progress.total_bytes else f": {done}" * bool(progress.done_bytes)
+    )
+    return progress.step + amounts

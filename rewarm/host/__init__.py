@@ -1,0 +1,15 @@
+"""What the control plane and rewarm-worker agree on between themselves. It is no public API."""
+
+# The name in every worker's certificate. Only that worker's own is trusted, so it need not differ.
+TLS_NAME = "rewarm-worker"
+# A launch can carry a megabyte of env, and its mounts.
+MAX_MESSAGE_BYTES = 8 * 2**20
+
+# The reasons for a failed launch after which another worker may do better.
+HOST_REFUSALS = frozenset(
+    {
+        *("HOST_FULL", "HOST_TOO_SMALL", "HOST_UNFIT", "PATH_NOT_ALLOWED", "PATH_NOT_FOUND"),
+        *("LIMIT_NOT_ENFORCEABLE", "NETWORK_UNAVAILABLE", "SNAPSHOT_UNREACHABLE"),
+    }
+)
+RESTORE_FAILURES = frozenset({"RESTORE_FAILED", "ROOTFS_DIFFERS", "SNAPSHOT_DAMAGED"})

@@ -1,0 +1,10 @@
+"""What an id is: of a worker, a pool, a sandbox or anything else."""
+
+import re
+
+ID_PATTERN = "[A-Za-z0-9][A-Za-z0-9._-]{0,252}"
+ID_RULE = 'must be 1 to 253 letters, digits, ".", "_" and "-", starting with a letter or digit'
+
+
+def is_id(text: str) -> bool:
+    return re.fullmatch(ID_PATTERN, text) is not None

@@ -1,0 +1,175 @@
+"""Real workers with real sandboxes, and what it takes to leave nothing of them behind."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import tempfile
+import zlib
+from pathlib import Path
+
+import psutil
+
+from rewarm import v1 as pb
+from tests.support.processes import BIN, Process, eventually
+
+OLD, NEW = "runsc-20221219", "runsc-20240729"
+SMALL = {"cpu_millis": 500, "memory_bytes": 256 * 2**20}
+# Its number exists in its memory alone. It prints that every tenth of a second, with a count.
+COUNTER = 'n=$RANDOM$RANDOM; i=0; while :; do i=$((i+1)); echo "$n $i"; sleep 0.1; done'
+
+
+def make_rootfs(folder, busybox):
+    (folder / "bin").mkdir(parents=True)
+    shutil.copy(busybox, folder / "bin/busybox")
+    for name in subprocess.check_output([folder / "bin/busybox", "--list"], text=True).split():
+        if name != "busybox":
+            (folder / "bin" / name).symlink_to("busybox")
+    return folder
+
+
+def _own_podman(folder):
+    """The machine's own images and containers stay out of it. vfs leaves no mounts."""
+    # Its run folder has a limit of 50 characters.
+    run = Path(tempfile.gettempdir(), f"rewarm-{zlib.crc32(bytes(folder)):x}")
+    storage = f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/podman"\nrunroot = "{run}"\n'
+    engine = f'[engine]\ntmp_dir = "{run}/tmp"\nlock_type = "file"\nevents_logger = "none"\n'
+    for name, text in (("storage.conf", storage), ("containers.conf", engine)):
+        (folder / name).write_text(text)
+    return {
+        "CONTAINERS_STORAGE_CONF": folder / "storage.conf",
+        "CONTAINERS_CONF": folder / "containers.conf",
+    }
+
+
+class Worker(Process):
+    def __init__(self, folder, server, worker_id, *flags, env=None, prefix=()):
+        self.id, self.own = worker_id, folder / "data/workers" / worker_id
+        self.prefix = list(map(str, prefix))
+        command = [*prefix, BIN / "rewarm-worker", "--server", server.address]
+        command += ["--worker-id", worker_id, "--data-dir", folder / "data", *flags]
+        own = {"REWARM_SANDBOX_CLASS": "gvisor"} | _own_podman(folder.parent)
+        super().__init__(command, folder, "worker", own | (env or {}))
+        self.host_dir = Path(self.env["REWARM_HOST_DIR"])
+
+    def restart(self, wait=True):
+        """Or start, if it does not run."""
+        if self.popen:
+            self.kill()
+        times = self.log.count('"registered"') + 1 if self.popen else 1
+        self.start()
+        if wait:
+            self.wait_for_log('"registered"', times)
+        return self
+
+    def records(self):
+        found = {}
+        for path in self.own.glob("sandboxes/*/record.json"):
+            with contextlib.suppress(OSError, ValueError):
+                found[path.parent.name] = json.loads(path.read_text())
+        return found
+
+    def run(self, *command, check=True):
+        """In the worker's own namespaces, and with its settings."""
+        words = [*self.prefix, *map(str, command)]
+        return subprocess.run(
+            words, env=self.env, capture_output=True, text=True, check=check
+        ).stdout
+
+    def leftovers(self):
+        """Processes and cgroups of its launches."""
+        launches = [
+            path.name for path in self.own.glob("*/*") if path.parent.name in ("sandboxes", "trial")
+        ]
+        groups = [
+            each for name in launches for each in Path("/sys/fs/cgroup").glob(f"*/rewarm-{name}")
+        ]
+        groups += [
+            each for name in launches for each in Path("/sys/fs/cgroup").glob(f"rewarm-{name}")
+        ]
+        processes = [
+            each
+            for each in psutil.process_iter(["cmdline"])
+            if any(name in " ".join(each.info["cmdline"] or ()) for name in launches)
+        ]
+        return processes, groups
+
+    def stop(self, *args):
+        """Sandboxes outlive their worker, but not the test."""
+        status = super().stop(*args)
+        if (self.host_dir / "engines/podman.json").exists():
+            self.run("podman", "rm", "--all", "--force", "--time=0")
+
+        def is_clear():
+            processes, groups = self.leftovers()
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            for group in groups:
+                with contextlib.suppress(OSError):
+                    group.rmdir()
+            return not (processes or groups)
+
+        eventually(is_clear)
+        return status
+
+
+class Namespaces(Process):
+    """A network and a mount namespace of the test's own, which end with this process."""
+
+    def __init__(self, folder, network=True):
+        self.kinds = ["--mount", "--net"] if network else ["--mount"]
+        script = "mount -t tmpfs none /run && echo ready && exec sleep infinity"
+        script = f"ip link set lo up && {script}" if network else script
+        super().__init__(["unshare", *self.kinds, "sh", "-c", script], folder, "namespaces")
+
+    def start(self):
+        super().start().wait_for_log("ready")
+        self.prefix = ["nsenter", f"--target={self.popen.pid}", *self.kinds]
+        return self
+
+    def run(self, script):
+        return subprocess.run([*self.prefix, "sh", "-ec", script], capture_output=True, text=True)
+
+
+def state(client, sandbox_id):
+    found = client.get_sandbox(sandbox_id=sandbox_id).sandbox
+    return pb.SandboxState.Name(found.state).removeprefix("SANDBOX_STATE_")
+
+
+def ended(client, sandbox_id):
+    """Waits for that, and gives the sandbox."""
+    eventually(lambda: client.get_sandbox(sandbox_id=sandbox_id).sandbox.HasField("end_time"), 60)
+    return client.get_sandbox(sandbox_id=sandbox_id).sandbox
+
+
+def logs(client, sandbox_id, **fields):
+    return b"".join(
+        each.stdout for each in client.stream_logs(sandbox_id=sandbox_id, **fields)
+    ).decode()
+
+
+def counted(client, sandbox_id, beyond=0):
+    """Waits for a COUNTER's next line, and gives its number and its count."""
+
+    def last():
+        lines = [line.split() for line in logs(client, sandbox_id).splitlines()]
+        return lines and int(lines[-1][1]) > beyond and (lines[-1][0], int(lines[-1][1]))
+
+    return eventually(last)
+
+
+def execute(client, sandbox_id, script):
+    """Its output, and its exit code."""
+    answers = list(client.exec_sandbox(sandbox_id=sandbox_id, command=["sh", "-c", script]))
+    return b"".join(each.stdout + each.stderr for each in answers).decode(), answers[-1].exit_code
+
+
+def free(client, worker_id):
+    return client.get_worker(worker_id=worker_id).worker.free
+
+
+def is_all_free(client, worker_id):
+    worker = client.get_worker(worker_id=worker_id).worker
+    amounts = ("cpu_millis", "memory_bytes", "gpu_count")
+    return all(getattr(worker.free, each) == getattr(worker.capacity, each) for each in amounts)

@@ -1,0 +1,110 @@
+import itertools
+import os
+import subprocess
+
+import pytest
+
+from tests.conftest import program, unmet
+from tests.support.processes import Process, free_port
+from tests.support.sandboxes import COUNTER, NEW, OLD, SMALL, Worker, make_rootfs
+
+
+@pytest.fixture(scope="session")
+def root():
+    if os.geteuid():
+        unmet("sandboxes with limits and restores need root")
+
+
+@pytest.fixture(scope="session")
+def rootfs(tmp_path_factory, root):
+    return make_rootfs(tmp_path_factory.mktemp("allowed") / "rootfs", program("busybox-static"))
+
+
+@pytest.fixture(params=[OLD, NEW])
+def build(request):
+    return program(request.param)
+
+
+@pytest.fixture
+def hosting(running, tmp_path, server, namespace, rootfs):
+    """Starts a worker in the test's namespace, by default on a host of its own."""
+    numbers = itertools.count()
+
+    def start(worker_id="w1", *flags, runsc=NEW, env=None, on=server, **more):
+        settings = {"REWARM_TOKEN": on.admin_token or "", "REWARM_NAMESPACE": namespace}
+        if "container" not in flags:
+            settings["REWARM_RUNSC"] = program(runsc)
+        folder = tmp_path / f"{worker_id}-{next(numbers)}"
+        allowed = "--allow-path", rootfs.parent, "--allow-path", tmp_path
+        worker = running(
+            Worker(folder, on, worker_id, *allowed, *flags, env=settings | (env or {}), **more)
+        )
+        worker.wait_for_log('"registered"')
+        return worker
+
+    return start
+
+
+@pytest.fixture
+def create(client, rootfs):
+    """Starts a shell script in a small sandbox."""
+
+    def start(sandbox_id="box", script=COUNTER, via=client, worker_id="", **spec):
+        source = {} if "image" in spec else {"rootfs": str(rootfs)}
+        spec = source | {"command": ["sh", "-c", script], "resources": SMALL} | spec
+        return via.create_sandbox(sandbox_id=sandbox_id, spec=spec, worker_id=worker_id).sandbox
+
+    return start
+
+
+@pytest.fixture
+def store(tmp_path):
+    return "--snapshot-store", f"file://{tmp_path}/store"
+
+
+@pytest.fixture(scope="session")
+def image_layout(tmp_path_factory, rootfs):
+    """An OCI image of busybox, with all that an image can say."""
+    tagged = f"{tmp_path_factory.mktemp('image')}/layout:v1"
+    config = ["--config.entrypoint=echo", "--config.cmd=from the image", "--config.workingdir=/bin"]
+    config += [
+        f"--config.env={each}"
+        for each in ("PATH=/bin", "MOTTO=warm", "NVIDIA_VISIBLE_DEVICES=all", "LD_PRELOAD=/own.so")
+    ]
+    for step in (
+        ["init", "--layout", tagged.removesuffix(":v1")],
+        ["new", "--image", tagged],
+        ["insert", "--image", tagged, rootfs / "bin", "/bin"],
+        ["config", "--image", tagged, "--config.user=1000:1000", *config],
+    ):
+        subprocess.run([program("umoci"), *step], check=True, capture_output=True)
+    return tagged
+
+
+@pytest.fixture
+def start_registry(running, tmp_path, image_layout):
+    """Debian's docker-registry on loopback, with that image as `image`."""
+
+    def start(extra="", credentials=()):
+        address, folder = f"127.0.0.1:{free_port()}", tmp_path / "registry"
+        folder.mkdir()
+        storage = f"storage: {{filesystem: {{rootdirectory: {folder}}}}}"
+        (folder / "config.yml").write_text(
+            f"version: 0.1\n{storage}\nhttp: {{addr: '{address}'}}\n{extra}"
+        )
+        registry = running(
+            Process([program("docker-registry"), "serve", "config.yml"], folder, "registry")
+        )
+        registry.wait_for_log("listening on")
+        registry.address, registry.image = address, f"{address}/tools/busybox:v1"
+        push = [
+            program("skopeo"),
+            "copy",
+            "--dest-tls-verify=false",
+            *credentials,
+            f"oci:{image_layout}",
+        ]
+        subprocess.run([*push, f"docker://{registry.image}"], check=True, capture_output=True)
+        return registry
+
+    return start

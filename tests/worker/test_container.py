@@ -1,0 +1,71 @@
+"""The class container, under real podman."""
+
+from functools import partial
+
+import psutil
+import pytest
+
+from rewarm import v1 as pb
+from tests.support.builders import refused
+from tests.support.processes import eventually
+from tests.support.sandboxes import counted, ended, execute, is_all_free, logs, state
+
+SECRET = "hunter2 of $the 'tenant'"
+
+
+@pytest.fixture
+def create(create):
+    return partial(create, sandbox_class="container")
+
+
+def test_run_exec_adopt_and_stop(client, hosting, create, start_registry, tmp_path):
+    image, process = start_registry().image, hosting("w1", "--sandbox-class", "container")
+    create("default", image=image, command=[])
+    assert (ended(client, "default").exit_code, logs(client, "default")) == (0, "from the image\n")
+
+    (shared := tmp_path / 'a,b "c').mkdir(mode=0o755)
+    (shared / "file").write_text("mounted")
+    mounts = [{"source": str(shared), "target": "/in", "read_only": True}]
+    sandbox = create(image=image, env={"KEY": SECRET, "CUDA_VISIBLE_DEVICES": "0"}, mounts=mounts)
+    number, _ = counted(client, "box")
+    script = 'echo "$KEY $(cat /in/file) $NVIDIA_VISIBLE_DEVICES [${CUDA_VISIBLE_DEVICES-?}]"'
+    script += "; exit 3"
+    assert execute(client, "box", script) == (f"{SECRET} mounted void []\n", 3)
+    assert not any(
+        SECRET in " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])
+    )
+    assert not (process.own / "sandboxes" / sandbox.launch_id / "env-file").exists()
+    limits = process.run(
+        "podman",
+        "inspect",
+        "--format={{.HostConfig.Memory}} {{.HostConfig.NanoCpus}}",
+        f"rewarm-{sandbox.launch_id}",
+    )
+    assert limits.split() == [str(256 * 2**20), "500000000"]
+    with refused("FAILED_PRECONDITION", "CLASS_TAKES_NO_SNAPSHOTS"):
+        client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
+
+    process.restart()
+    assert counted(client, "box", counted(client, "box")[1])[0] == number
+    assert client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1}).sandbox.exit_code == 137
+    assert (is_all_free(client, "w1"), process.run("podman", "ps", "--all", "--quiet")) == (
+        True,
+        "",
+    )
+
+
+def test_failures_are_told_apart(client, hosting, create):
+    process = hosting("w1", "--sandbox-class", "container")
+    create("hog", "x=x; while :; do x=$x$x; done", resources={"memory_bytes": 32 * 2**20})
+    create("own-127", "exit 127")
+    assert ended(client, "hog").state == pb.SANDBOX_STATE_OUT_OF_MEMORY
+    assert (ended(client, "own-127").exit_code, state(client, "own-127")) == (127, "EXITED")
+    with refused("FAILED_PRECONDITION", "START_FAILED") as caught:
+        create(command=["no-such-program"])
+    assert "no-such-program" in str(caught.value)
+    with refused("INVALID_ARGUMENT") as caught:
+        create(env={"KEY": "one\nOTHER=two"})
+    assert "spec.env.KEY" in str(caught.value)
+    eventually(
+        lambda: is_all_free(client, "w1") and not process.run("podman", "ps", "--all", "--quiet")
+    )

@@ -1,0 +1,121 @@
+"""Images from a real registry on loopback."""
+
+import base64
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+
+from tests.support.builders import refused
+from tests.support.processes import eventually
+from tests.support.sandboxes import counted, ended, execute, is_all_free, logs, state
+
+# For the user "puller", of the password "open-sesame".
+HTPASSWD = "puller:$2b$04$OgXqQTYTHZHJ8FdBnybq5.NSOG3tFo2t7s5F5cS3r5NUZnla/mwOy"
+
+
+@pytest.fixture
+def gate(start_registry):
+    """Stands before a registry, and can answer 429 or hold back its blobs."""
+    registry = start_registry()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if "/blobs/" in self.path:
+                server.blobs += 1
+                server.is_open.wait(120)
+            limited = "/manifests/" in self.path and server.refusals > 0
+            server.refusals -= limited
+            accept = {"accept": ", ".join(self.headers.get_all("accept", []))}
+            answer = httpx.get(
+                f"http://{registry.address}{self.path}", headers=accept, trust_env=False
+            )
+            content = b'{"errors": [{"code": "TOOMANYREQUESTS"}]}' if limited else answer.content
+            self.send_response(429 if limited else answer.status_code)
+            self.send_header("retry-after", "0")
+            self.send_header("content-type", answer.headers["content-type"])
+            self.send_header("content-length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.is_open, server.refusals, server.blobs = threading.Event(), 0, 0
+        server.image = registry.image.replace(registry.address, f"127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.is_open.set()
+        server.shutdown()
+
+
+def test_an_image_is_pulled_cached_by_digest_and_restored(
+    client, hosting, create, start_registry, build, store
+):
+    registry = start_registry()
+    hosting("w1", *store, runsc=build)
+    create("default", image=registry.image, command=[])
+    assert (ended(client, "default").exit_code, logs(client, "default")) == (0, "from the image\n")
+    pulls = registry.log.count("GET /v2/tools/busybox/blobs/")
+    create(image=registry.image, env={"NVIDIA_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "0"})
+    assert registry.log.count("GET /v2/tools/busybox/blobs/") == pulls > 0
+    script = 'echo "$(id -u) $PWD $MOTTO $NVIDIA_VISIBLE_DEVICES [${CUDA_VISIBLE_DEVICES-unset}]"'
+    assert execute(client, "box", script)[0] == "1000 /bin warm void []\n"
+    number, _ = counted(client, "box")
+    client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
+    hosting("w2", *store, runsc=build)
+    client.create_sandbox(sandbox_id="moved", snapshot_id="s", worker_id="w2")
+    with refused("FAILED_PRECONDITION", "IMAGE_PULL_FAILED"):
+        create("unknown", image=f"{registry.image}-unknown")
+    registry.kill()
+    client.create_sandbox(sandbox_id="offline", snapshot_id="s", worker_id="w1")
+    assert [counted(client, each)[0] for each in ("moved", "offline")] == [number, number]
+
+
+def test_the_usual_credentials_and_mirrors(client, hosting, create, start_registry, tmp_path):
+    (tmp_path / "htpasswd").write_text(HTPASSWD)
+    auth = f"auth: {{htpasswd: {{realm: test, path: {tmp_path}/htpasswd}}}}"
+    registry = start_registry(auth, ["--dest-creds=puller:open-sesame"])
+    settings = hosting().folder / ".config/containers"
+    with refused("FAILED_PRECONDITION", "IMAGE_PULL_FAILED"):
+        create(image=registry.image)
+    settings.mkdir(parents=True)
+    login = {"auth": base64.b64encode(b"puller:open-sesame").decode()}
+    (settings / "auth.json").write_text(json.dumps({"auths": {registry.address: login}}))
+    mirror = f'[[registry.mirror]]\nlocation = "{registry.address}"\ninsecure = true\n'
+    (settings / "registries.conf").write_text(f'[[registry]]\nlocation = "127.0.0.1:1"\n{mirror}')
+    create(image="127.0.0.1:1/tools/busybox:v1")
+    assert state(client, "box") == "RUNNING"
+
+
+def test_a_slow_pull_shows_progress_backs_off_and_holds_up_nothing(client, hosting, create, gate):
+    hosting()
+    gate.refusals = 7
+
+    def step(sandbox_id):
+        known = {each.sandbox_id for each in client.iter_sandboxes()}
+        return sandbox_id in known and client.get_sandbox(sandbox_id=sandbox_id).sandbox.progress
+
+    with ThreadPoolExecutor(6) as pool:
+        slow = pool.submit(create, "slow", image=gate.image)
+        eventually(lambda: gate.blobs, 60)
+        assert (step("slow").step, step("slow").total_bytes > 0) == ("pulling the image", True)
+        early = pool.submit(execute, client, "slow", "echo after the set-up")
+        create("quick")
+
+        aborted = pool.submit(create, "aborted", image=gate.image)
+        eventually(lambda: step("aborted") and step("aborted").step)
+        waiters = [aborted, *(pool.submit(execute, client, "aborted", "true") for _ in range(2))]
+        client.stop_sandbox(sandbox_id="aborted")
+        assert {each.exception(30).reason for each in waiters} == {"SANDBOX_NOT_RUNNING"}
+
+        assert not early.done()
+        gate.is_open.set()
+        assert (slow.result(60).worker_id, early.result(60)) == ("w1", ("after the set-up\n", 0))
+    for each in ("slow", "quick"):
+        client.stop_sandbox(sandbox_id=each)
+    assert is_all_free(client, "w1")

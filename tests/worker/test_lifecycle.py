@@ -1,0 +1,278 @@
+"""Sandboxes under real runsc, through the whole stack."""
+
+import contextlib
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+
+from rewarm import host
+from rewarm import v1 as pb
+from tests.support.builders import refused, states, worker
+from tests.support.processes import eventually
+from tests.support.sandboxes import counted, ended, execute, is_all_free, logs, state
+
+SECRET = "hunter2-of-the-tenant"
+
+
+def test_run_exec_logs_and_stop(client, hosting, create, build, tmp_path):
+    process = hosting(runsc=build)
+    for name in ("in", "o,u t"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "in/file").write_text("mounted")
+    mounts = [
+        {"source": f"{tmp_path}/in", "target": "/in", "read_only": True},
+        {"source": f"{tmp_path}/o,u t", "target": "/out"},
+    ]
+    script = "trap 'echo bye; exit 3' TERM; echo hello; echo oops >&2; while :; do sleep 0.05; done"
+    sandbox = create(
+        "box", script, mounts=mounts, shm_size_bytes=2**20, working_dir="/in", resources={}
+    )
+    assert (sandbox.worker_id, state(client, "box")) == ("w1", "RUNNING")
+    assert (sandbox.resources.cpu_millis, sandbox.resources.memory_bytes) == (500, 512 * 2**20)
+
+    assert execute(client, "box", "cat file; echo made >/out/file; exit 7") == ("mounted", 7)
+    assert (tmp_path / "o,u t/file").read_text() == "made\n"
+    assert "Read-only" in execute(client, "box", "touch /in/other")[0]
+    fill = "head -c {} /dev/zero >/dev/shm/x"
+    assert [execute(client, "box", fill.format(size))[1] for size in (500_000, 2_000_000)] == [0, 1]
+    assert "eth" not in execute(client, "box", "cat /proc/net/dev")[0]
+    assert execute(client, "box", "head -c 5000000 /dev/zero") == ("\0" * 5_000_000, 0)
+    assert (
+        execute(client, "box", "echo a >/tmp/a; touch /bin/mine 2>/dev/null; cat /tmp/a")[0]
+        == "a\n"
+    )
+    assert not Path(sandbox.source, "bin/mine").exists()
+
+    following = ThreadPoolExecutor().submit(logs, client, "box", follow=True)
+    stopped = client.stop_sandbox(sandbox_id="box").sandbox
+    assert (stopped.state, stopped.exit_code) == (pb.SANDBOX_STATE_STOPPED, 3)
+    assert following.result(30) == "hello\nbye\n"
+    assert b"".join(each.stderr for each in client.stream_logs(sandbox_id="box")) == b"oops\n"
+    assert (is_all_free(client, "w1"), process.leftovers()) == (True, ([], []))
+    assert client.stop_sandbox(sandbox_id="box").sandbox == stopped
+    assert not client.stop_sandbox(sandbox_id="unknown").HasField("sandbox")
+    assert [len(list(client.iter_sandboxes(include_ended=each))) for each in (False, True)] == [
+        0,
+        1,
+    ]
+    with refused("FAILED_PRECONDITION", "SANDBOX_NOT_RUNNING"):
+        execute(client, "box", "true")
+
+
+def test_limits_are_real(client, hosting, create, build):
+    process = hosting(runsc=build)
+    create("hog", "x=x; while :; do x=$x$x; done", resources={"memory_bytes": 96 * 2**20})
+    hog = ended(client, "hog")
+    assert (hog.state, hog.exit_code) == (pb.SANDBOX_STATE_OUT_OF_MEMORY, 137)
+    assert "96Mi" in hog.state_reason
+    spinner = create("spinner", "while :; do :; done", resources={"cpu_millis": 250})
+    (counts,) = Path("/sys/fs/cgroup").glob(f"**/rewarm-{spinner.launch_id}/cpu.stat")
+    eventually(
+        lambda: int(dict(map(str.split, counts.read_text().splitlines()))["nr_throttled"]) > 10
+    )
+    assert len(process.records()) == 2
+
+
+def test_short_and_failed_commands(client, hosting, create, rootfs):
+    process = hosting()
+    request = {"spec": {"rootfs": str(rootfs), "command": ["sh", "-c", "echo once; exit 5"]}}
+    first = client.create_sandbox(sandbox_id="job", request_id="r1", **request).sandbox
+    assert (ended(client, "job").exit_code, logs(client, "job")) == (5, "once\n")
+    retried = client.create_sandbox(sandbox_id="job", request_id="r1", **request).sandbox
+    assert retried.launch_id == first.launch_id
+    eventually(lambda: is_all_free(client, "w1"))
+    assert client.create_sandbox(sandbox_id="job", **request).sandbox.launch_id != first.launch_id
+    with refused("FAILED_PRECONDITION", "START_FAILED") as caught:
+        create("bad", command=["no-such-program"], env={"PATH": f"/{SECRET}"})
+    assert "no-such-program" in str(caught.value)
+    assert SECRET not in str(caught.value) + process.log
+    assert state(client, "bad") == "FAILED"
+    eventually(lambda: is_all_free(client, "w1") and process.leftovers() == ([], []))
+
+
+def test_the_same_id_twice_starts_one_sandbox(client, hosting, create):
+    process = hosting()
+    with ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(lambda _: create(env={"A": "1"}), range(6)))
+    assert {each.launch_id for each in answers} == set(process.records())
+    assert len(process.records()) == 1
+    for other in ({"script": "sleep 1", "env": {"A": "1"}}, {"env": {"A": "2"}}):
+        with refused("ALREADY_EXISTS"):
+            create(**other)
+    assert state(client, "box") == "RUNNING"
+
+
+def test_env_values_are_secrets(client, server, hosting, create, store, tmp_path):
+    process = hosting("w1", *store, "--log-level", "debug")
+    create(env={"API_KEY": SECRET})
+    waiting = client.exec_sandbox(
+        sandbox_id="box", command=["sh", "-c", "echo $API_KEY; sleep 600"]
+    )
+    assert next(waiting).stdout.decode().strip() == SECRET
+    for each in psutil.process_iter(["cmdline", "environ"]):
+        assert SECRET not in repr((each.info["cmdline"], each.info["environ"]))
+    waiting.close()
+    eventually(lambda: "sleep 600" not in execute(client, "box", "ps")[0])
+    client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s", leave_running=True)
+
+    def holders():
+        files = (path for path in tmp_path.rglob("*") if path.is_file())
+        return [path for path in files if SECRET.encode() in path.read_bytes()]
+
+    assert {path.stat().st_mode & 0o777 for path in holders()} == {0o600}
+    assert not {"manifest.json", "record.json", "worker.out"} & {path.name for path in holders()}
+    shown = repr((list(client.iter_sandboxes()), client.get_worker(worker_id="w1")))
+    assert SECRET not in shown + server.log + server.redis.contents().decode()
+    client.delete_snapshot(snapshot_id="s")
+    client.stop_sandbox(sandbox_id="box")
+    eventually(lambda: not holders())
+    assert (
+        json.loads((process.own / "identity.json").read_text())["secret"] not in shown + process.log
+    )
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
+def test_sandboxes_outlive_their_worker(client, hosting, create, how, tmp_path):
+    process = hosting()
+    (tmp_path / "shared").mkdir()
+    number, _ = counted(client, create().sandbox_id)
+    script = "echo before; until [ -e /s/go ]; do sleep 0.05; done; echo after; exit 9"
+    job = create("job", script, mounts=[{"source": f"{tmp_path}/shared", "target": "/s"}])
+    process.send(how)
+    process.popen.wait()
+    with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
+        logs(client, "box")
+    (tmp_path / "shared/go").touch()
+    eventually((process.own / "sandboxes" / job.launch_id / "exit").exists)
+
+    process.restart()
+    assert (ended(client, "job").exit_code, logs(client, "job")) == (9, "before\nafter\n")
+    assert counted(client, "box", counted(client, "box")[1])[0] == number
+    assert execute(client, "box", "echo adopted") == ("adopted\n", 0)
+    assert client.stop_sandbox(sandbox_id="box").sandbox.exit_code == 143
+    eventually(lambda: is_all_free(client, "w1") and process.leftovers() == ([], []))
+
+
+def test_a_sandbox_whose_record_is_lost_is_adopted_by_its_label(client, hosting, create):
+    process = hosting()
+    record = process.own / "sandboxes" / create().launch_id / "record.json"
+    process.kill()
+    record.write_text("{")
+    process.restart()
+    assert "record was lost" in client.get_sandbox(sandbox_id="box").sandbox.warnings[0]
+    assert not is_all_free(client, "w1")
+    with refused("FAILED_PRECONDITION"):
+        client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
+    client.stop_sandbox(sandbox_id="box")
+    assert (is_all_free(client, "w1"), process.leftovers()) == (True, ([], []))
+
+
+@contextlib.contextmanager
+def frozen(sandbox):
+    """Under cgroups version 1, not even SIGKILL ends a frozen process."""
+    freezer = Path(f"/sys/fs/cgroup/freezer/rewarm-{sandbox.launch_id}/freezer.state")
+    if not freezer.exists():
+        pytest.skip("this needs the freezer of cgroups version 1")
+    freezer.write_text("FROZEN")
+    try:
+        yield
+    finally:
+        freezer.write_text("THAWED")
+
+
+def test_a_stop_escalates_and_a_survivor_keeps_its_room(client, hosting, create):
+    hosting()
+    counted(
+        client, create("deaf", "trap '' TERM; echo 1 1; while :; do sleep 0.1; done").sandbox_id
+    )
+    stopped = client.stop_sandbox(sandbox_id="deaf", grace_period={"nanos": 300_000_000})
+    assert stopped.sandbox.exit_code == 137
+    with frozen(create()):
+        with refused("FAILED_PRECONDITION", "SANDBOX_UNKILLABLE"):
+            client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1})
+        eventually(lambda: states(client) == {"w1": "UNHEALTHY"})
+        assert (state(client, "box"), is_all_free(client, "w1")) == ("STOPPING", False)
+    eventually(lambda: states(client) == {"w1": "READY"} and is_all_free(client, "w1"))
+    assert state(client, "box") == "STOPPED"
+
+
+def test_host_paths_open_only_under_allow_path(client, hosting, create, tmp_path):
+    process = hosting()
+    (tmp_path / "link").symlink_to("/etc")
+    for path, reason in (
+        ("/etc", "PATH_NOT_ALLOWED"),
+        (f"{tmp_path}/link", "PATH_NOT_ALLOWED"),
+        (f"{tmp_path}-sibling", "PATH_NOT_ALLOWED"),
+        (str(tmp_path), "PATH_NOT_ALLOWED"),
+        (f"{process.own}/sandboxes", "PATH_NOT_ALLOWED"),
+        (f"{tmp_path}/absent", "PATH_NOT_FOUND"),
+    ):
+        for spec in ({"rootfs": path}, {"mounts": [{"source": path, "target": "/m"}]}):
+            with refused("FAILED_PRECONDITION", reason):
+                create(**spec)
+    assert is_all_free(client, "w1")
+
+
+def test_only_the_control_plane_may_call_a_worker(client, hosting):
+    process = hosting()
+    identity = json.loads((process.own / "identity.json").read_text())
+    trust = grpc.ssl_channel_credentials(identity["certificate"].encode())
+    address = client.get_worker(worker_id="w1").worker.address
+    with grpc.secure_channel(
+        address, trust, [("grpc.ssl_target_name_override", host.TLS_NAME)]
+    ) as channel:
+        ping = channel.unary_unary("/rewarm.host.v1.HostService/Ping")
+        for secret in ("", process.env["REWARM_TOKEN"]):
+            with pytest.raises(grpc.RpcError) as caught:
+                ping(b"", metadata=[("authorization", f"Bearer {secret}")], timeout=30)
+            assert caught.value.code().name == "UNAUTHENTICATED"
+        assert ping(b"", metadata=[("authorization", f"Bearer {identity['secret']}")]) == b""
+
+
+def test_a_worker_that_cannot_be_called_is_passed_over_and_named(client, hosting, create):
+    client.register_worker(worker("foreign"))
+    with refused("FAILED_PRECONDITION") as caught:
+        create()
+    assert "takes no calls" in str(caught.value)
+    hosting("astray", "--advertise", "127.0.0.1:1")
+    with refused("UNAVAILABLE", "WORKER_UNREACHABLE") as caught:
+        create(via=client.with_options(retry=False))
+    assert 'cannot reach worker "astray" at "127.0.0.1:1"' in str(caught.value)
+    assert is_all_free(client, "astray")
+    hosting("good")
+    assert {create(f"box{number}").worker_id for number in range(4)} == {"good"}
+
+
+def test_the_cli(client, server, namespace, hosting, run, rootfs, store, tmp_path):
+    hosting("w1", *store)
+    env = {"REWARM_SERVER": server.address, "REWARM_TOKEN": server.admin_token}
+    env |= {"REWARM_NAMESPACE": namespace, "PASSED": "on"}
+    (tmp_path / "env").write_bytes(b"\xef\xbb\xbf# keys\r\nexport A = 'x y' \r\n\r\nB=1=2\r\n")
+
+    def sandbox(*words):
+        return run("rewarm", "sandbox", *words, env=env)
+
+    flags = "--rootfs", rootfs, "--env-file", "env", "-e", "PASSED", "--memory", "128Mi"
+    job = sandbox(
+        "run", "job", *flags, "--attach", "--", "sh", "-c", 'echo "$A|$B|$PASSED"; exit 4'
+    )
+    assert (job.stdout, job.returncode) == ("x y|1=2|on\n", 4)
+    assert (
+        sandbox("run", "box", *flags, "--", "sleep", "600").stdout == "Started box on w1: cold.\n"
+    )
+    assert "/store/" in sandbox("checkpoint", "box", "snap").stdout
+    assert sandbox("restore", "snap", "box").stdout == "Started box on w1: warm.\n"
+    done = sandbox("exec", "box", "--", "sh", "-c", "echo $A; exit 3")
+    assert (done.stdout, done.returncode) == ("x y\n", 3)
+    assert "128Mi" in sandbox("get", "box").stdout
+    assert [line.split()[:2] for line in sandbox("list", "--all").stdout.splitlines()[1:]] == [
+        ["box", "running"],
+        ["job", "exited"],
+    ]
+    assert sandbox("logs", "job").stdout == job.stdout
+    assert sandbox("stop", "box").stdout == "Sandbox box: stopped (143).\n"

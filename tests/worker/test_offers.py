@@ -1,0 +1,109 @@
+"""What a worker offers: its boot trial, its spec versions, and its CPU mask."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from rewarm import compat
+from rewarm import v1 as pb
+from rewarm.errors import SetupError
+from rewarm_worker.drivers import oci
+from rewarm_worker.drivers.base import Bind, Plan, Root
+from rewarm_worker.drivers.cgroup import Cgroup
+from rewarm_worker.probe import host, runtimes
+from rewarm_worker.probe.runsc import Runsc
+from tests.conftest import program
+from tests.support.builders import reasons, refused
+from tests.support.sandboxes import NEW, counted
+
+HOST = host.Host("x86_64", "6", host.Cpu("", "", "", frozenset({"avx", "sse"})), 1000, 2**30)
+BUILD = Runsc(
+    Path("runsc"), "20250901", "new", "systrap", frozenset({"avx", "sse", "ipt"}), True, True, ()
+)
+
+
+def test_a_released_template_never_changes():
+    spec = pb.SandboxSpec(command=["a"], shm_size_bytes=1)
+    plan = Plan(Root(Path("/r")), {"A": "1"}, [Bind(Path("/s"), "/t")], Path("/n"))
+    digests = {
+        version: hashlib.sha256(
+            json.dumps(
+                [template(spec, plan, each) for each in (True, False)], sort_keys=True
+            ).encode()
+        ).hexdigest()[:12]
+        for version, template in oci.TEMPLATES.items()
+    }
+    assert digests == {"1": "8a44d8fc413b"}
+
+
+def test_earlier_spec_versions_stay_restorable(monkeypatch):
+    builds = [BUILD, replace(BUILD, digest="old")]
+    before = runtimes.gvisor(HOST, builds, None, frozenset())
+    monkeypatch.setitem(oci.TEMPLATES, "2", oci.TEMPLATES["1"])
+    after = runtimes.gvisor(HOST, builds, None, frozenset())
+    assert compat.Runtime.from_proto(after[0].runtime).attribute("spec_version") == "2"
+    assert all(each in after[1:] for each in before)
+
+
+def test_a_mask_levels_the_default_and_keeps_the_whole_host_restorable():
+    masked, whole = runtimes.gvisor(HOST, [BUILD], None, frozenset({"sse"}))
+    features = [compat.Runtime.from_proto(each.runtime).cpu_features for each in (masked, whole)]
+    assert (features, masked.cpu_mask, whole.cpu_mask) == ([{"sse"}, BUILD.cpu_features], "sse", "")
+
+
+@pytest.mark.parametrize(
+    ("machine", "build", "cause"),
+    [
+        (HOST, replace(BUILD, cpu_features=frozenset()), "20250820 or later"),
+        (replace(HOST, architecture="aarch64"), BUILD, "needs x86-64"),
+        (HOST, replace(BUILD, cpu_features=frozenset({"avx"})), "lacks: sse"),
+    ],
+)
+def test_a_mask_that_cannot_hold_is_refused(machine, build, cause):
+    with pytest.raises(SetupError, match=cause):
+        runtimes.gvisor(machine, [build], None, frozenset({"sse"}))
+
+
+def test_cgroups_version_2_get_their_own_files(tmp_path):
+    (tmp_path / "cgroup.controllers").touch()
+    Cgroup("a", tmp_path).create(pb.Resources(cpu_millis=250, memory_bytes=4096))
+    written = {path.name: path.read_text() for path in (tmp_path / "rewarm-a").iterdir()}
+    assert written == {"cpu.max": "25000 100000", "memory.max": "4096"}
+
+
+def test_a_worker_that_cannot_restore_takes_cold_starts_only(client, hosting, create, tmp_path):
+    wrapper = tmp_path / "runsc"
+    refusal = 'case "$*" in *" restore "*) echo no restores here >&2; exit 128;; esac'
+    wrapper.write_text(f'#!/bin/sh\n{refusal}\nexec {program(NEW)} "$@"\n')
+    wrapper.chmod(0o755)
+    process = hosting(runsc=str(wrapper))
+    assert "no restores here" in client.get_worker(worker_id="w1").worker.cold_only_reason
+    assert "taking cold starts only" in process.log
+    counted(client, create().sandbox_id)
+    client.create_snapshot(snapshot_id="s", worker_id="w1")
+    answer = client.find_restore_candidates(snapshot_id="s")
+    assert (reasons(answer.rejections), client.get_coverage().stranded_count) == (
+        {"COLD_ONLY": 1},
+        1,
+    )
+    assert client.reserve(
+        sandbox_id="b", snapshot_id="s", allow_cold_start=True
+    ).reservation.cold_reason
+
+
+def test_a_limit_that_cannot_be_enforced_is_refused(client, hosting, create):
+    hidden = (
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o ro none /sys/fs/cgroup && exec "$@"',
+        "sh",
+    )
+    hosting(prefix=hidden)
+    with refused("FAILED_PRECONDITION", "LIMIT_NOT_ENFORCEABLE"):
+        create()
+    assert "not enforced" in create(resources={}).warnings[0]

@@ -1,0 +1,361 @@
+"""Checkpoints and warm restores, under both real builds of runsc."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+
+from rewarm import v1 as pb
+from rewarm.host.locations import Location
+from rewarm_worker.snapshots import manifests
+from tests.conftest import program
+from tests.support.builders import reasons, refused
+from tests.support.processes import Process, eventually, free_port
+from tests.support.sandboxes import (
+    COUNTER,
+    NEW,
+    OLD,
+    counted,
+    execute,
+    is_all_free,
+    logs,
+    state,
+)
+
+
+def checkpoint(client, snapshot_id="s", sandbox_id="box", **fields):
+    return client.checkpoint_sandbox(
+        sandbox_id=sandbox_id, snapshot_id=snapshot_id, **fields
+    ).snapshot
+
+
+def restore(client, snapshot_id="s", sandbox_id="box", **fields):
+    return client.create_sandbox(sandbox_id=sandbox_id, snapshot_id=snapshot_id, **fields).sandbox
+
+
+def files_of(snapshot):
+    return Path(snapshot.location.removeprefix("file://"))
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def test_memory_survives_moves_between_workers(client, hosting, create, build, store):
+    first, _ = hosting("w1", *store, runsc=build), hosting("w2", *store, runsc=build)
+    born = create(worker_id="w1", env={"KEY": "value"})
+    number, _ = counted(client, "box")
+    execute(client, "box", "echo kept >/tmp/file")
+    for hop, target in enumerate(("w2", "w1")):
+        snapshot = checkpoint(client, f"s{hop}")
+        assert (state(client, "box"), snapshot.runtime_id) == ("CHECKPOINTED", born.runtime_id)
+        assert checkpoint(client, f"s{hop}") == snapshot
+        _, last = counted(client, "box")
+        moved = restore(client, f"s{hop}", worker_id=target)
+        assert (moved.start, moved.resources) == (pb.START_KIND_WARM, born.resources)
+        counted(client, "box", last + 1)
+        # Nothing is skipped, and nothing is done twice.
+        assert logs(client, "box").splitlines()[0] == f"{number} {last + 1}"
+        assert execute(client, "box", "cat /tmp/file; echo $KEY") == ("kept\nvalue\n", 0)
+    eventually(
+        lambda: client.get_snapshot(snapshot_id="s0").snapshot.holder_worker_ids == ["w1", "w2"]
+    )
+    twin = restore(client, "s0", "twin", spec={"resources": {"cpu_millis": 250}})
+    assert (twin.resources.cpu_millis, counted(client, "twin")[0]) == (250, number)
+    assert "Traceback" not in first.log
+
+
+def test_leave_running_and_local_only(client, hosting, create, build):
+    process, _ = hosting("w1", runsc=build), hosting("w2", runsc=build)
+    create(worker_id="w1")
+    number, _ = counted(client, "box")
+    snapshot = checkpoint(client, leave_running=True)
+    assert (snapshot.local_only, state(client, "box")) == (True, "RUNNING")
+    assert counted(client, "box", counted(client, "box")[1])[0] == number
+    with refused("ALREADY_EXISTS"):
+        checkpoint(client)
+    with refused("FAILED_PRECONDITION") as caught:
+        restore(client, "s", "twin", worker_id="w2")
+    assert reasons(caught.value.rejections) == {"NOT_HOLDER": 1}
+    assert restore(client, "s", "twin").worker_id == "w1"
+    # The only copy is deleted even if its worker is away at the time.
+    process.kill()
+    client.delete_snapshot(snapshot_id="s")
+    process.restart()
+    eventually(lambda: not list(process.own.glob("snapshots/*")), 60)
+
+
+def test_a_rollout_from_the_old_build_to_the_new(client, hosting, create, store):
+    process = hosting("w1", *store, runsc=OLD)
+    number, _ = counted(client, create().sandbox_id)
+    create("stays")
+    old = checkpoint(client)
+    hosting("new-only", *store)
+    with refused("FAILED_PRECONDITION") as caught:
+        restore(client, worker_id="new-only")
+    assert "gvisor_asset_hash" in str(caught.value)
+
+    process.env["REWARM_RUNSC"] = program(NEW)
+    process.command += ["--restorable-runsc", program(OLD)]
+    process.restart()
+    assert (restore(client).worker_id, counted(client, "box")[0]) == ("w1", number)
+    create("fresh", worker_id="w1")
+    stamps = [checkpoint(client, each, each).runtime_id for each in ("box", "stays", "fresh")]
+    default = client.get_worker(worker_id="w1").worker.default_runtime_id
+    assert stamps == [old.runtime_id, old.runtime_id, default]
+
+
+def test_a_flipped_byte_is_never_restored(client, hosting, create, store):
+    holder, _ = hosting("w1", *store), hosting("w2", *store)
+    number, _ = counted(client, create(worker_id="w1").sandbox_id)
+    stored = files_of(checkpoint(client))
+
+    flip_a_byte(next(holder.own.glob("snapshot-cache/*/pages.img")))
+    assert (restore(client, "s", "mended").worker_id, counted(client, "mended")[0]) == (
+        "w1",
+        number,
+    )
+
+    flip_a_byte(stored / "pages.img")
+    with refused("FAILED_PRECONDITION", "SNAPSHOT_DAMAGED") as caught:
+        restore(client, worker_id="w2")
+    assert "pages.img is damaged" in str(caught.value)
+
+    flip_a_byte(next(holder.own.glob("snapshot-cache/*/pages.img")))
+    with refused("FAILED_PRECONDITION", "SNAPSHOT_DAMAGED") as caught:
+        restore(client)
+    assert ('"w1"' in str(caught.value), '"w2"' in str(caught.value)) == (True, True)
+    cold = restore(client, allow_cold_start=True)
+    assert (cold.start, "damaged" in cold.cold_reason) == (pb.START_KIND_COLD, True)
+    assert counted(client, "box")[0] != number
+    events = [(each.kind, each.snapshot_id) for each in client.iter_events()]
+    assert {(pb.EVENT_KIND_RESTORE_FAILED, "s"), (pb.EVENT_KIND_COLD_START, "s")} == set(events)
+
+
+def republish(client, snapshot, snapshot_id, change):
+    """A copy of a snapshot, with a changed manifest that has the right digest."""
+    manifest = json.loads((files_of(snapshot) / "manifest.json").read_text())
+    change(manifest)
+    encoded = json.dumps(manifest | {"snapshot_id": snapshot_id}).encode()
+    location = Location.parse(snapshot.location)._replace(
+        snapshot_id=snapshot_id, digest=manifests.digest(encoded)
+    )
+    copy = client.create_snapshot(
+        snapshot_id=snapshot_id, runtime=snapshot.runtime, location=str(location)
+    ).snapshot
+    shutil.copytree(files_of(snapshot), files_of(copy))
+    (files_of(copy) / "manifest.json").write_bytes(encoded)
+    return copy
+
+
+def test_a_manifest_that_cannot_be_trusted_is_refused(client, hosting, create, store):
+    hosting("w1", *store)
+    create()
+    snapshot = checkpoint(client)
+    for name, change, cause in (
+        ("missing", lambda manifest: manifest["recipe"].pop("spec"), "no spec"),
+        ("empty", lambda manifest: manifest["recipe"]["spec"].clear(), "no spec"),
+        ("future", lambda manifest: manifest.update(format=2), "upgrade Rewarm"),
+        ("escape", lambda manifest: manifest["files"][0].update(name="../x"), "list of files"),
+    ):
+        republish(client, snapshot, name, change)
+        with refused("FAILED_PRECONDITION", "SNAPSHOT_DAMAGED") as caught:
+            restore(client, name)
+        assert cause in str(caught.value)
+    flip_a_byte(files_of(republish(client, snapshot, "flipped", len)) / "manifest.json")
+    with refused("FAILED_PRECONDITION", "SNAPSHOT_DAMAGED"):
+        restore(client, "flipped", allow_cold_start=True)
+    assert is_all_free(client, "w1")
+
+
+def test_exit_0_is_no_proof(client, hosting, create, store):
+    """Under another platform, runsc restores happily, and then the sandbox dies."""
+    hosting("w1", *store)
+    create()
+    snapshot = checkpoint(client)
+    hosting("ptrace", *store, "--platform", "ptrace")
+    snapshot.runtime.CopyFrom(client.get_worker(worker_id="ptrace").worker.default_runtime)
+
+    def lie(manifest):
+        for entry in manifest["recipe"]["runtime"]["compat_version"]["attributes"]:
+            entry["value"] = entry["value"].replace("systrap", "ptrace")
+
+    republish(client, snapshot, "lie", lie)
+    with refused("FAILED_PRECONDITION", "RESTORE_FAILED"):
+        restore(client, "lie")
+    assert is_all_free(client, "ptrace")
+
+
+def test_a_failed_restore_moves_on_and_other_files_are_refused(
+    client, hosting, create, rootfs, store, tmp_path
+):
+    own = shutil.copytree(rootfs, tmp_path / "own", symlinks=True)
+    holder, _ = hosting("w1", *store), hosting("w2", *store)
+    number, _ = counted(client, create(rootfs=str(own), worker_id="w1").sandbox_id)
+    checkpoint(client)
+    holder.kill()
+    assert (restore(client).worker_id, counted(client, "box")[0]) == ("w2", number)
+    (own / "bin/new").write_text("a file that was not there")
+    with refused("FAILED_PRECONDITION", "ROOTFS_DIFFERS"):
+        restore(client, "s", "twin", worker_id="w2")
+
+
+@contextlib.contextmanager
+def small_disk(folder, size):
+    folder.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "none", folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_a_failed_checkpoint_or_upload_loses_nothing(
+    client, hosting, create, build, store, tmp_path
+):
+    process = hosting("w1", *store, runsc=build)
+    with small_disk(process.own / "sandboxes", "1m"):
+        number, _ = counted(client, create("cramped").sandbox_id)
+        with refused("FAILED_PRECONDITION", "DISK_FULL"):
+            checkpoint(client, "s", "cramped")
+        assert counted(client, "cramped", counted(client, "cramped")[1])[0] == number
+        client.stop_sandbox(sandbox_id="cramped")
+
+    number, _ = counted(client, create().sandbox_id)
+    with small_disk(tmp_path / "store", "16k"):
+        with refused("FAILED_PRECONDITION", "SNAPSHOT_UNREACHABLE"):
+            checkpoint(client)
+        assert [path for path in (tmp_path / "store").rglob("*") if path.is_file()] == []
+    assert (state(client, "box"), list(client.iter_snapshots())) == ("RUNNING", [])
+    assert counted(client, "box", counted(client, "box")[1])[0] == number
+
+    # A process with an exec's descriptors would make an image that nothing can restore.
+    execute(client, "box", "sleep 600 &")
+    with refused("FAILED_PRECONDITION", "EXEC_RUNNING"):
+        checkpoint(client)
+    execute(
+        client, "box", "for each in $(ps | awk '/sleep 60[0]/ {print $1}'); do kill $each; done"
+    )
+    execute(client, "box", "sh -c 'exec </dev/null >/dev/null 2>&1; sleep 700 &'")
+    checkpoint(client)
+    restore(client)
+    assert counted(client, "box")[0] == number
+
+
+@pytest.mark.parametrize("step", ["checkpoint/image/checkpoint.img", "checkpoint/exit", "pending"])
+def test_sigkill_of_the_worker_in_mid_checkpoint(client, hosting, create, build, store, step):
+    process = hosting("w1", *store, runsc=build)
+    sandbox = create(
+        script=f"head -c 30000000 /dev/urandom >/tmp/ballast; {COUNTER}",
+        resources={"cpu_millis": 2000},
+    )
+    number, _ = counted(client, "box")
+    folder = process.own / "sandboxes" / sandbox.launch_id
+    taking = ThreadPoolExecutor().submit(checkpoint, client.with_options(retry=False))
+    while not ((folder / step).exists() or step in (folder / "record.json").read_text()):
+        assert not taking.done()
+    process.kill()
+    assert taking.exception(60).reason == "WORKER_UNREACHABLE"
+
+    process.restart()
+    eventually(lambda: state(client, "box") == "RUNNING")
+    assert counted(client, "box", counted(client, "box")[1])[0] == number
+    whole = {each.snapshot_id for each in client.iter_snapshots()}
+    assert {path.name for path in Path(store[1][7:]).glob("*/*")} == whole
+    checkpoint(client, "again")
+    restore(client, "again")
+    assert counted(client, "box")[0] == number
+
+
+def test_files_go_with_their_snapshot_and_the_cache_is_bounded(client, hosting, create, store):
+    process = hosting("w1", *store, "--snapshot-cache-size", "1")
+    create()
+    kept = checkpoint(client, "kept", leave_running=True)
+    eventually(lambda: not client.get_snapshot(snapshot_id="kept").snapshot.holder_worker_ids)
+    assert list(process.own.glob("snapshot-cache/*")) == []
+    restore(client, "kept", "twin")
+
+    client.create_snapshot(snapshot_id="claims-them", runtime=kept.runtime, location=kept.location)
+    client.delete_snapshot(snapshot_id="claims-them")
+    brief = checkpoint(client, "brief", ttl={"seconds": 2})
+    eventually(lambda: not files_of(brief).parent.exists())
+    assert (files_of(kept) / "manifest.json").exists()
+    client.delete_snapshot(snapshot_id="kept")
+    eventually(lambda: not files_of(kept).parent.exists())
+
+
+@pytest.fixture
+def s3(running, tmp_path):
+    """The settings for a bucket on a real S3 server."""
+    ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
+    command = [program("weed"), "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-s3"]
+    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0"]
+    for name, port in ports.items():
+        command += [f"-{name}.port={port}", f"-{name}.port.grpc={free_port()}"]
+    keys = {"AWS_ACCESS_KEY_ID": "rewarm", "AWS_SECRET_ACCESS_KEY": "the-secret-of-the-bucket"}
+    server = running(Process(command, tmp_path / "s3", "weed", keys))
+    server.wait_for_log("Start Seaweed S3 API Server")
+    httpx.post(
+        f"http://127.0.0.1:{ports['filer']}/buckets/snapshots/", trust_env=False
+    ).raise_for_status()
+    yield keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3']}"}
+    server.kill()
+
+
+def test_s3_and_reindexing_after_redis_is_lost(start_server, redis, hosting, create, namespace, s3):
+    server = start_server("--lease-ttl", 3, redis_url=redis.url)
+    client = server.client(namespace=namespace)
+    flags = "--snapshot-store", "s3://snapshots/some/prefix"
+    workers = [hosting(each, *flags, env=s3, on=server) for each in ("w1", "w2")]
+    workers.append(hosting("alone", on=server))
+    create(
+        script=f"head -c 40000000 /dev/urandom >/tmp/ballast; {COUNTER}",
+        via=client,
+        worker_id="w1",
+        resources={"cpu_millis": 2000},
+    )
+    number, _ = counted(client, "box")
+    create("local", via=client, worker_id="alone")
+    checkpoint(client, "deleted", leave_running=True)
+    client.delete_snapshot(snapshot_id="deleted")
+    before = [
+        checkpoint(client, "l", "local", leave_running=True),
+        checkpoint(client, ttl={"seconds": 3600}, labels={"a": "b"}),
+    ]
+    eventually(
+        lambda: (
+            not [
+                key
+                for key in redis.client.scan_iter("*snapshots*records")
+                if any(b"garbage" in each for each in redis.client.hkeys(key))
+            ]
+        )
+    )
+
+    redis.client.flushall()
+    for each in workers:
+        each.wait_for_log('"registered"', times=2)
+    assert (state(client, "local"), list(client.iter_snapshots())) == ("RUNNING", [])
+    answer = client.reindex_snapshots()
+    assert (answer.added_count, answer.problems, client.reindex_snapshots().added_count) == (
+        2,
+        [],
+        0,
+    )
+    for old in before:
+        new = client.get_snapshot(snapshot_id=old.snapshot_id).snapshot
+        assert abs(new.expire_time.seconds - old.expire_time.seconds) < 60
+        for each in (old, new):
+            each.ClearField("create_time")
+            each.ClearField("expire_time")
+        assert new == old
+    restore(client, worker_id="w2")
+    assert counted(client, "box")[0] == number
+    assert s3["AWS_SECRET_ACCESS_KEY"] not in workers[0].log + redis.contents().decode()

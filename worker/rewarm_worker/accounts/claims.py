@@ -1,0 +1,128 @@
+"""What the claims on a host add up to, and whether one more fits. No I/O."""
+
+from collections.abc import Iterable, Mapping
+from copy import copy
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rewarm.errors import AlreadyExists, FailedPrecondition, ResourceExhausted
+from rewarm.times import seconds
+from rewarm.units import format_bytes, format_cpus
+from rewarm_worker import stored
+from rewarm_worker.v1 import Claim
+
+# The annotation or label in which a sandbox carries its claim.
+LABEL = "rewarm.claim"
+
+
+class Room(NamedTuple):
+    cpu_millis: int = 0
+    memory_bytes: int = 0
+    gpu_ids: tuple[str, ...] = ()
+
+
+class Sighting(NamedTuple):
+    """A sandbox of ours that exists, and has not ended."""
+
+    launch_id: str
+    claim: Claim | None
+    """None if its label cannot be read."""
+    remedy: str
+    """The command that gets rid of it."""
+
+
+@dataclass(frozen=True)
+class Accounts:
+    claims: Mapping[str, Claim] = field(default_factory=dict)
+    """By launch id."""
+    trouble: str = ""
+    """Why nothing can be admitted, and how to repair that."""
+
+
+def parse(text: str | bytes) -> Claim:
+    claim = stored.loads(Claim, text)
+    resources = claim.resources
+    whole = claim.launch_id and claim.sandbox_id and claim.HasField("resources")
+    if not whole or min(resources.cpu_millis, resources.memory_bytes) < 0:
+        raise stored.Unreadable("is damaged (it lacks its ids or amounts)")
+    return claim
+
+
+def tally(intents: Iterable[Claim], sightings: Iterable[Sighting]) -> Accounts:
+    """A launch counts once, whether it is intended, seen or both."""
+    claims, trouble = {intent.launch_id: intent for intent in intents}, ""
+    for launch_id, claim, remedy in sightings:
+        if claim:
+            claims[launch_id] = claim
+        elif launch_id not in claims:
+            trouble = (
+                f"the labels of sandbox {launch_id} cannot be read, so it counts as the whole "
+                f"host; wait for it to end, or run: {remedy}"
+            )
+    return Accounts(claims, trouble)
+
+
+def free(host: Room, accounts: Accounts) -> Room:
+    if accounts.trouble:
+        return Room()
+    cpu, memory, taken = host.cpu_millis, host.memory_bytes, set[str]()
+    for claim in accounts.claims.values():
+        resources = claim.resources
+        cpu, memory = cpu - resources.cpu_millis, memory - resources.memory_bytes
+        if host.gpu_ids:
+            taken.update(claim.gpu_ids)
+    return Room(max(0, cpu), max(0, memory), tuple(g for g in host.gpu_ids if g not in taken))
+
+
+def check_size(host: Room, wanted: Claim) -> None:
+    """No wait would make room for it, so this needs no accounts."""
+    if short := _shortage(host, wanted):
+        raise FailedPrecondition("HOST_TOO_SMALL", f"it needs more than the whole host: {short}")
+
+
+def admit(host: Room, max_sandboxes: int, wanted: Claim, accounts: Accounts) -> Claim:
+    """The claim, with its GPUs chosen."""
+    if accounts.trouble:
+        raise FailedPrecondition("HOST_UNFIT", accounts.trouble)
+    others, sandbox_id = accounts.claims.values(), wanted.sandbox_id
+    if any(each.sandbox_id == sandbox_id and each.scope == wanted.scope for each in others):
+        raise AlreadyExists("SANDBOX_EXISTS", f'this host already runs a sandbox "{sandbox_id}"')
+    if max_sandboxes and sum(each.owner == wanted.owner for each in others) >= max_sandboxes:
+        raise ResourceExhausted("HOST_FULL", f"the worker has its {max_sandboxes} sandboxes")
+    left = free(host, accounts)
+    if short := _shortage(left, wanted):
+        raise ResourceExhausted("HOST_FULL", f"the host has too little free: {short}")
+    granted = copy(wanted)
+    granted.gpu_ids[:] = left.gpu_ids[: _physical_gpus(wanted)]
+    return granted
+
+
+def gpu_holders(accounts: Accounts) -> dict[str, list[Claim]]:
+    """For each claimed GPU, first its owner, and then any that claim it in conflict."""
+    holders: dict[str, list[Claim]] = {}
+    with_gpus = (claim for claim in accounts.claims.values() if claim.gpu_ids)
+    for claim in sorted(with_gpus, key=age):
+        for gpu_id in claim.gpu_ids:
+            holders.setdefault(gpu_id, []).append(claim)
+    return holders
+
+
+def age(claim: Claim) -> tuple[float, str]:
+    """Sorts the oldest first."""
+    return seconds(claim.create_time), claim.launch_id
+
+
+def _physical_gpus(claim: Claim) -> int:
+    return 0 if claim.resources.gpu_virtualized else claim.resources.gpu_count
+
+
+def _shortage(room: Room, claim: Claim) -> str:
+    wanted = claim.resources
+    if wanted.cpu_millis > room.cpu_millis:
+        return f"{format_cpus(wanted.cpu_millis)} CPUs wanted, of {format_cpus(room.cpu_millis)}"
+    if wanted.memory_bytes > room.memory_bytes:
+        amounts = format_bytes(wanted.memory_bytes), format_bytes(room.memory_bytes)
+        return "{} of memory wanted, of {}".format(*amounts)
+    if _physical_gpus(claim) > len(room.gpu_ids):
+        return f"{wanted.gpu_count} GPUs wanted, of {len(room.gpu_ids)}"
+    return ""

@@ -1,0 +1,102 @@
+"""Folders by key, filled once, and evicted by last use when they pass a size."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+_SIZE, _SCRAP = ".size", ".scrap-"
+
+
+class Cache:
+    def __init__(
+        self, folder: Path, limit: float, evicting: Callable[[Path], None] = lambda _: None
+    ) -> None:
+        self._folder = folder
+        self._limit = limit
+        self._evicting = evicting
+        self._holds: dict[str, str] = {}
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        folder.mkdir(mode=0o700, exist_ok=True)
+        for scrap in folder.glob(f"{_SCRAP}*"):
+            remove_tree(scrap)
+
+    def entries(self) -> list[Path]:
+        return [path for path in self._folder.iterdir() if not path.name.startswith(_SCRAP)]
+
+    def find(self, key: str) -> Path | None:
+        return path if (path := self._folder / key).exists() else None
+
+    def hold(self, key: str, holder: str) -> None:
+        """Keep the entry, whatever the limit, until the holder releases it."""
+        self._holds[holder] = key
+
+    async def release(self, holder: str) -> None:
+        if self._holds.pop(holder, None):
+            await self._trim()
+
+    async def get(self, key: str, holder: str, fill: Callable[[Path], Awaitable[None]]) -> Path:
+        """Only callers that want the same entry wait for each other. None sees it half filled."""
+        self.hold(key, holder)
+        path = self._folder / key
+        async with self._turns.setdefault(key, asyncio.Lock()):
+            if path.exists():
+                os.utime(path)
+                return path
+            draft = self._scrap()
+            try:
+                draft.mkdir()
+                await fill(draft)
+                (draft / _SIZE).write_text(str(await asyncio.to_thread(tree_size, draft)))
+                draft.rename(path)
+            finally:
+                await asyncio.to_thread(remove_tree, draft)
+        await self._trim()
+        return path
+
+    async def drop(self, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            await asyncio.to_thread(remove_tree, (self._folder / key).rename(self._scrap()))
+
+    async def _trim(self) -> None:
+        entries = sorted(self.entries(), key=lambda path: path.stat().st_mtime)
+        sizes = {path: _noted_size(path) for path in entries}
+        excess = sum(sizes.values()) - self._limit
+        for path, size in sizes.items():
+            if excess > 0 and path.name not in self._holds.values() and path.exists():
+                excess -= size
+                self._evicting(path)
+                await self.drop(path.name)
+
+    def _scrap(self) -> Path:
+        return self._folder / f"{_SCRAP}{secrets.token_hex(8)}"
+
+
+def tree_size(folder: Path) -> int:
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                size += Path(parent, name).lstat().st_size
+    return size
+
+
+def remove_tree(folder: Path) -> None:
+    """An image can have folders that even their owner may not write."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for parent, folders, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in folders):
+            if not path.is_symlink():
+                path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _noted_size(entry: Path) -> int:
+    try:
+        return int((entry / _SIZE).read_text())
+    except (OSError, ValueError):
+        return tree_size(entry)

@@ -1,0 +1,159 @@
+"""The worker's parts, put together."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import resource
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import structlog
+
+from rewarm import AsyncClient, Registration, files, labels, program, units
+from rewarm import v1 as pb
+from rewarm.addresses import Address
+from rewarm.errors import SetupError
+from rewarm.machine import host_id
+from rewarm.text import shorten
+from rewarm_worker.accounts.claims import Room
+from rewarm_worker.accounts.ledger import Ledger
+from rewarm_worker.gpus.thunder import Thunder
+from rewarm_worker.network import Network
+from rewarm_worker.port import Port
+from rewarm_worker.probe import equipment, host
+from rewarm_worker.probe.host import Host
+from rewarm_worker.reporter import Reporter
+from rewarm_worker.sandboxes.paths import AllowedPaths
+from rewarm_worker.sandboxes.roster import Roster
+from rewarm_worker.sandboxes.works import Works
+from rewarm_worker.service import Service
+from rewarm_worker.settings import Settings
+from rewarm_worker.snapshots.holders import Holders
+from rewarm_worker.snapshots.library import Library
+from rewarm_worker.snapshots.store import Store
+
+log = structlog.get_logger()
+
+# Threads wait for locks and disks. With the default handful, slow launches would hold up others.
+_THREADS = 256
+
+
+async def serve(settings: Settings, stop: asyncio.Event) -> None:
+    settings.check()
+    machine = host.probe()
+    data_dir = files.make_data_dir(settings.data_dir or files.state_dir() / "worker")
+    request = _registration(settings, machine, data_dir)
+    async with AsyncClient(settings.server, **settings.options()) as client:
+        if settings.sandbox_class == "microvm":
+            request.default_runtime.CopyFrom(equipment.microvm(settings, machine).runtime)
+            await program.until_set(stop, Registration(client, request).run())
+            return
+        _prepare_process()
+        with _own_folder(data_dir, request.worker_id) as folder:
+            await program.until_set(stop, _host(settings, machine, folder, request, client))
+
+
+def _registration(settings: Settings, machine: Host, data_dir: Path) -> pb.RegisterWorkerRequest:
+    cpu_millis, memory_bytes = settings.allocatable(machine.cpu_millis, machine.memory_bytes)
+    return pb.RegisterWorkerRequest(
+        worker_id=host_id() if settings.worker_id is None else settings.worker_id,
+        machine_id=settings.machine_id or host_id(),
+        instance_id=host.instance_id(data_dir),
+        pool=settings.pool,
+        sandbox_class=settings.sandbox_class,
+        labels={labels.CPU_MODEL: machine.cpu.name} | units.parse_pairs("--label", settings.label),
+        capacity=pb.Capacity(
+            cpu_millis=cpu_millis, memory_bytes=memory_bytes, max_sandboxes=settings.max_sandboxes
+        ),
+    )
+
+
+async def _host(
+    settings: Settings,
+    machine: Host,
+    folder: Path,
+    request: pb.RegisterWorkerRequest,
+    client: AsyncClient,
+) -> None:
+    """Run sandboxes, until cancelled."""
+    default_host_dir = files.state_dir() / "host" if os.geteuid() else Path("/run/rewarm")
+    ledger = Ledger(settings.host_dir or default_host_dir)
+    store = Store(settings.snapshot_store) if settings.snapshot_store else None
+    private = [folder, ledger.folder, *([store.folder] if store and store.folder else [])]
+    paths = AllowedPaths(settings.allow_path, private)
+    port = Port(Address.parse(settings.listen), folder, request.instance_id)
+    advertised = settings.advertised(port.address)
+    network = Network(settings.sandbox_subnet, settings.dns, advertised)
+    holders = Holders(client, request.worker_id)
+    cache_size = units.parse_bytes(settings.snapshot_cache_size)
+    library = Library(folder, store, cache_size, holders.announce)
+    found = await equipment.equip(settings, machine, ledger, folder)
+    thunder_files = await equipment.thunder(settings, folder)
+
+    request.MergeFrom(
+        pb.RegisterWorkerRequest(
+            default_runtime=found.offers[0].runtime,
+            restorable_runtimes=[offer.runtime for offer in found.offers[1:]],
+            capacity=pb.Capacity(
+                gpu_count=len(found.cards.ids),
+                gpu_type=found.cards.model,
+                gpu_virtualized=bool(thunder_files),
+            ),
+            address=str(advertised),
+            host_access=port.access(library.store_url),
+            cold_only_reason=shorten(found.verdict.cannot_restore, 1024),
+        )
+    )
+    if found.verdict.cannot_restore:
+        log.warning("taking cold starts only", reason=found.verdict.cannot_restore)
+    registration, capacity = Registration(client, request), request.capacity
+    works = Works(
+        worker_id=request.worker_id,
+        server=settings.server,
+        client=client,
+        folder=files.make_data_dir(folder / "sandboxes"),
+        room=Room(capacity.cpu_millis, capacity.memory_bytes, found.cards.ids),
+        max_sandboxes=settings.max_sandboxes,
+        ledger=ledger,
+        offers=found.offers,
+        driver=found.driver,
+        paths=paths,
+        network=network,
+        library=library,
+        thunder=Thunder(client, request.worker_id, thunder_files),
+        changed=lambda: reporter.changed(),
+        reported=lambda: reporter.reported(),
+    )
+    roster = Roster(works)
+    reporter: Reporter = Reporter(works, roster, registration, found.verdict.cannot_run)
+    try:
+        # Before the first registration, so that a busy worker never looks free.
+        roster.adopt_all()
+        await reporter.look()
+        async with port.serving(Service(works, roster)):
+            watching = reporter.watch_host(), reporter.watch_sandboxes()
+            await program.first_of(registration.run(), holders.run(), *watching)
+    finally:
+        await roster.let_go()
+
+
+def _prepare_process() -> None:
+    # Nearly every file that it writes can hold a secret.
+    os.umask(0o077)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+
+
+@contextlib.contextmanager
+def _own_folder(data_dir: Path, worker_id: str) -> Iterator[Path]:
+    """Two processes under one id would each take the other's sandboxes for their own."""
+    folder = files.make_data_dir(data_dir / "workers" / worker_id)
+    with (folder / "worker.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"another worker with this id is using {data_dir}") from None
+        yield folder

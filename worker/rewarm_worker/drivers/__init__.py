@@ -1,0 +1,1 @@
+"""Running a sandbox: one small interface, over runsc and over podman or Docker."""

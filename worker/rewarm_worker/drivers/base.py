@@ -1,0 +1,87 @@
+"""What a sandbox's life needs of the program that runs it."""
+
+import contextlib
+import enum
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from rewarm import v1 as pb
+from rewarm_worker.sandboxes.folder import Folder
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class Bind(NamedTuple):
+    source: Path
+    target: str
+    read_only: bool = True
+
+
+@dataclass(frozen=True)
+class Root:
+    """A root filesystem, and what its image says about running it."""
+
+    path: Path | None
+    """None for an image that an engine keeps."""
+    digest: str = ""
+    pinned_image: str = ""
+    command: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    working_dir: str = "/"
+    user: Mapping[str, object] = field(default_factory=lambda: {"uid": 0, "gid": 0})
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is settled for a launch, beyond its record."""
+
+    root: Root
+    env: Mapping[str, str]
+    binds: Sequence[Bind] = ()
+    network_namespace: Path | None = None
+
+
+class Phase(enum.Enum):
+    GONE = enum.auto()
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+
+
+class Ending(NamedTuple):
+    start_error: str
+    """Why its command never ran. It counts only for a sandbox that was never seen running."""
+    out_of_memory: bool
+
+
+class Driver(Protocol):
+    """Failures are a RewarmError that is fit for the sandbox's owner."""
+
+    unenforceable: str
+    """Why it cannot enforce CPU and memory limits here, or nothing."""
+
+    async def fetch(self, folder: Folder, rootfs: Path | None, progress: pb.Progress) -> Root:
+        """The folder `rootfs`, or else the recipe's image. Either stays until `remove`."""
+
+    async def create(self, folder: Folder, plan: Plan) -> list[str]:
+        """Gives the command that runs the sandbox in the foreground, and ends as it does."""
+
+    def adopt(self, folder: Folder) -> None:
+        """An earlier process has created this sandbox."""
+
+    async def phase(self, folder: Folder) -> Phase: ...
+
+    def exec_command(
+        self, folder: Folder, command: Sequence[str]
+    ) -> contextlib.AbstractAsyncContextManager[list[str]]:
+        """What to run on the host. Leaving the block early ends the command, where that can be."""
+
+    async def send(self, folder: Folder, number: signal.Signals) -> None:
+        """Signal it, if it still exists."""
+
+    async def ending(self, folder: Folder) -> Ending: ...
+
+    async def remove(self, folder: Folder) -> None:
+        """Whatever `fetch` and `create` have made, however far they came. Safe to repeat."""

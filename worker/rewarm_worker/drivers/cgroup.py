@@ -1,0 +1,83 @@
+"""A sandbox's cgroup, in version 1 or 2.
+
+The worker makes it, and runsc only joins it. One of runsc's own would be gone with the sandbox, and
+with it the only sign of a kill for memory: newer builds then exit with a plain 1.
+"""
+
+import contextlib
+import secrets
+from pathlib import Path
+
+from rewarm import v1 as pb
+
+_ROOT = Path("/sys/fs/cgroup")
+_PERIOD_MICROS = 100_000
+
+
+class Cgroup:
+    def __init__(self, launch_id: str, root: Path = _ROOT) -> None:
+        self.name = f"rewarm-{launch_id}"
+        self._root = root
+        self._is_v2 = (root / "cgroup.controllers").exists()
+        self._cpu, self._memory = (
+            root / ("" if self._is_v2 else controller) / self.name
+            for controller in ("cpu", "memory")
+        )
+
+    def create(self, resources: pb.Resources) -> None:
+        quota = resources.cpu_millis * _PERIOD_MICROS // 1000
+        if self._is_v2:
+            (self._root / "cgroup.subtree_control").write_text("+cpu +memory")
+        for folder in (self._cpu, self._memory):
+            folder.mkdir(exist_ok=True)
+        if self._is_v2:
+            (self._cpu / "cpu.max").write_text(f"{quota} {_PERIOD_MICROS}")
+        else:
+            (self._cpu / "cpu.cfs_period_us").write_text(str(_PERIOD_MICROS))
+            (self._cpu / "cpu.cfs_quota_us").write_text(str(quota))
+        self.limit_memory(resources.memory_bytes)
+
+    def limit_memory(self, size: int) -> None:
+        """Without swap, which would make the limit a mere slowdown."""
+        limit, swap = ("memory.max", "memory.swap.max")
+        if not self._is_v2:
+            limit, swap = ("memory.limit_in_bytes", "memory.swappiness")
+        (self._memory / limit).write_text(str(size))
+        if (self._memory / swap).exists():
+            (self._memory / swap).write_text("0")
+
+    @property
+    def memory_in_use(self) -> int:
+        name = "memory.current" if self._is_v2 else "memory.usage_in_bytes"
+        return int((self._memory / name).read_text())
+
+    @property
+    def has_killed_for_memory(self) -> bool:
+        events = self._memory / ("memory.events" if self._is_v2 else "memory.oom_control")
+        with contextlib.suppress(FileNotFoundError):
+            counts = dict(line.split() for line in events.read_text().splitlines())
+            return counts.get("oom_kill", "0") != "0"
+        return False
+
+    def pids(self) -> list[int]:
+        with contextlib.suppress(FileNotFoundError):
+            return [int(pid) for pid in (self._memory / "cgroup.procs").read_text().split()]
+        return []
+
+    def remove(self) -> None:
+        """Under version 1, a runsc that was killed leaves its own in the other controllers."""
+        for folder in [self._memory] if self._is_v2 else self._root.glob(f"*/{self.name}"):
+            with contextlib.suppress(FileNotFoundError):
+                folder.rmdir()
+
+
+def why_unusable() -> str:
+    trial = Cgroup(f"trial-{secrets.token_hex(8)}")
+    try:
+        trial.create(pb.Resources(cpu_millis=1000, memory_bytes=2**30))
+    except OSError as error:
+        return f"the worker cannot make cgroups ({error.strerror}); run it as root"
+    finally:
+        with contextlib.suppress(OSError):
+            trial.remove()
+    return ""

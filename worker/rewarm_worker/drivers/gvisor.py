@@ -1,0 +1,246 @@
+"""The driver for the class gvisor, and the only one that checkpoints."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+from rewarm import commands
+from rewarm import v1 as pb
+from rewarm.commands import Outcome
+from rewarm.compat import Runtime
+from rewarm.errors import FailedPrecondition
+from rewarm.units import format_bytes
+from rewarm_worker import network, stored
+from rewarm_worker.accounts import claims
+from rewarm_worker.accounts.inventory import RunscRoot
+from rewarm_worker.drivers import cgroup, oci, trees
+from rewarm_worker.drivers.base import Ending, Phase, Plan, Root
+from rewarm_worker.drivers.cgroup import Cgroup
+from rewarm_worker.drivers.images import Images
+from rewarm_worker.probe.runsc import Runsc
+from rewarm_worker.sandboxes.execs import STDIO_PREFIX
+from rewarm_worker.sandboxes.folder import Folder
+
+NVIDIA_HOOK = "nvidia-container-runtime-hook"
+_CPU_MASK = "dev.gvisor.internal.cpufeatures"
+_SPEC, _ERRORS = "config.json", "runsc.log"
+_COMMAND_SECONDS = 30
+# The sandbox's own kernel writes the image, and must not be killed for the buffers that that takes.
+_CHECKPOINT_MEMORY, _SPARE_DISK = 256 * 2**20, 16 * 2**20
+# These builds take a file that newer kernels show everywhere for a sign of the root namespace.
+_HIDE_NET_CORE = 'mount -t tmpfs none /proc/sys/net/core && exec "$@"'
+
+
+class Gvisor:
+    def __init__(self, builds: Sequence[Runsc], root: RunscRoot, images: Images) -> None:
+        self.unenforceable = cgroup.why_unusable()
+        self._builds = builds
+        self._root = root
+        self._images = images
+
+    async def fetch(self, folder: Folder, rootfs: Path | None, progress: pb.Progress) -> Root:
+        if rootfs is None:
+            image = folder.record.recipe.spec.image
+            return await self._images.fetch(image, folder.launch_id, progress)
+        progress.step = "reading the root filesystem"
+        return Root(rootfs, await asyncio.to_thread(trees.digest, rootfs))
+
+    async def create(self, folder: Folder, plan: Plan) -> list[str]:
+        recipe, build = folder.record.recipe, self._exact_build(folder)
+        template = oci.TEMPLATES[_attribute(folder, "spec_version")]
+        spec = template(recipe.spec, plan, build.keeps_running)
+        spec["annotations"] = {claims.LABEL: stored.dumps(folder.record.claim)}
+        if recipe.cpu_mask:
+            spec["annotations"][_CPU_MASK] = recipe.cpu_mask
+        if folder.record.claim.gpu_ids:
+            hook = {"path": shutil.which(NVIDIA_HOOK), "args": [NVIDIA_HOOK, "prestart"]}
+            spec["hooks"] = {"prestart": [hook]}
+        if not self.unenforceable:
+            group = Cgroup(folder.launch_id)
+            group.create(recipe.spec.resources)
+            spec["linux"]["cgroupsPath"] = f"/{group.name}"
+        stored.replace(folder.path / _SPEC, json.dumps(spec).encode())
+        return self._starting(folder, "run")
+
+    def restore_command(self, folder: Folder, image: Path) -> list[str]:
+        """In place of the one that `create` gave."""
+        return self._starting(folder, "restore", f"--image-path={image}")
+
+    def adopt(self, folder: Folder) -> None:
+        self._images.hold(folder.record.recipe.rootfs_digest, folder.launch_id)
+
+    async def phase(self, folder: Folder) -> Phase:
+        if (state := self._root.state(folder.launch_id)) is None:
+            return Phase.STARTING if Cgroup(folder.launch_id).pids() else Phase.GONE
+        with contextlib.suppress(FileNotFoundError):
+            # It holds the spec, and so the env.
+            self._root.state_file(folder.launch_id).chmod(0o600)
+        return Phase.RUNNING if state.status in ("running", "paused") else Phase.STARTING
+
+    async def answers(self, folder: Folder) -> bool:
+        """A restore can succeed, and leave a sandbox that dies at its first instruction."""
+        return (await self._run(folder, "ps", folder.launch_id)).status == 0
+
+    @contextlib.asynccontextmanager
+    async def exec_command(
+        self, folder: Folder, command: Sequence[str]
+    ) -> AsyncIterator[list[str]]:
+        # In a file, since flags would show the env in `ps`.
+        process = json.loads((folder.path / _SPEC).read_bytes())["process"] | {
+            "args": list(command)
+        }
+        described = folder.path / f"exec-{secrets.token_hex(8)}.json"
+        pid_file = described.with_suffix(".pid")
+        stored.replace(described, json.dumps(process).encode())
+        flags = f"--process={described}", f"--internal-pid-file={pid_file}"
+        try:
+            yield self._command(folder, "exec", *flags, folder.launch_id)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                await self._run(
+                    folder, "kill", f"--pid={pid_file.read_text()}", folder.launch_id, "KILL"
+                )
+            raise
+        finally:
+            described.unlink(missing_ok=True)
+            pid_file.unlink(missing_ok=True)
+
+    async def send(self, folder: Folder, number: signal.Signals) -> None:
+        if number != signal.SIGKILL:
+            await self._run(folder, "kill", folder.launch_id, number.name)
+            return
+        # From outside, since a sandbox that hangs would not answer runsc.
+        state, pids = self._root.state(folder.launch_id), Cgroup(folder.launch_id).pids()
+        for pid in pids or ([state.sandbox_pid] if state else []):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    async def ending(self, folder: Folder) -> Ending:
+        error = ""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            for entry in map(json.loads, (folder.path / _ERRORS).read_bytes().splitlines()):
+                if entry.get("level") == "error":
+                    error = str(entry.get("msg")).partition("\ngoroutine ")[0]
+        return Ending(error, Cgroup(folder.launch_id).has_killed_for_memory)
+
+    async def remove(self, folder: Folder) -> None:
+        self._forget(folder)
+        if not self.unenforceable:
+            Cgroup(folder.launch_id).remove()
+        await self._images.release(folder.launch_id)
+
+    def survives_checkpoint(self, folder: Folder) -> bool:
+        return self._build(folder).keeps_running
+
+    def check_checkpoint(self, folder: Folder) -> None:
+        """Refuse what is known to end in an image that cannot be restored, or in no image."""
+        self._exact_build(folder)
+        state = self._root.state(folder.launch_id)
+        if state and _holds_exec_stdio(state.sandbox_pid):
+            raise FailedPrecondition(
+                "EXEC_RUNNING",
+                "a process that an exec started still has its input or output, and no snapshot of "
+                "that can be restored; end it, or start it with all three redirected",
+            )
+        in_use = folder.record.recipe.spec.resources.memory_bytes
+        if not self.unenforceable:
+            in_use = Cgroup(folder.launch_id).memory_in_use
+        if (free := shutil.disk_usage(folder.path).free) < in_use + _SPARE_DISK:
+            needs = format_bytes(in_use + _SPARE_DISK)
+            message = (
+                f"the snapshot may need {needs}, and the worker's disk has {format_bytes(free)}"
+            )
+            raise FailedPrecondition("DISK_FULL", message)
+
+    async def freeze(self, folder: Folder, image: Path) -> list[str]:
+        """Gives the command that then writes the image."""
+        self._allow_memory(folder, _CHECKPOINT_MEMORY)
+        flags = [f"--image-path={image}"]
+        if self.survives_checkpoint(folder):
+            # Paused, so that it does nothing that its snapshot will do again.
+            if problem := (await self._run(folder, "pause", folder.launch_id)).problem(
+                "runsc pause"
+            ):
+                raise FailedPrecondition("CHECKPOINT_FAILED", problem)
+            # Without compression, a restore is four times as fast.
+            flags += ["--leave-running", "--compression=none"]
+        return self._command(folder, "checkpoint", *flags, folder.launch_id)
+
+    async def thaw(self, folder: Folder) -> None:
+        with contextlib.suppress(OSError):
+            self._allow_memory(folder, 0)
+        if (state := self._root.state(folder.launch_id)) and state.status == "paused":
+            outcome = await self._run(folder, "resume", folder.launch_id)
+            if problem := outcome.problem("runsc resume"):
+                raise FailedPrecondition("RESTORE_FAILED", problem)
+
+    def _allow_memory(self, folder: Folder, extra: int) -> None:
+        if not self.unenforceable:
+            limit = folder.record.recipe.spec.resources.memory_bytes
+            Cgroup(folder.launch_id).limit_memory(limit + extra)
+
+    def _forget(self, folder: Folder) -> None:
+        """What a runsc that was killed has left in its root. Nothing of the sandbox lives."""
+        for path in self._root.path.glob(f"*{folder.launch_id}[._]*"):
+            path.unlink(missing_ok=True)
+
+    def _starting(self, folder: Folder, *verb: str) -> list[str]:
+        self._forget(folder)
+        (folder.path / _ERRORS).unlink(missing_ok=True)
+        logged = f"--log={folder.path / _ERRORS}", "--log-format=json"
+        return self._command(
+            folder, *logged, *verb, f"--bundle={folder.path}", folder.launch_id, starts=True
+        )
+
+    async def _run(self, folder: Folder, *words: str) -> Outcome:
+        return await commands.run(self._command(folder, *words), _COMMAND_SECONDS)
+
+    def _command(self, folder: Folder, *words: str, starts: bool = False) -> list[str]:
+        build, record = self._build(folder), folder.record
+        command = [str(build.path), f"--root={self._root.path}"]
+        command += [f"--network={'sandbox' if record.address else 'none'}"]
+        command += [f"--platform={_attribute(folder, 'platform') or build.default_platform}"]
+        # In memory, so that writes count against the limit, and never touch the shared image.
+        command += ["--overlay2=root:memory"] if build.keeps_running else []
+        command += ["--ignore-cgroups"] if self.unenforceable else []
+        command += ["--rootless"] if os.geteuid() else []
+        command += ["--nvproxy"] if record.claim.gpu_ids else []
+        if record.address and build.misjudges_namespaces:
+            # Every later command joins it too, since the oldest builds' sockets are abstract.
+            hiding = ["unshare", "--mount", "sh", "-c", _HIDE_NET_CORE, "sh"] if starts else []
+            namespace = network.namespace_path(folder.launch_id)
+            command = ["nsenter", f"--net={namespace}", *hiding, *command]
+        return [*command, *words]
+
+    def _build(self, folder: Folder) -> Runsc:
+        """Its own if the worker still has that. Another can usually signal it, and exec in it."""
+        digest = _attribute(folder, "gvisor_asset_hash")
+        return next((each for each in self._builds if each.digest == digest), self._builds[0])
+
+    def _exact_build(self, folder: Folder) -> Runsc:
+        build = self._build(folder)
+        if build.digest != _attribute(folder, "gvisor_asset_hash"):
+            message = "the worker no longer has this sandbox's runsc; give it as --restorable-runsc"
+            raise FailedPrecondition("RUNTIME_GONE", message)
+        if build.has_been_replaced():
+            message = f"{build.path} has changed since the worker started; restart the worker"
+            raise FailedPrecondition("HOST_UNFIT", message)
+        return build
+
+
+def _attribute(folder: Folder, key: str) -> str:
+    return Runtime.from_proto(folder.record.recipe.runtime).attribute(key)
+
+
+def _holds_exec_stdio(pid: int) -> bool:
+    for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            if descriptor.readlink().name.startswith(STDIO_PREFIX):
+                return True
+    return False

@@ -1,0 +1,104 @@
+"""OCI images, pulled by skopeo, unpacked by umoci, and cached by the digest of their manifests."""
+
+import asyncio
+import hashlib
+import json
+import os
+from functools import partial
+from pathlib import Path
+
+from rewarm import commands, program
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition
+from rewarm_worker.cache import Cache, remove_tree, tree_size
+from rewarm_worker.drivers import pulls
+from rewarm_worker.drivers.base import Root
+
+_UNPACK_SECONDS, _PROGRESS_INTERVAL = 3600, 0.25
+
+
+class Images:
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._cache = Cache(folder, limit)
+
+    async def fetch(self, image: str, holder: str, progress: pb.Progress) -> Root:
+        """A tag is looked up each time. A digest that is in the cache needs no registry."""
+        digest, total = image.partition("@")[2], 0
+        if not digest:
+            inspect = ["skopeo", "inspect", "--raw", *_tls(image, "--"), f"docker://{image}"]
+            manifest = await pulls.run(inspect, image, progress)
+            digest, total = (
+                f"sha256:{hashlib.sha256(manifest.encode()).hexdigest()}",
+                _size(manifest),
+            )
+        pinned = f"{pulls.repository(image)}@{digest}"
+        progress.CopyFrom(pb.Progress(step="pulling the image", total_bytes=total))
+        entry = await self._cache.get(_key(digest), holder, partial(_pull, pinned, progress))
+        process = json.loads((entry / "config.json").read_bytes())["process"]
+        pairs = (each.partition("=") for each in process.get("env", ()))
+        return Root(
+            path=entry / "rootfs",
+            digest=digest,
+            pinned_image=pinned,
+            command=json.loads((entry / "command.json").read_bytes()),
+            # umoci adds TERM, though there is no terminal.
+            env={name: value for name, _, value in pairs if (name, value) != ("TERM", "xterm")},
+            working_dir=process["cwd"],
+            user=process["user"],
+        )
+
+    def hold(self, digest: str, holder: str) -> None:
+        self._cache.hold(_key(digest), holder)
+
+    async def release(self, holder: str) -> None:
+        await self._cache.release(holder)
+
+
+async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
+    async def watch() -> None:
+        while True:
+            progress.done_bytes = await asyncio.to_thread(tree_size, layout)
+            await asyncio.sleep(_PROGRESS_INTERVAL)
+
+    # Relative, since both programs would split a path at a colon.
+    layout, tagged = draft / "layout", "layout:image"
+    copy = ["skopeo", "copy", "--quiet", "--remove-signatures", *_tls(image, "--src-")]
+    copy += [f"docker://{image}", f"oci:{tagged}"]
+    await program.first_of(pulls.run(copy, image, progress, draft), watch())
+    described = await pulls.run(
+        ["skopeo", "inspect", "--config", f"oci:{tagged}"], image, progress, draft
+    )
+    config = json.loads(described).get("config") or {}
+    command = [*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())]
+    (draft / "command.json").write_text(json.dumps(command))
+    progress.CopyFrom(pb.Progress(step="unpacking the image"))
+    flags = ["--image", tagged, *(["--rootless"] if os.geteuid() else [])]
+    for step in (
+        ["umoci", "raw", "unpack", *flags, "rootfs"],
+        ["umoci", "raw", "runtime-config", *flags, "--rootfs", "rootfs", "config.json"],
+        # Nothing checks these files again, so they must be on the disk before they count.
+        ["sync", "--file-system", "."],
+    ):
+        outcome = await commands.run(step, _UNPACK_SECONDS, cwd=draft)
+        if outcome.status == commands.NOT_FOUND:
+            raise FailedPrecondition("HOST_UNFIT", f"images need {step[0]} on the worker's PATH")
+        if problem := outcome.problem(step[0]):
+            raise FailedPrecondition("IMAGE_PULL_FAILED", f"cannot unpack {image}: {problem}")
+    await asyncio.to_thread(remove_tree, layout)
+
+
+def _tls(image: str, prefix: str) -> list[str]:
+    return [f"{prefix}tls-verify=false"] if pulls.is_on_loopback(image) else []
+
+
+def _key(digest: str) -> str:
+    """A digest is the user's text until skopeo has accepted it."""
+    return hashlib.sha256(digest.encode()).hexdigest()[:32]
+
+
+def _size(manifest: str) -> int:
+    """0 for a list of manifests, which does not say."""
+    try:
+        return sum(int(layer["size"]) for layer in json.loads(manifest)["layers"])
+    except (ValueError, KeyError, TypeError):
+        return 0

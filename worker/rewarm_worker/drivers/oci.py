@@ -1,0 +1,66 @@
+"""The OCI specs that gVisor sandboxes run under, by their `spec_version`.
+
+runsc refuses a restore under other mounts, arguments, users or capabilities. So a template never
+changes once it is released: add another, and the worker offers the old ones as restorable.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from rewarm import v1 as pb
+from rewarm.sandboxes import DEFAULT_SHM_BYTES
+from rewarm_worker.drivers.base import Plan
+
+Spec = dict[str, Any]
+
+# Docker's, less the ones for raw sockets and device nodes.
+_CAPABILITIES = [
+    *("CAP_AUDIT_WRITE", "CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID", "CAP_KILL"),
+    *("CAP_NET_BIND_SERVICE", "CAP_SETFCAP", "CAP_SETGID", "CAP_SETPCAP", "CAP_SETUID"),
+    "CAP_SYS_CHROOT",
+]
+
+
+def _version_1(spec: pb.SandboxSpec, plan: Plan, writable_root: bool) -> Spec:
+    root, held = plan.root, [] if plan.root.user["uid"] else _CAPABILITIES
+    shm_size = spec.shm_size_bytes or DEFAULT_SHM_BYTES
+    mounts = [
+        _mount("/proc", "proc", "proc"),
+        _mount("/sys", "sysfs", "sysfs", "ro"),
+        _mount("/dev", "tmpfs", "tmpfs", "mode=755"),
+        _mount("/dev/shm", "tmpfs", "shm", "mode=1777", f"size={shm_size}"),
+    ]
+    if not writable_root and not any(bind.target.rstrip("/") == "/tmp" for bind in plan.binds):
+        mounts.append(_mount("/tmp", "tmpfs", "tmpfs", "mode=1777"))
+    for source, target, read_only in plan.binds:
+        mounts.append(_mount(target, "bind", str(source), "rbind", "ro" if read_only else "rw"))
+    network = {"path": str(plan.network_namespace)} if plan.network_namespace else {}
+    return {
+        "ociVersion": "1.0.2",
+        "hostname": "sandbox",
+        "root": {"path": str(root.path), "readonly": not writable_root},
+        "process": {
+            "args": list(spec.command or root.command),
+            "env": [f"{name}={value}" for name, value in sorted(plan.env.items())],
+            "cwd": spec.working_dir or root.working_dir,
+            "user": root.user,
+            "capabilities": {"bounding": _CAPABILITIES, "effective": held, "permitted": held},
+            "rlimits": [{"type": "RLIMIT_NOFILE", "hard": 65536, "soft": 65536}],
+            "noNewPrivileges": True,
+        },
+        "mounts": mounts,
+        "linux": {
+            "namespaces": [
+                *({"type": kind} for kind in ("pid", "ipc", "uts", "mount")),
+                {"type": "network"} | network,
+            ]
+        },
+    }
+
+
+def _mount(target: str, kind: str, source: str, *options: str) -> Spec:
+    return {"destination": target, "type": kind, "source": source, "options": list(options)}
+
+
+# The last one is for cold starts.
+TEMPLATES: dict[str, Callable[[pb.SandboxSpec, Plan, bool], Spec]] = {"1": _version_1}

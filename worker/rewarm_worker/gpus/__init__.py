@@ -1,0 +1,1 @@
+"""GPUs: one interface, over physical ones and over Thunder's virtual ones."""

@@ -1,0 +1,53 @@
+"""The host's own GPUs. Admission locks them, in the claim, and the driver passes them in."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import pynvml
+import structlog
+
+from rewarm_worker.gpus.base import Attachment
+from rewarm_worker.sandboxes.folder import Folder
+
+log = structlog.get_logger()
+
+
+class Cards(NamedTuple):
+    model: str = ""
+    ids: tuple[str, ...] = ()
+
+
+class Physical:
+    async def attach(self, folder: Folder, env: Mapping[str, str]) -> Attachment:
+        """CUDA images ask for all GPUs, and NVIDIA's runtime would give them."""
+        if own := folder.record.claim.gpu_ids:
+            return Attachment({"NVIDIA_VISIBLE_DEVICES": ",".join(own)})
+        return Attachment({"NVIDIA_VISIBLE_DEVICES": "void", "CUDA_VISIBLE_DEVICES": ""})
+
+    async def release(self, folder: Folder) -> None:
+        """They are free once no claim names them."""
+
+
+def find_cards() -> Cards:
+    """A worker has one gpu_type, so of several models it offers the commonest."""
+    by_name: dict[str, list[str]] = {}
+    try:
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            card = pynvml.nvmlDeviceGetHandleByIndex(index)
+            ids = by_name.setdefault(pynvml.nvmlDeviceGetName(card), [])
+            ids.append(pynvml.nvmlDeviceGetUUID(card))
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            log.warning("offering no GPUs, since NVML fails", error=str(error))
+        return Cards()
+    name = max(by_name, key=lambda each: len(by_name[each]), default="")
+    if len(by_name) > 1:
+        log.warning("offering one model of GPU only", offered=name, found=sorted(by_name))
+    return Cards(model_name(name), tuple(by_name.get(name, ())))
+
+
+def model_name(name: str) -> str:
+    """ "NVIDIA A100-SXM4-80GB" as "a100-sxm4-80gb"."""
+    return "-".join(word for word in name.lower().split() if word not in ("nvidia", "tesla"))

@@ -1,0 +1,147 @@
+"""Virtual GPUs: no devices and no pinning, but a credential and a preloaded library."""
+
+import base64
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import httpx
+import structlog
+import tenacity
+
+from rewarm import AsyncClient
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition, RewarmError, Unavailable
+from rewarm_worker import stored
+from rewarm_worker.drivers.base import Bind
+from rewarm_worker.gpus import thunder_files
+from rewarm_worker.gpus.base import Attachment
+from rewarm_worker.sandboxes.folder import Folder
+
+log = structlog.get_logger()
+
+_CONFIG, _AUTHORITIES = "/etc/thunder/config.json", Path("/etc/ssl/certs/ca-certificates.crt")
+_TELEMETRY = "https://telemetry.thundercompute.com:2096"
+_MINT_SECONDS, _REDEEM_SECONDS, _CALL_SECONDS, _PATIENCE_SECONDS = 40, 15, 5, 90
+
+
+class Thunder:
+    def __init__(self, client: AsyncClient, worker_id: str, files: Sequence[Bind]) -> None:
+        """Without `files` it attaches nothing, but still looks after what was attached before."""
+        self._client = client
+        self._worker_id = worker_id
+        self._files = files
+
+    async def attach(self, folder: Folder, env: Mapping[str, str]) -> Attachment:
+        if not self._files:
+            raise FailedPrecondition("HOST_UNFIT", "the worker lacks the files for virtual GPUs")
+        try:
+            config: dict[str, object] = await tenacity.AsyncRetrying(
+                retry=tenacity.retry_if_exception_type(Unavailable),
+                wait=tenacity.wait_random_exponential(multiplier=0.5, max=8),
+                stop=tenacity.stop_after_attempt(5) | tenacity.stop_after_delay(_PATIENCE_SECONDS),
+                reraise=True,
+            )(self._enroll, folder)
+            await self.confirm(folder)
+        except RewarmError as error:
+            raise FailedPrecondition("GPU_SETUP_FAILED", f"no virtual GPUs: {error}") from None
+        stored.replace(path := folder.path / "thunder.json", json.dumps(config).encode())
+        # For whichever user the image runs as. On the host, the folder keeps it private.
+        path.chmod(0o644)
+        binds = [*self._files, Bind(path, _CONFIG)]
+        if _AUTHORITIES.is_file():
+            binds.append(Bind(_AUTHORITIES, "/etc/thunder/ca-certificates.crt"))
+        return Attachment(environment(env), binds)
+
+    async def confirm(self, folder: Folder) -> None:
+        """After each registration too, which rebuilds the record if the store has lost it."""
+        await self._client.with_options(timeout=_MINT_SECONDS).confirm_enrollment(
+            worker_id=self._worker_id,
+            sandbox_id=folder.record.sandbox.sandbox_id,
+            enrollment_token_id=folder.record.enrollment_token_id,
+            client_id=folder.record.client_id,
+        )
+
+    async def release(self, folder: Folder) -> None:
+        """Once the control plane has written the revocation down, it is that one's to finish."""
+        if token_id := folder.record.enrollment_token_id:
+            await self._client.with_options(
+                timeout=_CALL_SECONDS, retry=False
+            ).delete_client_enrollment(
+                worker_id=self._worker_id,
+                sandbox_id=folder.record.sandbox.sandbox_id,
+                enrollment_token_id=token_id,
+            )
+            folder.record.enrollment_token_id = folder.record.client_id = ""
+
+    async def _enroll(self, folder: Folder) -> dict[str, object]:
+        """Each attempt has a token of its own: a lost answer has spent the last one."""
+        record = folder.record
+        minted = await self._client.with_options(
+            timeout=_MINT_SECONDS, retry=False
+        ).create_client_enrollment(worker_id=self._worker_id, sandbox_id=record.sandbox.sandbox_id)
+        record.enrollment_token_id = minted.enrollment_token_id
+        folder.save()
+        config = client_config(minted.central_url, await _redeem(minted))
+        record.client_id = str(config["clientId"])
+        folder.save()
+        if config["gpuCount"] != record.claim.resources.gpu_count:
+            message = f"Thunder granted {config['gpuCount']} GPUs, not those that were reserved"
+            raise FailedPrecondition("THUNDER_REFUSED", message)
+        return config
+
+
+def environment(env: Mapping[str, str]) -> dict[str, str]:
+    """Ours are added to whatever the image or the request has set."""
+
+    def joined(name: str, ours: str, separators: str = ":") -> str:
+        theirs = [each for each in re.split(f"[{separators}]", env.get(name, "")) if each]
+        return ":".join(dict.fromkeys([*theirs, ours]))
+
+    return {
+        "LD_PRELOAD": joined("LD_PRELOAD", thunder_files.LIBRARY, ": "),
+        "LD_LIBRARY_PATH": joined("LD_LIBRARY_PATH", thunder_files.LIBRARIES),
+        "PATH": joined("PATH", thunder_files.PROGRAMS),
+        "NVIDIA_VISIBLE_DEVICES": "void",
+    }
+
+
+def client_config(central_url: str, answer: bytes) -> dict[str, object]:
+    """The JWT's signature is for Thunder to check: we only copy what it says."""
+    try:
+        granted = json.loads(answer)
+        payload = json.loads(base64.urlsafe_b64decode(granted["jwt"].split(".")[1] + "=="))
+        config = {key: payload[key] for key in ("orgId", "clientId", "gpuType", "gpuCount")}
+        config |= {"authToken": granted["authToken"], "claims": granted["jwt"]}
+        if not all(config.values()) or not isinstance(config["gpuCount"], int):
+            raise ValueError
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise Unavailable("THUNDER_UNAVAILABLE", "Thunder's credential cannot be read") from None
+    return config | {
+        "deviceId": config["clientId"],
+        "centralApiUrl": central_url.rstrip("/"),
+        "enableGrpcTls": False,
+        "thunderdDiscoveryEnabled": True,
+        "telemetryCollector": _TELEMETRY,
+    }
+
+
+async def _redeem(minted: pb.CreateClientEnrollmentResponse) -> bytes:
+    """None of Thunder's text reaches an error, since it could echo the token."""
+    try:
+        async with httpx.AsyncClient(timeout=_REDEEM_SECONDS) as http:
+            answer = await http.post(
+                f"{minted.central_url.rstrip('/')}/api/v1/enrollment-tokens/enroll",
+                headers={"Authorization": f"Bearer {minted.enrollment_token}"},
+                json={"hostname": minted.display_name},
+            )
+    except httpx.HTTPError as error:
+        message = f"Thunder did not answer the token's redemption ({type(error).__name__})"
+        raise Unavailable("THUNDER_UNAVAILABLE", message) from None
+    if answer.is_success:
+        return answer.content
+    message = f"Thunder answered the token's redemption with HTTP {answer.status_code}"
+    if answer.status_code == 429 or answer.is_server_error:
+        raise Unavailable("THUNDER_UNAVAILABLE", message)
+    raise FailedPrecondition("THUNDER_REFUSED", message)

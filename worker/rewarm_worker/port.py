@@ -1,0 +1,131 @@
+"""The worker's own port, which takes calls from the control plane alone."""
+
+import contextlib
+import datetime
+import hmac
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import grpc
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from rewarm import files, host, rpc
+from rewarm import v1 as pb
+from rewarm.addresses import Address
+from rewarm.errors import SetupError, Unauthenticated
+from rewarm.host.v1 import host_pb2
+from rewarm.text import snake_case
+from rewarm_worker import stored
+from rewarm_worker.service import Service
+from rewarm_worker.v1 import Identity
+
+Context = grpc.aio.ServicerContext[bytes, Message]
+
+_OPTIONS = (
+    ("grpc.max_receive_message_length", host.MAX_MESSAGE_BYTES),
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+)
+
+
+class Port:
+    def __init__(self, listen: Address, folder: Path, instance_id: str) -> None:
+        path = folder / "identity.json"
+        self._identity = identity = _load(path, instance_id) or _new_identity(instance_id)
+        if not listen.port:
+            # The same as last time if that is free, so that a restart registers nothing new.
+            with contextlib.suppress(SetupError):
+                listen = replace(listen, port=identity.port).check_free()
+        self.address = listen.check_free()
+        identity.port = self.address.port
+        files.write_text(path, stored.dumps(identity), files.SECRET)
+
+    def access(self, snapshot_store: str) -> pb.HostAccess:
+        identity = self._identity
+        return pb.HostAccess(
+            secret=identity.secret, certificate=identity.certificate, snapshot_store=snapshot_store
+        )
+
+    @contextlib.asynccontextmanager
+    async def serving(self, service: Service) -> AsyncIterator[None]:
+        described = host_pb2.DESCRIPTOR.services_by_name["HostService"]
+        handlers = {each.name: self._handler(each, service) for each in described.methods}
+        generic = grpc.method_handlers_generic_handler(described.full_name, handlers)
+        server = grpc.aio.server(handlers=[generic], options=_OPTIONS)
+        pair = self._identity.key.encode(), self._identity.certificate.encode()
+        try:
+            server.add_secure_port(str(self.address), grpc.ssl_server_credentials([pair]))
+        except RuntimeError:
+            raise SetupError(f"cannot listen on {self.address}") from None
+        await server.start()
+        try:
+            yield
+        finally:
+            await server.stop(None)
+
+    def _handler(
+        self, method: MethodDescriptor, service: Service
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
+        handle, kind = getattr(service, snake_case(method.name)), GetMessageClass(method.input_type)
+
+        async def serve(encoded: bytes, context: Context) -> Any:
+            try:
+                self._check_secret(context)
+                if not method.server_streaming:
+                    return await handle(kind.FromString(encoded))
+                async with contextlib.aclosing(handle(kind.FromString(encoded))) as responses:
+                    async for response in responses:
+                        await context.write(response)
+            except Exception as error:
+                await rpc.abort(context, method.name, error)
+
+        encode = GetMessageClass(method.output_type).SerializeToString
+        if method.server_streaming:
+            return grpc.unary_stream_rpc_method_handler(serve, None, encode)
+        return grpc.unary_unary_rpc_method_handler(serve, None, encode)
+
+    def _check_secret(self, context: Context) -> None:
+        headers: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
+        given, wanted = str(headers.get("authorization")), f"Bearer {self._identity.secret}"
+        if not hmac.compare_digest(given.encode(), wanted.encode()):
+            raise Unauthenticated(
+                "SECRET_WRONG", "a worker takes calls from its control plane alone"
+            )
+
+
+def _load(path: Path, instance_id: str) -> Identity | None:
+    """One that is lost costs nothing: the next registration brings the new one."""
+    with contextlib.suppress(OSError, stored.Unreadable):
+        identity = stored.loads(Identity, path.read_bytes())
+        if identity.instance_id == instance_id and identity.secret and identity.key:
+            return identity
+    return None
+
+
+def _new_identity(instance_id: str) -> Identity:
+    """The control plane trusts this one certificate, so it needs no authority and no expiry."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, host.TLS_NAME)])
+    valid = datetime.datetime(2000, 1, 1), datetime.datetime(9999, 12, 31)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *valid)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(host.TLS_NAME)]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    return Identity(
+        secret=secrets.token_hex(32),
+        key=key.private_bytes(
+            pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        ).decode(),
+        certificate=certificate.public_bytes(pem).decode(),
+        instance_id=instance_id,
+    )

@@ -1,0 +1,104 @@
+"""From settings and the host to what the worker offers. It never claims what the host lacks."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from rewarm import units
+from rewarm.compat import parse_features
+from rewarm.errors import SetupError
+from rewarm_worker.accounts.inventory import Engine
+from rewarm_worker.accounts.ledger import Ledger
+from rewarm_worker.drivers import gvisor
+from rewarm_worker.drivers.base import Bind, Driver
+from rewarm_worker.drivers.container import Container
+from rewarm_worker.drivers.gvisor import Gvisor
+from rewarm_worker.drivers.images import Images
+from rewarm_worker.gpus import physical, thunder_files
+from rewarm_worker.gpus.physical import Cards
+from rewarm_worker.probe import host, runsc, runtimes, trial
+from rewarm_worker.probe.host import Host
+from rewarm_worker.probe.runtimes import Offer
+from rewarm_worker.settings import Settings
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Equipment:
+    offers: Sequence[Offer]
+    """The default, then the restorable ones."""
+    driver: Driver
+    cards: Cards
+    verdict: trial.Verdict
+
+
+async def equip(settings: Settings, machine: Host, ledger: Ledger, folder: Path) -> Equipment:
+    if settings.sandbox_class == "gvisor":
+        return await _gvisor(settings, machine, ledger, folder)
+    names = [settings.engine] if settings.engine else ["podman", "docker"]
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
+        raise SetupError(f"the class container needs {' or '.join(names)} on PATH")
+    engine = Engine(Path(path).absolute(), ledger.folder)
+    driver = await Container.open(engine)
+    ledger.add_engine(engine)
+    offers = _with_attributes(settings, [runtimes.container(machine, engine.path.name)])
+    return Equipment(offers, driver, physical.find_cards(), trial.Verdict())
+
+
+def microvm(settings: Settings, machine: Host) -> Offer:
+    parts = {"vmm": settings.vmm, "kernel": settings.kernel, "rootfs": settings.rootfs}
+    given = {part: path for part, path in parts.items() if path}
+    if missing := [f"--{part}" for part in parts if part not in given]:
+        raise SetupError(f"the class microvm needs {', '.join(missing)}")
+    digests = {part: host.file_digest(path, f"the {part}") for part, path in given.items()}
+    return _with_attributes(settings, [runtimes.microvm(machine, given["vmm"].name, digests)])[0]
+
+
+async def thunder(settings: Settings, folder: Path) -> list[Bind]:
+    """The files for virtual GPUs, or none. A worker without them is still good for the rest."""
+    try:
+        if settings.thunder_library:
+            digest = settings.thunder_library_sha256 or ""
+            library = await thunder_files.library(settings.thunder_library, digest, folder)
+        elif settings.thunder_installer:
+            library = await thunder_files.library_from_installer(settings.thunder_installer, folder)
+        else:
+            return []
+        return [
+            Bind(library, thunder_files.LIBRARY),
+            *thunder_files.nvidia_files(settings.nvidia_root),
+        ]
+    except SetupError as error:
+        log.error("offering no virtual GPUs", reason=str(error))
+        return []
+
+
+async def _gvisor(settings: Settings, machine: Host, ledger: Ledger, folder: Path) -> Equipment:
+    builds = [runsc.probe(path) for path in (settings.runsc, *settings.restorable_runsc)]
+    mask = parse_features(settings.cpu_mask or "")
+    offers = _with_attributes(settings, runtimes.gvisor(machine, builds, settings.platform, mask))
+    images = Images(folder / "images", units.parse_bytes(settings.image_cache_size))
+    driver = Gvisor(builds, ledger.runsc, images)
+    verdict = await trial.attempt(driver, offers[0], folder / "trial")
+    others = {each.build: each for each in reversed(offers) if each.build != offers[0].build}
+    for offer in () if verdict.cannot_restore else others.values():
+        if why := (await trial.attempt(driver, offer, folder / "trial")).cannot_restore:
+            raise SetupError(f"--restorable-runsc is of no use: {why}")
+    cards = physical.find_cards()
+    if cards.ids and not (builds[0].has_nvproxy and shutil.which(gvisor.NVIDIA_HOOK)):
+        log.warning(
+            "offering no GPUs", reason=f"they need runsc's nvproxy and {gvisor.NVIDIA_HOOK}"
+        )
+        cards = Cards()
+    return Equipment(offers, driver, cards, verdict)
+
+
+def _with_attributes(settings: Settings, offers: list[Offer]) -> list[Offer]:
+    own = units.parse_pairs("--attribute", settings.attribute)
+    for offer in offers:
+        runtimes.add_attributes(offer.runtime, own)
+    return offers

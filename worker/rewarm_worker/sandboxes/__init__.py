@@ -1,0 +1,1 @@
+"""The life of each sandbox, from its launch to its teardown."""

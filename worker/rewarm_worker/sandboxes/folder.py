@@ -1,0 +1,70 @@
+"""One sandbox's folder, which is all that a restarted worker needs to adopt it.
+
+record.json   SandboxRecord
+environment   the env that it was given, as NAME=VALUE ended by NUL
+log, exit...  its shim's
+config.json   runsc's spec
+checkpoint/   the shim of a checkpoint under way, and its image
+"""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from rewarm.text import shorten
+from rewarm_worker import stored
+from rewarm_worker.sandboxes import shim
+from rewarm_worker.sandboxes.supervised import Supervised
+from rewarm_worker.v1 import SandboxRecord
+
+RECORD, ENVIRONMENT = "record.json", "environment"
+# Replacing a shorter value would garble a message, and hide nothing.
+_SHORTEST_SECRET = 4
+
+
+class Folder:
+    def __init__(self, path: Path, record: SandboxRecord) -> None:
+        self.path = path
+        self.record = record
+        self.launch_id = path.name
+        self.process = Supervised(path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Folder":
+        record = stored.loads(SandboxRecord, (path / RECORD).read_bytes())
+        if record.sandbox.launch_id != path.name or not record.sandbox.sandbox_id:
+            raise stored.Unreadable("is damaged (it lacks its ids)")
+        return cls(path, record)
+
+    def save(self) -> None:
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        stored.replace(self.path / RECORD, stored.dumps(self.record).encode())
+
+    @property
+    def env(self) -> dict[str, str]:
+        try:
+            return decode_env((self.path / ENVIRONMENT).read_bytes())
+        except FileNotFoundError:
+            return {}
+
+    def save_env(self, env: Mapping[str, str]) -> None:
+        text = "".join(f"{name}={value}\0" for name, value in sorted(env.items()))
+        stored.replace(self.path / ENVIRONMENT, text.encode())
+
+    def without_secrets(self, message: str) -> str:
+        """Another program's complaint can quote the env."""
+        for value in sorted(self.env.values(), key=len, reverse=True):
+            if len(value) >= _SHORTEST_SECRET:
+                message = message.replace(value, "***")
+        return shorten(message, 1000)
+
+    def empty(self) -> None:
+        """Leave only the record and the log."""
+        for path in self.path.iterdir():
+            if path.name not in (RECORD, shim.LOG, shim.OLDER_LOG):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def decode_env(encoded: bytes) -> dict[str, str]:
+    pairs = (each.partition("=") for each in encoded.decode().split("\0") if each)
+    return {name: value for name, _, value in pairs}

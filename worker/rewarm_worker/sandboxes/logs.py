@@ -1,0 +1,80 @@
+"""Reading what a shim has logged."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from rewarm import v1 as pb
+from rewarm_worker.sandboxes.shim import HEADER_BYTES, LOG, OLDER_LOG, PIECE_BYTES
+
+_LOOK_INTERVAL = 0.05
+
+
+async def read(
+    folder: Path, more_may_come: Callable[[], bool]
+) -> AsyncGenerator[pb.StreamLogsResponse]:
+    with contextlib.ExitStack() as opened:
+        current = None
+        while True:
+            is_last_look = not more_may_come()
+            # Opened before the old one is read to its end, so that a rotation loses nothing.
+            newer = _files_after(folder, current)
+            for stream in ([current] if current else []) + newer:
+                for piece in _pieces(stream):
+                    yield piece
+                if newer and stream is not newer[-1]:
+                    stream.close()
+            if newer:
+                opened.close()
+                current = opened.enter_context(newer[-1])
+            if is_last_look:
+                return
+            await asyncio.sleep(_LOOK_INTERVAL)
+
+
+def last_words(folder: Path) -> str:
+    """The end of its standard error."""
+    with contextlib.suppress(FileNotFoundError), (folder / LOG).open("rb") as stream:
+        said = b"".join(piece.stderr for piece in _pieces(stream))
+        return said[-4096:].decode(errors="replace").strip()
+    return ""
+
+
+def _files_after(folder: Path, current: BinaryIO | None) -> list[BinaryIO]:
+    """The oldest first."""
+    found: list[BinaryIO] = []
+    for name in (LOG, OLDER_LOG):
+        with contextlib.suppress(FileNotFoundError):
+            stream = (folder / name).open("rb", buffering=0)
+            if any(
+                os.path.sameopenfile(stream.fileno(), each.fileno())
+                for each in (*found, current)
+                if each
+            ):
+                stream.close()
+                break
+            found.insert(0, stream)
+    return found
+
+
+def _pieces(stream: BinaryIO) -> Iterator[pb.StreamLogsResponse]:
+    """Up to the file's present end. Neighbours of one kind are joined, and half a frame is left."""
+    end, kind, joined = os.fstat(stream.fileno()).st_size, 0, b""
+    while stream.tell() + HEADER_BYTES <= end:
+        header = stream.read(HEADER_BYTES)
+        if stream.tell() + (length := int.from_bytes(header[1:])) > end:
+            stream.seek(-HEADER_BYTES, os.SEEK_CUR)
+            break
+        if joined and (header[0] != kind or len(joined) >= PIECE_BYTES):
+            yield _message(kind, joined)
+            joined = b""
+        kind, joined = header[0], joined + stream.read(length)
+    if joined:
+        yield _message(kind, joined)
+
+
+def _message(kind: int, piece: bytes) -> pb.StreamLogsResponse:
+    return pb.StreamLogsResponse(stdout=piece) if kind == 1 else pb.StreamLogsResponse(stderr=piece)

@@ -1,0 +1,171 @@
+"""All of a worker's sandboxes: those that it launches, and those that it finds at its start."""
+
+import asyncio
+import contextlib
+import re
+import shutil
+import time
+from collections import deque
+from collections.abc import Iterable
+
+import structlog
+
+from rewarm import v1 as pb
+from rewarm.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, SetupError
+from rewarm.host import v1 as calls
+from rewarm.sandboxes import KEPT_SECONDS, has_ended
+from rewarm.times import seconds
+from rewarm_worker import stored
+from rewarm_worker.accounts import claims
+from rewarm_worker.accounts.claims import Accounts
+from rewarm_worker.sandboxes.folder import Folder
+from rewarm_worker.sandboxes.sandbox import Sandbox
+from rewarm_worker.sandboxes.works import Works
+from rewarm_worker.v1 import Claim, SandboxRecord
+
+log = structlog.get_logger()
+
+KEPT_ENDED = 1000
+_ARRIVAL_SECONDS = 3
+_LAUNCH_ID = re.compile("[0-9a-f]{16}")
+
+
+class Roster:
+    def __init__(self, works: Works) -> None:
+        self.sandboxes: dict[str, Sandbox] = {}
+        """By launch id."""
+        self._works = works
+        self._lives: dict[str, asyncio.Task[None]] = {}
+        self._has_grown = asyncio.Event()
+        self._called_off: deque[str] = deque(maxlen=KEPT_ENDED)
+
+    def adopt_all(self) -> None:
+        for path in self._works.folder.iterdir():
+            try:
+                self._begin(Folder.load(path), None)
+            except stored.FromTheFuture as error:
+                raise SetupError(f"the record of the sandbox in {path} {error}") from None
+            except (stored.Unreadable, OSError) as error:
+                # If it still runs, its label tells enough to adopt it by.
+                log.error("cannot read a sandbox's record", path=str(path), error=str(error))
+
+    def launch(self, request: calls.LaunchRequest) -> Sandbox:
+        """The same launch again is the same sandbox."""
+        launch_id, env = request.sandbox.launch_id, dict(request.spec.env)
+        if not _LAUNCH_ID.fullmatch(launch_id):
+            raise InvalidArgument.of([("sandbox.launch_id", "must be 16 hex digits")])
+        if launch_id in self._called_off:
+            raise FailedPrecondition("SANDBOX_NOT_RUNNING", "it was stopped before it started")
+        if known := self.sandboxes.get(launch_id):
+            if request.HasField("spec") and known.folder.env not in ({}, env):
+                message = (
+                    f'sandbox "{known.status.sandbox_id}" runs with another env; stop it first'
+                )
+                raise AlreadyExists("SANDBOX_EXISTS", message)
+            return known
+        record = SandboxRecord(sandbox=request.sandbox, namespace=request.namespace)
+        return self._begin(Folder(self._works.folder / launch_id, record), request)
+
+    def find(self, launch_id: str) -> Sandbox:
+        if sandbox := self.sandboxes.get(launch_id):
+            return sandbox
+        raise NotFound("SANDBOX_NOT_FOUND", "its worker does not know it, or no longer")
+
+    async def await_launch(self, launch_id: str) -> Sandbox:
+        """The control plane shows a sandbox a moment before its launch arrives here."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_ARRIVAL_SECONDS):
+                while launch_id not in self.sandboxes:
+                    self._has_grown.clear()
+                    await self._has_grown.wait()
+        return self.find(launch_id)
+
+    def call_off(self, launch_id: str) -> None:
+        """A stop has overtaken its launch."""
+        self._called_off.append(launch_id)
+
+    def living(self) -> list[Sandbox]:
+        """Those that hold room, the oldest first."""
+        held = (
+            each
+            for each in self.sandboxes.values()
+            if each.folder.record.HasField("claim") and not each.is_gone.is_set()
+        )
+        return sorted(held, key=lambda each: claims.age(each.folder.record.claim))
+
+    def reconcile(self, accounts: Accounts) -> None:
+        """Bring the sandboxes in line with what really runs."""
+        for claim in accounts.claims.values():
+            if claim.owner == str(self._works.folder) and claim.launch_id not in self.sandboxes:
+                self._begin(self._from_label(claim), None)
+        holders, seen = claims.gpu_holders(accounts), set[str]()
+        for sandbox in self.living():
+            if sandbox.status.sandbox_id in seen:
+                sandbox.ask_to_stop(0, "an older sandbox on its worker has the same id")
+            seen.add(sandbox.status.sandbox_id)
+            if sandbox.folder.launch_id in accounts.claims and not has_ended(sandbox.status):
+                self._settle_gpus(sandbox, holders)
+
+    def stop_duplicates(self, sandbox_ids: Iterable[str]) -> None:
+        for sandbox in self.living() if (named := set(sandbox_ids)) else ():
+            if sandbox.status.sandbox_id in named:
+                sandbox.ask_to_stop(0, "another worker has been running it for longer")
+
+    async def forget_old(self) -> None:
+        done = [each for each in self.sandboxes.values() if each.folder.record.torn_down]
+        done.sort(key=lambda each: seconds(each.status.end_time), reverse=True)
+        for rank, sandbox in enumerate(done):
+            if rank >= KEPT_ENDED or seconds(sandbox.status.end_time) < time.time() - KEPT_SECONDS:
+                del self.sandboxes[sandbox.folder.launch_id]
+                await asyncio.to_thread(shutil.rmtree, sandbox.folder.path, ignore_errors=True)
+
+    async def let_go(self) -> None:
+        """The sandboxes themselves run on."""
+        for life in (lives := list(self._lives.values())):
+            life.cancel()
+        await asyncio.gather(*lives, return_exceptions=True)
+
+    def _begin(self, folder: Folder, request: calls.LaunchRequest | None) -> Sandbox:
+        sandbox = self.sandboxes[folder.launch_id] = Sandbox(self._works, folder)
+        self._has_grown.set()
+        if folder.record.torn_down:
+            sandbox.is_gone.set()
+        else:
+            life = self._lives[folder.launch_id] = asyncio.create_task(sandbox.live(request))
+            life.add_done_callback(lambda _: self._lives.pop(folder.launch_id))
+        return sandbox
+
+    def _from_label(self, claim: Claim) -> Folder:
+        sandbox = pb.Sandbox(
+            sandbox_id=claim.sandbox_id,
+            worker_id=self._works.worker_id,
+            state=pb.SANDBOX_STATE_RUNNING,
+            resources=claim.resources,
+            create_time=claim.create_time,
+            launch_id=claim.launch_id,
+            warnings=["its record was lost, so it takes no snapshots"],
+        )
+        return Folder(
+            self._works.folder / claim.launch_id, SandboxRecord(sandbox=sandbox, claim=claim)
+        )
+
+    def _settle_gpus(self, sandbox: Sandbox, holders: dict[str, list[Claim]]) -> None:
+        """It owns those of this host's GPUs that its label names, and that nobody had before it."""
+        status, launch_id = sandbox.status, sandbox.folder.launch_id
+        named = {
+            gpu_id: sharing
+            for gpu_id, sharing in holders.items()
+            if gpu_id in self._works.room.gpu_ids and any(c.launch_id == launch_id for c in sharing)
+        }
+        status.gpu_ids[:] = [
+            key for key, (first, *_) in named.items() if first.launch_id == launch_id
+        ]
+        conflicts = [
+            f"GPU conflict: {gpu_id} is claimed by {', '.join(c.sandbox_id for c in sharing[:3])}"
+            for gpu_id, sharing in named.items()
+            if len(sharing) > 1
+        ][:8]
+        others = [each for each in status.warnings if not each.startswith("GPU conflict")]
+        for conflict in set(conflicts) - set(status.warnings):
+            log.error(conflict, sandbox_id=status.sandbox_id)
+        status.warnings[:] = others + conflicts

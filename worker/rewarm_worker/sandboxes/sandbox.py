@@ -1,0 +1,342 @@
+"""One sandbox, from its launch or adoption to its teardown.
+
+Its life is one task, which no caller's impatience cancels. Only the worker's own end does, and that
+leaves everything standing for the next process to adopt.
+"""
+
+import asyncio
+import contextlib
+import signal
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+
+import structlog
+import tenacity
+
+from rewarm import program
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition, Internal, RewarmError, SetupError
+from rewarm.host import v1 as calls
+from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
+from rewarm.text import enum_word
+from rewarm.times import timestamp
+from rewarm.units import format_bytes
+from rewarm_worker.accounts.ledger import Intent
+from rewarm_worker.drivers.base import Phase
+from rewarm_worker.sandboxes import execs, launch
+from rewarm_worker.sandboxes.checkpoint import Checkpoint
+from rewarm_worker.sandboxes.folder import Folder
+from rewarm_worker.sandboxes.launch import Launch
+from rewarm_worker.sandboxes.works import Works
+
+MAX_EXECS = 256
+_KILL_SECONDS, _LOOK_INTERVAL = 5, 0.25
+_EXPECTED = (RewarmError, SetupError, OSError)
+
+
+class Sandbox:
+    def __init__(self, works: Works, folder: Folder) -> None:
+        self.folder = folder
+        self.status = folder.record.sandbox
+        self.progress = pb.Progress()
+        self.has_survived_kill = False
+        self.is_gone = asyncio.Event()
+        """It has ended, and has given up its room."""
+        self._works = works
+        self._log = structlog.get_logger().bind(sandbox_id=self.status.sandbox_id)
+        self._has_started = asyncio.Event()
+        self._stop_asked = asyncio.Event()
+        self._stop_failed = asyncio.Event()
+        self._grace, self._stop_reason = DEFAULT_GRACE_SECONDS, ""
+        self._failure: RewarmError | None = None
+        self._intent: Intent | None = None
+        self._execs = 0
+        self._checkpoints: asyncio.Queue[tuple[pb.CheckpointSandboxRequest, asyncio.Future[None]]]
+        self._checkpoints = asyncio.Queue()
+        self._checkpointing: tuple[str, asyncio.Future[None]] | None = None
+
+    async def live(self, request: calls.LaunchRequest | None) -> None:
+        """Launch it, or without a request adopt it; and see it through."""
+        if not has_ended(self.status):
+            try:
+                await (self._launch(request) if request else self._adopt())
+                await self._attend()
+            except Exception as error:
+                self._failure = self._explain(error, "START_FAILED")
+            await self._end()
+        await self._persistently("tear down", self._tear_down)
+
+    async def started(self) -> None:
+        """Wait until its command may run. Every waiter hears of an aborted start."""
+        await program.first_of(self._has_started.wait(), self.is_gone.wait())
+        if not self._has_started.is_set() and self.status.state != pb.SANDBOX_STATE_EXITED:
+            raise self._failure or self._not_running()
+
+    async def execute(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
+        await self.started()
+        if self.status.state != pb.SANDBOX_STATE_RUNNING or self._checkpointing:
+            raise self._not_running()
+        if self._execs == MAX_EXECS:
+            raise FailedPrecondition("TOO_MANY_EXECS", f"{MAX_EXECS} execs are running in it")
+        self._execs += 1
+        try:
+            async with (
+                self._works.driver.exec_command(self.folder, command) as on_host,
+                contextlib.aclosing(execs.run(on_host, self.folder.path)) as outputs,
+            ):
+                async for output in outputs:
+                    yield output
+        finally:
+            self._execs -= 1
+
+    async def checkpoint(self, request: pb.CheckpointSandboxRequest) -> None:
+        await self.started()
+        if not (self._checkpointing and self._checkpointing[0] == request.snapshot_id):
+            if self.status.state != pb.SANDBOX_STATE_RUNNING or self._checkpointing:
+                raise self._not_running()
+            if self._execs:
+                raise FailedPrecondition("EXEC_RUNNING", "an exec is running in it; wait for that")
+            Checkpoint(self._works, self.folder, self.progress).check()
+            self._checkpointing = request.snapshot_id, asyncio.get_running_loop().create_future()
+            self._checkpoints.put_nowait((request, self._checkpointing[1]))
+        outcome = self._checkpointing[1]
+        await program.first_of(asyncio.wait([outcome]), self.is_gone.wait())
+        if not outcome.done():
+            raise self._not_running()
+        outcome.result()
+        if not request.leave_running:
+            await program.first_of(self.is_gone.wait(), self._stop_failed.wait())
+
+    def ask_to_stop(self, grace: float, reason: str = "") -> None:
+        if not self._stop_asked.is_set():
+            self._grace, self._stop_reason = grace, reason
+            self._stop_asked.set()
+
+    async def stop(self, grace: float) -> None:
+        self.ask_to_stop(grace)
+        await program.first_of(self.is_gone.wait(), self._stop_failed.wait())
+        if self.has_survived_kill:
+            message = "it has survived SIGKILL, so it keeps its room, and its worker is unhealthy"
+            raise FailedPrecondition("SANDBOX_UNKILLABLE", message)
+
+    async def _launch(self, request: calls.LaunchRequest) -> None:
+        launching = Launch(self._works, self.folder, request, self.progress)
+        self._intent = await launching.admit()
+        self.folder.record.claim.CopyFrom(self._intent.claim)
+        self.status.gpu_ids[:] = self._intent.claim.gpu_ids
+        self.folder.save()
+        self._works.changed()
+        await program.until_set(self._stop_asked, launching.run(self._intent))
+
+    async def _adopt(self) -> None:
+        works, folder = self._works, self.folder
+        works.driver.adopt(folder)
+        self._log.info("adopted", state=_word(self.status))
+        if self.status.state == pb.SANDBOX_STATE_STARTING:
+            if not folder.process.is_alive and folder.process.exit_code is None:
+                raise FailedPrecondition("START_FAILED", "the worker was restarted as it launched")
+            is_restore = self.status.start == pb.START_KIND_WARM
+            waiting = launch.started(works.driver, folder, is_restore=is_restore)
+            await program.until_set(self._stop_asked, waiting)
+            return
+        self._has_started.set()
+        if self.status.state == pb.SANDBOX_STATE_STOPPING:
+            self.ask_to_stop(DEFAULT_GRACE_SECONDS, self.status.state_reason)
+        elif self.status.state == pb.SANDBOX_STATE_CHECKPOINTING:
+            await self._persistently("hold its room", self._hold_room)
+            await self._carry_on(Checkpoint(works, folder, self.progress))
+
+    async def _attend(self) -> None:
+        """Until it ends by itself, or must be ended."""
+        while not self._stop_asked.is_set():
+            # Its label now holds its room.
+            self._settle()
+            self._has_started.set()
+            self._enter(pb.SANDBOX_STATE_RUNNING)
+            await self._works.library.release(self.folder.launch_id)
+            wanted = asyncio.ensure_future(self._checkpoints.get())
+            await program.until_set(self._stop_asked, self._ended(), wanted)
+            if wanted.cancelled() or await self._take_checkpoint(*wanted.result()):
+                return
+
+    async def _take_checkpoint(
+        self, request: pb.CheckpointSandboxRequest, outcome: asyncio.Future[None]
+    ) -> bool:
+        """Whether the sandbox ends with it."""
+        checkpoint, failure = Checkpoint(self._works, self.folder, self.progress), None
+        try:
+            room = await self._hold_room()
+            self.status.state = pb.SANDBOX_STATE_CHECKPOINTING
+            self.folder.save()
+            self._works.changed()
+            await checkpoint.take(request, room)
+        except Exception as error:
+            failure = self._explain(error, "CHECKPOINT_FAILED")
+        is_last = failure is None and not request.leave_running
+        if is_last:
+            self._grace = 0
+        elif self._intent:
+            await self._carry_on(checkpoint)
+            self._enter(pb.SANDBOX_STATE_RUNNING)
+        self._checkpointing = None
+        outcome.set_exception(failure) if failure else outcome.set_result(None)
+        if failure and not self.folder.process.is_alive:
+            self._failure = failure
+        return is_last
+
+    async def _hold_room(self) -> int:
+        """For a sandbox that the inventory may lose sight of. It has been admitted before."""
+        claim = self.folder.record.claim
+        self._intent = await asyncio.to_thread(self._works.ledger.admit, lambda _: claim)
+        return self._intent.descriptor
+
+    async def _carry_on(self, checkpoint: Checkpoint) -> None:
+        if self._intent:
+            room = self._intent.descriptor
+            resuming = self._persistently("resume", lambda: checkpoint.carry_on(room))
+            await program.until_set(self._stop_asked, resuming)
+        await checkpoint.tidy()
+
+    async def _ended(self) -> None:
+        """A container can outlive its shim. An engine that does not answer proves nothing."""
+        await self.folder.process.ended()
+        while True:
+            with contextlib.suppress(RewarmError):
+                if await self._works.driver.phase(self.folder) is Phase.GONE:
+                    return
+            await asyncio.sleep(_LOOK_INTERVAL)
+
+    async def _ends_within(self, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._ended(), seconds)
+            return True
+        return False
+
+    async def _end(self) -> None:
+        was_checkpointed = (
+            self.status.state == pb.SANDBOX_STATE_CHECKPOINTING and not self._stop_asked.is_set()
+        )
+        if self.folder.record.HasField("claim"):
+            if self._stop_asked.is_set():
+                self._enter(pb.SANDBOX_STATE_STOPPING, self._stop_reason)
+            await self._kill()
+        state, reason = await self._verdict(was_checkpointed)
+        self.status.end_time.CopyFrom(timestamp(time.time()))
+        self.status.ClearField("endpoints")
+        self.status.ClearField("gpu_ids")
+        self._enter(state, reason)
+        self._log.info("ended", state=_word(self.status), reason=reason)
+
+    async def _kill(self) -> None:
+        driver, folder = self._works.driver, self.folder
+        if self._stop_asked.is_set() and self._has_started.is_set() and self._grace:
+            # Together, since a sandbox that hangs holds up the signal too.
+            asking = asyncio.ensure_future(driver.send(folder, signal.SIGTERM))
+            has_ended = await self._ends_within(self._grace)
+            asking.cancel()
+            if has_ended:
+                return
+        if not self._has_started.is_set():
+            folder.process.kill()
+        await driver.send(folder, signal.SIGKILL)
+        while not await self._ends_within(_KILL_SECONDS):
+            self.has_survived_kill = True
+            self._stop_failed.set()
+            self._enter(pb.SANDBOX_STATE_STOPPING, "it has survived SIGKILL")
+            await driver.send(folder, signal.SIGKILL)
+        self.has_survived_kill = False
+
+    async def _verdict(self, was_checkpointed: bool) -> tuple[pb.SandboxState.ValueType, str]:
+        code = self.folder.process.exit_code
+        if self._failure:
+            return pb.SANDBOX_STATE_FAILED, str(self._failure)
+        if was_checkpointed:
+            return pb.SANDBOX_STATE_CHECKPOINTED, ""
+        if code is not None and self._has_started.is_set():
+            self.status.exit_code = code
+        if self._stop_asked.is_set():
+            early = "" if self._has_started.is_set() else "it was stopped before it started"
+            return pb.SANDBOX_STATE_STOPPED, self._stop_reason or early
+        if code != 0 and (await self._works.driver.ending(self.folder)).out_of_memory:
+            self.status.exit_code = 128 + signal.SIGKILL
+            limit = format_bytes(self.status.resources.memory_bytes)
+            return pb.SANDBOX_STATE_OUT_OF_MEMORY, f"it was killed for passing its limit of {limit}"
+        unseen = "its exit code is unknown: its shim was killed, or the host went down"
+        return pb.SANDBOX_STATE_EXITED, unseen if code is None else ""
+
+    async def _tear_down(self) -> None:
+        """The record stays until all of this has succeeded. No step holds a lock."""
+        works, folder, record = self._works, self.folder, self.folder.record
+        try:
+            if record.HasField("claim") and not record.torn_down:
+                await works.driver.remove(folder)
+                self._settle()
+                await works.library.release(folder.launch_id)
+                if record.address:
+                    await works.network.detach(folder.launch_id, record.address)
+                await asyncio.to_thread(folder.empty)
+        finally:
+            self.is_gone.set()
+            works.changed()
+        if record.HasField("claim") and not record.torn_down:
+            await works.gpus(record.claim.resources).release(folder)
+        record.torn_down = True
+        self._save()
+
+    async def _persistently(self, what: str, step: Callable[[], Awaitable[object]]) -> None:
+        def note(state: tenacity.RetryCallState) -> None:
+            error = self.folder.without_secrets(str(state.outcome and state.outcome.exception()))
+            self._log.warning(f"could not {what}; will keep trying", error=error)
+
+        await tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(Exception),
+            wait=tenacity.wait_random_exponential(multiplier=0.25, max=30),
+            before_sleep=note,
+        )(_awaited, step)
+
+    def _settle(self) -> None:
+        if self._intent:
+            self._intent.settle()
+            self._intent = None
+        else:
+            self._works.ledger.forget(self.folder.launch_id)
+
+    def _enter(self, state: pb.SandboxState.ValueType, reason: str = "") -> None:
+        self.progress.Clear()
+        self.status.state, self.status.state_reason = state, reason
+        self._save()
+        self._works.changed()
+
+    def _save(self) -> None:
+        """A full disk must not keep a sandbox from ending."""
+        try:
+            self.folder.save()
+        except OSError as error:
+            self._log.error("could not save its record", error=error.strerror)
+
+    def _explain(self, error: Exception, reason: str) -> RewarmError:
+        if not isinstance(error, _EXPECTED):
+            self._log.error("failed unexpectedly", exc_info=error)
+            return Internal("INTERNAL", "an internal error; the worker's log has the details")
+        message = self.folder.without_secrets(str(error))
+        if isinstance(error, RewarmError):
+            return error.retold(message)
+        return FailedPrecondition("HOST_UNFIT" if reason == "START_FAILED" else reason, message)
+
+    def _not_running(self) -> FailedPrecondition:
+        state = (
+            "checkpointing"
+            if self._checkpointing and not has_ended(self.status)
+            else _word(self.status)
+        )
+        why = f": {self.status.state_reason}" if self.status.state_reason else ""
+        message = f'sandbox "{self.status.sandbox_id}" is not running, but {state}{why}'
+        return FailedPrecondition("SANDBOX_NOT_RUNNING", message)
+
+
+async def _awaited(step: Callable[[], Awaitable[object]]) -> None:
+    await step()
+
+
+def _word(status: pb.Sandbox) -> str:
+    return enum_word(pb.SandboxState.Name(status.state), "SANDBOX_STATE_")

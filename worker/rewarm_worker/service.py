@@ -1,0 +1,109 @@
+"""The handlers of HostService: `launch(request)` for Launch."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from copy import copy
+
+from rewarm.errors import InvalidArgument, NotFound, RewarmError
+from rewarm.host import v1 as calls
+from rewarm.host.locations import Location
+from rewarm_worker.sandboxes import logs
+from rewarm_worker.sandboxes.roster import Roster
+from rewarm_worker.sandboxes.works import Works
+from rewarm_worker.snapshots import manifests
+
+
+class Service:
+    def __init__(self, works: Works, roster: Roster) -> None:
+        self._works = works
+        self._roster = roster
+
+    async def ping(self, request: calls.PingRequest) -> calls.PingResponse:
+        return calls.PingResponse()
+
+    async def launch(self, request: calls.LaunchRequest) -> calls.LaunchResponse:
+        sandbox = self._roster.launch(request)
+        async with self._then_report():
+            await sandbox.started()
+        return calls.LaunchResponse(sandbox=sandbox.status)
+
+    async def inspect(self, request: calls.InspectRequest) -> calls.InspectResponse:
+        sandbox = self._roster.find(request.launch_id)
+        status = copy(sandbox.status)
+        status.progress.CopyFrom(sandbox.progress)
+        return calls.InspectResponse(sandbox=status)
+
+    async def exec(self, request: calls.ExecRequest) -> AsyncGenerator[calls.ExecResponse]:
+        sandbox = await self._roster.await_launch(request.launch_id)
+        async with contextlib.aclosing(sandbox.execute(request.command)) as outputs:
+            async for output in outputs:
+                yield calls.ExecResponse(output=output)
+
+    async def logs(self, request: calls.LogsRequest) -> AsyncGenerator[calls.LogsResponse]:
+        sandbox = await self._roster.await_launch(request.launch_id)
+        pieces = logs.read(
+            sandbox.folder.path, lambda: request.follow and not sandbox.is_gone.is_set()
+        )
+        async with contextlib.aclosing(pieces), self._then_report():
+            async for piece in pieces:
+                yield calls.LogsResponse(output=piece)
+
+    async def checkpoint(self, request: calls.CheckpointRequest) -> calls.CheckpointResponse:
+        async with self._then_report():
+            await self._roster.find(request.launch_id).checkpoint(request.request)
+        return calls.CheckpointResponse()
+
+    async def stop(self, request: calls.StopRequest) -> calls.StopResponse:
+        try:
+            sandbox = self._roster.find(request.launch_id)
+        except NotFound:
+            self._roster.call_off(request.launch_id)
+            raise
+        async with self._then_report():
+            await sandbox.stop(request.grace_seconds)
+        return calls.StopResponse(sandbox=sandbox.status)
+
+    async def discard(self, request: calls.DiscardRequest) -> calls.DiscardResponse:
+        if (location := Location.parse(request.location)) is None:
+            raise InvalidArgument.of([("location", "is not one of rewarm-worker's")])
+        await self._works.library.discard(location)
+        return calls.DiscardResponse()
+
+    async def manifests(
+        self, request: calls.ManifestsRequest
+    ) -> AsyncGenerator[calls.ManifestsResponse]:
+        library = self._works.library
+        if request.include_store:
+            async for location in library.in_store(request.namespace):
+                yield await self._describe(location)
+        else:
+            for location in library.own_copies(request.namespace):
+                yield await self._describe(location)
+
+    async def _describe(self, location: Location) -> calls.ManifestsResponse:
+        try:
+            manifest, _ = await self._works.library.read(location)
+        except RewarmError as error:
+            return calls.ManifestsResponse(problem=str(error))
+        entry = manifests.catalogue_entry(location, manifest)
+        entry.ClearField("ttl")
+        entry.runtime.CopyFrom(manifest.recipe.runtime)
+        if self._works.library.has_copy(location):
+            entry.holder_worker_ids.append(self._works.worker_id)
+        return calls.ManifestsResponse(
+            snapshot=entry,
+            create_time=manifest.create_time,
+            expire_time=manifest.expire_time if manifest.HasField("expire_time") else None,
+            worker_id=manifest.worker_id,
+            sandbox_id=manifest.sandbox_id,
+        )
+
+    @contextlib.asynccontextmanager
+    async def _then_report(self) -> AsyncGenerator[None]:
+        """Whoever hears the answer, good or bad, finds the control plane agreeing with it."""
+        try:
+            yield
+        except RewarmError:
+            await self._works.reported()
+            raise
+        await self._works.reported()

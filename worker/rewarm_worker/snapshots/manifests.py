@@ -1,0 +1,81 @@
+"""A snapshot's manifest. Its location ends in its digest, and it has the digest of every file."""
+
+import re
+from pathlib import Path
+
+from blake3 import blake3
+
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition
+from rewarm.host.locations import Location
+from rewarm.times import duration, seconds
+from rewarm_worker import stored
+from rewarm_worker.sandboxes.folder import ENVIRONMENT
+from rewarm_worker.v1 import File, Manifest
+
+NAME = "manifest.json"
+MAX_BYTES = 8 * 2**20
+_FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+
+
+def damaged(location: Location, fault: str) -> FailedPrecondition:
+    message = f'snapshot "{location.snapshot_id}" is refused: {fault}'
+    return FailedPrecondition("SNAPSHOT_DAMAGED", message)
+
+
+def digest(encoded: bytes) -> str:
+    return f"b3-{blake3(encoded).hexdigest(16)}"
+
+
+def describe(path: Path) -> File:
+    """It blocks. BLAKE3, since SHA-256 would take longer than the restore."""
+    content = blake3(max_threads=blake3.AUTO).update_mmap(path)
+    return File(name=path.name, size_bytes=path.stat().st_size, blake3=content.hexdigest())
+
+
+def parse(location: Location, encoded: bytes) -> Manifest:
+    if digest(encoded) != location.digest:
+        raise damaged(location, "its manifest is damaged (it has another digest)")
+    try:
+        manifest = stored.loads(Manifest, encoded)
+    except stored.Unreadable as error:
+        raise damaged(location, f"its manifest {error}") from None
+    spec, names = manifest.recipe.spec, [each.name for each in manifest.files]
+    if not (spec.image or (spec.rootfs and spec.command)) or not manifest.recipe.HasField(
+        "runtime"
+    ):
+        raise damaged(location, "its manifest has no spec, or no runtime")
+    if ENVIRONMENT not in names or NAME in names or not all(map(_FILE_NAME.fullmatch, names)):
+        raise damaged(location, "its manifest has no proper list of files")
+    if (manifest.namespace, manifest.snapshot_id) != (location.namespace, location.snapshot_id):
+        raise damaged(location, "its manifest is another snapshot's")
+    return manifest
+
+
+def check_files(location: Location, manifest: Manifest, folder: Path) -> None:
+    """It blocks. runsc would restore wrong memory from a flipped byte, and exit with 0."""
+    for expected in manifest.files:
+        if not (path := folder / expected.name).is_file():
+            raise damaged(location, f"{expected.name} is missing")
+        if describe(path) != expected:
+            raise damaged(location, f"{expected.name} is damaged (it has another digest)")
+
+
+def check_environment(location: Location, manifest: Manifest, encoded: bytes) -> None:
+    expected = next(each for each in manifest.files if each.name == ENVIRONMENT)
+    if blake3(encoded).hexdigest() != expected.blake3:
+        raise damaged(location, f"{ENVIRONMENT} is damaged (it has another digest)")
+
+
+def catalogue_entry(location: Location, manifest: Manifest) -> pb.CreateSnapshotRequest:
+    """All but the stamp, and the holders."""
+    ttl = seconds(manifest.expire_time) - seconds(manifest.create_time)
+    return pb.CreateSnapshotRequest(
+        snapshot_id=manifest.snapshot_id,
+        local_only=not location.store,
+        ttl=duration(ttl) if ttl > 0 else None,
+        size_bytes=sum(each.size_bytes for each in manifest.files),
+        labels=manifest.labels,
+        location=str(location),
+        resources=manifest.recipe.spec.resources,
+    )
