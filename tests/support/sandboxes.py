@@ -69,12 +69,12 @@ class Worker(Process):
                 found[path.parent.name] = json.loads(path.read_text())
         return found
 
-    def run(self, *command, check=True):
+    def run(self, *command):
         """In the worker's own namespaces, and with its settings."""
         words = [*self.prefix, *map(str, command)]
-        return subprocess.run(
-            words, env=self.env, capture_output=True, text=True, check=check
-        ).stdout
+        done = subprocess.run(words, env=self.env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     def leftovers(self):
         """Processes and cgroups of its launches."""

@@ -120,8 +120,10 @@ STEPS = {
 
 
 @pytest.mark.parametrize("sandbox_class", ["gvisor", "container"])
-def test_sigkill_at_each_step_of_a_launch(client, hosting, create, sandbox_class):
+def test_sigkill_at_each_step_of_a_launch(client, hosting, create, sandbox_class, monkeypatch):
     process = hosting("w1", "--sandbox-class", sandbox_class)
+    for name in ("CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF"):
+        monkeypatch.setenv(name, process.env[name])
     results = {}
     for step, is_reached in STEPS.items():
         spec = {"sandbox_class": sandbox_class, "via": client.with_options(retry=False)}

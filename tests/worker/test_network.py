@@ -1,17 +1,30 @@
 """Sandbox networks, between namespaces of the test's own: a host, and the world outside it."""
 
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from tests.conftest import program
 from tests.support.processes import BIN, Process, eventually
-from tests.support.sandboxes import NEW, Namespaces, Worker
+from tests.support.sandboxes import NEW, OLD, Namespaces, Worker
 
 HOST, OUTSIDE, LINK_LOCAL = "192.0.2.1", "192.0.2.2", "169.254.77.7"
 # Its page exists in its memory alone.
 HTTPD = "mkdir /tmp/www; echo $RANDOM$RANDOM >/tmp/www/index.html; exec httpd -f -p 80 -h /tmp/www"
+# Gives its own address for every name.
+NAME_SERVER = r"""
+import socket, sys
+server = socket.socket(type=socket.SOCK_DGRAM)
+server.bind((sys.argv[1], 53))
+record = b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + socket.inet_aton(sys.argv[1])
+while True:
+    query, peer = server.recvfrom(512)
+    is_ipv4 = query.endswith(b"\0\1\0\1")
+    header = query[:2] + b"\x81\x80\0\1\0" + bytes([is_ipv4]) + bytes(4)
+    server.sendto(header + query[12:] + record * is_ipv4, peer)
+"""
 
 
 @pytest.fixture
@@ -27,16 +40,11 @@ def site(running, tmp_path, rootfs):
     ):
         assert where.run(script).returncode == 0
     (tmp_path / "index.html").write_text("a page")
-    (tmp_path / "names").write_text(f"outside.test {OUTSIDE}\n")
     busybox = rootfs / "bin/busybox"
-    for number, (where, *command) in enumerate(
-        (
-            (host, "httpd", "-f", "-p", "8000", "-h", tmp_path),
-            (outside, "httpd", "-f", "-p", "8000", "-h", tmp_path),
-            (outside, "dnsd", "-c", tmp_path / "names", "-i", OUTSIDE),
-        )
-    ):
-        running(Process([*where.prefix, busybox, *command], tmp_path, f"service{number}"))
+    web = [busybox, "httpd", "-f", "-p", "8000", "-h", tmp_path]
+    names = [sys.executable, "-c", NAME_SERVER, OUTSIDE]
+    for number, (where, command) in enumerate(((host, web), (outside, web), (outside, names))):
+        running(Process([*where.prefix, *command], tmp_path, f"service{number}"))
     command = [*host.prefix, BIN / "rewarm-server", "--no-auth", "--data-dir", tmp_path / "server"]
     running(Process(command, tmp_path, "server")).wait_for_log('"serving"')
 
@@ -58,8 +66,8 @@ def site(running, tmp_path, rootfs):
         site.worker = worker
         return worker
 
-    def sandbox(verb, *words, check=True):
-        return site.worker.run(BIN / "rewarm", "sandbox", verb, *words, check=check)
+    def sandbox(verb, *words):
+        return site.worker.run(BIN / "rewarm", "sandbox", verb, *words)
 
     def serve(*words):
         """Gives the address of its published port."""
@@ -75,8 +83,8 @@ def site(running, tmp_path, rootfs):
     return site
 
 
-def test_an_http_server_answers_before_and_after_a_move(site, rootfs, build):
-    first = site.start_worker("w1", "--listen", f"{HOST}:0", runsc=build)
+def test_an_http_server_answers_before_and_after_a_move(site, rootfs):
+    first = site.start_worker("w1", "--listen", f"{HOST}:0")
     before = site.serve("run", "web", "--rootfs", rootfs, "--port", 80, "--", "sh", "-c", HTTPD)
     page = eventually(lambda: site.get(site.outside, before))
     site.sandbox("checkpoint", "web", "copy", "--leave-running")
@@ -86,7 +94,7 @@ def test_an_http_server_answers_before_and_after_a_move(site, rootfs, build):
     site.sandbox("checkpoint", "web", "s")
     assert site.get(site.outside, before) == ""
 
-    site.start_worker("w2", runsc=build)
+    site.start_worker("w2")
     after = site.serve("restore", "s", "web", "--worker", "w2")
     assert [site.get(site.host, after) for _ in range(3)] == [page] * 3
     # That worker is on loopback, and so are its ports.
@@ -125,7 +133,7 @@ def test_only_the_way_out_is_open(site, rootfs, sandbox_class):
     # Each of them does answer the host, so a refusal is the firewall's.
     assert all(site.get(site.host, each) for each in closed)
     tries = (
-        f"timeout 2 wget -qO /dev/null http://{each}/ 2>&- && echo {each}"
+        f"timeout 2 wget -qO /dev/null http://{each}/ && echo {each}"
         for each in [*closed, "outside.test:8000"]
     )
     assert (
@@ -140,3 +148,12 @@ def test_only_the_way_out_is_open(site, rootfs, sandbox_class):
         ).stdout
         == ""
     )
+
+
+def test_the_old_build_serves_but_refuses_the_checkpoint_that_would_kill_it(site, rootfs):
+    site.start_worker("w1", runsc=OLD)
+    address = site.serve("run", "web", "--rootfs", rootfs, "--port", 80, "--", "sh", "-c", HTTPD)
+    page = eventually(lambda: site.get(site.host, address))
+    with pytest.raises(AssertionError, match="a sandbox with a network"):
+        site.sandbox("checkpoint", "web", "s")
+    assert site.get(site.host, address) == page

@@ -21,7 +21,15 @@ from tests.support.sandboxes import NEW, counted
 
 HOST = host.Host("x86_64", "6", host.Cpu("", "", "", frozenset({"avx", "sse"})), 1000, 2**30)
 BUILD = Runsc(
-    Path("runsc"), "20250901", "new", "systrap", frozenset({"avx", "sse", "ipt"}), True, True, ()
+    Path("runsc"),
+    "20250901",
+    "new",
+    "systrap",
+    frozenset({"avx", "sse", "ipt"}),
+    True,
+    True,
+    True,
+    (),
 )
 
 

@@ -56,13 +56,12 @@ class Network:
         self, sandbox: pb.Sandbox, ports: Sequence[int], held: contextlib.ExitStack
     ) -> list[int]:
         """Sets its endpoints, and gives descriptors that keep those ports from anyone else."""
-        for port in ports[len(sandbox.endpoints) :]:
-            sandbox.endpoints.add(port=port, address=str(Address(self._advertised.host, 0)))
         descriptors = []
-        for endpoint in sandbox.endpoints:
+        for port in ports:
             holder = held.enter_context(socket.socket())
-            holder.bind(("", Address.parse(endpoint.address).port))
-            endpoint.address = str(Address(self._advertised.host, holder.getsockname()[1]))
+            holder.bind(("", 0))
+            published = Address(self._advertised.host, holder.getsockname()[1])
+            sandbox.endpoints.add(port=port, address=str(published))
             descriptors.append(holder.fileno())
         return descriptors
 
@@ -96,17 +95,12 @@ class Network:
             _FORWARDING.write_text("1")
         if endpoints:
             Path(f"/proc/sys/net/ipv4/conf/{interface}/route_localnet").write_text("1")
-        await self.configure(launch_id, text)
-
-    async def configure(self, launch_id: str, text: str) -> None:
-        """Before each start, since runsc takes the addresses off the interfaces that it finds."""
-        address = IPv4Address(text)
         await _run(
-            ["ip", "-netns", namespace_path(launch_id).name, "-batch", "-"],
+            ["ip", "-netns", name, "-batch", "-"],
             "link set lo up",
             "link set eth0 addrgenmode none up",
-            f"address replace {address}/30 dev eth0",
-            f"route replace default via {address - 1}",
+            f"address add {address}/30 dev eth0",
+            f"route add default via {address - 1}",
         )
 
     async def detach(self, launch_id: str, address: str) -> None:

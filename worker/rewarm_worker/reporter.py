@@ -51,10 +51,10 @@ class Reporter:
 
     async def look(self) -> float:
         """Gives the seconds that reading the accounts took."""
-        start = time.monotonic()
+        start, now = time.monotonic(), time.time()
         self._accounts = await asyncio.to_thread(self._works.ledger.read)
         took = time.monotonic() - start
-        self._roster.reconcile(self._accounts)
+        self._roster.reconcile(self._accounts, now)
         self._roster.stop_duplicates(self._registration.duplicate_sandbox_ids)
         await self._roster.forget_old()
         self._report()

@@ -122,7 +122,7 @@ class Container:
     async def ending(self, folder: Folder) -> Ending:
         state = (await self._inspect("container", _name(folder)) or {}).get("State", {})
         has_run = not state.get("StartedAt", "0001").startswith("0001")
-        error = state.get("Error") or logs.last_words(folder.path) or "the engine did not start it"
+        error = state.get("Error") or logs.complaint(folder.path) or "the engine did not start it"
         # podman 4 says that only with a file, which conmon drops where it was started.
         killed = state.get("OOMKilled") or (folder.path / "oom").exists()
         return Ending("" if has_run else error, bool(killed))

@@ -140,7 +140,13 @@ class Gvisor:
 
     def check_checkpoint(self, folder: Folder) -> None:
         """Refuse what is known to end in an image that cannot be restored, or in no image."""
-        self._exact_build(folder)
+        build = self._exact_build(folder)
+        if folder.record.address and not (build.keeps_running or build.drops_connections):
+            raise FailedPrecondition(
+                "RUNSC_TOO_OLD",
+                f"runsc {build.version} cannot checkpoint a sandbox with a network: any TCP "
+                "connection of the last minute would fail the checkpoint, and end the sandbox",
+            )
         state = self._root.state(folder.launch_id)
         if state and _holds_exec_stdio(state.sandbox_pid):
             raise FailedPrecondition(
@@ -210,6 +216,7 @@ class Gvisor:
         command += ["--overlay2=root:memory"] if build.keeps_running else []
         command += ["--ignore-cgroups"] if self.unenforceable else []
         command += ["--rootless"] if os.geteuid() else []
+        command += ["--net-disconnect-ok"] if record.address and build.drops_connections else []
         command += ["--nvproxy"] if record.claim.gpu_ids else []
         if record.address and build.misjudges_namespaces:
             # Every later command joins it too, since the oldest builds' sockets are abstract.

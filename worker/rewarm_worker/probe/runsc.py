@@ -23,6 +23,8 @@ class Runsc:
     """In gVisor's own names. Empty for builds before 20250820, which cannot say, nor mask."""
     keeps_running: bool
     """A checkpoint leaves the sandbox alive, and holds its writes to the root filesystem."""
+    drops_connections: bool
+    """Without that, a checkpoint fails on any TCP connection, even one just closed."""
     has_nvproxy: bool
     signature: tuple[int, ...]
 
@@ -58,6 +60,7 @@ def probe(given: Path | None) -> Runsc:
         cpu_features=parse_features(features[0] if features else ""),
         # This flag came after both, and home-made builds have no date to go by.
         keeps_running="-exclude-committed-zero-pages" in _output(path, "checkpoint", "-h"),
+        drops_connections="-net-disconnect-ok" in flags,
         has_nvproxy="-nvproxy" in flags,
         signature=_signature(path),
     )

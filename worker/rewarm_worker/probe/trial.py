@@ -67,7 +67,7 @@ async def _run(driver: Gvisor, folder: Folder) -> None:
     await folder.process.start(command, ())
     await launch.started(driver, folder, is_restore=False)
     if not folder.process.is_alive:
-        raise FailedPrecondition("START_FAILED", logs.last_words(folder.path) or "it ended at once")
+        raise FailedPrecondition("START_FAILED", logs.complaint(folder.path) or "it ended at once")
 
 
 async def _move(driver: Gvisor, folder: Folder) -> None:
@@ -78,7 +78,7 @@ async def _move(driver: Gvisor, folder: Folder) -> None:
     await writer.start(await driver.freeze(folder, image), ())
     await writer.ended()
     if writer.exit_code != 0:
-        raise FailedPrecondition("CHECKPOINT_FAILED", logs.last_words(writer.folder)[:500])
+        raise FailedPrecondition("CHECKPOINT_FAILED", logs.complaint(writer.folder))
     await driver.send(folder, signal.SIGKILL)
     await folder.process.ended()
     await folder.process.start(driver.restore_command(folder, image), ())

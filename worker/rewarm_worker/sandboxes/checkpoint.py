@@ -15,6 +15,7 @@ import structlog
 from rewarm import v1 as pb
 from rewarm.errors import DeadlineExceeded, FailedPrecondition, RewarmError, Unavailable
 from rewarm.host.locations import Location
+from rewarm.machine import boot_id
 from rewarm.times import seconds, timestamp
 from rewarm_worker.sandboxes import launch, logs
 from rewarm_worker.sandboxes.folder import ENVIRONMENT, Folder
@@ -55,7 +56,7 @@ class Checkpoint:
         await self._writer.start(await self._runsc.freeze(self._folder, self._image), [room])
         await self._writer.ended()
         if self._writer.exit_code != 0:
-            said = logs.last_words(self._writer.folder).partition("\ngoroutine ")[0]
+            said = logs.complaint(self._writer.folder)
             raise FailedPrecondition("CHECKPOINT_FAILED", said or "runsc checkpoint was killed")
         manifest = await asyncio.to_thread(self._seal, request)
         location = library.locate(manifest)
@@ -69,20 +70,20 @@ class Checkpoint:
 
     async def carry_on(self, room: int) -> None:
         """Have the sandbox run as before, however far `take` came. It raises to be tried again."""
-        folder, record, network = self._folder, self._folder.record, self._works.network
+        folder = self._folder
         await self._writer.ended()
-        has_image = self._writer.exit_code == 0
-        if self._writer.folder.exists() and not self._runsc.survives_checkpoint(folder):
+        is_this_boot = folder.record.claim.boot_id == boot_id()
+        if (
+            self._writer.folder.exists()
+            and is_this_boot
+            and not self._runsc.survives_checkpoint(folder)
+        ):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(folder.process.ended(), _DYING_SECONDS)
-        if has_image and not folder.process.is_alive:
-            self._progress.CopyFrom(pb.Progress(step="resuming"))
-            with contextlib.ExitStack() as ports:
-                held = [room, *network.bind_ports(record.sandbox, (), ports)]
-                if record.address:
-                    await network.configure(folder.launch_id, record.address)
-                await folder.process.start(self._runsc.restore_command(folder, self._image), held)
-            await launch.started(self._runsc, folder, is_restore=True)
+            if self._writer.exit_code == 0 and not folder.process.is_alive:
+                self._progress.CopyFrom(pb.Progress(step="resuming"))
+                await folder.process.start(self._runsc.restore_command(folder, self._image), [room])
+                await launch.started(self._runsc, folder, is_restore=True)
         await self._runsc.thaw(folder)
         await asyncio.to_thread(shutil.rmtree, self._writer.folder, ignore_errors=True)
 

@@ -170,7 +170,7 @@ async def started(driver: Driver, folder: Folder, *, is_restore: bool) -> None:
     if ending.start_error or code is None:
         raise FailedPrecondition(reason, ending.start_error or "its launch was killed")
     if is_restore and code != 0:
-        said = logs.last_words(folder.path).partition("\n")[0]
+        said = logs.complaint(folder.path)
         raise FailedPrecondition(
             reason, f"it died with {code} as soon as it was restored {said}".strip()
         )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 from collections.abc import AsyncGenerator, Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -35,11 +36,11 @@ async def read(
             await asyncio.sleep(_LOOK_INTERVAL)
 
 
-def last_words(folder: Path) -> str:
-    """The end of its standard error."""
+def complaint(folder: Path) -> str:
+    """The first line of its standard error. A dump of Go's stack may follow that."""
     with contextlib.suppress(FileNotFoundError), (folder / LOG).open("rb") as stream:
         said = b"".join(piece.stderr for piece in _pieces(stream))
-        return said[-4096:].decode(errors="replace").strip()
+        return re.split(r"\n|\\n", said[:1000].decode(errors="replace").strip())[0]
     return ""
 
 

@@ -26,7 +26,7 @@ from rewarm_worker.v1 import Claim, SandboxRecord
 log = structlog.get_logger()
 
 KEPT_ENDED = 1000
-_ARRIVAL_SECONDS = 3
+_ARRIVAL_SECONDS, _LATE_SECONDS = 3, 2
 _LAUNCH_ID = re.compile("[0-9a-f]{16}")
 
 
@@ -93,11 +93,11 @@ class Roster:
         )
         return sorted(held, key=lambda each: claims.age(each.folder.record.claim))
 
-    def reconcile(self, accounts: Accounts) -> None:
-        """Bring the sandboxes in line with what really runs."""
+    def reconcile(self, accounts: Accounts, as_of: float) -> None:
+        """Bring the sandboxes in line with what really ran at that time."""
         for claim in accounts.claims.values():
-            if claim.owner == str(self._works.folder) and claim.launch_id not in self.sandboxes:
-                self._begin(self._from_label(claim), None)
+            if claim.owner == str(self._works.folder) and claim.launch_id not in self._lives:
+                self._take_up(claim, as_of)
         holders, seen = claims.gpu_holders(accounts), set[str]()
         for sandbox in self.living():
             if sandbox.status.sandbox_id in seen:
@@ -128,12 +128,18 @@ class Roster:
     def _begin(self, folder: Folder, request: calls.LaunchRequest | None) -> Sandbox:
         sandbox = self.sandboxes[folder.launch_id] = Sandbox(self._works, folder)
         self._has_grown.set()
-        if folder.record.torn_down:
-            sandbox.is_gone.set()
-        else:
+        if not folder.record.torn_down:
             life = self._lives[folder.launch_id] = asyncio.create_task(sandbox.live(request))
             life.add_done_callback(lambda _: self._lives.pop(folder.launch_id))
         return sandbox
+
+    def _take_up(self, claim: Claim, as_of: float) -> None:
+        if (known := self.sandboxes.get(claim.launch_id)) is None:
+            self._begin(self._from_label(claim), None)
+        elif seconds(known.status.end_time) < as_of - _LATE_SECONDS:
+            # A launch that was given up has appeared after all.
+            known.folder.record.torn_down = False
+            self._begin(known.folder, None)
 
     def _from_label(self, claim: Claim) -> Folder:
         sandbox = pb.Sandbox(

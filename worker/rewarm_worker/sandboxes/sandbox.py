@@ -42,6 +42,8 @@ class Sandbox:
         self.has_survived_kill = False
         self.is_gone = asyncio.Event()
         """It has ended, and has given up its room."""
+        if has_ended(self.status):
+            self.is_gone.set()
         self._works = works
         self._log = structlog.get_logger().bind(sandbox_id=self.status.sandbox_id)
         self._has_started = asyncio.Event()
