@@ -1,193 +1,45 @@
 """Measure the figures of docs/benchmarks.md."""
 
 import asyncio
-import contextlib
-import itertools
-import random
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from statistics import median
+from typing import Literal, get_args
 
 import cyclopts
-from google.protobuf.message import Message
 
-from benchmarks import fleet
-from benchmarks.site import EMPTY, Cost, Site, site
-from benchmarks.thunder import enrollment_seconds
-from rewarm import v1 as pb
+from benchmarks import admission, restore, scheduling, thunder, verdicts
+from benchmarks.figures import Figures
 from rewarm.cli import output
 
-WARM_UP, ROUNDS, CALLS = 3, 21, 500
-BATCH = 1000
-chance = random.Random(1)
-sandbox_numbers = itertools.count()
-
-Load = tuple[Site, Callable[[], Sequence[Message]]]
+Suite = Literal["scheduling", "thunder", "restore", "verdicts", "admission"]
 
 
-def empty_calls() -> list[Message]:
-    return [EMPTY] * CALLS
-
-
-def queries(**fields) -> Callable[[], list[Message]]:
-    return lambda: [fleet.query(chance, **fields) for _ in range(CALLS)]
-
-
-def batches(**fields) -> Callable[[], list[Message]]:
-    def batch() -> Message:
-        asked = [fleet.query(chance, **fields) for _ in range(BATCH)]
-        return pb.BatchFindRestoreCandidatesRequest(requests=asked)
-
-    return lambda: [batch() for _ in range(2)]
-
-
-def reserves(snapshots: int) -> Callable[[], list[Message]]:
-    def reserve() -> Message:
-        return pb.ReserveRequest(
-            sandbox_id=f"sandbox-{next(sandbox_numbers)}",
-            snapshot_id=fleet.snapshot(chance.randrange(snapshots)).snapshot_id,
-            resources=fleet.resources(chance),
-            ttl={"seconds": 86_400},
-        )
-
-    return lambda: [reserve() for _ in range(CALLS)]
-
-
-async def compare(loads: Mapping[str, Load], callers: int) -> dict[str, list[Cost]]:
-    """Short rounds in which the loads take turns, so that a slow moment hits them all alike."""
-    costs = {name: [] for name in loads}
-    for _ in range(WARM_UP + ROUNDS):
-        for name, (where, make) in loads.items():
-            costs[name].append(await where.cost(make(), callers))
-    return {name: each[WARM_UP:] for name, each in costs.items()}
-
-
-def server(rounds: Sequence[Cost], queries_in_each: int = 1) -> list[float]:
-    return [each.server / queries_in_each for each in rounds]
-
-
-def with_redis(rounds: Sequence[Cost]) -> list[float]:
-    return [each.server + each.redis for each in rounds]
-
-
-def ratio(costs: Sequence[float], beside: Sequence[float]) -> float:
-    return median(one / other for one, other in zip(costs, beside, strict=True))
-
-
-class Figures:
-    def __init__(self) -> None:
-        self.rows = []
-
-    def ratio(
-        self, what: str, costs: Sequence[float], beside: Sequence[float], goal: float
-    ) -> None:
-        value = ratio(costs, beside)
-        self.add(what, f"{value:.2f} ({median(costs):.0f} / {median(beside):.0f} µs)", goal, value)
-
-    def add(self, what: str, shown: str, goal: float | None = None, value: float = 0) -> None:
-        verdict = "" if goal is None else f"<= {goal:g}: {'met' if value <= goal else 'MISSED'}"
-        self.rows.append((what, shown, verdict))
-        output.warn("  ".join(self.rows[-1]))
-
-
-async def measure_queries(
-    figures: Figures, small: Site, large: Site, open_: Site, callers: int
+def main(
+    *suites: Suite, workers: int = 100_000, snapshots: int = 1_000_000, qemu: bool = False
 ) -> None:
-    loads = {
-        "empty": (large, empty_calls),
-        "small": (small, queries()),
-        "large": (large, queries()),
-        "no auth": (open_, queries()),
-        "rare": (large, queries(labels={"rare": "True"})),
-        "batch": (large, batches()),
-    }
-    cpu = {name: server(rounds) for name, rounds in (await compare(loads, callers)).items()}
-    note = f" ({callers} calling)"
-    figures.ratio("Query: large fleet / small fleet" + note, cpu["large"], cpu["small"], 1.3)
-    figures.ratio("Query / empty call" + note, cpu["large"], cpu["empty"], 2)
-    figures.ratio("Query: with a token / --no-auth" + note, cpu["small"], cpu["no auth"], 1.1)
-    figures.ratio("Query: rare label / usual" + note, cpu["rare"], cpu["large"], 2)
-    figures.ratio(
-        "Batched query / empty call" + note,
-        [each / BATCH for each in cpu["batch"]],
-        cpu["empty"],
-        0.2,
-    )
-
-
-async def measure_snapshots(figures: Figures, few: Site, many: Site, snapshots: int) -> None:
-    await few.add_snapshots(range(1000))
-    await many.add_snapshots(range(snapshots))
-    loads = {"few": (few, queries(snapshots=1000)), "many": (many, queries(snapshots=snapshots))}
-    cost = await compare(loads, 1)
-    figures.ratio(
-        "Query by snapshot, with Redis: many / 1,000",
-        with_redis(cost["many"]),
-        with_redis(cost["few"]),
-        1.1,
-    )
-    cost = await compare(
-        {"empty": (many, empty_calls), "batch": (many, batches(snapshots=snapshots))}, 1
-    )
-    what = "Batched query by snapshot / empty call (1 calling)"
-    figures.ratio(what, server(cost["batch"], BATCH), server(cost["empty"]), 0.2)
-
-
-async def measure_reserve(figures: Figures, large: Site) -> None:
-    await large.add_snapshots(range(1000))
-    cost = await compare({"empty": (large, empty_calls), "reserve": (large, reserves(1000))}, 64)
-    both = with_redis(cost["reserve"])
-    figures.ratio("Reserve, with Redis / empty call (64 calling)", both, server(cost["empty"]), 4)
-    figures.add(
-        "Reserves a second (64 calling)",
-        f"{median(each.per_second for each in cost['reserve']):,.0f}",
-    )
-
-
-async def measure_full_fleet(figures: Figures, large: Site, workers: int) -> None:
-    """The two cannot take turns, so each is measured in empty calls of its own moment."""
-
-    async def in_empty_calls() -> float:
-        cost = await compare({"empty": (large, empty_calls), "query": (large, queries())}, 1)
-        return ratio(server(cost["query"]), server(cost["empty"]))
-
-    usual = await in_empty_calls()
-    await large.register(fleet.worker(number, full=True) for number in range(workers))
-    full = await in_empty_calls()
-    shown = f"{full / usual:.2f} ({full:.2f} / {usual:.2f} empty calls)"
-    figures.add("Query: fleet 99.9% full / usual (1 calling)", shown, 2, full / usual)
-
-
-async def measure(folder: Path, workers: int, snapshots: int) -> Figures:
-    figures = Figures()
-    one, hundred = await enrollment_seconds(folder / "thunder")
-    shown = f"{hundred / one:.2f} ({hundred:.2f} / {one:.2f} s)"
-    figures.add("100 enrollments at once / one, Thunder at 200 ms", shown, 5, hundred / one)
-    async with contextlib.AsyncExitStack() as running:
-        small = await running.enter_async_context(site(folder / "small", 1000))
-        open_ = await running.enter_async_context(site(folder / "open", 1000, auth=False))
-        large = await running.enter_async_context(site(folder / "large", workers))
-        memory = large.resident_mib
-        figures.add(f"Server's memory with {workers:,} workers", f"{memory:.0f} MiB", 500, memory)
-        for callers in (1, 64):
-            await measure_queries(figures, small, large, open_, callers)
-        await measure_reserve(figures, large)
-        await measure_full_fleet(figures, large, workers)
-        many = await running.enter_async_context(site(folder / "many", 1000))
-        await measure_snapshots(figures, small, many, snapshots)
-    return figures
-
-
-def main(*, workers: int = 100_000, snapshots: int = 1_000_000) -> None:
-    """Takes about ten minutes. Run nothing else meanwhile.
+    """Run nothing else meanwhile. Those with sandboxes need root.
 
     Args:
+        suites: Default: all.
         workers: The size of the large fleet.
         snapshots: The size of the large catalogue.
+        qemu: Add three emulated CPU models to the verdicts, which is slow.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        figures = asyncio.run(measure(Path(folder), workers, snapshots))
+    figures = Figures()
+    for suite in suites or get_args(Suite):
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            match suite:
+                case "scheduling":
+                    asyncio.run(scheduling.measure(figures, folder, workers, snapshots))
+                case "thunder":
+                    asyncio.run(thunder.measure(figures, folder))
+                case "restore":
+                    restore.measure(figures, folder)
+                case "verdicts":
+                    verdicts.measure(figures, folder, qemu)
+                case "admission":
+                    admission.measure(figures, folder)
     output.table(("FIGURE", "MEASURED", "GOAL"), figures.rows)
 
 

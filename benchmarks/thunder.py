@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+from benchmarks.figures import Figures
 from rewarm import AsyncClient
 from tests.support.processes import Redis, Server
 from tests.support.thunder import GPUS, Thunder, gpu_worker
@@ -22,7 +23,7 @@ async def _burst(client: AsyncClient, name: str, size: int) -> float:
     return time.monotonic() - start
 
 
-async def enrollment_seconds(folder: Path) -> tuple[float, float]:
+async def _enrollment_seconds(folder: Path) -> tuple[float, float]:
     """For one, and for a hundred at once, in a pool whose zone exists."""
     async with contextlib.AsyncExitStack() as running:
         thunder = Thunder(folder, "--latency", 0.2).start()
@@ -39,3 +40,9 @@ async def enrollment_seconds(folder: Path) -> tuple[float, float]:
         one = [await _burst(client, f"one{number}", 1) for number in range(ROUNDS)]
         hundred = [await _burst(client, f"hundred{number}", 100) for number in range(ROUNDS)]
     return median(one), median(hundred)
+
+
+async def measure(figures: Figures, folder: Path) -> None:
+    one, hundred = await _enrollment_seconds(folder)
+    shown = f"{hundred / one:.2f} ({hundred:.2f} / {one:.2f} s)"
+    figures.add("100 enrollments at once / one, Thunder at 200 ms", shown, 5, hundred / one)

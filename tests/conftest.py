@@ -11,6 +11,7 @@ import hypothesis
 import pytest
 
 from tests.support.processes import BIN, Process, Redis, Server, environment
+from tests.support.sandboxes import make_rootfs
 from tests.support.thunder import Thunder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -35,6 +36,13 @@ def runsc():
     if sys.platform != "linux" and not os.environ.get("CI"):
         pytest.skip("runsc needs Linux")
     return program("runsc")
+
+
+@pytest.fixture(scope="session")
+def rootfs(tmp_path_factory):
+    if os.geteuid():
+        unmet("sandboxes with limits and restores need root")
+    return make_rootfs(tmp_path_factory.mktemp("allowed") / "rootfs", program("busybox-static"))
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ from tests.support.builders import states, worker
 from tests.support.processes import BIN, Process, eventually, free_port, has_ended
 
 ROOT = Path(__file__).parents[2]
+README_SCRIPTS = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 
 
 @pytest.fixture
@@ -38,10 +39,19 @@ def shell(process, script, **env):
     return done.stdout
 
 
+def test_the_readmes_warm_restore(up, rootfs):
+    process = up("--allow-path", rootfs)
+    printed = shell(
+        process,
+        README_SCRIPTS[0].replace(".tools/rootfs", str(rootfs)),
+        REWARM_SERVER=process.address,
+    )
+    assert int(re.search(r"warm\.\n(\d+)\n", printed)[1]) > 1
+
+
 @pytest.mark.usefixtures("runsc", "grpcurl")
-def test_the_readmes_examples(up):
-    process = up()
-    (script,) = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def test_the_readmes_grpcurl_examples(up):
+    process, script = up(), README_SCRIPTS[1]
     printed = shell(
         process, script.replace("127.0.0.1:7411", process.address), REWARM_SERVER=process.address
     )

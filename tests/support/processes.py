@@ -187,3 +187,25 @@ class Server(Process):
         while self._clients:
             self._clients.pop().close()
         return super().stop(number)
+
+
+class Registry(Process):
+    """Debian's docker-registry."""
+
+    def __init__(self, folder, more_settings=""):
+        super().__init__(["docker-registry", "serve", "config.yml"], folder, "registry")
+        self.address = f"127.0.0.1:{free_port()}"
+        storage = f"storage: {{filesystem: {{rootdirectory: {folder}}}}}"
+        settings = "version: 0.1", storage, f"http: {{addr: '{self.address}'}}", more_settings
+        (folder / "config.yml").write_text("\n".join(settings))
+
+    def start(self):
+        super().start().wait_for_log("listening on")
+        return self
+
+    def push(self, layout, *flags):
+        """Gives the image's name."""
+        self.image = f"{self.address}/tools/busybox:v1"
+        command = ["skopeo", "copy", "--dest-tls-verify=false", *flags, f"oci:{layout}"]
+        subprocess.run([*command, f"docker://{self.image}"], check=True, capture_output=True)
+        return self.image

@@ -1,23 +1,11 @@
 import itertools
-import os
 import subprocess
 
 import pytest
 
-from tests.conftest import program, unmet
-from tests.support.processes import Process, free_port
-from tests.support.sandboxes import COUNTER, NEW, OLD, SMALL, Worker, make_rootfs
-
-
-@pytest.fixture(scope="session")
-def root():
-    if os.geteuid():
-        unmet("sandboxes with limits and restores need root")
-
-
-@pytest.fixture(scope="session")
-def rootfs(tmp_path_factory, root):
-    return make_rootfs(tmp_path_factory.mktemp("allowed") / "rootfs", program("busybox-static"))
+from tests.conftest import program
+from tests.support.processes import Registry
+from tests.support.sandboxes import COUNTER, NEW, OLD, SMALL, Worker
 
 
 @pytest.fixture(params=[OLD, NEW])
@@ -83,28 +71,14 @@ def image_layout(tmp_path_factory, rootfs):
 
 @pytest.fixture
 def start_registry(running, tmp_path, image_layout):
-    """Debian's docker-registry on loopback, with that image as `image`."""
+    """A registry on loopback, with that image as `image`."""
 
-    def start(extra="", credentials=()):
-        address, folder = f"127.0.0.1:{free_port()}", tmp_path / "registry"
-        folder.mkdir()
-        storage = f"storage: {{filesystem: {{rootdirectory: {folder}}}}}"
-        (folder / "config.yml").write_text(
-            f"version: 0.1\n{storage}\nhttp: {{addr: '{address}'}}\n{extra}"
-        )
-        registry = running(
-            Process([program("docker-registry"), "serve", "config.yml"], folder, "registry")
-        )
-        registry.wait_for_log("listening on")
-        registry.address, registry.image = address, f"{address}/tools/busybox:v1"
-        push = [
-            program("skopeo"),
-            "copy",
-            "--dest-tls-verify=false",
-            *credentials,
-            f"oci:{image_layout}",
-        ]
-        subprocess.run([*push, f"docker://{registry.image}"], check=True, capture_output=True)
+    for name in ("docker-registry", "skopeo"):
+        program(name)
+
+    def start(more_settings="", credentials=()):
+        registry = running(Registry(tmp_path / "registry", more_settings))
+        registry.push(image_layout, *credentials)
         return registry
 
     return start

@@ -1,0 +1,73 @@
+"""Whether admission slows down as a host fills with real sandboxes."""
+
+import contextlib
+import json
+import secrets
+import shutil
+import subprocess
+import time
+from functools import partial
+from pathlib import Path
+
+from benchmarks.figures import Figures
+from rewarm import v1 as pb
+from rewarm.machine import boot_id
+from rewarm_worker import stored
+from rewarm_worker.accounts import claims
+from rewarm_worker.accounts.ledger import Ledger
+from rewarm_worker.drivers import oci
+from rewarm_worker.drivers.base import Plan, Root
+from rewarm_worker.v1 import Claim
+from tests.support.sandboxes import NEW, make_rootfs
+
+ROUNDS = 301
+HOST = claims.Room(10**6, 2**40)
+QUIET = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+
+
+def _claim() -> Claim:
+    name = secrets.token_hex(8)
+    resources = {"cpu_millis": 500, "memory_bytes": 2**29}
+    return Claim(launch_id=name, sandbox_id=name, resources=resources, boot_id=boot_id())
+
+
+def _filled(folder: Path, rootfs: Path, sandboxes: int, cleanup: contextlib.ExitStack) -> Ledger:
+    """Started by runsc alone, since this host's own worker would rightly refuse so many."""
+    ledger = Ledger(folder)
+    # An idle sandbox under systrap takes over 1% of a CPU, and 220 of them would take this host.
+    runsc = [
+        NEW,
+        "--platform=ptrace",
+        f"--root={ledger.runsc.path}",
+        "--network=none",
+        "--ignore-cgroups",
+        "--overlay2=none",
+    ]
+    spec = oci.TEMPLATES["1"](
+        pb.SandboxSpec(command=["/bin/sleep", "3600"]), Plan(Root(rootfs), {}), False
+    )
+    for claim in (_claim() for _ in range(sandboxes)):
+        spec["annotations"] = {claims.LABEL: stored.dumps(claim)}
+        (folder / "config.json").write_text(json.dumps(spec))
+        cleanup.callback(subprocess.run, [*runsc, "kill", claim.launch_id, "KILL"], **QUIET)
+        subprocess.run(
+            [*runsc, "run", "--detach", claim.launch_id], cwd=folder, check=True, **QUIET
+        )
+    assert len(ledger.read().claims) == sandboxes
+    return ledger
+
+
+def _microseconds(ledger: Ledger) -> float:
+    decide, start = partial(claims.admit, HOST, 0, _claim()), time.perf_counter()
+    intent = ledger.admit(decide)
+    took = time.perf_counter() - start
+    intent.settle()
+    return took * 1e6
+
+
+def measure(figures: Figures, folder: Path) -> None:
+    rootfs = make_rootfs(folder / "rootfs", shutil.which("busybox-static"))
+    with contextlib.ExitStack() as cleanup:
+        ledgers = [_filled(folder / str(size), rootfs, size, cleanup) for size in (200, 20)]
+        many, few = zip(*([*map(_microseconds, ledgers)] for _ in range(ROUNDS)), strict=True)
+    figures.ratio("Admission: 200 sandboxes running / 20", many, few, 2)
