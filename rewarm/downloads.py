@@ -1,12 +1,22 @@
 """Downloads that are whole, bounded, and never open to the network."""
 
 import asyncio
+from typing import Any
 
 import httpx
 
-from rewarm.addresses import checked_web_url
+from rewarm.addresses import Address, checked_web_url
 from rewarm.errors import SetupError
 from rewarm.units import format_bytes
+
+
+def http_client(url: str, **options: Any) -> httpx.AsyncClient:
+    """A client for this URL. Loopback may be plain HTTP, so it never goes through a proxy."""
+    hosts = (httpx.URL(url).host, "localhost", "127.0.0.1", "::1")
+    direct = (
+        f"[{host}]" if ":" in host else host for host in hosts if Address(host, 0).is_loopback
+    )
+    return httpx.AsyncClient(mounts={f"all://{host}": None for host in direct}, **options)
 
 
 async def download(url: str, what: str, max_bytes: int, seconds: float) -> bytes:
@@ -17,8 +27,8 @@ async def download(url: str, what: str, max_bytes: int, seconds: float) -> bytes
     try:
         async with (
             asyncio.timeout(seconds),
-            httpx.AsyncClient(
-                follow_redirects=True, timeout=None, event_hooks={"request": [stay_safe]}
+            http_client(
+                url, follow_redirects=True, timeout=None, event_hooks={"request": [stay_safe]}
             ) as http,
             http.stream("GET", url) as response,
         ):

@@ -10,7 +10,7 @@ from rewarm.commands import Outcome
 from rewarm_agent import address, node_status
 from rewarm_agent.node_status import Patience, Status, Step
 from tests.conftest import program
-from tests.support.processes import eventually, has_ended
+from tests.support.processes import eventually, free_port, has_ended
 
 ENROLLED = '"enrolled at'
 
@@ -102,6 +102,15 @@ def test_a_failed_download_is_a_failure_and_spends_no_token(server, thunder, sta
     start_node()
     eventually(lambda: "download" in reported(client))
     assert not thunder.calls("mint")
+
+
+def test_loopback_never_goes_through_a_proxy(start_server, start_agent, thunder):
+    program("curl")
+    nobody = f"http://127.0.0.1:{free_port()}"
+    env = {"http_proxy": nobody, "all_proxy": nobody, "no_proxy": "", "NO_PROXY": ""}
+    server = start_server(env=thunder.settings | env)
+    flags = "--thunder-installer", f"{thunder.url}/install.sh", "--thunder-address", "192.0.2.7"
+    start_agent(server, *flags, env=env).wait_for_log(ENROLLED)
 
 
 def test_a_node_is_reinstalled_only_when_nothing_else_helps(thunder, start_node):

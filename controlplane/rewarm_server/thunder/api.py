@@ -14,6 +14,7 @@ from urllib.parse import quote
 import httpx
 import tenacity
 
+from rewarm.downloads import http_client
 from rewarm.errors import FailedPrecondition, Unavailable
 
 T = TypeVar("T")
@@ -67,7 +68,8 @@ class Minted(NamedTuple):
 class ThunderApi:
     def __init__(self, url: str, token: str) -> None:
         self.url = url
-        self._http = httpx.AsyncClient(
+        self._http = http_client(
+            url,
             base_url=f"{url}/api/v1",
             headers={
                 "Authorization": f"Bearer {token}",
