@@ -32,8 +32,20 @@ def test_bad_requests(thunder, mint):
     assert thunder.api("POST", "/enrollment-tokens", content=b"{").status_code == 400
     assert thunder.api("GET", "/zones", mint(**CLIENT).json()["enrollmentToken"]).status_code == 401
     assert thunder.api("POST", "/enrollment-tokens/enroll", json={}).status_code == 401
-    for control in ({"switches": {"jwt": "x"}}, {"faults": [{"kind": "x"}]}, {"x": 1}):
-        assert thunder.http.post("/sim/control", json=control).status_code == 400
+
+
+def test_bad_controls_are_refused_and_spoil_nothing(thunder):
+    faults = [
+        *({"kind": "x"}, {"route": "mnit"}, {"chance": "0.5"}, {"chance": 1.1}, {"seconds": 0}),
+        *({"times": 0}, {"times": 1.5}, {"status": 99}, {"after": "no"}, {"delay": -1}, {"x": 1}),
+    ]
+    others = [
+        *({"switches": {"jwt": "x"}}, {"faults": {}}, {"scopes": "zones:read"}),
+        *({"advance_clock": "1"}, {"x": 1}),
+    ]
+    for control in (*({"faults": [each]} for each in faults), *others):
+        assert thunder.http.post("/sim/control", json=control).status_code == 400, control
+    assert thunder.api("GET", "/zones").status_code == 200
 
 
 def test_a_token_is_redeemed_once_in_time_and_by_its_own_kind(thunder, mint):

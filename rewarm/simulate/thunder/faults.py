@@ -3,8 +3,9 @@
 import asyncio
 import json
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from aiohttp import web
 
@@ -14,11 +15,31 @@ Kind = Literal[
 ]  # fmt: skip
 
 
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 2**53
+
+
+_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "kind": (f"one of {', '.join(get_args(Kind))}", lambda it: it in get_args(Kind)),
+    "containing": ("a string", lambda it: isinstance(it, str)),
+    "after": ("true or false", lambda it: isinstance(it, bool)),
+    "times": ("1 or more, or null", lambda it: it is None or (type(it) is int and it > 0)),
+    "seconds": ("above 0, or null", lambda it: it is None or (is_number(it) and it > 0)),
+    "chance": ("a number from 0 to 1", lambda it: is_number(it) and 0 <= it <= 1),
+    "status": ("from 200 to 599", lambda it: type(it) is int and 200 <= it <= 599),
+    "retry_after": ("1 or more, or null", lambda it: it is None or (type(it) is int and it > 0)),
+    "delay": ("a number above 0", lambda it: is_number(it) and it > 0),
+    "field": ("a string", lambda it: isinstance(it, str)),
+}
+
+
 @dataclass
 class Fault:
     kind: Kind = "error"
     route: str = "*"
     """A route's name, as in the request log, or * for every route of the API."""
+    containing: str = ""
+    """Only requests whose path and query hold this, such as one zone's id."""
     after: bool = False
     """Apply the request first, and spoil only its answer. Kinds that alter an answer always do."""
     times: int | None = 1
@@ -33,8 +54,9 @@ class Fault:
     """What "without" leaves out."""
 
     def __post_init__(self) -> None:
-        if self.kind not in get_args(Kind):
-            raise ValueError(f"kind must be one of {', '.join(get_args(Kind))}")
+        for name, (rule, holds) in _RULES.items():
+            if not holds(value := getattr(self, name)):
+                raise ValueError(f"a fault's {name} must be {rule}, not {value!r}")
         self.after |= self.kind in (
             "empty",
             "truncated",
@@ -64,11 +86,11 @@ class Faults:
     def replace(self, faults: list[Fault], now: float) -> None:
         self._active = [(fault, now + (fault.seconds or float("inf"))) for fault in faults]
 
-    def draw(self, route: str, now: float, *, by_wildcard: bool) -> Fault | None:
+    def draw(self, route: str, target: str, now: float, *, by_wildcard: bool) -> Fault | None:
         names = (route, "*") if by_wildcard else (route,)
         for fault, until in self._active:
             chosen = fault.route in names and fault.times != 0 and now < until
-            if chosen and self._random.random() < fault.chance:
+            if chosen and fault.containing in target and self._random.random() < fault.chance:
                 fault.times = fault.times and fault.times - 1
                 return fault
         return None

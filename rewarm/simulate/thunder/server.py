@@ -12,7 +12,7 @@ from rewarm.addresses import Address
 from rewarm.errors import SetupError
 from rewarm.simulate.thunder import faults, node, switches
 from rewarm.simulate.thunder.faults import Fault, Faults
-from rewarm.simulate.thunder.model import Json, Refusal, Thunder, kind_of
+from rewarm.simulate.thunder.model import SCOPES, Json, Refusal, Thunder, kind_of
 
 _LOGGED_REQUESTS = 100_000
 
@@ -123,7 +123,7 @@ class Simulator:
     ) -> Callable[[web.Request], Awaitable[web.Response]]:
         async def serve(request: web.Request) -> web.Response:
             is_api = request.path.startswith("/api/")
-            fault = self.faults.draw(name, self.thunder.now(), by_wildcard=is_api)
+            fault = self.faults.draw(name, request.path_qs, self.thunder.now(), by_wildcard=is_api)
             entry: Json = {"route": name, "fault": fault and fault.kind, "time": self.thunder.now()}
             self._requests.append(entry)
             slow = fault.delay if fault and fault.kind == "slow" else 0
@@ -162,12 +162,14 @@ class Simulator:
                     case "switches":
                         thunder.switch |= switches.checked(value)
                     case "faults":
-                        self.faults.replace([Fault(**each) for each in value], thunder.now())
+                        self.faults.replace(self._checked_faults(value), thunder.now())
                     case "scopes":
-                        thunder.scopes = set(value)
+                        thunder.scopes = _checked_scopes(value)
                     case "api_token":
                         thunder.api_token = str(value)
                     case "advance_clock":
+                        if not faults.is_number(value):
+                            raise ValueError("advance_clock must be a number of seconds")
                         thunder.clock_offset += value
                     case "add_client" | "add_host":
                         thunder.add_member(
@@ -178,6 +180,15 @@ class Simulator:
         except (Refusal, SetupError, AttributeError, KeyError, TypeError, ValueError) as error:
             return web.json_response({"error": str(error)}, status=400)
         return web.json_response({})
+
+    def _checked_faults(self, given: object) -> list[Fault]:
+        if not isinstance(given, list):
+            raise ValueError("faults must be a list")
+        wanted, routes = [Fault(**each) for each in given], ("*", *self._routes())
+        for fault in wanted:
+            if fault.route not in routes:
+                raise ValueError(f"no route {fault.route!r}; there are {', '.join(routes)}")
+        return wanted
 
     async def _state(self, request: web.Request) -> web.Response:
         thunder = self.thunder
@@ -190,6 +201,12 @@ class Simulator:
         return web.json_response(
             state | {"redeemable": redeemable, "requests": list(self._requests)}
         )
+
+
+def _checked_scopes(given: object) -> set[str]:
+    if not isinstance(given, list) or not set(given) <= set(SCOPES):
+        raise ValueError(f"scopes must be a list out of {', '.join(SCOPES)}")
+    return set(given)
 
 
 async def _body(request: web.Request) -> Json:
