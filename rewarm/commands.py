@@ -5,13 +5,15 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, NamedTuple
 
 NOT_FOUND = 127
 _KEPT_BYTES, _SHOWN_CHARACTERS = 2**20, 800
+# The second read ends only when the pipe closes, which is when we have died.
+_GUARD = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'
 
 
 class Outcome(NamedTuple):
@@ -42,9 +44,16 @@ async def run(
     *,
     cwd: Path | None = None,
     stdin: str = "",
+    tethered: bool = False,
 ) -> Outcome:
+    """A `tethered` program that is still running when we are killed is killed too."""
     # Files, since a daemon that the program leaves running would hold a pipe open for ever.
-    with TemporaryFile() as given, TemporaryFile() as stdout, TemporaryFile() as stderr:
+    with (
+        TemporaryFile() as given,
+        TemporaryFile() as stdout,
+        TemporaryFile() as stderr,
+        _guard() if tethered else contextlib.nullcontext() as guard,
+    ):
         os.pwrite(given.fileno(), stdin.encode(), 0)
         try:
             # Not asyncio's own, which copies this whole process first.
@@ -64,6 +73,8 @@ async def run(
             )
         status = None
         try:
+            if guard:
+                guard.write(b"%d\n" % process.pid)
             with contextlib.suppress(TimeoutError):
                 status = await asyncio.wait_for(ended(process), limit)
         finally:
@@ -95,6 +106,18 @@ async def readable(descriptor: int) -> None:
         await ready.wait()
     finally:
         loop.remove_reader(descriptor)
+
+
+@contextlib.contextmanager
+def _guard() -> Iterator[IO[bytes] | None]:
+    """Takes the id of a group to kill if we die. PR_SET_PDEATHSIG would spare its children."""
+    with subprocess.Popen(
+        ["/bin/sh", "-c", _GUARD], bufsize=0, stdin=subprocess.PIPE, env={}, start_new_session=True
+    ) as guard:
+        try:
+            yield guard.stdin
+        finally:
+            guard.kill()
 
 
 def _tail(stream: IO[bytes]) -> str:

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import psutil
 
-from rewarm import commands, files
+from rewarm import files
 from rewarm.errors import SetupError
+from rewarm_agent import programs
 
 _TAILSCALE_TIMEOUT = 10
 
 
 async def find() -> str:
     # Asked of Tailscale itself, since in userspace mode it has no interface.
-    tailscale = await commands.run(["tailscale", "status", "--json"], _TAILSCALE_TIMEOUT)
+    tailscale = await programs.run(["tailscale", "status", "--json"], _TAILSCALE_TIMEOUT)
     if found := from_tailscale(tailscale.stdout):
         return found
     interface = default_interface(files.read_text(Path("/proc/net/route"), "the routing table"))

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import structlog
 
-from rewarm import commands
+from rewarm_agent import programs
 from rewarm_agent.memory import Memory
 from rewarm_agent.reporter import Reporter
 from rewarm_agent.settings import Settings
@@ -19,7 +19,7 @@ async def initialise(settings: Settings, memory: Memory, reporter: Reporter) -> 
         if script in memory.scripts_done:
             continue
         reporter.set_health(f"the init script {script} is running")
-        outcome = await commands.run([script], settings.init_timeout)
+        outcome = await programs.run([script], settings.init_timeout)
         if problem := outcome.problem(f"the init script {script}"):
             reporter.set_health(problem)
             return False
@@ -33,7 +33,7 @@ async def watch(settings: Settings, reporter: Reporter) -> NoReturn:
     while True:
         problem = ""
         if settings.health_check:
-            outcome = await commands.run(
+            outcome = await programs.run(
                 [settings.health_check.absolute()], settings.health_timeout
             )
             problem = outcome.problem("the health check")

@@ -10,7 +10,7 @@ import tenacity
 from rewarm import commands, downloads
 from rewarm.client.clients import AsyncClient
 from rewarm.errors import FailedPrecondition, RewarmError, SetupError
-from rewarm_agent import address, node_status
+from rewarm_agent import address, node_status, programs
 from rewarm_agent.memory import Memory, Node
 from rewarm_agent.node_status import Patience, Status, Step
 from rewarm_agent.reporter import Reporter
@@ -59,7 +59,7 @@ class NodeKeeper:
         except (RewarmError, SetupError) as error:
             log.warning("could not have the enrollment revoked", error=str(error))
         env = {"THUNDER_UNINSTALL_NOWARN": "1"}
-        outcome = await commands.run([_UNINSTALLER], _COMMAND_TIMEOUT, env)
+        outcome = await programs.run([_UNINSTALLER], _COMMAND_TIMEOUT, env)
         if outcome.status not in (0, commands.NOT_FOUND):
             # It is remembered, so that what is left is not taken for someone else's node.
             log.warning("could not uninstall", error=outcome.problem(_UNINSTALLER))
@@ -90,7 +90,7 @@ class NodeKeeper:
         flags = (
             ["--ip", node.address, "--zone", node.zone, "--node-name", node.name] if node else []
         )
-        outcome = await commands.run(["thunder", "up", *flags], _COMMAND_TIMEOUT)
+        outcome = await programs.run(["thunder", "up", *flags], _COMMAND_TIMEOUT)
         log.warning("restarted the node", error=outcome.problem("thunder up"))
 
     async def _enroll_persistently(self, installer_url: str) -> None:
@@ -134,7 +134,7 @@ class NodeKeeper:
         with tempfile.NamedTemporaryFile(suffix="-install.sh") as copy:
             copy.write(script)
             copy.flush()
-            outcome = await commands.run(
+            outcome = await programs.run(
                 ["sh", copy.name], self._settings.thunder_install_timeout, env
             )
         problem = outcome.problem("the installer", secret=token.enrollment_token)
@@ -147,4 +147,4 @@ class NodeKeeper:
 
 
 async def _status() -> Status:
-    return node_status.parse(await commands.run(["thunder", "status", "--json"], _COMMAND_TIMEOUT))
+    return node_status.parse(await programs.run(["thunder", "status", "--json"], _COMMAND_TIMEOUT))

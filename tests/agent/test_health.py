@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 from pathlib import Path
 
@@ -69,6 +70,22 @@ def test_a_hanging_check_fails_and_its_children_are_ended(server, start_agent, s
     client = server.client()
     eventually(lambda: "ran out of time" in reason(client))
     eventually(lambda: has_ended(int((tmp_path / "child.pid").read_text())))
+
+
+@pytest.mark.parametrize("flag", ["--init-script", "--health-check"])
+def test_a_running_program_dies_with_the_agent_but_a_finished_ones_daemon_stays(
+    server, start_agent, script, tmp_path, flag
+):
+    starter = script("starter", "sleep 60 & echo $! >daemon.pid")
+    slow = script("slow", "sleep 60 & echo $$ $! >pids; mv pids slow.pids; wait")
+    agent = start_agent(server, "--init-script", starter, flag, slow)
+    eventually((tmp_path / "slow.pids").exists)
+    agent.kill()
+    pids = (tmp_path / "slow.pids").read_text().split()
+    eventually(lambda: all(has_ended(int(pid)) for pid in pids))
+    daemon = int((tmp_path / "daemon.pid").read_text())
+    assert not has_ended(daemon)
+    os.kill(daemon, signal.SIGKILL)
 
 
 def test_an_agents_token_reaches_only_the_workers_of_its_pool(start_server, run):
