@@ -137,7 +137,17 @@ class ThunderApi:
     async def members(self, kind: Kind, zone_id: str) -> list[Member]:
         """The live ones. Revoked ones can stay in the list, with a mark."""
         path = f"/{kind}s?zoneId={_segment(zone_id)}"
-        answer = await self._call("GET", path, f"list {kind}s", f"{kind}s:read", fine=_GONE)
+        try:
+            answer = await self._call("GET", path, f"list {kind}s", f"{kind}s:read")
+        except Rejected as refusal:
+            if refusal.status not in _GONE:
+                raise
+            # A gateway can say this too. It means "empty" only if the zone is really gone.
+            if any(zone.id == zone_id for zone in await self.zones()):
+                raise ThunderUnavailable(
+                    f"failed to list {kind}s (HTTP {refusal.status})"
+                ) from None
+            return []
         return [
             _member(kind, each)
             for each in _entries(answer, f"{kind}s")

@@ -54,8 +54,8 @@ def home_of(claimed: pb.Enrollment, survey: Survey) -> str:
 
 def of_revocation(
     fleet: Fleet, enrollment: pb.Enrollment, members: Iterable[Member]
-) -> list[Member]:
-    """Those of its zone's members that came of this enrollment."""
+) -> tuple[list[Member], list[Member]]:
+    """Those of its zone's members that came of this enrollment, and those that may have."""
     own_key = keys.revocation(enrollment.enrollment_token_id)
     # An owner that enrolled under its bare id is told apart only while it has no other enrollment.
     bare_id = enrollment.sandbox_id or enrollment.machine_id
@@ -63,16 +63,15 @@ def of_revocation(
         enrollments.key_of(enrollment) not in fleet.thunder.records
         and bare_id not in fleet.reporters
     )
-
-    def belongs(member: Member) -> bool:
-        if is_named_for(member, enrollment):
-            return True
+    sure: list[Member] = []
+    doubtful: list[Member] = []
+    for member in members:
         unclaimed = set(fleet.thunder.claims.get(member.id, ())) <= {own_key}
-        return unclaimed and (
-            is_claimed_by(member, enrollment) or (vacated and bare_id in member.names)
-        )
-
-    return list(filter(belongs, members))
+        if is_named_for(member, enrollment) or (unclaimed and is_claimed_by(member, enrollment)):
+            sure.append(member)
+        elif unclaimed and bare_id in member.names:
+            (sure if vacated else doubtful).append(member)
+    return sure, doubtful
 
 
 def compare(fleet: Fleet, zone_id: str, members: Sequence[Member]) -> Comparison:

@@ -1,7 +1,9 @@
 """Carries out the revocations that have been written down, on the leader, until each is done."""
 
 import asyncio
+import contextlib
 import copy
+from collections.abc import AsyncIterator
 
 import structlog
 import tenacity
@@ -17,7 +19,7 @@ from rewarm_server.v1.records_pb2 import EnrollmentRecord
 
 log = structlog.get_logger()
 
-_AT_ONCE = 64
+_AT_ONCE, _TURN_SECONDS = 64, 1
 _LONGEST_WAIT = 8
 
 
@@ -27,7 +29,7 @@ class Revoker:
         self._interval = account.reap_interval
         self._mirror = mirror
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._calls = asyncio.Semaphore(_AT_ONCE)
+        self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def tend(self, is_leader: bool) -> None:
         """Each revocation has a task of its own, so that one that hangs delays no other."""
@@ -57,23 +59,41 @@ class Revoker:
         if key not in self._mirror.view.thunder.revoking:
             return 0
         record = copy.copy(self._mirror.view.thunder.records[key])
-        # Taken first: only a pass that began after the expiry can have seen every redemption.
-        left = seconds(record.enrollment.expire_time) + orphans.EXPIRY_MARGIN - self._mirror.now()
         try:
-            async with self._calls:
-                spent = await self._revoke(key, record)
+            async with self._turn():
+                pause = await self._revoke(key, record)
         except RewarmError as error:
             await self._note(key, record, str(error))
             raise
-        if spent or left <= 0:
+        if pause:
+            await self._note(key, record, "")
+        else:
             await self._mirror.transact(lambda _: (Edit().delete(key), None))
-            return 0
-        # Thunder may leave a deleted token redeemable, so it is watched until it has expired.
-        await self._note(key, record, "")
-        return min(left, self._interval)
+        return pause
 
-    async def _revoke(self, key: str, record: EnrollmentRecord) -> bool:
-        """Gives whether the token is known to have been redeemed."""
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Spares Thunder a burst. It lapses, so that calls that hang do not hold up the rest."""
+        await self._turns.acquire()
+        lapse = asyncio.create_task(asyncio.sleep(_TURN_SECONDS))
+        lapse.add_done_callback(lambda _: self._turns.release())
+        try:
+            yield
+        finally:
+            lapse.cancel()
+
+    async def _revoke(self, key: str, record: EnrollmentRecord) -> float:
+        # Taken first: only a pass that began after the expiry can have seen every redemption.
+        left = seconds(record.enrollment.expire_time) + orphans.EXPIRY_MARGIN - self._mirror.now()
+        try:
+            await self._delete_token(key, record)
+        except RewarmError:
+            # It is the member that costs money, so it does not wait for the token.
+            await self._revoke_member(record, left)
+            raise
+        return await self._revoke_member(record, left)
+
+    async def _delete_token(self, key: str, record: EnrollmentRecord) -> None:
         enrollment = record.enrollment
         kind = enrollments.kind_of(enrollment)
         if not record.rebuilt and (
@@ -82,14 +102,24 @@ class Revoker:
             # Thunder says this only once, so write it down before anything else can fail.
             enrollment.member_id, record.member_is_certain = named, True
             await self._mirror.transact(lambda _: (Edit().put(key, record), None))
+
+    async def _revoke_member(self, record: EnrollmentRecord, left: float) -> float:
+        """Gives the pause before another look, or 0. The token is good for `left` seconds."""
+        enrollment = record.enrollment
+        kind = enrollments.kind_of(enrollment)
         if record.member_is_certain:
             await self._api.revoke(kind, enrollment.member_id)
-            return True
+            return 0
         members = await self._api.members(kind, enrollment.zone_id)
-        found = orphans.of_revocation(await self._mirror.latest(), enrollment, members)
+        found, doubtful = orphans.of_revocation(await self._mirror.latest(), enrollment, members)
         for member in found:
             await self._api.revoke(kind, member.id)
-        return record.rebuilt or any(orphans.is_named_for(each, enrollment) for each in found)
+        if record.rebuilt or any(orphans.is_named_for(each, enrollment) for each in found):
+            return 0
+        # Thunder may leave a deleted token redeemable, so it is watched until it has expired.
+        if left > 0:
+            return min(left, self._interval)
+        return self._interval if doubtful else 0
 
     async def _note(self, key: str, record: EnrollmentRecord, error: str) -> None:
         if error != record.enrollment.last_error:

@@ -5,7 +5,7 @@ import pytest
 
 from rewarm import v1 as pb
 from rewarm.simulate.thunder.switches import UNKNOWNS
-from rewarm_server.thunder import names
+from rewarm_server.thunder import names, orphans
 from tests.support.builders import outcome, refused, sandbox
 from tests.support.processes import eventually
 from tests.support.thunder import GPUS, confirm, create, enroll, gpu_worker, pending
@@ -68,6 +68,31 @@ def test_a_token_that_is_redeemed_after_its_delete_is_caught(client, thunder):
     thunder.redeem(created, hostname="")
     eventually(lambda: not pending(client))
     assert not thunder.live()
+
+
+def test_a_client_is_revoked_though_its_token_cannot_be_deleted(client, thunder):
+    enroll(client, thunder)
+    thunder.fail("delete-token", times=None)
+    client.release(sandbox_id="box")
+    eventually(lambda: not thunder.live())
+    eventually(lambda: "HTTP 503" in pending(client)[0].last_error)
+
+
+def test_a_replaced_client_under_the_bare_id_is_watched_until_its_sandbox_ends(
+    start_thunder, start_broker
+):
+    thunder = start_thunder(used_token_delete="leaves-live")
+    client = start_broker(thunder, "--thunder-token-ttl", 3).client(timeout=30)
+    client.register_worker(gpu_worker())
+    old = create(client)
+    thunder.redeem(old, hostname="box")
+    thunder.fail("delete-token", kind="reset", after=True)
+    new = create(client)
+    confirm(client, new, thunder.redeem(new, hostname="box"))
+    long_expired = old.expire_time.seconds + orphans.EXPIRY_MARGIN + 3
+    eventually(lambda: thunder.calls("list-zones")[-1]["time"] > long_expired)
+    client.release(sandbox_id="box")
+    eventually(lambda: not thunder.live() and not pending(client))
 
 
 def test_type_and_count_come_from_the_reservation(client, thunder):

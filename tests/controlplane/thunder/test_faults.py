@@ -7,6 +7,7 @@ import pytest
 from rewarm.addresses import checked_web_url
 from rewarm.errors import SetupError
 from rewarm.simulate.thunder.model import SCOPES
+from rewarm_server.thunder.api import ATTEMPT_SECONDS
 from tests.support.builders import candidates, refused
 from tests.support.processes import eventually
 from tests.support.thunder import API_TOKEN, create, gpu_worker, pending
@@ -86,6 +87,16 @@ async def test_one_hanging_call_delays_nothing_else(client, thunder, route):
     # All that happened while the first attempt still hung, or it would have been tried again.
     assert len(thunder.calls(route)) == 2 or route == "ensure-zone"
     await stuck
+
+
+def test_hanging_revocations_do_not_keep_the_others_waiting(client, thunder):
+    for number in range(150):
+        create(client, f"box{number}")
+    thunder.fail("delete-token", kind="hang", times=None)
+    client.delete_worker(worker_id="w1")
+    eventually(lambda: len(thunder.calls("delete-token")) >= 150)
+    times = [each["time"] for each in thunder.calls("delete-token")]
+    assert times[149] - times[0] < ATTEMPT_SECONDS
 
 
 def test_a_token_minted_for_a_sandbox_released_meanwhile_is_revoked(start_broker, thunder):

@@ -80,7 +80,12 @@ def test_a_client_revoked_from_the_console_is_noticed_but_a_damaged_list_means_n
         return next(client.iter_enrollments()).state
 
     created, client_id = enroll(client, thunder)
-    thunder.fail("list-clients", kind="empty", times=6)
+    thunder.control(
+        faults=[
+            {"route": "list-clients", "status": 404, "times": 3},
+            {"route": "list-clients", "kind": "empty", "times": 3},
+        ]
+    )
     eventually(
         lambda: sum(bool(each["fault"]) for each in thunder.calls("list-clients")) == 6, timeout=60
     )
