@@ -14,7 +14,7 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder import enrollments, orphans
 from rewarm_server.thunder.account import Account
-from rewarm_server.thunder.api import Minted, Rejected, ThunderUnavailable, persistently
+from rewarm_server.thunder.api import Minted, Rejected, ThunderUnavailable, Zone, persistently
 from rewarm_server.thunder.orphans import Survey
 from rewarm_server.thunder.reaper import Reaper
 from rewarm_server.thunder.revoker import Revoker
@@ -76,15 +76,15 @@ class Broker:
             raise
         return enrollment, secret
 
-    async def locate(self, claimed: pb.Enrollment) -> str:
-        """The zone in which a confirmed member lives, for an enrollment that has no record.
+    async def locate(self, claimed: pb.Enrollment, stored: pb.Enrollment | None) -> Zone:
+        """The zone in which a confirmed member lives, when the store has no record, or another.
 
         Its pool does not say: a lost store has lost the pools' thunder_zone too.
         """
         kind = enrollments.kind_of(claimed)
-        if zone_id := orphans.home_of(claimed, await self._recent_lists.submit(None)):
-            return zone_id
-        message = f"Thunder lists no live {kind} for this enrollment; create a new one"
+        if zone := orphans.home_of(claimed, stored, await self._recent_lists.submit(None)):
+            return zone
+        message = f"this enrollment's {kind} has been replaced or revoked; create a new one"
         raise FailedPrecondition("ENROLLMENT_REVOKED", message)
 
     async def _list_for_all(self, waiting: list[None]) -> list[Survey]:

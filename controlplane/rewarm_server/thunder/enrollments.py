@@ -80,21 +80,41 @@ def abandon(fleet: Fleet, enrollment: pb.Enrollment) -> Edit:
     return edit
 
 
-def confirm(edit: Edit, fleet: Fleet, claimed: pb.Enrollment) -> pb.Enrollment:
-    """`claimed` is all that is known if the store has lost the record."""
-    key, revocation = key_of(claimed), keys.revocation(claimed.enrollment_token_id)
-    edit.read(key, revocation)
+def on_record(fleet: Fleet, claimed: pb.Enrollment) -> pb.Enrollment | None:
+    """The owner's stored enrollment. Raises if the records alone rule out the claimed one."""
+    record = fleet.thunder.records.get(key_of(claimed))
+    stored = record.enrollment if record else None
+    if keys.revocation(claimed.enrollment_token_id) in fleet.thunder.revoking:
+        raise _revoked()
+    # It has no member yet, and so Thunder's lists would not protect it.
+    if (
+        stored
+        and stored.worker_id != claimed.worker_id
+        and stored.state == pb.ENROLLMENT_STATE_ISSUED
+    ):
+        raise _revoked()
+    return stored
+
+
+def confirm(
+    edit: Edit, fleet: Fleet, claimed: pb.Enrollment, outdated: pb.Enrollment | None
+) -> pb.Enrollment:
+    """`claimed` is all that is known if the store has lost the record, or has an `outdated` one."""
+    key = key_of(claimed)
+    edit.read(key, keys.revocation(claimed.enrollment_token_id))
+    current = on_record(fleet, claimed)
     old = fleet.thunder.records.get(key)
+    if current and outdated and current.enrollment_token_id == outdated.enrollment_token_id:
+        end(edit, fleet, key)
+        old = None
     new = copy.copy(old) if old else EnrollmentRecord(enrollment=claimed, rebuilt=True)
     stored = new.enrollment
     if (
-        revocation in fleet.thunder.revoking
-        or stored.enrollment_token_id != claimed.enrollment_token_id
+        stored.enrollment_token_id != claimed.enrollment_token_id
         or stored.worker_id != claimed.worker_id
         or stored.state == pb.ENROLLMENT_STATE_MISSING
     ):
-        message = "this enrollment has been replaced or revoked; create a new one"
-        raise FailedPrecondition("ENROLLMENT_REVOKED", message)
+        raise _revoked()
     if set(fleet.thunder.claims.get(claimed.member_id, ())) - {key}:
         raise FailedPrecondition("CLIENT_NOT_YOURS", "client_id belongs to another enrollment")
     stored.state = pb.ENROLLMENT_STATE_CONFIRMED
@@ -153,3 +173,8 @@ def revoke(edit: Edit, record: EnrollmentRecord) -> Edit:
     pending = copy.copy(record)
     pending.enrollment.state = pb.ENROLLMENT_STATE_REVOKING
     return edit.put(keys.revocation(pending.enrollment.enrollment_token_id), pending)
+
+
+def _revoked() -> FailedPrecondition:
+    message = "this enrollment has been replaced or revoked; create a new one"
+    return FailedPrecondition("ENROLLMENT_REVOKED", message)

@@ -42,14 +42,16 @@ def is_claimed_by(member: Member, enrollment: pb.Enrollment) -> bool:
     return member.id == enrollment.member_id
 
 
-def home_of(claimed: pb.Enrollment, survey: Survey) -> str:
-    """The zone of the live member that an owner claims, or nothing."""
+def home_of(claimed: pb.Enrollment, stored: pb.Enrollment | None, survey: Survey) -> Zone | None:
+    """The zone of the live member that an owner claims, if it may take the `stored` one's place."""
     kind = enrollments.kind_of(claimed)
-    alike = [(zone.id, each) for zone, members in survey for each in members if each.kind == kind]
-    sure = (zone_id for zone_id, each in alike if is_claimed_by(each, claimed))
+    alike = [(zone, each) for zone, members in survey for each in members if each.kind == kind]
+    sure = next((zone for zone, each in alike if is_claimed_by(each, claimed)), None)
+    if stored:
+        return None if any(is_claimed_by(each, stored) for _, each in alike) else sure
     # A host's owner knows no id. Should Thunder not keep our name, any unnamed host may be it.
-    possible = (zone_id for zone_id, each in alike if not any(map(names.origin, each.names)))
-    return next(sure, "") or ("" if claimed.member_id else next(possible, ""))
+    possible = (zone for zone, each in alike if not any(map(names.origin, each.names)))
+    return sure or (None if claimed.member_id else next(possible, None))
 
 
 def of_revocation(
@@ -74,7 +76,7 @@ def of_revocation(
     return sure, doubtful
 
 
-def compare(fleet: Fleet, zone_id: str, members: Sequence[Member]) -> Comparison:
+def compare(fleet: Fleet, zone_id: str, members: Sequence[Member], survey: Survey) -> Comparison:
     records = {
         key: each.enrollment
         for key, each in fleet.thunder.records.items()
@@ -82,7 +84,7 @@ def compare(fleet: Fleet, zone_id: str, members: Sequence[Member]) -> Comparison
     }
     by_name = {names.member(each): key for key, each in records.items()}
     by_id = {(enrollments.kind_of(each), each.member_id): key for key, each in records.items()}
-    result, witnesses = Comparison({}, [], [], []), _Witnesses(fleet)
+    result, witnesses = Comparison({}, [], [], []), _Witnesses(fleet, survey)
     for member in members:
         named = (by_name[name] for name in member.names if name in by_name)
         if key := next(named, None) or by_id.get((member.kind, member.id)):
@@ -101,8 +103,9 @@ def compare(fleet: Fleet, zone_id: str, members: Sequence[Member]) -> Comparison
 class _Witnesses:
     """Only its owner can say that a member without a record is not in use."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, survey: Survey) -> None:
         self._fleet = fleet
+        self._survey = survey
 
     def disown(self, member: Member) -> bool:
         origin = next(filter(None, map(names.origin, member.names)), None)
@@ -117,11 +120,16 @@ class _Witnesses:
 
     @cached_property
     def _confirmed_otherwise(self) -> set[tuple[str, names.Origin | None]]:
+        """A record whose own member is gone may be from an older store, and the other its heir."""
+        live = [member for _, members in self._survey for member in members]
+        live_names = {name for member in live for name in member.names}
+        unnamed = {member.id for member in live if not any(map(names.origin, member.names))}
         current = (record.enrollment for record in self._fleet.thunder.records.values())
         return {
             (enrollments.kind_of(each), names.origin(names.member(each)))
             for each in current
             if each.state == pb.ENROLLMENT_STATE_CONFIRMED
+            and (names.member(each) in live_names or each.member_id in unnamed)
         }
 
     @cached_property

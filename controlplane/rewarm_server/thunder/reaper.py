@@ -3,7 +3,8 @@
 import asyncio
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
 
 import structlog
 
@@ -20,7 +21,9 @@ from rewarm_server.thunder.zones import Zones
 
 log = structlog.get_logger()
 
-_PATIENCE = 20.0
+T = TypeVar("T")
+
+_PATIENCE = 7.0
 
 
 class Reaper:
@@ -33,23 +36,32 @@ class Reaper:
         self._reported: dict[str, set[str]] = {}
 
     async def survey(self, patience: float) -> Survey:
-        async def look(zone: Zone) -> tuple[Zone, list[Member]]:
-            hosts = await persistently(patience / 3, lambda: self._api.members("host", zone.id))
-            clients = await persistently(patience / 3, lambda: self._api.members("client", zone.id))
-            return zone, hosts + clients
-
-        return await asyncio.gather(*map(look, await persistently(patience / 3, self._zones.ours)))
+        """Of every zone, or it raises."""
+        zones = await persistently(patience / 3, self._zones.ours)
+        return await asyncio.gather(*(self._look(zone, patience / 3) for zone in zones))
 
     async def reap(self) -> None:
-        try:
-            for zone, members in await self.survey(_PATIENCE):
-                await self._reap_zone(zone, members)
-        except RewarmError as error:
-            log.warning("cannot compare with Thunder's lists", error=str(error))
+        """What fails is logged and left for the next pass, and the rest goes ahead."""
+        zones = await _logged(persistently(_PATIENCE, self._zones.ours), "list the zones") or []
+        looks = (
+            _logged(self._look(zone, _PATIENCE), "list a zone", zone=zone.name) for zone in zones
+        )
+        survey = list(filter(None, await asyncio.gather(*looks)))
+        await asyncio.gather(
+            *(
+                _logged(self._reap_zone(zone, members, survey), "compare a zone", zone=zone.name)
+                for zone, members in survey
+            )
+        )
 
-    async def _reap_zone(self, zone: Zone, members: list[Member]) -> None:
+    async def _look(self, zone: Zone, patience: float) -> tuple[Zone, list[Member]]:
+        hosts = await persistently(patience, lambda: self._api.members("host", zone.id))
+        clients = await persistently(patience, lambda: self._api.members("client", zone.id))
+        return zone, hosts + clients
+
+    async def _reap_zone(self, zone: Zone, members: list[Member], survey: Survey) -> None:
         fleet = await self._mirror.latest()
-        found = orphans.compare(fleet, zone.id, members)
+        found = orphans.compare(fleet, zone.id, members, survey)
         tokens = {
             fleet.thunder.records[key].enrollment.enrollment_token_id: key for key in found.missing
         }
@@ -60,8 +72,7 @@ class Reaper:
         for member in found.orphans:
             if member.id in earlier:
                 # Nothing to write down first: if this fails, the next pass finds it again.
-                await self._api.revoke(member.kind, member.id)
-                log.warning("revoked an orphan", zone=zone.name, kind=member.kind, id=member.id)
+                await _logged(self._revoke(zone, member), "revoke an orphan", id=member.id)
         strangers = {member.id for member in found.strangers}
         if strangers - self._reported.get(zone.id, set()):
             log.warning(
@@ -70,6 +81,18 @@ class Reaper:
                 ids=some(sorted(strangers), 20),
             )
         self._reported[zone.id] = strangers
+
+    async def _revoke(self, zone: Zone, member: Member) -> None:
+        await self._api.revoke(member.kind, member.id)
+        log.warning("revoked an orphan", zone=zone.name, kind=member.kind, id=member.id)
+
+
+async def _logged(step: Awaitable[T], what: str, **about: str) -> T | None:
+    try:
+        return await step
+    except RewarmError as error:
+        log.warning(f"the reaper cannot {what}", error=str(error), **about)
+        return None
 
 
 def corrections(fleet: Fleet, found: Comparison, missing: Sequence[str]) -> list[Edit]:
@@ -89,8 +112,8 @@ def corrections(fleet: Fleet, found: Comparison, missing: Sequence[str]) -> list
     return edits
 
 
-def describe(fleet: Fleet, zone: Zone, members: Sequence[Member]) -> pb.Zone:
-    found = orphans.compare(fleet, zone.id, members)
+def describe(fleet: Fleet, zone: Zone, members: Sequence[Member], survey: Survey) -> pb.Zone:
+    found = orphans.compare(fleet, zone.id, members, survey)
     gpus = {"host": Counter[str](), "client": Counter[str]()}
     for member in members:
         if member.usable and member.gpu_count:

@@ -84,14 +84,16 @@ async def confirm_enrollment(
     _, claimed = owner(fleet)
     claimed.enrollment_token_id, claimed.member_id = request.enrollment_token_id, request.client_id
     claimed.gpu_type = broker.account.gpu_type(claimed.gpu_type)
-    if stored := fleet.thunder.records.get(enrollments.key_of(claimed)):
-        claimed.zone_id = stored.enrollment.zone_id
+    stored, zone = enrollments.on_record(fleet, claimed), None
+    if stored and stored.enrollment_token_id == claimed.enrollment_token_id:
+        claimed.zone_id = stored.zone_id
     else:
-        claimed.zone_id = await persistently(_patience(call), lambda: broker.locate(claimed))
+        zone = await persistently(_patience(call), lambda: broker.locate(claimed, stored))
+        claimed.zone_id = zone.id
 
     def decide(fleet: Fleet) -> tuple[Edit, pb.Enrollment]:
         edit, _ = owner(fleet)
-        return edit, enrollments.confirm(edit, fleet, claimed)
+        return edit, enrollments.confirm(edit, fleet, claimed, stored if zone else None)
 
     return pb.ConfirmEnrollmentResponse(enrollment=await call.mirror.transact(decide))
 
@@ -110,7 +112,7 @@ async def list_enrollments(
 async def list_zones(request: pb.ListZonesRequest, call: Call) -> pb.ListZonesResponse:
     survey = await _broker(call).reaper.survey(_patience(call))
     fleet = await call.mirror.latest()
-    zones = (reaper.describe(fleet, zone, members) for zone, members in survey)
+    zones = (reaper.describe(fleet, zone, members, survey) for zone, members in survey)
     return pb.ListZonesResponse(zones=sorted(zones, key=lambda zone: zone.name))
 
 

@@ -1,3 +1,7 @@
+import shutil
+
+import pytest
+
 from rewarm import v1 as pb
 from tests.support.builders import refused
 from tests.support.processes import eventually
@@ -94,3 +98,49 @@ def test_a_client_revoked_from_the_console_is_noticed_but_a_damaged_list_means_n
     eventually(lambda: state() == pb.ENROLLMENT_STATE_MISSING)
     with refused("FAILED_PRECONDITION", "ENROLLMENT_REVOKED"):
         confirm(client, created, client_id)
+
+
+@pytest.mark.parametrize("was_confirmed", [True, False])
+def test_an_older_redis_cuts_off_nothing_that_runs(start_broker, thunder, redis, was_confirmed):
+    client = start_broker(thunder, redis_url=redis.url).client(timeout=30)
+    client.register_worker(gpu_worker())
+    if was_confirmed:
+        enroll(client, thunder)
+    else:
+        create(client)
+    redis.kill()
+    data, backup = redis.folder / "appendonlydir", redis.folder / "backup"
+    shutil.copytree(data, backup)
+    redis.start()
+    created, client_id = enroll(client, thunder)
+    eventually(lambda: thunder.live() == {client_id})
+
+    redis.kill()
+    shutil.rmtree(data)
+    backup.rename(data)
+    redis.start()
+    client.register_worker(gpu_worker(running=["box"]))
+    assert next(client.iter_enrollments()).enrollment_token_id != created.enrollment_token_id
+    passes(thunder)
+    assert confirm(client, created, client_id).enrollment.member_id == client_id
+    passes(thunder)
+    assert thunder.live() == {client_id}
+    client.delete_worker(worker_id="w1")
+    eventually(lambda: not thunder.live())
+
+
+def test_a_failing_zone_or_revoke_spares_no_other_orphan(start_broker, thunder, redis):
+    client = start_broker(thunder, redis_url=redis.url).client(timeout=30)
+    client.create_node_enrollment(machine_id="m", pool="broken")
+    (broken,) = thunder.state()["zones"]
+    client.register_worker(gpu_worker())
+    stuck, _ = (enroll(client, thunder, name)[1] for name in ("stuck", "other"))
+    thunder.control(
+        faults=[
+            {"route": route, "containing": target, "status": 400, "times": None}
+            for route, target in (("list-hosts", broken), ("revoke-client", stuck))
+        ]
+    )
+    redis.client.flushall()
+    client.register_worker(gpu_worker(running=[]))
+    eventually(lambda: thunder.live() == {stuck})
