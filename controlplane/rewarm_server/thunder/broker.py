@@ -32,10 +32,10 @@ class Broker:
         self.account = account
         self.zones = Zones(account, namespace, mirror)
         self.reaper = Reaper(account.api, self.zones, mirror)
-        self._revoker = Revoker(account, mirror)
         self._mirror = mirror
         # After the store is lost, every owner confirms at once. They share Thunder's lists.
         self._recent_lists = Batcher(self._list_for_all, limit=100_000)
+        self._revoker = Revoker(account, mirror, lambda: self._recent_lists.submit(None))
         self._jobs: list[Job] = []
         self._undoing: set[asyncio.Task[None]] = set()
 

@@ -11,6 +11,7 @@ from rewarm_server.access.caller import Caller
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
+from rewarm_server.thunder import names
 from rewarm_server.thunder.api import Kind
 from rewarm_server.v1.records_pb2 import EnrollmentRecord
 
@@ -84,7 +85,7 @@ def on_record(fleet: Fleet, claimed: pb.Enrollment) -> pb.Enrollment | None:
     """The owner's stored enrollment. Raises if the records alone rule out the claimed one."""
     record = fleet.thunder.records.get(key_of(claimed))
     stored = record.enrollment if record else None
-    if keys.revocation(claimed.enrollment_token_id) in fleet.thunder.revoking:
+    if _is_revoking(fleet, claimed):
         raise _revoked()
     # It has no member yet, and so Thunder's lists would not protect it.
     if (
@@ -101,7 +102,7 @@ def confirm(
 ) -> pb.Enrollment:
     """`claimed` is all that is known if the store has lost the record, or has an `outdated` one."""
     key = key_of(claimed)
-    edit.read(key, keys.revocation(claimed.enrollment_token_id))
+    edit.read(key, *_revocation_keys(claimed))
     current = on_record(fleet, claimed)
     old = fleet.thunder.records.get(key)
     if current and outdated and current.enrollment_token_id == outdated.enrollment_token_id:
@@ -130,21 +131,34 @@ def delete_client(
     worker = fleet.workers.get(request.worker_id)
     caller.check_worker(request.worker_id, worker.pool if worker else None)
     edit = Edit(keys.WORKERS + request.worker_id)
-    return edit, end_client(
-        edit, fleet, request.worker_id, request.sandbox_id, request.enrollment_token_id
+    named = pb.Enrollment(
+        worker_id=request.worker_id,
+        sandbox_id=request.sandbox_id,
+        enrollment_token_id=request.enrollment_token_id,
     )
+    ended = end_client(edit, fleet, named.worker_id, named.sandbox_id, named.enrollment_token_id)
+    if not ended and (worker or _needs_no_pool(caller)):
+        _revoke_by_name(edit, fleet, named)
+    return edit, ended
 
 
 def delete_node(
     fleet: Fleet, request: pb.DeleteNodeEnrollmentRequest, caller: Caller
 ) -> tuple[Edit, bool]:
     key = keys.enrollment(machine_id=request.machine_id)
-    edit, record = Edit(key), fleet.thunder.records.get(key)
+    edit = Edit(key, keys.MACHINES + request.machine_id)
+    record, known = fleet.thunder.records.get(key), fleet.machines.get(request.machine_id)
+    pool = record.enrollment.pool if record else known.machine.pool if known else None
     caller.check_machine(request.machine_id, request.pool or None)
-    if record is None or request.pool not in ("", record.enrollment.pool):
+    if pool and request.pool not in ("", pool):
         return edit, False
-    caller.check_machine(request.machine_id, record.enrollment.pool)
-    return edit, end(edit, fleet, key, request.enrollment_token_id)
+    caller.check_machine(request.machine_id, pool)
+    token_id = request.enrollment_token_id
+    ended = end(edit, fleet, key, token_id)
+    if not ended and (pool or _needs_no_pool(caller)):
+        named = pb.Enrollment(machine_id=request.machine_id, enrollment_token_id=token_id)
+        _revoke_by_name(edit, fleet, named)
+    return edit, ended
 
 
 def end_client(
@@ -173,6 +187,33 @@ def revoke(edit: Edit, record: EnrollmentRecord) -> Edit:
     pending = copy.copy(record)
     pending.enrollment.state = pb.ENROLLMENT_STATE_REVOKING
     return edit.put(keys.revocation(pending.enrollment.enrollment_token_id), pending)
+
+
+def _revoke_by_name(edit: Edit, fleet: Fleet, named: pb.Enrollment) -> None:
+    """For a token whose record the store may have lost. It has no zone, which marks it as such.
+
+    The token id may be anyone's, so only the name counts, which holds the owner's id as well.
+    """
+    by_token, by_name = _revocation_keys(named)
+    if named.enrollment_token_id and not _is_revoking(fleet, named):
+        pending = EnrollmentRecord(enrollment=named, rebuilt=True)
+        pending.enrollment.state = pb.ENROLLMENT_STATE_REVOKING
+        edit.read(by_token).put(by_name, pending)
+
+
+def _needs_no_pool(caller: Caller) -> bool:
+    """Whether its right to speak for an owner is plain even when the owner's pool is unknown."""
+    return bool(caller.subject_id or not caller.pool)
+
+
+def _revocation_keys(enrollment: pb.Enrollment) -> tuple[str, str]:
+    """By token, and by name: one owner's word must not displace another's revocation."""
+    by_token = keys.revocation(enrollment.enrollment_token_id)
+    return by_token, keys.revocation(names.member(enrollment))
+
+
+def _is_revoking(fleet: Fleet, enrollment: pb.Enrollment) -> bool:
+    return not fleet.thunder.revoking.isdisjoint(_revocation_keys(enrollment))
 
 
 def _revoked() -> FailedPrecondition:

@@ -42,6 +42,12 @@ def is_claimed_by(member: Member, enrollment: pb.Enrollment) -> bool:
     return member.id == enrollment.member_id
 
 
+def named_for(enrollment: pb.Enrollment, survey: Survey) -> list[Member]:
+    kind, name = enrollments.kind_of(enrollment), names.member(enrollment)
+    every = (member for _, members in survey for member in members)
+    return [member for member in every if member.kind == kind and name in member.names]
+
+
 def home_of(claimed: pb.Enrollment, stored: pb.Enrollment | None, survey: Survey) -> Zone | None:
     """The zone of the live member that an owner claims, if it may take the `stored` one's place."""
     kind = enrollments.kind_of(claimed)

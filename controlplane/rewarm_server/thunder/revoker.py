@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import structlog
 import tenacity
@@ -24,10 +24,16 @@ _LONGEST_WAIT = 8
 
 
 class Revoker:
-    def __init__(self, account: Account, mirror: Mirror[Fleet]) -> None:
+    def __init__(
+        self,
+        account: Account,
+        mirror: Mirror[Fleet],
+        survey: Callable[[], Awaitable[orphans.Survey]],
+    ) -> None:
         self._api = account.api
         self._interval = account.reap_interval
         self._mirror = mirror
+        self._survey = survey
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
@@ -110,8 +116,12 @@ class Revoker:
         if record.member_is_certain:
             await self._api.revoke(kind, enrollment.member_id)
             return 0
-        members = await self._api.members(kind, enrollment.zone_id)
-        found, doubtful = orphans.of_revocation(await self._mirror.latest(), enrollment, members)
+        if enrollment.zone_id:
+            members = await self._api.members(kind, enrollment.zone_id)
+            fleet = await self._mirror.latest()
+            found, doubtful = orphans.of_revocation(fleet, enrollment, members)
+        else:
+            found, doubtful = orphans.named_for(enrollment, await self._survey()), []
         for member in found:
             await self._api.revoke(kind, member.id)
         if record.rebuilt or any(orphans.is_named_for(each, enrollment) for each in found):

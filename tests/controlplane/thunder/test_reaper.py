@@ -5,7 +5,7 @@ import pytest
 from rewarm import v1 as pb
 from tests.support.builders import refused
 from tests.support.processes import eventually
-from tests.support.thunder import confirm, create, enroll, gpu_worker
+from tests.support.thunder import confirm, create, enroll, gpu_worker, pending
 
 
 def passes(thunder, count=3):
@@ -144,3 +144,40 @@ def test_a_failing_zone_or_revoke_spares_no_other_orphan(start_broker, thunder, 
     redis.client.flushall()
     client.register_worker(gpu_worker(running=[]))
     eventually(lambda: thunder.live() == {stuck})
+
+
+def test_a_delete_without_a_record_revokes_only_the_callers_own(start_broker, thunder, redis):
+    client = start_broker(thunder, redis_url=redis.url).client(timeout=30)
+    client.register_worker(gpu_worker())
+    created, _ = enroll(client, thunder)
+    bare = thunder.redeem(create(client, "bare"), hostname="bare")
+    node = client.create_node_enrollment(machine_id="m", pool="default")
+    thunder.redeem_node(node)
+    everyone = thunder.live()
+    redis.client.flushall()
+
+    clients_token = {"enrollment_token_id": created.enrollment_token_id}
+    nodes_token = {"enrollment_token_id": node.enrollment_token_id}
+    for sandbox_id in ("box", "bare"):
+        client.delete_client_enrollment(worker_id="w2", sandbox_id=sandbox_id, **clients_token)
+    client.delete_node_enrollment(machine_id="other", **nodes_token)
+    eventually(lambda: not pending(client))
+    assert thunder.live() == everyone
+
+    client.delete_client_enrollment(worker_id="w1", sandbox_id="box", **clients_token)
+    client.delete_node_enrollment(machine_id="m", **nodes_token)
+    eventually(lambda: not pending(client))
+    assert thunder.live() == {bare}
+
+
+def test_a_pools_token_cannot_revoke_for_an_unknown_owner(start_broker, thunder):
+    server = start_broker(thunder, auth=True)
+    admin = server.client()
+    thunder.fail("list-zones", times=None)
+    worker, agent = (
+        server.client(token=admin.issue_token(role=role, pool="ours").secret)
+        for role in (pb.ROLE_WORKER, pb.ROLE_AGENT)
+    )
+    worker.delete_client_enrollment(worker_id="w1", sandbox_id="box", enrollment_token_id="e")
+    agent.delete_node_enrollment(machine_id="m", pool="ours", enrollment_token_id="e")
+    assert not pending(admin)
