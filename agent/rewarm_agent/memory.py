@@ -20,6 +20,7 @@ class Node:
     name: str
     zone: str
     address: str
+    pool: str | None = None
 
 
 @dataclass

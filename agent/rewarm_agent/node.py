@@ -7,7 +7,7 @@ from typing import NoReturn
 import structlog
 import tenacity
 
-from rewarm import commands, downloads
+from rewarm import downloads
 from rewarm.client.clients import AsyncClient
 from rewarm.errors import FailedPrecondition, RewarmError, SetupError
 from rewarm_agent import address, node_status, programs
@@ -37,11 +37,13 @@ class NodeKeeper:
         patience = Patience()
         while True:
             status = await _status()
-            step, patience = node_status.next_step(status, patience)
+            is_ours = self._memory.node is not None
+            step, patience = node_status.next_step(status, patience, is_ours=is_ours)
             if step is Step.ENROLL or (step is Step.CONFIRM and not await self._confirm()):
                 await self._enroll_persistently(installer_url)
             elif step is not Step.CONFIRM:
-                self._reporter.set_thunder(f"the node is {status.value}")
+                whose = "the" if is_ours or status is Status.ABSENT else "someone else's"
+                self._reporter.set_thunder(f"{whose} node is {status.value}")
                 if step is Step.RESTART:
                     await self._restart()
             await asyncio.sleep(self._settings.thunder_interval)
@@ -52,15 +54,13 @@ class NodeKeeper:
             return
         try:
             await self._client.with_options(timeout=5).delete_node_enrollment(
-                machine_id=self._machine_id,
-                pool=self._pool,
-                enrollment_token_id=node.enrollment_token_id,
+                machine_id=self._machine_id, enrollment_token_id=node.enrollment_token_id
             )
         except (RewarmError, SetupError) as error:
             log.warning("could not have the enrollment revoked", error=str(error))
         env = {"THUNDER_UNINSTALL_NOWARN": "1"}
         outcome = await programs.run([_UNINSTALLER], _COMMAND_TIMEOUT, env)
-        if outcome.status not in (0, commands.NOT_FOUND):
+        if await _status() is not Status.ABSENT:
             # It is remembered, so that what is left is not taken for someone else's node.
             log.warning("could not uninstall", error=outcome.problem(_UNINSTALLER))
             return
@@ -68,7 +68,7 @@ class NodeKeeper:
         self._memory.save()
 
     async def _confirm(self) -> bool:
-        """On every look, which rebuilds a lost record. False if the node has been revoked."""
+        """On every look, which rebuilds a lost record. False if the node must enroll again."""
         if (node := self._memory.node) is None:
             self._reporter.set_thunder("enrolled by someone else, and left alone")
             return True
@@ -78,6 +78,9 @@ class NodeKeeper:
                 pool=self._pool,
                 enrollment_token_id=node.enrollment_token_id,
             )
+            # Only now is it sure that the server would let this machine into its new pool.
+            if node.pool not in (None, self._pool):
+                return False
             self._reporter.set_thunder(f"enrolled at {node.address}")
         except (RewarmError, SetupError) as error:
             if isinstance(error, FailedPrecondition) and error.reason == "ENROLLMENT_REVOKED":
@@ -103,15 +106,25 @@ class NodeKeeper:
         )(self._enroll, installer_url)
 
     async def _enroll(self, installer_url: str) -> None:
+        if not await self._needs_enrolling():
+            return
         try:
             # These first, so that a failure spends no token, and leaves a working node alone.
             reachable_at = self._settings.thunder_address or await address.find()
             script = await downloads.thunder_installer(installer_url)
-            await self.unenroll()
-            await self._install(script, reachable_at)
+            if await self._needs_enrolling():
+                await self.unenroll()
+                await self._install(script, reachable_at)
         except (RewarmError, SetupError) as error:
             self._reporter.set_thunder(f"enrollment failed, and will be tried again: {error}")
             raise
+
+    async def _needs_enrolling(self) -> bool:
+        """Asked again after each wait, in which the node may have recovered."""
+        status = await _status()
+        if status is Status.HEALTHY:
+            return not await self._confirm()
+        return status is Status.ABSENT or self._memory.node is not None
 
     async def _install(self, script: bytes, reachable_at: str) -> None:
         token = await self._client.create_node_enrollment(
@@ -119,7 +132,7 @@ class NodeKeeper:
         )
         # Remembered first: after a crash, a healthy node then costs no second token.
         self._memory.node = Node(
-            token.enrollment_token_id, token.display_name, token.zone_name, reachable_at
+            token.enrollment_token_id, token.display_name, token.zone_name, reachable_at, self._pool
         )
         self._memory.save()
         env = {

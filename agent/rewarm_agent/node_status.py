@@ -2,12 +2,13 @@
 
 import enum
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rewarm.commands import NOT_FOUND, Outcome
 
 # Reinstalling spends a token and cuts off the node's clients, so it comes last.
 BAD_LOOKS, RESTARTS, STARTING_LOOKS = 3, 2, 30
+FIRST_HOLD_OFF, MOST_HOLD_OFF = 10, 360
 
 
 class Status(enum.Enum):
@@ -49,15 +50,21 @@ def parse(outcome: Outcome) -> Status:
 class Patience:
     bad_looks: int = 0
     restarts: int = 0
+    hold_off: int = 0
+    """The bad looks before another install. It doubles with each one that does not help."""
 
 
-def next_step(status: Status, so_far: Patience) -> tuple[Step, Patience]:
+def next_step(status: Status, so_far: Patience, *, is_ours: bool) -> tuple[Step, Patience]:
     if status is Status.HEALTHY:
         return Step.CONFIRM, Patience()
-    if status is Status.ABSENT:
-        return Step.ENROLL, Patience()
-    if so_far.bad_looks + 1 < (STARTING_LOOKS if status is Status.STARTING else BAD_LOOKS):
-        return Step.WAIT, Patience(so_far.bad_looks + 1, so_far.restarts)
-    if so_far.restarts < RESTARTS:
-        return Step.RESTART, Patience(0, so_far.restarts + 1)
-    return Step.ENROLL, Patience()
+    waiting = replace(so_far, bad_looks=so_far.bad_looks + 1)
+    if status is not Status.ABSENT:
+        if not is_ours:
+            return Step.WAIT, so_far
+        if waiting.bad_looks < (STARTING_LOOKS if status is Status.STARTING else BAD_LOOKS):
+            return Step.WAIT, waiting
+        if so_far.restarts < RESTARTS:
+            return Step.RESTART, replace(so_far, bad_looks=0, restarts=so_far.restarts + 1)
+    if waiting.bad_looks < so_far.hold_off:
+        return Step.WAIT, waiting
+    return Step.ENROLL, Patience(hold_off=min(2 * so_far.hold_off or FIRST_HOLD_OFF, MOST_HOLD_OFF))

@@ -126,6 +126,64 @@ def test_a_node_is_reinstalled_only_when_nothing_else_helps(thunder, start_node)
     assert len(thunder.calls("mint")) == 2
 
 
+def test_someone_elses_node_is_left_alone_whatever_it_says(server, thunder, start_node, tmp_path):
+    first = start_node()
+    first.wait_for_log(ENROLLED)
+    first.kill()
+    hosts = thunder.live()
+    thunder.control(switches={"status": "garbage"})
+    agent = start_node("--data-dir", tmp_path / "another")
+    looks(thunder, 15)
+    assert "someone else's" in reported(server.client())
+    assert (thunder.live(), len(thunder.calls("mint"))) == (hosts, 1)
+    assert "restarted the node" not in agent.log
+
+
+def test_reinstalls_that_do_not_help_grow_rarer(thunder, start_node):
+    thunder.control(switches={"status": "garbage"})
+    start_node()
+    eventually(lambda: len(thunder.calls("mint")) == 3, timeout=60)
+    routes = " ".join(each["route"] for each in thunder.state()["requests"])
+    first, second = (each.count("node-command") for each in routes.split("mint")[1:3])
+    assert second >= first + 10
+
+
+def test_a_node_that_recovers_between_attempts_is_kept(thunder, start_node):
+    agent = start_node()
+    agent.wait_for_log(ENROLLED)
+    thunder.control(switches={"status": "garbage"}, faults=[{"route": "installer", "times": None}])
+    agent.wait_for_log("enrollment failed")
+    thunder.control(switches={"status": "right"}, faults=[])
+    agent.wait_for_log(ENROLLED, times=2)
+    assert len(thunder.calls("mint")) == 1
+
+
+def test_a_list_that_is_not_found_costs_no_node(server, thunder, redis, start_node):
+    client = server.client()
+    start_node().wait_for_log(ENROLLED)
+    hosts = thunder.live()
+    thunder.fail("list-hosts", status=404, times=None)
+    redis.client.flushall()
+    eventually(lambda: sum(bool(each["fault"]) for each in thunder.calls("list-hosts")) > 5)
+    thunder.control(faults=[])
+    eventually(lambda: list(client.iter_enrollments()))
+    assert (thunder.live(), len(thunder.calls("mint"))) == (hosts, 1)
+    eventually(lambda: reported(client).startswith("enrolled"))
+
+
+def test_a_new_pool_moves_the_node_and_a_new_zone_is_reported(server, thunder, start_node):
+    client, agent = server.client(), start_node()
+    agent.wait_for_log(ENROLLED)
+    agent.kill()
+    start_node("--pool", "other").wait_for_log(ENROLLED, times=2)
+    state = thunder.state()
+    (host,) = state["hosts"].values()
+    assert state["zones"][host["zoneId"]]["displayName"].startswith("rewarm-other-")
+    eventually(lambda: reported(client).startswith("enrolled"))
+    client.apply_pool(pool={"name": "other", "thunder_zone": "shared"})
+    assert reported(client).startswith("outside its pool's zone")
+
+
 def test_a_host_that_never_appears_is_enrolled_again(thunder, start_node):
     thunder.control(switches={"installer": "no-host"})
     start_node().wait_for_log(ENROLLED)
@@ -141,13 +199,16 @@ def test_a_host_that_never_appears_is_enrolled_again(thunder, start_node):
             [Step.WAIT, Step.WAIT, Step.RESTART] * 2 + [Step.WAIT, Step.WAIT, Step.ENROLL],
         ),
         (Status.STARTING, [Step.WAIT] * 29 + [Step.RESTART]),
-        (Status.ABSENT, [Step.ENROLL]),
+        (
+            Status.ABSENT,
+            [Step.ENROLL, *[Step.WAIT] * 9, Step.ENROLL, *[Step.WAIT] * 19, Step.ENROLL],
+        ),
     ],
 )
 def test_patience(status, steps):
     so_far = Patience()
     for expected in steps:
-        step, so_far = node_status.next_step(status, so_far)
+        step, so_far = node_status.next_step(status, so_far, is_ours=True)
         assert step is expected
 
 

@@ -20,7 +20,14 @@ async def report_machine(request: pb.ReportMachineRequest, call: Call) -> pb.Rep
 async def list_machines(request: pb.ListMachinesRequest, call: Call) -> pb.ListMachinesResponse:
     pager = Pager(request, call.namespace.name)
     page, token = pager.take_sorted((await call.mirror.latest()).machines)
-    return pb.ListMachinesResponse(machines=[each.machine for each in page], next_page_token=token)
+    response = pb.ListMachinesResponse(
+        machines=[each.machine for each in page], next_page_token=token
+    )
+    # The agent cannot know this. Nor is the node moved, which would cut off its clients.
+    for machine in response.machines:
+        if (broker := call.namespace.broker) and broker.zones.is_misplaced(machine):
+            machine.thunder_status = f"outside its pool's zone; {machine.thunder_status}"
+    return response
 
 
 async def delete_machine(request: pb.DeleteMachineRequest, call: Call) -> pb.DeleteMachineResponse:

@@ -6,6 +6,7 @@ from functools import partial
 
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, RewarmError
+from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.machines import reports as machines
 from rewarm_server.rpc.call import Call
@@ -93,6 +94,8 @@ async def confirm_enrollment(
 
     def decide(fleet: Fleet) -> tuple[Edit, pb.Enrollment]:
         edit, _ = owner(fleet)
+        if zone and not fleet.thunder.zone_ids.get(zone.name):
+            edit.put(keys.ZONES + zone.name, zone.id.encode())
         return edit, enrollments.confirm(edit, fleet, claimed, stored if zone else None)
 
     return pb.ConfirmEnrollmentResponse(enrollment=await call.mirror.transact(decide))

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable
 
+from rewarm import v1 as pb
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
@@ -33,6 +34,13 @@ class Zones:
         settings = self._mirror.view.pools.get(pool)
         label = (settings and settings.thunder_zone) or pool
         return names.zone(self._account.deployment, self._namespace, label)
+
+    def is_misplaced(self, machine: pb.Machine) -> bool:
+        """Whether its node is in another zone than a new one would be."""
+        thunder = self._mirror.view.thunder
+        record = thunder.records.get(keys.enrollment(machine_id=machine.machine_id))
+        wanted = thunder.zone_ids.get(self.name_for(machine.pool))
+        return record is not None and record.enrollment.zone_id != wanted
 
     async def ours(self) -> list[Zone]:
         tenant = self._account.deployment, self._namespace
