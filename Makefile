@@ -36,8 +36,9 @@ lock:
 		--no-header --no-annotate --quiet --output-file requirements.lock
 
 tools: .venv/ready
-	@"$(BIN)/python" scripts/fetch_tools.py grpcurl redis-server weed runsc runsc-20221219 \
-		runsc-20240729 busybox-static docker-registry skopeo umoci podman runc nft ip
+	@"$(BIN)/python" scripts/fetch_tools.py grpcurl redis-server redis-cli redis-server-7.0 \
+		valkey-server etcd kube-apiserver weed runsc runsc-20221219 runsc-20240729 \
+		busybox-static docker-registry skopeo umoci podman runc nft ip
 
 .venv/ready: requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -18,6 +18,11 @@ TOOLS = Path(__file__).resolve().parent.parent / ".tools"
 CONDA_FORGE = {
     "grpcurl": ("grpcurl=1.9.3", "bin/grpcurl"),
     "redis-server": ("redis-server=8.8.0", "bin/redis-server"),
+    "redis-cli": ("redis-server=8.8.0", "bin/redis-cli"),
+    "redis-server-7.0": ("redis-server=7.0", "bin/redis-server"),
+    "valkey-server": ("valkey-server=9.1.0", "bin/valkey-server"),
+    "etcd": ("etcd=3.4.16", "bin/etcd"),
+    "kube-apiserver": ("kubernetes-server=1.34.3", "bin/kube-apiserver"),
     "weed": ("seaweedfs=4.18", "bin/weed"),
 }
 # These are static, or nearly so, and run on any Debian. An empty suite is the machine's own.

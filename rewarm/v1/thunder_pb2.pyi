@@ -226,7 +226,7 @@ class DeleteClientEnrollmentResponse(_message.Message):
 
     DELETED_FIELD_NUMBER: _builtins.int
     deleted: _builtins.bool
-    """Whether this call began a revocation."""
+    """Whether this call ended an enrollment that was on record."""
     def __init__(
         self,
         *,
@@ -278,7 +278,7 @@ class DeleteNodeEnrollmentResponse(_message.Message):
 
     DELETED_FIELD_NUMBER: _builtins.int
     deleted: _builtins.bool
-    """Whether this call began a revocation."""
+    """Whether this call ended an enrollment that was on record."""
     def __init__(
         self,
         *,

@@ -12,6 +12,7 @@ import tenacity
 
 from rewarm import AsyncClient
 from rewarm import v1 as pb
+from rewarm.downloads import http_client
 from rewarm.errors import FailedPrecondition, RewarmError, Unavailable
 from rewarm_worker import stored
 from rewarm_worker.drivers.base import Bind
@@ -130,7 +131,7 @@ def client_config(central_url: str, answer: bytes) -> dict[str, object]:
 async def _redeem(minted: pb.CreateClientEnrollmentResponse) -> bytes:
     """None of Thunder's text reaches an error, since it could echo the token."""
     try:
-        async with httpx.AsyncClient(timeout=_REDEEM_SECONDS) as http:
+        async with http_client(minted.central_url, timeout=_REDEEM_SECONDS) as http:
             answer = await http.post(
                 f"{minted.central_url.rstrip('/')}/api/v1/enrollment-tokens/enroll",
                 headers={"Authorization": f"Bearer {minted.enrollment_token}"},
