@@ -24,6 +24,11 @@ class Address:
             raise SetupError(f"the address {quote(text)} is not HOST:PORT, as in {DEFAULT_ADDRESS}")
         return cls(host, int(port))
 
+    @classmethod
+    def parse_list(cls, text: str) -> list["Address"]:
+        """Separated by commas."""
+        return list(dict.fromkeys(map(cls.parse, text.strip(" ,").split(","))))
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -34,7 +39,7 @@ class Address:
         except ValueError:
             return self.host.lower() == "localhost"
 
-    def check_free(self) -> "Address":
+    def check_free(self, flag: str = "--listen") -> "Address":
         """This address, with port 0 made a real one. gRPC would not say why it cannot bind."""
         try:
             family, _, _, _, where = socket.getaddrinfo(self.host, self.port)[0]
@@ -43,7 +48,7 @@ class Address:
         except (OSError, UnicodeError) as error:
             cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
             raise SetupError(
-                f"cannot listen on {self}: {cause}; name another address with --listen"
+                f"cannot listen on {self}: {cause}; name another address with {flag}"
             ) from None
 
 

@@ -17,7 +17,7 @@ _GROUPED = Parameter(group=Group("Connection", sort_key=1))
 @dataclass(frozen=True, kw_only=True)
 class Connection:
     server: Annotated[str, _GROUPED] = DEFAULT_ADDRESS
-    """The control plane, as HOST:PORT."""
+    """The control plane, as HOST:PORT. Several replicas take commas between."""
     token_file: Annotated[Path | None, _GROUPED] = None
     """A file that holds the token. Or set REWARM_TOKEN: no flag takes a secret."""
     namespace: Annotated[str | None, _GROUPED] = None
@@ -47,5 +47,6 @@ class Connection:
             token=self.token,
             namespace=self.namespace,
             tls=Tls(self.ca_cert, self.client_cert, self.client_key) if secure else None,
+            sticky=True,
             allow_plaintext=self.allow_plaintext,
         )

@@ -10,6 +10,8 @@ from grpc import StatusCode
 from rewarm import v1 as pb
 
 DOMAIN = "rewarm"
+# The reason of the one RESOURCE_EXHAUSTED that is worth retrying as it is.
+OVERLOADED = "OVERLOADED"
 
 
 class RewarmError(Exception):

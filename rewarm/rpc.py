@@ -45,5 +45,8 @@ def typed_errors(peer: object) -> Iterator[None]:
             status = status_pb2.Status.FromString(encoded)
         else:
             message = f"the call to {peer} failed: {error.details()}"
-            status = status_pb2.Status(code=error.code().value[0], message=message)
+            # We cancel no call that we still wait for: a server that is stopping has dropped it.
+            dropped = error.code() == grpc.StatusCode.CANCELLED
+            code = grpc.StatusCode.UNAVAILABLE if dropped else error.code()
+            status = status_pb2.Status(code=code.value[0], message=message)
         raise RewarmError.from_status(status) from None

@@ -51,7 +51,8 @@ class Settings(Connection):
 
     def check(self) -> None:
         """A reload must find every fault before it lets go of the old settings."""
-        credentials(Address.parse(self.server), self.options())
+        for address in Address.parse_list(self.server):
+            credentials(address, self.options())
         if self.thunder_installer is not None:
             checked_web_url("--thunder-installer", self.thunder_installer)
         if self.thunder_address is not None:

@@ -2,6 +2,12 @@
 
 import asyncio
 import contextlib
+import gc
+import secrets
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -15,16 +21,19 @@ from rewarm import files, pem
 from rewarm.addresses import Address
 from rewarm.errors import SetupError
 from rewarm.program import until_set
+from rewarm_server import metrics
 from rewarm_server.access import service as token_service
 from rewarm_server.access import token_files
 from rewarm_server.access.caller import Caller
 from rewarm_server.access.gate import Gate
+from rewarm_server.jobs import Job
 from rewarm_server.machines import service as machine_service
 from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, SYSTEM
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.planning import service as fleet_service
 from rewarm_server.pools import service as pool_service
 from rewarm_server.rpc.edge import Edge
+from rewarm_server.rpc.load import PROBE_INTERVAL
 from rewarm_server.sandboxes import service as sandbox_service
 from rewarm_server.scheduling import service as scheduler_service
 from rewarm_server.settings import Settings
@@ -34,6 +43,7 @@ from rewarm_server.store.redis import RedisStore
 from rewarm_server.store.sqlite import SqliteStore
 from rewarm_server.thunder import account
 from rewarm_server.thunder import service as thunder_service
+from rewarm_server.transfer import service as store_service
 from rewarm_server.workers import service as worker_service
 
 log = structlog.get_logger()
@@ -48,6 +58,7 @@ SERVICES = {
     "rewarm.v1.ThunderService": thunder_service,
     "rewarm.v1.MachineService": machine_service,
     "rewarm.v1.TokenService": token_service,
+    "rewarm.v1.StoreService": store_service,
 }
 # Room for a batch of 1,000 queries that each carry the largest runtime.
 MAX_REQUEST_BYTES = 20 * 2**20
@@ -61,6 +72,8 @@ _GRPC_OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.keepalive_time_ms", 60_000),
 )
+# A health service that stays SERVING while the store is away: a restart would not help with that.
+_LIVENESS = "liveness"
 _STOP_GRACE, _HEALTH_INTERVAL, _STORE_PATIENCE = 5.0, 0.1, 3.0
 
 
@@ -79,15 +92,31 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         if stop.is_set():
             return
 
+        for risk in await store.risks():
+            log.warning("state could be lost", risk=risk)
+        # What is loaded by now lives long, and need never be walked again.
+        gc.freeze()
+
         server = grpc.aio.server(options=_GRPC_OPTIONS)
-        status = _add_services(
-            server, Edge(Gate(namespaces.directory, tokens, only), namespaces, stop)
+        edge = Edge(
+            Gate(namespaces.directory, tokens, only), namespaces, stop, has_tls=bool(credentials)
         )
+        status = _add_services(server, edge)
+        await status.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         await _publish(status, serving=True)
         _bind(server, address, credentials)
+        own_port = await cleanup.enter_async_context(_own_port(server))
+        if settings.health_listen:
+            await cleanup.enter_async_context(_health_port(settings.health_listen, status))
+        if settings.http_listen:
+            http = Address.parse(settings.http_listen).check_free("--http-listen")
+            await cleanup.enter_async_context(metrics.serving(http, namespaces))
         await server.start()
         cleanup.push_async_callback(server.stop, _STOP_GRACE)
         cleanup.push_async_callback(status.enter_graceful_shutdown)
+        cleanup.push_async_callback(
+            Job(partial(edge.load.send_probes, own_port), PROBE_INTERVAL).stop
+        )
         log.info("serving", address=str(address), auth=not settings.no_auth, tls=bool(credentials))
         await until_set(stop, _report_health(namespaces, status))
     log.info("stopped")
@@ -100,9 +129,14 @@ def _data_dir(settings: Settings) -> Path:
 def _store(settings: Settings) -> Store:
     if settings.redis_url is None:
         return SqliteStore(_data_dir(settings) / "store.sqlite3")
-    path = settings.redis_password_file
-    password = files.read_secret(path, "the Redis password file") if path else None
-    return RedisStore(settings.redis_url, password)
+    password, sentinel_password = (
+        files.read_secret(path, "the Redis password file") if path else None
+        for path in (settings.redis_password_file, settings.redis_sentinel_password_file)
+    )
+    replicas = settings.redis_wait_replicas
+    return RedisStore(
+        settings.redis_url, password, sentinel_password=sentinel_password, replicas=replicas
+    )
 
 
 def _file_tokens(settings: Settings) -> dict[bytes, Caller] | None:
@@ -152,6 +186,31 @@ def _bind(server: grpc.aio.Server, address: Address, tls: grpc.ServerCredentials
     except RuntimeError:
         address.check_free()
         raise SetupError(f"cannot listen on {address}") from None
+
+
+@contextlib.asynccontextmanager
+async def _own_port(server: grpc.aio.Server) -> AsyncIterator[grpc.aio.Channel]:
+    """For the server's probes of itself, which have no client certificate."""
+    with contextlib.ExitStack() as cleanup:
+        # On Linux it needs no folder that can be written, and leaves nothing after a kill.
+        target = f"unix-abstract:rewarm-{secrets.token_hex(16)}"
+        if sys.platform != "linux":
+            target = f"unix:{cleanup.enter_context(tempfile.TemporaryDirectory())}/probe"
+        server.add_insecure_port(target)
+        async with grpc.aio.insecure_channel(target) as channel:
+            yield channel
+
+
+@contextlib.asynccontextmanager
+async def _health_port(listen: str, status: health.aio.HealthServicer) -> AsyncIterator[None]:
+    server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    _bind(server, Address.parse(listen).check_free("--health-listen"), None)
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(None)
 
 
 async def _publish(status: health.aio.HealthServicer, *, serving: bool) -> None:

@@ -20,9 +20,17 @@ class Settings:
     listen: str = DEFAULT_ADDRESS
     """Where to serve gRPC, as HOST:PORT."""
     redis_url: str | None = None
-    """redis://HOST:PORT/DB, or rediss:// for TLS. Default: a file in the data folder."""
+    """redis://, rediss:// or redis+sentinel://. A Cluster is recognised. Default: a local file."""
     redis_password_file: Path | None = None
     """A file that holds Redis's password, which keeps it out of `ps`."""
+    redis_sentinel_password_file: Path | None = None
+    """The same for its Sentinels, if they have one."""
+    redis_wait_replicas: int = 0
+    """Acknowledge a write only once this many replicas of Redis have it."""
+    http_listen: str | None = None
+    """Serve /metrics, /healthz and /readyz here, without a token or TLS."""
+    health_listen: str | None = None
+    """Also serve gRPC health, and nothing else, here without TLS, as Kubernetes' probes need."""
     data_dir: Path | None = None
     """The folder for the admin token and the embedded store. Default: your state folder."""
     lease_ttl: float = 30
@@ -66,8 +74,11 @@ class Settings:
             raise SetupError(f"--lease-ttl is {self.lease_ttl:g}; it must be 1 to 86,400 seconds")
         if not self.lease_ttl <= self.terms.purge_after <= 365 * _DAY:
             raise SetupError("--purge-after must be at least --lease-ttl, and at most a year")
-        if self.redis_password_file and self.redis_url is None:
-            raise SetupError("--redis-password-file needs --redis-url")
+        for flag in ("redis_password_file", "redis_sentinel_password_file", "redis_wait_replicas"):
+            if getattr(self, flag) and self.redis_url is None:
+                raise SetupError(f"--{flag.replace('_', '-')} needs --redis-url")
+        if not 0 <= self.redis_wait_replicas <= 16:
+            raise SetupError("--redis-wait-replicas must be 0 to 16")
         if not 1 <= self.thunder_token_ttl <= 3600:
             raise SetupError("--thunder-token-ttl must be 1 to 3,600 seconds")
         if not 1 <= self.thunder_reap_interval <= _DAY:

@@ -34,9 +34,9 @@ class Common(Connection):
         return Client(self.server, **self.options()).with_options(timeout=_TIMEOUT, retry=False)
 
     def _local_admin_token(self) -> str | None:
-        address = Address.parse(self.server)
+        address, *others = Address.parse_list(self.server)
         data_dir = Path(os.environ.get("REWARM_DATA_DIR") or files.state_dir())
         for path in (token_link(address), data_dir / tokens.ADMIN_TOKEN_FILE):
-            if address.is_loopback and os.access(path, os.R_OK):
+            if all(each.is_loopback for each in (address, *others)) and os.access(path, os.R_OK):
                 return files.read_secret(path, "the admin token")
         return None

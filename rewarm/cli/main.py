@@ -10,6 +10,7 @@ from rewarm.cli import (
     scheduling,
     simulate,
     snapshots,
+    store,
     thunder,
     tokens,
     up,
@@ -17,7 +18,18 @@ from rewarm.cli import (
 )
 
 app = program.new_app("rewarm", "Which workers can warm-restore a snapshot, and why others cannot.")
-for noun in (sandboxes, workers, machines, snapshots, runtimes, pools, tokens, thunder, simulate):
+for noun in (
+    sandboxes,
+    workers,
+    machines,
+    snapshots,
+    runtimes,
+    pools,
+    tokens,
+    thunder,
+    store,
+    simulate,
+):
     app.command(noun.app)
 for command in (
     up.up,

@@ -1,7 +1,7 @@
 """The API as methods. The protos document each RPC and field."""
 
 from rewarm import v1 as pb
-from rewarm.client.methods import Items, Stream, Unary
+from rewarm.client.methods import Conversation, Items, Stream, Unary
 
 
 class Api:
@@ -9,6 +9,7 @@ class Api:
 
     register_worker = Unary(pb.RegisterWorkerRequest, pb.RegisterWorkerResponse)
     heartbeat = Unary(pb.HeartbeatRequest, pb.HeartbeatResponse)
+    stream_heartbeats = Conversation(pb.StreamHeartbeatsRequest, pb.StreamHeartbeatsResponse)
     get_worker = Unary(pb.GetWorkerRequest, pb.GetWorkerResponse)
     list_workers = Unary(pb.ListWorkersRequest, pb.ListWorkersResponse)
     iter_workers = Items(list_workers, pb.Worker)
@@ -88,3 +89,6 @@ class Api:
     list_tokens = Unary(pb.ListTokensRequest, pb.ListTokensResponse)
     iter_tokens = Items(list_tokens, pb.Token)
     revoke_token = Unary(pb.RevokeTokenRequest, pb.RevokeTokenResponse)
+
+    export_store = Stream(pb.ExportStoreRequest, pb.ExportStoreResponse)
+    import_store = Unary(pb.ImportStoreRequest, pb.ImportStoreResponse)

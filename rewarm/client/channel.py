@@ -1,5 +1,6 @@
 """How a client reaches the server: credentials, headers and channel settings."""
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,7 +49,9 @@ class Options(TypedDict, total=False):
     timeout: float
     """Seconds for one call, its retries included. Default: 10, or an hour for a sandbox's."""
     retry: bool
-    """Retry UNAVAILABLE, with jittered backoff, until the timeout. Default: True."""
+    """Retry UNAVAILABLE and overload, with backoff, until the timeout. Default: True."""
+    sticky: bool
+    """Stay with one replica until it fails, and connect to no other. Default: False."""
 
 
 def credentials(address: Address, options: Options) -> grpc.ChannelCredentials | None:
@@ -62,8 +65,16 @@ def credentials(address: Address, options: Options) -> grpc.ChannelCredentials |
     return None
 
 
-def channel_settings(address: Address) -> list[tuple[str, int]]:
+def channel_settings(address: Address, options: Options) -> list[tuple[str, int | str]]:
+    policy = (
+        {"pick_first": {"shuffleAddressList": True}}
+        if options.get("sticky")
+        else {"round_robin": {}}
+    )
     return [
+        ("grpc.service_config", json.dumps({"loadBalancingConfig": [policy]})),
+        # gRPC would look a name up at most twice a minute: slower than pods are replaced.
+        ("grpc.dns_min_time_between_resolutions_ms", 1000),
         # A batch's answer can pass gRPC's default of 4 MiB.
         ("grpc.max_receive_message_length", 64 * 2**20),
         # gRPC would wait up to two minutes to reconnect: longer than a lease.

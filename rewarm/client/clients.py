@@ -2,24 +2,26 @@
 
 with rewarm.Client("127.0.0.1:7411", token=secret) as client:
     answer = client.find_restore_candidates(snapshot_id="nightly", limit=3)
+
+The address can be several, with commas between, or a name that has several behind it.
 """
 
 import copy
+import sys
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Self, Unpack
 
 import grpc
 import tenacity
 from google.protobuf.message import Message
 
-from rewarm.addresses import DEFAULT_ADDRESS, Address
+from rewarm.addresses import DEFAULT_ADDRESS
 from rewarm.client import channel
 from rewarm.client.api import Api
 from rewarm.client.channel import Options
 from rewarm.client.methods import Items, Method
-from rewarm.errors import Unavailable
-from rewarm.rpc import typed_errors
+from rewarm.client.replicas import Replica, Replicas, is_the_replicas_fault
 
 DEFAULT_TIMEOUT = 10.0
 # Every other RPC is idempotent. A second token would be one that nobody knows of.
@@ -28,14 +30,15 @@ _NEVER_RETRIED = {"IssueToken"}
 _SLOW = {"CreateSandbox", "CheckpointSandbox", "StopSandbox", "ReindexSnapshots"}
 SLOW_TIMEOUT = 3600.0
 
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+
 AnyMethod = Method[Any, Any, Any]
 
 
 class _Base(Api):
-    def __init__(self, address: str, options: Options) -> None:
-        self._address = Address.parse(address)
+    def __init__(self, address: str, options: Options, library: Any) -> None:
         self._options = options
-        self._credentials = channel.credentials(self._address, options)
+        self._replicas = Replicas(address, options, library)
 
     def with_options(self, *, timeout: float | None = None, retry: bool | None = None) -> Self:
         """A client on the same connection, with another timeout or retry setting."""
@@ -47,28 +50,28 @@ class _Base(Api):
             other._options["retry"] = retry
         return other
 
-    def _open(self, library: Any) -> Any:
-        target, settings = str(self._address), channel.channel_settings(self._address)
-        if self._credentials:
-            return library.secure_channel(target, self._credentials, settings)
-        return library.insecure_channel(target, settings)
-
-    def _plan(self, method: AnyMethod) -> tuple[float, dict[str, Any]]:
-        """The call's deadline, and tenacity's settings for it."""
-        timeout = self._options.get("timeout", DEFAULT_TIMEOUT)
-        slow = method.name in _SLOW and "timeout" not in self._options
-        retry = self._options.get("retry", True) and method.name not in _NEVER_RETRIED
-        return time.monotonic() + (SLOW_TIMEOUT if slow else timeout), {
-            "retry": tenacity.retry_if_exception_type(Unavailable if retry else ()),
-            "wait": tenacity.wait_random_exponential(multiplier=0.1, max=2),
+    def _plan(self, method: AnyMethod) -> tuple[Callable[[], float], dict[str, Any]]:
+        """What gives each attempt's timeout, and tenacity's settings for the call."""
+        timeout, replicas = self._options.get("timeout", DEFAULT_TIMEOUT), len(self._replicas.all)
+        is_slow, may_repeat = method.name in _SLOW, method.name not in _NEVER_RETRIED
+        whole = SLOW_TIMEOUT if is_slow and "timeout" not in self._options else timeout
+        deadline = time.monotonic() + whole
+        # A replica that hangs must leave time for another.
+        share = whole / min(replicas, 3) if may_repeat and not is_slow else whole
+        # Without retries, each address is still tried once.
+        attempts = sys.maxsize if self._options.get("retry", True) else replicas
+        backoff = tenacity.wait_random_exponential(multiplier=0.1, max=2)
+        return lambda: min(share, deadline - time.monotonic()), {
+            "retry": tenacity.retry_if_exception(lambda e: may_repeat and is_the_replicas_fault(e)),
+            "wait": lambda state: 0 if state.attempt_number < replicas else backoff(state),
             # A last attempt with no time left would hide the cause behind DEADLINE_EXCEEDED.
-            "stop": tenacity.stop_before_delay(timeout * 0.9),
+            "stop": tenacity.stop_before_delay(timeout * 0.9)
+            | tenacity.stop_after_attempt(attempts),
             "reraise": True,
         }
 
-    def _start(self, kind: Any, method: AnyMethod, request: Message, deadline: float | None) -> Any:
-        call = kind(method.path, type(request).SerializeToString, method.response.FromString)
-        timeout = deadline and deadline - time.monotonic()
+    def _start(self, kind: Any, method: AnyMethod, request: Any, timeout: float | None) -> Any:
+        call = kind(method.path, method.encode, method.response.FromString)
         return call(request, timeout=timeout, metadata=channel.headers(self._options))
 
 
@@ -76,11 +79,11 @@ class Client(_Base):
     """A blocking client, safe to share between threads. Calls raise `RewarmError`."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS, **options: Unpack[Options]) -> None:
-        super().__init__(address, options)
-        self._channel: grpc.Channel = self._open(grpc)
+        super().__init__(address, options, grpc)
 
     def close(self) -> None:
-        self._channel.close()
+        for replica in self._replicas.all:
+            replica.channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -89,21 +92,30 @@ class Client(_Base):
         self.close()
 
     def _unary(self, method: AnyMethod, request: Message) -> Any:
-        deadline, retrying = self._plan(method)
+        timeout, retrying = self._plan(method)
 
         def attempt() -> Any:
-            with typed_errors(self._address):
-                return self._start(self._channel.unary_unary, method, request, deadline)
+            with self._replicas.next().calling() as connected:
+                return self._start(connected.unary_unary, method, request, timeout())
 
         return tenacity.Retrying(**retrying)(attempt)
 
-    def _stream(self, method: AnyMethod, request: Message) -> Iterator[Any]:
-        call = self._start(self._channel.unary_stream, method, request, None)
-        try:
-            with typed_errors(self._address):
+    def _stream(self, method: AnyMethod, request: Any) -> Iterator[Any]:
+        def reach() -> Replica:
+            with (replica := self._replicas.next()).calling() as connected:
+                connected.unary_unary(_HEALTH_CHECK)(b"", timeout=timeout())
+            return replica
+
+        # A stream is never repeated, so it starts on a replica that has just answered.
+        timeout, retrying = self._plan(method)
+        has_choice = len(self._replicas.all) > 1
+        replica = tenacity.Retrying(**retrying)(reach) if has_choice else self._replicas.next()
+        with replica.calling() as connected:
+            call = self._start(getattr(connected, method.kind), method, request, None)
+            try:
                 yield from call
-        finally:
-            call.cancel()
+            finally:
+                call.cancel()
 
     def _items(self, method: Items[Any, Any, Any, Any], request: Any) -> Iterator[Any]:
         request = copy.copy(request)
@@ -119,11 +131,11 @@ class AsyncClient(_Base):
     """An asyncio client, for the event loop that it is made on. Calls raise `RewarmError`."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS, **options: Unpack[Options]) -> None:
-        super().__init__(address, options)
-        self._channel: grpc.aio.Channel = self._open(grpc.aio)
+        super().__init__(address, options, grpc.aio)
 
     async def close(self) -> None:
-        await self._channel.close(None)
+        for replica in self._replicas.all:
+            await replica.channel.close(None)
 
     async def __aenter__(self) -> Self:
         return self
@@ -132,22 +144,31 @@ class AsyncClient(_Base):
         await self.close()
 
     async def _unary(self, method: AnyMethod, request: Message) -> Any:
-        deadline, retrying = self._plan(method)
+        timeout, retrying = self._plan(method)
 
         async def attempt() -> Any:
-            with typed_errors(self._address):
-                return await self._start(self._channel.unary_unary, method, request, deadline)
+            with self._replicas.next().calling() as connected:
+                return await self._start(connected.unary_unary, method, request, timeout())
 
         return await tenacity.AsyncRetrying(**retrying)(attempt)
 
-    async def _stream(self, method: AnyMethod, request: Message) -> AsyncIterator[Any]:
-        call = self._start(self._channel.unary_stream, method, request, None)
-        try:
-            with typed_errors(self._address):
+    async def _stream(self, method: AnyMethod, request: Any) -> AsyncIterator[Any]:
+        async def reach() -> Replica:
+            with (replica := self._replicas.next()).calling() as connected:
+                await connected.unary_unary(_HEALTH_CHECK)(b"", timeout=timeout())
+            return replica
+
+        timeout, retrying = self._plan(method)
+        replica: Replica = self._replicas.next()
+        if len(self._replicas.all) > 1:
+            replica = await tenacity.AsyncRetrying(**retrying)(reach)
+        with replica.calling() as connected:
+            call = self._start(getattr(connected, method.kind), method, request, None)
+            try:
                 async for response in call:
                     yield response
-        finally:
-            call.cancel()
+            finally:
+                call.cancel()
 
     async def _items(self, method: Items[Any, Any, Any, Any], request: Any) -> AsyncIterator[Any]:
         request = copy.copy(request)

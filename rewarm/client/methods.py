@@ -5,7 +5,8 @@ A method takes its request's fields as keywords, or the request itself.
 
 import copy
 import secrets
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from google.protobuf.message import Message
@@ -28,6 +29,8 @@ class Call(Protocol[Fields, Request_contra, Result_co]):
 
 
 class Method(Generic[Fields, Request, Response]):
+    kind = "unary_stream"
+
     def __init__(self, request: Callable[Fields, Request], response: type[Response]) -> None:
         self.request: Callable[..., Request] = request
         self.response = response
@@ -35,6 +38,10 @@ class Method(Generic[Fields, Request, Response]):
         (service,) = response.DESCRIPTOR.file.services_by_name.values()
         self.name = response.DESCRIPTOR.name.removesuffix("Response")
         self.path = f"/{service.full_name}/{self.name}"
+
+    @staticmethod
+    def encode(request: Message) -> bytes:
+        return request.SerializeToString()
 
     def _bind(self, send: Callable[..., Any]) -> Any:
         def call(request: Request | None = None, /, **fields: Any) -> Any:
@@ -73,6 +80,23 @@ class Stream(Method[Fields, Request, Response]):
     ) -> Call[Fields, Request, AsyncIterator[Response]]: ...
     def __get__(self, client: Any, owner: type) -> Any:
         return self if client is None else self._bind(client._stream)
+
+
+class Conversation(Method[Fields, Request, Response]):
+    """It takes the requests as they come, and gives one response for each."""
+
+    kind = "stream_stream"
+
+    @overload
+    def __get__(
+        self, client: "Client", owner: type
+    ) -> Callable[[Iterator[Request]], Iterator[Response]]: ...
+    @overload
+    def __get__(
+        self, client: "AsyncClient", owner: type
+    ) -> Callable[[AsyncIterator[Request]], AsyncGenerator[Response, None]]: ...
+    def __get__(self, client: Any, owner: type) -> Any:
+        return self if client is None else partial(client._stream, self)
 
 
 Item = TypeVar("Item", bound=Message)

@@ -9,6 +9,7 @@ from typing import Any
 import tenacity
 
 from rewarm.errors import (
+    OVERLOADED,
     FailedPrecondition,
     InvalidArgument,
     PermissionDenied,
@@ -67,7 +68,9 @@ class Pulse:
         if isinstance(error, FailedPrecondition):
             return error.reason == "INSTANCE_SUPERSEDED"
         final = InvalidArgument | PermissionDenied | ResourceExhausted
-        return isinstance(error, RewarmError) and not isinstance(error, final)
+        return isinstance(error, RewarmError) and (
+            error.reason == OVERLOADED or not isinstance(error, final)
+        )
 
     def _note_trouble(self, state: tenacity.RetryCallState) -> None:
         error = state.outcome.exception() if state.outcome else None

@@ -13,6 +13,7 @@ from rewarm import logs
 from rewarm import v1 as pb
 from rewarm.client.channel import Options
 from rewarm.client.clients import AsyncClient
+from rewarm.client.heartbeats import Heartbeats
 from rewarm.client.pulse import CALL_TIMEOUT, Pulse
 from rewarm.errors import NotFound, RewarmError, SetupError
 from rewarm.text import shorten
@@ -30,6 +31,7 @@ class Registration:
 
     def __init__(self, client: AsyncClient, request: pb.RegisterWorkerRequest) -> None:
         self._client = client.with_options(timeout=CALL_TIMEOUT, retry=False)
+        self._heartbeats = Heartbeats(self._client)
         self._request = copy.copy(request)
         # Without one, two processes that share the worker's id would take turns unnoticed.
         self._request.instance_id = request.instance_id or secrets.token_hex(10)
@@ -91,6 +93,8 @@ class Registration:
         except asyncio.CancelledError:
             await self._deregister()
             raise
+        finally:
+            await self._heartbeats.close()
 
     async def _call(self) -> float:
         request = copy.copy(self._request)
@@ -107,11 +111,13 @@ class Registration:
             self._delivery.notify_all()
         return seconds((response or registered).heartbeat_interval)
 
-    async def _heartbeat(self, request: pb.RegisterWorkerRequest) -> pb.HeartbeatResponse | None:
+    async def _heartbeat(
+        self, request: pb.RegisterWorkerRequest
+    ) -> pb.StreamHeartbeatsResponse | None:
         """None unless the server still holds what this worker has told it."""
         if self._accepted is None or self._delivered is None:
             return None
-        heartbeat = pb.HeartbeatRequest(
+        heartbeat = pb.StreamHeartbeatsRequest(
             worker_id=request.worker_id,
             instance_id=request.instance_id,
             unhealthy_reason=request.unhealthy_reason,
@@ -126,7 +132,7 @@ class Registration:
                 heartbeat.free.CopyFrom(request.free)
             heartbeat.report_sequence = request.report_sequence
         try:
-            response = await self._client.heartbeat(heartbeat)
+            response = await self._heartbeats.send(heartbeat)
         except NotFound:
             return None
         # A store that was restored from a backup knows the worker, but as it used to be.

@@ -137,6 +137,12 @@ from rewarm.v1.pool_pb2 import DeletePoolRequest as DeletePoolRequest
 from rewarm.v1.pool_pb2 import DeletePoolResponse as DeletePoolResponse
 from rewarm.v1.pool_pb2 import ReconcilePoolRequest as ReconcilePoolRequest
 from rewarm.v1.pool_pb2 import ReconcilePoolResponse as ReconcilePoolResponse
+from rewarm.v1.store_pb2 import StoredRecords as StoredRecords
+from rewarm.v1.store_pb2 import StoredRecord as StoredRecord
+from rewarm.v1.store_pb2 import ExportStoreRequest as ExportStoreRequest
+from rewarm.v1.store_pb2 import ExportStoreResponse as ExportStoreResponse
+from rewarm.v1.store_pb2 import ImportStoreRequest as ImportStoreRequest
+from rewarm.v1.store_pb2 import ImportStoreResponse as ImportStoreResponse
 from rewarm.v1.thunder_pb2 import CreateClientEnrollmentRequest as CreateClientEnrollmentRequest
 from rewarm.v1.thunder_pb2 import CreateClientEnrollmentResponse as CreateClientEnrollmentResponse
 from rewarm.v1.thunder_pb2 import CreateNodeEnrollmentRequest as CreateNodeEnrollmentRequest
@@ -183,6 +189,8 @@ from rewarm.v1.worker_pb2 import RegisterWorkerRequest as RegisterWorkerRequest
 from rewarm.v1.worker_pb2 import RegisterWorkerResponse as RegisterWorkerResponse
 from rewarm.v1.worker_pb2 import HeartbeatRequest as HeartbeatRequest
 from rewarm.v1.worker_pb2 import HeartbeatResponse as HeartbeatResponse
+from rewarm.v1.worker_pb2 import StreamHeartbeatsRequest as StreamHeartbeatsRequest
+from rewarm.v1.worker_pb2 import StreamHeartbeatsResponse as StreamHeartbeatsResponse
 from rewarm.v1.worker_pb2 import GetWorkerRequest as GetWorkerRequest
 from rewarm.v1.worker_pb2 import GetWorkerResponse as GetWorkerResponse
 from rewarm.v1.worker_pb2 import ListWorkersRequest as ListWorkersRequest

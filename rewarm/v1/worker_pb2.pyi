@@ -415,7 +415,7 @@ class RegisterWorkerResponse(_message.Message):
 
     @_builtins.property
     def lease_ttl(self) -> _duration_pb2.Duration:
-        """How long it may stay silent before it is LOST."""
+        """How long it may stay silent before it is LOST. It grows with a fleet beyond 20,000."""
 
     @_builtins.property
     def heartbeat_interval(self) -> _duration_pb2.Duration:
@@ -503,7 +503,7 @@ class HeartbeatResponse(_message.Message):
     """The number of the report that the server holds. If it is not yours, register again."""
     @_builtins.property
     def lease_ttl(self) -> _duration_pb2.Duration:
-        """How long the worker may stay silent before it is LOST."""
+        """How long the worker may stay silent before it is LOST. It grows with a fleet beyond 20,000."""
 
     @_builtins.property
     def heartbeat_interval(self) -> _duration_pb2.Duration:
@@ -533,6 +533,104 @@ class HeartbeatResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HeartbeatResponse: _TypeAlias = HeartbeatResponse  # noqa: Y015
+
+@_typing.final
+class StreamHeartbeatsRequest(_message.Message):
+    """One request of StreamHeartbeats, with the fields of HeartbeatRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    SANDBOXES_FIELD_NUMBER: _builtins.int
+    REPORT_SEQUENCE_FIELD_NUMBER: _builtins.int
+    UNHEALTHY_REASON_FIELD_NUMBER: _builtins.int
+    FREE_FIELD_NUMBER: _builtins.int
+    SANDBOX_DETAILS_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    """The worker's id."""
+    instance_id: _builtins.str
+    """The instance that is calling. If empty, it is not checked."""
+    report_sequence: _builtins.int
+    """Rises with every change. A report whose number is not above the last one's is ignored."""
+    unhealthy_reason: _builtins.str
+    """Why it cannot take sandboxes now; empty if it can. At most 1,024 characters."""
+    @_builtins.property
+    def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportedSandbox]:
+        """As in RegisterWorkerRequest. Send it on every change."""
+
+    @_builtins.property
+    def free(self) -> _resources_pb2.Resources:
+        """As in RegisterWorkerRequest."""
+
+    @_builtins.property
+    def sandbox_details(self) -> _containers.RepeatedCompositeFieldContainer[_sandbox_pb2.Sandbox]:
+        """As in RegisterWorkerRequest, but only those that have changed."""
+
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        instance_id: _builtins.str = ...,
+        sandboxes: _abc.Iterable[Global___ReportedSandbox] | None = ...,
+        report_sequence: _builtins.int = ...,
+        unhealthy_reason: _builtins.str = ...,
+        free: _resources_pb2.Resources | None = ...,
+        sandbox_details: _abc.Iterable[_sandbox_pb2.Sandbox] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["free", b"free"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free", b"free", "instance_id", b"instance_id", "report_sequence", b"report_sequence", "sandbox_details", b"sandbox_details", "sandboxes", b"sandboxes", "unhealthy_reason", b"unhealthy_reason", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamHeartbeatsRequest: _TypeAlias = StreamHeartbeatsRequest  # noqa: Y015
+
+@_typing.final
+class StreamHeartbeatsResponse(_message.Message):
+    """One response of StreamHeartbeats, with the fields of HeartbeatResponse."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_TTL_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_INTERVAL_FIELD_NUMBER: _builtins.int
+    REPORT_SEQUENCE_FIELD_NUMBER: _builtins.int
+    REGISTER_TIME_FIELD_NUMBER: _builtins.int
+    DUPLICATE_SANDBOX_IDS_FIELD_NUMBER: _builtins.int
+    report_sequence: _builtins.int
+    """The number of the report that the server holds. If it is not yours, register again."""
+    @_builtins.property
+    def lease_ttl(self) -> _duration_pb2.Duration:
+        """How long the worker may stay silent before it is LOST. It grows with a fleet beyond 20,000."""
+
+    @_builtins.property
+    def heartbeat_interval(self) -> _duration_pb2.Duration:
+        """How often to send a heartbeat: a third of the lease at most."""
+
+    @_builtins.property
+    def register_time(self) -> _timestamp_pb2.Timestamp:
+        """The register_time of the registration that it holds. If that has changed, register again."""
+
+    @_builtins.property
+    def duplicate_sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its sandboxes that a live worker has been running for longer, as after a lost store. Stop them."""
+
+    def __init__(
+        self,
+        *,
+        lease_ttl: _duration_pb2.Duration | None = ...,
+        heartbeat_interval: _duration_pb2.Duration | None = ...,
+        report_sequence: _builtins.int = ...,
+        register_time: _timestamp_pb2.Timestamp | None = ...,
+        duplicate_sandbox_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "lease_ttl", b"lease_ttl", "register_time", b"register_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duplicate_sandbox_ids", b"duplicate_sandbox_ids", "heartbeat_interval", b"heartbeat_interval", "lease_ttl", b"lease_ttl", "register_time", b"register_time", "report_sequence", b"report_sequence"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamHeartbeatsResponse: _TypeAlias = StreamHeartbeatsResponse  # noqa: Y015
 
 @_typing.final
 class GetWorkerRequest(_message.Message):

@@ -1,11 +1,13 @@
 """Real processes on loopback, for the tests and the benchmarks."""
 
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from collections import deque
 from pathlib import Path
 
 import grpc
@@ -16,7 +18,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import rewarm
 
 BIN = Path(sys.executable).parent
-_given_ports = set()
+_ports, _claims = iter(range(10_000 + os.getpid() % 50 * 300, 32_000)), deque()
 
 
 def eventually(condition, timeout=30):
@@ -36,20 +38,19 @@ def has_ended(pid):
 
 
 def free_port():
-    """Below the kernel's ephemeral range, and apart from those of parallel test processes.
+    """Below the kernel's ephemeral range, so no outgoing connection takes it during a restart.
 
-    So no outgoing connection can take the port while its server is down for a restart.
+    Holding the UDP port of the same number keeps it from parallel test processes.
     """
-    first = 10_000 + os.getpid() % 50 * 400
-    for port in range(first, 32_000):
-        if port not in _given_ports:
-            _given_ports.add(port)
-            with socket.socket() as probe:
-                try:
-                    probe.bind(("127.0.0.1", port))
-                except OSError:
-                    continue
+    for port in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            _claims.append(socket.socket(type=socket.SOCK_DGRAM))
+            for each in (_claims[-1], probe):
+                each.bind(("127.0.0.1", port))
+            if len(_claims) > 200:
+                _claims.popleft().close()
             return port
+        _claims.pop().close()
     raise AssertionError("no free port")
 
 
@@ -118,11 +119,11 @@ class Process:
 class Redis(Process):
     """Its data survives `kill` and `start`."""
 
-    def __init__(self, folder, *options, password=None, tls=False):
+    def __init__(self, folder, *options, password=None, tls=False, program="redis-server"):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         ports = ["--port", 0, "--tls-port", self.port] if tls else ["--port", self.port]
-        command = ["redis-server", "--bind", "127.0.0.1", *ports, "--dir", folder, "--save", ""]
+        command = [program, "--bind", "127.0.0.1", *ports, "--dir", folder, "--save", ""]
         command += ["--appendonly", "yes", *(["--requirepass", password] if password else [])]
         super().__init__([*command, *options], folder, "redis")
         self.client = redis.Redis("127.0.0.1", self.port, password=password, protocol=2)

@@ -190,8 +190,12 @@ def test_a_stop_escalates_and_a_survivor_keeps_its_room(client, hosting, create)
     counted(
         client, create("deaf", "trap '' TERM; echo 1 1; while :; do sleep 0.1; done").sandbox_id
     )
+    patient = ThreadPoolExecutor().submit(
+        client.stop_sandbox, sandbox_id="deaf", grace_period={"seconds": 600}
+    )
+    eventually(lambda: state(client, "deaf") == "STOPPING")
     stopped = client.stop_sandbox(sandbox_id="deaf", grace_period={"nanos": 300_000_000})
-    assert stopped.sandbox.exit_code == 137
+    assert (stopped.sandbox.exit_code, patient.result(30)) == (137, stopped)
     with frozen(create()):
         with refused("FAILED_PRECONDITION", "SANDBOX_UNKILLABLE"):
             client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1})

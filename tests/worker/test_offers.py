@@ -91,6 +91,8 @@ def test_a_worker_that_cannot_restore_takes_cold_starts_only(client, hosting, cr
     assert "no restores here" in client.get_worker(worker_id="w1").worker.cold_only_reason
     assert "taking cold starts only" in process.log
     counted(client, create().sandbox_id)
+    with refused("FAILED_PRECONDITION", "COLD_ONLY"):
+        client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
     client.create_snapshot(snapshot_id="s", worker_id="w1")
     answer = client.find_restore_candidates(snapshot_id="s")
     assert (reasons(answer.rejections), client.get_coverage().stranded_count) == (

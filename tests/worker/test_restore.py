@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,7 @@ from tests.support.sandboxes import (
     NEW,
     OLD,
     counted,
+    ended,
     execute,
     is_all_free,
     logs,
@@ -232,7 +234,7 @@ def test_a_failed_checkpoint_or_upload_loses_nothing(
     with small_disk(tmp_path / "store", "16k"):
         with refused("FAILED_PRECONDITION", "SNAPSHOT_UNREACHABLE"):
             checkpoint(client)
-        assert [path for path in (tmp_path / "store").rglob("*") if path.is_file()] == []
+        eventually(lambda: not list((tmp_path / "store").glob("*/*")))
     assert (state(client, "box"), list(client.iter_snapshots())) == ("RUNNING", [])
     assert counted(client, "box", counted(client, "box")[1])[0] == number
 
@@ -267,8 +269,13 @@ def test_sigkill_of_the_worker_in_mid_checkpoint(client, hosting, create, build,
     process.restart()
     eventually(lambda: state(client, "box") == "RUNNING")
     assert counted(client, "box", counted(client, "box")[1])[0] == number
-    whole = {each.snapshot_id for each in client.iter_snapshots()}
-    assert {path.name for path in Path(store[1][7:]).glob("*/*")} == whole
+    stored = Path(store[1].removeprefix("file://"))
+    eventually(
+        lambda: (
+            {path.name for path in stored.glob("*/*")}
+            == {each.snapshot_id for each in client.iter_snapshots()}
+        )
+    )
     checkpoint(client, "again")
     restore(client, "again")
     assert counted(client, "box")[0] == number
@@ -359,3 +366,57 @@ def test_s3_and_reindexing_after_redis_is_lost(start_server, redis, hosting, cre
     restore(client, worker_id="w2")
     assert counted(client, "box")[0] == number
     assert s3["AWS_SECRET_ACCESS_KEY"] not in workers[0].log + redis.contents().decode()
+
+
+def test_a_restored_command_that_fails_at_once_is_not_run_again(client, hosting, create, tmp_path):
+    hosting()
+    (data := tmp_path / "shared").mkdir()
+    script = "until [ -e /data/go ]; do :; done; echo ran >>/data/ran; exit 3"
+    create(script=script, mounts=[{"source": str(data), "target": "/data"}])
+    checkpoint(client)
+    (data / "go").touch()
+    assert restore(client, allow_cold_start=True).start == pb.START_KIND_WARM
+    assert (ended(client, "box").exit_code, (data / "ran").read_text()) == (3, "ran\n")
+
+
+def test_changes_on_the_host_never_cost_the_sandbox(client, hosting, create, rootfs, tmp_path):
+    hosting(runsc=OLD)
+    own = shutil.copytree(rootfs, tmp_path / "own", symlinks=True)
+    (data := tmp_path / "shared").mkdir()
+    spec = {"rootfs": str(own), "mounts": [{"source": str(data), "target": "/data"}]}
+    counted(client, create("deleter", f"exec 3>/data/x; rm /data/x; {COUNTER}", **spec).sandbox_id)
+    with refused("FAILED_PRECONDITION", "RUNSC_TOO_OLD"):
+        checkpoint(client, "s", "deleter")
+
+    number, _ = counted(client, create("box", f"exec 3>/data/log; {COUNTER}", **spec).sandbox_id)
+    (data / "log").rename(data / "rotated")
+    with refused("FAILED_PRECONDITION", "RESTORE_FAILED"):
+        checkpoint(client, leave_running=True)
+    (data / "rotated").rename(data / "log")
+    eventually(lambda: state(client, "box") == "RUNNING")
+    assert counted(client, "box", counted(client, "box")[1])[0] == number
+
+    (own / "bin/new").write_text("a file that was not there")
+    with refused("FAILED_PRECONDITION", "ROOTFS_DIFFERS"):
+        checkpoint(client, "t")
+    client.stop_sandbox(sandbox_id="box")
+    with refused("ALREADY_EXISTS"):
+        checkpoint(client)
+
+
+def test_a_stalled_upload_shows_progress_and_yields_to_a_stop(client, hosting, create):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        env |= {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
+        hosting("w1", "--snapshot-store", "s3://bucket", env=env)
+        create()
+        taking = ThreadPoolExecutor().submit(checkpoint, client)
+        eventually(
+            lambda: "uploading" in client.get_sandbox(sandbox_id="box").sandbox.progress.step
+        )
+        with refused("FAILED_PRECONDITION", "SANDBOX_NOT_RUNNING"):
+            checkpoint(client, leave_running=True)
+        assert (
+            client.with_options(timeout=30).stop_sandbox(sandbox_id="box").sandbox.exit_code == 143
+        )
+        assert taking.exception(30).reason == "SANDBOX_NOT_RUNNING"

@@ -119,6 +119,7 @@ async def _host(
         ledger=ledger,
         offers=found.offers,
         driver=found.driver,
+        cannot_restore=found.verdict.cannot_restore,
         paths=paths,
         network=network,
         library=library,

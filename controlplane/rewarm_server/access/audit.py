@@ -19,6 +19,7 @@ _FIELDS = {
     *("add_worker_ids", "remove_worker_ids", "deleted_worker_ids"),
     *("deleted", "released", "resumed", "revoked", "unblocked"),
 }
+_ROUTINE = ("Heartbeat", "StreamHeartbeats", "ReportMachine")
 # A logger of its own, which no --log-level silences.
 _log = structlog.wrap_logger(
     structlog.PrintLogger(sys.stderr), wrapper_class=structlog.make_filtering_bound_logger("info")
@@ -27,7 +28,7 @@ _log = structlog.wrap_logger(
 
 def is_audited(caller: Caller, rpc: str) -> bool:
     rule = RULES[rpc]
-    if caller.role != pb.ROLE_ADMIN or not rule.writes or rpc in ("Heartbeat", "ReportMachine"):
+    if caller.role != pb.ROLE_ADMIN or not rule.writes or rpc in _ROUTINE:
         return False
     # Under --no-auth, workers and schedulers count as admins too; leave their routine out.
     return caller is not ANONYMOUS or not rule.roles or rpc.startswith("Delete")

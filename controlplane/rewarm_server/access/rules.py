@@ -26,6 +26,7 @@ def _write(*roles: int) -> Rule:
 RULES = {
     "RegisterWorker": _write(_WORKER),
     "Heartbeat": _write(_WORKER),
+    "StreamHeartbeats": _write(_WORKER),
     "DeleteWorker": _write(_WORKER),
     "GetWorker": _read(_VIEWER, _SCHEDULER, _WORKER),
     "ListWorkers": _read(_VIEWER, _SCHEDULER),
@@ -76,6 +77,9 @@ RULES = {
     "ReportMachine": _write(_AGENT),
     "ListMachines": _read(_VIEWER, _SCHEDULER),
     "DeleteMachine": _write(_AGENT),
+    # An export changes nothing, but is worth its audit line.
+    "ExportStore": _write(),
+    "ImportStore": _write(),
     "IssueToken": _write(),
     "ListTokens": _read(),
     "RevokeToken": _write(),

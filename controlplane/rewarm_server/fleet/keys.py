@@ -29,6 +29,8 @@ import hashlib
 import zlib
 from typing import Literal
 
+from rewarm_server.store.base import Partition
+
 WORKERS = "workers/"
 REPORTS = "reports/"
 ACCESS = "access/"
@@ -48,6 +50,10 @@ ZONES = "zones/"
 EVENTS = "events/"
 BLOCKS = "blocks"
 LEADER = "leader"
+
+
+def partition(namespace: str) -> Partition:
+    return Partition(f"{namespace}/fleet")
 
 
 def drain(*, worker_id: str = "", pool: str = "") -> str:

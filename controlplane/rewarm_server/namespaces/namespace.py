@@ -16,7 +16,7 @@ from rewarm_server.sandboxes.hosts import Hosts
 from rewarm_server.scheduling.turns import Turns
 from rewarm_server.snapshots.catalog import SHARDS, Catalog
 from rewarm_server.snapshots.janitor import Janitor
-from rewarm_server.store.base import Partition, Store
+from rewarm_server.store.base import Store
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder.account import Account
@@ -42,8 +42,8 @@ class Namespace:
         self, name: str, store: Store, terms: Terms, replica: str, thunder: Account | None
     ) -> None:
         self.name = name
-        self.terms = terms
-        self.mirror = Mirror(store, Partition(f"{name}/fleet"), Fleet, stale_after(terms))
+        self._terms = terms
+        self.mirror = Mirror(store, keys.partition(name), Fleet, stale_after(terms))
         self.catalog = Catalog(store, name, self.mirror.now)
         self.hosts = Hosts(store, self.mirror.partition)
         self.janitor = Janitor(store, self.mirror, self.hosts)
@@ -53,6 +53,10 @@ class Namespace:
         self._store = store
         self._replica = replica
         self._shards = itertools.cycle(range(SHARDS))
+
+    @property
+    def terms(self) -> Terms:
+        return self._terms.stretched(len(self.mirror.view.workers))
 
     @property
     def is_leader(self) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import socket
+from collections.abc import Iterator
 
 from rewarm.errors import ResourceExhausted
 from rewarm_server.jobs import Job
@@ -23,13 +24,16 @@ _TOKEN_SWEEP_INTERVAL = 60
 class Namespaces:
     def __init__(self, store: Store, terms: Terms, only: str, thunder: Account | None) -> None:
         self.directory = Mirror(store, SYSTEM, Directory, stale_after(terms))
-        self._store = store
+        self.store = store
         self._terms = terms
         self._thunder = thunder
-        self._only = only
+        self.only = only
         self._replica = f"{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(4)}"
         self._open: dict[str, Namespace] = {}
         self._jobs: list[Job] = []
+
+    def __iter__(self) -> Iterator[Namespace]:
+        return iter(self._open.values())
 
     @property
     def failure(self) -> str:
@@ -55,7 +59,7 @@ class Namespaces:
     def get(self, name: str) -> Namespace:
         """One that is not open is loaded for this call alone: a mistyped name leaves no trace."""
         return self._open.get(name) or Namespace(
-            name, self._store, self._terms, self._replica, self._thunder
+            name, self.store, self._terms, self._replica, self._thunder
         )
 
     def check_room(self, name: str) -> None:
@@ -76,13 +80,13 @@ class Namespaces:
 
     async def _discover(self) -> None:
         known = (await self.directory.latest()).namespaces
-        wanted = {self._only} if self._only else {DEFAULT_NAMESPACE, *known}
+        wanted = {self.only} if self.only else {DEFAULT_NAMESPACE, *known}
         for name in sorted(wanted - self._open.keys())[: max(0, MAX_NAMESPACES - len(self._open))]:
             self._start(name)
 
     async def _forget_expired_tokens(self) -> None:
         """The gate refuses them already. This needs no leader: a second deletion is a conflict."""
-        due = await self._store.due(SYSTEM, 1000)
+        due = await self.store.due(SYSTEM, 1000)
         await asyncio.gather(
             *(self.directory.submit(Edit().if_due(key).delete(key)) for key in due)
         )

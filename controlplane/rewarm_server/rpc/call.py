@@ -7,15 +7,20 @@ from rewarm_server.access.caller import Caller
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.namespaces.directory import Directory
 from rewarm_server.namespaces.namespace import Namespace
+from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.store.mirror import Mirror
 
 
 class Call(NamedTuple):
     caller: Caller
     namespace: Namespace
-    directory: Mirror[Directory]
+    namespaces: Namespaces
     time_remaining: Callable[[], float | None]
 
     @property
     def mirror(self) -> Mirror[Fleet]:
         return self.namespace.mirror
+
+    @property
+    def directory(self) -> Mirror[Directory]:
+        return self.namespaces.directory

@@ -1,7 +1,8 @@
-"""Every call passes here: authenticate, authorise, validate, handle, audit, and map errors."""
+"""Every call passes here: shed, authenticate, authorise, validate, handle, audit, count."""
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from types import ModuleType
 from typing import Any
@@ -11,16 +12,18 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from rewarm.errors import RewarmError, Unavailable
-from rewarm.program import until_set
+from rewarm.errors import RewarmError, Unauthenticated, Unavailable
+from rewarm.program import first_of, until_set
 from rewarm.rpc import abort
 from rewarm.text import snake_case
+from rewarm_server import metrics
 from rewarm_server.access import audit
 from rewarm_server.access.gate import Gate
 from rewarm_server.access.rules import RULES
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.rpc import validation
 from rewarm_server.rpc.call import Call
+from rewarm_server.rpc.load import Load
 
 Context = grpc.aio.ServicerContext[bytes, Message]
 
@@ -29,7 +32,11 @@ _RECHECK_INTERVAL = 1.0
 
 
 class Edge:
-    def __init__(self, gate: Gate, namespaces: Namespaces, stopping: asyncio.Event) -> None:
+    def __init__(
+        self, gate: Gate, namespaces: Namespaces, stopping: asyncio.Event, *, has_tls: bool
+    ) -> None:
+        self._has_tls = has_tls
+        self.load = Load()
         self._gate = gate
         self._namespaces = namespaces
         self._stopping = stopping
@@ -43,7 +50,10 @@ class Edge:
             handler = getattr(module, snake_case(method.name))
             encode = GetMessageClass(method.output_type).SerializeToString
             # No decoder: a request is parsed here, once its caller is known.
-            if method.server_streaming:
+            if method.client_streaming:
+                serve: Any = self._conversation(method, handler)
+                found[method.name] = grpc.stream_stream_rpc_method_handler(serve, None, encode)
+            elif method.server_streaming:
                 serve = self._stream(method, handler)
                 found[method.name] = grpc.unary_stream_rpc_method_handler(serve, None, encode)
             else:
@@ -56,16 +66,39 @@ class Edge:
     ) -> Callable[[bytes, Context], Any]:
         rpc, kind = method.name, GetMessageClass(method.input_type)
 
+        path, load = f"/{method.containing_service.full_name}/{rpc}", self.load
+
         async def serve(encoded: bytes, context: Context) -> Message:
+            if encoded == load.probe:
+                return GetMessageClass(method.output_type)()
             try:
-                request, call = await self._open(rpc, kind, encoded, context, streams=False)
-                if audit.is_audited(call.caller, rpc):
-                    response = await _audited(handler, request, call, context.peer())
-                else:
-                    response = await handler(request, call)
-                if RULES[rpc].writes:
-                    await self._namespaces.keep(call.namespace.name)
-                return response
+                with _Counted(rpc):
+                    load.enter(rpc, path, len(encoded))
+                    try:
+                        return await self._answer(rpc, kind, handler, encoded, context)
+                    finally:
+                        load.leave(len(encoded))
+            except Exception as error:
+                await abort(context, rpc, error)
+
+        return serve
+
+    def _conversation(
+        self, method: MethodDescriptor, handler: Callable[[Any, Call], Awaitable[Message]]
+    ) -> Callable[[Any, Context], Any]:
+        """Each message is a call of its own, with its token checked anew."""
+        rpc, kind = method.name, GetMessageClass(method.input_type)
+
+        async def converse(context: Context) -> None:
+            while isinstance(encoded := await context.read(), bytes):
+                with _Counted(rpc):
+                    response = await self._answer(rpc, kind, handler, encoded, context)
+                await context.write(response)
+
+        async def serve(_: Any, context: Context) -> None:
+            try:
+                await self._gate.admit(context.invocation_metadata() or (), rpc)
+                await self._until_stopping(converse(context))
             except Exception as error:
                 await abort(context, rpc, error)
 
@@ -84,18 +117,41 @@ class Edge:
                         call.caller, call.namespace.name, context.peer(), request, None, "BEGUN"
                     )
                 async with contextlib.aclosing(handler(request, call)) as responses:
-                    sending = _send(responses, context)
-                    await until_set(self._stopping, sending, self._recheck(rpc, call, context))
-                if self._stopping.is_set():
-                    raise Unavailable("SHUTTING_DOWN", "the server is shutting down")
+                    sending = first_of(_send(responses, context), self._recheck(rpc, call, context))
+                    # A stream that will end by itself gets the time that unary calls get.
+                    await (self._until_stopping(sending) if rpc == "WatchWorkers" else sending)
             except Exception as error:
                 await abort(context, rpc, error)
 
         return serve
 
+    async def _answer(
+        self,
+        rpc: str,
+        kind: type[Message],
+        handler: Callable[[Any, Call], Awaitable[Message]],
+        encoded: bytes,
+        context: Context,
+    ) -> Message:
+        request, call = await self._open(rpc, kind, encoded, context, streams=False)
+        if audit.is_audited(call.caller, rpc):
+            response = await _audited(handler, request, call, context.peer())
+        else:
+            response = await handler(request, call)
+        if RULES[rpc].writes:
+            await self._namespaces.keep(call.namespace.name)
+        return response
+
+    async def _until_stopping(self, job: Awaitable[None]) -> None:
+        await until_set(self._stopping, job)
+        if self._stopping.is_set():
+            raise Unavailable("SHUTTING_DOWN", "the server is shutting down")
+
     async def _open(
         self, rpc: str, kind: type[Message], encoded: bytes, context: Context, *, streams: bool
     ) -> tuple[Message, Call]:
+        if self._has_tls and context.peer().startswith("unix"):
+            raise Unauthenticated("TLS_REQUIRED", "this socket is for the server's own probes")
         caller, name = await self._gate.admit(context.invocation_metadata() or (), rpc)
         request = validation.parse(kind, encoded)
         if streams or RULES[rpc].writes:
@@ -103,7 +159,7 @@ class Edge:
         if streams:
             await self._namespaces.keep(name)
         namespace = self._namespaces.get(name)
-        return request, Call(caller, namespace, self._namespaces.directory, context.time_remaining)
+        return request, Call(caller, namespace, self._namespaces, context.time_remaining)
 
     async def _recheck(self, rpc: str, call: Call, context: Context) -> None:
         """Raises once the token has ended, or the store has been away for too long."""
@@ -111,6 +167,24 @@ class Edge:
             await asyncio.sleep(_RECHECK_INTERVAL)
             await self._gate.admit(context.invocation_metadata() or (), rpc)
             await call.mirror.recent()
+
+
+class _Counted:
+    __slots__ = ("_rpc", "_start")
+
+    def __init__(self, rpc: str) -> None:
+        self._rpc = rpc
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        code = "OK"
+        if isinstance(error, RewarmError):
+            code = error.code.name
+        elif error:
+            code = "INTERNAL" if isinstance(error, Exception) else "CANCELLED"
+        metrics.calls(self._rpc, code).observe(time.perf_counter() - self._start)
 
 
 async def _send(responses: AsyncIterator[Message], context: Context) -> None:

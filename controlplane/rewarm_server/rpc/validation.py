@@ -15,6 +15,7 @@ from rewarm.ids import ID_PATTERN, ID_RULE, is_id
 from rewarm.text import quote
 from rewarm_server.fleet.runtimes import CACHED_RUNTIMES
 from rewarm_server.sandboxes import specs
+from rewarm_server.workers.reports import Reporting
 
 Request = TypeVar("Request", bound=Message)
 Fault = tuple[str, str]
@@ -93,7 +94,7 @@ def _spanning_faults(request: Message) -> Iterator[Fault]:
         if faults := _runtime_faults(runtime):
             yield from _within(field, faults)
     match request:
-        case pb.HeartbeatRequest() | pb.RegisterWorkerRequest():
+        case pb.StreamHeartbeatsRequest() | pb.HeartbeatRequest() | pb.RegisterWorkerRequest():
             yield from _repeated_sandboxes(request)
         case pb.CreateSandboxRequest():
             yield from specs.faults(request)
@@ -137,7 +138,7 @@ def _cached_faults(encoded: bytes) -> tuple[Fault, ...]:
     )
 
 
-def _repeated_sandboxes(request: pb.RegisterWorkerRequest | pb.HeartbeatRequest) -> Iterator[Fault]:
+def _repeated_sandboxes(request: Reporting) -> Iterator[Fault]:
     seen = set()
     for index, sandbox in enumerate(request.sandboxes):
         if sandbox.sandbox_id in seen:

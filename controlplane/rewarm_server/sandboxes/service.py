@@ -79,8 +79,8 @@ async def checkpoint_sandbox(
 ) -> pb.CheckpointSandboxResponse:
     sandbox = records.find(await call.mirror.latest(), request.sandbox_id)
     lookup = pb.GetSnapshotRequest(snapshot_id=request.snapshot_id)
-    is_retry = sandbox.last_snapshot_id == request.snapshot_id and has_ended(sandbox)
-    if not is_retry:
+    ended_with = sandbox.state == pb.SANDBOX_STATE_CHECKPOINTED and sandbox.last_snapshot_id
+    if ended_with != request.snapshot_id:
         if await call.namespace.catalog.needs([request.snapshot_id]):
             message = f'snapshot "{request.snapshot_id}" exists; delete it first, or use another id'
             raise AlreadyExists("SNAPSHOT_EXISTS", message)

@@ -27,13 +27,22 @@ SHARDS = 256
 _EXPIRIES_PER_VISIT = 200
 
 
+def shards(namespace: str) -> list[Partition]:
+    return [
+        Partition(f"{namespace}/snapshots/{number:02x}", logged=False) for number in range(SHARDS)
+    ]
+
+
+def shard_number(snapshot_id: str) -> int:
+    return zlib.crc32(snapshot_id.encode()) % SHARDS
+
+
 class Catalog:
     def __init__(self, store: Store, namespace: str, now: Callable[[], float]) -> None:
         self._store = store
         self._namespace = namespace
         self._now = now
-        names = (f"{namespace}/snapshots/{number:02x}" for number in range(SHARDS))
-        self._shards = [Partition(name, logged=False) for name in names]
+        self._shards = shards(namespace)
         # An id is a digest of its runtime, so what is cached under it is never stale.
         self._runtimes: dict[str, Runtime] = {}
 
@@ -118,9 +127,9 @@ class Catalog:
 
     async def expire(self, shard_numbers: Sequence[int]) -> list[tuple[Partition, str]]:
         """Gives the garbage that is due."""
-        shards = [self._shards[number] for number in shard_numbers]
-        due = await asyncio.gather(*map(self._expire, shards))
-        return [(shard, key) for shard, keys in zip(shards, due, strict=True) for key in keys]
+        visited = [self._shards[number] for number in shard_numbers]
+        due = await asyncio.gather(*map(self._expire, visited))
+        return [(shard, key) for shard, keys in zip(visited, due, strict=True) for key in keys]
 
     async def _expire(self, shard: Partition) -> list[str]:
         due = await self._store.due(shard, _EXPIRIES_PER_VISIT)
@@ -135,7 +144,7 @@ class Catalog:
         return garbage
 
     def shard(self, snapshot_id: str) -> Partition:
-        return self._shards[zlib.crc32(snapshot_id.encode()) % SHARDS]
+        return self._shards[shard_number(snapshot_id)]
 
     async def _resolve(self, needed_by: dict[str, str]) -> dict[str, Runtime]:
         return await self._fetch({key: self.shard(each) for key, each in needed_by.items()})

@@ -14,6 +14,7 @@ from rewarm_server.rpc.paging import Pager
 from rewarm_server.snapshots import entries, stamping
 from rewarm_server.snapshots.entries import Entry
 from rewarm_server.snapshots.reindexing import Reindexing
+from rewarm_server.store.base import Transaction
 from rewarm_server.store.edit import until_settled
 from rewarm_server.v1.records_pb2 import SnapshotRecord
 
@@ -31,6 +32,8 @@ async def create_snapshot(
         old, stamp = await _read(request.snapshot_id, call)
         if old and stamp:
             if old.record.request_digest == stamping.digest(request):
+                # With nothing to write, this still waits for any replicas of the store.
+                await call.namespace.catalog.commit(request.snapshot_id, Transaction())
                 return _whole(old.record, stamp)
             raise AlreadyExists(
                 "SNAPSHOT_EXISTS",

@@ -118,4 +118,7 @@ class Store(Protocol):
     async def pulse(self, partition: Partition, outage: float) -> Clock:
         """Note that a server is here, and trim the log. A longer gap than `outage` was one."""
 
+    async def risks(self) -> list[str]:
+        """What in the store's own settings could lose state."""
+
     async def close(self) -> None: ...

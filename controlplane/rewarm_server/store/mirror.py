@@ -86,6 +86,11 @@ class Mirror(Generic[V]):
         """The view as it stands, however old."""
         return self._copy.view
 
+    @property
+    def lag(self) -> float:
+        """Seconds since the view was last known to be current."""
+        return time.monotonic() - self._contact
+
     def now(self) -> float:
         """The store's clock, which all replicas share."""
         return self._store_time + time.monotonic() - self._contact

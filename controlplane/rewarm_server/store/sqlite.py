@@ -148,6 +148,9 @@ class SqliteStore:
 
         return await self._run(write)
 
+    async def risks(self) -> list[str]:
+        return []
+
     async def close(self) -> None:
         await self._run(self._db.close)
         self._thread.shutdown()

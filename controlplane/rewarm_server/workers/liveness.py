@@ -16,6 +16,8 @@ from rewarm_server.workers import registration
 # When this many fall silent together, a broken network is likelier than so many dead machines.
 CROWD_SHARE = 1 / 3
 CROWD_WORKERS = 5
+# A larger fleet gets a longer lease, so that its heartbeats come no more often than this one's.
+STRETCH_BEYOND = 20_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class Terms:
     @property
     def heartbeat_interval(self) -> float:
         return self.lease / 3
+
+    def stretched(self, workers: int) -> "Terms":
+        if workers <= STRETCH_BEYOND:
+            return self
+        lease = self.lease * workers / STRETCH_BEYOND
+        return Terms(lease, max(self.purge_after, lease))
 
     def of(self, lost_time: float) -> float:
         return self.purge_after if lost_time else self.lease

@@ -68,7 +68,7 @@ def register(
 
 
 def heartbeat(
-    fleet: Fleet, request: pb.HeartbeatRequest, caller: Caller, lease: float, now: float
+    fleet: Fleet, request: reports.Beat, caller: Caller, lease: float, now: float
 ) -> tuple[Edit, Worker]:
     worker = fleet.workers.get(request.worker_id)
     caller.check_worker(request.worker_id, worker.pool if worker else None)

@@ -12,14 +12,15 @@ from rewarm_server.sandboxes import records
 from rewarm_server.store.edit import Edit
 from rewarm_server.thunder import enrollments
 
-Reporting = pb.RegisterWorkerRequest | pb.HeartbeatRequest
+Beat = pb.HeartbeatRequest | pb.StreamHeartbeatsRequest
+Reporting = pb.RegisterWorkerRequest | Beat
 
 
 def is_report(request: Reporting) -> bool:
     return bool(request.report_sequence or request.sandboxes)
 
 
-def is_news(fleet: Fleet, request: pb.HeartbeatRequest) -> bool:
+def is_news(fleet: Fleet, request: Beat) -> bool:
     """Calls can overtake each other. Entries without a sequence are taken as they come."""
     if request.report_sequence:
         return request.report_sequence > fleet.report(request.worker_id).sequence

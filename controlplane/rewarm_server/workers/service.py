@@ -1,6 +1,8 @@
 """The handlers of WorkerService."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator
+from functools import lru_cache
+from typing import TypeVar
 
 from rewarm import v1 as pb
 from rewarm.errors import Unavailable
@@ -9,6 +11,10 @@ from rewarm_server.fleet.feed import Change
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
 from rewarm_server.workers import drains, duplicates, registration, views
+from rewarm_server.workers.liveness import Terms
+from rewarm_server.workers.reports import Beat
+
+BeatResponse = TypeVar("BeatResponse", pb.HeartbeatResponse, pb.StreamHeartbeatsResponse)
 
 # Small enough that building one does not hold up queries.
 _WATCH_MESSAGE_BYTES = 32 * 1024
@@ -34,19 +40,31 @@ async def register_worker(
 
 
 async def heartbeat(request: pb.HeartbeatRequest, call: Call) -> pb.HeartbeatResponse:
-    terms = call.namespace.terms
-    worker = await call.mirror.transact(
-        lambda fleet: registration.heartbeat(
-            fleet, request, call.caller, terms.lease, call.mirror.now()
-        )
+    return await _beat(request, call, pb.HeartbeatResponse())
+
+
+async def stream_heartbeats(
+    request: pb.StreamHeartbeatsRequest, call: Call
+) -> pb.StreamHeartbeatsResponse:
+    return await _beat(request, call, pb.StreamHeartbeatsResponse())
+
+
+async def _beat(request: Beat, call: Call, response: BeatResponse) -> BeatResponse:
+    terms, mirror = call.namespace.terms, call.mirror
+    worker = await mirror.transact(
+        lambda fleet: registration.heartbeat(fleet, request, call.caller, terms.lease, mirror.now())
     )
-    return pb.HeartbeatResponse(
-        lease_ttl=duration(terms.lease),
-        heartbeat_interval=duration(terms.heartbeat_interval),
-        report_sequence=call.mirror.view.report(worker.id).sequence,
-        register_time=timestamp(worker.register_time),
-        duplicate_sandbox_ids=duplicates.to_stop(call.mirror.view, worker),
-    )
+    response.MergeFromString(_encoded(terms))
+    response.report_sequence = mirror.view.report(worker.id).sequence
+    response.register_time.CopyFrom(timestamp(worker.register_time))
+    response.duplicate_sandbox_ids.extend(duplicates.to_stop(mirror.view, worker))
+    return response
+
+
+@lru_cache(16)
+def _encoded(terms: Terms) -> bytes:
+    lease, interval = duration(terms.lease), duration(terms.heartbeat_interval)
+    return pb.HeartbeatResponse(lease_ttl=lease, heartbeat_interval=interval).SerializeToString()
 
 
 async def get_worker(request: pb.GetWorkerRequest, call: Call) -> pb.GetWorkerResponse:

@@ -28,7 +28,7 @@ ALLOWED = {
     | {"Reserve", "Release", "DeleteSnapshot"}
     | {"CreateSandbox", "ExecSandbox", "StreamLogs", "CheckpointSandbox", "StopSandbox"},
     pb.ROLE_WORKER: CATALOGUE
-    | {"RegisterWorker", "Heartbeat", "GetWorker", "DeleteWorker"}
+    | {"RegisterWorker", "Heartbeat", "StreamHeartbeats", "GetWorker", "DeleteWorker"}
     | {"CreateClientEnrollment", "DeleteClientEnrollment", "ConfirmEnrollment"},
     pb.ROLE_AGENT: {"CreateNodeEnrollment", "DeleteNodeEnrollment", "ConfirmEnrollment"}
     | {"ReportMachine", "DeleteMachine"},

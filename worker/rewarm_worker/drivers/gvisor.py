@@ -148,7 +148,13 @@ class Gvisor:
                 "connection of the last minute would fail the checkpoint, and end the sandbox",
             )
         state = self._root.state(folder.launch_id)
-        if state and _holds_exec_stdio(state.sandbox_pid):
+        held = _open_files(state.sandbox_pid) + _open_files(state.gofer_pid) if state else []
+        sources = [Path(each.source).resolve() for each in folder.record.recipe.spec.mounts]
+        for path in () if build.keeps_running else held:
+            if path.name.endswith(" (deleted)") and any(map(path.is_relative_to, sources)):
+                message = f"it holds {path} open, which would end it under runsc {build.version}"
+                raise FailedPrecondition("RUNSC_TOO_OLD", message)
+        if any(path.name.startswith(STDIO_PREFIX) for path in held):
             raise FailedPrecondition(
                 "EXEC_RUNNING",
                 "a process that an exec started still has its input or output, and no snapshot of "
@@ -245,9 +251,9 @@ def _attribute(folder: Folder, key: str) -> str:
     return Runtime.from_proto(folder.record.recipe.runtime).attribute(key)
 
 
-def _holds_exec_stdio(pid: int) -> bool:
+def _open_files(pid: int) -> list[Path]:
+    found = []
     for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
         with contextlib.suppress(OSError):
-            if descriptor.readlink().name.startswith(STDIO_PREFIX):
-                return True
-    return False
+            found.append(descriptor.readlink())
+    return found

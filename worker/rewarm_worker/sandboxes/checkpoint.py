@@ -46,11 +46,19 @@ class Checkpoint:
                 "a sandbox with GPUs takes no snapshots: what the GPUs hold would not be in one"
             )
             raise FailedPrecondition("GPU_SANDBOX", message)
+        if why := self._works.cannot_restore:
+            message = f"its worker could not bring it back, so it takes no snapshots: {why}"
+            raise FailedPrecondition("COLD_ONLY", message)
         self._runsc.check_checkpoint(self._folder)
 
     async def take(self, request: pb.CheckpointSandboxRequest, room: int) -> None:
         """Returns once the snapshot is in the catalogue. `room` is the intent's descriptor."""
         record, library = self._folder.record, self._works.library
+        if rootfs := record.recipe.spec.rootfs:
+            now = await self._runsc.fetch(self._folder, Path(rootfs).resolve(), self._progress)
+            if now.digest != record.recipe.rootfs_digest:
+                message = f"the files in {rootfs} have changed under it, so no restore would match"
+                raise FailedPrecondition("ROOTFS_DIFFERS", message)
         self._progress.CopyFrom(pb.Progress(step="saving its memory"))
         self._image.mkdir(parents=True)
         await self._writer.start(await self._runsc.freeze(self._folder, self._image), [room])
@@ -63,6 +71,7 @@ class Checkpoint:
         record.pending_location = str(location)
         self._folder.save()
         await library.publish(manifest, self._image, self._progress)
+        record.pending_location = ""
         try:
             await self._enter(location, manifest)
         finally:
@@ -87,10 +96,18 @@ class Checkpoint:
         await self._runsc.thaw(folder)
         await asyncio.to_thread(shutil.rmtree, self._writer.folder, ignore_errors=True)
 
+    async def abandon(self) -> None:
+        """The sandbox is being stopped, and a paused one would not hear SIGTERM."""
+        self._writer.kill()
+        await self._writer.ended()
+        with contextlib.suppress(RewarmError):
+            await self._runsc.thaw(self._folder)
+
     async def tidy(self) -> None:
         """A snapshot that was cut off: enter it if it is whole, and delete it if it is not."""
         record, library = self._folder.record, self._works.library
         if location := Location.parse(record.pending_location):
+            record.pending_location = ""
             try:
                 if library.has_copy(location):
                     await self._enter(location, (await library.read(location))[0])
@@ -98,7 +115,6 @@ class Checkpoint:
                     await library.discard(location)
             except RewarmError as error:
                 log.warning("left a snapshot's files", location=str(location), error=str(error))
-            record.pending_location = ""
 
     def _seal(self, request: pb.CheckpointSandboxRequest) -> Manifest:
         record, now = self._folder.record, time.time()
@@ -122,7 +138,6 @@ class Checkpoint:
         record, entry = self._folder.record, manifests.catalogue_entry(location, manifest)
         entry.worker_id, entry.sandbox_id = manifest.worker_id, manifest.sandbox_id
         entry.sandbox_runtime.CopyFrom(manifest.recipe.runtime)
-        record.pending_location = ""
         try:
             await self._works.reported()
             await self._works.client.with_options(timeout=_CATALOGUE_SECONDS).create_snapshot(entry)

@@ -169,11 +169,11 @@ async def started(driver: Driver, folder: Folder, *, is_restore: bool) -> None:
         raise FailedPrecondition(reason, "it ran out of memory as it started")
     if ending.start_error or code is None:
         raise FailedPrecondition(reason, ending.start_error or "its launch was killed")
-    if is_restore and code != 0:
-        said = logs.complaint(folder.path)
-        raise FailedPrecondition(
-            reason, f"it died with {code} as soon as it was restored {said}".strip()
-        )
+    # A plain exit code is the command's own, and running it again would repeat what it has done.
+    said = logs.complaint(folder.path)
+    if is_restore and (code >= 128 or said.startswith(("panic:", "fatal error:"))):
+        message = f"it died with {code} as soon as it was restored"
+        raise FailedPrecondition(reason, f"{message}: {said}" if said else message)
 
 
 def checkpointer(driver: Driver) -> Gvisor:

@@ -9,6 +9,8 @@ import contextlib
 import signal
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import structlog
 import tenacity
@@ -34,6 +36,17 @@ _KILL_SECONDS, _LOOK_INTERVAL = 5, 0.25
 _EXPECTED = (RewarmError, SetupError, OSError)
 
 
+class _Asked(NamedTuple):
+    """A checkpoint, and the error that it ends with, if any."""
+
+    request: pb.CheckpointSandboxRequest
+    failure: "asyncio.Future[RewarmError | None]"
+
+    def answer(self, failure: RewarmError | None) -> None:
+        if not self.failure.done():
+            self.failure.set_result(failure)
+
+
 class Sandbox:
     def __init__(self, works: Works, folder: Folder) -> None:
         self.folder = folder
@@ -49,13 +62,15 @@ class Sandbox:
         self._has_started = asyncio.Event()
         self._stop_asked = asyncio.Event()
         self._stop_failed = asyncio.Event()
-        self._grace, self._stop_reason = DEFAULT_GRACE_SECONDS, ""
+        self._grace_is_up = asyncio.Event()
+        self._stop_reason = ""
         self._failure: RewarmError | None = None
         self._intent: Intent | None = None
         self._execs = 0
-        self._checkpoints: asyncio.Queue[tuple[pb.CheckpointSandboxRequest, asyncio.Future[None]]]
-        self._checkpoints = asyncio.Queue()
-        self._checkpointing: tuple[str, asyncio.Future[None]] | None = None
+        self._was_checkpointed = False
+        self._asked: _Asked | None = None
+        self._checkpoint_asked = asyncio.Event()
+        self._tidying: set[asyncio.Task[None]] = set()
 
     async def live(self, request: calls.LaunchRequest | None) -> None:
         """Launch it, or without a request adopt it; and see it through."""
@@ -76,7 +91,7 @@ class Sandbox:
 
     async def execute(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
         await self.started()
-        if self.status.state != pb.SANDBOX_STATE_RUNNING or self._checkpointing:
+        if self.status.state != pb.SANDBOX_STATE_RUNNING or self._asked:
             raise self._not_running()
         if self._execs == MAX_EXECS:
             raise FailedPrecondition("TOO_MANY_EXECS", f"{MAX_EXECS} execs are running in it")
@@ -93,26 +108,29 @@ class Sandbox:
 
     async def checkpoint(self, request: pb.CheckpointSandboxRequest) -> None:
         await self.started()
-        if not (self._checkpointing and self._checkpointing[0] == request.snapshot_id):
-            if self.status.state != pb.SANDBOX_STATE_RUNNING or self._checkpointing:
+        if self._asked is None or self._asked.request != request:
+            if self.status.state != pb.SANDBOX_STATE_RUNNING or self._asked:
                 raise self._not_running()
             if self._execs:
                 raise FailedPrecondition("EXEC_RUNNING", "an exec is running in it; wait for that")
             Checkpoint(self._works, self.folder, self.progress).check()
-            self._checkpointing = request.snapshot_id, asyncio.get_running_loop().create_future()
-            self._checkpoints.put_nowait((request, self._checkpointing[1]))
-        outcome = self._checkpointing[1]
-        await program.first_of(asyncio.wait([outcome]), self.is_gone.wait())
-        if not outcome.done():
-            raise self._not_running()
-        outcome.result()
+            self._asked = _Asked(request, asyncio.get_running_loop().create_future())
+            self._checkpoint_asked.set()
+        outcome = self._asked.failure
+        await program.first_of(asyncio.shield(outcome), self.is_gone.wait())
+        if failure := outcome.result() if outcome.done() else self._not_running():
+            raise failure
         if not request.leave_running:
             await program.first_of(self.is_gone.wait(), self._stop_failed.wait())
 
     def ask_to_stop(self, grace: float, reason: str = "") -> None:
-        if not self._stop_asked.is_set():
-            self._grace, self._stop_reason = grace, reason
-            self._stop_asked.set()
+        """Of several graces, the one that is up first counts."""
+        self._stop_reason = self._stop_reason or reason
+        self._stop_asked.set()
+        if grace:
+            asyncio.get_running_loop().call_later(grace, self._grace_is_up.set)
+        else:
+            self._grace_is_up.set()
 
     async def stop(self, grace: float) -> None:
         self.ask_to_stop(grace)
@@ -156,35 +174,38 @@ class Sandbox:
             self._has_started.set()
             self._enter(pb.SANDBOX_STATE_RUNNING)
             await self._works.library.release(self.folder.launch_id)
-            wanted = asyncio.ensure_future(self._checkpoints.get())
-            await program.until_set(self._stop_asked, self._ended(), wanted)
-            if wanted.cancelled() or await self._take_checkpoint(*wanted.result()):
+            await program.until_set(self._stop_asked, self._ended(), self._checkpoint_asked.wait())
+            if self._asked is None or self._stop_asked.is_set():
+                return
+            if await self._take_checkpoint(self._asked):
                 return
 
-    async def _take_checkpoint(
-        self, request: pb.CheckpointSandboxRequest, outcome: asyncio.Future[None]
-    ) -> bool:
+    async def _take_checkpoint(self, asked: _Asked) -> bool:
         """Whether the sandbox ends with it."""
         checkpoint, failure = Checkpoint(self._works, self.folder, self.progress), None
+        self._checkpoint_asked.clear()
         try:
             room = await self._hold_room()
             self.status.state = pb.SANDBOX_STATE_CHECKPOINTING
             self.folder.save()
             self._works.changed()
-            await checkpoint.take(request, room)
+            await program.until_set(self._stop_asked, checkpoint.take(asked.request, room))
         except Exception as error:
             failure = self._explain(error, "CHECKPOINT_FAILED")
-        is_last = failure is None and not request.leave_running
-        if is_last:
-            self._grace = 0
-        elif self._intent:
+        if self._stop_asked.is_set():
+            await checkpoint.abandon()
+            self._tidy(checkpoint)
+            return True
+        if failure is None and not asked.request.leave_running:
+            self._was_checkpointed = True
+        else:
             await self._carry_on(checkpoint)
             self._enter(pb.SANDBOX_STATE_RUNNING)
-        self._checkpointing = None
-        outcome.set_exception(failure) if failure else outcome.set_result(None)
-        if failure and not self.folder.process.is_alive:
-            self._failure = failure
-        return is_last
+            if failure and not self.folder.process.is_alive:
+                self._failure = failure
+        self._asked = None
+        asked.answer(failure)
+        return self._was_checkpointed
 
     async def _hold_room(self) -> int:
         """For a sandbox that the inventory may lose sight of. It has been admitted before."""
@@ -193,11 +214,27 @@ class Sandbox:
         return self._intent.descriptor
 
     async def _carry_on(self, checkpoint: Checkpoint) -> None:
+        """Its image is all that is left of it, so this gives up only when it is stopped."""
+
+        async def resume(room: int) -> None:
+            try:
+                await checkpoint.carry_on(room)
+            except RewarmError as error:
+                why = self.folder.without_secrets(f"it cannot resume, and keeps trying: {error}")
+                self._enter(pb.SANDBOX_STATE_CHECKPOINTING, why)
+                if self._asked:
+                    self._asked.answer(FailedPrecondition("RESTORE_FAILED", why))
+                raise
+
         if self._intent:
-            room = self._intent.descriptor
-            resuming = self._persistently("resume", lambda: checkpoint.carry_on(room))
+            resuming = self._persistently("resume", partial(resume, self._intent.descriptor))
             await program.until_set(self._stop_asked, resuming)
-        await checkpoint.tidy()
+        self._tidy(checkpoint)
+
+    def _tidy(self, checkpoint: Checkpoint) -> None:
+        """In the background, since the store may be the very thing that hangs."""
+        self._tidying.add(task := asyncio.create_task(checkpoint.tidy()))
+        task.add_done_callback(self._tidying.discard)
 
     async def _ended(self) -> None:
         """A container can outlive its shim. An engine that does not answer proves nothing."""
@@ -215,14 +252,11 @@ class Sandbox:
         return False
 
     async def _end(self) -> None:
-        was_checkpointed = (
-            self.status.state == pb.SANDBOX_STATE_CHECKPOINTING and not self._stop_asked.is_set()
-        )
         if self.folder.record.HasField("claim"):
             if self._stop_asked.is_set():
                 self._enter(pb.SANDBOX_STATE_STOPPING, self._stop_reason)
             await self._kill()
-        state, reason = await self._verdict(was_checkpointed)
+        state, reason = await self._verdict()
         self.status.end_time.CopyFrom(timestamp(time.time()))
         self.status.ClearField("endpoints")
         self.status.ClearField("gpu_ids")
@@ -231,13 +265,15 @@ class Sandbox:
 
     async def _kill(self) -> None:
         driver, folder = self._works.driver, self.folder
-        if self._stop_asked.is_set() and self._has_started.is_set() and self._grace:
+        if (
+            self._stop_asked.is_set()
+            and self._has_started.is_set()
+            and not self._grace_is_up.is_set()
+        ):
             # Together, since a sandbox that hangs holds up the signal too.
             asking = asyncio.ensure_future(driver.send(folder, signal.SIGTERM))
-            has_ended = await self._ends_within(self._grace)
+            await program.until_set(self._grace_is_up, self._ended())
             asking.cancel()
-            if has_ended:
-                return
         if not self._has_started.is_set():
             folder.process.kill()
         await driver.send(folder, signal.SIGKILL)
@@ -248,11 +284,11 @@ class Sandbox:
             await driver.send(folder, signal.SIGKILL)
         self.has_survived_kill = False
 
-    async def _verdict(self, was_checkpointed: bool) -> tuple[pb.SandboxState.ValueType, str]:
+    async def _verdict(self) -> tuple[pb.SandboxState.ValueType, str]:
         code = self.folder.process.exit_code
         if self._failure:
             return pb.SANDBOX_STATE_FAILED, str(self._failure)
-        if was_checkpointed:
+        if self._was_checkpointed:
             return pb.SANDBOX_STATE_CHECKPOINTED, ""
         if code is not None and self._has_started.is_set():
             self.status.exit_code = code
@@ -327,9 +363,7 @@ class Sandbox:
 
     def _not_running(self) -> FailedPrecondition:
         state = (
-            "checkpointing"
-            if self._checkpointing and not has_ended(self.status)
-            else _word(self.status)
+            "checkpointing" if self._asked and not has_ended(self.status) else _word(self.status)
         )
         why = f": {self.status.state_reason}" if self.status.state_reason else ""
         message = f'sandbox "{self.status.sandbox_id}" is not running, but {state}{why}'

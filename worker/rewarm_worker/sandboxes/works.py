@@ -30,6 +30,7 @@ class Works:
     ledger: Ledger
     offers: Sequence[Offer]
     driver: Driver
+    cannot_restore: str
     paths: AllowedPaths
     network: Network
     library: Library

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -19,7 +19,7 @@ from rewarm_worker import stored
 from rewarm_worker.cache import remove_tree
 from rewarm_worker.snapshots import manifests
 
-_PIECE_BYTES = 16 * 2**20
+_PIECE_BYTES, _STALL_SECONDS = 16 * 2**20, 60
 _USAGE = "--snapshot-store takes file:///FOLDER or s3://BUCKET/PREFIX, with credentials in AWS_*"
 
 
@@ -59,9 +59,10 @@ class Store:
                 while piece := await asyncio.to_thread(stream.read, _PIECE_BYTES):
                     yield piece
                     progress.done_bytes += len(piece)
+                    advanced()
 
         key, is_small = f"{location.prefix}/{path.name}", path.stat().st_size < _PIECE_BYTES
-        with self._errors():
+        async with self._calling() as advanced:
             content = path.read_bytes() if is_small else pieces()
             await obstore.put_async(
                 self._objects, key, content, chunk_size=_PIECE_BYTES, max_concurrency=4
@@ -73,22 +74,24 @@ class Store:
 
     async def read(self, location: Location, name: str) -> bytes:
         """A small file."""
-        with self._errors(location, name):
+        async with self._calling(location, name):
             found = await obstore.get_async(self._objects, f"{location.prefix}/{name}")
             if found.meta["size"] > manifests.MAX_BYTES:
                 raise manifests.damaged(location, f"{name} is far too large")
             return bytes(await found.bytes_async())
 
     async def download(self, location: Location, path: Path, progress: pb.Progress) -> None:
-        with self._errors(location, path.name), path.open("wb") as stream:
+        async with self._calling(location, path.name) as advanced:
             found = await obstore.get_async(self._objects, f"{location.prefix}/{path.name}")
-            async for piece in found.stream(_PIECE_BYTES):
-                progress.done_bytes += await asyncio.to_thread(stream.write, piece)
+            with path.open("wb") as stream:
+                async for piece in found.stream(_PIECE_BYTES):
+                    progress.done_bytes += await asyncio.to_thread(stream.write, piece)
+                    advanced()
 
     async def delete(self, location: Location) -> None:
         """The manifest first, so that what is half deleted is no snapshot."""
-        with self._errors():
-            keys = [key async for key in self._keys(location.prefix)]
+        keys = [key async for key in self._keys(location.prefix)]
+        async with self._calling():
             for key in sorted(keys, key=lambda each: not each.endswith(manifests.NAME)):
                 with contextlib.suppress(FileNotFoundError):
                     await obstore.delete_async(self._objects, key)
@@ -101,25 +104,32 @@ class Store:
 
     async def locations(self, namespace: str) -> AsyncIterator[Location]:
         """Those that have a manifest, and so are whole."""
-        with self._errors():
-            async for key in self._keys(namespace):
-                prefix, _, name = key.rpartition("/")
-                if name == manifests.NAME and (found := Location.parse(f"{self.url}/{prefix}")):
-                    yield found
+        async for key in self._keys(namespace):
+            prefix, _, name = key.rpartition("/")
+            if name == manifests.NAME and (found := Location.parse(f"{self.url}/{prefix}")):
+                yield found
 
     async def _keys(self, prefix: str) -> AsyncIterator[str]:
-        async for page in obstore.list(self._objects, prefix):
+        pages = aiter(obstore.list(self._objects, prefix))
+        while True:
+            async with self._calling():
+                if (page := await anext(pages, None)) is None:
+                    return
             for entry in page:
                 yield entry["path"]
 
-    @contextlib.contextmanager
-    def _errors(self, wanted: Location | None = None, name: str = "") -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def _calling(
+        self, wanted: Location | None = None, name: str = ""
+    ) -> AsyncIterator[Callable[[], None]]:
+        """Gives what to call after each piece of progress. Without any, the store has stalled."""
         try:
-            yield
+            async with asyncio.timeout(_STALL_SECONDS) as stall:
+                yield lambda: stall.reschedule(asyncio.get_running_loop().time() + _STALL_SECONDS)
         except (BaseError, OSError) as error:
             if wanted and isinstance(error, FileNotFoundError):
                 raise manifests.damaged(wanted, f"{name} is missing from {self.url}") from None
-            message = f"the snapshot store {self.url} failed: {_cause(error)}"
+            message = f"the snapshot store {self.url} failed: {_cause(error) or 'it has stalled'}"
             raise FailedPrecondition("SNAPSHOT_UNREACHABLE", message) from None
 
 

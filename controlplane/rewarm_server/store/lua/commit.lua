@@ -1,4 +1,5 @@
 -- ARGV[2]: transactions in MessagePack. ARGV[3]: the log's length, or 0 for no log.
+-- ARGV[4]: how many replicas the caller will wait for.
 -- Returns each transaction's revision, or -1 for a conflict.
 local function holds(expected, due)
   for key, revision in pairs(expected) do
@@ -36,6 +37,9 @@ local function write(writes)
       'commit', cmsgpack.pack({parent, head, writes}))
   end
 end
+
+-- A retry may find its write already here, and write nothing. WAIT must still cover that one.
+if ARGV[4] ~= '0' then redis.call('HSET', meta, 'awaited', digits(now)) end
 
 local results = {}
 for number, transaction in ipairs(cmsgpack.unpack(ARGV[2])) do

@@ -1,0 +1,1 @@
+"""StoreService: export and import."""

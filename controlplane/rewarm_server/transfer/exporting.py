@@ -1,0 +1,93 @@
+"""Every durable record, in an order in which they can be imported."""
+
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+
+from rewarm import v1 as pb
+from rewarm.times import duration
+from rewarm_server.fleet import keys
+from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, NAMESPACES, SYSTEM
+from rewarm_server.snapshots import catalog, entries
+from rewarm_server.snapshots.entries import Entry
+from rewarm_server.store import base
+from rewarm_server.store.base import Partition, Store
+from rewarm_server.store.mirror import Mirror
+
+_RECORDS_PER_MESSAGE, _BYTES_PER_MESSAGE = 500, 2**20
+# These only order concurrent writes.
+_PASSING = (keys.LEADER, keys.MARKS, keys.TURNS)
+
+
+class _Values(dict[str, bytes]):
+    """A view that keeps records as they are."""
+
+    def apply(self, key: str, revision: int, value: bytes | None) -> None:
+        if value is None:
+            self.pop(key, None)
+        else:
+            self[key] = value
+
+    def retire(self) -> None:
+        """It is read once."""
+
+
+async def everything(store: Store, only: str) -> AsyncIterator[pb.StoredRecords]:
+    system = await _at_one_moment(store, SYSTEM)
+    names = {key.removeprefix(NAMESPACES) for key in system if key.startswith(NAMESPACES)}
+    for name in [only] if only else sorted({DEFAULT_NAMESPACE, *names}):
+        fleet = await _at_one_moment(store, partition := keys.partition(name))
+        # Backwards, so that workers come before their reservations and reports.
+        kept = (key for key in sorted(fleet, reverse=True) if not key.startswith(_PASSING))
+        for chunk in _chunks(pb.StoredRecord(key=key, value=fleet[key]) for key in kept):
+            yield await _with_leases(store, partition, name, chunk)
+        for shard in catalog.shards(name):
+            async for records in _snapshots(store, shard):
+                for chunk in _chunks(records):
+                    yield await _with_leases(store, shard, name, chunk)
+    ours = (key for key in system if only in ("", key.split("/")[1]))
+    for chunk in _chunks(pb.StoredRecord(key=key, value=system[key]) for key in ours):
+        yield await _with_leases(store, SYSTEM, "", chunk)
+
+
+async def _at_one_moment(store: Store, partition: Partition) -> _Values:
+    return await Mirror(store, partition, _Values, stale_after=0).latest()
+
+
+async def _snapshots(store: Store, shard: Partition) -> AsyncIterator[list[pb.StoredRecord]]:
+    """Without their indexes and counts, which the import makes anew."""
+    for prefix in (entries.GARBAGE, entries.SNAPSHOTS):
+        after, more = "", True
+        while more:
+            found, more = await store.scan(shard, prefix, after, _RECORDS_PER_MESSAGE)
+            records = [pb.StoredRecord(key=each.key, value=each.value) for each in found]
+            if found and prefix == entries.SNAPSHOTS:
+                needed = (Entry.parse(each).record.snapshot.runtime_id for each in found)
+                bodies = await store.get([(shard, entries.RUNTIMES + each) for each in needed])
+                for record, body in zip(records, bodies, strict=True):
+                    record.runtime = body.value if body else b""
+                # One without a runtime has just been deleted.
+                records = [each for each in records if each.runtime]
+            after = found[-1].key if found else ""
+            yield records
+
+
+def _chunks(records: Iterable[pb.StoredRecord]) -> Iterator[list[pb.StoredRecord]]:
+    chunk, size = list[pb.StoredRecord](), 0
+    for record in records:
+        chunk.append(record)
+        size += record.ByteSize()
+        if len(chunk) == _RECORDS_PER_MESSAGE or size >= _BYTES_PER_MESSAGE:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+async def _with_leases(
+    store: Store, partition: Partition, namespace: str, records: Sequence[pb.StoredRecord]
+) -> pb.StoredRecords:
+    now = (await store.changes(partition, None)).now
+    deadlines = await store.deadlines(partition, [each.key for each in records])
+    for record, deadline in zip(records, deadlines, strict=True):
+        if deadline is not None:
+            record.lease.CopyFrom(duration(max(0, deadline - now)))
+    return pb.StoredRecords(format=base.FORMAT, namespace=namespace, records=records)

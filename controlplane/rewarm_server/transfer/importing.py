@@ -1,0 +1,56 @@
+"""From exported records to the transactions that add them."""
+
+from collections import defaultdict
+
+from google.protobuf.message import DecodeError
+
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition, InvalidArgument
+from rewarm.times import seconds
+from rewarm_server.fleet import keys, runtimes
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.namespaces.directory import SYSTEM, Directory
+from rewarm_server.snapshots import catalog, entries
+from rewarm_server.store import base
+from rewarm_server.store.base import Partition, Transaction
+from rewarm_server.v1.records_pb2 import GarbageRecord, SnapshotRecord
+
+# The time that the move takes counts against no worker and no reservation.
+GRACE_SECONDS = 120
+
+
+def transactions(given: pb.StoredRecords, now: float) -> dict[Partition, list[Transaction]]:
+    """Each record is read first, since one that replicas cannot load would stop them all."""
+    if given.format > base.FORMAT:
+        raise FailedPrecondition("FORMAT_TOO_NEW", str(base.future_format(given.format)))
+    by_partition = defaultdict[Partition, list[Transaction]](list)
+    shards, view = catalog.shards(given.namespace), Fleet() if given.namespace else Directory()
+    for index, record in enumerate(given.records):
+        lease = max(seconds(record.lease), GRACE_SECONDS) if record.HasField("lease") else None
+        key, partition = record.key, keys.partition(given.namespace) if given.namespace else SYSTEM
+        transaction = Transaction({key: 0}, writes={key: record.value}, leases={key: lease})
+        try:
+            if given.namespace and key.startswith((entries.SNAPSHOTS, entries.GARBAGE)):
+                partition = shards[catalog.shard_number(key.split("/")[1])]
+                if key.startswith(entries.SNAPSHOTS):
+                    transaction = _snapshot(record, now)
+                else:
+                    GarbageRecord.FromString(record.value)
+            else:
+                view.apply(key, 1, record.value)
+        except (DecodeError, ValueError, LookupError):
+            raise InvalidArgument.of([(f"records.records[{index}]", "is damaged")]) from None
+        by_partition[partition].append(transaction)
+    return by_partition
+
+
+def _snapshot(exported: pb.StoredRecord, now: float) -> Transaction:
+    record, runtime = SnapshotRecord.FromString(exported.value), runtimes.decode(exported.runtime)
+    snapshot = record.snapshot
+    if (entries.SNAPSHOTS + snapshot.snapshot_id, snapshot.runtime_id) != (
+        exported.key,
+        runtime.id,
+    ):
+        raise ValueError
+    ttl = max(seconds(snapshot.expire_time) - now, 0.001) if snapshot.HasField("expire_time") else 0
+    return entries.creation(record, runtime, ttl)

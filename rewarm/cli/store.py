@@ -1,0 +1,89 @@
+"""rewarm store. An export is gzipped lines of JSON: a StoredRecords each, and then their count."""
+
+import gzip
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from cyclopts import App
+from google.protobuf import json_format
+
+from rewarm import v1 as pb
+from rewarm.cli import output
+from rewarm.cli.common import Common
+from rewarm.errors import SetupError
+from rewarm.text import count
+
+app = App("store", help="Back up the store, or move it.")
+
+
+@app.command
+def export(file: Path, /, *, common: Common = Common()) -> None:
+    """Write all that is stored, in every namespace, to a file. It holds secrets.
+
+    ```
+    rewarm store export backup.jsonl.gz
+    ```
+    """
+    total = 0
+    try:
+        # Beside its target, so that a failed export leaves the last good one.
+        with common.connect() as client, tempfile.TemporaryDirectory(dir=file.parent) as folder:
+            (draft := Path(folder, "draft")).touch(0o600)
+            with draft.open("wb") as raw:
+                with gzip.open(raw, "wt", compresslevel=1) as stream:
+                    for answer in client.export_store():
+                        print(json.dumps(output.as_dict(answer.records)), file=stream)
+                        total += len(answer.records.records)
+                    print(total, file=stream)
+                raw.flush()
+                os.fsync(raw.fileno())
+            draft.replace(file)
+    except OSError as error:
+        raise SetupError(f"cannot write {file}: {error.strerror}") from None
+    output.say(
+        json.dumps({"record_count": total})
+        if common.json
+        else f"Exported {count(total, 'record')}."
+    )
+
+
+@app.command(name="import")
+def import_store(file: Path, /, *, common: Common = Common()) -> None:
+    """Add an export's records to the store. It overwrites nothing, and is safe to repeat.
+
+    ```
+    rewarm store import backup.jsonl.gz --server new.example:7411
+    ```
+    """
+    # Read through once first, so that a damaged file changes nothing.
+    for _ in _read(file):
+        pass
+    total = pb.ImportStoreResponse()
+    with common.connect() as client:
+        for records in _read(file):
+            answer = client.with_options(retry=True).import_store(records=records)
+            total.added_count += answer.added_count
+            total.skipped_count += answer.skipped_count
+    added = count(total.added_count, "record")
+    line = f"Imported {added}; {total.skipped_count:,} were there already."
+    output.result(total, line, json=common.json)
+
+
+def _read(file: Path) -> Iterator[pb.StoredRecords]:
+    total, last = 0, None
+    try:
+        with gzip.open(file, "rt") as stream:
+            for last in map(json.loads, stream):
+                if isinstance(last, dict):
+                    yield (records := json_format.ParseDict(last, pb.StoredRecords()))
+                    total += len(records.records)
+    except (gzip.BadGzipFile, EOFError, zlib.error, ValueError, json_format.ParseError):
+        last = None
+    except OSError as error:
+        raise SetupError(f"cannot read {file}: {error.strerror}") from None
+    if last != total:
+        raise SetupError(f"{file} is not a whole export of `rewarm store export`")

@@ -1,0 +1,66 @@
+"""A client's channels, one for each address, and whose turn it is."""
+
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rewarm.addresses import Address
+from rewarm.client import channel
+from rewarm.client.channel import Options
+from rewarm.errors import OVERLOADED, DeadlineExceeded, RewarmError, Unavailable
+from rewarm.rpc import typed_errors
+
+# One that has failed is passed over for this long, unless all have.
+_REST_SECONDS = 10
+
+
+@dataclass
+class Replica:
+    address: Address
+    channel: Any
+    failed_at: float = float("-inf")
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[Any]:
+        try:
+            with typed_errors(self.address):
+                yield self.channel
+        except RewarmError as error:
+            if is_the_replicas_fault(error):
+                self.failed_at = time.monotonic()
+            raise
+
+
+class Replicas:
+    """gRPC itself balances over the addresses behind one name."""
+
+    def __init__(self, addresses: str, options: Options, library: Any) -> None:
+        self.all: list[Replica] = []
+        for address in Address.parse_list(addresses):
+            target, settings = f"dns:///{address}", channel.channel_settings(address, options)
+            if credentials := channel.credentials(address, options):
+                opened = library.secure_channel(target, credentials, settings)
+            else:
+                opened = library.insecure_channel(target, settings)
+            self.all.append(Replica(address, opened))
+        random.shuffle(self.all)
+        self._turns = itertools.repeat(0) if options.get("sticky") else itertools.count()
+
+    def next(self) -> Replica:
+        if len(self.all) == 1:
+            return self.all[0]
+        rested = [each for each in self.all if time.monotonic() - each.failed_at > _REST_SECONDS]
+        if rested:
+            return rested[next(self._turns) % len(rested)]
+        return min(self.all, key=lambda each: each.failed_at)
+
+
+def is_the_replicas_fault(error: BaseException) -> bool:
+    """Another replica, or the same one later, may well answer."""
+    if isinstance(error, Unavailable | DeadlineExceeded):
+        return True
+    return isinstance(error, RewarmError) and error.reason == OVERLOADED

@@ -1,0 +1,100 @@
+"""Failovers and resharding under load, with no restart of the server."""
+
+import signal
+
+import pytest
+
+from tests.support.builders import refused, runtime, states, worker
+from tests.support.load import writing
+from tests.support.processes import eventually
+from tests.support.redis_sets import Cluster, Sentinels
+
+
+def holds_all(client, written):
+    return set(written) <= {each.snapshot_id for each in client.iter_snapshots(page_size=1000)}
+
+
+def test_a_cluster_spreads_reshards_and_fails_over(running, start_server, tmp_path):
+    cluster = running(Cluster(tmp_path))
+    client = start_server("--lease-ttl", 3600, redis_url=cluster.url).client(timeout=60)
+    client.register_worker(worker())
+    first, second, _ = cluster.masters()
+    # Without retries: a slot on the move must fail no call.
+    with writing(client.with_options(retry=False)) as load:
+        load.wait_for(300)
+        assert all(each.client.keys("*snapshots*") for each in cluster.masters())
+        holder = next(each for each in cluster.masters() if each.client.keys("*fleet*"))
+        target = first if holder is not first else second
+        source_id, target_id = (each.client.cluster("myid").decode() for each in (holder, target))
+        moving = "--cluster-from", source_id, "--cluster-to", target_id, "--cluster-slots", 400
+        cluster.cli("reshard", f"127.0.0.1:{first.port}", *moving)
+        cluster.move_slot("default/fleet", target)
+        load.wait_for(100)
+    assert (target.client.keys("*fleet*") != [], holds_all(client, load.written)) == (True, True)
+
+    with writing(client, "later") as later:
+        later.wait_for(50)
+        target.kill()
+        later.wait_for(200)
+    assert (states(client), holds_all(client, load.written)) == ({"w1": "READY"}, True)
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda each: each.name)
+def test_sentinel_fails_over_and_replicas_reload_what_it_took_back(
+    running, start_server, start_worker, tmp_path, blow
+):
+    sentinels = running(Sentinels(tmp_path))
+    server = start_server("--lease-ttl", 6, redis_url=sentinels.url)
+    client, (master, replica) = server.client(timeout=60), sentinels.nodes
+    client.apply_pool(pool={"name": "replicated"})
+    eventually(lambda: replica.client.hexists("rewarm:{default/fleet}:records", "pools/replicated"))
+
+    # From here on, the replica cannot get at the master's writes.
+    master.client.execute_command("ACL", "SETUSER", "default", "-psync", "-sync")
+    master.client.client_kill_filter(_type="replica")
+    client.apply_pool(pool={"name": "taken-back"})
+    start_worker(server).wait_for_log('"registered"')
+    master.send(blow)
+
+    server.wait_for_log("reloading")
+    assert [each.name for each in client.iter_pools() if each.name != "default"] == ["replicated"]
+    eventually(lambda: states(client) == {"w1": "READY"})
+
+
+def test_a_write_can_wait_for_a_replica(start_redis, start_server):
+    master = start_redis("--repl-diskless-sync-delay", 0)
+    replica = start_redis("--replicaof", "127.0.0.1", master.port)
+    eventually(lambda: master.client.execute_command("WAIT", 1, 100))
+    server = start_server("--redis-wait-replicas", 1, redis_url=master.url)
+    client = server.client()
+    client.register_worker(worker())
+    assert replica.client.hexists("rewarm:{default/fleet}:records", "workers/w1")
+    replica.send(signal.SIGSTOP)
+    # The second time, each finds its own write on the master, which must not pass for done.
+    for _ in range(2):
+        once = client.with_options(retry=False)
+        for call in (
+            lambda: once.drain_worker(worker_id="w1"),
+            lambda: once.create_snapshot(snapshot_id="s", runtime=runtime()),
+        ):
+            with refused("UNAVAILABLE") as caught:
+                call()
+            assert "acknowledged" in str(caught.value)
+    replica.send(signal.SIGCONT)
+    assert client.drain_worker(worker_id="w1").worker_count == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "warned"),
+    [
+        ((), []),
+        (("--maxmemory-policy", "volatile-lru"), []),
+        (("--maxmemory-policy", "allkeys-lru", "--appendonly", "no"), ["noeviction", "appendonly"]),
+    ],
+    ids=str,
+)
+def test_settings_that_could_lose_state_are_named_at_start(
+    start_redis, start_server, options, warned
+):
+    log = start_server(redis_url=start_redis(*options).url).log
+    assert [each for each in ("noeviction", "appendonly") if each in log] == warned

@@ -1,0 +1,155 @@
+"""Several replicas, one of them going, and one with too much to do."""
+
+import asyncio
+import signal
+from collections import Counter
+
+import grpc
+import httpx
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import rewarm
+from rewarm import v1 as pb
+from rewarm.errors import ResourceExhausted
+from rewarm_server.rpc import load as shedding
+from rewarm_server.workers.liveness import STRETCH_BEYOND, Terms
+from tests.support.builders import refused, runtime, states, worker
+from tests.support.load import writing
+from tests.support.processes import eventually, free_port
+
+
+@pytest.fixture
+def replicas(start_server, redis):
+    def start():
+        http = f"127.0.0.1:{free_port()}"
+        server = start_server("--lease-ttl", 9, "--http-listen", http, redis_url=redis.url)
+        server.metrics = lambda: httpx.get(f"http://{http}/metrics", trust_env=False).text
+        return server
+
+    started = [start() for _ in range(3)]
+    return started, ",".join(each.address for each in started)
+
+
+def test_calls_are_balanced_and_a_rolling_restart_fails_none(replicas):
+    servers, addresses = replicas
+    with (
+        rewarm.Client(addresses, timeout=30) as client,
+        rewarm.BackgroundRegistration(addresses, worker(), sticky=True),
+        writing(client) as load,
+    ):
+        load.wait_for(30)
+        assert all('code="OK",rpc="Reserve"' in each.metrics() for each in servers)
+        for server in servers:
+            assert server.stop() == 0
+            load.wait_for(10)
+            server.start()
+        servers[0].send(signal.SIGSTOP)
+        load.wait_for(30)
+        assert next(client.watch_workers()).synced
+        assert [each.kind for each in client.iter_events()] == []
+
+
+def test_heartbeats_use_one_stream_and_move_when_its_replica_hangs(replicas):
+    servers, addresses = replicas
+    with rewarm.BackgroundRegistration(addresses, worker(), sticky=True) as registration:
+
+        def hearing(among):
+            registration.report([])
+            return [each for each in among if 'rpc="StreamHeartbeats"' in each.metrics()]
+
+        (first,) = eventually(lambda: hearing(servers))
+        assert not any('rpc="Heartbeat"' in each.metrics() for each in servers)
+        first.send(signal.SIGSTOP)
+        (second,) = eventually(lambda: hearing([each for each in servers if each is not first]))
+        assert list(second.client().iter_events()) == []
+
+
+def test_a_stream_of_heartbeats_answers_each_and_ends_as_the_call_would(server, client):
+    token = client.issue_token(role=pb.ROLE_WORKER, pool="default")
+    own = server.client(token=token.secret)
+    own.register_worker(worker())
+
+    def beats(*worker_ids):
+        return own.stream_heartbeats(
+            pb.StreamHeartbeatsRequest(worker_id=each, report_sequence=n)
+            for n, each in enumerate(worker_ids, 1)
+        )
+
+    assert [each.report_sequence for each in beats("w1", "w1")] == [1, 2]
+    with refused("NOT_FOUND"):
+        list(beats("w1", "unknown"))
+    with refused("INVALID_ARGUMENT"):
+        list(beats("not an id"))
+    endless = own.stream_heartbeats(iter(lambda: pb.StreamHeartbeatsRequest(worker_id="w1"), None))
+    next(endless)
+    client.revoke_token(token_id=token.token.token_id)
+    with refused("UNAUTHENTICATED"):
+        list(endless)
+
+
+def test_a_large_fleet_beats_no_more_often_than_a_small_one():
+    terms = Terms(lease=30, purge_after=100)
+    assert terms.stretched(STRETCH_BEYOND) == terms
+    stretched = terms.stretched(100_000)
+    assert (100_000 / stretched.heartbeat_interval, stretched.purge_after) == (2000, 150)
+
+
+async def test_a_flood_is_shed_and_heartbeats_are_not(start_server):
+    server = start_server()
+    async with (
+        server.async_client(timeout=120, retry=False) as client,
+        server.async_client(retry=False) as own,
+    ):
+        await own.register_worker(worker())
+        batch = pb.BatchFindRestoreCandidatesRequest(requests=[{"runtime": runtime()}] * 1000)
+        flood = asyncio.gather(
+            *(client.batch_find_restore_candidates(batch) for _ in range(600)),
+            return_exceptions=True,
+        )
+        while not flood.done():
+            await own.heartbeat(worker_id="w1")
+        outcomes = Counter(getattr(each, "reason", "OK") for each in flood.result())
+        assert set(outcomes) == {"OK", "OVERLOADED"}
+        await own.with_options(retry=True).batch_find_restore_candidates(batch)
+
+
+@pytest.mark.parametrize(("calls", "size"), [(shedding.MAX_CALLS, 0), (1, shedding.MAX_BYTES)])
+def test_what_waits_in_memory_is_bounded(calls, size):
+    load = shedding.Load()
+    for _ in range(calls):
+        load.enter("Reserve", "", size)
+    with pytest.raises(ResourceExhausted):
+        load.enter("Reserve", "", 0)
+    load.enter("Heartbeat", "", 0)
+    load.leave(0)
+    load.leave(size)
+    load.enter("Reserve", "", 0)
+
+
+def test_probes_tell_an_absent_store_from_a_dead_server(start_server, redis):
+    http, probes = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    client = start_server(
+        "--http-listen", http, "--health-listen", probes, redis_url=redis.url
+    ).client()
+    client.register_worker(worker())
+
+    def answers():
+        with grpc.insecure_channel(probes) as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check
+            serving = [
+                check(health_pb2.HealthCheckRequest(service=each)).status == 1
+                for each in ("liveness", "")
+            ]
+        return serving + [
+            httpx.get(f"http://{http}/{each}", trust_env=False).is_success
+            for each in ("healthz", "readyz")
+        ]
+
+    assert (answers(), states(client)) == ([True] * 4, {"w1": "READY"})
+    assert (
+        'rewarm_workers{namespace="default",state="ready"} 1.0'
+        in httpx.get(f"http://{http}/metrics", trust_env=False).text
+    )
+    redis.kill()
+    eventually(lambda: answers() == [True, False, True, False])
