@@ -7,15 +7,19 @@ from typing import Literal, get_args
 
 import cyclopts
 
-from benchmarks import admission, restore, scheduling, thunder, verdicts
+from benchmarks import admission, restore, scale, scheduling, thunder, verdicts
 from benchmarks.figures import Figures
 from rewarm.cli import output
 
-Suite = Literal["scheduling", "thunder", "restore", "verdicts", "admission"]
+Suite = Literal["scale", "scheduling", "thunder", "restore", "verdicts", "admission"]
 
 
 def main(
-    *suites: Suite, workers: int = 100_000, snapshots: int = 1_000_000, qemu: bool = False
+    *suites: Suite,
+    workers: int = 100_000,
+    snapshots: int = 1_000_000,
+    qemu: bool = False,
+    chart: Path = Path("docs/benchmarks.svg"),
 ) -> None:
     """Run nothing else meanwhile. Those with sandboxes need root.
 
@@ -24,6 +28,7 @@ def main(
         workers: The size of the large fleet.
         snapshots: The size of the large catalogue.
         qemu: Add three emulated CPU models to the verdicts, which is slow.
+        chart: Where the suite "scale" draws its chart.
     """
     figures = Figures()
     for suite in suites or get_args(Suite):
@@ -32,6 +37,8 @@ def main(
             match suite:
                 case "scheduling":
                     asyncio.run(scheduling.measure(figures, folder, workers, snapshots))
+                case "scale":
+                    asyncio.run(scale.measure(figures, folder, workers))
                 case "thunder":
                     asyncio.run(thunder.measure(figures, folder))
                 case "restore":
@@ -41,6 +48,10 @@ def main(
                 case "admission":
                     admission.measure(figures, folder)
     output.table(("FIGURE", "MEASURED", "GOAL"), figures.rows)
+    if figures.costs:
+        rows = ((name, *(f"{each:,.0f}" for each in numbers)) for name, *numbers in figures.costs)
+        output.table(("OPERATION", "CALLERS", "P50 µs", "P99 µs", "CPU µs"), rows)
+        figures.draw(chart)
 
 
 if __name__ == "__main__":

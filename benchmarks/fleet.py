@@ -7,6 +7,7 @@ from rewarm import compat
 from rewarm import v1 as pb
 
 BUILDS, CPUS = 10, 20
+POOL = "measured"
 CORES, MEMORY = 64, 256 * 2**30
 # One worker in this many has the rare label, and keeps room when the fleet is filled.
 RARE = 1000
@@ -19,20 +20,27 @@ def runtime(build: int, cpu: int) -> pb.SandboxRuntime:
     attributes = {
         "architecture": "amd64",
         "cpu_features": ",".join(_COMMON_FEATURES + own),
-        "gvisor_asset_hash": hashlib.sha256(bytes([build])).hexdigest(),
+        "gvisor_asset_hash": hashlib.sha256(str(build).encode()).hexdigest(),
         "platform": "systrap",
         "spec_version": "1",
     }
     return compat.build("gvisor", "v2", attributes, name=f"runsc {build}")
 
 
-RUNTIMES = [runtime(build, cpu) for build in range(BUILDS) for cpu in range(CPUS)]
+def runtimes(builds: int) -> list[pb.SandboxRuntime]:
+    return [runtime(build, cpu) for build in range(builds) for cpu in range(CPUS)]
 
 
-def worker(number: int, *, full: bool = False) -> pb.RegisterWorkerRequest:
+RUNTIMES = runtimes(BUILDS)
+IDS = {each.SerializeToString(): compat.runtime_id(each) for each in RUNTIMES}
+
+
+def worker(
+    number: int, *, full: bool = False, among: list[pb.SandboxRuntime] = RUNTIMES
+) -> pb.RegisterWorkerRequest:
     """It also restores the build before its own. Free room differs from worker to worker."""
-    chance = random.Random(number)
-    build, cpu = chance.randrange(BUILDS), chance.randrange(CPUS)
+    chance, builds = random.Random(number), len(among) // CPUS
+    build, cpu = chance.randrange(builds), chance.randrange(CPUS)
     rare = number % RARE == 0
     if rare:
         # The newest CPU of a line, so that each query under the rare label has an answer.
@@ -41,10 +49,10 @@ def worker(number: int, *, full: bool = False) -> pb.RegisterWorkerRequest:
     taken = pb.Resources(cpu_millis=int(CORES * 1000 * share), memory_bytes=int(MEMORY * share))
     return pb.RegisterWorkerRequest(
         worker_id=f"worker-{number}",
-        default_runtime=RUNTIMES[build * CPUS + cpu],
-        restorable_runtimes=[RUNTIMES[(build - 1) % BUILDS * CPUS + cpu]],
+        default_runtime=among[build * CPUS + cpu],
+        restorable_runtimes=[among[(build - 1) % builds * CPUS + cpu]],
         capacity=pb.Capacity(cpu_millis=CORES * 1000, memory_bytes=MEMORY, max_sandboxes=500),
-        pool=f"pool-{number % 10}",
+        pool=POOL,
         labels={"zone": f"zone-{number % 3}", "host": f"host-{number}", "rare": str(rare)},
         address=f"worker-{number}.invalid:7412",
         machine_id=f"host-{number}",
@@ -59,12 +67,14 @@ def resources(chance: random.Random) -> pb.Resources:
     return pb.Resources(cpu_millis=cpus, memory_bytes=chance.choice((1, 2, 4, 8)) * 2**29)
 
 
-def query(chance: random.Random, snapshots: int = 0, **fields) -> pb.FindRestoreCandidatesRequest:
+def query(
+    chance: random.Random, snapshots: int = 0, among: list[pb.SandboxRuntime] = RUNTIMES, **fields
+) -> pb.FindRestoreCandidatesRequest:
     """By a random snapshot if there are any, or else by a random runtime."""
     if snapshots:
         fields["snapshot_id"] = snapshot(chance.randrange(snapshots)).snapshot_id
     else:
-        fields["runtime"] = chance.choice(RUNTIMES)
+        fields["runtime"] = chance.choice(among)
     return pb.FindRestoreCandidatesRequest(resources=resources(chance), **fields)
 
 

@@ -1,25 +1,22 @@
-"""What queries and reservations cost the server."""
+"""What a query costs the server, as the fleet and the catalogue change."""
 
 import contextlib
 import itertools
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 
 from google.protobuf.message import Message
 
 from benchmarks import fleet
+from benchmarks.calls import CALLS, compare, server, with_store
 from benchmarks.figures import Figures, ratio
-from benchmarks.site import EMPTY, Cost, Site, site
+from benchmarks.site import EMPTY, Site, site
 from rewarm import v1 as pb
 
-WARM_UP, ROUNDS, CALLS = 3, 21, 500
 BATCH = 1000
 chance = random.Random(1)
 sandbox_numbers = itertools.count()
-
-Load = tuple[Site, Callable[[], Sequence[Message]]]
 
 
 def empty_calls() -> list[Message]:
@@ -48,23 +45,6 @@ def reserves(snapshots: int) -> Callable[[], list[Message]]:
         )
 
     return lambda: [reserve() for _ in range(CALLS)]
-
-
-async def compare(loads: Mapping[str, Load], callers: int) -> dict[str, list[Cost]]:
-    """Short rounds in which the loads take turns, so that a slow moment hits them all alike."""
-    costs = {name: [] for name in loads}
-    for _ in range(WARM_UP + ROUNDS):
-        for name, (where, make) in loads.items():
-            costs[name].append(await where.cost(make(), callers))
-    return {name: each[WARM_UP:] for name, each in costs.items()}
-
-
-def server(rounds: Sequence[Cost], queries_in_each: int = 1) -> list[float]:
-    return [each.server / queries_in_each for each in rounds]
-
-
-def with_redis(rounds: Sequence[Cost]) -> list[float]:
-    return [each.server + each.redis for each in rounds]
 
 
 async def measure_queries(
@@ -99,8 +79,8 @@ async def measure_snapshots(figures: Figures, few: Site, many: Site, snapshots: 
     cost = await compare(loads, 1)
     figures.ratio(
         "Query by snapshot, with Redis: many / 1,000",
-        with_redis(cost["many"]),
-        with_redis(cost["few"]),
+        with_store(cost["many"]),
+        with_store(cost["few"]),
         1.1,
     )
     cost = await compare(
@@ -108,17 +88,6 @@ async def measure_snapshots(figures: Figures, few: Site, many: Site, snapshots: 
     )
     what = "Batched query by snapshot / empty call (1 calling)"
     figures.ratio(what, server(cost["batch"], BATCH), server(cost["empty"]), 0.2)
-
-
-async def measure_reserve(figures: Figures, large: Site) -> None:
-    await large.add_snapshots(range(1000))
-    cost = await compare({"empty": (large, empty_calls), "reserve": (large, reserves(1000))}, 64)
-    both = with_redis(cost["reserve"])
-    figures.ratio("Reserve, with Redis / empty call (64 calling)", both, server(cost["empty"]), 4)
-    figures.add(
-        "Reserves a second (64 calling)",
-        f"{median(each.per_second for each in cost['reserve']):,.0f}",
-    )
 
 
 async def measure_full_fleet(figures: Figures, large: Site, workers: int) -> None:
@@ -144,7 +113,6 @@ async def measure(figures: Figures, folder: Path, workers: int, snapshots: int) 
         figures.add(f"Server's memory with {workers:,} workers", f"{memory:.0f} MiB", 500, memory)
         for callers in (1, 64):
             await measure_queries(figures, small, large, open_, callers)
-        await measure_reserve(figures, large)
         await measure_full_fleet(figures, large, workers)
         many = await running.enter_async_context(site(folder / "many", 1000))
         await measure_snapshots(figures, small, many, snapshots)

@@ -1,12 +1,10 @@
-"""A real server on a real Redis, and the CPU that calls cost them."""
+"""A real server on a real Redis."""
 
-import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import grpc
 import psutil
@@ -14,73 +12,37 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
 from benchmarks import fleet
+from benchmarks.calls import Target
 from rewarm import v1 as pb
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.snapshots import entries, stamping
 from rewarm_server.snapshots.catalog import Catalog
 from rewarm_server.store.redis import RedisStore
-from tests.support.processes import Redis, Server
+from tests.support.processes import Redis, Server, free_port
 
 EMPTY = health_pb2.HealthCheckRequest()
 
 
-class Cost(NamedTuple):
-    """Microseconds of CPU for one call."""
-
-    server: float
-    redis: float
-    per_second: float
-
-
-def _path(request: Message) -> str:
-    (service,) = request.DESCRIPTOR.file.services_by_name.values()
-    method = next(each for each in service.methods if each.input_type is request.DESCRIPTOR)
-    return f"/{service.full_name}/{method.name}"
-
-
-def _cpu_seconds(pid: int) -> float:
-    """Of all its threads. Linux's clock for a process is exact, where its tick counts are not."""
-    if psutil.LINUX:
-        return time.clock_gettime(~pid << 3 | 2)
-    return sum(psutil.Process(pid).cpu_times()[:2])
-
-
-class Site:
+class Site(Target):
     def __init__(self, server: Server, redis: Redis, channel: grpc.aio.Channel) -> None:
-        self.server, self.redis, self._channel = server, redis, channel
-        self._headers = {role: self._issue(role) for role in (pb.ROLE_ADMIN, pb.ROLE_SCHEDULER)}
+        super().__init__(channel, server.popen.pid, redis.popen.pid)
+        self.server, self.redis = server, redis
+        self._scheduler = self._issue(role=pb.ROLE_SCHEDULER)
+        self._worker = self._issue(role=pb.ROLE_WORKER, pool=fleet.POOL)
 
-    def _issue(self, role: int) -> tuple[tuple[str, str], ...]:
+    def _issue(self, **grant) -> tuple[tuple[str, str], ...]:
         if not self.server.auth:
             return ()
-        return (("authorization", f"Bearer {self.server.client().issue_token(role=role).secret}"),)
+        return (("authorization", f"Bearer {self.server.client().issue_token(**grant).secret}"),)
+
+    def route(self, request: Message) -> tuple[str, tuple[tuple[str, str], ...]]:
+        (service,) = request.DESCRIPTOR.file.services_by_name.values()
+        method = next(each for each in service.methods if each.input_type is request.DESCRIPTOR)
+        headers = self._worker if service.name == "WorkerService" else self._scheduler
+        return f"/{service.full_name}/{method.name}", () if request is EMPTY else headers
 
     async def register(self, workers: Iterable[pb.RegisterWorkerRequest]) -> None:
-        await self.send(workers, 64, pb.ROLE_ADMIN)
-
-    async def send(
-        self, requests: Iterable[Message], callers: int, role: int = pb.ROLE_SCHEDULER
-    ) -> None:
-        """Any error ends the run: a refused call would be a cheap one."""
-        pending = iter(requests)
-
-        async def caller() -> None:
-            for request in pending:
-                call = self._channel.unary_unary(_path(request))
-                headers = () if request is EMPTY else self._headers[role]
-                await call(request.SerializeToString(), metadata=headers)
-
-        await asyncio.gather(*(caller() for _ in range(callers)))
-
-    async def cost(self, requests: Sequence[Message], callers: int) -> Cost:
-        def read() -> tuple[float, float, float]:
-            pids = self.server.popen.pid, self.redis.popen.pid
-            return _cpu_seconds(pids[0]), _cpu_seconds(pids[1]), time.monotonic()
-
-        before = read()
-        await self.send(requests, callers)
-        server, redis, wall = (end - start for start, end in zip(before, read(), strict=True))
-        return Cost(server / len(requests) * 1e6, redis / len(requests) * 1e6, len(requests) / wall)
+        await self.send(workers, 64)
 
     @property
     def resident_mib(self) -> float:
@@ -108,7 +70,8 @@ async def site(folder: Path, workers: int, *, auth: bool = True) -> AsyncIterato
     async with contextlib.AsyncExitStack() as running:
         redis = Redis(folder, "--auto-aof-rewrite-percentage", "0").start()
         running.callback(redis.kill)
-        server = Server(folder, "--lease-ttl", "86400", redis_url=redis.url, auth=auth).start()
+        flags = "--lease-ttl", 86_400, "--http-listen", f"127.0.0.1:{free_port()}"
+        server = Server(folder, *flags, redis_url=redis.url, auth=auth).start()
         running.callback(server.stop)
         channel = await running.enter_async_context(grpc.aio.insecure_channel(server.address))
         ready = Site(server, redis, channel)

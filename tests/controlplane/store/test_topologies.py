@@ -1,6 +1,7 @@
 """Failovers and resharding under load, with no restart of the server."""
 
 import signal
+from functools import partial
 
 import pytest
 
@@ -71,15 +72,15 @@ def test_a_write_can_wait_for_a_replica(start_redis, start_server):
     assert replica.client.hexists("rewarm:{default/fleet}:records", "workers/w1")
     replica.send(signal.SIGSTOP)
     # The second time, each finds its own write on the master, which must not pass for done.
-    for _ in range(2):
-        once = client.with_options(retry=False)
-        for call in (
-            lambda: once.drain_worker(worker_id="w1"),
-            lambda: once.create_snapshot(snapshot_id="s", runtime=runtime()),
-        ):
-            with refused("UNAVAILABLE") as caught:
-                call()
-            assert "acknowledged" in str(caught.value)
+    once = client.with_options(retry=False)
+    drain, create = (
+        partial(once.drain_worker, worker_id="w1"),
+        partial(once.create_snapshot, snapshot_id="s", runtime=runtime()),
+    )
+    for call in (drain, drain, create, create):
+        with refused("UNAVAILABLE") as caught:
+            call()
+        assert "acknowledged" in str(caught.value)
     replica.send(signal.SIGCONT)
     assert client.drain_worker(worker_id="w1").worker_count == 1
 

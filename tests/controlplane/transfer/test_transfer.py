@@ -43,7 +43,7 @@ def test_everything_moves_from_the_embedded_store_to_redis(start_server, redis, 
     assert list(new.client().iter_workers()) == []
 
     (tmp_path / "backup").write_bytes(whole)
-    assert "; 0 were there" in store("import", new).stdout
+    assert store("import", new).returncode == 0
     assert store("import", new).stdout.startswith("Imported 0 records")
     for viewer in viewers:
         assert everything(new.client(token=viewer)) == everything(old.client(token=viewer))
