@@ -1,0 +1,12 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - namespace.yaml
+  - server.yaml
+  - worker.yaml
+  - agent.yaml
+images:
+  # Set newName to where you have pushed the image.
+  - name: rewarm
+    newName: rewarm
+    newTag: 0.1.0

@@ -1,0 +1,75 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: rewarm-worker
+  namespace: rewarm
+spec:
+  # A pod's sandboxes end with it, so none is replaced until you have drained and deleted it.
+  # For the same reason there is no liveness probe.
+  updateStrategy: {type: OnDelete}
+  selector:
+    matchLabels: {app.kubernetes.io/name: rewarm-worker}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: rewarm-worker}
+    spec:
+      nodeSelector: {rewarm/pool: default}
+      tolerations:
+        - {key: rewarm/pool, operator: Exists}
+      priorityClassName: system-node-critical
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # Sandboxes publish their ports on the node, and are kept from the node's own addresses.
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      containers:
+        - name: worker
+          image: rewarm
+          args:
+            - rewarm-worker
+            - --server=rewarm-server.rewarm.svc:7411
+            - --ca-cert=/etc/rewarm/secrets/ca.crt
+            - --token-file=/etc/rewarm/secrets/token
+            - --pool=default
+            - --sandbox-class=gvisor
+            - --listen=0.0.0.0:7412
+            - --data-dir=/var/lib/rewarm/worker
+            # Not the node's: it holds process ids, which mean nothing once this container is gone.
+            - --host-dir=/run/rewarm
+          env:
+            - name: REWARM_WORKER_ID
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - name: REWARM_MACHINE_ID
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - name: REWARM_ADVERTISE
+              valueFrom:
+                fieldRef: {fieldPath: status.hostIP}
+          envFrom:
+            # REWARM_SNAPSHOT_STORE and its AWS_* variables.
+            - secretRef: {name: rewarm-snapshot-store, optional: true}
+          ports:
+            - {name: grpc, containerPort: 7412}
+          # No limits: the worker would take them for the size of the host.
+          resources:
+            requests: {cpu: 250m, memory: 512Mi}
+          securityContext:
+            privileged: true
+            runAsUser: 0
+            runAsGroup: 0
+          volumeMounts:
+            - {name: secrets, mountPath: /etc/rewarm/secrets, readOnly: true}
+            - {name: data, mountPath: /var/lib/rewarm/worker}
+            - {name: cgroups, mountPath: /sys/fs/cgroup}
+            # The next pod needs these to take down the last one's published ports.
+            - {name: netns, mountPath: /run/netns, mountPropagation: Bidirectional}
+      volumes:
+        - name: secrets
+          secret: {secretName: rewarm-worker, defaultMode: 0400}
+        - name: data
+          hostPath: {path: /var/lib/rewarm/worker, type: DirectoryOrCreate}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
+        - name: netns
+          hostPath: {path: /run/netns, type: DirectoryOrCreate}
