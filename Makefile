@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test lint bench generate format lock tools
+.PHONY: run test lint bench chaos generate format lock tools
 
 # Start a control plane and this host's worker. ARGS go to `rewarm up`, as in ARGS=--demo.
 run: .venv/ready
@@ -23,6 +23,9 @@ lint: .venv/ready
 
 bench: tools
 	"$(BIN)/python" -m benchmarks $(ARGS)
+
+chaos: tools
+	"$(BIN)/python" -m tests.chaos $(ARGS)
 
 generate: .venv/ready
 	"$(BIN)/python" scripts/generate.py

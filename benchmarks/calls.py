@@ -55,7 +55,9 @@ class Target:
         pending, latencies = iter(requests), []
 
         async def caller(number: int) -> None:
-            for request in pending:
+            for given in pending:
+                # A function gives each caller a request of its own, as each worker has its stream.
+                request = given(number) if callable(given) else given
                 start = time.perf_counter()
                 await self.call(request, number)
                 latencies.append((time.perf_counter() - start) * 1e6)

@@ -131,8 +131,11 @@ async def measure_writes(figures: Figures, large: Site, other: etcd.Etcd, worker
 
     loads = {
         "Empty call": (large, empty_calls),
-        "Heartbeat, streamed": (large, round_of(lambda: _beat(chance.randrange(workers)))),
-        "etcd lease keep-alive": (other, round_of(lambda: api.LeaseKeepAliveRequest(id=lease()))),
+        "Heartbeat, streamed": (large, lambda: [_beat] * CALLS),
+        "etcd lease keep-alive": (
+            other,
+            lambda: [lambda n: api.LeaseKeepAliveRequest(id=n + 1)] * CALLS,
+        ),
         "Registration": (large, round_of(lambda: fleet.worker(workers + next(_numbers)))),
         "etcd put with a lease": (
             other,
@@ -181,7 +184,9 @@ async def measure_alive(figures: Figures, large: Site, workers: int) -> None:
         await asyncio.sleep(0.02)
     await beating
     own, store, wall = (end - start for start, end in zip(before, large.clocks(), strict=True))
-    shown = f"{wall:.0f} s of {interval:.0f}; server {own / wall:.0%} and Redis {store / wall:.0%} of a core"
+    shown = (
+        f"{wall:.0f} s of {interval:.0f}; CPU: server {own / wall:.0%}, Redis {store / wall:.0%}"
+    )
     figures.add(f"{workers:,} workers each beat once", shown)
     cuts = quantiles(latencies, n=100)
     figures.add("Queries meanwhile: p50, p99", f"{cuts[49] / 1000:.1f}, {cuts[98] / 1000:.1f} ms")
@@ -226,7 +231,7 @@ def measure_start(figures: Figures, large: Site, tenth: Site) -> None:
 
 
 async def measure_runtimes(figures: Figures, large: Site, workers: int) -> None:
-    """The same workers are registered anew, so each side is counted in empty calls of its moment."""
+    """The two cannot take turns, so each is counted in empty calls of its own moment."""
 
     async def in_empty_calls(runtimes: list[pb.SandboxRuntime]) -> float:
         await large.send((fleet.query(chance, among=[each]) for each in runtimes), 8)

@@ -21,7 +21,6 @@ from tests.support.processes import Process, free_port
 DEPLOY = Path(__file__).parents[2] / "deploy"
 MANIFESTS, UNITS = DEPLOY / "kubernetes", DEPLOY / "systemd"
 APPS = {"rewarm-server": server, "rewarm-worker": worker, "rewarm-agent": agent}
-FLAGS_NOT_MERGED_YET = ("--health-listen", "--http-listen")
 
 
 @pytest.fixture(scope="module")
@@ -129,9 +128,7 @@ def parse(monkeypatch):
             if name.startswith("REWARM_"):
                 assert name.replace("REWARM_", "--").replace("_", "-").lower() in flags, name
                 monkeypatch.setenv(name, value)
-        words = command[1:]
-        words = [word for word in words if word.partition("=")[0] not in FLAGS_NOT_MERGED_YET]
-        _, arguments, _ = app.parse_args(words, exit_on_error=False, print_error=False)
+        _, arguments, _ = app.parse_args(command[1:], exit_on_error=False, print_error=False)
         return arguments.arguments["settings"]
 
     return settings

@@ -22,6 +22,7 @@ from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder.account import Account
 from rewarm_server.thunder.broker import Broker
 from rewarm_server.workers.liveness import Terms
+from rewarm_server.workers.renewals import Renewals
 
 log = structlog.get_logger()
 
@@ -47,6 +48,7 @@ class Namespace:
         self.catalog = Catalog(store, name, self.mirror.now)
         self.hosts = Hosts(store, self.mirror.partition)
         self.janitor = Janitor(store, self.mirror, self.hosts)
+        self.renewals = Renewals(self.mirror)
         self.turns = Turns()
         self.broker = Broker(thunder, name, self.mirror) if thunder else None
         self.jobs: list[Job] = []

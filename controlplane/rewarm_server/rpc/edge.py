@@ -68,6 +68,16 @@ class Edge:
 
         path, load = f"/{method.containing_service.full_name}/{rpc}", self.load
 
+        async def answer(encoded: bytes, context: Context) -> Message:
+            request, call = await self._open(rpc, kind, encoded, context, streams=False)
+            if audit.is_audited(call.caller, rpc):
+                response = await _audited(handler, request, call, context.peer())
+            else:
+                response = await handler(request, call)
+            if RULES[rpc].writes:
+                await self._namespaces.keep(call.namespace.name)
+            return response
+
         async def serve(encoded: bytes, context: Context) -> Message:
             if encoded == load.probe:
                 return GetMessageClass(method.output_type)()
@@ -75,7 +85,7 @@ class Edge:
                 with _Counted(rpc):
                     load.enter(rpc, path, len(encoded))
                     try:
-                        return await self._answer(rpc, kind, handler, encoded, context)
+                        return await answer(encoded, context)
                     finally:
                         load.leave(len(encoded))
             except Exception as error:
@@ -90,9 +100,15 @@ class Edge:
         rpc, kind = method.name, GetMessageClass(method.input_type)
 
         async def converse(context: Context) -> None:
+            headers, last = context.invocation_metadata() or (), None
             while isinstance(encoded := await context.read(), bytes):
                 with _Counted(rpc):
-                    response = await self._answer(rpc, kind, handler, encoded, context)
+                    caller, _ = await self._gate.admit(headers, rpc)
+                    # Nearly every message is the last one again, which has been checked.
+                    if (encoded, caller) != last:
+                        request, call = await self._open(rpc, kind, encoded, context, streams=True)
+                        last = encoded, caller
+                    response = await handler(request, call)
                 await context.write(response)
 
         async def serve(_: Any, context: Context) -> None:
@@ -124,23 +140,6 @@ class Edge:
                 await abort(context, rpc, error)
 
         return serve
-
-    async def _answer(
-        self,
-        rpc: str,
-        kind: type[Message],
-        handler: Callable[[Any, Call], Awaitable[Message]],
-        encoded: bytes,
-        context: Context,
-    ) -> Message:
-        request, call = await self._open(rpc, kind, encoded, context, streams=False)
-        if audit.is_audited(call.caller, rpc):
-            response = await _audited(handler, request, call, context.peer())
-        else:
-            response = await handler(request, call)
-        if RULES[rpc].writes:
-            await self._namespaces.keep(call.namespace.name)
-        return response
 
     async def _until_stopping(self, job: Awaitable[None]) -> None:
         await until_set(self._stopping, job)

@@ -12,11 +12,15 @@ _LINGER = 0.002
 
 
 class Batcher(Generic[Item, Result]):
-    """One batch at a time, in order. A lone item waits for nothing."""
+    """One batch at a time, in order. A lone item waits for nothing, but the seconds of `gather`."""
 
     def __init__(
-        self, send: Callable[[list[Item]], Awaitable[Sequence[Result]]], limit: int
+        self,
+        send: Callable[[list[Item]], Awaitable[Sequence[Result]]],
+        limit: int,
+        gather: float = 0,
     ) -> None:
+        self._gather = gather
         self._send = send
         self._limit = limit
         self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
@@ -32,6 +36,8 @@ class Batcher(Generic[Item, Result]):
     async def _drain(self) -> None:
         try:
             while self._waiting:
+                if self._gather and len(self._waiting) < self._limit:
+                    await asyncio.sleep(self._gather)
                 batch = [each for each in self._waiting[: self._limit] if not each[1].done()]
                 del self._waiting[: self._limit]
                 await self._settle(batch)

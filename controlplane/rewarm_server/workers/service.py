@@ -8,8 +8,11 @@ from rewarm import v1 as pb
 from rewarm.errors import Unavailable
 from rewarm.times import duration, timestamp
 from rewarm_server.fleet.feed import Change
+from rewarm_server.fleet.model import Worker
+from rewarm_server.fleet.state import Fleet
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
+from rewarm_server.store.edit import Edit
 from rewarm_server.workers import drains, duplicates, registration, views
 from rewarm_server.workers.liveness import Terms
 from rewarm_server.workers.reports import Beat
@@ -51,9 +54,14 @@ async def stream_heartbeats(
 
 async def _beat(request: Beat, call: Call, response: BeatResponse) -> BeatResponse:
     terms, mirror = call.namespace.terms, call.mirror
-    worker = await mirror.transact(
-        lambda fleet: registration.heartbeat(fleet, request, call.caller, terms.lease, mirror.now())
-    )
+
+    def decide(fleet: Fleet) -> tuple[Edit, Worker]:
+        return registration.heartbeat(fleet, request, call.caller, terms.lease, mirror.now())
+
+    edit, worker = await mirror.decide(decide)
+    is_plain = not (edit.writes or request.report_sequence or request.sandboxes)
+    if not (is_plain and await call.namespace.renewals.submit((worker, terms.lease))):
+        worker = await mirror.transact(decide)
     response.MergeFromString(_encoded(terms))
     response.report_sequence = mirror.view.report(worker.id).sequence
     response.register_time.CopyFrom(timestamp(worker.register_time))
