@@ -39,9 +39,13 @@ def runsc():
 
 
 @pytest.fixture(scope="session")
-def rootfs(tmp_path_factory):
-    if os.geteuid():
-        unmet("sandboxes with limits and restores need root")
+def root():
+    if os.geteuid() or sys.platform != "linux":
+        unmet("restores, limits and namespaces need root on Linux")
+
+
+@pytest.fixture(scope="session")
+def rootfs(tmp_path_factory, root):
     return make_rootfs(tmp_path_factory.mktemp("allowed") / "rootfs", program("busybox-static"))
 
 

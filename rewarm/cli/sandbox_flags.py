@@ -1,13 +1,14 @@
 """The flags that describe a sandbox."""
 
+import io
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
+from dotenv.parser import parse_stream
 
 from rewarm import units
 from rewarm import v1 as pb
@@ -15,8 +16,6 @@ from rewarm.cli import inputs
 from rewarm.cli.inputs import Count
 from rewarm.errors import SetupError
 from rewarm.text import quote
-
-_ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9._-]*)\s*=\s*(.*)")
 
 
 @Parameter(name="*")
@@ -31,7 +30,7 @@ class Running:
     env: Annotated[tuple[str, ...], Parameter(alias="-e")] = ()
     """NAME passes that variable on; NAME=VALUE is for values that are no secret. Repeatable."""
     env_file: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None
-    """A file of NAME=VALUE lines, or - for standard input."""
+    """A .env file of NAME=VALUE lines, or - for standard input."""
     mount: tuple[str, ...] = ()
     """SOURCE:TARGET or SOURCE:TARGET:ro, with SOURCE on the worker. Repeatable."""
     workdir: str = ""
@@ -102,15 +101,15 @@ class Placing:
 
 
 def parse_env(text: str, source: str) -> dict[str, str]:
-    """A value is taken as it stands, less one pair of quotes around it."""
+    """A .env file, with its quotes and comments. Nothing in a value is expanded."""
     env = {}
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if line and not line.startswith("#"):
-            if not (found := _ASSIGNMENT.fullmatch(line)):
-                raise SetupError(f"line {number} of {source} is not NAME=VALUE")
-            name, value = found.groups()
-            is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
-            env[name] = value[1:-1] if is_quoted else value
+    for entry in parse_stream(io.StringIO(text)):
+        if entry.error or (entry.key is not None and entry.value is None):
+            blank = entry.original.string.removesuffix(entry.original.string.lstrip())
+            line = entry.original.line + blank.count("\n")
+            raise SetupError(f"line {line} of {source} is not NAME=VALUE")
+        if entry.key is not None and entry.value is not None:
+            env[entry.key] = entry.value
     return env
 
 

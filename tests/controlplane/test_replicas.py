@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+import subprocess
+import sys
 from collections import Counter
 
 import grpc
@@ -16,7 +18,8 @@ from rewarm_server.rpc import load as shedding
 from rewarm_server.workers.liveness import STRETCH_BEYOND, Terms
 from tests.support.builders import refused, runtime, states, worker
 from tests.support.load import writing
-from tests.support.processes import eventually, free_port
+from tests.support.processes import BIN, Process, environment, eventually, free_port
+from tests.support.sandboxes import Namespaces
 
 
 @pytest.fixture
@@ -153,3 +156,33 @@ def test_probes_tell_an_absent_store_from_a_dead_server(start_server, redis):
     )
     redis.kill()
     eventually(lambda: answers() == [True, False, True, False])
+
+
+@pytest.mark.usefixtures("root")
+def test_one_name_with_two_replicas_behind_it(running, tmp_path):
+    """Each has a store of its own, which tells who has answered."""
+    private = running(Namespaces(tmp_path))
+    (tmp_path / "hosts").write_text("127.0.0.2 replicas\n127.0.0.3 replicas\n")
+    assert private.run(f"mount --bind {tmp_path}/hosts /etc/hosts").returncode == 0
+    servers = []
+    for number in (2, 3):
+        command = [
+            *private.prefix,
+            BIN / "rewarm-server",
+            "--no-auth",
+            f"--listen=127.0.0.{number}:7411",
+        ]
+        servers.append(running(Process(command, tmp_path / str(number), "server")))
+        servers[-1].wait_for_log('"serving"')
+    script = f"""
+import os, rewarm
+client = rewarm.Client("replicas:7411", allow_plaintext=True)
+client.apply_pool(pool={{"name": "on-one"}})
+seen = set()
+while len(seen) < 2:
+    seen.add(len(client.list_pools().pools))
+os.kill({servers[0].popen.pid}, 9)
+assert len(set([len(client.list_pools().pools) for _ in range(99)][50:])) == 1
+"""
+    env = environment(tmp_path, no_proxy="replicas")
+    subprocess.run([*private.prefix, sys.executable, "-c", script], env=env, check=True, timeout=60)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from rewarm import files, units
 from rewarm.addresses import Address
 from rewarm.cli import inputs
+from rewarm.cli.sandbox_flags import parse_env
 from rewarm.errors import SetupError
 from rewarm.text import printable, without_credentials
 
@@ -79,3 +80,11 @@ def test_control_characters_cannot_reach_a_terminal():
 )
 def test_passwords_are_scrubbed(url):
     assert "hunter2" not in without_credentials(f"cannot use '{url}'")
+
+
+def test_an_env_file_reads_as_dotenv_files_do():
+    text = "# keys\nexport A = one two  # why\n\nB='$x # y'\nC=\n"
+    assert parse_env(text, "f") == {"A": "one two", "B": "$x # y", "C": ""}
+    for bad in ("A=1\n\nhunter2\n", "A=1\n\nB='hunter2\n"):
+        with pytest.raises(SetupError, match=r"^line 3 of f is not NAME=VALUE$"):
+            parse_env(bad, "f")

@@ -99,3 +99,16 @@ def test_settings_that_could_lose_state_are_named_at_start(
 ):
     log = start_server(redis_url=start_redis(*options).url).log
     assert [each for each in ("noeviction", "appendonly") if each in log] == warned
+
+
+def test_a_write_whose_reply_is_lost_is_made_once(redis, start_server):
+    client = start_server("--lease-ttl", 3600, redis_url=redis.url).client()
+    for each in ("w1", "w2"):
+        client.register_worker(worker(each))
+    # This one's writes are applied, and then never acknowledged.
+    waiting = start_server("--lease-ttl", 3600, "--redis-wait-replicas", 1, redis_url=redis.url)
+    with refused("UNAVAILABLE"):
+        waiting.client(retry=False).reserve(sandbox_id="box")
+    (holder,) = (each.worker_id for each in client.iter_workers() if each.sandbox_count)
+    assert client.reserve(sandbox_id="box").reservation.worker_id == holder
+    assert sum(each.sandbox_count for each in client.iter_workers()) == 1

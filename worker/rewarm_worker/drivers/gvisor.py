@@ -148,13 +148,15 @@ class Gvisor:
                 "connection of the last minute would fail the checkpoint, and end the sandbox",
             )
         state = self._root.state(folder.launch_id)
-        held = _open_files(state.sandbox_pid) + _open_files(state.gofer_pid) if state else []
-        sources = [Path(each.source).resolve() for each in folder.record.recipe.spec.mounts]
-        for path in () if build.keeps_running else held:
-            if path.name.endswith(" (deleted)") and any(map(path.is_relative_to, sources)):
-                message = f"it holds {path} open, which would end it under runsc {build.version}"
+        for path in _open_files(state.gofer_pid) if state and not build.keeps_running else ():
+            if path.name.endswith(" (deleted)") and not path.name.startswith("memfd:"):
+                message = (
+                    f"it holds {path.name} open, which would end it under runsc {build.version}"
+                )
                 raise FailedPrecondition("RUNSC_TOO_OLD", message)
-        if any(path.name.startswith(STDIO_PREFIX) for path in held):
+        if state and any(
+            path.name.startswith(STDIO_PREFIX) for path in _open_files(state.sandbox_pid)
+        ):
             raise FailedPrecondition(
                 "EXEC_RUNNING",
                 "a process that an exec started still has its input or output, and no snapshot of "
