@@ -69,6 +69,9 @@ _GRPC_OPTIONS = (
     # gRPC would cancel calls once a thousand wait, as when a whole fleet registers at once.
     ("grpc.server.max_pending_requests", 50_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    # So that each of those holds little of its request, until it is its turn to be read.
+    ("grpc.http2.lookahead_bytes", 8192),
+    ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.keepalive_time_ms", 60_000),
 )

@@ -1,5 +1,6 @@
 """Failovers and resharding under load, with no restart of the server."""
 
+import asyncio
 import signal
 from functools import partial
 
@@ -7,7 +8,7 @@ import pytest
 
 from tests.support.builders import refused, runtime, states, worker
 from tests.support.load import writing
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_port
 from tests.support.redis_sets import Cluster, Sentinels
 
 
@@ -101,14 +102,34 @@ def test_settings_that_could_lose_state_are_named_at_start(
     assert [each for each in ("noeviction", "appendonly") if each in log] == warned
 
 
-def test_a_write_whose_reply_is_lost_is_made_once(redis, start_server):
-    client = start_server("--lease-ttl", 3600, redis_url=redis.url).client()
-    for each in ("w1", "w2"):
-        client.register_worker(worker(each))
-    # This one's writes are applied, and then never acknowledged.
-    waiting = start_server("--lease-ttl", 3600, "--redis-wait-replicas", 1, redis_url=redis.url)
-    with refused("UNAVAILABLE"):
-        waiting.client(retry=False).reserve(sandbox_id="box")
-    (holder,) = (each.worker_id for each in client.iter_workers() if each.sandbox_count)
-    assert client.reserve(sandbox_id="box").reservation.worker_id == holder
-    assert sum(each.sandbox_count for each in client.iter_workers()) == 1
+async def test_a_write_whose_reply_is_lost_is_made_once(redis, start_server):
+    cuts = []
+
+    async def relay(from_server, to_server):
+        from_redis, to_redis = await asyncio.open_connection("127.0.0.1", redis.port)
+
+        async def pump(source, sink):
+            while piece := await source.read(2**16):
+                sink.write(piece)
+                if b"reservations/box" in piece and sink is to_redis and not cuts:
+                    cuts.append(to_server.transport.abort())
+
+        await asyncio.gather(
+            pump(from_server, to_redis), pump(from_redis, to_server), return_exceptions=True
+        )
+
+    proxy = await asyncio.start_server(relay, "127.0.0.1", port := free_port())
+    server = await asyncio.to_thread(
+        start_server, "--lease-ttl", 3600, redis_url=f"redis://127.0.0.1:{port}"
+    )
+    async with server.async_client() as client:
+        for each in ("w1", "w2"):
+            await client.register_worker(worker(each))
+        with refused("UNAVAILABLE"):
+            await client.with_options(retry=False).reserve(sandbox_id="box")
+        before = (await client.list_workers()).workers
+        (holder,) = (each.worker_id for each in before if each.sandbox_count)
+        assert (await client.reserve(sandbox_id="box")).reservation.worker_id == holder
+        assert (await client.list_workers()).workers == before
+    await asyncio.to_thread(server.stop)
+    proxy.close()
