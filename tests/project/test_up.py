@@ -49,7 +49,7 @@ def test_the_readmes_warm_restore(up, rootfs):
     assert int(re.search(r"warm\.\n(\d+)\n", printed)[1]) > 1
 
 
-@pytest.mark.usefixtures("runsc", "grpcurl")
+@pytest.mark.usefixtures("runsc", "grpcurl", "root")
 def test_the_readmes_grpcurl_examples(up):
     process, script = up(), README_SCRIPTS[1]
     printed = shell(

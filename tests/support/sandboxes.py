@@ -28,10 +28,14 @@ def make_rootfs(folder, busybox):
     return folder
 
 
+def _podman_run_folder(folder):
+    """podman takes at most 50 characters for it."""
+    return Path(tempfile.gettempdir(), f"rewarm-{zlib.crc32(bytes(folder)):x}")
+
+
 def _own_podman(folder):
     """The machine's own images and containers stay out of it. vfs leaves no mounts."""
-    # Its run folder has a limit of 50 characters.
-    run = Path(tempfile.gettempdir(), f"rewarm-{zlib.crc32(bytes(folder)):x}")
+    run = _podman_run_folder(folder)
     storage = f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/podman"\nrunroot = "{run}"\n'
     engine = f'[engine]\ntmp_dir = "{run}/tmp"\nlock_type = "file"\nevents_logger = "none"\n'
     for name, text in (("storage.conf", storage), ("containers.conf", engine)):
@@ -111,6 +115,7 @@ class Worker(Process):
             return not (processes or groups)
 
         eventually(is_clear)
+        shutil.rmtree(_podman_run_folder(self.folder.parent), ignore_errors=True)
         return status
 
 

@@ -20,7 +20,9 @@ def hosting(running, tmp_path, server, namespace, rootfs):
 
     def start(worker_id="w1", *flags, runsc=NEW, env=None, on=server, **more):
         settings = {"REWARM_TOKEN": on.admin_token or "", "REWARM_NAMESPACE": namespace}
-        if "container" not in flags:
+        if "container" in flags:
+            program("podman")
+        else:
             settings["REWARM_RUNSC"] = program(runsc)
         folder = tmp_path / f"{worker_id}-{next(numbers)}"
         allowed = "--allow-path", rootfs.parent, "--allow-path", tmp_path

@@ -13,7 +13,6 @@ from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.claims import Room
 from rewarm_worker.accounts.ledger import Ledger
 from rewarm_worker.v1 import Claim
-from tests.conftest import program
 from tests.support.builders import outcome, refused, states
 from tests.support.processes import eventually
 from tests.support.sandboxes import free, is_all_free, state
@@ -73,7 +72,6 @@ def test_processes_that_race_never_oversell_and_the_dead_hold_nothing(tmp_path):
 
 
 def test_workers_of_both_classes_race_for_one_host(client, hosting, create, tmp_path):
-    program("podman")
     shared = {"REWARM_HOST_DIR": tmp_path / "host"}
     for worker_id, flags in (("g1", ()), ("g2", ()), ("c1", CONTAINER)):
         hosting(worker_id, *ONE_CPU, *flags, env=shared)

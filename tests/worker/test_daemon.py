@@ -18,6 +18,7 @@ def sha256(path):
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
+@pytest.mark.usefixtures("root")
 def test_it_registers_this_host_and_leaves_on_sigterm(start_server, start_worker, runsc, tmp_path):
     other = tmp_path / "other-runsc"
     shutil.copy(runsc, other)
@@ -107,6 +108,16 @@ GVISOR = ["--sandbox-class", "gvisor"]
         ([*GVISOR, "--worker-id", "a b"], {}, "worker_id: must be"),
         (GVISOR, {"REWARM_TOKEN": ""}, "no token"),
         ([*GVISOR, "--token-file", "absent"], {}, "cannot read the token file"),
+        ([*GVISOR, "--allocatable-cpu", "1"], {}, "both --allocatable-cpu and"),
+        (
+            [*GVISOR, "--allocatable-cpu", "9999", "--allocatable-memory", "1G"],
+            {},
+            "within the host",
+        ),
+        ([*GVISOR, "--cpu-mask", "sse"], {}, "20250820 or later"),
+        ([*GVISOR, "--snapshot-store", "/a/folder"], {}, "takes file:///FOLDER or s3://"),
+        ([*GVISOR, "--allow-path", "absent"], {}, "is not a folder"),
+        ([*GVISOR, "--sandbox-subnet", "10.0.0.1/8"], {}, "--sandbox-subnet"),
         (["--sandbox-class", "microvm", "--vmm", "x"], {}, "needs --kernel, --rootfs"),
         (["--sandbox-class", "container"], {"PATH": ""}, "podman or docker"),
     ],

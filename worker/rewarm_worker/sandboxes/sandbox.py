@@ -22,10 +22,9 @@ from rewarm.host import v1 as calls
 from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
 from rewarm.text import enum_word
 from rewarm.times import timestamp
-from rewarm.units import format_bytes
 from rewarm_worker.accounts.ledger import Intent
 from rewarm_worker.drivers.base import Phase
-from rewarm_worker.sandboxes import execs, launch
+from rewarm_worker.sandboxes import endings, execs, launch
 from rewarm_worker.sandboxes.checkpoint import Checkpoint
 from rewarm_worker.sandboxes.folder import Folder
 from rewarm_worker.sandboxes.launch import Launch
@@ -63,11 +62,9 @@ class Sandbox:
         self._stop_asked = asyncio.Event()
         self._stop_failed = asyncio.Event()
         self._grace_is_up = asyncio.Event()
-        self._stop_reason = ""
-        self._failure: RewarmError | None = None
+        self._known = endings.Circumstances()
         self._intent: Intent | None = None
         self._execs = 0
-        self._was_checkpointed = False
         self._asked: _Asked | None = None
         self._checkpoint_asked = asyncio.Event()
         self._tidying: set[asyncio.Task[None]] = set()
@@ -79,7 +76,7 @@ class Sandbox:
                 await (self._launch(request) if request else self._adopt())
                 await self._attend()
             except Exception as error:
-                self._failure = self._explain(error, "START_FAILED")
+                self._known.failure = self._explain(error, "START_FAILED")
             await self._end()
         await self._persistently("tear down", self._tear_down)
 
@@ -87,7 +84,7 @@ class Sandbox:
         """Wait until its command may run. Every waiter hears of an aborted start."""
         await program.first_of(self._has_started.wait(), self.is_gone.wait())
         if not self._has_started.is_set() and self.status.state != pb.SANDBOX_STATE_EXITED:
-            raise self._failure or self._not_running()
+            raise self._known.failure or self._not_running()
 
     async def execute(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
         await self.started()
@@ -125,7 +122,7 @@ class Sandbox:
 
     def ask_to_stop(self, grace: float, reason: str = "") -> None:
         """Of several graces, the one that is up first counts."""
-        self._stop_reason = self._stop_reason or reason
+        self._known.stop_reason = self._known.stop_reason or reason
         self._stop_asked.set()
         if grace:
             asyncio.get_running_loop().call_later(grace, self._grace_is_up.set)
@@ -197,15 +194,15 @@ class Sandbox:
             self._tidy(checkpoint)
             return True
         if failure is None and not asked.request.leave_running:
-            self._was_checkpointed = True
+            self._known.was_checkpointed = True
         else:
             await self._carry_on(checkpoint)
             self._enter(pb.SANDBOX_STATE_RUNNING)
             if failure and not self.folder.process.is_alive:
-                self._failure = failure
+                self._known.failure = failure
         self._asked = None
         asked.answer(failure)
-        return self._was_checkpointed
+        return self._known.was_checkpointed
 
     async def _hold_room(self) -> int:
         """For a sandbox that the inventory may lose sight of. It has been admitted before."""
@@ -252,16 +249,28 @@ class Sandbox:
         return False
 
     async def _end(self) -> None:
-        if self.folder.record.HasField("claim"):
+        folder, exceeded = self.folder, 0
+        if folder.record.HasField("claim"):
             if self._stop_asked.is_set():
-                self._enter(pb.SANDBOX_STATE_STOPPING, self._stop_reason)
+                self._enter(pb.SANDBOX_STATE_STOPPING, self._known.stop_reason or "")
             await self._kill()
-        state, reason = await self._verdict()
+            if (
+                folder.process.exit_code != 0
+                and (await self._works.driver.ending(folder)).out_of_memory
+            ):
+                exceeded = self.status.resources.memory_bytes
+        verdict = endings.verdict(
+            self._known,
+            has_started=self._has_started.is_set(),
+            code=folder.process.exit_code,
+            exceeded_bytes=exceeded,
+        )
+        self.status.MergeFrom(verdict)
         self.status.end_time.CopyFrom(timestamp(time.time()))
         self.status.ClearField("endpoints")
         self.status.ClearField("gpu_ids")
-        self._enter(state, reason)
-        self._log.info("ended", state=_word(self.status), reason=reason)
+        self._enter(verdict.state, verdict.state_reason)
+        self._log.info("ended", state=_word(self.status), reason=verdict.state_reason)
 
     async def _kill(self) -> None:
         driver, folder = self._works.driver, self.folder
@@ -283,24 +292,6 @@ class Sandbox:
             self._enter(pb.SANDBOX_STATE_STOPPING, "it has survived SIGKILL")
             await driver.send(folder, signal.SIGKILL)
         self.has_survived_kill = False
-
-    async def _verdict(self) -> tuple[pb.SandboxState.ValueType, str]:
-        code = self.folder.process.exit_code
-        if self._failure:
-            return pb.SANDBOX_STATE_FAILED, str(self._failure)
-        if self._was_checkpointed:
-            return pb.SANDBOX_STATE_CHECKPOINTED, ""
-        if code is not None and self._has_started.is_set():
-            self.status.exit_code = code
-        if self._stop_asked.is_set():
-            early = "" if self._has_started.is_set() else "it was stopped before it started"
-            return pb.SANDBOX_STATE_STOPPED, self._stop_reason or early
-        if code != 0 and (await self._works.driver.ending(self.folder)).out_of_memory:
-            self.status.exit_code = 128 + signal.SIGKILL
-            limit = format_bytes(self.status.resources.memory_bytes)
-            return pb.SANDBOX_STATE_OUT_OF_MEMORY, f"it was killed for passing its limit of {limit}"
-        unseen = "its exit code is unknown: its shim was killed, or the host went down"
-        return pb.SANDBOX_STATE_EXITED, unseen if code is None else ""
 
     async def _tear_down(self) -> None:
         """The record stays until all of this has succeeded. No step holds a lock."""
