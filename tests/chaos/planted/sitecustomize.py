@@ -1,0 +1,90 @@
+"""Bugs for the checker to catch. A server with this folder on its path gets those in PLANTED."""
+
+import os
+import time
+import zlib
+
+from rewarm import compat
+from rewarm import v1 as pb
+from rewarm.errors import Unavailable
+from rewarm_server.scheduling import reservations, selection
+from rewarm_server.snapshots import service as snapshots
+from rewarm_server.thunder.api import ThunderApi
+from rewarm_server.workers import duplicates
+from rewarm_server.workers import service as workers
+
+
+def incompatible():
+    """CPU features are not compared."""
+    compat.Runtime.restores = lambda self, snapshot: self.exact == snapshot.exact
+
+
+def lost_write():
+    """Some snapshots are acknowledged and not stored."""
+    real = snapshots.create_snapshot
+
+    async def create(request, call):
+        if zlib.crc32(request.snapshot_id.encode()) % 3:
+            return await real(request, call)
+        return pb.CreateSnapshotResponse()
+
+    snapshots.create_snapshot = create
+
+
+def overbooked():
+    """Memory is not counted."""
+    real = selection._room_sieves
+    selection._room_sieves = lambda fleet, wanted: real(fleet, wanted._replace(memory_bytes=0))
+
+
+def placed_twice():
+    """Reserve does not see that the id is taken."""
+
+    class Blind:
+        def __init__(self, fleet):
+            self._fleet, self.reservations = fleet, {}
+
+        def __getattr__(self, name):
+            return getattr(self._fleet, name)
+
+    real = reservations.reserve
+    reservations.reserve = lambda fleet, *more: real(Blind(fleet), *more)
+
+
+def leaked_enrollment():
+    """Thunder is never told to revoke a client."""
+
+    async def revoke(*_):
+        pass
+
+    ThunderApi.revoke = revoke
+
+
+def duplicate_left():
+    duplicates.to_stop = lambda *_: []
+
+
+def wrong_one_stopped():
+    def latest(fleet, name):
+        return max(fleet.reporters[name], key=lambda each: fleet.report(each).sandboxes[name].since)
+
+    duplicates._keeper = latest
+
+
+def slow_recovery():
+    """One worker is turned away for seven seconds, each time that it has to register."""
+    real, since = workers.register_worker, []
+
+    async def register(request, call):
+        if request.worker_id == "idle3":
+            since.append(time.monotonic())
+            if since[-1] - since[0] < 7:
+                raise Unavailable("CONTENTION", "planted")
+            since.clear()
+        return await real(request, call)
+
+    workers.register_worker = register
+
+
+for bug in os.environ["PLANTED"].split(","):
+    globals()[bug.replace("-", "_")]()
