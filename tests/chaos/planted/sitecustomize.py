@@ -77,6 +77,9 @@ def slow_recovery():
 
     async def register(request, call):
         if request.worker_id == "idle3":
+            if since and time.monotonic() - since[-1] > 6:
+                # Another replica let it in, and this is a new occasion.
+                since.clear()
             since.append(time.monotonic())
             if since[-1] - since[0] < 7:
                 raise Unavailable("CONTENTION", "planted")
