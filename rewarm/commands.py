@@ -76,7 +76,8 @@ async def run(
             if guard:
                 guard.write(b"%d\n" % process.pid)
             with contextlib.suppress(TimeoutError):
-                status = await asyncio.wait_for(ended(process), limit)
+                async with asyncio.timeout(limit):
+                    status = await ended(process)
         finally:
             if status is None:
                 # The whole group, or a hanging program's children would live on.

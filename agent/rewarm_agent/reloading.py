@@ -47,7 +47,8 @@ class Reloader:
         seen = self._loaded
         while not self._hangup.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._hangup.wait(), _LOOK_INTERVAL)
+                async with asyncio.timeout(_LOOK_INTERVAL):
+                    await self._hangup.wait()
             # The same twice, so that a file is not read while an editor is halfway through it.
             last, seen = seen, _contents(self.settings.config)
             if seen == last != self._loaded:

@@ -47,7 +47,8 @@ class Reporter:
         """So that a caller's next step finds the control plane up to date, if that can be."""
         self._report()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._registration.delivered(), _REPORT_SECONDS)
+            async with asyncio.timeout(_REPORT_SECONDS):
+                await self._registration.delivered()
 
     async def look(self) -> float:
         """Gives the seconds that reading the accounts took."""

@@ -87,7 +87,8 @@ class Namespace:
         if self.is_leader:
             # A courtesy, which spares the next leader its wait.
             with contextlib.suppress(Unavailable, TimeoutError):
-                await asyncio.wait_for(self.mirror.submit(Edit().delete(keys.LEADER)), 0.5)
+                async with asyncio.timeout(0.5):
+                    await self.mirror.submit(Edit().delete(keys.LEADER))
 
     async def _keep_house(self) -> None:
         while await self._sweep() == _LEASES_PER_SWEEP:

@@ -14,7 +14,7 @@ import grpc
 
 from rewarm.errors import OVERLOADED, ResourceExhausted
 
-MAX_CALLS, MAX_BYTES, MAX_WAIT = 10_000, 256 * 2**20, 1.0
+MAX_CALLS, MAX_BYTES, MAX_WAIT = 10_000, 256 * 2**20, 2.0
 # Without these, workers are lost, and an overload becomes an outage.
 VITAL, _VITAL_FACTOR = frozenset({"Heartbeat", "RegisterWorker", "ReportMachine"}), 5
 PROBE_INTERVAL, _BUSY_CALLS = 0.25, 3

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import tenacity
 
-from rewarm.errors import DeadlineExceeded, Unavailable
+from rewarm.client.replicas import is_the_replicas_fault
 from tests.support.processes import eventually
 from tests.support.thunder import API_TOKEN, GPUS, client_id_in, gpu_worker, pending
 
@@ -32,7 +32,7 @@ class Owners:
             self.said.append(str(response))
             return response
 
-        retry = tenacity.retry_if_exception_type((Unavailable, DeadlineExceeded))
+        retry = tenacity.retry_if_exception(is_the_replicas_fault)
         return await tenacity.AsyncRetrying(retry=retry, wait=tenacity.wait_random(0, 0.2))(attempt)
 
     async def redeem(self, created):

@@ -88,7 +88,8 @@ class Checkpoint:
             and not self._runsc.survives_checkpoint(folder)
         ):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(folder.process.ended(), _DYING_SECONDS)
+                async with asyncio.timeout(_DYING_SECONDS):
+                    await folder.process.ended()
             if self._writer.exit_code == 0 and not folder.process.is_alive:
                 self._progress.CopyFrom(pb.Progress(step="resuming"))
                 await folder.process.start(self._runsc.restore_command(folder, self._image), [room])

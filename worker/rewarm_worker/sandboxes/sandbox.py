@@ -244,7 +244,8 @@ class Sandbox:
 
     async def _ends_within(self, seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._ended(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._ended()
             return True
         return False
 
