@@ -61,7 +61,7 @@ async def measure_queries(
     cpu = {name: server(rounds) for name, rounds in (await compare(loads, callers)).items()}
     note = f" ({callers} calling)"
     figures.ratio("Query: large fleet / small fleet" + note, cpu["large"], cpu["small"], 1.3)
-    figures.ratio("Query / empty call" + note, cpu["large"], cpu["empty"], 2)
+    figures.ratio("Query / empty call" + note, cpu["large"], cpu["empty"], 1.5)
     figures.ratio("Query: with a token / --no-auth" + note, cpu["small"], cpu["no auth"], 1.1)
     figures.ratio("Query: rare label / usual" + note, cpu["rare"], cpu["large"], 2)
     figures.ratio(
