@@ -36,8 +36,8 @@ def program(name):
 
 @pytest.fixture(scope="session")
 def runsc():
-    if sys.platform != "linux" and not os.environ.get("CI"):
-        pytest.skip("runsc needs Linux")
+    if sys.platform != "linux":
+        unmet("runsc needs Linux")
     return program("runsc")
 
 

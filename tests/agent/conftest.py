@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.conftest import unmet
 from tests.support.processes import BIN, Process
 
 
@@ -21,7 +22,7 @@ def script(tmp_path):
 @pytest.fixture
 def start_agent(running, tmp_path):
     if sys.platform != "linux":
-        pytest.skip("the agent needs Linux")
+        unmet("the agent needs Linux")
 
     def start(server, *flags, env=None):
         command = [BIN / "rewarm-agent", "--server", server.address, "--machine-id", "m1", *flags]

@@ -12,6 +12,7 @@ import pytest
 
 from rewarm import host
 from rewarm import v1 as pb
+from tests.conftest import unmet
 from tests.support.builders import refused, states, worker
 from tests.support.processes import eventually
 from tests.support.sandboxes import counted, ended, execute, is_all_free, logs, state
@@ -177,7 +178,7 @@ def frozen(sandbox):
     """Under cgroups version 1, not even SIGKILL ends a frozen process."""
     freezer = Path(f"/sys/fs/cgroup/freezer/rewarm-{sandbox.launch_id}/freezer.state")
     if not freezer.exists():
-        pytest.skip("this needs the freezer of cgroups version 1")
+        unmet("this needs the freezer of cgroups version 1")
     freezer.write_text("FROZEN")
     try:
         yield
