@@ -1,5 +1,6 @@
 """Sending calls to real processes, and what those cost them."""
 
+import abc
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,15 +30,15 @@ def cpu_seconds(pid: int) -> float:
     return sum(psutil.Process(pid).cpu_times()[:2])
 
 
-class Target:
+class Target(abc.ABC):
     """A server, and its store if that is another process."""
 
     def __init__(self, channel: grpc.aio.Channel, server_pid: int, store_pid: int = 0) -> None:
         self.channel, self._pids, self._streams = channel, (server_pid, store_pid), {}
 
+    @abc.abstractmethod
     def route(self, request: Message) -> tuple[str, tuple[tuple[str, str], ...]]:
         """Its path, and its headers."""
-        raise NotImplementedError
 
     async def call(self, request: Message, caller: int = 0) -> bytes:
         """Any error ends the run: a refused call would be a cheap one."""
