@@ -1,13 +1,12 @@
 """What the agent remembers across its own restarts. It holds no secret."""
 
 import contextlib
-import fcntl
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from rewarm import files
+from rewarm import files, locks
 from rewarm.errors import SetupError
 from rewarm.machine import boot_id
 
@@ -53,9 +52,5 @@ class Memory:
 @contextlib.contextmanager
 def exclusively(data_dir: Path) -> Iterator[Memory]:
     """Two agents would run the init scripts twice, and replace each other's node."""
-    with (data_dir / "agent.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"another agent is using {data_dir}") from None
+    with locks.held(data_dir / "agent.lock", f"another agent is using {data_dir}"):
         yield Memory.load(data_dir)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import resource
 from collections.abc import Iterator
@@ -11,10 +10,9 @@ from pathlib import Path
 
 import structlog
 
-from rewarm import AsyncClient, Registration, files, labels, program, units
+from rewarm import AsyncClient, Registration, files, labels, locks, program, units
 from rewarm import v1 as pb
 from rewarm.addresses import Address
-from rewarm.errors import SetupError
 from rewarm.machine import host_id
 from rewarm.text import shorten
 from rewarm_worker.accounts.claims import Room
@@ -152,9 +150,5 @@ def _prepare_process() -> None:
 def _own_folder(data_dir: Path, worker_id: str) -> Iterator[Path]:
     """Two processes under one id would each take the other's sandboxes for their own."""
     folder = files.make_data_dir(data_dir / "workers" / worker_id)
-    with (folder / "worker.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"another worker with this id is using {data_dir}") from None
+    with locks.held(folder / "worker.lock", f"another worker with this id is using {data_dir}"):
         yield folder
