@@ -1,0 +1,15 @@
+import pytest
+
+from rewarm import locks
+from rewarm.errors import SetupError
+
+
+def test_a_lock_refuses_a_second_holder_until_it_is_released(tmp_path):
+    path = tmp_path / "daemon.lock"
+    for _ in range(2):
+        with (
+            locks.held(path, "not released"),
+            pytest.raises(SetupError, match="in use"),
+            locks.held(path, "in use"),
+        ):
+            pass
