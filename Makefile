@@ -10,7 +10,9 @@ run: .venv/ready
 	@mkdir -p .tools/rootfs
 	@exec "$(BIN)/rewarm" up --allow-path .tools/rootfs $(ARGS)
 
+# The tests start thousands of processes, and PYTHONDONTWRITEBYTECODE would have each compile anew.
 test: lint tools
+	@"$(BIN)/python" -m compileall -q rewarm controlplane worker agent
 	"$(BIN)/pytest" -n 3 $(ARGS)
 
 lint: .venv/ready
@@ -41,7 +43,8 @@ lock:
 tools: .venv/ready
 	@"$(BIN)/python" scripts/fetch_tools.py grpcurl redis-server redis-cli redis-server-7.0 \
 		valkey-server etcd kube-apiserver weed runsc runsc-20221219 runsc-20240729 \
-		busybox-static docker-registry skopeo umoci podman runc nft ip
+		busybox-static docker-registry skopeo umoci podman runc nft ip \
+		promtool chromium python-3.11 python-3.13
 
 .venv/ready: requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

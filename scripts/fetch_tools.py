@@ -23,6 +23,8 @@ CONDA_FORGE = {
     "valkey-server": ("valkey-server=9.1.0", "bin/valkey-server"),
     "etcd": ("etcd=3.4.16", "bin/etcd"),
     "kube-apiserver": ("kubernetes-server=1.34.3", "bin/kube-apiserver"),
+    "python-3.11": ("python=3.11", "bin/python3.11"),
+    "python-3.13": ("python=3.13", "bin/python3.13"),
     "weed": ("seaweedfs=4.18", "bin/weed"),
 }
 # These are static, or nearly so, and run on any Debian. An empty suite is the machine's own.
@@ -32,6 +34,7 @@ DEBIAN = {
     "runsc-20221219": ("bookworm", "runsc", "usr/bin/runsc"),
     "busybox-static": ("bookworm", "busybox-static", "bin/busybox"),
     "docker-registry": ("bookworm", "docker-registry", "usr/bin/docker-registry"),
+    "promtool": ("bookworm", "prometheus", "usr/bin/promtool"),
 }
 # These need libraries and files under /etc, so they are installed, which takes root.
 SYSTEM = {
@@ -41,6 +44,7 @@ SYSTEM = {
     "runc": "runc",
     "nft": "nftables",
     "ip": "iproute2",
+    "chromium": "chromium",
 }
 _CODENAMES = ("bullseye", "bookworm", "trixie", "forky", "sid", "stable", "testing")
 
