@@ -5,4 +5,5 @@ from rewarm.client.clients import AsyncClient, Client
 from rewarm.client.registration import BackgroundRegistration, Registration
 from rewarm.errors import RewarmError
 
+__version__ = "0.1.0"
 __all__ = ["AsyncClient", "BackgroundRegistration", "Client", "Registration", "RewarmError", "Tls"]

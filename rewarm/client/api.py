@@ -49,10 +49,13 @@ class Api:
     checkpoint_sandbox = Unary(pb.CheckpointSandboxRequest, pb.CheckpointSandboxResponse)
     stop_sandbox = Unary(pb.StopSandboxRequest, pb.StopSandboxResponse)
 
+    get_fleet_summary = Unary(pb.GetFleetSummaryRequest, pb.GetFleetSummaryResponse)
     get_coverage = Unary(pb.GetCoverageRequest, pb.GetCoverageResponse)
     plan_change = Unary(pb.PlanChangeRequest, pb.PlanChangeResponse)
     get_cpu_baseline = Unary(pb.GetCpuBaselineRequest, pb.GetCpuBaselineResponse)
     get_runtime = Unary(pb.GetRuntimeRequest, pb.GetRuntimeResponse)
+    list_runtimes = Unary(pb.ListRuntimesRequest, pb.ListRuntimesResponse)
+    iter_runtimes = Items(list_runtimes, pb.OfferedRuntime)
     block_runtime = Unary(pb.BlockRuntimeRequest, pb.BlockRuntimeResponse)
     unblock_runtime = Unary(pb.UnblockRuntimeRequest, pb.UnblockRuntimeResponse)
     list_runtime_blocks = Unary(pb.ListRuntimeBlocksRequest, pb.ListRuntimeBlocksResponse)
@@ -81,6 +84,7 @@ class Api:
     check_thunder = Unary(pb.CheckThunderRequest, pb.CheckThunderResponse)
 
     report_machine = Unary(pb.ReportMachineRequest, pb.ReportMachineResponse)
+    get_machine = Unary(pb.GetMachineRequest, pb.GetMachineResponse)
     list_machines = Unary(pb.ListMachinesRequest, pb.ListMachinesResponse)
     iter_machines = Items(list_machines, pb.Machine)
     delete_machine = Unary(pb.DeleteMachineRequest, pb.DeleteMachineResponse)
@@ -89,6 +93,7 @@ class Api:
     list_tokens = Unary(pb.ListTokensRequest, pb.ListTokensResponse)
     iter_tokens = Items(list_tokens, pb.Token)
     revoke_token = Unary(pb.RevokeTokenRequest, pb.RevokeTokenResponse)
+    get_caller = Unary(pb.GetCallerRequest, pb.GetCallerResponse)
 
     export_store = Stream(pb.ExportStoreRequest, pb.ExportStoreResponse)
     import_store = Unary(pb.ImportStoreRequest, pb.ImportStoreResponse)

@@ -89,6 +89,9 @@ from rewarm.v1.sandbox_pb2 import SANDBOX_STATE_CHECKPOINTED as SANDBOX_STATE_CH
 from rewarm.v1.sandbox_pb2 import SANDBOX_STATE_OUT_OF_MEMORY as SANDBOX_STATE_OUT_OF_MEMORY
 from rewarm.v1.sandbox_pb2 import SANDBOX_STATE_FAILED as SANDBOX_STATE_FAILED
 from rewarm.v1.sandbox_pb2 import SANDBOX_STATE_LOST as SANDBOX_STATE_LOST
+from rewarm.v1.fleet_pb2 import GetFleetSummaryRequest as GetFleetSummaryRequest
+from rewarm.v1.fleet_pb2 import GetFleetSummaryResponse as GetFleetSummaryResponse
+from rewarm.v1.fleet_pb2 import WorkerTally as WorkerTally
 from rewarm.v1.fleet_pb2 import GetCoverageRequest as GetCoverageRequest
 from rewarm.v1.fleet_pb2 import GetCoverageResponse as GetCoverageResponse
 from rewarm.v1.fleet_pb2 import RuntimeCoverage as RuntimeCoverage
@@ -101,6 +104,9 @@ from rewarm.v1.fleet_pb2 import CpuBaseline as CpuBaseline
 from rewarm.v1.fleet_pb2 import CpuModel as CpuModel
 from rewarm.v1.fleet_pb2 import GetRuntimeRequest as GetRuntimeRequest
 from rewarm.v1.fleet_pb2 import GetRuntimeResponse as GetRuntimeResponse
+from rewarm.v1.fleet_pb2 import ListRuntimesRequest as ListRuntimesRequest
+from rewarm.v1.fleet_pb2 import ListRuntimesResponse as ListRuntimesResponse
+from rewarm.v1.fleet_pb2 import OfferedRuntime as OfferedRuntime
 from rewarm.v1.fleet_pb2 import RuntimeBlock as RuntimeBlock
 from rewarm.v1.fleet_pb2 import BlockRuntimeRequest as BlockRuntimeRequest
 from rewarm.v1.fleet_pb2 import BlockRuntimeResponse as BlockRuntimeResponse
@@ -122,6 +128,8 @@ from rewarm.v1.fleet_pb2 import EVENT_KIND_PURGE_PAUSED as EVENT_KIND_PURGE_PAUS
 from rewarm.v1.machine_pb2 import Machine as Machine
 from rewarm.v1.machine_pb2 import ReportMachineRequest as ReportMachineRequest
 from rewarm.v1.machine_pb2 import ReportMachineResponse as ReportMachineResponse
+from rewarm.v1.machine_pb2 import GetMachineRequest as GetMachineRequest
+from rewarm.v1.machine_pb2 import GetMachineResponse as GetMachineResponse
 from rewarm.v1.machine_pb2 import ListMachinesRequest as ListMachinesRequest
 from rewarm.v1.machine_pb2 import ListMachinesResponse as ListMachinesResponse
 from rewarm.v1.machine_pb2 import DeleteMachineRequest as DeleteMachineRequest
@@ -175,6 +183,8 @@ from rewarm.v1.token_pb2 import ListTokensRequest as ListTokensRequest
 from rewarm.v1.token_pb2 import ListTokensResponse as ListTokensResponse
 from rewarm.v1.token_pb2 import RevokeTokenRequest as RevokeTokenRequest
 from rewarm.v1.token_pb2 import RevokeTokenResponse as RevokeTokenResponse
+from rewarm.v1.token_pb2 import GetCallerRequest as GetCallerRequest
+from rewarm.v1.token_pb2 import GetCallerResponse as GetCallerResponse
 from rewarm.v1.token_pb2 import Role as Role
 from rewarm.v1.token_pb2 import ROLE_UNSPECIFIED as ROLE_UNSPECIFIED
 from rewarm.v1.token_pb2 import ROLE_ADMIN as ROLE_ADMIN

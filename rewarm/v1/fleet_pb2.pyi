@@ -58,6 +58,139 @@ EVENT_KIND_PURGE_PAUSED: EventKind.ValueType  # 5
 Global___EventKind: _TypeAlias = EventKind  # noqa: Y015
 
 @_typing.final
+class GetFleetSummaryRequest(_message.Message):
+    """The request of GetFleetSummary."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetFleetSummaryRequest: _TypeAlias = GetFleetSummaryRequest  # noqa: Y015
+
+@_typing.final
+class GetFleetSummaryResponse(_message.Message):
+    """The response of GetFleetSummary."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTAL_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
+    POOL_COUNT_FIELD_NUMBER: _builtins.int
+    RUNTIME_COUNT_FIELD_NUMBER: _builtins.int
+    SANDBOX_COUNT_FIELD_NUMBER: _builtins.int
+    MACHINE_COUNT_FIELD_NUMBER: _builtins.int
+    DRAIN_COUNT_FIELD_NUMBER: _builtins.int
+    BLOCK_COUNT_FIELD_NUMBER: _builtins.int
+    PENDING_REVOCATION_COUNT_FIELD_NUMBER: _builtins.int
+    PURGE_PAUSED_FIELD_NUMBER: _builtins.int
+    pool_count: _builtins.int
+    """How many pools have workers."""
+    runtime_count: _builtins.int
+    """Distinct runtimes that workers have."""
+    sandbox_count: _builtins.int
+    """Sandboxes that workers report."""
+    machine_count: _builtins.int
+    """Machines that agents report."""
+    drain_count: _builtins.int
+    """Drains in force, of workers and of pools."""
+    block_count: _builtins.int
+    """Blocks in force."""
+    pending_revocation_count: _builtins.int
+    """Enrollments that Thunder has yet to forget."""
+    purge_paused: _builtins.bool
+    """So many workers fell silent at once that they are not purged."""
+    @_builtins.property
+    def total(self) -> Global___WorkerTally:
+        """The whole fleet."""
+
+    @_builtins.property
+    def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerTally]:
+        """Each pool that has workers, those with the most that are not READY first; at most 1,000."""
+
+    def __init__(
+        self,
+        *,
+        total: Global___WorkerTally | None = ...,
+        pools: _abc.Iterable[Global___WorkerTally] | None = ...,
+        pool_count: _builtins.int = ...,
+        runtime_count: _builtins.int = ...,
+        sandbox_count: _builtins.int = ...,
+        machine_count: _builtins.int = ...,
+        drain_count: _builtins.int = ...,
+        block_count: _builtins.int = ...,
+        pending_revocation_count: _builtins.int = ...,
+        purge_paused: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_count", b"block_count", "drain_count", b"drain_count", "machine_count", b"machine_count", "pending_revocation_count", b"pending_revocation_count", "pool_count", b"pool_count", "pools", b"pools", "purge_paused", b"purge_paused", "runtime_count", b"runtime_count", "sandbox_count", b"sandbox_count", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetFleetSummaryResponse: _TypeAlias = GetFleetSummaryResponse  # noqa: Y015
+
+@_typing.final
+class WorkerTally(_message.Message):
+    """Some workers, counted by state."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    WORKER_COUNT_FIELD_NUMBER: _builtins.int
+    READY_COUNT_FIELD_NUMBER: _builtins.int
+    DRAINING_COUNT_FIELD_NUMBER: _builtins.int
+    UNHEALTHY_COUNT_FIELD_NUMBER: _builtins.int
+    LOST_COUNT_FIELD_NUMBER: _builtins.int
+    FREE_CPU_MILLIS_FIELD_NUMBER: _builtins.int
+    FREE_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    FREE_GPU_COUNT_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """Their pool, or empty for the whole fleet."""
+    worker_count: _builtins.int
+    """All of them."""
+    ready_count: _builtins.int
+    """Those that are READY."""
+    draining_count: _builtins.int
+    """Those that are DRAINING."""
+    unhealthy_count: _builtins.int
+    """Those that are UNHEALTHY."""
+    lost_count: _builtins.int
+    """Those that are LOST."""
+    free_cpu_millis: _builtins.int
+    """Thousandths of a CPU that are free on the READY ones."""
+    free_memory_bytes: _builtins.int
+    """Bytes of memory that are free on them."""
+    free_gpu_count: _builtins.int
+    """Their own GPUs that are free."""
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        worker_count: _builtins.int = ...,
+        ready_count: _builtins.int = ...,
+        draining_count: _builtins.int = ...,
+        unhealthy_count: _builtins.int = ...,
+        lost_count: _builtins.int = ...,
+        free_cpu_millis: _builtins.int = ...,
+        free_memory_bytes: _builtins.int = ...,
+        free_gpu_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining_count", b"draining_count", "free_cpu_millis", b"free_cpu_millis", "free_gpu_count", b"free_gpu_count", "free_memory_bytes", b"free_memory_bytes", "lost_count", b"lost_count", "pool", b"pool", "ready_count", b"ready_count", "unhealthy_count", b"unhealthy_count", "worker_count", b"worker_count"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerTally: _TypeAlias = WorkerTally  # noqa: Y015
+
+@_typing.final
 class GetCoverageRequest(_message.Message):
     """The request of GetCoverage."""
 
@@ -435,6 +568,96 @@ class GetRuntimeResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetRuntimeResponse: _TypeAlias = GetRuntimeResponse  # noqa: Y015
+
+@_typing.final
+class ListRuntimesRequest(_message.Message):
+    """The request of ListRuntimes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_size: _builtins.int
+    """The most entries to return: 100 by default, and more than 1,000 counts as 1,000."""
+    page_token: _builtins.str
+    """The previous page's next_page_token. The other fields must be as they were then."""
+    def __init__(
+        self,
+        *,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRuntimesRequest: _TypeAlias = ListRuntimesRequest  # noqa: Y015
+
+@_typing.final
+class ListRuntimesResponse(_message.Message):
+    """The response of ListRuntimes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNTIMES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Asks for the next page. Empty on the last one; an earlier page may be short."""
+    @_builtins.property
+    def runtimes(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferedRuntime]:
+        """One page of runtimes."""
+
+    def __init__(
+        self,
+        *,
+        runtimes: _abc.Iterable[Global___OfferedRuntime] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "runtimes", b"runtimes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRuntimesResponse: _TypeAlias = ListRuntimesResponse  # noqa: Y015
+
+@_typing.final
+class OfferedRuntime(_message.Message):
+    """A runtime that workers have."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNTIME_ID_FIELD_NUMBER: _builtins.int
+    RUNTIME_FIELD_NUMBER: _builtins.int
+    WORKER_COUNT_FIELD_NUMBER: _builtins.int
+    DEFAULT_WORKER_COUNT_FIELD_NUMBER: _builtins.int
+    runtime_id: _builtins.str
+    """Its id."""
+    worker_count: _builtins.int
+    """Registered workers that have it, in any state."""
+    default_worker_count: _builtins.int
+    """Those of them that have it as their default."""
+    @_builtins.property
+    def runtime(self) -> _runtime_pb2.SandboxRuntime:
+        """The runtime, normalised, with the name that one of its workers gives it."""
+
+    def __init__(
+        self,
+        *,
+        runtime_id: _builtins.str = ...,
+        runtime: _runtime_pb2.SandboxRuntime | None = ...,
+        worker_count: _builtins.int = ...,
+        default_worker_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["runtime", b"runtime"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_worker_count", b"default_worker_count", "runtime", b"runtime", "runtime_id", b"runtime_id", "worker_count", b"worker_count"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OfferedRuntime: _TypeAlias = OfferedRuntime  # noqa: Y015
 
 @_typing.final
 class RuntimeBlock(_message.Message):

@@ -180,6 +180,7 @@ class FindRestoreCandidatesRequest(_message.Message):
     EXCLUDE_WORKER_IDS_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
+    WORKER_ID_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """The snapshot to restore."""
     pool: _builtins.str
@@ -188,6 +189,8 @@ class FindRestoreCandidatesRequest(_message.Message):
     """The most candidates to return: 10 by default, 1,000 at most."""
     explain: _builtins.bool
     """Return rejections even when there are candidates."""
+    worker_id: _builtins.str
+    """Ask about this worker alone. An unknown one gives neither a candidate nor a rejection."""
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
         """The runtime that it needs. Its rules hold here too, but are checked once for each distinct one."""
@@ -215,10 +218,11 @@ class FindRestoreCandidatesRequest(_message.Message):
         exclude_worker_ids: _abc.Iterable[_builtins.str] | None = ...,
         limit: _builtins.int = ...,
         explain: _builtins.bool = ...,
+        worker_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exclude_worker_ids", b"exclude_worker_ids", "explain", b"explain", "labels", b"labels", "limit", b"limit", "pool", b"pool", "resources", b"resources", "runtime", b"runtime", "snapshot_id", b"snapshot_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exclude_worker_ids", b"exclude_worker_ids", "explain", b"explain", "labels", b"labels", "limit", b"limit", "pool", b"pool", "resources", b"resources", "runtime", b"runtime", "snapshot_id", b"snapshot_id", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

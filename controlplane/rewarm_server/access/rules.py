@@ -53,10 +53,12 @@ RULES = {
     "StreamLogs": _read(_SCHEDULER),
     "CheckpointSandbox": _write(_SCHEDULER),
     "StopSandbox": _write(_SCHEDULER),
+    "GetFleetSummary": _read(_VIEWER, _SCHEDULER),
     "GetCoverage": _read(_VIEWER, _SCHEDULER),
     "PlanChange": _read(_VIEWER, _SCHEDULER),
     "GetCpuBaseline": _read(_VIEWER, _SCHEDULER),
     "GetRuntime": _read(_VIEWER, _SCHEDULER),
+    "ListRuntimes": _read(_VIEWER, _SCHEDULER),
     "BlockRuntime": _write(),
     "UnblockRuntime": _write(),
     "ListRuntimeBlocks": _read(_VIEWER, _SCHEDULER),
@@ -75,6 +77,7 @@ RULES = {
     "ListZones": _read(_VIEWER, _SCHEDULER),
     "CheckThunder": _read(),
     "ReportMachine": _write(_AGENT),
+    "GetMachine": _read(_VIEWER, _SCHEDULER),
     "ListMachines": _read(_VIEWER, _SCHEDULER),
     "DeleteMachine": _write(_AGENT),
     # An export changes nothing, but is worth its audit line.
@@ -83,4 +86,5 @@ RULES = {
     "IssueToken": _write(),
     "ListTokens": _read(),
     "RevokeToken": _write(),
+    "GetCaller": _read(_VIEWER, _SCHEDULER, _WORKER, _AGENT),
 }

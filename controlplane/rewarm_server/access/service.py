@@ -1,5 +1,6 @@
 """The handlers of TokenService."""
 
+import rewarm
 from rewarm import tokens
 from rewarm import v1 as pb
 from rewarm.errors import ResourceExhausted
@@ -57,3 +58,18 @@ async def revoke_token(request: pb.RevokeTokenRequest, call: Call) -> pb.RevokeT
         )
     )
     return pb.RevokeTokenResponse(revoked=revoked)
+
+
+async def get_caller(request: pb.GetCallerRequest, call: Call) -> pb.GetCallerResponse:
+    caller = call.caller
+    token = pb.Token(
+        token_id=caller.token_id,
+        role=caller.role,
+        namespace=call.namespace.name,
+        pool=caller.pool,
+        subject_id=caller.subject_id,
+        expire_time=timestamp(caller.expire_time) if caller.expire_time else None,
+    )
+    await call.directory.latest()
+    now = timestamp(call.directory.now())
+    return pb.GetCallerResponse(token=token, server_time=now, server_version=rewarm.__version__)

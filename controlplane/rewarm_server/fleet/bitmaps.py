@@ -81,6 +81,10 @@ class Amounts:
             if (old >= amount) != (value >= amount):
                 assign(members, slot, value >= amount)
 
+    def total(self, slots: Slots) -> int:
+        counts = (slots.intersection_cardinality(members) for members in self._digits)
+        return sum(count << digit for digit, count in enumerate(counts))
+
     def at_least(self, amount: int) -> Slots:
         """The amount is above 0."""
         if amount.bit_length() > len(self._digits):

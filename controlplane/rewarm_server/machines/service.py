@@ -1,6 +1,9 @@
 """The handlers of MachineService."""
 
+from copy import copy
+
 from rewarm import v1 as pb
+from rewarm.errors import NotFound
 from rewarm.times import duration
 from rewarm_server.machines import reports
 from rewarm_server.rpc.call import Call
@@ -17,17 +20,17 @@ async def report_machine(request: pb.ReportMachineRequest, call: Call) -> pb.Rep
     )
 
 
+async def get_machine(request: pb.GetMachineRequest, call: Call) -> pb.GetMachineResponse:
+    if record := (await call.mirror.latest()).machines.get(request.machine_id):
+        return pb.GetMachineResponse(machine=_shown(record.machine, call))
+    raise NotFound("MACHINE_NOT_FOUND", f'no agent has reported machine "{request.machine_id}"')
+
+
 async def list_machines(request: pb.ListMachinesRequest, call: Call) -> pb.ListMachinesResponse:
     pager = Pager(request, call.namespace.name)
     page, token = pager.take_sorted((await call.mirror.latest()).machines)
-    response = pb.ListMachinesResponse(
-        machines=[each.machine for each in page], next_page_token=token
-    )
-    # The agent cannot know this. Nor is the node moved, which would cut off its clients.
-    for machine in response.machines:
-        if (broker := call.namespace.broker) and broker.zones.is_misplaced(machine):
-            machine.thunder_status = f"outside its pool's zone; {machine.thunder_status}"
-    return response
+    machines = (_shown(each.machine, call) for each in page)
+    return pb.ListMachinesResponse(machines=machines, next_page_token=token)
 
 
 async def delete_machine(request: pb.DeleteMachineRequest, call: Call) -> pb.DeleteMachineResponse:
@@ -35,3 +38,11 @@ async def delete_machine(request: pb.DeleteMachineRequest, call: Call) -> pb.Del
         lambda fleet: reports.delete(fleet, request.machine_id, call.caller)
     )
     return pb.DeleteMachineResponse(deleted=deleted)
+
+
+def _shown(machine: pb.Machine, call: Call) -> pb.Machine:
+    # The agent cannot know this. Nor is the node moved, which would cut off its clients.
+    if (broker := call.namespace.broker) and broker.zones.is_misplaced(machine):
+        machine = copy(machine)
+        machine.thunder_status = f"outside its pool's zone; {machine.thunder_status}"
+    return machine

@@ -3,9 +3,15 @@
 from rewarm import v1 as pb
 from rewarm.errors import NotFound
 from rewarm_server.fleet.model import DEFAULT_POOL
-from rewarm_server.planning import baseline, blocks, coverage, events
+from rewarm_server.planning import baseline, blocks, coverage, events, summary
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
+
+
+async def get_fleet_summary(
+    request: pb.GetFleetSummaryRequest, call: Call
+) -> pb.GetFleetSummaryResponse:
+    return summary.summarise(await call.mirror.latest())
 
 
 async def get_coverage(request: pb.GetCoverageRequest, call: Call) -> pb.GetCoverageResponse:
@@ -31,6 +37,12 @@ async def get_runtime(request: pb.GetRuntimeRequest, call: Call) -> pb.GetRuntim
         return pb.GetRuntimeResponse(runtime=runtime.to_proto())
     message = f"no worker has the runtime {request.runtime_id}, and no snapshot needs it"
     raise NotFound("RUNTIME_NOT_FOUND", message)
+
+
+async def list_runtimes(request: pb.ListRuntimesRequest, call: Call) -> pb.ListRuntimesResponse:
+    pager = Pager(request, call.namespace.name)
+    page, token = pager.take(summary.offered(await call.mirror.latest(), pager.after))
+    return pb.ListRuntimesResponse(runtimes=page, next_page_token=token)
 
 
 async def block_runtime(request: pb.BlockRuntimeRequest, call: Call) -> pb.BlockRuntimeResponse:

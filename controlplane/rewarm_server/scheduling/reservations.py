@@ -63,7 +63,6 @@ def reserve(
         return _renew(existing, order)
     _check_order(fleet, order)
     query = queries.from_request(request, need)._replace(
-        worker_id=request.worker_id,
         sandbox_class=need.stamp.runtime.sandbox_class if need else request.sandbox_class,
         excluded=[*request.exclude_worker_ids, *order.failed_on],
         hosting=order.hosting,

@@ -28,10 +28,10 @@ ALLOWED = {
     | {"Reserve", "Release", "DeleteSnapshot"}
     | {"CreateSandbox", "ExecSandbox", "StreamLogs", "CheckpointSandbox", "StopSandbox"},
     pb.ROLE_WORKER: CATALOGUE
-    | {"RegisterWorker", "Heartbeat", "StreamHeartbeats", "GetWorker", "DeleteWorker"}
+    | {"RegisterWorker", "Heartbeat", "StreamHeartbeats", "GetWorker", "DeleteWorker", "GetCaller"}
     | {"CreateClientEnrollment", "DeleteClientEnrollment", "ConfirmEnrollment"},
     pb.ROLE_AGENT: {"CreateNodeEnrollment", "DeleteNodeEnrollment", "ConfirmEnrollment"}
-    | {"ReportMachine", "DeleteMachine"},
+    | {"ReportMachine", "DeleteMachine", "GetCaller"},
 }
 
 

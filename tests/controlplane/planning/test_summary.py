@@ -1,0 +1,73 @@
+import time
+
+import rewarm
+from rewarm import compat
+from rewarm import v1 as pb
+from tests.support.builders import refused, runtime, worker
+
+OLD = runtime(build="old")
+
+
+def test_the_summary_counts_states_and_the_room_of_ready_workers(client):
+    for name, pool in (("a", "big"), ("b", "big"), ("c", "big"), ("d", "sick"), ("e", "sick")):
+        capacity = pb.Capacity(cpu_millis=1500, memory_bytes=2**30 + 1, gpu_count=2, gpu_type="t4")
+        request = worker(name, pool=pool)
+        request.capacity.CopyFrom(capacity)
+        request.unhealthy_reason = "disk" * (name == "e")
+        client.register_worker(request)
+    client.drain_worker(worker_id="d")
+    client.reserve(sandbox_id="box", worker_id="a", resources=pb.Resources(cpu_millis=700))
+    summary = client.get_fleet_summary()
+    room = {"free_cpu_millis": 3800, "free_memory_bytes": 3 * 2**30 + 3, "free_gpu_count": 6}
+    unready = {"draining_count": 1, "unhealthy_count": 1}
+    assert summary.total == pb.WorkerTally(worker_count=5, ready_count=3, **unready, **room)
+    assert list(summary.pools) == [
+        pb.WorkerTally(pool="sick", worker_count=2, **unready),
+        pb.WorkerTally(pool="big", worker_count=3, ready_count=3, **room),
+    ]
+    assert (summary.pool_count, summary.runtime_count, summary.drain_count) == (2, 1, 1)
+
+
+def test_runtimes_are_listed_with_who_has_them(client):
+    client.register_worker(worker("a", restorable=[OLD]))
+    client.register_worker(worker("b"))
+    listed = {
+        each.runtime_id: (
+            compat.runtime_id(each.runtime),
+            each.worker_count,
+            each.default_worker_count,
+        )
+        for each in client.iter_runtimes(page_size=1)
+    }
+    old, new = compat.runtime_id(OLD), compat.runtime_id(runtime())
+    assert listed == {old: (old, 1, 0), new: (new, 2, 2)}
+
+
+def test_a_query_can_be_about_one_worker(client):
+    client.register_worker(worker("fits", OLD))
+    client.register_worker(worker("newer"))
+    fits, newer, unknown = (
+        client.find_restore_candidates(runtime=OLD, worker_id=each, explain=True)
+        for each in ("fits", "newer", "unknown")
+    )
+    assert ([each.worker_id for each in fits.candidates], len(fits.rejections)) == (["fits"], 0)
+    assert [(each.attribute, each.worker_ids) for each in newer.rejections] == [
+        ("gvisor_asset_hash", ["newer"])
+    ]
+    assert (len(newer.candidates), unknown) == (0, pb.FindRestoreCandidatesResponse())
+
+
+def test_one_machine(client):
+    client.report_machine(machine_id="m", pool="p", unhealthy_reason="disk")
+    assert client.get_machine(machine_id="m").machine.unhealthy_reason == "disk"
+    with refused("NOT_FOUND", "MACHINE_NOT_FOUND"):
+        client.get_machine(machine_id="other")
+
+
+def test_a_caller_can_ask_what_its_token_is(server, client):
+    issued = client.issue_token(role=pb.ROLE_AGENT, pool="p", subject_id="m", ttl={"seconds": 600})
+    before = time.time()
+    answer = server.client(token=issued.secret).get_caller()
+    issued.token.ClearField("create_time")
+    assert (answer.token, answer.server_version) == (issued.token, rewarm.__version__)
+    assert before - 30 < answer.server_time.seconds < time.time() + 30
