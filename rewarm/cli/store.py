@@ -17,6 +17,9 @@ from rewarm.cli.common import Common
 from rewarm.errors import SetupError
 from rewarm.text import count
 
+# The last of the store's formats that changed the fields of StoredRecords.
+_FORMAT = 1
+
 app = App("store", help="Back up the store, or move it.")
 
 
@@ -79,7 +82,7 @@ def _read(file: Path) -> Iterator[pb.StoredRecords]:
         with gzip.open(file, "rt") as stream:
             for last in map(json.loads, stream):
                 if isinstance(last, dict):
-                    yield (records := json_format.ParseDict(last, pb.StoredRecords()))
+                    yield (records := _parse(last, file))
                     total += len(records.records)
     except (gzip.BadGzipFile, EOFError, zlib.error, ValueError, json_format.ParseError):
         last = None
@@ -87,3 +90,14 @@ def _read(file: Path) -> Iterator[pb.StoredRecords]:
         raise SetupError(f"cannot read {file}: {error.strerror}") from None
     if last != total:
         raise SetupError(f"{file} is not a whole export of `rewarm store export`")
+
+
+def _parse(fields: dict[str, object], file: Path) -> pb.StoredRecords:
+    """The server judges the format, but would never see the fields that are unknown here."""
+    try:
+        return json_format.ParseDict(fields, pb.StoredRecords())
+    except json_format.ParseError:
+        if isinstance(found := fields.get("format"), int) and found > _FORMAT:
+            message = f"{file} has format {found}, and this program reads up to {_FORMAT}"
+            raise SetupError(f"{message}: upgrade Rewarm") from None
+        raise

@@ -22,7 +22,8 @@ GRACE_SECONDS = 120
 def transactions(given: pb.StoredRecords, now: float) -> dict[Partition, list[Transaction]]:
     """Each record is read first, since one that replicas cannot load would stop them all."""
     if given.format > base.FORMAT:
-        raise FailedPrecondition("FORMAT_TOO_NEW", str(base.future_format(given.format)))
+        fault = f"the export has format {given.format}, and this server reads up to {base.FORMAT}"
+        raise FailedPrecondition("FORMAT_TOO_NEW", f"{fault}: upgrade Rewarm")
     by_partition = defaultdict[Partition, list[Transaction]](list)
     shards, view = catalog.shards(given.namespace), Fleet() if given.namespace else Directory()
     for index, record in enumerate(given.records):
