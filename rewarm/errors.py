@@ -24,6 +24,8 @@ class RewarmError(Exception):
         self.reason = reason
         self.message = message
         self.details = details
+        self.request_id = ""
+        """What to look for in the logs of the server and the worker. The client fills it in."""
 
     def __str__(self) -> str:
         return self.message

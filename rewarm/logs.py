@@ -1,10 +1,13 @@
 """Structured logs on standard error: readable on a terminal, JSON otherwise."""
 
 import logging
+import os
 import sys
 from typing import Any, Literal
 
 import structlog
+
+from rewarm import request_ids
 
 Level = Literal["debug", "info", "warning", "error"]
 
@@ -14,10 +17,13 @@ def configure(level: Level) -> None:
     if sys.stderr.isatty():
         # Plain tracebacks, since rich's would print local variables, and with them secrets.
         renderer = structlog.dev.ConsoleRenderer(
-            repr_native_str=True, exception_formatter=structlog.dev.plain_traceback
+            colors=not os.environ.get("NO_COLOR"),
+            repr_native_str=True,
+            exception_formatter=structlog.dev.plain_traceback,
         )
     structlog.configure(
         processors=[
+            _add_request_id,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
             structlog.processors.format_exc_info,
@@ -26,6 +32,14 @@ def configure(level: Level) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=structlog.PrintLoggerFactory(sys.stderr),
     )
+
+
+def _add_request_id(
+    _logger: object, _level: str, line: structlog.typing.EventDict
+) -> structlog.typing.EventDict:
+    if request_id := request_ids.current():
+        line["request_id"] = request_id
+    return line
 
 
 def library_logger() -> Any:

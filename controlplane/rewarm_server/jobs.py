@@ -1,6 +1,7 @@
 """Work that repeats for as long as the server runs."""
 
 import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable
 
 import structlog
@@ -15,7 +16,10 @@ class Job:
 
     def __init__(self, step: Callable[[], Awaitable[object]], interval: float) -> None:
         self.failure = ""
-        self._task = asyncio.create_task(self._repeat(step, interval))
+        # A call may have started it, but it does not work for that call.
+        self._task = asyncio.create_task(
+            self._repeat(step, interval), context=contextvars.Context()
+        )
 
     async def stop(self) -> None:
         self._task.cancel()

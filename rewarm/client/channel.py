@@ -9,6 +9,7 @@ from typing import TypedDict
 
 import grpc
 
+from rewarm import request_ids
 from rewarm.addresses import Address
 from rewarm.errors import SetupError
 from rewarm.pem import read_authorities, read_key_pair
@@ -89,8 +90,8 @@ def channel_settings(address: Address, options: Options) -> list[tuple[str, int 
     ]
 
 
-def headers(options: Options) -> tuple[tuple[str, str], ...]:
-    found = []
+def headers(options: Options, request_id: str) -> tuple[tuple[str, str], ...]:
+    found = [(request_ids.HEADER, request_id)]
     token = options.get("token")
     if token := token() if callable(token) else token:
         if not _HEADER_VALUE.fullmatch(token := token.strip()):

@@ -16,6 +16,7 @@ import grpc
 import tenacity
 from google.protobuf.message import Message
 
+from rewarm import request_ids
 from rewarm.addresses import DEFAULT_ADDRESS
 from rewarm.client import channel
 from rewarm.client.api import Api
@@ -33,6 +34,12 @@ SLOW_TIMEOUT = 3600.0
 _HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 
 AnyMethod = Method[Any, Any, Any]
+
+
+def _request_id(request: object) -> str:
+    """One for all of a call's attempts. A daemon passes on that of the call that it is serving."""
+    own = getattr(request, "request_id", "")
+    return request_ids.current() or (own if request_ids.is_valid(own) else request_ids.new())
 
 
 class _Base(Api):
@@ -70,9 +77,11 @@ class _Base(Api):
             "reraise": True,
         }
 
-    def _start(self, kind: Any, method: AnyMethod, request: Any, timeout: float | None) -> Any:
+    def _start(
+        self, kind: Any, method: AnyMethod, request: Any, request_id: str, timeout: float | None
+    ) -> Any:
         call = kind(method.path, method.encode, method.response.FromString)
-        return call(request, timeout=timeout, metadata=channel.headers(self._options))
+        return call(request, timeout=timeout, metadata=channel.headers(self._options, request_id))
 
 
 class Client(_Base):
@@ -93,25 +102,27 @@ class Client(_Base):
 
     def _unary(self, method: AnyMethod, request: Message) -> Any:
         timeout, retrying = self._plan(method)
+        request_id = _request_id(request)
 
         def attempt() -> Any:
-            with self._replicas.next().calling() as connected:
-                return self._start(connected.unary_unary, method, request, timeout())
+            with self._replicas.next().calling(request_id) as connected:
+                return self._start(connected.unary_unary, method, request, request_id, timeout())
 
         return tenacity.Retrying(**retrying)(attempt)
 
     def _stream(self, method: AnyMethod, request: Any) -> Iterator[Any]:
         def reach() -> Replica:
-            with (replica := self._replicas.next()).calling() as connected:
+            with (replica := self._replicas.next()).calling(request_id) as connected:
                 connected.unary_unary(_HEALTH_CHECK)(b"", timeout=timeout())
             return replica
 
         # A stream is never repeated, so it starts on a replica that has just answered.
         timeout, retrying = self._plan(method)
+        request_id = _request_id(request)
         has_choice = len(self._replicas.all) > 1
         replica = tenacity.Retrying(**retrying)(reach) if has_choice else self._replicas.next()
-        with replica.calling() as connected:
-            call = self._start(getattr(connected, method.kind), method, request, None)
+        with replica.calling(request_id) as connected:
+            call = self._start(getattr(connected, method.kind), method, request, request_id, None)
             try:
                 yield from call
             finally:
@@ -145,25 +156,29 @@ class AsyncClient(_Base):
 
     async def _unary(self, method: AnyMethod, request: Message) -> Any:
         timeout, retrying = self._plan(method)
+        request_id = _request_id(request)
 
         async def attempt() -> Any:
-            with self._replicas.next().calling() as connected:
-                return await self._start(connected.unary_unary, method, request, timeout())
+            with self._replicas.next().calling(request_id) as connected:
+                return await self._start(
+                    connected.unary_unary, method, request, request_id, timeout()
+                )
 
         return await tenacity.AsyncRetrying(**retrying)(attempt)
 
     async def _stream(self, method: AnyMethod, request: Any) -> AsyncIterator[Any]:
         async def reach() -> Replica:
-            with (replica := self._replicas.next()).calling() as connected:
+            with (replica := self._replicas.next()).calling(request_id) as connected:
                 await connected.unary_unary(_HEALTH_CHECK)(b"", timeout=timeout())
             return replica
 
         timeout, retrying = self._plan(method)
+        request_id = _request_id(request)
         replica: Replica = self._replicas.next()
         if len(self._replicas.all) > 1:
             replica = await tenacity.AsyncRetrying(**retrying)(reach)
-        with replica.calling() as connected:
-            call = self._start(getattr(connected, method.kind), method, request, None)
+        with replica.calling(request_id) as connected:
+            call = self._start(getattr(connected, method.kind), method, request, request_id, None)
             try:
                 async for response in call:
                     yield response

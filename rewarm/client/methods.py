@@ -4,12 +4,13 @@ A method takes its request's fields as keywords, or the request itself.
 """
 
 import copy
-import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from google.protobuf.message import Message
+
+from rewarm import request_ids
 
 if TYPE_CHECKING:
     from rewarm.client.clients import AsyncClient, Client
@@ -52,7 +53,7 @@ class Method(Generic[Fields, Request, Response]):
             if getattr(request, "request_id", None) == "":
                 # The same for each retry of this call, and for no other call.
                 request = copy.copy(request)
-                setattr(request, "request_id", secrets.token_hex(16))  # noqa: B010
+                setattr(request, "request_id", request_ids.new())  # noqa: B010
             return send(self, request)
 
         return call

@@ -25,9 +25,9 @@ class Replica:
     failed_at: float = float("-inf")
 
     @contextlib.contextmanager
-    def calling(self) -> Iterator[Any]:
+    def calling(self, request_id: str) -> Iterator[Any]:
         try:
-            with typed_errors(self.address):
+            with typed_errors(self.address, request_id):
                 yield self.channel
         except RewarmError as error:
             if is_the_replicas_fault(error):

@@ -17,7 +17,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from rewarm import files, host, rpc
+from rewarm import files, host, request_ids, rpc
 from rewarm import v1 as pb
 from rewarm.addresses import Address
 from rewarm.errors import SetupError, Unauthenticated
@@ -76,16 +76,21 @@ class Port:
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         handle, kind = getattr(service, snake_case(method.name)), GetMessageClass(method.input_type)
 
+        async def answer(request: Message, context: Context) -> Any:
+            if not method.server_streaming:
+                return await handle(request)
+            async with contextlib.aclosing(handle(request)) as responses:
+                async for response in responses:
+                    await context.write(response)
+            return None
+
         async def serve(encoded: bytes, context: Context) -> Any:
-            try:
-                self._check_secret(context)
-                if not method.server_streaming:
-                    return await handle(kind.FromString(encoded))
-                async with contextlib.aclosing(handle(kind.FromString(encoded))) as responses:
-                    async for response in responses:
-                        await context.write(response)
-            except Exception as error:
-                await rpc.abort(context, method.name, error)
+            with request_ids.Serving(context.invocation_metadata() or ()):
+                try:
+                    self._check_secret(context)
+                    return await answer(kind.FromString(encoded), context)
+                except Exception as error:
+                    await rpc.abort(context, method.name, error)
 
         encode = GetMessageClass(method.output_type).SerializeToString
         if method.server_streaming:

@@ -3,28 +3,40 @@
 import contextlib
 from collections.abc import AsyncGenerator
 from copy import copy
+from weakref import WeakKeyDictionary
+
+import structlog
 
 from rewarm.errors import InvalidArgument, NotFound, RewarmError
 from rewarm.host import v1 as calls
 from rewarm.host.locations import Location
+from rewarm.request_ids import Errands
 from rewarm_worker.sandboxes import logs
 from rewarm_worker.sandboxes.roster import Roster
+from rewarm_worker.sandboxes.sandbox import Sandbox
 from rewarm_worker.sandboxes.works import Works
 from rewarm_worker.snapshots import manifests
+
+log = structlog.get_logger()
 
 
 class Service:
     def __init__(self, works: Works, roster: Roster) -> None:
         self._works = works
         self._roster = roster
+        self._errands = WeakKeyDictionary[Sandbox, Errands]()
 
     async def ping(self, request: calls.PingRequest) -> calls.PingResponse:
         return calls.PingResponse()
 
     async def launch(self, request: calls.LaunchRequest) -> calls.LaunchResponse:
-        sandbox = self._roster.launch(request)
+        errands = Errands()
+        sandbox = errands.start(self._roster.launch, request)
+        self._errands.setdefault(sandbox, errands)
         async with self._then_report():
-            await sandbox.started()
+            with self._asking(sandbox, "launching"):
+                await sandbox.started()
+        log.info("started", sandbox_id=sandbox.status.sandbox_id)
         return calls.LaunchResponse(sandbox=sandbox.status)
 
     async def inspect(self, request: calls.InspectRequest) -> calls.InspectResponse:
@@ -35,12 +47,15 @@ class Service:
 
     async def exec(self, request: calls.ExecRequest) -> AsyncGenerator[calls.ExecResponse]:
         sandbox = await self._roster.await_launch(request.launch_id)
+        # Not the command, which can hold secrets.
+        log.info("executing", sandbox_id=sandbox.status.sandbox_id)
         async with contextlib.aclosing(sandbox.execute(request.command)) as outputs:
             async for output in outputs:
                 yield calls.ExecResponse(output=output)
 
     async def logs(self, request: calls.LogsRequest) -> AsyncGenerator[calls.LogsResponse]:
         sandbox = await self._roster.await_launch(request.launch_id)
+        log.info("reading its log", sandbox_id=sandbox.status.sandbox_id)
         pieces = logs.read(
             sandbox.folder.path, lambda: request.follow and not sandbox.is_gone.is_set()
         )
@@ -50,7 +65,11 @@ class Service:
 
     async def checkpoint(self, request: calls.CheckpointRequest) -> calls.CheckpointResponse:
         async with self._then_report():
-            await self._roster.find(request.launch_id).checkpoint(request.request)
+            sandbox = self._roster.find(request.launch_id)
+            with self._asking(sandbox, "checkpointing"):
+                await sandbox.checkpoint(request.request)
+        snapshot_id = request.request.snapshot_id
+        log.info("checkpointed", sandbox_id=sandbox.status.sandbox_id, snapshot_id=snapshot_id)
         return calls.CheckpointResponse()
 
     async def stop(self, request: calls.StopRequest) -> calls.StopResponse:
@@ -60,13 +79,15 @@ class Service:
             self._roster.call_off(request.launch_id)
             raise
         async with self._then_report():
-            await sandbox.stop(request.grace_seconds)
+            with self._asking(sandbox, "stopping"):
+                await sandbox.stop(request.grace_seconds)
         return calls.StopResponse(sandbox=sandbox.status)
 
     async def discard(self, request: calls.DiscardRequest) -> calls.DiscardResponse:
         if (location := Location.parse(request.location)) is None:
             raise InvalidArgument.of([("location", "is not one of rewarm-worker's")])
         await self._works.library.discard(location)
+        log.info("discarded a snapshot's files", location=str(location))
         return calls.DiscardResponse()
 
     async def manifests(
@@ -97,6 +118,11 @@ class Service:
             worker_id=manifest.worker_id,
             sandbox_id=manifest.sandbox_id,
         )
+
+    def _asking(self, sandbox: Sandbox, event: str) -> contextlib.AbstractContextManager[None]:
+        """The sandbox's own task does the work, and meanwhile logs under this call's id."""
+        log.info(event, sandbox_id=sandbox.status.sandbox_id)
+        return self._errands.get(sandbox, Errands()).for_this_call()
 
     @contextlib.asynccontextmanager
     async def _then_report(self) -> AsyncGenerator[None]:

@@ -12,13 +12,15 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from rewarm.errors import RewarmError, Unauthenticated, Unavailable
+from rewarm import request_ids
+from rewarm.errors import InvalidArgument, RewarmError, Unauthenticated, Unavailable
 from rewarm.program import first_of, until_set
-from rewarm.rpc import abort
+from rewarm.rpc import abort, code_of
 from rewarm.text import snake_case
 from rewarm_server import metrics
 from rewarm_server.access import audit
-from rewarm_server.access.gate import Gate
+from rewarm_server.access.caller import Caller
+from rewarm_server.access.gate import Gate, Headers
 from rewarm_server.access.rules import RULES
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.rpc import validation
@@ -68,8 +70,9 @@ class Edge:
 
         path, load = f"/{method.containing_service.full_name}/{rpc}", self.load
 
-        async def answer(encoded: bytes, context: Context) -> Message:
-            request, call = await self._open(rpc, kind, encoded, context, streams=False)
+        async def answer(encoded: bytes, context: Context, headers: Headers) -> Message:
+            admitted = await self._admit(rpc, context, headers)
+            request, call = await self._open(rpc, kind, encoded, context, admitted, streams=False)
             if audit.is_audited(call.caller, rpc):
                 response = await _audited(handler, request, call, context.peer())
             else:
@@ -81,15 +84,16 @@ class Edge:
         async def serve(encoded: bytes, context: Context) -> Message:
             if encoded == load.probe:
                 return GetMessageClass(method.output_type)()
-            try:
-                with _Counted(rpc):
-                    load.enter(rpc, path, len(encoded))
-                    try:
-                        return await answer(encoded, context)
-                    finally:
-                        load.leave(len(encoded))
-            except Exception as error:
-                await abort(context, rpc, error)
+            with request_ids.Serving(headers := context.invocation_metadata() or ()):
+                try:
+                    with _Counted(rpc):
+                        load.enter(rpc, path, len(encoded))
+                        try:
+                            return await answer(encoded, context, headers)
+                        finally:
+                            load.leave(len(encoded))
+                except Exception as error:
+                    await abort(context, rpc, error)
 
         return serve
 
@@ -99,24 +103,28 @@ class Edge:
         """Each message is a call of its own, with its token checked anew."""
         rpc, kind = method.name, GetMessageClass(method.input_type)
 
-        async def converse(context: Context) -> None:
-            headers, last = context.invocation_metadata() or (), None
+        async def converse(context: Context, headers: Headers) -> None:
+            last = None
             while isinstance(encoded := await context.read(), bytes):
                 with _Counted(rpc):
-                    caller, _ = await self._gate.admit(headers, rpc)
+                    admitted = await self._gate.admit(headers, rpc)
                     # Nearly every message is the last one again, which has been checked.
-                    if (encoded, caller) != last:
-                        request, call = await self._open(rpc, kind, encoded, context, streams=True)
-                        last = encoded, caller
+                    if (encoded, admitted) != last:
+                        request, call = await self._open(
+                            rpc, kind, encoded, context, admitted, streams=True
+                        )
+                        last = encoded, admitted
                     response = await handler(request, call)
                 await context.write(response)
 
         async def serve(_: Any, context: Context) -> None:
-            try:
-                await self._gate.admit(context.invocation_metadata() or (), rpc)
-                await self._until_stopping(converse(context))
-            except Exception as error:
-                await abort(context, rpc, error)
+            with request_ids.Serving(headers := context.invocation_metadata() or ()):
+                try:
+                    with _Counted(rpc, if_ok=False):
+                        await self._admit(rpc, context, headers)
+                    await self._until_stopping(converse(context, headers))
+                except Exception as error:
+                    await abort(context, rpc, error)
 
         return serve
 
@@ -125,19 +133,25 @@ class Edge:
     ) -> Callable[[bytes, Context], Any]:
         rpc, kind = method.name, GetMessageClass(method.input_type)
 
+        async def answer(encoded: bytes, context: Context, headers: Headers) -> None:
+            admitted = await self._admit(rpc, context, headers)
+            request, call = await self._open(rpc, kind, encoded, context, admitted, streams=True)
+            if audit.is_audited(call.caller, rpc):
+                audit.record(
+                    call.caller, call.namespace.name, context.peer(), request, None, "BEGUN"
+                )
+            async with contextlib.aclosing(handler(request, call)) as responses:
+                sending = first_of(_send(responses, context), self._recheck(rpc, call, headers))
+                # A stream that will end by itself gets the time that unary calls get.
+                await (self._until_stopping(sending) if rpc == "WatchWorkers" else sending)
+
         async def serve(encoded: bytes, context: Context) -> None:
-            try:
-                request, call = await self._open(rpc, kind, encoded, context, streams=True)
-                if audit.is_audited(call.caller, rpc):
-                    audit.record(
-                        call.caller, call.namespace.name, context.peer(), request, None, "BEGUN"
-                    )
-                async with contextlib.aclosing(handler(request, call)) as responses:
-                    sending = first_of(_send(responses, context), self._recheck(rpc, call, context))
-                    # A stream that will end by itself gets the time that unary calls get.
-                    await (self._until_stopping(sending) if rpc == "WatchWorkers" else sending)
-            except Exception as error:
-                await abort(context, rpc, error)
+            with request_ids.Serving(headers := context.invocation_metadata() or ()):
+                try:
+                    with _Counted(rpc):
+                        await answer(encoded, context, headers)
+                except Exception as error:
+                    await abort(context, rpc, error)
 
         return serve
 
@@ -146,12 +160,26 @@ class Edge:
         if self._stopping.is_set():
             raise Unavailable("SHUTTING_DOWN", "the server is shutting down")
 
-    async def _open(
-        self, rpc: str, kind: type[Message], encoded: bytes, context: Context, *, streams: bool
-    ) -> tuple[Message, Call]:
+    async def _admit(self, rpc: str, context: Context, headers: Headers) -> tuple[Caller, str]:
         if self._has_tls and context.peer().startswith("unix"):
             raise Unauthenticated("TLS_REQUIRED", "this socket is for the server's own probes")
-        caller, name = await self._gate.admit(context.invocation_metadata() or (), rpc)
+        admitted = await self._gate.admit(headers, rpc)
+        # A malformed one has been replaced, so that even this refusal can be looked up.
+        if request_ids.given(headers) not in ("", request_ids.current()):
+            raise InvalidArgument.of([(request_ids.HEADER, request_ids.RULE)])
+        return admitted
+
+    async def _open(
+        self,
+        rpc: str,
+        kind: type[Message],
+        encoded: bytes,
+        context: Context,
+        admitted: tuple[Caller, str],
+        *,
+        streams: bool,
+    ) -> tuple[Message, Call]:
+        caller, name = admitted
         request = validation.parse(kind, encoded)
         if streams or RULES[rpc].writes:
             self._namespaces.check_room(name)
@@ -160,30 +188,27 @@ class Edge:
         namespace = self._namespaces.get(name)
         return request, Call(caller, namespace, self._namespaces, context.time_remaining)
 
-    async def _recheck(self, rpc: str, call: Call, context: Context) -> None:
+    async def _recheck(self, rpc: str, call: Call, headers: Headers) -> None:
         """Raises once the token has ended, or the store has been away for too long."""
         while True:
             await asyncio.sleep(_RECHECK_INTERVAL)
-            await self._gate.admit(context.invocation_metadata() or (), rpc)
+            await self._gate.admit(headers, rpc)
             await call.mirror.recent()
 
 
 class _Counted:
-    __slots__ = ("_rpc", "_start")
+    __slots__ = ("_if_ok", "_rpc", "_start")
 
-    def __init__(self, rpc: str) -> None:
+    def __init__(self, rpc: str, *, if_ok: bool = True) -> None:
         self._rpc = rpc
+        self._if_ok = if_ok
 
     def __enter__(self) -> None:
         self._start = time.perf_counter()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        code = "OK"
-        if isinstance(error, RewarmError):
-            code = error.code.name
-        elif error:
-            code = "INTERNAL" if isinstance(error, Exception) else "CANCELLED"
-        metrics.calls(self._rpc, code).observe(time.perf_counter() - self._start)
+        if error or self._if_ok:
+            metrics.calls(self._rpc, code_of(error)).observe(time.perf_counter() - self._start)
 
 
 async def _send(responses: AsyncIterator[Message], context: Context) -> None:

@@ -1,13 +1,15 @@
 """The control plane's calls to rewarm-worker."""
 
 import contextlib
+import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, TypeVar
 
 import grpc
+import structlog
 from google.protobuf.message import Message
 
-from rewarm import host, rpc
+from rewarm import host, request_ids, rpc
 from rewarm import v1 as pb
 from rewarm.addresses import Address
 from rewarm.errors import RewarmError, SetupError, Unavailable
@@ -19,7 +21,11 @@ from rewarm_server.store.base import Partition, Store
 
 Response = TypeVar("Response", bound=Message)
 
+log = structlog.get_logger()
+
 _PING_SECONDS = 3
+# One comes before every call, and the other with every look at a launch.
+_ROUTINE = ("Ping", "Inspect")
 _OPTIONS = (
     ("grpc.ssl_target_name_override", host.TLS_NAME),
     ("grpc.max_receive_message_length", host.MAX_MESSAGE_BYTES),
@@ -47,39 +53,65 @@ class Host:
     def __init__(self, worker: Worker, channel: grpc.aio.Channel, secret: str) -> None:
         self._worker = worker
         self._channel = channel
-        self._headers = (("authorization", f"Bearer {secret}"),)
+        # Background work has no caller, and gets an id of its own.
+        self._request_id = request_ids.current() or request_ids.new()
+        self._headers = (
+            ("authorization", f"Bearer {secret}"),
+            (request_ids.HEADER, self._request_id),
+        )
 
     async def call(
         self, request: Message, response: type[Response], seconds: float | None = None
     ) -> Response:
-        with self._errors():
+        with self._logged(request), self._errors():
             answer: Response = await self._start(
                 self._channel.unary_unary, request, response, seconds
             )
             return answer
 
     async def stream(self, request: Message, response: type[Response]) -> AsyncIterator[Response]:
-        with self._errors():
+        with self._logged(request), self._errors():
             async for answer in self._start(self._channel.unary_stream, request, response, None):
                 yield answer
 
     def _start(
         self, kind: Any, request: Message, response: type[Message], timeout: float | None
     ) -> Any:
-        name = request.DESCRIPTOR.name.removesuffix("Request")
-        method = kind(f"/rewarm.host.v1.HostService/{name}", None, response.FromString)
+        method = kind(f"/rewarm.host.v1.HostService/{_rpc(request)}", None, response.FromString)
         return method(request.SerializeToString(), timeout=timeout, metadata=self._headers)
+
+    @contextlib.contextmanager
+    def _logged(self, request: Message) -> Iterator[None]:
+        start, code = time.monotonic(), "OK"
+        try:
+            yield
+        except BaseException as error:
+            code = rpc.code_of(error)
+            raise
+        finally:
+            (log.debug if code == "OK" and _rpc(request) in _ROUTINE else log.info)(
+                "called a worker",
+                rpc=_rpc(request),
+                worker_id=self._worker.id,
+                code=code,
+                seconds=round(time.monotonic() - start, 3),
+                request_id=self._request_id,
+            )
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
         try:
-            with rpc.typed_errors("it"):
+            with rpc.typed_errors("it", self._request_id):
                 yield
         except RewarmError as error:
             # gRPC's own errors have no reason of ours. A wrong secret is not our caller's fault.
             if error.reason in (error.code.name, "SECRET_WRONG"):
                 raise Unreachable(self._worker, error.message.rpartition(": ")[2]) from None
             raise
+
+
+def _rpc(request: Message) -> str:
+    return request.DESCRIPTOR.name.removesuffix("Request")
 
 
 class Hosts:
