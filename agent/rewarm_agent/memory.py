@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rewarm import files, locks
 from rewarm.errors import SetupError
@@ -36,17 +37,36 @@ class Memory:
             return cls(path)
         try:
             stored = json.loads(files.read_text(path, "the agent's state"))
-            if stored["format"] > FORMAT:
-                raise SetupError(f"{path} has format {stored['format']}; upgrade Rewarm")
-            done = list(stored["scripts_done"]) if stored["boot_id"] == boot_id() else []
-            return cls(path, done, Node(**stored["node"]) if stored["node"] else None)
-        except (ValueError, KeyError, TypeError):
-            raise SetupError(f"{path} is damaged; delete it to start afresh") from None
+            match stored:
+                case {"format": int(found)} if found > FORMAT:
+                    fault = f"has format {found}, and this agent reads up to {FORMAT}"
+                    raise SetupError(f"{path} {fault}: upgrade Rewarm")
+                case {"format": 1, "boot_id": str(boot), "scripts_done": list(done), "node": node}:
+                    scripts = [_text(each) for each in done]
+                    return cls(path, scripts if boot == boot_id() else [], _node(node))
+        except (ValueError, TypeError, RecursionError):
+            pass
+        raise SetupError(f"{path} is damaged; delete it to start afresh")
 
     def save(self) -> None:
         stored = {"format": FORMAT, "boot_id": boot_id(), "scripts_done": self.scripts_done}
         text = json.dumps(stored | {"node": self.node and asdict(self.node)}, indent=2)
         files.write_text(self.path, text + "\n", files.PLAIN)
+
+
+def _node(stored: Any) -> Node | None:
+    if stored is None:
+        return None
+    node = Node(**stored)
+    for value in (node.enrollment_token_id, node.name, node.zone, node.address):
+        _text(value)
+    return node
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value
 
 
 @contextlib.contextmanager

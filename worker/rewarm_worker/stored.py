@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from google.protobuf import json_format
 
+from rewarm import files
+from rewarm.errors import SetupError
 from rewarm.text import shorten
 from rewarm_worker import v1 as records
 
@@ -41,15 +43,34 @@ def dumps(record: Record) -> str:
 def loads(kind: type[Record], text: str | bytes) -> Record:
     try:
         fields = json.loads(text)
-        found = fields.pop("format")
-        if found > FORMAT:
-            raise FromTheFuture(found)
+        _check_format(fields.pop("format"))
         return json_format.ParseDict(fields, kind())
     except json_format.ParseError as error:
         # Its first words name the field. The rest can quote a value.
         raise Unreadable(f"is damaged ({shorten(str(error).partition(':')[0], 100)})") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, SystemError):
         raise Unreadable("is damaged (it is no JSON object with a format)") from None
+
+
+def stamp(folder: Path) -> None:
+    """Version the folder's layout, and those of its files that carry no format themselves."""
+    path = folder / "format"
+    try:
+        if path.exists() and _check_format(int(files.read_text(path, "the format in"))) == FORMAT:
+            return
+    except FromTheFuture as error:
+        raise SetupError(f"{folder} {error}") from None
+    except ValueError:
+        raise SetupError(f"{path} is damaged (it holds no format); delete it") from None
+    files.write_text(path, f"{FORMAT}\n", files.PLAIN)
+
+
+def _check_format(found: object) -> int:
+    if type(found) is not int or found < 1:
+        raise ValueError
+    if found > FORMAT:
+        raise FromTheFuture(found)
+    return found
 
 
 def replace(path: Path, content: bytes) -> None:

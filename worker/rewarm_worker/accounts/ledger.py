@@ -1,5 +1,6 @@
 """The host's folder, which every worker process on it shares.
 
+format              the version of this layout
 ledger.lock         held while the accounts are read, and an intent is added
 intents/ID.json     a Claim, from before a launch until its sandbox is seen
 engines/NAME.json   an Engine that a worker has used, and whose containers therefore count
@@ -43,6 +44,7 @@ class Ledger:
 
     def __init__(self, folder: Path) -> None:
         self.folder = files.make_data_dir(folder, "--host-dir")
+        stored.stamp(self.folder)
         self._intents, self._engines = self.folder / "intents", self.folder / "engines"
         self.runsc = RunscRoot(self.folder / "runsc")
         for each in (self._intents, self._engines, self.runsc.path):
@@ -97,9 +99,7 @@ class Ledger:
                     claim = claims.parse(stream.read())
                     live.append(claim) if is_held else dead.append(path)
             except stored.Unreadable as error:
-                remedy = "" if isinstance(error, stored.FromTheFuture) else "; delete it"
-                trouble = f"the ledger's {path} {error}{remedy}, and the accounts are rebuilt"
-                return Accounts(trouble=trouble), []
+                return Accounts(trouble=_unreadable(path, error, "the accounts are rebuilt")), []
         try:
             return claims.tally(live, [*self.runsc.sightings(), *self._containers()]), dead
         except InventoryError as error:
@@ -111,9 +111,7 @@ class Ledger:
                 engine = stored.loads(records.Engine, path.read_bytes())
                 yield from Engine(Path(engine.path), self.folder).sightings()
             except stored.Unreadable as error:
-                raise InventoryError(
-                    f"{path} {error}; delete it, and restart the workers"
-                ) from None
+                raise InventoryError(_unreadable(path, error, "restart the workers")) from None
             except InventoryError as error:
                 remedy = f"mend that, or delete {path} if the engine is gone for good"
                 raise InventoryError(f"{error}; {remedy}") from None
@@ -139,6 +137,12 @@ class Ledger:
         return (
             f"the ledger's {where} is unusable ({error.strerror}); mend that, or restart the worker"
         )
+
+
+def _unreadable(path: Path, error: stored.Unreadable, then: str) -> str:
+    """What a later worker has written is sound, and must stay."""
+    remedy = "" if isinstance(error, stored.FromTheFuture) else f"; delete it, and {then}"
+    return f"the ledger's {path} {error}{remedy}"
 
 
 def _is_held(descriptor: int) -> bool:
