@@ -18,6 +18,20 @@ from functools import lru_cache
 from rewarm import v1 as pb
 from rewarm.text import quote, some
 
+# What other programs may rely on. The rest serves Rewarm's own.
+__all__ = [
+    "ARCHITECTURE",
+    "CPU_FEATURES",
+    "Mismatch",
+    "build",
+    "matches",
+    "matching_runtime",
+    "mismatch",
+    "normalise",
+    "parse_features",
+    "runtime_id",
+]
+
 ARCHITECTURE = "architecture"
 CPU_FEATURES = "cpu_features"
 MAX_RUNTIME_BYTES = 16 * 1024

@@ -1,4 +1,7 @@
-"""Generate the Python API from the protos; with --check, lint them and compare instead."""
+"""Generate the Python API from the protos; with --check, lint them and compare instead.
+
+--check also holds them to the API that has been promised, with `buf breaking`.
+"""
 
 import re
 import subprocess
@@ -12,6 +15,7 @@ from protovalidate._gen.buf.validate import validate_pb
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
+PROMISED = ROOT / "tests/promises/api.binpb"
 VALIDATE = "buf/validate/validate.proto"
 PACKAGES = {
     "rewarm/v1": ROOT / "rewarm/v1",
@@ -30,10 +34,10 @@ def imports() -> bytes:
     return files.SerializeToString()
 
 
-def compile_protos(work: Path) -> None:
+def compile_protos(work: Path, source: Path = ROOT / "proto") -> None:
     (work / "imports.binpb").write_bytes(imports())
-    protos = sorted(str(path.relative_to(ROOT / "proto")) for path in ROOT.glob("proto/**/*.proto"))
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={ROOT / 'proto'}"]
+    protos = sorted(str(path.relative_to(source)) for path in source.rglob("*.proto"))
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={source}"]
     protoc += ["--descriptor_set_in=imports.binpb", f"--plugin={BIN / 'protoc-gen-mypy'}"]
     for outputs in (
         ["--python_out=.", VALIDATE],
@@ -76,9 +80,40 @@ def generated_files(work: Path) -> dict[Path, str]:
 def lint(work: Path) -> None:
     """Lint our files in an image, which needs no registry for their imports."""
     ours = compiled(work)
-    (work / "image.binpb").write_bytes(imports() + ours.SerializeToString())
+    image = _with_imports(work / "ours.binpb", ours.SerializeToString())
     paths = [f"--path={file.name}" for file in ours.file]
-    subprocess.run([BIN / "buf", "lint", work / "image.binpb", *paths], cwd=ROOT, check=True)
+    subprocess.run([BIN / "buf", "lint", image, *paths], cwd=ROOT, check=True)
+
+
+def api_image(work: Path) -> bytes:
+    """Without comments, which promise nothing that buf could check."""
+    ours = compiled(work)
+    for file in ours.file:
+        file.ClearField("source_code_info")
+    return ours.SerializeToString()
+
+
+def breaches(work: Path, promised: bytes) -> str:
+    """What `buf breaking` says of the compiled protos, or nothing."""
+    ours = _with_imports(work / "ours.binpb", compiled(work).SerializeToString())
+    against = _with_imports(work / "promised.binpb", promised)
+    command = [str(BIN / "buf"), "breaking", str(ours), f"--against={against}"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    return (
+        f"buf breaking refuses the protos:\n{done.stdout}{done.stderr}" if done.returncode else ""
+    )
+
+
+def check_promises(work: Path, promised: bytes) -> None:
+    if found := breaches(work, promised):
+        sys.exit(found)
+    if api_image(work) != promised:
+        sys.exit("the protos have additions that are not promised yet: run `make promises`")
+
+
+def _with_imports(path: Path, ours: bytes) -> Path:
+    path.write_bytes(imports() + ours)
+    return path
 
 
 def main(*, check: bool = False) -> None:
@@ -88,6 +123,7 @@ def main(*, check: bool = False) -> None:
             compile_protos(work)
             if check:
                 lint(work)
+                check_promises(work, PROMISED.read_bytes())
         except subprocess.CalledProcessError as error:
             sys.exit(error.returncode)
         wanted = generated_files(work)

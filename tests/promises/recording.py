@@ -1,0 +1,136 @@
+"""Has the real programs write a stored state. It takes root, and `make tools`.
+
+They run in namespaces of their own, so the state holds no name, path or boot id of this machine.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rewarm import RewarmError
+from tests.promises import scene, states
+from tests.promises.states import HOST
+from tests.support.processes import BIN, Process, Redis, Server, environment, eventually
+from tests.support.sandboxes import SMALL, Worker, ended, logs, make_rootfs
+from tests.support.thunder import Thunder
+
+_ISOLATE = f"""
+ip link set lo up
+mount -t tmpfs none /run
+echo {states.BOOT_ID} > /run/boot_id
+mount --bind /run/boot_id /proc/sys/kernel/random/boot_id
+exec "$@"
+"""
+# What is runsc's own, or a kernel's, is no format of ours. Its image would be this host's memory.
+_LEFT_OUT = shutil.ignore_patterns("*.lock", "*.img", "alive", "runsc", "trial", "runsc*.log")
+_FLAGS = "--lease-ttl", 3600, "--thunder-reap-interval", 3600
+
+
+def record(state):
+    with tempfile.TemporaryDirectory() as folder:
+        inner = [sys.executable, "-m", __name__, f"{folder}/state"]
+        unshare = ["unshare", "--mount", "--net", "--uts", "sh", "-ec", _ISOLATE, "sh"]
+        if subprocess.run([*unshare, *inner]).returncode:
+            sys.exit(f"could not record {state}, which takes root and `make tools`")
+        shutil.copytree(f"{folder}/state", state)
+
+
+def _record_stores(state, start):
+    redis = start(Redis(Path("/run/redis")))
+    for name, url in (("redis", redis.url), ("sqlite", None)):
+        thunder = start(Thunder(Path("/run", name)))
+        folder = Path("/run", name)
+        server = start(Server(folder, *_FLAGS, redis_url=url, auth=True, env=thunder.settings))
+        scene.populate(server, thunder)
+        states.write_json(state / f"answers/{name}.json", list(_answers(server.client())))
+        if url:
+            export = [BIN / "rewarm", "store", "export", state / "export.jsonl.gz"]
+            env = environment(folder, REWARM_SERVER=server.address, REWARM_TOKEN=server.admin_token)
+            subprocess.run(export, env=env, check=True, capture_output=True)
+        # Not stopped, so that the leader's record stays.
+        server.kill()
+    states.write_json(state / "redis.json", states.dump_redis(redis.client))
+    with contextlib.closing(sqlite3.connect(server.data_dir / "store.sqlite3")) as db:
+        db.execute("VACUUM INTO ?", (str(state / "store.sqlite3"),))
+
+
+def _answers(client):
+    for call, request in scene.QUESTIONS:
+        fields = states.as_dict(request)
+        yield {"call": call, "request": fields, "response": states.ask(client, call, fields)}
+
+
+def _record_host(state, start):
+    thunder = start(Thunder(Path("/run/thunder")))
+    server = start(Server(Path("/run/server"), env=thunder.settings))
+    _run_agent(server, thunder, start)
+    shared = {"REWARM_HOST_DIR": HOST / "ledger"}
+    containers = Worker(Path("/run/c"), server, "c1", "--sandbox-class", "container", env=shared)
+    start(containers).wait_for_log('"registered"')
+    containers.stop()
+
+    rootfs = make_rootfs(Path("/run/rootfs"), shutil.which("busybox-static"))
+    flags = "--allow-path", rootfs, "--snapshot-store", f"file://{HOST}/store"
+    worker = start(Worker(HOST / "worker", server, "w1", *flags, env=shared))
+    worker.wait_for_log('"registered"')
+    with socket.create_server(("127.0.0.1", 5000)) as silent_registry:
+        _run_sandboxes(server.client(), rootfs, silent_registry)
+        worker.kill()
+    for part in ("agent", "ledger", "store", "worker/data"):
+        shutil.copytree(HOST / part, state / "host" / part, ignore=_LEFT_OUT)
+    (identity,) = state.rglob("identity.json")
+    withheld = dict.fromkeys(("secret", "key", "certificate"), "withheld")
+    identity.write_text(json.dumps(json.loads(identity.read_text()) | withheld))
+
+
+def _run_agent(server, thunder, start):
+    (script := Path("/run/init.sh")).write_text("#!/bin/sh\n")
+    script.chmod(0o755)
+    command = [BIN / "rewarm-agent", "--server", server.address, "--data-dir", HOST / "agent"]
+    command += ["--machine-id", "m1", "--pool", "gpu", "--init-script", script]
+    command += ["--thunder-installer", f"{thunder.url}/install.sh", "--thunder-address=192.0.2.7"]
+    node = {"THUNDER_SIM_ROOT": "/run/node", "PATH": f"/run/node/bin:{os.environ['PATH']}"}
+    agent = start(Process(command, Path("/run/agent"), "agent", node))
+    agent.wait_for_log('"enrolled at')
+    agent.kill()
+
+
+def _run_sandboxes(client, rootfs, silent_registry):
+    """One that has ended, one that runs and has a snapshot, and one that is being launched."""
+    spec = {"rootfs": str(rootfs), "resources": SMALL, "env": {"GREETING": "grüezi=hello"}}
+    client.create_sandbox(sandbox_id="job", spec=spec | {"command": ["sh", "-c", "exit 3"]})
+    ended(client, "job")
+    script = "echo $GREETING; exec sleep 1000"
+    client.create_sandbox(sandbox_id="web", spec=spec | {"command": ["sh", "-c", script]})
+    eventually(lambda: logs(client, "web"))
+    client.checkpoint_sandbox(
+        sandbox_id="web",
+        snapshot_id="first",
+        leave_running=True,
+        ttl=scene.CENTURY,
+        labels={"team": "ml"},
+    )
+    image = f"localhost:{silent_registry.getsockname()[1]}/app:v1"
+    with contextlib.suppress(RewarmError):
+        impatient = client.with_options(timeout=2, retry=False)
+        impatient.create_sandbox(sandbox_id="pulling", spec={"image": image, "resources": SMALL})
+
+
+if __name__ == "__main__":
+    socket.sethostname("example")
+    (target := Path(sys.argv[1])).mkdir()
+    with contextlib.ExitStack() as stack:
+
+        def start(process):
+            stack.callback(lambda: process.popen and process.stop())
+            return process.start()
+
+        _record_stores(target, start)
+        _record_host(target, start)

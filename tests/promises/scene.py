@@ -1,0 +1,118 @@
+"""A small fleet that leaves one of each kind of record in the store, and the questions about it."""
+
+from rewarm import tokens
+from rewarm import v1 as pb
+from rewarm_server.v1.records_pb2 import TokenRecord
+from tests.support import thunder as owner
+from tests.support.builders import GIB, runtime, sandbox, worker
+from tests.support.processes import eventually
+
+TENANT, TENANTS_TOKEN = "tenant", "not-a-secret"
+NEW, OLD = runtime("avx,avx2", name="new runsc"), runtime("avx", "old", name="old runsc")
+DAY, CENTURY = {"seconds": 86_400}, {"seconds": 100 * 365 * 86_400}
+
+_CPU = worker(
+    "cpu-0",
+    NEW,
+    [OLD],
+    sandbox_class="gvisor",
+    labels={"zone": "zürich"},
+    machine_id="m0",
+    instance_id="second",
+    report_sequence=7,
+    sandboxes=[sandbox("web", cpu_millis=500)],
+    free={"cpu_millis": 3000, "memory_bytes": 8 * GIB},
+    sandbox_details=[
+        {"sandbox_id": "web", "state": pb.SANDBOX_STATE_RUNNING, "launch_id": "0" * 16},
+        {"sandbox_id": "job", "state": pb.SANDBOX_STATE_EXITED, "exit_code": 3},
+    ],
+    host_access={"secret": "not-a-secret-" * 3, "certificate": "none"},
+)
+_SNAPSHOT = pb.CreateSnapshotRequest(
+    snapshot_id="nightly",
+    runtime=OLD,
+    ttl=CENTURY,
+    size_bytes=GIB,
+    labels={"team": "ml"},
+    location="s3://snapshots/nightly",
+    resources={"cpu_millis": 250},
+)
+_RESERVATION = pb.ReserveRequest(
+    sandbox_id="restoring", snapshot_id="nightly", resources={"cpu_millis": 250}, ttl=DAY
+)
+
+QUESTIONS = [
+    ("list_workers", pb.ListWorkersRequest()),
+    ("get_worker", pb.GetWorkerRequest(worker_id="cpu-0")),
+    ("list_drains", pb.ListDrainsRequest()),
+    ("list_pools", pb.ListPoolsRequest()),
+    ("list_machines", pb.ListMachinesRequest()),
+    ("list_sandboxes", pb.ListSandboxesRequest(include_ended=True)),
+    ("list_snapshots", pb.ListSnapshotsRequest()),
+    ("get_snapshot", pb.GetSnapshotRequest(snapshot_id="nightly")),
+    ("get_coverage", pb.GetCoverageRequest()),
+    ("list_runtime_blocks", pb.ListRuntimeBlocksRequest()),
+    ("list_events", pb.ListEventsRequest()),
+    ("list_enrollments", pb.ListEnrollmentsRequest()),
+    ("list_tokens", pb.ListTokensRequest()),
+    ("find_restore_candidates", pb.FindRestoreCandidatesRequest(snapshot_id="local")),
+    # A retry must still be known for one.
+    ("create_snapshot", _SNAPSHOT),
+    ("reserve", _RESERVATION),
+]
+
+
+def populate(server, thunder):
+    client = server.client()
+    _add_workers(client)
+    _add_snapshots(client)
+    _add_enrollments(client, thunder)
+    client.apply_pool(pool={"name": "gpu", "hostname_template": "gpu-", "sandbox_class": "gvisor"})
+    client.drain_worker(pool="gpu", reason="new drivers")
+    client.drain_worker(worker_id="gpu-0", reason="burn-in")
+    client.block_runtime(attribute={"key": "gvisor_asset_hash", "value": "bad"}, reason="a CVE")
+    client.issue_token(role=pb.ROLE_WORKER, pool="gpu", description="for GPUs", ttl=CENTURY)
+    _add_tenant(server.client(namespace=TENANT))
+
+
+def _add_workers(client):
+    client.register_worker(worker("cpu-0", OLD, instance_id="first"))
+    for _ in range(2):
+        client.register_worker(_CPU)
+    client.report_machine(machine_id="m0", pool="default", thunder_status="not enrolled")
+    client.register_worker(worker("gone", OLD))
+    client.delete_worker(worker_id="gone")
+
+
+def _add_snapshots(client):
+    client.create_snapshot(_SNAPSHOT)
+    client.create_snapshot(snapshot_id="local", worker_id="cpu-0", local_only=True)
+    client.reserve(_RESERVATION)
+    client.report_restore(sandbox_id="x", worker_id="cpu-0", outcome=pb.RESTORE_OUTCOME_FAILED)
+    # Its holder is away, so its files stay to be deleted.
+    files = {"location": f"local:/default/deleted/b3-{'0' * 32}", "holder_worker_ids": ["gone"]}
+    client.create_snapshot(snapshot_id="deleted", runtime=OLD, local_only=True, **files)
+    client.delete_snapshot(snapshot_id="deleted")
+
+
+def _add_enrollments(client, thunder):
+    client.register_worker(owner.gpu_worker("gpu-0", pool="gpu"))
+    thunder.redeem_node(client.create_node_enrollment(machine_id="m1", pool="gpu"))
+    for sandbox_id in ("training", "ended"):
+        owner.enroll(client, thunder, sandbox_id, "gpu-0")
+    thunder.fail("*", status=500, times=None)
+    client.release(sandbox_id="ended")
+    eventually(lambda: owner.pending(client)[0].last_error)
+
+
+def _add_tenant(client):
+    """Its token gets a secret that a test can know, and that nobody could take for a real one."""
+    client.register_worker(worker("theirs"))
+    token = client.issue_token(role=pb.ROLE_VIEWER).token
+    (records,) = (each.records for each in client.export_store() if not each.records.namespace)
+    (stored,) = (each for each in records.records if each.key.endswith(token.token_id))
+    record = TokenRecord.FromString(stored.value)
+    record.secret_digest = tokens.digest(TENANTS_TOKEN)
+    stored.value = record.SerializeToString()
+    client.revoke_token(token_id=token.token_id)
+    client.import_store(records=records)
