@@ -1,0 +1,67 @@
+"""Each file of examples/, run as its own first lines say."""
+
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from rewarm import v1 as pb
+from tests.conftest import program
+from tests.support.builders import states, worker
+from tests.support.processes import BIN, Process, environment, eventually, free_port
+from tests.support.sandboxes import NEW, OLD
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_the_scheduler_passes_a_dead_worker_and_restores_on_the_example_worker(
+    server, client, running, tmp_path
+):
+    def start(name, *words, **role):
+        command = [sys.executable, EXAMPLES / name, *words, "--server", server.address]
+        token = {"REWARM_TOKEN": client.issue_token(**role).secret}
+        return running(Process(command, tmp_path, name, token))
+
+    def counts():
+        return {each.worker_id: each.sandbox_count for each in client.iter_workers()}
+
+    mine = start("own_worker.py", "mine", role=pb.ROLE_WORKER, pool="default")
+    mine.wait_until(lambda: "mine" in states(client))
+    runtime = client.get_worker(worker_id="mine").worker.default_runtime
+    client.register_worker(worker("dead", runtime, address=f"127.0.0.1:{free_port()}"))
+    # As the snapshot's holder, the dead one is tried first.
+    client.create_snapshot(snapshot_id="nightly", worker_id="dead")
+
+    scheduler = start("scheduler.py", "box", "nightly", role=pb.ROLE_SCHEDULER)
+    assert (scheduler.popen.wait(60), scheduler.log) == (0, "box-1 runs on mine\n")
+    assert "restoring nightly" in mine.log
+    failures = client.iter_events(kind=pb.EVENT_KIND_RESTORE_FAILED)
+    assert [(each.worker_id, each.sandbox_id) for each in failures] == [("dead", "box-0")]
+    (reported,) = eventually(lambda: client.get_worker(worker_id="mine").worker.sandboxes)
+    assert (reported.sandbox_id, reported.resources.cpu_millis) == ("box-1", 500)
+    assert counts() == {"dead": 0, "mine": 1}
+
+    (sandbox,) = psutil.Process(mine.popen.pid).children()
+    sandbox.kill()
+    eventually(lambda: counts() == {"dead": 0, "mine": 0})
+    mine.stop(signal.SIGINT)
+    assert "Traceback" not in mine.log
+    assert list(states(client)) == ["dead"]
+
+
+def test_the_rollout_restores_warm_and_is_safe_only_once_the_snapshot_has_gone(rootfs, tmp_path):
+    env = environment(tmp_path)
+    done = subprocess.run(
+        [EXAMPLES / "runsc_rollout.sh", program(OLD), program(NEW), rootfs, str(free_port())],
+        env=env | {"PATH": f"{BIN}:{env['PATH']}"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
+    _, _, _, restored, too_soon, in_time, _ = done.stdout.split("\n== ")
+    assert int(re.search(r"warm\.\n(\d+)\n", restored)[1]) > 1
+    assert ("Not safe" in too_soon, "Safe" in in_time) == (True, True)
