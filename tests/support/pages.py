@@ -1,0 +1,80 @@
+"""The README and the docs, taken apart: blocks, inline code, links and headings."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Block:
+    line: int
+    """That of its opening fence."""
+    language: str
+    text: str
+
+
+class Page:
+    def __init__(self, path):
+        self.path, self.name = path, str(path.relative_to(ROOT))
+
+    @cached_property
+    def _tokens(self):
+        return MarkdownIt("commonmark").enable("table").parse(self.path.read_text())
+
+    def _inline(self, *kinds):
+        spans = (span for token in self._tokens for span in token.children or ())
+        return [span for span in spans if span.type in kinds]
+
+    @property
+    def blocks(self):
+        found = (each for each in self._tokens if each.type in ("fence", "code_block"))
+        return [Block(each.map[0] + 1, each.info.strip(), each.content) for each in found]
+
+    @property
+    def code(self):
+        return [span.content for span in self._inline("code_inline")]
+
+    @property
+    def links(self):
+        spans = self._inline("link_open", "image")
+        return [span.attrs.get("href") or span.attrs["src"] for span in spans]
+
+    @property
+    def anchors(self):
+        """As GitHub makes them of the headings."""
+        titles = (
+            "".join(span.content for span in text.children)
+            for opening, text in zip(self._tokens, self._tokens[1:], strict=False)
+            if opening.type == "heading_open"
+        )
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def every_page():
+    return [Page(path) for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])]
+
+
+def commands(script):
+    """The words of each simple command, without variables before it or redirections after it."""
+    script = re.sub(r"(^|\s)#.*", "", script, flags=re.M).replace("\\\n", " ")
+    lexer = shlex.shlex(script, posix=True, punctuation_chars="();<>|&\n")
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
+    words, skip_to = [], ""
+    for word in (*lexer, "\n"):
+        is_operator = bool(word) and set(word) <= set(lexer.punctuation_chars)
+        if is_operator and set(word) & set(skip_to or "();|&\n"):
+            if words:
+                yield words
+            words, skip_to = [], ""
+        elif skip_to:
+            continue
+        elif is_operator:
+            words, skip_to = words[:-1] if words[-1:] == ["2"] else words, ";|\n"
+        elif words or not re.fullmatch(r"\w+=.*|sudo|exec|if|until|while|then|do|!", word):
+            words.append(word)
