@@ -1,9 +1,33 @@
 """Rewarm's Python client. `rewarm.v1` has the messages, `rewarm.compat` the matching rules."""
 
-from rewarm.client.channel import Tls
-from rewarm.client.clients import AsyncClient, Client
-from rewarm.client.registration import BackgroundRegistration, Registration
-from rewarm.errors import RewarmError
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 __all__ = ["AsyncClient", "BackgroundRegistration", "Client", "Registration", "RewarmError", "Tls"]
+
+if TYPE_CHECKING:
+    from rewarm.client.channel import Tls
+    from rewarm.client.clients import AsyncClient, Client
+    from rewarm.client.registration import BackgroundRegistration, Registration
+    from rewarm.errors import RewarmError
+else:
+    # Loaded on first use, since every program's --help passes through here and needs no gRPC.
+    _HOMES = {
+        "AsyncClient": "client.clients",
+        "BackgroundRegistration": "client.registration",
+        "Client": "client.clients",
+        "Registration": "client.registration",
+        "RewarmError": "errors",
+        "Tls": "client.channel",
+    }
+
+    def __getattr__(name):
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"rewarm.{_HOMES[name]}"), name)
+        if name in ("compat", "errors", "v1"):
+            return importlib.import_module(f"rewarm.{name}")
+        raise AttributeError(f"module 'rewarm' has no attribute {name!r}")
+
+    def __dir__():
+        return [*globals(), *__all__]

@@ -5,7 +5,7 @@ import socket
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
-from rewarm.errors import SetupError
+from rewarm.mistakes import SetupError, UsageError
 from rewarm.text import quote
 
 DEFAULT_ADDRESS = "127.0.0.1:7411"
@@ -21,7 +21,7 @@ class Address:
         host, _, port = text.strip().rpartition(":")
         host = host.removeprefix("[").removesuffix("]")
         if not host or "/" in host or not port.isdecimal() or len(port) > 5 or int(port) > 65535:
-            raise SetupError(f"the address {quote(text)} is not HOST:PORT, as in {DEFAULT_ADDRESS}")
+            raise UsageError(f"the address {quote(text)} is not HOST:PORT, as in {DEFAULT_ADDRESS}")
         return cls(host, int(port))
 
     @classmethod

@@ -3,21 +3,22 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
 from rewarm.addresses import DEFAULT_ADDRESS
-from rewarm.client.channel import Options, Tls
-from rewarm.files import read_secret
+
+if TYPE_CHECKING:
+    from rewarm.client.channel import Options
 
 _GROUPED = Parameter(group=Group("Connection", sort_key=1))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Connection:
-    server: Annotated[str, _GROUPED] = DEFAULT_ADDRESS
-    """The control plane, as HOST:PORT. Several replicas take commas between."""
+    server: Annotated[str, _GROUPED, Parameter(metavar="HOST:PORT")] = DEFAULT_ADDRESS
+    """The control plane. Several replicas take commas between."""
     token_file: Annotated[Path | None, _GROUPED] = None
     """A file that holds the token. Or set REWARM_TOKEN: no flag takes a secret."""
     namespace: Annotated[str | None, _GROUPED] = None
@@ -37,10 +38,14 @@ class Connection:
 
     def token(self) -> str | None:
         if self.token_file:
+            from rewarm.files import read_secret
+
             return read_secret(self.token_file, "the token file")
         return os.environ.get("REWARM_TOKEN", "").strip() or None
 
-    def options(self) -> Options:
+    def options(self) -> "Options":
+        from rewarm.client.channel import Options, Tls
+
         secure = self.tls or self.ca_cert or self.client_cert or self.client_key
         return Options(
             # Read for each call, so that a daemon picks up a replaced token file.

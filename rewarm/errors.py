@@ -8,6 +8,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc import StatusCode
 
 from rewarm import v1 as pb
+from rewarm.mistakes import SetupError as SetupError
 
 DOMAIN = "rewarm"
 # The reason of the one RESOURCE_EXHAUSTED that is worth retrying as it is.
@@ -135,7 +136,3 @@ class Internal(RewarmError):
     """A fault in the server, whose log has the details."""
 
     code = StatusCode.INTERNAL
-
-
-class SetupError(Exception):
-    """A setting, a file or the host is wrong. The message says what to do about it."""

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import platformdirs
 
-from rewarm.errors import SetupError
+from rewarm.mistakes import SetupError
 
 MAX_FILE_BYTES = 64 * 2**20
 SECRET, PLAIN = 0o600, 0o644

@@ -3,16 +3,15 @@
 import logging
 import os
 import sys
-from typing import Any, Literal
+from typing import Any
 
 import structlog
 
 from rewarm import request_ids
+from rewarm.flags import LogLevel
 
-Level = Literal["debug", "info", "warning", "error"]
 
-
-def configure(level: Level) -> None:
+def configure(level: LogLevel) -> None:
     renderer: structlog.typing.Processor = structlog.processors.JSONRenderer()
     if sys.stderr.isatty():
         # Plain tracebacks, since rich's would print local variables, and with them secrets.

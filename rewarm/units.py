@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from decimal import ROUND_CEILING, Decimal
 
-from rewarm.errors import SetupError
+from rewarm.mistakes import UsageError
 from rewarm.text import quote
 
 _NUMBER = r"([0-9]{1,19}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})\s*([a-zA-Z]*)"
@@ -13,7 +13,8 @@ _BYTES = {"": 1, "b": 1} | {
     for power, letter in enumerate("kmgtp", 1)
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_SECONDS: dict[str, int | Decimal] = {"": 1, "ms": Decimal("0.001"), "s": 1, "m": 60, "h": 3600}
+_SECONDS |= {"d": 86_400, "sec": 1, "min": 60, "w": 7 * 86_400}
 
 
 def parse_cpu_millis(text: str) -> int:
@@ -25,7 +26,12 @@ def parse_bytes(text: str) -> int:
 
 
 def parse_seconds(text: str) -> float:
-    return float(_parse(text, _SECONDS, "a duration, such as 90s, 15m, 2h or 7d"))
+    """A bare number is seconds. Parts add up, as in 1h30m, if each has its unit."""
+    expected = "a duration, such as 90s, 15m, 1h30m or 7d"
+    if len(text) > 100 or not re.fullmatch(r"([0-9.]+\s*[a-zA-Z]+\s*){2,}", text.strip()):
+        return float(_parse(text, _SECONDS, expected))
+    parts = re.findall(r"[0-9.]+\s*[a-zA-Z]+", text)
+    return float(_within_range(text, sum(_parse(part, _SECONDS, expected) for part in parts)))
 
 
 def parse_pairs(flag: str, pairs: Iterable[str]) -> dict[str, str]:
@@ -33,14 +39,14 @@ def parse_pairs(flag: str, pairs: Iterable[str]) -> dict[str, str]:
     for pair in pairs:
         key, equals, value = (part.strip() for part in pair.partition("="))
         if not key or not equals:
-            raise SetupError(f"{flag} takes KEY=VALUE, not {quote(pair)}")
+            raise UsageError(f"{flag} takes KEY=VALUE, not {quote(pair)}")
         if found.setdefault(key, value) != value:
-            raise SetupError(f"{flag} has two values for {quote(key)}")
+            raise UsageError(f"{flag} has two values for {quote(key)}")
     return found
 
 
 def format_cpus(millis: int) -> str:
-    return f"{millis / 1000:g}"
+    return f"{millis / 1000:.15g}"
 
 
 def format_bytes(size: int) -> str:
@@ -48,14 +54,24 @@ def format_bytes(size: int) -> str:
     return f"{round(size / 1024**power, 1):g}{('', 'Ki', 'Mi', 'Gi', 'Ti', 'Pi')[power]}"
 
 
-def _parse(text: str, units: Mapping[str, int], expected: str) -> Decimal:
+def format_seconds(seconds: float) -> str:
+    """In the largest unit that leaves no fraction."""
+    unit = next((each for each in "dhm" if seconds and not seconds % int(_SECONDS[each])), "s")
+    return f"{seconds / int(_SECONDS[unit]):.12g}{unit}"
+
+
+def _parse(text: str, units: Mapping[str, int | Decimal], expected: str) -> Decimal:
     found = re.fullmatch(_NUMBER, text.strip())
     if not found or found[2].lower() not in units:
-        raise SetupError(f"{quote(text)} is not {expected}")
-    amount = Decimal(found[1]) * units[found[2].lower()]
-    if amount >= 2**63:
-        raise SetupError(f"{quote(text)} is too large")
-    return amount
+        raise UsageError(f"{quote(text)} is not {expected}")
+    return _within_range(text, Decimal(found[1]) * units[found[2].lower()])
+
+
+def _within_range(text: str, amount: Decimal | int) -> Decimal:
+    # Short of 2**63 by enough that rounding up cannot reach it.
+    if amount >= 2**63 - 2**10:
+        raise UsageError(f"{quote(text)} is too large")
+    return Decimal(amount)
 
 
 def _whole(amount: Decimal) -> int:

@@ -9,12 +9,11 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from rewarm.addresses import Address, checked_web_url
-from rewarm.client.channel import credentials
 from rewarm.connection import Connection
-from rewarm.errors import SetupError
-from rewarm.logs import Level
+from rewarm.flags import LogLevel, Seconds
+from rewarm.mistakes import SetupError
 
-Seconds = Annotated[float, Parameter(validator=validators.Number(gte=0.1, lte=86_400))]
+Period = Annotated[Seconds, Parameter(validator=validators.Number(gte=0.1, lte=86_400))]
 
 
 @Parameter(name="*")
@@ -28,29 +27,31 @@ class Settings(Connection):
     """Where the agent remembers what it has done. Default: in your state folder."""
     init_script: tuple[Path, ...] = ()
     """A program to run once per boot, before the machine is ready. Repeatable, and run in order."""
-    init_timeout: Seconds = 600
-    """Seconds that each init script may take."""
+    init_timeout: Period = 600
+    """The time that each init script may take."""
     health_check: Path | None = None
     """A program to run now and then. While it fails, the machine's workers are no candidates."""
-    health_interval: Seconds = 60
-    """Seconds between health checks."""
-    health_timeout: Seconds = 20
-    """Seconds that one may take."""
+    health_interval: Period = 60
+    """The time between health checks."""
+    health_timeout: Period = 20
+    """The time that one may take."""
     thunder_installer: str | None = None
     """The URL of Thunder's install.sh. Giving it makes this machine a Thunder node."""
     thunder_address: str | None = None
     """The IPv4 address that clients reach it on. Default: Tailscale's, or the default route's."""
-    thunder_install_timeout: Seconds = 600
-    """Seconds that the installer may take."""
-    thunder_interval: Seconds = 10
-    """Seconds between looks at `thunder status`."""
+    thunder_install_timeout: Period = 600
+    """The time that the installer may take."""
+    thunder_interval: Period = 10
+    """The time between looks at `thunder status`."""
     thunder_keep_node: bool = False
     """Leave the node enrolled on shutdown, as through an upgrade of the agent."""
-    log_level: Level = "info"
+    log_level: LogLevel = "info"
     """The least level that is logged."""
 
     def check(self) -> None:
         """A reload must find every fault before it lets go of the old settings."""
+        from rewarm.client.channel import credentials
+
         for address in Address.parse_list(self.server):
             credentials(address, self.options())
         if self.thunder_installer is not None:

@@ -3,20 +3,28 @@
 import gc
 from functools import partial
 
-from rewarm import logs, program
-from rewarm_server.server import serve
+from rewarm import program
 from rewarm_server.settings import Settings
 
-app = program.new_app("rewarm-server", "Rewarm's control plane.")
+app = program.new_app("rewarm-server")
 
 
 @app.default
 def run(*, settings: Settings | None = None) -> None:
+    """Rewarm's control plane.
+
+    $ rewarm-server --http-listen 127.0.0.1:7412
+    $ rewarm-server --redis-url redis://127.0.0.1:6379 --lease-ttl 90s
+    """
     settings = settings or Settings()
-    logs.configure(settings.log_level)
     # The index is millions of long-lived objects, which a full collection walks for nothing.
     gc.set_threshold(20_000, 20, 100)
-    program.run_until_stopped(partial(serve, settings))
+    # Only now, so that --help need not wait for them.
+    from rewarm import logs, tasks
+    from rewarm_server.server import serve
+
+    logs.configure(settings.log_level)
+    tasks.run_until_stopped(partial(serve, settings))
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from grpc_reflection.v1alpha import reflection
 from rewarm import files, pem
 from rewarm.addresses import Address
 from rewarm.errors import SetupError
-from rewarm.program import until_set
+from rewarm.tasks import until_set
 from rewarm_server import metrics
 from rewarm_server.access import service as token_service
 from rewarm_server.access import token_files

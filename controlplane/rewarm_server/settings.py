@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cyclopts import Parameter
 
 from rewarm.addresses import DEFAULT_ADDRESS, Address
-from rewarm.errors import SetupError
-from rewarm.logs import Level
-from rewarm_server.rpc.validation import checked_id
-from rewarm_server.workers.liveness import Terms
+from rewarm.flags import LogLevel, Pairs, Seconds
+from rewarm.ids import ID_RULE, is_id
+from rewarm.mistakes import SetupError
+
+if TYPE_CHECKING:
+    from rewarm_server.workers.liveness import Terms
 
 _DAY = 86_400
 
@@ -28,15 +31,15 @@ class Settings:
     redis_wait_replicas: int = 0
     """Acknowledge a write only once this many replicas of Redis have it."""
     http_listen: str | None = None
-    """Serve /metrics, /healthz and /readyz here, without a token or TLS."""
+    """Serve the status page, /metrics, /healthz and /readyz here."""
     health_listen: str | None = None
     """Also serve gRPC health, and nothing else, here without TLS, as Kubernetes' probes need."""
     data_dir: Path | None = None
     """The folder for the admin token and the embedded store. Default: your state folder."""
-    lease_ttl: float = 30
-    """Seconds without a heartbeat before a worker is LOST: 1 to 86,400."""
-    purge_after: float | None = None
-    """Seconds for which a LOST worker is kept: a lease at least. Default: ten leases."""
+    lease_ttl: Seconds = 30
+    """The time without a heartbeat before a worker is LOST: 1s to 1d."""
+    purge_after: Seconds | None = None
+    """How long a LOST worker is kept: a lease at least. Default: ten leases."""
     namespace: str | None = None
     """Serve this namespace alone."""
     no_auth: bool = False
@@ -53,19 +56,21 @@ class Settings:
     """Go without TLS although the address is not on loopback."""
     deployment: str = "rewarm"
     """Names this installation's zones at Thunder. Two that share an account must differ in it."""
-    thunder_gpu_alias: tuple[str, ...] = ()
+    thunder_gpu_alias: Pairs = ()
     """OURS=THEIRS: Thunder's name for a GPU type, such as a100-80=a100xl. Repeatable."""
-    thunder_token_ttl: int = 600
-    """Seconds within which an enrollment token must be redeemed: 1 to 3,600."""
-    thunder_reap_interval: float = 60
-    """Seconds between comparisons with Thunder's lists: 1 to 86,400."""
-    log_level: Level = "info"
+    thunder_token_ttl: Seconds = 600
+    """The time within which an enrollment token must be redeemed: 1s to 1h."""
+    thunder_reap_interval: Seconds = 60
+    """The time between comparisons with Thunder's lists: 1s to 1d."""
+    log_level: LogLevel = "info"
     """The least level that is logged. Audit lines always are."""
     config: Path | None = None
     """A TOML file of settings."""
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> "Terms":
+        from rewarm_server.workers.liveness import Terms
+
         default = 10 * self.lease_ttl
         return Terms(self.lease_ttl, default if self.purge_after is None else self.purge_after)
 
@@ -83,9 +88,9 @@ class Settings:
             raise SetupError("--thunder-token-ttl must be 1 to 3,600 seconds")
         if not 1 <= self.thunder_reap_interval <= _DAY:
             raise SetupError("--thunder-reap-interval must be 1 to 86,400 seconds")
-        checked_id("--deployment", self.deployment)
-        if self.namespace is not None:
-            checked_id("--namespace", self.namespace)
+        for flag, name in (("--deployment", self.deployment), ("--namespace", self.namespace)):
+            if name is not None and not is_id(name):
+                raise SetupError(f"{flag}: {ID_RULE}")
         self._check_exposure()
 
     def _check_exposure(self) -> None:

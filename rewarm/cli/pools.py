@@ -11,7 +11,7 @@ from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
 from rewarm.cli.inputs import STDIN, InputFile
 from rewarm.errors import SetupError
-from rewarm.program import EXPLICIT
+from rewarm.flags import EXPLICIT
 from rewarm.text import count
 
 app = App("pool", help="Set up pools, and clear them of ghosts.")

@@ -17,7 +17,7 @@ from rewarm.cli.common import Common
 from rewarm.cli.sandbox_flags import Limits, Placing, Running
 from rewarm.client.clients import SLOW_TIMEOUT, Client
 from rewarm.errors import RewarmError
-from rewarm.program import EXPLICIT
+from rewarm.flags import EXPLICIT
 from rewarm.text import enum_word
 
 app = App("sandbox", help="Run, checkpoint and restore sandboxes.")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter, validators
 
-from rewarm import logs, program
+from rewarm import logs, tasks
 from rewarm.addresses import Address
 from rewarm.cli import output
 from rewarm.cli.common import Common
@@ -47,9 +47,9 @@ def fleet(
     async def run(stop: asyncio.Event) -> None:
         requests = (simulated.worker(number, prefix) for number in range(workers))
         async with AsyncClient(common.server, **options) as client:
-            await program.until_set(stop, simulated.keep_alive(client, requests, announce))
+            await tasks.until_set(stop, simulated.keep_alive(client, requests, announce))
 
-    program.run_until_stopped(run)
+    tasks.run_until_stopped(run)
 
 
 @app.command
@@ -94,4 +94,4 @@ def thunder(
             output.say(f"  For an agent:    --thunder-installer {url}/install.sh")
             await stop.wait()
 
-    program.run_until_stopped(run)
+    tasks.run_until_stopped(run)

@@ -10,7 +10,7 @@ from rewarm import v1 as pb
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
 from rewarm.errors import SetupError
-from rewarm.program import EXPLICIT
+from rewarm.flags import EXPLICIT
 from rewarm.text import enum_word
 
 app = App("token", help="Issue, list and revoke access tokens.")

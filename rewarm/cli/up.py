@@ -14,7 +14,7 @@ from pathlib import Path
 
 from cyclopts import Parameter
 
-from rewarm import files, logs, program, tokens
+from rewarm import files, logs, tasks, tokens
 from rewarm.addresses import DEFAULT_ADDRESS, Address
 from rewarm.cli.children import Child, daemon
 from rewarm.cli.common import token_link
@@ -77,9 +77,9 @@ def up(*, settings: Settings = Settings()) -> None:
     async def run(stop: asyncio.Event) -> None:
         # The children are in sessions of their own, and would outlive a closed terminal.
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stop.set)
-        await program.until_set(stop, _serve(site))
+        await tasks.until_set(stop, _serve(site))
 
-    program.run_until_stopped(run)
+    tasks.run_until_stopped(run)
 
 
 async def _serve(site: _Site) -> None:
@@ -105,7 +105,7 @@ async def _serve(site: _Site) -> None:
         if await server.logs("serving"):
             async with daemon("worker", for_worker, site.data_dir, *allowed) as worker:
                 with _token_linked(site):
-                    await program.first_of(server.process.wait(), _attend(site, worker))
+                    await tasks.first_of(server.process.wait(), _attend(site, worker))
         raise SetupError(f"the server has stopped: {await server.last_words()}")
 
 
@@ -124,7 +124,7 @@ async def _attend(site: _Site, worker: Child) -> None:
 
     guide = partial(_print_guide, site, has_worker)
     if site.settings.demo:
-        await program.first_of(watch_worker(), _demo(site, guide))
+        await tasks.first_of(watch_worker(), _demo(site, guide))
     else:
         guide()
         await watch_worker()

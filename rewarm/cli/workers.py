@@ -8,7 +8,7 @@ from rewarm import v1 as pb
 from rewarm.cli import output
 from rewarm.cli.common import Common
 from rewarm.cli.output import Cell
-from rewarm.program import EXPLICIT
+from rewarm.flags import EXPLICIT
 from rewarm.text import count, enum_word
 from rewarm.units import format_bytes, format_cpus
 

@@ -10,7 +10,7 @@ from tests.support.builders import states, worker
     [
         (["--lease-ttl", "0.5"], "1 to 86,400"),
         (["--lease-ttl", "86401"], "1 to 86,400"),
-        (["--lease-ttl", "nan"], "1 to 86,400"),
+        (["--lease-ttl", "nan"], "not a duration"),
         (["--lease-ttl", "soon"], "--lease-ttl"),
         (["--purge-after", "1"], "--purge-after"),
         (["--namespace", "a/b"], "--namespace"),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import structlog
 
-from rewarm import AsyncClient, Registration, files, labels, locks, program, units
+from rewarm import AsyncClient, Registration, files, labels, locks, tasks, units
 from rewarm import v1 as pb
 from rewarm.addresses import Address
 from rewarm.machine import host_id
@@ -46,11 +46,11 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     async with AsyncClient(settings.server, **settings.options()) as client:
         if settings.sandbox_class == "microvm":
             request.default_runtime.CopyFrom(equipment.microvm(settings, machine).runtime)
-            await program.until_set(stop, Registration(client, request).run())
+            await tasks.until_set(stop, Registration(client, request).run())
             return
         _prepare_process()
         with _own_folder(data_dir, request.worker_id) as folder:
-            await program.until_set(stop, _host(settings, machine, folder, request, client))
+            await tasks.until_set(stop, _host(settings, machine, folder, request, client))
 
 
 def _registration(settings: Settings, machine: Host, data_dir: Path) -> pb.RegisterWorkerRequest:
@@ -85,8 +85,7 @@ async def _host(
     advertised = settings.advertised(port.address)
     network = Network(settings.sandbox_subnet, settings.dns, advertised)
     holders = Holders(client, request.worker_id)
-    cache_size = units.parse_bytes(settings.snapshot_cache_size)
-    library = Library(folder, store, cache_size, holders.announce)
+    library = Library(folder, store, settings.snapshot_cache_size, holders.announce)
     found = await equipment.equip(settings, machine, ledger, folder)
     thunder_files = await equipment.thunder(settings, folder)
 
@@ -133,7 +132,7 @@ async def _host(
         await reporter.look()
         async with port.serving(Service(works, roster)):
             watching = reporter.watch_host(), reporter.watch_sandboxes()
-            await program.first_of(registration.run(), holders.run(), *watching)
+            await tasks.first_of(registration.run(), holders.run(), *watching)
     finally:
         await roster.let_go()
 

@@ -3,19 +3,27 @@
 import os
 from functools import partial
 
-from rewarm import logs, program
-from rewarm_worker.daemon import serve
+from rewarm import program
 from rewarm_worker.settings import Settings
 
-app = program.new_app("rewarm-worker", "Registers this host's runtimes, and runs sandboxes.")
+app = program.new_app("rewarm-worker")
 
 
 @app.default
 def run(*, settings: Settings) -> None:
-    logs.configure(settings.log_level)
+    """Register this host's runtimes, and run sandboxes.
+
+    $ rewarm-worker --sandbox-class gvisor --token-file worker.token
+    $ rewarm-worker --sandbox-class gvisor --runsc runsc-new --restorable-runsc runsc-old
+    """
     # Children exec at once, so gRPC need not stop its threads for each.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    program.run_until_stopped(partial(serve, settings))
+    # Only now, so that --help need not wait for them.
+    from rewarm import logs, tasks
+    from rewarm_worker.daemon import serve
+
+    logs.configure(settings.log_level)
+    tasks.run_until_stopped(partial(serve, settings))
 
 
 def main() -> None:

@@ -10,15 +10,15 @@ from cyclopts import Parameter
 from rewarm import units
 from rewarm.addresses import Address
 from rewarm.connection import Connection
-from rewarm.errors import SetupError
+from rewarm.flags import Bytes, CpuMillis, LogLevel, Pairs, SandboxClass
 from rewarm.ids import ID_RULE, is_id
-from rewarm.logs import Level
+from rewarm.mistakes import SetupError
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Settings(Connection):
-    sandbox_class: Literal["gvisor", "microvm", "container"]
+    sandbox_class: SandboxClass
     """The kind of sandbox that this worker is for."""
     worker_id: str | None = None
     """Its id. Default: the host's name."""
@@ -26,19 +26,19 @@ class Settings(Connection):
     """Its pool."""
     machine_id: str | None = None
     """The machine that it runs on. Default: the host's name."""
-    label: tuple[str, ...] = ()
-    """KEY=VALUE, for schedulers to select by. Repeatable."""
-    attribute: tuple[str, ...] = ()
-    """KEY=VALUE, added to each runtime: snapshots restore only where it is equal. Repeatable."""
+    label: Pairs = ()
+    """For schedulers to select by. Repeatable."""
+    attribute: Pairs = ()
+    """Added to each runtime: snapshots restore only where it is equal. Repeatable."""
     max_sandboxes: int = 0
     """The most sandboxes at once; 0 for no limit."""
     data_dir: Path | None = None
     """Its own folder, which is part of its identity. Default: in your state folder."""
     host_dir: Path | None = None
     """The accounts that all workers on this host share. Default: /run/rewarm, for root."""
-    allocatable_cpu: str | None = None
+    allocatable_cpu: CpuMillis | None = None
     """The CPUs for all sandboxes on this host, if not all. Needs --allocatable-memory."""
-    allocatable_memory: str | None = None
+    allocatable_memory: Bytes | None = None
     """The memory for them, such as 60Gi. Needs --allocatable-cpu."""
     listen: str = "127.0.0.1:0"
     """Where it takes the control plane's calls, over TLS. Port 0 is any free one."""
@@ -48,9 +48,9 @@ class Settings(Connection):
     """A folder under which sandboxes may have their rootfs and mounts. Repeatable."""
     snapshot_store: str | None = None
     """file:///FOLDER or s3://BUCKET/PREFIX. Without one, snapshots stay on this worker."""
-    snapshot_cache_size: str = "20Gi"
+    snapshot_cache_size: Bytes = 20 * 2**30
     """The most that its copies of the store's snapshots take, besides those in use."""
-    image_cache_size: str = "50Gi"
+    image_cache_size: Bytes = 50 * 2**30
     """gvisor: the most that unpacked images take, besides those in use."""
     sandbox_subnet: str = "10.211.0.0/16"
     """The addresses for sandboxes with a network, four each. It must be unused on this host."""
@@ -80,7 +80,7 @@ class Settings(Connection):
     """microvm: the guest's kernel."""
     rootfs: Path | None = None
     """microvm: the guest's root filesystem image."""
-    log_level: Level = "info"
+    log_level: LogLevel = "info"
     """The least level that is logged."""
 
     def check(self) -> None:
@@ -99,8 +99,7 @@ class Settings(Connection):
             return cpu_millis, memory_bytes
         if self.allocatable_cpu is None or self.allocatable_memory is None:
             raise SetupError("give both --allocatable-cpu and --allocatable-memory, or neither")
-        cpu = units.parse_cpu_millis(self.allocatable_cpu)
-        memory = units.parse_bytes(self.allocatable_memory)
+        cpu, memory = self.allocatable_cpu, self.allocatable_memory
         if not (0 < cpu <= cpu_millis and 0 < memory <= memory_bytes):
             raise SetupError(
                 "--allocatable-cpu and --allocatable-memory must be above 0, and within the host's "

@@ -14,8 +14,8 @@ from google.protobuf.message_factory import GetMessageClass
 
 from rewarm import request_ids
 from rewarm.errors import InvalidArgument, RewarmError, Unauthenticated, Unavailable
-from rewarm.program import first_of, until_set
 from rewarm.rpc import abort, code_of
+from rewarm.tasks import first_of, until_set
 from rewarm.text import snake_case
 from rewarm_server import metrics
 from rewarm_server.access import audit

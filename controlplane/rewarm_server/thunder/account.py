@@ -37,5 +37,5 @@ def from_environment(settings: Settings) -> Account | None:
         raise SetupError("THUNDER_API_TOKEN must be one word of ASCII characters")
     url = os.environ.get("THUNDER_API_URL", "").strip().rstrip("/") or DEFAULT_API_URL
     api = ThunderApi(checked_web_url("THUNDER_API_URL", url), token)
-    timing = settings.thunder_token_ttl, settings.thunder_reap_interval
+    timing = round(settings.thunder_token_ttl), settings.thunder_reap_interval
     return Account(api, settings.deployment, pairs, *timing)

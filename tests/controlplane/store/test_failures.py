@@ -117,7 +117,7 @@ def test_a_wrong_redis_url_is_one_clear_line(start_redis, run, url, cause):
     url = url.format(port=start_redis(password="right").port, closed=free_port())
     done = run("rewarm-server", "--listen", "127.0.0.1:0", "--redis-url", url)
     (line,) = done.stderr.splitlines()
-    assert done.returncode == 1
+    assert done.returncode == (6 if cause in ("password", "unavailable") else 1)
     assert cause in line
     assert "hunter2" not in line
 

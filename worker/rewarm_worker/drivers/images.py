@@ -7,7 +7,7 @@ import os
 from functools import partial
 from pathlib import Path
 
-from rewarm import commands, program
+from rewarm import commands, tasks
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition
 from rewarm_worker.cache import Cache, remove_tree, tree_size
@@ -64,7 +64,7 @@ async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
     layout, tagged = draft / "layout", "layout:image"
     copy = ["skopeo", "copy", "--quiet", "--remove-signatures", *_tls(image, "--src-")]
     copy += [f"docker://{image}", f"oci:{tagged}"]
-    await program.first_of(pulls.run(copy, image, progress, draft), watch())
+    await tasks.first_of(pulls.run(copy, image, progress, draft), watch())
     described = await pulls.run(
         ["skopeo", "inspect", "--config", f"oci:{tagged}"], image, progress, draft
     )

@@ -81,7 +81,7 @@ async def _gvisor(settings: Settings, machine: Host, ledger: Ledger, folder: Pat
     builds = [runsc.probe(path) for path in (settings.runsc, *settings.restorable_runsc)]
     mask = parse_features(settings.cpu_mask or "")
     offers = _with_attributes(settings, runtimes.gvisor(machine, builds, settings.platform, mask))
-    images = Images(folder / "images", units.parse_bytes(settings.image_cache_size))
+    images = Images(folder / "images", settings.image_cache_size)
     driver = Gvisor(builds, ledger.runsc, images)
     verdict = await trial.attempt(driver, offers[0], folder / "trial")
     others = {each.build: each for each in reversed(offers) if each.build != offers[0].build}

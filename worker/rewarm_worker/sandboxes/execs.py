@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 
-from rewarm import commands, program
+from rewarm import commands, tasks
 from rewarm import v1 as pb
 
 # An exec's stdio is named, so that a process that it leaves behind can be told by its descriptors.
@@ -45,7 +45,7 @@ async def run(command: Sequence[str], folder: Path) -> AsyncGenerator[pb.ExecSan
                 code = ending.result()
                 yield pb.ExecSandboxResponse(exit_code=code if code >= 0 else 128 - code)
                 return
-            await program.first_of(asyncio.shield(ending), *map(commands.readable, pipes))
+            await tasks.first_of(asyncio.shield(ending), *map(commands.readable, pipes))
 
 
 def _fifo(

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from functools import partial
 
-from rewarm import compat, program
+from rewarm import compat, tasks
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, InvalidArgument
 from rewarm.host import v1 as calls
@@ -156,7 +156,7 @@ async def started(driver: Driver, folder: Folder, *, is_restore: bool) -> None:
     reason = "RESTORE_FAILED" if is_restore else "START_FAILED"
     try:
         async with asyncio.timeout(_START_SECONDS):
-            await program.first_of(running(), folder.process.ended())
+            await tasks.first_of(running(), folder.process.ended())
             if folder.process.is_alive and (
                 not is_restore or await checkpointer(driver).answers(folder)
             ):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import structlog
 import tenacity
 
-from rewarm import program
+from rewarm import tasks
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, Internal, RewarmError, SetupError
 from rewarm.host import v1 as calls
@@ -82,7 +82,7 @@ class Sandbox:
 
     async def started(self) -> None:
         """Wait until its command may run. Every waiter hears of an aborted start."""
-        await program.first_of(self._has_started.wait(), self.is_gone.wait())
+        await tasks.first_of(self._has_started.wait(), self.is_gone.wait())
         if not self._has_started.is_set() and self.status.state != pb.SANDBOX_STATE_EXITED:
             raise self._known.failure or self._not_running()
 
@@ -114,11 +114,11 @@ class Sandbox:
             self._asked = _Asked(request, asyncio.get_running_loop().create_future())
             self._checkpoint_asked.set()
         outcome = self._asked.failure
-        await program.first_of(asyncio.shield(outcome), self.is_gone.wait())
+        await tasks.first_of(asyncio.shield(outcome), self.is_gone.wait())
         if failure := outcome.result() if outcome.done() else self._not_running():
             raise failure
         if not request.leave_running:
-            await program.first_of(self.is_gone.wait(), self._stop_failed.wait())
+            await tasks.first_of(self.is_gone.wait(), self._stop_failed.wait())
 
     def ask_to_stop(self, grace: float, reason: str = "") -> None:
         """Of several graces, the one that is up first counts."""
@@ -131,7 +131,7 @@ class Sandbox:
 
     async def stop(self, grace: float) -> None:
         self.ask_to_stop(grace)
-        await program.first_of(self.is_gone.wait(), self._stop_failed.wait())
+        await tasks.first_of(self.is_gone.wait(), self._stop_failed.wait())
         if self.has_survived_kill:
             message = "it has survived SIGKILL, so it keeps its room, and its worker is unhealthy"
             raise FailedPrecondition("SANDBOX_UNKILLABLE", message)
@@ -143,7 +143,7 @@ class Sandbox:
         self.status.gpu_ids[:] = self._intent.claim.gpu_ids
         self.folder.save()
         self._works.changed()
-        await program.until_set(self._stop_asked, launching.run(self._intent))
+        await tasks.until_set(self._stop_asked, launching.run(self._intent))
 
     async def _adopt(self) -> None:
         works, folder = self._works, self.folder
@@ -154,7 +154,7 @@ class Sandbox:
                 raise FailedPrecondition("START_FAILED", "the worker was restarted as it launched")
             is_restore = self.status.start == pb.START_KIND_WARM
             waiting = launch.started(works.driver, folder, is_restore=is_restore)
-            await program.until_set(self._stop_asked, waiting)
+            await tasks.until_set(self._stop_asked, waiting)
             return
         self._has_started.set()
         if self.status.state == pb.SANDBOX_STATE_STOPPING:
@@ -171,7 +171,7 @@ class Sandbox:
             self._has_started.set()
             self._enter(pb.SANDBOX_STATE_RUNNING)
             await self._works.library.release(self.folder.launch_id)
-            await program.until_set(self._stop_asked, self._ended(), self._checkpoint_asked.wait())
+            await tasks.until_set(self._stop_asked, self._ended(), self._checkpoint_asked.wait())
             if self._asked is None or self._stop_asked.is_set():
                 return
             if await self._take_checkpoint(self._asked):
@@ -186,7 +186,7 @@ class Sandbox:
             self.status.state = pb.SANDBOX_STATE_CHECKPOINTING
             self.folder.save()
             self._works.changed()
-            await program.until_set(self._stop_asked, checkpoint.take(asked.request, room))
+            await tasks.until_set(self._stop_asked, checkpoint.take(asked.request, room))
         except Exception as error:
             failure = self._explain(error, "CHECKPOINT_FAILED")
         if self._stop_asked.is_set():
@@ -225,7 +225,7 @@ class Sandbox:
 
         if self._intent:
             resuming = self._persistently("resume", partial(resume, self._intent.descriptor))
-            await program.until_set(self._stop_asked, resuming)
+            await tasks.until_set(self._stop_asked, resuming)
         self._tidy(checkpoint)
 
     def _tidy(self, checkpoint: Checkpoint) -> None:
@@ -282,7 +282,7 @@ class Sandbox:
         ):
             # Together, since a sandbox that hangs holds up the signal too.
             asking = asyncio.ensure_future(driver.send(folder, signal.SIGTERM))
-            await program.until_set(self._grace_is_up, self._ended())
+            await tasks.until_set(self._grace_is_up, self._ended())
             asking.cancel()
         if not self._has_started.is_set():
             folder.process.kill()

@@ -1,0 +1,35 @@
+"""The types of flags that several programs take."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, Token, validators
+
+from rewarm import units
+from rewarm.mistakes import SetupError
+
+# For a flag that says what a change hits. REWARM_POOL on a worker's host must not drain that pool.
+EXPLICIT = Parameter(show_env_var=False)
+
+
+def _amount(metavar: str, parse: Callable[[str], float], show: Callable[..., str]) -> Parameter:
+    def convert(_: type, tokens: Sequence[Token]) -> float:
+        try:
+            return parse(tokens[-1].value)
+        except SetupError as error:
+            # cyclopts adds the flag, or the variable or the file that it came from.
+            raise ValueError(str(error)) from None
+
+    def shown(default: float | None) -> str | None:
+        return show(default) if default else None
+
+    return Parameter(converter=convert, metavar=metavar, show_default=shown)
+
+
+Seconds = Annotated[float, _amount("DURATION", units.parse_seconds, units.format_seconds)]
+Bytes = Annotated[int, _amount("SIZE", units.parse_bytes, units.format_bytes)]
+CpuMillis = Annotated[int, _amount("CPUS", units.parse_cpu_millis, units.format_cpus)]
+Count = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**31), metavar="N")]
+Pairs = Annotated[tuple[str, ...], Parameter(metavar="KEY=VALUE")]
+LogLevel = Literal["debug", "info", "warning", "error"]
+SandboxClass = Literal["gvisor", "microvm", "container"]

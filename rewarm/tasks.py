@@ -1,0 +1,36 @@
+"""Running coroutines side by side, and stopping them cleanly."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable
+
+import uvloop
+
+
+def run_until_stopped(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
+    """Run a daemon's main coroutine, with an event that SIGTERM and SIGINT set."""
+
+    async def with_signals() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await main(stop)
+
+    uvloop.run(with_signals())
+
+
+async def until_set(stop: asyncio.Event, *jobs: Awaitable[object]) -> None:
+    await first_of(stop.wait(), *jobs)
+
+
+async def first_of(*jobs: Awaitable[object]) -> None:
+    """Run the jobs until one ends, cancel the others, and raise that one's error if it had one."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
