@@ -20,7 +20,7 @@ from rewarm_server.main import app as server
 from rewarm_worker.main import app as worker
 from tests.conftest import program
 from tests.support.pages import ROOT, Page, commands, every_page
-from tests.support.processes import BIN, Process, free_port
+from tests.support.processes import BIN, Process, environment, free_port
 from tests.support.sandboxes import make_rootfs
 
 APPS = {"rewarm": cli, "rewarm-server": server, "rewarm-worker": worker, "rewarm-agent": agent}
@@ -28,6 +28,7 @@ RUN = {"bash", "python"}
 NOT_RUN = {"sh", "output", "text", "toml", "json", "yaml", "proto", "promql", "mermaid"}
 # Named in the prose, and rightly not found: other programs' flags, and names that the code builds.
 EXEMPT = {"--plant", "vmm_digest", "kernel_digest", "rootfs_digest"}
+SOURCE = ("rewarm", "controlplane", "worker", "agent", "proto", "deploy", "scripts")
 PAGES = every_page()
 
 
@@ -40,9 +41,10 @@ def up(tmp_path_factory, runsc, grpcurl):
     """What `make run ARGS=--demo` starts, on ports of the test's own."""
     folder = tmp_path_factory.mktemp("docs")
     rootfs = make_rootfs(folder / "rootfs", program("busybox-static"))
-    addresses = {port: f"127.0.0.1:{free_port()}" for port in ("7411",)}
+    addresses = {port: f"127.0.0.1:{free_port()}" for port in ("7411", "7414")}
     command = [BIN / "rewarm", "up", "--demo", "--allow-path", rootfs, "--lease-ttl", "300"]
-    process = Process([*command, "--listen", addresses["7411"]], folder, "up").start()
+    listen = {"REWARM_LISTEN": addresses["7411"], "REWARM_HTTP_LISTEN": addresses["7414"]}
+    process = Process(command, folder, "up", listen).start()
     process.rootfs, process.addresses = rootfs, addresses
     try:
         process.wait_for_log("Ctrl-C stops it")
@@ -78,7 +80,7 @@ def run(page, up, folder):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).symlink_to(target)
     (folder / "page").write_text(session(page, up.addresses))
-    env = up.env | {"PATH": f"{BIN}:{up.env['PATH']}", "TMPDIR": str(folder), "no_proxy": "*"}
+    env = environment(up.folder, PATH=f"{BIN}:{os.environ['PATH']}", TMPDIR=folder, no_proxy="*")
     # A program that is given no address must not fall back on the default one.
     env |= {"REWARM_SERVER": up.addresses["7411"], "REWARM_LISTEN": "127.0.0.1:0"}
     with (folder / "printed").open("a") as log:
@@ -134,10 +136,14 @@ def every_flag():
 
 
 @functools.cache
+def files(*folders):
+    paths = (path for name in folders for path in (ROOT / name).rglob("*"))
+    return [path for path in paths if path.is_file() and path.suffix != ".pyc"]
+
+
+@functools.cache
 def source_words():
-    folders = ("rewarm", "controlplane", "worker", "agent", "proto", "deploy", "scripts")
-    paths = (path for name in folders for path in (ROOT / name).rglob("*") if path.is_file())
-    texts = (path.read_text(errors="ignore") for path in paths if path.suffix != ".pyc")
+    texts = (path.read_text(errors="ignore") for path in files(*SOURCE))
     return {word for text in texts for word in re.findall(r"\w+", text)}
 
 
@@ -151,7 +157,6 @@ def check_command(words, *, whole):
         return
     if whole and "--config" not in rest:
         app.parse_args(rest, exit_on_error=False, print_error=False)
-        return
     while rest and not app.default_command and re.fullmatch(r"[a-z][a-z-]*", rest[0]):
         assert rest[0] in app, f"{words}: there is no command {rest[0]}"
         app = app[rest.pop(0)]
@@ -161,9 +166,12 @@ def check_command(words, *, whole):
 
 
 def check_name(code):
-    """A flag, a variable, a name in the client, or one with underscores such as a reason."""
+    """A flag, a file, a name in the client, or an identifier: an RPC, a field, a reason."""
     if flag := re.match(r"--[a-z][a-z0-9-]*", code):
         assert flag[0] in every_flag() | EXEMPT, f"no program takes {flag[0]}"
+    elif re.fullmatch(r"[\w/]+\.py", code):
+        found = files(*SOURCE, "tests", "examples", "benchmarks")
+        assert any(path.match(code) for path in found), f"there is no file {code}"
     elif re.fullmatch(r"rewarm(\.\w+)+", code) and not code.startswith("rewarm.v1."):
         pkgutil.resolve_name(code)
     elif re.fullmatch(r"[A-Za-z]+(_[A-Za-z0-9]+)+|([A-Z][a-z]+){2,}", code):
@@ -216,7 +224,7 @@ def test_the_links_lead_somewhere(page):
         if not link.scheme:
             target = (page.path.parent / unquote(link.path)).resolve() if link.path else page.path
             assert target.exists(), link.geturl()
-            assert link.fragment in ("", *(link.fragment and anchors(target))), link.geturl()
+            assert not link.fragment or link.fragment in anchors(target), link.geturl()
 
 
 @functools.cache
