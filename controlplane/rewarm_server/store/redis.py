@@ -30,7 +30,7 @@ from rewarm_server.store.base import (
     StoreUnavailable,
     Transaction,
 )
-from rewarm_server.store.redis_nodes import Nodes
+from rewarm_server.store.redis_masters import Masters
 
 _MICRO = 1_000_000
 
@@ -73,7 +73,7 @@ class RedisStore:
         parsed = redis_url.parse(url)._replace(sentinel_password=sentinel_password)
         if password:
             parsed.connection["password"] = password
-        self._nodes = Nodes(parsed)
+        self._masters = Masters(parsed)
         self._replicas = replicas
 
     async def get(self, keys: Sequence[tuple[Partition, str]]) -> list[Record | None]:
@@ -81,7 +81,7 @@ class RedisStore:
         for partition, key in keys:
             wanted[partition].append(key)
         reads = [
-            self._nodes.run(each.name, ("HMGET", _keys(each).records, *names))
+            self._masters.run(each.name, ("HMGET", _keys(each).records, *names))
             for each, names in wanted.items()
         ]
         # Most read one record, which a task of its own would make dearer by half.
@@ -96,7 +96,7 @@ class RedisStore:
         return Page([_record(key.decode(), value) for key, value in found], bool(more))
 
     async def counts(self, partition: Partition) -> dict[str, int]:
-        reply = await self._nodes.run(partition.name, ("HGETALL", _keys(partition).counts))
+        reply = await self._masters.run(partition.name, ("HGETALL", _keys(partition).counts))
         return {name.decode(): int(count) for name, count in reply.items()}
 
     async def commit(
@@ -121,7 +121,7 @@ class RedisStore:
     async def deadlines(self, partition: Partition, keys: Sequence[str]) -> list[float | None]:
         if not keys:
             return []
-        reply = await self._nodes.run(partition.name, ("ZMSCORE", _keys(partition).leases, *keys))
+        reply = await self._masters.run(partition.name, ("ZMSCORE", _keys(partition).leases, *keys))
         return [None if each is None else float(each) / _MICRO for each in reply]
 
     async def pulse(self, partition: Partition, outage: float) -> Clock:
@@ -130,7 +130,7 @@ class RedisStore:
 
     async def risks(self) -> list[str]:
         found = []
-        for node in await self._nodes.masters():
+        for node in await self._masters.all():
             try:
                 # INFO, since managed services turn CONFIG off.
                 info = await node.ask("INFO")
@@ -149,19 +149,19 @@ class RedisStore:
         return found
 
     async def close(self) -> None:
-        await self._nodes.close()
+        await self._masters.close()
 
     async def _run(
         self, script: _Script, partition: Partition, *args: str | bytes | int, replicas: int = 0
     ) -> Any:
         tail = (len(_Keys._fields), *_keys(partition), base.FORMAT, *args)
         try:
-            return await self._nodes.run(
+            return await self._masters.run(
                 partition.name, ("EVALSHA", script.digest, *tail), replicas
             )
         except NoScriptError:
             # A restart, a failover or a new master has an empty cache of scripts. EVAL fills it.
-            return await self._nodes.run(partition.name, ("EVAL", script.source, *tail), replicas)
+            return await self._masters.run(partition.name, ("EVAL", script.source, *tail), replicas)
 
 
 def _as_tables(transaction: Transaction) -> tuple[object, ...]:

@@ -1,11 +1,16 @@
 """Failovers and resharding under load, with no restart of the server."""
 
 import asyncio
+import contextlib
 import signal
 from functools import partial
 
 import pytest
+import tenacity
 
+from rewarm_server.store import redis_masters
+from rewarm_server.store.base import Partition, StoreUnavailable
+from rewarm_server.store.redis import RedisStore
 from tests.support.builders import refused, runtime, states, worker
 from tests.support.load import writing
 from tests.support.processes import eventually, free_port
@@ -133,3 +138,44 @@ async def test_a_write_whose_reply_is_lost_is_made_once(redis, start_server):
         assert (await client.list_workers()).workers == before
     await asyncio.to_thread(server.stop)
     proxy.close()
+
+
+@pytest.fixture
+async def odd_one_out(start_redis):
+    """A Cluster's only master, and beside it a node without slots. Also opens stores on them."""
+    master, other = (
+        start_redis("--cluster-enabled", "yes", "--cluster-port", free_port()) for _ in range(2)
+    )
+    master.client.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+    eventually(lambda: master.client.cluster("info")["cluster_state"] == "ok")
+    async with contextlib.AsyncExitStack() as stack:
+
+        def open_store(url):
+            stack.push_async_callback((store := RedisStore(url)).close)
+            return store
+
+        yield master, other, open_store
+
+
+async def test_a_node_that_has_left_its_cluster_is_not_believed(odd_one_out, monkeypatch):
+    """`redis-cli --cluster del-node` leaves it running, and it then knows of no slots."""
+    master, removed, open_store = odd_one_out
+    monkeypatch.setattr(redis_masters, "_SURVEY_INTERVAL", 0)
+    store = open_store(f"{master.url},127.0.0.1:{removed.port}")
+    while removed.client.info("commandstats").get("cmdstat_cluster|slots", {}).get("calls", 0) < 3:
+        assert await store.counts(Partition("p")) == {}
+
+
+async def test_a_user_that_may_not_list_a_clusters_slots_is_told_so(odd_one_out):
+    master, other, open_store = odd_one_out
+    bus_port = master.client.config_get("cluster-port")["cluster-port"]
+    other.client.execute_command("CLUSTER MEET", "127.0.0.1", master.port, bus_port)
+    eventually(lambda: other.client.cluster("info")["cluster_state"] == "ok")
+    other.client.execute_command("ACL", "SETUSER", "default", "-cluster")
+    store = open_store(other.url)
+    with pytest.raises(StoreUnavailable, match="refused CLUSTER SLOTS"):
+        await store.counts(Partition("p"))
+    other.client.execute_command("ACL", "SETUSER", "default", "+cluster")
+    async for attempt in tenacity.AsyncRetrying(stop=tenacity.stop_after_delay(30)):
+        with attempt:
+            await store.counts(Partition("p"))
