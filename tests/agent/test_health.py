@@ -151,3 +151,15 @@ def test_a_bad_setting_is_a_clear_error(server, run, tmp_path, flags, cause):
     done = run("rewarm-agent", "--server", server.address, *flags)
     assert done.returncode != 0
     assert cause in done.stderr.splitlines()[-1]
+
+
+def test_a_second_agent_on_one_data_folder_is_refused(server, start_agent, script, run, tmp_path):
+    flags = "--data-dir", tmp_path / "data", "--init-script", script("init", "echo ran >>ran")
+    first = start_agent(server, *flags)
+    first.wait_for_log('"ready"')
+    second = run("rewarm-agent", "--server", server.address, "--machine-id", "m2", *flags)
+    assert second.returncode == 1
+    assert f"another agent is using {tmp_path / 'data'}" in second.stderr
+    first.kill()
+    first.start().wait_for_log('"ready"', times=2)
+    assert (tmp_path / "ran").read_text() == "ran\n"

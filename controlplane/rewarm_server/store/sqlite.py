@@ -1,7 +1,7 @@
 """The embedded store: one SQLite file, for one server process."""
 
 import asyncio
-import fcntl
+import contextlib
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import msgpack
 
+from rewarm import locks
 from rewarm.errors import SetupError
 from rewarm_server.store import base
 from rewarm_server.store.base import (
@@ -42,27 +43,32 @@ COMMIT;
 """
 
 
+def _prepare(db: sqlite3.Connection) -> None:
+    (found,) = db.execute("PRAGMA user_version").fetchone()
+    if found > base.FORMAT:
+        raise SetupError(str(base.future_format(found)))
+    db.execute("PRAGMA journal_mode = WAL")
+    if not found:
+        db.executescript(_SCHEMA)
+
+
 class SqliteStore:
     def __init__(self, path: Path) -> None:
         self._path = path
-        try:
-            path.touch(mode=0o600)
-            self._lock = path.with_suffix(".lock").open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._db = sqlite3.connect(path, check_same_thread=False)
-            (found,) = self._db.execute("PRAGMA user_version").fetchone()
-            if found > base.FORMAT:
-                raise SetupError(str(base.future_format(found)))
-            self._db.execute("PRAGMA journal_mode = WAL")
-            if not found:
-                self._db.executescript(_SCHEMA)
-        except BlockingIOError:
-            raise SetupError(
-                f"another server is using {path}; replicas share a Redis (--redis-url), "
-                "and separate servers each need their own --data-dir"
-            ) from None
-        except (OSError, sqlite3.Error) as error:
-            raise SetupError(f"cannot open the embedded store {path}: {error}") from None
+        in_use = (
+            f"another server is using {path}; replicas share a Redis (--redis-url), "
+            "and separate servers each need their own --data-dir"
+        )
+        with contextlib.ExitStack() as opened:
+            try:
+                path.touch(mode=0o600)
+                opened.enter_context(locks.held(path.with_suffix(".lock"), in_use))
+                self._db = sqlite3.connect(path, check_same_thread=False)
+                opened.callback(self._db.close)
+                _prepare(self._db)
+            except (OSError, sqlite3.Error) as error:
+                raise SetupError(f"cannot open the embedded store {path}: {error}") from None
+            self._opened = opened.pop_all()
         # One thread keeps calls in order, and a slow disk away from the event loop.
         self._thread = ThreadPoolExecutor(1, "sqlite")
 
@@ -152,9 +158,8 @@ class SqliteStore:
         return []
 
     async def close(self) -> None:
-        await self._run(self._db.close)
+        await self._run(self._opened.close)
         self._thread.shutdown()
-        self._lock.close()
 
     async def _run(self, job: Callable[[], T]) -> T:
         try:
