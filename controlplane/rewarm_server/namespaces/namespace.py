@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 
 import structlog
 
@@ -14,8 +13,9 @@ from rewarm_server.jobs import Job
 from rewarm_server.namespaces import housekeeping
 from rewarm_server.sandboxes.hosts import Hosts
 from rewarm_server.scheduling.turns import Turns
-from rewarm_server.snapshots.catalog import SHARDS, Catalog
+from rewarm_server.snapshots.catalog import Catalog
 from rewarm_server.snapshots.janitor import Janitor
+from rewarm_server.snapshots.rota import VISIT_INTERVAL
 from rewarm_server.store.base import Store
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
@@ -29,8 +29,6 @@ log = structlog.get_logger()
 FOLLOW_INTERVAL = 0.1
 _SWEEP_INTERVAL = 0.25
 _LEASES_PER_SWEEP = 500
-# Each shard of snapshots gets its turn once in four seconds.
-_SHARDS_PER_VISIT, _VISIT_INTERVAL = 32, 0.5
 
 
 def stale_after(terms: Terms) -> float:
@@ -54,7 +52,6 @@ class Namespace:
         self.jobs: list[Job] = []
         self._store = store
         self._replica = replica
-        self._shards = itertools.cycle(range(SHARDS))
 
     @property
     def terms(self) -> Terms:
@@ -73,7 +70,7 @@ class Namespace:
         self.jobs = [
             Job(self.mirror.latest, FOLLOW_INTERVAL),
             Job(self._keep_house, _SWEEP_INTERVAL),
-            Job(self._expire_snapshots, _VISIT_INTERVAL),
+            Job(self._expire_snapshots, VISIT_INTERVAL),
         ]
         if self.broker:
             self.broker.start(lambda: self.is_leader)
@@ -114,5 +111,4 @@ class Namespace:
 
     async def _expire_snapshots(self) -> None:
         if self.is_leader:
-            visited = list(itertools.islice(self._shards, _SHARDS_PER_VISIT))
-            self.janitor.collect(await self.catalog.expire(visited))
+            self.janitor.collect(await self.catalog.expire())

@@ -18,7 +18,7 @@ from rewarm_server.workers.liveness import Terms
 
 # Each costs some CPU even when idle. For more tenants, run servers with --namespace.
 MAX_NAMESPACES = 100
-_TOKEN_SWEEP_INTERVAL = 60
+_TIDY_INTERVAL = 60
 
 
 class Namespaces:
@@ -48,7 +48,7 @@ class Namespaces:
             await namespace.mirror.latest()
         self._jobs = [
             Job(self._discover, FOLLOW_INTERVAL),
-            Job(self._forget_expired_tokens, _TOKEN_SWEEP_INTERVAL),
+            Job(self._tidy_directory, _TIDY_INTERVAL),
         ]
 
     async def stop(self) -> None:
@@ -84,8 +84,12 @@ class Namespaces:
         for name in sorted(wanted - self._open.keys())[: max(0, MAX_NAMESPACES - len(self._open))]:
             self._start(name)
 
-    async def _forget_expired_tokens(self) -> None:
-        """The gate refuses them already. This needs no leader: a second deletion is a conflict."""
+    async def _tidy_directory(self) -> None:
+        """Trim its log, and forget expired tokens, which the gate refuses already.
+
+        This needs no leader: a second deletion is a conflict.
+        """
+        await self.store.pulse(SYSTEM, outage=_TIDY_INTERVAL)
         due = await self.store.due(SYSTEM, 1000)
         await asyncio.gather(
             *(self.directory.submit(Edit().if_due(key).delete(key)) for key in due)

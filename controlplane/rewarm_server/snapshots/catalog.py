@@ -3,7 +3,7 @@
 import asyncio
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 from rewarm.compat import Runtime
 from rewarm.host.locations import Location
@@ -19,6 +19,7 @@ from rewarm_server.snapshots.entries import (
     Need,
     Stock,
 )
+from rewarm_server.snapshots.rota import Rota
 from rewarm_server.store.base import Partition, Store, Transaction
 from rewarm_server.store.edit import Conflict
 
@@ -43,6 +44,7 @@ class Catalog:
         self._namespace = namespace
         self._now = now
         self._shards = shards(namespace)
+        self._rota = Rota(SHARDS)
         # An id is a digest of its runtime, so what is cached under it is never stale.
         self._runtimes: dict[str, Runtime] = {}
 
@@ -61,8 +63,8 @@ class Catalog:
     async def needs_of(self, stored: dict[str, Entry]) -> dict[str, Need]:
         now = self._now()
         live = {key: entry.record for key, entry in stored.items() if not entry.has_expired(now)}
-        known = await self._resolve(
-            {record.snapshot.runtime_id: key for key, record in live.items()}
+        known = await self._fetch(
+            {record.snapshot.runtime_id: self.shard(key) for key, record in live.items()}
         )
         needs = {}
         for key, record in live.items():
@@ -78,6 +80,8 @@ class Catalog:
         return next((runtimes.decode(stored.value) for stored in found if stored), None)
 
     async def commit(self, snapshot_id: str, transaction: Transaction) -> None:
+        if any(term is not None for term in transaction.leases.values()):
+            self._rota.hurry()
         if await self._store.commit(self.shard(snapshot_id), [transaction]) == [None]:
             raise Conflict
 
@@ -113,10 +117,8 @@ class Catalog:
 
     async def remove(self, entry: Entry) -> list[tuple[Partition, str]]:
         """Gives the garbage that it leaves."""
-        snapshot_id, removal = (
-            entry.record.snapshot.snapshot_id,
-            entries.removal(self._namespace, entry),
-        )
+        snapshot_id = entry.record.snapshot.snapshot_id
+        removal = entries.removal(self._namespace, entry)
         await self.commit(snapshot_id, removal)
         return [(self.shard(snapshot_id), key) for key in removal.leases]
 
@@ -125,29 +127,29 @@ class Catalog:
         wanted = [(self.shard(snapshot_id), entries.garbage_key(parsed))] if parsed else []
         return any(await self._store.get(wanted))
 
-    async def expire(self, shard_numbers: Sequence[int]) -> list[tuple[Partition, str]]:
-        """Gives the garbage that is due."""
-        visited = [self._shards[number] for number in shard_numbers]
+    async def expire(self) -> list[tuple[Partition, str]]:
+        """Visit the shards whose turn it is. Gives the garbage that is due."""
+        visited = [self._shards[number] for number in self._rota.next_visit()]
         due = await asyncio.gather(*map(self._expire, visited))
         return [(shard, key) for shard, keys in zip(visited, due, strict=True) for key in keys]
 
     async def _expire(self, shard: Partition) -> list[str]:
         due = await self._store.due(shard, _EXPIRIES_PER_VISIT)
+        if due:
+            self._rota.hurry()
         garbage = [key for key in due if key.startswith(GARBAGE)]
         if expired := [key.removeprefix(SNAPSHOTS) for key in due if key.startswith(SNAPSHOTS)]:
             removals = []
             for snapshot_id, entry in (await self.entries(expired)).items():
-                removals.append(entries.removal(self._namespace, entry))
-                removals[-1].expect_due.append(SNAPSHOTS + snapshot_id)
-                garbage += removals[-1].leases
+                removal = entries.removal(self._namespace, entry)
+                removal.expect_due.append(SNAPSHOTS + snapshot_id)
+                removals.append(removal)
+                garbage += removal.leases
             await self._store.commit(shard, removals)
         return garbage
 
     def shard(self, snapshot_id: str) -> Partition:
         return self._shards[shard_number(snapshot_id)]
-
-    async def _resolve(self, needed_by: dict[str, str]) -> dict[str, Runtime]:
-        return await self._fetch({key: self.shard(each) for key, each in needed_by.items()})
 
     async def _fetch(self, homes: dict[str, Partition]) -> dict[str, Runtime]:
         """Runtimes by id. One whose last snapshot has just been deleted is left out."""

@@ -1,5 +1,7 @@
 """A leader's edits against a real store, held back until the world has moved on."""
 
+import asyncio
+
 import pytest
 
 from rewarm import v1 as pb
@@ -7,10 +9,14 @@ from rewarm_server.access.caller import ROOT
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.namespaces import housekeeping
-from rewarm_server.store.base import Clock, Partition
+from rewarm_server.namespaces.directory import SYSTEM
+from rewarm_server.namespaces.registry import Namespaces
+from rewarm_server.store import base
+from rewarm_server.store.base import Clock, Partition, Transaction
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.store.redis import RedisStore
+from rewarm_server.store.sqlite import SqliteStore
 from rewarm_server.workers import registration
 from tests.support.builders import worker
 from tests.support.core import TERMS
@@ -37,3 +43,20 @@ async def test_a_paused_leaders_edit_applies_only_if_nothing_has_changed(redis, 
     assert await old.submit(held_back) is applies
     assert bool((await new.latest()).workers.lost) is applies
     await store.close()
+
+
+async def test_the_directorys_log_is_trimmed_too(tmp_path, monkeypatch):
+    """It holds the hash of every token, revoked or not, and nothing else would bound it."""
+    store = SqliteStore(tmp_path / "store.sqlite3")
+    await store.commit(SYSTEM, [Transaction(writes={"namespaces/default": b""})])
+    monkeypatch.setattr(base, "LOG_SECONDS", 0)
+    namespaces = Namespaces(store, TERMS, only="", thunder=None)
+    await namespaces.start()
+    try:
+        async with asyncio.timeout(30):
+            while (await store.changes(SYSTEM, 0)).commits:
+                await namespaces.directory.latest()
+    finally:
+        await namespaces.stop()
+        await store.close()
+    assert namespaces.directory.view.namespaces == {"default"}
