@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import itertools
 import secrets
 import threading
 from collections.abc import Iterable, Sequence
@@ -35,7 +34,6 @@ class Registration:
         self._request = copy.copy(request)
         # Without one, two processes that share the worker's id would take turns unnoticed.
         self._request.instance_id = request.instance_id or secrets.token_hex(10)
-        self._sequence = itertools.count(request.report_sequence + 1)
         self._delivered: pb.RegisterWorkerRequest | None = None
         self._delivery = asyncio.Condition()
         self._accepted: pb.Worker | None = None
@@ -59,16 +57,12 @@ class Registration:
 
         `free` and `details` are RegisterWorkerRequest's `free` and `sandbox_details`.
         """
+        # Built first: if that raises, the last report must stand.
+        report = pb.RegisterWorkerRequest(sandboxes=sandboxes, free=free, sandbox_details=details)
+        report.report_sequence = self._request.report_sequence + 1
         for field in ("sandboxes", "free", "sandbox_details"):
             self._request.ClearField(field)
-        self._request.MergeFrom(
-            pb.RegisterWorkerRequest(
-                sandboxes=sandboxes,
-                free=free,
-                sandbox_details=details,
-                report_sequence=next(self._sequence),
-            )
-        )
+        self._request.MergeFrom(report)
         self.duplicate_sandbox_ids = ()
         self._pulse.hurry()
 

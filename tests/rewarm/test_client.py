@@ -123,3 +123,16 @@ def test_a_restarted_process_is_heard_and_its_twin_is_told_apart(server, client,
         eventually(lambda: running() == ["new"])
     with rewarm.BackgroundRegistration(server.address, worker(), **options):
         assert client.get_worker(worker_id="w1").worker.instance_id not in ("", "i")
+
+
+async def test_a_report_that_raises_leaves_the_last_one_standing(server, client, namespace):
+    async with server.async_client(namespace=namespace) as own:
+        registration = rewarm.Registration(own, worker())
+        registration.report([sandbox("box")])
+        with pytest.raises(TypeError):
+            registration.report(["not a sandbox"])
+        running = asyncio.create_task(registration.run())
+        await registration.delivered()
+        running.cancel()
+        await asyncio.wait([running])
+    assert client.get_worker(worker_id="w1").worker.sandbox_count == 1

@@ -17,13 +17,11 @@ def _keeper(fleet: Fleet, sandbox_id: str) -> str:
     record, reservation = fleet.sandboxes.get(sandbox_id), fleet.reservations.get(sandbox_id)
     holder_id = record.sandbox.worker_id if record else reservation.worker_id if reservation else ""
     holder = fleet.workers.get(holder_id)
-    ranks = (
-        (
-            holder is not None and holder.pool != worker.pool,
-            fleet.report(worker.id).sandboxes[sandbox_id].since,
-            worker.id,
-        )
-        for worker in map(fleet.workers.get, fleet.reporters[sandbox_id])
-        if worker and not worker.lost_time
-    )
-    return min(ranks, default=(False, 0, ""))[2]
+
+    def rank(worker: Worker) -> tuple[bool, float, str]:
+        is_outsider = holder is not None and holder.pool != worker.pool
+        return is_outsider, fleet.report(worker.id).sandboxes[sandbox_id].since, worker.id
+
+    reporters = map(fleet.workers.get, fleet.reporters[sandbox_id])
+    alive = [worker for worker in reporters if worker and not worker.lost_time]
+    return min(alive, key=rank).id if alive else ""

@@ -54,9 +54,10 @@ def register(
         edit.lease(keys.REPEATS + worker.id, REPEATS_REMEMBERED_FOR)
     else:
         edit.put(key, worker.to_record())
-        edit.put(keys.ACCESS + worker.id, access) if access else edit.delete(
-            keys.ACCESS + worker.id
-        )
+        if access:
+            edit.put(keys.ACCESS + worker.id, access)
+        else:
+            edit.delete(keys.ACCESS + worker.id)
     if old is None or (old.pool, old.runtimes) != (worker.pool, worker.runtimes):
         edit.touch(keys.mark("pool", pool))
         _note_runtime_change(edit, fleet, old, worker, now)

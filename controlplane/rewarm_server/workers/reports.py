@@ -55,7 +55,9 @@ def accept(edit: Edit, fleet: Fleet, worker: Worker, request: Reporting, now: fl
             edit.touch(keys.mark("sandbox", sandbox_id))
     for detail in request.sandbox_details:
         _accept_detail(edit, fleet, worker, detail, is_listed=detail.sandbox_id in sandboxes)
-    sequence = request.report_sequence or old.sequence
+    # Every registration starts the count anew, even one whose list has no number.
+    unnumbered = 0 if isinstance(request, pb.RegisterWorkerRequest) else old.sequence
+    sequence = request.report_sequence or unnumbered
     _store(edit, fleet, worker, Report(sequence, sandboxes, runtimes, _withheld(worker, request)))
 
 
@@ -65,23 +67,25 @@ def _accept_detail(
     records.update(edit, fleet, worker, detail)
     # One that began and ended between two reports was never listed, and yet holds a reservation.
     stored = fleet.sandboxes.get(detail.sandbox_id)
-    is_news = (
+    was_live = (
         stored and stored.sandbox.launch_id == detail.launch_id and not has_ended(stored.sandbox)
     )
-    if is_news and has_ended(detail) and not is_listed:
-        end_sandbox(
-            edit.read(keys.RESERVATIONS + detail.sandbox_id), fleet, worker.id, detail.sandbox_id
-        )
+    if was_live and has_ended(detail) and not is_listed:
+        edit.read(keys.RESERVATIONS + detail.sandbox_id)
+        end_sandbox(edit, fleet, worker.id, detail.sandbox_id)
 
 
 def _withheld(worker: Worker, request: Reporting) -> Resources:
     """What is neither free nor taken by its own sandboxes."""
     if not request.HasField("free"):
         return Resources()
-    taken = [Usage.of(Resources.from_proto(each.resources))[:3] for each in request.sandboxes]
-    accounted = map(sum, zip(Resources.from_proto(request.free)[:3], *taken, strict=True))
-    cpu, memory, gpus = (max(0, a - b) for a, b in zip(worker.capacity[:3], accounted, strict=True))
-    return Resources(cpu, memory, gpus)
+    capacity, free = worker.capacity, request.free
+    own = [Usage.of(Resources.from_proto(each.resources)) for each in request.sandboxes]
+    return Resources(
+        max(0, capacity.cpu_millis - free.cpu_millis - sum(it.cpu_millis for it in own)),
+        max(0, capacity.memory_bytes - free.memory_bytes - sum(it.memory_bytes for it in own)),
+        max(0, capacity.gpu_count - free.gpu_count - sum(it.gpu_count for it in own)),
+    )
 
 
 def end_sandbox(edit: Edit, fleet: Fleet, worker_id: str, sandbox_id: str) -> Edit:

@@ -179,3 +179,12 @@ def test_a_pools_drain_covers_later_workers_and_is_lifted_on_its_own(client):
     assert candidates(client) == ["c"]
     client.resume_worker(pool="p")
     assert candidates(client) == ["b", "c"]
+
+
+@pytest.mark.parametrize("listed", [[], [sandbox("adopted")]], ids=["no list", "no number"])
+def test_every_registration_starts_the_count_of_reports_anew(client, listed):
+    client.register_worker(worker(sandboxes=[sandbox("old")], report_sequence=20))
+    client.register_worker(worker(sandboxes=listed))
+    answer = client.heartbeat(worker_id="w1", sandboxes=[sandbox("new")], report_sequence=1)
+    (running,) = client.get_worker(worker_id="w1").worker.sandboxes
+    assert (answer.report_sequence, running.sandbox_id) == (1, "new")
