@@ -1,46 +1,14 @@
-"""Thunder Compute's HTTP API. Each method makes one attempt; `persistently` adds the retries.
+"""Thunder Compute's routes and answers. Each method makes one attempt."""
 
-No text of Thunder's ever reaches an error or a log. It can echo a secret, and secrets have no
-shape by which they could be told from the rest.
-"""
-
-import asyncio
-import json
-from collections.abc import Awaitable, Callable
-from importlib.metadata import version
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
-import httpx
-import tenacity
+from rewarm_server.thunder.failures import Rejected, ThunderUnavailable
 
-from rewarm.downloads import http_client
-from rewarm.errors import FailedPrecondition, Unavailable
-
-T = TypeVar("T")
 Kind = Literal["client", "host"]
 
-# With the longest wait between attempts, this keeps retries less than 20 s apart.
-ATTEMPT_SECONDS = 10.0
-_MAX_ANSWER_BYTES = 10 * 2**20
 _GONE = (404, 410)
 _USABLE = ("active", "online", "ready", "healthy", "")
-
-
-class ThunderUnavailable(Unavailable):
-    """A fault that may pass."""
-
-    def __init__(self, cause: str, retry_after: float = 0) -> None:
-        super().__init__("THUNDER_UNAVAILABLE", f"Thunder {cause}")
-        self.retry_after = retry_after
-
-
-class Rejected(FailedPrecondition):
-    """Thunder accepted the API token, and refused the request."""
-
-    def __init__(self, action: str, status: int) -> None:
-        super().__init__("THUNDER_REJECTED", f"Thunder refused to {action} (HTTP {status})")
-        self.status = status
 
 
 class Zone(NamedTuple):
@@ -67,22 +35,12 @@ class Minted(NamedTuple):
 
 class ThunderApi:
     def __init__(self, url: str, token: str) -> None:
-        self.url = url
-        self._http = http_client(
-            url,
-            base_url=f"{url}/api/v1",
-            headers={
-                "Authorization": f"Bearer {token}",
-                "Accept": "application/json",
-                "User-Agent": f"rewarm/{version('rewarm')}",
-            },
-            # No call waits for another's connection. httpx walks all idle ones for each request.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=8),
-            timeout=None,
-        )
+        # httpx is slow to import, and most servers have no Thunder.
+        from rewarm_server.thunder.transport import Transport
 
-    async def close(self) -> None:
-        await self._http.aclose()
+        self.url = url
+        transport = Transport(url, token)
+        self._call, self.close = transport.call, transport.close
 
     async def zones(self) -> list[Zone]:
         answer = await self._call("GET", "/zones", "list zones", "zones:read")
@@ -154,81 +112,6 @@ class ThunderApi:
             if not (each.get("decommissionedAt") or each.get("revokedAt"))
             and _text(each, "zoneId") in ("", zone_id)
         ]
-
-    async def _call(
-        self,
-        method: str,
-        path: str,
-        action: str,
-        scope: str,
-        body: object = None,
-        fine: tuple[int, ...] = (),
-    ) -> object:
-        """The answer's JSON: an empty object for a `fine` status, and None if it is not JSON."""
-        try:
-            async with (
-                asyncio.timeout(ATTEMPT_SECONDS),
-                self._http.stream(method, path, json=body) as response,
-            ):
-                content = await _read(response)
-        except (httpx.HTTPError, TimeoutError) as error:
-            cause = f"at {self.url} could not be reached to {action} ({type(error).__name__})"
-            raise ThunderUnavailable(cause) from None
-        if response.status_code in fine:
-            return {}
-        _check_status(response, action, scope)
-        try:
-            return json.loads(content)
-        except (ValueError, RecursionError):
-            return None
-
-
-async def persistently(seconds: float, attempt: Callable[[], Awaitable[T]]) -> T:
-    """Retry what may pass, with jitter, and give up with the last cause when the time is up."""
-    backoff = tenacity.wait_random_exponential(multiplier=0.2, max=4)
-    last = ThunderUnavailable(f"did not answer within {seconds:.1f} s")
-
-    def wait(state: tenacity.RetryCallState) -> float:
-        nonlocal last
-        if state.outcome and isinstance(error := state.outcome.exception(), ThunderUnavailable):
-            last = error
-        return last.retry_after + backoff(state)
-
-    async def once() -> T:
-        return await attempt()
-
-    try:
-        async with asyncio.timeout(seconds):
-            retry = tenacity.retry_if_exception_type(ThunderUnavailable)
-            return await tenacity.AsyncRetrying(retry=retry, wait=wait)(once)
-    except TimeoutError:
-        raise last from None
-
-
-async def _read(response: httpx.Response) -> bytes:
-    content = bytearray()
-    async for chunk in response.aiter_bytes():
-        content += chunk
-        if len(content) > _MAX_ANSWER_BYTES:
-            raise ThunderUnavailable("sent an answer of more than 10 MiB")
-    return bytes(content)
-
-
-def _check_status(response: httpx.Response, action: str, scope: str) -> None:
-    status = response.status_code
-    if status == 401:
-        message = "Thunder does not accept the server's THUNDER_API_TOKEN (HTTP 401)"
-        raise FailedPrecondition("THUNDER_UNAUTHENTICATED", message)
-    if status == 403:
-        message = f"to {action}, the server's THUNDER_API_TOKEN needs the scope {scope} (HTTP 403)"
-        raise FailedPrecondition("THUNDER_SCOPE_MISSING", message)
-    if response.is_client_error and status not in (408, 429):
-        raise Rejected(action, status)
-    # Redirects too: following one could hand the API token to another host.
-    if not response.is_success:
-        retry_after = response.headers.get("Retry-After", "")
-        pause = min(int(retry_after[:4]), 5) if retry_after.isdecimal() else 0
-        raise ThunderUnavailable(f"failed to {action} (HTTP {status})", pause)
 
 
 def _segment(opaque_id: str) -> str:

@@ -14,7 +14,8 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder import enrollments, orphans
 from rewarm_server.thunder.account import Account
-from rewarm_server.thunder.api import Minted, Rejected, ThunderUnavailable, Zone, persistently
+from rewarm_server.thunder.api import Minted, Zone
+from rewarm_server.thunder.failures import Rejected, ThunderUnavailable, persistently
 from rewarm_server.thunder.orphans import Survey
 from rewarm_server.thunder.reaper import Reaper
 from rewarm_server.thunder.revoker import Revoker
@@ -118,6 +119,7 @@ class Broker:
 
     def _abandon(self, enrollment: pb.Enrollment) -> None:
         """In a task of its own, since the caller's may be the very thing that was cancelled."""
+        api = self.account.api
 
         async def undo() -> None:
             try:
@@ -126,9 +128,9 @@ class Broker:
                 )
             except RewarmError:
                 # With the store away, this is all that can be done. The token expires in any case.
-                delete = enrollments.kind_of(enrollment), enrollment.enrollment_token_id
+                kind, token_id = enrollments.kind_of(enrollment), enrollment.enrollment_token_id
                 with contextlib.suppress(RewarmError):
-                    await persistently(_UNDO_SECONDS, lambda: self.account.api.unenroll(*delete))
+                    await persistently(_UNDO_SECONDS, lambda: api.unenroll(kind, token_id))
 
         self._undoing.add(task := asyncio.create_task(undo()))
         task.add_done_callback(self._undoing.discard)

@@ -15,7 +15,8 @@ from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder import orphans
-from rewarm_server.thunder.api import Member, ThunderApi, Zone, persistently
+from rewarm_server.thunder.api import Member, ThunderApi, Zone
+from rewarm_server.thunder.failures import persistently
 from rewarm_server.thunder.orphans import Comparison, Survey
 from rewarm_server.thunder.zones import Zones
 

@@ -13,8 +13,8 @@ from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
 from rewarm_server.store.edit import Edit
 from rewarm_server.thunder import enrollments, names, reaper
-from rewarm_server.thunder.api import Rejected, persistently
 from rewarm_server.thunder.broker import Broker
+from rewarm_server.thunder.failures import Rejected, persistently
 
 _MOST_PATIENCE = 30.0
 _NO_SUCH_ID = "rewarm-check"

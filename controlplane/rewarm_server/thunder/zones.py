@@ -11,7 +11,8 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder import names
 from rewarm_server.thunder.account import Account
-from rewarm_server.thunder.api import ThunderUnavailable, Zone
+from rewarm_server.thunder.api import Zone
+from rewarm_server.thunder.failures import ThunderUnavailable
 
 # A burst of callers shares one look-up. If that hangs, it holds them up for only this long.
 _SHARED_FOR = 2.0

@@ -7,7 +7,7 @@ import pytest
 from rewarm.addresses import checked_web_url
 from rewarm.errors import SetupError
 from rewarm.simulate.thunder.model import SCOPES
-from rewarm_server.thunder.api import ATTEMPT_SECONDS
+from rewarm_server.thunder.transport import ATTEMPT_SECONDS
 from tests.support.builders import candidates, refused
 from tests.support.processes import eventually
 from tests.support.thunder import API_TOKEN, create, gpu_worker, pending
