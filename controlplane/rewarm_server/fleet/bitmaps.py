@@ -51,6 +51,10 @@ class Groups(dict[Key, BitMap]):
                 self[key] = BitMap()
             self[key].add(slot)
 
+    def switch(self, slot: int, old: Key | None, new: Key | None) -> None:
+        """For a slot that is in one group at most. None, or an empty key, is no group."""
+        self.move(slot, [old] if old else [], [new] if new else [])
+
 
 class Amounts:
     """A number for each slot, which can say who has at least some amount without a scan.

@@ -56,21 +56,16 @@ class RuntimeIndex:
         self._reaches: dict[str, Reach] = {}
 
     def move(self, slot: int, old: Worker | None, new: Worker | None) -> None:
-        was, now = (
-            [each.cold_only_reason] if each and each.cold_only_reason else [] for each in (old, new)
-        )
+        was, now = old.cold_only_reason if old else "", new.cold_only_reason if new else ""
         if was != now:
-            self.cold_only.move(slot, was, now)
+            self.cold_only.switch(slot, was, now)
             self._reaches.clear()
-        before, after = (
-            [named.runtime for named in each.runtimes] if each else [] for each in (old, new)
-        )
+        before = [named.runtime for named in old.runtimes] if old else []
+        after = [named.runtime for named in new.runtimes] if new else []
         if before == after:
             return
         self.offering.move(slot, (each.id for each in before), (each.id for each in after))
-        self.defaulting.move(
-            slot, (each.id for each in before[:1]), (each.id for each in after[:1])
-        )
+        self.defaulting.switch(slot, before[0].id if old else "", after[0].id if new else "")
         self.lineups.replace(slot, sys.intern(" ".join(each.id for each in after)))
         self._reaches.clear()
         for runtime in {*before, *after}:

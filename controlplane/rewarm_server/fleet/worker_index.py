@@ -128,15 +128,14 @@ class WorkerIndex:
     def _regroup(self, slot: int, worker_id: str, old: Worker | None, new: Worker | None) -> None:
         self.by_label.move(slot, old.labels if old else (), new.labels if new else ())
         assign(self.hosting, slot, bool(new and new.access_digest))
-        stores = (
-            [each.snapshot_store] if each and each.snapshot_store else [] for each in (old, new)
+        self.by_store.switch(
+            slot, old.snapshot_store if old else "", new.snapshot_store if new else ""
         )
-        self.by_store.move(slot, *stores)
+        self.by_pool.switch(slot, old.pool if old else "", new.pool if new else "")
         for machine_id in {old and old.machine_id} ^ {new and new.machine_id}:
             if machine_id:
                 toggle(self.by_machine, machine_id, worker_id)
         before, after = ({each.pool, ""} if each else set() for each in (old, new))
-        self.by_pool.move(slot, before - {""}, after - {""})
         for pool in before - after:
             self._order[pool].remove(worker_id)
             if not self._order[pool]:
@@ -147,9 +146,8 @@ class WorkerIndex:
             self._order[pool].add(worker_id)
 
     def _set_status(self, slot: int, status: Status | None) -> None:
-        before = [old] if (old := self._statuses.pop(slot, None)) else []
-        after = [status] if status else []
-        self.by_status.move(slot, before, after)
-        self.by_state.move(slot, (each.state for each in before), (each.state for each in after))
+        old = self._statuses.pop(slot, None)
+        self.by_status.switch(slot, old, status)
+        self.by_state.switch(slot, old.state if old else None, status.state if status else None)
         if status:
             self._statuses[slot] = status

@@ -48,14 +48,8 @@ def parse(kind: type[Request], encoded: bytes) -> Request:
 
 
 def check(request: Message, *, first_only: bool = False) -> None:
-    faults = list(
-        dict.fromkeys(
-            [
-                *_rule_faults(request, first_only),
-                *islice(_spanning_faults(request), _MAX_FAULTS + 1),
-            ]
-        )
-    )
+    spanning = islice(_spanning_faults(request), _MAX_FAULTS + 1)
+    faults = list(dict.fromkeys([*_rule_faults(request, first_only), *spanning]))
     if len(faults) > _MAX_FAULTS:
         faults[_MAX_FAULTS:] = [("", "and more")]
     if faults:
@@ -70,9 +64,8 @@ def checked_id(field: str, value: str) -> str:
 
 
 def _rule_faults(message: Message, first_only: bool) -> Iterator[Fault]:
-    return map(
-        _describe, _validator.collect_violations(message, fail_fast=first_only)[: _MAX_FAULTS + 1]
-    )
+    violations = _validator.collect_violations(message, fail_fast=first_only)
+    return map(_describe, violations[: _MAX_FAULTS + 1])
 
 
 def _describe(violation: Any) -> Fault:
@@ -133,9 +126,8 @@ def _runtime_faults(runtime: pb.SandboxRuntime) -> tuple[Fault, ...]:
 def _cached_faults(encoded: bytes) -> tuple[Fault, ...]:
     runtime = pb.SandboxRuntime.FromString(encoded)
     spanning = islice(compat.violations(runtime.compat_version), _MAX_FAULTS + 1)
-    return *_rule_faults(runtime, len(encoded) > _LARGE_REQUEST_BYTES), *_within(
-        "compat_version", spanning
-    )
+    first_only = len(encoded) > _LARGE_REQUEST_BYTES
+    return *_rule_faults(runtime, first_only), *_within("compat_version", spanning)
 
 
 def _repeated_sandboxes(request: Reporting) -> Iterator[Fault]:
