@@ -7,11 +7,11 @@ from typing import Literal, get_args
 
 import cyclopts
 
-from benchmarks import admission, restore, scale, scheduling, thunder, verdicts
+from benchmarks import admission, page, restore, scale, scheduling, thunder, verdicts
 from benchmarks.figures import Figures
 from rewarm.cli import output
 
-Suite = Literal["scale", "scheduling", "thunder", "restore", "verdicts", "admission"]
+Suite = Literal["scale", "scheduling", "page", "thunder", "restore", "verdicts", "admission"]
 
 
 def main(
@@ -39,6 +39,8 @@ def main(
                     asyncio.run(scheduling.measure(figures, folder, workers, snapshots))
                 case "scale":
                     asyncio.run(scale.measure(figures, folder, workers))
+                case "page":
+                    asyncio.run(page.measure(figures, folder, workers))
                 case "thunder":
                     asyncio.run(thunder.measure(figures, folder))
                 case "restore":

@@ -13,18 +13,20 @@ from grpc_health.v1 import health_pb2
 
 from benchmarks import fleet
 from benchmarks.calls import Target
+from rewarm import request_ids
 from rewarm import v1 as pb
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.snapshots import entries, stamping
 from rewarm_server.snapshots.catalog import Catalog
 from rewarm_server.store.redis import RedisStore
-from tests.support.processes import Redis, Server, free_port
+from tests.support.processes import Redis
+from tests.support.web import WebServer
 
 EMPTY = health_pb2.HealthCheckRequest()
 
 
 class Site(Target):
-    def __init__(self, server: Server, redis: Redis, channel: grpc.aio.Channel) -> None:
+    def __init__(self, server: WebServer, redis: Redis, channel: grpc.aio.Channel) -> None:
         super().__init__(channel, server.popen.pid, redis.popen.pid)
         self.server, self.redis = server, redis
         self._scheduler = self._issue(role=pb.ROLE_SCHEDULER)
@@ -39,6 +41,8 @@ class Site(Target):
         (service,) = request.DESCRIPTOR.file.services_by_name.values()
         method = next(each for each in service.methods if each.input_type is request.DESCRIPTOR)
         headers = self._worker if service.name == "WorkerService" else self._scheduler
+        # As the Python client does.
+        headers += ((request_ids.HEADER, request_ids.new()),)
         return f"/{service.full_name}/{method.name}", () if request is EMPTY else headers
 
     async def register(self, workers: Iterable[pb.RegisterWorkerRequest]) -> None:
@@ -70,8 +74,7 @@ async def site(folder: Path, workers: int, *, auth: bool = True) -> AsyncIterato
     async with contextlib.AsyncExitStack() as running:
         redis = Redis(folder, "--auto-aof-rewrite-percentage", "0").start()
         running.callback(redis.kill)
-        flags = "--lease-ttl", 86_400, "--http-listen", f"127.0.0.1:{free_port()}"
-        server = Server(folder, *flags, redis_url=redis.url, auth=auth).start()
+        server = WebServer(folder, "--lease-ttl", 86_400, redis_url=redis.url, auth=auth).start()
         running.callback(server.stop)
         channel = await running.enter_async_context(grpc.aio.insecure_channel(server.address))
         ready = Site(server, redis, channel)

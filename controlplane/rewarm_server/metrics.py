@@ -1,25 +1,36 @@
-"""Prometheus metrics, and the HTTP port that serves them."""
+"""What this replica counts as it happens. `web/gauges.py` has what is read at each scrape."""
 
-import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections import defaultdict
 from functools import cache
 
-from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, Histogram, generate_latest
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from rewarm import v1 as pb
-from rewarm.addresses import Address
-from rewarm.text import enum_word
-from rewarm_server.namespaces.registry import Namespaces
+from rewarm_server.scheduling.starts import Start
 
+# For each namespace, so that one tenant cannot crowd out another. No pool can be named "(other)".
+MAX_POOLS, OTHER_POOLS = 100, "(other)"
+
+REGISTRY = CollectorRegistry()
 _CALLS = Histogram(
     "rewarm_rpc_duration_seconds",
-    "Unary calls and streamed heartbeats, by RPC and status code.",
+    "Calls that have ended, and streamed heartbeats, by RPC and status code.",
     ("rpc", "code"),
     buckets=(0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60),
+    registry=REGISTRY,
 )
+_STARTS = Counter(
+    "rewarm_starts",
+    "Sandboxes reserved or created, warm or cold, and why.",
+    ("namespace", "pool", "start", "reason"),
+    registry=REGISTRY,
+)
+_FAILED_RESTORES = Counter(
+    "rewarm_failed_restores",
+    "Restores that failed on a worker that had been found to fit.",
+    ("namespace", "pool"),
+    registry=REGISTRY,
+)
+_pools = defaultdict[str, set[str]](set)
 
 
 @cache
@@ -27,51 +38,21 @@ def calls(rpc: str, code: str) -> Histogram:
     return _CALLS.labels(rpc, code)
 
 
-class _Gauges(Collector):
-    def __init__(self, namespaces: Namespaces) -> None:
-        self._namespaces = namespaces
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"rewarm_{name}", meaning, labels=["namespace", *labels])
-
-        workers = gauge("workers", "Registered workers.", "state")
-        lag = gauge("index_lag_seconds", "Since this replica last caught up with the store.")
-        revoking = gauge("pending_revocations", "Enrollments that Thunder has yet to forget.")
-        for namespace in self._namespaces:
-            fleet = namespace.mirror.view
-            for name, state in pb.WorkerState.items()[1:]:
-                labels = [namespace.name, enum_word(name, "WORKER_STATE_")]
-                workers.add_metric(labels, len(fleet.workers.by_state.of(state)))
-            lag.add_metric([namespace.name], namespace.mirror.lag)
-            revoking.add_metric([namespace.name], len(fleet.thunder.revoking))
-        yield from (workers, lag, revoking)
+def count_start(namespace: str, start: Start) -> None:
+    pool = _pool_label(namespace, start.pool)
+    _STARTS.labels(namespace, pool, start.kind, start.reason).inc()
 
 
-@contextlib.asynccontextmanager
-async def serving(address: Address, namespaces: Namespaces) -> AsyncIterator[None]:
-    async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+def count_failed_restore(namespace: str, pool: str) -> None:
+    _FAILED_RESTORES.labels(namespace, _pool_label(namespace, pool)).inc()
 
-    async def is_alive(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
 
-    async def is_ready(_: web.Request) -> web.Response:
-        # It needs no token, so the cause is for the log alone.
-        failing = bool(namespaces.failure)
-        return web.Response(
-            status=503 if failing else 200, text="not ready\n" if failing else "ok\n"
-        )
-
-    REGISTRY.register(_Gauges(namespaces))
-    app = web.Application()
-    app.add_routes(
-        [web.get("/metrics", metrics), web.get("/healthz", is_alive), web.get("/readyz", is_ready)]
-    )
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, address.host, address.port).start()
-        yield
-    finally:
-        await runner.cleanup()
+def _pool_label(namespace: str, pool: str) -> str:
+    known = _pools[namespace]
+    if pool not in known and len(known) >= MAX_POOLS:
+        pool = OTHER_POOLS
+    if pool not in known:
+        known.add(pool)
+        # Prometheus sees no increase in a series that begins at 1, and the first failure matters.
+        _FAILED_RESTORES.labels(namespace, pool)
+    return pool

@@ -21,7 +21,6 @@ from rewarm import files, pem
 from rewarm.addresses import Address
 from rewarm.errors import SetupError
 from rewarm.tasks import until_set
-from rewarm_server import metrics
 from rewarm_server.access import service as token_service
 from rewarm_server.access import token_files
 from rewarm_server.access.caller import Caller
@@ -44,6 +43,7 @@ from rewarm_server.store.sqlite import SqliteStore
 from rewarm_server.thunder import account
 from rewarm_server.thunder import service as thunder_service
 from rewarm_server.transfer import service as store_service
+from rewarm_server.web import port as web
 from rewarm_server.workers import service as worker_service
 
 log = structlog.get_logger()
@@ -101,9 +101,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         gc.freeze()
 
         server = grpc.aio.server(options=_GRPC_OPTIONS)
-        edge = Edge(
-            Gate(namespaces.directory, tokens, only), namespaces, stop, has_tls=bool(credentials)
-        )
+        gate = Gate(namespaces.directory, tokens, only)
+        edge = Edge(gate, namespaces, stop, has_tls=bool(credentials))
         status = _add_services(server, edge)
         await status.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         await _publish(status, serving=True)
@@ -113,7 +112,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             await cleanup.enter_async_context(_health_port(settings.health_listen, status))
         if settings.http_listen:
             http = Address.parse(settings.http_listen).check_free("--http-listen")
-            await cleanup.enter_async_context(metrics.serving(http, namespaces))
+            await cleanup.enter_async_context(web.serving(http, settings, gate, namespaces))
+            log.info("status page and metrics", url=f"http://{http}/")
         await server.start()
         cleanup.push_async_callback(server.stop, _STOP_GRACE)
         cleanup.push_async_callback(status.enter_graceful_shutdown)

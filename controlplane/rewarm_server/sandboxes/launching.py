@@ -8,14 +8,13 @@ from rewarm.errors import AlreadyExists, FailedPrecondition, RewarmError, Unavai
 from rewarm.host import v1 as calls
 from rewarm.host.locations import Location
 from rewarm.sandboxes import has_ended
-from rewarm_server.fleet.state import Fleet
+from rewarm_server import metrics
 from rewarm_server.rpc.call import Call
 from rewarm_server.sandboxes import placement
 from rewarm_server.sandboxes.hosts import Unreachable
 from rewarm_server.sandboxes.placement import Failure, Origin, Placement, Wish
-from rewarm_server.scheduling import outcomes
+from rewarm_server.scheduling.service import note_outcome
 from rewarm_server.snapshots.entries import not_found
-from rewarm_server.store.edit import Edit
 
 
 async def launch(request: pb.CreateSandboxRequest, call: Call) -> pb.Sandbox:
@@ -30,6 +29,8 @@ async def launch(request: pb.CreateSandboxRequest, call: Call) -> pb.Sandbox:
         )
         outcome = placed.sandbox if has_ended(placed.sandbox) else await _try(wish, placed, call)
         if isinstance(outcome, pb.Sandbox):
+            if placed.start:
+                metrics.count_start(call.namespace.name, placed.start)
             await _note_restore(placed, None, call)
             return outcome
         if outcome.of_restore:
@@ -95,12 +96,7 @@ async def _note_restore(placed: Placement, error: RewarmError | None, call: Call
         outcome=pb.RESTORE_OUTCOME_FAILED if error else pb.RESTORE_OUTCOME_SUCCEEDED,
         detail=str(error or ""),
     )
-
-    def decide(fleet: Fleet) -> tuple[Edit, None]:
-        now = call.mirror.now()
-        return outcomes.report(fleet, report, call.caller, now, sandbox.snapshot_id), None
-
-    await call.mirror.transact(decide)
+    await note_outcome(report, call, sandbox.snapshot_id)
 
 
 def _does_not_run() -> FailedPrecondition:

@@ -19,7 +19,7 @@ from rewarm.times import timestamp
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.sandboxes import records, specs
-from rewarm_server.scheduling import reservations
+from rewarm_server.scheduling import reservations, starts
 from rewarm_server.scheduling.selection import Hosting
 from rewarm_server.snapshots.entries import Need
 from rewarm_server.store.edit import Edit
@@ -58,6 +58,8 @@ class Placement(NamedTuple):
     sandbox: pb.Sandbox
     runtime_id: str
     is_new: bool
+    start: starts.Start | None = None
+    """None if an earlier call has made its reservation."""
 
 
 class Wish(NamedTuple):
@@ -98,8 +100,9 @@ def place(
         # Its reservation can outlast a sandbox that no report ever listed as running.
         if fleet.reservation_on(old.sandbox.worker_id, request.sandbox_id):
             raise _taken(old.sandbox)
+    order = _order(wish)
     try:
-        edit, reservation = reservations.reserve(fleet, _order(wish), now, chance)
+        edit, reservation = reservations.reserve(fleet, order, now, chance)
     except (FailedPrecondition, ResourceExhausted):
         if wish.failures:
             raise wish.verdict() from None
@@ -121,7 +124,9 @@ def place(
     record = SandboxRecord(
         sandbox=sandbox, request_digest=specs.digest(request), request_id=request.request_id
     )
-    return records.put(edit, record), Placement(sandbox, reservation.runtime_id, is_new=True)
+    start = starts.classify(fleet, order, reservation)
+    placement = Placement(sandbox, reservation.runtime_id, is_new=True, start=start)
+    return records.put(edit, record), placement
 
 
 def abandon(fleet: Fleet, placed: pb.Sandbox, why: str, now: float) -> Edit:

@@ -1,5 +1,7 @@
 """What the report of a restore changes."""
 
+from typing import NamedTuple
+
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, NotFound
 from rewarm_server.access.caller import Caller
@@ -13,13 +15,21 @@ from rewarm_server.workers import reports
 FAILURES_REMEMBERED_FOR = 300.0
 
 
+class News(NamedTuple):
+    """What a report tells for the first time."""
+
+    pool: str
+    has_failed: bool = False
+    has_started_cold: bool = False
+
+
 def report(
     fleet: Fleet,
     request: pb.ReportRestoreRequest,
     caller: Caller,
     now: float,
     snapshot_id: str = "",
-) -> Edit:
+) -> tuple[Edit, News]:
     """`snapshot_id` is for the event, should the reservation have ended."""
     held = fleet.reservations.get(request.sandbox_id)
     if held is None and not request.worker_id:
@@ -31,7 +41,7 @@ def report(
     edit = Edit(key, keys.WORKERS + worker.id, keys.FAILURES + worker.id)
     held = fleet.reservation_on(worker.id, request.sandbox_id)
     if held and held.outcome == request.outcome:
-        return edit
+        return edit, News(worker.pool)
     if held and held.cold_reason:
         message = f'sandbox "{request.sandbox_id}" started cold, so it has no restore to report'
         raise FailedPrecondition("NOT_A_WARM_START", message)
@@ -42,9 +52,11 @@ def report(
         if held
         else failures.sandbox_id == request.sandbox_id
     )
+    news = News(worker.pool)
     if request.outcome == pb.RESTORE_OUTCOME_SUCCEEDED:
         edit.delete(keys.FAILURES + worker.id)
     elif not counted:
+        news = news._replace(has_failed=True)
         more = FailureRecord(count=failures.count + 1, sandbox_id=request.sandbox_id)
         edit.put(keys.FAILURES + worker.id, more).lease(
             keys.FAILURES + worker.id, FAILURES_REMEMBERED_FOR
@@ -54,12 +66,15 @@ def report(
         )
 
     if request.outcome == pb.RESTORE_OUTCOME_STARTED_COLD:
+        news = news._replace(has_started_cold=bool(held) or not counted)
         default = worker.runtimes[0]
         reports.restamp(edit, fleet, worker, request.sandbox_id, default)
         held = held and held._replace(
             cold_reason="the restore failed", runs_under=default, runtime_id=default.runtime.id
         )
-    return edit.put(key, held._replace(outcome=request.outcome).to_record()) if held else edit
+    if held:
+        edit.put(key, held._replace(outcome=request.outcome).to_record())
+    return edit, news
 
 
 def _failure(request: pb.ReportRestoreRequest, worker: Worker, snapshot_id: str) -> pb.Event:

@@ -9,9 +9,10 @@ from rewarm import v1 as pb
 from rewarm.compat import Mismatch, Runtime
 from rewarm.text import count, enum_word, quote, shorten
 from rewarm_server.fleet.bitmaps import Slots, union
+from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.runtime_index import Reach
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.scheduling.selection import Query, sieves
+from rewarm_server.scheduling.selection import Query, reach_of, sieves
 
 CAUSES_PER_REASON = 5
 _STATES = {
@@ -36,23 +37,32 @@ def explain(fleet: Fleet, query: Query, reach: Reach) -> list[pb.Rejection]:
             pb.Rejection(reason=pb.REJECTION_REASON_EMPTY_FLEET, detail="no worker is registered")
         ]
     if query.worker_id:
-        scope = workers.named([query.worker_id])
-        unsuited = _condense(fleet, _runtime_causes(fleet, query, reach, scope))
-    else:
-        scope = workers.everyone
-        if reach.rejections is None:
-            reach.rejections = _condense(fleet, _runtime_causes(fleet, query, reach, scope))
-        unsuited = reach.rejections
+        worker = workers.get(query.worker_id)
+        return among(fleet, query, workers.named([worker.id]), worker) if worker else []
+    if reach.rejections is None:
+        offered = fleet.runtimes.by_id.values()
+        causes = _runtime_causes(fleet, query, reach, workers.everyone, offered)
+        reach.rejections = _condense(fleet, causes)
+    return reach.rejections + _condense(fleet, _other_causes(fleet, query, reach.workers))
+
+
+def among(fleet: Fleet, query: Query, scope: Slots, example: Worker) -> list[pb.Rejection]:
+    """For some of the workers. Of the runtimes that do not match, only the example's are told."""
+    reach, offered = reach_of(fleet, query), (each.runtime for each in example.runtimes)
+    unsuited = _condense(fleet, _runtime_causes(fleet, query, reach, scope, offered))
     return unsuited + _condense(fleet, _other_causes(fleet, query, scope & reach.workers))
+
+
+def word(reason: pb.RejectionReason.ValueType) -> str:
+    return enum_word(pb.RejectionReason.Name(reason), "REJECTION_REASON_")
 
 
 def summarise(rejections: Sequence[pb.Rejection]) -> str:
     """One line, with the workers that came nearest first."""
     parts = []
     for each in sorted(rejections, key=lambda each: (-each.reason, -each.worker_count))[:3]:
-        word = enum_word(pb.RejectionReason.Name(each.reason), "REJECTION_REASON_")
-        who = f"{count(each.worker_count, 'worker')} ({word}): " if each.worker_count else ""
-        parts.append(who + shorten(each.detail, 300))
+        who = f"{count(each.worker_count, 'worker')} ({word(each.reason)}): "
+        parts.append((who if each.worker_count else "") + shorten(each.detail, 300))
     return "; ".join(parts) + ("; and more" if len(rejections) > len(parts) else "")
 
 
@@ -62,7 +72,9 @@ def closest(need: Runtime, offered: Iterable[Runtime]) -> Mismatch | None:
     return min(filter(None, misses), key=lambda miss: miss.distance) if all(misses) else None
 
 
-def _runtime_causes(fleet: Fleet, query: Query, reach: Reach, scope: Slots) -> Iterator[_Cause]:
+def _runtime_causes(
+    fleet: Fleet, query: Query, reach: Reach, scope: Slots, offered: Iterable[Runtime]
+) -> Iterator[_Cause]:
     left = scope - reach.workers
     for (key, value), slots in reach.blocked.items():
         why = fleet.runtimes.blocks[key, value].reason
@@ -74,18 +86,20 @@ def _runtime_causes(fleet: Fleet, query: Query, reach: Reach, scope: Slots) -> I
         left -= slots
     # Nearest first, so that each worker is claimed by the closest of its runtimes.
     for miss, slots in sorted(
-        _misses(fleet, query), key=lambda each: (each[0].distance, each[0].detail)
+        _misses(fleet, query, offered), key=lambda each: (each[0].distance, each[0].detail)
     ):
         yield _Cause(miss.reason, miss.detail, left & slots, miss.attribute)
         left -= slots
 
 
-def _misses(fleet: Fleet, query: Query) -> Iterator[tuple[Mismatch, Slots]]:
+def _misses(
+    fleet: Fleet, query: Query, offered: Iterable[Runtime]
+) -> Iterator[tuple[Mismatch, Slots]]:
     index = fleet.runtimes
-    for runtime in index.by_id.values():
+    for runtime in offered:
         if query.need:
             if miss := _mismatch(query.need, runtime):
-                yield miss, index.offering[runtime.id]
+                yield miss, index.offering.of(runtime.id)
         elif query.sandbox_class not in ("", runtime.sandbox_class):
             detail = (
                 f'sandbox_class: "{query.sandbox_class}" wanted, '
@@ -99,9 +113,10 @@ def _misses(fleet: Fleet, query: Query) -> Iterator[tuple[Mismatch, Slots]]:
 
 def _other_causes(fleet: Fleet, query: Query, suited: Slots) -> Iterator[_Cause]:
     workers = fleet.workers
-    for status, slots in workers.by_status.items():
-        if status.state in _STATES:
-            yield _Cause(_STATES[status.state], status.reason, suited & slots)
+    if unready := suited - workers.ready:
+        for status, slots in workers.by_status.items():
+            if unready.intersect(slots):
+                yield _Cause(_STATES[status.state], status.reason, unready & slots)
     left = suited & workers.ready
     for reason, passing, describe in sieves(fleet, query):
         if failing := left - passing:

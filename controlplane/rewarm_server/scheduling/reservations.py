@@ -40,6 +40,14 @@ class Order(NamedTuple):
     def ttl(self) -> float:
         return seconds(self.request.ttl) or DEFAULT_TTL
 
+    def query(self) -> Query:
+        request, need = self.request, self.need
+        return queries.from_request(request, need)._replace(
+            sandbox_class=need.stamp.runtime.sandbox_class if need else request.sandbox_class,
+            excluded=[*request.exclude_worker_ids, *self.failed_on],
+            hosting=self.hosting,
+        )
+
     def digest(self) -> bytes:
         """The same for a retry, whatever its order of attributes and ids, or its ttl."""
         request = self.request
@@ -62,12 +70,7 @@ def reserve(
     if existing := fleet.reservations.get(request.sandbox_id):
         return _renew(existing, order)
     _check_order(fleet, order)
-    query = queries.from_request(request, need)._replace(
-        sandbox_class=need.stamp.runtime.sandbox_class if need else request.sandbox_class,
-        excluded=[*request.exclude_worker_ids, *order.failed_on],
-        hosting=order.hosting,
-    )
-    edit = Edit()
+    query, edit = order.query(), Edit()
     cold_reason = "" if need else "the request names no snapshot or runtime"
     if (choice := _choose(fleet, query, chance, prefer)) is None:
         choice, cold_reason = _fall_back(fleet, query, order, chance, prefer)

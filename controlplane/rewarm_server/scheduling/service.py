@@ -6,11 +6,12 @@ from random import random
 
 from rewarm import v1 as pb
 from rewarm.errors import ResourceExhausted, RewarmError
+from rewarm_server import metrics
 from rewarm_server.fleet.model import Reservation
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.rpc.call import Call
-from rewarm_server.scheduling import outcomes, queries, reservations
+from rewarm_server.scheduling import outcomes, queries, reservations, starts
 from rewarm_server.snapshots.entries import Need, not_found
 from rewarm_server.store.edit import Edit, until_settled
 
@@ -69,7 +70,10 @@ async def reserve(request: pb.ReserveRequest, call: Call) -> pb.ReserveResponse:
         async with call.namespace.turns.take(worker_id) as waited:
             if waited:
                 edit, reservation = await mirror.decide(lambda fleet: place(fleet, worker_id))
+            start = starts.classify(mirror.view, order, reservation)
             await mirror.commit(edit)
+        if start:
+            metrics.count_start(call.namespace.name, start)
         return reservation
 
     return pb.ReserveResponse(reservation=(await until_settled(attempt)).to_proto())
@@ -83,12 +87,18 @@ async def release(request: pb.ReleaseRequest, call: Call) -> pb.ReleaseResponse:
 
 
 async def report_restore(request: pb.ReportRestoreRequest, call: Call) -> pb.ReportRestoreResponse:
-    return await call.mirror.transact(
-        lambda fleet: (
-            outcomes.report(fleet, request, call.caller, call.mirror.now()),
-            pb.ReportRestoreResponse(),
-        )
+    await note_outcome(request, call)
+    return pb.ReportRestoreResponse()
+
+
+async def note_outcome(request: pb.ReportRestoreRequest, call: Call, snapshot_id: str = "") -> None:
+    news = await call.mirror.transact(
+        lambda fleet: outcomes.report(fleet, request, call.caller, call.mirror.now(), snapshot_id)
     )
+    if news.has_failed:
+        metrics.count_failed_restore(call.namespace.name, news.pool)
+    if news.has_started_cold:
+        metrics.count_start(call.namespace.name, starts.Start(news.pool, starts.RESTORE_FAILED))
 
 
 async def _needs(requests: Sequence[queries.Asking], call: Call) -> list[Need | None]:

@@ -1,0 +1,59 @@
+"""The status page and a scrape of a large, varied fleet, and what they do to queries."""
+
+import asyncio
+import time
+from pathlib import Path
+from statistics import median, quantiles
+
+import httpx
+
+from benchmarks import fleet
+from benchmarks.figures import Figures
+from benchmarks.scheduling import chance
+from benchmarks.site import Site, site
+from rewarm import compat
+from rewarm import v1 as pb
+
+LOADS, BUILDS = 11, 250
+SNAPSHOTS_OF_EACH = 4
+
+
+async def _load(figures: Figures, large: Site, what: str, path: str) -> None:
+    """While one caller keeps asking, for a runtime that it has asked for before."""
+    query, times, waits = fleet.query(chance), [], []
+    await large.call(query)
+    async with httpx.AsyncClient(
+        auth=("", large.server.admin_token), trust_env=False, timeout=600
+    ) as browser:
+        for _ in range(LOADS):
+            start = time.monotonic()
+            loading = asyncio.create_task(browser.get(large.server.url + path))
+            while not loading.done():
+                waits += await large.send([query], 1)
+                await asyncio.sleep(0.005)
+            times.append(time.monotonic() - start)
+            size = len(loading.result().raise_for_status().content)
+    p99 = quantiles(waits, n=100, method="inclusive")[98]
+    figures.add(
+        what,
+        f"{median(times) * 1000:,.0f} ms, {size / 1024:,.0f} KiB; "
+        f"queries meanwhile: p99 {p99 / 1000:,.0f} ms, at worst {max(waits) / 1000:,.0f}",
+    )
+
+
+async def measure(figures: Figures, folder: Path, workers: int) -> None:
+    runtimes = fleet.runtimes(BUILDS)
+    async with site(folder, 0) as large:
+        await large.register(fleet.worker(number, among=runtimes) for number in range(workers))
+        snapshots = (
+            pb.CreateSnapshotRequest(snapshot_id=f"s-{number}", runtime=runtime)
+            for number, runtime in enumerate(runtimes * SNAPSHOTS_OF_EACH)
+        )
+        await large.send(snapshots, 64)
+        # The page shows the last count, so wait for one that has them all.
+        while large.server.samples("rewarm_snapshots").get("") != len(runtimes) * SNAPSHOTS_OF_EACH:  # noqa: ASYNC110
+            await asyncio.sleep(1)
+        await _load(figures, large, "The status page", "/")
+        focus = f"/?runtime={compat.runtime_id(runtimes[-1])}"
+        await _load(figures, large, "The same, for one runtime", focus)
+        await _load(figures, large, "A scrape", "/metrics")

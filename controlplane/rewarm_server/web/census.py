@@ -1,0 +1,78 @@
+"""How the fleet covers the snapshots. Counting reads all 256 shards, so no scrape waits for it."""
+
+import asyncio
+import time
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from rewarm import v1 as pb
+from rewarm.compat import Runtime
+from rewarm_server.namespaces.namespace import Namespace
+from rewarm_server.namespaces.registry import Namespaces
+from rewarm_server.planning import coverage
+from rewarm_server.web.pace import Pace
+
+# Between rounds it rests this long, and at least this many times as long as a round takes.
+INTERVAL, _REST_FACTOR = 5.0, 20
+# What is counted this quickly is counted anew for each page.
+_QUICK = 0.25
+
+
+class Covered(NamedTuple):
+    runtime: Runtime
+    coverage: pb.RuntimeCoverage
+    local_only: int
+
+
+class Count(NamedTuple):
+    runtimes: list[Covered]
+    """Those that snapshots need, the worst covered first."""
+    snapshots: int
+    stranded: int
+    on_one_worker: int
+    began: float
+    took: float
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.began
+
+
+class Census:
+    def __init__(self, namespaces: Namespaces) -> None:
+        self.latest = WeakKeyDictionary[Namespace, Count]()
+        self._namespaces = namespaces
+
+    async def make_a_round(self) -> None:
+        began = time.monotonic()
+        for namespace in list(self._namespaces):
+            await self._count(namespace)
+        await asyncio.sleep((time.monotonic() - began) * _REST_FACTOR - INTERVAL)
+
+    async def recent(self, namespace: Namespace) -> Count:
+        last = self.latest.get(namespace)
+        return last if last and last.took > _QUICK else await self._count(namespace)
+
+    async def _count(self, namespace: Namespace) -> Count:
+        began = time.monotonic()
+        stocks = await namespace.catalog.stocks()
+        await namespace.mirror.latest()
+        pace, found = Pace(), []
+        for stock in stocks:
+            await pace.pause()
+            (row,) = coverage.coverage(namespace.mirror.view, [stock]).runtimes
+            found.append(Covered(stock.runtime, row, stock.confined.total()))
+        count = self.latest[namespace] = Count(
+            runtimes=sorted(found, key=_worst_first),
+            snapshots=sum(each.coverage.snapshot_count for each in found),
+            stranded=sum(each.coverage.stranded_count for each in found),
+            on_one_worker=sum(each.coverage.single_worker_count for each in found),
+            began=began,
+            took=time.monotonic() - began,
+        )
+        return count
+
+
+def _worst_first(covered: Covered) -> tuple[int, int, int, str]:
+    row = covered.coverage
+    return -row.stranded_count, -row.single_worker_count, row.worker_count, row.runtime_id

@@ -1,0 +1,41 @@
+"""The metrics that are read from memory at each scrape. Every replica has the same ones."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from rewarm import v1 as pb
+from rewarm.text import enum_word
+from rewarm_server.namespaces.registry import Namespaces
+from rewarm_server.web.census import Census
+
+
+class Gauges(Collector):
+    def __init__(self, namespaces: Namespaces, census: Census) -> None:
+        self._namespaces = namespaces
+        self._census = census
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        workers = _gauge("workers", "Registered workers.", "state")
+        lag = _gauge("index_lag_seconds", "Since this replica last caught up with the store.")
+        revoking = _gauge("pending_revocations", "Enrollments that Thunder has yet to forget.")
+        snapshots = _gauge("snapshots", "Snapshots in the catalogue.")
+        stranded = _gauge("stranded_snapshots", "Snapshots that no ready worker can restore.")
+        age = _gauge("snapshot_count_age_seconds", "Since this replica last counted snapshots.")
+        for namespace in self._namespaces:
+            fleet, labels = namespace.mirror.view, [namespace.name]
+            for name, state in pb.WorkerState.items()[1:]:
+                word = enum_word(name, "WORKER_STATE_")
+                workers.add_metric([*labels, word], len(fleet.workers.by_state.of(state)))
+            lag.add_metric(labels, namespace.mirror.lag)
+            revoking.add_metric(labels, len(fleet.thunder.revoking))
+            if count := self._census.latest.get(namespace):
+                snapshots.add_metric(labels, count.snapshots)
+                stranded.add_metric(labels, count.stranded)
+                age.add_metric(labels, count.age)
+        yield from (workers, lag, revoking, snapshots, stranded, age)
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"rewarm_{name}", meaning, labels=["namespace", *labels])

@@ -1,0 +1,98 @@
+"""Which snapshot runtimes fit which groups of workers. The scheduler's own code fills each cell."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from pyroaring import BitMap
+
+from rewarm import v1 as pb
+from rewarm.compat import Runtime
+from rewarm_server.fleet.bitmaps import Slots
+from rewarm_server.fleet.model import Worker
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.planning import summary
+from rewarm_server.scheduling import rejections, selection
+from rewarm_server.scheduling.selection import Query
+from rewarm_server.web.pace import Pace
+
+_WORKERS_AT_A_TIME = 500
+
+
+class Group(NamedTuple):
+    """The workers of one pool that have the same runtimes."""
+
+    example: Worker
+    slots: Slots
+
+
+class Cell(NamedTuple):
+    fitting: int
+    against: list[pb.Rejection]
+    """Why the others do not fit, the commonest first."""
+
+    @property
+    def is_compatible(self) -> bool:
+        """The runtimes match, whatever else stands in the way."""
+        return all(each.reason > pb.REJECTION_REASON_CPU_FEATURES for each in self.against)
+
+
+class Row(NamedTuple):
+    example: Worker
+    tally: pb.WorkerTally
+    cells: list[Cell]
+
+
+async def groups(fleet: Fleet, pool: str, nearest_to: Runtime | None, pace: Pace) -> list[Group]:
+    """Those with the most workers that are not ready come first, unless others are nearer."""
+    workers, lineups = fleet.workers, fleet.runtimes.lineups
+    members = defaultdict[tuple[str, str], BitMap](BitMap)
+    examples: dict[tuple[str, str], Worker] = {}
+    left = iter(BitMap(workers.by_pool.of(pool) if pool else workers.everyone))
+    while slots := list(islice(left, _WORKERS_AT_A_TIME)):
+        for slot in slots:
+            if worker := workers.by_slot.get(slot):
+                key = worker.pool, lineups[slot]
+                members[key].add(slot)
+                examples.setdefault(key, worker)
+        await pace.pause()
+    ranked = []
+    for key, slots_of_group in members.items():
+        await pace.pause()
+        group = Group(examples[key], slots_of_group)
+        ranked.append(((*_rank(fleet, group, nearest_to), key), group))
+    return [group for _, group in sorted(ranked, key=lambda each: each[0])]
+
+
+async def row(fleet: Fleet, group: Group, needs: Sequence[Runtime], pace: Pace) -> Row:
+    cells = []
+    for need in needs:
+        await pace.pause()
+        cells.append(cell(fleet, group, need))
+    return Row(group.example, summary.tally(fleet, _still_in(fleet, group)), cells)
+
+
+def cell(fleet: Fleet, group: Group, need: Runtime) -> Cell:
+    """What FindRestoreCandidates says of these workers, when asked for no resources."""
+    query, slots = Query(need), _still_in(fleet, group)
+    fitting = selection.fitting(fleet, query, selection.reach_of(fleet, query))
+    against = rejections.among(fleet, query, slots, group.example)
+    against.sort(key=lambda each: -each.worker_count)
+    return Cell(fitting.intersection_cardinality(slots), against)
+
+
+def _still_in(fleet: Fleet, group: Group) -> Slots:
+    """Since it was formed, a slot may have been emptied, or have gone to another worker."""
+    slots = group.slots & fleet.workers.by_pool.of(group.example.pool)
+    for named in group.example.runtimes:
+        slots = slots & fleet.runtimes.offering.of(named.runtime.id)
+    return slots
+
+
+def _rank(fleet: Fleet, group: Group, need: Runtime | None) -> tuple[int, ...]:
+    size, ready = len(group.slots), group.slots.intersection_cardinality(fleet.workers.ready)
+    if need is None:
+        return ready - size, -size
+    miss = rejections.closest(need, (each.runtime for each in group.example.runtimes))
+    return (1, *miss.distance, -ready) if miss else (0, -ready)

@@ -1,0 +1,18 @@
+"""Long work on the event loop, in slices between which calls get their turn."""
+
+import asyncio
+import time
+
+_SLICE = 0.002
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._until = time.monotonic() + _SLICE
+
+    async def pause(self) -> None:
+        """The fleet may have changed when this returns."""
+        if time.monotonic() > self._until:
+            # A call takes several turns of the loop, and sleep(0) would grant it only one.
+            await asyncio.sleep(_SLICE / 2)
+            self._until = time.monotonic() + _SLICE

@@ -1,0 +1,83 @@
+# Example alerts for a Prometheus that scrapes every replica's --http-listen as the job "rewarm".
+#
+# Each replica counts its own calls and starts, so counters are summed. Each also reports the whole
+# fleet, so gauges are not. They take the min: one replica that is behind then raises no alarm.
+#
+# Under Kubernetes, Prometheus may rename the label "namespace" to "exported_namespace", since a pod
+# has one too. Scrape with honor_labels: true.
+groups:
+  - name: rewarm-replicas
+    rules:
+      - alert: RewarmIsDown
+        expr: absent(up{job="rewarm"} == 1)
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: No replica answers.
+
+      - alert: RewarmIndexIsStale
+        expr: max by (instance) (rewarm_index_lag_seconds) > 5
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} has lost touch with the store. Its log says why."
+
+      - alert: RewarmCallsFail
+        expr: >
+          sum(rate(rewarm_rpc_duration_seconds_count{code=~"INTERNAL|UNAVAILABLE"}[5m]))
+          / sum(rate(rewarm_rpc_duration_seconds_count[5m])) > 0.01
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of calls fail. Look for \"refused\" in the logs."
+
+      # Only these, since a stream or a launch is long by nature.
+      - alert: RewarmSchedulingIsSlow
+        expr: >
+          histogram_quantile(0.99, sum by (rpc, le)
+            (rate(rewarm_rpc_duration_seconds_bucket{rpc=~"FindRestoreCandidates|Reserve"}[5m]))) > 0.5
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "One {{ $labels.rpc }} in a hundred takes over half a second."
+
+  - name: rewarm-fleet
+    rules:
+      - alert: RewarmWorkersAreOut
+        expr: >
+          sum by (namespace) (min by (namespace, state) (rewarm_workers{state=~"lost|unhealthy"}))
+          / sum by (namespace) (min by (namespace, state) (rewarm_workers)) > 0.1
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the workers in {{ $labels.namespace }} are lost or unhealthy."
+
+      - alert: RewarmSnapshotsAreStranded
+        expr: min by (namespace) (rewarm_stranded_snapshots) > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "No ready worker restores {{ $value }} snapshots in {{ $labels.namespace }}. See `rewarm coverage`."
+
+      - alert: RewarmRestoresStartCold
+        expr: >
+          sum by (namespace, pool) (rate(rewarm_starts_total{start="cold", reason!="no-snapshot"}[15m]))
+          / sum by (namespace, pool) (rate(rewarm_starts_total{reason!="no-snapshot"}[15m])) > 0.1
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of restores in the pool {{ $labels.pool }} fall back to cold. See `rewarm events`."
+
+      - alert: RewarmRestoresFail
+        expr: sum by (namespace, pool) (increase(rewarm_failed_restores_total[15m])) >= 3
+        labels: {severity: ticket}
+        annotations:
+          summary: "Restores fail in the pool {{ $labels.pool }}, on workers that fit. See `rewarm events`."
+
+      # A revocation may wait for its token to expire, ten minutes by default.
+      - alert: RewarmRevocationsAreStuck
+        expr: min by (namespace) (rewarm_pending_revocations) > 0
+        for: 1h
+        labels: {severity: ticket}
+        annotations:
+          summary: "Thunder has yet to forget {{ $value }} enrollments of {{ $labels.namespace }}, which may cost money."

@@ -1,0 +1,55 @@
+# promtool test rules alerts_test.yaml
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: a healthy fleet raises nothing, nor does one replica's old view of it
+    interval: 1m
+    input_series:
+      - {series: 'up{job="rewarm", instance="a"}', values: 1x70}
+      - {series: 'up{job="rewarm", instance="b"}', values: 0x70}
+      - {series: 'rewarm_index_lag_seconds{instance="a", namespace="n"}', values: 0.1x70}
+      - {series: 'rewarm_rpc_duration_seconds_count{code="OK"}', values: 0+1000x70}
+      - {series: 'rewarm_rpc_duration_seconds_count{code="NOT_FOUND"}', values: 0+1000x70}
+      - {series: 'rewarm_rpc_duration_seconds_count{code="UNAVAILABLE"}', values: 0+1x70}
+      - {series: 'rewarm_rpc_duration_seconds_bucket{rpc="WatchWorkers", le="60"}', values: 0x70}
+      - {series: 'rewarm_rpc_duration_seconds_bucket{rpc="WatchWorkers", le="+Inf"}', values: 0+1x70}
+      - {series: 'rewarm_workers{instance="a", namespace="n", state="ready"}', values: 95x70}
+      - {series: 'rewarm_workers{instance="a", namespace="n", state="lost"}', values: 5x70}
+      - {series: 'rewarm_workers{instance="c", namespace="n", state="lost"}', values: 50x70}
+      - {series: 'rewarm_stranded_snapshots{instance="a", namespace="n"}', values: 0x70}
+      - {series: 'rewarm_stranded_snapshots{instance="c", namespace="n"}', values: 9x70}
+      - {series: 'rewarm_starts_total{namespace="n", pool="p", start="warm", reason="fits"}', values: 0+10x70}
+      - {series: 'rewarm_starts_total{namespace="n", pool="p", start="cold", reason="no-snapshot"}', values: 0+90x70}
+      - {series: 'rewarm_failed_restores_total{namespace="n", pool="p"}', values: 0x60 1x10}
+      - {series: 'rewarm_pending_revocations{instance="a", namespace="n"}', values: 0x50 1x20}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 70m, exp_samples: []}
+
+  - name: each alert fires
+    interval: 1m
+    input_series:
+      - {series: 'up{job="rewarm", instance="a"}', values: 0x70}
+      - {series: 'rewarm_index_lag_seconds{instance="a", namespace="n"}', values: 0+60x70}
+      - {series: 'rewarm_rpc_duration_seconds_count{code="OK"}', values: 0+95x70}
+      - {series: 'rewarm_rpc_duration_seconds_count{code="UNAVAILABLE"}', values: 0+5x70}
+      - {series: 'rewarm_rpc_duration_seconds_bucket{rpc="Reserve", le="0.5"}', values: 0+90x70}
+      - {series: 'rewarm_rpc_duration_seconds_bucket{rpc="Reserve", le="2.5"}', values: 0+100x70}
+      - {series: 'rewarm_rpc_duration_seconds_bucket{rpc="Reserve", le="+Inf"}', values: 0+100x70}
+      - {series: 'rewarm_workers{instance="a", namespace="n", state="ready"}', values: 80x70}
+      - {series: 'rewarm_workers{instance="a", namespace="n", state="lost"}', values: 20x70}
+      - {series: 'rewarm_stranded_snapshots{instance="a", namespace="n"}', values: 9x70}
+      - {series: 'rewarm_stranded_snapshots{instance="b", namespace="n"}', values: 9x70}
+      - {series: 'rewarm_starts_total{namespace="n", pool="p", start="warm", reason="fits"}', values: 0+8x70}
+      - {series: 'rewarm_starts_total{namespace="n", pool="p", start="cold", reason="attribute"}', values: 0+2x70}
+      - {series: 'rewarm_failed_restores_total{instance="a", namespace="n", pool="p"}', values: 0x60 2x10}
+      - {series: 'rewarm_failed_restores_total{instance="b", namespace="n", pool="p"}', values: 0x60 2x10}
+      - {series: 'rewarm_pending_revocations{instance="a", namespace="n"}', values: 1x70}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 70m, exp_samples: [{value: 9}]}
+    alert_rule_test:
+      - alertname: RewarmSnapshotsAreStranded
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {namespace: "n", severity: ticket}
+            exp_annotations:
+              summary: No ready worker restores 9 snapshots in n. See `rewarm coverage`.

@@ -1,0 +1,118 @@
+"""Who gets the status page, and over which connections."""
+
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from rewarm import v1 as pb
+from rewarm_server.settings import Settings
+from rewarm_server.web import door
+from tests.support.builders import outcome, worker
+from tests.support.processes import BIN, Process
+from tests.support.sandboxes import Namespaces
+from tests.support.web import WebServer
+
+
+def bearer(token):
+    return {"authorization": f"Bearer {token}"}
+
+
+@pytest.mark.parametrize(
+    ("role", "status"),
+    [("VIEWER", 200), ("SCHEDULER", 200), ("ADMIN", 200), ("WORKER", 403), ("AGENT", 403)],
+)
+def test_the_roles_are_those_of_grpc(server, client, role, status):
+    issued = client.issue_token(role=f"ROLE_{role}", pool="p" if status == 403 else "")
+    assert server.get(headers=bearer(issued.secret)).status_code == status
+    assert server.get(auth=("anyone", issued.secret)).status_code == status
+    client.revoke_token(token_id=issued.token.token_id)
+    assert server.get(headers=bearer(issued.secret)).status_code == 401
+
+
+@pytest.mark.parametrize(
+    "credentials", [b"", b"Bearer wrong", b"Basic", b"Basic !", b"Basic Ov8=", b"Bearer \xff"]
+)
+def test_without_a_token_there_is_a_challenge_and_nothing_else(server, credentials):
+    answer = server.get("/?pool=bad!", headers={"authorization": credentials})
+    assert answer.status_code == 401
+    assert answer.headers["www-authenticate"].startswith("Basic ")
+    assert "<table" not in answer.text
+
+
+def test_a_tenant_sees_nothing_of_another(server, client, namespace):
+    client.register_worker(worker(pool="theirs"))
+    token = server.client(namespace=f"other{namespace[4:]}").issue_token(role=pb.ROLE_VIEWER).secret
+    own = server.get(headers=bearer(token)).text
+    assert (namespace in own, "theirs" in own) == (False, False)
+    assert server.get(params={"namespace": namespace}, headers=bearer(token)).status_code == 403
+    root = bearer(server.admin_token)
+    assert "theirs" in server.get(params={"namespace": namespace}, headers=root).text
+    assert "theirs" in server.get(headers=root | {"rewarm-namespace": namespace}).text
+
+
+@pytest.mark.parametrize(
+    "query",
+    ["pool=<b>", "runtime=%00", "groups_page=0", "pools_page=x", "runtimes_page=" + "9" * 5000],
+)
+def test_a_bad_query_names_its_field(server, query):
+    answer = server.get(f"/?{query}", headers=bearer(server.admin_token))
+    assert answer.status_code == 400
+    assert f"<p>{query.partition('=')[0]}: " in answer.text
+
+
+def test_a_malformed_request_leaves_no_token_in_the_log(server):
+    with socket.create_connection(("127.0.0.1", server.http_port)) as raw:
+        raw.sendall(f"GET / HTTP/1.1\r\nAuthorization Bearer {server.admin_token}\r\n\r\n".encode())
+        assert b" 400 " in raw.recv(100)
+    assert server.admin_token[:40] not in server.log
+
+
+NO_AUTH, MUTUAL = {"no_auth": True}, {"tls_client_ca": Path("ca")}
+PLAIN = {"allow_plaintext": True}
+
+
+@pytest.mark.parametrize(
+    ("flags", "peer", "host", "is_served"),
+    [
+        ({}, "127.0.0.1", "proxied.example", True),
+        ({}, "::1", "", True),
+        ({}, "192.0.2.1", "localhost", False),
+        ({"tls_cert": Path("cert")}, "192.0.2.1", "", False),
+        (PLAIN, "192.0.2.1", "", True),
+        (MUTUAL, "127.0.0.1", "localhost", False),
+        (MUTUAL | PLAIN, "127.0.0.1", "localhost", True),
+        (NO_AUTH, "127.0.0.1", "LocalHost:7414", True),
+        (NO_AUTH, "::1", "[::1]:7414", True),
+        (NO_AUTH, "::1", "[::1]", True),
+        (NO_AUTH, "127.0.0.1", "", False),
+        (NO_AUTH, "127.0.0.1", "127.0.0.1.rebound.example:7414", False),
+        (NO_AUTH | PLAIN, "192.0.2.1", "localhost", False),
+    ],
+)
+def test_the_connections_that_get_the_page(flags, peer, host, is_served):
+    code = outcome(door.check_connection, Settings(**flags), peer, host)
+    assert code == ("OK" if is_served else "PERMISSION_DENIED")
+
+
+def test_without_auth_another_sites_name_gets_no_page(running, tmp_path):
+    server, rebound = running(WebServer(tmp_path)), {"host": "rebound.example"}
+    assert (server.get().status_code, server.get(headers=rebound).status_code) == (200, 403)
+
+
+@pytest.mark.usefixtures("root")
+def test_off_loopback_probes_are_served_and_no_token_is_asked_for(running, tmp_path):
+    private = running(Namespaces(tmp_path))
+    assert private.run("ip address add 192.0.2.1/32 dev lo").returncode == 0
+    command = [BIN / "rewarm-server", "--http-listen", "0.0.0.0:7414", "--data-dir", tmp_path / "d"]
+    running(Process([*private.prefix, *command], tmp_path, "server")).wait_for_log('"serving"')
+    (tmp_path / "ask.py").write_text(
+        "from http.client import HTTPConnection\n"
+        "for host in '192.0.2.1', '127.0.0.1':\n"
+        "    for path in '/', '/metrics', '/healthz', '/readyz':\n"
+        "        (connection := HTTPConnection(host, 7414)).request('GET', path)\n"
+        "        print(connection.getresponse().status)\n"
+    )
+    statuses = private.run(f"{sys.executable} {tmp_path}/ask.py").stdout.split()
+    assert statuses == ["403", "200", "200", "200", "401", "200", "200", "200"]

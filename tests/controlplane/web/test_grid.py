@@ -1,0 +1,77 @@
+import random
+from collections import Counter
+
+import pytest
+
+from rewarm import v1 as pb
+from rewarm.compat import Runtime
+from rewarm.simulate import fleet as simulated
+from rewarm_server.planning import blocks
+from rewarm_server.web import grid
+from rewarm_server.web.pace import Pace
+from tests.support.builders import reasons, runtime, sandbox, worker
+from tests.support.core import Core
+
+
+def troubled_fleet(seed):
+    chance, core = random.Random(seed), Core()
+    troubles = [{}] * 4 + [
+        {"unhealthy_reason": "hot"},
+        {"cold_only_reason": "rootless"},
+        {"capacity": {"max_sandboxes": 1}, "sandboxes": [sandbox("s")], "report_sequence": 1},
+    ]
+    for number in range(120):
+        if number == 20:
+            core.pass_time(31)
+        request = simulated.worker(chance.randrange(20))
+        request.MergeFrom(pb.RegisterWorkerRequest(**chance.choice(troubles)))
+        request.worker_id, request.pool = f"w{number}", chance.choice("pq")
+        core.register(request)
+    blocked = simulated.worker(seed).default_runtime.compat_version.attributes[2]
+    core.decide(blocks.block, pb.BlockRuntimeRequest(attribute=blocked), core.now)
+    return core
+
+
+async def test_the_cells_say_what_find_restore_candidates_says_of_each_worker():
+    seen = set()
+    for seed in (0, 1):
+        core = troubled_fleet(seed)
+        groups = await grid.groups(core.fleet, "", None, Pace())
+        assert sum(len(group.slots) for group in groups) == 120
+        for need in (simulated.worker(number).default_runtime for number in range(8)):
+            ask = pb.FindRestoreCandidatesRequest(runtime=need, limit=1000, explain=True)
+            whole, added = core.find(ask), Counter()
+            fitting = {each.worker_id for each in whole.candidates}
+            for group in groups:
+                cell = grid.cell(core.fleet, group, Runtime.from_proto(need))
+                members = {each.id for each in core.fleet.workers.among(group.slots)}
+                assert cell.fitting == len(members & fitting)
+                assert cell.fitting + sum(reasons(cell.against).values()) == len(members)
+                added.update(reasons(cell.against))
+            assert added == reasons(whole.rejections)
+            seen |= added.keys()
+    assert seen >= {"CPU_FEATURES", "BLOCKED", "COLD_ONLY", "LOST", "UNHEALTHY", "NO_ROOM"}
+
+
+@pytest.mark.parametrize(
+    ("nearest_to", "order"),
+    [(None, ["sick", "arm0", "fits", "near"]), (runtime("avx"), ["fits", "near", "arm0", "sick"])],
+)
+async def test_groups_come_worst_first_or_nearest_first(nearest_to, order):
+    core, arm = Core(), runtime(architecture="arm64")
+    core.register(worker("fits", pool="a"))
+    core.register(worker("near", runtime("sse"), pool="b"))
+    core.register(worker("sick", runtime(sandbox_class="microvm"), unhealthy_reason="hot"))
+    for number in range(2):
+        core.register(worker(f"arm{number}", arm))
+    need = nearest_to and Runtime.from_proto(nearest_to)
+    assert [each.example.id for each in await grid.groups(core.fleet, "", need, Pace())] == order
+
+
+async def test_a_worker_that_takes_over_a_slot_meanwhile_is_not_of_its_group():
+    core = Core()
+    core.register(worker("gone"))
+    (group,) = await grid.groups(core.fleet, "", None, Pace())
+    core.delete("gone")
+    core.register(worker("other", other := runtime(build="other")))
+    assert grid.cell(core.fleet, group, Runtime.from_proto(other)) == (0, [])

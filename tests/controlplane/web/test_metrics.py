@@ -1,0 +1,127 @@
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from rewarm import v1 as pb
+from rewarm_server import metrics
+from rewarm_server.scheduling.starts import Start
+from tests.conftest import program
+from tests.support.builders import outcome, runtime, worker
+from tests.support.processes import eventually
+
+RULES = Path(__file__).parents[3] / "deploy/prometheus"
+CALLS = "rewarm_rpc_duration_seconds_count"
+
+
+@pytest.fixture
+def starts(server, namespace):
+    labels = "pool", "start", "reason"
+    return lambda: server.samples("rewarm_starts_total", *labels, namespace=namespace)
+
+
+def promtool(*words, stdin=""):
+    done = subprocess.run(
+        [program("promtool"), *words], input=stdin, capture_output=True, text=True, cwd=RULES
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_start_counts_once_and_a_refusal_not_at_all(client, starts):
+    client.register_worker(worker(pool="p"))
+    for _ in range(2):
+        client.reserve(sandbox_id="warm", runtime=runtime())
+        client.reserve(sandbox_id="cold")
+        assert outcome(client.reserve, sandbox_id="no", runtime=runtime("sve")) != "OK"
+    assert starts() == {"p warm fits": 1, "p cold no-snapshot": 1}
+
+
+def test_a_fall_back_has_the_reason_of_the_nearest_worker_that_was_asked_for(client, starts):
+    def fall_back(need, **fields):
+        before = starts()
+        client.reserve(sandbox_id="s", runtime=need, allow_cold_start=True, **fields)
+        client.release(sandbox_id="s")
+        ((name, _),) = starts().items() - before.items()
+        return name
+
+    old, small = runtime(build="old"), {"cpu_millis": 100}
+    client.register_worker(worker("new", pool="p"))
+    assert fall_back(runtime("avx,sve")) == "p cold cpu-features"
+    assert fall_back(old) == "p cold attribute"
+    client.register_worker(worker("old", old, pool="q", capacity=small))
+    assert fall_back(old, resources={"cpu_millis": 200}) == "p cold no-room"
+    client.drain_worker(worker_id="old")
+    assert fall_back(old) == "p cold draining"
+    assert fall_back(old, pool="p") == fall_back(old, worker_id="new") == "p cold attribute"
+    client.block_runtime(attribute={"key": "gvisor_asset_hash", "value": "old"})
+    assert fall_back(old) == "p cold blocked"
+
+
+def test_a_failed_restore_counts_once_however_it_is_reported(server, namespace, client, starts):
+    def failures():
+        return server.samples("rewarm_failed_restores_total", "pool", namespace=namespace)
+
+    client.register_worker(worker(pool="p"))
+    client.reserve(sandbox_id="s", runtime=runtime())
+    assert failures() == {"p": 0}
+    for result in (pb.RESTORE_OUTCOME_FAILED, pb.RESTORE_OUTCOME_STARTED_COLD):
+        for _ in range(2):
+            client.report_restore(sandbox_id="s", outcome=result)
+    assert failures() == {"p": 1}
+    assert starts() == {"p warm fits": 1, "p cold restore-failed": 1}
+
+
+def test_pools_beyond_the_limit_share_a_label(namespace):
+    def counted(pool):
+        labels = {"namespace": namespace, "pool": pool, "start": "warm", "reason": "fits"}
+        return metrics.REGISTRY.get_sample_value("rewarm_starts_total", labels)
+
+    last = metrics.MAX_POOLS - 1
+    for number in (*range(last + 3), last):
+        metrics.count_start(namespace, Start(f"p{number}", "fits"))
+    assert [counted(each) for each in (f"p{last}", f"p{last + 1}", "(other)")] == [2, None, 2]
+
+
+def test_streams_are_counted_by_their_code(server, client):
+    assert outcome(list, client.stream_logs(sandbox_id="unknown")) == "NOT_FOUND"
+    stranger = server.client(token="wrong")
+    assert outcome(list, stranger.stream_heartbeats(iter(()))) == "UNAUTHENTICATED"
+    watch = client.watch_workers()
+    next(watch)
+    watch.close()
+    wanted = {"StreamLogs NOT_FOUND", "StreamHeartbeats UNAUTHENTICATED", "WatchWorkers CANCELLED"}
+    eventually(
+        lambda: {(each, 1) for each in wanted} <= server.samples(CALLS, "rpc", "code").items()
+    )
+
+
+def test_stranded_snapshots_are_counted_in_the_background(server, namespace, client):
+    client.register_worker(worker())
+    for snapshot_id, build in (("a", "new"), ("b", "old"), ("c", "old")):
+        client.create_snapshot(snapshot_id=snapshot_id, runtime=runtime(build=build))
+
+    def counted():
+        names = "rewarm_snapshots", "rewarm_stranded_snapshots"
+        return [server.samples(name, namespace=namespace).get("") for name in names]
+
+    eventually(lambda: counted() == [3, 2], timeout=120)
+
+
+def test_the_alerts_name_only_what_is_served(server, client):
+    client.register_worker(worker())
+    client.reserve(sandbox_id="cold")
+    client.find_restore_candidates(runtime=runtime())
+    eventually(lambda: server.samples("rewarm_stranded_snapshots"))
+    served, rules = server.get("/metrics").text, (RULES / "alerts.yaml").read_text()
+    promtool("check", "metrics", stdin=served)
+    names = set(re.findall(r"^(\w+)[{ ]", served, re.M))
+    assert all(name.startswith(("rewarm_", "process_")) for name in names)
+    assert set() < set(re.findall(r"\brewarm_\w+", rules)) <= names
+    for label, values in re.findall(r'\b(rpc|state|start|reason)[=!~]+"(.*?)"', rules):
+        assert all(f'{label}="{value}"' in served for value in values.split("|"))
+
+
+def test_the_alerts_fire_when_they_should():
+    promtool("check", "rules", "--lint-fatal", "alerts.yaml")
+    promtool("test", "rules", "alerts_test.yaml")

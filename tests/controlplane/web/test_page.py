@@ -1,0 +1,143 @@
+"""The status page in a real browser."""
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from rewarm import compat
+from rewarm import v1 as pb
+from rewarm_server.web.page import GROUPS, POOLS, RUNTIMES
+from tests.conftest import program
+from tests.support.builders import runtime, worker
+
+_FLAGS = "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"
+_OFFLINE = "--disable-background-networking", "--disable-component-update"
+HOSTILE = "</td><script>x=1</script><img src=/x>\"'{{7*7}}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as driver:
+        path = program("chromium")
+        with driver.chromium.launch(executable_path=path, args=[*_FLAGS, *_OFFLINE]) as launched:
+            yield launched
+
+
+@pytest.fixture
+def visit(browser, server, client):
+    """As a viewer. The page may ask for nothing but itself, nor break its own policy."""
+    asked, complaints = [], []
+
+    def open_page(token=None, **options):
+        token = token or client.issue_token(role=pb.ROLE_VIEWER).secret
+        page = browser.new_page(http_credentials={"username": "", "password": token}, **options)
+        page.on("request", lambda request: asked.append((request.resource_type, request.url)))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.goto(server.url)
+        return page
+
+    yield open_page
+    for context in browser.contexts:
+        context.close()
+    assert {(kind, url.split("?")[0]) for kind, url in asked} == {("document", f"{server.url}/")}
+    assert [each for each in complaints if "401" not in each] == []
+
+
+def cells(page):
+    """By the name of the row's runtime."""
+    return {
+        row.locator("th b").inner_text(): [
+            " ".join(text.split()) for text in row.locator("td").all_inner_texts()
+        ]
+        for row in page.locator(".grid tbody tr").all()
+    }
+
+
+def test_a_browser_with_a_wrong_token_is_told_what_to_do(visit):
+    assert "needs a viewer's token" in visit("wrong").inner_text("main")
+
+
+def test_an_empty_fleet(visit):
+    text = visit().inner_text("main")
+    assert "No worker is registered" in text
+    assert "no snapshots yet" in text
+
+
+def test_each_cell_has_its_reason(client, visit):
+    new, old = runtime(build="1" * 64, name="new"), runtime(build="2" * 64, name="old")
+    lacking, alike = runtime("sse", "1" * 64, name="lacking"), "1" * 63 + "0"
+    client.register_worker(worker("new1", new))
+    client.register_worker(worker("new2", new))
+    client.register_worker(worker("old", old, cold_only_reason="rootless"))
+    client.register_worker(worker("both", runtime(build=alike, name="both"), [new]))
+    client.register_worker(worker("lacking", lacking))
+    client.drain_worker(worker_id="new2", reason="upgrade")
+    client.create_snapshot(snapshot_id="a", runtime=new)
+    client.create_snapshot(snapshot_id="b", runtime=old)
+    page = visit()
+    differs = '✕ gvisor_asset_hash the snapshot has "{}…", the worker has "{}…"'
+    from_old, from_new = differs.format("2" * 8, "1" * 8), differs.format("1" * 8, "2" * 8)
+    assert cells(page) == {
+        "new": [from_old, "◐ fits 1 worker 1 draining: drained: upgrade"],
+        "old": ["! none now, though it matches 1 cold-only: rootless", from_new],
+        "both": [from_old, "✓ fits 1 worker"],
+        "lacking": [from_old, "✕ cpu_features the worker lacks CPU features: avx"],
+    }
+    assert page.locator(".figure").all_inner_texts() == ["5", "0", "4", "2", "1"]
+    assert page.locator(".flag").all_inner_texts() == ["1 stranded"]
+
+    client.create_snapshot(snapshot_id="c", runtime=runtime(build=alike))
+    page.goto(f"{page.url}?runtime={compat.runtime_id(runtime(build=alike))}")
+    assert alike in cells(page)["new"][0], "two digests that begin alike are shown whole"
+
+
+def test_users_text_stays_text(client, visit):
+    offered = runtime(name=HOSTILE, **{HOSTILE: "\u202eevil"})
+    client.register_worker(worker("a", offered, unhealthy_reason=f"{HOSTILE}\u202e"))
+    client.create_snapshot(snapshot_id="same", runtime=offered)
+    client.create_snapshot(snapshot_id="other", runtime=runtime(**{HOSTILE: HOSTILE}))
+    page = visit()
+    row = " ".join(cells(page)[HOSTILE])
+    assert f"✕ {HOSTILE} the snapshot has" in row
+    assert f"1 unhealthy: {HOSTILE}\\u202e" in row
+    assert page.locator("script, img").count() == 0
+    page.get_by_role("link", name=compat.runtime_id(offered)).click()
+    assert HOSTILE in page.locator(".attributes").inner_text()
+    assert page.locator("script, img").count() == 0
+    assert "\u202e" not in page.content()
+
+
+def test_what_is_left_out_is_said_and_can_be_reached(client, visit):
+    for number in range(GROUPS + 2):
+        offered = runtime(build=str(number), name=f"build {number}")
+        client.register_worker(worker(f"w{number}", offered, pool=f"pool-{number}"))
+        if number <= RUNTIMES:
+            client.create_snapshot(snapshot_id=f"s{number}", runtime=offered)
+    page = visit()
+
+    def shape():
+        page.wait_for_load_state()
+        parts = ".pools tbody tr", ".grid tbody tr", ".grid th[scope=col]"
+        return [page.locator(each).count() for each in parts]
+
+    assert shape() == [POOLS, GROUPS, RUNTIMES]
+    for noun in ("groups", "runtimes"):
+        page.get_by_label(f"Pages of {noun}").get_by_role("link", name="Next").click()
+        page.wait_for_url(f"**{noun}_page=2*")
+    assert shape() == [POOLS, 2, 1]
+    assert f"of {GROUPS + 2}" in page.get_by_label("Pages of groups").inner_text()
+    page.get_by_label("Pool", exact=True).fill("pool-3")
+    page.get_by_role("button", name="Filter").click()
+    page.wait_for_url("**pool=pool-3*")
+    assert (shape(), list(cells(page))) == ([POOLS, 1, RUNTIMES], ["build 3"])
+
+
+@pytest.mark.parametrize(("scheme", "is_dark"), [("light", False), ("dark", True)])
+def test_it_is_styled_and_fits_a_narrow_window(client, visit, scheme, is_dark):
+    client.register_worker(worker(default=runtime(name="n" * 253), pool="p" * 253))
+    client.create_snapshot(snapshot_id="s", runtime=runtime(build="x" * 8000))
+    page = visit(color_scheme=scheme, viewport={"width": 360, "height": 700})
+    red, _, _, *alpha = page.evaluate(
+        "getComputedStyle(document.body).backgroundColor.match(/\\d+/g).map(Number)"
+    )
+    assert (red < 128, alpha) == (is_dark, [])
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
