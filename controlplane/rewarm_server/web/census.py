@@ -12,8 +12,8 @@ from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.planning import coverage
 from rewarm_server.web.pace import Pace
 
-# Between rounds it rests this long, and at least this many times as long as a round takes.
-INTERVAL, _REST_FACTOR = 5.0, 20
+# Between rounds it rests this many times as long as a round takes, within these bounds.
+_REST_FACTOR, INTERVAL, _LONGEST_REST = 20, 5.0, 300.0
 # What is counted this quickly is counted anew for each page.
 _QUICK = 0.25
 
@@ -47,7 +47,8 @@ class Census:
         began = time.monotonic()
         for namespace in list(self._namespaces):
             await self._count(namespace)
-        await asyncio.sleep((time.monotonic() - began) * _REST_FACTOR - INTERVAL)
+        rest = min((time.monotonic() - began) * _REST_FACTOR, _LONGEST_REST)
+        await asyncio.sleep(rest - INTERVAL)
 
     async def recent(self, namespace: Namespace) -> Count:
         last = self.latest.get(namespace)

@@ -45,7 +45,7 @@ class Row(NamedTuple):
 
 
 async def groups(fleet: Fleet, pool: str, nearest_to: Runtime | None, pace: Pace) -> list[Group]:
-    """Those with the most workers that are not ready come first, unless others are nearer."""
+    """The worst first; or, given a runtime, those that come nearest to fitting it."""
     workers, lineups = fleet.workers, fleet.runtimes.lineups
     members = defaultdict[tuple[str, str], BitMap](BitMap)
     examples: dict[tuple[str, str], Worker] = {}
@@ -82,6 +82,11 @@ def cell(fleet: Fleet, group: Group, need: Runtime) -> Cell:
     return Cell(fitting.intersection_cardinality(slots), against)
 
 
+def worst_first(fleet: Fleet, slots: Slots) -> tuple[int, int]:
+    """Sorts by how many are not ready, and then by how many there are."""
+    return slots.intersection_cardinality(fleet.workers.ready) - len(slots), -len(slots)
+
+
 def _still_in(fleet: Fleet, group: Group) -> Slots:
     """Since it was formed, a slot may have been emptied, or have gone to another worker."""
     slots = group.slots & fleet.workers.by_pool.of(group.example.pool)
@@ -91,8 +96,8 @@ def _still_in(fleet: Fleet, group: Group) -> Slots:
 
 
 def _rank(fleet: Fleet, group: Group, need: Runtime | None) -> tuple[int, ...]:
-    size, ready = len(group.slots), group.slots.intersection_cardinality(fleet.workers.ready)
     if need is None:
-        return ready - size, -size
+        return worst_first(fleet, group.slots)
+    ready = group.slots.intersection_cardinality(fleet.workers.ready)
     miss = rejections.closest(need, (each.runtime for each in group.example.runtimes))
     return (1, *miss.distance, -ready) if miss else (0, -ready)

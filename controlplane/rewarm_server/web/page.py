@@ -17,6 +17,7 @@ from rewarm import text, units
 from rewarm.compat import Runtime
 from rewarm.errors import InvalidArgument, RewarmError
 from rewarm_server.fleet.state import Fleet
+from rewarm_server.fleet.worker_index import LOST_IN_A_CROWD
 from rewarm_server.namespaces.namespace import Namespace
 from rewarm_server.planning import summary
 from rewarm_server.rpc import validation
@@ -93,7 +94,7 @@ async def status(
     groups = Part(await grid.groups(fleet, wanted.pool, focus, pace), wanted.groups_page, GROUPS)
     needs = [each.runtime for each in columns.shown]
     rows = [await grid.row(fleet, group, needs, pace) for group in groups.shown]
-    overview = summary.summarise(fleet)
+    pools = Part(await _pools(fleet, pace), wanted.pools_page, POOLS)
     await pace.pause()
     return _templates.get_template("status.html").render(
         wanted=wanted,
@@ -101,8 +102,13 @@ async def status(
         other_namespaces=other_namespaces,
         now=datetime.now(UTC),
         count=count,
-        overview=overview,
-        pools=Part(overview.pools, wanted.pools_page, POOLS),
+        fleet=fleet,
+        total=summary.tally(fleet, fleet.workers.everyone),
+        is_purge_paused=LOST_IN_A_CROWD in fleet.workers.by_status,
+        pools=pools,
+        tallies=[
+            summary.tally(fleet, fleet.workers.by_pool.of(each), each) for each in pools.shown
+        ],
         columns=columns,
         names={each.id: _name(fleet, each) for each in needs},
         focus=focus,
@@ -113,6 +119,14 @@ async def status(
 
 def refusal(error: RewarmError, request_id: str) -> str:
     return _templates.get_template("refusal.html").render(error=error, request_id=request_id)
+
+
+async def _pools(fleet: Fleet, pace: Pace) -> list[str]:
+    ranked = []
+    for pool in list(fleet.workers.by_pool):
+        await pace.pause()
+        ranked.append((*grid.worst_first(fleet, fleet.workers.by_pool.of(pool)), pool))
+    return [pool for *_, pool in sorted(ranked)]
 
 
 def _name(fleet: Fleet, runtime: Runtime) -> str:
