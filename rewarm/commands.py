@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from typing import IO, NamedTuple
 
 NOT_FOUND = 127
 _KEPT_BYTES, _SHOWN_CHARACTERS = 2**20, 800
+_LIBC, _SYS_PIDFD_OPEN = ctypes.CDLL(None, use_errno=True), 434
 # The second read ends only when the pipe closes, which is when we have died.
 _GUARD = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'
 
@@ -88,7 +90,7 @@ async def run(
 
 async def ended(process: "subprocess.Popen[bytes]") -> int:
     """Its status. If the wait is cancelled, the process is still reaped once it has ended."""
-    loop, descriptor = asyncio.get_running_loop(), os.pidfd_open(process.pid)
+    loop, descriptor = asyncio.get_running_loop(), _open_pidfd(process.pid)
     status: asyncio.Future[int] = loop.create_future()
 
     def reap() -> None:
@@ -107,6 +109,13 @@ async def readable(descriptor: int) -> None:
         await ready.wait()
     finally:
         loop.remove_reader(descriptor)
+
+
+def _open_pidfd(pid: int) -> int:
+    """Pythons that are built for old systems, such as conda's, lack os.pidfd_open."""
+    if (descriptor := int(_LIBC.syscall(_SYS_PIDFD_OPEN, pid, 0))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ LOG_BYTES = 32 * 2**20
 LOG, OLDER_LOG, PID, EXIT = "log", "log.1", "pid", "exit"
 # The log is a row of frames: 1 for stdout or 2 for stderr, three bytes of length, and the bytes.
 HEADER_BYTES, PIECE_BYTES = 4, 2**16
-_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
+_PR_SET_PDEATHSIG, _SIGKILL, _SYS_PIDFD_OPEN = 1, 9, 434
 
 
 class Log:
@@ -78,7 +78,8 @@ def main(command: list[str]) -> None:
         os.close(write)
         streams[read] = stream
         poll.register(read, select.POLLIN)
-    poll.register(ended := os.pidfd_open(child), select.POLLIN)
+    # Not os.pidfd_open, which conda's Pythons lack.
+    poll.register(ended := ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, child, 0), select.POLLIN)
     # Output first: by the time the command has ended, all that it wrote is in the pipes.
     while readable := [each for each, _ in poll.poll() if each != ended]:
         for pipe in readable:
