@@ -1,23 +1,99 @@
+"""The wheel, installed with nothing but its locked dependencies, on each Python that we promise."""
+
+import hashlib
+import os
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 
-from tests.support.processes import Process, free_port
+import pytest
+
+from rewarm import Client
+from rewarm import v1 as pb
+from tests.conftest import program
+from tests.support.processes import BIN, Process, eventually, free_port
+from tests.support.sandboxes import COUNTER, counted
 
 ROOT = Path(__file__).parents[2]
+LOCK, CACHE = ROOT / "requirements.lock", ROOT / ".tools/wheels"
 
 
-def test_the_wheel_alone_gives_a_working_rewarm_up(running, tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
-    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
-    site = tmp_path / "site"
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(site)
-    names = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
+def succeed(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    succeed(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT)
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+def dependencies(python, wheel):
+    """Fetched once, and by pip, since uv would not use the index that pip is set up for."""
+    inputs = LOCK.read_bytes() + (ROOT / "pyproject.toml").read_bytes()
+    folder = CACHE / f"{Path(python).name}-{hashlib.sha256(inputs).hexdigest()[:12]}"
+    if not folder.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as work:
+            pip = sys.executable, "-m", "pip", "--python", python, "download", "--only-binary=:all:"
+            succeed(*pip, "--constraint", LOCK, "--dest", (draft := Path(work, "draft")), wheel)
+            (draft / wheel.name).unlink(missing_ok=True)
+            draft.rename(folder)
+    return folder
+
+
+def install(python, wheel, venv):
+    uv = BIN / "uv", "--no-config", "--offline", "--cache-dir", CACHE / "unpacked"
+    succeed(*uv, "venv", "--python", python, venv)
+    source = "--no-index", "--find-links", dependencies(python, wheel)
+    succeed(*uv, "pip", "install", "--python", venv, *source, wheel)
+    return venv / "bin"
+
+
+def test_it_installs_no_module_with_a_generic_name(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = {name.split("/")[0] for name in archive.namelist() if ".dist-info/" not in name}
     assert names == {"rewarm", "rewarm_server", "rewarm_worker", "rewarm_agent"}
-    main = "import rewarm.cli.main as cli; print(cli.__file__); cli.main()"
-    command = [sys.executable, "-c", main, "up", "--demo", "--listen", f"127.0.0.1:{free_port()}"]
-    process = running(Process(command, tmp_path, "up", {"PYTHONPATH": str(site)}))
-    process.wait_for_log("Ctrl-C stops it")
-    assert process.log.startswith(str(site))
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.usefixtures("runsc")
+@pytest.mark.parametrize("version", ["3.11", "3.13"])
+def test_all_four_programs_run_on_python(version, wheel, rootfs, running, tmp_path):
+    installed = install(program(f"python-{version}"), wheel, tmp_path / "venv")
+    assert succeed(installed / "python", "--version").startswith(f"Python {version}.")
+    others = (each for each in os.get_exec_path() if Path(each) != BIN)
+    address = f"127.0.0.1:{free_port()}"
+    env = {"PATH": os.pathsep.join([str(installed), *others]), "REWARM_SERVER": address}
+    # Each process would otherwise compile every library anew.
+    env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONWARNINGS": "error::DeprecationWarning"}
+    command = installed / "rewarm", "up", "--demo", "--listen", address, "--allow-path", rootfs
+    up = running(Process(command, tmp_path, "up", env))
+    up.wait_for_log("Ctrl-C stops it")
+
+    def rewarm(*words):
+        return succeed(installed / "rewarm", *words, env=up.env, cwd=tmp_path)
+
+    rewarm("token", "issue", "agent", "--pool", "default", "--out", "token")
+    command = installed / "rewarm-agent", "--machine-id", "m1", "--token-file", "token"
+    command += "--init-script", "/bin/true"
+    running(Process(command, tmp_path, "agent", env))
+
+    rewarm("sandbox", "run", "counter", "--rootfs", rootfs, "--", "sh", "-c", COUNTER)
+    with Client(address, token=(tmp_path / "state/rewarm/admin.token").read_text()) as client:
+        try:
+            number, _ = counted(client, "counter")
+            rewarm("sandbox", "checkpoint", "counter", "first")
+            rewarm("sandbox", "restore", "first", "counter")
+            assert client.get_sandbox(sandbox_id="counter").sandbox.start == pb.START_KIND_WARM
+            assert counted(client, "counter")[0] == number
+        finally:
+            client.stop_sandbox(sandbox_id="counter", grace_period={})
+        eventually(lambda: [each for each in client.iter_machines() if not each.unhealthy_reason])
+    assert up.stop() == 0
