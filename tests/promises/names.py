@@ -81,12 +81,10 @@ def parse(text):
 
 
 def _add_module(found, module):
-    own = (
-        name
-        for name, value in vars(module).items()
-        if inspect.isclass(value) and value.__module__ == module.__name__ and name[0] != "_"
-    )
-    for name in getattr(module, "__all__", own):
+    """Of a module without `__all__`, only the errors are public."""
+    classes = inspect.getmembers(module, inspect.isclass)
+    raised = [name for name, kind in classes if issubclass(kind, Exception)]
+    for name in getattr(module, "__all__", raised):
         _add_value(found, module.__name__, name, getattr(module, name))
 
 
