@@ -42,8 +42,7 @@ class Memory:
                     fault = f"has format {found}, and this agent reads up to {FORMAT}"
                     raise SetupError(f"{path} {fault}: upgrade Rewarm")
                 case {"format": 1, "boot_id": str(boot), "scripts_done": list(done), "node": node}:
-                    scripts = [_text(each) for each in done]
-                    return cls(path, scripts if boot == boot_id() else [], _node(node))
+                    return cls(path, _texts(done) if boot == boot_id() else [], _node(node))
         except (ValueError, TypeError, RecursionError):
             pass
         raise SetupError(f"{path} is damaged; delete it to start afresh")
@@ -58,15 +57,15 @@ def _node(stored: Any) -> Node | None:
     if stored is None:
         return None
     node = Node(**stored)
-    for value in (node.enrollment_token_id, node.name, node.zone, node.address):
-        _text(value)
+    _texts([node.enrollment_token_id, node.name, node.zone, node.address])
+    _texts([] if node.pool is None else [node.pool])
     return node
 
 
-def _text(value: object) -> str:
-    if not isinstance(value, str):
+def _texts(values: list[Any]) -> list[str]:
+    if not all(isinstance(each, str) for each in values):
         raise TypeError
-    return value
+    return values
 
 
 @contextlib.contextmanager

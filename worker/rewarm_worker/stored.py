@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from google.protobuf import json_format
+from google.protobuf.message import Message
 
 from rewarm import files
 from rewarm.errors import SetupError
@@ -44,7 +45,9 @@ def loads(kind: type[Record], text: str | bytes) -> Record:
     try:
         fields = json.loads(text)
         _check_format(fields.pop("format"))
-        return json_format.ParseDict(fields, kind())
+        record = json_format.ParseDict(fields, kind())
+        _check_objects(record, fields)
+        return record
     except json_format.ParseError as error:
         # Its first words name the field. The rest can quote a value.
         raise Unreadable(f"is damaged ({shorten(str(error).partition(':')[0], 100)})") from None
@@ -71,6 +74,18 @@ def _check_format(found: object) -> int:
     if found > FORMAT:
         raise FromTheFuture(found)
     return found
+
+
+def _check_objects(message: Message, fields: object) -> None:
+    """protobuf takes "" or [] for an empty message, which would make a claim one on nothing."""
+    if not isinstance(fields, dict):
+        raise Unreadable(f"is damaged (its {message.DESCRIPTOR.name} is no JSON object)")
+    for field, value in message.ListFields():
+        kind = field.message_type
+        if kind and kind.file.package.startswith("rewarm") and not kind.GetOptions().map_entry:
+            given = fields[field.name if field.name in fields else field.json_name]
+            for pair in zip(value, given, strict=True) if field.is_repeated else [(value, given)]:
+                _check_objects(*pair)
 
 
 def replace(path: Path, content: bytes) -> None:

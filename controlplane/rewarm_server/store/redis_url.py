@@ -21,9 +21,12 @@ _OPTIONS = (
     *("db", "username", "password", "client_name"),
 )
 _URL = re.compile(
-    r"(?P<scheme>rediss?)(?P<sentinel>\+sentinel)?://(?P<login>[^/?#]*@)?(?P<hosts>[^/?#@]+)"
-    r"(?(sentinel)/(?P<name>[^/?#]+))(?P<rest>(/\d*)?(\?[^@#]*)?)"
+    r"(?P<scheme>rediss?)(?P<sentinel>\+sentinel)?://(?P<login>[^/?#]*@)?(?P<hosts>[^/?#@\s]+)"
+    r"(?(sentinel)/(?P<name>[^/?#]+))(?P<rest>(/[0-9]*)?(\?[^@#]*)?)"
 )
+# redis-py would drop the first folder of unix://run/redis.sock, and all behind a "#".
+_SOCKET_URL = re.compile(r"unix://([^/?#]*@)?/[^#\t\r\n]*")
+_HOST = re.compile(r"[\w.:%-]+")
 
 Endpoint = tuple[str, int]
 """A host and a port, or a socket's path and 0."""
@@ -46,7 +49,7 @@ def parse(url: str) -> RedisUrl:
         "--redis-password-file"
     )
     url, found = url.strip(), _URL.fullmatch(url.strip())
-    singles = [url] if url.startswith("unix://") else []
+    singles = [url] if _SOCKET_URL.fullmatch(url) else []
     if found:
         start = f"{found['scheme']}://{found['login'] or ''}"
         singles = [start + host + found["rest"] for host in found["hosts"].split(",")]
@@ -54,12 +57,14 @@ def parse(url: str) -> RedisUrl:
         every: list[dict[str, Any]] = [dict(parse_url(each)) for each in singles]
     except ValueError:
         raise malformed from None
-    if not every or not all(each.get("host") or each.get("path") for each in every):
+    if not every or not all(map(_is_sound, every)):
         raise malformed
     for option, value in parse_qsl(url.partition("?")[2]):
         if option not in _OPTIONS:
             raise SetupError(f"the Redis URL has a bad option; it takes {', '.join(_OPTIONS)}")
         if option in _OPTIONS[:3]:
+            if not value.isprintable():
+                raise malformed
             read_text(Path(value), f"the Redis URL's {option}")
     name = unquote(found["name"] or "") if found else ""
     usual_port = 26379 if name else 6379
@@ -68,3 +73,9 @@ def parse(url: str) -> RedisUrl:
         for each in every
     ]
     return RedisUrl(seeds, name, every[0])
+
+
+def _is_sound(settings: dict[str, Any]) -> bool:
+    """A port of 0 would pass for a socket."""
+    has_place = settings.get("path") or _HOST.fullmatch(settings.get("host", ""))
+    return bool(has_place) and settings.get("port") != 0 and settings.get("db", 0) >= 0

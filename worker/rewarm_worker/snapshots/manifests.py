@@ -47,6 +47,9 @@ def parse(location: Location, encoded: bytes) -> Manifest:
         raise damaged(location, "its manifest has no spec, or no runtime")
     if ENVIRONMENT not in names or NAME in names or not all(map(_FILE_NAME.fullmatch, names)):
         raise damaged(location, "its manifest has no proper list of files")
+    sizes = [each.size_bytes for each in manifest.files]
+    if min(sizes) < 0 or sum(sizes) >= 2**63:
+        raise damaged(location, "its manifest has impossible sizes")
     if (manifest.namespace, manifest.snapshot_id) != (location.namespace, location.snapshot_id):
         raise damaged(location, "its manifest is another snapshot's")
     return manifest

@@ -1,0 +1,70 @@
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rewarm import compat
+from rewarm.errors import SetupError
+from rewarm_worker.probe import runtimes
+from rewarm_worker.probe.host import Host, parse_cpuinfo
+from rewarm_worker.probe.runsc import Runsc
+from tests.fuzz.strategies import mistyped, outcome
+from tests.support.builders import runtime
+
+NAMES = ["avx", "avx2", "avx512f", "sse4_1", "sse4.1", "3dnowprefetch", "sha-ni"]
+features = st.frozensets(st.sampled_from(NAMES), min_size=1)
+
+
+@st.composite
+def spelled(draw):
+    """A set of features, and one way to write it: in any order and case, and with repeats."""
+    names = sorted(draw(features))
+    words = draw(st.permutations(names + draw(st.lists(st.sampled_from(names), max_size=2))))
+    gaps, cases = st.text(", \t\r\n\xa0", min_size=1, max_size=3), [str.upper, str.lower]
+    return set(names), "".join(draw(st.sampled_from(cases))(each) + draw(gaps) for each in words)
+
+
+@given(spelled(), spelled())
+def test_only_the_set_counts(snapshots, workers):
+    (needed, need), (offered, offer) = snapshots, workers
+    assert compat.parse_features(need) == needed
+    assert compat.matches(runtime(need), runtime(offer)) == (needed <= offered)
+    same_id = compat.runtime_id(runtime(need)) == compat.runtime_id(runtime(offer))
+    assert same_id == (needed == offered)
+
+
+@given(st.text() | mistyped(st.just("AVX,avx2 İß")))
+def test_what_is_stored_reads_back_as_the_same_set(text):
+    stored = compat.normalise_value("v2", compat.CPU_FEATURES, text)
+    assert compat.parse_features(stored) == compat.parse_features(text)
+    assert "" not in compat.parse_features(text)
+
+
+def cpuinfo(cores, key="flags"):
+    return "".join(
+        f"processor\t: 0\nvmx flags\t: ept\n{key}\t\t: {' '.join(each)}\nbugs\t\t: spectre\n\n"
+        for each in cores
+    )
+
+
+@given(st.lists(features, min_size=1, max_size=4), st.sampled_from(["flags", "Features"]))
+def test_a_host_has_the_features_of_all_its_cores(cores, key):
+    assert parse_cpuinfo(cpuinfo(cores, key)).features == frozenset.intersection(*cores)
+
+
+@given(mistyped(st.just(cpuinfo([["avx"]]))))
+def test_a_strange_cpuinfo_is_never_read_from_another_line(text):
+    cpu = outcome(SetupError, parse_cpuinfo, text)
+    assert cpu is None or "ept" not in cpu.features
+
+
+@given(features, spelled())
+def test_a_mask_never_claims_what_the_host_lacks(present, spelling):
+    (mask, flag), cpu = spelling, parse_cpuinfo(cpuinfo([present]))
+    host = Host("x86_64", "6.1", cpu, 1000, 2**30)
+    build = Runsc(Path("runsc"), "20250820", "digest", "systrap", present, True, True, True, ())
+    offers = outcome(SetupError, runtimes.gvisor, host, [build], None, compat.parse_features(flag))
+    assert (offers is not None) == (mask <= present)
+    if offers:
+        assert compat.Runtime.from_proto(offers[0].runtime).cpu_features == mask
+        assert compat.matches(snapshot=offers[0].runtime, worker=offers[1].runtime)
