@@ -3,7 +3,9 @@
 Whatever --help loads must be quick to import, which gRPC, protobuf and asyncio are not.
 """
 
+import atexit
 import enum
+import gc
 import os
 import signal
 import sys
@@ -14,6 +16,7 @@ import cyclopts
 from cyclopts import App, ArgumentCollection, CycloptsError, Parameter
 
 import rewarm
+from rewarm import help_pages
 from rewarm.mistakes import SetupError, UsageError
 from rewarm.text import printable, quote, without_credentials
 
@@ -58,13 +61,21 @@ def new_app(name: str, summary: str | None = None) -> App:
         name=name,
         help=summary,
         version=rewarm.__version__,
-        config=[environment, config_file],
+        config=[environment, config_file, _fold_choices],
         default_parameter=Parameter(negative=(), show_default=_shown_default),
         help_format="plaintext",
+        help_formatter=help_pages.Layout(),
         help_epilogue="Each flag is also a variable (--some-flag is REWARM_SOME_FLAG), "
         "and a key in the --config file.",
     )
     return app
+
+
+def _fold_choices(_: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    """REWARM_LOG_LEVEL=INFO means info."""
+    for each in arguments:
+        if each.tokens and each.get_choices():
+            each.tokens = [token.evolve(value=token.value.strip().lower()) for token in each.tokens]
 
 
 def _shown_default(value: object) -> str | None:
@@ -86,9 +97,15 @@ def run(app: App) -> NoReturn:
 
     # gRPC's core would add lines of its own to the errors that we report.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Or Python would search all that is loaded for cycles, just to exit.
+    atexit.register(gc.freeze)
     try:
         app(exit_on_error=False, print_error=False, result_action="return_none")
         sys.stdout.flush()
+    except cyclopts.UnknownCommandError as error:
+        word = (error.unused_tokens or [""])[0]
+        misplaced = f"{quote(word.partition('=')[0])} is no command; flags go after the command"
+        fail(misplaced if word.startswith("-") else error, Exit.USAGE)
     except (CycloptsError, UsageError) as error:
         fail(error, Exit.USAGE)
     except SetupError as error:
@@ -104,5 +121,12 @@ def run(app: App) -> NoReturn:
     except Exception as error:
         if not isinstance(error, rewarm.RewarmError):
             raise
-        fail(error, _EXITS.get(error.code.name, Exit.FAILED))
+        fail(f"{error}{_advice(error)}", _EXITS.get(error.code.name, Exit.FAILED))
     sys.exit(0)
+
+
+def _advice(error: "rewarm.RewarmError") -> str:
+    if error.reason == "INTERNAL":
+        return f" (request id {error.request_id})"
+    # This is gRPC's own error: the call has reached no server.
+    return "; `rewarm doctor` may say why" if error.reason == "UNAVAILABLE" else ""

@@ -1,14 +1,15 @@
 """The flags that every command takes, and how the CLI finds a local server's token."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from cyclopts import Parameter
 
-from rewarm import files, tokens
 from rewarm.addresses import Address
-from rewarm.client.clients import Client
+from rewarm.cli.lazy import clients, files
 from rewarm.connection import Connection
 
 # Coverage of a large catalogue, or deleting a pool's ghosts, takes more than an ordinary call.
@@ -29,14 +30,17 @@ class Common(Connection):
     def token(self) -> str | None:
         return super().token() or self._local_admin_token()
 
-    def connect(self) -> Client:
+    def connect(self) -> clients.Client:
+        client = clients.Client(self.server, **self.options())
         # Someone at a terminal would rather hear at once that the server is away.
-        return Client(self.server, **self.options()).with_options(timeout=_TIMEOUT, retry=False)
+        return client.with_options(timeout=_TIMEOUT, retry=False)
 
     def _local_admin_token(self) -> str | None:
+        from rewarm.tokens import ADMIN_TOKEN_FILE
+
         address, *others = Address.parse_list(self.server)
         data_dir = Path(os.environ.get("REWARM_DATA_DIR") or files.state_dir())
-        for path in (token_link(address), data_dir / tokens.ADMIN_TOKEN_FILE):
+        for path in (token_link(address), data_dir / ADMIN_TOKEN_FILE):
             if all(each.is_loopback for each in (address, *others)) and os.access(path, os.R_OK):
                 return files.read_secret(path, "the admin token")
         return None

@@ -1,26 +1,28 @@
 """What commands read from files and flags."""
 
+from __future__ import annotations
+
 import re
 import sys
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import Parameter, validators
-from google.protobuf import json_format
-from google.protobuf.duration_pb2 import Duration
-from google.protobuf.timestamp_pb2 import Timestamp
+from cyclopts import Parameter
 
-from rewarm import files, times, units
-from rewarm import v1 as pb
-from rewarm.client.clients import Client
-from rewarm.errors import SetupError
+from rewarm import units
+from rewarm.cli.lazy import clients, files, json_format, pb, times
+from rewarm.flags import Bytes, Count, CpuMillis, Pairs
+from rewarm.mistakes import SetupError, UsageError
 from rewarm.text import quote
+
+if TYPE_CHECKING:
+    from google.protobuf.duration_pb2 import Duration
+    from google.protobuf.timestamp_pb2 import Timestamp
 
 STDIN = Path("-")
 InputFile = Annotated[Path, Parameter(allow_leading_hyphen=True)]
-Count = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**31))]
 # `kubectl get -o name` puts the kind first, as in pod/gpu-0.
 _LISTED_ID = re.compile(r"(?:[\w.]+/)?([A-Za-z0-9][A-Za-z0-9._-]{0,252})", re.ASCII)
 
@@ -35,9 +37,9 @@ class RuntimeChoice:
     like_worker: str | None = None
     """This worker's default runtime."""
 
-    def resolve(self, client: Client) -> pb.SandboxRuntime | None:
+    def resolve(self, client: clients.Client) -> pb.SandboxRuntime | None:
         if sum(map(bool, (self.runtime, self.runtime_id, self.like_worker))) > 1:
-            raise SetupError("give only one of --runtime, --runtime-id and --like-worker")
+            raise UsageError("give only one of --runtime, --runtime-id and --like-worker")
         if self.runtime_id:
             return client.get_runtime(runtime_id=self.runtime_id).runtime
         if self.like_worker:
@@ -48,9 +50,9 @@ class RuntimeChoice:
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Filters:
-    cpu: str = "0"
+    cpu: CpuMillis = 0
     """CPUs that must be free: 2, 0.5 or 500m."""
-    memory: str = "0"
+    memory: Bytes = 0
     """Memory that must be free: 512Mi or 2G."""
     gpus: Count = 0
     """GPUs that must be free."""
@@ -60,15 +62,14 @@ class Filters:
     """The GPUs are virtual."""
     pool: str = ""
     """Only this pool's workers."""
-    label: tuple[str, ...] = ()
-    """Only workers with this KEY=VALUE. Repeatable."""
+    label: Pairs = ()
+    """Only workers with this label. Repeatable."""
     exclude: tuple[str, ...] = ()
     """Never this worker. Repeatable."""
 
     def apply_to(self, request: pb.FindRestoreCandidatesRequest | pb.ReserveRequest) -> None:
         resources = request.resources
-        resources.cpu_millis = units.parse_cpu_millis(self.cpu)
-        resources.memory_bytes = units.parse_bytes(self.memory)
+        resources.cpu_millis, resources.memory_bytes = self.cpu, self.memory
         resources.gpu_count, resources.gpu_type = self.gpus, self.gpu_type
         resources.gpu_virtualized = self.virtual_gpus
         request.pool = self.pool
@@ -109,8 +110,8 @@ def parse_ids(text: str, source: str) -> list[str]:
     return sorted(found) if found - {"NAME", "NODELIST", "HOSTNAMES"} else []
 
 
-def duration(text: str | None) -> Duration | None:
-    return None if text is None else times.duration(units.parse_seconds(text))
+def duration(seconds: float | None) -> Duration | None:
+    return None if seconds is None else times.duration(seconds)
 
 
 def moment(text: str | None, now: float) -> Timestamp | None:
@@ -118,7 +119,7 @@ def moment(text: str | None, now: float) -> Timestamp | None:
     if text is None:
         return None
     if text.strip().isdigit():
-        raise SetupError(f"{quote(text)} needs a unit, as in 90s, or must be a time in RFC 3339")
+        raise UsageError(f"{quote(text)} needs a unit, as in 90s, or must be a time in RFC 3339")
     try:
         return times.timestamp(datetime.fromisoformat(text.strip()).timestamp())
     except ValueError:

@@ -1,37 +1,64 @@
 """rewarm machine"""
 
+from __future__ import annotations
+
 from cyclopts import App
 
-from rewarm import v1 as pb
 from rewarm.cli import output
 from rewarm.cli.common import Common
+from rewarm.cli.lazy import pb
+from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
+from rewarm.cli.output import Cell, Styled
 
-app = App("machine", help="List and delete the machines that agents report.")
+app = App("machine")
 
 
 @app.command(name="list")
-def list_machines(*, common: Common = Common()) -> None:
-    """List machines, with their health and their Thunder nodes."""
+def list_machines(*, flags: ListFlags = ListFlags()) -> None:
+    """List machines, with their health and their Thunder nodes.
+
+    $ rewarm machine list --watch
+    """
+    _MACHINES.show(flags, lambda client: client.iter_machines(page_size=PAGE_SIZE))
+
+
+@app.command
+def get(machine_id: str, /, *, common: Common = Common()) -> None:
+    """Show one machine.
+
+    $ rewarm machine get gpu-3
+    """
     with common.connect() as client:
-        machines = list(client.iter_machines(page_size=1000))
+        response = client.get_machine(machine_id=machine_id)
     if common.json:
-        output.as_json(pb.ListMachinesResponse(machines=machines))
-        return
-    rows = (
-        (each.machine_id, _state(each), each.pool, each.thunder_status, each.unhealthy_reason)
-        for each in machines
-    )
-    output.table(("MACHINE", "STATE", "POOL", "THUNDER", "REASON"), rows, "No machines.")
+        output.as_json(response)
+    else:
+        output.fields(zip(map(str.lower, _MACHINES.headers), _row(response.machine), strict=True))
 
 
 @app.command
 def delete(machine_id: str, /, *, common: Common = Common()) -> None:
-    """Remove a machine, and revoke its Thunder node. An agent that still runs reports it again."""
+    """Remove a machine, and revoke its Thunder node.
+
+    An agent that still runs reports it again.
+
+    $ rewarm machine delete gpu-3
+    """
     with common.connect() as client:
         response = client.delete_machine(machine_id=machine_id)
     line = f"Deleted machine {machine_id}." if response.deleted else f"No machine {machine_id}."
     output.result(response, line, json=common.json)
 
 
-def _state(machine: pb.Machine) -> str:
-    return "lost" if machine.lost else "unhealthy" if machine.unhealthy_reason else "ready"
+def _row(machine: pb.Machine) -> tuple[Cell, ...]:
+    state = Styled("unhealthy", "doubtful") if machine.unhealthy_reason else Styled("ready", "good")
+    state = Styled("lost", "bad") if machine.lost else state
+    return machine.machine_id, state, machine.pool, machine.thunder_status, machine.unhealthy_reason
+
+
+_MACHINES = Listing(
+    "machines",
+    ("MACHINE", "STATE", "POOL", "THUNDER", "REASON"),
+    _row,
+    lambda each: each.machine_id,
+)

@@ -1,22 +1,33 @@
-"""Tables for people, and JSON for scripts. Users' text is never read as markup."""
+"""Tables for people, and JSON for scripts. Users' text never steers a terminal."""
+
+from __future__ import annotations
 
 import json
+import os
+import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from google.protobuf import json_format
-from google.protobuf.message import Message
-from google.protobuf.timestamp_pb2 import Timestamp
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from rewarm import v1 as pb
+from rewarm.cli.lazy import json_format, pb, tabulate
 from rewarm.text import enum_word, printable, some
 
-Cell = str | int | Text
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+    from google.protobuf.timestamp_pb2 import Timestamp
+
+Style = Literal["", "bold", "good", "doubtful", "bad"]
+_CODES = {"bold": "1", "good": "32", "doubtful": "33", "bad": "1;31"}
+_GAP, _NARROWEST_WRAP = 2, 20
+
+
+class Styled(NamedTuple):
+    text: str | int
+    style: Style
+
+
+Cell = str | int | Styled
 
 
 def as_dict(message: Message) -> dict[str, Any]:
@@ -25,12 +36,13 @@ def as_dict(message: Message) -> dict[str, Any]:
     )
 
 
-def as_json(message: Message, *, one_line: bool = False) -> None:
-    print(json.dumps(as_dict(message), indent=None if one_line else 2), flush=True)
+def as_json(value: Message | dict[str, Any], *, one_line: bool = False) -> None:
+    """Messages may stand anywhere in it."""
+    print(json.dumps(value, default=as_dict, indent=None if one_line else 2), flush=True)
 
 
-def say(line: str) -> None:
-    print(printable(line), flush=True)
+def say(*parts: Cell) -> None:
+    print(" ".join(map(_painted, parts)), flush=True)
 
 
 def warn(line: str) -> None:
@@ -38,7 +50,7 @@ def warn(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
 
 
-def result(message: Message, line: str, *, json: bool) -> None:
+def result(message: Message | dict[str, Any], line: str, *, json: bool) -> None:
     """The answer to a change."""
     if json:
         as_json(message)
@@ -46,29 +58,58 @@ def result(message: Message, line: str, *, json: bool) -> None:
         say(line)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]], empty: str = "") -> None:
-    grid = Table(box=None, pad_edge=False, show_header=any(headers))
-    for header in headers:
-        grid.add_column(header, overflow="fold")
-    for row in rows:
-        grid.add_row(*(cell if isinstance(cell, Text) else styled(cell) for cell in row))
-    if not grid.row_count:
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[Cell]], empty: str = "", *, wrap: int = 1
+) -> None:
+    """On a terminal the last `wrap` columns are folded to fit. In a pipe a row is one line."""
+    if not (listed := list(rows)):
         warn(empty)
         return
-    # In a pipe each row stays on one line, for grep.
-    console = Console(width=None if sys.stdout.isatty() else 100_000)
-    with console.capture() as captured:
-        console.print(grid)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+    head = [[Styled(each, "bold") for each in headers]] if headers else []
+    print("\n".join(lines([*head, *listed], wrap=wrap)), flush=True)
 
 
 def fields(values: Iterable[tuple[str, Cell]]) -> None:
     """One thing, a field a line. Empty fields are left out."""
-    table(("", ""), [(styled(name, "bold"), value) for name, value in values if value != ""])
+    table((), [(Styled(name, "bold"), value) for name, value in values if value != ""])
 
 
-def styled(value: str | int, style: str = "") -> Text:
-    return Text(printable(str(value)) or "-", style=style)
+def lines(rows: Sequence[Sequence[Cell]], *, wrap: int = 0) -> list[str]:
+    text = tabulate.tabulate(
+        [[_painted(cell) if _plain(cell) else "-" for cell in row] for row in rows],
+        tablefmt="plain",
+        disable_numparse=True,
+        preserve_whitespace=True,
+        maxcolwidths=_limits(widths(rows), wrap) if wrap and sys.stdout.isatty() else None,
+    )
+    return [line.rstrip() for line in text.splitlines()]
+
+
+def widths(rows: Sequence[Sequence[Cell]]) -> list[int]:
+    return [max(len(_plain(cell)) for cell in column) for column in zip(*rows, strict=True)]
+
+
+def _limits(natural: list[int], wrap: int) -> list[int | None] | None:
+    fixed = natural[:-wrap]
+    room = shutil.get_terminal_size().columns - sum(fixed) - _GAP * (len(natural) - 1)
+    if sum(natural[-wrap:]) <= room or room // wrap < _NARROWEST_WRAP:
+        return None
+    return [*[None] * len(fixed), *[room // wrap] * wrap]
+
+
+def _plain(cell: Cell) -> str:
+    return printable(str(cell.text if isinstance(cell, Styled) else cell))
+
+
+def _painted(cell: Cell) -> str:
+    if isinstance(cell, Styled) and cell.style and _has_colour():
+        return f"\x1b[{_CODES[cell.style]}m{_plain(cell)}\x1b[0m"
+    return _plain(cell)
+
+
+def _has_colour() -> bool:
+    refused = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return not refused and sys.stdout.isatty()
 
 
 def time(stamp: Timestamp) -> str:
@@ -90,14 +131,13 @@ def runtime_fields(runtime: pb.SandboxRuntime) -> list[tuple[str, Cell]]:
     return [(f"  {name}", value) for name, value in every]
 
 
+def reason(rejection: pb.Rejection) -> str:
+    return enum_word(pb.RejectionReason.Name(rejection.reason), "REJECTION_REASON_")
+
+
 def rejections(found: Sequence[pb.Rejection]) -> None:
     rows = (
-        (
-            enum_word(pb.RejectionReason.Name(each.reason), "REJECTION_REASON_"),
-            each.worker_count,
-            some(each.worker_ids[:3], 3),
-            each.detail,
-        )
+        (reason(each), each.worker_count, some(each.worker_ids[:3], 3), each.detail)
         for each in found
     )
     table(("WHY NOT", "WORKERS", "SUCH AS", "DETAIL"), rows, "No worker was turned away.")

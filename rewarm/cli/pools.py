@@ -1,78 +1,86 @@
 """rewarm pool"""
 
+from __future__ import annotations
+
 import time
-from collections.abc import Iterable
 from typing import Annotated
 
 from cyclopts import App
 
-from rewarm import v1 as pb
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
 from rewarm.cli.inputs import STDIN, InputFile
-from rewarm.errors import SetupError
-from rewarm.flags import EXPLICIT
+from rewarm.cli.lazy import pb
+from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
+from rewarm.flags import EXPLICIT, SandboxClass
+from rewarm.mistakes import SetupError
 from rewarm.text import count
 
-app = App("pool", help="Set up pools, and clear them of ghosts.")
+app = App("pool")
 
 
 @app.command
 def apply(
-    name: str,
+    pool: str,
     /,
     *,
-    sandbox_class: str = "",
+    sandbox_class: SandboxClass | None = None,
     hostname_template: str = "",
     thunder_zone: str = "",
     common: Common = Common(),
 ) -> None:
     """Set all of a pool's settings. Those left out are cleared.
 
+    $ rewarm pool apply gpu --sandbox-class gvisor --hostname-template gpu-
+
     Args:
         sandbox_class: The only class that its workers may have.
         hostname_template: Reconcile only ids that are this text and an ordinal, as with gpu-.
         thunder_zone: Share this zone at Thunder with the pools that name it, or are named so.
     """
-    pool = pb.Pool(
-        name=name,
-        sandbox_class=sandbox_class,
+    settings = pb.Pool(
+        name=pool,
+        sandbox_class=sandbox_class or "",
         hostname_template=hostname_template,
         thunder_zone=thunder_zone,
     )
     with common.connect() as client:
-        response = client.apply_pool(pool=pool)
-    output.result(response, f"Applied pool {name}.", json=common.json)
+        response = client.apply_pool(pool=settings)
+    output.result(response, f"Applied pool {pool}.", json=common.json)
 
 
 @app.command
-def get(name: str, /, *, common: Common = Common()) -> None:
-    """Show one pool."""
+def get(pool: str, /, *, common: Common = Common()) -> None:
+    """Show one pool.
+
+    $ rewarm pool get gpu
+    """
     with common.connect() as client:
-        response = client.get_pool(name=name)
+        response = client.get_pool(name=pool)
     if common.json:
         output.as_json(response)
     else:
-        _show([response.pool])
+        output.fields(zip(map(str.lower, _POOLS.headers), _row(response.pool), strict=True))
 
 
 @app.command(name="list")
-def list_pools(*, common: Common = Common()) -> None:
-    """List the pools that have settings or workers."""
-    with common.connect() as client:
-        pools = list(client.iter_pools(page_size=1000))
-    if common.json:
-        output.as_json(pb.ListPoolsResponse(pools=pools))
-    else:
-        _show(pools)
+def list_pools(*, flags: ListFlags = ListFlags()) -> None:
+    """List the pools that have settings or workers.
+
+    $ rewarm pool list --watch
+    """
+    _POOLS.show(flags, lambda client: client.iter_pools(page_size=PAGE_SIZE))
 
 
 @app.command
-def delete(name: str, /, *, common: Common = Common()) -> None:
-    """Remove a pool's settings. Its workers stay."""
+def delete(pool: str, /, *, common: Common = Common()) -> None:
+    """Remove a pool's settings. Its workers stay.
+
+    $ rewarm pool delete gpu
+    """
     with common.connect() as client:
-        response = client.delete_pool(name=name)
-    line = f"Deleted the settings of {name}." if response.deleted else f"No settings for {name}."
+        response = client.delete_pool(name=pool)
+    line = f"Deleted the settings of {pool}." if response.deleted else f"No settings for {pool}."
     output.result(response, line, json=common.json)
 
 
@@ -88,7 +96,8 @@ def reconcile(
 ) -> None:
     """Delete the pool's workers that are not in a list of live ones.
 
-    For example: `kubectl get pods -o name | rewarm pool reconcile gpu`
+    $ kubectl get pods -o name | rewarm pool reconcile gpu --dry-run
+    $ rewarm pool reconcile gpu live.txt --list-time 5m
 
     Args:
         pool: The pool.
@@ -121,20 +130,10 @@ def reconcile(
     output.warn(f"Would delete {ghosts}." if dry_run else f"Deleted {ghosts}.")
 
 
-def _show(pools: Iterable[pb.Pool]) -> None:
-    rows = (
-        (
-            each.name,
-            each.sandbox_class,
-            each.hostname_template,
-            each.thunder_zone,
-            each.worker_count,
-            each.ready_worker_count,
-        )
-        for each in pools
-    )
-    output.table(
-        ("POOL", "CLASS", "HOSTNAME TEMPLATE", "THUNDER ZONE", "WORKERS", "READY"),
-        rows,
-        "No pools.",
-    )
+def _row(pool: pb.Pool) -> tuple[output.Cell, ...]:
+    settings = pool.sandbox_class, pool.hostname_template, pool.thunder_zone
+    return pool.name, *settings, pool.worker_count, pool.ready_worker_count
+
+
+_HEADERS = ("POOL", "CLASS", "HOSTNAME TEMPLATE", "THUNDER ZONE", "WORKERS", "READY")
+_POOLS = Listing("pools", _HEADERS, _row, lambda each: each.name)

@@ -1,19 +1,37 @@
 """rewarm runtime"""
 
+from __future__ import annotations
+
 from cyclopts import App
 
 from rewarm import units
-from rewarm import v1 as pb
 from rewarm.cli import output
 from rewarm.cli.common import Common
+from rewarm.cli.lazy import pb
+from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.text import count
 
-app = App("runtime", help="Inspect, block and unblock runtimes.")
+app = App("runtime")
+
+
+@app.command(name="list")
+def list_runtimes(*, flags: ListFlags = ListFlags()) -> None:
+    """List the runtimes that workers have. `rewarm coverage` has those that snapshots need.
+
+    $ rewarm runtime list
+    """
+    headers = ("RUNTIME", "CLASS", "SCHEMA", "WORKERS", "DEFAULT OF", "NAME")
+    Listing("runtimes", headers, _row, lambda each: each.runtime_id).show(
+        flags, lambda client: client.iter_runtimes(page_size=PAGE_SIZE)
+    )
 
 
 @app.command
 def get(runtime_id: str, /, *, common: Common = Common()) -> None:
-    """Show the runtime behind an id. Its JSON is what --runtime reads."""
+    """Show the runtime behind an id. Its JSON is what --runtime reads.
+
+    $ rewarm runtime get 3f9a0c1d2e4b5a697887 --json > runtime.json
+    """
     with common.connect() as client:
         runtime = client.get_runtime(runtime_id=runtime_id).runtime
     if common.json:
@@ -25,6 +43,8 @@ def get(runtime_id: str, /, *, common: Common = Common()) -> None:
 @app.command
 def block(attribute: str, /, *, reason: str = "", common: Common = Common()) -> None:
     """Stop warm and cold starts on every runtime that has an attribute.
+
+    $ rewarm runtime block platform=kvm --reason "under review"
 
     Args:
         attribute: KEY=VALUE, such as gvisor_asset_hash=DIGEST.
@@ -40,6 +60,8 @@ def block(attribute: str, /, *, reason: str = "", common: Common = Common()) -> 
 def unblock(attribute: str, /, *, common: Common = Common()) -> None:
     """Lift a block.
 
+    $ rewarm runtime unblock platform=kvm
+
     Args:
         attribute: Its KEY=VALUE.
     """
@@ -50,18 +72,28 @@ def unblock(attribute: str, /, *, common: Common = Common()) -> None:
 
 
 @app.command
-def blocks(*, common: Common = Common()) -> None:
-    """List the blocks in force."""
-    with common.connect() as client:
-        response = client.list_runtime_blocks()
-    if common.json:
-        output.as_json(response)
-        return
-    rows = (
-        (f"{each.attribute.key}={each.attribute.value}", output.time(each.create_time), each.reason)
-        for each in response.blocks
+def blocks(*, flags: ListFlags = ListFlags()) -> None:
+    """List the blocks in force.
+
+    $ rewarm runtime blocks
+    """
+    Listing("blocks", ("ATTRIBUTE", "SINCE", "REASON"), _block_row, _blocked).show(
+        flags, lambda client: client.list_runtime_blocks().blocks
     )
-    output.table(("ATTRIBUTE", "SINCE", "REASON"), rows, "No blocks.")
+
+
+def _row(offered: pb.OfferedRuntime) -> tuple[output.Cell, ...]:
+    runtime, counts = offered.runtime, (offered.worker_count, offered.default_worker_count)
+    kind = runtime.sandbox_class, runtime.compat_version.schema_version
+    return offered.runtime_id, *kind, *counts, runtime.name
+
+
+def _block_row(block: pb.RuntimeBlock) -> tuple[str, ...]:
+    return _blocked(block), output.time(block.create_time), block.reason
+
+
+def _blocked(block: pb.RuntimeBlock) -> str:
+    return f"{block.attribute.key}={block.attribute.value}"
 
 
 def _entry(attribute: str) -> pb.AttributeEntry:

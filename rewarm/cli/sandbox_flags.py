@@ -1,20 +1,21 @@
 """The flags that describe a sandbox."""
 
+from __future__ import annotations
+
 import io
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from cyclopts import Parameter
-from dotenv.parser import parse_stream
 
 from rewarm import units
-from rewarm import v1 as pb
 from rewarm.cli import inputs
-from rewarm.cli.inputs import Count
-from rewarm.errors import SetupError
+from rewarm.cli.lazy import pb
+from rewarm.flags import Bytes, Count, CpuMillis, Pairs, SandboxClass
+from rewarm.mistakes import SetupError, UsageError
 from rewarm.text import quote
 
 
@@ -25,7 +26,7 @@ class Running:
     """An OCI image, such as python:3.13."""
     rootfs: Path | None = None
     """Or a folder on the worker, under its --allow-path."""
-    sandbox_class: Literal["gvisor", "container", "microvm"] = "gvisor"
+    sandbox_class: SandboxClass = "gvisor"
     """The kind of sandbox."""
     env: Annotated[tuple[str, ...], Parameter(alias="-e")] = ()
     """NAME passes that variable on; NAME=VALUE is for values that are no secret. Repeatable."""
@@ -35,7 +36,7 @@ class Running:
     """SOURCE:TARGET or SOURCE:TARGET:ro, with SOURCE on the worker. Repeatable."""
     workdir: str = ""
     """Where the command runs."""
-    shm_size: str = "0"
+    shm_size: Bytes = 0
     """The size of /dev/shm. Default: 64Mi."""
     network: bool = False
     """Give it outbound access."""
@@ -60,7 +61,7 @@ class Running:
                 gpu_count=self.gpus, gpu_type=self.gpu_type, gpu_virtualized=self.virtual_gpus
             ),
             mounts=map(_mount, self.mount),
-            shm_size_bytes=units.parse_bytes(self.shm_size),
+            shm_size_bytes=self.shm_size,
             working_dir=self.workdir,
             network=self.network,
             ports=dict.fromkeys(self.port),
@@ -70,16 +71,16 @@ class Running:
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    cpu: str | None = None
+    cpu: CpuMillis = 0
     """Its CPUs: 2, 0.5 or 500m. Default: 0.5, or its snapshot's."""
-    memory: str | None = None
+    memory: Bytes = 0
     """Its memory: 512Mi or 2G. Default: 512Mi, or its snapshot's."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
         if self.cpu:
-            request.spec.resources.cpu_millis = units.parse_cpu_millis(self.cpu)
+            request.spec.resources.cpu_millis = self.cpu
         if self.memory:
-            request.spec.resources.memory_bytes = units.parse_bytes(self.memory)
+            request.spec.resources.memory_bytes = self.memory
 
 
 @Parameter(name="*")
@@ -89,8 +90,8 @@ class Placing:
     """Only this worker."""
     pool: str = ""
     """Only this pool's workers."""
-    label: tuple[str, ...] = ()
-    """Only workers with this KEY=VALUE. Repeatable."""
+    label: Pairs = ()
+    """Only workers with this label. Repeatable."""
     exclude: tuple[str, ...] = ()
     """Never this worker. Repeatable."""
 
@@ -102,6 +103,8 @@ class Placing:
 
 def parse_env(text: str, source: str) -> dict[str, str]:
     """A .env file, with its quotes and comments. Nothing in a value is expanded."""
+    from dotenv.parser import parse_stream
+
     env = {}
     for entry in parse_stream(io.StringIO(text)):
         if entry.error or (entry.key is not None and entry.value is None):
@@ -116,7 +119,7 @@ def parse_env(text: str, source: str) -> dict[str, str]:
 def _variable(given: str) -> tuple[str, str]:
     name, equals, value = given.partition("=")
     if not equals and name not in os.environ:
-        raise SetupError("--env names a variable that is not set here")
+        raise UsageError("--env names a variable that is not set here")
     return name, value if equals else os.environ[name]
 
 
@@ -125,4 +128,4 @@ def _mount(given: str) -> pb.Mount:
         case [source, target, *mode] if source and target and mode in ([], ["ro"], ["rw"]):
             source = os.path.abspath(source)  # noqa: PTH100
             return pb.Mount(source=source, target=target, read_only=mode == ["ro"])
-    raise SetupError(f"--mount takes SOURCE:TARGET or SOURCE:TARGET:ro, not {quote(given)}")
+    raise UsageError(f"--mount takes SOURCE:TARGET or SOURCE:TARGET:ro, not {quote(given)}")

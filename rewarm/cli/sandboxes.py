@@ -1,28 +1,24 @@
 """rewarm sandbox"""
 
-import contextlib
-import secrets
+from __future__ import annotations
+
+import os
 import sys
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Annotated
 
 from cyclopts import App, Parameter
-from rich.console import Console
 
 from rewarm import units
-from rewarm import v1 as pb
-from rewarm.cli import inputs, output
+from rewarm.cli import inputs, output, progress
 from rewarm.cli.common import Common
+from rewarm.cli.lazy import clients, pb
+from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.cli.sandbox_flags import Limits, Placing, Running
-from rewarm.client.clients import SLOW_TIMEOUT, Client
-from rewarm.errors import RewarmError
-from rewarm.flags import EXPLICIT
+from rewarm.flags import EXPLICIT, Pairs, Seconds
 from rewarm.text import enum_word
 
-app = App("sandbox", help="Run, checkpoint and restore sandboxes.")
-
-_PROGRESS_INTERVAL = 0.5
+app = App("sandbox")
 
 
 @app.command
@@ -38,12 +34,11 @@ def run(
 ) -> None:
     """Start a sandbox from an image or a folder.
 
-    ```
-    rewarm sandbox run web --image python:3.13 --port 8000 -- python -m http.server
-    ```
+    $ rewarm sandbox run web --image python --port 8000 -- python -m http.server
+    $ rewarm sandbox run job --image alpine --cpu 0.5 --memory 2G --attach -- date
 
     Args:
-        command: After `--`: what to run in place of the image's entrypoint.
+        command: After --: what to run in place of the image's entrypoint.
         attach: Print its output until it ends, and exit as it does.
     """
     request = pb.CreateSandboxRequest(sandbox_id=sandbox_id, spec=running.spec(command))
@@ -66,9 +61,7 @@ def restore(
 ) -> None:
     """Start a sandbox from a snapshot, with its memory as it was.
 
-    ```
-    rewarm sandbox restore web-warm web --exclude gpu-3
-    ```
+    $ rewarm sandbox restore web-warm web --exclude gpu-3
 
     Args:
         sandbox_id: The new sandbox's id. Default: one made from the snapshot's.
@@ -76,7 +69,7 @@ def restore(
         attach: Print its output until it ends, and exit as it does.
     """
     request = pb.CreateSandboxRequest(
-        sandbox_id=sandbox_id or f"{snapshot_id[:240]}-{secrets.token_hex(3)}",
+        sandbox_id=sandbox_id or f"{snapshot_id[:240]}-{os.urandom(3).hex()}",
         snapshot_id=snapshot_id,
         allow_cold_start=allow_cold_start,
     )
@@ -92,23 +85,21 @@ def checkpoint(
     /,
     *,
     leave_running: bool = False,
-    ttl: str | None = None,
-    label: tuple[str, ...] = (),
+    ttl: Seconds | None = None,
+    label: Pairs = (),
     common: Common = Common(),
 ) -> None:
     """Save a sandbox as a snapshot. It ends once that is stored.
 
-    ```
-    rewarm sandbox checkpoint web web-warm --ttl 7d
-    ```
+    $ rewarm sandbox checkpoint web web-warm --ttl 7d
 
     Args:
         leave_running: Let it carry on afterwards.
         ttl: How long to keep the snapshot, such as 7d.
-        label: KEY=VALUE, for the snapshot. Repeatable.
+        label: A label for the snapshot. Repeatable.
     """
-    with common.connect() as client, _showing_progress(client, sandbox_id):
-        response = client.with_options(timeout=SLOW_TIMEOUT).checkpoint_sandbox(
+    with common.connect() as client, progress.showing(client, sandbox_id):
+        response = client.with_options(timeout=clients.SLOW_TIMEOUT).checkpoint_sandbox(
             sandbox_id=sandbox_id,
             snapshot_id=snapshot_id,
             leave_running=leave_running,
@@ -125,9 +116,7 @@ def checkpoint(
 def execute(sandbox_id: str, /, *command: str, common: Common = Common()) -> None:
     """Run a command in a sandbox, and exit as it does.
 
-    ```
-    rewarm sandbox exec web -- ls -l /tmp
-    ```
+    $ rewarm sandbox exec web -- ls -l /tmp
     """
     with common.connect() as client:
         for answer in client.exec_sandbox(sandbox_id=sandbox_id, command=command):
@@ -146,6 +135,8 @@ def logs(
 ) -> None:
     """Print what a sandbox has written.
 
+    $ rewarm sandbox logs web --follow
+
     Args:
         follow: Go on until it ends.
     """
@@ -154,14 +145,18 @@ def logs(
 
 
 @app.command
-def stop(sandbox_id: str, /, *, grace_period: str | None = None, common: Common = Common()) -> None:
+def stop(
+    sandbox_id: str, /, *, grace_period: Seconds | None = None, common: Common = Common()
+) -> None:
     """End a sandbox.
+
+    $ rewarm sandbox stop web --grace-period 90s
 
     Args:
         grace_period: The time between SIGTERM and SIGKILL. Default: 10s.
     """
     with common.connect() as client:
-        response = client.with_options(timeout=SLOW_TIMEOUT).stop_sandbox(
+        response = client.with_options(timeout=clients.SLOW_TIMEOUT).stop_sandbox(
             sandbox_id=sandbox_id, grace_period=inputs.duration(grace_period)
         )
     known = response.HasField("sandbox")
@@ -175,7 +170,10 @@ def stop(sandbox_id: str, /, *, grace_period: str | None = None, common: Common 
 
 @app.command
 def get(sandbox_id: str, /, *, common: Common = Common()) -> None:
-    """Show one sandbox."""
+    """Show one sandbox.
+
+    $ rewarm sandbox get web
+    """
     with common.connect() as client:
         response = client.get_sandbox(sandbox_id=sandbox_id)
     if common.json:
@@ -187,7 +185,7 @@ def get(sandbox_id: str, /, *, common: Common = Common()) -> None:
             ("sandbox", sandbox.sandbox_id),
             ("state", _state(sandbox)),
             ("reason", sandbox.state_reason),
-            ("progress", _progress(sandbox.progress)),
+            ("progress", progress.describe(sandbox.progress)),
             ("worker", sandbox.worker_id),
             ("start", _start(sandbox)),
             ("restored from", sandbox.snapshot_id),
@@ -211,41 +209,37 @@ def list_sandboxes(
     *,
     worker: str = "",
     include_ended: Annotated[bool, Parameter(name=["--all", "-a"])] = False,
-    common: Common = Common(),
+    flags: ListFlags = ListFlags(),
 ) -> None:
     """List sandboxes.
+
+    $ rewarm sandbox list --worker gpu-3 --all --watch
 
     Args:
         worker: Only this worker's.
         include_ended: Also those that have ended.
     """
-    with common.connect() as client:
-        found = list(
-            client.iter_sandboxes(worker_id=worker, include_ended=include_ended, page_size=1000)
-        )
-    if common.json:
-        output.as_json(pb.ListSandboxesResponse(sandboxes=found))
-        return
-    rows = (
-        (
-            each.sandbox_id,
-            _state(each),
-            each.worker_id,
-            enum_word(pb.StartKind.Name(each.start), "START_KIND_"),
-            each.source,
-            _ports(each),
-            "; ".join(filter(None, [each.state_reason, *each.warnings])),
-        )
-        for each in found
-    )
     headers = ("SANDBOX", "STATE", "WORKER", "START", "SOURCE", "PORTS", "NOTE")
-    output.table(headers, rows, "No sandboxes." if include_ended else "No sandboxes; try --all.")
+    empty = "" if include_ended else "No sandboxes; try --all."
+    Listing("sandboxes", headers, _row, lambda each: each.sandbox_id, empty).show(
+        flags,
+        lambda client: client.iter_sandboxes(
+            worker_id=worker, include_ended=include_ended, page_size=PAGE_SIZE
+        ),
+    )
+
+
+def _row(sandbox: pb.Sandbox) -> tuple[str, ...]:
+    start = enum_word(pb.StartKind.Name(sandbox.start), "START_KIND_")
+    note = "; ".join(filter(None, [sandbox.state_reason, *sandbox.warnings]))
+    where = sandbox.worker_id, start, sandbox.source, _ports(sandbox)
+    return sandbox.sandbox_id, _state(sandbox), *where, note
 
 
 def _create(request: pb.CreateSandboxRequest, attach: bool, common: Common) -> None:
     with common.connect() as client:
-        with _showing_progress(client, request.sandbox_id):
-            response = client.with_options(timeout=SLOW_TIMEOUT).create_sandbox(request)
+        with progress.showing(client, request.sandbox_id):
+            response = client.with_options(timeout=clients.SLOW_TIMEOUT).create_sandbox(request)
         sandbox = response.sandbox
         for warning in sandbox.warnings:
             output.warn(f"Warning: {warning}.")
@@ -260,32 +254,6 @@ def _create(request: pb.CreateSandboxRequest, attach: bool, common: Common) -> N
     if ended.state != pb.SANDBOX_STATE_EXITED or ended.state_reason:
         output.warn(f"Sandbox {ended.sandbox_id}: {_state(ended)}. {ended.state_reason}".strip())
     sys.exit(ended.exit_code if ended.HasField("exit_code") else 1)
-
-
-@contextlib.contextmanager
-def _showing_progress(client: Client, sandbox_id: str) -> Iterator[None]:
-    """On a terminal as one moving line, and otherwise as a line for each step."""
-    done, console = threading.Event(), Console(stderr=True, markup=False)
-
-    def watch() -> None:
-        last = ""
-        with console.status("") if console.is_terminal else contextlib.nullcontext() as status:
-            while not done.wait(_PROGRESS_INTERVAL):
-                with contextlib.suppress(RewarmError):
-                    progress = client.get_sandbox(sandbox_id=sandbox_id).sandbox.progress
-                    if status:
-                        status.update(output.styled(_progress(progress) or "waiting"))
-                    elif progress.step not in ("", last):
-                        output.warn(f"{sandbox_id}: {_progress(progress)}")
-                    last = progress.step
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        done.set()
-        watcher.join()
 
 
 def _print(pieces: Iterable[pb.StreamLogsResponse | pb.ExecSandboxResponse], json: bool) -> None:
@@ -311,11 +279,3 @@ def _start(sandbox: pb.Sandbox) -> str:
 
 def _ports(sandbox: pb.Sandbox) -> str:
     return ", ".join(f"{each.port} at {each.address}" for each in sandbox.endpoints)
-
-
-def _progress(progress: pb.Progress) -> str:
-    done, total = map(units.format_bytes, (progress.done_bytes, progress.total_bytes))
-    amounts = (
-        f": {done} of {total}" if progress.total_bytes else f": {done}" * bool(progress.done_bytes)
-    )
-    return progress.step + amounts

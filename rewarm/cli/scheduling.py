@@ -1,12 +1,15 @@
 """rewarm candidates, reserve, release and report-restore"""
 
+from __future__ import annotations
+
 from typing import Literal
 
-from rewarm import v1 as pb
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
-from rewarm.cli.inputs import Count, Filters, RuntimeChoice
-from rewarm.errors import NotFound, SetupError
+from rewarm.cli.inputs import Filters, RuntimeChoice
+from rewarm.cli.lazy import errors, pb
+from rewarm.flags import Count, SandboxClass, Seconds
+from rewarm.mistakes import UsageError
 from rewarm.text import some
 
 
@@ -19,7 +22,10 @@ def candidates(
     explain: bool = False,
     common: Common = Common(),
 ) -> None:
-    """Find workers that can warm-restore a snapshot or runtime, and see why others cannot.
+    """Find the workers that can warm-restore a snapshot or runtime.
+
+    $ rewarm candidates web-warm --explain
+    $ rewarm candidates --like-worker gpu-3 --cpu 0.5 --memory 2G
 
     Args:
         snapshot_ids: The snapshots. Several are asked about in one batch.
@@ -31,7 +37,7 @@ def candidates(
     with common.connect() as client:
         runtime = choice.resolve(client)
         if not snapshot_ids and runtime is None:
-            raise SetupError("name a snapshot, or give --runtime, --runtime-id or --like-worker")
+            raise UsageError("name a snapshot, or give --runtime, --runtime-id or --like-worker")
         requests = [
             pb.FindRestoreCandidatesRequest(
                 snapshot_id=each, runtime=runtime, limit=limit, explain=explain
@@ -58,7 +64,7 @@ def candidates(
                 _show(result)
             output.say("")
     if failed := [key for key, result in results.items() if result.HasField("error")]:
-        raise NotFound("SNAPSHOT_NOT_FOUND", f"no answer for {some(failed, 10)}")
+        raise errors.NotFound("SNAPSHOT_NOT_FOUND", f"no answer for {some(failed, 10)}")
 
 
 def _show(answer: pb.FindRestoreCandidatesResponse | pb.QueryResult) -> None:
@@ -77,15 +83,17 @@ def reserve(
     choice: RuntimeChoice = RuntimeChoice(),
     filters: Filters = Filters(),
     worker: str = "",
-    sandbox_class: str = "",
+    sandbox_class: SandboxClass | None = None,
     allow_cold_start: bool = False,
-    ttl: str | None = None,
+    ttl: Seconds | None = None,
     common: Common = Common(),
 ) -> None:
-    """Pick a worker for a sandbox, and hold room on it. With nothing to restore, it is cold.
+    """Pick a worker for a sandbox, and hold room on it.
+
+    $ rewarm reserve web --snapshot web-warm --memory 512Mi --ttl 90s
 
     Args:
-        snapshot: The snapshot to restore.
+        snapshot: The snapshot to restore. With nothing to restore, the start is cold.
         worker: This worker, or none.
         sandbox_class: The class of a cold start.
         allow_cold_start: Start cold if no worker can restore it now.
@@ -97,7 +105,7 @@ def reserve(
             snapshot_id=snapshot,
             runtime=choice.resolve(client),
             worker_id=worker,
-            sandbox_class=sandbox_class,
+            sandbox_class=sandbox_class or "",
             allow_cold_start=allow_cold_start,
             ttl=inputs.duration(ttl),
         )
@@ -110,7 +118,10 @@ def reserve(
 
 
 def release(sandbox_id: str, /, *, common: Common = Common()) -> None:
-    """End a sandbox's reservation."""
+    """End a sandbox's reservation.
+
+    $ rewarm release web
+    """
     with common.connect() as client:
         response = client.release(sandbox_id=sandbox_id)
     line = f"Released {sandbox_id}." if response.released else f"No reservation for {sandbox_id}."
@@ -127,6 +138,8 @@ def report_restore(
     common: Common = Common(),
 ) -> None:
     """Record how a reserved sandbox's restore went.
+
+    $ rewarm report-restore web failed --detail "the image is missing"
 
     Args:
         worker: Where it was tried, in case the reservation has ended.

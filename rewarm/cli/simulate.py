@@ -1,24 +1,26 @@
 """rewarm simulate"""
 
-import asyncio
+from __future__ import annotations
+
 import os
-import secrets
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter, validators
 
-from rewarm import logs, tasks
 from rewarm.addresses import Address
 from rewarm.cli import output
 from rewarm.cli.common import Common
-from rewarm.client.clients import AsyncClient
-from rewarm.errors import SetupError
-from rewarm.simulate import fleet as simulated
+from rewarm.cli.lazy import clients
+from rewarm.flags import Pairs, Seconds
+from rewarm.mistakes import SetupError
 from rewarm.text import count
 from rewarm.units import parse_pairs
 
-app = App("simulate", help="Run stand-ins against the real API.")
+if TYPE_CHECKING:
+    import asyncio
+
+app = App("simulate")
 
 
 @app.command
@@ -30,10 +32,15 @@ def fleet(
 ) -> None:
     """Keep a mixed fleet of fake workers alive until Ctrl-C. They run nothing.
 
+    $ rewarm simulate fleet --workers 500
+
     Args:
         workers: How many.
         prefix: What their ids and pools start with.
     """
+    from rewarm import logs, tasks
+    from rewarm.simulate import fleet as simulated
+
     logs.configure("error")
     with common.connect() as client:
         # The workers would wait quietly for a server that is not there.
@@ -46,7 +53,7 @@ def fleet(
 
     async def run(stop: asyncio.Event) -> None:
         requests = (simulated.worker(number, prefix) for number in range(workers))
-        async with AsyncClient(common.server, **options) as client:
+        async with clients.AsyncClient(common.server, **options) as client:
             await tasks.until_set(stop, simulated.keep_alive(client, requests, announce))
 
     tasks.run_until_stopped(run)
@@ -56,9 +63,9 @@ def fleet(
 def thunder(
     *,
     listen: str = "127.0.0.1:7420",
-    switch: tuple[str, ...] = (),
+    switch: Pairs = (),
     fault_rate: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))] = 0,
-    latency: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=600))] = 0,
+    latency: Annotated[Seconds, Parameter(validator=validators.Number(gte=0, lte=600))] = 0,
     seed: int = 0,
     config: Path | None = None,
 ) -> None:
@@ -66,22 +73,24 @@ def thunder(
 
     It accepts the token in THUNDER_API_TOKEN, or else makes one up.
 
+    $ rewarm simulate thunder --latency 200ms --fault-rate 0.2
+
     Args:
         listen: A loopback address.
-        switch: NAME=POSITION, for a behaviour that is unknown or can go wrong. Repeatable.
+        switch: A position for a behaviour that is unknown or can go wrong. Repeatable.
         fault_rate: The share of API calls that fail, half of them after taking effect.
-        latency: Seconds before each answer.
+        latency: The time before each answer.
         seed: For the faults.
         config: A TOML file of settings.
     """
-    # aiohttp is slow to import, and no other command needs it.
+    from rewarm import tasks
     from rewarm.simulate.thunder import faults, model, server
 
     address = Address.parse(listen)
     if not address.is_loopback:
         raise SetupError(f"{address} is not on loopback, and anyone could steer the simulator")
     address, given = address.check_free(), os.environ.get("THUNDER_API_TOKEN", "").strip()
-    state = model.Thunder(given or f"tcapi_{secrets.token_hex(8)}", parse_pairs("--switch", switch))
+    state = model.Thunder(given or f"tcapi_{os.urandom(8).hex()}", parse_pairs("--switch", switch))
     url = f"http://{address}"
     simulator = server.Simulator(state, url, latency=latency, seed=seed)
     simulator.faults.replace(faults.random_faults(fault_rate), state.now())

@@ -1,19 +1,22 @@
 """rewarm snapshot"""
 
+from __future__ import annotations
+
 from itertools import islice
 
 from cyclopts import App
 
 from rewarm import units
-from rewarm import v1 as pb
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
-from rewarm.cli.inputs import Count, RuntimeChoice
-from rewarm.client.clients import SLOW_TIMEOUT
-from rewarm.errors import SetupError
+from rewarm.cli.inputs import RuntimeChoice
+from rewarm.cli.lazy import clients, pb
+from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
+from rewarm.flags import Bytes, Count, Pairs, Seconds
+from rewarm.mistakes import SetupError
 from rewarm.text import count, some
 
-app = App("snapshot", help="Keep the catalogue of snapshots.")
+app = App("snapshot")
 
 
 @app.command
@@ -26,13 +29,16 @@ def create(
     choice: RuntimeChoice = RuntimeChoice(),
     holder: tuple[str, ...] = (),
     local_only: bool = False,
-    size: str = "0",
+    size: Bytes = 0,
     location: str = "",
-    label: tuple[str, ...] = (),
-    ttl: str | None = None,
+    label: Pairs = (),
+    ttl: Seconds | None = None,
     common: Common = Common(),
 ) -> None:
     """Record a snapshot, stamped by the worker that took it or with an explicit runtime.
+
+    $ rewarm snapshot create web-warm --worker gpu-3 --size 160Mi --ttl 7d
+    $ rewarm snapshot create imported --runtime runtime.json
 
     Args:
         worker: The worker that took it.
@@ -41,7 +47,7 @@ def create(
         local_only: Only its holders can restore it.
         size: Its size, such as 160Mi.
         location: Where its files are.
-        label: KEY=VALUE. Repeatable.
+        label: A label. Repeatable.
         ttl: How long to keep it, such as 7d.
     """
     with common.connect() as client:
@@ -52,7 +58,7 @@ def create(
             runtime=choice.resolve(client),
             holder_worker_ids=holder,
             local_only=local_only,
-            size_bytes=units.parse_bytes(size),
+            size_bytes=size,
             location=location,
             labels=units.parse_pairs("--label", label),
             ttl=inputs.duration(ttl),
@@ -63,7 +69,10 @@ def create(
 
 @app.command
 def get(snapshot_id: str, /, *, common: Common = Common()) -> None:
-    """Show one snapshot, with its runtime."""
+    """Show one snapshot, with its runtime.
+
+    $ rewarm snapshot get web-warm
+    """
     with common.connect() as client:
         response = client.get_snapshot(snapshot_id=snapshot_id)
     if common.json:
@@ -89,41 +98,37 @@ def get(snapshot_id: str, /, *, common: Common = Common()) -> None:
 
 @app.command(name="list")
 def list_snapshots(
-    *, runtime_id: str = "", limit: Count = 10_000, common: Common = Common()
+    *, runtime_id: str = "", limit: Count = 10_000, flags: ListFlags = ListFlags()
 ) -> None:
     """List snapshots.
+
+    $ rewarm snapshot list --runtime-id 3f9a0c1d2e4b5a697887 --limit 0
 
     Args:
         runtime_id: Only those that need this runtime.
         limit: The most to list; 0 for all.
     """
-    with common.connect() as client:
-        every = client.iter_snapshots(runtime_id=runtime_id, page_size=1000)
+
+    def fetch(client: clients.Client) -> list[pb.Snapshot]:
+        every = client.iter_snapshots(runtime_id=runtime_id, page_size=PAGE_SIZE)
         found = list(islice(every, limit or None))
         if next(every, None):
+            if flags.watch:
+                # One that a newcomer pushed past the limit would pass for removed.
+                raise SetupError(f"there are more than {limit:,} to watch; raise --limit")
             output.warn(f"Only the first {limit:,} are listed; --limit 0 lists all.")
-    if common.json:
-        output.as_json(pb.ListSnapshotsResponse(snapshots=found))
-        return
-    rows = (
-        (
-            each.snapshot_id,
-            each.runtime_id,
-            units.format_bytes(each.size_bytes),
-            _holders(each, 3),
-            output.time(each.create_time),
-            output.time(each.expire_time),
-        )
-        for each in found
-    )
-    output.table(
-        ("SNAPSHOT", "RUNTIME", "SIZE", "HOLDERS", "CREATED", "EXPIRES"), rows, "No snapshots."
-    )
+        return found
+
+    headers = ("SNAPSHOT", "RUNTIME", "SIZE", "HOLDERS", "CREATED", "EXPIRES")
+    Listing("snapshots", headers, _row, lambda each: each.snapshot_id).show(flags, fetch)
 
 
 @app.command
 def delete(snapshot_id: str, /, *, common: Common = Common()) -> None:
-    """Remove a snapshot from the catalogue, and delete the files that a worker took."""
+    """Remove a snapshot from the catalogue, and delete the files that a worker took.
+
+    $ rewarm snapshot delete web-warm
+    """
     with common.connect() as client:
         response = client.delete_snapshot(snapshot_id=snapshot_id)
     line = f"Deleted snapshot {snapshot_id}." if response.deleted else f"No snapshot {snapshot_id}."
@@ -141,6 +146,8 @@ def holders(
 ) -> None:
     """Change which workers hold a copy.
 
+    $ rewarm snapshot holders web-warm --add gpu-4 --remove gpu-3
+
     Args:
         add: A worker that now does. Repeatable.
         remove: One that no longer does. Repeatable.
@@ -155,15 +162,24 @@ def holders(
 
 @app.command
 def reindex(*, common: Common = Common()) -> None:
-    """Rebuild the catalogue from the manifests that workers can read, as after a lost Redis."""
+    """Rebuild the catalogue from the manifests that workers can read, as after a lost Redis.
+
+    $ rewarm snapshot reindex
+    """
     with common.connect() as client:
-        response = client.with_options(timeout=SLOW_TIMEOUT).reindex_snapshots()
+        response = client.with_options(timeout=clients.SLOW_TIMEOUT).reindex_snapshots()
     added, asked = count(response.added_count, "snapshot"), count(response.worker_count, "worker")
     output.result(response, f"Entered {added}, from {asked}.", json=common.json)
     for problem in response.problems:
         output.warn(problem)
     if response.problems:
         raise SetupError("the catalogue may still be incomplete")
+
+
+def _row(snapshot: pb.Snapshot) -> tuple[str, ...]:
+    size = units.format_bytes(snapshot.size_bytes)
+    life = output.time(snapshot.create_time), output.time(snapshot.expire_time)
+    return snapshot.snapshot_id, snapshot.runtime_id, size, _holders(snapshot, 3), *life
 
 
 def _holders(snapshot: pb.Snapshot, limit: int) -> str:

@@ -1,5 +1,7 @@
 """rewarm store. An export is gzipped lines of JSON: a StoredRecords each, and then their count."""
 
+from __future__ import annotations
+
 import gzip
 import json
 import os
@@ -9,27 +11,24 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cyclopts import App
-from google.protobuf import json_format
 
-from rewarm import v1 as pb
 from rewarm.cli import output
 from rewarm.cli.common import Common
-from rewarm.errors import SetupError
+from rewarm.cli.lazy import json_format, pb
+from rewarm.mistakes import SetupError
 from rewarm.text import count
 
 # The last of the store's formats that changed the fields of StoredRecords.
 _FORMAT = 1
 
-app = App("store", help="Back up the store, or move it.")
+app = App("store")
 
 
 @app.command
 def export(file: Path, /, *, common: Common = Common()) -> None:
     """Write all that is stored, in every namespace, to a file. It holds secrets.
 
-    ```
-    rewarm store export backup.jsonl.gz
-    ```
+    $ rewarm store export backup.jsonl.gz
     """
     total = 0
     try:
@@ -47,20 +46,14 @@ def export(file: Path, /, *, common: Common = Common()) -> None:
             draft.replace(file)
     except OSError as error:
         raise SetupError(f"cannot write {file}: {error.strerror}") from None
-    output.say(
-        json.dumps({"record_count": total})
-        if common.json
-        else f"Exported {count(total, 'record')}."
-    )
+    output.result({"record_count": total}, f"Exported {count(total, 'record')}.", json=common.json)
 
 
 @app.command(name="import")
 def import_store(file: Path, /, *, common: Common = Common()) -> None:
     """Add an export's records to the store. It overwrites nothing, and is safe to repeat.
 
-    ```
-    rewarm store import backup.jsonl.gz --server new.example:7411
-    ```
+    $ rewarm store import backup.jsonl.gz --server new.example:7411
     """
     # Read through once first, so that a damaged file changes nothing.
     for _ in _read(file):

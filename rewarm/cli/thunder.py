@@ -1,37 +1,49 @@
 """rewarm thunder"""
 
-import json
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from cyclopts import App
 
-from rewarm import v1 as pb
 from rewarm.cli import output
 from rewarm.cli.common import Common
-from rewarm.errors import FailedPrecondition, RewarmError
+from rewarm.cli.lazy import errors, pb
+from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.text import count, enum_word, some
 
-app = App("thunder", help="See virtual GPUs, and check the settings for them.")
+app = App("thunder")
 
 
 @app.command(name="list")
-def list_all(*, common: Common = Common()) -> None:
-    """Show each zone's GPUs, the enrollments, and the pending revocations."""
-    with common.connect() as client:
-        enrollments = list(client.iter_enrollments(page_size=1000))
+def list_all(*, flags: ListFlags = ListFlags()) -> None:
+    """Show each zone's GPUs, the enrollments, and the pending revocations.
+
+    A watch follows the enrollments alone, and so never calls Thunder.
+
+    $ rewarm thunder list
+    """
+    headers = ("OWNER", "STATE", "ZONE", "GPUS", "TOKEN ID", "LAST ERROR")
+    listing = Listing("enrollments", headers, _row, _key)
+    if flags.watch:
+        listing.show(flags, lambda client: client.iter_enrollments(page_size=PAGE_SIZE))
+        return
+    with flags.connect() as client:
+        enrollments = list(client.iter_enrollments(page_size=PAGE_SIZE))
         zones, failure = pb.ListZonesResponse(), None
         try:
             zones = client.with_options(timeout=10).list_zones()
-        except RewarmError as error:
+        except errors.RewarmError as error:
             # When Thunder is failing, the pending revocations are what one has come to see.
             failure = error
-    if common.json:
-        listed = output.as_dict(pb.ListEnrollmentsResponse(enrollments=enrollments))
-        print(json.dumps(output.as_dict(zones) | {"enrollments": listed["enrollments"]}, indent=2))
+    if flags.json:
+        output.as_json(output.as_dict(zones) | {"enrollments": enrollments})
     else:
         if not failure:
             _show_zones(zones.zones)
-        _show_enrollments(enrollments)
+        listing.print(enrollments)
+        if pending := sum(each.state == pb.ENROLLMENT_STATE_REVOKING for each in enrollments):
+            output.warn(f"{count(pending, 'revocation')} pending.")
     if failure:
         raise failure
 
@@ -60,30 +72,30 @@ def _show_zones(zones: Sequence[pb.Zone]) -> None:
     output.say("")
 
 
-def _show_enrollments(enrollments: Sequence[pb.Enrollment]) -> None:
-    rows = (
-        (
-            f"sandbox {each.sandbox_id} on {each.worker_id}"
-            if each.sandbox_id
-            else f"machine {each.machine_id}",
-            enum_word(pb.EnrollmentState.Name(each.state), "ENROLLMENT_STATE_"),
-            each.zone_id,
-            f"{each.gpu_count} {each.gpu_type}" if each.gpu_count else "",
-            each.enrollment_token_id,
-            each.last_error,
-        )
-        for each in enrollments
-    )
-    output.table(
-        ("OWNER", "STATE", "ZONE", "GPUS", "TOKEN ID", "LAST ERROR"), rows, "No enrollments."
-    )
-    if pending := sum(each.state == pb.ENROLLMENT_STATE_REVOKING for each in enrollments):
-        output.warn(f"{count(pending, 'revocation')} pending.")
+def _row(enrollment: pb.Enrollment) -> tuple[str, ...]:
+    state = enum_word(pb.EnrollmentState.Name(enrollment.state), "ENROLLMENT_STATE_")
+    gpus = f"{enrollment.gpu_count} {enrollment.gpu_type}" if enrollment.gpu_count else ""
+    token_id = enrollment.enrollment_token_id
+    return _owner(enrollment), state, enrollment.zone_id, gpus, token_id, enrollment.last_error
+
+
+def _owner(enrollment: pb.Enrollment) -> str:
+    if enrollment.sandbox_id:
+        return f"sandbox {enrollment.sandbox_id} on {enrollment.worker_id}"
+    return f"machine {enrollment.machine_id}"
+
+
+def _key(enrollment: pb.Enrollment) -> tuple[str, ...]:
+    """A stray that is being revoked may have no token, or no owner."""
+    return _owner(enrollment), enrollment.enrollment_token_id, enrollment.member_id
 
 
 @app.command
 def check(*, common: Common = Common()) -> None:
-    """Try the server's API token and its scopes against Thunder. Creates nothing."""
+    """Try the server's API token and its scopes against Thunder. Creates nothing.
+
+    $ rewarm thunder check
+    """
     with common.connect() as client:
         response = client.check_thunder()
     if common.json:
@@ -94,6 +106,6 @@ def check(*, common: Common = Common()) -> None:
         )
         output.warn("zones:create cannot be tried without making a zone.")
     if failed := sum(bool(each.problem) for each in response.checks):
-        raise FailedPrecondition(
+        raise errors.FailedPrecondition(
             "CHECK_FAILED", f"{count(failed, 'check')} failed at {response.central_url}"
         )

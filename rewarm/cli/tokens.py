@@ -1,19 +1,21 @@
 """rewarm token"""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import App
 
-from rewarm import files
-from rewarm import v1 as pb
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
-from rewarm.errors import SetupError
-from rewarm.flags import EXPLICIT
+from rewarm.cli.lazy import files, pb
+from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
+from rewarm.flags import EXPLICIT, Seconds
+from rewarm.mistakes import SetupError
 from rewarm.text import enum_word
 
-app = App("token", help="Issue, list and revoke access tokens.")
+app = App("token")
 
 
 @app.command
@@ -23,11 +25,14 @@ def issue(
     pool: Annotated[str, EXPLICIT] = "",
     subject_id: str = "",
     description: str = "",
-    ttl: str | None = None,
+    ttl: Seconds | None = None,
     out: Path | None = None,
     common: Common = Common(),
 ) -> None:
     """Make a token, and print its secret. It cannot be had again.
+
+    $ rewarm token issue viewer --ttl 30d
+    $ rewarm token issue worker --pool gpu --out worker.token
 
     Args:
         role: What it may do.
@@ -61,31 +66,29 @@ def issue(
 
 
 @app.command(name="list")
-def list_tokens(*, common: Common = Common()) -> None:
-    """List issued tokens, without their secrets."""
-    with common.connect() as client:
-        found = list(client.iter_tokens(page_size=1000))
-    if common.json:
-        output.as_json(pb.ListTokensResponse(tokens=found))
-        return
-    rows = (
-        (
-            each.token_id,
-            enum_word(pb.Role.Name(each.role), "ROLE_"),
-            each.pool,
-            each.subject_id,
-            output.time(each.expire_time),
-            each.description,
-        )
-        for each in found
+def list_tokens(*, flags: ListFlags = ListFlags()) -> None:
+    """List issued tokens, without their secrets.
+
+    $ rewarm token list
+    """
+    headers = ("TOKEN", "ROLE", "POOL", "SUBJECT", "EXPIRES", "DESCRIPTION")
+    Listing("tokens", headers, _row, lambda each: each.token_id).show(
+        flags, lambda client: client.iter_tokens(page_size=PAGE_SIZE)
     )
-    output.table(("TOKEN", "ROLE", "POOL", "SUBJECT", "EXPIRES", "DESCRIPTION"), rows, "No tokens.")
 
 
 @app.command
 def revoke(token_id: str, /, *, common: Common = Common()) -> None:
-    """End a token, and its open streams."""
+    """End a token, and its open streams.
+
+    $ rewarm token revoke 5d41402abc4b2a76
+    """
     with common.connect() as client:
         response = client.revoke_token(token_id=token_id)
     line = f"Revoked token {token_id}." if response.revoked else f"No token {token_id}."
     output.result(response, line, json=common.json)
+
+
+def _row(token: pb.Token) -> tuple[str, ...]:
+    role, expiry = enum_word(pb.Role.Name(token.role), "ROLE_"), output.time(token.expire_time)
+    return token.token_id, role, token.pool, token.subject_id, expiry, token.description

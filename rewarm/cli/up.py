@@ -1,30 +1,12 @@
 """rewarm up"""
 
-import asyncio
-import contextlib
-import os
-import shlex
-import shutil
-import signal
-import sys
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from cyclopts import Parameter
 
-from rewarm import files, logs, tasks, tokens
-from rewarm.addresses import DEFAULT_ADDRESS, Address
-from rewarm.cli.children import Child, daemon
-from rewarm.cli.common import token_link
-from rewarm.cli.output import say
-from rewarm.client.clients import AsyncClient
-from rewarm.errors import RewarmError, SetupError
-from rewarm.machine import host_id
-from rewarm.simulate import fleet as simulated
-
-_DEMO_WORKERS = 12
+from rewarm.addresses import DEFAULT_ADDRESS
+from rewarm.flags import Seconds
 
 
 @Parameter(name="*")
@@ -32,14 +14,16 @@ _DEMO_WORKERS = 12
 class Settings:
     listen: str = DEFAULT_ADDRESS
     """A loopback address for the server."""
+    http_listen: str | None = None
+    """A loopback address for its status page and metrics."""
     data_dir: Path | None = None
     """The folder for the store, the tokens and the logs. Default: your state folder."""
     demo: bool = False
     """Add a small simulated fleet and some snapshots."""
     redis_url: str | None = None
     """Use this Redis instead of the embedded store."""
-    lease_ttl: float | None = None
-    """Seconds without a heartbeat before a worker is LOST. Default: 30."""
+    lease_ttl: Seconds | None = None
+    """The time without a heartbeat before a worker is LOST. Default: 30s."""
     runsc: Path | None = None
     """The worker's runsc. Default: the one on PATH."""
     allow_path: tuple[Path, ...] = ()
@@ -52,147 +36,12 @@ class Settings:
     """A TOML file of settings."""
 
 
-@dataclass(frozen=True)
-class _Site:
-    settings: Settings
-    address: Address
-    data_dir: Path
-
-    @property
-    def admin_token(self) -> Path | None:
-        return None if self.settings.no_auth else self.data_dir / tokens.ADMIN_TOKEN_FILE
-
-
 def up(*, settings: Settings = Settings()) -> None:
-    """Run a server and this host's worker, until Ctrl-C."""
-    logs.configure("error")
-    address = Address.parse(settings.listen)
-    if not address.is_loopback:
-        raise SetupError(
-            f"{address} is not on loopback; to serve other machines, run rewarm-server"
-        )
-    data_dir = settings.data_dir or files.state_dir()
-    site = _Site(settings, address.check_free(), files.make_data_dir(data_dir))
+    """Run a server and this host's worker, until Ctrl-C.
 
-    async def run(stop: asyncio.Event) -> None:
-        # The children are in sessions of their own, and would outlive a closed terminal.
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stop.set)
-        await tasks.until_set(stop, _serve(site))
+    $ rewarm up --demo --http-listen 127.0.0.1:7412
+    $ rewarm up --allow-path /srv/rootfs
+    """
+    from rewarm.cli import site
 
-    tasks.run_until_stopped(run)
-
-
-async def _serve(site: _Site) -> None:
-    worker_secret, grant = _grant_worker(site.data_dir)
-    for_server = {
-        "listen": site.address,
-        "data_dir": site.data_dir,
-        "redis_url": site.settings.redis_url,
-        "lease_ttl": site.settings.lease_ttl,
-        "no_auth": site.settings.no_auth,
-    }
-    for_worker = {
-        "server": site.address,
-        "sandbox_class": "gvisor",
-        "data_dir": site.data_dir / "worker",
-        "runsc": site.settings.runsc,
-        "snapshot_store": site.settings.snapshot_store,
-        "host_dir": os.environ.get("REWARM_HOST_DIR"),
-        "token": worker_secret,
-    }
-    allowed = [f"--allow-path={path}" for path in site.settings.allow_path]
-    async with daemon("server", for_server, site.data_dir, f"--static-tokens={grant}") as server:
-        if await server.logs("serving"):
-            async with daemon("worker", for_worker, site.data_dir, *allowed) as worker:
-                with _token_linked(site):
-                    await tasks.first_of(server.process.wait(), _attend(site, worker))
-        raise SetupError(f"the server has stopped: {await server.last_words()}")
-
-
-async def _attend(site: _Site, worker: Child) -> None:
-    if has_worker := await worker.logs("registered"):
-        say(f"Worker {host_id()} has registered this host's runtime.")
-        for entry in worker.entries("taking cold starts only"):
-            say(f"It takes cold starts only: {entry['reason']}.")
-    else:
-        say(f"This host has no worker: {await worker.last_words()}")
-
-    async def watch_worker() -> None:
-        if has_worker:
-            say(f"The worker has stopped: {await worker.last_words()}")
-        await asyncio.Event().wait()
-
-    guide = partial(_print_guide, site, has_worker)
-    if site.settings.demo:
-        await tasks.first_of(watch_worker(), _demo(site, guide))
-    else:
-        guide()
-        await watch_worker()
-
-
-async def _demo(site: _Site, when_ready: Callable[[], None]) -> None:
-    secret = files.read_secret(site.admin_token, "the admin token") if site.admin_token else None
-    async with AsyncClient(str(site.address), token=secret, timeout=3) as client:
-
-        async def add_snapshots() -> None:
-            for request in simulated.snapshots():
-                await client.create_snapshot(request)
-            say(f"Demo: {_DEMO_WORKERS} simulated workers and a few snapshots, all named sim-*.")
-            when_ready()
-
-        try:
-            workers = map(simulated.worker, range(_DEMO_WORKERS))
-            await simulated.keep_alive(client, workers, add_snapshots)
-        finally:
-            with contextlib.suppress(RewarmError):
-                for request in simulated.snapshots():
-                    await client.delete_snapshot(snapshot_id=request.snapshot_id)
-
-
-def _grant_worker(data_dir: Path) -> tuple[str, Path]:
-    """A token for this host's worker alone, and the file that tells the server its hash."""
-    secret, path = tokens.new_secret(), data_dir / "up-tokens.toml"
-    grant = f'role = "worker"\npool = "default"\nsubject_id = "{host_id()}"'
-    digest = tokens.digest(secret).hex()
-    files.write_text(path, f'[[tokens]]\n{grant}\nsecret_sha256 = "{digest}"\n', files.PLAIN)
-    return secret, path
-
-
-@contextlib.contextmanager
-def _token_linked(site: _Site) -> Iterator[None]:
-    """Let the CLI find the token, wherever the data folder is. A read-only home does without."""
-    link = token_link(site.address)
-    with contextlib.suppress(OSError):
-        link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        link.unlink(missing_ok=True)
-        if site.admin_token:
-            link.symlink_to(site.admin_token)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            link.unlink()
-
-
-def _print_guide(site: _Site, has_worker: bool) -> None:
-    # Whole paths, since `make run` has a PATH that the user's other terminal lacks.
-    grpcurl = f"{shlex.quote(shutil.which('grpcurl') or 'grpcurl')} -plaintext"
-    if site.admin_token:
-        # grpcurl fills in the header itself, which keeps the token out of `ps`.
-        token = f"REWARM_TOKEN=$(cat {shlex.quote(str(site.admin_token))})"
-        grpcurl = f"{token} {grpcurl} -expand-headers -H 'authorization: Bearer ${{REWARM_TOKEN}}'"
-    address = shlex.quote(str(site.address))
-    commands = ["worker list"]
-    commands += [f"candidates --like-worker {host_id()}"] if has_worker else []
-    commands += ["candidates sim-notebook --explain", "coverage"] if site.settings.demo else []
-    rewarm = shlex.quote(str(Path(sys.argv[0]).absolute()))
-    server = "" if address == DEFAULT_ADDRESS else f" --server {address}"
-    lines = [
-        f"Rewarm is serving on {site.address}, with its data and logs in {site.data_dir}",
-        "",
-        f"  {grpcurl} {address} rewarm.v1.WorkerService/ListWorkers",
-        *(f"  {rewarm} {command}{server}" for command in commands),
-        "",
-        "Ctrl-C stops it. Sandboxes run on until they are stopped.",
-    ]
-    print("\n".join(lines), flush=True)
+    site.run(settings)

@@ -1,61 +1,56 @@
 """rewarm worker"""
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+from operator import attrgetter
 from typing import Annotated
 
 from cyclopts import App
 
-from rewarm import v1 as pb
 from rewarm.cli import output
 from rewarm.cli.common import Common
+from rewarm.cli.lazy import clients, pb
+from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing, Update
 from rewarm.cli.output import Cell
 from rewarm.flags import EXPLICIT
 from rewarm.text import count, enum_word
 from rewarm.units import format_bytes, format_cpus
 
-app = App("worker", help="List, inspect, drain and delete workers.")
+app = App("worker")
 
 
 @app.command(name="list")
-def list_workers(*, pool: str = "", common: Common = Common()) -> None:
+def list_workers(*, pool: str = "", flags: ListFlags = ListFlags()) -> None:
     """List workers, with their free room.
+
+    A watch shows why a worker is not ready instead, since room changes with every sandbox.
+
+    $ rewarm worker list --pool gpu
+    $ rewarm worker list --watch --json
 
     Args:
         pool: Only this pool's.
     """
-    with common.connect() as client:
-        workers = list(client.iter_workers(pool=pool, page_size=1000))
-    if common.json:
-        output.as_json(pb.ListWorkersResponse(workers=workers))
+    headers, key = ("WORKER", "STATE", "POOL", "CLASS", "RUNTIME"), attrgetter("worker_id")
+    if flags.watch:
+        listing = Listing("workers", (*headers, "REASON"), _watched_row, key)
+        listing.watch(flags, lambda client: _updates(client, pool))
         return
-    headers = (
-        "WORKER",
-        "STATE",
-        "POOL",
-        "CLASS",
-        "RUNTIME",
-        "FREE CPUS",
-        "FREE MEMORY",
-        "SANDBOXES",
-    )
-    rows = (
-        (
-            each.worker_id,
-            _state(each),
-            each.pool,
-            each.default_runtime.sandbox_class,
-            each.default_runtime_id,
-            *_room(each),
-        )
-        for each in workers
-    )
-    output.table(headers, rows, "No workers.")
+    with flags.connect() as client:
+        workers = list(client.iter_workers(pool=pool, page_size=PAGE_SIZE))
+    listing = Listing("workers", (*headers, "FREE CPUS", "FREE MEMORY", "SANDBOXES"), _row, key)
+    listing.print(workers, json=flags.json)
     if paused := [each for each in workers if "purging is paused" in each.state_reason]:
         output.warn(f"Purging is paused: {count(len(paused), 'worker')} fell silent at once.")
 
 
 @app.command
 def get(worker_id: str, /, *, common: Common = Common()) -> None:
-    """Show one worker, with its runtimes."""
+    """Show one worker, with its runtimes.
+
+    $ rewarm worker get gpu-3
+    """
     with common.connect() as client:
         response = client.get_worker(worker_id=worker_id)
     if common.json:
@@ -86,22 +81,11 @@ def get(worker_id: str, /, *, common: Common = Common()) -> None:
 
 
 @app.command
-def watch(*, common: Common = Common()) -> None:
-    """Print the fleet, and then each change."""
-    with common.connect() as client:
-        for message in client.watch_workers():
-            for change in message.changes:
-                worker = change.worker
-                if common.json:
-                    output.as_json(change, one_line=True)
-                else:
-                    state = "deleted" if change.deleted else _state(worker)
-                    output.say(f"{worker.worker_id}  {state}  {worker.state_reason}".rstrip())
-
-
-@app.command
 def delete(worker_id: str, /, *, common: Common = Common()) -> None:
-    """Remove a worker and its reservations. One that still runs registers again."""
+    """Remove a worker and its reservations. One that still runs registers again.
+
+    $ rewarm worker delete gpu-3
+    """
     with common.connect() as client:
         response = client.delete_worker(worker_id=worker_id)
     line = f"Deleted worker {worker_id}." if response.deleted else f"No worker {worker_id}."
@@ -118,6 +102,9 @@ def drain(
     common: Common = Common(),
 ) -> None:
     """Place nothing more on a worker or a pool. Running sandboxes stay.
+
+    $ rewarm worker drain gpu-3 --reason "new disk"
+    $ rewarm worker drain --pool gpu
 
     Args:
         pool: Drain this pool instead of one worker.
@@ -140,6 +127,8 @@ def resume(
 ) -> None:
     """Lift the drain of a worker or a pool.
 
+    $ rewarm worker resume gpu-3
+
     Args:
         pool: Resume this pool instead of one worker.
         reason: Why, for the audit log.
@@ -152,22 +141,56 @@ def resume(
 
 
 @app.command
-def drains(*, common: Common = Common()) -> None:
-    """List the drains in force."""
-    with common.connect() as client:
-        found = list(client.iter_drains(page_size=1000))
-    if common.json:
-        output.as_json(pb.ListDrainsResponse(drains=found))
-        return
-    rows = (
-        (each.worker_id, each.pool, output.time(each.create_time), each.reason) for each in found
+def drains(*, flags: ListFlags = ListFlags()) -> None:
+    """List the drains in force.
+
+    $ rewarm worker drains
+    """
+    headers = ("WORKER", "POOL", "SINCE", "REASON")
+    Listing("drains", headers, _drain_row, attrgetter("worker_id", "pool")).show(
+        flags, lambda client: client.iter_drains(page_size=PAGE_SIZE)
     )
-    output.table(("WORKER", "POOL", "SINCE", "REASON"), rows, "No drains.")
+
+
+def _updates(client: clients.Client, pool: str) -> Iterator[Update[pb.Worker]]:
+    """From the server's own watch, since a large fleet is too much to fetch again and again."""
+
+    def is_listed(change: pb.WorkerChange) -> bool:
+        return not change.deleted and pool in ("", change.worker.pool)
+
+    stream, first = client.watch_workers(), list[pb.Worker]()
+    for message in stream:
+        first += (change.worker for change in message.changes if is_listed(change))
+        if message.synced:
+            break
+    yield Update(first)
+    for message in stream:
+        for change in message.changes:
+            yield Update([change.worker], []) if is_listed(change) else Update([], [change.worker])
+
+
+def _row(worker: pb.Worker) -> tuple[Cell, ...]:
+    return *_identity(worker), *_room(worker)
+
+
+def _watched_row(worker: pb.Worker) -> tuple[Cell, ...]:
+    return *_identity(worker), worker.state_reason
+
+
+def _drain_row(drain: pb.Drain) -> tuple[Cell, ...]:
+    return drain.worker_id, drain.pool, output.time(drain.create_time), drain.reason
+
+
+def _identity(worker: pb.Worker) -> tuple[Cell, ...]:
+    runtime = worker.default_runtime.sandbox_class, worker.default_runtime_id
+    return worker.worker_id, _state(worker), worker.pool, *runtime
 
 
 def _state(worker: pb.Worker) -> Cell:
     word = enum_word(pb.WorkerState.Name(worker.state), "WORKER_STATE_")
-    return output.styled(word, {"ready": "green", "lost": "red"}.get(word, "yellow"))
+    return output.Styled(
+        word, "good" if word == "ready" else "bad" if word == "lost" else "doubtful"
+    )
 
 
 def _room(worker: pb.Worker) -> tuple[str, str, str]:

@@ -20,10 +20,18 @@ from rewarm.text import printable, without_credentials
         (units.parse_bytes, " 2 gb ", 2 * 10**9),
         (units.parse_seconds, "90s", 90),
         (units.parse_seconds, "1.5h", 5400),
+        (units.parse_seconds, "1h30m", 5400),
+        (units.parse_seconds, "1 min 500ms", 60.5),
     ],
 )
 def test_amounts(parse, text, amount):
     assert parse(text) == amount
+
+
+@pytest.mark.parametrize("text", ["1h30", "1,5h", "-1s", "1e3", "h", "1h 1y", "1..5s2m"])
+def test_a_doubtful_duration_is_refused(text):
+    with pytest.raises(SetupError, match="is not a duration"):
+        units.parse_seconds(text)
 
 
 @given(st.text() | st.from_regex(r"-?[0-9.]{0,30}[a-zA-Z]{0,3}", fullmatch=True))

@@ -14,7 +14,7 @@ def run(*, settings: Settings) -> None:
     """Register this host's runtimes, and run sandboxes.
 
     $ rewarm-worker --sandbox-class gvisor --token-file worker.token
-    $ rewarm-worker --sandbox-class gvisor --runsc runsc-new --restorable-runsc runsc-old
+    $ rewarm-worker --sandbox-class gvisor --runsc ./new --restorable-runsc ./old
     """
     # Children exec at once, so gRPC need not stop its threads for each.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

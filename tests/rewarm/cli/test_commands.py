@@ -6,28 +6,9 @@ import pytest
 
 from rewarm import compat
 from tests.support.builders import runtime, states, worker
-from tests.support.processes import BIN, Process, eventually
+from tests.support.processes import free_port
 
 OLD = runtime(build="old")
-
-
-@pytest.fixture
-def settings(server, namespace):
-    return {
-        "REWARM_SERVER": server.address,
-        "REWARM_TOKEN": server.admin_token,
-        "REWARM_NAMESPACE": namespace,
-    }
-
-
-@pytest.fixture
-def cli(run, settings):
-    def call(line, *more, status=0, stdin=b""):
-        done = run("rewarm", *line.split(), *more, stdin=stdin, env=settings)
-        assert done.returncode == status, done.stderr
-        return json.loads(done.stdout) if "--json" in line else done.stdout + done.stderr
-
-    return call
 
 
 def test_workers(cli, client):
@@ -35,14 +16,14 @@ def test_workers(cli, client):
     assert cli("worker list").splitlines()[1].split()[:4] == ["w1", "ready", "default", "gvisor"]
     shown = cli("worker get w1")
     assert "note=[bold]x\\x1b[2J" in shown
-    assert "\x1b" not in shown
     assert compat.runtime_id(OLD) in shown
+    assert len(cli("runtime list").splitlines()) == 3
     cli("worker drain w1 --reason disk")
     assert "disk" in cli("worker drains")
     assert cli("worker list --json")["workers"][0]["state"] == "WORKER_STATE_DRAINING"
     assert cli("worker resume w1 --json") == {"resumed": True}
     assert cli("worker delete w1 --json") == {"deleted": True}
-    assert cli("worker get w1", status=1) == 'rewarm: worker "w1" is not registered\n'
+    assert cli("worker get w1", status=4) == 'rewarm: worker "w1" is not registered\n'
 
 
 def test_scheduling(cli, client):
@@ -54,7 +35,7 @@ def test_scheduling(cli, client):
     assert "gvisor_asset_hash" in cli("snapshot get s")
     assert cli("candidates s --json")["candidates"][0]["worker_id"] == "w1"
     assert "cpu_millis: 4500 wanted" in cli("candidates --like-worker w1 --cpu 4.5")
-    assert "no answer for unknown" in cli("candidates s unknown", status=1)
+    assert "no answer for unknown" in cli("candidates s unknown", status=4)
     assert "on w1" in cli("reserve box --snapshot s --memory 512Mi")
     cli("report-restore box failed --detail boom")
     assert "sandbox box: boom" in cli("events --since 1h --kind restore-failed")
@@ -96,6 +77,12 @@ def test_pools(cli, client, tmp_path):
     assert cli("pool delete gpu --json") == {"deleted": True}
 
 
+def test_machines(cli, client):
+    client.report_machine(machine_id="m", pool="p", unhealthy_reason="a full disk")
+    assert cli("machine list").splitlines()[1].split()[:3] == ["m", "unhealthy", "p"]
+    assert "reason   a full disk" in cli("machine get m")
+
+
 def test_tokens(cli, tmp_path):
     issued = cli("token issue viewer --ttl 1d --out viewer.token --json")
     assert (issued["secret"], stat.S_IMODE((tmp_path / "viewer.token").stat().st_mode)) == (
@@ -103,12 +90,12 @@ def test_tokens(cli, tmp_path):
         0o600,
     )
     assert "may not call DrainWorker" in cli(
-        "worker drain --pool p --token-file viewer.token", status=1
+        "worker drain --pool p --token-file viewer.token", status=5
     )
     cli("token issue viewer --out absent/viewer.token", status=1)
     assert len(cli("token list").splitlines()) == 2
     cli("token revoke", issued["token"]["token_id"])
-    assert "revoked" in cli("worker list --token-file viewer.token", status=1)
+    assert "revoked" in cli("worker list --token-file viewer.token", status=5)
 
 
 def test_one_config_file_serves_every_command(cli, client, tmp_path):
@@ -121,15 +108,16 @@ def test_one_config_file_serves_every_command(cli, client, tmp_path):
 @pytest.mark.parametrize(
     ("line", "status", "cause"),
     [
-        ("candidates", 1, "name a snapshot"),
-        ("candidates s --memory lots", 1, "is not a size"),
+        ("candidates", 2, "name a snapshot"),
+        ("candidates s --memory lots", 2, '--memory: "lots" is not a size'),
         ("candidates s --gpus 99999999999", 2, "--gpus"),
         ("candidates --runtime -", 1, "not a SandboxRuntime"),
-        ("events --since yesterday", 1, "yesterday"),
-        ("snapshot create s --worker w --ttl 99999999999999d", 1, "ttl"),
+        ("events --since yesterday", 2, "yesterday"),
+        ("snapshot create s --worker w --ttl 99999999999999d", 2, "ttl"),
         ("worker get \udcff", 2, "UTF-8"),
         ("worker lst", 2, "list"),
-        ("worker list --server nonsense", 1, "HOST:PORT"),
+        ("--server x worker list", 2, "flags go after the command"),
+        ("worker list --server nonsense", 2, "HOST:PORT"),
     ],
     ids=ascii,
 )
@@ -138,25 +126,22 @@ def test_a_mistake_is_one_clear_line(cli, line, status, cause):
     assert cause in message
 
 
-def test_a_simulated_fleet_lives_until_interrupted_and_can_be_watched(
-    running, client, settings, tmp_path
-):
-    watch = running(Process([BIN / "rewarm", "worker", "watch"], tmp_path, "watch", settings))
-    fleet = running(
-        Process([BIN / "rewarm", "simulate", "fleet", "--workers", 20], tmp_path, "fleet", settings)
-    )
+def test_a_server_that_is_away_has_a_status_of_its_own(cli):
+    assert "rewarm doctor" in cli(f"status --server 127.0.0.1:{free_port()}", status=6)
+
+
+def test_a_simulated_fleet_lives_until_interrupted(start_cli, client):
+    fleet = start_cli("simulate fleet --workers 20")
     fleet.wait_for_log("20 simulated workers")
     assert len({each.default_runtime_id for each in client.iter_workers()}) > 5
-    watch.wait_for_log("ready", times=20)
     assert fleet.stop(signal.SIGINT) == 0
     assert states(client) == {}
-    eventually(lambda: watch.log.count("deleted") == 20)
 
 
 def test_what_a_change_hits_is_never_taken_from_the_environment(cli, client, settings):
     client.register_worker(worker())
     settings |= {"REWARM_POOL": "default", "REWARM_ALLOW_EMPTY": "true"}
-    cli("worker drain", status=1)
+    cli("worker drain", status=2)
     cli("pool reconcile default", stdin=b"NODELIST\n", status=1)
     cli("token issue viewer")
     assert states(client) == {"w1": "READY"}

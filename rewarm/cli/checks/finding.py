@@ -1,0 +1,10 @@
+"""What one of `rewarm doctor`'s checks has found."""
+
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    check: str
+    result: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+    remedy: str = ""

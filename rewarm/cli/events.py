@@ -1,0 +1,104 @@
+"""rewarm events"""
+
+from __future__ import annotations
+
+import time
+from itertools import islice
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from rewarm.cli import inputs, output
+from rewarm.cli.lazy import clients, pb
+from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
+from rewarm.cli.output import Cell
+from rewarm.flags import Count
+from rewarm.text import enum_word, some
+
+Kind = Literal["runtime-changed", "worker-lost", "restore-failed", "cold-start", "purge-paused"]
+# An event is stamped before it is stored, so one can appear behind a later one.
+_LATE_SECONDS = 10
+
+
+def events(
+    *,
+    kind: Kind | None = None,
+    pool: str = "",
+    since: str | None = None,
+    group_by: Annotated[
+        tuple[Literal["pool", "attribute"], ...], Parameter(consume_multiple=True)
+    ] = (),
+    limit: Count = 100,
+    flags: ListFlags = ListFlags(),
+) -> None:
+    """Show runtime changes, lost workers, failed and cold starts.
+
+    The newest come first, except in a watch.
+
+    $ rewarm events --since 2h --group-by pool attribute
+    $ rewarm events --kind cold-start --watch
+
+    Args:
+        kind: Only this kind.
+        pool: Only this pool's.
+        since: Only since this time, or this long ago, such as 2h.
+        group_by: Count them by kind and by pool, attribute or both.
+        limit: The most to list; 0 for all.
+    """
+    request = pb.ListEventsRequest(
+        kind=pb.EventKind.Value(f"EVENT_KIND_{(kind or 'unspecified').upper().replace('-', '_')}"),
+        pool=pool,
+        since_time=inputs.moment(since, time.time()),
+        group_by_pool="pool" in group_by,
+        group_by_attribute="attribute" in group_by,
+        page_size=limit or PAGE_SIZE,
+    )
+    if group_by:
+        _GROUPS.show(flags, lambda client: client.list_events(request).groups)
+        return
+
+    def fetch(client: clients.Client) -> list[pb.Event]:
+        nonlocal limit
+        found = list(islice(client.iter_events(request), limit or None))
+        if not flags.watch:
+            return found
+        if found:
+            # From now on, all that has come since.
+            overlap = found[0].time.ToNanoseconds() - _LATE_SECONDS * 10**9
+            request.since_time.FromNanoseconds(max(overlap, found[-1].time.ToNanoseconds()))
+        limit, request.page_size = 0, PAGE_SIZE
+        return found[::-1]
+
+    _EVENTS.show(flags, fetch)
+
+
+def _kind(kind: pb.EventKind.ValueType) -> str:
+    return enum_word(pb.EventKind.Name(kind), "EVENT_KIND_")
+
+
+def _row(event: pb.Event) -> tuple[Cell, ...]:
+    detail = f"sandbox {event.sandbox_id}: {event.detail}" if event.sandbox_id else event.detail
+    shown = output.Styled(detail, "bad" if event.orphaned_runtime_ids else "")
+    where = event.pool, event.worker_id, some(event.attributes, 3)
+    return output.time(event.time), _kind(event.kind), *where, shown
+
+
+def _group_row(group: pb.EventGroup) -> tuple[Cell, ...]:
+    span = output.time(group.first_time), output.time(group.last_time)
+    return _kind(group.kind), group.pool, group.attribute, group.event_count, *span
+
+
+_EVENTS = Listing(
+    "events",
+    ("TIME", "KIND", "POOL", "WORKER", "ATTRIBUTES", "DETAIL"),
+    _row,
+    lambda each: each.SerializeToString(),
+    only_grows=True,
+)
+_GROUPS = Listing(
+    "groups",
+    ("KIND", "POOL", "ATTRIBUTE", "EVENTS", "FIRST", "LAST"),
+    _group_row,
+    lambda each: (each.kind, each.pool, each.attribute),
+    "No events.",
+)

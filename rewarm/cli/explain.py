@@ -1,0 +1,110 @@
+"""rewarm explain"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rewarm.cli import output
+from rewarm.cli.common import Common
+from rewarm.cli.lazy import compat, pb
+from rewarm.cli.output import Cell, Styled
+from rewarm.program import Exit
+from rewarm.text import count
+
+
+class Comparison(NamedTuple):
+    key: str
+    snapshot: str
+    worker: str
+    matches: bool
+
+
+def explain(snapshot_id: str, worker_id: str, /, *, common: Common = Common()) -> None:
+    """Show a snapshot's runtime and a worker's side by side.
+
+    It exits with 3 if that worker cannot restore the snapshot now.
+
+    $ rewarm explain web-warm gpu-3
+    """
+    with common.connect() as client:
+        snapshot = client.get_snapshot(snapshot_id=snapshot_id).snapshot
+        worker = client.get_worker(worker_id=worker_id).worker
+        # The verdict is the server's, which also knows of blocks, states, holders and room.
+        answer = client.find_restore_candidates(
+            snapshot_id=snapshot_id, worker_id=worker_id, resources=snapshot.resources
+        )
+    chosen = {each.runtime_id for each in answer.candidates}
+    offered = _nearest(snapshot.runtime, worker, chosen)
+    need, have = map(compat.Runtime.from_proto, (snapshot.runtime, offered))
+    comparisons = list(compare(need, have))
+    if common.json:
+        output.as_json(
+            {
+                "fits": bool(answer.candidates),
+                "rejection": next(iter(answer.rejections), None),
+                "snapshot": {"runtime_id": need.id, "runtime": snapshot.runtime},
+                "worker": {"runtime_id": have.id, "runtime": offered},
+                "comparisons": [each._asdict() for each in comparisons],
+            }
+        )
+    else:
+        role = "default" if have.id == worker.default_runtime_id else "restorable"
+        rows: list[tuple[Cell, ...]] = [
+            ("runtime", " ", need.id, f"{have.id} ({role})"),
+            ("name", " ", snapshot.runtime.name, offered.name),
+            *(_row(each, need, have) for each in comparisons),
+        ]
+        headers = (" ", "MATCH", f"SNAPSHOT {snapshot_id}", f"WORKER {worker_id}")
+        output.table(headers, rows, wrap=2)
+        output.say()
+        output.say(*_verdict(answer, worker, snapshot_id))
+    if not answer.candidates:
+        sys.exit(Exit.ANSWER_IS_NO)
+
+
+def compare(need: compat.Runtime, have: compat.Runtime) -> Iterator[Comparison]:
+    for key in ("sandbox_class", "schema_version"):
+        needed, offered = getattr(need, key), getattr(have, key)
+        yield Comparison(key, needed, offered, needed == offered)
+    for key in sorted({key for key, _ in (*need.attributes, *have.attributes)}):
+        needed, offered = need.attribute(key), have.attribute(key)
+        is_set = _is_set(key, need, have)
+        matches = need.cpu_features <= have.cpu_features if is_set else needed == offered
+        yield Comparison(key, needed, offered, matches)
+
+
+def _nearest(need: pb.SandboxRuntime, worker: pb.Worker, chosen: set[str]) -> pb.SandboxRuntime:
+    """The one that the server has chosen, or one that matches, or the one that comes closest."""
+
+    def distance(runtime: pb.SandboxRuntime) -> tuple[int, ...]:
+        miss = compat.mismatch(need, runtime)
+        return (2, *miss.distance) if miss else (compat.runtime_id(runtime) not in chosen,)
+
+    return min((worker.default_runtime, *worker.restorable_runtimes), key=distance)
+
+
+def _is_set(key: str, need: compat.Runtime, have: compat.Runtime) -> bool:
+    return key == compat.CPU_FEATURES and bool(need.cpu_features and have.cpu_features)
+
+
+def _row(each: Comparison, need: compat.Runtime, have: compat.Runtime) -> tuple[Cell, ...]:
+    needed, offered = each.snapshot, each.worker
+    if _is_set(each.key, need, have):
+        # A hundred names would hide the one that matters.
+        needed = count(len(need.cpu_features), "feature")
+        missing = " ".join(sorted(need.cpu_features - have.cpu_features))
+        spare = len(have.cpu_features - need.cpu_features)
+        offered = f"all of those, and {spare} more" if spare else "the same"
+        offered = f"lacks {missing}" if missing else offered
+    return each.key, Styled("yes", "good") if each.matches else Styled("NO", "bad"), needed, offered
+
+
+def _verdict(
+    answer: pb.FindRestoreCandidatesResponse, worker: pb.Worker, snapshot_id: str
+) -> tuple[Cell, str]:
+    if answer.candidates:
+        return Styled("Fits:", "good"), f"{worker.worker_id} can restore {snapshot_id} warm."
+    why = (f"({output.reason(each)}): {each.detail}" for each in answer.rejections)
+    return Styled("Does not fit", "bad"), next(why, "(gone): the worker has just left")

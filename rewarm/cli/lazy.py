@@ -1,0 +1,31 @@
+"""Modules that are slow to import, and which --help does not need. Each loads when first used."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__all__ = ["clients", "compat", "errors", "files", "json_format", "pb", "tabulate", "times"]
+
+if TYPE_CHECKING:
+    import tabulate
+    from google.protobuf import json_format
+
+    from rewarm import compat, errors, files, times
+    from rewarm import v1 as pb
+    from rewarm.client import clients
+else:
+
+    class _Module:
+        def __init__(self, name):
+            self._name = name
+
+        def __getattr__(self, attribute):
+            return getattr(importlib.import_module(self._name), attribute)
+
+    clients = _Module("rewarm.client.clients")
+    compat = _Module("rewarm.compat")
+    errors = _Module("rewarm.errors")
+    files = _Module("rewarm.files")
+    json_format = _Module("google.protobuf.json_format")
+    pb = _Module("rewarm.v1")
+    tabulate = _Module("tabulate")
+    times = _Module("rewarm.times")

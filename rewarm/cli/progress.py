@@ -1,0 +1,51 @@
+"""How far a sandbox has come, while a slow call waits for it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from rewarm import units
+from rewarm.cli import output
+from rewarm.cli.lazy import clients, errors, pb
+from rewarm.text import printable
+
+_INTERVAL = 0.5
+
+
+@contextlib.contextmanager
+def showing(client: clients.Client, sandbox_id: str) -> Iterator[None]:
+    """On a terminal as one moving line, and otherwise as a line for each step."""
+    from rich.console import Console
+    from rich.text import Text
+
+    done, console = threading.Event(), Console(stderr=True, markup=False)
+
+    def watch() -> None:
+        last = ""
+        with console.status("") if console.is_terminal else contextlib.nullcontext() as status:
+            while not done.wait(_INTERVAL):
+                with contextlib.suppress(errors.RewarmError):
+                    progress = client.get_sandbox(sandbox_id=sandbox_id).sandbox.progress
+                    if status:
+                        status.update(Text(printable(describe(progress)) or "waiting"))
+                    elif progress.step not in ("", last):
+                        output.warn(f"{sandbox_id}: {describe(progress)}")
+                    last = progress.step
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+
+
+def describe(progress: pb.Progress) -> str:
+    done, total = map(units.format_bytes, (progress.done_bytes, progress.total_bytes))
+    amounts = (
+        f": {done} of {total}" if progress.total_bytes else f": {done}" * bool(progress.done_bytes)
+    )
+    return progress.step + amounts

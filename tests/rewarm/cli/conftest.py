@@ -1,0 +1,34 @@
+import json
+
+import pytest
+
+from tests.support.processes import BIN, Process
+
+
+@pytest.fixture
+def settings(server, namespace):
+    return {
+        "REWARM_SERVER": server.address,
+        "REWARM_TOKEN": server.admin_token,
+        "REWARM_NAMESPACE": namespace,
+    }
+
+
+@pytest.fixture
+def cli(run, settings):
+    def call(line, *more, status=0, stdin=b""):
+        done = run("rewarm", *line.split(), *more, stdin=stdin, env=settings)
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "\x1b" not in done.stdout + done.stderr
+        return json.loads(done.stdout) if "--json" in line else done.stdout + done.stderr
+
+    return call
+
+
+@pytest.fixture
+def start_cli(running, settings, tmp_path):
+    def start(line, **env):
+        name = line.replace(" ", "")
+        return running(Process([BIN / "rewarm", *line.split()], tmp_path, name, settings | env))
+
+    return start

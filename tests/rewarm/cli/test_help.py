@@ -1,0 +1,110 @@
+"""Every command of every program, held to the same habits."""
+
+import inspect
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from rewarm.cli.main import app as cli
+from rewarm_agent.main import app as agent
+from rewarm_server.main import app as server
+from rewarm_worker.main import app as worker
+from tests.conftest import program
+from tests.support.processes import BIN
+
+READS = {"list", "get", "drains", "blocks", "logs", "check", "status", "explain", "doctor"}
+READS |= {"candidates", "coverage", "plan", "baseline", "events"}
+LISTS = {"list", "drains", "blocks", "coverage", "events"}
+
+
+def walk(root, app, path):
+    if app.default_command:
+        yield " ".join(path), (root, app)
+    for name in app:
+        if not name.startswith("-"):
+            yield from walk(root, app[name], [*path, name])
+
+
+COMMANDS = dict(each for app in (cli, server, worker, agent) for each in walk(app, app, app.name))
+
+
+def flags_of(app):
+    return {each.name: each for each in app.assemble_argument_collection(parse_docstring=True)}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_has_examples_that_parse_and_the_usual_flags(name):
+    root, app = COMMANDS[name]
+    lines = inspect.getdoc(app.default_command).splitlines()
+    examples = [
+        shlex.split(each.partition(" > ")[0].split("| ")[-1]) for each in lines if each[:2] == "$ "
+    ]
+    assert examples
+    for words in examples:
+        arguments = words[words.index(root.name[0]) + 1 :]
+        command, _, _ = root.parse_args(arguments, exit_on_error=False)
+        assert command is app.default_command
+    flags, verb = flags_of(app), name.split()[-1]
+    assert "--json" in flags or verb not in READS
+    assert ("--watch" in flags) == (verb in LISTS)
+    assert [
+        flag for flag, each in flags.items() if flag[:2] == "--" and not each.parameter.help
+    ] == []
+
+
+def test_a_flag_has_one_type_wherever_it_stands():
+    kinds = {}
+    for _, app in COMMANDS.values():
+        for flag, argument in flags_of(app).items():
+            if flag in (
+                "--cpu",
+                "--memory",
+                "--ttl",
+                "--lease-ttl",
+                "--label",
+                "--limit",
+                "--gpus",
+            ):
+                kinds.setdefault(flag, set()).add(argument.parameter.metavar)
+    assert kinds == {
+        "--cpu": {"CPUS"},
+        "--memory": {"SIZE"},
+        "--ttl": {"DURATION"},
+        "--lease-ttl": {"DURATION"},
+        "--label": {"KEY=VALUE"},
+        "--limit": {"N"},
+        "--gpus": {"N"},
+    }
+
+
+def test_help_loads_nothing_that_is_slow():
+    """What keeps it under its 0.3 s, which the benchmarks measure."""
+    script = f"""
+import sys
+import rewarm.cli.main, rewarm_agent.main, rewarm_server.main, rewarm_worker.main
+for name in {list(COMMANDS)}:
+    program, *words = name.split()
+    module = sys.modules[program.replace("-", "_") + (".cli.main" if words else ".main")]
+    module.app([*words, "--help"], result_action="return_none")
+print(*sys.modules, file=sys.stderr)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert done.stdout.count("\nExamples:\n") == len(COMMANDS)
+    assert "\x1b" not in done.stdout
+    slow = {"grpc", "google.protobuf", "asyncio", "structlog", "tabulate", "rich.markdown", "ssl"}
+    assert slow & set(done.stderr.split()) == set()
+
+
+def test_bash_completes_nouns_verbs_and_flags():
+    script = f"""
+source <({BIN / "rewarm"} completion bash)
+function=$(complete -p rewarm | sed 's/.*-F \\([^ ]*\\).*/\\1/')
+tab() {{ COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); $function; echo "${{COMPREPLY[@]}}"; }}
+tab rewarm sna; tab rewarm worker res; tab rewarm sandbox list --wa
+"""
+    done = subprocess.run([program("bash"), "-c", script], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["snapshot", "resume", "--watch"], done.stderr

@@ -1,0 +1,94 @@
+"""rewarm status and rewarm explain, and how they look on a terminal."""
+
+import contextlib
+import os
+import pty
+import re
+import subprocess
+
+import pytest
+
+from rewarm import compat
+from tests.support.builders import runtime, worker
+from tests.support.processes import BIN, environment
+
+OLD = runtime("avx,mpx", build="old")
+
+
+@pytest.fixture
+def on_terminal(settings, tmp_path):
+    def call(line, **env):
+        ours, theirs = pty.openpty()
+        env = environment(
+            tmp_path, **settings | {"COLUMNS": 80, "TERM": "xterm", "NO_COLOR": ""} | env
+        )
+        shown = b""
+        with subprocess.Popen([BIN / "rewarm", *line.split()], stdout=theirs, env=env):
+            os.close(theirs)
+            # Linux reports the other end's closing as an error.
+            with contextlib.suppress(OSError):
+                while piece := os.read(ours, 4096):
+                    shown += piece
+        os.close(ours)
+        return shown.decode()
+
+    return call
+
+
+def test_status_of_an_empty_fleet_and_of_a_sound_one(cli, client):
+    assert "no worker is registered" in cli("status")
+    client.register_worker(worker())
+    shown = cli("status")
+    assert "1 of 1 ready, in 1 pool, with 1 runtime" in shown
+    assert "4 CPUs, 8Gi of memory" in shown
+    assert shown.endswith("Nothing needs a look.\n")
+
+
+def test_status_fits_one_screen_however_much_is_wrong(cli, client, on_terminal):
+    for number in range(30):
+        client.register_worker(worker(f"w{number}", pool=f"pool-{number}"))
+    client.register_worker(worker("sick", pool="worst", unhealthy_reason="disk"))
+    client.report_machine(machine_id="m", pool="worst")
+    client.drain_worker(pool="none")
+    client.block_runtime(attribute={"key": "a", "value": "b"})
+    client.create_snapshot(snapshot_id="stranded", runtime=OLD)
+    client.create_snapshot(snapshot_id="local", worker_id="w1", local_only=True)
+    client.reserve(sandbox_id="cold", snapshot_id="stranded", allow_cold_start=True)
+    client.reserve(sandbox_id="warm", snapshot_id="local")
+    client.report_restore(sandbox_id="warm", outcome="RESTORE_OUTCOME_FAILED")
+    coloured = on_terminal("status")
+    lines = re.sub("\x1b\\[[0-9;]*m", "", coloured).splitlines()
+    assert (len(lines) <= 24, max(map(len, lines)) <= 80) == (True, True), lines
+    assert lines[7].split()[:4] == ["worst", "0", "0", "1"]
+    assert "\x1b[1;31m1 snapshot stranded" in coloured
+    assert "1 unwanted cold start in the last hour" in coloured
+    assert "\x1b" not in on_terminal("status", NO_COLOR=1)
+    answer = cli("status --json")
+    assert answer["last_hour"] == {"cold-start": 1, "restore-failed": 1}
+    assert (len(answer["fleet"]["pools"]), answer["snapshots"]["stranded_count"]) == (31, "1")
+
+
+def test_explain_compares_the_nearest_runtime(cli, client, on_terminal):
+    near = runtime("avx,sse", build="old", name="x" * 200)
+    client.register_worker(worker(restorable=[near]))
+    client.create_snapshot(snapshot_id="s", runtime=OLD)
+    rows = {
+        line.split()[0]: line.split()[1:]
+        for line in cli("explain s w1", status=3).split("\n")
+        if line
+    }
+    assert rows["runtime"] == [compat.runtime_id(OLD), compat.runtime_id(near), "(restorable)"]
+    assert rows["cpu_features"] == ["NO", "2", "features", "lacks", "mpx"]
+    assert rows["gvisor_asset_hash"] == ["yes", "old", "old"]
+    assert max(map(len, on_terminal("explain s w1", NO_COLOR=1).splitlines())) <= 80
+
+
+def test_explains_verdict_is_the_servers(cli, client):
+    client.register_worker(worker(default=runtime("avx,mpx,sse", build="old")))
+    client.create_snapshot(snapshot_id="s", runtime=OLD)
+    assert cli("explain s w1").endswith("Fits: w1 can restore s warm.\n")
+    client.drain_worker(worker_id="w1", reason="disk")
+    answer = cli("explain s w1 --json", status=3)
+    assert all(each["matches"] for each in answer["comparisons"])
+    assert (answer["fits"], answer["rejection"]["detail"]) == (False, "drained: disk")
+    assert "is not registered" in cli("explain s unknown", status=4)

@@ -1,0 +1,71 @@
+import json
+import signal
+
+from rewarm import v1 as pb
+from rewarm.cli.listing import Listing, Update
+from tests.support.builders import runtime, worker
+
+
+def changes(process):
+    lines = [json.loads(line) for line in process.log.splitlines() if line.endswith("}")]
+    return [(each["change"], each["object"]) for each in lines]
+
+
+def test_what_an_update_changes():
+    listing, known = Listing("pools", (), tuple, lambda each: each.name), {}
+    a, b, grown = pb.Pool(name="a"), pb.Pool(name="b"), pb.Pool(name="a", worker_count=1)
+    assert listing.absorb(known, Update([a, b])) == [("added", a), ("added", b)]
+    assert listing.absorb(known, Update([a, b])) == []
+    assert listing.absorb(known, Update([grown], [])) == [("changed", grown)]
+    assert listing.absorb(known, Update([], [b, pb.Pool(name="unseen")])) == [("removed", b)]
+    assert listing.absorb(known, Update([])) == [("removed", grown)]
+
+
+def test_later_rows_keep_to_the_tables_columns(start_cli, client):
+    client.register_worker(worker("a-long-name", pool="p"))
+    client.register_worker(worker("elsewhere"))
+    watch = start_cli("worker list --watch --pool p")
+    watch.wait_for_log("added")
+    client.register_worker(worker("b", pool="p"))
+    client.drain_worker(worker_id="b", reason="disk")
+    watch.wait_for_log("changed")
+    client.delete_worker(worker_id="b")
+    watch.wait_for_log("removed")
+    assert watch.stop(signal.SIGINT) == 130
+    lines = watch.log.splitlines()
+    assert {line.split()[1] for line in lines} == {"WORKER", "a-long-name", "b"}
+    assert lines[-1].split()[:3] == ["removed", "b", "draining"]
+    assert {line.index(line.split()[2]) for line in lines} == {lines[0].index("STATE")}
+
+
+def test_events_come_oldest_first_and_once_each(start_cli, client):
+    def change(build):
+        client.register_worker(worker(default=runtime(build=build)))
+
+    for build in "abcd":
+        change(build)
+    watch = start_cli("events --watch --json --limit 2")
+    watch.wait_until(lambda: len(changes(watch)) == 2)
+    for build in "efg":
+        change(build)
+    watch.wait_until(lambda: len(changes(watch)) >= 5)
+    stored = [each.time.ToJsonString() for each in client.iter_events()]
+    assert [each["time"] for _, each in changes(watch)] == stored[:5][::-1]
+
+
+def test_a_watch_outlasts_its_server_and_tells_what_it_missed(start_server, start_cli):
+    server = start_server()
+    server.client().register_worker(worker("gone"))
+    own = {"REWARM_SERVER": server.address, "REWARM_NAMESPACE": "default"}
+    watches = [start_cli(f"{noun} list --watch --json", **own) for noun in ("worker", "pool")]
+    for watch in watches:
+        watch.wait_for_log("added")
+    server.kill()
+    for watch in watches:
+        watch.wait_for_log("Trying again")
+        watch.send(signal.SIGSTOP)
+    server.start().client().delete_worker(worker_id="gone")
+    for watch in watches:
+        watch.send(signal.SIGCONT)
+        watch.wait_for_log('"removed"')
+        assert [word for word, _ in changes(watch)] == ["added", "removed"]
