@@ -23,7 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from rewarm import errors
 from rewarm.client.methods import Method
 from tests.support import builders
-from tests.support.processes import Server, free_port
+from tests.support.processes import Server, eventually, free_port
 
 ROOT = Path(__file__).parents[2]
 RECORDED = Path(__file__).with_name("names.txt")
@@ -179,9 +179,9 @@ def _literals(tree):
             case ast.Constant(str(text)) if re.fullmatch("(REWARM|THUNDER_API)_[A-Z_]+", text):
                 yield "variables without a flag", text
             case ast.Call(
-                ast.Attribute(ast.Name("web"), "get" | "post" as verb), [ast.Constant(route), *_]
+                ast.Attribute(ast.Attribute(_, "router"), adder), [ast.Constant(route), *_]
             ):
-                yield "HTTP routes", f"{verb.upper()}:{route}"
+                yield "HTTP routes", f"{adder.removeprefix('add_').upper()}:{route}"
             case ast.Call(
                 ast.Name(callee) | ast.Attribute(_, callee), [ast.Constant(str(text)), _, *_]
             ) if callee in kinds | {"__init__"} and re.fullmatch("[A-Z_]+", text):
@@ -189,16 +189,23 @@ def _literals(tree):
 
 
 def _add_metrics(found):
+    """Only a sample shows a metric's labels, so the calls below must give each one a sample."""
+
+    def scrape():
+        page = httpx.get(f"http://{http}/metrics", trust_env=False, timeout=30).text
+        every = text_string_to_metric_families(page)
+        ours = [each for each in every if each.name.startswith("rewarm_")]
+        return all(each.samples for each in ours) and ours
+
     http = f"127.0.0.1:{free_port()}"
     with tempfile.TemporaryDirectory() as folder:
         server = Server(Path(folder), "--http-listen", http).start()
         try:
-            # Only a metric that has a sample shows its labels.
-            server.client().register_worker(builders.worker())
-            page = httpx.get(f"http://{http}/metrics", trust_env=False, timeout=30).text
+            (client := server.client()).register_worker(builders.worker())
+            client.reserve(sandbox_id="box")
+            families = eventually(scrape)
         finally:
             server.stop()
-    for family in text_string_to_metric_families(page):
-        if family.name.startswith("rewarm_") and not family.name.endswith("_created"):
-            labels = {f"by:{label}" for each in family.samples for label in each.labels}
-            found["metrics"][family.name] = {family.type, *labels - {"by:le"}}
+    for family in families:
+        labels = {f"by:{label}" for each in family.samples for label in each.labels}
+        found["metrics"][family.name] = {family.type, *labels - {"by:le"}}
