@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test lint bench chaos generate format lock tools
+.PHONY: run test lint bench chaos generate promises format lock tools
 
 # Start a control plane and this host's worker. ARGS go to `rewarm up`, as in ARGS=--demo.
 run: .venv/ready
@@ -31,6 +31,9 @@ chaos: tools
 
 generate: .venv/ready
 	"$(BIN)/python" scripts/generate.py
+
+promises: tools
+	"$(BIN)/python" -m tests.promises
 
 format: .venv/ready
 	"$(BIN)/ruff" format

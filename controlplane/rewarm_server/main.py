@@ -13,7 +13,7 @@ app = program.new_app("rewarm-server")
 def run(*, settings: Settings | None = None) -> None:
     """Rewarm's control plane.
 
-    $ rewarm-server --http-listen 127.0.0.1:7412
+    $ rewarm-server --http-listen 127.0.0.1:7414
     $ rewarm-server --redis-url redis://127.0.0.1:6379 --lease-ttl 90s
     """
     settings = settings or Settings()

@@ -39,7 +39,7 @@ class Settings:
 def up(*, settings: Settings = Settings()) -> None:
     """Run a server and this host's worker, until Ctrl-C.
 
-    $ rewarm up --demo --http-listen 127.0.0.1:7412
+    $ rewarm up --demo --http-listen 127.0.0.1:7414
     $ rewarm up --allow-path /srv/rootfs
     """
     from rewarm.cli import site
