@@ -71,8 +71,8 @@ class Network:
         path.chmod(0o644)
         return path
 
-    async def attach(self, launch_id: str, text: str, endpoints: Sequence[pb.Endpoint]) -> None:
-        address, name = IPv4Address(text), namespace_path(launch_id).name
+    async def attach(self, launch_id: str, chosen: str, endpoints: Sequence[pb.Endpoint]) -> None:
+        address, name = IPv4Address(chosen), namespace_path(launch_id).name
         interface = _interface(address)
         ports = "loopback_ports" if self._advertised.is_loopback else "ports"
         elements = [f"resolvers {{ {each} }}" for each in self._nameservers()] + [
@@ -103,16 +103,21 @@ class Network:
             f"route add default via {address - 1}",
         )
 
-    async def detach(self, launch_id: str, address: str) -> None:
-        """However far `attach` came. The address is ours until the veth goes, so that is late."""
+    async def detach(self, launch_id: str) -> None:
+        """However far `attach` came, and from the kernel's word alone, since a record can be lost.
+
+        The address is ours until the veth goes, so that is late.
+        """
         if not (namespace := namespace_path(launch_id)).exists():
             return
-        inside = ["ip", "-netns", namespace.name, "link"]
-        if (await commands.run([*inside, "show", "eth0"], _COMMAND_SECONDS)).status == 0:
+        inside = ["ip", "-json", "-netns", namespace.name, "link"]
+        shown = await commands.run([*inside, "show", "eth0"], _COMMAND_SECONDS)
+        if shown.status == 0:
+            interface = socket.if_indextoname(json.loads(shown.stdout)[0]["link_index"])
             for name in ("ports", "loopback_ports"):
                 listing = ["nft", "--json", "list", "map", *_TABLE.split(), name]
                 listed = await commands.run(listing, _COMMAND_SECONDS)
-                if listed.status == 0 and (ours := _ports_to(address, listed.stdout)):
+                if listed.status == 0 and (ours := _ports_to(interface, listed.stdout)):
                     await _run(["nft", "-f", "-"], f"delete element {_TABLE} {name} {{ {ours} }}")
             await _run([*inside, "delete", "eth0"])
         await _run(["ip", "netns", "delete", namespace.name])
@@ -139,9 +144,10 @@ def _interface(address: IPv4Address) -> str:
     return f"{_INTERFACE}{int(address):08x}"
 
 
-def _ports_to(address: str, listing: str) -> str:
+def _ports_to(interface: str, listing: str) -> str:
     (ports,) = (each["map"] for each in json.loads(listing)["nftables"] if "map" in each)
-    return ", ".join(str(port) for port, to in ports.get("elem", ()) if to["concat"][0] == address)
+    addresses = {port: IPv4Address(to["concat"][0]) for port, to in ports.get("elem", ())}
+    return ", ".join(str(port) for port, to in addresses.items() if _interface(to) == interface)
 
 
 async def _run(command: list[str], *lines: str) -> None:

@@ -5,20 +5,16 @@ import contextlib
 import time
 from typing import NoReturn
 
-import structlog
-
 from rewarm import Registration
 from rewarm import v1 as pb
-from rewarm.errors import FailedPrecondition, RewarmError, SetupError
 from rewarm.text import some
 from rewarm.times import seconds
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.claims import Accounts
+from rewarm_worker.confirmations import Confirmations
 from rewarm_worker.sandboxes.roster import Roster
 from rewarm_worker.sandboxes.sandbox import Sandbox
 from rewarm_worker.sandboxes.works import Works
-
-log = structlog.get_logger()
 
 # Other workers on the host change what is free. Looking takes at most a fiftieth of the time.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL, _IDLE_FACTOR = 0.25, 5.0, 50
@@ -35,12 +31,12 @@ class Reporter:
         self._registration = registration
         self._unfit = unfit
         self._accounts = Accounts()
-        self._last: tuple[object, ...] = ()
+        self._reported_free: pb.Resources | None = None
         self._has_changed = asyncio.Event()
-        self._confirmed: dict[str, int] = {}
-        self._confirming: dict[str, asyncio.Task[None]] = {}
+        self._confirmations = Confirmations(works)
 
     def changed(self) -> None:
+        """Whoever changes a sandbox's status must say so: nothing compares them."""
         self._has_changed.set()
 
     async def reported(self) -> None:
@@ -59,7 +55,7 @@ class Reporter:
         self._roster.stop_duplicates(self._registration.duplicate_sandbox_ids)
         await self._roster.forget_old()
         self._report()
-        self._confirm_enrollments()
+        self._confirmations.catch_up(self._roster.living(), self._registration.times_registered)
         return took
 
     async def watch_host(self) -> NoReturn:
@@ -70,25 +66,27 @@ class Reporter:
     async def watch_sandboxes(self) -> NoReturn:
         while True:
             await self._has_changed.wait()
-            self._has_changed.clear()
             self._report()
 
     def _report(self) -> None:
         living = self._roster.living()
+        free = self._free(living)
+        if self._has_changed.is_set() or free != self._reported_free:
+            self._has_changed.clear()
+            self._reported_free = free
+            self._send(living, free)
+        survivors = [each.status.sandbox_id for each in living if each.survives_kill.is_set()]
+        stuck = f"sandboxes have survived SIGKILL: {some(survivors, 5)}" if survivors else ""
+        self._registration.report_health(self._unfit or self._accounts.trouble or stuck)
+
+    def _send(self, living: list[Sandbox], free: pb.Resources) -> None:
         # Of two under one id the older counts, and of ended ones the newer.
         current = {each.status.sandbox_id: each.status for each in reversed(living)}
         every = (each.status for each in self._roster.sandboxes.values())
         by_age = sorted(every, key=lambda each: seconds(each.create_time))
-        details = {each.sandbox_id: each for each in by_age if each.HasField("end_time")} | current
-        free = self._free(living)
-        report = (free, list(current), [each.SerializeToString() for each in details.values()])
-        if report != self._last:
-            self._last = report
-            listed = map(_listed, current.values())
-            self._registration.report(listed, free=free, details=details.values())
-        survivors = [each.status.sandbox_id for each in living if each.has_survived_kill]
-        stuck = f"sandboxes have survived SIGKILL: {some(survivors, 5)}" if survivors else ""
-        self._registration.report_health(self._unfit or self._accounts.trouble or stuck)
+        ended = {each.sandbox_id: each for each in by_age if each.HasField("end_time")}
+        listed = map(_listed, current.values())
+        self._registration.report(listed, free=free, details=(ended | current).values())
 
     def _free(self, living: list[Sandbox]) -> pb.Resources:
         """Our own sandboxes as they are now, and the others' as they were at the last look."""
@@ -97,34 +95,6 @@ class Reporter:
         held |= {each.folder.launch_id: each.folder.record.claim for each in living}
         cpu, memory, gpu_ids = claims.free(self._works.room, Accounts(held, self._accounts.trouble))
         return pb.Resources(cpu_millis=cpu, memory_bytes=memory, gpu_count=len(gpu_ids))
-
-    def _confirm_enrollments(self) -> None:
-        times = self._registration.times_registered
-        enrolled = {
-            each.folder.launch_id: each
-            for each in self._roster.living()
-            if each.folder.record.client_id and each.status.state == pb.SANDBOX_STATE_RUNNING
-        }
-        self._confirmed = {key: at for key, at in self._confirmed.items() if key in enrolled}
-        for launch_id, sandbox in enrolled.items():
-            if self._confirmed.get(launch_id, 0) < times and launch_id not in self._confirming:
-                self._confirming[launch_id] = asyncio.create_task(self._confirm(sandbox, times))
-
-    async def _confirm(self, sandbox: Sandbox, times: int) -> None:
-        launch_id = sandbox.folder.launch_id
-        try:
-            await self._works.thunder.confirm(sandbox.folder)
-            self._confirmed[launch_id] = times
-        except (RewarmError, SetupError) as error:
-            log.warning("not confirmed", sandbox_id=sandbox.status.sandbox_id, error=str(error))
-            if isinstance(error, FailedPrecondition) and error.reason == "ENROLLMENT_REVOKED":
-                self._confirmed[launch_id] = times
-                if (warning := "its virtual GPUs have been revoked") not in sandbox.status.warnings:
-                    sandbox.status.warnings.append(warning)
-            else:
-                await asyncio.sleep(_LONGEST_INTERVAL)
-        finally:
-            del self._confirming[launch_id]
 
 
 def _listed(status: pb.Sandbox) -> pb.ReportedSandbox:

@@ -61,6 +61,8 @@ class Driver(Protocol):
 
     unenforceable: str
     """Why it cannot enforce CPU and memory limits here, or nothing."""
+    start_interval: float
+    """The seconds between looks at a sandbox that is starting, given what `phase` costs."""
 
     async def fetch(self, folder: Folder, rootfs: Path | None, progress: pb.Progress) -> Root:
         """The folder `rootfs`, or else the recipe's image. Either stays until `remove`."""

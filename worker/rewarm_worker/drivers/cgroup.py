@@ -5,8 +5,11 @@ with it the only sign of a kill for memory: newer builds then exit with a plain 
 """
 
 import contextlib
+import errno
 import secrets
 from pathlib import Path
+
+import tenacity
 
 from rewarm import v1 as pb
 
@@ -39,9 +42,10 @@ class Cgroup:
 
     def limit_memory(self, size: int) -> None:
         """Without swap, which would make the limit a mere slowdown."""
-        limit, swap = ("memory.max", "memory.swap.max")
-        if not self._is_v2:
-            limit, swap = ("memory.limit_in_bytes", "memory.swappiness")
+        if self._is_v2:
+            limit, swap = "memory.max", "memory.swap.max"
+        else:
+            limit, swap = "memory.limit_in_bytes", "memory.swappiness"
         (self._memory / limit).write_text(str(size))
         if (self._memory / swap).exists():
             (self._memory / swap).write_text("0")
@@ -64,14 +68,21 @@ class Cgroup:
             return [int(pid) for pid in (self._memory / "cgroup.procs").read_text().split()]
         return []
 
-    def remove(self) -> None:
+    @tenacity.retry(
+        # It stays busy for a moment after its last process.
+        retry=tenacity.retry_if_exception(lambda error: getattr(error, "errno", 0) == errno.EBUSY),
+        wait=tenacity.wait_fixed(0.02),
+        stop=tenacity.stop_after_delay(5),
+        reraise=True,
+    )
+    async def remove(self) -> None:
         """Under version 1, a runsc that was killed leaves its own in the other controllers."""
         for folder in [self._memory] if self._is_v2 else self._root.glob(f"*/{self.name}"):
             with contextlib.suppress(FileNotFoundError):
                 folder.rmdir()
 
 
-def why_unusable() -> str:
+async def why_unusable() -> str:
     trial = Cgroup(f"trial-{secrets.token_hex(8)}")
     try:
         trial.create(pb.Resources(cpu_millis=1000, memory_bytes=2**30))
@@ -79,5 +90,5 @@ def why_unusable() -> str:
         return f"the worker cannot make cgroups ({error.strerror}); run it as root"
     finally:
         with contextlib.suppress(OSError):
-            trial.remove()
+            await trial.remove()
     return ""

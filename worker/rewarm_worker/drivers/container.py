@@ -5,6 +5,7 @@ import contextlib
 import csv
 import io
 import json
+import os
 import resource
 import shutil
 import signal
@@ -22,8 +23,9 @@ from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.inventory import NAME_PREFIX, Engine, InventoryError
 from rewarm_worker.drivers import pulls
 from rewarm_worker.drivers.base import Bind, Ending, Phase, Plan, Root
+from rewarm_worker.drivers.cgroup import Cgroup
 from rewarm_worker.sandboxes import logs
-from rewarm_worker.sandboxes.folder import Folder
+from rewarm_worker.sandboxes.folder import Folder, parse_env
 
 _COMMAND_SECONDS, _CREATE_SECONDS = 60, 600
 # Both engines read an env file by lines of at most this length.
@@ -31,9 +33,12 @@ _ENV_LINE_BYTES = 65_535
 
 
 class Container:
-    def __init__(self, engine: Engine, unenforceable: str) -> None:
+    start_interval = 0.1
+
+    def __init__(self, engine: Engine, unenforceable: str, *, uses_cgroupfs: bool) -> None:
         self.unenforceable = unenforceable
         self._engine = engine
+        self._uses_cgroupfs = uses_cgroupfs
 
     @classmethod
     async def open(cls, engine: Engine) -> "Container":
@@ -45,11 +50,16 @@ class Container:
         except ValueError:
             said = Outcome(outcome.status or 1, "", outcome.stderr).problem(f"`{engine.path} info`")
             raise SetupError(f"the class container needs a working engine, but {said}") from None
-        controllers = set(info.get("host", {}).get("cgroupControllers") or ())
-        able = controllers >= {"cpu", "memory"} or (
+        # podman says this under "host", and Docker at the top.
+        host = info.get("host", {})
+        able = {"cpu", "memory"} <= set(host.get("cgroupControllers") or ()) or (
             info.get("MemoryLimit") and info.get("CpuCfsQuota")
         )
-        return cls(engine, "" if able else f"{engine.path.name} has no cpu and memory cgroups here")
+        return cls(
+            engine,
+            "" if able else f"{engine.path.name} has no cpu and memory cgroups here",
+            uses_cgroupfs=host.get("cgroupManager") == "cgroupfs" and not os.geteuid(),
+        )
 
     async def fetch(self, folder: Folder, rootfs: Path | None, progress: pb.Progress) -> Root:
         spec = folder.record.recipe.spec
@@ -60,19 +70,19 @@ class Container:
         if rootfs:
             return Root(rootfs)
         if (image := await self._inspect("image", spec.image)) is None:
-            plain = self._engine.is_podman and pulls.is_on_loopback(spec.image)
-            pull = [str(self._engine.path), "pull", "--quiet", *(["--tls-verify=false"] * plain)]
+            pull = [str(self._engine.path), "pull", "--quiet"]
+            if self._engine.is_podman and pulls.is_on_loopback(spec.image):
+                pull.append("--tls-verify=false")
             # With its transport spelled out, no name can mean a path of the host.
             named = f"docker://{spec.image}" if self._engine.is_podman else spec.image
             await pulls.run([*pull, named], spec.image, progress)
             image = await self._inspect("image", spec.image) or {}
         config = image.get("Config") or {}
-        pairs = (each.partition("=") for each in config.get("Env") or ())
         return Root(
             path=None,
             digest=image.get("Id", spec.image),
-            command=[*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())],
-            env={name: value for name, _, value in pairs},
+            command=pulls.default_command(config),
+            env=parse_env(config.get("Env") or ()),
         )
 
     async def create(self, folder: Folder, plan: Plan) -> list[str]:
@@ -131,6 +141,8 @@ class Container:
         outcome = await self._run("rm", "--force", "--volumes", _name(folder))
         if outcome.status != 0 and "no such container" not in outcome.stderr.lower():
             raise Unavailable("ENGINE_UNAVAILABLE", outcome.problem(f"{self._engine.path.name} rm"))
+        if self._uses_cgroupfs:
+            await Cgroup(folder.launch_id).remove()
 
     def _flags(self, folder: Folder, plan: Plan) -> list[str]:
         claim, spec = folder.record.claim, folder.record.recipe.spec
@@ -142,7 +154,7 @@ class Container:
         # The shim keeps the log.
         flags += ["--log-driver=none", "--security-opt=no-new-privileges"]
         flags += [
-            f"--network={f'ns:{plan.network_namespace}' if plan.network_namespace else 'none'}"
+            f"--network=ns:{plan.network_namespace}" if plan.network_namespace else "--network=none"
         ]
         flags += [f"--shm-size={spec.shm_size_bytes or DEFAULT_SHM_BYTES}"]
         flags += [f"--workdir={spec.working_dir}"] if spec.working_dir else []
@@ -152,6 +164,9 @@ class Container:
             memory = spec.resources.memory_bytes
             flags += [f"--cpus={spec.resources.cpu_millis / 1000}"]
             flags += [f"--memory={memory}", f"--memory-swap={memory}"]
+        if self._uses_cgroupfs:
+            # podman would make a parent of its own, and one for conmon, and never remove them.
+            flags += [f"--cgroup-parent=/{Cgroup(folder.launch_id).name}", "--cgroups=no-conmon"]
         if self._engine.is_podman:
             # It would pass on the worker's proxy settings, and raise limits that it may not raise.
             flags += ["--http-proxy=false"]
@@ -161,11 +176,9 @@ class Container:
     def _runtime(self) -> list[str]:
         """crun, podman's usual choice, refuses hosts that mount both versions of cgroups."""
         is_hybrid = Path("/sys/fs/cgroup/unified").exists()
-        return (
-            ["--runtime=runc"]
-            if self._engine.is_podman and is_hybrid and shutil.which("runc")
-            else []
-        )
+        if self._engine.is_podman and is_hybrid and shutil.which("runc"):
+            return ["--runtime=runc"]
+        return []
 
     async def _inspect(self, kind: str, name: str) -> dict[str, Any] | None:
         outcome = await self._run(kind, "inspect", name)
@@ -207,7 +220,8 @@ def _env_lines(plan: Plan) -> str:
 def _mount(bind: Bind) -> str:
     """Both engines read this as CSV, so a comma in a path stays part of the path."""
     fields = ["type=bind", f"source={bind.source}", f"target={bind.target}"]
-    csv.writer(line := io.StringIO(), lineterminator="").writerow(
-        fields + ["readonly"] * bind.read_only
-    )
+    if bind.read_only:
+        fields.append("readonly")
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(fields)
     return line.getvalue()

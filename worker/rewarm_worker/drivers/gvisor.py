@@ -18,9 +18,9 @@ from rewarm.errors import FailedPrecondition
 from rewarm.units import format_bytes
 from rewarm_worker import network, stored
 from rewarm_worker.accounts import claims
-from rewarm_worker.accounts.inventory import RunscRoot
-from rewarm_worker.drivers import cgroup, oci, trees
-from rewarm_worker.drivers.base import Ending, Phase, Plan, Root
+from rewarm_worker.accounts.inventory import RunscRoot, RunscState
+from rewarm_worker.drivers import oci, trees
+from rewarm_worker.drivers.base import Driver, Ending, Phase, Plan, Root
 from rewarm_worker.drivers.cgroup import Cgroup
 from rewarm_worker.drivers.images import Images
 from rewarm_worker.probe.runsc import Runsc
@@ -38,8 +38,12 @@ _HIDE_NET_CORE = 'mount -t tmpfs none /proc/sys/net/core && exec "$@"'
 
 
 class Gvisor:
-    def __init__(self, builds: Sequence[Runsc], root: RunscRoot, images: Images) -> None:
-        self.unenforceable = cgroup.why_unusable()
+    start_interval = 0.004
+
+    def __init__(
+        self, builds: Sequence[Runsc], root: RunscRoot, images: Images, unenforceable: str
+    ) -> None:
+        self.unenforceable = unenforceable
         self._builds = builds
         self._root = root
         self._images = images
@@ -92,9 +96,8 @@ class Gvisor:
         self, folder: Folder, command: Sequence[str]
     ) -> AsyncIterator[list[str]]:
         # In a file, since flags would show the env in `ps`.
-        process = json.loads((folder.path / _SPEC).read_bytes())["process"] | {
-            "args": list(command)
-        }
+        process = json.loads((folder.path / _SPEC).read_bytes())["process"]
+        process["args"] = list(command)
         described = folder.path / f"exec-{secrets.token_hex(8)}.json"
         pid_file = described.with_suffix(".pid")
         stored.replace(described, json.dumps(process).encode())
@@ -103,9 +106,8 @@ class Gvisor:
             yield self._command(folder, "exec", *flags, folder.launch_id)
         except BaseException:
             with contextlib.suppress(OSError):
-                await self._run(
-                    folder, "kill", f"--pid={pid_file.read_text()}", folder.launch_id, "KILL"
-                )
+                pid = pid_file.read_text()
+                await self._run(folder, "kill", f"--pid={pid}", folder.launch_id, "KILL")
             raise
         finally:
             described.unlink(missing_ok=True)
@@ -132,7 +134,7 @@ class Gvisor:
     async def remove(self, folder: Folder) -> None:
         self._forget(folder)
         if not self.unenforceable:
-            Cgroup(folder.launch_id).remove()
+            await Cgroup(folder.launch_id).remove()
         await self._images.release(folder.launch_id)
 
     def survives_checkpoint(self, folder: Folder) -> bool:
@@ -147,21 +149,8 @@ class Gvisor:
                 f"runsc {build.version} cannot checkpoint a sandbox with a network: any TCP "
                 "connection of the last minute would fail the checkpoint, and end the sandbox",
             )
-        state = self._root.state(folder.launch_id)
-        for path in _open_files(state.gofer_pid) if state and not build.keeps_running else ():
-            if path.name.endswith(" (deleted)") and not path.name.startswith("memfd:"):
-                message = (
-                    f"it holds {path.name} open, which would end it under runsc {build.version}"
-                )
-                raise FailedPrecondition("RUNSC_TOO_OLD", message)
-        if state and any(
-            path.name.startswith(STDIO_PREFIX) for path in _open_files(state.sandbox_pid)
-        ):
-            raise FailedPrecondition(
-                "EXEC_RUNNING",
-                "a process that an exec started still has its input or output, and no snapshot of "
-                "that can be restored; end it, or start it with all three redirected",
-            )
+        if state := self._root.state(folder.launch_id):
+            _check_open_files(build, state)
         in_use = folder.record.recipe.spec.resources.memory_bytes
         if not self.unenforceable:
             in_use = Cgroup(folder.launch_id).memory_in_use
@@ -178,9 +167,8 @@ class Gvisor:
         flags = [f"--image-path={image}"]
         if self.survives_checkpoint(folder):
             # Paused, so that it does nothing that its snapshot will do again.
-            if problem := (await self._run(folder, "pause", folder.launch_id)).problem(
-                "runsc pause"
-            ):
+            outcome = await self._run(folder, "pause", folder.launch_id)
+            if problem := outcome.problem("runsc pause"):
                 raise FailedPrecondition("CHECKPOINT_FAILED", problem)
             # Without compression, a restore is four times as fast.
             flags += ["--leave-running", "--compression=none"]
@@ -249,13 +237,34 @@ class Gvisor:
         return build
 
 
+def checkpointer(driver: Driver) -> Gvisor:
+    if isinstance(driver, Gvisor):
+        return driver
+    raise FailedPrecondition("CLASS_TAKES_NO_SNAPSHOTS", "the class container takes no snapshots")
+
+
 def _attribute(folder: Folder, key: str) -> str:
     return Runtime.from_proto(folder.record.recipe.runtime).attribute(key)
 
 
-def _open_files(pid: int) -> list[Path]:
+def _check_open_files(build: Runsc, state: RunscState) -> None:
+    if not build.keeps_running:
+        for name in _open_files(state.gofer_pid):
+            if name.endswith(" (deleted)") and not name.startswith("memfd:"):
+                message = f"it holds {name} open, which would end it under runsc {build.version}"
+                raise FailedPrecondition("RUNSC_TOO_OLD", message)
+    if any(name.startswith(STDIO_PREFIX) for name in _open_files(state.sandbox_pid)):
+        raise FailedPrecondition(
+            "EXEC_RUNNING",
+            "a process that an exec started still has its input or output, and no snapshot of "
+            "that can be restored; end it, or start it with all three redirected",
+        )
+
+
+def _open_files(pid: int) -> list[str]:
+    """Their names, without their folders."""
     found = []
     for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
         with contextlib.suppress(OSError):
-            found.append(descriptor.readlink())
+            found.append(descriptor.readlink().name)
     return found

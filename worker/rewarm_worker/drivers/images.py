@@ -9,10 +9,10 @@ from pathlib import Path
 
 from rewarm import commands, tasks
 from rewarm import v1 as pb
-from rewarm.errors import FailedPrecondition
 from rewarm_worker.cache import Cache, remove_tree, tree_size
 from rewarm_worker.drivers import pulls
 from rewarm_worker.drivers.base import Root
+from rewarm_worker.sandboxes.folder import parse_env
 
 _UNPACK_SECONDS, _PROGRESS_INTERVAL = 3600, 0.25
 
@@ -27,22 +27,19 @@ class Images:
         if not digest:
             inspect = ["skopeo", "inspect", "--raw", *_tls(image, "--"), f"docker://{image}"]
             manifest = await pulls.run(inspect, image, progress)
-            digest, total = (
-                f"sha256:{hashlib.sha256(manifest.encode()).hexdigest()}",
-                _size(manifest),
-            )
+            digest = f"sha256:{hashlib.sha256(manifest.encode()).hexdigest()}"
+            total = _size(manifest)
         pinned = f"{pulls.repository(image)}@{digest}"
         progress.CopyFrom(pb.Progress(step="pulling the image", total_bytes=total))
         entry = await self._cache.get(_key(digest), holder, partial(_pull, pinned, progress))
         process = json.loads((entry / "config.json").read_bytes())["process"]
-        pairs = (each.partition("=") for each in process.get("env", ()))
         return Root(
             path=entry / "rootfs",
             digest=digest,
             pinned_image=pinned,
             command=json.loads((entry / "command.json").read_bytes()),
             # umoci adds TERM, though there is no terminal.
-            env={name: value for name, _, value in pairs if (name, value) != ("TERM", "xterm")},
+            env=parse_env(each for each in process.get("env", ()) if each != "TERM=xterm"),
             working_dir=process["cwd"],
             user=process["user"],
         )
@@ -68,8 +65,7 @@ async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
     described = await pulls.run(
         ["skopeo", "inspect", "--config", f"oci:{tagged}"], image, progress, draft
     )
-    config = json.loads(described).get("config") or {}
-    command = [*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())]
+    command = pulls.default_command(json.loads(described).get("config") or {})
     (draft / "command.json").write_text(json.dumps(command))
     progress.CopyFrom(pb.Progress(step="unpacking the image"))
     flags = ["--image", tagged, *(["--rootless"] if os.geteuid() else [])]
@@ -80,10 +76,7 @@ async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
         ["sync", "--file-system", "."],
     ):
         outcome = await commands.run(step, _UNPACK_SECONDS, cwd=draft)
-        if outcome.status == commands.NOT_FOUND:
-            raise FailedPrecondition("HOST_UNFIT", f"images need {step[0]} on the worker's PATH")
-        if problem := outcome.problem(step[0]):
-            raise FailedPrecondition("IMAGE_PULL_FAILED", f"cannot unpack {image}: {problem}")
+        pulls.check(outcome, step[0], f"unpack {image}")
     await asyncio.to_thread(remove_tree, layout)
 
 

@@ -22,7 +22,8 @@ _CAPABILITIES = [
 
 
 def _version_1(spec: pb.SandboxSpec, plan: Plan, writable_root: bool) -> Spec:
-    root, held = plan.root, [] if plan.root.user["uid"] else _CAPABILITIES
+    root = plan.root
+    held = _CAPABILITIES if root.user["uid"] == 0 else []
     shm_size = spec.shm_size_bytes or DEFAULT_SHM_BYTES
     mounts = [
         _mount("/proc", "proc", "proc"),

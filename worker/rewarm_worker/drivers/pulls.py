@@ -1,8 +1,9 @@
 """What pulling an image is like, whichever program does it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import tenacity
 
@@ -36,12 +37,20 @@ async def run(
         before_sleep=note_wait,
         retry_error_callback=lambda state: state.outcome and state.outcome.result(),
     )(attempt)
-    if outcome.status == commands.NOT_FOUND:
-        raise FailedPrecondition("HOST_UNFIT", f"images need {command[0]} on the worker's PATH")
-    if problem := outcome.problem(command[0]):
-        message = f"cannot pull {image}: {without_credentials(problem)}"
-        raise FailedPrecondition("IMAGE_PULL_FAILED", message)
+    check(outcome, command[0], f"pull {image}")
     return outcome.stdout
+
+
+def check(outcome: Outcome, program: str, task: str) -> None:
+    if outcome.status == commands.NOT_FOUND:
+        raise FailedPrecondition("HOST_UNFIT", f"images need {program} on the worker's PATH")
+    if problem := outcome.problem(program):
+        message = f"cannot {task}: {without_credentials(problem)}"
+        raise FailedPrecondition("IMAGE_PULL_FAILED", message)
+
+
+def default_command(config: Mapping[str, Any]) -> list[str]:
+    return [*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())]
 
 
 def _was_rate_limited(outcome: Outcome) -> bool:

@@ -26,7 +26,10 @@ def _digest(root: Path, entries: tuple[_Entry, ...]) -> str:
     whole = blake3()
     for name, mode, *_ in entries:
         path, content = root / name, blake3()
-        content.update_mmap(path) if stat.S_ISREG(mode) else content.update(bytes(path.readlink()))
+        if stat.S_ISREG(mode):
+            content.update_mmap(path)
+        else:
+            content.update(bytes(path.readlink()))
         whole.update(b"%b\0%o\0%b" % (os.fsencode(name), mode, content.digest()))
     return f"blake3:{whole.hexdigest()}"
 

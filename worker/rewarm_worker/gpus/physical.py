@@ -49,5 +49,5 @@ def find_cards() -> Cards:
 
 
 def model_name(name: str) -> str:
-    """ "NVIDIA A100-SXM4-80GB" as "a100-sxm4-80gb"."""
+    """For example, a100-sxm4-80gb for NVIDIA A100-SXM4-80GB."""
     return "-".join(word for word in name.lower().split() if word not in ("nvidia", "tesla"))

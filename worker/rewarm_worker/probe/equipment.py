@@ -12,7 +12,7 @@ from rewarm.compat import parse_features
 from rewarm.errors import SetupError
 from rewarm_worker.accounts.inventory import Engine
 from rewarm_worker.accounts.ledger import Ledger
-from rewarm_worker.drivers import gvisor
+from rewarm_worker.drivers import cgroup, gvisor
 from rewarm_worker.drivers.base import Bind, Driver
 from rewarm_worker.drivers.container import Container
 from rewarm_worker.drivers.gvisor import Gvisor
@@ -82,12 +82,10 @@ async def _gvisor(settings: Settings, machine: Host, ledger: Ledger, folder: Pat
     mask = parse_features(settings.cpu_mask or "")
     offers = _with_attributes(settings, runtimes.gvisor(machine, builds, settings.platform, mask))
     images = Images(folder / "images", settings.image_cache_size)
-    driver = Gvisor(builds, ledger.runsc, images)
+    driver = Gvisor(builds, ledger.runsc, images, await cgroup.why_unusable())
     verdict = await trial.attempt(driver, offers[0], folder / "trial")
-    others = {each.build: each for each in reversed(offers) if each.build != offers[0].build}
-    for offer in () if verdict.cannot_restore else others.values():
-        if why := (await trial.attempt(driver, offer, folder / "trial")).cannot_restore:
-            raise SetupError(f"--restorable-runsc is of no use: {why}")
+    if not verdict.cannot_restore:
+        await _try_other_builds(driver, offers, folder / "trial")
     cards = physical.find_cards()
     if cards.ids and not (builds[0].has_nvproxy and shutil.which(gvisor.NVIDIA_HOOK)):
         log.warning(
@@ -95,6 +93,15 @@ async def _gvisor(settings: Settings, machine: Host, ledger: Ledger, folder: Pat
         )
         cards = Cards()
     return Equipment(offers, driver, cards, verdict)
+
+
+async def _try_other_builds(driver: Gvisor, offers: Sequence[Offer], place: Path) -> None:
+    tried = {offers[0].build}
+    for offer in offers:
+        if offer.build not in tried:
+            tried.add(offer.build)
+            if why := (await trial.attempt(driver, offer, place)).cannot_restore:
+                raise SetupError(f"--restorable-runsc is of no use: {why}")
 
 
 def _with_attributes(settings: Settings, offers: list[Offer]) -> list[Offer]:

@@ -7,8 +7,6 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from rewarm.compat import parse_features
 from rewarm.errors import SetupError
 from rewarm.machine import boot_id
@@ -39,7 +37,7 @@ def probe() -> Host:
     if sys.platform != "linux":
         raise SetupError(f"sandboxes need Linux, and this is {platform.system()}")
     cpus = len(os.sched_getaffinity(0)) * 1000
-    memory = psutil.virtual_memory().total
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return Host(
         architecture=platform.machine(),
         kernel=platform.release(),

@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from rewarm import commands
 from rewarm.compat import parse_features
 from rewarm.errors import SetupError
 from rewarm_worker.probe.host import file_digest
@@ -87,6 +88,7 @@ def _output(path: Path, *arguments: str) -> str:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            env=commands.environment(),
             timeout=_TIMEOUT,
             check=False,
         )

@@ -7,17 +7,15 @@ import signal
 from pathlib import Path
 from typing import NamedTuple
 
-import tenacity
-
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, RewarmError
 from rewarm.machine import boot_id
 from rewarm_worker.drivers.base import DEFAULT_PATH, Bind, Plan, Root
 from rewarm_worker.drivers.gvisor import Gvisor
 from rewarm_worker.probe.runtimes import Offer
-from rewarm_worker.sandboxes import launch, logs
+from rewarm_worker.sandboxes import logs, waits
+from rewarm_worker.sandboxes.checkpoint import ImageWriter
 from rewarm_worker.sandboxes.folder import Folder
-from rewarm_worker.sandboxes.supervised import Supervised
 from rewarm_worker.v1 import Claim, Recipe, SandboxRecord
 
 # The host's own `sleep` is the one program that is sure to be there.
@@ -42,14 +40,14 @@ async def attempt(driver: Gvisor, offer: Offer, place: Path) -> Verdict:
         ),
         recipe=Recipe(spec=spec, runtime=offer.runtime, cpu_mask=offer.cpu_mask),
     )
-    folder, verdict = Folder(place / launch_id, record), "run"
+    folder, step = Folder(place / launch_id, record), "run"
     try:
         await _run(driver, folder)
-        verdict = "restore"
+        step = "restore"
         await _move(driver, folder)
     except (RewarmError, OSError) as error:
-        why = f"{offer.runtime.name} could not {verdict} a trial sandbox: {error}"
-        return Verdict(why if verdict == "run" else "", why)
+        why = f"{offer.runtime.name} could not {step} a trial sandbox: {error}"
+        return Verdict(why if step == "run" else "", why)
     finally:
         await _clear(driver, folder)
     return Verdict()
@@ -65,7 +63,7 @@ async def _run(driver: Gvisor, folder: Folder) -> None:
             binds.append(Bind(path, str(path)))
     command = await driver.create(folder, Plan(Root(root), {"PATH": DEFAULT_PATH}, binds))
     await folder.process.start(command, ())
-    await launch.started(driver, folder, is_restore=False)
+    await waits.started(driver, folder, is_restore=False)
     if not folder.process.is_alive:
         raise FailedPrecondition("START_FAILED", logs.complaint(folder.path) or "it ended at once")
 
@@ -73,25 +71,19 @@ async def _run(driver: Gvisor, folder: Folder) -> None:
 async def _move(driver: Gvisor, folder: Folder) -> None:
     if os.geteuid():
         raise FailedPrecondition("RESTORE_FAILED", "runsc restores only as root, which this is not")
-    writer = Supervised(folder.path / "checkpoint")
-    (image := writer.folder / "image").mkdir(parents=True)
-    await writer.start(await driver.freeze(folder, image), ())
-    await writer.ended()
-    if writer.exit_code != 0:
-        raise FailedPrecondition("CHECKPOINT_FAILED", logs.complaint(writer.folder))
+    writer = ImageWriter(folder)
+    await writer.write(driver, ())
     await driver.send(folder, signal.SIGKILL)
     await folder.process.ended()
-    await folder.process.start(driver.restore_command(folder, image), ())
-    await launch.started(driver, folder, is_restore=True)
+    await folder.process.start(driver.restore_command(folder, writer.image), ())
+    await waits.started(driver, folder, is_restore=True)
 
 
 async def _clear(driver: Gvisor, folder: Folder) -> None:
+    """However far it came. A runsc that has yet to make the sandbox would go on to do so."""
+    for process in (ImageWriter(folder), folder.process):
+        await process.kill()
+        await process.ended()
     await driver.send(folder, signal.SIGKILL)
-    await folder.process.ended()
-    await tenacity.AsyncRetrying(
-        # A cgroup stays busy for a moment after its last process.
-        wait=tenacity.wait_fixed(0.05),
-        stop=tenacity.stop_after_delay(5),
-        reraise=True,
-    )(driver.remove, folder)
+    await driver.remove(folder)
     shutil.rmtree(folder.path)

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import structlog
@@ -17,7 +18,9 @@ from rewarm.errors import DeadlineExceeded, FailedPrecondition, RewarmError, Una
 from rewarm.host.locations import Location
 from rewarm.machine import boot_id
 from rewarm.times import seconds, timestamp
-from rewarm_worker.sandboxes import launch, logs
+from rewarm_worker.accounts.ledger import Intent
+from rewarm_worker.drivers.gvisor import Gvisor, checkpointer
+from rewarm_worker.sandboxes import logs, waits
 from rewarm_worker.sandboxes.folder import ENVIRONMENT, Folder
 from rewarm_worker.sandboxes.supervised import Supervised
 from rewarm_worker.sandboxes.works import Works
@@ -31,28 +34,45 @@ _CATALOGUE_SECONDS = 30
 _DYING_SECONDS = 2
 
 
+def check_possible(works: Works, folder: Folder) -> None:
+    runsc = checkpointer(works.driver)
+    if folder.record.claim.resources.gpu_count:
+        message = "a sandbox with GPUs takes no snapshots: what the GPUs hold would not be in one"
+        raise FailedPrecondition("GPU_SANDBOX", message)
+    if why := works.cannot_restore:
+        message = f"its worker could not bring it back, so it takes no snapshots: {why}"
+        raise FailedPrecondition("COLD_ONLY", message)
+    runsc.check_checkpoint(folder)
+
+
+class ImageWriter(Supervised):
+    """`runsc checkpoint`, under a shim of its own, so that it too outlives the worker."""
+
+    def __init__(self, sandbox: Folder) -> None:
+        super().__init__(sandbox.path / "checkpoint")
+        self.image = self.folder / "image"
+        self._sandbox = sandbox
+
+    async def write(self, runsc: Gvisor, held: Sequence[int]) -> None:
+        self.image.mkdir(parents=True)
+        await self.start(await runsc.freeze(self._sandbox, self.image), held)
+        await self.ended()
+        if self.exit_code != 0:
+            said = logs.complaint(self.folder)
+            raise FailedPrecondition("CHECKPOINT_FAILED", said or "runsc checkpoint was killed")
+
+
 class Checkpoint:
     def __init__(self, works: Works, folder: Folder, progress: pb.Progress) -> None:
         self._works = works
         self._folder = folder
         self._progress = progress
-        self._runsc = launch.checkpointer(works.driver)
-        self._writer = Supervised(folder.path / "checkpoint")
-        self._image = self._writer.folder / "image"
+        self._runsc = checkpointer(works.driver)
+        self._writer = ImageWriter(folder)
+        self._image = self._writer.image
 
-    def check(self) -> None:
-        if self._folder.record.claim.resources.gpu_count:
-            message = (
-                "a sandbox with GPUs takes no snapshots: what the GPUs hold would not be in one"
-            )
-            raise FailedPrecondition("GPU_SANDBOX", message)
-        if why := self._works.cannot_restore:
-            message = f"its worker could not bring it back, so it takes no snapshots: {why}"
-            raise FailedPrecondition("COLD_ONLY", message)
-        self._runsc.check_checkpoint(self._folder)
-
-    async def take(self, request: pb.CheckpointSandboxRequest, room: int) -> None:
-        """Returns once the snapshot is in the catalogue. `room` is the intent's descriptor."""
+    async def take(self, request: pb.CheckpointSandboxRequest, intent: Intent) -> None:
+        """Returns once the snapshot is in the catalogue."""
         record, library = self._folder.record, self._works.library
         if rootfs := record.recipe.spec.rootfs:
             now = await self._runsc.fetch(self._folder, Path(rootfs).resolve(), self._progress)
@@ -60,12 +80,7 @@ class Checkpoint:
                 message = f"the files in {rootfs} have changed under it, so no restore would match"
                 raise FailedPrecondition("ROOTFS_DIFFERS", message)
         self._progress.CopyFrom(pb.Progress(step="saving its memory"))
-        self._image.mkdir(parents=True)
-        await self._writer.start(await self._runsc.freeze(self._folder, self._image), [room])
-        await self._writer.ended()
-        if self._writer.exit_code != 0:
-            said = logs.complaint(self._writer.folder)
-            raise FailedPrecondition("CHECKPOINT_FAILED", said or "runsc checkpoint was killed")
+        await self._writer.write(self._runsc, [intent.descriptor])
         manifest = await asyncio.to_thread(self._seal, request)
         location = library.locate(manifest)
         record.pending_location = str(location)
@@ -73,11 +88,11 @@ class Checkpoint:
         await library.publish(manifest, self._image, self._progress)
         record.pending_location = ""
         try:
-            await self._enter(location, manifest)
+            await self._catalogue(location, manifest)
         finally:
             await library.release(location.digest)
 
-    async def carry_on(self, room: int) -> None:
+    async def carry_on(self, intent: Intent) -> None:
         """Have the sandbox run as before, however far `take` came. It raises to be tried again."""
         folder = self._folder
         await self._writer.ended()
@@ -92,26 +107,27 @@ class Checkpoint:
                     await folder.process.ended()
             if self._writer.exit_code == 0 and not folder.process.is_alive:
                 self._progress.CopyFrom(pb.Progress(step="resuming"))
-                await folder.process.start(self._runsc.restore_command(folder, self._image), [room])
-                await launch.started(self._runsc, folder, is_restore=True)
+                command = self._runsc.restore_command(folder, self._image)
+                await folder.process.start(command, [intent.descriptor])
+                await waits.started(self._runsc, folder, is_restore=True)
         await self._runsc.thaw(folder)
         await asyncio.to_thread(shutil.rmtree, self._writer.folder, ignore_errors=True)
 
     async def abandon(self) -> None:
         """The sandbox is being stopped, and a paused one would not hear SIGTERM."""
-        self._writer.kill()
+        await self._writer.kill()
         await self._writer.ended()
         with contextlib.suppress(RewarmError):
             await self._runsc.thaw(self._folder)
 
     async def tidy(self) -> None:
-        """A snapshot that was cut off: enter it if it is whole, and delete it if it is not."""
+        """A snapshot that was cut off: catalogue it if it is whole, or else delete it."""
         record, library = self._folder.record, self._works.library
         if location := Location.parse(record.pending_location):
             record.pending_location = ""
             try:
                 if library.has_copy(location):
-                    await self._enter(location, (await library.read(location))[0])
+                    await self._catalogue(location, (await library.read(location))[0])
                 else:
                     await library.discard(location)
             except RewarmError as error:
@@ -135,7 +151,7 @@ class Checkpoint:
             expire_time=timestamp(now + seconds(request.ttl)) if request.HasField("ttl") else None,
         )
 
-    async def _enter(self, location: Location, manifest: Manifest) -> None:
+    async def _catalogue(self, location: Location, manifest: Manifest) -> None:
         record, entry = self._folder.record, manifests.catalogue_entry(location, manifest)
         entry.worker_id, entry.sandbox_id = manifest.worker_id, manifest.sandbox_id
         entry.sandbox_runtime.CopyFrom(manifest.recipe.runtime)
@@ -151,3 +167,4 @@ class Checkpoint:
             await self._works.library.discard(location)
             raise
         record.sandbox.last_snapshot_id = manifest.snapshot_id
+        self._works.changed()

@@ -1,38 +1,35 @@
 """How a sandbox has ended, from what is known of it. No I/O."""
 
 import signal
-from dataclasses import dataclass
 
 from rewarm import v1 as pb
 from rewarm.errors import RewarmError
 from rewarm.units import format_bytes
 
 
-@dataclass
-class Circumstances:
-    """What its life has noted on the way."""
-
-    failure: RewarmError | None = None
-    was_checkpointed: bool = False
-    stop_reason: str | None = None
-    """None unless a stop was asked for."""
-
-
 def verdict(
-    known: Circumstances, *, has_started: bool, code: int | None, exceeded_bytes: int
+    *,
+    failure: RewarmError | None,
+    was_checkpointed: bool,
+    stop_reason: str | None,
+    has_started: bool,
+    code: int | None,
+    exceeded_bytes: int,
 ) -> pb.Sandbox:
-    """Its state, reason and exit code. `exceeded_bytes` is a limit that it was killed for."""
-    if known.failure:
-        return pb.Sandbox(state=pb.SANDBOX_STATE_FAILED, state_reason=str(known.failure))
-    if known.was_checkpointed:
+    """Its state, reason and exit code.
+
+    `stop_reason` is None unless a stop was asked for. `exceeded_bytes` is a limit that it was
+    killed for.
+    """
+    if failure:
+        return pb.Sandbox(state=pb.SANDBOX_STATE_FAILED, state_reason=str(failure))
+    if was_checkpointed:
         return pb.Sandbox(state=pb.SANDBOX_STATE_CHECKPOINTED)
-    if known.stop_reason is not None:
+    if stop_reason is not None:
         if not has_started:
-            reason = known.stop_reason or "it was stopped before it started"
+            reason = stop_reason or "it was stopped before it started"
             return pb.Sandbox(state=pb.SANDBOX_STATE_STOPPED, state_reason=reason)
-        return pb.Sandbox(
-            state=pb.SANDBOX_STATE_STOPPED, state_reason=known.stop_reason, exit_code=code
-        )
+        return pb.Sandbox(state=pb.SANDBOX_STATE_STOPPED, state_reason=stop_reason, exit_code=code)
     if exceeded_bytes and code != 0:
         return pb.Sandbox(
             state=pb.SANDBOX_STATE_OUT_OF_MEMORY,

@@ -8,7 +8,7 @@ checkpoint/   the shim of a checkpoint under way, and its image
 """
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rewarm.text import shorten
@@ -61,10 +61,16 @@ class Folder:
     def empty(self) -> None:
         """Leave only the record and the log."""
         for path in self.path.iterdir():
-            if path.name not in (RECORD, shim.LOG, shim.OLDER_LOG):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name not in (RECORD, shim.LOG, shim.OLDER_LOG):
+                path.unlink()
 
 
 def decode_env(encoded: bytes) -> dict[str, str]:
-    pairs = (each.partition("=") for each in encoded.decode().split("\0") if each)
-    return {name: value for name, _, value in pairs}
+    return parse_env(filter(None, encoded.decode().split("\0")))
+
+
+def parse_env(entries: Iterable[str]) -> dict[str, str]:
+    """Each is NAME=VALUE."""
+    return {name: value for name, _, value in (each.partition("=") for each in entries)}

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from functools import partial
 
-from rewarm import compat, tasks
+from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, InvalidArgument
 from rewarm.host import v1 as calls
@@ -16,15 +16,13 @@ from rewarm.text import shorten
 from rewarm_worker import network
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.ledger import Intent
-from rewarm_worker.drivers.base import DEFAULT_PATH, Bind, Driver, Phase, Plan, Root
-from rewarm_worker.drivers.gvisor import Gvisor
+from rewarm_worker.drivers.base import DEFAULT_PATH, Bind, Plan, Root
+from rewarm_worker.drivers.gvisor import checkpointer
 from rewarm_worker.probe.runtimes import Offer
-from rewarm_worker.sandboxes import logs
+from rewarm_worker.sandboxes import waits
 from rewarm_worker.sandboxes.folder import Folder
 from rewarm_worker.sandboxes.works import Works
 from rewarm_worker.v1 import Claim, Manifest, Recipe
-
-_START_SECONDS, _LOOK_INTERVAL = 600, 0.004
 
 
 class Launch:
@@ -87,7 +85,7 @@ class Launch:
                 command = checkpointer(works.driver).restore_command(folder, image)
             self._progress.step = "restoring" if image else "starting"
             await folder.process.start(command, held)
-        await started(works.driver, folder, is_restore=self._is_warm)
+        await waits.started(works.driver, folder, is_restore=self._is_warm)
 
     async def _settle_recipe(self) -> tuple[Manifest | None, Location | None]:
         request, record, offer = self._request, self._folder.record, self._offer()
@@ -120,11 +118,10 @@ class Launch:
     async def _fetch_root(self) -> Root:
         recipe = self._folder.record.recipe
         spec, rootfs = recipe.spec, None
-        if (
-            spec.rootfs
-            and not (rootfs := self._works.paths.resolve("spec.rootfs", spec.rootfs)).is_dir()
-        ):
-            raise FailedPrecondition("PATH_NOT_FOUND", "spec.rootfs: is a file, not a folder")
+        if spec.rootfs:
+            rootfs = self._works.paths.resolve("spec.rootfs", spec.rootfs)
+            if not rootfs.is_dir():
+                raise FailedPrecondition("PATH_NOT_FOUND", "spec.rootfs: is a file, not a folder")
         root = await self._works.driver.fetch(self._folder, rootfs, self._progress)
         if recipe.rootfs_digest not in ("", root.digest):
             message = f"the files in {spec.rootfs} are not those that the snapshot was taken on"
@@ -136,47 +133,12 @@ class Launch:
         return root
 
     async def _connect(self, binds: list[Bind], ports: contextlib.ExitStack) -> Sequence[int]:
-        folder, record, hosts = self._folder, self._folder.record, self._works.network
-        record.address = hosts.choose_address()
-        held = hosts.bind_ports(record.sandbox, record.recipe.spec.ports, ports)
+        """Gives the descriptors that hold its published ports."""
+        folder, record, net = self._folder, self._folder.record, self._works.network
+        record.address = net.choose_address()
+        held = net.bind_ports(record.sandbox, record.recipe.spec.ports, ports)
         folder.save()
-        await hosts.attach(folder.launch_id, record.address, record.sandbox.endpoints)
+        await net.attach(folder.launch_id, record.address, record.sandbox.endpoints)
         if not any(bind.target == "/etc/resolv.conf" for bind in binds):
-            binds.append(Bind(hosts.resolver_file(folder.path), "/etc/resolv.conf"))
+            binds.append(Bind(net.resolver_file(folder.path), "/etc/resolv.conf"))
         return held
-
-
-async def started(driver: Driver, folder: Folder, *, is_restore: bool) -> None:
-    """Wait until the command runs, or has run. Raises if it never will."""
-
-    async def running() -> None:
-        while await driver.phase(folder) is not Phase.RUNNING:  # noqa: ASYNC110
-            await asyncio.sleep(_LOOK_INTERVAL)
-
-    reason = "RESTORE_FAILED" if is_restore else "START_FAILED"
-    try:
-        async with asyncio.timeout(_START_SECONDS):
-            await tasks.first_of(running(), folder.process.ended())
-            if folder.process.is_alive and (
-                not is_restore or await checkpointer(driver).answers(folder)
-            ):
-                return
-            await folder.process.ended()
-    except TimeoutError:
-        raise FailedPrecondition(reason, f"it did not start within {_START_SECONDS} s") from None
-    ending, code = await driver.ending(folder), folder.process.exit_code
-    if ending.out_of_memory and code != 0:
-        raise FailedPrecondition(reason, "it ran out of memory as it started")
-    if ending.start_error or code is None:
-        raise FailedPrecondition(reason, ending.start_error or "its launch was killed")
-    # A plain exit code is the command's own, and running it again would repeat what it has done.
-    said = logs.complaint(folder.path)
-    if is_restore and (code >= 128 or said.startswith(("panic:", "fatal error:"))):
-        message = f"it died with {code} as soon as it was restored"
-        raise FailedPrecondition(reason, f"{message}: {said}" if said else message)
-
-
-def checkpointer(driver: Driver) -> Gvisor:
-    if isinstance(driver, Gvisor):
-        return driver
-    raise FailedPrecondition("CLASS_TAKES_NO_SNAPSHOTS", "the class container takes no snapshots")

@@ -19,6 +19,7 @@ from rewarm_worker import stored
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.claims import Accounts
 from rewarm_worker.sandboxes.folder import Folder
+from rewarm_worker.sandboxes.life import Life
 from rewarm_worker.sandboxes.sandbox import Sandbox
 from rewarm_worker.sandboxes.works import Works
 from rewarm_worker.v1 import Claim, SandboxRecord
@@ -26,7 +27,9 @@ from rewarm_worker.v1 import Claim, SandboxRecord
 log = structlog.get_logger()
 
 KEPT_ENDED = 1000
-_ARRIVAL_SECONDS, _LATE_SECONDS = 3, 2
+_ARRIVAL_SECONDS = 3
+# Accounts that were read this soon after a sandbox's end may have seen it in its teardown.
+_TEARDOWN_SECONDS = 2
 _LAUNCH_ID = re.compile("[0-9a-f]{16}")
 
 
@@ -101,15 +104,16 @@ class Roster:
         holders, seen = claims.gpu_holders(accounts), set[str]()
         for sandbox in self.living():
             if sandbox.status.sandbox_id in seen:
-                sandbox.ask_to_stop(0, "an older sandbox on its worker has the same id")
+                sandbox.stop_order.give(0, "an older sandbox on its worker has the same id")
             seen.add(sandbox.status.sandbox_id)
             if sandbox.folder.launch_id in accounts.claims and not has_ended(sandbox.status):
                 self._settle_gpus(sandbox, holders)
 
     def stop_duplicates(self, sandbox_ids: Iterable[str]) -> None:
-        for sandbox in self.living() if (named := set(sandbox_ids)) else ():
+        named = set(sandbox_ids)
+        for sandbox in self.living():
             if sandbox.status.sandbox_id in named:
-                sandbox.ask_to_stop(0, "another worker has been running it for longer")
+                sandbox.stop_order.give(0, "another worker has been running it for longer")
 
     async def forget_old(self) -> None:
         done = [each for each in self.sandboxes.values() if each.folder.record.torn_down]
@@ -117,6 +121,7 @@ class Roster:
         for rank, sandbox in enumerate(done):
             if rank >= KEPT_ENDED or seconds(sandbox.status.end_time) < time.time() - KEPT_SECONDS:
                 del self.sandboxes[sandbox.folder.launch_id]
+                self._works.changed()
                 await asyncio.to_thread(shutil.rmtree, sandbox.folder.path, ignore_errors=True)
 
     async def let_go(self) -> None:
@@ -128,15 +133,18 @@ class Roster:
     def _begin(self, folder: Folder, request: calls.LaunchRequest | None) -> Sandbox:
         sandbox = self.sandboxes[folder.launch_id] = Sandbox(self._works, folder)
         self._has_grown.set()
+        if request is None:
+            self._works.changed()
         if not folder.record.torn_down:
-            life = self._lives[folder.launch_id] = asyncio.create_task(sandbox.live(request))
+            life = asyncio.create_task(Life(self._works, sandbox).run(request))
+            self._lives[folder.launch_id] = life
             life.add_done_callback(lambda _: self._lives.pop(folder.launch_id))
         return sandbox
 
     def _take_up(self, claim: Claim, as_of: float) -> None:
         if (known := self.sandboxes.get(claim.launch_id)) is None:
             self._begin(self._from_label(claim), None)
-        elif seconds(known.status.end_time) < as_of - _LATE_SECONDS:
+        elif seconds(known.status.end_time) < as_of - _TEARDOWN_SECONDS:
             # A launch that was given up has appeared after all.
             known.folder.record.torn_down = False
             self._begin(known.folder, None)
@@ -163,9 +171,7 @@ class Roster:
             for gpu_id, sharing in holders.items()
             if gpu_id in self._works.room.gpu_ids and any(c.launch_id == launch_id for c in sharing)
         }
-        status.gpu_ids[:] = [
-            key for key, (first, *_) in named.items() if first.launch_id == launch_id
-        ]
+        owned = [key for key, (first, *_) in named.items() if first.launch_id == launch_id]
         conflicts = [
             f"GPU conflict: {gpu_id} is claimed by {', '.join(c.sandbox_id for c in sharing[:3])}"
             for gpu_id, sharing in named.items()
@@ -173,5 +179,7 @@ class Roster:
         ][:8]
         others = [each for each in status.warnings if not each.startswith("GPU conflict")]
         for conflict in set(conflicts) - set(status.warnings):
-            log.error(conflict, sandbox_id=status.sandbox_id)
-        status.warnings[:] = others + conflicts
+            sandbox.log.error(conflict)
+        if status.gpu_ids != owned or status.warnings != others + conflicts:
+            status.gpu_ids[:], status.warnings[:] = owned, others + conflicts
+            self._works.changed()

@@ -1,5 +1,6 @@
 """A command under a shim, as the worker that started it sees it, or a later one."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -10,6 +11,8 @@ from pathlib import Path
 
 from rewarm import commands
 from rewarm_worker.sandboxes import shim
+
+_PID_INTERVAL = 0.005
 
 
 class Supervised:
@@ -57,7 +60,10 @@ class Supervised:
         """None while it runs, or if its shim was killed."""
         return self._number(shim.EXIT)
 
-    def kill(self) -> None:
+    async def kill(self) -> None:
+        """A shim that has only just been started has yet to say whom."""
+        while self.is_alive and self._number(shim.PID) is None:  # noqa: ASYNC110
+            await asyncio.sleep(_PID_INTERVAL)
         if self.is_alive and self.exit_code is None and (pid := self._number(shim.PID)):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
