@@ -7,10 +7,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import hypothesis
 import pytest
 
+from tests.support.leftovers import Leftovers
 from tests.support.processes import BIN, Process, Redis, Server, environment
 from tests.support.sandboxes import make_rootfs
 from tests.support.thunder import Thunder
@@ -20,6 +22,12 @@ hypothesis.settings.load_profile("seeded")
 _numbers = itertools.count()
 # A shell's background jobs ignore SIGINT, and so would the programs that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    is_under_xdist = hasattr(config, "workerinput")
+    if sys.platform == "linux" and not is_under_xdist:
+        config.pluginmanager.register(Leftovers())
 
 
 def unmet(need):
@@ -98,31 +106,54 @@ def start_worker(running, tmp_path, runsc):
     return start
 
 
+class _SharedServer:
+    """A server follows each namespace for good, at over 1% of a core. So it is often replaced."""
+
+    # The idle namespaces have by then cost as much as a new server does.
+    _NAMESPACE_SECONDS = 80
+
+    def __init__(self):
+        self.redis, self._server, self._uses = None, None, []
+
+    def __call__(self):
+        now = time.monotonic()
+        # A server takes 100 namespaces, and each test uses one or two.
+        if sum(now - each for each in self._uses) > self._NAMESPACE_SECONDS or len(self._uses) > 30:
+            self.stop()
+        if self._server is None:
+            self.redis.client.flushall()
+            flags = "--lease-ttl", "3600"
+            self._server = Server(self.redis.folder, *flags, redis_url=self.redis.url, auth=True)
+            self._server.redis = self.redis
+            self._server.start()
+        self._uses.append(time.monotonic())
+        return self._server
+
+    def stop(self):
+        if self._server:
+            self._server.stop()
+        self._server, self._uses = None, []
+
+
+_shared_server = _SharedServer()
+
+
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory):
-    """One server on Redis, with authentication on, for the tests that leave it running."""
+    """Gives a server on Redis, with authentication on, for the tests that leave it running.
+
+    It lasts until the next call, or the end of the module.
+    """
     program("redis-server")
-    folder = tmp_path_factory.mktemp("shared")
-    with contextlib.ExitStack() as stack:
-        store = Redis(folder).start()
-        stack.callback(store.kill)
-        servers = []
+    _shared_server.redis = Redis(tmp_path_factory.mktemp("shared")).start()
+    yield _shared_server
+    _shared_server.redis.kill()
 
-        def with_room():
-            # A server takes 100 namespaces, and each test uses one or two.
-            if not servers or next(servers[-1].uses) > 30:
-                if servers:
-                    servers.pop().stop()
-                store.client.flushall()
-                servers.append(
-                    Server(folder, "--lease-ttl", "3600", redis_url=store.url, auth=True)
-                )
-                servers[-1].uses, servers[-1].redis = itertools.count(), store
-                servers[-1].start()
-            return servers[-1]
 
-        stack.callback(lambda: servers and servers[-1].stop())
-        yield with_room
+@pytest.fixture(scope="module", autouse=True)
+def _no_idle_server():
+    yield
+    _shared_server.stop()
 
 
 @pytest.fixture

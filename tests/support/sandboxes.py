@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import signal
 import subprocess
 import tempfile
 import zlib
@@ -11,12 +12,16 @@ from pathlib import Path
 import psutil
 
 from rewarm import v1 as pb
+from tests.support.leftovers import OWN_NETWORK, cgroups
 from tests.support.processes import BIN, Process, eventually
 
 OLD, NEW = "runsc-20221219", "runsc-20240729"
 SMALL = {"cpu_millis": 500, "memory_bytes": 256 * 2**20}
 # Its number exists in its memory alone. It prints that every tenth of a second, with a count.
-COUNTER = 'n=$RANDOM$RANDOM; i=0; while :; do i=$((i+1)); echo "$n $i"; sleep 0.1; done'
+# It waits in `read`, since starting a `sleep` each time would cost a tenth of a core.
+COUNTER = (
+    'n=$RANDOM$RANDOM; i=0; sleep 9999 | while :; do i=$((i+1)); echo "$n $i"; read -t 0.1 _; done'
+)
 
 
 def make_rootfs(folder, busybox):
@@ -35,6 +40,7 @@ def _podman_run_folder(folder):
 
 def _own_podman(folder):
     """The machine's own images and containers stay out of it. vfs leaves no mounts."""
+    folder.mkdir(parents=True, exist_ok=True)
     run = _podman_run_folder(folder)
     storage = f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/podman"\nrunroot = "{run}"\n'
     engine = f'[engine]\ntmp_dir = "{run}/tmp"\nlock_type = "file"\nevents_logger = "none"\n'
@@ -43,6 +49,14 @@ def _own_podman(folder):
     return {
         "CONTAINERS_STORAGE_CONF": folder / "storage.conf",
         "CONTAINERS_CONF": folder / "containers.conf",
+    }
+
+
+def tripwire(*patterns):
+    """The env in which a worker kills itself at one step. See tripwire/sitecustomize.py."""
+    return {
+        "PYTHONPATH": str(Path(__file__).with_name("tripwire")),
+        "TRIPWIRE": "\n".join(patterns),
     }
 
 
@@ -55,6 +69,10 @@ class Worker(Process):
         own = {"REWARM_SANDBOX_CLASS": "gvisor"} | _own_podman(folder.parent)
         super().__init__(command, folder, "worker", own | (env or {}))
         self.host_dir = Path(self.env["REWARM_HOST_DIR"])
+
+    def tripped(self):
+        """Wait until its `tripwire` has killed it."""
+        assert self.popen.wait(60) == -signal.SIGKILL
 
     def restart(self, wait=True):
         """Or start, if it does not run."""
@@ -83,14 +101,9 @@ class Worker(Process):
     def leftovers(self):
         """Processes and cgroups of its launches."""
         launches = [
-            path.name for path in self.own.glob("*/*") if path.parent.name in ("sandboxes", "trial")
+            each.name for kind in ("sandboxes", "trial") for each in self.own.glob(f"{kind}/*")
         ]
-        groups = [
-            each for name in launches for each in Path("/sys/fs/cgroup").glob(f"*/rewarm-{name}")
-        ]
-        groups += [
-            each for name in launches for each in Path("/sys/fs/cgroup").glob(f"rewarm-{name}")
-        ]
+        groups = [each for each in cgroups() if any(name in str(each) for name in launches)]
         processes = [
             each
             for each in psutil.process_iter(["cmdline"])
@@ -126,7 +139,8 @@ class Namespaces(Process):
         self.kinds = ["--mount", "--net"] if network else ["--mount"]
         script = "mount -t tmpfs none /run && echo ready && exec sleep infinity"
         script = f"ip link set lo up && {script}" if network else script
-        super().__init__(["unshare", *self.kinds, "sh", "-c", script], folder, "namespaces")
+        name = OWN_NETWORK if network else "namespaces"
+        super().__init__(["unshare", *self.kinds, "sh", "-c", script], folder, name)
 
     def start(self):
         super().start().wait_for_log("ready")
@@ -157,11 +171,14 @@ def logs(client, sandbox_id, **fields):
 def counted(client, sandbox_id, beyond=0):
     """Waits for a COUNTER's next line, and gives its number and its count."""
 
-    def last():
-        lines = [line.split() for line in logs(client, sandbox_id).splitlines()]
-        return lines and int(lines[-1][1]) > beyond and (lines[-1][0], int(lines[-1][1]))
-
-    return eventually(last)
+    said = b""
+    with contextlib.closing(client.stream_logs(sandbox_id=sandbox_id, follow=True)) as pieces:
+        for piece in pieces:
+            said += piece.stdout
+            lines = [line.split() for line in said.decode().split("\n")[:-1]]
+            if lines and int(lines[-1][1]) > beyond:
+                return lines[-1][0], int(lines[-1][1])
+    raise AssertionError(f"{sandbox_id} has ended before it counted beyond {beyond}")
 
 
 def execute(client, sandbox_id, script):

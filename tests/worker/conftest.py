@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from tests.conftest import program
+from tests.support.lender import Lender
 from tests.support.processes import Registry
 from tests.support.sandboxes import COUNTER, NEW, OLD, SMALL, Worker
 
@@ -11,6 +12,47 @@ from tests.support.sandboxes import COUNTER, NEW, OLD, SMALL, Worker
 @pytest.fixture(params=[OLD, NEW])
 def build(request):
     return program(request.param)
+
+
+@pytest.fixture(scope="session")
+def session_lender(tmp_path_factory, rootfs):
+    program("redis-server")
+    with Lender(tmp_path_factory.mktemp("lender"), tmp_path_factory.getbasetemp()) as lender:
+        yield lender
+
+
+@pytest.fixture(autouse=True)
+def lender(request):
+    """None unless the test borrows. Being automatic, it outlasts the test's own workers."""
+    lender = "borrow" in request.fixturenames and request.getfixturevalue("session_lender")
+    yield lender or None
+    if lender:
+        lender.take_back()
+
+
+@pytest.fixture
+def borrow(lender):
+    """Gives an idle worker, which may have served other tests. It is cheaper than `hosting`.
+
+    In a test that uses it, `server`, `namespace` and `store` are those of the lent workers.
+    """
+
+    def lend(runsc=NEW, sandbox_class="gvisor"):
+        if sandbox_class == "container":
+            return lender.lend("--sandbox-class", sandbox_class, "--engine", program("podman"))
+        return lender.lend("--runsc", program(runsc))
+
+    return lend
+
+
+@pytest.fixture
+def server(lender, shared_server):
+    return lender.server if lender else shared_server()
+
+
+@pytest.fixture
+def namespace(lender, namespace):
+    return lender.namespace if lender else namespace
 
 
 @pytest.fixture
@@ -48,8 +90,8 @@ def create(client, rootfs):
 
 
 @pytest.fixture
-def store(tmp_path):
-    return "--snapshot-store", f"file://{tmp_path}/store"
+def store(lender, tmp_path):
+    return "--snapshot-store", lender.store if lender else f"file://{tmp_path}/store"
 
 
 @pytest.fixture(scope="session")

@@ -1,21 +1,20 @@
 """The host's own accounts, with real workers, real runsc and real podman."""
 
+import itertools
 import json
-import multiprocessing
 import secrets
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 
-from rewarm import RewarmError
 from rewarm_worker.accounts import claims
-from rewarm_worker.accounts.claims import Room
 from rewarm_worker.accounts.ledger import Ledger
 from rewarm_worker.v1 import Claim
 from tests.support.builders import outcome, refused, states
-from tests.support.processes import eventually
-from tests.support.sandboxes import free, is_all_free, state
+from tests.support.processes import Process, eventually
+from tests.support.sandboxes import free, is_all_free, state, tripwire
 
 ONE_CPU = "--allocatable-cpu", "1", "--allocatable-memory", "2Gi"
 CONTAINER = "--sandbox-class", "container"
@@ -29,46 +28,50 @@ def claim(sandbox_id="box", launch_id=None, **resources):
     )
 
 
-def grab(folder, number, barrier, granted, done):
-    ledger = Ledger(folder)
-    barrier.wait()
-    for attempt in range(10):
-        wanted = claim(f"{number}-{attempt}", gpu_count=1)
-        try:
-            intent = ledger.admit(
-                partial(claims.admit, Room(10_000, 0, tuple("abcdefghijklm")), 0, wanted)
-            )
-            granted.put(intent.claim.gpu_ids[0])
-        except RewarmError:
-            granted.put("")
-    done.wait()
+# Four processes want 40 GPUs of 13, and hold what they get until their parent has ended.
+RACE = """
+import functools, os, pathlib, secrets, signal, sys
+from rewarm import RewarmError
+from rewarm_worker.accounts import claims
+from rewarm_worker.accounts.ledger import Ledger
+from rewarm_worker.v1 import Claim
 
-
-def test_processes_that_race_never_oversell_and_the_dead_hold_nothing(tmp_path):
-    context = multiprocessing.get_context("spawn")
-    barrier, granted, done = context.Barrier(4), context.Queue(), context.Event()
-    racers = [
-        context.Process(target=grab, args=(tmp_path, number, barrier, granted, done))
-        for number in range(4)
-    ]
-    for racer in racers:
-        racer.start()
+room, (go, going), (end, ending) = claims.Room(0, 0, tuple("abcdefghijklm")), os.pipe(), os.pipe()
+if all(os.fork() for _ in range(4)):
+    os.close(going)
+    signal.pause()
+for each in (going, ending):
+    os.close(each)
+ledger = Ledger(pathlib.Path(sys.argv[1]))
+os.read(go, 1)
+for _ in range(10):
+    name = secrets.token_hex(8)
+    wanted = Claim(launch_id=name, sandbox_id=name, resources={"gpu_count": 1})
     try:
-        assert "".join(sorted(granted.get(timeout=60) for _ in range(40))) == "abcdefghijklm"
-        ledger = Ledger(tmp_path)
-        assert len(ledger.read().claims) == 13
-    finally:
-        for racer in racers:
-            racer.kill()
-            racer.join()
+        granted = ledger.admit(functools.partial(claims.admit, room, 0, wanted)).claim.gpu_ids[0]
+    except RewarmError:
+        granted = ""
+    os.write(1, f"{granted}\\n".encode())
+os.read(end, 1)
+"""
+
+
+def test_processes_that_race_never_oversell_and_the_dead_hold_nothing(running, tmp_path):
+    ledger = Ledger(tmp_path / "host")
+    race = running(Process([sys.executable, "-c", RACE, ledger.folder], tmp_path, "race"))
+    race.wait_for_log("\n", times=40)
+    assert "".join(sorted(race.log.split())) == "abcdefghijklm"
+    assert len(ledger.read().claims) == 13
 
     def files():
-        return {path: path.stat().st_ctime_ns for path in tmp_path.rglob("*")}
+        return {path: path.stat().st_ctime_ns for path in ledger.folder.rglob("*")}
 
     before = files()
-    assert (ledger.read().claims, files()) == ({}, before)
+    race.kill()
+    eventually(lambda: not ledger.read().claims)
+    assert files() == before
     ledger.admit(lambda _: claim())
-    assert len(list(tmp_path.glob("intents/*"))) == 1
+    assert len(list(ledger.folder.glob("intents/*"))) == 1
 
 
 def test_workers_of_both_classes_race_for_one_host(client, hosting, create, tmp_path):
@@ -94,59 +97,64 @@ def test_workers_of_both_classes_race_for_one_host(client, hosting, create, tmp_
     eventually(lambda: all(is_all_free(client, each) for each in ("g1", "g2", "c1")))
 
 
-def test_when_a_host_refuses_the_next_worker_is_tried(client, hosting, create):
-    stale, _ = hosting("stale", *ONE_CPU), hosting("other", *ONE_CPU)
-    ledger, answers = Ledger(stale.host_dir), []
-    for number in range(8):
-        eventually(lambda: is_all_free(client, "stale"))
-        intent = ledger.admit(lambda _: claim("unheard-of", cpu_millis=1000))
-        answers.append(create(f"box{number}", "true", resources={"cpu_millis": 100}).worker_id)
-        intent.settle()
-    assert set(answers) == {"other"}
-    assert "too little free" in stale.log
+def test_when_a_host_refuses_the_next_worker_is_tried(client, borrow, create):
+    stale, other = borrow(), borrow()
+    whole = client.get_worker(worker_id=stale.id).worker.capacity.cpu_millis
     with refused("RESOURCE_EXHAUSTED"):
-        create("huge", resources={"cpu_millis": 1001})
+        create("huge", resources={"cpu_millis": whole + 1})
+    client.drain_worker(worker_id=other.id)
+    launches = []
+
+    def overtake(_):
+        """The ledger is locked meanwhile, so the worker cannot know."""
+        launches.append(ThreadPoolExecutor().submit(create, "overtaken"))
+        eventually(lambda: [each.worker_id for each in client.iter_sandboxes()] == [stale.id])
+        client.resume_worker(worker_id=other.id)
+        return claim("unheard-of", cpu_millis=whole)
+
+    intent = Ledger(stale.host_dir).admit(overtake)
+    try:
+        assert launches[0].result(60).worker_id == other.id
+    finally:
+        intent.settle()
+    assert "too little free" in stale.log
+    eventually(lambda: is_all_free(client, stale.id))
 
 
+ADMITTED = r"os.rename .*/intents/"
+# The last step that a launch has taken when its worker is killed, and whether it then runs.
 STEPS = {
-    "intent": lambda worker: any(worker.host_dir.glob("intents/*")),
-    "record": lambda worker: any(worker.own.glob("sandboxes/*/environment")),
-    "created": lambda worker: any(worker.own.glob("sandboxes/*/[ce][on][nv][f-]*")),
-    "shim": lambda worker: any(worker.own.glob("sandboxes/*/pid")),
-    "running": lambda worker: "RUNNING" in str(worker.records()),
+    "intent": ((ADMITTED, r"os.mkdir .*/sandboxes/"), False),
+    "record": ((ADMITTED, r"os.rename .*/environment"), False),
+    "created": ((ADMITTED, r"subprocess.Popen .*/shim.py"), False),
+    "shim": ((ADMITTED, r"subprocess.Popen .*/shim.py", r"open .*/alive"), True),
+    "running": ((ADMITTED, r"os.remove .*/intents/", r"os.rename .*/record.json"), True),
 }
 
 
 @pytest.mark.parametrize("sandbox_class", ["gvisor", "container"])
 def test_sigkill_at_each_step_of_a_launch(client, hosting, create, sandbox_class, monkeypatch):
-    process = hosting("w1", "--sandbox-class", sandbox_class)
+    process = hosting("w1", "--sandbox-class", sandbox_class, env=tripwire(*STEPS["intent"][0]))
     for name in ("CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF"):
         monkeypatch.setenv(name, process.env[name])
-    results = {}
-    for step, is_reached in STEPS.items():
-        spec = {"sandbox_class": sandbox_class, "via": client.with_options(retry=False)}
-        launching = ThreadPoolExecutor().submit(create, step, "sleep 600", **spec)
-        while not (is_reached(process) or launching.done()):
-            pass
-        process.kill()
-        launching.exception(60)
+    start = partial(create, sandbox_class=sandbox_class, via=client.with_options(retry=False))
+    for step, following in itertools.pairwise([*STEPS, None]):
+        with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
+            start(step, "sleep 600")
+        process.tripped()
+        process.env |= tripwire(*STEPS[following][0] if following else ())
         process.restart()
-        # Its reservation would lapse by itself, in a minute.
-        if not process.records():
+        if step == "intent":
+            # Its reservation would lapse by itself, in a minute.
             client.stop_sandbox(sandbox_id=step)
-        results[step] = eventually(lambda step=step: {state(client, step)} - {"STARTING"}).pop()
 
-        runs = results[step] == "RUNNING"
+        runs = STEPS[step][1]
+        settled = eventually(lambda step=step: {state(client, step)} - {"STARTING"})
+        assert settled == {"RUNNING" if runs else "FAILED"}, step
         eventually(lambda runs=runs: len(Ledger(process.host_dir).read().claims) == runs)
         eventually(lambda runs=runs: is_all_free(client, "w1") != runs)
-        eventually(lambda runs=runs: bool(process.leftovers()[0]) == runs)
+        eventually(lambda runs=runs: [bool(each) for each in process.leftovers()] == [runs, runs])
         client.stop_sandbox(sandbox_id=step, grace_period={})
-        process.kill()
-        for folder in process.own.glob("sandboxes/*"):
-            folder.rename(process.own / f"done-{folder.name}")
-        process.restart()
-    assert (results["shim"], results["running"]) == ("RUNNING", "RUNNING")
-    assert "FAILED" in results.values()
 
 
 def refusal(client, create, worker_id="w1"):
@@ -187,7 +195,7 @@ def test_what_cannot_be_read_admits_nothing_and_says_how_to_repair_it(client, ho
 def test_a_sandbox_on_two_workers_is_stopped_on_the_later(
     start_server, redis, hosting, create, namespace
 ):
-    server = start_server("--lease-ttl", 2, redis_url=redis.url)
+    server = start_server("--lease-ttl", 6, redis_url=redis.url)
     client = server.client(namespace=namespace)
     first, second = hosting("first", on=server), hosting("second", on=server)
     original = create(via=client, worker_id="first")

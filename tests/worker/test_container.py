@@ -1,6 +1,7 @@
 """The class container, under real podman."""
 
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,8 +19,8 @@ def create(create):
     return partial(create, sandbox_class="container")
 
 
-def test_run_exec_adopt_and_stop(client, hosting, create, start_registry, tmp_path):
-    image, process = start_registry().image, hosting("w1", "--sandbox-class", "container")
+def test_run_exec_adopt_and_stop(client, borrow, create, start_registry, tmp_path):
+    image, process = start_registry().image, borrow(sandbox_class="container")
     create("default", image=image, command=[])
     assert (ended(client, "default").exit_code, logs(client, "default")) == (0, "from the image\n")
 
@@ -35,27 +36,25 @@ def test_run_exec_adopt_and_stop(client, hosting, create, start_registry, tmp_pa
         SECRET in " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])
     )
     assert not (process.own / "sandboxes" / sandbox.launch_id / "env-file").exists()
-    limits = process.run(
-        "podman",
-        "inspect",
-        "--format={{.HostConfig.Memory}} {{.HostConfig.NanoCpus}}",
-        f"rewarm-{sandbox.launch_id}",
-    )
-    assert limits.split() == [str(256 * 2**20), "500000000"]
+    shown = "--format={{.HostConfig.Memory}} {{.HostConfig.NanoCpus}} {{.State.Pid}}"
+    memory, cpus, pid = process.run(
+        "podman", "inspect", shown, f"rewarm-{sandbox.launch_id}"
+    ).split()
+    assert (memory, cpus) == (str(256 * 2**20), "500000000")
+    # podman's own parent would stay for good.
+    assert "libpod_parent" not in Path(f"/proc/{pid}/cgroup").read_text()
     with refused("FAILED_PRECONDITION", "CLASS_TAKES_NO_SNAPSHOTS"):
         client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
 
     process.restart()
     assert counted(client, "box", counted(client, "box")[1])[0] == number
     assert client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1}).sandbox.exit_code == 137
-    assert (is_all_free(client, "w1"), process.run("podman", "ps", "--all", "--quiet")) == (
-        True,
-        "",
-    )
+    assert is_all_free(client, process.id)
+    assert (process.run("podman", "ps", "--all", "--quiet"), process.leftovers()[1]) == ("", [])
 
 
-def test_failures_are_told_apart(client, hosting, create):
-    process = hosting("w1", "--sandbox-class", "container")
+def test_failures_are_told_apart(client, borrow, create):
+    process = borrow(sandbox_class="container")
     create("hog", "x=x; while :; do x=$x$x; done", resources={"memory_bytes": 32 * 2**20})
     create("own-127", "exit 127")
     assert ended(client, "hog").state == pb.SANDBOX_STATE_OUT_OF_MEMORY
@@ -67,5 +66,7 @@ def test_failures_are_told_apart(client, hosting, create):
         create(env={"KEY": "one\nOTHER=two"})
     assert "spec.env.KEY" in str(caught.value)
     eventually(
-        lambda: is_all_free(client, "w1") and not process.run("podman", "ps", "--all", "--quiet")
+        lambda: (
+            is_all_free(client, process.id) and not process.run("podman", "ps", "--all", "--quiet")
+        )
     )

@@ -1,3 +1,4 @@
+import asyncio
 import hashlib
 import os
 import shutil
@@ -6,8 +7,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rewarm.errors import SetupError
+from rewarm_worker import daemon
+from rewarm_worker.main import app
 from tests.support.builders import candidates, states
-from tests.support.processes import BIN, Process, Server
+from tests.support.processes import BIN, Process, Server, environment
 
 
 def attributes(runtime):
@@ -18,16 +22,21 @@ def sha256(path):
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
+@pytest.fixture
+def login(server, namespace):
+    return {"REWARM_TOKEN": server.admin_token, "REWARM_NAMESPACE": namespace}
+
+
 @pytest.mark.usefixtures("root")
-def test_it_registers_this_host_and_leaves_on_sigterm(start_server, start_worker, runsc, tmp_path):
+def test_it_registers_this_host_and_leaves_on_sigterm(
+    server, client, start_worker, login, runsc, tmp_path
+):
     other = tmp_path / "other-runsc"
     shutil.copy(runsc, other)
     with other.open("ab") as stream:
         stream.write(b"another build")
-    server = start_server()
-    client = server.client()
     process = start_worker(
-        server, "--restorable-runsc", other, "--attribute", "rack=a=1", "--pool", "p"
+        server, "--restorable-runsc", other, "--attribute", "rack=a=1", "--pool", "p", env=login
     )
     process.wait_for_log('"registered"')
     worker = client.get_worker(worker_id="w1").worker
@@ -70,15 +79,19 @@ def test_it_waits_for_the_server_and_registers_again_when_told(running, start_wo
 
 
 @pytest.mark.usefixtures("runsc")
-def test_a_microvm_worker_reports_the_digests_of_its_files(start_server, running, tmp_path):
-    server, flags = start_server(), []
+def test_a_microvm_worker_reports_the_digests_of_its_files(
+    server, client, login, running, tmp_path
+):
+    flags = []
     for part in ("vmm", "kernel", "rootfs"):
         (tmp_path / part).write_text(part)
         flags += [f"--{part}", tmp_path / part]
     command = [BIN / "rewarm-worker", "--server", server.address, "--worker-id", "vm"]
-    process = running(Process([*command, "--sandbox-class", "microvm", *flags], tmp_path, "worker"))
+    process = running(
+        Process([*command, "--sandbox-class", "microvm", *flags], tmp_path, "worker", login)
+    )
     process.wait_for_log('"registered"')
-    found = attributes(server.client().get_worker(worker_id="vm").worker.default_runtime)
+    found = attributes(client.get_worker(worker_id="vm").worker.default_runtime)
     digests = {f"{part}_digest": sha256(tmp_path / part) for part in ("vmm", "kernel", "rootfs")}
     assert set(found) == {
         "architecture",
@@ -98,15 +111,12 @@ GVISOR = ["--sandbox-class", "gvisor"]
 @pytest.mark.parametrize(
     ("flags", "env", "cause"),
     [
-        ([], {}, "--sandbox-class"),
-        (GVISOR, {"PATH": ""}, "runsc is not on PATH"),
         ([*GVISOR, "--runsc", "absent"], {}, "cannot read runsc"),
         ([*GVISOR, "--runsc", "true"], {}, "is not runsc"),
         ([*GVISOR, "--restorable-runsc", "absent"], {}, "cannot read runsc"),
         ([*GVISOR, "--attribute", "platform=kvm"], {}, "cannot set platform"),
         ([*GVISOR, "--attribute", "rack"], {}, "KEY=VALUE"),
         ([*GVISOR, "--worker-id", "a b"], {}, "worker_id: must be"),
-        (GVISOR, {"REWARM_TOKEN": ""}, "no token"),
         ([*GVISOR, "--token-file", "absent"], {}, "cannot read the token file"),
         ([*GVISOR, "--allocatable-cpu", "1"], {}, "both --allocatable-cpu and"),
         (
@@ -120,6 +130,27 @@ GVISOR = ["--sandbox-class", "gvisor"]
         ([*GVISOR, "--sandbox-subnet", "10.0.0.1/8"], {}, "--sandbox-subnet"),
         (["--sandbox-class", "microvm", "--vmm", "x"], {}, "needs --kernel, --rootfs"),
         (["--sandbox-class", "container"], {"PATH": ""}, "podman or docker"),
+    ],
+    ids=str,
+)
+async def test_a_wrong_setting_is_named(tmp_path, monkeypatch, flags, env, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", environment(tmp_path, **env))
+    monkeypatch.setattr(daemon, "_prepare_process", lambda: None)
+    _, bound, _ = app.parse_args([*flags, "--server", "127.0.0.1:1"], exit_on_error=False)
+    with pytest.raises(SetupError) as caught:
+        await daemon.serve(bound.kwargs["settings"], asyncio.Event())
+    (line,) = str(caught.value).splitlines()
+    assert cause in line
+
+
+@pytest.mark.usefixtures("runsc")
+@pytest.mark.parametrize(
+    ("flags", "env", "cause"),
+    [
+        ([], {}, "--sandbox-class"),
+        (GVISOR, {"PATH": ""}, "runsc is not on PATH"),
+        (GVISOR, {"REWARM_TOKEN": ""}, "no token"),
     ],
     ids=str,
 )

@@ -1,8 +1,7 @@
-"""GPUs under real runsc and podman. NVML is faked, and Thunder is simulated."""
+"""Physical GPUs under real podman. NVML is faked."""
 
 import json
 import secrets
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -10,8 +9,7 @@ import pytest
 from rewarm_worker.accounts import claims
 from tests.support.builders import refused
 from tests.support.processes import eventually
-from tests.support.sandboxes import Namespaces, execute, free, logs, state
-from tests.support.thunder import API_TOKEN
+from tests.support.sandboxes import Namespaces, execute, free
 
 FAKE_NVML = """
 class NVMLError(Exception): ...
@@ -21,7 +19,6 @@ nvmlDeviceGetHandleByIndex = lambda index: index
 nvmlDeviceGetName = lambda index: "NVIDIA L40S" if index < 2 else "NVIDIA T400"
 nvmlDeviceGetUUID = lambda index: f"GPU-{index}"
 """
-VIRTUAL = {"gpu_count": 2, "gpu_type": "L40S", "gpu_virtualized": True}
 
 
 @pytest.fixture
@@ -109,116 +106,3 @@ def test_adopted_sandboxes_own_only_what_was_locked_for_them(client, gpu_host, c
     assert (third.gpu_ids, free(client, "w1").gpu_count) == (["GPU-1"], 0)
     client.stop_sandbox(sandbox_id="second", grace_period={})
     assert free(client, "w1").gpu_count == 1
-
-
-@pytest.fixture
-def site(start_server, redis, thunder, hosting, namespace, tmp_path):
-    for name in (
-        "bin/nvidia-smi",
-        "lib/x86_64-linux-gnu/libcuda.so.1",
-        "lib/x86_64-linux-gnu/libnvidia-ml.so.1",
-    ):
-        (path := tmp_path / "nvidia/usr" / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("#!/bin/sh\necho a stand-in\n")
-        path.chmod(0o755)
-    server = start_server(
-        "--lease-ttl", 3, "--thunder-reap-interval", 1, redis_url=redis.url, env=thunder.settings
-    )
-    flags = "--thunder-installer", f"{thunder.url}/install.sh", "--nvidia-root", tmp_path / "nvidia"
-    server.start_worker = lambda worker_id="w1", *more: hosting(worker_id, *flags, *more, on=server)
-    server.admin = server.client(namespace=namespace)
-    return server
-
-
-def credential(client, sandbox_id):
-    return json.loads(execute(client, sandbox_id, "cat /etc/thunder/config.json")[0])
-
-
-@pytest.mark.parametrize("sandbox_class", ["gvisor", "container"])
-def test_a_virtual_gpu_sandbox_from_run_to_revocation(
-    site, thunder, run, start_registry, namespace, sandbox_class
-):
-    client, process = site.admin, site.start_worker("w1", "--sandbox-class", sandbox_class)
-    flags = "--server", site.address, "--namespace", namespace, "--sandbox-class", sandbox_class
-    flags += "--image", start_registry().image, "--gpus", 2, "--gpu-type", "L40S", "--virtual-gpus"
-    script = "wc -c </etc/thunder/config.json; nvidia-smi; echo $LD_PRELOAD; sleep 600"
-    for each in ("a", "b"):
-        done = run("rewarm", "sandbox", "run", each, *flags, "--", "sh", "-c", script)
-        assert done.returncode == 0, done.stderr
-    size, said, preload = eventually(
-        lambda: (lines := logs(client, "a").splitlines())[2:] and lines
-    )
-    assert (int(size) > 0, said, preload) == (
-        True,
-        "a stand-in",
-        "/own.so:/etc/thunder/libthunder.so",
-    )
-    a, b = credential(client, "a"), credential(client, "b")
-    assert ({a["clientId"], b["clientId"]}, a["gpuCount"]) == (thunder.live(), 2)
-    everything = execute(client, "a", "env; cat /etc/thunder/*.json")[0]
-    assert not [each for each in (b["authToken"], API_TOKEN, "tr_") if each in everything]
-    assert a["authToken"] not in process.log + site.log + str(process.records())
-    with refused("FAILED_PRECONDITION") as caught:
-        client.checkpoint_sandbox(sandbox_id="a", snapshot_id="s")
-    assert "takes no snapshots" in str(caught.value)
-    client.stop_sandbox(sandbox_id="a", grace_period={})
-    eventually(lambda: thunder.live() == {b["clientId"]})
-
-
-def test_a_hanging_thunder_delays_nothing_else_and_a_stop_ends_the_wait(site, thunder, create):
-    client, _ = site.admin, site.start_worker()
-    create("enrolled", via=client, resources=VIRTUAL)
-    thunder.fail("*", kind="hang", times=None)
-    with ThreadPoolExecutor() as pool:
-        mints = len(thunder.calls("mint"))
-        waiters = [pool.submit(create, "hanging", via=client, resources=VIRTUAL)]
-        eventually(lambda: len(thunder.calls("mint")) > mints)
-        waiters.append(pool.submit(execute, client, "hanging", "true"))
-        client.stop_sandbox(sandbox_id="enrolled")
-        create("plain", via=client)
-        assert (state(client, "hanging"), any(each.done() for each in waiters)) == (
-            "STARTING",
-            False,
-        )
-        client.stop_sandbox(sandbox_id="hanging")
-        assert {each.exception(30).reason for each in waiters} == {"SANDBOX_NOT_RUNNING"}
-    thunder.control(faults=[])
-    eventually(lambda: not thunder.live(), 60)
-
-
-def test_nothing_leaks_and_nothing_is_cut_off(site, redis, thunder, create):
-    client, process = site.admin, site.start_worker()
-    thunder.fail("redeem", kind="reset", after=True, times=1)
-    sandbox = create(via=client, resources=VIRTUAL)
-    own = {credential(client, "box")["clientId"]}
-    eventually(lambda: thunder.live() == own)
-
-    thunder.control(switches={"jwt": "wrong-gpus"})
-    with refused("FAILED_PRECONDITION", "GPU_SETUP_FAILED"):
-        create("short-changed", via=client, resources=VIRTUAL)
-    eventually(lambda: thunder.live() == own)
-
-    redis.client.flushall()
-    process.wait_for_log('"registered"', times=2)
-    eventually(lambda: {each.member_id for each in client.iter_enrollments()} == own)
-
-    # With the control plane away, the teardown fails, and keeps its record.
-    site.kill()
-    for each in process.leftovers()[0]:
-        if "runsc-sandbox" in each.info["cmdline"][0]:
-            each.kill()
-    process.wait_for_log("could not tear down")
-    assert process.records()[sandbox.launch_id]["enrollment_token_id"]
-    site.start()
-    eventually(
-        lambda: process.records()[sandbox.launch_id].get("torn_down") and not thunder.live(), 60
-    )
-
-
-def test_no_virtual_gpus_are_offered_without_the_files(site, thunder, tmp_path):
-    for position in ("wrong-digest", "truncated", "no-digest", "right"):
-        thunder.control(switches={"library": position})
-        if position == "right":
-            (tmp_path / "nvidia/usr/bin/nvidia-smi").unlink()
-        assert "offering no virtual GPUs" in site.start_worker(position).log
-    assert not any(each.capacity.gpu_virtualized for each in site.admin.iter_workers())

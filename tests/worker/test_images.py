@@ -54,10 +54,10 @@ def gate(start_registry):
 
 
 def test_an_image_is_pulled_cached_by_digest_and_restored(
-    client, hosting, create, start_registry, build, store
+    client, borrow, create, start_registry, build
 ):
     registry = start_registry()
-    hosting("w1", *store, runsc=build)
+    first = borrow(build)
     create("default", image=registry.image, command=[])
     assert (ended(client, "default").exit_code, logs(client, "default")) == (0, "from the image\n")
     pulls = registry.log.count("GET /v2/tools/busybox/blobs/")
@@ -67,12 +67,12 @@ def test_an_image_is_pulled_cached_by_digest_and_restored(
     assert execute(client, "box", script)[0] == "1000 /bin warm void []\n"
     number, _ = counted(client, "box")
     client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
-    hosting("w2", *store, runsc=build)
-    client.create_sandbox(sandbox_id="moved", snapshot_id="s", worker_id="w2")
+    second = borrow(build)
+    client.create_sandbox(sandbox_id="moved", snapshot_id="s", worker_id=second.id)
     with refused("FAILED_PRECONDITION", "IMAGE_PULL_FAILED"):
         create("unknown", image=f"{registry.image}-unknown")
     registry.kill()
-    client.create_sandbox(sandbox_id="offline", snapshot_id="s", worker_id="w1")
+    client.create_sandbox(sandbox_id="offline", snapshot_id="s", worker_id=first.id)
     assert [counted(client, each)[0] for each in ("moved", "offline")] == [number, number]
 
 

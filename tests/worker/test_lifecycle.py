@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,16 +15,16 @@ import pytest
 
 from rewarm import host
 from rewarm import v1 as pb
-from tests.conftest import unmet
 from tests.support.builders import refused, states, worker
-from tests.support.processes import eventually
+from tests.support.leftovers import cgroups
+from tests.support.processes import Process, eventually
 from tests.support.sandboxes import counted, ended, execute, is_all_free, logs, state
 
 SECRET = "hunter2-of-the-tenant"
 
 
-def test_run_exec_logs_and_stop(client, hosting, create, build, tmp_path):
-    process = hosting(runsc=build)
+def test_run_exec_logs_and_stop(client, borrow, create, build, tmp_path):
+    process = borrow(build)
     for name in ("in", "o,u t"):
         (tmp_path / name).mkdir()
     (tmp_path / "in/file").write_text("mounted")
@@ -29,11 +32,11 @@ def test_run_exec_logs_and_stop(client, hosting, create, build, tmp_path):
         {"source": f"{tmp_path}/in", "target": "/in", "read_only": True},
         {"source": f"{tmp_path}/o,u t", "target": "/out"},
     ]
-    script = "trap 'echo bye; exit 3' TERM; echo hello; echo oops >&2; while :; do sleep 0.05; done"
+    script = "trap 'echo bye; exit 3' TERM; echo hello; echo oops >&2; sleep 600 & wait"
     sandbox = create(
         "box", script, mounts=mounts, shm_size_bytes=2**20, working_dir="/in", resources={}
     )
-    assert (sandbox.worker_id, state(client, "box")) == ("w1", "RUNNING")
+    assert (sandbox.worker_id, state(client, "box")) == (process.id, "RUNNING")
     assert (sandbox.resources.cpu_millis, sandbox.resources.memory_bytes) == (500, 512 * 2**20)
 
     assert execute(client, "box", "cat file; echo made >/out/file; exit 7") == ("mounted", 7)
@@ -49,67 +52,75 @@ def test_run_exec_logs_and_stop(client, hosting, create, build, tmp_path):
     )
     assert not Path(sandbox.source, "bin/mine").exists()
 
-    following = ThreadPoolExecutor().submit(logs, client, "box", follow=True)
+    following = client.stream_logs(sandbox_id="box", follow=True)
+    first = next(following)
     stopped = client.stop_sandbox(sandbox_id="box").sandbox
     assert (stopped.state, stopped.exit_code) == (pb.SANDBOX_STATE_STOPPED, 3)
-    assert following.result(30) == "hello\nbye\n"
+    assert b"".join(each.stdout for each in (first, *following)) == b"hello\nbye\n"
     assert b"".join(each.stderr for each in client.stream_logs(sandbox_id="box")) == b"oops\n"
-    assert (is_all_free(client, "w1"), process.leftovers()) == (True, ([], []))
+    assert (is_all_free(client, process.id), process.leftovers()) == (True, ([], []))
     assert client.stop_sandbox(sandbox_id="box").sandbox == stopped
     assert not client.stop_sandbox(sandbox_id="unknown").HasField("sandbox")
-    assert [len(list(client.iter_sandboxes(include_ended=each))) for each in (False, True)] == [
-        0,
-        1,
-    ]
+    assert list(client.iter_sandboxes()) == []
+    assert stopped in client.iter_sandboxes(include_ended=True)
     with refused("FAILED_PRECONDITION", "SANDBOX_NOT_RUNNING"):
         execute(client, "box", "true")
 
 
-def test_limits_are_real(client, hosting, create, build):
-    process = hosting(runsc=build)
+def test_limits_are_real(client, borrow, create, build):
+    process = borrow(build)
+    before = len(process.records())
     create("hog", "x=x; while :; do x=$x$x; done", resources={"memory_bytes": 96 * 2**20})
     hog = ended(client, "hog")
     assert (hog.state, hog.exit_code) == (pb.SANDBOX_STATE_OUT_OF_MEMORY, 137)
     assert "96Mi" in hog.state_reason
     spinner = create("spinner", "while :; do :; done", resources={"cpu_millis": 250})
-    (counts,) = Path("/sys/fs/cgroup").glob(f"**/rewarm-{spinner.launch_id}/cpu.stat")
+    (counts,) = (
+        path
+        for group in cgroups()
+        if spinner.launch_id in group.name
+        and (path := group / "cpu.stat").exists()
+        and "nr_throttled" in path.read_text()
+    )
     eventually(
         lambda: int(dict(map(str.split, counts.read_text().splitlines()))["nr_throttled"]) > 10
     )
-    assert len(process.records()) == 2
+    assert len(process.records()) == before + 2
 
 
-def test_short_and_failed_commands(client, hosting, create, rootfs):
-    process = hosting()
+def test_short_and_failed_commands(client, borrow, create, rootfs):
+    process = borrow()
     request = {"spec": {"rootfs": str(rootfs), "command": ["sh", "-c", "echo once; exit 5"]}}
     first = client.create_sandbox(sandbox_id="job", request_id="r1", **request).sandbox
     assert (ended(client, "job").exit_code, logs(client, "job")) == (5, "once\n")
     retried = client.create_sandbox(sandbox_id="job", request_id="r1", **request).sandbox
     assert retried.launch_id == first.launch_id
-    eventually(lambda: is_all_free(client, "w1"))
+    eventually(lambda: is_all_free(client, process.id))
     assert client.create_sandbox(sandbox_id="job", **request).sandbox.launch_id != first.launch_id
     with refused("FAILED_PRECONDITION", "START_FAILED") as caught:
-        create("bad", command=["no-such-program"], env={"PATH": f"/{SECRET}"})
+        create("bad", command=["no-such-program"], env={"PATH": "/a-secret-path"})
     assert "no-such-program" in str(caught.value)
-    assert SECRET not in str(caught.value) + process.log
+    assert "a-secret-path" not in str(caught.value) + process.log
     assert state(client, "bad") == "FAILED"
-    eventually(lambda: is_all_free(client, "w1") and process.leftovers() == ([], []))
+    eventually(lambda: is_all_free(client, process.id) and process.leftovers() == ([], []))
 
 
-def test_the_same_id_twice_starts_one_sandbox(client, hosting, create):
-    process = hosting()
+def test_the_same_id_twice_starts_one_sandbox(client, borrow, create):
+    process = borrow()
+    before = set(process.records())
     with ThreadPoolExecutor(6) as pool:
         answers = list(pool.map(lambda _: create(env={"A": "1"}), range(6)))
-    assert {each.launch_id for each in answers} == set(process.records())
-    assert len(process.records()) == 1
+    (launch_id,) = set(process.records()) - before
+    assert {each.launch_id for each in answers} == {launch_id}
     for other in ({"script": "sleep 1", "env": {"A": "1"}}, {"env": {"A": "2"}}):
         with refused("ALREADY_EXISTS"):
             create(**other)
     assert state(client, "box") == "RUNNING"
 
 
-def test_env_values_are_secrets(client, server, hosting, create, store, tmp_path):
-    process = hosting("w1", *store, "--log-level", "debug")
+def test_env_values_are_secrets(client, server, borrow, create, store):
+    process = borrow()
+    assert process.env["REWARM_LOG_LEVEL"] == "debug"
     create(env={"API_KEY": SECRET})
     waiting = client.exec_sandbox(
         sandbox_id="box", command=["sh", "-c", "echo $API_KEY; sleep 600"]
@@ -118,16 +129,25 @@ def test_env_values_are_secrets(client, server, hosting, create, store, tmp_path
     for each in psutil.process_iter(["cmdline", "environ"]):
         assert SECRET not in repr((each.info["cmdline"], each.info["environ"]))
     waiting.close()
+    eventually(lambda: not any(process.own.glob("sandboxes/*/exec-*")))
     eventually(lambda: "sleep 600" not in execute(client, "box", "ps")[0])
     client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s", leave_running=True)
 
     def holders():
-        files = (path for path in tmp_path.rglob("*") if path.is_file())
-        return [path for path in files if SECRET.encode() in path.read_bytes()]
+        found = []
+        for folder in (process.folder, store[1].removeprefix("file://")):
+            for path in (
+                Path(parent, name) for parent, _, names in os.walk(folder) for name in names
+            ):
+                # Files are being deleted meanwhile.
+                with contextlib.suppress(FileNotFoundError):
+                    if path.is_file() and SECRET.encode() in path.read_bytes():
+                        found.append(path)
+        return found
 
     assert {path.stat().st_mode & 0o777 for path in holders()} == {0o600}
     assert not {"manifest.json", "record.json", "worker.out"} & {path.name for path in holders()}
-    shown = repr((list(client.iter_sandboxes()), client.get_worker(worker_id="w1")))
+    shown = repr((list(client.iter_sandboxes()), client.get_worker(worker_id=process.id)))
     assert SECRET not in shown + server.log + server.redis.contents().decode()
     client.delete_snapshot(snapshot_id="s")
     client.stop_sandbox(sandbox_id="box")
@@ -138,8 +158,8 @@ def test_env_values_are_secrets(client, server, hosting, create, store, tmp_path
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
-def test_sandboxes_outlive_their_worker(client, hosting, create, how, tmp_path):
-    process = hosting()
+def test_sandboxes_outlive_their_worker(client, borrow, create, how, tmp_path):
+    process = borrow()
     (tmp_path / "shared").mkdir()
     number, _ = counted(client, create().sandbox_id)
     script = "echo before; until [ -e /s/go ]; do sleep 0.05; done; echo after; exit 9"
@@ -156,78 +176,85 @@ def test_sandboxes_outlive_their_worker(client, hosting, create, how, tmp_path):
     assert counted(client, "box", counted(client, "box")[1])[0] == number
     assert execute(client, "box", "echo adopted") == ("adopted\n", 0)
     assert client.stop_sandbox(sandbox_id="box").sandbox.exit_code == 143
-    eventually(lambda: is_all_free(client, "w1") and process.leftovers() == ([], []))
+    eventually(lambda: is_all_free(client, process.id) and process.leftovers() == ([], []))
 
 
-def test_a_sandbox_whose_record_is_lost_is_adopted_by_its_label(client, hosting, create):
-    process = hosting()
+def test_a_sandbox_whose_record_is_lost_is_adopted_by_its_label(client, borrow, create):
+    process = borrow()
     record = process.own / "sandboxes" / create().launch_id / "record.json"
     process.kill()
     record.write_text("{")
     process.restart()
     assert "record was lost" in client.get_sandbox(sandbox_id="box").sandbox.warnings[0]
-    assert not is_all_free(client, "w1")
+    assert not is_all_free(client, process.id)
     with refused("FAILED_PRECONDITION"):
         client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
     client.stop_sandbox(sandbox_id="box")
-    assert (is_all_free(client, "w1"), process.leftovers()) == (True, ([], []))
+    assert (is_all_free(client, process.id), process.leftovers()) == (True, ([], []))
+
+
+# Has the kernel hold a process at its exit, whatever the cause: PTRACE_SEIZE, PTRACE_O_TRACEEXIT.
+HOLD_AT_EXIT = """
+import ctypes, signal, sys
+assert ctypes.CDLL(None).ptrace(0x4206, int(sys.argv[1]), None, 0x40) == 0
+print("holding", flush=True)
+signal.pause()
+"""
 
 
 @contextlib.contextmanager
-def frozen(sandbox):
-    """Under cgroups version 1, not even SIGKILL ends a frozen process."""
-    freezer = Path(f"/sys/fs/cgroup/freezer/rewarm-{sandbox.launch_id}/freezer.state")
-    if not freezer.exists():
-        unmet("this needs the freezer of cgroups version 1")
-    freezer.write_text("FROZEN")
+def unkillable(process, sandbox, folder):
+    """Unlike the freezer, this outlasts SIGKILL under either version of cgroups."""
+    (state_file,) = process.host_dir.glob(f"runsc/{sandbox.launch_id}*.state")
+    pid = json.loads(state_file.read_text())["sandbox"]["pid"]
+    holder = Process([sys.executable, "-c", HOLD_AT_EXIT, pid], folder, "holder").start()
     try:
+        holder.wait_until(lambda: "holding" in holder.log)
         yield
     finally:
-        freezer.write_text("THAWED")
+        holder.kill()
 
 
-def test_a_stop_escalates_and_a_survivor_keeps_its_room(client, hosting, create):
-    hosting()
-    counted(
-        client, create("deaf", "trap '' TERM; echo 1 1; while :; do sleep 0.1; done").sandbox_id
-    )
+def test_a_stop_escalates_and_a_survivor_keeps_its_room(client, borrow, create, tmp_path):
+    process = borrow()
+    counted(client, create("deaf", "trap '' TERM; echo 1 1; sleep 600").sandbox_id)
     patient = ThreadPoolExecutor().submit(
         client.stop_sandbox, sandbox_id="deaf", grace_period={"seconds": 600}
     )
     eventually(lambda: state(client, "deaf") == "STOPPING")
     stopped = client.stop_sandbox(sandbox_id="deaf", grace_period={"nanos": 300_000_000})
     assert (stopped.sandbox.exit_code, patient.result(30)) == (137, stopped)
-    with frozen(create()):
+    with unkillable(process, create(), tmp_path):
         with refused("FAILED_PRECONDITION", "SANDBOX_UNKILLABLE"):
             client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1})
-        eventually(lambda: states(client) == {"w1": "UNHEALTHY"})
-        assert (state(client, "box"), is_all_free(client, "w1")) == ("STOPPING", False)
-    eventually(lambda: states(client) == {"w1": "READY"} and is_all_free(client, "w1"))
+        eventually(lambda: states(client)[process.id] == "UNHEALTHY")
+        assert (state(client, "box"), is_all_free(client, process.id)) == ("STOPPING", False)
+    eventually(lambda: states(client)[process.id] == "READY" and is_all_free(client, process.id))
     assert state(client, "box") == "STOPPED"
 
 
-def test_host_paths_open_only_under_allow_path(client, hosting, create, tmp_path):
-    process = hosting()
+def test_host_paths_open_only_under_allow_path(client, borrow, create, tmp_path):
+    process = borrow()
     (tmp_path / "link").symlink_to("/etc")
     for path, reason in (
         ("/etc", "PATH_NOT_ALLOWED"),
         (f"{tmp_path}/link", "PATH_NOT_ALLOWED"),
-        (f"{tmp_path}-sibling", "PATH_NOT_ALLOWED"),
-        (str(tmp_path), "PATH_NOT_ALLOWED"),
+        (f"{tmp_path.parent}-sibling", "PATH_NOT_ALLOWED"),
+        (str(process.folder), "PATH_NOT_ALLOWED"),
         (f"{process.own}/sandboxes", "PATH_NOT_ALLOWED"),
         (f"{tmp_path}/absent", "PATH_NOT_FOUND"),
     ):
         for spec in ({"rootfs": path}, {"mounts": [{"source": path, "target": "/m"}]}):
             with refused("FAILED_PRECONDITION", reason):
                 create(**spec)
-    assert is_all_free(client, "w1")
+    assert is_all_free(client, process.id)
 
 
-def test_only_the_control_plane_may_call_a_worker(client, hosting):
-    process = hosting()
+def test_only_the_control_plane_may_call_a_worker(client, borrow):
+    process = borrow()
     identity = json.loads((process.own / "identity.json").read_text())
     trust = grpc.ssl_channel_credentials(identity["certificate"].encode())
-    address = client.get_worker(worker_id="w1").worker.address
+    address = client.get_worker(worker_id=process.id).worker.address
     with grpc.secure_channel(
         address, trust, [("grpc.ssl_target_name_override", host.TLS_NAME)]
     ) as channel:
@@ -239,7 +266,19 @@ def test_only_the_control_plane_may_call_a_worker(client, hosting):
         assert ping(b"", metadata=[("authorization", f"Bearer {identity['secret']}")]) == b""
 
 
-def test_a_worker_that_cannot_be_called_is_passed_over_and_named(client, hosting, create):
+def test_a_second_worker_on_one_data_folder_is_refused(client, borrow, create):
+    first = borrow()
+    number, count = counted(client, create().sandbox_id)
+    second = subprocess.run(
+        first.command, env=first.env, capture_output=True, text=True, timeout=60
+    )
+    (line,) = second.stderr.splitlines()
+    assert (second.returncode, str(first.folder / "data") in line) == (1, True)
+    assert "another worker with this id" in line
+    assert counted(client, "box", count)[0] == number
+
+
+def test_a_worker_that_cannot_be_called_is_passed_over_and_named(client, hosting, borrow, create):
     client.register_worker(worker("foreign"))
     with refused("FAILED_PRECONDITION") as caught:
         create()
@@ -249,12 +288,15 @@ def test_a_worker_that_cannot_be_called_is_passed_over_and_named(client, hosting
         create(via=client.with_options(retry=False))
     assert 'cannot reach worker "astray" at "127.0.0.1:1"' in str(caught.value)
     assert is_all_free(client, "astray")
-    hosting("good")
-    assert {create(f"box{number}").worker_id for number in range(4)} == {"good"}
+    good = borrow()
+    assert {
+        create(f"box{number}", "sleep 600", resources={"cpu_millis": 250}).worker_id
+        for number in range(4)
+    } == {good.id}
 
 
-def test_the_cli(client, server, namespace, hosting, run, rootfs, store, tmp_path):
-    hosting("w1", *store)
+def test_the_cli(client, server, namespace, borrow, run, rootfs, tmp_path):
+    worker_id = borrow().id
     env = {"REWARM_SERVER": server.address, "REWARM_TOKEN": server.admin_token}
     env |= {"REWARM_NAMESPACE": namespace, "PASSED": "on"}
     (tmp_path / "env").write_bytes(b"\xef\xbb\xbf# keys\r\nexport A = 'x y' \r\n\r\nB=1=2\r\n")
@@ -268,16 +310,15 @@ def test_the_cli(client, server, namespace, hosting, run, rootfs, store, tmp_pat
     )
     assert (job.stdout, job.returncode) == ("x y|1=2|on\n", 4)
     assert (
-        sandbox("run", "box", *flags, "--", "sleep", "600").stdout == "Started box on w1: cold.\n"
+        sandbox("run", "box", *flags, "--", "sleep", "600").stdout
+        == f"Started box on {worker_id}: cold.\n"
     )
     assert "/store/" in sandbox("checkpoint", "box", "snap").stdout
-    assert sandbox("restore", "snap", "box").stdout == "Started box on w1: warm.\n"
+    assert sandbox("restore", "snap", "box").stdout == f"Started box on {worker_id}: warm.\n"
     done = sandbox("exec", "box", "--", "sh", "-c", "echo $A; exit 3")
     assert (done.stdout, done.returncode) == ("x y\n", 3)
     assert "128Mi" in sandbox("get", "box").stdout
-    assert [line.split()[:2] for line in sandbox("list", "--all").stdout.splitlines()[1:]] == [
-        ["box", "running"],
-        ["job", "exited"],
-    ]
+    listed = dict(line.split()[:2] for line in sandbox("list", "--all").stdout.splitlines()[1:])
+    assert (listed["box"], listed["job"]) == ("running", "exited")
     assert sandbox("logs", "job").stdout == job.stdout
     assert sandbox("stop", "box").stdout == "Sandbox box: stopped (143).\n"

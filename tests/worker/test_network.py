@@ -1,14 +1,20 @@
 """Sandbox networks, between namespaces of the test's own: a host, and the world outside it."""
 
+import contextlib
 import json
+import socketserver
+import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
 
+import rewarm
 from tests.conftest import program
+from tests.support.builders import refused
 from tests.support.processes import BIN, Process, eventually
-from tests.support.sandboxes import NEW, OLD, Namespaces, Worker
+from tests.support.sandboxes import NEW, OLD, Namespaces, Worker, execute
 
 HOST, OUTSIDE, LINK_LOCAL = "192.0.2.1", "192.0.2.2", "169.254.77.7"
 # Its page exists in its memory alone.
@@ -27,97 +33,139 @@ while True:
 """
 
 
-@pytest.fixture
-def site(running, tmp_path, rootfs):
-    program("nft")
-    host, outside = (running(Namespaces(tmp_path / name)) for name in ("host", "outside"))
-    wire = f"ip link add up0 type veth peer name up0 netns {outside.popen.pid}"
-    for where, script in (
-        (host, f"{wire}; ip address add {HOST}/24 dev up0; ip link set up0 up"),
-        (host, f"ip route add default via {OUTSIDE}"),
-        (outside, f"ip address add {OUTSIDE}/24 dev up0; ip address add {LINK_LOCAL}/32 dev up0"),
-        (outside, "ip link set up0 up"),
-    ):
-        assert where.run(script).returncode == 0
-    (tmp_path / "index.html").write_text("a page")
-    busybox = rootfs / "bin/busybox"
-    web = [busybox, "httpd", "-f", "-p", "8000", "-h", tmp_path]
-    names = [sys.executable, "-c", NAME_SERVER, OUTSIDE]
-    for number, (where, command) in enumerate(((host, web), (outside, web), (outside, names))):
-        running(Process([*where.prefix, *command], tmp_path, f"service{number}"))
-    command = [*host.prefix, BIN / "rewarm-server", "--no-auth", "--data-dir", tmp_path / "server"]
-    running(Process(command, tmp_path, "server")).wait_for_log('"serving"')
+class Site:
+    """A host with a server, a link, and outside it a web server and a name server."""
 
-    def start_worker(worker_id, *flags, runsc=NEW):
+    def __init__(self, folder, busybox, stack):
+        self._folder, self._busybox, self._stack = folder, busybox, stack
+        self.host, self.outside = (
+            self._start(Namespaces(folder / name)) for name in ("host", "outside")
+        )
+        wire = f"ip link add up0 type veth peer name up0 netns {self.outside.popen.pid}"
+        for where, script in (
+            (self.host, f"{wire}; ip address add {HOST}/24 dev up0; ip link set up0 up"),
+            (self.host, f"ip route add default via {OUTSIDE}"),
+            (self.outside, f"ip address add {OUTSIDE}/24 dev up0; ip link set up0 up"),
+            (self.outside, f"ip address add {LINK_LOCAL}/32 dev up0"),
+        ):
+            assert where.run(script).returncode == 0
+        (folder / "index.html").write_text("a page")
+        web = [busybox, "httpd", "-f", "-p", "8000", "-h", folder]
+        self._serve(self.host, "host-web", *web)
+        self._serve(self.outside, "web", *web)
+        self._serve(self.outside, "names", sys.executable, "-c", NAME_SERVER, OUTSIDE)
+        server = BIN / "rewarm-server", "--no-auth", "--data-dir", folder / "server"
+        self._serve(self.host, "server", *server).wait_for_log('"serving"')
+        self.address = self._relay()
+
+    def get(self, where, address, seconds=20):
+        return where.run(f"timeout {seconds} {self._busybox} wget -qO- http://{address}/").stdout
+
+    def left(self):
+        """What sandboxes have on the host."""
+        shown = "ip netns list; ip -o link; nft list table inet rewarm | sed -n '/map /,/set /p'"
+        said = self.host.run(shown).stdout
+        return [each for each in ("rewarm-", "rewarm0", "elements") if each in said]
+
+    def _start(self, process):
+        self._stack.callback(lambda: process.popen and process.stop())
+        return process.start()
+
+    def _serve(self, where, name, *command):
+        return self._start(Process([*where.prefix, *command], self._folder, name))
+
+    def _relay(self):
+        """Gives an address on our own loopback that leads to the server."""
+        command = [*self.host.prefix, self._busybox, "nc", "127.0.0.1", "7411"]
+
+        def carry(connection, *_):
+            subprocess.run(command, stdin=connection, stdout=connection, check=False)
+
+        relay = self._stack.enter_context(socketserver.ThreadingTCPServer(("127.0.0.1", 0), carry))
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        self._stack.callback(relay.shutdown)
+        return f"127.0.0.1:{relay.server_address[1]}"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, rootfs):
+    program("nft")
+    with contextlib.ExitStack() as stack:
+        yield Site(tmp_path_factory.mktemp("site"), rootfs / "bin/busybox", stack)
+
+
+@pytest.fixture
+def client(site, namespace):
+    with rewarm.Client(site.address, namespace=namespace) as connected:
+        yield connected
+
+
+@pytest.fixture
+def hosting(site, client, namespace, running, rootfs):
+    """Starts a worker on the host. Once its sandboxes are stopped, nothing of them may be left."""
+
+    def start(worker_id, *flags, runsc=NEW):
+        folder = site.host.folder.with_name(namespace)
         flags += (
             "--allow-path",
             rootfs,
             "--dns",
             OUTSIDE,
             "--snapshot-store",
-            f"file://{tmp_path}/store",
+            f"file://{folder}/store",
         )
         server = SimpleNamespace(address="127.0.0.1:7411")
-        env = {"REWARM_RUNSC": program(runsc)}
-        worker = running(
-            Worker(tmp_path / worker_id, server, worker_id, *flags, env=env, prefix=host.prefix)
+        env = {"REWARM_RUNSC": program(runsc), "REWARM_NAMESPACE": namespace}
+        worker = Worker(
+            folder / worker_id, server, worker_id, *flags, env=env, prefix=site.host.prefix
         )
-        worker.wait_for_log('"registered"')
-        site.worker = worker
+        running(worker).wait_for_log('"registered"')
         return worker
 
-    def sandbox(verb, *words):
-        return site.worker.run(BIN / "rewarm", "sandbox", verb, *words)
-
-    def serve(*words):
-        """Gives the address of its published port."""
-        (endpoint,) = json.loads(sandbox(words[0], "--json", *words[1:]))["sandbox"]["endpoints"]
-        return endpoint["address"]
-
-    def get(where, address):
-        return where.run(f"timeout 5 {busybox} wget -qO- http://{address}/").stdout
-
-    site = SimpleNamespace(
-        host=host, outside=outside, start_worker=start_worker, sandbox=sandbox, serve=serve, get=get
-    )
-    return site
+    yield start
+    for sandbox in list(client.iter_sandboxes()):
+        client.stop_sandbox(sandbox_id=sandbox.sandbox_id, grace_period={})
+    assert site.left() == []
 
 
-def test_an_http_server_answers_before_and_after_a_move(site, rootfs):
-    first = site.start_worker("w1", "--listen", f"{HOST}:0")
-    before = site.serve("run", "web", "--rootfs", rootfs, "--port", 80, "--", "sh", "-c", HTTPD)
+def published(sandbox):
+    (endpoint,) = sandbox.endpoints
+    return endpoint.address
+
+
+def test_an_http_server_answers_before_and_after_a_move(site, client, hosting, rootfs):
+    first = hosting("w1", "--listen", f"{HOST}:0")
+    flags = "--json", "--rootfs", rootfs, "--port", 80
+    said = first.run(BIN / "rewarm", "sandbox", "run", "web", *flags, "--", "sh", "-c", HTTPD)
+    before = json.loads(said)["sandbox"]["endpoints"][0]["address"]
     page = eventually(lambda: site.get(site.outside, before))
-    site.sandbox("checkpoint", "web", "copy", "--leave-running")
+    client.checkpoint_sandbox(sandbox_id="web", snapshot_id="copy", leave_running=True)
     first.kill()
     assert (site.get(site.outside, before), site.get(site.host, before)) == (page, page)
     first.restart()
-    site.sandbox("checkpoint", "web", "s")
+    client.checkpoint_sandbox(sandbox_id="web", snapshot_id="s")
     assert site.get(site.outside, before) == ""
 
-    site.start_worker("w2")
-    after = site.serve("restore", "s", "web", "--worker", "w2")
+    hosting("w2")
+    after = published(
+        client.create_sandbox(sandbox_id="web", snapshot_id="s", worker_id="w2").sandbox
+    )
     assert [site.get(site.host, after) for _ in range(3)] == [page] * 3
     # That worker is on loopback, and so are its ports.
     assert site.get(site.outside, after.replace("127.0.0.1", HOST)) == ""
-    assert (
-        site.sandbox("exec", "web", "--", "wget", "-qO-", "http://outside.test:8000/") == "a page"
-    )
-    site.sandbox("stop", "web")
-    left = site.host.run(
-        "ip netns list; ip -o link; nft list map inet rewarm loopback_ports"
-    ).stdout
-    assert ("rewarm0" in left, "rewarm-" in left, "elements" in left) == (False, False, False)
+    assert execute(client, "web", "wget -qO- http://outside.test:8000/") == ("a page", 0)
+    assert site.left() == ["rewarm-", "rewarm0", "elements"]
 
 
 @pytest.mark.parametrize("sandbox_class", ["gvisor", "container"])
-def test_only_the_way_out_is_open(site, rootfs, sandbox_class):
-    worker = site.start_worker("w1", "--listen", f"{HOST}:0", "--sandbox-class", sandbox_class)
-    flags = "--rootfs", rootfs, "--sandbox-class", sandbox_class
-    published = site.serve(
-        "run", "web", *flags, "--port", 80, "--", "sh", "-c", f"mkdir -p /tmp; {HTTPD}"
+def test_only_the_way_out_is_open(site, client, hosting, create, rootfs, sandbox_class):
+    worker = hosting("w1", "--listen", f"{HOST}:0", "--sandbox-class", sandbox_class)
+    web = published(
+        create("web", f"mkdir -p /tmp; {HTTPD}", ports=[80], sandbox_class=sandbox_class)
     )
-    eventually(lambda: site.get(site.outside, published))
-    site.sandbox("run", "box", *flags, "--network", "--", "sleep", "600")
+    eventually(lambda: site.get(site.outside, web))
+    flags = "--rootfs", rootfs, "--sandbox-class", sandbox_class, "--network"
+    worker.run(BIN / "rewarm", "sandbox", "run", "box", *flags, "--", "sleep", "600")
     addresses = {
         each["sandbox"]["sandbox_id"]: each["address"] for each in worker.records().values()
     }
@@ -128,32 +176,34 @@ def test_only_the_way_out_is_open(site, rootfs, sandbox_class):
         f"{prefix}.{int(last) - 1}:8000",
         f"{LINK_LOCAL}:8000",
         f"{addresses['web']}:80",
-        published,
+        web,
     ]
     # Each of them does answer the host, so a refusal is the firewall's.
     assert all(site.get(site.host, each) for each in closed)
-    tries = (
-        f"timeout 2 wget -qO /dev/null http://{each}/ && echo {each}"
-        for each in [*closed, "outside.test:8000"]
-    )
-    assert (
-        site.sandbox("exec", "box", "--", "sh", "-c", " & ".join(tries) + " & wait")
-        == "outside.test:8000\n"
-    )
+    assert execute(client, "box", "wget -qO- http://outside.test:8000/") == ("a page", 0)
+    tries = (f"timeout 2 wget -qO /dev/null http://{each}/ && echo {each}" for each in closed)
+    assert execute(client, "box", f"exec 2>/dev/null; {' & '.join(tries)} & wait")[0] == ""
 
-    site.outside.run(f"ip route add 10.211.0.0/16 via {HOST}")
-    assert (
-        site.outside.run(
-            f"{rootfs}/bin/busybox timeout 1 {rootfs}/bin/wget -qO- http://{addresses['web']}/"
-        ).stdout
-        == ""
-    )
+    assert site.outside.run(f"ip route replace 10.211.0.0/16 via {HOST}").returncode == 0
+    assert site.get(site.outside, addresses["web"], seconds=1) == ""
 
 
-def test_the_old_build_serves_but_refuses_the_checkpoint_that_would_kill_it(site, rootfs):
-    site.start_worker("w1", runsc=OLD)
-    address = site.serve("run", "web", "--rootfs", rootfs, "--port", 80, "--", "sh", "-c", HTTPD)
+def test_the_old_build_serves_but_refuses_the_checkpoint_that_would_kill_it(
+    site, client, hosting, create
+):
+    hosting("w1", runsc=OLD)
+    address = published(create("web", HTTPD, ports=[80]))
     page = eventually(lambda: site.get(site.host, address))
-    with pytest.raises(AssertionError, match="a sandbox with a network"):
-        site.sandbox("checkpoint", "web", "s")
+    with refused("FAILED_PRECONDITION", "RUNSC_TOO_OLD"):
+        client.checkpoint_sandbox(sandbox_id="web", snapshot_id="s")
     assert site.get(site.host, address) == page
+
+
+def test_the_network_of_a_sandbox_whose_record_is_lost_goes_with_it(site, client, hosting, create):
+    worker = hosting("w1")
+    sandbox = create("web", "sleep 600", ports=[80])
+    worker.kill()
+    (worker.own / "sandboxes" / sandbox.launch_id / "record.json").write_text("{")
+    worker.restart()
+    client.stop_sandbox(sandbox_id="web", grace_period={})
+    assert site.left() == []

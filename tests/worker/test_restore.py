@@ -1,6 +1,7 @@
 """Checkpoints and warm restores, under both real builds of runsc."""
 
 import contextlib
+import itertools
 import json
 import shutil
 import socket
@@ -27,6 +28,7 @@ from tests.support.sandboxes import (
     is_all_free,
     logs,
     state,
+    tripwire,
 )
 
 
@@ -50,12 +52,12 @@ def flip_a_byte(path):
     path.write_bytes(content)
 
 
-def test_memory_survives_moves_between_workers(client, hosting, create, build, store):
-    first, _ = hosting("w1", *store, runsc=build), hosting("w2", *store, runsc=build)
-    born = create(worker_id="w1", env={"KEY": "value"})
+def test_memory_survives_moves_between_workers(client, borrow, create, build):
+    first, second = borrow(build), borrow(build)
+    born = create(worker_id=first.id, env={"KEY": "value"})
     number, _ = counted(client, "box")
     execute(client, "box", "echo kept >/tmp/file")
-    for hop, target in enumerate(("w2", "w1")):
+    for hop, target in enumerate((second.id, first.id)):
         snapshot = checkpoint(client, f"s{hop}")
         assert (state(client, "box"), snapshot.runtime_id) == ("CHECKPOINTED", born.runtime_id)
         assert checkpoint(client, f"s{hop}") == snapshot
@@ -67,15 +69,18 @@ def test_memory_survives_moves_between_workers(client, hosting, create, build, s
         assert logs(client, "box").splitlines()[0] == f"{number} {last + 1}"
         assert execute(client, "box", "cat /tmp/file; echo $KEY") == ("kept\nvalue\n", 0)
     eventually(
-        lambda: client.get_snapshot(snapshot_id="s0").snapshot.holder_worker_ids == ["w1", "w2"]
+        lambda: (
+            client.get_snapshot(snapshot_id="s0").snapshot.holder_worker_ids
+            == sorted([first.id, second.id])
+        )
     )
     twin = restore(client, "s0", "twin", spec={"resources": {"cpu_millis": 250}})
     assert (twin.resources.cpu_millis, counted(client, "twin")[0]) == (250, number)
     assert "Traceback" not in first.log
 
 
-def test_leave_running_and_local_only(client, hosting, create, build):
-    process, _ = hosting("w1", runsc=build), hosting("w2", runsc=build)
+def test_leave_running_and_local_only(client, hosting, borrow, create, build):
+    process, other = hosting("w1", runsc=build), borrow(build)
     create(worker_id="w1")
     number, _ = counted(client, "box")
     snapshot = checkpoint(client, leave_running=True)
@@ -84,7 +89,7 @@ def test_leave_running_and_local_only(client, hosting, create, build):
     with refused("ALREADY_EXISTS"):
         checkpoint(client)
     with refused("FAILED_PRECONDITION") as caught:
-        restore(client, "s", "twin", worker_id="w2")
+        restore(client, "s", "twin", worker_id=other.id)
     assert reasons(caught.value.rejections) == {"NOT_HOLDER": 1}
     assert restore(client, "s", "twin").worker_id == "w1"
     # The only copy is deleted even if its worker is away at the time.
@@ -94,14 +99,14 @@ def test_leave_running_and_local_only(client, hosting, create, build):
     eventually(lambda: not list(process.own.glob("snapshots/*")), 60)
 
 
-def test_a_rollout_from_the_old_build_to_the_new(client, hosting, create, store):
+def test_a_rollout_from_the_old_build_to_the_new(client, hosting, borrow, create, store):
     process = hosting("w1", *store, runsc=OLD)
     number, _ = counted(client, create().sandbox_id)
     create("stays")
     old = checkpoint(client)
-    hosting("new-only", *store)
+    new_only = borrow(NEW)
     with refused("FAILED_PRECONDITION") as caught:
-        restore(client, worker_id="new-only")
+        restore(client, worker_id=new_only.id)
     assert "gvisor_asset_hash" in str(caught.value)
 
     process.env["REWARM_RUNSC"] = program(NEW)
@@ -114,31 +119,30 @@ def test_a_rollout_from_the_old_build_to_the_new(client, hosting, create, store)
     assert stamps == [old.runtime_id, old.runtime_id, default]
 
 
-def test_a_flipped_byte_is_never_restored(client, hosting, create, store):
-    holder, _ = hosting("w1", *store), hosting("w2", *store)
-    number, _ = counted(client, create(worker_id="w1").sandbox_id)
-    stored = files_of(checkpoint(client))
+def test_a_flipped_byte_is_never_restored(client, borrow, create):
+    holder, other = borrow(), borrow()
+    number, _ = counted(client, create(worker_id=holder.id).sandbox_id)
+    stored = files_of(checkpoint(client, "flips"))
+    cached = holder.own / "snapshot-cache" / stored.name / "pages.img"
 
-    flip_a_byte(next(holder.own.glob("snapshot-cache/*/pages.img")))
-    assert (restore(client, "s", "mended").worker_id, counted(client, "mended")[0]) == (
-        "w1",
-        number,
-    )
+    flip_a_byte(cached)
+    restore(client, "flips", "mended", worker_id=holder.id)
+    assert counted(client, "mended")[0] == number
 
     flip_a_byte(stored / "pages.img")
     with refused("FAILED_PRECONDITION", "SNAPSHOT_DAMAGED") as caught:
-        restore(client, worker_id="w2")
+        restore(client, "flips", worker_id=other.id)
     assert "pages.img is damaged" in str(caught.value)
 
-    flip_a_byte(next(holder.own.glob("snapshot-cache/*/pages.img")))
+    flip_a_byte(cached)
     with refused("FAILED_PRECONDITION", "SNAPSHOT_DAMAGED") as caught:
-        restore(client)
-    assert ('"w1"' in str(caught.value), '"w2"' in str(caught.value)) == (True, True)
-    cold = restore(client, allow_cold_start=True)
+        restore(client, "flips")
+    assert all(f'"{each.id}"' in str(caught.value) for each in (holder, other))
+    cold = restore(client, "flips", allow_cold_start=True)
     assert (cold.start, "damaged" in cold.cold_reason) == (pb.START_KIND_COLD, True)
     assert counted(client, "box")[0] != number
-    events = [(each.kind, each.snapshot_id) for each in client.iter_events()]
-    assert {(pb.EVENT_KIND_RESTORE_FAILED, "s"), (pb.EVENT_KIND_COLD_START, "s")} == set(events)
+    events = {each.kind for each in client.iter_events() if each.snapshot_id == "flips"}
+    assert events == {pb.EVENT_KIND_RESTORE_FAILED, pb.EVENT_KIND_COLD_START}
 
 
 def republish(client, snapshot, snapshot_id, change):
@@ -157,8 +161,8 @@ def republish(client, snapshot, snapshot_id, change):
     return copy
 
 
-def test_a_manifest_that_cannot_be_trusted_is_refused(client, hosting, create, store):
-    hosting("w1", *store)
+def test_a_manifest_that_cannot_be_trusted_is_refused(client, borrow, create):
+    process = borrow()
     create()
     snapshot = checkpoint(client)
     for name, change, cause in (
@@ -174,12 +178,12 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(client, hosting, create, s
     flip_a_byte(files_of(republish(client, snapshot, "flipped", len)) / "manifest.json")
     with refused("FAILED_PRECONDITION", "SNAPSHOT_DAMAGED"):
         restore(client, "flipped", allow_cold_start=True)
-    assert is_all_free(client, "w1")
+    assert is_all_free(client, process.id)
 
 
-def test_exit_0_is_no_proof(client, hosting, create, store):
+def test_exit_0_is_no_proof(client, hosting, borrow, create, store):
     """Under another platform, runsc restores happily, and then the sandbox dies."""
-    hosting("w1", *store)
+    borrow()
     create()
     snapshot = checkpoint(client)
     hosting("ptrace", *store, "--platform", "ptrace")
@@ -196,17 +200,17 @@ def test_exit_0_is_no_proof(client, hosting, create, store):
 
 
 def test_a_failed_restore_moves_on_and_other_files_are_refused(
-    client, hosting, create, rootfs, store, tmp_path
+    client, hosting, borrow, create, rootfs, store, tmp_path
 ):
     own = shutil.copytree(rootfs, tmp_path / "own", symlinks=True)
-    holder, _ = hosting("w1", *store), hosting("w2", *store)
+    holder, other = hosting("w1", *store), borrow()
     number, _ = counted(client, create(rootfs=str(own), worker_id="w1").sandbox_id)
     checkpoint(client)
     holder.kill()
-    assert (restore(client).worker_id, counted(client, "box")[0]) == ("w2", number)
+    assert (restore(client).worker_id, counted(client, "box")[0]) == (other.id, number)
     (own / "bin/new").write_text("a file that was not there")
     with refused("FAILED_PRECONDITION", "ROOTFS_DIFFERS"):
-        restore(client, "s", "twin", worker_id="w2")
+        restore(client, "s", "twin", worker_id=other.id)
 
 
 @contextlib.contextmanager
@@ -239,46 +243,46 @@ def test_a_failed_checkpoint_or_upload_loses_nothing(
     assert counted(client, "box", counted(client, "box")[1])[0] == number
 
     # A process with an exec's descriptors would make an image that nothing can restore.
-    execute(client, "box", "sleep 600 &")
+    sleeper, _ = execute(client, "box", "sleep 600 & echo $!")
     with refused("FAILED_PRECONDITION", "EXEC_RUNNING"):
         checkpoint(client)
-    execute(
-        client, "box", "for each in $(ps | awk '/sleep 60[0]/ {print $1}'); do kill $each; done"
-    )
+    execute(client, "box", f"kill -9 {sleeper.strip()}")
     execute(client, "box", "sh -c 'exec </dev/null >/dev/null 2>&1; sleep 700 &'")
     checkpoint(client)
     restore(client)
     assert counted(client, "box")[0] == number
 
 
-@pytest.mark.parametrize("step", ["checkpoint/image/checkpoint.img", "checkpoint/exit", "pending"])
-def test_sigkill_of_the_worker_in_mid_checkpoint(client, hosting, create, build, store, step):
-    process = hosting("w1", *store, runsc=build)
-    sandbox = create(
-        script=f"head -c 30000000 /dev/urandom >/tmp/ballast; {COUNTER}",
-        resources={"cpu_millis": 2000},
-    )
-    number, _ = counted(client, "box")
-    folder = process.own / "sandboxes" / sandbox.launch_id
-    taking = ThreadPoolExecutor().submit(checkpoint, client.with_options(retry=False))
-    while not ((folder / step).exists() or step in (folder / "record.json").read_text()):
-        assert not taking.done()
-    process.kill()
-    assert taking.exception(60).reason == "WORKER_UNREACHABLE"
+WRITING = r"subprocess.Popen .*'checkpoint', .*/sandboxes/"
+# Each snapshot is named for the step at which its worker is killed.
+STEPS = {
+    "writing": (WRITING, r"open .*/checkpoint/alive"),
+    "uploading": (WRITING, r"open .*/snapshot-cache/.*/manifest.json', 'r'"),
+    "stored": (WRITING, r"open .*/snapshot-cache', "),
+}
 
-    process.restart()
-    eventually(lambda: state(client, "box") == "RUNNING")
-    assert counted(client, "box", counted(client, "box")[1])[0] == number
+
+def test_sigkill_of_the_worker_in_mid_checkpoint(client, hosting, create, build, store):
+    process = hosting("w1", *store, runsc=build, env=tripwire(*STEPS["writing"]))
+    number, _ = counted(client, create().sandbox_id)
     stored = Path(store[1].removeprefix("file://"))
-    eventually(
-        lambda: (
-            {path.name for path in stored.glob("*/*")}
-            == {each.snapshot_id for each in client.iter_snapshots()}
-        )
-    )
+    for step, following in itertools.pairwise([*STEPS, None]):
+        with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
+            checkpoint(client.with_options(retry=False), step)
+        process.tripped()
+        assert any(stored.glob("*/*/*/checkpoint.img")) == (step != "writing")
+        process.env |= tripwire(*STEPS.get(following, ()))
+        process.restart()
+        eventually(lambda: state(client, "box") == "RUNNING")
+        assert counted(client, "box", counted(client, "box")[1])[0] == number
+        # A partial one is deleted, and a whole one is entered in the catalogue.
+        whole = {step} & {"stored"}
+        eventually(lambda whole=whole: {path.name for path in stored.glob("*/*")} == whole)
+        eventually(lambda whole=whole: {s.snapshot_id for s in client.iter_snapshots()} == whole)
+
     checkpoint(client, "again")
-    restore(client, "again")
-    assert counted(client, "box")[0] == number
+    for each in ("stored", "again"):
+        assert counted(client, restore(client, each, each).sandbox_id)[0] == number
 
 
 def test_files_go_with_their_snapshot_and_the_cache_is_bounded(client, hosting, create, store):
@@ -291,7 +295,7 @@ def test_files_go_with_their_snapshot_and_the_cache_is_bounded(client, hosting, 
 
     client.create_snapshot(snapshot_id="claims-them", runtime=kept.runtime, location=kept.location)
     client.delete_snapshot(snapshot_id="claims-them")
-    brief = checkpoint(client, "brief", ttl={"seconds": 2})
+    brief = checkpoint(client, "brief", ttl={"seconds": 5})
     eventually(lambda: not files_of(brief).parent.exists())
     assert (files_of(kept) / "manifest.json").exists()
     client.delete_snapshot(snapshot_id="kept")
@@ -317,7 +321,7 @@ def s3(running, tmp_path):
 
 
 def test_s3_and_reindexing_after_redis_is_lost(start_server, redis, hosting, create, namespace, s3):
-    server = start_server("--lease-ttl", 3, redis_url=redis.url)
+    server = start_server("--lease-ttl", 6, redis_url=redis.url)
     client = server.client(namespace=namespace)
     flags = "--snapshot-store", "s3://snapshots/some/prefix"
     workers = [hosting(each, *flags, env=s3, on=server) for each in ("w1", "w2")]
@@ -368,8 +372,8 @@ def test_s3_and_reindexing_after_redis_is_lost(start_server, redis, hosting, cre
     assert s3["AWS_SECRET_ACCESS_KEY"] not in workers[0].log + redis.contents().decode()
 
 
-def test_a_restored_command_that_fails_at_once_is_not_run_again(client, hosting, create, tmp_path):
-    hosting()
+def test_a_restored_command_that_fails_at_once_is_not_run_again(client, borrow, create, tmp_path):
+    borrow()
     (data := tmp_path / "shared").mkdir()
     script = "until [ -e /data/go ]; do :; done; echo ran >>/data/ran; exit 3"
     create(script=script, mounts=[{"source": str(data), "target": "/data"}])
@@ -379,8 +383,8 @@ def test_a_restored_command_that_fails_at_once_is_not_run_again(client, hosting,
     assert (ended(client, "box").exit_code, (data / "ran").read_text()) == (3, "ran\n")
 
 
-def test_changes_on_the_host_never_cost_the_sandbox(client, hosting, create, rootfs, tmp_path):
-    hosting(runsc=OLD)
+def test_changes_on_the_host_never_cost_the_sandbox(client, borrow, create, rootfs, tmp_path):
+    borrow(OLD)
     own = shutil.copytree(rootfs, tmp_path / "own", symlinks=True)
     (data := tmp_path / "shared").mkdir()
     spec = {"rootfs": str(own), "mounts": [{"source": str(data), "target": "/data"}]}
