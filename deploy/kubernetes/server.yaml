@@ -64,6 +64,7 @@ spec:
             - rewarm-server
             - --listen=0.0.0.0:7411
             - --health-listen=0.0.0.0:7413
+            # Metrics for anyone. The status page takes a token, and so only `kubectl port-forward`.
             - --http-listen=0.0.0.0:7414
             - --tls-cert=/etc/rewarm/tls/tls.crt
             - --tls-key=/etc/rewarm/tls/tls.key

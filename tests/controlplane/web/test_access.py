@@ -1,7 +1,9 @@
 """Who gets the status page, and over which connections."""
 
+import signal
 import socket
 import sys
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,9 @@ import pytest
 from rewarm import v1 as pb
 from rewarm_server.settings import Settings
 from rewarm_server.web import door
+from rewarm_server.web.port import PAGES_AT_ONCE
 from tests.support.builders import outcome, worker
-from tests.support.processes import BIN, Process
+from tests.support.processes import BIN, Process, eventually
 from tests.support.sandboxes import Namespaces
 from tests.support.web import WebServer
 
@@ -99,6 +102,20 @@ def test_the_connections_that_get_the_page(flags, peer, host, is_served):
 def test_without_auth_another_sites_name_gets_no_page(running, tmp_path):
     server, rebound = running(WebServer(tmp_path)), {"host": "rebound.example"}
     assert (server.get().status_code, server.get(headers=rebound).status_code) == (200, 403)
+
+
+def test_while_the_store_hangs_pages_fail_or_are_shed_and_scrapes_go_on(running, tmp_path, redis):
+    server = running(WebServer(tmp_path, redis_url=redis.url))
+    eventually(lambda: server.samples("rewarm_stranded_snapshots"))
+    redis.send(signal.SIGSTOP)
+    browsers = [HTTPConnection("127.0.0.1", server.http_port) for _ in range(PAGES_AT_ONCE + 1)]
+    for each in browsers:
+        each.request("GET", "/")
+    statuses = sorted(each.getresponse().status for each in browsers)
+    assert statuses == [429, *[503] * PAGES_AT_ONCE]
+    assert server.samples("rewarm_stranded_snapshots") == {"": 0}
+    redis.send(signal.SIGCONT)
+    eventually(lambda: server.get().is_success)
 
 
 @pytest.mark.usefixtures("root")
