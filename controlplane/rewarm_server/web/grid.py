@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from pyroaring import BitMap
+from sortedcontainers import SortedList
 
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
@@ -57,12 +58,13 @@ async def groups(fleet: Fleet, pool: str, nearest_to: Runtime | None, pace: Pace
                 members[key].add(slot)
                 examples.setdefault(key, worker)
         await pace.pause()
-    ranked = []
+    # Kept in order as it grows, since one sort of very many groups could not pause.
+    ranked: SortedList[tuple[tuple[int, ...], tuple[str, str], Group]] = SortedList()
     for key, slots_of_group in members.items():
         await pace.pause()
         group = Group(examples[key], slots_of_group)
-        ranked.append(((*_rank(fleet, group, nearest_to), key), group))
-    return [group for _, group in sorted(ranked, key=lambda each: each[0])]
+        ranked.add((_rank(fleet, group, nearest_to), key, group))
+    return [group for _, _, group in ranked]
 
 
 async def row(fleet: Fleet, group: Group, needs: Sequence[Runtime], pace: Pace) -> Row:

@@ -12,6 +12,7 @@ from urllib.parse import urlencode
 
 import jinja2
 from markupsafe import Markup
+from sortedcontainers import SortedList
 
 from rewarm import text, units
 from rewarm.compat import Runtime
@@ -122,11 +123,11 @@ def refusal(error: RewarmError, request_id: str) -> str:
 
 
 async def _pools(fleet: Fleet, pace: Pace) -> list[str]:
-    ranked = []
+    ranked: SortedList[tuple[tuple[int, int], str]] = SortedList()
     for pool in list(fleet.workers.by_pool):
         await pace.pause()
-        ranked.append((*grid.worst_first(fleet, fleet.workers.by_pool.of(pool)), pool))
-    return [pool for *_, pool in sorted(ranked)]
+        ranked.add((grid.worst_first(fleet, fleet.workers.by_pool.of(pool)), pool))
+    return [pool for _, pool in ranked]
 
 
 def _name(fleet: Fleet, runtime: Runtime) -> str:
