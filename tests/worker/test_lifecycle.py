@@ -181,14 +181,19 @@ def test_sandboxes_outlive_their_worker(client, borrow, create, how, tmp_path):
 
 def test_a_sandbox_whose_record_is_lost_is_adopted_by_its_label(client, borrow, create):
     process = borrow()
-    record = process.own / "sandboxes" / create().launch_id / "record.json"
+    running, dead = (process.own / "sandboxes" / create(each).launch_id for each in ("box", "dead"))
     process.kill()
-    record.write_text("{")
+    os.kill(int((dead / "pid").read_text()), signal.SIGKILL)
+    eventually(lambda: not any(dead.name in str(each.info) for each in process.leftovers()[0]))
+    for folder in (running, dead):
+        (folder / "record.json").write_text("{")
     process.restart()
+    assert (dead.exists(), [each for each in cgroups() if dead.name in each.name]) == (False, [])
     assert "record was lost" in client.get_sandbox(sandbox_id="box").sandbox.warnings[0]
     assert not is_all_free(client, process.id)
-    with refused("FAILED_PRECONDITION"):
+    with refused("FAILED_PRECONDITION") as caught:
         client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
+    assert "record was lost" in str(caught.value)
     client.stop_sandbox(sandbox_id="box")
     assert (is_all_free(client, process.id), process.leftovers()) == (True, ([], []))
 

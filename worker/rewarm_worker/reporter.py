@@ -54,6 +54,8 @@ class Reporter:
         self._roster.reconcile(self._accounts, now)
         self._roster.stop_duplicates(self._registration.duplicate_sandbox_ids)
         await self._roster.forget_old()
+        if not self._accounts.trouble:
+            await self._roster.clear_recordless()
         self._report()
         self._confirmations.catch_up(self._roster.living(), self._registration.times_registered)
         return took

@@ -36,6 +36,8 @@ _DYING_SECONDS = 2
 
 def check_possible(works: Works, folder: Folder) -> None:
     runsc = checkpointer(works.driver)
+    if not folder.record.HasField("recipe"):
+        raise FailedPrecondition("RUNTIME_GONE", "its record was lost, so it takes no snapshots")
     if folder.record.claim.resources.gpu_count:
         message = "a sandbox with GPUs takes no snapshots: what the GPUs hold would not be in one"
         raise FailedPrecondition("GPU_SANDBOX", message)

@@ -7,11 +7,19 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Iterable
+from pathlib import Path
 
 import structlog
 
 from rewarm import v1 as pb
-from rewarm.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, SetupError
+from rewarm.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    RewarmError,
+    SetupError,
+)
 from rewarm.host import v1 as calls
 from rewarm.sandboxes import KEPT_SECONDS, has_ended
 from rewarm.times import seconds
@@ -41,6 +49,7 @@ class Roster:
         self._lives: dict[str, asyncio.Task[None]] = {}
         self._has_grown = asyncio.Event()
         self._called_off: deque[str] = deque(maxlen=KEPT_ENDED)
+        self._recordless: list[Path] = []
 
     def adopt_all(self) -> None:
         for path in self._works.folder.iterdir():
@@ -51,6 +60,10 @@ class Roster:
             except (stored.Unreadable, OSError) as error:
                 # If it still runs, its label tells enough to adopt it by.
                 log.error("cannot read a sandbox's record", path=str(path), error=str(error))
+                if _LAUNCH_ID.fullmatch(path.name) and isinstance(
+                    error, stored.Unreadable | FileNotFoundError
+                ):
+                    self._recordless.append(path)
 
     def launch(self, request: calls.LaunchRequest) -> Sandbox:
         """The same launch again is the same sandbox."""
@@ -123,6 +136,22 @@ class Roster:
                 del self.sandboxes[sandbox.folder.launch_id]
                 self._works.changed()
                 await asyncio.to_thread(shutil.rmtree, sandbox.folder.path, ignore_errors=True)
+
+    async def clear_recordless(self) -> None:
+        """Once sound accounts are reconciled, what has not been adopted by its label has ended.
+
+        A loss of power leaves such folders, and they hold the sandbox's env.
+        """
+        while self._recordless:
+            folder = Folder(self._recordless.pop(), SandboxRecord())
+            if folder.launch_id in self.sandboxes:
+                continue
+            try:
+                await self._works.driver.remove(folder)
+                await self._works.network.detach(folder.launch_id)
+                await asyncio.to_thread(shutil.rmtree, folder.path)
+            except (RewarmError, OSError) as error:
+                log.warning("left a sandbox's folder", path=str(folder.path), error=str(error))
 
     async def let_go(self) -> None:
         """The sandboxes themselves run on."""
