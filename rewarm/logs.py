@@ -37,7 +37,7 @@ def _add_request_id(
     _logger: object, _level: str, line: structlog.typing.EventDict
 ) -> structlog.typing.EventDict:
     if request_id := request_ids.current():
-        line["request_id"] = request_id
+        line.setdefault("request_id", request_id)
     return line
 
 
