@@ -5,10 +5,10 @@
 #   examples/runsc_rollout.sh runsc-20221219 runsc-20240729 .tools/rootfs
 set -euo pipefail
 
-usage="usage: $0 OLD_RUNSC NEW_RUNSC ROOTFS [PORT]"
-old=$(command -v "${1:?$usage}") || { echo "$1 is not a program" >&2; exit 2; }
-new=$(command -v "${2:?$usage}") || { echo "$2 is not a program" >&2; exit 2; }
-rootfs=$(realpath -e "${3:?$usage}")
+[ $# -ge 3 ] || { echo "usage: $0 OLD_RUNSC NEW_RUNSC ROOTFS [PORT]" >&2; exit 2; }
+old=$(command -v "$1") || { echo "$1 is not a program" >&2; exit 2; }
+new=$(command -v "$2") || { echo "$2 is not a program" >&2; exit 2; }
+rootfs=$(realpath -e "$3")
 
 # No setting that is meant for a real fleet may reach this one.
 unset "${!REWARM_@}" "${!THUNDER_@}"
