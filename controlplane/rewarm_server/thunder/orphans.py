@@ -71,11 +71,15 @@ def of_revocation(
         enrollments.key_of(enrollment) not in fleet.thunder.records
         and bare_id not in fleet.reporters
     )
+    name = names.member(enrollment)
     sure: list[Member] = []
     doubtful: list[Member] = []
     for member in members:
+        # The rest, which is nearly all of a large zone, is plainly someone else's.
+        if member.names.isdisjoint((name, bare_id)) and member.id != enrollment.member_id:
+            continue
         unclaimed = set(fleet.thunder.claims.get(member.id, ())) <= {own_key}
-        if is_named_for(member, enrollment) or (unclaimed and is_claimed_by(member, enrollment)):
+        if name in member.names or (unclaimed and is_claimed_by(member, enrollment)):
             sure.append(member)
         elif unclaimed and bare_id in member.names:
             (sure if vacated else doubtful).append(member)

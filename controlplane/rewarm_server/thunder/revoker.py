@@ -15,6 +15,7 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder import enrollments, orphans
 from rewarm_server.thunder.account import Account
+from rewarm_server.thunder.listings import Listings
 from rewarm_server.v1.records_pb2 import EnrollmentRecord
 
 log = structlog.get_logger()
@@ -32,6 +33,7 @@ class Revoker:
     ) -> None:
         self._api = account.api
         self._interval = account.reap_interval
+        self._listings = Listings(account.api)
         self._mirror = mirror
         self._survey = survey
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -117,7 +119,7 @@ class Revoker:
             await self._api.revoke(kind, enrollment.member_id)
             return 0
         if enrollment.zone_id:
-            members = await self._api.members(kind, enrollment.zone_id)
+            members = await self._listings.members(kind, enrollment.zone_id)
             fleet = await self._mirror.latest()
             found, doubtful = orphans.of_revocation(fleet, enrollment, members)
         else:

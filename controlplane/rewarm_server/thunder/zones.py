@@ -9,13 +9,10 @@ from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
-from rewarm_server.thunder import names
+from rewarm_server.thunder import names, sharing
 from rewarm_server.thunder.account import Account
 from rewarm_server.thunder.api import Zone
 from rewarm_server.thunder.failures import ThunderUnavailable
-
-# A burst of callers shares one look-up. If that hangs, it holds them up for only this long.
-_SHARED_FOR = 2.0
 
 
 def choose(zones: Iterable[Zone], name: str) -> str:
@@ -55,18 +52,12 @@ class Zones:
         """`doubted` is an id that Thunder has just refused: the zone may have been deleted."""
         if (known := self._mirror.view.thunder.zone_ids.get(name, "")) not in ("", doubted):
             return known
-        joined: set[asyncio.Task[str]] = set()
-        while not (done := [lookup for lookup in joined if lookup.done()]):
-            joined.add(self._lookup(name, doubted))
-            await asyncio.wait(joined, timeout=_SHARED_FOR, return_when=asyncio.FIRST_COMPLETED)
-        return done[0].result()
+        return await sharing.first_answer(lambda: self._lookup(name, doubted))
 
     def _lookup(self, name: str, doubted: str) -> asyncio.Task[str]:
         started, task = self._lookups.get((name, doubted), (0, None))
-        if task is None or task.done() or time.monotonic() - started > _SHARED_FOR:
-            task = asyncio.create_task(self._find_or_create(name, doubted))
-            # Its callers may all have left, and then nobody else would collect its error.
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        if task is None or task.done() or time.monotonic() - started > sharing.SHARED_FOR:
+            task = sharing.start(self._find_or_create(name, doubted))
             self._lookups[name, doubted] = time.monotonic(), task
         return task
 

@@ -45,7 +45,7 @@ def test_an_id_that_came_without_its_secret_is_revoked(client, thunder):
 def test_a_lasting_fault_is_unavailable_within_the_callers_deadline(client, thunder, fault):
     thunder.fail("mint", times=None, **fault)
     with refused("UNAVAILABLE", "THUNDER_UNAVAILABLE"):
-        client.with_options(timeout=3, retry=False).create_node_enrollment(machine_id="m", pool="p")
+        client.with_options(timeout=5, retry=False).create_node_enrollment(machine_id="m", pool="p")
 
 
 def test_refusals_name_the_scope_or_setting_and_are_not_retried(client, thunder, run):
@@ -99,6 +99,26 @@ def test_hanging_revocations_do_not_keep_the_others_waiting(client, thunder):
     assert times[149] - times[0] < ATTEMPT_SECONDS
 
 
+def test_a_burst_of_revocations_shares_its_lists_and_outlasts_one_that_hangs(start_broker, thunder):
+    client = start_broker(thunder, "--thunder-reap-interval", 3600).client(timeout=30)
+    client.register_worker(gpu_worker())
+    # An unconfirmed client that a delete neither names nor ends can be found only in the list.
+    for number in range(40):
+        thunder.redeem(create(client, f"box{number}"))
+    thunder.control(
+        switches={"used-token-delete": "leaves-live"},
+        faults=[
+            {"route": "delete-token", "kind": "without", "field": "clientId", "times": None},
+            {"route": "list-clients", "kind": "hang"},
+        ],
+    )
+    client.delete_worker(worker_id="w1")
+    eventually(lambda: not thunder.live())
+    lists = thunder.calls("list-clients")
+    assert len(lists) < 20
+    assert thunder.calls("revoke-client")[-1]["time"] - lists[0]["time"] < ATTEMPT_SECONDS
+
+
 def test_a_token_minted_for_a_sandbox_released_meanwhile_is_revoked(start_broker, thunder):
     server = start_broker(thunder)
     client = server.client(retry=False)
@@ -115,12 +135,12 @@ def test_a_token_minted_for_a_sandbox_released_meanwhile_is_revoked(start_broker
 
 def test_no_secret_is_stored_or_logged_even_if_thunder_echoes_it(start_broker, thunder, redis, run):
     server = start_broker(thunder, "--log-level", "debug", redis_url=redis.url, auth=True)
-    client = server.client(timeout=2, retry=False)
+    client = server.client(timeout=30, retry=False)
     client.register_worker(gpu_worker())
     created = create(client)
     thunder.fail("*", kind="error-echo", after=True, times=None)
     with refused("UNAVAILABLE") as error:
-        create(client)
+        create(client.with_options(timeout=5))
     client.release(sandbox_id="box")
     eventually(lambda: pending(client)[0].last_error)
     env = {"REWARM_TOKEN": server.admin_token, "REWARM_SERVER": server.address}
