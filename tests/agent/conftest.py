@@ -5,6 +5,12 @@ import pytest
 
 from tests.conftest import unmet
 from tests.support.processes import BIN, Process
+from tests.support.thunder import ThunderThread
+
+
+@pytest.fixture
+def thunder(running):
+    return running(ThunderThread())
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,22 +16,36 @@ def reason(client):
 
 
 @pytest.fixture
-def server(start_server):
-    started = start_server("--lease-ttl", 3600)
-    started.client().register_worker(worker(machine_id="m1"))
-    return started
+def client(client):
+    client.register_worker(worker(machine_id="m1"))
+    return client
+
+
+@pytest.fixture
+def env(server, namespace):
+    """What leads a program to the test's namespace."""
+    return {
+        "REWARM_SERVER": server.address,
+        "REWARM_TOKEN": server.admin_token,
+        "REWARM_NAMESPACE": namespace,
+    }
+
+
+@pytest.fixture
+def start_agent(start_agent, server, env):
+    return partial(start_agent, server, env=env)
 
 
 def test_init_scripts_run_in_order_once_per_boot_before_the_machine_is_ready(
-    server, start_agent, script, tmp_path
+    client, start_agent, script, tmp_path
 ):
-    client, ran = server.client(), tmp_path / "ran"
+    ran = tmp_path / "ran"
     first = script("first", "echo first$REWARM_TOKEN >>ran")
     second = script("second", "echo second >>ran; [ -e mended ] || { echo no disk; exit 3; }")
     flags = [
         f"--init-script={each}" for each in (first, second, script("third", "echo third >>ran"))
     ]
-    agent = start_agent(server, *flags, env={"REWARM_TOKEN": "secret"})
+    agent = start_agent(*flags)
     eventually(lambda: reason(client).endswith("exited with 3: no disk"))
     (tmp_path / "mended").touch()
     agent.send(signal.SIGHUP)
@@ -47,15 +62,14 @@ def test_init_scripts_run_in_order_once_per_boot_before_the_machine_is_ready(
 
 
 def test_a_failing_check_takes_out_the_machines_workers_and_recovery_lifts_no_drain(
-    server, start_agent, script, tmp_path
+    client, start_agent, script, tmp_path
 ):
-    client = server.client()
     for worker_id, machine_id in (("drained", "m1"), ("elsewhere", "m2")):
         client.register_worker(worker(worker_id, machine_id=machine_id))
     client.drain_worker(worker_id="drained")
     (tmp_path / "broken").touch()
     check = script("check", "[ ! -e broken ] || { echo GPU 3 fell off >&2; exit 1; }")
-    start_agent(server, "--health-check", check, "--health-interval", 0.1)
+    start_agent("--health-check", check, "--health-interval", 0.1)
     eventually(lambda: candidates(client) == ["elsewhere"])
     assert reason(client) == "machine m1: the health check exited with 1: GPU 3 fell off"
     (tmp_path / "broken").unlink()
@@ -64,21 +78,20 @@ def test_a_failing_check_takes_out_the_machines_workers_and_recovery_lifts_no_dr
     )
 
 
-def test_a_hanging_check_fails_and_its_children_are_ended(server, start_agent, script, tmp_path):
+def test_a_hanging_check_fails_and_its_children_are_ended(client, start_agent, script, tmp_path):
     check = script("check", "sleep 3600 & echo $! >child.pid; wait")
-    start_agent(server, "--health-check", check, "--health-timeout", 1)
-    client = server.client()
+    start_agent("--health-check", check, "--health-timeout", 1)
     eventually(lambda: "ran out of time" in reason(client))
     eventually(lambda: has_ended(int((tmp_path / "child.pid").read_text())))
 
 
 @pytest.mark.parametrize("flag", ["--init-script", "--health-check"])
 def test_a_running_program_dies_with_the_agent_but_a_finished_ones_daemon_stays(
-    server, start_agent, script, tmp_path, flag
+    start_agent, script, tmp_path, flag
 ):
     starter = script("starter", "sleep 60 & echo $! >daemon.pid")
     slow = script("slow", "sleep 60 & echo $$ $! >pids; mv pids slow.pids; wait")
-    agent = start_agent(server, "--init-script", starter, flag, slow)
+    agent = start_agent("--init-script", starter, flag, slow)
     eventually((tmp_path / "slow.pids").exists)
     agent.kill()
     pids = (tmp_path / "slow.pids").read_text().split()
@@ -88,15 +101,13 @@ def test_a_running_program_dies_with_the_agent_but_a_finished_ones_daemon_stays(
     os.kill(daemon, signal.SIGKILL)
 
 
-def test_an_agents_token_reaches_only_the_workers_of_its_pool(start_server, run):
-    server = start_server(auth=True)
-    admin = server.client()
+def test_an_agents_token_reaches_only_the_workers_of_its_pool(server, namespace, run, env):
+    admin = server.client(namespace=namespace)
     for pool in ("ours", "theirs"):
         admin.register_worker(worker(pool, pool=pool, machine_id="m1"))
     agent = server.client(token=admin.issue_token(role=pb.ROLE_AGENT, pool="ours").secret)
     agent.report_machine(machine_id="m1", pool="ours", unhealthy_reason="hot")
     assert states(admin) == {"ours": "UNHEALTHY", "theirs": "READY"}
-    env = {"REWARM_SERVER": server.address, "REWARM_TOKEN": server.admin_token}
     assert run("rewarm", "machine", "list", env=env).stdout.split()[-5:] == [
         "m1",
         "unhealthy",
@@ -108,11 +119,11 @@ def test_an_agents_token_reaches_only_the_workers_of_its_pool(start_server, run)
     assert candidates(admin) == ["ours", "theirs"]
 
 
-def test_only_sighup_or_a_real_change_reloads(server, start_agent, script, tmp_path):
-    client, config = server.client(), tmp_path / "agent.toml"
+def test_only_sighup_or_a_real_change_reloads(client, start_agent, script, tmp_path):
+    config = tmp_path / "agent.toml"
     text = f'health_interval = 0.1\nhealth_check = "{script("good", "echo >>checks")}"\n'
     config.write_text(text)
-    agent = start_agent(server, "--config", config)
+    agent = start_agent("--config", config)
     agent.wait_for_log('"ready"')
     config.write_text(text)
     eventually(lambda: len((tmp_path / "checks").read_text()) > 25)
@@ -144,20 +155,20 @@ def test_only_sighup_or_a_real_change_reloads(server, start_agent, script, tmp_p
     ],
     ids=str,
 )
-def test_a_bad_setting_is_a_clear_error(server, run, tmp_path, flags, cause):
+def test_a_bad_setting_is_a_clear_error(env, run, tmp_path, flags, cause):
     for folder, text in (("later", '{"format": 2}'), ("damaged", "{")):
         Path(tmp_path, folder).mkdir()
         Path(tmp_path, folder, "agent.json").write_text(text)
-    done = run("rewarm-agent", "--server", server.address, *flags)
+    done = run("rewarm-agent", *flags, env=env)
     assert done.returncode != 0
     assert cause in done.stderr.splitlines()[-1]
 
 
-def test_a_second_agent_on_one_data_folder_is_refused(server, start_agent, script, run, tmp_path):
+def test_a_second_agent_on_one_data_folder_is_refused(env, start_agent, script, run, tmp_path):
     flags = "--data-dir", tmp_path / "data", "--init-script", script("init", "echo ran >>ran")
-    first = start_agent(server, *flags)
+    first = start_agent(*flags)
     first.wait_for_log('"ready"')
-    second = run("rewarm-agent", "--server", server.address, "--machine-id", "m2", *flags)
+    second = run("rewarm-agent", "--machine-id", "m2", *flags, env=env)
     assert second.returncode == 1
     assert f"another agent is using {tmp_path / 'data'}" in second.stderr
     first.kill()

@@ -12,6 +12,7 @@ from tests.chaos.history import History
 from tests.chaos.load import Load
 from tests.chaos.waiting import until
 from tests.chaos.worker import Worker
+from tests.support.processes import PLAIN_HTTP
 
 # A reservation that a rewind brings back lasts 15 s, and a revocation is retried within 8 s.
 REVOCATION_SECONDS = 40
@@ -38,9 +39,8 @@ class Run:
         self._keeping, self._losing = keeping, losing
         self._http = httpx.AsyncClient(
             base_url=stage.thunder.url,
-            trust_env=False,
-            timeout=60,
             limits=httpx.Limits(max_keepalive_connections=0),
+            **PLAIN_HTTP,
         )
         self.history.note(
             "plan",

@@ -1,7 +1,7 @@
 """One round of every fault, and proof that the checker would have noticed."""
 
-import copy
 import os
+import pickle
 
 import pytest
 
@@ -21,9 +21,10 @@ async def test_three_replicas_survive_and_a_tampered_history_does_not(tmp_path, 
     history = await run.on_redis(tmp_path, seed=1, seconds=0)
     assert checker.check(history) + effort.shortfalls(history) == []
 
+    recorded = pickle.dumps(history)
     for kind, edit in tampering.PLANTS:
         with subtests.test(edit.__name__):
-            edit(tampered := copy.deepcopy(history))
+            edit(tampered := pickle.loads(recorded))
             assert kinds(checker.check(tampered)) == {kind}
 
     with subtests.test("a run without a duplicate means too little"):

@@ -18,7 +18,7 @@ from rewarm_server.rpc import load as shedding
 from rewarm_server.workers.liveness import STRETCH_BEYOND, Terms
 from tests.support.builders import refused, runtime, states, worker
 from tests.support.load import writing
-from tests.support.processes import BIN, Process, environment, eventually, free_port
+from tests.support.processes import BIN, PLAIN_HTTP, Process, environment, eventually, free_port
 from tests.support.sandboxes import Namespaces
 
 
@@ -27,7 +27,7 @@ def replicas(start_server, redis):
     def start():
         http = f"127.0.0.1:{free_port()}"
         server = start_server("--lease-ttl", 9, "--http-listen", http, redis_url=redis.url)
-        server.metrics = lambda: httpx.get(f"http://{http}/metrics", trust_env=False).text
+        server.metrics = lambda: httpx.get(f"http://{http}/metrics", **PLAIN_HTTP).text
         return server
 
     started = [start() for _ in range(3)]
@@ -37,7 +37,7 @@ def replicas(start_server, redis):
 def test_calls_are_balanced_and_a_rolling_restart_fails_none(replicas):
     servers, addresses = replicas
     with (
-        rewarm.Client(addresses, timeout=30) as client,
+        rewarm.Client(addresses, timeout=15) as client,
         rewarm.BackgroundRegistration(addresses, worker(), sticky=True),
         writing(client) as load,
     ):
@@ -145,14 +145,14 @@ def test_probes_tell_an_absent_store_from_a_dead_server(start_server, redis):
                 for each in ("liveness", "")
             ]
         return serving + [
-            httpx.get(f"http://{http}/{each}", trust_env=False).is_success
+            httpx.get(f"http://{http}/{each}", **PLAIN_HTTP).is_success
             for each in ("healthz", "readyz")
         ]
 
     assert (answers(), states(client)) == ([True] * 4, {"w1": "READY"})
     assert (
         'rewarm_workers{namespace="default",state="ready"} 1.0'
-        in httpx.get(f"http://{http}/metrics", trust_env=False).text
+        in httpx.get(f"http://{http}/metrics", **PLAIN_HTTP).text
     )
     redis.kill()
     eventually(lambda: answers() == [True, False, True, False])

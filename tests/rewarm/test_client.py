@@ -2,6 +2,7 @@ import asyncio
 import signal
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -26,7 +27,7 @@ async def test_the_async_client(server, namespace):
 def test_a_call_is_retried_until_the_server_is_there(running, tmp_path):
     server = Server(tmp_path)
     assert outcome(server.client(retry=False).list_workers) == "UNAVAILABLE"
-    assert outcome(server.client(timeout=0.5).list_workers) == "UNAVAILABLE"
+    assert outcome(server.client(timeout=3).list_workers) == "UNAVAILABLE"
     starting = threading.Thread(target=running, args=[server])
     starting.start()
     assert outcome(server.client(timeout=60).list_workers) == "OK"
@@ -47,18 +48,18 @@ def test_no_plaintext_off_loopback_without_saying_so():
 
 
 def test_the_methods_are_typed(tmp_path):
-    (tmp_path / "use.py").write_text(
+    (use := tmp_path / "use.py").write_text(
         "import rewarm\n"
         "async def use(blocking: rewarm.Client, awaited: rewarm.AsyncClient) -> int:\n"
         "    blocking.get_worker(worker='a')\n"
         "    reveal_type(next(blocking.iter_workers(pool='p')))\n"
         "    return (await awaited.get_worker(worker_id='a')).worker.revision\n"
     )
-    command = [BIN / "mypy", "--strict", "--follow-imports=silent", "--config-file=", "use.py"]
-    lines = subprocess.run(
-        command, cwd=tmp_path, capture_output=True, text=True
-    ).stdout.splitlines()
-    assert {line.split(":")[1] for line in lines if ": error:" in line} == {"3"}
+    # With the project's own settings, and so with the cache that `make lint` has left.
+    project = Path(__file__).parents[2]
+    done = subprocess.run([BIN / "mypy", use], cwd=project, capture_output=True, text=True)
+    lines = [line for line in done.stdout.splitlines() if "use.py:" in line]
+    assert {line.split(":")[1] for line in lines if ": error:" in line} == {"3"}, done
     assert any('Revealed type is "rewarm.v1.worker_pb2.Worker"' in line for line in lines)
 
 

@@ -4,9 +4,14 @@ import hashlib
 
 import pytest
 
-from tests.support.thunder import client_id_in
+from tests.support.thunder import ThunderThread, client_id_in
 
 CLIENT = {"role": "client", "gpuType": "t4", "gpuCount": 1}
+
+
+@pytest.fixture
+def thunder(running):
+    return running(ThunderThread())
 
 
 @pytest.fixture

@@ -18,15 +18,19 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import rewarm
 
 BIN = Path(sys.executable).parent
+# For httpx on loopback: no proxy, and no twentieth of a second spent on reading authorities.
+PLAIN_HTTP = {"trust_env": False, "verify": False, "timeout": 60}
 _ports, _claims = iter(range(10_000 + os.getpid() % 50 * 300, 32_000)), deque()
 
 
 def eventually(condition, timeout=30):
     """Wait until the condition gives something true, and return that."""
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still not so after {timeout} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < timeout, f"still not so after {timeout} s"
+        # A look is often a call, whose cost holds up the very thing that is awaited.
+        time.sleep(min(max(0.02, waited / 10), 0.2))
     return result
 
 

@@ -1,33 +1,30 @@
-"""The simulated Thunder as a real process, and an owner's side of an enrollment."""
+"""The simulated Thunder on a real socket, and an owner's side of an enrollment."""
 
+import asyncio
 import base64
 import json
+import threading
+from concurrent.futures import Future
 
 import httpx
 
 from rewarm import v1 as pb
+from rewarm.addresses import Address
+from rewarm.simulate.thunder import model, server
 from tests.support.builders import sandbox, worker
-from tests.support.processes import BIN, Process, free_port
+from tests.support.processes import BIN, PLAIN_HTTP, Process, free_port
 
 API_TOKEN = "tcapi_of_the_organisation"
 GPUS = pb.Resources(gpu_count=2, gpu_type="L40S", gpu_virtualized=True)
 
 
-class Thunder(Process):
-    def __init__(self, folder, *flags, **switches):
-        address = f"127.0.0.1:{free_port()}"
-        self.url = f"http://{address}"
+class _Controls:
+    def __init__(self, switches):
+        self.address = f"127.0.0.1:{free_port()}"
+        self.url = f"http://{self.address}"
         self.settings = {"THUNDER_API_URL": self.url, "THUNDER_API_TOKEN": API_TOKEN}
-        command = [BIN / "rewarm", "simulate", "thunder", "--listen", address, *flags]
-        command += [
-            f"--switch={name.replace('_', '-')}={value}" for name, value in switches.items()
-        ]
-        super().__init__(command, folder, "thunder", self.settings)
-        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
-
-    def start(self):
-        super().start().wait_for_log("is serving")
-        return self
+        self.switches = {name.replace("_", "-"): value for name, value in switches.items()}
+        self.http = httpx.Client(base_url=self.url, **PLAIN_HTTP)
 
     def control(self, **changes):
         self.http.post("/sim/control", json=changes).raise_for_status()
@@ -62,6 +59,49 @@ class Thunder(Process):
         self.http.post(
             "/sim/node/enroll", headers=headers, data={"name": created.display_name}
         ).raise_for_status()
+
+
+class Thunder(_Controls, Process):
+    """`rewarm simulate thunder`."""
+
+    def __init__(self, folder, *flags, **switches):
+        _Controls.__init__(self, switches)
+        command = [BIN / "rewarm", "simulate", "thunder", "--listen", self.address, *flags]
+        command += [f"--switch={name}={value}" for name, value in self.switches.items()]
+        Process.__init__(self, command, folder, "thunder", self.settings)
+
+    def start(self):
+        super().start().wait_for_log("is serving")
+        return self
+
+
+class ThunderThread(_Controls):
+    """The same server on a thread, which spares a test the start of one more Python."""
+
+    popen = True
+
+    def __init__(self, latency=0, **switches):
+        super().__init__(switches)
+        self._latency, self._serving = latency, Future()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
+
+    def start(self):
+        self._thread.start()
+        self._serving.result(timeout=60)
+        return self
+
+    def stop(self):
+        self.http.close()
+        self._serving.result(timeout=0)()
+        self._thread.join()
+
+    async def _serve(self):
+        state, done = model.Thunder(API_TOKEN, self.switches), asyncio.Event()
+        simulator = server.Simulator(state, self.url, latency=self._latency)
+        async with server.serving(simulator, Address.parse(self.address)):
+            loop = asyncio.get_running_loop()
+            self._serving.set_result(lambda: loop.call_soon_threadsafe(done.set))
+            await done.wait()
 
 
 def client_id_in(jwt):

@@ -1,12 +1,14 @@
 import asyncio
+import contextlib
 from collections import Counter
 
 import pytest
 
 from rewarm import RewarmError, compat
 from rewarm import v1 as pb
+from tests.conftest import program
 from tests.support.builders import outcome, reasons, refused, runtime, sandbox, worker
-from tests.support.processes import eventually
+from tests.support.processes import Redis, Server, eventually
 
 ONE_CPU = {"cpu_millis": 1000}
 OLD = runtime(build="old")
@@ -164,9 +166,33 @@ def test_a_worker_whose_restores_keep_failing_ranks_last_until_one_succeeds(clie
     assert first() == "holder"
 
 
+@pytest.fixture(scope="module")
+def standing(tmp_path_factory):
+    """A Redis and three replicas, not yet started."""
+    program("redis-server")
+    folder = tmp_path_factory.mktemp("replicas")
+    redis = Redis(folder)
+    servers = [Server(folder / name, "--lease-ttl", 3600, redis_url=redis.url) for name in "abc"]
+    with contextlib.ExitStack() as stack:
+        for each in (redis, *servers):
+            stack.callback(lambda each=each: each.popen and each.stop())
+        yield redis.start(), servers
+
+
 @pytest.fixture
-def replicas(start_server, redis):
-    return [start_server(redis_url=redis.url) for _ in range(3)]
+def redis(standing):
+    standing[0].client.flushall()
+    return standing[0]
+
+
+@pytest.fixture
+def replicas(standing, redis):
+    for server in standing[1]:
+        if not server.popen or server.popen.poll() is not None:
+            server.start()
+        # A list reads the latest state, so none remembers the last test's.
+        assert not server.client().list_workers().workers
+    return standing[1]
 
 
 async def race(replicas, sandbox_ids, **options):

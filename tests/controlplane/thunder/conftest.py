@@ -1,6 +1,11 @@
 import pytest
 
-from tests.support.thunder import gpu_worker
+from tests.support.thunder import ThunderThread, gpu_worker
+
+
+@pytest.fixture
+def start_thunder(running):
+    return lambda **settings: running(ThunderThread(**settings))
 
 
 @pytest.fixture

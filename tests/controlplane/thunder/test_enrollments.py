@@ -236,7 +236,7 @@ def test_zone_names_never_change_and_cannot_collide():
 
 @pytest.mark.parametrize("known_name", UNKNOWNS["known-zone-name"])
 async def test_racing_replicas_agree_on_a_zone(start_thunder, start_broker, redis, known_name):
-    thunder = start_thunder("--latency", 0.1, known_zone_name=known_name)
+    thunder = start_thunder(latency=0.1, known_zone_name=known_name)
     clients = [
         start_broker(thunder, redis_url=redis.url).async_client(timeout=30) for _ in range(2)
     ]

@@ -9,8 +9,8 @@ import pytest
 import tenacity
 
 from rewarm.client.replicas import is_the_replicas_fault
-from tests.support.processes import eventually
-from tests.support.thunder import API_TOKEN, GPUS, client_id_in, gpu_worker, pending
+from tests.support.processes import PLAIN_HTTP, eventually
+from tests.support.thunder import API_TOKEN, GPUS, Thunder, client_id_in, gpu_worker, pending
 
 ENROLLMENTS, AT_ONCE, KILL_EVERY, TOKEN_TTL = 1000, 50, 220, 15
 
@@ -88,9 +88,10 @@ class Owners:
 
 
 @pytest.mark.timeout(600)
-async def test_nothing_leaks_whatever_crashes(start_thunder, start_broker, redis):
+async def test_nothing_leaks_whatever_crashes(running, start_broker, redis, tmp_path):
     awkward = {"used_token_delete": "leaves-live", "unused_token_delete": "404-redeemable"}
-    thunder = start_thunder("--fault-rate", 0.2, "--seed", 7, known_zone_name="second", **awkward)
+    faults = "--fault-rate", 0.2, "--seed", 7
+    thunder = running(Thunder(tmp_path, *faults, known_zone_name="second", **awkward))
     flags = "--thunder-token-ttl", TOKEN_TTL, "--log-level", "debug"
     replicas = [
         start_broker(thunder, *flags, "--thunder-reap-interval", 10, redis_url=redis.url)
@@ -101,10 +102,7 @@ async def test_nothing_leaks_whatever_crashes(start_thunder, start_broker, redis
         admin.register_worker(gpu_worker(f"w{number}"))
 
     async with httpx.AsyncClient(
-        base_url=thunder.url,
-        trust_env=False,
-        timeout=60,
-        limits=httpx.Limits(max_keepalive_connections=0),
+        base_url=thunder.url, limits=httpx.Limits(max_keepalive_connections=0), **PLAIN_HTTP
     ) as http:
         owners = Owners([each.async_client(timeout=60, retry=False) for each in replicas], http)
         numbers = iter(range(ENROLLMENTS))

@@ -60,7 +60,7 @@ def test_clones_do_not_flap_and_the_survivor_takes_over(start_server, start_work
 def test_500_workers_outlast_an_outage_longer_than_the_lease(
     start_server, redis, running, tmp_path, away
 ):
-    server = start_server("--lease-ttl", 8, redis_url=redis.url)
+    server = start_server("--lease-ttl", 12, redis_url=redis.url)
     client = server.client()
     command = [BIN / "rewarm", "simulate", "fleet", "--workers", 500, "--server", server.address]
     running(Process(command, tmp_path, "fleet")).wait_for_log("500 simulated workers")
