@@ -22,6 +22,7 @@ lint: .venv/ready
 	"$(BIN)/lint-imports"
 	"$(BIN)/buf" format --diff --exit-code
 	"$(BIN)/python" scripts/generate.py --check
+	"$(BIN)/python" scripts/api_docs.py --check
 
 bench: tools
 	"$(BIN)/python" -m benchmarks $(ARGS)
@@ -31,6 +32,7 @@ chaos: tools
 
 generate: .venv/ready
 	"$(BIN)/python" scripts/generate.py
+	"$(BIN)/python" scripts/api_docs.py
 
 promises: tools
 	"$(BIN)/python" -m tests.promises

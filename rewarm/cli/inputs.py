@@ -22,15 +22,25 @@ if TYPE_CHECKING:
     from google.protobuf.timestamp_pb2 import Timestamp
 
 STDIN = Path("-")
-InputFile = Annotated[Path, Parameter(allow_leading_hyphen=True)]
 # `kubectl get -o name` puts the kind first, as in pod/gpu-0.
 _LISTED_ID = re.compile(r"(?:[\w.]+/)?([A-Za-z0-9][A-Za-z0-9._-]{0,252})", re.ASCII)
+
+
+def _check_is_no_flag(_: type, path: Path | None) -> None:
+    """Letting "-" through would also let a misspelt --dry-run pass for a file."""
+    if path != STDIN and str(path).startswith("-"):
+        raise ValueError(
+            "That is no flag of this command. For a file so named, give its whole path."
+        )
+
+
+InputFile = Annotated[Path, Parameter(allow_leading_hyphen=True, validator=_check_is_no_flag)]
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class RuntimeChoice:
-    runtime: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None
+    runtime: InputFile | None = None
     """A SandboxRuntime in a JSON file, or - for standard input."""
     runtime_id: str | None = None
     """A runtime that a worker has, or a snapshot needs."""

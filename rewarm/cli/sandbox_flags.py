@@ -30,7 +30,7 @@ class Running:
     """The kind of sandbox."""
     env: Annotated[tuple[str, ...], Parameter(alias="-e")] = ()
     """NAME passes that variable on; NAME=VALUE is for values that are no secret. Repeatable."""
-    env_file: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None
+    env_file: inputs.InputFile | None = None
     """A .env file of NAME=VALUE lines, or - for standard input."""
     mount: tuple[str, ...] = ()
     """SOURCE:TARGET or SOURCE:TARGET:ro, with SOURCE on the worker. Repeatable."""

@@ -32,9 +32,9 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     ROLE_ADMIN: _Role.ValueType  # 1
     """Everything in its namespace."""
     ROLE_VIEWER: _Role.ValueType  # 2
-    """Read everything but tokens."""
+    """Read everything but tokens and sandboxes' output."""
     ROLE_SCHEDULER: _Role.ValueType  # 3
-    """Read, reserve, and keep the catalogue of snapshots."""
+    """Read, reserve, run sandboxes, and keep the catalogue of snapshots."""
     ROLE_WORKER: _Role.ValueType  # 4
     """Register and speak for workers of its pool."""
     ROLE_AGENT: _Role.ValueType  # 5
@@ -48,9 +48,9 @@ ROLE_UNSPECIFIED: Role.ValueType  # 0
 ROLE_ADMIN: Role.ValueType  # 1
 """Everything in its namespace."""
 ROLE_VIEWER: Role.ValueType  # 2
-"""Read everything but tokens."""
+"""Read everything but tokens and sandboxes' output."""
 ROLE_SCHEDULER: Role.ValueType  # 3
-"""Read, reserve, and keep the catalogue of snapshots."""
+"""Read, reserve, run sandboxes, and keep the catalogue of snapshots."""
 ROLE_WORKER: Role.ValueType  # 4
 """Register and speak for workers of its pool."""
 ROLE_AGENT: Role.ValueType  # 5

@@ -115,6 +115,7 @@ def test_one_config_file_serves_every_command(cli, client, tmp_path):
         ("events --since yesterday", 2, "yesterday"),
         ("snapshot create s --worker w --ttl 99999999999999d", 2, "ttl"),
         ("worker get \udcff", 2, "UTF-8"),
+        ("pool reconcile gpu --dry-runn", 2, "no flag of this command"),
         ("worker lst", 2, "list"),
         ("--server x worker list", 2, "flags go after the command"),
         ("worker list --server nonsense", 2, "HOST:PORT"),
