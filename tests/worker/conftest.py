@@ -35,6 +35,7 @@ def borrow(lender):
     """Gives an idle worker, which may have served other tests. It is cheaper than `hosting`.
 
     In a test that uses it, `server`, `namespace` and `store` are those of the lent workers.
+    Earlier tests' events, and the records of their ended sandboxes, are still there.
     """
 
     def lend(runsc=NEW, sandbox_class="gvisor"):

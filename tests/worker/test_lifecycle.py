@@ -60,7 +60,7 @@ def test_run_exec_logs_and_stop(client, borrow, create, build, tmp_path):
     assert b"".join(each.stderr for each in client.stream_logs(sandbox_id="box")) == b"oops\n"
     assert (is_all_free(client, process.id), process.leftovers()) == (True, ([], []))
     assert client.stop_sandbox(sandbox_id="box").sandbox == stopped
-    assert not client.stop_sandbox(sandbox_id="unknown").HasField("sandbox")
+    assert not client.stop_sandbox(sandbox_id="never-was").HasField("sandbox")
     assert list(client.iter_sandboxes()) == []
     assert stopped in client.iter_sandboxes(include_ended=True)
     with refused("FAILED_PRECONDITION", "SANDBOX_NOT_RUNNING"):
