@@ -44,6 +44,7 @@ def _own_podman(folder):
     run = _podman_run_folder(folder)
     storage = f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/podman"\nrunroot = "{run}"\n'
     engine = f'[engine]\ntmp_dir = "{run}/tmp"\nlock_type = "file"\nevents_logger = "none"\n'
+    engine += 'cgroup_manager = "cgroupfs"\n'
     for name, text in (("storage.conf", storage), ("containers.conf", engine)):
         (folder / name).write_text(text)
     return {

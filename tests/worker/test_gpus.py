@@ -71,6 +71,8 @@ def test_adopted_sandboxes_own_only_what_was_locked_for_them(client, gpu_host, c
         label["create_time"] = "2999-01-01T00:00:00Z"
         flags = (
             f"--name=rewarm-{launch_id}",
+            f"--cgroup-parent=/rewarm-{launch_id}",
+            "--cgroups=no-conmon",
             "--network=none",
             "--ulimit=nofile=1024:1024",
             "--ulimit=nproc=1024:1024",
