@@ -106,14 +106,15 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         status = _add_services(server, edge)
         await status.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         await _publish(status, serving=True)
-        _bind(server, address, credentials)
-        own_port = await cleanup.enter_async_context(_own_port(server))
-        if settings.health_listen:
-            await cleanup.enter_async_context(_health_port(settings.health_listen, status))
+        # First, so that whoever finds the API's port open finds this one too.
         if settings.http_listen:
             http = Address.parse(settings.http_listen).check_free("--http-listen")
             await cleanup.enter_async_context(web.serving(http, settings, gate, namespaces))
             log.info("status page and metrics", url=f"http://{http}/")
+        _bind(server, address, credentials)
+        own_port = await cleanup.enter_async_context(_own_port(server))
+        if settings.health_listen:
+            await cleanup.enter_async_context(_health_port(settings.health_listen, status))
         await server.start()
         cleanup.push_async_callback(server.stop, _STOP_GRACE)
         cleanup.push_async_callback(status.enter_graceful_shutdown)

@@ -118,6 +118,12 @@ async def status(
     )
 
 
+def compile_templates() -> None:
+    """Before any call waits, since this cannot pause."""
+    for name in _templates.list_templates(["html"]):
+        _templates.get_template(name)
+
+
 def refusal(error: RewarmError, request_id: str) -> str:
     return _templates.get_template("refusal.html").render(error=error, request_id=request_id)
 

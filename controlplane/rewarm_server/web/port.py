@@ -94,6 +94,7 @@ class _Routes:
 async def serving(
     address: Address, settings: Settings, gate: Gate, namespaces: Namespaces
 ) -> AsyncIterator[None]:
+    page.compile_templates()
     routes, app = _Routes(settings, gate, namespaces), web.Application()
     app.router.add_get("/", routes.status)
     app.router.add_get("/metrics", routes.metrics)
