@@ -165,3 +165,11 @@ def test_it_fails_at_once_with_one_clear_line(run, server, flags, env, cause):
     (line,) = done.stderr.splitlines()
     assert done.returncode != 0
     assert cause in line
+
+
+@pytest.mark.usefixtures("root")
+def test_a_temporary_folder_of_its_own_does_not_trouble_runsc(hosting, client, build, tmp_path):
+    (tmp_path / "tmp").mkdir(mode=0o700)
+    hosting(runsc=build, env={"TMPDIR": tmp_path / "tmp"})
+    worker = client.get_worker(worker_id="w1").worker
+    assert (worker.state_reason, worker.cold_only_reason) == ("", "")

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import structlog
 
+from rewarm import v1 as pb
 from rewarm.errors import InvalidArgument, NotFound, RewarmError
 from rewarm.host import v1 as calls
 from rewarm.host.locations import Location
@@ -36,8 +37,11 @@ class Service:
         async with self._then_report():
             with self._asking(sandbox, "launching"):
                 await sandbox.started()
-        log.info("started", sandbox_id=sandbox.status.sandbox_id)
-        return calls.LaunchResponse(sandbox=sandbox.status)
+        status = sandbox.status
+        origin = {"source": status.source, "snapshot_id": status.snapshot_id}
+        is_warm = status.start == pb.START_KIND_WARM
+        log.info("started", sandbox_id=status.sandbox_id, warm=is_warm, **origin)
+        return calls.LaunchResponse(sandbox=status)
 
     async def inspect(self, request: calls.InspectRequest) -> calls.InspectResponse:
         sandbox = self._roster.find(request.launch_id)

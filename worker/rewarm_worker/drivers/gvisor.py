@@ -219,6 +219,9 @@ class Gvisor:
             hiding = ["unshare", "--mount", "sh", "-c", _HIDE_NET_CORE, "sh"] if starts else []
             namespace = network.namespace_path(folder.launch_id)
             command = ["nsenter", f"--net={namespace}", *hiding, *command]
+        if starts and "TMPDIR" in os.environ:
+            # runsc builds its chroot in /tmp regardless, and old builds then fail to start.
+            command = ["env", "-u", "TMPDIR", *command]
         return [*command, *words]
 
     def _build(self, folder: Folder) -> Runsc:
