@@ -152,13 +152,13 @@ def _arguments(root, app, path):
             source(app, path, every)
     for each in leaves:
         traits = {"switch" if each.is_flag() else "value"}
-        traits |= {f"${token.keyword}" for token in each.tokens}
         traits |= {f"={choice}" for choice in each.get_choices(force=True) or ()}
         traits |= {"repeatable"} if each.token_count()[1] or each.is_var_positional() else set()
         traits |= {REQUIRED} if each.required else set()
         if each.index is not None:
             yield f"#{each.index + 1}", traits
-        yield from ((name, traits) for name in each.names if name.startswith("-"))
+        variables = {f"${token.keyword}" for token in each.tokens}
+        yield from ((name, traits | variables) for name in each.names if name.startswith("-"))
 
 
 def _add_literals(found):
