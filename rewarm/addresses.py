@@ -1,6 +1,7 @@
 """HOST:PORT addresses, and URLs."""
 
 import ipaddress
+import re
 import socket
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
@@ -9,6 +10,8 @@ from rewarm.mistakes import SetupError, UsageError
 from rewarm.text import quote
 
 DEFAULT_ADDRESS = "127.0.0.1:7411"
+# Without brackets, the end of an IPv6 address would pass for a port.
+_ADDRESS = re.compile(r"(?:\[([\w:.%-]+)\]|([\w.-]+)):([0-9]{1,5})")
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,10 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        host, _, port = text.strip().rpartition(":")
-        host = host.removeprefix("[").removesuffix("]")
-        if not host or "/" in host or not port.isdecimal() or len(port) > 5 or int(port) > 65535:
+        found = _ADDRESS.fullmatch(text.strip())
+        if not found or int(found[3]) > 65535:
             raise UsageError(f"the address {quote(text)} is not HOST:PORT, as in {DEFAULT_ADDRESS}")
-        return cls(host, int(port))
+        return cls(found[1] or found[2], int(found[3]))
 
     @classmethod
     def parse_list(cls, text: str) -> list["Address"]:

@@ -33,8 +33,12 @@ def test_addresses_read_back_as_they_are_shown(several, gap):
 
 
 @given(mistyped(addresses.map(str)))
-def test_a_mistyped_address_is_refused_or_keeps_its_port(text):
+@example("2001:db8::7")
+@example("one two:1")
+def test_a_mistyped_address_is_refused_or_read_as_it_stands(text):
     if address := outcome(SetupError, Address.parse, text):
+        assert re.fullmatch(r"[\w.:%-]+", address.host)
+        assert ":" not in address.host or f"[{address.host}]" in text
         assert address.port == int(text.rpartition(":")[2].strip()) <= 65535
 
 

@@ -105,6 +105,16 @@ def test_a_sandboxs_record(host, server, run, runsc):
     assert is_untouched()
 
 
+def test_a_workers_folder_with_its_identity_and_its_caches(host, run):
+    own = host / "worker/data/workers/w1"
+    (own / "format").write_text(f"{LATER}\n")
+    is_untouched = postdate(own, "identity.json")
+    flags = "--worker-id", "w1", "--sandbox-class", "gvisor", "--data-dir", host / "worker/data"
+    done = run("rewarm-worker", *flags, "--server", f"127.0.0.1:{free_port()}")
+    assert re.search(CLEAR, done.stderr), done.stderr
+    assert is_untouched()
+
+
 def test_a_manifest():
     encoded = from_the_future(next(STATE.rglob("manifest.json")).read_text()).encode()
     with pytest.raises(FailedPrecondition, match=CLEAR):

@@ -15,6 +15,7 @@ from rewarm import v1 as pb
 from rewarm.addresses import Address
 from rewarm.machine import host_id
 from rewarm.text import shorten
+from rewarm_worker import stored
 from rewarm_worker.accounts.claims import Room
 from rewarm_worker.accounts.ledger import Ledger
 from rewarm_worker.gpus.thunder import Thunder
@@ -150,4 +151,5 @@ def _own_folder(data_dir: Path, worker_id: str) -> Iterator[Path]:
     """Two processes under one id would each take the other's sandboxes for their own."""
     folder = files.make_data_dir(data_dir / "workers" / worker_id)
     with locks.held(folder / "worker.lock", f"another worker with this id is using {data_dir}"):
+        stored.stamp(folder)
         yield folder

@@ -110,7 +110,7 @@ class Settings(Connection):
     def advertised(self, listening: Address) -> Address:
         if given := (self.advertise or "").strip():
             has_port = re.fullmatch(r"(\[.*\]|[^:]*):\d+", given)
-            return Address.parse(given if has_port else f"{given}:{listening.port}")
+            return Address.parse(given if has_port else f"[{given.strip('[]')}]:{listening.port}")
         if listening.host in ("0.0.0.0", "::"):
             raise SetupError(f"--listen {self.listen} needs --advertise, to say which address")
         return listening
