@@ -2,17 +2,15 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test lint bench chaos generate promises format lock tools
+.PHONY: run test lint bench chaos generate promises format lock tools compiled
 
 # Start a control plane and this host's worker. ARGS go to `rewarm up`, as in ARGS=--demo.
-run: .venv/ready
+run: compiled
 	@"$(BIN)/python" scripts/fetch_tools.py grpcurl runsc busybox-static
 	@mkdir -p .tools/rootfs
 	@exec "$(BIN)/rewarm" up --allow-path .tools/rootfs $(ARGS)
 
-# The tests start thousands of processes, and PYTHONDONTWRITEBYTECODE would have each compile anew.
-test: lint tools
-	@"$(BIN)/python" -m compileall -q rewarm controlplane worker agent
+test: lint tools compiled
 	"$(BIN)/pytest" -n 3 $(ARGS)
 
 lint: .venv/ready
@@ -24,7 +22,7 @@ lint: .venv/ready
 	"$(BIN)/python" scripts/generate.py --check
 	"$(BIN)/python" scripts/api_docs.py --check
 
-bench: tools
+bench: tools compiled
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
 chaos: tools
@@ -50,6 +48,10 @@ tools: .venv/ready
 		valkey-server etcd kube-apiserver weed runsc runsc-20221219 runsc-20240729 \
 		busybox-static docker-registry skopeo umoci podman runc nft ip \
 		promtool chromium python-3.11 python-3.13
+
+# The tests start thousands of processes, and PYTHONDONTWRITEBYTECODE would have each compile anew.
+compiled: .venv/ready
+	@"$(BIN)/python" -m compileall -q rewarm controlplane worker agent
 
 .venv/ready: requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

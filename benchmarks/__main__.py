@@ -7,11 +7,11 @@ from typing import Literal, get_args
 
 import cyclopts
 
-from benchmarks import admission, page, restore, scale, scheduling, thunder, verdicts
+from benchmarks import admission, cli, page, restore, scale, scheduling, thunder, verdicts
 from benchmarks.figures import Figures
 from rewarm.cli import output
 
-Suite = Literal["scale", "scheduling", "page", "thunder", "restore", "verdicts", "admission"]
+Suite = Literal["scale", "scheduling", "page", "cli", "thunder", "restore", "verdicts", "admission"]
 
 
 def main(
@@ -31,24 +31,21 @@ def main(
         chart: Where the suite "scale" draws its chart.
     """
     figures = Figures()
+    runners = {
+        "scale": lambda folder: asyncio.run(scale.measure(figures, folder, workers)),
+        "scheduling": lambda folder: asyncio.run(
+            scheduling.measure(figures, folder, workers, snapshots)
+        ),
+        "page": lambda folder: asyncio.run(page.measure(figures, folder, workers)),
+        "cli": lambda _: cli.measure(figures),
+        "thunder": lambda folder: asyncio.run(thunder.measure(figures, folder)),
+        "restore": lambda folder: restore.measure(figures, folder),
+        "verdicts": lambda folder: verdicts.measure(figures, folder, qemu),
+        "admission": lambda folder: admission.measure(figures, folder),
+    }
     for suite in suites or get_args(Suite):
         with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            match suite:
-                case "scheduling":
-                    asyncio.run(scheduling.measure(figures, folder, workers, snapshots))
-                case "scale":
-                    asyncio.run(scale.measure(figures, folder, workers))
-                case "page":
-                    asyncio.run(page.measure(figures, folder, workers))
-                case "thunder":
-                    asyncio.run(thunder.measure(figures, folder))
-                case "restore":
-                    restore.measure(figures, folder)
-                case "verdicts":
-                    verdicts.measure(figures, folder, qemu)
-                case "admission":
-                    admission.measure(figures, folder)
+            runners[suite](Path(name))
     output.table(("FIGURE", "MEASURED", "GOAL"), figures.rows)
     if figures.costs:
         rows = ((name, *(f"{each:,.0f}" for each in numbers)) for name, *numbers in figures.costs)

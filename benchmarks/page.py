@@ -1,4 +1,4 @@
-"""The status page and a scrape of a large, varied fleet, and what they do to queries."""
+"""Looking at a large, varied fleet: the status page, a scrape, and the CLI."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from statistics import median, quantiles
 
 import httpx
 
-from benchmarks import fleet
+from benchmarks import cli, fleet
 from benchmarks.figures import Figures
 from benchmarks.scheduling import chance
 from benchmarks.site import Site, site
@@ -57,3 +57,7 @@ async def measure(figures: Figures, folder: Path, workers: int) -> None:
         focus = f"/?runtime={compat.runtime_id(runtimes[-1])}"
         await _load(figures, large, "The same, for one runtime", focus)
         await _load(figures, large, "A scrape", "/metrics")
+        env = large.server.env | {"REWARM_TOKEN": large.server.admin_token}
+        for command in ("status", "worker list"):
+            words = ["rewarm", *command.split(), "--server", large.server.address]
+            figures.add(f"rewarm {command}", f"{cli.seconds(words, 3, env):.1f} s")

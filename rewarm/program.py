@@ -83,8 +83,13 @@ def _shown_default(value: object) -> str | None:
 
 
 def _inheriting(arguments: ArgumentCollection) -> ArgumentCollection:
+    """Flags only. With REWARM_WORKER_ID set, a bare `worker delete` must not mean that worker."""
     kept = arguments.copy()
-    kept[:] = [each for each in arguments if each.parameter.show_env_var is not False]
+    kept[:] = [
+        each
+        for each in arguments
+        if each.parameter.show_env_var is not False and not each.field_info.is_positional_only
+    ]
     return kept
 
 

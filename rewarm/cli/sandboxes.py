@@ -15,7 +15,7 @@ from rewarm.cli.common import Common
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.cli.sandbox_flags import Limits, Placing, Running
-from rewarm.flags import EXPLICIT, Pairs, Seconds
+from rewarm.flags import Pairs, Seconds
 from rewarm.text import enum_word
 
 app = App("sandbox")
@@ -50,7 +50,7 @@ def run(
 @app.command
 def restore(
     snapshot_id: str,
-    sandbox_id: Annotated[str | None, EXPLICIT] = None,
+    sandbox_id: str | None = None,
     /,
     *,
     allow_cold_start: bool = False,

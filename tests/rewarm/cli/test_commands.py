@@ -141,7 +141,8 @@ def test_a_simulated_fleet_lives_until_interrupted(start_cli, client):
 
 def test_what_a_change_hits_is_never_taken_from_the_environment(cli, client, settings):
     client.register_worker(worker())
-    settings |= {"REWARM_POOL": "default", "REWARM_ALLOW_EMPTY": "true"}
+    settings |= {"REWARM_POOL": "default", "REWARM_ALLOW_EMPTY": "true", "REWARM_WORKER_ID": "w1"}
+    cli("worker delete", status=2)
     cli("worker drain", status=2)
     cli("pool reconcile default", stdin=b"NODELIST\n", status=1)
     cli("token issue viewer")

@@ -59,7 +59,7 @@ def test_status_fits_one_screen_however_much_is_wrong(cli, client, on_terminal):
     coloured = on_terminal("status")
     lines = re.sub("\x1b\\[[0-9;]*m", "", coloured).splitlines()
     assert (len(lines) <= 24, max(map(len, lines)) <= 80) == (True, True), lines
-    assert lines[7].split()[:4] == ["worst", "0", "0", "1"]
+    assert lines[8].split()[:4] == ["worst", "0", "0", "1"]
     assert "\x1b[1;31m1 snapshot stranded" in coloured
     assert "1 unwanted cold start in the last hour" in coloured
     assert "\x1b" not in on_terminal("status", NO_COLOR=1)

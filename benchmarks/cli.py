@@ -1,0 +1,40 @@
+"""How long the programs keep a person waiting."""
+
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
+
+from cyclopts import App
+
+from benchmarks.figures import Figures
+from rewarm.cli.main import app
+from tests.support.processes import BIN
+
+ROUNDS = 7
+
+
+def seconds(words: Sequence[str], rounds: int, env: Mapping[str, str] | None = None) -> float:
+    """The median, from the start of the process to its end."""
+    times = []
+    for _ in range(rounds):
+        start = time.monotonic()
+        subprocess.run([BIN / words[0], *words[1:]], stdout=subprocess.DEVNULL, env=env, check=True)
+        times.append(time.monotonic() - start)
+    return median(times)
+
+
+def _commands(under: App, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    yield path
+    for name in under:
+        if not name.startswith("-"):
+            yield from _commands(under[name], (*path, name))
+
+
+def measure(figures: Figures) -> None:
+    daemons = [(f"rewarm-{name}",) for name in ("server", "worker", "agent")]
+    every = [*_commands(app, ("rewarm",)), *daemons]
+    times = {" ".join(words): seconds([*words, "--help"], ROUNDS) for words in every}
+    for name in ("rewarm", max(times, key=times.__getitem__)):
+        figures.add(f"{name} --help", f"{times[name]:.2f} s", 0.3, times[name])
+    figures.add(f"The median of all {len(times)}", f"{median(times.values()):.2f} s")
