@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -56,6 +57,11 @@ def free_port():
             return port
         _claims.pop().close()
     raise AssertionError("no free port")
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def environment(folder, **extra):
@@ -163,12 +169,13 @@ class Server(Process):
         self._clients = []
 
     def start(self):
-        super().start().wait_until(self._is_listening)
+        super().start()
+        # Its ports open one after another.
+        others = re.findall(
+            r"--(?:http|health)-listen[ =]127\.0\.0\.1:(\d+)", " ".join(self.command)
+        )
+        self.wait_until(lambda: all(map(_is_listening, (self.port, *map(int, others)))))
         return self
-
-    def _is_listening(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     @property
     def admin_token(self):
