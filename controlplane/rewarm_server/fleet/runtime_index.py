@@ -51,8 +51,8 @@ class RuntimeIndex:
         self.lineups = Column("")
         """For each slot, its worker's runtime ids in order. Equal ones share one string."""
         self.blocks: dict[Block, pb.RuntimeBlock] = {}
-        # Matches change only with the set of distinct runtimes; a reach, with any worker's.
-        self._matches: dict[str, list[Runtime]] = {}
+        # By the attributes that must be equal, so that a need is compared with few runtimes.
+        self._alike: dict[tuple[tuple[str, str], ...], list[Runtime]] = {}
         self._reaches: dict[str, Reach] = {}
 
     def move(self, slot: int, old: Worker | None, new: Worker | None) -> None:
@@ -71,10 +71,12 @@ class RuntimeIndex:
         for runtime in {*before, *after}:
             if runtime.id not in self.offering:
                 del self.by_id[runtime.id]
-                self._matches.clear()
+                self._alike[runtime.exact].remove(runtime)
+                if not self._alike[runtime.exact]:
+                    del self._alike[runtime.exact]
             elif runtime.id not in self.by_id:
                 self.by_id[runtime.id] = runtime
-                self._matches.clear()
+                self._alike.setdefault(runtime.exact, []).append(runtime)
 
     def set_blocks(self, blocks: Iterable[pb.RuntimeBlock]) -> None:
         self.blocks = {(each.attribute.key, each.attribute.value): each for each in blocks}
@@ -98,11 +100,7 @@ class RuntimeIndex:
         return union(self.offering[runtime.id] for runtime in hit)
 
     def _matching(self, need: Runtime) -> list[Runtime]:
-        if need.id not in self._matches:
-            if len(self._matches) == CACHED_RUNTIMES:
-                self._matches.clear()
-            self._matches[need.id] = [each for each in self.by_id.values() if each.restores(need)]
-        return self._matches[need.id]
+        return [each for each in self._alike.get(need.exact, ()) if each.restores(need)]
 
     def _reach(self, key: str, suited: Sequence[Runtime], members: Groups[str]) -> Reach:
         by_block: dict[Block | None, list[str]] = {}
