@@ -38,12 +38,10 @@ from rewarm_server.scheduling import service as scheduler_service
 from rewarm_server.settings import Settings
 from rewarm_server.snapshots import service as snapshot_service
 from rewarm_server.store.base import Store, StoreUnavailable
-from rewarm_server.store.redis import RedisStore
 from rewarm_server.store.sqlite import SqliteStore
 from rewarm_server.thunder import account
 from rewarm_server.thunder import service as thunder_service
 from rewarm_server.transfer import service as store_service
-from rewarm_server.web import port as web
 from rewarm_server.workers import service as worker_service
 
 log = structlog.get_logger()
@@ -108,6 +106,9 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         await _publish(status, serving=True)
         # First, so that whoever finds the API's port open finds this one too.
         if settings.http_listen:
+            # aiohttp takes a fifth of the start to import, and HTTP is off by default.
+            from rewarm_server.web import port as web
+
             http = Address.parse(settings.http_listen).check_free("--http-listen")
             await cleanup.enter_async_context(web.serving(http, settings, gate, namespaces))
             log.info("status page and metrics", url=f"http://{http}/")
@@ -133,6 +134,9 @@ def _data_dir(settings: Settings) -> Path:
 def _store(settings: Settings) -> Store:
     if settings.redis_url is None:
         return SqliteStore(_data_dir(settings) / "store.sqlite3")
+    # Slow to import, and the embedded store has no use for it.
+    from rewarm_server.store.redis import RedisStore
+
     password, sentinel_password = (
         files.read_secret(path, "the Redis password file") if path else None
         for path in (settings.redis_password_file, settings.redis_sentinel_password_file)

@@ -68,12 +68,15 @@ class _Base(Api):
         # Without retries, each address is still tried once.
         attempts = sys.maxsize if self._options.get("retry", True) else replicas
         backoff = tenacity.wait_random_exponential(multiplier=0.1, max=2)
+        # A last attempt with no time left would hide the cause behind DEADLINE_EXCEEDED.
+        out_of_time: tenacity.stop.stop_base = tenacity.stop_before_delay(timeout * 0.9)
+        if whole > timeout:
+            # A replica that goes in the midst of a long call is owed a second attempt too.
+            out_of_time &= tenacity.stop_after_attempt(2)
         return lambda: min(share, deadline - time.monotonic()), {
             "retry": tenacity.retry_if_exception(lambda e: may_repeat and is_the_replicas_fault(e)),
             "wait": lambda state: 0 if state.attempt_number < replicas else backoff(state),
-            # A last attempt with no time left would hide the cause behind DEADLINE_EXCEEDED.
-            "stop": tenacity.stop_before_delay(timeout * 0.9)
-            | tenacity.stop_after_attempt(attempts),
+            "stop": out_of_time | tenacity.stop_after_attempt(attempts),
             "reraise": True,
         }
 
@@ -174,9 +177,10 @@ class AsyncClient(_Base):
 
         timeout, retrying = self._plan(method)
         request_id = _request_id(request)
-        replica: Replica = self._replicas.next()
         if len(self._replicas.all) > 1:
-            replica = await tenacity.AsyncRetrying(**retrying)(reach)
+            replica: Replica = await tenacity.AsyncRetrying(**retrying)(reach)
+        else:
+            replica = self._replicas.next()
         with replica.calling(request_id) as connected:
             call = self._start(getattr(connected, method.kind), method, request, request_id, None)
             try:

@@ -48,13 +48,13 @@ class Replicas:
                 opened = library.insecure_channel(target, settings)
             self.all.append(Replica(address, opened))
         random.shuffle(self.all)
-        self._turns = itertools.repeat(0) if options.get("sticky") else itertools.count()
+        self._is_sticky, self._turns = options.get("sticky"), itertools.count()
 
     def next(self) -> Replica:
         if len(self.all) == 1:
             return self.all[0]
         rested = [each for each in self.all if time.monotonic() - each.failed_at > _REST_SECONDS]
-        if rested:
+        if rested and not self._is_sticky:
             return rested[next(self._turns) % len(rested)]
         return min(self.all, key=lambda each: each.failed_at)
 

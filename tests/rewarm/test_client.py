@@ -2,14 +2,17 @@ import asyncio
 import signal
 import subprocess
 import threading
+import time
 from pathlib import Path
 
+import grpc
 import pytest
 
 import rewarm
+from rewarm.client import clients, replicas
 from rewarm.errors import SetupError
 from tests.support.builders import outcome, refused, runtime, sandbox, states, worker
-from tests.support.processes import BIN, Server, eventually
+from tests.support.processes import BIN, Server, eventually, free_port
 
 
 async def test_the_async_client(server, namespace):
@@ -137,3 +140,28 @@ async def test_a_report_that_raises_leaves_the_last_one_standing(server, client,
         running.cancel()
         await asyncio.wait([running])
     assert client.get_worker(worker_id="w1").worker.sandbox_count == 1
+
+
+async def test_streams_take_turns_over_the_replicas(start_server):
+    servers = [start_server() for _ in range(2)]
+    servers[0].client().register_worker(worker())
+    async with rewarm.AsyncClient(",".join(each.address for each in servers)) as client:
+        firsts = [await anext(aiter(client.watch_workers())) for _ in range(2)]
+    assert sorted(len(each.changes) for each in firsts) == [0, 1]
+
+
+def test_a_sticky_client_does_not_go_back_to_a_replica_that_has_failed(monkeypatch):
+    monkeypatch.setattr(replicas, "_REST_SECONDS", -1)
+    addresses = ",".join(f"127.0.0.1:{free_port()}" for _ in range(2))
+    chosen = replicas.Replicas(addresses, {"sticky": True}, grpc)
+    first = chosen.next()
+    assert chosen.next() is first
+    first.failed_at = time.monotonic()
+    assert chosen.next() is not first
+
+
+def test_a_slow_call_fails_over_however_long_it_has_run(server, namespace, monkeypatch):
+    monkeypatch.setattr(clients, "DEFAULT_TIMEOUT", 0)
+    addresses = f"{server.address},127.0.0.1:{free_port()}"
+    with rewarm.Client(addresses, token=server.admin_token, namespace=namespace) as client:
+        assert [outcome(client.reindex_snapshots) for _ in range(2)] == ["OK", "OK"]

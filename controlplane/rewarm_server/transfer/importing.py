@@ -17,6 +17,11 @@ from rewarm_server.v1.records_pb2 import GarbageRecord, SnapshotRecord
 
 # The time that the move takes counts against no worker and no reservation.
 GRACE_SECONDS = 120
+# Only a lease ends these. An export has none for one that was deleted while it ran.
+_LEASED = (
+    *(keys.WORKERS, keys.MACHINES, keys.RESERVATIONS, keys.SANDBOXES),
+    *(keys.DEPARTED, keys.FAILURES, entries.GARBAGE),
+)
 
 
 def transactions(given: pb.StoredRecords, now: float) -> dict[Partition, list[Transaction]]:
@@ -27,7 +32,8 @@ def transactions(given: pb.StoredRecords, now: float) -> dict[Partition, list[Tr
     by_partition = defaultdict[Partition, list[Transaction]](list)
     shards, view = catalog.shards(given.namespace), Fleet() if given.namespace else Directory()
     for index, record in enumerate(given.records):
-        lease = max(seconds(record.lease), GRACE_SECONDS) if record.HasField("lease") else None
+        is_leased = record.HasField("lease") or record.key.startswith(_LEASED)
+        lease = max(seconds(record.lease), GRACE_SECONDS) if is_leased else None
         key, partition = record.key, keys.partition(given.namespace) if given.namespace else SYSTEM
         transaction = Transaction({key: 0}, writes={key: record.value}, leases={key: lease})
         try:

@@ -74,3 +74,15 @@ def test_a_tenants_admin_may_do_neither(server, client):
         list(tenant.export_store())
     with refused("PERMISSION_DENIED"):
         tenant.import_store(records={"format": 1})
+
+
+def test_what_ends_during_an_export_does_not_last_for_ever(server, client, namespace):
+    """Leases are read after the records, so such a one is exported without its own."""
+    client.register_worker(worker())
+    client.reserve(sandbox_id="box")
+    stored = server.redis.client.hgetall(f"rewarm:{{{namespace}/fleet}}:records")
+    ended = [b"workers/w1", b"reservations/box"]
+    records = [{"key": key, "value": stored[key][16:]} for key in ended]
+    client.delete_worker(worker_id="w1")
+    client.import_store(records={"format": 1, "namespace": namespace, "records": records})
+    assert all(server.redis.client.zmscore(f"rewarm:{{{namespace}/fleet}}:leases", ended))
