@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from google.protobuf.message import Message
-from google.rpc import error_details_pb2, status_pb2
+from google.rpc import error_details_pb2
 from grpc import StatusCode
 
 from rewarm import v1 as pb
@@ -35,32 +35,6 @@ class RewarmError(Exception):
     def rejections(self) -> list[pb.Rejection]:
         """Why Reserve turned each worker away."""
         return [detail for detail in self.details if isinstance(detail, pb.Rejection)]
-
-    def retold(self, message: str) -> "RewarmError":
-        """The same code and reason, in other words."""
-        status = self.to_status()
-        status.message = message
-        return self.from_status(status)
-
-    def to_status(self) -> status_pb2.Status:
-        status = status_pb2.Status(code=self.code.value[0], message=self.message)
-        info = error_details_pb2.ErrorInfo(reason=self.reason, domain=DOMAIN)
-        for detail in (info, *self.details):
-            status.details.add().Pack(detail)
-        return status
-
-    @staticmethod
-    def from_status(status: status_pb2.Status) -> "RewarmError":
-        kinds = {kind.code.value[0]: kind for kind in RewarmError.__subclasses__()}
-        kind = kinds.get(status.code, RewarmError)
-        # gRPC's own errors carry no ErrorInfo, and so keep their code's name as the reason.
-        info = error_details_pb2.ErrorInfo(reason=kind.code.name)
-        details: list[Message] = []
-        for packed in status.details:
-            packed.Unpack(info)
-            known = (pb.Rejection(), error_details_pb2.BadRequest())
-            details += [detail for detail in known if packed.Unpack(detail)]
-        return kind(info.reason, status.message, details)
 
 
 class InvalidArgument(RewarmError):

@@ -1,21 +1,18 @@
-"""A RewarmError on its way through gRPC: out of a server, and into a client."""
+"""How a daemon fails a call: what it logs, and what its caller is told."""
 
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn
 from urllib.parse import quote as percent_encode
 
 import grpc
 import structlog
-from google.rpc import error_details_pb2, status_pb2
+from google.rpc import error_details_pb2
 
-from rewarm import request_ids
+from rewarm import request_ids, statuses
 from rewarm.errors import Internal, RewarmError
 from rewarm.text import shorten, without_credentials
 
-_STATUS_TRAILER = "grpc-status-details-bin"
 # Clients drop trailers of more than 8 KiB, and with them the whole error.
 _TRAILER_BYTES, _MESSAGE_BYTES = 7000, 1400
 # For each RPC and code. An outage fails every call, and must not also fill the disk.
@@ -73,7 +70,7 @@ async def abort(
     context: "grpc.aio.ServicerContext[Any, Any]", rpc: str, error: Exception
 ) -> NoReturn:
     error = answerable(rpc, error)
-    status = error.to_status()
+    status = statuses.encode(error)
     status.details.add().Pack(error_details_pb2.RequestInfo(request_id=request_ids.current()))
     status.message = status.message.encode()[:_MESSAGE_BYTES].decode(errors="ignore")
     room = _TRAILER_BYTES - len(percent_encode(status.message, safe=" "))
@@ -81,25 +78,5 @@ async def abort(
         # The ErrorInfo and the RequestInfo stay. Rejections come least telling first.
         del status.details[1]
     await context.abort(
-        error.code, status.message, ((_STATUS_TRAILER, status.SerializeToString()),)
+        error.code, status.message, ((statuses.TRAILER, status.SerializeToString()),)
     )
-
-
-@contextmanager
-def typed_errors(peer: object, request_id: str) -> Iterator[None]:
-    """`request_id` is the one sent, so that even a call that got no answer can be looked up."""
-    try:
-        yield
-    except grpc.RpcError as error:
-        metadata: Any = error.trailing_metadata() or ()
-        if isinstance(encoded := dict(iter(metadata)).get(_STATUS_TRAILER), bytes):
-            status = status_pb2.Status.FromString(encoded)
-        else:
-            message = f"the call to {peer} failed: {error.details()}"
-            # We cancel no call that we still wait for: a server that is stopping has dropped it.
-            dropped = error.code() == grpc.StatusCode.CANCELLED
-            code = grpc.StatusCode.UNAVAILABLE if dropped else error.code()
-            status = status_pb2.Status(code=code.value[0], message=message)
-        typed = RewarmError.from_status(status)
-        typed.request_id = request_id
-        raise typed from None

@@ -6,6 +6,7 @@ import secrets
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Self, Unpack
 
 from rewarm import logs
@@ -149,7 +150,8 @@ class BackgroundRegistration:
     """A `Registration` on a thread of its own, for programs without asyncio.
 
     Entering the `with` block waits for the first registration. If the server later refuses the
-    worker for good, the next report, or the end of the block, raises its error.
+    worker for good, the next report, or the end of the block, raises its error. It keeps its own
+    pace, so the options `timeout` and `retry` have no effect.
     """
 
     def __init__(
@@ -162,9 +164,22 @@ class BackgroundRegistration:
         self._started: Future[Registration] = Future()
         self._error: Exception | None = None
 
-    def report(self, sandboxes: Iterable[pb.ReportedSandbox]) -> None:
+    @property
+    def times_registered(self) -> int:
+        return self._started.result().times_registered
+
+    @property
+    def duplicate_sandbox_ids(self) -> Sequence[str]:
+        return self._started.result().duplicate_sandbox_ids
+
+    def report(
+        self, sandboxes: Iterable[pb.ReportedSandbox], *, free: pb.Resources | None = None
+    ) -> None:
         self._check()
-        self._loop.call_soon_threadsafe(self._started.result().report, list(sandboxes))
+        # Built here, so that a wrong argument raises in the caller's thread.
+        given = pb.RegisterWorkerRequest(sandboxes=sandboxes, free=free)
+        send = partial(self._started.result().report, free=given.free if free else None)
+        self._loop.call_soon_threadsafe(send, given.sandboxes)
 
     def report_health(self, unhealthy_reason: str) -> None:
         self._check()

@@ -12,7 +12,7 @@ from rewarm.addresses import Address
 from rewarm.client import channel
 from rewarm.client.channel import Options
 from rewarm.errors import OVERLOADED, DeadlineExceeded, RewarmError, Unavailable
-from rewarm.rpc import typed_errors
+from rewarm.statuses import typed_errors
 
 # One that has failed is passed over for this long, unless all have.
 _REST_SECONDS = 10

@@ -165,3 +165,17 @@ def test_a_slow_call_fails_over_however_long_it_has_run(server, namespace, monke
     addresses = f"{server.address},127.0.0.1:{free_port()}"
     with rewarm.Client(addresses, token=server.admin_token, namespace=namespace) as client:
         assert [outcome(client.reindex_snapshots) for _ in range(2)] == ["OK", "OK"]
+
+
+def test_a_worker_without_asyncio_hears_of_duplicates(start_server):
+    server = start_server("--lease-ttl", 3)
+    with rewarm.BackgroundRegistration(server.address, worker("first")) as first:
+        first.report([sandbox("box")], free=rewarm.v1.Resources(cpu_millis=100))
+        client = server.client()
+        eventually(lambda: client.get_worker(worker_id="first").worker.free.cpu_millis == 100)
+        with rewarm.BackgroundRegistration(server.address, worker("second")) as second:
+            with pytest.raises(TypeError):
+                second.report(["not a sandbox"])
+            second.report([sandbox("box")])
+            assert eventually(lambda: list(second.duplicate_sandbox_ids)) == ["box"]
+        assert (list(first.duplicate_sandbox_ids), first.times_registered > 0) == ([], True)

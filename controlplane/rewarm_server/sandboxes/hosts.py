@@ -9,7 +9,7 @@ import grpc
 import structlog
 from google.protobuf.message import Message
 
-from rewarm import host, request_ids, rpc
+from rewarm import host, request_ids, rpc, statuses
 from rewarm import v1 as pb
 from rewarm.addresses import Address
 from rewarm.errors import RewarmError, SetupError, Unavailable
@@ -101,7 +101,7 @@ class Host:
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
         try:
-            with rpc.typed_errors("it", self._request_id):
+            with statuses.typed_errors("it", self._request_id):
                 yield
         except RewarmError as error:
             # gRPC's own errors have no reason of ours. A wrong secret is not our caller's fault.

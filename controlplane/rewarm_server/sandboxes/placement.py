@@ -4,7 +4,7 @@ import shlex
 from copy import copy
 from typing import NamedTuple
 
-from rewarm import host
+from rewarm import host, statuses
 from rewarm import v1 as pb
 from rewarm.errors import (
     AlreadyExists,
@@ -80,7 +80,7 @@ class Wish(NamedTuple):
 
     def verdict(self) -> RewarmError:
         """The kind of the last failure, and the story of all."""
-        return self.failures[-1].error.retold(self.story())
+        return statuses.retold(self.failures[-1].error, self.story())
 
     def story(self) -> str:
         told = dict.fromkeys(

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import trustme
 
-from rewarm import RewarmError, Tls
+from rewarm import RewarmError, Tls, statuses
 from rewarm import v1 as pb
 from rewarm.errors import SetupError
 from rewarm_server.access import token_files
@@ -74,7 +74,7 @@ def test_no_secret_in_logs_errors_ps_or_redis(start_server, start_worker, start_
     for client, fields in ((server.client(token=secret + "x"), {}), (admin, {"token_id": secret})):
         with pytest.raises(RewarmError, match="token") as caught:
             client.revoke_token(**fields)
-        seen.append(str(caught.value.to_status()))
+        seen.append(str(statuses.encode(caught.value)))
     seen += [str(psutil.Process(each.popen.pid).cmdline()) + each.log for each in (server, process)]
     assert "refused" in server.log
     assert [

@@ -149,7 +149,7 @@ def test_no_secret_is_stored_or_logged_even_if_thunder_echoes_it(start_broker, t
     seen = (
         server.log
         + redis.contents().decode()
-        + str(error.value.to_status())
+        + str(statuses.encode(error.value))
         + listed.stdout
         + listed.stderr
     )

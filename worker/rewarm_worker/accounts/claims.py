@@ -56,8 +56,8 @@ def tally(intents: Iterable[Claim], sightings: Iterable[Sighting]) -> Accounts:
             claims[launch_id] = claim
         elif launch_id not in claims:
             trouble = (
-                f"the labels of sandbox {launch_id} cannot be read, so it counts as the whole "
-                f"host; wait for it to end, or run: {remedy}"
+                f"the labels of sandbox {launch_id} are damaged or from a later Rewarm, so it "
+                f"counts as the whole host; wait for it to end, or run: {remedy}"
             )
     return Accounts(claims, trouble)
 

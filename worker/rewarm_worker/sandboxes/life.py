@@ -12,7 +12,7 @@ from functools import partial
 
 import tenacity
 
-from rewarm import tasks
+from rewarm import statuses, tasks
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, Internal, RewarmError, SetupError
 from rewarm.host import v1 as calls
@@ -239,5 +239,5 @@ class Life:
             return Internal("INTERNAL", "an internal error; the worker's log has the details")
         message = self._folder.without_secrets(str(error))
         if isinstance(error, RewarmError):
-            return error.retold(message)
+            return statuses.retold(error, message)
         return FailedPrecondition(reason, message)
