@@ -11,7 +11,7 @@ run: compiled
 	@exec "$(BIN)/rewarm" up --allow-path .tools/rootfs $(ARGS)
 
 test: lint tools compiled
-	"$(BIN)/pytest" -n 3 $(ARGS)
+	"$(BIN)/pytest" -n 4 --dist worksteal $(ARGS)
 
 lint: .venv/ready
 	"$(BIN)/ruff" check

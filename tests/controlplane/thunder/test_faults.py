@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rewarm import statuses
 from rewarm.addresses import checked_web_url
 from rewarm.errors import SetupError
 from rewarm.simulate.thunder.model import SCOPES
