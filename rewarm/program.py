@@ -42,8 +42,11 @@ _EXITS = {
 }
 
 
-def new_app(name: str, summary: str | None = None) -> App:
-    """Flags beat REWARM_* variables, which beat the --config file, which beats the defaults."""
+def new_app(name: str, summary: str | None = None, *, usage: str | None = None) -> App:
+    """Flags beat REWARM_* variables, which beat the --config file, which beats the defaults.
+
+    Giving `usage` spares --help a whole pass over the flags, which shows when there are dozens.
+    """
 
     def environment(_: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
         cyclopts.config.Env("REWARM_", command=False)(app, commands, _inheriting(arguments))
@@ -60,6 +63,7 @@ def new_app(name: str, summary: str | None = None) -> App:
     app = App(
         name=name,
         help=summary,
+        usage=usage and f"{name} {usage}",
         version=rewarm.__version__,
         config=[environment, config_file, _fold_choices],
         default_parameter=Parameter(negative=(), show_default=_shown_default),
@@ -102,7 +106,8 @@ def run(app: App) -> NoReturn:
 
     # gRPC's core would add lines of its own to the errors that we report.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # Or Python would search all that is loaded for cycles, just to exit.
+    # What is loaded by now stays, so Python need not search it for cycles; nor anything at exit.
+    gc.freeze()
     atexit.register(gc.freeze)
     try:
         app(exit_on_error=False, print_error=False, result_action="return_none")

@@ -5,7 +5,7 @@ from functools import partial
 from rewarm import program
 from rewarm_agent.settings import Settings
 
-app = program.new_app("rewarm-agent")
+app = program.new_app("rewarm-agent", usage="[OPTIONS]")
 
 
 @app.default

@@ -6,7 +6,7 @@ from functools import partial
 from rewarm import program
 from rewarm_server.settings import Settings
 
-app = program.new_app("rewarm-server")
+app = program.new_app("rewarm-server", usage="[OPTIONS]")
 
 
 @app.default

@@ -6,7 +6,7 @@ from functools import partial
 from rewarm import program
 from rewarm_worker.settings import Settings
 
-app = program.new_app("rewarm-worker")
+app = program.new_app("rewarm-worker", usage="--sandbox-class CHOICE [OPTIONS]")
 
 
 @app.default
