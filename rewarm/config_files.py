@@ -25,6 +25,8 @@ def read(path: Path, app: App, arguments: ArgumentCollection) -> dict[str, objec
             refuse(f"has an unknown key {quote(key)}{_hint(name, value, known)}")
         if isinstance(value, dict):
             refuse(f'has a table for {quote(key)}; write a value, or a list such as ["KEY=VALUE"]')
+        if any("\0" in str(each) for each in (value if isinstance(value, list) else [value])):
+            refuse(f"has a NUL character in {quote(key)}")
         if name in values:
             refuse(f"has the key {quote(key)} twice, spelled in two ways")
         if f"--{name}" in flags:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import tempfile
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +20,11 @@ SECRET, PLAIN = 0o600, 0o644
 def state_dir() -> Path:
     """Where the programs keep their data unless told otherwise."""
     return platformdirs.user_state_path("rewarm")
+
+
+def expanded(path: Path) -> Path:
+    """With ~ as the home folder. `Path.expanduser` would raise for an unknown user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_stream(stream: BinaryIO, name: str) -> str:
@@ -39,7 +45,7 @@ def read_stream(stream: BinaryIO, name: str) -> str:
 
 def read_text(path: Path, what: str) -> str:
     try:
-        with path.expanduser().open("rb") as stream:
+        with expanded(path).open("rb") as stream:
             return read_stream(stream, f"{what} {path}")
     except OSError as error:
         raise SetupError(f"cannot read {what} {path}: {error.strerror}") from None
@@ -59,29 +65,39 @@ def read_toml(path: Path, what: str) -> dict[str, Any]:
         raise SetupError(f"{what} {path} is not valid TOML: {error}") from None
 
 
-def write_text(path: Path, text: str, mode: int, *, keep_existing: bool = False) -> None:
+@contextlib.contextmanager
+def writing(path: Path, mode: int, *, keep_existing: bool = False) -> Iterator[BinaryIO]:
     """Write a file in one step, so that nobody sees it half written or with a wider mode."""
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        # Renaming over a link, a pipe or /dev/null would replace that, and not write to it.
+        if (given := expanded(path)).exists() and not given.is_file():
+            raise SetupError(f"cannot write {path}: it is not a regular file")
+        target = Path(os.path.realpath(given))
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             draft = Path(folder, "draft")
-            with draft.open("w") as stream:
-                stream.write(text)
-                stream.flush()
+            with draft.open("wb") as stream:
                 os.fchmod(stream.fileno(), mode)
+                yield stream
+                stream.flush()
                 os.fsync(stream.fileno())
             if keep_existing:
                 with contextlib.suppress(FileExistsError):
-                    path.hardlink_to(draft)
+                    target.hardlink_to(draft)
             else:
-                draft.replace(path)
+                draft.replace(target)
     except OSError as error:
         raise SetupError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_text(path: Path, text: str, mode: int, *, keep_existing: bool = False) -> None:
+    with writing(path, mode, keep_existing=keep_existing) as stream:
+        stream.write(text.encode())
 
 
 def make_data_dir(path: Path, flag: str = "--data-dir") -> Path:
     """Create the folder if need be, and prove that it can be written."""
     try:
-        path = path.expanduser().resolve()
+        path = expanded(path).resolve()
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:

@@ -8,7 +8,8 @@ from cyclopts import Parameter, Token, validators
 from rewarm import units
 from rewarm.mistakes import SetupError
 
-# For a flag that says what a change hits. REWARM_POOL on a worker's host must not drain that pool.
+# For a flag that says what a change hits or stores. REWARM_POOL on a worker's host must not drain
+# that pool, nor a ttl that is meant for reservations make snapshots expire.
 EXPLICIT = Parameter(show_env_var=False)
 
 

@@ -4,7 +4,7 @@ import ssl
 from pathlib import Path
 
 from rewarm.errors import SetupError
-from rewarm.files import read_text
+from rewarm.files import expanded, read_text
 
 
 def read_authorities(path: Path) -> bytes:
@@ -22,7 +22,7 @@ def read_key_pair(key_path: Path, cert_path: Path) -> tuple[bytes, bytes]:
     cert = read_text(cert_path, "the TLS certificate").encode()
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(cert_path.expanduser(), key_path.expanduser(), password=b"")
+        context.load_cert_chain(expanded(cert_path), expanded(key_path), password=b"")
     except ssl.SSLError:
         raise SetupError(
             f"{cert_path} and {key_path} are not a PEM certificate and its unencrypted key"

@@ -6,6 +6,7 @@ Whatever --help loads must be quick to import, which gRPC, protobuf and asyncio 
 import atexit
 import enum
 import gc
+import io
 import os
 import signal
 import sys
@@ -69,8 +70,8 @@ def new_app(name: str, summary: str | None = None, *, usage: str | None = None) 
         default_parameter=Parameter(negative=(), show_default=_shown_default),
         help_format="plaintext",
         help_formatter=help_pages.Layout(),
-        help_epilogue="Each flag is also a variable (--some-flag is REWARM_SOME_FLAG), "
-        "and a key in the --config file.",
+        help_epilogue="A flag is also a variable (--some-flag is REWARM_SOME_FLAG) and a key in "
+        "the --config file, unless it says what a change hits or stores.",
     )
     return app
 
@@ -104,35 +105,58 @@ def run(app: App) -> NoReturn:
         print(f"{app.name[0]}: {printable(without_credentials(str(error)))}", file=sys.stderr)
         sys.exit(status)
 
-    # gRPC's core would add lines of its own to the errors that we report.
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    _settle_in()
     # What is loaded by now stays, so Python need not search it for cycles; nor anything at exit.
     gc.freeze()
     atexit.register(gc.freeze)
     try:
         app(exit_on_error=False, print_error=False, result_action="return_none")
         sys.stdout.flush()
-    except cyclopts.UnknownCommandError as error:
-        word = (error.unused_tokens or [""])[0]
-        misplaced = f"{quote(word.partition('=')[0])} is no command; flags go after the command"
-        fail(misplaced if word.startswith("-") else error, Exit.USAGE)
     except (CycloptsError, UsageError) as error:
-        fail(error, Exit.USAGE)
+        fail(_reworded(error), Exit.USAGE)
     except SetupError as error:
         fail(error, Exit.FAILED)
     except UnicodeEncodeError as error:
         fail(f"{quote(error.object)} is not valid {error.encoding.upper()}", Exit.USAGE)
     except KeyboardInterrupt:
         sys.exit(Exit.INTERRUPTED)
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would flush, and complain, at exit.
+    except OSError as error:
+        # Python would flush what is left, and complain again, at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(Exit.PIPE_CLOSED)
+        if isinstance(error, BrokenPipeError):
+            # The reader, such as `head`, has had enough.
+            sys.exit(Exit.PIPE_CLOSED)
+        fail(error, Exit.FAILED)
     except Exception as error:
         if not isinstance(error, rewarm.RewarmError):
             raise
         fail(f"{error}{_advice(error)}", _EXITS.get(error.code.name, Exit.FAILED))
     sys.exit(0)
+
+
+def _settle_in() -> None:
+    # Compose files and systemd's EnvironmentFile leave variables empty to mean that they are unset.
+    for name, value in list(os.environ.items()):
+        if name.startswith("REWARM_") and not value.strip():
+            del os.environ[name]
+    # gRPC's core would add lines of its own to the errors that we report.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _reworded(error: Exception) -> str:
+    if isinstance(error, cyclopts.UnknownCommandError):
+        word = (error.unused_tokens or [""])[0].partition("=")[0]
+        if word.startswith("-"):
+            return f"{quote(word)} is no command; flags go after the command"
+    if isinstance(error, cyclopts.UnknownOptionError) and error.command_chain:
+        is_wrapping = tuple(error.command_chain) in {("sandbox", "run"), ("sandbox", "exec")}
+        return str(error) + " The sandbox's own command goes after --." * is_wrapping
+    return str(error)
 
 
 def _advice(error: "rewarm.RewarmError") -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from typing import Any
 
 _CREDENTIALS = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*|(?<=rewarm_)[0-9a-f]{64}", re.I)
 
@@ -37,9 +38,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def enum_word(name: str, prefix: str) -> str:
-    """WORKER_STATE_READY as "ready"."""
-    return name.removeprefix(prefix).lower().replace("_", "-")
+def enum_word(kind: Any, value: int) -> str:
+    """WORKER_STATE_READY of the enum WorkerState as "ready"."""
+    name: str = kind.Name(value).lower()
+    return name.removeprefix(f"{snake_case(kind.DESCRIPTOR.name)}_").replace("_", "-")
 
 
 def snake_case(name: str) -> str:

@@ -62,7 +62,8 @@ def format_seconds(seconds: float) -> str:
 
 def _parse(text: str, units: Mapping[str, int | Decimal], expected: str) -> Decimal:
     found = re.fullmatch(_NUMBER, text.strip())
-    if not found or found[2].lower() not in units:
+    # A capital M would be mega, or a month, to whoever wrote it.
+    if not found or found[2].lower() not in units or (found[2] == "M" and units is not _BYTES):
         raise UsageError(f"{quote(text)} is not {expected}")
     return _within_range(text, Decimal(found[1]) * units[found[2].lower()])
 

@@ -10,6 +10,7 @@ import structlog
 from cyclopts import CycloptsError
 
 from rewarm.errors import SetupError
+from rewarm.files import expanded
 from rewarm_agent.settings import Settings
 
 log = structlog.get_logger()
@@ -59,6 +60,6 @@ class Reloader:
 
 def _contents(path: Path | None) -> bytes | None:
     try:
-        return path.expanduser().read_bytes() if path else None
+        return expanded(path).read_bytes() if path else None
     except OSError:
         return None

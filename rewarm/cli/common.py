@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from cyclopts import Parameter
+from cyclopts import App, Parameter
 
 from rewarm.addresses import Address
 from rewarm.cli.lazy import clients, files
@@ -14,6 +14,11 @@ from rewarm.connection import Connection
 
 # Coverage of a large catalogue, or deleting a pool's ghosts, takes more than an ordinary call.
 _TIMEOUT = 60
+
+
+def noun(name: str) -> App:
+    """The verbs of one noun. `main` has its summary."""
+    return App(name, version_flags=())
 
 
 def token_link(address: Address) -> Path:

@@ -73,7 +73,7 @@ def events(
 
 
 def _kind(kind: pb.EventKind.ValueType) -> str:
-    return enum_word(pb.EventKind.Name(kind), "EVENT_KIND_")
+    return enum_word(pb.EventKind, kind)
 
 
 def _row(event: pb.Event) -> tuple[Cell, ...]:

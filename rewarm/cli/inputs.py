@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import sys
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from cyclopts import Parameter
 
 from rewarm import units
 from rewarm.cli.lazy import clients, files, json_format, pb, times
-from rewarm.flags import Bytes, Count, CpuMillis, Pairs
+from rewarm.cli.selectors import Selectors
+from rewarm.flags import Bytes, Count, CpuMillis
 from rewarm.mistakes import SetupError, UsageError
 from rewarm.text import quote
 
@@ -59,7 +61,7 @@ class RuntimeChoice:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Filters:
+class Filters(Selectors):
     cpu: CpuMillis = 0
     """CPUs that must be free: 2, 0.5 or 500m."""
     memory: Bytes = 0
@@ -70,21 +72,13 @@ class Filters:
     """Their model."""
     virtual_gpus: bool = False
     """The GPUs are virtual."""
-    pool: str = ""
-    """Only this pool's workers."""
-    label: Pairs = ()
-    """Only workers with this label. Repeatable."""
-    exclude: tuple[str, ...] = ()
-    """Never this worker. Repeatable."""
 
     def apply_to(self, request: pb.FindRestoreCandidatesRequest | pb.ReserveRequest) -> None:
         resources = request.resources
         resources.cpu_millis, resources.memory_bytes = self.cpu, self.memory
         resources.gpu_count, resources.gpu_type = self.gpus, self.gpu_type
         resources.gpu_virtualized = self.virtual_gpus
-        request.pool = self.pool
-        request.labels.update(units.parse_pairs("--label", self.label))
-        request.exclude_worker_ids.extend(self.exclude)
+        self.select(request)
 
 
 def read(path: Path, what: str) -> tuple[str, str]:
@@ -130,7 +124,10 @@ def moment(text: str | None, now: float) -> Timestamp | None:
         return None
     if text.strip().isdigit():
         raise UsageError(f"{quote(text)} needs a unit, as in 90s, or must be a time in RFC 3339")
-    try:
+    with contextlib.suppress(ValueError):
         return times.timestamp(datetime.fromisoformat(text.strip()).timestamp())
-    except ValueError:
+    with contextlib.suppress(UsageError):
         return times.timestamp(max(0, now - units.parse_seconds(text)))
+    raise UsageError(
+        f"{quote(text)} is neither a duration, such as 2h, nor a time, such as 2026-01-31T12:00:00Z"
+    )

@@ -81,7 +81,7 @@ class Listing(Generic[Item]):
                 elif changes:
                     growing.add([(word, *self.row(item)) for word, item in changes])
                 elif not has_begun:
-                    output.warn(f"No {self.field} yet.")
+                    output.warn(self.empty or f"No {self.field} yet.")
                 has_begun = is_in_touch = True
 
         def note_trouble(state: tenacity.RetryCallState) -> None:

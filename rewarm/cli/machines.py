@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from cyclopts import App
-
 from rewarm.cli import output
-from rewarm.cli.common import Common
+from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.cli.output import Cell, Styled
 
-app = App("machine")
+app = noun("machine")
 
 
 @app.command(name="list")

@@ -92,9 +92,9 @@ def widths(rows: Sequence[Sequence[Cell]]) -> list[int]:
 def _limits(natural: list[int], wrap: int) -> list[int | None] | None:
     fixed = natural[:-wrap]
     room = shutil.get_terminal_size().columns - sum(fixed) - _GAP * (len(natural) - 1)
-    if sum(natural[-wrap:]) <= room or room // wrap < _NARROWEST_WRAP:
+    if sum(natural[-wrap:]) <= room:
         return None
-    return [*[None] * len(fixed), *[room // wrap] * wrap]
+    return [*[None] * len(fixed), *[max(room // wrap, _NARROWEST_WRAP)] * wrap]
 
 
 def _plain(cell: Cell) -> str:
@@ -132,7 +132,7 @@ def runtime_fields(runtime: pb.SandboxRuntime) -> list[tuple[str, Cell]]:
 
 
 def reason(rejection: pb.Rejection) -> str:
-    return enum_word(pb.RejectionReason.Name(rejection.reason), "REJECTION_REASON_")
+    return enum_word(pb.RejectionReason, rejection.reason)
 
 
 def rejections(found: Sequence[pb.Rejection]) -> None:

@@ -101,7 +101,7 @@ def _show_plan(response: pb.PlanChangeResponse) -> None:
         output.say("Safe: no snapshot would be stranded.")
 
 
-def baseline(pool: str = "default", *, common: Common = Common()) -> None:
+def baseline(pool: str = "default", /, *, common: Common = Common()) -> None:
     """Show the CPU features common to a pool's workers.
 
     $ rewarm baseline gpu

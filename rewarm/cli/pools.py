@@ -5,10 +5,8 @@ from __future__ import annotations
 import time
 from typing import Annotated
 
-from cyclopts import App
-
 from rewarm.cli import inputs, output
-from rewarm.cli.common import Common
+from rewarm.cli.common import Common, noun
 from rewarm.cli.inputs import STDIN, InputFile
 from rewarm.cli.lazy import pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
@@ -16,7 +14,7 @@ from rewarm.flags import EXPLICIT, SandboxClass
 from rewarm.mistakes import SetupError
 from rewarm.text import count
 
-app = App("pool")
+app = noun("pool")
 
 
 @app.command
@@ -24,9 +22,9 @@ def apply(
     pool: str,
     /,
     *,
-    sandbox_class: SandboxClass | None = None,
-    hostname_template: str = "",
-    thunder_zone: str = "",
+    sandbox_class: Annotated[SandboxClass | None, EXPLICIT] = None,
+    hostname_template: Annotated[str, EXPLICIT] = "",
+    thunder_zone: Annotated[str, EXPLICIT] = "",
     common: Common = Common(),
 ) -> None:
     """Set all of a pool's settings. Those left out are cleared.
@@ -86,8 +84,9 @@ def delete(pool: str, /, *, common: Common = Common()) -> None:
 
 @app.command
 def reconcile(
-    pool: Annotated[str, EXPLICIT],
+    pool: str,
     file: InputFile = STDIN,
+    /,
     *,
     list_time: str | None = None,
     dry_run: bool = False,

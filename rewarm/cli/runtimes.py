@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from cyclopts import App
-
 from rewarm import units
 from rewarm.cli import output
-from rewarm.cli.common import Common
+from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.text import count
 
-app = App("runtime")
+app = noun("runtime")
 
 
 @app.command(name="list")

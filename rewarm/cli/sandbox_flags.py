@@ -11,10 +11,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rewarm import units
 from rewarm.cli import inputs
 from rewarm.cli.lazy import pb
-from rewarm.flags import Bytes, Count, CpuMillis, Pairs, SandboxClass
+from rewarm.cli.selectors import Selectors
+from rewarm.flags import Bytes, Count, CpuMillis, SandboxClass
 from rewarm.mistakes import SetupError, UsageError
 from rewarm.text import quote
 
@@ -85,20 +85,13 @@ class Limits:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Placing:
+class Placing(Selectors):
     worker: str = ""
     """Only this worker."""
-    pool: str = ""
-    """Only this pool's workers."""
-    label: Pairs = ()
-    """Only workers with this label. Repeatable."""
-    exclude: tuple[str, ...] = ()
-    """Never this worker. Repeatable."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
-        request.worker_id, request.pool = self.worker, self.pool
-        request.labels.update(units.parse_pairs("--label", self.label))
-        request.exclude_worker_ids.extend(self.exclude)
+        self.select(request)
+        request.worker_id = self.worker
 
 
 def parse_env(text: str, source: str) -> dict[str, str]:
@@ -120,7 +113,11 @@ def _variable(given: str) -> tuple[str, str]:
     name, equals, value = given.partition("=")
     if not equals and name not in os.environ:
         raise UsageError("--env names a variable that is not set here")
-    return name, value if equals else os.environ[name]
+    value = value if equals else os.environ[name]
+    if any("\ud800" <= char <= "\udfff" for char in value):
+        # The general error for that would quote it, and it may be a secret.
+        raise UsageError(f"the value of {quote(name)} is not valid UTF-8")
+    return name, value
 
 
 def _mount(given: str) -> pb.Mount:

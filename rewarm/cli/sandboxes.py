@@ -7,18 +7,18 @@ import sys
 from collections.abc import Iterable
 from typing import Annotated
 
-from cyclopts import App, Parameter
+from cyclopts import Parameter
 
 from rewarm import units
 from rewarm.cli import inputs, output, progress
-from rewarm.cli.common import Common
+from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.cli.sandbox_flags import Limits, Placing, Running
-from rewarm.flags import Pairs, Seconds
+from rewarm.flags import EXPLICIT, Pairs, Seconds
 from rewarm.text import enum_word
 
-app = App("sandbox")
+app = noun("sandbox")
 
 
 @app.command
@@ -85,8 +85,8 @@ def checkpoint(
     /,
     *,
     leave_running: bool = False,
-    ttl: Seconds | None = None,
-    label: Pairs = (),
+    ttl: Annotated[Seconds | None, EXPLICIT] = None,
+    label: Annotated[Pairs, EXPLICIT] = (),
     common: Common = Common(),
 ) -> None:
     """Save a sandbox as a snapshot. It ends once that is stored.
@@ -117,6 +117,9 @@ def execute(sandbox_id: str, /, *command: str, common: Common = Common()) -> Non
     """Run a command in a sandbox, and exit as it does.
 
     $ rewarm sandbox exec web -- ls -l /tmp
+
+    Args:
+        command: After --: what to run. It gets no input, and no terminal.
     """
     with common.connect() as client:
         for answer in client.exec_sandbox(sandbox_id=sandbox_id, command=command):
@@ -230,7 +233,7 @@ def list_sandboxes(
 
 
 def _row(sandbox: pb.Sandbox) -> tuple[str, ...]:
-    start = enum_word(pb.StartKind.Name(sandbox.start), "START_KIND_")
+    start = enum_word(pb.StartKind, sandbox.start)
     note = "; ".join(filter(None, [sandbox.state_reason, *sandbox.warnings]))
     where = sandbox.worker_id, start, sandbox.source, _ports(sandbox)
     return sandbox.sandbox_id, _state(sandbox), *where, note
@@ -249,7 +252,11 @@ def _create(request: pb.CreateSandboxRequest, attach: bool, common: Common) -> N
             output.result(response, line, json=common.json)
             return
         output.warn(line)
-        _print(client.stream_logs(sandbox_id=sandbox.sandbox_id, follow=True), common.json)
+        try:
+            _print(client.stream_logs(sandbox_id=sandbox.sandbox_id, follow=True), common.json)
+        except KeyboardInterrupt:
+            output.warn(f"It runs on; `rewarm sandbox stop {sandbox.sandbox_id}` ends it.")
+            raise
         ended = client.get_sandbox(sandbox_id=sandbox.sandbox_id).sandbox
     if ended.state != pb.SANDBOX_STATE_EXITED or ended.state_reason:
         output.warn(f"Sandbox {ended.sandbox_id}: {_state(ended)}. {ended.state_reason}".strip())
@@ -267,14 +274,14 @@ def _print(pieces: Iterable[pb.StreamLogsResponse | pb.ExecSandboxResponse], jso
 
 
 def _state(sandbox: pb.Sandbox) -> str:
-    word = enum_word(pb.SandboxState.Name(sandbox.state), "SANDBOX_STATE_")
+    word = enum_word(pb.SandboxState, sandbox.state)
     return f"{word} ({sandbox.exit_code})" if sandbox.HasField("exit_code") else word
 
 
 def _start(sandbox: pb.Sandbox) -> str:
     if sandbox.cold_reason:
         return f"cold, because {sandbox.cold_reason}"
-    return enum_word(pb.StartKind.Name(sandbox.start), "START_KIND_")
+    return enum_word(pb.StartKind, sandbox.start)
 
 
 def _ports(sandbox: pb.Sandbox) -> str:

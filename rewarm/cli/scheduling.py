@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
 
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
@@ -18,11 +20,13 @@ def candidates(
     snapshot: tuple[str, ...] = (),
     choice: RuntimeChoice = RuntimeChoice(),
     filters: Filters = Filters(),
-    limit: Count = 10,
+    limit: Annotated[Count, Parameter(validator=validators.Number(gte=1))] = 10,
     explain: bool = False,
     common: Common = Common(),
 ) -> None:
     """Find the workers that can warm-restore a snapshot or runtime.
+
+    Room counts only as far as --cpu, --memory and --gpus ask for it.
 
     $ rewarm candidates web-warm --explain
     $ rewarm candidates --like-worker gpu-3 --cpu 0.5 --memory 2G
@@ -64,7 +68,9 @@ def candidates(
                 _show(result)
             output.say("")
     if failed := [key for key, result in results.items() if result.HasField("error")]:
-        raise errors.NotFound("SNAPSHOT_NOT_FOUND", f"no answer for {some(failed, 10)}")
+        reason = results[failed[0]].error.reason
+        kind = errors.NotFound if reason == "SNAPSHOT_NOT_FOUND" else errors.ResourceExhausted
+        raise kind(reason, f"no answer for {some(failed, 10)}")
 
 
 def _show(answer: pb.FindRestoreCandidatesResponse | pb.QueryResult) -> None:

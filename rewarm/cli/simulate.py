@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import App, Parameter, validators
+from cyclopts import Parameter, validators
 
 from rewarm.addresses import Address
 from rewarm.cli import output
-from rewarm.cli.common import Common
+from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients
 from rewarm.flags import Pairs, Seconds
 from rewarm.mistakes import SetupError
@@ -20,7 +20,7 @@ from rewarm.units import parse_pairs
 if TYPE_CHECKING:
     import asyncio
 
-app = App("simulate")
+app = noun("simulate")
 
 
 @app.command

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from itertools import islice
-
-from cyclopts import App
+from typing import Annotated
 
 from rewarm import units
 from rewarm.cli import inputs, output
-from rewarm.cli.common import Common
+from rewarm.cli.common import Common, noun
 from rewarm.cli.inputs import RuntimeChoice
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
-from rewarm.flags import Bytes, Count, Pairs, Seconds
+from rewarm.flags import EXPLICIT, Bytes, Count, Pairs, Seconds
 from rewarm.mistakes import SetupError
 from rewarm.text import count, some
 
-app = App("snapshot")
+app = noun("snapshot")
 
 
 @app.command
@@ -31,8 +30,8 @@ def create(
     local_only: bool = False,
     size: Bytes = 0,
     location: str = "",
-    label: Pairs = (),
-    ttl: Seconds | None = None,
+    label: Annotated[Pairs, EXPLICIT] = (),
+    ttl: Annotated[Seconds | None, EXPLICIT] = None,
     common: Common = Common(),
 ) -> None:
     """Record a snapshot, stamped by the worker that took it or with an explicit runtime.
@@ -140,8 +139,8 @@ def holders(
     snapshot_id: str,
     /,
     *,
-    add: tuple[str, ...] = (),
-    remove: tuple[str, ...] = (),
+    add: Annotated[tuple[str, ...], EXPLICIT] = (),
+    remove: Annotated[tuple[str, ...], EXPLICIT] = (),
     common: Common = Common(),
 ) -> None:
     """Change which workers hold a copy.

@@ -29,7 +29,7 @@ def status(*, common: Common = Common()) -> None:
         groups = client.list_events(since_time=since, group_by_pool=True).groups
     recent = Counter[str]()
     for group in groups:
-        recent[enum_word(pb.EventKind.Name(group.kind), "EVENT_KIND_")] += group.event_count
+        recent[enum_word(pb.EventKind, group.kind)] += group.event_count
     if common.json:
         snapshots = output.as_dict(coverage)
         del snapshots["runtimes"]
@@ -93,7 +93,10 @@ def _concerns(
     """The gravest first, each with the command that tells more."""
     total = fleet.total
     if not total.worker_count:
-        yield Styled("no worker is registered", "bad"), "rewarm doctor, on a worker's host"
+        yield (
+            Styled("no worker is registered in this namespace", "bad"),
+            "rewarm doctor, on a worker's host",
+        )
     lost = "lost; purging is paused" if fleet.purge_paused else "lost"
     last_hour = "in the last hour", "events --since 1h"
     grave = [

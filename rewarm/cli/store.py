@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import gzip
 import json
-import os
-import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from cyclopts import App
-
 from rewarm.cli import output
-from rewarm.cli.common import Common
-from rewarm.cli.lazy import json_format, pb
+from rewarm.cli.common import Common, noun
+from rewarm.cli.lazy import files, json_format, pb
 from rewarm.mistakes import SetupError
 from rewarm.text import count
 
 # The last of the store's formats that changed the fields of StoredRecords.
 _FORMAT = 1
 
-app = App("store")
+app = noun("store")
 
 
 @app.command
@@ -31,21 +27,15 @@ def export(file: Path, /, *, common: Common = Common()) -> None:
     $ rewarm store export backup.jsonl.gz
     """
     total = 0
-    try:
-        # Beside its target, so that a failed export leaves the last good one.
-        with common.connect() as client, tempfile.TemporaryDirectory(dir=file.parent) as folder:
-            (draft := Path(folder, "draft")).touch(0o600)
-            with draft.open("wb") as raw:
-                with gzip.open(raw, "wt", compresslevel=1) as stream:
-                    for answer in client.export_store():
-                        print(json.dumps(output.as_dict(answer.records)), file=stream)
-                        total += len(answer.records.records)
-                    print(total, file=stream)
-                raw.flush()
-                os.fsync(raw.fileno())
-            draft.replace(file)
-    except OSError as error:
-        raise SetupError(f"cannot write {file}: {error.strerror}") from None
+    with (
+        common.connect() as client,
+        files.writing(file, files.SECRET) as raw,
+        gzip.open(raw, "wt", compresslevel=1) as stream,
+    ):
+        for answer in client.export_store():
+            print(json.dumps(output.as_dict(answer.records)), file=stream)
+            total += len(answer.records.records)
+        print(total, file=stream)
     output.result({"record_count": total}, f"Exported {count(total, 'record')}.", json=common.json)
 
 
@@ -72,7 +62,7 @@ def import_store(file: Path, /, *, common: Common = Common()) -> None:
 def _read(file: Path) -> Iterator[pb.StoredRecords]:
     total, last = 0, None
     try:
-        with gzip.open(file, "rt") as stream:
+        with gzip.open(files.expanded(file), "rt") as stream:
             for last in map(json.loads, stream):
                 if isinstance(last, dict):
                     yield (records := _parse(last, file))

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cyclopts import App
-
 from rewarm.cli import output
-from rewarm.cli.common import Common
+from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import errors, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.text import count, enum_word, some
 
-app = App("thunder")
+app = noun("thunder")
 
 
 @app.command(name="list")
@@ -73,7 +71,7 @@ def _show_zones(zones: Sequence[pb.Zone]) -> None:
 
 
 def _row(enrollment: pb.Enrollment) -> tuple[str, ...]:
-    state = enum_word(pb.EnrollmentState.Name(enrollment.state), "ENROLLMENT_STATE_")
+    state = enum_word(pb.EnrollmentState, enrollment.state)
     gpus = f"{enrollment.gpu_count} {enrollment.gpu_type}" if enrollment.gpu_count else ""
     token_id = enrollment.enrollment_token_id
     return _owner(enrollment), state, enrollment.zone_id, gpus, token_id, enrollment.last_error

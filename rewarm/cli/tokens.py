@@ -5,27 +5,26 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cyclopts import App
-
 from rewarm.cli import inputs, output
-from rewarm.cli.common import Common
+from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import files, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.flags import EXPLICIT, Seconds
 from rewarm.mistakes import SetupError
 from rewarm.text import enum_word
 
-app = App("token")
+app = noun("token")
 
 
 @app.command
 def issue(
     role: Literal["admin", "viewer", "scheduler", "worker", "agent"],
+    /,
     *,
     pool: Annotated[str, EXPLICIT] = "",
-    subject_id: str = "",
+    subject_id: Annotated[str, EXPLICIT] = "",
     description: str = "",
-    ttl: Seconds | None = None,
+    ttl: Annotated[Seconds | None, EXPLICIT] = None,
     out: Path | None = None,
     common: Common = Common(),
 ) -> None:
@@ -90,5 +89,5 @@ def revoke(token_id: str, /, *, common: Common = Common()) -> None:
 
 
 def _row(token: pb.Token) -> tuple[str, ...]:
-    role, expiry = enum_word(pb.Role.Name(token.role), "ROLE_"), output.time(token.expire_time)
+    role, expiry = enum_word(pb.Role, token.role), output.time(token.expire_time)
     return token.token_id, role, token.pool, token.subject_id, expiry, token.description

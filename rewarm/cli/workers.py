@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Annotated
 
-from cyclopts import App
-
 from rewarm.cli import output
-from rewarm.cli.common import Common
+from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing, Update
 from rewarm.cli.output import Cell
 from rewarm.flags import EXPLICIT
+from rewarm.mistakes import UsageError
 from rewarm.text import count, enum_word
 from rewarm.units import format_bytes, format_cpus
 
-app = App("worker")
+app = noun("worker")
 
 
 @app.command(name="list")
@@ -39,10 +38,11 @@ def list_workers(*, pool: str = "", flags: ListFlags = ListFlags()) -> None:
         return
     with flags.connect() as client:
         workers = list(client.iter_workers(pool=pool, page_size=PAGE_SIZE))
+        is_paused = client.get_fleet_summary().purge_paused
     listing = Listing("workers", (*headers, "FREE CPUS", "FREE MEMORY", "SANDBOXES"), _row, key)
     listing.print(workers, json=flags.json)
-    if paused := [each for each in workers if "purging is paused" in each.state_reason]:
-        output.warn(f"Purging is paused: {count(len(paused), 'worker')} fell silent at once.")
+    if is_paused:
+        output.warn("Purging is paused, since much of the fleet fell silent at once.")
 
 
 @app.command
@@ -110,6 +110,7 @@ def drain(
         pool: Drain this pool instead of one worker.
         reason: Why; shown with each rejection.
     """
+    _check_one(worker_id, pool)
     with common.connect() as client:
         response = client.drain_worker(worker_id=worker_id, pool=pool, reason=reason)
     what = f"pool {pool} ({count(response.worker_count, 'worker')})" if pool else worker_id
@@ -133,6 +134,7 @@ def resume(
         pool: Resume this pool instead of one worker.
         reason: Why, for the audit log.
     """
+    _check_one(worker_id, pool)
     with common.connect() as client:
         response = client.resume_worker(worker_id=worker_id, pool=pool, reason=reason)
     what = f"pool {pool}" if pool else worker_id
@@ -150,6 +152,11 @@ def drains(*, flags: ListFlags = ListFlags()) -> None:
     Listing("drains", headers, _drain_row, attrgetter("worker_id", "pool")).show(
         flags, lambda client: client.iter_drains(page_size=PAGE_SIZE)
     )
+
+
+def _check_one(worker_id: str, pool: str) -> None:
+    if bool(worker_id) == bool(pool):
+        raise UsageError("name either a worker, or a pool with --pool")
 
 
 def _updates(client: clients.Client, pool: str) -> Iterator[Update[pb.Worker]]:
@@ -187,7 +194,7 @@ def _identity(worker: pb.Worker) -> tuple[Cell, ...]:
 
 
 def _state(worker: pb.Worker) -> Cell:
-    word = enum_word(pb.WorkerState.Name(worker.state), "WORKER_STATE_")
+    word = enum_word(pb.WorkerState, worker.state)
     return output.Styled(
         word, "good" if word == "ready" else "bad" if word == "lost" else "doubtful"
     )

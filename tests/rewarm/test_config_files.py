@@ -27,6 +27,7 @@ def test_a_duration_is_a_number_or_has_units(tmp_path, value):
     ("text", "cause"),
     [
         ('redis_ulr = "x"', "did you mean redis_url?"),
+        ('data_dir = "a\\u0000"', "NUL"),
         ("zzz = 1", "--help lists the flags"),
         ('[server]\nlisten = "x"', r"under no \[section\]"),
         ('token = "hunter2"', "REWARM_TOKEN"),

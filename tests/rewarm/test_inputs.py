@@ -28,7 +28,7 @@ def test_amounts(parse, text, amount):
     assert parse(text) == amount
 
 
-@pytest.mark.parametrize("text", ["1h30", "1,5h", "-1s", "1e3", "h", "1h 1y", "1..5s2m"])
+@pytest.mark.parametrize("text", ["1h30", "1M", "1,5h", "-1s", "1e3", "h", "1h 1y", "1..5s2m"])
 def test_a_doubtful_duration_is_refused(text):
     with pytest.raises(SetupError, match="is not a duration"):
         units.parse_seconds(text)

@@ -25,7 +25,7 @@ class Caller:
 
     @property
     def role_name(self) -> str:
-        return enum_word(pb.Role.Name(self.role), "ROLE_")
+        return enum_word(pb.Role, self.role)
 
     def has_expired(self, now: float) -> bool:
         return 0 < self.expire_time <= now

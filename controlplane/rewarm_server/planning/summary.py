@@ -13,12 +13,11 @@ MAX_POOLS = 1000
 
 def summarise(fleet: Fleet) -> pb.GetFleetSummaryResponse:
     workers = fleet.workers
-
-    def worst_first(pool: str) -> tuple[int, int, str]:
-        members = workers.by_pool[pool]
-        return members.intersection_cardinality(workers.ready) - len(members), -len(members), pool
-
-    shown = heapq.nsmallest(MAX_POOLS, workers.by_pool, key=worst_first)
+    shown = heapq.nsmallest(
+        MAX_POOLS,
+        workers.by_pool,
+        key=lambda pool: (worst_first(fleet, workers.by_pool[pool]), pool),
+    )
     return pb.GetFleetSummaryResponse(
         total=tally(fleet, workers.everyone),
         pools=(tally(fleet, workers.by_pool[pool], pool) for pool in shown),
@@ -31,6 +30,11 @@ def summarise(fleet: Fleet) -> pb.GetFleetSummaryResponse:
         pending_revocation_count=len(fleet.thunder.revoking),
         purge_paused=LOST_IN_A_CROWD in workers.by_status,
     )
+
+
+def worst_first(fleet: Fleet, slots: Slots) -> tuple[int, int]:
+    """Sorts by how many are not ready, and then by how many there are."""
+    return slots.intersection_cardinality(fleet.workers.ready) - len(slots), -len(slots)
 
 
 def tally(fleet: Fleet, slots: Slots, pool: str = "") -> pb.WorkerTally:

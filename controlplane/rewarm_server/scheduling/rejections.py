@@ -54,7 +54,7 @@ def among(fleet: Fleet, query: Query, scope: Slots, example: Worker) -> list[pb.
 
 
 def word(reason: pb.RejectionReason.ValueType) -> str:
-    return enum_word(pb.RejectionReason.Name(reason), "REJECTION_REASON_")
+    return enum_word(pb.RejectionReason, reason)
 
 
 def summarise(rejections: Sequence[pb.Rejection]) -> str:

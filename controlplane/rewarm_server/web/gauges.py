@@ -25,8 +25,8 @@ class Gauges(Collector):
         age = _gauge("snapshot_count_age_seconds", "Since this replica last counted snapshots.")
         for namespace in self._namespaces:
             fleet, labels = namespace.mirror.view, [namespace.name]
-            for name, state in pb.WorkerState.items()[1:]:
-                word = enum_word(name, "WORKER_STATE_")
+            for state in pb.WorkerState.values()[1:]:
+                word = enum_word(pb.WorkerState, state)
                 workers.add_metric([*labels, word], len(fleet.workers.by_state.of(state)))
             lag.add_metric(labels, namespace.mirror.lag)
             revoking.add_metric(labels, len(fleet.thunder.revoking))

@@ -84,11 +84,6 @@ def cell(fleet: Fleet, group: Group, need: Runtime) -> Cell:
     return Cell(fitting.intersection_cardinality(slots), against)
 
 
-def worst_first(fleet: Fleet, slots: Slots) -> tuple[int, int]:
-    """Sorts by how many are not ready, and then by how many there are."""
-    return slots.intersection_cardinality(fleet.workers.ready) - len(slots), -len(slots)
-
-
 def _still_in(fleet: Fleet, group: Group) -> Slots:
     """Since it was formed, a slot may have been emptied, or have gone to another worker."""
     slots = group.slots & fleet.workers.by_pool.of(group.example.pool)
@@ -99,7 +94,7 @@ def _still_in(fleet: Fleet, group: Group) -> Slots:
 
 def _rank(fleet: Fleet, group: Group, need: Runtime | None) -> tuple[int, ...]:
     if need is None:
-        return worst_first(fleet, group.slots)
+        return summary.worst_first(fleet, group.slots)
     ready = group.slots.intersection_cardinality(fleet.workers.ready)
     miss = rejections.closest(need, (each.runtime for each in group.example.runtimes))
     return (1, *miss.distance, -ready) if miss else (0, -ready)

@@ -132,7 +132,7 @@ async def _pools(fleet: Fleet, pace: Pace) -> list[str]:
     ranked: SortedList[tuple[tuple[int, int], str]] = SortedList()
     for pool in list(fleet.workers.by_pool):
         await pace.pause()
-        ranked.add((grid.worst_first(fleet, fleet.workers.by_pool.of(pool)), pool))
+        ranked.add((summary.worst_first(fleet, fleet.workers.by_pool.of(pool)), pool))
     return [pool for _, pool in ranked]
 
 

@@ -80,7 +80,7 @@ def token(held: pb.Token, now: float) -> Finding:
     if held.token_id == "anonymous":
         return Finding("token", "ok", "none is needed: the server runs with --no-auth")
     scope = {"namespace": held.namespace, "pool": held.pool, "id": held.subject_id}
-    words = [f"role {enum_word(pb.Role.Name(held.role), 'ROLE_')}"]
+    words = [f"role {enum_word(pb.Role, held.role)}"]
     words += [f"{name} {value}" for name, value in scope.items() if value]
     if held.HasField("expire_time"):
         words.append(f"expires {output.time(held.expire_time)}")

@@ -1,12 +1,14 @@
 import json
+import os
 import signal
 import stat
+import subprocess
 
 import pytest
 
 from rewarm import compat
 from tests.support.builders import runtime, states, worker
-from tests.support.processes import free_port
+from tests.support.processes import BIN, environment, free_port
 
 OLD = runtime(build="old")
 
@@ -116,6 +118,10 @@ def test_one_config_file_serves_every_command(cli, client, tmp_path):
         ("snapshot create s --worker w --ttl 99999999999999d", 2, "ttl"),
         ("worker get \udcff", 2, "UTF-8"),
         ("pool reconcile gpu --dry-runn", 2, "no flag of this command"),
+        ("sandbox exec box ls -l", 2, "goes after --"),
+        ("worker list --version", 2, "--version"),
+        ("status --token-file ~no-such-user/token", 1, "cannot read the token file"),
+        ("sandbox run box --image x --env A=hunter2\udcff", 2, 'value of "A" is not valid'),
         ("worker lst", 2, "list"),
         ("--server x worker list", 2, "flags go after the command"),
         ("worker list --server nonsense", 2, "HOST:PORT"),
@@ -145,7 +151,10 @@ def test_what_a_change_hits_is_never_taken_from_the_environment(cli, client, set
     cli("worker delete", status=2)
     cli("worker drain", status=2)
     cli("pool reconcile default", stdin=b"NODELIST\n", status=1)
-    cli("token issue viewer")
+    settings |= {"REWARM_ROLE": "admin", "REWARM_TTL": "5s", "REWARM_SANDBOX_CLASS": "microvm"}
+    cli("token issue", status=2)
+    assert "expire_time" not in cli("token issue viewer --json")["token"]
+    assert cli("pool apply new --json")["pool"]["sandbox_class"] == ""
     assert states(client) == {"w1": "READY"}
 
 
@@ -154,3 +163,27 @@ def test_a_secret_is_neither_echoed_nor_left_behind(cli, server, tmp_path):
     (tmp_path / "keys/folder").mkdir(parents=True)
     cli("token issue viewer --out keys/folder", status=1)
     assert [each.name for each in (tmp_path / "keys").rglob("*")] == ["folder"]
+
+
+def test_only_a_regular_file_is_written_and_a_link_is_followed(cli, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to("target")
+    for command in ("token issue viewer --out", "store export"):
+        assert "not a regular file" in cli(command, "pipe", status=1)
+    cli("token issue viewer --out ~/link")
+    assert ((tmp_path / "pipe").is_fifo(), (tmp_path / "link").is_symlink()) == (True, True)
+    assert (tmp_path / "target").read_text().startswith("rewarm_")
+
+
+def test_an_empty_variable_is_unset_and_any_encoding_will_do(cli, client, settings):
+    client.drain_worker(pool="p", reason="磁盘")
+    settings |= dict.fromkeys(("REWARM_TOKEN_FILE", "REWARM_CONFIG", "REWARM_JSON"), "")
+    settings["PYTHONIOENCODING"] = "ascii"
+    assert "\\u78c1\\u76d8" in cli("worker drains")
+
+
+@pytest.mark.parametrize(("redirect", "status"), [(">/dev/full", 1), (">&- <&-", 0)])
+def test_output_that_cannot_be_written(settings, tmp_path, redirect, status):
+    command = ["sh", "-c", f'"$0" pool list --json {redirect}', BIN / "rewarm"]
+    done = subprocess.run(command, env=environment(tmp_path, **settings), capture_output=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (status, status)

@@ -47,6 +47,8 @@ def test_a_command_has_examples_that_parse_and_the_usual_flags(name):
         command, _, _ = root.parse_args(arguments, exit_on_error=False)
         assert command is app.default_command
     flags, verb = flags_of(app), name.split()[-1]
+    # An argument that could also be a flag would be filled from the environment.
+    assert [flag for flag, each in flags.items() if each.index is not None and "--" in flag] == []
     assert "--json" in flags or verb not in READS
     assert ("--watch" in flags) == (verb in LISTS)
     assert [

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rewarm import downloads
 from rewarm.errors import SetupError
+from rewarm.files import expanded
 from rewarm_worker import stored
 from rewarm_worker.drivers.base import Bind
 
@@ -59,7 +60,7 @@ async def library(source: str, digest: str, folder: Path) -> Path:
 
 def _read(path: Path) -> bytes:
     try:
-        with path.expanduser().open("rb") as stream:
+        with expanded(path).open("rb") as stream:
             return stream.read(_MAX_LIBRARY_BYTES)
     except OSError as error:
         raise SetupError(f"cannot read --thunder-library {path}: {error.strerror}") from None

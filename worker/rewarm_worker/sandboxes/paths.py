@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rewarm.errors import FailedPrecondition, SetupError
+from rewarm.files import expanded
 from rewarm.text import quote
 
 
 class AllowedPaths:
     def __init__(self, allowed: Iterable[Path], private: Iterable[Path]) -> None:
         """`private` folders hold other sandboxes' secrets, and stay closed whatever is allowed."""
-        self._allowed = [path.expanduser().resolve() for path in allowed]
+        self._allowed = [expanded(path).resolve() for path in allowed]
         self._private = [path.resolve() for path in private]
         for path in self._allowed:
             if not path.is_dir():

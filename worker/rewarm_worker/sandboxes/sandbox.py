@@ -44,7 +44,7 @@ class Sandbox:
 
     @property
     def state_word(self) -> str:
-        return enum_word(pb.SandboxState.Name(self.status.state), "SANDBOX_STATE_")
+        return enum_word(pb.SandboxState, self.status.state)
 
     async def started(self) -> None:
         """Wait until its command may run. Every waiter hears of an aborted start."""
