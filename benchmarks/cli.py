@@ -34,7 +34,9 @@ def _commands(under: App, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
 def measure(figures: Figures) -> None:
     daemons = [(f"rewarm-{name}",) for name in ("server", "worker", "agent")]
     every = [*_commands(app, ("rewarm",)), *daemons]
-    times = {" ".join(words): seconds([*words, "--help"], ROUNDS) for words in every}
+    # In turns, so that a slow moment hits them all alike.
+    rounds = [[seconds([*words, "--help"], 1) for words in every] for _ in range(ROUNDS)]
+    times = dict(zip(map(" ".join, every), map(median, zip(*rounds, strict=True)), strict=True))
     for name in ("rewarm", max(times, key=times.__getitem__)):
         figures.add(f"{name} --help", f"{times[name]:.2f} s", 0.3, times[name])
     figures.add(f"The median of all {len(times)}", f"{median(times.values()):.2f} s")

@@ -21,7 +21,7 @@ from rewarm.text import enum_word
 app = noun("sandbox")
 
 
-@app.command
+@app.command(usage="rewarm sandbox run [OPTIONS] SANDBOX_ID [-- COMMAND...]")
 def run(
     sandbox_id: str,
     /,
@@ -47,7 +47,7 @@ def run(
     _create(request, attach, common)
 
 
-@app.command
+@app.command(usage="rewarm sandbox restore [OPTIONS] SNAPSHOT_ID [SANDBOX_ID]")
 def restore(
     snapshot_id: str,
     sandbox_id: str | None = None,
@@ -112,7 +112,7 @@ def checkpoint(
     output.result(response, line, json=common.json)
 
 
-@app.command(name="exec")
+@app.command(name="exec", usage="rewarm sandbox exec [OPTIONS] SANDBOX_ID -- COMMAND...")
 def execute(sandbox_id: str, /, *command: str, common: Common = Common()) -> None:
     """Run a command in a sandbox, and exit as it does.
 
