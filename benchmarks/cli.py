@@ -2,13 +2,12 @@
 
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
-
-from cyclopts import App
 
 from benchmarks.figures import Figures
 from rewarm.cli.main import app
+from rewarm.program import walk
 from tests.support.processes import BIN
 
 ROUNDS = 7
@@ -24,16 +23,9 @@ def seconds(words: Sequence[str], rounds: int, env: Mapping[str, str] | None = N
     return median(times)
 
 
-def _commands(under: App, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    yield path
-    for name in under:
-        if not name.startswith("-"):
-            yield from _commands(under[name], (*path, name))
-
-
 def measure(figures: Figures) -> None:
     daemons = [(f"rewarm-{name}",) for name in ("server", "worker", "agent")]
-    every = [*_commands(app, ("rewarm",)), *daemons]
+    every = [*(words for words, _ in walk(app, "rewarm")), *daemons]
     # In turns, so that a slow moment hits them all alike.
     rounds = [[seconds([*words, "--help"], 1) for words in every] for _ in range(ROUNDS)]
     times = dict(zip(map(" ".join, every), map(median, zip(*rounds, strict=True)), strict=True))

@@ -1,7 +1,7 @@
 """The TOML file that --config names: a key for each flag."""
 
 import difflib
-from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
@@ -9,6 +9,7 @@ from cyclopts import App, ArgumentCollection
 
 from rewarm.files import read_toml
 from rewarm.mistakes import SetupError
+from rewarm.program import walk
 from rewarm.text import quote
 
 
@@ -19,10 +20,12 @@ def read(path: Path, app: App, arguments: ArgumentCollection) -> dict[str, objec
         raise SetupError(f"the config file {path} {fault}")
 
     flags, values = {each.name for each in arguments}, dict[str, object]()
+    # Slow, and needed only for a key of another command.
+    known = cache(lambda: _all_flags(app))
     for key, value in read_toml(path, "the config file").items():
         name = key.strip().lower().replace("_", "-")
-        if f"--{name}" not in flags and f"--{name}" not in (known := set(_all_flags(app))):
-            refuse(f"has an unknown key {quote(key)}{_hint(name, value, known)}")
+        if f"--{name}" not in flags and f"--{name}" not in known():
+            refuse(f"has an unknown key {quote(key)}{_hint(name, value, known())}")
         if isinstance(value, dict):
             refuse(f'has a table for {quote(key)}; write a value, or a list such as ["KEY=VALUE"]')
         if any("\0" in str(each) for each in (value if isinstance(value, list) else [value])):
@@ -44,9 +47,6 @@ def _hint(name: str, value: object, known: set[str]) -> str:
     return f"; did you mean {close[0].replace('-', '_')}?" if close else "; --help lists the flags"
 
 
-def _all_flags(app: App) -> Iterator[str]:
-    if app.default_command:
-        yield from (argument.name for argument in app.assemble_argument_collection())
-    for name in app:
-        if not name.startswith("-"):
-            yield from _all_flags(app[name])
+def _all_flags(app: App) -> set[str]:
+    verbs = (each for _, each in walk(app) if each.default_command)
+    return {argument.name for each in verbs for argument in each.assemble_argument_collection()}

@@ -10,6 +10,7 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -74,6 +75,14 @@ def new_app(name: str, summary: str | None = None, *, usage: str | None = None) 
         "the --config file, unless it says what a change hits or stores.",
     )
     return app
+
+
+def walk(app: App, *path: str) -> Iterator[tuple[tuple[str, ...], App]]:
+    """The app and each noun and verb under it, with its words after `path`. Loads them all."""
+    yield path, app
+    for name in app:
+        if not name.startswith("-"):
+            yield from walk(app[name], *path, name)
 
 
 def _fold_choices(_: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:

@@ -15,6 +15,7 @@ import pytest
 
 import rewarm
 from rewarm.cli.main import app as cli
+from rewarm.program import walk
 from rewarm_agent.main import app as agent
 from rewarm_server.main import app as server
 from rewarm_worker.main import app as worker
@@ -126,8 +127,7 @@ def flags_of(app):
 
 
 def flags_under(app):
-    below = (flags_under(app[name]) for name in app if not name.startswith("-"))
-    return flags_of(app).union(*below)
+    return {flag for _, each in walk(app) for flag in flags_of(each)}
 
 
 @functools.cache

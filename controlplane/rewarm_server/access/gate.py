@@ -1,18 +1,17 @@
 """From a call's headers to its caller and namespace, or a refusal."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from rewarm import tokens
 from rewarm import v1 as pb
 from rewarm.client.channel import NAMESPACE_HEADER
 from rewarm.errors import PermissionDenied, Unauthenticated
+from rewarm.request_ids import Headers
 from rewarm_server.access.caller import ANONYMOUS, Caller
 from rewarm_server.access.rules import RULES
 from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, Directory
 from rewarm_server.rpc import validation
 from rewarm_server.store.mirror import Mirror
-
-Headers = Iterable[tuple[str, str | bytes]]
 
 
 class Gate:

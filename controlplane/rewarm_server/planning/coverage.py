@@ -26,20 +26,17 @@ def coverage(fleet: Fleet, stocks: Sequence[Stock]) -> pb.GetCoverageResponse:
             row.stranded_count += snapshots if workers == 0 else 0
             row.single_worker_count += snapshots if workers == 1 else 0
         rows.append(row)
-    rows.sort(
-        key=lambda row: (
-            -row.stranded_count,
-            -row.single_worker_count,
-            row.worker_count,
-            row.runtime_id,
-        )
-    )
+    rows.sort(key=worst_first)
     return pb.GetCoverageResponse(
         runtimes=rows[:MAX_ROWS],
         snapshot_count=sum(row.snapshot_count for row in rows),
         stranded_count=sum(row.stranded_count for row in rows),
         single_worker_count=sum(row.single_worker_count for row in rows),
     )
+
+
+def worst_first(row: pb.RuntimeCoverage) -> tuple[int, int, int, str]:
+    return -row.stranded_count, -row.single_worker_count, row.worker_count, row.runtime_id
 
 
 def plan(

@@ -14,13 +14,14 @@ from google.protobuf.message_factory import GetMessageClass
 
 from rewarm import request_ids
 from rewarm.errors import InvalidArgument, RewarmError, Unauthenticated, Unavailable
+from rewarm.request_ids import Headers
 from rewarm.rpc import abort, code_of
 from rewarm.tasks import first_of, until_set
 from rewarm.text import snake_case
 from rewarm_server import metrics
 from rewarm_server.access import audit
 from rewarm_server.access.caller import Caller
-from rewarm_server.access.gate import Gate, Headers
+from rewarm_server.access.gate import Gate
 from rewarm_server.access.rules import RULES
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.rpc import validation

@@ -64,7 +64,7 @@ class Census:
             (row,) = coverage.coverage(namespace.mirror.view, [stock]).runtimes
             found.append(Covered(stock.runtime, row, stock.confined.total()))
         count = self.latest[namespace] = Count(
-            runtimes=sorted(found, key=_worst_first),
+            runtimes=sorted(found, key=lambda each: coverage.worst_first(each.coverage)),
             snapshots=sum(each.coverage.snapshot_count for each in found),
             stranded=sum(each.coverage.stranded_count for each in found),
             on_one_worker=sum(each.coverage.single_worker_count for each in found),
@@ -72,8 +72,3 @@ class Census:
             took=time.monotonic() - began,
         )
         return count
-
-
-def _worst_first(covered: Covered) -> tuple[int, int, int, str]:
-    row = covered.coverage
-    return -row.stranded_count, -row.single_worker_count, row.worker_count, row.runtime_id

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from rewarm.cli.main import app as cli
+from rewarm.program import walk
 from rewarm_agent.main import app as agent
 from rewarm_server.main import app as server
 from rewarm_worker.main import app as worker
@@ -19,15 +20,12 @@ READS |= {"candidates", "coverage", "plan", "baseline", "events"}
 LISTS = {"list", "drains", "blocks", "coverage", "events"}
 
 
-def walk(root, app, path):
-    if app.default_command:
-        yield " ".join(path), (root, app)
-    for name in app:
-        if not name.startswith("-"):
-            yield from walk(root, app[name], [*path, name])
-
-
-COMMANDS = dict(each for app in (cli, server, worker, agent) for each in walk(app, app, app.name))
+COMMANDS = {
+    " ".join(words): (root, app)
+    for root in (cli, server, worker, agent)
+    for words, app in walk(root, *root.name)
+    if app.default_command
+}
 
 
 def flags_of(app):
