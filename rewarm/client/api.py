@@ -38,6 +38,7 @@ class Api:
     update_snapshot_holders = Unary(
         pb.UpdateSnapshotHoldersRequest, pb.UpdateSnapshotHoldersResponse
     )
+    settle_upload = Unary(pb.SettleUploadRequest, pb.SettleUploadResponse)
     reindex_snapshots = Unary(pb.ReindexSnapshotsRequest, pb.ReindexSnapshotsResponse)
 
     create_sandbox = Unary(pb.CreateSandboxRequest, pb.CreateSandboxResponse)
@@ -56,6 +57,7 @@ class Api:
     get_runtime = Unary(pb.GetRuntimeRequest, pb.GetRuntimeResponse)
     list_runtimes = Unary(pb.ListRuntimesRequest, pb.ListRuntimesResponse)
     iter_runtimes = Items(list_runtimes, pb.OfferedRuntime)
+    find_needed_runtimes = Unary(pb.FindNeededRuntimesRequest, pb.FindNeededRuntimesResponse)
     block_runtime = Unary(pb.BlockRuntimeRequest, pb.BlockRuntimeResponse)
     unblock_runtime = Unary(pb.UnblockRuntimeRequest, pb.UnblockRuntimeResponse)
     list_runtime_blocks = Unary(pb.ListRuntimeBlocksRequest, pb.ListRuntimeBlocksResponse)

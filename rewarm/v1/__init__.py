@@ -38,6 +38,7 @@ from rewarm.v1.scheduler_pb2 import REJECTION_REASON_NOT_HOLDER as REJECTION_REA
 from rewarm.v1.scheduler_pb2 import REJECTION_REASON_EXCLUDED as REJECTION_REASON_EXCLUDED
 from rewarm.v1.scheduler_pb2 import REJECTION_REASON_NO_ROOM as REJECTION_REASON_NO_ROOM
 from rewarm.v1.scheduler_pb2 import REJECTION_REASON_EMPTY_FLEET as REJECTION_REASON_EMPTY_FLEET
+from rewarm.v1.scheduler_pb2 import REJECTION_REASON_CAPABILITY as REJECTION_REASON_CAPABILITY
 from rewarm.v1.scheduler_pb2 import START_KIND_UNSPECIFIED as START_KIND_UNSPECIFIED
 from rewarm.v1.scheduler_pb2 import START_KIND_WARM as START_KIND_WARM
 from rewarm.v1.scheduler_pb2 import START_KIND_COLD as START_KIND_COLD
@@ -56,8 +57,15 @@ from rewarm.v1.snapshot_pb2 import DeleteSnapshotRequest as DeleteSnapshotReques
 from rewarm.v1.snapshot_pb2 import DeleteSnapshotResponse as DeleteSnapshotResponse
 from rewarm.v1.snapshot_pb2 import UpdateSnapshotHoldersRequest as UpdateSnapshotHoldersRequest
 from rewarm.v1.snapshot_pb2 import UpdateSnapshotHoldersResponse as UpdateSnapshotHoldersResponse
+from rewarm.v1.snapshot_pb2 import SettleUploadRequest as SettleUploadRequest
+from rewarm.v1.snapshot_pb2 import SettleUploadResponse as SettleUploadResponse
 from rewarm.v1.snapshot_pb2 import ReindexSnapshotsRequest as ReindexSnapshotsRequest
 from rewarm.v1.snapshot_pb2 import ReindexSnapshotsResponse as ReindexSnapshotsResponse
+from rewarm.v1.snapshot_pb2 import UploadOutcome as UploadOutcome
+from rewarm.v1.snapshot_pb2 import UPLOAD_OUTCOME_UNSPECIFIED as UPLOAD_OUTCOME_UNSPECIFIED
+from rewarm.v1.snapshot_pb2 import UPLOAD_OUTCOME_UNDER_WAY as UPLOAD_OUTCOME_UNDER_WAY
+from rewarm.v1.snapshot_pb2 import UPLOAD_OUTCOME_CATALOGUED as UPLOAD_OUTCOME_CATALOGUED
+from rewarm.v1.snapshot_pb2 import UPLOAD_OUTCOME_ABANDONED as UPLOAD_OUTCOME_ABANDONED
 from rewarm.v1.sandbox_pb2 import SandboxSpec as SandboxSpec
 from rewarm.v1.sandbox_pb2 import Mount as Mount
 from rewarm.v1.sandbox_pb2 import Sandbox as Sandbox
@@ -107,6 +115,8 @@ from rewarm.v1.fleet_pb2 import GetRuntimeResponse as GetRuntimeResponse
 from rewarm.v1.fleet_pb2 import ListRuntimesRequest as ListRuntimesRequest
 from rewarm.v1.fleet_pb2 import ListRuntimesResponse as ListRuntimesResponse
 from rewarm.v1.fleet_pb2 import OfferedRuntime as OfferedRuntime
+from rewarm.v1.fleet_pb2 import FindNeededRuntimesRequest as FindNeededRuntimesRequest
+from rewarm.v1.fleet_pb2 import FindNeededRuntimesResponse as FindNeededRuntimesResponse
 from rewarm.v1.fleet_pb2 import RuntimeBlock as RuntimeBlock
 from rewarm.v1.fleet_pb2 import BlockRuntimeRequest as BlockRuntimeRequest
 from rewarm.v1.fleet_pb2 import BlockRuntimeResponse as BlockRuntimeResponse
@@ -125,6 +135,7 @@ from rewarm.v1.fleet_pb2 import EVENT_KIND_WORKER_LOST as EVENT_KIND_WORKER_LOST
 from rewarm.v1.fleet_pb2 import EVENT_KIND_RESTORE_FAILED as EVENT_KIND_RESTORE_FAILED
 from rewarm.v1.fleet_pb2 import EVENT_KIND_COLD_START as EVENT_KIND_COLD_START
 from rewarm.v1.fleet_pb2 import EVENT_KIND_PURGE_PAUSED as EVENT_KIND_PURGE_PAUSED
+from rewarm.v1.fleet_pb2 import EVENT_KIND_SANDBOX_SUPERSEDED as EVENT_KIND_SANDBOX_SUPERSEDED
 from rewarm.v1.machine_pb2 import Machine as Machine
 from rewarm.v1.machine_pb2 import ReportMachineRequest as ReportMachineRequest
 from rewarm.v1.machine_pb2 import ReportMachineResponse as ReportMachineResponse

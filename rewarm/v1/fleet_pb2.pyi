@@ -39,6 +39,10 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     """Reserve was asked for a warm start, and fell back to a cold one."""
     EVENT_KIND_PURGE_PAUSED: _EventKind.ValueType  # 5
     """So many workers fell silent at once that they are not purged."""
+    EVENT_KIND_SANDBOX_SUPERSEDED: _EventKind.ValueType  # 6
+    """A sandbox was ended for a later launch under its id. snapshot_id holds its work, if that could
+    be saved.
+    """
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
     """What happened."""
@@ -55,6 +59,10 @@ EVENT_KIND_COLD_START: EventKind.ValueType  # 4
 """Reserve was asked for a warm start, and fell back to a cold one."""
 EVENT_KIND_PURGE_PAUSED: EventKind.ValueType  # 5
 """So many workers fell silent at once that they are not purged."""
+EVENT_KIND_SANDBOX_SUPERSEDED: EventKind.ValueType  # 6
+"""A sandbox was ended for a later launch under its id. snapshot_id holds its work, if that could
+be saved.
+"""
 Global___EventKind: _TypeAlias = EventKind  # noqa: Y015
 
 @_typing.final
@@ -658,6 +666,54 @@ class OfferedRuntime(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___OfferedRuntime: _TypeAlias = OfferedRuntime  # noqa: Y015
+
+@_typing.final
+class FindNeededRuntimesRequest(_message.Message):
+    """The request of FindNeededRuntimes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNTIMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def runtimes(self) -> _containers.RepeatedCompositeFieldContainer[_runtime_pb2.SandboxRuntime]:
+        """At most 32."""
+
+    def __init__(
+        self,
+        *,
+        runtimes: _abc.Iterable[_runtime_pb2.SandboxRuntime] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["runtimes", b"runtimes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindNeededRuntimesRequest: _TypeAlias = FindNeededRuntimesRequest  # noqa: Y015
+
+@_typing.final
+class FindNeededRuntimesResponse(_message.Message):
+    """The response of FindNeededRuntimes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNTIME_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def runtime_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of those that are needed, sorted."""
+
+    def __init__(
+        self,
+        *,
+        runtime_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["runtime_ids", b"runtime_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindNeededRuntimesResponse: _TypeAlias = FindNeededRuntimesResponse  # noqa: Y015
 
 @_typing.final
 class RuntimeBlock(_message.Message):

@@ -51,7 +51,7 @@ class _SandboxStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SandboxS
     SANDBOX_STATE_FAILED: _SandboxState.ValueType  # 9
     """It did not start."""
     SANDBOX_STATE_LOST: _SandboxState.ValueType  # 10
-    """Its worker is gone, or never reported it."""
+    """Its worker is gone, or never reported it. It may still run, and is shown again if it does."""
 
 class SandboxState(_SandboxState, metaclass=_SandboxStateEnumTypeWrapper):
     """Where a sandbox stands. From EXITED on it has ended, holds no room, and is never restarted."""
@@ -77,7 +77,7 @@ SANDBOX_STATE_OUT_OF_MEMORY: SandboxState.ValueType  # 8
 SANDBOX_STATE_FAILED: SandboxState.ValueType  # 9
 """It did not start."""
 SANDBOX_STATE_LOST: SandboxState.ValueType  # 10
-"""Its worker is gone, or never reported it."""
+"""Its worker is gone, or never reported it. It may still run, and is shown again if it does."""
 Global___SandboxState: _TypeAlias = SandboxState  # noqa: Y015
 
 @_typing.final
@@ -120,7 +120,7 @@ class SandboxSpec(_message.Message):
     image: _builtins.str
     """An OCI image, such as "docker.io/library/python:3.13". A spec has this or rootfs."""
     rootfs: _builtins.str
-    """A folder on the worker, under its --allow-path. A restore needs the same files there."""
+    """A folder on the worker, under its --allow-path. The sandbox runs on a copy of it."""
     sandbox_class: _builtins.str
     """"gvisor" by default, or "container". The class "microvm" registers and matches only."""
     shm_size_bytes: _builtins.int
@@ -181,22 +181,29 @@ class Mount(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     TARGET_FIELD_NUMBER: _builtins.int
     READ_ONLY_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """Its absolute path on the worker, under its --allow-path."""
     target: _builtins.str
     """Its absolute path in the sandbox."""
     read_only: _builtins.bool
     """The sandbox cannot change it."""
+    shared: _builtins.bool
+    """Write to it although another sandbox on the host does. Without this, a second writer is refused
+    (reason MOUNT_IN_USE): file locks end at a gVisor sandbox, so two writers would corrupt a
+    database.
+    """
     def __init__(
         self,
         *,
         source: _builtins.str = ...,
         target: _builtins.str = ...,
         read_only: _builtins.bool = ...,
+        shared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["read_only", b"read_only", "source", b"source", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["read_only", b"read_only", "shared", b"shared", "source", b"source", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -228,6 +235,8 @@ class Sandbox(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
     LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """Unique in its namespace, among those that have not ended."""
     worker_id: _builtins.str
@@ -253,7 +262,11 @@ class Sandbox(_message.Message):
     command_line: _builtins.str
     """Its command, quoted as for a shell and shortened."""
     launch_id: _builtins.str
-    """Tells it from other sandboxes that have had its id. Its name on the host holds this."""
+    """Names its stay on one worker. Its name on the host holds this."""
+    uid: _builtins.str
+    """Tells it from other sandboxes that have had its id."""
+    generation: _builtins.int
+    """Counts its launches from 1. It rises each time that another worker is tried."""
     @_builtins.property
     def progress(self) -> Global___Progress:
         """The long step that it is in, if any. From GetSandbox only."""
@@ -276,7 +289,7 @@ class Sandbox(_message.Message):
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
-        """When it was placed on its worker."""
+        """When its launch was asked for, by the store's clock. Of two launches under one id, the later wins."""
 
     @_builtins.property
     def end_time(self) -> _timestamp_pb2.Timestamp:
@@ -305,10 +318,12 @@ class Sandbox(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
         launch_id: _builtins.str = ...,
+        uid: _builtins.str = ...,
+        generation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "progress", b"progress", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cold_reason", b"cold_reason", "command_line", b"command_line", "create_time", b"create_time", "end_time", b"end_time", "endpoints", b"endpoints", "exit_code", b"exit_code", "gpu_ids", b"gpu_ids", "last_snapshot_id", b"last_snapshot_id", "launch_id", b"launch_id", "progress", b"progress", "resources", b"resources", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "source", b"source", "start", b"start", "state", b"state", "state_reason", b"state_reason", "warnings", b"warnings", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cold_reason", b"cold_reason", "command_line", b"command_line", "create_time", b"create_time", "end_time", b"end_time", "endpoints", b"endpoints", "exit_code", b"exit_code", "generation", b"generation", "gpu_ids", b"gpu_ids", "last_snapshot_id", b"last_snapshot_id", "launch_id", b"launch_id", "progress", b"progress", "resources", b"resources", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "source", b"source", "start", b"start", "state", b"state", "state_reason", b"state_reason", "uid", b"uid", "warnings", b"warnings", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from rewarm.v1 import resources_pb2 as _resources_pb2
@@ -51,13 +52,17 @@ class _RejectionReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Rejec
     REJECTION_REASON_SELECTOR: _RejectionReason.ValueType  # 10
     """It is not of the pool, labels or worker_id asked for, or CreateSandbox cannot use it."""
     REJECTION_REASON_NOT_HOLDER: _RejectionReason.ValueType  # 11
-    """It holds no copy, and the snapshot is local_only or in a store that it does not have."""
+    """The snapshot is local_only and it holds no copy, or is in a store that it does not have."""
     REJECTION_REASON_EXCLUDED: _RejectionReason.ValueType  # 12
     """It is in exclude_worker_ids."""
     REJECTION_REASON_NO_ROOM: _RejectionReason.ValueType  # 13
     """It lacks free CPU, memory, GPUs of the kind asked for, or a sandbox slot."""
     REJECTION_REASON_EMPTY_FLEET: _RejectionReason.ValueType  # 14
     """No worker is registered at all. worker_count is 0."""
+    REJECTION_REASON_CAPABILITY: _RejectionReason.ValueType  # 15
+    """It is a rewarm-worker too old for the snapshot's format, or for a field of the spec. This is
+    tested right after NOT_HOLDER.
+    """
 
 class RejectionReason(_RejectionReason, metaclass=_RejectionReasonEnumTypeWrapper):
     """Why a worker is no candidate. Each worker counts under the first of these that applies."""
@@ -85,13 +90,17 @@ REJECTION_REASON_UNHEALTHY: RejectionReason.ValueType  # 9
 REJECTION_REASON_SELECTOR: RejectionReason.ValueType  # 10
 """It is not of the pool, labels or worker_id asked for, or CreateSandbox cannot use it."""
 REJECTION_REASON_NOT_HOLDER: RejectionReason.ValueType  # 11
-"""It holds no copy, and the snapshot is local_only or in a store that it does not have."""
+"""The snapshot is local_only and it holds no copy, or is in a store that it does not have."""
 REJECTION_REASON_EXCLUDED: RejectionReason.ValueType  # 12
 """It is in exclude_worker_ids."""
 REJECTION_REASON_NO_ROOM: RejectionReason.ValueType  # 13
 """It lacks free CPU, memory, GPUs of the kind asked for, or a sandbox slot."""
 REJECTION_REASON_EMPTY_FLEET: RejectionReason.ValueType  # 14
 """No worker is registered at all. worker_count is 0."""
+REJECTION_REASON_CAPABILITY: RejectionReason.ValueType  # 15
+"""It is a rewarm-worker too old for the snapshot's format, or for a field of the spec. This is
+tested right after NOT_HOLDER.
+"""
 Global___RejectionReason: _TypeAlias = RejectionReason  # noqa: Y015
 
 class _StartKind:
@@ -575,6 +584,7 @@ class Reservation(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
     SANDBOX_RUNTIME_ID_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     worker_id: _builtins.str
@@ -597,6 +607,10 @@ class Reservation(_message.Message):
     def resources(self) -> _resources_pb2.Resources:
         """The room held."""
 
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp:
+        """When it was made, by the store's clock. The worker reports this as the sandbox's create_time."""
+
     def __init__(
         self,
         *,
@@ -609,10 +623,11 @@ class Reservation(_message.Message):
         resources: _resources_pb2.Resources | None = ...,
         snapshot_id: _builtins.str = ...,
         sandbox_runtime_id: _builtins.str = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cold_reason", b"cold_reason", "resources", b"resources", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "sandbox_runtime_id", b"sandbox_runtime_id", "snapshot_id", b"snapshot_id", "start", b"start", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cold_reason", b"cold_reason", "create_time", b"create_time", "resources", b"resources", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "sandbox_runtime_id", b"sandbox_runtime_id", "snapshot_id", b"snapshot_id", "start", b"start", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

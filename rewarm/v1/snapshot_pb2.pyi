@@ -9,6 +9,7 @@ from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from rewarm.v1 import resources_pb2 as _resources_pb2
 from rewarm.v1 import runtime_pb2 as _runtime_pb2
 import builtins as _builtins
@@ -21,6 +22,34 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _UploadOutcome:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _UploadOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UploadOutcome.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    UPLOAD_OUTCOME_UNSPECIFIED: _UploadOutcome.ValueType  # 0
+    """Never sent."""
+    UPLOAD_OUTCOME_UNDER_WAY: _UploadOutcome.ValueType  # 1
+    """It belongs to another worker, which is alive. Leave it alone."""
+    UPLOAD_OUTCOME_CATALOGUED: _UploadOutcome.ValueType  # 2
+    """The catalogue has the snapshot. Keep its files."""
+    UPLOAD_OUTCOME_ABANDONED: _UploadOutcome.ValueType  # 3
+    """The catalogue lacks the snapshot, and will not take it. Delete its files."""
+
+class UploadOutcome(_UploadOutcome, metaclass=_UploadOutcomeEnumTypeWrapper):
+    """What becomes of an upload."""
+
+UPLOAD_OUTCOME_UNSPECIFIED: UploadOutcome.ValueType  # 0
+"""Never sent."""
+UPLOAD_OUTCOME_UNDER_WAY: UploadOutcome.ValueType  # 1
+"""It belongs to another worker, which is alive. Leave it alone."""
+UPLOAD_OUTCOME_CATALOGUED: UploadOutcome.ValueType  # 2
+"""The catalogue has the snapshot. Keep its files."""
+UPLOAD_OUTCOME_ABANDONED: UploadOutcome.ValueType  # 3
+"""The catalogue lacks the snapshot, and will not take it. Delete its files."""
+Global___UploadOutcome: _TypeAlias = UploadOutcome  # noqa: Y015
 
 @_typing.final
 class Snapshot(_message.Message):
@@ -61,6 +90,8 @@ class Snapshot(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    STORE_ID_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """Unique in its namespace."""
     runtime_id: _builtins.str
@@ -75,6 +106,10 @@ class Snapshot(_message.Message):
     """The worker that took it, if known."""
     sandbox_id: _builtins.str
     """The sandbox that it was taken of, if known."""
+    format: _builtins.int
+    """The format of its files, if rewarm-worker took it. Only workers that read it are candidates."""
+    store_id: _builtins.str
+    """Tells the folder that holds its files from other folders with the same URL. May be empty."""
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
         """The runtime that it needs, normalised. Left out of lists."""
@@ -115,10 +150,12 @@ class Snapshot(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         resources: _resources_pb2.Resources | None = ...,
+        format: _builtins.int = ...,
+        store_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "resources", b"resources", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "resources", b"resources", "runtime", b"runtime", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "format", b"format", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "resources", b"resources", "runtime", b"runtime", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "store_id", b"store_id", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -162,6 +199,8 @@ class CreateSnapshotRequest(_message.Message):
     HOLDER_WORKER_IDS_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     SANDBOX_RUNTIME_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    STORE_ID_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """The snapshot's id."""
     worker_id: _builtins.str
@@ -176,6 +215,10 @@ class CreateSnapshotRequest(_message.Message):
     """Its size."""
     location: _builtins.str
     """Where its files are. Opaque, at most 2,048 characters."""
+    format: _builtins.int
+    """Set by rewarm-worker: the format of its files. With such a location, 0 means 1."""
+    store_id: _builtins.str
+    """Set by rewarm-worker: the snapshot_store_id of its HostAccess."""
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
         """The stamp of a snapshot made elsewhere."""
@@ -217,10 +260,12 @@ class CreateSnapshotRequest(_message.Message):
         holder_worker_ids: _abc.Iterable[_builtins.str] | None = ...,
         resources: _resources_pb2.Resources | None = ...,
         sandbox_runtime: _runtime_pb2.SandboxRuntime | None = ...,
+        format: _builtins.int = ...,
+        store_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "runtime", b"runtime", "sandbox_runtime", b"sandbox_runtime", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "resources", b"resources", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "sandbox_runtime", b"sandbox_runtime", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "ttl", b"ttl", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "resources", b"resources", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "sandbox_runtime", b"sandbox_runtime", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "store_id", b"store_id", "ttl", b"ttl", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -457,6 +502,58 @@ class UpdateSnapshotHoldersResponse(_message.Message):
 Global___UpdateSnapshotHoldersResponse: _TypeAlias = UpdateSnapshotHoldersResponse  # noqa: Y015
 
 @_typing.final
+class SettleUploadRequest(_message.Message):
+    """The request of SettleUpload."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    OWNER_WORKER_ID_FIELD_NUMBER: _builtins.int
+    LOCATION_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    """The worker that asks."""
+    owner_worker_id: _builtins.str
+    """The worker that began the upload."""
+    location: _builtins.str
+    """Where the snapshot was going, in the asking worker's store. Empty if it did not come that far."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        owner_worker_id: _builtins.str = ...,
+        location: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "owner_worker_id", b"owner_worker_id", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SettleUploadRequest: _TypeAlias = SettleUploadRequest  # noqa: Y015
+
+@_typing.final
+class SettleUploadResponse(_message.Message):
+    """The response of SettleUpload."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    outcome: Global___UploadOutcome.ValueType
+    """What to do with its files."""
+    def __init__(
+        self,
+        *,
+        outcome: Global___UploadOutcome.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SettleUploadResponse: _TypeAlias = SettleUploadResponse  # noqa: Y015
+
+@_typing.final
 class ReindexSnapshotsRequest(_message.Message):
     """The request of ReindexSnapshots."""
 
@@ -482,10 +579,13 @@ class ReindexSnapshotsResponse(_message.Message):
     ADDED_COUNT_FIELD_NUMBER: _builtins.int
     WORKER_COUNT_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    REMOVED_COUNT_FIELD_NUMBER: _builtins.int
     added_count: _builtins.int
     """Snapshots that were entered."""
     worker_count: _builtins.int
     """Workers that were asked."""
+    removed_count: _builtins.int
+    """Snapshots that were removed, since they had been deleted before the store was rolled back."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Workers that could not be reached and manifests that could not be used; the first 100."""
@@ -496,10 +596,11 @@ class ReindexSnapshotsResponse(_message.Message):
         added_count: _builtins.int = ...,
         worker_count: _builtins.int = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
+        removed_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_count", b"added_count", "problems", b"problems", "worker_count", b"worker_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_count", b"added_count", "problems", b"problems", "removed_count", b"removed_count", "worker_count", b"worker_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -106,6 +106,8 @@ class Worker(_message.Message):
     COLD_ONLY_REASON_FIELD_NUMBER: _builtins.int
     HOSTS_SANDBOXES_FIELD_NUMBER: _builtins.int
     SNAPSHOT_STORE_FIELD_NUMBER: _builtins.int
+    CAPABILITIES_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FORMATS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """Unique in its namespace."""
     pool: _builtins.str
@@ -166,6 +168,14 @@ class Worker(_message.Message):
     def free(self) -> _resources_pb2.Resources:
         """Capacity less reservations and reported sandboxes. Not in watches."""
 
+    @_builtins.property
+    def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in RegisterWorkerRequest, sorted."""
+
+    @_builtins.property
+    def snapshot_formats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in RegisterWorkerRequest, sorted."""
+
     def __init__(
         self,
         *,
@@ -191,10 +201,12 @@ class Worker(_message.Message):
         cold_only_reason: _builtins.str = ...,
         hosts_sandboxes: _builtins.bool = ...,
         snapshot_store: _builtins.str = ...,
+        capabilities: _abc.Iterable[_builtins.str] | None = ...,
+        snapshot_formats: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "default_runtime", b"default_runtime", "free", b"free", "register_time", b"register_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "cold_only_reason", b"cold_only_reason", "default_runtime", b"default_runtime", "default_runtime_id", b"default_runtime_id", "free", b"free", "hosts_sandboxes", b"hosts_sandboxes", "instance_id", b"instance_id", "labels", b"labels", "machine_id", b"machine_id", "pool", b"pool", "register_time", b"register_time", "restorable_runtime_ids", b"restorable_runtime_ids", "restorable_runtimes", b"restorable_runtimes", "revision", b"revision", "sandbox_class", b"sandbox_class", "sandbox_count", b"sandbox_count", "sandboxes", b"sandboxes", "snapshot_store", b"snapshot_store", "state", b"state", "state_reason", b"state_reason", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capabilities", b"capabilities", "capacity", b"capacity", "cold_only_reason", b"cold_only_reason", "default_runtime", b"default_runtime", "default_runtime_id", b"default_runtime_id", "free", b"free", "hosts_sandboxes", b"hosts_sandboxes", "instance_id", b"instance_id", "labels", b"labels", "machine_id", b"machine_id", "pool", b"pool", "register_time", b"register_time", "restorable_runtime_ids", b"restorable_runtime_ids", "restorable_runtimes", b"restorable_runtimes", "revision", b"revision", "sandbox_class", b"sandbox_class", "sandbox_count", b"sandbox_count", "sandboxes", b"sandboxes", "snapshot_formats", b"snapshot_formats", "snapshot_store", b"snapshot_store", "state", b"state", "state_reason", b"state_reason", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -222,7 +234,10 @@ class ReportedSandbox(_message.Message):
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
-        """When it was placed; by default, when it was first reported. It decides between duplicates."""
+        """When its launch was asked for: its reservation's create_time. Of two launches under one id, the
+        later wins. One with neither this nor a reservation loses, unless it was reported first and the
+        other has neither too.
+        """
 
     def __init__(
         self,
@@ -249,22 +264,26 @@ class HostAccess(_message.Message):
     SECRET_FIELD_NUMBER: _builtins.int
     CERTIFICATE_FIELD_NUMBER: _builtins.int
     SNAPSHOT_STORE_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_STORE_ID_FIELD_NUMBER: _builtins.int
     secret: _builtins.str
     """What those calls must carry. 32 to 256 ASCII characters."""
     certificate: _builtins.str
     """The only TLS certificate to trust there, in PEM. Required, at most 8,192 characters."""
     snapshot_store: _builtins.str
     """The URL of the store that it keeps snapshots in, if any. At most 1,024 characters."""
+    snapshot_store_id: _builtins.str
+    """Tells that store from others with the same URL, such as one folder name on two hosts. May be empty."""
     def __init__(
         self,
         *,
         secret: _builtins.str = ...,
         certificate: _builtins.str = ...,
         snapshot_store: _builtins.str = ...,
+        snapshot_store_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "secret", b"secret", "snapshot_store", b"snapshot_store"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "secret", b"secret", "snapshot_store", b"snapshot_store", "snapshot_store_id", b"snapshot_store_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -313,6 +332,8 @@ class RegisterWorkerRequest(_message.Message):
     FREE_FIELD_NUMBER: _builtins.int
     SANDBOX_DETAILS_FIELD_NUMBER: _builtins.int
     HOST_ACCESS_FIELD_NUMBER: _builtins.int
+    CAPABILITIES_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FORMATS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """The worker's id."""
     pool: _builtins.str
@@ -371,6 +392,16 @@ class RegisterWorkerRequest(_message.Message):
     def host_access(self) -> Global___HostAccess:
         """Set by rewarm-worker. A worker without it gets no sandboxes from CreateSandbox."""
 
+    @_builtins.property
+    def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Set by rewarm-worker: what it can do beyond release 0.1, such as "shared-mounts". A worker drops
+        the fields that it does not know, so it gets no spec that needs more than these. At most 64.
+        """
+
+    @_builtins.property
+    def snapshot_formats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Set by rewarm-worker: the formats of snapshots that it reads. None means format 1. At most 64."""
+
     def __init__(
         self,
         *,
@@ -391,10 +422,12 @@ class RegisterWorkerRequest(_message.Message):
         free: _resources_pb2.Resources | None = ...,
         sandbox_details: _abc.Iterable[_sandbox_pb2.Sandbox] | None = ...,
         host_access: Global___HostAccess | None = ...,
+        capabilities: _abc.Iterable[_builtins.str] | None = ...,
+        snapshot_formats: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "default_runtime", b"default_runtime", "free", b"free", "host_access", b"host_access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "cold_only_reason", b"cold_only_reason", "default_runtime", b"default_runtime", "free", b"free", "host_access", b"host_access", "instance_id", b"instance_id", "labels", b"labels", "machine_id", b"machine_id", "pool", b"pool", "report_sequence", b"report_sequence", "restorable_runtimes", b"restorable_runtimes", "sandbox_class", b"sandbox_class", "sandbox_details", b"sandbox_details", "sandboxes", b"sandboxes", "unhealthy_reason", b"unhealthy_reason", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capabilities", b"capabilities", "capacity", b"capacity", "cold_only_reason", b"cold_only_reason", "default_runtime", b"default_runtime", "free", b"free", "host_access", b"host_access", "instance_id", b"instance_id", "labels", b"labels", "machine_id", b"machine_id", "pool", b"pool", "report_sequence", b"report_sequence", "restorable_runtimes", b"restorable_runtimes", "sandbox_class", b"sandbox_class", "sandbox_details", b"sandbox_details", "sandboxes", b"sandboxes", "snapshot_formats", b"snapshot_formats", "unhealthy_reason", b"unhealthy_reason", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -515,7 +548,7 @@ class HeartbeatResponse(_message.Message):
 
     @_builtins.property
     def duplicate_sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Its sandboxes that a live worker has been running for longer, as after a lost store. Stop them."""
+        """Its sandboxes of which a live worker runs a later launch. Stop them."""
 
     def __init__(
         self,
@@ -613,7 +646,7 @@ class StreamHeartbeatsResponse(_message.Message):
 
     @_builtins.property
     def duplicate_sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Its sandboxes that a live worker has been running for longer, as after a lost store. Stop them."""
+        """Its sandboxes of which a live worker runs a later launch. Stop them."""
 
     def __init__(
         self,

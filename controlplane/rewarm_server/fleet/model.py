@@ -78,6 +78,9 @@ class Worker:
     cold_only_reason: str
     access_digest: bytes
     snapshot_store: str
+    snapshot_store_id: str
+    capabilities: tuple[str, ...]
+    snapshot_formats: tuple[int, ...]
     lost_time: float = 0
     purge_paused: bool = False
     register_time: float = field(default=0, compare=False)
@@ -105,6 +108,9 @@ class Worker:
             cold_only_reason=sys.intern(record.cold_only_reason),
             access_digest=record.access_digest,
             snapshot_store=sys.intern(record.snapshot_store),
+            snapshot_store_id=sys.intern(record.snapshot_store_id),
+            capabilities=_shared(tuple(record.capabilities)),
+            snapshot_formats=_shared(tuple(record.snapshot_formats)),
             lost_time=record.lost_time,
             purge_paused=record.purge_paused,
             register_time=record.register_time,
@@ -127,6 +133,9 @@ class Worker:
             cold_only_reason=self.cold_only_reason,
             access_digest=self.access_digest,
             snapshot_store=self.snapshot_store,
+            snapshot_store_id=self.snapshot_store_id,
+            capabilities=self.capabilities,
+            snapshot_formats=self.snapshot_formats,
             lost_time=self.lost_time,
             purge_paused=self.purge_paused,
             register_time=self.register_time,
@@ -134,6 +143,15 @@ class Worker:
 
     def capacity_proto(self) -> pb.Capacity:
         return pb.Capacity(**self.capacity._asdict(), max_sandboxes=self.max_sandboxes)
+
+
+class SnapshotFiles(NamedTuple):
+    """What a rewarm-worker must have to read a snapshot that one has taken."""
+
+    store: str
+    """Its URL, or empty for a snapshot that only its holders have."""
+    store_id: str
+    format: int
 
 
 class Running(NamedTuple):

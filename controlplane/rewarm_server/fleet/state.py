@@ -4,6 +4,7 @@ from pyroaring import BitMap
 from sortedcontainers import SortedDict
 
 from rewarm import v1 as pb
+from rewarm.compat import Runtime
 from rewarm.errors import NotFound
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.bitmaps import Slots, assign, toggle
@@ -63,6 +64,12 @@ class Fleet:
     def reservation_on(self, worker_id: str, sandbox_id: str) -> Reservation | None:
         reservation = self.reservations.get(sandbox_id)
         return reservation if reservation and reservation.worker_id == worker_id else None
+
+    def runtimes_in_use(self) -> set[Runtime]:
+        """The runtimes that reported sandboxes run under."""
+        return {
+            each.runtime for report in self._reports.values() for each in report.runtimes.values()
+        }
 
     def retire(self) -> None:
         self.feed.close()

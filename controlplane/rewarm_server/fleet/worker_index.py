@@ -1,14 +1,14 @@
 """Workers by id, slot, pool, label and state."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import NamedTuple
 
 from pyroaring import BitMap
 from sortedcontainers import SortedList
 
 from rewarm import v1 as pb
-from rewarm_server.fleet.bitmaps import NOBODY, Groups, Slots, assign, toggle
+from rewarm_server.fleet.bitmaps import NOBODY, Groups, Key, Slots, assign, toggle
 from rewarm_server.fleet.model import Worker
 from rewarm_server.v1.records_pb2 import MachineRecord
 
@@ -54,6 +54,9 @@ class WorkerIndex:
         self.hosting = BitMap()
         """Those that take the control plane's calls."""
         self.by_store = Groups[str]()
+        self._by_store_id = Groups[tuple[str, str]]()
+        self.by_capability = Groups[str]()
+        self.by_snapshot_format = Groups[int]()
         self.by_state = Groups[int]()
         self.by_status = Groups[Status]()
         self._statuses: dict[int, Status] = {}
@@ -83,6 +86,12 @@ class WorkerIndex:
     def named(self, worker_ids: Iterable[str]) -> BitMap:
         """Those of the ids that are registered."""
         return BitMap([self.slots[each] for each in worker_ids if each in self.slots])
+
+    def with_store(self, url: str, store_id: str) -> Slots:
+        """The workers that have this snapshot store. If either side has no id, the URL decides."""
+        if not store_id:
+            return self.by_store.of(url)
+        return self._by_store_id.of((url, store_id)) | self._by_store_id.of((url, ""))
 
     def drained_by(self, drain: pb.Drain) -> BitMap:
         return self.named([drain.worker_id]) | self.by_pool.of(drain.pool)
@@ -127,10 +136,7 @@ class WorkerIndex:
 
     def _regroup(self, slot: int, worker_id: str, old: Worker | None, new: Worker | None) -> None:
         self.by_label.move(slot, old.labels if old else (), new.labels if new else ())
-        assign(self.hosting, slot, bool(new and new.access_digest))
-        self.by_store.switch(
-            slot, old.snapshot_store if old else "", new.snapshot_store if new else ""
-        )
+        self._regroup_host(slot, old, new)
         self.by_pool.switch(slot, old.pool if old else "", new.pool if new else "")
         for machine_id in {old and old.machine_id} ^ {new and new.machine_id}:
             if machine_id:
@@ -144,6 +150,21 @@ class WorkerIndex:
             if pool not in self._order:
                 self._order[pool] = SortedList()
             self._order[pool].add(worker_id)
+
+    def _regroup_host(self, slot: int, old: Worker | None, new: Worker | None) -> None:
+        """Update the groups that only rewarm-workers are in."""
+        before, after = ([each] if each and each.access_digest else [] for each in (old, new))
+        assign(self.hosting, slot, bool(after))
+        if not (before or after):
+            return
+
+        def move(groups: Groups[Key], keys_of: Callable[[Worker], Iterable[Key]]) -> None:
+            groups.move(slot, chain(*map(keys_of, before)), chain(*map(keys_of, after)))
+
+        move(self.by_store, lambda each: filter(None, [each.snapshot_store]))
+        move(self._by_store_id, lambda each: [(each.snapshot_store, each.snapshot_store_id)])
+        move(self.by_capability, lambda each: each.capabilities)
+        move(self.by_snapshot_format, lambda each: each.snapshot_formats or [1])
 
     def _set_status(self, slot: int, status: Status | None) -> None:
         old = self._statuses.pop(slot, None)

@@ -11,6 +11,7 @@ from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.jobs import Job
 from rewarm_server.namespaces import housekeeping
+from rewarm_server.planning.needs import RuntimeNeeds
 from rewarm_server.sandboxes.hosts import Hosts
 from rewarm_server.scheduling.turns import Turns
 from rewarm_server.snapshots.catalog import Catalog
@@ -44,6 +45,7 @@ class Namespace:
         self._terms = terms
         self.mirror = Mirror(store, keys.partition(name), Fleet, stale_after(terms))
         self.catalog = Catalog(store, name, self.mirror.now)
+        self.runtime_needs = RuntimeNeeds(self.catalog)
         self.hosts = Hosts(store, self.mirror.partition)
         self.janitor = Janitor(store, self.mirror, self.hosts)
         self.renewals = Renewals(self.mirror)

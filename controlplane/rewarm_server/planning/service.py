@@ -2,6 +2,7 @@
 
 from rewarm import v1 as pb
 from rewarm.errors import NotFound
+from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.model import DEFAULT_POOL
 from rewarm_server.planning import baseline, blocks, coverage, events, summary
 from rewarm_server.rpc.call import Call
@@ -43,6 +44,14 @@ async def list_runtimes(request: pb.ListRuntimesRequest, call: Call) -> pb.ListR
     pager = Pager(request, call.namespace.name)
     page, token = pager.take(summary.offered(await call.mirror.latest(), pager.after))
     return pb.ListRuntimesResponse(runtimes=page, next_page_token=token)
+
+
+async def find_needed_runtimes(
+    request: pb.FindNeededRuntimesRequest, call: Call
+) -> pb.FindNeededRuntimesResponse:
+    offered, fleet = map(runtimes.parse, request.runtimes), await call.mirror.recent()
+    needed = await call.namespace.runtime_needs.among(offered, fleet)
+    return pb.FindNeededRuntimesResponse(runtime_ids=needed)
 
 
 async def block_runtime(request: pb.BlockRuntimeRequest, call: Call) -> pb.BlockRuntimeResponse:

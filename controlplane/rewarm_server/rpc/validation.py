@@ -109,6 +109,8 @@ def _runtimes(request: Message) -> Iterator[tuple[str, pb.SandboxRuntime]]:
                 yield "default_runtime", request.default_runtime
             for index, runtime in enumerate(request.restorable_runtimes):
                 yield f"restorable_runtimes[{index}]", runtime
+        case pb.FindNeededRuntimesRequest():
+            yield from ((f"runtimes[{at}]", each) for at, each in enumerate(request.runtimes))
 
 
 def _within(field: str, faults: Iterable[Fault]) -> list[Fault]:

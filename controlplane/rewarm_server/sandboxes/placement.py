@@ -182,5 +182,4 @@ def _order(wish: Wish) -> reservations.Order:
     )
     if origin is None:
         return reservations.Order(reserve, None, Hosting())
-    hosting = Hosting(origin.need.holders, origin.location.store)
-    return reservations.Order(reserve, origin.need, hosting, unrestoring, wish.story())
+    return reservations.Order(reserve, origin.need, Hosting(), unrestoring, wish.story())

@@ -22,6 +22,7 @@ def from_request(request: Asking, need: Need | None) -> Query:
         request.exclude_worker_ids,
         need.holders if need else (),
         need.local_only if need else False,
+        need.files if need else None,
         worker_id=request.worker_id,
     )
 

@@ -162,9 +162,10 @@ def _fall_back(
     why = f"no worker can {verb} it now: {order.failures or rejections.summarise(against)}"
     if not (order.request.allow_cold_start and query.need):
         raise _refusal(why, against, against)
-    cold = query._replace(
-        need=None, holders=(), local_only=False, excluded=order.request.exclude_worker_ids
-    )
+    cold = query._replace(need=None, excluded=order.request.exclude_worker_ids)
+    # A rewarm-worker reads the spec from the snapshot's manifest. Another scheduler has its own.
+    if not query.hosting:
+        cold = cold._replace(holders=(), local_only=False, files=None)
     if choice := _choose(fleet, cold, chance, prefer):
         return choice, why
     against_cold = rejections.explain(fleet, cold, selection.reach_of(fleet, cold))

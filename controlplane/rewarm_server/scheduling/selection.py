@@ -8,17 +8,17 @@ from rewarm import v1 as pb
 from rewarm.compat import Runtime
 from rewarm.text import quote, some
 from rewarm_server.fleet.bitmaps import Slots
-from rewarm_server.fleet.model import Resources, Worker
+from rewarm_server.fleet.model import Resources, SnapshotFiles, Worker
 from rewarm_server.fleet.room_index import gpu_model
 from rewarm_server.fleet.runtime_index import Reach
 from rewarm_server.fleet.state import Fleet
 
 
 class Hosting(NamedTuple):
-    """The control plane itself will call the worker, which must reach any snapshot's files."""
+    """The control plane itself will call the worker."""
 
-    holders: Sequence[str] | None = None
-    store: str = ""
+    capabilities: Sequence[str] = ()
+    """Those that the spec needs."""
 
 
 class Query(NamedTuple):
@@ -30,6 +30,7 @@ class Query(NamedTuple):
     excluded: Sequence[str] = ()
     holders: Sequence[str] = ()
     local_only: bool = False
+    files: SnapshotFiles | None = None
     sandbox_class: str = ""
     """Of a cold start; empty for any."""
     worker_id: str = ""
@@ -85,32 +86,44 @@ def sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:
     for label in query.labels:
         yield pb.REJECTION_REASON_SELECTOR, workers.by_label.of(label), _lacks_label(*label)
     if query.hosting:
-        yield from _hosting_sieves(fleet, query.hosting)
-    elif query.local_only:
-        yield (
-            pb.REJECTION_REASON_NOT_HOLDER,
-            workers.named(query.holders),
-            lambda _: (
-                f"the snapshot is local_only, and held by {some(query.holders, 5) or 'nobody'}"
-            ),
-        )
+        why = "takes no calls from the control plane: it is no rewarm-worker that runs sandboxes"
+        yield pb.REJECTION_REASON_SELECTOR, workers.hosting, lambda _: why
+    if query.local_only or query.files:
+        yield from _file_sieves(fleet, query)
+    for capability in query.hosting.capabilities if query.hosting else ():
+        passing = workers.by_capability.of(capability)
+        yield pb.REJECTION_REASON_CAPABILITY, passing, _too_old(f"lacks {capability}")
     if query.excluded:
         others = workers.everyone - workers.named(query.excluded)
         yield pb.REJECTION_REASON_EXCLUDED, others, lambda _: "excluded by the request"
     yield from _room_sieves(fleet, query.resources)
 
 
-def _hosting_sieves(fleet: Fleet, hosting: Hosting) -> Iterator[Sieve]:
-    workers, (holders, store) = fleet.workers, hosting
-    why = "takes no calls from the control plane: it is no rewarm-worker that runs sandboxes"
-    yield pb.REJECTION_REASON_SELECTOR, workers.hosting, lambda _: why
-    if holders is not None:
-        lack = f"its --snapshot-store is not {store}" if store else "the snapshot is local_only"
-        yield (
-            pb.REJECTION_REASON_NOT_HOLDER,
-            workers.named(holders) | workers.by_store.of(store),
-            lambda _: f"holds no copy, and {lack}",
-        )
+def _file_sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:
+    """Test who can read the snapshot. A worker of someone else's is trusted to fetch the files."""
+    workers, files, reason = fleet.workers, query.files, pb.REJECTION_REASON_NOT_HOLDER
+    foreign = workers.everyone - workers.hosting
+    if query.local_only:
+        why = f"the snapshot is local_only, and held by {some(query.holders, 5) or 'nobody'}"
+        yield reason, workers.named(query.holders), lambda _: why
+    elif files:
+        yield reason, foreign | workers.with_store(files.store, files.store_id), _other_store(files)
+    if files:
+        passing = foreign | workers.by_snapshot_format.of(files.format)
+        lack = f"does not read snapshots of format {files.format}"
+        yield pb.REJECTION_REASON_CAPABILITY, passing, _too_old(lack)
+
+
+def _other_store(files: SnapshotFiles) -> Callable[[Worker], str]:
+    return lambda worker: (
+        f"its {files.store} is another folder than the snapshot's; mount the shared one there"
+        if files.store and worker.snapshot_store == files.store
+        else f"its --snapshot-store is not {quote(files.store)}"
+    )
+
+
+def _too_old(lack: str) -> Callable[[Worker], str]:
+    return lambda _: f"{lack}; upgrade rewarm-worker"
 
 
 def _room_sieves(fleet: Fleet, wanted: Resources) -> Iterator[Sieve]:

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Collection
 
 from rewarm.compat import Runtime
-from rewarm.host.locations import Location
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.runtimes import CACHED_RUNTIMES, Named
 from rewarm_server.snapshots import entries
 from rewarm_server.snapshots.entries import (
+    ABANDONED,
     BY_RUNTIME,
     GARBAGE,
     RUNTIMES,
@@ -71,7 +71,8 @@ class Catalog:
             snapshot = record.snapshot
             if runtime := known.get(snapshot.runtime_id):
                 stamp = Named(runtime, record.runtime_name)
-                needs[key] = Need(stamp, snapshot.holder_worker_ids, snapshot.local_only)
+                files = entries.files_of(snapshot, self._namespace)
+                needs[key] = Need(stamp, snapshot.holder_worker_ids, snapshot.local_only, files)
         return needs
 
     async def runtime(self, runtime_id: str) -> Runtime | None:
@@ -122,10 +123,9 @@ class Catalog:
         await self.commit(snapshot_id, removal)
         return [(self.shard(snapshot_id), key) for key in removal.leases]
 
-    async def is_garbage(self, snapshot_id: str, location: str) -> bool:
-        parsed = Location.parse(location)
-        wanted = [(self.shard(snapshot_id), entries.garbage_key(parsed))] if parsed else []
-        return any(await self._store.get(wanted))
+    async def has(self, snapshot_id: str, key: str) -> bool:
+        """Say whether the snapshot's shard has this record."""
+        return any(await self._store.get([(self.shard(snapshot_id), key)]))
 
     async def expire(self) -> list[tuple[Partition, str]]:
         """Visit the shards whose turn it is. Gives the garbage that is due."""
@@ -138,6 +138,8 @@ class Catalog:
         if due:
             self._rota.hurry()
         garbage = [key for key in due if key.startswith(GARBAGE)]
+        if fences := [key for key in due if key.startswith(ABANDONED)]:
+            await self._store.commit(shard, [Transaction(writes=dict.fromkeys(fences))])
         if expired := [key.removeprefix(SNAPSHOTS) for key in due if key.startswith(SNAPSHOTS)]:
             removals = []
             for snapshot_id, entry in (await self.entries(expired)).items():

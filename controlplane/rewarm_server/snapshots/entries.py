@@ -5,6 +5,7 @@ by-runtime/RUNTIME/ID   empty, for lists
 runtimes/RUNTIME        the runtime, and a count of its snapshots; both go with the last of them
 local/RUNTIME/HOLDERS   a count only: the local_only snapshots with exactly these holders
 garbage/ID/DIGEST       GarbageRecord; lease: until the next attempt to delete its files
+abandoned/ID/DIGEST     empty; lease: for as long as a late CreateSnapshot could still arrive
 """
 
 from collections import Counter
@@ -17,6 +18,7 @@ from rewarm.errors import NotFound
 from rewarm.host.locations import Location
 from rewarm.times import seconds
 from rewarm_server.fleet import runtimes
+from rewarm_server.fleet.model import SnapshotFiles
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.store.base import Record, Transaction
 from rewarm_server.v1.records_pb2 import GarbageRecord, SnapshotRecord
@@ -26,6 +28,7 @@ BY_RUNTIME = "by-runtime/"
 RUNTIMES = "runtimes/"
 LOCAL = "local/"
 GARBAGE = "garbage/"
+ABANDONED = "abandoned/"
 
 
 class Need(NamedTuple):
@@ -34,6 +37,8 @@ class Need(NamedTuple):
     stamp: Named
     holders: Sequence[str] = ()
     local_only: bool = False
+    files: SnapshotFiles | None = None
+    """None unless rewarm-worker took it."""
 
 
 class Entry(NamedTuple):
@@ -61,6 +66,11 @@ class Stock(NamedTuple):
 
 def not_found(snapshot_id: str) -> NotFound:
     return NotFound("SNAPSHOT_NOT_FOUND", f'snapshot "{snapshot_id}" is unknown, or has expired')
+
+
+def files_of(snapshot: pb.Snapshot, namespace: str) -> SnapshotFiles | None:
+    location = Location.of(snapshot.location, namespace, snapshot.snapshot_id)
+    return location and SnapshotFiles(location.store, snapshot.store_id, snapshot.format or 1)
 
 
 def creation(new: SnapshotRecord, runtime: Runtime, ttl: float) -> Transaction:

@@ -70,7 +70,7 @@ class Reindexing:
                 problems.append(problem)
 
     async def _enter(self, worker: Worker, manifest: calls.ManifestsResponse) -> None:
-        request = _checked(manifest, worker, self._call.namespace.name)
+        request, location = _checked(manifest, worker, self._call.namespace.name)
         snapshot_id, now = request.snapshot_id, self._call.mirror.now()
         old = (await self._catalog.entries([snapshot_id])).get(snapshot_id)
         if old and old.record.snapshot.location == request.location:
@@ -80,7 +80,7 @@ class Reindexing:
             )
             if new != old.record:
                 await self._catalog.commit(snapshot_id, entries.replacement(snapshot_id, old, new))
-        elif await self._catalog.is_garbage(snapshot_id, request.location):
+        elif await self._catalog.has(snapshot_id, entries.garbage_key(location)):
             return
         elif old:
             message = f"{request.location} is left out, since another snapshot has its id"
@@ -100,7 +100,7 @@ class Reindexing:
 
 def _checked(
     manifest: calls.ManifestsResponse, worker: Worker, namespace: str
-) -> pb.CreateSnapshotRequest:
+) -> tuple[pb.CreateSnapshotRequest, Location]:
     """A worker speaks of no other holder than itself."""
     if manifest.problem:
         raise InvalidArgument("SNAPSHOT_DAMAGED", manifest.problem)
@@ -110,4 +110,4 @@ def _checked(
     foreign = request.worker_id or set(request.holder_worker_ids) - {worker.id}
     if location is None or foreign:
         raise InvalidArgument("SNAPSHOT_DAMAGED", f"{request.snapshot_id} has a foreign manifest")
-    return request
+    return request, location

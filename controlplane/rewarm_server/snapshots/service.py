@@ -11,7 +11,7 @@ from rewarm.times import seconds
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
-from rewarm_server.snapshots import entries, stamping
+from rewarm_server.snapshots import entries, stamping, uploads
 from rewarm_server.snapshots.entries import Entry
 from rewarm_server.snapshots.reindexing import Reindexing
 from rewarm_server.store.base import Transaction
@@ -45,6 +45,7 @@ async def create_snapshot(
             await call.namespace.catalog.remove(old)
         record = stamping.new_record(request, stamp, call.mirror.now())
         creation = entries.creation(record, stamp.runtime, seconds(request.ttl))
+        await uploads.guard(creation, record.snapshot, call.namespace.catalog)
         await call.namespace.catalog.commit(request.snapshot_id, creation)
         return _whole(record, stamp)
 
@@ -108,6 +109,16 @@ async def update_snapshot_holders(
         )
 
     return pb.UpdateSnapshotHoldersResponse(snapshot=await until_settled(attempt))
+
+
+async def settle_upload(request: pb.SettleUploadRequest, call: Call) -> pb.SettleUploadResponse:
+    await _check_workers([request.worker_id], call)
+
+    async def attempt() -> pb.UploadOutcome.ValueType:
+        fleet = await call.mirror.latest()
+        return await uploads.settle(request, fleet, call.namespace.catalog, call.namespace.name)
+
+    return pb.SettleUploadResponse(outcome=await until_settled(attempt))
 
 
 async def reindex_snapshots(

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, NotFound, PermissionDenied, ResourceExhausted
+from rewarm.host.locations import Location
 from rewarm.times import seconds, timestamp
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.model import Resources
@@ -49,6 +50,8 @@ def new_record(request: pb.CreateSnapshotRequest, named: Named, now: float) -> S
         size_bytes=request.size_bytes,
         labels=request.labels,
         location=request.location,
+        format=(request.format or 1) if Location.parse(request.location) else 0,
+        store_id=request.store_id,
         worker_id=request.worker_id,
         sandbox_id=request.sandbox_id,
         resources=request.resources if request.HasField("resources") else None,

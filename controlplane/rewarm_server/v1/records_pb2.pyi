@@ -96,6 +96,9 @@ class WorkerRecord(_message.Message):
     COLD_ONLY_REASON_FIELD_NUMBER: _builtins.int
     ACCESS_DIGEST_FIELD_NUMBER: _builtins.int
     SNAPSHOT_STORE_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_STORE_ID_FIELD_NUMBER: _builtins.int
+    CAPABILITIES_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FORMATS_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """Never empty."""
     sandbox_class: _builtins.str
@@ -120,6 +123,8 @@ class WorkerRecord(_message.Message):
     """Of its HostAccess, which has a record of its own; empty if it has none."""
     snapshot_store: _builtins.str
     """From its HostAccess."""
+    snapshot_store_id: _builtins.str
+    """From its HostAccess."""
     @_builtins.property
     def default_runtime(self) -> Global___NamedRuntime:
         """As registered."""
@@ -139,6 +144,14 @@ class WorkerRecord(_message.Message):
     @_builtins.property
     def superseded_instance_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Earlier owners, oldest first."""
+
+    @_builtins.property
+    def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As registered, sorted."""
+
+    @_builtins.property
+    def snapshot_formats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As registered, sorted."""
 
     def __init__(
         self,
@@ -160,10 +173,13 @@ class WorkerRecord(_message.Message):
         cold_only_reason: _builtins.str = ...,
         access_digest: _builtins.bytes = ...,
         snapshot_store: _builtins.str = ...,
+        snapshot_store_id: _builtins.str = ...,
+        capabilities: _abc.Iterable[_builtins.str] | None = ...,
+        snapshot_formats: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "default_runtime", b"default_runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_digest", b"access_digest", "address", b"address", "capacity", b"capacity", "cold_only_reason", b"cold_only_reason", "default_runtime", b"default_runtime", "instance_id", b"instance_id", "labels", b"labels", "lost_time", b"lost_time", "machine_id", b"machine_id", "pool", b"pool", "purge_paused", b"purge_paused", "register_time", b"register_time", "restorable_runtimes", b"restorable_runtimes", "sandbox_class", b"sandbox_class", "snapshot_store", b"snapshot_store", "superseded_instance_ids", b"superseded_instance_ids", "unhealthy_reason", b"unhealthy_reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_digest", b"access_digest", "address", b"address", "capabilities", b"capabilities", "capacity", b"capacity", "cold_only_reason", b"cold_only_reason", "default_runtime", b"default_runtime", "instance_id", b"instance_id", "labels", b"labels", "lost_time", b"lost_time", "machine_id", b"machine_id", "pool", b"pool", "purge_paused", b"purge_paused", "register_time", b"register_time", "restorable_runtimes", b"restorable_runtimes", "sandbox_class", b"sandbox_class", "snapshot_formats", b"snapshot_formats", "snapshot_store", b"snapshot_store", "snapshot_store_id", b"snapshot_store_id", "superseded_instance_ids", b"superseded_instance_ids", "unhealthy_reason", b"unhealthy_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -260,10 +276,13 @@ class RunningSandbox(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     RUNTIME_ID_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
+    LAUNCH_TIME_FIELD_NUMBER: _builtins.int
     runtime_id: _builtins.str
     """What it runs under."""
     since: _builtins.float
     """When it was placed, or first reported."""
+    launch_time: _builtins.float
+    """When its launch was asked for, or 0 if that is unknown."""
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
         """What it takes."""
@@ -274,10 +293,11 @@ class RunningSandbox(_message.Message):
         resources: _resources_pb2.Resources | None = ...,
         runtime_id: _builtins.str = ...,
         since: _builtins.float = ...,
+        launch_time: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "runtime_id", b"runtime_id", "since", b"since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["launch_time", b"launch_time", "resources", b"resources", "runtime_id", b"runtime_id", "since", b"since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -292,10 +312,13 @@ class SandboxRecord(_message.Message):
     SANDBOX_FIELD_NUMBER: _builtins.int
     REQUEST_DIGEST_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    STOP_REQUESTED_FIELD_NUMBER: _builtins.int
     request_digest: _builtins.bytes
     """Tells the same request from a different one. No env value goes into it."""
     request_id: _builtins.str
     """That request's id."""
+    stop_requested: _builtins.bool
+    """A stop has been asked for, so it must not run, whatever its worker reports."""
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.Sandbox:
         """As placed, or as last reported."""
@@ -306,14 +329,59 @@ class SandboxRecord(_message.Message):
         sandbox: _sandbox_pb2.Sandbox | None = ...,
         request_digest: _builtins.bytes = ...,
         request_id: _builtins.str = ...,
+        stop_requested: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_digest", b"request_digest", "request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_digest", b"request_digest", "request_id", b"request_id", "sandbox", b"sandbox", "stop_requested", b"stop_requested"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SandboxRecord: _TypeAlias = SandboxRecord  # noqa: Y015
+
+@_typing.final
+class StopRecord(_message.Message):
+    """A launch that is to end, until its worker has confirmed that it has."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    GRACE_SECONDS_FIELD_NUMBER: _builtins.int
+    IS_SUPERSEDED_FIELD_NUMBER: _builtins.int
+    IS_FINAL_FIELD_NUMBER: _builtins.int
+    FIRST_FAILURE_TIME_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_ERROR_FIELD_NUMBER: _builtins.int
+    grace_seconds: _builtins.float
+    """Between SIGTERM and SIGKILL."""
+    is_superseded: _builtins.bool
+    """A later launch has its id. It is checkpointed first, and an event tells of its end."""
+    is_final: _builtins.bool
+    """It ends even if that later launch fails, since its id has been stopped."""
+    first_failure_time: _builtins.float
+    """When its first checkpoint failed, or 0."""
+    checkpoint_error: _builtins.str
+    """Why its last checkpoint failed."""
+    @_builtins.property
+    def sandbox(self) -> _sandbox_pb2.Sandbox:
+        """As placed, or as last reported."""
+
+    def __init__(
+        self,
+        *,
+        sandbox: _sandbox_pb2.Sandbox | None = ...,
+        grace_seconds: _builtins.float = ...,
+        is_superseded: _builtins.bool = ...,
+        is_final: _builtins.bool = ...,
+        first_failure_time: _builtins.float = ...,
+        checkpoint_error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_error", b"checkpoint_error", "first_failure_time", b"first_failure_time", "grace_seconds", b"grace_seconds", "is_final", b"is_final", "is_superseded", b"is_superseded", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StopRecord: _TypeAlias = StopRecord  # noqa: Y015
 
 @_typing.final
 class GarbageRecord(_message.Message):

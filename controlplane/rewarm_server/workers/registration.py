@@ -46,6 +46,9 @@ def register(
         cold_only_reason=request.cold_only_reason,
         access_digest=hashlib.sha256(access).digest()[:8] if access else b"",
         snapshot_store=request.host_access.snapshot_store,
+        snapshot_store_id=request.host_access.snapshot_store_id,
+        capabilities=tuple(sorted(set(request.capabilities))),
+        snapshot_formats=tuple(sorted(set(request.snapshot_formats))),
         register_time=now,
     )
     key = keys.WORKERS + worker.id

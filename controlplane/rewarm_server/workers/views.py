@@ -28,6 +28,8 @@ def watched(worker: Worker, status: Status) -> pb.Worker:
         cold_only_reason=worker.cold_only_reason,
         hosts_sandboxes=bool(worker.access_digest),
         snapshot_store=worker.snapshot_store,
+        capabilities=worker.capabilities,
+        snapshot_formats=worker.snapshot_formats,
     )
 
 

@@ -18,3 +18,5 @@ from rewarm.host.v1.host_pb2 import DiscardRequest as DiscardRequest
 from rewarm.host.v1.host_pb2 import DiscardResponse as DiscardResponse
 from rewarm.host.v1.host_pb2 import ManifestsRequest as ManifestsRequest
 from rewarm.host.v1.host_pb2 import ManifestsResponse as ManifestsResponse
+from rewarm.host.v1.host_pb2 import SweepRequest as SweepRequest
+from rewarm.host.v1.host_pb2 import SweepResponse as SweepResponse

@@ -415,19 +415,23 @@ class ManifestsRequest(_message.Message):
 
     NAMESPACE_FIELD_NUMBER: _builtins.int
     INCLUDE_STORE_FIELD_NUMBER: _builtins.int
+    INCLUDE_DELETED_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The namespace."""
     include_store: _builtins.bool
     """Read those in the worker's store, and not its own copies."""
+    include_deleted: _builtins.bool
+    """The caller knows deleted_location."""
     def __init__(
         self,
         *,
         namespace: _builtins.str = ...,
         include_store: _builtins.bool = ...,
+        include_deleted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_store", b"include_store", "namespace", b"namespace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_deleted", b"include_deleted", "include_store", b"include_store", "namespace", b"namespace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -445,12 +449,15 @@ class ManifestsResponse(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     WORKER_ID_FIELD_NUMBER: _builtins.int
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    DELETED_LOCATION_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """In place of all that: why a manifest cannot be read."""
     worker_id: _builtins.str
     """The worker that took it."""
     sandbox_id: _builtins.str
     """The sandbox that it was taken of."""
+    deleted_location: _builtins.str
+    """In place of all that: the location of a snapshot that is marked as deleted."""
     @_builtins.property
     def snapshot(self) -> _snapshot_pb2.CreateSnapshotRequest:
         """What would enter its snapshot in the catalogue, with an explicit runtime and no ttl."""
@@ -472,11 +479,51 @@ class ManifestsResponse(_message.Message):
         problem: _builtins.str = ...,
         worker_id: _builtins.str = ...,
         sandbox_id: _builtins.str = ...,
+        deleted_location: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "problem", b"problem", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deleted_location", b"deleted_location", "expire_time", b"expire_time", "problem", b"problem", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ManifestsResponse: _TypeAlias = ManifestsResponse  # noqa: Y015
+
+@_typing.final
+class SweepRequest(_message.Message):
+    """The request of Sweep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The namespace."""
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["namespace", b"namespace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SweepRequest: _TypeAlias = SweepRequest  # noqa: Y015
+
+@_typing.final
+class SweepResponse(_message.Message):
+    """The response of Sweep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SweepResponse: _TypeAlias = SweepResponse  # noqa: Y015
