@@ -1,14 +1,17 @@
-"""Work that repeats for as long as the server runs."""
+"""Background work: jobs that repeat, and work that outlives the call that asked for it."""
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
 import structlog
 
 from rewarm.errors import Unavailable
 
 log = structlog.get_logger()
+
+T = TypeVar("T")
 
 
 class Job:
@@ -37,3 +40,29 @@ class Job:
                     log.exception("background work failed")
                 self.failure = repr(error)
             await asyncio.sleep(interval)
+
+
+class DetachedWork:
+    """Runs a call's work to its end, even if the call is cancelled."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._forget)
+        await asyncio.wait([task])
+        return task.result()
+
+    async def stop(self, grace: float) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=grace)
+        for task in (tasks := list(self._tasks)):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.remove(task)
+        # Or asyncio would log the error of work whose caller has left.
+        if not task.cancelled():
+            task.exception()

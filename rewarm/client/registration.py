@@ -45,7 +45,7 @@ class Registration:
         self.times_registered = 0
         """Rises with each registration, after which enrollments must be confirmed again."""
         self.duplicate_sandbox_ids: Sequence[str] = ()
-        """Sandboxes that another worker has been running for longer. Stop them."""
+        """Sandboxes of which another worker runs a later launch. Stop them."""
 
     def report(
         self,
@@ -81,6 +81,18 @@ class Registration:
             self._request.unhealthy_reason = reason
             self._pulse.hurry()
 
+    def report_restorable(
+        self, runtimes: Iterable[pb.SandboxRuntime], cold_only_reason: str = ""
+    ) -> None:
+        """Say what this worker restores besides its default runtime, or why it restores nothing."""
+        request = copy.copy(self._request)
+        request.ClearField("restorable_runtimes")
+        request.restorable_runtimes.extend(runtimes)
+        request.cold_only_reason = shorten(cold_only_reason, 1024)
+        if request != self._request:
+            self._request = request
+            self._pulse.hurry()
+
     async def run(self) -> None:
         """Raises a `RewarmError` if the server refuses the worker in a way that will not pass."""
         try:
@@ -112,15 +124,18 @@ class Registration:
         """None unless the server still holds what this worker has told it."""
         if self._accepted is None or self._delivered is None:
             return None
+        # Only a registration carries these.
+        if _restorable(request) != _restorable(self._delivered):
+            return None
         heartbeat = pb.StreamHeartbeatsRequest(
             worker_id=request.worker_id,
             instance_id=request.instance_id,
             unhealthy_reason=request.unhealthy_reason,
         )
         if request.report_sequence != self._delivered.report_sequence:
-            known = {each.sandbox_id: each for each in self._delivered.sandbox_details}
+            known = {_launch(each): each for each in self._delivered.sandbox_details}
             heartbeat.sandbox_details.extend(
-                each for each in request.sandbox_details if known.get(each.sandbox_id) != each
+                each for each in request.sandbox_details if known.get(_launch(each)) != each
             )
             heartbeat.sandboxes.extend(request.sandboxes)
             if request.HasField("free"):
@@ -144,6 +159,14 @@ class Registration:
             self._log.info("deregistered")
         except (RewarmError, SetupError) as error:
             self._log.warning("could not deregister; the lease will run out", error=str(error))
+
+
+def _restorable(request: pb.RegisterWorkerRequest) -> tuple[list[pb.SandboxRuntime], str]:
+    return list(request.restorable_runtimes), request.cold_only_reason
+
+
+def _launch(sandbox: pb.Sandbox) -> tuple[str, str]:
+    return sandbox.sandbox_id, sandbox.launch_id
 
 
 class BackgroundRegistration:

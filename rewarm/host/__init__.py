@@ -9,7 +9,13 @@ MAX_MESSAGE_BYTES = 8 * 2**20
 HOST_REFUSALS = frozenset(
     {
         *("HOST_FULL", "HOST_TOO_SMALL", "HOST_UNFIT", "PATH_NOT_ALLOWED", "PATH_NOT_FOUND"),
-        *("LIMIT_NOT_ENFORCEABLE", "NETWORK_UNAVAILABLE", "SNAPSHOT_UNREACHABLE"),
+        *("LIMIT_NOT_ENFORCEABLE", "NETWORK_UNAVAILABLE", "SNAPSHOT_UNREACHABLE", "MOUNT_IN_USE"),
     }
 )
 RESTORE_FAILURES = frozenset({"RESTORE_FAILED", "ROOTFS_DIFFERS", "SNAPSHOT_DAMAGED"})
+
+# The capabilities that a worker registers.
+SHARED_MOUNTS = "shared-mounts"
+"""It knows Mount.shared."""
+DELETION_MARKERS = "deletion-markers"
+"""It marks what it deletes in its snapshot store, and takes Sweep."""

@@ -12,6 +12,8 @@ marks/KIND/N      empty              rewritten by whoever adds to a set too larg
 failures/ID       FailureRecord      lease: until the worker is forgiven
 reservations/ID   ReservationRecord  lease: until its worker reports the sandbox
 sandboxes/ID      SandboxRecord      lease: a day from its last change, and again while it lives
+stops/WORKER/LAUNCH
+                  StopRecord         lease: until its worker is given up
 drains/worker/ID  Drain
 drains/pool/NAME  Drain
 pools/NAME        Pool
@@ -35,6 +37,7 @@ WORKERS = "workers/"
 REPORTS = "reports/"
 ACCESS = "access/"
 SANDBOXES = "sandboxes/"
+STOPS = "stops/"
 TURNS = "turns/"
 DEPARTED = "departed/"
 REPEATS = "repeats/"
@@ -58,6 +61,10 @@ def partition(namespace: str) -> Partition:
 
 def drain(*, worker_id: str = "", pool: str = "") -> str:
     return f"{DRAINS}worker/{worker_id}" if worker_id else f"{DRAINS}pool/{pool}"
+
+
+def stop(worker_id: str, launch_id: str) -> str:
+    return f"{STOPS}{worker_id}/{launch_id}"
 
 
 def enrollment(*, sandbox_id: str = "", machine_id: str = "") -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
+from rewarm.times import seconds, timestamp
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.v1 import records_pb2 as records
 
@@ -158,6 +159,8 @@ class Running(NamedTuple):
     resources: Resources
     runtime_id: str
     since: float
+    launch_time: float
+    """When its launch was asked for, or 0 if that is unknown."""
 
 
 class Report(NamedTuple):
@@ -173,7 +176,10 @@ class Report(NamedTuple):
     def from_record(cls, record: records.ReportRecord) -> "Report":
         sandboxes = {
             key: Running(
-                Resources.from_proto(each.resources), sys.intern(each.runtime_id), each.since
+                Resources.from_proto(each.resources),
+                sys.intern(each.runtime_id),
+                each.since,
+                each.launch_time,
             )
             for key, each in record.sandboxes.items()
         }
@@ -184,9 +190,12 @@ class Report(NamedTuple):
     def to_record(self) -> records.ReportRecord:
         sandboxes = {
             sandbox_id: records.RunningSandbox(
-                resources=resources.to_proto(), runtime_id=runtime_id, since=since
+                resources=resources.to_proto(),
+                runtime_id=runtime_id,
+                since=since,
+                launch_time=launch_time,
             )
-            for sandbox_id, (resources, runtime_id, since) in self.sandboxes.items()
+            for sandbox_id, (resources, runtime_id, since, launch_time) in self.sandboxes.items()
         }
         return records.ReportRecord(
             sequence=self.sequence,
@@ -211,6 +220,7 @@ class Reservation(NamedTuple):
     request_digest: bytes
     runs_under: Named
     ttl: float
+    create_time: float
     outcome: pb.RestoreOutcome.ValueType = pb.RESTORE_OUTCOME_UNSPECIFIED
 
     @classmethod
@@ -227,6 +237,7 @@ class Reservation(NamedTuple):
             request_digest=record.request_digest,
             runs_under=Named.from_record(record.runtime),
             ttl=record.ttl,
+            create_time=seconds(answer.create_time),
             outcome=record.outcome,
         )
 
@@ -241,6 +252,7 @@ class Reservation(NamedTuple):
             resources=self.resources.to_proto(),
             snapshot_id=self.snapshot_id,
             sandbox_runtime_id=self.runs_under.runtime.id,
+            create_time=timestamp(self.create_time) if self.create_time else None,
         )
 
     def to_record(self) -> records.ReservationRecord:

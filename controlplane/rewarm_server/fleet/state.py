@@ -16,6 +16,7 @@ from rewarm_server.fleet.room_index import RoomIndex, Usage
 from rewarm_server.fleet.runtime_index import RuntimeIndex
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.fleet.sandbox_records import SandboxRecords
+from rewarm_server.fleet.stop_records import StopRecords
 from rewarm_server.fleet.thunder_records import ThunderRecords
 from rewarm_server.fleet.worker_index import Status, WorkerIndex, status_of
 from rewarm_server.v1 import records_pb2 as records
@@ -38,6 +39,7 @@ class Fleet:
         self.duplicated: set[str] = set()
         """Those of them with more than one."""
         self.sandboxes = SandboxRecords()
+        self.stops = StopRecords()
         self.departed: dict[str, tuple[Named, ...]] = {}
         self.failures: dict[str, records.FailureRecord] = {}
         self.failing = BitMap()
@@ -85,6 +87,8 @@ class Fleet:
                 self._set_report(name, value)
             case keys.SANDBOXES:
                 self.sandboxes.set(name, value)
+            case keys.STOPS:
+                self.stops.set(key, value)
             case keys.DEPARTED:
                 self._set_departed(key, value)
             case keys.FAILURES:

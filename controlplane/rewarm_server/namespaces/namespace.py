@@ -9,14 +9,16 @@ from rewarm.compat import Runtime
 from rewarm.errors import Unavailable
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.jobs import Job
+from rewarm_server.jobs import DetachedWork, Job
 from rewarm_server.namespaces import housekeeping
 from rewarm_server.planning.needs import RuntimeNeeds
+from rewarm_server.sandboxes import stopper
 from rewarm_server.sandboxes.hosts import Hosts
 from rewarm_server.scheduling.turns import Turns
 from rewarm_server.snapshots.catalog import Catalog
 from rewarm_server.snapshots.janitor import Janitor
 from rewarm_server.snapshots.rota import VISIT_INTERVAL
+from rewarm_server.snapshots.sweeper import Sweeper
 from rewarm_server.store.base import Store
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
@@ -30,6 +32,8 @@ log = structlog.get_logger()
 FOLLOW_INTERVAL = 0.1
 _SWEEP_INTERVAL = 0.25
 _LEASES_PER_SWEEP = 500
+# At shutdown, enough for a placed launch to reach its worker, which then goes on alone.
+_LAUNCH_GRACE = 1.0
 
 
 def stale_after(terms: Terms) -> float:
@@ -47,6 +51,9 @@ class Namespace:
         self.catalog = Catalog(store, name, self.mirror.now)
         self.runtime_needs = RuntimeNeeds(self.catalog)
         self.hosts = Hosts(store, self.mirror.partition)
+        self.launches = DetachedWork()
+        self.stopper = stopper.Stopper(self.mirror, self.hosts)
+        self._sweeper = Sweeper(name, self.hosts)
         self.janitor = Janitor(store, self.mirror, self.hosts)
         self.renewals = Renewals(self.mirror)
         self.turns = Turns()
@@ -73,13 +80,17 @@ class Namespace:
             Job(self.mirror.latest, FOLLOW_INTERVAL),
             Job(self._keep_house, _SWEEP_INTERVAL),
             Job(self._expire_snapshots, VISIT_INTERVAL),
+            Job(self._repeat_stops, stopper.INTERVAL),
         ]
         if self.broker:
             self.broker.start(lambda: self.is_leader)
 
     async def stop(self) -> None:
+        await self.launches.stop(_LAUNCH_GRACE)
         for job in self.jobs:
             await job.stop()
+        await self.stopper.close()
+        await self._sweeper.stop()
         await self.janitor.stop()
         if self.broker:
             await self.broker.stop()
@@ -114,3 +125,9 @@ class Namespace:
     async def _expire_snapshots(self) -> None:
         if self.is_leader:
             self.janitor.collect(await self.catalog.expire())
+            self.janitor.retry_for_returned_workers()
+            self._sweeper.sweep_due(self.mirror.view)
+
+    async def _repeat_stops(self) -> None:
+        if self.is_leader:
+            await self.stopper.catch_up()

@@ -24,8 +24,8 @@ Response = TypeVar("Response", bound=Message)
 log = structlog.get_logger()
 
 _PING_SECONDS = 3
-# One comes before every call, and the other with every look at a launch.
-_ROUTINE = ("Ping", "Inspect")
+# These are too frequent to log, unless they fail.
+_ROUTINE = ("Ping", "Inspect", "Sweep")
 _OPTIONS = (
     ("grpc.ssl_target_name_override", host.TLS_NAME),
     ("grpc.max_receive_message_length", host.MAX_MESSAGE_BYTES),

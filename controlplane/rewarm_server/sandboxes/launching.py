@@ -31,10 +31,10 @@ async def launch(request: pb.CreateSandboxRequest, call: Call) -> pb.Sandbox:
         if isinstance(outcome, pb.Sandbox):
             if placed.start:
                 metrics.count_start(call.namespace.name, placed.start)
-            await _note_restore(placed, None, call)
+            await _note_restore(wish, placed, None, call)
             return outcome
         if outcome.of_restore:
-            await _note_restore(placed, outcome.error, call)
+            await _note_restore(wish, placed, outcome, call)
         await _abandon(placed, outcome, call)
         wish.failures.append(outcome)
         if outcome.is_final or len(wish.failures) == placement.MAX_ATTEMPTS:
@@ -67,7 +67,9 @@ async def _try(wish: Wish, placed: Placement, call: Call) -> pb.Sandbox | Failur
         async with call.namespace.hosts.reach(call.mirror.view.worker(sandbox.worker_id)) as host:
             was_sent = True
             request = wish.launch(placed, call.namespace.name)
-            return (await host.call(request, calls.LaunchResponse)).sandbox
+            started = (await host.call(request, calls.LaunchResponse)).sandbox
+            started.uid, started.generation = sandbox.uid, sandbox.generation
+            return started
     except RewarmError as error:
         if isinstance(error, AlreadyExists) and not placed.is_new:
             raise
@@ -76,7 +78,7 @@ async def _try(wish: Wish, placed: Placement, call: Call) -> pb.Sandbox | Failur
             raise Unavailable(error.reason, message) from None
         if error.reason == "STORE_UNAVAILABLE":
             raise
-        return Failure(sandbox.worker_id, error, sandbox.start == pb.START_KIND_WARM)
+        return Failure(sandbox, error)
 
 
 async def _abandon(placed: Placement, failure: Failure, call: Call) -> None:
@@ -86,17 +88,18 @@ async def _abandon(placed: Placement, failure: Failure, call: Call) -> None:
     )
 
 
-async def _note_restore(placed: Placement, error: RewarmError | None, call: Call) -> None:
+async def _note_restore(wish: Wish, placed: Placement, failure: Failure | None, call: Call) -> None:
     sandbox = placed.sandbox
     if sandbox.start != pb.START_KIND_WARM or not placed.is_new:
         return
     report = pb.ReportRestoreRequest(
         sandbox_id=sandbox.sandbox_id,
         worker_id=sandbox.worker_id,
-        outcome=pb.RESTORE_OUTCOME_FAILED if error else pb.RESTORE_OUTCOME_SUCCEEDED,
-        detail=str(error or ""),
+        outcome=pb.RESTORE_OUTCOME_FAILED if failure else pb.RESTORE_OUTCOME_SUCCEEDED,
+        detail=str(failure.error) if failure else "",
     )
-    await note_outcome(report, call, sandbox.snapshot_id)
+    is_blamed = failure is not None and wish.blames_worker(failure)
+    await note_outcome(report, call, sandbox.snapshot_id, blames_worker=is_blamed)
 
 
 def _does_not_run() -> FailedPrecondition:

@@ -1,7 +1,6 @@
 """Where a sandbox is tried next, given the workers on which it has already failed."""
 
 import shlex
-from copy import copy
 from typing import NamedTuple
 
 from rewarm import host, statuses
@@ -18,7 +17,7 @@ from rewarm.text import shorten
 from rewarm.times import timestamp
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.sandboxes import records, specs
+from rewarm_server.sandboxes import ownership, records, specs
 from rewarm_server.scheduling import reservations, starts
 from rewarm_server.scheduling.selection import Hosting
 from rewarm_server.snapshots.entries import Need
@@ -38,14 +37,19 @@ class Origin(NamedTuple):
 
 
 class Failure(NamedTuple):
-    worker_id: str
+    launch: pb.Sandbox
     error: RewarmError
-    was_warm: bool
+
+    @property
+    def worker_id(self) -> str:
+        return self.launch.worker_id
 
     @property
     def of_restore(self) -> bool:
         """The worker may still start the sandbox cold."""
-        return self.was_warm and self.error.reason in host.RESTORE_FAILURES
+        return (
+            self.launch.start == pb.START_KIND_WARM and self.error.reason in host.RESTORE_FAILURES
+        )
 
     @property
     def is_final(self) -> bool:
@@ -78,6 +82,17 @@ class Wish(NamedTuple):
             limits_required=bool(spec.resources.cpu_millis or spec.resources.memory_bytes),
         )
 
+    def blames_worker(self, failure: Failure) -> bool:
+        """Say whether a failed restore should lower its worker's rank.
+
+        Damaged files fail on any worker, and so may limits below those that the snapshot had.
+        """
+        had, given = self.origin.resources if self.origin else None, failure.launch.resources
+        is_cramped = had and (
+            given.memory_bytes < had.memory_bytes or given.cpu_millis < had.cpu_millis
+        )
+        return failure.error.reason == "RESTORE_FAILED" and not is_cramped
+
     def verdict(self) -> RewarmError:
         """The kind of the last failure, and the story of all."""
         return statuses.retold(self.failures[-1].error, self.story())
@@ -93,14 +108,13 @@ def place(
     fleet: Fleet, wish: Wish, launch_id: str, now: float, chance: float
 ) -> tuple[Edit, Placement]:
     """Reserve a worker and record the sandbox, unless this very request has done so."""
-    request = wish.request
+    request, previous = wish.request, wish.failures[-1].launch if wish.failures else None
     if old := fleet.sandboxes.get(request.sandbox_id):
+        if previous and records.is_stopped(old, previous):
+            raise FailedPrecondition("SANDBOX_NOT_RUNNING", "it was stopped before it started")
         if joined := _join(fleet, old, wish):
             return Edit(keys.SANDBOXES + request.sandbox_id), joined
-        # Its reservation can outlast a sandbox that no report ever listed as running.
-        if fleet.reservation_on(old.sandbox.worker_id, request.sandbox_id):
-            raise _taken(old.sandbox)
-    order = _order(wish)
+    order, now = _order(wish), records.next_time(old, now)
     try:
         edit, reservation = reservations.reserve(fleet, order, now, chance)
     except (FailedPrecondition, ResourceExhausted):
@@ -118,15 +132,17 @@ def place(
         resources=reservation.resources.to_proto(),
         source=request.spec.image or request.spec.rootfs,
         command_line=shorten(shlex.join(request.spec.command), 256),
-        create_time=timestamp(now),
+        create_time=timestamp(max(now, reservation.create_time)),
         launch_id=launch_id,
+        uid=previous.uid if previous else launch_id,
+        generation=previous.generation + 1 if previous else 1,
     )
     record = SandboxRecord(
         sandbox=sandbox, request_digest=specs.digest(request), request_id=request.request_id
     )
     start = starts.classify(fleet, order, reservation)
     placement = Placement(sandbox, reservation.runtime_id, is_new=True, start=start)
-    return records.put(edit, record), placement
+    return ownership.replace(edit, fleet, old, record), placement
 
 
 def abandon(fleet: Fleet, placed: pb.Sandbox, why: str, now: float) -> Edit:
@@ -140,6 +156,8 @@ def abandon(fleet: Fleet, placed: pb.Sandbox, why: str, now: float) -> Edit:
         sandbox.end_time.CopyFrom(timestamp(now))
         records.put(edit, record)
     edit.read(keys.RESERVATIONS + sandbox.sandbox_id)
+    if records.reservation_of(fleet, sandbox) is not fleet.reservations.get(sandbox.sandbox_id):
+        return edit
     return reports.end_sandbox(edit, fleet, sandbox.worker_id, sandbox.sandbox_id)
 
 
@@ -147,22 +165,21 @@ def _join(fleet: Fleet, old: SandboxRecord, wish: Wish) -> Placement | None:
     request, sandbox = wish.request, old.sandbox
     same = old.request_digest == specs.digest(request)
     if records.is_live(fleet, sandbox):
+        if records.is_stopped(old, sandbox):
+            raise _taken(sandbox, "and is being stopped; wait for its end")
         if not same:
-            raise _taken(sandbox)
-        held = fleet.reservation_on(sandbox.worker_id, sandbox.sandbox_id)
+            raise _taken(sandbox, "from a different request; stop it first")
+        held = records.reservation_of(fleet, sandbox)
         return Placement(sandbox, held.runtime_id if held else "", is_new=False)
     ran = sandbox.state not in (pb.SANDBOX_STATE_STARTING, pb.SANDBOX_STATE_FAILED)
     if same and ran and request.request_id and request.request_id == old.request_id:
-        return Placement(records.shown(fleet, copy(sandbox)), "", is_new=False)
+        return Placement(records.find(fleet, request.sandbox_id), "", is_new=False)
     return None
 
 
-def _taken(sandbox: pb.Sandbox) -> AlreadyExists:
-    return AlreadyExists(
-        "SANDBOX_EXISTS",
-        f'sandbox "{sandbox.sandbox_id}" is on worker "{sandbox.worker_id}", from a different '
-        "request; stop it first, or use another id",
-    )
+def _taken(sandbox: pb.Sandbox, advice: str) -> AlreadyExists:
+    where = f'sandbox "{sandbox.sandbox_id}" is on worker "{sandbox.worker_id}"'
+    return AlreadyExists("SANDBOX_EXISTS", f"{where}, {advice}, or use another id")
 
 
 def _order(wish: Wish) -> reservations.Order:
@@ -181,5 +198,5 @@ def _order(wish: Wish) -> reservations.Order:
         allow_cold_start=request.allow_cold_start,
     )
     if origin is None:
-        return reservations.Order(reserve, None, Hosting())
+        return reservations.Order(reserve, None, Hosting(specs.capabilities(request.spec)))
     return reservations.Order(reserve, origin.need, Hosting(), unrestoring, wish.story())

@@ -5,15 +5,16 @@ from collections.abc import AsyncIterator
 from itertools import islice
 
 from rewarm import v1 as pb
-from rewarm.errors import AlreadyExists, FailedPrecondition, NotFound
+from rewarm.errors import AlreadyExists, FailedPrecondition, NotFound, Unavailable
 from rewarm.host import v1 as calls
 from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
 from rewarm.times import seconds
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
-from rewarm_server.sandboxes import launching, placement, records
+from rewarm_server.sandboxes import launching, ownership, records
 from rewarm_server.sandboxes.hosts import Host, Unreachable
 from rewarm_server.snapshots import service as snapshots
+from rewarm_server.v1.records_pb2 import SandboxRecord
 
 _INSPECT_SECONDS = 3
 # A filter that matches little gives short pages, rather than hold up other calls.
@@ -21,7 +22,9 @@ _RECORDS_PER_PAGE = 5000
 
 
 async def create_sandbox(request: pb.CreateSandboxRequest, call: Call) -> pb.CreateSandboxResponse:
-    return pb.CreateSandboxResponse(sandbox=await launching.launch(request, call))
+    # If the caller's leaving cancelled it, a placed sandbox would hold room and never be launched.
+    sandbox = await call.namespace.launches.run(launching.launch(request, call))
+    return pb.CreateSandboxResponse(sandbox=sandbox)
 
 
 async def get_sandbox(request: pb.GetSandboxRequest, call: Call) -> pb.GetSandboxResponse:
@@ -45,8 +48,9 @@ async def list_sandboxes(request: pb.ListSandboxesRequest, call: Call) -> pb.Lis
     ids = list(islice(fleet.sandboxes.ids_after(pager.after), _RECORDS_PER_PAGE))
     page, token = pager.take(
         (each.sandbox_id, each)
-        for each in (records.find(fleet, sandbox_id) for sandbox_id in ids)
-        if request.worker_id in ("", each.worker_id)
+        for each in (records.shown(fleet, fleet.sandboxes.get(sandbox_id)) for sandbox_id in ids)
+        if each
+        and request.worker_id in ("", each.worker_id)
         and (request.include_ended or not has_ended(each))
     )
     if not token and len(ids) == _RECORDS_PER_PAGE:
@@ -92,25 +96,22 @@ async def checkpoint_sandbox(
 
 
 async def stop_sandbox(request: pb.StopSandboxRequest, call: Call) -> pb.StopSandboxResponse:
-    mirror = call.mirror
-    if (await mirror.latest()).sandboxes.get(request.sandbox_id) is None:
-        return pb.StopSandboxResponse()
-    sandbox = records.find(mirror.view, request.sandbox_id)
-    if has_ended(sandbox):
-        return pb.StopSandboxResponse(sandbox=sandbox)
+    mirror, sandbox_id = call.mirror, request.sandbox_id
     given = request.HasField("grace_period")
     grace = seconds(request.grace_period) if given else DEFAULT_GRACE_SECONDS
-    async with _host_of(sandbox, call) as host:
-        wanted = calls.StopRequest(launch_id=sandbox.launch_id, grace_seconds=grace)
-        with contextlib.suppress(NotFound):
-            stopped = await host.call(wanted, calls.StopResponse)
-            return pb.StopSandboxResponse(sandbox=stopped.sandbox)
-    # The worker has not heard of the launch, and will now refuse it should it still arrive.
-    why = "it was stopped before it started"
-    await mirror.transact(
-        lambda fleet: (placement.abandon(fleet, sandbox, why, mirror.now()), None)
+    stop = await mirror.transact(
+        lambda fleet: ownership.request_stop(fleet, sandbox_id, grace, mirror.now())
     )
-    return pb.StopSandboxResponse(sandbox=records.find(mirror.view, request.sandbox_id))
+    ended = None
+    # Nobody waits for a LOST sandbox. The leader stops it if its worker returns.
+    if stop and records.is_live(mirror.view, stop.sandbox):
+        try:
+            ended = await call.namespace.stopper.carry_out(stop)
+        except Unreachable as error:
+            message = f"{error} The stop is remembered, and carried out when the worker is back"
+            raise Unavailable(error.reason, message) from None
+    record = SandboxRecord(sandbox=ended) if ended else mirror.view.sandboxes.get(sandbox_id)
+    return pb.StopSandboxResponse(sandbox=records.shown(mirror.view, record))
 
 
 def _host_of(sandbox: pb.Sandbox, call: Call) -> contextlib.AbstractAsyncContextManager[Host]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from pathlib import PurePosixPath
 
-from rewarm import sandboxes
+from rewarm import host, sandboxes
 from rewarm import v1 as pb
 
 Fault = tuple[str, str]
@@ -49,6 +49,11 @@ def resources_for(request: pb.CreateSandboxRequest, inherited: pb.Resources) -> 
     resources.cpu_millis = resources.cpu_millis or sandboxes.DEFAULT_CPU_MILLIS
     resources.memory_bytes = resources.memory_bytes or sandboxes.DEFAULT_MEMORY_BYTES
     return resources
+
+
+def capabilities(spec: pb.SandboxSpec) -> list[str]:
+    """List what a worker must have registered, or it would drop a field of this spec."""
+    return [host.SHARED_MOUNTS] if any(mount.shared for mount in spec.mounts) else []
 
 
 def digest(request: pb.CreateSandboxRequest) -> bytes:

@@ -29,6 +29,8 @@ def report(
     caller: Caller,
     now: float,
     snapshot_id: str = "",
+    *,
+    blames_worker: bool = True,
 ) -> tuple[Edit, News]:
     """`snapshot_id` is for the event, should the reservation have ended."""
     held = fleet.reservations.get(request.sandbox_id)
@@ -57,10 +59,10 @@ def report(
         edit.delete(keys.FAILURES + worker.id)
     elif not counted:
         news = news._replace(has_failed=True)
-        more = FailureRecord(count=failures.count + 1, sandbox_id=request.sandbox_id)
-        edit.put(keys.FAILURES + worker.id, more).lease(
-            keys.FAILURES + worker.id, FAILURES_REMEMBERED_FOR
-        )
+        if blames_worker:
+            more = FailureRecord(count=failures.count + 1, sandbox_id=request.sandbox_id)
+            edit.put(keys.FAILURES + worker.id, more)
+            edit.lease(keys.FAILURES + worker.id, FAILURES_REMEMBERED_FOR)
         history.record(
             edit, now, _failure(request, worker, held.snapshot_id if held else snapshot_id)
         )

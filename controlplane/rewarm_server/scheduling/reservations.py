@@ -87,6 +87,7 @@ def reserve(
         request_digest=order.digest(),
         runs_under=need.stamp if need and not cold_reason else worker.runtimes[0],
         ttl=order.ttl,
+        create_time=now,
     )
     edit.read(keys.WORKERS + worker.id, keys.REPORTS + worker.id, keys.BLOCKS)
     edit.read(keys.drain(worker_id=worker.id), keys.drain(pool=worker.pool))

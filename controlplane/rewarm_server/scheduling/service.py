@@ -91,9 +91,17 @@ async def report_restore(request: pb.ReportRestoreRequest, call: Call) -> pb.Rep
     return pb.ReportRestoreResponse()
 
 
-async def note_outcome(request: pb.ReportRestoreRequest, call: Call, snapshot_id: str = "") -> None:
+async def note_outcome(
+    request: pb.ReportRestoreRequest,
+    call: Call,
+    snapshot_id: str = "",
+    *,
+    blames_worker: bool = True,
+) -> None:
     news = await call.mirror.transact(
-        lambda fleet: outcomes.report(fleet, request, call.caller, call.mirror.now(), snapshot_id)
+        lambda fleet: outcomes.report(
+            fleet, request, call.caller, call.mirror.now(), snapshot_id, blames_worker=blames_worker
+        )
     )
     if news.has_failed:
         metrics.count_failed_restore(call.namespace.name, news.pool)

@@ -85,7 +85,10 @@ def removal(namespace: str, old: Entry) -> Transaction:
     transaction = replacement(snapshot.snapshot_id, old, None)
     if location := Location.of(snapshot.location, namespace, snapshot.snapshot_id):
         files = GarbageRecord(
-            location=snapshot.location, holder_worker_ids=snapshot.holder_worker_ids
+            location=snapshot.location,
+            holder_worker_ids=snapshot.holder_worker_ids,
+            store_id=snapshot.store_id,
+            format=snapshot.format,
         )
         transaction.writes[garbage_key(location)] = files.SerializeToString()
         transaction.leases[garbage_key(location)] = 0

@@ -9,9 +9,11 @@ from random import random
 
 import structlog
 
+from rewarm import host
 from rewarm.errors import RewarmError
 from rewarm.host import v1 as calls
 from rewarm.host.locations import Location
+from rewarm_server.fleet.bitmaps import NOBODY, Slots
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.sandboxes.hosts import Hosts
 from rewarm_server.store.base import Partition, Record, Store, Transaction
@@ -33,6 +35,8 @@ class Janitor:
         self._hosts = hosts
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._under_way: dict[str, asyncio.Task[None]] = {}
+        # What is left for a later attempt, and the workers that the last one could ask.
+        self._postponed: dict[str, tuple[Partition, GarbageRecord, Slots]] = {}
 
     def collect(self, garbage: Iterable[tuple[Partition, str]]) -> Sequence[asyncio.Task[None]]:
         """In the background, since a worker can be slow. What finds no turn now stays due."""
@@ -44,6 +48,15 @@ class Janitor:
                 tasks.append(self._under_way[key])
         return tasks
 
+    def retry_for_returned_workers(self) -> None:
+        """Do not wait out a backoff: until a worker has marked it, a deletion is in Redis alone."""
+        fleet = self._mirror.view
+        self.collect(
+            (shard, key)
+            for key, (shard, record, tried) in self._postponed.items()
+            if not _able(fleet, record) <= tried
+        )
+
     async def stop(self) -> None:
         for task in (tasks := list(self._under_way.values())):
             task.cancel()
@@ -52,10 +65,15 @@ class Janitor:
     async def _collect(self, shard: Partition, key: str) -> None:
         try:
             (stored,) = await self._store.get([(shard, key)])
+            self._postponed.pop(key, None)
             if stored:
                 record = GarbageRecord.FromString(stored.value)
+                able = _able(await self._mirror.recent(), record)
                 await self._delete(record)
-                await self._store.commit(shard, [_progress(stored, record, self._mirror.now())])
+                progress = _progress(stored, record, self._mirror.now())
+                if progress.leases and len(self._postponed) < _UNDER_WAY:
+                    self._postponed[key] = shard, record, able
+                await self._store.commit(shard, [progress])
         except RewarmError as error:
             log.debug("garbage stays due", key=key, error=str(error))
         finally:
@@ -65,7 +83,7 @@ class Janitor:
         """Notes in the record what is done."""
         fleet, location = await self._mirror.recent(), Location.parse(record.location)
         store, holders = location.store if location else "", list(record.holder_worker_ids)
-        sharing = fleet.workers.by_store.of(store) - fleet.workers.lost
+        sharing = _sharing(fleet, record)
         asked = set(holders)
         if store and sharing and not record.store_is_clean:
             asked.add(fleet.workers.by_slot[sharing[int(random() * len(sharing))]].id)
@@ -79,13 +97,31 @@ class Janitor:
 
     async def _ask(self, worker_id: str, location: str) -> bool:
         try:
-            async with self._calls, self._hosts.reach(self._mirror.view.worker(worker_id)) as host:
+            async with (
+                self._calls,
+                self._hosts.reach(self._mirror.view.worker(worker_id)) as reached,
+            ):
                 request = calls.DiscardRequest(location=location)
-                await host.call(request, calls.DiscardResponse, _CALL_SECONDS)
+                await reached.call(request, calls.DiscardResponse, _CALL_SECONDS)
         except RewarmError as error:
             log.warning("could not delete a snapshot's files", location=location, error=str(error))
             return False
         return True
+
+
+def _sharing(fleet: Fleet, record: GarbageRecord) -> Slots:
+    """Find the live workers that can delete the copy in the store, and mark it if any can."""
+    workers, location = fleet.workers, Location.parse(record.location)
+    if not (location and location.store):
+        return NOBODY
+    sharing = workers.with_store(location.store, record.store_id) - workers.lost
+    sharing &= workers.by_snapshot_format.of(record.format or 1)
+    return sharing & workers.by_capability.of(host.DELETION_MARKERS) or sharing
+
+
+def _able(fleet: Fleet, record: GarbageRecord) -> Slots:
+    holders = fleet.workers.named(record.holder_worker_ids) - fleet.workers.lost
+    return holders | _sharing(fleet, record)
 
 
 def _progress(stored: Record, record: GarbageRecord, now: float) -> Transaction:

@@ -16,7 +16,7 @@ from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.rpc import validation
 from rewarm_server.rpc.call import Call
-from rewarm_server.snapshots import entries, stamping
+from rewarm_server.snapshots import entries, stamping, uploads
 from rewarm_server.store.edit import until_settled
 
 _WORKERS_AT_ONCE, _PROBLEMS = 32, 100
@@ -27,12 +27,20 @@ class Reindexing:
         self._call = call
         self._catalog = call.namespace.catalog
         self._result = pb.ReindexSnapshotsResponse()
-        self._stores_read: set[str] = set()
+        self._added: set[str] = set()
 
     async def run(self) -> pb.ReindexSnapshotsResponse:
         fleet = await self._call.mirror.latest()
         workers = list(fleet.workers.among(fleet.workers.hosting))
         self._result.worker_count = len(workers)
+        # Each store is read once, by the first of its workers that can. The newest see the most.
+        stores_read = set()
+        for worker in sorted(
+            workers, key=lambda each: (each.lost_time, -len(each.snapshot_formats))
+        ):
+            store = worker.snapshot_store, worker.snapshot_store_id
+            if store[0] and store not in stores_read and await self._visit(worker, True):
+                stores_read.add(store)
         pending = iter(workers)
 
         async def visit_some() -> None:
@@ -40,21 +48,20 @@ class Reindexing:
                 await self._visit(worker, include_store=False)
 
         await asyncio.gather(*(visit_some() for _ in range(_WORKERS_AT_ONCE)))
-        # Each store is read once, by the first of its workers that can.
-        for worker in sorted(workers, key=lambda each: each.lost_time):
-            store = worker.snapshot_store
-            if store and store not in self._stores_read and await self._visit(worker, True):
-                self._stores_read.add(store)
+        self._result.added_count = len(self._added)
         return self._result
 
     async def _visit(self, worker: Worker, include_store: bool) -> bool:
         namespace = self._call.namespace
-        request = calls.ManifestsRequest(namespace=namespace.name, include_store=include_store)
+        request = calls.ManifestsRequest(
+            namespace=namespace.name, include_store=include_store, include_deleted=True
+        )
         with self._noting_problems(worker):
             async with namespace.hosts.reach(worker) as host:
                 async for manifest in host.stream(request, calls.ManifestsResponse):
+                    step = self._remove if manifest.deleted_location else self._enter
                     with self._noting_problems(worker):
-                        await until_settled(partial(self._enter, worker, manifest))
+                        await until_settled(partial(step, worker, manifest))
             return True
         return False
 
@@ -69,9 +76,20 @@ class Reindexing:
             if len(problems) < _PROBLEMS and problem not in problems:
                 problems.append(problem)
 
+    async def _remove(self, worker: Worker, marker: calls.ManifestsResponse) -> None:
+        """Remove a snapshot that was deleted, and is back since the store was rolled back."""
+        if (location := Location.parse(marker.deleted_location)) is None:
+            return
+        entry = (await self._catalog.entries([location.snapshot_id])).get(location.snapshot_id)
+        if entry and entry.record.snapshot.location == marker.deleted_location:
+            is_holder = worker.id in entry.record.snapshot.holder_worker_ids
+            if location.store == worker.snapshot_store if location.store else is_holder:
+                self._call.namespace.janitor.collect(await self._catalog.remove(entry))
+                self._result.removed_count += 1
+
     async def _enter(self, worker: Worker, manifest: calls.ManifestsResponse) -> None:
         request, location = _checked(manifest, worker, self._call.namespace.name)
-        snapshot_id, now = request.snapshot_id, self._call.mirror.now()
+        snapshot_id = request.snapshot_id
         old = (await self._catalog.entries([snapshot_id])).get(snapshot_id)
         if old and old.record.snapshot.location == request.location:
             new, holders = copy(old.record), old.record.snapshot.holder_worker_ids
@@ -82,20 +100,35 @@ class Reindexing:
                 await self._catalog.commit(snapshot_id, entries.replacement(snapshot_id, old, new))
         elif await self._catalog.has(snapshot_id, entries.garbage_key(location)):
             return
-        elif old:
-            message = f"{request.location} is left out, since another snapshot has its id"
-            raise AlreadyExists("SNAPSHOT_EXISTS", message)
+        elif old is None:
+            await self._add(request, manifest)
         else:
-            stamp = Named.from_proto(request.runtime)
-            record = stamping.new_record(request, stamp, seconds(manifest.create_time))
-            record.snapshot.worker_id = manifest.worker_id[:253]
-            record.snapshot.sandbox_id, ttl = manifest.sandbox_id[:253], 0.0
-            if manifest.HasField("expire_time"):
-                # One that has expired meanwhile is entered too, so that its files are deleted.
-                record.snapshot.expire_time.CopyFrom(manifest.expire_time)
-                ttl = max(seconds(manifest.expire_time) - now, 0.001)
-            await self._catalog.commit(snapshot_id, entries.creation(record, stamp.runtime, ttl))
-            self._result.added_count += 1
+            left_out, kept = request.location, old.record.snapshot
+            # Of two manifests under one id the later counts, in whichever order they are read.
+            if snapshot_id in self._added and seconds(kept.create_time) < seconds(
+                manifest.create_time
+            ):
+                await self._catalog.commit(snapshot_id, entries.replacement(snapshot_id, old, None))
+                await self._add(request, manifest)
+                left_out = kept.location
+            message = f"{left_out} is left out, since another snapshot has its id"
+            raise AlreadyExists("SNAPSHOT_EXISTS", message)
+
+    async def _add(
+        self, request: pb.CreateSnapshotRequest, manifest: calls.ManifestsResponse
+    ) -> None:
+        stamp = Named.from_proto(request.runtime)
+        record = stamping.new_record(request, stamp, seconds(manifest.create_time))
+        record.snapshot.worker_id = manifest.worker_id[:253]
+        record.snapshot.sandbox_id, ttl = manifest.sandbox_id[:253], 0.0
+        if manifest.HasField("expire_time"):
+            # One that has expired meanwhile is entered too, so that its files are deleted.
+            record.snapshot.expire_time.CopyFrom(manifest.expire_time)
+            ttl = max(seconds(manifest.expire_time) - self._call.mirror.now(), 0.001)
+        creation = entries.creation(record, stamp.runtime, ttl)
+        await uploads.guard(creation, record.snapshot, self._catalog)
+        await self._catalog.commit(request.snapshot_id, creation)
+        self._added.add(request.snapshot_id)
 
 
 def _checked(

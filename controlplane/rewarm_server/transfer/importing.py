@@ -19,7 +19,7 @@ from rewarm_server.v1.records_pb2 import GarbageRecord, SnapshotRecord
 GRACE_SECONDS = 120
 # Only a lease ends these. An export has none for one that was deleted while it ran.
 _LEASED = (
-    *(keys.WORKERS, keys.MACHINES, keys.RESERVATIONS, keys.SANDBOXES),
+    *(keys.WORKERS, keys.MACHINES, keys.RESERVATIONS, keys.SANDBOXES, keys.STOPS),
     *(keys.DEPARTED, keys.FAILURES, entries.GARBAGE),
 )
 

@@ -312,16 +312,16 @@ class SandboxRecord(_message.Message):
     SANDBOX_FIELD_NUMBER: _builtins.int
     REQUEST_DIGEST_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
-    STOP_REQUESTED_FIELD_NUMBER: _builtins.int
+    STOP_TIME_FIELD_NUMBER: _builtins.int
     request_digest: _builtins.bytes
     """Tells the same request from a different one. No env value goes into it."""
     request_id: _builtins.str
     """That request's id."""
-    stop_requested: _builtins.bool
-    """A stop has been asked for, so it must not run, whatever its worker reports."""
+    stop_time: _builtins.float
+    """When its id was last stopped, or 0. No launch from before then may run, whatever workers report."""
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.Sandbox:
-        """As placed, or as last reported."""
+        """As placed, or as last reported. It has no worker_id if only a stop of its id is known."""
 
     def __init__(
         self,
@@ -329,11 +329,11 @@ class SandboxRecord(_message.Message):
         sandbox: _sandbox_pb2.Sandbox | None = ...,
         request_digest: _builtins.bytes = ...,
         request_id: _builtins.str = ...,
-        stop_requested: _builtins.bool = ...,
+        stop_time: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_digest", b"request_digest", "request_id", b"request_id", "sandbox", b"sandbox", "stop_requested", b"stop_requested"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_digest", b"request_digest", "request_id", b"request_id", "sandbox", b"sandbox", "stop_time", b"stop_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -351,16 +351,19 @@ class StopRecord(_message.Message):
     IS_FINAL_FIELD_NUMBER: _builtins.int
     FIRST_FAILURE_TIME_FIELD_NUMBER: _builtins.int
     CHECKPOINT_ERROR_FIELD_NUMBER: _builtins.int
+    FAILURE_COUNT_FIELD_NUMBER: _builtins.int
     grace_seconds: _builtins.float
     """Between SIGTERM and SIGKILL."""
     is_superseded: _builtins.bool
     """A later launch has its id. It is checkpointed first, and an event tells of its end."""
     is_final: _builtins.bool
-    """It ends even if that later launch fails, since its id has been stopped."""
+    """Its id has been stopped, so it ends even if a later launch fails."""
     first_failure_time: _builtins.float
     """When its first checkpoint failed, or 0."""
     checkpoint_error: _builtins.str
     """Why its last checkpoint failed."""
+    failure_count: _builtins.int
+    """How many of its checkpoints have failed."""
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.Sandbox:
         """As placed, or as last reported."""
@@ -374,10 +377,11 @@ class StopRecord(_message.Message):
         is_final: _builtins.bool = ...,
         first_failure_time: _builtins.float = ...,
         checkpoint_error: _builtins.str = ...,
+        failure_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_error", b"checkpoint_error", "first_failure_time", b"first_failure_time", "grace_seconds", b"grace_seconds", "is_final", b"is_final", "is_superseded", b"is_superseded", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_error", b"checkpoint_error", "failure_count", b"failure_count", "first_failure_time", b"first_failure_time", "grace_seconds", b"grace_seconds", "is_final", b"is_final", "is_superseded", b"is_superseded", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -393,12 +397,18 @@ class GarbageRecord(_message.Message):
     HOLDER_WORKER_IDS_FIELD_NUMBER: _builtins.int
     STORE_IS_CLEAN_FIELD_NUMBER: _builtins.int
     FIRST_FAILURE_TIME_FIELD_NUMBER: _builtins.int
+    STORE_ID_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
     location: _builtins.str
     """Where they are."""
     store_is_clean: _builtins.bool
     """The copy in the store is gone."""
     first_failure_time: _builtins.float
     """When the first attempt failed."""
+    store_id: _builtins.str
+    """The snapshot's store_id."""
+    format: _builtins.int
+    """The snapshot's format."""
     @_builtins.property
     def holder_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The workers that have yet to delete their copies."""
@@ -410,10 +420,12 @@ class GarbageRecord(_message.Message):
         holder_worker_ids: _abc.Iterable[_builtins.str] | None = ...,
         store_is_clean: _builtins.bool = ...,
         first_failure_time: _builtins.float = ...,
+        store_id: _builtins.str = ...,
+        format: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_failure_time", b"first_failure_time", "holder_worker_ids", b"holder_worker_ids", "location", b"location", "store_is_clean", b"store_is_clean"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_failure_time", b"first_failure_time", "format", b"format", "holder_worker_ids", b"holder_worker_ids", "location", b"location", "store_id", b"store_id", "store_is_clean", b"store_is_clean"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

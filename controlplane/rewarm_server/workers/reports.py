@@ -1,4 +1,4 @@
-"""A worker's list of its sandboxes. Workers own the truth about what they run."""
+"""Takes a worker's report: the launches that it runs, and what they hold."""
 
 from rewarm import v1 as pb
 from rewarm.sandboxes import has_ended
@@ -8,7 +8,7 @@ from rewarm_server.fleet.model import Report, Resources, Running, Worker
 from rewarm_server.fleet.room_index import Usage
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.sandboxes import records
+from rewarm_server.sandboxes import ownership, records
 from rewarm_server.store.edit import Edit
 from rewarm_server.thunder import enrollments
 
@@ -43,9 +43,15 @@ def accept(edit: Edit, fleet: Fleet, worker: Worker, request: Reporting, now: fl
             runtimes[runtime_id] = known[runtime_id]
         elif runtime_id in fleet.runtimes.by_id:
             runtimes[runtime_id] = Named(fleet.runtimes.by_id[runtime_id], "")
-        since = seconds(entry.create_time) or (earlier.since if earlier else now)
+        claimed = seconds(entry.create_time)
         sandboxes[entry.sandbox_id] = Running(
-            Resources.from_proto(entry.resources), runtime_id, since
+            Resources.from_proto(entry.resources),
+            runtime_id,
+            since=claimed or (earlier.since if earlier else now),
+            # The store's clock counts before the worker's word.
+            launch_time=(reservation.create_time if reservation else 0)
+            or claimed
+            or (earlier.launch_time if earlier else 0),
         )
     for sandbox_id in sandboxes.keys() ^ old.sandboxes.keys():
         edit.read(keys.RESERVATIONS + sandbox_id)
@@ -54,7 +60,7 @@ def accept(edit: Edit, fleet: Fleet, worker: Worker, request: Reporting, now: fl
         elif not fleet.reservation_on(worker.id, sandbox_id):
             edit.touch(keys.mark("sandbox", sandbox_id))
     for detail in request.sandbox_details:
-        _accept_detail(edit, fleet, worker, detail, is_listed=detail.sandbox_id in sandboxes)
+        _accept_detail(edit, fleet, worker, detail, now, is_listed=detail.sandbox_id in sandboxes)
     # Every registration starts the count anew, even one whose list has no number.
     unnumbered = 0 if isinstance(request, pb.RegisterWorkerRequest) else old.sequence
     sequence = request.report_sequence or unnumbered
@@ -62,13 +68,15 @@ def accept(edit: Edit, fleet: Fleet, worker: Worker, request: Reporting, now: fl
 
 
 def _accept_detail(
-    edit: Edit, fleet: Fleet, worker: Worker, detail: pb.Sandbox, *, is_listed: bool
+    edit: Edit, fleet: Fleet, worker: Worker, detail: pb.Sandbox, now: float, *, is_listed: bool
 ) -> None:
-    records.update(edit, fleet, worker, detail)
+    ownership.take_report(edit, fleet, worker, detail, now)
     # One that began and ended between two reports was never listed, and yet holds a reservation.
     stored = fleet.sandboxes.get(detail.sandbox_id)
     was_live = (
-        stored and stored.sandbox.launch_id == detail.launch_id and not has_ended(stored.sandbox)
+        stored
+        and stored.sandbox.launch_id == detail.launch_id
+        and records.is_live(fleet, stored.sandbox)
     )
     if was_live and has_ended(detail) and not is_listed:
         edit.read(keys.RESERVATIONS + detail.sandbox_id)

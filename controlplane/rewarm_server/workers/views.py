@@ -44,7 +44,7 @@ def whole(fleet: Fleet, worker: Worker) -> pb.Worker:
     shown = listed(fleet, worker)
     shown.default_runtime.CopyFrom(worker.runtimes[0].to_proto())
     shown.restorable_runtimes.extend(named.to_proto() for named in worker.runtimes[1:])
-    for sandbox_id, (resources, runtime_id, since) in sorted(
+    for sandbox_id, (resources, runtime_id, since, _) in sorted(
         fleet.report(worker.id).sandboxes.items()
     ):
         shown.sandboxes.add(

@@ -1,0 +1,205 @@
+"""Decides which launch has a sandbox's id, and which launches must end. No I/O.
+
+The server owns the sandbox, and a worker owns only the launch that it runs:
+
+- Of two launches under one id, the one that was asked for last has the record, unless it never ran.
+- Every other launch that may still run has a StopRecord, until its worker confirms its end.
+- An emptied store is rebuilt from reports, by the same rules.
+"""
+
+import enum
+from collections.abc import Iterator
+from copy import copy
+
+from rewarm import v1 as pb
+from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
+from rewarm.times import seconds, timestamp
+from rewarm_server.fleet import history, keys
+from rewarm_server.fleet.model import Worker
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.sandboxes import records
+from rewarm_server.store.edit import Edit
+from rewarm_server.v1.records_pb2 import SandboxRecord, StopRecord
+from rewarm_server.workers import duplicates
+
+# A worker that is away for longer is taken to be gone for good.
+STOP_REMEMBERED_FOR = 90 * 86_400
+
+
+class Step(enum.Enum):
+    """What to do about a StopRecord whose worker is alive."""
+
+    END = enum.auto()
+    WAIT = enum.auto()
+    """The later launch is still starting. If that fails, this one is the only copy."""
+    REINSTATE = enum.auto()
+
+
+def request_stop(
+    fleet: Fleet, sandbox_id: str, grace: float, now: float
+) -> tuple[Edit, StopRecord | None]:
+    """Stop every launch that was asked for under this id so far, known to the server or not.
+
+    Gives the stop of the record's own launch, unless that has ended.
+    """
+    # After a loss of the store, a launch may run that no worker has reported yet.
+    unknown = pb.Sandbox(
+        sandbox_id=sandbox_id, state=pb.SANDBOX_STATE_STOPPED, end_time=timestamp(now)
+    )
+    record = fleet.sandboxes.get(sandbox_id) or SandboxRecord(sandbox=unknown)
+    record.stop_time = records.next_time(record, now)
+    edit = records.put(Edit(), record)
+    for earlier in fleet.stops.of_sandbox(sandbox_id):
+        earlier.is_final = True
+        put_stop(edit, earlier)
+    if has_ended(record.sandbox):
+        return edit, None
+    stop = StopRecord(sandbox=record.sandbox, grace_seconds=grace, is_final=True)
+    return put_stop(edit, stop), stop
+
+
+def replace(edit: Edit, fleet: Fleet, old: SandboxRecord | None, new: SandboxRecord) -> Edit:
+    """Give the id to another launch. The one that had it must end, if it may still run."""
+    if old:
+        new.stop_time = old.stop_time
+        if not has_ended(old.sandbox):
+            _supersede(edit, fleet, old.sandbox, old)
+    return records.put(edit, new)
+
+
+def take_report(edit: Edit, fleet: Fleet, worker: Worker, reported: pb.Sandbox, now: float) -> None:
+    """Bring the record and the stops in line with what a worker says of one launch."""
+    launch = copy(reported)
+    launch.worker_id = worker.id
+    launch.ClearField("progress")
+    key = keys.SANDBOXES + launch.sandbox_id
+    # One report can tell of several launches under an id.
+    written = edit.read(key, _stop_key(launch)).writes.get(key)
+    record = (
+        SandboxRecord.FromString(written) if written else fleet.sandboxes.get(launch.sandbox_id)
+    )
+    if record and _is_same(record.sandbox, launch):
+        # A worker of release 0.1 drops these.
+        launch.uid, launch.generation = record.sandbox.uid, record.sandbox.generation
+        if launch != record.sandbox:
+            record.sandbox.CopyFrom(launch)
+            records.put(edit, record)
+    elif record is None or _outranks(fleet, launch, record):
+        record = _reinstate(edit, fleet, launch, record)
+    elif not has_ended(launch):
+        _supersede(edit, fleet, launch, record)
+        return
+    if has_ended(launch):
+        confirm_end(edit, fleet, launch, now)
+    elif records.is_stopped(record, launch) and not fleet.stops.of_launch(launch):
+        grace = DEFAULT_GRACE_SECONDS
+        put_stop(edit, StopRecord(sandbox=launch, grace_seconds=grace, is_final=True))
+
+
+def confirm_end(edit: Edit, fleet: Fleet, launch: pb.Sandbox, now: float) -> Edit:
+    """Forget the launch's stop. If it was ended for a later launch, say where its work is."""
+    stop = fleet.stops.of_launch(launch)
+    is_saved = launch.state == pb.SANDBOX_STATE_CHECKPOINTED
+    if stop and stop.is_superseded and (is_saved or launch.state == pb.SANDBOX_STATE_STOPPED):
+        work = f'its work is in snapshot "{launch.last_snapshot_id}"'
+        if not is_saved:
+            work = f"its work could not be saved: {stop.checkpoint_error or 'it was stopped first'}"
+        worker = fleet.workers.get(launch.worker_id)
+        event = pb.Event(
+            kind=pb.EVENT_KIND_SANDBOX_SUPERSEDED,
+            worker_id=launch.worker_id,
+            pool=worker.pool if worker else "",
+            sandbox_id=launch.sandbox_id,
+            snapshot_id=launch.last_snapshot_id if is_saved else "",
+            detail=f"it was ended, since a later launch has its id; {work}",
+        )
+        history.record(edit, now, event)
+    return edit.delete(_stop_key(launch))
+
+
+def next_step(fleet: Fleet, stop: StopRecord) -> Step:
+    launch, record = stop.sandbox, fleet.sandboxes.get(stop.sandbox.sandbox_id)
+    if stop.is_final or not records.is_live(fleet, launch):
+        return Step.END
+    if record is None:
+        return Step.REINSTATE
+    if _is_same(record.sandbox, launch):
+        return Step.END
+    if _outranks(fleet, launch, record):
+        return Step.REINSTATE
+    return Step.WAIT if record.sandbox.state == pb.SANDBOX_STATE_STARTING else Step.END
+
+
+def reinstate(fleet: Fleet, launch: pb.Sandbox) -> Edit:
+    edit = Edit(keys.REPORTS + launch.worker_id)
+    _reinstate(edit, fleet, launch, fleet.sandboxes.get(launch.sandbox_id))
+    return edit
+
+
+def yield_to_foreign_workers(fleet: Fleet) -> Iterator[Edit]:
+    """Supersede each launch whose id a worker of someone else's keeps. That one has no record."""
+    for sandbox_id in fleet.duplicated:
+        record, keeper = fleet.sandboxes.get(sandbox_id), duplicates.keeper(fleet, sandbox_id)
+        if not (record and keeper) or keeper.access_digest or fleet.stops.of_launch(record.sandbox):
+            continue
+        if records.is_live(fleet, record.sandbox):
+            edit = Edit(keys.SANDBOXES + sandbox_id, keys.REPORTS + keeper.id)
+            _supersede(edit, fleet, record.sandbox, record)
+            if edit.writes:
+                yield edit
+
+
+def put_stop(edit: Edit, stop: StopRecord) -> Edit:
+    key = _stop_key(stop.sandbox)
+    return edit.put(key, stop).lease(key, STOP_REMEMBERED_FOR)
+
+
+def _outranks(fleet: Fleet, launch: pb.Sandbox, record: SandboxRecord) -> bool:
+    """Say whether this launch gets the id from the one that has the record."""
+    holder, stop = record.sandbox, fleet.stops.of_launch(launch)
+    is_later = seconds(launch.create_time) > seconds(holder.create_time)
+    if has_ended(launch):
+        return is_later and has_ended(holder)
+    if is_later:
+        # A worker's word about time counts only within its pool, which is the trust boundary.
+        return not records.is_live(fleet, holder) or _pool(fleet, holder) == _pool(fleet, launch)
+    if records.is_stopped(record, launch) or (stop and stop.is_final):
+        return False
+    never_ran = holder.state == pb.SANDBOX_STATE_FAILED or (
+        holder.state == pb.SANDBOX_STATE_STARTING and not records.is_live(fleet, holder)
+    )
+    # Without a stop, nothing shows that the ended one ever took this one's place.
+    return never_ran or (has_ended(holder) and stop is None)
+
+
+def _reinstate(
+    edit: Edit, fleet: Fleet, launch: pb.Sandbox, old: SandboxRecord | None
+) -> SandboxRecord:
+    """Give the id to a launch that its worker reports, and lift a stop that only a rival caused."""
+    replace(edit, fleet, old, new := SandboxRecord(sandbox=launch))
+    if (stop := fleet.stops.of_launch(launch)) and not stop.is_final:
+        edit.delete(_stop_key(launch))
+    return new
+
+
+def _supersede(edit: Edit, fleet: Fleet, launch: pb.Sandbox, record: SandboxRecord) -> None:
+    worker = fleet.workers.get(launch.worker_id)
+    # A worker of someone else's takes no calls. Its heartbeats tell it of duplicates.
+    if worker is None or worker.access_digest:
+        stop = fleet.stops.of_launch(launch) or StopRecord(is_superseded=True)
+        stop.sandbox.CopyFrom(launch)
+        stop.is_final |= records.is_stopped(record, launch)
+        put_stop(edit, stop)
+
+
+def _is_same(one: pb.Sandbox, other: pb.Sandbox) -> bool:
+    return (one.worker_id, one.launch_id) == (other.worker_id, other.launch_id)
+
+
+def _pool(fleet: Fleet, launch: pb.Sandbox) -> str:
+    worker = fleet.workers.get(launch.worker_id)
+    return worker.pool if worker else ""
+
+
+def _stop_key(launch: pb.Sandbox) -> str:
+    return keys.stop(launch.worker_id, launch.launch_id)
