@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import ctypes
+import errno
 import os
+import select
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
@@ -109,6 +111,20 @@ async def readable(descriptor: int) -> None:
         await ready.wait()
     finally:
         loop.remove_reader(descriptor)
+
+
+def is_running(pid: int) -> bool:
+    """Say whether the process has yet to end. One that only waits to be reaped has ended."""
+    try:
+        descriptor = _open_pidfd(pid)
+    except OSError as error:
+        # The last two are for a number that a thread has by now.
+        return error.errno not in (errno.ESRCH, errno.EINVAL, errno.ENOENT)
+    ending = select.poll()
+    ending.register(descriptor, select.POLLIN)
+    has_ended = ending.poll(0)
+    os.close(descriptor)
+    return not has_ended
 
 
 def _open_pidfd(pid: int) -> int:

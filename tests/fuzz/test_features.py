@@ -62,7 +62,7 @@ def test_a_strange_cpuinfo_is_never_read_from_another_line(text):
 def test_a_mask_never_claims_what_the_host_lacks(present, spelling):
     (mask, flag), cpu = spelling, parse_cpuinfo(cpuinfo([present]))
     host = Host("x86_64", "6.1", cpu, 1000, 2**30)
-    build = Runsc(Path("runsc"), "20250820", "digest", "systrap", present, True, True, True, ())
+    build = Runsc(Path("runsc"), "20250820", "digest", "systrap", present, True, True, True)
     offers = outcome(SetupError, runtimes.gvisor, host, [build], None, compat.parse_features(flag))
     assert (offers is not None) == (mask <= present)
     if offers:

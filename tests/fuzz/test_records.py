@@ -65,7 +65,7 @@ def test_a_damaged_record_is_refused_or_read_as_it_stands(kind, pattern, data):
     if (record := outcome(stored.Unreadable, stored.loads, kind, text)) is not None:
         assert stored.loads(kind, stored.dumps(record)) == record
         written = json.loads(text)
-        assert written.pop("format") in range(1, stored.FORMAT + 1)
+        assert written.pop("format") in range(1, stored.FORMATS[kind.__name__] + 1)
         read = json_format.MessageToDict(record, preserving_proto_field_name=True)
         assert_no_object_is_made_up(read, written)
 
@@ -116,7 +116,7 @@ def test_a_manifest_that_is_accepted_is_safe_to_act_on(text):
     location = Location("", "default", "first", manifests.digest(text.encode()))
     if manifest := outcome(FailedPrecondition, manifests.parse, location, text.encode()):
         assert all(Path("/s", each.name).resolve().parent == Path("/s") for each in manifest.files)
-        entry = manifests.catalogue_entry(location, manifest)
+        entry = manifests.catalogue_entry(location, manifest, "")
         assert (entry.snapshot_id, entry.size_bytes >= 0) == ("first", True)
         with pytest.raises(FailedPrecondition, match="environment is damaged"):
             manifests.check_environment(location, manifest, b"OTHER=1\0")

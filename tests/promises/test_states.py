@@ -162,7 +162,7 @@ def test_the_digest_of_a_rootfs_never_changes(tmp_path):
     (tmp_path / "bin/a").write_text("program")
     (tmp_path / "bin/a").chmod(0o755)
     (tmp_path / "link").symlink_to("bin/a")
-    assert trees.digest(tmp_path).startswith("blake3:e7fc8f286e3f995f921c83f8ee49f64a")
+    assert trees.format_1_digest(tmp_path).startswith("blake3:e7fc8f286e3f995f921c83f8ee49f64a")
 
 
 def test_an_agent_remembers(state, monkeypatch):

@@ -9,6 +9,10 @@ from tests.support.processes import Registry
 from tests.support.sandboxes import COUNTER, NEW, OLD, SMALL, Worker
 
 
+def _opt_in(runsc):
+    return ("--allow-lossy-checkpoints",) if runsc.endswith(OLD) else ()
+
+
 @pytest.fixture(params=[OLD, NEW])
 def build(request):
     return program(request.param)
@@ -41,7 +45,7 @@ def borrow(lender):
     def lend(runsc=NEW, sandbox_class="gvisor"):
         if sandbox_class == "container":
             return lender.lend("--sandbox-class", sandbox_class, "--engine", program("podman"))
-        return lender.lend("--runsc", program(runsc))
+        return lender.lend("--runsc", program(runsc), *_opt_in(runsc))
 
     return lend
 
@@ -67,6 +71,7 @@ def hosting(running, tmp_path, server, namespace, rootfs):
             program("podman")
         else:
             settings["REWARM_RUNSC"] = program(runsc)
+            flags += _opt_in(runsc)
         folder = tmp_path / f"{worker_id}-{next(numbers)}"
         allowed = "--allow-path", rootfs.parent, "--allow-path", tmp_path
         worker = running(

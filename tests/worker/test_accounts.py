@@ -171,7 +171,7 @@ def test_what_cannot_be_read_admits_nothing_and_says_how_to_repair_it(client, ho
     sandbox = create()
     for path, content, remedy in (
         ("intents/torn.json", '{"format": 1, "launch', "delete it"),
-        ("intents/later.json", '{"format": 2}', "upgrade Rewarm"),
+        ("intents/later.json", '{"format": 99}', "upgrade Rewarm"),
         ("engines/gone.json", '{"format": 1, "path": "/bin/false"}', "if the engine is gone"),
         ("runsc/x_sandbox:x.state", "{", "counts as the whole host"),
     ):
@@ -190,21 +190,3 @@ def test_what_cannot_be_read_admits_nothing_and_says_how_to_repair_it(client, ho
     assert f"delete --force {sandbox.launch_id}" in refusal(client, create)
     client.stop_sandbox(sandbox_id="box")
     eventually(lambda: states(client) == {"w1": "READY"} and is_all_free(client, "w1"))
-
-
-def test_a_sandbox_on_two_workers_is_stopped_on_the_later(
-    start_server, redis, hosting, create, namespace
-):
-    server = start_server("--lease-ttl", 6, redis_url=redis.url)
-    client = server.client(namespace=namespace)
-    first, second = hosting("first", on=server), hosting("second", on=server)
-    original = create(via=client, worker_id="first")
-    first.kill()
-    redis.client.flushall()
-    second.wait_for_log('"registered"', times=2)
-    assert create(via=client).worker_id == "second"
-    first.restart()
-    second.wait_for_log("running it for longer")
-    eventually(lambda: is_all_free(client, "second"))
-    kept = client.get_sandbox(sandbox_id="box").sandbox
-    assert (kept.launch_id, state(client, "box")) == (original.launch_id, "RUNNING")

@@ -65,10 +65,13 @@ def test_adopted_sandboxes_own_only_what_was_locked_for_them(client, gpu_host, c
     first = create("first", "sleep 600", sandbox_class="container", resources={"gpu_count": 1})
     label = gpu_host.records()[first.launch_id]["claim"] | {"format": 1}
     gpu_host.kill()
-    for sandbox_id, gpu_ids in (("second", ["GPU-0", "GPU-of-another-host"]), ("first", ["GPU-1"])):
+    for sandbox_id, gpu_ids, year in (
+        ("second", ["GPU-0", "GPU-of-another-host"], 2999),
+        ("first", ["GPU-1"], 2001),
+    ):
         launch_id = secrets.token_hex(8)
         label |= {"launch_id": launch_id, "sandbox_id": sandbox_id, "gpu_ids": gpu_ids}
-        label["create_time"] = "2999-01-01T00:00:00Z"
+        label["create_time"] = f"{year}-01-01T00:00:00Z"
         flags = (
             f"--name=rewarm-{launch_id}",
             f"--cgroup-parent=/rewarm-{launch_id}",
@@ -94,7 +97,7 @@ def test_adopted_sandboxes_own_only_what_was_locked_for_them(client, gpu_host, c
             "600",
         )
 
-    gpu_host.restart().wait_for_log("has the same id")
+    gpu_host.restart()
     shown = {each.sandbox_id: each for each in client.iter_sandboxes()}
     assert {key: list(each.gpu_ids) for key, each in shown.items()} == {
         "first": ["GPU-0"],

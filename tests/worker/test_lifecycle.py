@@ -13,7 +13,7 @@ import grpc
 import psutil
 import pytest
 
-from rewarm import host
+from rewarm import commands, host
 from rewarm import v1 as pb
 from tests.support.builders import refused, states, worker
 from tests.support.leftovers import cgroups
@@ -188,7 +188,8 @@ def test_a_sandbox_whose_record_is_lost_is_adopted_by_its_label(client, borrow, 
     for folder in (running, dead):
         (folder / "record.json").write_text("{")
     process.restart()
-    assert (dead.exists(), [each for each in cgroups() if dead.name in each.name]) == (False, [])
+    eventually(lambda: not dead.exists())
+    assert [each for each in cgroups() if dead.name in each.name] == []
     assert "record was lost" in client.get_sandbox(sandbox_id="box").sandbox.warnings[0]
     assert not is_all_free(client, process.id)
     with refused("FAILED_PRECONDITION") as caught:
@@ -196,6 +197,33 @@ def test_a_sandbox_whose_record_is_lost_is_adopted_by_its_label(client, borrow, 
     assert "record was lost" in str(caught.value)
     client.stop_sandbox(sandbox_id="box")
     assert (is_all_free(client, process.id), process.leftovers()) == (True, ([], []))
+
+
+def test_a_recordless_folder_is_cleared_in_the_end(client, borrow, create):
+    process = borrow()
+    dead = process.own / "sandboxes" / create().launch_id
+    process.kill()
+    os.kill(int((dead / "pid").read_text()), signal.SIGKILL)
+    (dead / "record.json").write_text("{")
+    # A cgroup that has a child cannot be removed.
+    group = next(
+        each for each in cgroups() if dead.name in each.name and list(each.glob("memory.*"))
+    )
+    (group / "obstacle").mkdir()
+    try:
+        process.restart().wait_for_log("could not clear a folder")
+    finally:
+        (group / "obstacle").rmdir()
+    eventually(lambda: not dead.exists())
+    assert [each for each in cgroups() if dead.name in each.name] == []
+
+
+def test_a_process_that_only_waits_to_be_reaped_has_ended():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        assert commands.is_running(child.pid)
+        child.kill()
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        assert not commands.is_running(child.pid)
 
 
 # Has the kernel hold a process at its exit, whatever the cause: PTRACE_SEIZE, PTRACE_O_TRACEEXIT.

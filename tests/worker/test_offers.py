@@ -29,7 +29,6 @@ BUILD = Runsc(
     True,
     True,
     True,
-    (),
 )
 
 

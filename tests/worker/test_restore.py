@@ -5,13 +5,13 @@ import itertools
 import json
 import shutil
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import pytest
 
+from rewarm import RewarmError
 from rewarm import v1 as pb
 from rewarm.host.locations import Location
 from rewarm_worker.snapshots import manifests
@@ -30,26 +30,14 @@ from tests.support.sandboxes import (
     state,
     tripwire,
 )
-
-
-def checkpoint(client, snapshot_id="s", sandbox_id="box", **fields):
-    return client.checkpoint_sandbox(
-        sandbox_id=sandbox_id, snapshot_id=snapshot_id, **fields
-    ).snapshot
-
-
-def restore(client, snapshot_id="s", sandbox_id="box", **fields):
-    return client.create_sandbox(sandbox_id=sandbox_id, snapshot_id=snapshot_id, **fields).sandbox
-
-
-def files_of(snapshot):
-    return Path(snapshot.location.removeprefix("file://"))
-
-
-def flip_a_byte(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
+from tests.support.snapshots import (
+    checkpoint,
+    files_of,
+    flip_a_byte,
+    restore,
+    small_disk,
+    stored_files,
+)
 
 
 def test_memory_survives_moves_between_workers(client, borrow, create, build):
@@ -168,7 +156,7 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(client, borrow, create):
     for name, change, cause in (
         ("missing", lambda manifest: manifest["recipe"].pop("spec"), "no spec"),
         ("empty", lambda manifest: manifest["recipe"]["spec"].clear(), "no spec"),
-        ("future", lambda manifest: manifest.update(format=2), "upgrade Rewarm"),
+        ("future", lambda manifest: manifest.update(format=99), "upgrade Rewarm"),
         ("escape", lambda manifest: manifest["files"][0].update(name="../x"), "list of files"),
     ):
         republish(client, snapshot, name, change)
@@ -199,32 +187,68 @@ def test_exit_0_is_no_proof(client, hosting, borrow, create, store):
     assert is_all_free(client, "ptrace")
 
 
-def test_a_failed_restore_moves_on_and_other_files_are_refused(
-    client, hosting, borrow, create, rootfs, store, tmp_path
-):
-    own = shutil.copytree(rootfs, tmp_path / "own", symlinks=True)
+def test_a_restore_passes_over_a_dead_holder(client, hosting, borrow, create, store):
     holder, other = hosting("w1", *store), borrow()
-    number, _ = counted(client, create(rootfs=str(own), worker_id="w1").sandbox_id)
+    number, _ = counted(client, create(worker_id="w1").sandbox_id)
     checkpoint(client)
     holder.kill()
-    assert (restore(client).worker_id, counted(client, "box")[0]) == (other.id, number)
-    (own / "bin/new").write_text("a file that was not there")
-    with refused("FAILED_PRECONDITION", "ROOTFS_DIFFERS"):
-        restore(client, "s", "twin", worker_id=other.id)
+    restored = restore(client)
+    assert (restored.worker_id, restored.generation) == (other.id, 2)
+    assert counted(client, "box")[0] == number
 
 
-@contextlib.contextmanager
-def small_disk(folder, size):
-    folder.mkdir(parents=True, exist_ok=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "none", folder], check=True)
-    try:
-        yield
-    finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+def test_the_old_build_takes_no_checkpoints_unasked_and_still_restores(client, hosting, create):
+    process = hosting("w1", runsc=OLD)
+    number, _ = counted(client, create().sandbox_id)
+    checkpoint(client)
+    process.command.remove("--allow-lossy-checkpoints")
+    process.restart()
+    assert counted(client, restore(client).sandbox_id)[0] == number
+    with refused("FAILED_PRECONDITION", "RUNSC_TOO_OLD") as caught:
+        checkpoint(client, "t")
+    assert "--allow-lossy-checkpoints" in str(caught.value)
+    assert state(client, "box") == "RUNNING"
+
+
+def test_too_little_memory_is_not_held_against_the_worker(client, hosting, borrow, create, store):
+    borrow()
+    create(
+        script=f"head -c 60000000 /dev/urandom >/tmp/ballast; {COUNTER}",
+        resources={"cpu_millis": 2000},
+    )
+    counted(client, "box")
+    (holder,) = checkpoint(client).holder_worker_ids
+    hosting("other", *store)
+    for attempt in range(3):
+        with refused("FAILED_PRECONDITION", "RESTORE_FAILED"):
+            cramped = {"resources": {"memory_bytes": 32 * 2**20}}
+            restore(client, "s", f"cramped{attempt}", spec=cramped, worker_id=holder)
+    ranked = client.find_restore_candidates(snapshot_id="s").candidates
+    assert [each.worker_id for each in ranked] == [holder, "other"]
+
+
+def test_an_image_on_a_tmpfs_is_not_charged_to_its_sandbox(client, hosting, create):
+    process = hosting()
+    process.kill()
+    with small_disk(process.own, "900m"):
+        process.restart()
+        script = f"head -c {430 * 2**20} /dev/zero | tr '\\0' x >/tmp/ballast; {COUNTER}"
+        limits = {"cpu_millis": 2000, "memory_bytes": 512 * 2**20}
+        try:
+            number, _ = counted(client, create(script=script, resources=limits).sandbox_id)
+            checkpoint(client, leave_running=True)
+            assert counted(client, "box", counted(client, "box")[1])[0] == number
+            assert execute(client, "box", "head -c 10000000 /dev/urandom >/tmp/more")[1] == 0
+            # Its limit holds again.
+            with contextlib.suppress(RewarmError):
+                execute(client, "box", "cp /tmp/ballast /tmp/twice")
+            assert ended(client, "box").state == pb.SANDBOX_STATE_OUT_OF_MEMORY
+        finally:
+            process.stop()
 
 
 def test_a_failed_checkpoint_or_upload_loses_nothing(
-    client, hosting, create, build, store, tmp_path
+    client, hosting, create, build, store, tmp_path, namespace
 ):
     process = hosting("w1", *store, runsc=build)
     with small_disk(process.own / "sandboxes", "1m"):
@@ -235,10 +259,12 @@ def test_a_failed_checkpoint_or_upload_loses_nothing(
         client.stop_sandbox(sandbox_id="cramped")
 
     number, _ = counted(client, create().sandbox_id)
-    with small_disk(tmp_path / "store", "16k"):
+    # The root file system fits, and the memory does not.
+    execute(client, "box", "head -c 4000000 /dev/urandom >/tmp/ballast")
+    with small_disk(tmp_path / "store" / namespace, "3m"):
         with refused("FAILED_PRECONDITION", "SNAPSHOT_UNREACHABLE"):
             checkpoint(client)
-        eventually(lambda: not list((tmp_path / "store").glob("*/*")))
+        eventually(lambda: not stored_files(store[1]))
     assert (state(client, "box"), list(client.iter_snapshots())) == ("RUNNING", [])
     assert counted(client, "box", counted(client, "box")[1])[0] == number
 
@@ -275,14 +301,10 @@ def test_sigkill_of_the_worker_in_mid_checkpoint(client, hosting, create, build,
         process.restart()
         eventually(lambda: state(client, "box") == "RUNNING")
         assert counted(client, "box", counted(client, "box")[1])[0] == number
-        # A partial one is deleted, and a whole one is entered in the catalogue.
-        whole = {step} & {"stored"}
-        eventually(lambda whole=whole: {path.name for path in stored.glob("*/*")} == whole)
-        eventually(lambda whole=whole: {s.snapshot_id for s in client.iter_snapshots()} == whole)
-
-    checkpoint(client, "again")
-    for each in ("stored", "again"):
-        assert counted(client, restore(client, each, each).sandbox_id)[0] == number
+        eventually(lambda: not stored_files(stored))
+        assert list(client.iter_snapshots()) == []
+    checkpoint(client, "stored")
+    assert counted(client, restore(client, "stored").sandbox_id)[0] == number
 
 
 def test_files_go_with_their_snapshot_and_the_cache_is_bounded(client, hosting, create, store):
@@ -383,16 +405,13 @@ def test_a_restored_command_that_fails_at_once_is_not_run_again(client, borrow, 
     assert (ended(client, "box").exit_code, (data / "ran").read_text()) == (3, "ran\n")
 
 
-def test_changes_on_the_host_never_cost_the_sandbox(client, borrow, create, rootfs, tmp_path):
+def test_the_old_build_keeps_trying_to_resume(client, borrow, create, tmp_path):
     borrow(OLD)
-    own = shutil.copytree(rootfs, tmp_path / "own", symlinks=True)
     (data := tmp_path / "shared").mkdir()
-    spec = {"rootfs": str(own), "mounts": [{"source": str(data), "target": "/data"}]}
-    counted(client, create("deleter", f"exec 3>/data/x; rm /data/x; {COUNTER}", **spec).sandbox_id)
-    with refused("FAILED_PRECONDITION", "RUNSC_TOO_OLD"):
-        checkpoint(client, "s", "deleter")
-
-    number, _ = counted(client, create("box", f"exec 3>/data/log; {COUNTER}", **spec).sandbox_id)
+    mounts = [{"source": str(data), "target": "/data"}]
+    number, _ = counted(
+        client, create("box", f"exec 3>/data/log; {COUNTER}", mounts=mounts).sandbox_id
+    )
     (data / "log").rename(data / "rotated")
     with refused("FAILED_PRECONDITION", "RESTORE_FAILED"):
         checkpoint(client, leave_running=True)
@@ -400,9 +419,6 @@ def test_changes_on_the_host_never_cost_the_sandbox(client, borrow, create, root
     eventually(lambda: state(client, "box") == "RUNNING")
     assert counted(client, "box", counted(client, "box")[1])[0] == number
 
-    (own / "bin/new").write_text("a file that was not there")
-    with refused("FAILED_PRECONDITION", "ROOTFS_DIFFERS"):
-        checkpoint(client, "t")
     client.stop_sandbox(sandbox_id="box")
     with refused("ALREADY_EXISTS"):
         checkpoint(client)

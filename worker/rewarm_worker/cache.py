@@ -19,7 +19,7 @@ class Cache:
         self._folder = folder
         self._limit = limit
         self._evicting = evicting
-        self._holds: dict[str, str] = {}
+        self._holds: dict[str, set[str]] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         folder.mkdir(mode=0o700, exist_ok=True)
         for scrap in folder.glob(f"{_SCRAP}*"):
@@ -33,7 +33,7 @@ class Cache:
 
     def hold(self, key: str, holder: str) -> None:
         """Keep the entry, whatever the limit, until the holder releases it."""
-        self._holds[holder] = key
+        self._holds.setdefault(holder, set()).add(key)
 
     async def release(self, holder: str) -> None:
         if self._holds.pop(holder, None):
@@ -67,10 +67,13 @@ class Cache:
         sizes = {path: _noted_size(path) for path in entries}
         excess = sum(sizes.values()) - self._limit
         for path, size in sizes.items():
-            if excess > 0 and path.name not in self._holds.values() and path.exists():
+            if excess > 0 and not self._is_held(path.name) and path.exists():
                 excess -= size
                 self._evicting(path)
                 await self.drop(path.name)
+
+    def _is_held(self, key: str) -> bool:
+        return any(key in keys for keys in self._holds.values())
 
     def _scrap(self) -> Path:
         return self._folder / f"{_SCRAP}{secrets.token_hex(8)}"

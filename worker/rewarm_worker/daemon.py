@@ -13,8 +13,8 @@ import structlog
 from rewarm import AsyncClient, Registration, files, labels, locks, tasks, units
 from rewarm import v1 as pb
 from rewarm.addresses import Address
+from rewarm.host import DELETION_MARKERS, SHARED_MOUNTS
 from rewarm.machine import host_id
-from rewarm.text import shorten
 from rewarm_worker import stored
 from rewarm_worker.accounts.claims import Room
 from rewarm_worker.accounts.ledger import Ledger
@@ -22,8 +22,10 @@ from rewarm_worker.gpus.thunder import Thunder
 from rewarm_worker.network import Network
 from rewarm_worker.port import Port
 from rewarm_worker.probe import equipment, host
+from rewarm_worker.probe.builds import BuildCopies
 from rewarm_worker.probe.host import Host
 from rewarm_worker.reporter import Reporter
+from rewarm_worker.restorable import Restorable
 from rewarm_worker.sandboxes.paths import AllowedPaths
 from rewarm_worker.sandboxes.roster import Roster
 from rewarm_worker.sandboxes.works import Works
@@ -32,6 +34,8 @@ from rewarm_worker.settings import Settings
 from rewarm_worker.snapshots.holders import Holders
 from rewarm_worker.snapshots.library import Library
 from rewarm_worker.snapshots.store import Store
+from rewarm_worker.snapshots.upkeep import Upkeep
+from rewarm_worker.snapshots.uploads import Uploads
 
 log = structlog.get_logger()
 
@@ -80,6 +84,8 @@ async def _host(
     default_host_dir = files.state_dir() / "host" if os.geteuid() else Path("/run/rewarm")
     ledger = Ledger(settings.host_dir or default_host_dir)
     store = Store(settings.snapshot_store) if settings.snapshot_store else None
+    if store:
+        store.identify(folder)
     private = [folder, ledger.folder, *([store.folder] if store and store.folder else [])]
     paths = AllowedPaths(settings.allow_path, private)
     port = Port(Address.parse(settings.listen), folder, request.instance_id)
@@ -93,15 +99,15 @@ async def _host(
     request.MergeFrom(
         pb.RegisterWorkerRequest(
             default_runtime=found.offers[0].runtime,
-            restorable_runtimes=[offer.runtime for offer in found.offers[1:]],
             capacity=pb.Capacity(
                 gpu_count=len(found.cards.ids),
                 gpu_type=found.cards.model,
                 gpu_virtualized=bool(thunder_files),
             ),
             address=str(advertised),
-            host_access=port.access(library.store_url),
-            cold_only_reason=shorten(found.verdict.cannot_restore, 1024),
+            host_access=port.access(library.store_url, library.store.id),
+            capabilities=[DELETION_MARKERS, SHARED_MOUNTS],
+            snapshot_formats=range(1, stored.FORMATS["Manifest"] + 1),
         )
     )
     if found.verdict.cannot_restore:
@@ -115,25 +121,35 @@ async def _host(
         room=Room(capacity.cpu_millis, capacity.memory_bytes, found.cards.ids),
         max_sandboxes=settings.max_sandboxes,
         ledger=ledger,
-        offers=found.offers,
+        offers=[*found.offers, *found.earlier],
         driver=found.driver,
         cannot_restore=found.verdict.cannot_restore,
         paths=paths,
         network=network,
         library=library,
+        uploads=Uploads(library, client, request.worker_id),
         thunder=Thunder(client, request.worker_id, thunder_files),
         changed=lambda: reporter.changed(),
         reported=lambda: reporter.reported(),
     )
     roster = Roster(works)
     reporter: Reporter = Reporter(works, roster, registration, found.verdict.cannot_run)
+    restorable = Restorable(works, roster, registration, found, BuildCopies(folder))
+    upkeep = Upkeep(library, works.uploads, client)
     try:
         # Before the first registration, so that a busy worker never looks free.
         roster.adopt_all()
         await reporter.look()
-        async with port.serving(Service(works, roster)):
-            watching = reporter.watch_host(), reporter.watch_sandboxes()
-            await tasks.first_of(registration.run(), holders.run(), *watching)
+        await restorable.report()
+        async with port.serving(Service(works, roster, upkeep)):
+            await tasks.first_of(
+                registration.run(),
+                holders.run(),
+                reporter.watch_host(),
+                reporter.watch_sandboxes(),
+                restorable.run(),
+                upkeep.run(registration.registered),
+            )
     finally:
         await roster.let_go()
 
@@ -151,5 +167,5 @@ def _own_folder(data_dir: Path, worker_id: str) -> Iterator[Path]:
     """Two processes under one id would each take the other's sandboxes for their own."""
     folder = files.make_data_dir(data_dir / "workers" / worker_id)
     with locks.held(folder / "worker.lock", f"another worker with this id is using {data_dir}"):
-        stored.stamp(folder)
+        stored.stamp(folder, stored.WORKER_LAYOUT)
         yield folder

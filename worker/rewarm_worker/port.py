@@ -48,10 +48,13 @@ class Port:
         identity.port = self.address.port
         files.write_text(path, stored.dumps(identity), files.SECRET)
 
-    def access(self, snapshot_store: str) -> pb.HostAccess:
+    def access(self, snapshot_store: str, snapshot_store_id: str) -> pb.HostAccess:
         identity = self._identity
         return pb.HostAccess(
-            secret=identity.secret, certificate=identity.certificate, snapshot_store=snapshot_store
+            secret=identity.secret,
+            certificate=identity.certificate,
+            snapshot_store=snapshot_store,
+            snapshot_store_id=snapshot_store_id,
         )
 
     @contextlib.asynccontextmanager

@@ -1,4 +1,4 @@
-"""Keeps the control plane told of what runs here and what is free, and acts on its answers."""
+"""Keeps the control plane told of what runs here and what is free."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from rewarm import Registration
 from rewarm import v1 as pb
+from rewarm.sandboxes import has_ended
 from rewarm.text import some
 from rewarm.times import seconds
 from rewarm_worker.accounts import claims
@@ -52,7 +53,6 @@ class Reporter:
         self._accounts = await asyncio.to_thread(self._works.ledger.read)
         took = time.monotonic() - start
         self._roster.reconcile(self._accounts, now)
-        self._roster.stop_duplicates(self._registration.duplicate_sandbox_ids)
         await self._roster.forget_old()
         if not self._accounts.trouble:
             await self._roster.clear_recordless()
@@ -82,13 +82,14 @@ class Reporter:
         self._registration.report_health(self._unfit or self._accounts.trouble or stuck)
 
     def _send(self, living: list[Sandbox], free: pb.Resources) -> None:
-        # Of two under one id the older counts, and of ended ones the newer.
-        current = {each.status.sandbox_id: each.status for each in reversed(living)}
-        every = (each.status for each in self._roster.sandboxes.values())
-        by_age = sorted(every, key=lambda each: seconds(each.create_time))
-        ended = {each.sandbox_id: each for each in by_age if each.HasField("end_time")}
-        listed = map(_listed, current.values())
-        self._registration.report(listed, free=free, details=(ended | current).values())
+        # The list has one entry for each id: the latest launch. So do the details of ended ones.
+        listed = {each.status.sandbox_id: _listed(each.status) for each in living}
+        gone = (each.status for each in self._roster.sandboxes.values() if each.is_gone.is_set())
+        by_age = sorted(gone, key=lambda each: seconds(each.create_time))
+        details = list({each.sandbox_id: each for each in by_age}.values())
+        # An end is reported together with the room that it frees, so that its id is free at once.
+        details += [each.status for each in living if not has_ended(each.status)]
+        self._registration.report(listed.values(), free=free, details=details)
 
     def _free(self, living: list[Sandbox]) -> pb.Resources:
         """Our own sandboxes as they are now, and the others' as they were at the last look."""

@@ -16,15 +16,18 @@ from rewarm_worker.sandboxes import logs
 from rewarm_worker.sandboxes.roster import Roster
 from rewarm_worker.sandboxes.sandbox import Sandbox
 from rewarm_worker.sandboxes.works import Works
-from rewarm_worker.snapshots import manifests
+from rewarm_worker.snapshots import manifests, markers
+from rewarm_worker.snapshots.store import Store
+from rewarm_worker.snapshots.upkeep import Upkeep
 
 log = structlog.get_logger()
 
 
 class Service:
-    def __init__(self, works: Works, roster: Roster) -> None:
+    def __init__(self, works: Works, roster: Roster, upkeep: Upkeep) -> None:
         self._works = works
         self._roster = roster
+        self._upkeep = upkeep
         self._errands = WeakKeyDictionary[Sandbox, Errands]()
 
     async def ping(self, request: calls.PingRequest) -> calls.PingResponse:
@@ -97,12 +100,39 @@ class Service:
     async def manifests(
         self, request: calls.ManifestsRequest
     ) -> AsyncGenerator[calls.ManifestsResponse]:
-        library = self._works.library
+        library, namespace = self._works.library, request.namespace
         if request.include_store:
-            async for location in library.in_store(request.namespace):
-                yield await self._describe(location)
+            found = await library.in_store(namespace)
+            answers = self._describe_all(request, library.store, library.store_url, found)
         else:
-            for location in library.own_copies(request.namespace):
+            answers = self._describe_all(
+                request, library.own_store, "", library.kept_copies(namespace)
+            )
+        async for answer in answers:
+            yield answer
+        # Last, so that the worker's only copies are found even while the shared store is away.
+        if not request.include_store and (cached := await library.cached_copies(namespace)):
+            unfinished = await self._works.uploads.unfinished(library.store, namespace)
+            for location in cached:
+                if str(location) not in unfinished:
+                    yield await self._describe(location)
+
+    async def sweep(self, request: calls.SweepRequest) -> calls.SweepResponse:
+        await self._upkeep.sweep(request.namespace)
+        return calls.SweepResponse()
+
+    async def _describe_all(
+        self, request: calls.ManifestsRequest, store: Store, url: str, found: list[Location]
+    ) -> AsyncGenerator[calls.ManifestsResponse]:
+        """Give the store's deletion markers, and then the snapshots in `found` that count."""
+        unfinished = await self._works.uploads.unfinished(store, request.namespace)
+        deleted = {each async for each in markers.list_deleted(store, url, request.namespace)}
+        for location in deleted if request.include_deleted else ():
+            yield calls.ManifestsResponse(deleted_location=str(location))
+        for location in found:
+            if location in deleted:
+                await self._works.library.discard(location)
+            elif str(location) not in unfinished:
                 yield await self._describe(location)
 
     async def _describe(self, location: Location) -> calls.ManifestsResponse:
@@ -110,7 +140,7 @@ class Service:
             manifest, _ = await self._works.library.read(location)
         except RewarmError as error:
             return calls.ManifestsResponse(problem=str(error))
-        entry = manifests.catalogue_entry(location, manifest)
+        entry = manifests.catalogue_entry(location, manifest, self._works.library.store.id)
         entry.ClearField("ttl")
         entry.runtime.CopyFrom(manifest.recipe.runtime)
         if self._works.library.has_copy(location):

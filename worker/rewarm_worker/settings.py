@@ -51,7 +51,7 @@ class Settings(Connection):
     snapshot_cache_size: Bytes = 20 * 2**30
     """The most that its copies of the store's snapshots take, besides those in use."""
     image_cache_size: Bytes = 50 * 2**30
-    """gvisor: the most that unpacked images take, besides those in use."""
+    """gvisor: the most that unpacked images and copies of a rootfs take, besides those in use."""
     sandbox_subnet: str = "10.211.0.0/16"
     """The addresses for sandboxes with a network, four each. It must be unused on this host."""
     dns: tuple[str, ...] = ()
@@ -60,6 +60,8 @@ class Settings(Connection):
     """gvisor: the runsc for cold starts. Default: the one on PATH."""
     restorable_runsc: tuple[Path, ...] = ()
     """gvisor: another runsc whose snapshots it can restore. Repeatable."""
+    allow_lossy_checkpoints: bool = False
+    """gvisor: checkpoint under a runsc, such as 20221219, that loses the sandbox if that fails."""
     platform: Literal["systrap", "kvm", "ptrace"] | None = None
     """gvisor: runsc's platform. Default: each build's own."""
     cpu_mask: str | None = None

@@ -13,7 +13,9 @@ from rewarm.errors import SetupError
 from rewarm.text import shorten
 from rewarm_worker import v1 as records
 
-FORMAT = 1
+# The latest format of each kind. A worker reads all formats up to these.
+FORMATS = {"Claim": 2, "Engine": 1, "Identity": 1, "Manifest": 2, "SandboxRecord": 2, "Upload": 1}
+HOST_LAYOUT, WORKER_LAYOUT = 1, 2
 
 Record = TypeVar(
     "Record",
@@ -22,6 +24,7 @@ Record = TypeVar(
     records.Identity,
     records.Manifest,
     records.SandboxRecord,
+    records.Upload,
 )
 
 
@@ -30,21 +33,25 @@ class Unreadable(Exception):
 
 
 class FromTheFuture(Unreadable):
-    def __init__(self, found: int) -> None:
+    def __init__(self, found: int, latest: int) -> None:
         super().__init__(
-            f"has format {found}, and this worker reads up to {FORMAT}: upgrade Rewarm"
+            f"has format {found}, and this worker reads up to {latest}: upgrade Rewarm"
         )
 
 
 def dumps(record: Record) -> str:
     fields = json_format.MessageToDict(record, preserving_proto_field_name=True)
-    return json.dumps(fields | {"format": FORMAT}, sort_keys=True)
+    written = FORMATS[record.DESCRIPTOR.name]
+    # Workers of an earlier release may share the host, and they read every claim on it.
+    if isinstance(record, records.Claim) and not record.writable_mounts:
+        written = 1
+    return json.dumps(fields | {"format": written}, sort_keys=True)
 
 
 def loads(kind: type[Record], text: str | bytes) -> Record:
     try:
         fields = json.loads(text)
-        _check_format(fields.pop("format"))
+        _check_format(fields.pop("format"), FORMATS[kind.DESCRIPTOR.name])
         record = json_format.ParseDict(fields, kind())
         _check_objects(record, fields)
         return record
@@ -55,24 +62,26 @@ def loads(kind: type[Record], text: str | bytes) -> Record:
         raise Unreadable("is damaged (it is no JSON object with a format)") from None
 
 
-def stamp(folder: Path) -> None:
+def stamp(folder: Path, layout: int) -> None:
     """Version the folder's layout, and those of its files that carry no format themselves."""
     path = folder / "format"
     try:
-        if path.exists() and _check_format(int(files.read_text(path, "the format in"))) == FORMAT:
-            return
+        if path.exists():
+            found = int(files.read_text(path, "the format in"))
+            if _check_format(found, layout) == layout:
+                return
     except FromTheFuture as error:
         raise SetupError(f"{folder} {error}") from None
     except ValueError:
         raise SetupError(f"{path} is damaged (it holds no format); delete it") from None
-    files.write_text(path, f"{FORMAT}\n", files.PLAIN)
+    files.write_text(path, f"{layout}\n", files.PLAIN)
 
 
-def _check_format(found: object) -> int:
+def _check_format(found: object, latest: int) -> int:
     if type(found) is not int or found < 1:
         raise ValueError
-    if found > FORMAT:
-        raise FromTheFuture(found)
+    if found > latest:
+        raise FromTheFuture(found, latest)
     return found
 
 

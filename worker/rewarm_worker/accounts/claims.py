@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import product
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from rewarm.errors import AlreadyExists, FailedPrecondition, ResourceExhausted
+from rewarm.text import quote
 from rewarm.times import seconds
 from rewarm.units import format_bytes, format_cpus
 from rewarm_worker import stored
-from rewarm_worker.v1 import Claim
+from rewarm_worker.v1 import Claim, WritableMount
 
 # The annotation or label in which a sandbox carries its claim.
 LABEL = "rewarm.claim"
@@ -87,6 +90,7 @@ def admit(host: Room, max_sandboxes: int, wanted: Claim, accounts: Accounts) -> 
     others, sandbox_id = accounts.claims.values(), wanted.sandbox_id
     if any(each.sandbox_id == sandbox_id and each.scope == wanted.scope for each in others):
         raise AlreadyExists("SANDBOX_EXISTS", f'this host already runs a sandbox "{sandbox_id}"')
+    _check_mounts(wanted, others)
     if max_sandboxes and sum(each.owner == wanted.owner for each in others) >= max_sandboxes:
         raise ResourceExhausted("HOST_FULL", f"the worker has its {max_sandboxes} sandboxes")
     left = free(host, accounts)
@@ -110,6 +114,33 @@ def gpu_holders(accounts: Accounts) -> dict[str, list[Claim]]:
 def age(claim: Claim) -> tuple[float, str]:
     """Sorts the oldest first."""
     return seconds(claim.create_time), claim.launch_id
+
+
+def _check_mounts(wanted: Claim, others: Iterable[Claim]) -> None:
+    """Refuse a second writer of a path, unless its mount says that it is shared."""
+    exclusive = [mount for mount in wanted.writable_mounts if not mount.shared]
+    for other in others if exclusive else ():
+        for ours, theirs in product(exclusive, other.writable_mounts):
+            if _overlap(ours, theirs) and not (ours.has_host_locks and theirs.has_host_locks):
+                # Another tenant's ids are not this one's to see.
+                name = (
+                    f'sandbox "{other.sandbox_id}"'
+                    if other.scope == wanted.scope
+                    else "another sandbox"
+                )
+                raise FailedPrecondition(
+                    "MOUNT_IN_USE",
+                    f"spec.mounts: {name} on this host can write to {quote(ours.path)}, and file "
+                    "locks end at a gVisor sandbox, so two writers would corrupt a database there; "
+                    "mount it read-only, or mark the mount as shared",
+                )
+
+
+def _overlap(one: WritableMount, other: WritableMount) -> bool:
+    first, second = PurePosixPath(one.path), PurePosixPath(other.path)
+    return (
+        one.file_id == other.file_id or first.is_relative_to(second) or second.is_relative_to(first)
+    )
 
 
 def _physical_gpus(claim: Claim) -> int:

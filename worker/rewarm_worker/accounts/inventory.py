@@ -31,7 +31,6 @@ class InventoryError(Exception):
 class RunscState(NamedTuple):
     status: str
     sandbox_pid: int
-    gofer_pid: int
     claim: Claim | None
 
 
@@ -64,7 +63,7 @@ class RunscRoot:
         known, running, found = self._running, {}, []
         for name in names:
             entry = known.get(name)
-            if not (entry and _lives(entry[0])):
+            if not (entry and commands.is_running(entry[0])):
                 entry = self._sight(name)
             if entry:
                 found.append(entry[1])
@@ -89,7 +88,7 @@ class RunscRoot:
 
     def _is_alive(self, state: RunscState) -> bool:
         this_boot = state.claim is None or state.claim.boot_id == self._boot_id
-        return this_boot and state.sandbox_pid > 0 and _lives(state.sandbox_pid)
+        return this_boot and state.sandbox_pid > 0 and commands.is_running(state.sandbox_pid)
 
 
 class Engine:
@@ -147,7 +146,7 @@ def _read_state(path: Path) -> RunscState | None:
         state = json.loads(path.read_bytes())
         label = (state["spec"].get("annotations") or {}).get(claims.LABEL, "")
         pid = int((state.get("sandbox") or {}).get("pid", 0))
-        return RunscState(str(state["status"]), pid, int(state.get("goferPid", 0)), _claim(label))
+        return RunscState(str(state["status"]), pid, _claim(label))
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -158,11 +157,3 @@ def _claim(label: str) -> Claim | None:
     with contextlib.suppress(stored.Unreadable):
         return claims.parse(label)
     return None
-
-
-def _lives(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return True

@@ -44,7 +44,7 @@ class Ledger:
 
     def __init__(self, folder: Path) -> None:
         self.folder = files.make_data_dir(folder, "--host-dir")
-        stored.stamp(self.folder)
+        stored.stamp(self.folder, stored.HOST_LAYOUT)
         self._intents, self._engines = self.folder / "intents", self.folder / "engines"
         self.runsc = RunscRoot(self.folder / "runsc")
         for each in (self._intents, self._engines, self.runsc.path):

@@ -6,9 +6,10 @@ import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rewarm import v1 as pb
+from rewarm_worker import v1 as records
 from rewarm_worker.sandboxes.folder import Folder
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -31,7 +32,36 @@ class Root:
     command: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     working_dir: str = "/"
-    user: Mapping[str, object] = field(default_factory=lambda: {"uid": 0, "gid": 0})
+    user: Mapping[str, Any] = field(default_factory=lambda: {"uid": 0, "gid": 0})
+    tree_digest: str = ""
+    """The digest of its files, where that is known already."""
+
+    @classmethod
+    def from_recipe(cls, path: Path, recipe: records.Recipe) -> "Root":
+        root = recipe.root
+        user: dict[str, Any] = {"uid": root.uid, "gid": root.gid}
+        if root.additional_gids:
+            user["additionalGids"] = list(root.additional_gids)
+        return cls(
+            path=path,
+            digest=recipe.rootfs_digest,
+            command=list(root.command),
+            env=dict(root.env),
+            working_dir=root.working_dir,
+            user=user,
+            tree_digest=root.tree_digest,
+        )
+
+    def to_record(self, tree_digest: str) -> records.Root:
+        return records.Root(
+            tree_digest=tree_digest,
+            command=self.command,
+            env=self.env,
+            working_dir=self.working_dir,
+            uid=self.user["uid"],
+            gid=self.user["gid"],
+            additional_gids=self.user.get("additionalGids"),
+        )
 
 
 @dataclass(frozen=True)
@@ -61,6 +91,8 @@ class Driver(Protocol):
 
     unenforceable: str
     """Why it cannot enforce CPU and memory limits here, or nothing."""
+    has_host_locks: bool
+    """File locks on a mount are the host's, so that other sandboxes see them."""
     start_interval: float
     """The seconds between looks at a sandbox that is starting, given what `phase` costs."""
 

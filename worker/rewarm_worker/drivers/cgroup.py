@@ -26,6 +26,7 @@ class Cgroup:
             root / ("" if self._is_v2 else controller) / self.name
             for controller in ("cpu", "memory")
         )
+        self._unlimited = self._memory.with_name(f"{self.name}-checkpoint")
 
     def create(self, resources: pb.Resources) -> None:
         quota = resources.cpu_millis * _PERIOD_MICROS // 1000
@@ -38,9 +39,26 @@ class Cgroup:
         else:
             (self._cpu / "cpu.cfs_period_us").write_text(str(_PERIOD_MICROS))
             (self._cpu / "cpu.cfs_quota_us").write_text(str(quota))
-        self.limit_memory(resources.memory_bytes)
+        self._limit_memory(resources.memory_bytes)
 
-    def limit_memory(self, size: int) -> None:
+    def lift_memory_limit(self, pid: int) -> None:
+        """Charge what this process allocates from now on to a cgroup that has no limit.
+
+        A checkpoint's pages are charged to their writer, and on a tmpfs they cannot be reclaimed.
+        Raising the sandbox's own limit would leave them in its account afterwards.
+        """
+        self._unlimited.mkdir(exist_ok=True)
+        (self._unlimited / "cgroup.procs").write_text(str(pid))
+
+    def restore_memory_limit(self) -> None:
+        for pid in _members(self._unlimited):
+            with contextlib.suppress(ProcessLookupError):
+                (self._memory / "cgroup.procs").write_text(str(pid))
+        # If it is still busy, it goes with the sandbox.
+        with contextlib.suppress(OSError):
+            self._unlimited.rmdir()
+
+    def _limit_memory(self, size: int) -> None:
         """Without swap, which would make the limit a mere slowdown."""
         if self._is_v2:
             limit, swap = "memory.max", "memory.swap.max"
@@ -64,9 +82,7 @@ class Cgroup:
         return False
 
     def pids(self) -> list[int]:
-        with contextlib.suppress(FileNotFoundError):
-            return [int(pid) for pid in (self._memory / "cgroup.procs").read_text().split()]
-        return []
+        return _members(self._memory) + _members(self._unlimited)
 
     @tenacity.retry(
         # It stays busy for a moment after its last process.
@@ -77,9 +93,16 @@ class Cgroup:
     )
     async def remove(self) -> None:
         """Under version 1, a runsc that was killed leaves its own in the other controllers."""
-        for folder in [self._memory] if self._is_v2 else self._root.glob(f"*/{self.name}"):
+        groups = [self._memory] if self._is_v2 else self._root.glob(f"*/{self.name}")
+        for folder in (self._unlimited, *groups):
             with contextlib.suppress(FileNotFoundError):
                 folder.rmdir()
+
+
+def _members(group: Path) -> list[int]:
+    with contextlib.suppress(FileNotFoundError):
+        return [int(pid) for pid in (group / "cgroup.procs").read_text().split()]
+    return []
 
 
 async def why_unusable() -> str:

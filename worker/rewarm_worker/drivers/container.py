@@ -33,6 +33,7 @@ _ENV_LINE_BYTES = 65_535
 
 
 class Container:
+    has_host_locks = True
     start_interval = 0.1
 
     def __init__(self, engine: Engine, unenforceable: str, *, uses_cgroupfs: bool) -> None:

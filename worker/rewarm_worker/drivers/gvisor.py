@@ -8,6 +8,7 @@ import secrets
 import shutil
 import signal
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rewarm import commands
@@ -19,11 +20,12 @@ from rewarm.units import format_bytes
 from rewarm_worker import network, stored
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.inventory import RunscRoot, RunscState
-from rewarm_worker.drivers import oci, trees
+from rewarm_worker.drivers import images, oci, overlay, trees
 from rewarm_worker.drivers.base import Driver, Ending, Phase, Plan, Root
 from rewarm_worker.drivers.cgroup import Cgroup
-from rewarm_worker.drivers.images import Images
+from rewarm_worker.drivers.images import Fill, Images
 from rewarm_worker.probe.runsc import Runsc
+from rewarm_worker.sandboxes import logs
 from rewarm_worker.sandboxes.execs import STDIO_PREFIX
 from rewarm_worker.sandboxes.folder import Folder
 
@@ -31,34 +33,68 @@ NVIDIA_HOOK = "nvidia-container-runtime-hook"
 _CPU_MASK = "dev.gvisor.internal.cpufeatures"
 _SPEC, _ERRORS = "config.json", "runsc.log"
 _COMMAND_SECONDS = 30
-# The sandbox's own kernel writes the image, and must not be killed for the buffers that that takes.
-_CHECKPOINT_MEMORY, _SPARE_DISK = 256 * 2**20, 16 * 2**20
+_SPARE_DISK = 16 * 2**20
 # These builds take a file that newer kernels show everywhere for a sign of the root namespace.
 _HIDE_NET_CORE = 'mount -t tmpfs none /proc/sys/net/core && exec "$@"'
 
 
 class Gvisor:
+    has_host_locks = False
     start_interval = 0.004
 
     def __init__(
-        self, builds: Sequence[Runsc], root: RunscRoot, images: Images, unenforceable: str
+        self,
+        builds: Sequence[Runsc],
+        root: RunscRoot,
+        images: Images,
+        unenforceable: str,
+        *,
+        allow_lossy_checkpoints: bool = False,
     ) -> None:
         self.unenforceable = unenforceable
         self._builds = builds
         self._root = root
         self._images = images
+        self._allow_lossy_checkpoints = allow_lossy_checkpoints
 
     async def fetch(self, folder: Folder, rootfs: Path | None, progress: pb.Progress) -> Root:
+        recipe = folder.record.recipe
         if rootfs is None:
-            image = folder.record.recipe.spec.image
-            return await self._images.fetch(image, folder.launch_id, progress)
-        progress.step = "reading the root filesystem"
-        return Root(rootfs, await asyncio.to_thread(trees.digest, rootfs))
+            return await self._images.fetch(recipe.spec.image, folder.launch_id, progress)
+        # A recipe of format 1 has only a digest, so the user's folder must still be as it was.
+        if (wanted := recipe.rootfs_digest) and wanted != await asyncio.to_thread(
+            trees.format_1_digest, rootfs
+        ):
+            message = f"the files in {recipe.spec.rootfs} are not those that the sandbox started on"
+            raise FailedPrecondition("ROOTFS_DIFFERS", message)
+        # Without root there are no snapshots, and a copy would lose its files' owners.
+        if os.geteuid():
+            return Root(rootfs)
+        return await self._images.copy(rootfs, folder.launch_id, progress)
+
+    async def fetch_saved(self, folder: Folder, download: Fill) -> Root:
+        """Find the root file system that the recipe's snapshot was taken on."""
+        recipe = folder.record.recipe
+        return Root.from_recipe(await self._images.tree(recipe, folder.launch_id, download), recipe)
+
+    async def describe_root(self, folder: Folder, progress: pb.Progress) -> Path:
+        """Enter the sandbox's root file system in its recipe, and give the cached tree."""
+        recipe = folder.record.recipe
+        if recipe.HasField("root"):
+            return await self._images.tree(recipe, folder.launch_id, _gone)
+        rootfs = Path(recipe.spec.rootfs).resolve() if recipe.spec.rootfs else None
+        root = await self.fetch(folder, rootfs, progress)
+        assert root.path
+        progress.CopyFrom(pb.Progress(step="reading the root file system"))
+        recipe.root.CopyFrom(root.to_record(await images.digest_of(root.path)))
+        return root.path
 
     async def create(self, folder: Folder, plan: Plan) -> list[str]:
         recipe, build = folder.record.recipe, self._exact_build(folder)
+        assert plan.root.path
+        root = replace(plan.root, path=overlay.prepare(folder.path, plan.root.path))
         template = oci.TEMPLATES[_attribute(folder, "spec_version")]
-        spec = template(recipe.spec, plan, build.keeps_running)
+        spec = template(recipe.spec, replace(plan, root=root), build.keeps_running)
         spec["annotations"] = {claims.LABEL: stored.dumps(folder.record.claim)}
         if recipe.cpu_mask:
             spec["annotations"][_CPU_MASK] = recipe.cpu_mask
@@ -77,7 +113,7 @@ class Gvisor:
         return self._starting(folder, "restore", f"--image-path={image}")
 
     def adopt(self, folder: Folder) -> None:
-        self._images.hold(folder.record.recipe.rootfs_digest, folder.launch_id)
+        self._images.hold(folder.record.recipe, folder.launch_id)
 
     async def phase(self, folder: Folder) -> Phase:
         if (state := self._root.state(folder.launch_id)) is None:
@@ -125,6 +161,10 @@ class Gvisor:
 
     async def ending(self, folder: Folder) -> Ending:
         error = ""
+        if overlay.has_failed(folder.path):
+            error = (
+                f"cannot mount an overlay on its root file system: {logs.complaint(folder.path)}"
+            )
         with contextlib.suppress(FileNotFoundError, ValueError):
             for entry in map(json.loads, (folder.path / _ERRORS).read_bytes().splitlines()):
                 if entry.get("level") == "error":
@@ -143,6 +183,12 @@ class Gvisor:
     def check_checkpoint(self, folder: Folder) -> None:
         """Refuse what is known to end in an image that cannot be restored, or in no image."""
         build = self._exact_build(folder)
+        if not (build.keeps_running or self._allow_lossy_checkpoints):
+            raise FailedPrecondition(
+                "RUNSC_TOO_OLD",
+                f"runsc {build.version} ends a sandbox even when its checkpoint fails, so it takes "
+                "none; upgrade runsc, or start the worker with --allow-lossy-checkpoints",
+            )
         if folder.record.address and not (build.keeps_running or build.drops_connections):
             raise FailedPrecondition(
                 "RUNSC_TOO_OLD",
@@ -150,7 +196,7 @@ class Gvisor:
                 "connection of the last minute would fail the checkpoint, and end the sandbox",
             )
         if state := self._root.state(folder.launch_id):
-            _check_open_files(build, state)
+            _check_no_exec(state)
         in_use = folder.record.recipe.spec.resources.memory_bytes
         if not self.unenforceable:
             in_use = Cgroup(folder.launch_id).memory_in_use
@@ -163,7 +209,6 @@ class Gvisor:
 
     async def freeze(self, folder: Folder, image: Path) -> list[str]:
         """Gives the command that then writes the image."""
-        self._allow_memory(folder, _CHECKPOINT_MEMORY)
         flags = [f"--image-path={image}"]
         if self.survives_checkpoint(folder):
             # Paused, so that it does nothing that its snapshot will do again.
@@ -172,20 +217,16 @@ class Gvisor:
                 raise FailedPrecondition("CHECKPOINT_FAILED", problem)
             # Without compression, a restore is four times as fast.
             flags += ["--leave-running", "--compression=none"]
+        if not self.unenforceable and (state := self._root.state(folder.launch_id)):
+            Cgroup(folder.launch_id).lift_memory_limit(state.sandbox_pid)
         return self._command(folder, "checkpoint", *flags, folder.launch_id)
 
     async def thaw(self, folder: Folder) -> None:
-        with contextlib.suppress(OSError):
-            self._allow_memory(folder, 0)
+        Cgroup(folder.launch_id).restore_memory_limit()
         if (state := self._root.state(folder.launch_id)) and state.status == "paused":
             outcome = await self._run(folder, "resume", folder.launch_id)
             if problem := outcome.problem("runsc resume"):
                 raise FailedPrecondition("RESTORE_FAILED", problem)
-
-    def _allow_memory(self, folder: Folder, extra: int) -> None:
-        if not self.unenforceable:
-            limit = folder.record.recipe.spec.resources.memory_bytes
-            Cgroup(folder.launch_id).limit_memory(limit + extra)
 
     def _forget(self, folder: Folder) -> None:
         """What a runsc that was killed has left in its root. Nothing of the sandbox lives."""
@@ -196,9 +237,8 @@ class Gvisor:
         self._forget(folder)
         (folder.path / _ERRORS).unlink(missing_ok=True)
         logged = f"--log={folder.path / _ERRORS}", "--log-format=json"
-        return self._command(
-            folder, *logged, *verb, f"--bundle={folder.path}", folder.launch_id, starts=True
-        )
+        words = *logged, *verb, f"--bundle={folder.path}", folder.launch_id
+        return overlay.wrap(folder.path, self._command(folder, *words, starts=True))
 
     async def _run(self, folder: Folder, *words: str) -> Outcome:
         return await commands.run(self._command(folder, *words), _COMMAND_SECONDS)
@@ -234,9 +274,6 @@ class Gvisor:
         if build.digest != _attribute(folder, "gvisor_asset_hash"):
             message = "the worker no longer has this sandbox's runsc; give it as --restorable-runsc"
             raise FailedPrecondition("RUNTIME_GONE", message)
-        if build.has_been_replaced():
-            message = f"{build.path} has changed since the worker started; restart the worker"
-            raise FailedPrecondition("HOST_UNFIT", message)
         return build
 
 
@@ -250,12 +287,12 @@ def _attribute(folder: Folder, key: str) -> str:
     return Runtime.from_proto(folder.record.recipe.runtime).attribute(key)
 
 
-def _check_open_files(build: Runsc, state: RunscState) -> None:
-    if not build.keeps_running:
-        for name in _open_files(state.gofer_pid):
-            if name.endswith(" (deleted)") and not name.startswith("memfd:"):
-                message = f"it holds {name} open, which would end it under runsc {build.version}"
-                raise FailedPrecondition("RUNSC_TOO_OLD", message)
+async def _gone(tree: Path) -> None:
+    message = "its root file system has been deleted from the worker's image cache"
+    raise FailedPrecondition("ROOTFS_DIFFERS", message)
+
+
+def _check_no_exec(state: RunscState) -> None:
     if any(name.startswith(STDIO_PREFIX) for name in _open_files(state.sandbox_pid)):
         raise FailedPrecondition(
             "EXEC_RUNNING",

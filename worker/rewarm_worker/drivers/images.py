@@ -1,20 +1,34 @@
-"""OCI images, pulled by skopeo, unpacked by umoci, and cached by the digest of their manifests."""
+"""The cache of root file systems. Nothing writes to an entry once it is filled.
+
+An OCI image is pulled by skopeo, unpacked by umoci, and kept by the digest of its manifest. A copy
+of a user's folder, or a tree that came with a snapshot, is kept by the digest of its files.
+"""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
 from rewarm import commands, tasks
 from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition
+from rewarm.machine import boot_id
+from rewarm_worker import stored
 from rewarm_worker.cache import Cache, remove_tree, tree_size
-from rewarm_worker.drivers import pulls
+from rewarm_worker.drivers import pulls, trees
 from rewarm_worker.drivers.base import Root
 from rewarm_worker.sandboxes.folder import parse_env
+from rewarm_worker.v1 import Recipe
 
 _UNPACK_SECONDS, _PROGRESS_INTERVAL = 3600, 0.25
+_DIGEST = "tree-digest"
+
+# Makes a tree at a path that does not exist yet.
+Fill = Callable[[Path], Awaitable[None]]
 
 
 class Images:
@@ -44,11 +58,60 @@ class Images:
             user=process["user"],
         )
 
-    def hold(self, digest: str, holder: str) -> None:
-        self._cache.hold(_key(digest), holder)
+    async def copy(self, rootfs: Path, holder: str, progress: pb.Progress) -> Root:
+        """Copy a user's folder, so that later changes to it reach no sandbox and no snapshot."""
+        progress.step = "reading the root file system"
+        digest = await asyncio.to_thread(trees.digest, rootfs)
+
+        async def fill(tree: Path) -> None:
+            progress.step = "copying the root file system"
+            await trees.copy(rootfs, tree)
+            if await asyncio.to_thread(trees.digest, tree) != digest:
+                message = f"the files in {rootfs} changed as they were copied; try again"
+                raise FailedPrecondition("ROOTFS_DIFFERS", message)
+
+        return Root(await self._tree(digest, holder, fill), digest, tree_digest=digest)
+
+    async def tree(self, recipe: Recipe, holder: str, fill: Fill) -> Path:
+        """Find the tree that the recipe names. `fill` makes it, and checks it, if none is here."""
+        self.hold(recipe, holder)
+        digest = recipe.root.tree_digest
+        image = self._cache.find(_key(recipe.rootfs_digest)) if recipe.spec.image else None
+        if image and await digest_of(image / "rootfs") == digest:
+            return image / "rootfs"
+        return await self._tree(digest, holder, fill)
+
+    def hold(self, recipe: Recipe, holder: str) -> None:
+        for digest in (recipe.rootfs_digest, recipe.root.tree_digest):
+            self._cache.hold(_key(digest), holder)
 
     async def release(self, holder: str) -> None:
         await self._cache.release(holder)
+
+    async def _tree(self, digest: str, holder: str, fill: Fill) -> Path:
+        async def fill_entry(draft: Path) -> None:
+            await fill(draft / "rootfs")
+            _note_digest(draft / "rootfs", digest)
+
+        tree = await self._cache.get(_key(digest), holder, fill_entry) / "rootfs"
+        if await digest_of(tree) != digest:
+            await self._cache.drop(_key(digest))
+            await self._cache.get(_key(digest), holder, fill_entry)
+        return tree
+
+
+async def digest_of(tree: Path) -> str:
+    """Digest a cached tree. It is read once a boot, since a loss of power can damage it."""
+    with contextlib.suppress(FileNotFoundError):
+        boot, _, digest = tree.with_name(_DIGEST).read_text().partition(" ")
+        if boot == boot_id():
+            return digest
+    _note_digest(tree, digest := await asyncio.to_thread(trees.digest, tree))
+    return digest
+
+
+def _note_digest(tree: Path, digest: str) -> None:
+    stored.replace(tree.with_name(_DIGEST), f"{boot_id()} {digest}".encode())
 
 
 async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:

@@ -20,6 +20,7 @@ from rewarm_worker.drivers.images import Images
 from rewarm_worker.gpus import physical, thunder_files
 from rewarm_worker.gpus.physical import Cards
 from rewarm_worker.probe import host, runsc, runtimes, trial
+from rewarm_worker.probe.builds import BuildCopies
 from rewarm_worker.probe.host import Host
 from rewarm_worker.probe.runtimes import Offer
 from rewarm_worker.settings import Settings
@@ -34,6 +35,8 @@ class Equipment:
     driver: Driver
     cards: Cards
     verdict: trial.Verdict
+    earlier: Sequence[Offer] = ()
+    """Those of builds that no flag names any more. They are offered while something needs them."""
 
 
 async def equip(settings: Settings, machine: Host, ledger: Ledger, folder: Path) -> Equipment:
@@ -78,21 +81,41 @@ async def thunder(settings: Settings, folder: Path) -> list[Bind]:
 
 
 async def _gvisor(settings: Settings, machine: Host, ledger: Ledger, folder: Path) -> Equipment:
-    builds = [runsc.probe(path) for path in (settings.runsc, *settings.restorable_runsc)]
+    copies = BuildCopies(folder)
+    builds = [
+        copies.keep(runsc.probe(path)) for path in (settings.runsc, *settings.restorable_runsc)
+    ]
+    earlier_builds = copies.others({build.digest for build in builds})
     mask = parse_features(settings.cpu_mask or "")
     offers = _with_attributes(settings, runtimes.gvisor(machine, builds, settings.platform, mask))
     images = Images(folder / "images", settings.image_cache_size)
-    driver = Gvisor(builds, ledger.runsc, images, await cgroup.why_unusable())
+    driver = Gvisor(
+        [*builds, *earlier_builds],
+        ledger.runsc,
+        images,
+        await cgroup.why_unusable(),
+        allow_lossy_checkpoints=settings.allow_lossy_checkpoints,
+    )
+    if not (builds[0].keeps_running or settings.allow_lossy_checkpoints):
+        reason = f"runsc {builds[0].version} ends a sandbox even when its checkpoint fails"
+        log.warning("taking no checkpoints; upgrade runsc", reason=reason)
     verdict = await trial.attempt(driver, offers[0], folder / "trial")
+    earlier: list[Offer] = []
     if not verdict.cannot_restore:
         await _try_other_builds(driver, offers, folder / "trial")
+        for build in earlier_builds:
+            own = runtimes.gvisor(machine, [build], settings.platform, frozenset())
+            if why := (await trial.attempt(driver, own[0], folder / "trial")).cannot_restore:
+                log.error("not offering an earlier runsc", reason=why)
+            else:
+                earlier += _with_attributes(settings, own)
     cards = physical.find_cards()
     if cards.ids and not (builds[0].has_nvproxy and shutil.which(gvisor.NVIDIA_HOOK)):
         log.warning(
             "offering no GPUs", reason=f"they need runsc's nvproxy and {gvisor.NVIDIA_HOOK}"
         )
         cards = Cards()
-    return Equipment(offers, driver, cards, verdict)
+    return Equipment(offers, driver, cards, verdict, earlier)
 
 
 async def _try_other_builds(driver: Gvisor, offers: Sequence[Offer], place: Path) -> None:

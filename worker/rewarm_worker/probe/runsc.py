@@ -1,5 +1,7 @@
 """What one build of runsc is, asked of the binary itself."""
 
+import hashlib
+import os
 import re
 import shutil
 import subprocess
@@ -11,6 +13,8 @@ from rewarm.compat import parse_features
 from rewarm.errors import SetupError
 from rewarm_worker.probe.host import file_digest
 
+# Since July 2026, runsc runs its kernel from this folder if it finds one beside itself.
+SIDECARS = "gvisor-bin"
 _TIMEOUT = 20
 
 
@@ -27,16 +31,12 @@ class Runsc:
     drops_connections: bool
     """Without that, a checkpoint fails on any TCP connection, even one just closed."""
     has_nvproxy: bool
-    signature: tuple[int, ...]
 
     @property
     def misjudges_namespaces(self) -> bool:
         """On newer kernels, it takes every network namespace for the root one."""
         date = re.search(r"20\d{6}", self.version)
         return not date or date[0] <= "20240731"
-
-    def has_been_replaced(self) -> bool:
-        return _signature(self.path) != self.signature
 
 
 def probe(given: Path | None) -> Runsc:
@@ -45,7 +45,7 @@ def probe(given: Path | None) -> Runsc:
             "runsc is not on PATH: install gVisor (`apt-get install runsc`), or give --runsc PATH"
         )
     path = _locate(given or Path("runsc"))
-    digest = file_digest(path, "runsc")
+    digest = build_digest(path)
     version = re.search(r"runsc version (\S+)", _output(path, "--version"))
     if not version:
         raise SetupError(f"{path} is not runsc: it does not answer --version as runsc does")
@@ -63,16 +63,23 @@ def probe(given: Path | None) -> Runsc:
         keeps_running="-exclude-committed-zero-pages" in _output(path, "checkpoint", "-h"),
         drops_connections="-net-disconnect-ok" in flags,
         has_nvproxy="-nvproxy" in flags,
-        signature=_signature(path),
     )
 
 
-def _signature(path: Path) -> tuple[int, ...]:
-    try:
-        found = path.stat()
-    except OSError:
-        return ()
-    return found.st_ino, found.st_size, found.st_mtime_ns
+def sidecars(path: Path) -> list[Path]:
+    """List the other files of the build. runsc looks beside its real path, not beside a link."""
+    return sorted(each for each in path.resolve().with_name(SIDECARS).glob("*") if each.is_file())
+
+
+def build_digest(path: Path) -> str:
+    """Digest all files of the build. For runsc alone, it is that file's SHA-256."""
+    digest = file_digest(path, "runsc")
+    for each in sidecars(path):
+        part = f"{digest} {file_digest(each, 'the part of runsc')} ".encode() + os.fsencode(
+            each.name
+        )
+        digest = hashlib.sha256(part).hexdigest()
+    return digest
 
 
 def _locate(path: Path) -> Path:

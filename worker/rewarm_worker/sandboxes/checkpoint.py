@@ -11,10 +11,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import structlog
-
 from rewarm import v1 as pb
-from rewarm.errors import DeadlineExceeded, FailedPrecondition, RewarmError, Unavailable
+from rewarm.errors import DeadlineExceeded, FailedPrecondition, NotFound, RewarmError, Unavailable
 from rewarm.host.locations import Location
 from rewarm.machine import boot_id
 from rewarm.times import seconds, timestamp
@@ -26,8 +24,6 @@ from rewarm_worker.sandboxes.supervised import Supervised
 from rewarm_worker.sandboxes.works import Works
 from rewarm_worker.snapshots import manifests
 from rewarm_worker.v1 import Manifest
-
-log = structlog.get_logger()
 
 _CATALOGUE_SECONDS = 30
 # After a failed checkpoint, an old build's sandbox either ends at once or was never touched.
@@ -75,24 +71,24 @@ class Checkpoint:
 
     async def take(self, request: pb.CheckpointSandboxRequest, intent: Intent) -> None:
         """Returns once the snapshot is in the catalogue."""
-        record, library = self._folder.record, self._works.library
-        if rootfs := record.recipe.spec.rootfs:
-            now = await self._runsc.fetch(self._folder, Path(rootfs).resolve(), self._progress)
-            if now.digest != record.recipe.rootfs_digest:
-                message = f"the files in {rootfs} have changed under it, so no restore would match"
-                raise FailedPrecondition("ROOTFS_DIFFERS", message)
-        self._progress.CopyFrom(pb.Progress(step="saving its memory"))
-        await self._writer.write(self._runsc, [intent.descriptor])
-        manifest = await asyncio.to_thread(self._seal, request)
-        location = library.locate(manifest)
-        record.pending_location = str(location)
-        self._folder.save()
-        await library.publish(manifest, self._image, self._progress)
-        record.pending_location = ""
-        try:
-            await self._catalogue(location, manifest)
-        finally:
-            await library.release(location.digest)
+        record, library, progress = self._folder.record, self._works.library, self._progress
+        # The sandbox runs on while its root file system is stored.
+        tree = await self._runsc.describe_root(self._folder, progress)
+        async with self._works.uploads.begin(
+            record.namespace, tree, record.recipe.root.tree_digest, self._folder.path, progress
+        ) as upload:
+            progress.CopyFrom(pb.Progress(step="saving its memory"))
+            await self._writer.write(self._runsc, [intent.descriptor])
+            manifest = await asyncio.to_thread(self._seal, request, upload.id)
+            await upload.aim_at(location := library.locate(manifest))
+            await library.publish(manifest, self._image, progress)
+            try:
+                await upload.check()
+                await self._catalogue(location, manifest)
+            finally:
+                await library.release(location.digest)
+        record.sandbox.last_snapshot_id = manifest.snapshot_id
+        self._works.changed()
 
     async def carry_on(self, intent: Intent) -> None:
         """Have the sandbox run as before, however far `take` came. It raises to be tried again."""
@@ -122,20 +118,7 @@ class Checkpoint:
         with contextlib.suppress(RewarmError):
             await self._runsc.thaw(self._folder)
 
-    async def tidy(self) -> None:
-        """A snapshot that was cut off: catalogue it if it is whole, or else delete it."""
-        record, library = self._folder.record, self._works.library
-        if location := Location.parse(record.pending_location):
-            record.pending_location = ""
-            try:
-                if library.has_copy(location):
-                    await self._catalogue(location, (await library.read(location))[0])
-                else:
-                    await library.discard(location)
-            except RewarmError as error:
-                log.warning("left a snapshot's files", location=str(location), error=str(error))
-
-    def _seal(self, request: pb.CheckpointSandboxRequest) -> Manifest:
+    def _seal(self, request: pb.CheckpointSandboxRequest, upload_id: str) -> Manifest:
         record, now = self._folder.record, time.time()
         shutil.copyfile(self._folder.path / ENVIRONMENT, self._image / ENVIRONMENT)
         files: list[Path] = sorted(self._image.iterdir())
@@ -149,24 +132,18 @@ class Checkpoint:
             recipe=record.recipe,
             files=map(manifests.describe, files),
             labels=request.labels,
+            upload_id=upload_id,
             create_time=timestamp(now),
             expire_time=timestamp(now + seconds(request.ttl)) if request.HasField("ttl") else None,
         )
 
     async def _catalogue(self, location: Location, manifest: Manifest) -> None:
-        record, entry = self._folder.record, manifests.catalogue_entry(location, manifest)
+        entry = manifests.catalogue_entry(location, manifest, self._works.library.store.id)
         entry.worker_id, entry.sandbox_id = manifest.worker_id, manifest.sandbox_id
         entry.sandbox_runtime.CopyFrom(manifest.recipe.runtime)
         try:
             await self._works.reported()
             await self._works.client.with_options(timeout=_CATALOGUE_SECONDS).create_snapshot(entry)
-        except (Unavailable, DeadlineExceeded) as error:
-            message = (
-                f"the snapshot is stored, and `rewarm snapshot reindex` finds it, but: {error}"
-            )
+        except (Unavailable, DeadlineExceeded, NotFound) as error:
+            message = f"the catalogue did not confirm the snapshot: {error}"
             raise FailedPrecondition("CHECKPOINT_FAILED", message) from None
-        except RewarmError:
-            await self._works.library.discard(location)
-            raise
-        record.sandbox.last_snapshot_id = manifest.snapshot_id
-        self._works.changed()

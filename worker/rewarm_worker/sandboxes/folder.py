@@ -4,6 +4,7 @@ record.json   SandboxRecord
 environment   the env that it was given, as NAME=VALUE ended by NUL
 log, exit...  its shim's
 config.json   runsc's spec
+lower...      its overlay's
 checkpoint/   the shim of a checkpoint under way, and its image
 """
 
@@ -61,7 +62,7 @@ class Folder:
     def empty(self) -> None:
         """Leave only the record and the log."""
         for path in self.path.iterdir():
-            if path.is_dir():
+            if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             elif path.name not in (RECORD, shim.LOG, shim.OLDER_LOG):
                 path.unlink()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from rewarm import compat
@@ -22,7 +22,7 @@ from rewarm_worker.probe.runtimes import Offer
 from rewarm_worker.sandboxes import waits
 from rewarm_worker.sandboxes.folder import Folder
 from rewarm_worker.sandboxes.works import Works
-from rewarm_worker.v1 import Claim, Manifest, Recipe
+from rewarm_worker.v1 import Claim, Manifest, Recipe, WritableMount
 
 
 class Launch:
@@ -35,9 +35,35 @@ class Launch:
         self._progress = progress
         self._sandbox = folder.record.sandbox
         self._is_warm = request.sandbox.start == pb.START_KIND_WARM
+        self._location = Location.parse(request.location)
+        self._manifest: Manifest | None = None
+        self._env = dict(request.spec.env)
+        self._binds: list[Bind] = []
+
+    async def read_recipe(self) -> None:
+        """Settle what is to run. It comes before admission, which must know the mounts."""
+        record, offer, spec = self._folder.record, self._offer(), self._request.spec
+        if self._location:
+            self._manifest, self._env = await self._works.library.read(self._location)
+            spec = self._manifest.recipe.spec
+        record.recipe.CopyFrom(Recipe(spec=spec, runtime=offer.runtime, cpu_mask=offer.cpu_mask))
+        if self._manifest and self._is_warm:
+            # The catalogue's stamp is anyone's word. The manifest's is the one that counts.
+            if miss := compat.mismatch(self._manifest.recipe.runtime, offer.runtime):
+                message = f"the manifest does not fit: {miss.detail}"
+                raise FailedPrecondition("RESTORE_FAILED", message)
+            record.recipe.CopyFrom(self._manifest.recipe)
+        record.recipe.spec.ClearField("env")
+        record.recipe.spec.resources.CopyFrom(self._sandbox.resources)
+        self._sandbox.runtime_id = compat.runtime_id(record.recipe.runtime)
+        self._sandbox.source = spec.image or spec.rootfs
+        self._binds = [
+            Bind(self._works.paths.resolve("spec.mounts", each.source), each.target, each.read_only)
+            for each in spec.mounts
+        ]
 
     async def admit(self) -> Intent:
-        """First of all, so that a pull neither holds up others nor is done for nothing."""
+        """Claim its room, before any pull, which would otherwise be done for nothing."""
         works, sandbox = self._works, self._sandbox
         if why := works.driver.unenforceable:
             if self._request.limits_required:
@@ -51,6 +77,7 @@ class Launch:
             resources=sandbox.resources,
             create_time=sandbox.create_time,
             boot_id=boot_id(),
+            writable_mounts=self._writable_mounts(),
         )
         claims.check_size(works.room, wanted)
         decide = partial(claims.admit, works.room, works.max_sandboxes, wanted)
@@ -58,12 +85,9 @@ class Launch:
 
     async def run(self, intent: Intent) -> None:
         works, folder = self._works, self._folder
-        manifest, location = await self._settle_recipe()
+        manifest, location, binds = self._manifest, self._location, self._binds
         spec = folder.record.recipe.spec
-        binds = [
-            Bind(works.paths.resolve("spec.mounts", each.source), each.target, each.read_only)
-            for each in spec.mounts
-        ]
+        folder.save_env(self._env)
         root = await self._fetch_root()
         image = None
         if manifest and location and self._is_warm:
@@ -87,27 +111,16 @@ class Launch:
             await folder.process.start(command, held)
         await waits.started(works.driver, folder, is_restore=self._is_warm)
 
-    async def _settle_recipe(self) -> tuple[Manifest | None, Location | None]:
-        request, record, offer = self._request, self._folder.record, self._offer()
-        manifest, location = None, Location.parse(request.location)
-        spec, env = request.spec, dict(request.spec.env)
-        if location:
-            manifest, env = await self._works.library.read(location)
-            spec = manifest.recipe.spec
-        record.recipe.CopyFrom(Recipe(spec=spec, runtime=offer.runtime, cpu_mask=offer.cpu_mask))
-        if manifest and self._is_warm:
-            # The catalogue's stamp is anyone's word. The manifest's is the one that counts.
-            if miss := compat.mismatch(manifest.recipe.runtime, offer.runtime):
-                raise FailedPrecondition(
-                    "RESTORE_FAILED", f"the manifest does not fit: {miss.detail}"
+    def _writable_mounts(self) -> Iterator[WritableMount]:
+        for mount, bind in zip(self._folder.record.recipe.spec.mounts, self._binds, strict=True):
+            if not mount.read_only:
+                found = bind.source.stat()
+                yield WritableMount(
+                    path=str(bind.source),
+                    file_id=f"{found.st_dev}:{found.st_ino}",
+                    shared=mount.shared,
+                    has_host_locks=self._works.driver.has_host_locks,
                 )
-            record.recipe.CopyFrom(manifest.recipe)
-        record.recipe.spec.ClearField("env")
-        record.recipe.spec.resources.CopyFrom(self._sandbox.resources)
-        self._sandbox.runtime_id = compat.runtime_id(record.recipe.runtime)
-        self._sandbox.source = spec.image or spec.rootfs
-        self._folder.save_env(env)
-        return manifest, location
 
     def _offer(self) -> Offer:
         for offer in self._works.offers:
@@ -117,15 +130,19 @@ class Launch:
 
     async def _fetch_root(self) -> Root:
         recipe = self._folder.record.recipe
-        spec, rootfs = recipe.spec, None
-        if spec.rootfs:
-            rootfs = self._works.paths.resolve("spec.rootfs", spec.rootfs)
-            if not rootfs.is_dir():
+        works, spec = self._works, recipe.spec
+        if self._location and self._manifest and recipe.HasField("root"):
+            download = partial(
+                works.library.download_root, self._location, self._manifest, self._progress
+            )
+            root = await checkpointer(works.driver).fetch_saved(self._folder, download)
+        else:
+            rootfs = works.paths.resolve("spec.rootfs", spec.rootfs) if spec.rootfs else None
+            if rootfs and not rootfs.is_dir():
                 raise FailedPrecondition("PATH_NOT_FOUND", "spec.rootfs: is a file, not a folder")
-        root = await self._works.driver.fetch(self._folder, rootfs, self._progress)
-        if recipe.rootfs_digest not in ("", root.digest):
-            message = f"the files in {spec.rootfs} are not those that the snapshot was taken on"
-            raise FailedPrecondition("ROOTFS_DIFFERS", message)
+            root = await works.driver.fetch(self._folder, rootfs, self._progress)
+        if root.tree_digest:
+            recipe.root.CopyFrom(root.to_record(root.tree_digest))
         if not (spec.command or root.command):
             raise InvalidArgument.of([("spec.command", "is required, since the image has none")])
         recipe.rootfs_digest, spec.image = root.digest, root.pinned_image or spec.image

@@ -16,6 +16,7 @@ from rewarm import statuses, tasks
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, Internal, RewarmError, SetupError
 from rewarm.host import v1 as calls
+from rewarm.host.locations import Location
 from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
 from rewarm.times import timestamp
 from rewarm_worker.accounts.ledger import Intent
@@ -38,7 +39,6 @@ class Life:
         self._stop = sandbox.stop_order
         self._intent: Intent | None = None
         self._was_checkpointed = False
-        self._tidying: set[asyncio.Task[None]] = set()
 
     async def run(self, request: calls.LaunchRequest | None) -> None:
         """Launch it, or without a request adopt it; and see it through."""
@@ -53,6 +53,9 @@ class Life:
 
     async def _launch(self, request: calls.LaunchRequest) -> None:
         launch = Launch(self._works, self._folder, request, self._sandbox.progress)
+        await tasks.until_set(self._stop.is_given, launch.read_recipe())
+        if self._stop.is_given.is_set():
+            return
         self._intent = await launch.admit()
         self._folder.record.claim.CopyFrom(self._intent.claim)
         self._status.gpu_ids[:] = self._intent.claim.gpu_ids
@@ -63,6 +66,9 @@ class Life:
     async def _adopt(self) -> None:
         driver, folder, status = self._works.driver, self._folder, self._status
         driver.adopt(folder)
+        if cut_off := Location.parse(folder.record.pending_location):
+            self._works.uploads.adopt(cut_off)
+            folder.record.pending_location = ""
         self._sandbox.log.info("adopted", state=self._sandbox.state_word)
         if status.state == pb.SANDBOX_STATE_STARTING:
             if not folder.process.is_alive and folder.process.exit_code is None:
@@ -110,7 +116,6 @@ class Life:
             )
         if self._stop.is_given.is_set():
             await checkpoint.abandon()
-            self._tidy(checkpoint)
             return
         if failure or request.leave_running:
             await self._carry_on(checkpoint)
@@ -138,12 +143,6 @@ class Life:
         if self._intent:
             resuming = self._persistently("resume", partial(resume, self._intent))
             await tasks.until_set(self._stop.is_given, resuming)
-        self._tidy(checkpoint)
-
-    def _tidy(self, checkpoint: Checkpoint) -> None:
-        """In the background, since the store may be the very thing that hangs."""
-        self._tidying.add(task := asyncio.create_task(checkpoint.tidy()))
-        task.add_done_callback(self._tidying.discard)
 
     async def _end(self) -> None:
         sandbox, folder, status = self._sandbox, self._folder, self._status

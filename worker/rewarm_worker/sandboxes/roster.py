@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import re
 import shutil
+import signal
 import time
 from collections import deque
-from collections.abc import Iterable
 from pathlib import Path
 
 import structlog
@@ -35,7 +35,7 @@ from rewarm_worker.v1 import Claim, SandboxRecord
 log = structlog.get_logger()
 
 KEPT_ENDED = 1000
-_ARRIVAL_SECONDS = 3
+_ARRIVAL_SECONDS, _RETRY_SECONDS = 3, 5
 # Accounts that were read this soon after a sandbox's end may have seen it in its teardown.
 _TEARDOWN_SECONDS = 2
 _LAUNCH_ID = re.compile("[0-9a-f]{16}")
@@ -49,7 +49,8 @@ class Roster:
         self._lives: dict[str, asyncio.Task[None]] = {}
         self._has_grown = asyncio.Event()
         self._called_off: deque[str] = deque(maxlen=KEPT_ENDED)
-        self._recordless: list[Path] = []
+        # The folders whose records are lost, and when to try next to clear each.
+        self._recordless: dict[Path, float] = {}
 
     def adopt_all(self) -> None:
         for path in self._works.folder.iterdir():
@@ -63,7 +64,7 @@ class Roster:
                 if _LAUNCH_ID.fullmatch(path.name) and isinstance(
                     error, stored.Unreadable | FileNotFoundError
                 ):
-                    self._recordless.append(path)
+                    self._recordless[path] = 0
 
     def launch(self, request: calls.LaunchRequest) -> Sandbox:
         """The same launch again is the same sandbox."""
@@ -114,19 +115,10 @@ class Roster:
         for claim in accounts.claims.values():
             if claim.owner == str(self._works.folder) and claim.launch_id not in self._lives:
                 self._take_up(claim, as_of)
-        holders, seen = claims.gpu_holders(accounts), set[str]()
+        holders = claims.gpu_holders(accounts)
         for sandbox in self.living():
-            if sandbox.status.sandbox_id in seen:
-                sandbox.stop_order.give(0, "an older sandbox on its worker has the same id")
-            seen.add(sandbox.status.sandbox_id)
             if sandbox.folder.launch_id in accounts.claims and not has_ended(sandbox.status):
                 self._settle_gpus(sandbox, holders)
-
-    def stop_duplicates(self, sandbox_ids: Iterable[str]) -> None:
-        named = set(sandbox_ids)
-        for sandbox in self.living():
-            if sandbox.status.sandbox_id in named:
-                sandbox.stop_order.give(0, "another worker has been running it for longer")
 
     async def forget_old(self) -> None:
         done = [each for each in self.sandboxes.values() if each.folder.record.torn_down]
@@ -142,16 +134,25 @@ class Roster:
 
         A loss of power leaves such folders, and they hold the sandbox's env.
         """
-        while self._recordless:
-            folder = Folder(self._recordless.pop(), SandboxRecord())
-            if folder.launch_id in self.sandboxes:
-                continue
-            try:
-                await self._works.driver.remove(folder)
-                await self._works.network.detach(folder.launch_id)
-                await asyncio.to_thread(shutil.rmtree, folder.path)
-            except (RewarmError, OSError) as error:
-                log.warning("left a sandbox's folder", path=str(folder.path), error=str(error))
+        for path, due in list(self._recordless.items()):
+            if path.name in self.sandboxes or (due <= time.monotonic() and await self._clear(path)):
+                del self._recordless[path]
+
+    async def _clear(self, path: Path) -> bool:
+        folder = Folder(path, SandboxRecord())
+        try:
+            # A part of it, such as runsc's gofer, can outlast the sandbox.
+            await folder.process.kill()
+            await self._works.driver.send(folder, signal.SIGKILL)
+            await self._works.driver.remove(folder)
+            await self._works.network.detach(folder.launch_id)
+            await asyncio.to_thread(shutil.rmtree, path)
+        except (RewarmError, OSError) as error:
+            log.warning(
+                "could not clear a folder; will keep trying", path=str(path), error=str(error)
+            )
+            self._recordless[path] = time.monotonic() + _RETRY_SECONDS
+        return not path.exists()
 
     async def let_go(self) -> None:
         """The sandboxes themselves run on."""

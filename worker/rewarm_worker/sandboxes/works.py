@@ -16,6 +16,7 @@ from rewarm_worker.network import Network
 from rewarm_worker.probe.runtimes import Offer
 from rewarm_worker.sandboxes.paths import AllowedPaths
 from rewarm_worker.snapshots.library import Library
+from rewarm_worker.snapshots.uploads import Uploads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class Works:
     paths: AllowedPaths
     network: Network
     library: Library
+    uploads: Uploads
     thunder: Thunder
     changed: Callable[[], None]
     """Has the sandboxes reported anew."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,8 @@ from rewarm.host.locations import Location
 from rewarm_worker import stored
 from rewarm_worker.cache import Cache
 from rewarm_worker.sandboxes.folder import ENVIRONMENT, decode_env
-from rewarm_worker.snapshots import manifests
+from rewarm_worker.snapshots import manifests, markers
+from rewarm_worker.snapshots.roots import StoredRoot
 from rewarm_worker.snapshots.store import Store
 from rewarm_worker.v1 import Manifest
 
@@ -30,11 +31,24 @@ class Library:
     ) -> None:
         """`announce` hears a snapshot's id, and whether this worker now has a copy."""
         self.store_url = store.url if store else ""
-        self._store = store
+        self.own_store = Store((folder / "store").as_uri())
+        """Holds the root file systems and markers of the snapshots that are in no shared store."""
+        self.store = store or self.own_store
+        """Where this worker's checkpoints go."""
+        self._runtimes: dict[str, pb.SandboxRuntime] = {}
         self._announce = announce
         self._cached = Cache(folder / "snapshot-cache", limit, self._evicting)
         # These are in no store, so none is ever evicted.
         self._kept = Cache(folder / "snapshots", math.inf)
+
+    async def why_unusable(self) -> str:
+        return await self.store.why_unusable()
+
+    def store_of(self, location: Location) -> Store | None:
+        """None if the snapshot is in a store that this worker does not have."""
+        if not location.store:
+            return self.own_store
+        return self.store if location.store == self.store_url else None
 
     def locate(self, manifest: Manifest) -> Location:
         digest = manifests.digest(stored.dumps(manifest).encode())
@@ -49,14 +63,14 @@ class Library:
                 (draft / name).hardlink_to(files / name)
             (draft / manifests.NAME).write_text(stored.dumps(manifest))
             (draft / _LOCATION).write_text(str(location))
-            if self._store is None:
+            if not location.store:
                 await asyncio.to_thread(stored.sync, *draft.iterdir(), draft)
                 return
             progress.CopyFrom(
                 pb.Progress(step="uploading the snapshot", total_bytes=_size(manifest))
             )
             for name in (*names, manifests.NAME):
-                await self._store.upload(location, draft / name, progress)
+                await self.store.upload(f"{location.prefix}/{name}", draft / name, progress)
 
         try:
             copy = await self._copies(location).get(location.digest, location.digest, fill)
@@ -79,8 +93,7 @@ class Library:
                 return checked(*(_read(location, copy / name) for name in names))
             except FailedPrecondition as error:
                 await self._drop_damaged(location, error)
-        store = self._store_of(location)
-        return checked(*[await store.read(location, name) for name in names])
+        return checked(*[await self._read_stored(location, name) for name in names])
 
     async def image(
         self, location: Location, manifest: Manifest, holder: str, progress: pb.Progress
@@ -100,6 +113,12 @@ class Library:
         self._announce(location.snapshot_id, True)
         return copy
 
+    async def download_root(
+        self, location: Location, manifest: Manifest, progress: pb.Progress, tree: Path
+    ) -> None:
+        store = self._shared_store(location) if location.store else self.own_store
+        await _root(store, manifest).download(progress, tree)
+
     async def release(self, holder: str) -> None:
         for copies in (self._cached, self._kept):
             await copies.release(holder)
@@ -108,29 +127,85 @@ class Library:
         return self._copies(location).find(location.digest) is not None
 
     async def discard(self, location: Location) -> None:
+        """Mark the snapshot as deleted, and delete its files. Safe to repeat."""
+        store = self.store_of(location)
+        if location.store:
+            await self._drop_copy(location)
+        if store is None:
+            return
+        await store.put(markers.deleted(location))
+        # The manifest goes last, since nothing else names the snapshot's pin.
+        if (manifest := await self._find_manifest(location)) and manifest.upload_id:
+            await _root(store, manifest).unpin(manifest.upload_id)
+        await (store.delete_all(location.prefix) if location.store else self._drop_copy(location))
+
+    async def in_store(self, namespace: str) -> list[Location]:
+        """List the snapshots in the shared store that have a manifest, and so are whole."""
+        keys = [name.rpartition("/") async for name, _ in self.store.list(namespace)]
+        prefixes = (prefix for prefix, _, name in keys if name == manifests.NAME)
+        found = (Location.parse(f"{self.store_url}/{namespace}/{prefix}") for prefix in prefixes)
+        return list(filter(None, found))
+
+    def kept_copies(self, namespace: str) -> list[Location]:
+        """List the snapshots that are on this worker, and in no shared store."""
+        return _locations(self._kept, namespace)
+
+    async def cached_copies(self, namespace: str) -> list[Location]:
+        """List the copies of the snapshots that the shared store still has."""
+        await self.drop_deleted_copies(namespace)
+        return [
+            each
+            for each in _locations(self._cached, namespace)
+            if self.store_of(each) and await self.store.has(f"{each.prefix}/{manifests.NAME}")
+        ]
+
+    async def drop_deleted_copies(self, namespace: str) -> None:
+        """Drop the copies of snapshots that were deleted while this worker was away."""
+        for each in _locations(self._cached, namespace):
+            if self.store_of(each) and await self.store.has(markers.deleted(each)):
+                await self._drop_copy(each)
+
+    def runtimes_of_copies(self) -> list[pb.SandboxRuntime]:
+        """List the runtimes that this worker's copies need. It blocks."""
+        known, self._runtimes = self._runtimes, {}
+        for copy in (*self._kept.entries(), *self._cached.entries()):
+            with contextlib.suppress(OSError, stored.Unreadable):
+                self._runtimes[copy.name] = (
+                    known.get(copy.name)
+                    or stored.loads(Manifest, (copy / manifests.NAME).read_bytes()).recipe.runtime
+                )
+        return list(self._runtimes.values())
+
+    async def _drop_copy(self, location: Location) -> None:
         if (copy := self._copies(location).find(location.digest)) and _noted(copy) == location:
             await self._copies(location).drop(location.digest)
-        if self._store and location.store == self._store.url:
-            await self._store.delete(location)
 
-    def own_copies(self, namespace: str) -> list[Location]:
-        noted = map(_noted, (*self._kept.entries(), *self._cached.entries()))
-        return [each for each in noted if each and each.namespace == namespace]
+    async def _find_manifest(self, location: Location) -> Manifest | None:
+        """None if it is gone or damaged. A store that does not answer raises."""
+        encoded = None
+        if location.store:
+            encoded = await self.store.read(f"{location.prefix}/{manifests.NAME}")
+        elif (copy := self._kept.find(location.digest)) and (copy / manifests.NAME).exists():
+            encoded = (copy / manifests.NAME).read_bytes()
+        with contextlib.suppress(FailedPrecondition):
+            return manifests.parse(location, encoded or b"")
+        return None
 
-    async def in_store(self, namespace: str) -> AsyncIterator[Location]:
-        if self._store:
-            async for location in self._store.locations(namespace):
-                yield location
+    async def _read_stored(self, location: Location, name: str) -> bytes:
+        found = await self._shared_store(location).read(f"{location.prefix}/{name}")
+        if found is None:
+            raise manifests.damaged(location, f"{name} is missing from {location.store}")
+        return found
 
     async def _download(
         self, location: Location, manifest: Manifest, progress: pb.Progress, draft: Path
     ) -> None:
-        store = self._store_of(location)
+        store = self._shared_store(location)
         progress.CopyFrom(pb.Progress(step="downloading the snapshot", total_bytes=_size(manifest)))
-        (draft / manifests.NAME).write_bytes(await store.read(location, manifests.NAME))
+        (draft / manifests.NAME).write_bytes(await self._read_stored(location, manifests.NAME))
         (draft / _LOCATION).write_text(str(location))
         for each in manifest.files:
-            await store.download(location, draft / each.name, progress)
+            await store.download(f"{location.prefix}/{each.name}", draft / each.name, progress)
         await asyncio.to_thread(manifests.check_files, location, manifest, draft)
 
     async def _drop_damaged(self, location: Location, error: FailedPrecondition) -> None:
@@ -144,9 +219,9 @@ class Library:
     def _copies(self, location: Location) -> Cache:
         return self._cached if location.store else self._kept
 
-    def _store_of(self, location: Location) -> Store:
-        if self._store and location.store == self._store.url:
-            return self._store
+    def _shared_store(self, location: Location) -> Store:
+        if location.store and location.store == self.store_url:
+            return self.store
         where = (
             f"its --snapshot-store is not {location.store}"
             if location.store
@@ -157,6 +232,14 @@ class Library:
     def _evicting(self, copy: Path) -> None:
         if location := _noted(copy):
             self._announce(location.snapshot_id, False)
+
+
+def _root(store: Store, manifest: Manifest) -> StoredRoot:
+    return StoredRoot(store, manifest.namespace, manifest.recipe.root.tree_digest)
+
+
+def _locations(copies: Cache, namespace: str) -> list[Location]:
+    return [each for each in map(_noted, copies.entries()) if each and each.namespace == namespace]
 
 
 def _noted(copy: Path) -> Location | None:

@@ -14,7 +14,6 @@ from rewarm_worker.sandboxes.folder import ENVIRONMENT
 from rewarm_worker.v1 import File, Manifest
 
 NAME = "manifest.json"
-MAX_BYTES = 8 * 2**20
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 
@@ -47,6 +46,9 @@ def parse(location: Location, encoded: bytes) -> Manifest:
         raise damaged(location, "its manifest has no spec, or no runtime")
     if ENVIRONMENT not in names or NAME in names or not all(map(_FILE_NAME.fullmatch, names)):
         raise damaged(location, "its manifest has no proper list of files")
+    names_in_keys = manifest.upload_id, manifest.recipe.root.tree_digest
+    if any(names_in_keys) and not all(map(_FILE_NAME.fullmatch, names_in_keys)):
+        raise damaged(location, "its manifest names no proper root file system")
     sizes = [each.size_bytes for each in manifest.files]
     if min(sizes) < 0 or sum(sizes) >= 2**63:
         raise damaged(location, "its manifest has impossible sizes")
@@ -70,7 +72,9 @@ def check_environment(location: Location, manifest: Manifest, encoded: bytes) ->
         raise damaged(location, f"{ENVIRONMENT} is damaged (it has another digest)")
 
 
-def catalogue_entry(location: Location, manifest: Manifest) -> pb.CreateSnapshotRequest:
+def catalogue_entry(
+    location: Location, manifest: Manifest, store_id: str
+) -> pb.CreateSnapshotRequest:
     """All but the stamp, and the holders."""
     ttl = seconds(manifest.expire_time) - seconds(manifest.create_time)
     return pb.CreateSnapshotRequest(
@@ -81,4 +85,6 @@ def catalogue_entry(location: Location, manifest: Manifest) -> pb.CreateSnapshot
         labels=manifest.labels,
         location=str(location),
         resources=manifest.recipe.spec.resources,
+        format=2 if manifest.upload_id else 1,
+        store_id=store_id if location.store else "",
     )

@@ -1,40 +1,50 @@
-"""The store that workers share snapshots through: a folder, or a bucket."""
+"""The objects of a snapshot store: a folder, or a bucket."""
 
 import asyncio
 import contextlib
+import hashlib
 import os
+import secrets
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import obstore
+import tenacity
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
+from rewarm import files
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, SetupError
-from rewarm.host.locations import Location
+from rewarm.ids import is_id
 from rewarm.text import shorten, without_credentials
 from rewarm_worker import stored
 from rewarm_worker.cache import remove_tree
-from rewarm_worker.snapshots import manifests
 
 _PIECE_BYTES, _STALL_SECONDS = 16 * 2**20, 60
+_MAX_READ_BYTES = 8 * 2**20
+_ID_FILE = ".rewarm-store"
 _USAGE = "--snapshot-store takes file:///FOLDER or s3://BUCKET/PREFIX, with credentials in AWS_*"
 
 
 class Store:
+    """A failure of the store is SNAPSHOT_UNREACHABLE. A missing object is no failure."""
+
     def __init__(self, url: str) -> None:
         parts = urlsplit(url.strip())
         self.url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
+        self.id = ""
+        """Tells a folder from others with the same URL, and from an empty mount point."""
         self.folder: Path | None = None
+        self._id_note = Path()
         self._objects: LocalStore | S3Store
         if parts.query or parts.fragment or "@" in parts.netloc or len(self.url) > 1024:
             raise SetupError(_USAGE)
         try:
             if parts.scheme == "file" and not parts.netloc and parts.path.strip("/"):
                 self.folder = Path(unquote(parts.path))
-                self._objects = LocalStore(self.folder, mkdir=True)
+                self._objects = LocalStore(self.folder, mkdir=True, automatic_cleanup=True)
             elif parts.scheme == "s3" and parts.netloc:
                 endpoints = (
                     value for key, value in os.environ.items() if key.startswith("AWS_ENDPOINT")
@@ -53,7 +63,41 @@ class Store:
         except (BaseError, OSError) as error:
             raise SetupError(f"cannot use --snapshot-store {self.url}: {_cause(error)}") from None
 
-    async def upload(self, location: Location, path: Path, progress: pb.Progress) -> None:
+    def identify(self, notes: Path) -> None:
+        """Read a folder's id, or give it one. `notes` remembers it, in case it is unmounted."""
+        if self.folder is None:
+            return
+        path = self.folder / _ID_FILE
+        self._id_note = notes / f"store-{hashlib.sha256(self.url.encode()).hexdigest()[:16]}"
+        try:
+            if not self._id_note.exists():
+                with contextlib.suppress(FileExistsError), path.open("x") as stream:
+                    stream.write(secrets.token_hex(8))
+                    stream.flush()
+                    stored.sync(path, self.folder)
+            self.id = _read_id(path if path.exists() else self._id_note)
+        except (OSError, ValueError) as error:
+            raise SetupError(f"cannot use --snapshot-store {self.url}: {_cause(error)}") from None
+        files.write_text(self._id_note, self.id, files.PLAIN)
+
+    async def why_unusable(self) -> str:
+        """Say why this is not the folder that it was, or nothing."""
+        if not (self.folder and self.id):
+            return ""
+        with contextlib.suppress(OSError, ValueError):
+            if (await asyncio.to_thread((self.folder / _ID_FILE).read_text)).strip() == self.id:
+                return ""
+        return (
+            f"the snapshot store {self.url} is not mounted, or has been emptied (its {_ID_FILE} is "
+            f"gone or differs); mount it, or to start afresh delete {self._id_note} and restart"
+        )
+
+    async def put(self, key: str, content: bytes = b"") -> None:
+        async with self._calling():
+            await obstore.put_async(self._objects, key, content)
+            await self._sync(key)
+
+    async def upload(self, key: str, path: Path, progress: pb.Progress) -> None:
         async def pieces() -> AsyncIterator[bytes]:
             with path.open("rb") as stream:
                 while piece := await asyncio.to_thread(stream.read, _PIECE_BYTES):
@@ -61,76 +105,105 @@ class Store:
                     progress.done_bytes += len(piece)
                     advanced()
 
-        key, is_small = f"{location.prefix}/{path.name}", path.stat().st_size < _PIECE_BYTES
         async with self._calling() as advanced:
-            content = path.read_bytes() if is_small else pieces()
+            content = path.read_bytes() if path.stat().st_size < _PIECE_BYTES else pieces()
             await obstore.put_async(
                 self._objects, key, content, chunk_size=_PIECE_BYTES, max_concurrency=4
             )
-            if self.folder:
-                # The sandbox is about to end, and must not be lost with the power.
-                written = self.folder / key
-                await asyncio.to_thread(stored.sync, written, *written.parents[:4])
+            await self._sync(key)
 
-    async def read(self, location: Location, name: str) -> bytes:
-        """A small file."""
-        async with self._calling(location, name):
-            found = await obstore.get_async(self._objects, f"{location.prefix}/{name}")
-            if found.meta["size"] > manifests.MAX_BYTES:
-                raise manifests.damaged(location, f"{name} is far too large")
-            return bytes(await found.bytes_async())
-
-    async def download(self, location: Location, path: Path, progress: pb.Progress) -> None:
-        async with self._calling(location, path.name) as advanced:
-            found = await obstore.get_async(self._objects, f"{location.prefix}/{path.name}")
-            with path.open("wb") as stream:
-                async for piece in found.stream(_PIECE_BYTES):
-                    progress.done_bytes += await asyncio.to_thread(stream.write, piece)
-                    advanced()
-
-    async def delete(self, location: Location) -> None:
-        """The manifest first, so that what is half deleted is no snapshot."""
-        keys = [key async for key in self._keys(location.prefix)]
+    async def read(self, key: str) -> bytes | None:
+        """Read a small object. One that is far too large reads as empty, and so as damaged."""
         async with self._calling():
-            for key in sorted(keys, key=lambda each: not each.endswith(manifests.NAME)):
-                with contextlib.suppress(FileNotFoundError):
-                    await obstore.delete_async(self._objects, key)
-            if self.folder:
-                # With the pieces of any upload that was cut off, which no listing shows.
-                folder = self.folder / location.prefix
-                await asyncio.to_thread(remove_tree, folder)
-                with contextlib.suppress(OSError):
-                    folder.parent.rmdir()
+            with contextlib.suppress(FileNotFoundError):
+                found = await obstore.get_async(self._objects, key)
+                is_small = found.meta["size"] <= _MAX_READ_BYTES
+                return bytes(await found.bytes_async()) if is_small else b""
+        return None
 
-    async def locations(self, namespace: str) -> AsyncIterator[Location]:
-        """Those that have a manifest, and so are whole."""
-        async for key in self._keys(namespace):
-            prefix, _, name = key.rpartition("/")
-            if name == manifests.NAME and (found := Location.parse(f"{self.url}/{prefix}")):
-                yield found
+    async def download(self, key: str, path: Path, progress: pb.Progress) -> bool:
+        """Write the object to a file. False if it is missing."""
+        async with self._calling() as advanced:
+            with contextlib.suppress(FileNotFoundError):
+                found = await obstore.get_async(self._objects, key)
+                with path.open("wb") as stream:
+                    async for piece in found.stream(_PIECE_BYTES):
+                        progress.done_bytes += await asyncio.to_thread(stream.write, piece)
+                        advanced()
+                return True
+        return False
 
-    async def _keys(self, prefix: str) -> AsyncIterator[str]:
+    async def has(self, key: str) -> bool:
+        async with self._calling():
+            with contextlib.suppress(FileNotFoundError):
+                return bool(await obstore.head_async(self._objects, key))
+        return False
+
+    async def delete(self, key: str) -> None:
+        async with self._calling():
+            with contextlib.suppress(FileNotFoundError):
+                await obstore.delete_async(self._objects, key)
+            await self._sync(key)
+
+    async def delete_all(self, prefix: str) -> None:
+        for name in [name async for name, _ in self.list(prefix)]:
+            await self.delete(f"{prefix}/{name}")
+        if self.folder:
+            # With the pieces of any upload that was cut off, which no listing shows.
+            async with self._calling():
+                await asyncio.to_thread(_remove_folder, self.folder / prefix)
+
+    async def list(self, prefix: str) -> AsyncIterator[tuple[str, float]]:
+        """Give each object's name below the prefix, and the time that it was written."""
         pages = aiter(obstore.list(self._objects, prefix))
         while True:
             async with self._calling():
                 if (page := await anext(pages, None)) is None:
                     return
             for entry in page:
-                yield entry["path"]
+                yield entry["path"].removeprefix(f"{prefix}/"), entry["last_modified"].timestamp()
+
+    async def _sync(self, key: str) -> None:
+        """Make a change to a folder last through a loss of power."""
+        if self.folder:
+            for path in (Path(key), *Path(key).parents):
+                with contextlib.suppress(FileNotFoundError):
+                    await asyncio.to_thread(stored.sync, self.folder / path)
 
     @contextlib.asynccontextmanager
-    async def _calling(
-        self, wanted: Location | None = None, name: str = ""
-    ) -> AsyncIterator[Callable[[], None]]:
+    async def _calling(self) -> AsyncIterator[Callable[[], None]]:
         """Gives what to call after each piece of progress. Without any, the store has stalled."""
         try:
             async with asyncio.timeout(_STALL_SECONDS) as stall:
+                await self._check_mounted()
                 yield lambda: stall.reschedule(asyncio.get_running_loop().time() + _STALL_SECONDS)
+                await self._check_mounted()
         except (BaseError, OSError) as error:
-            if wanted and isinstance(error, FileNotFoundError):
-                raise manifests.damaged(wanted, f"{name} is missing from {self.url}") from None
             message = f"the snapshot store {self.url} failed: {_cause(error) or 'it has stalled'}"
             raise FailedPrecondition("SNAPSHOT_UNREACHABLE", message) from None
+
+    async def _check_mounted(self) -> None:
+        if why := await self.why_unusable():
+            raise FailedPrecondition("SNAPSHOT_UNREACHABLE", why)
+
+
+# Another worker may have created the file, and have yet to fill it.
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(ValueError),
+    wait=tenacity.wait_fixed(0.05),
+    stop=tenacity.stop_after_delay(2),
+    reraise=True,
+)
+def _read_id(path: Path) -> str:
+    if not is_id(found := path.read_text().strip()):
+        raise ValueError(f"{path} is damaged (it holds no id)")
+    return found
+
+
+def _remove_folder(folder: Path) -> None:
+    remove_tree(folder)
+    with contextlib.suppress(OSError):
+        folder.parent.rmdir()
 
 
 def _cause(error: Exception) -> str:

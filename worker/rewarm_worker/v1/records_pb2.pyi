@@ -39,6 +39,7 @@ class Claim(_message.Message):
     GPU_IDS_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     BOOT_ID_FIELD_NUMBER: _builtins.int
+    WRITABLE_MOUNTS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The version of this message."""
     launch_id: _builtins.str
@@ -63,6 +64,10 @@ class Claim(_message.Message):
     def create_time(self) -> _timestamp_pb2.Timestamp:
         """When it was placed."""
 
+    @_builtins.property
+    def writable_mounts(self) -> _containers.RepeatedCompositeFieldContainer[Global___WritableMount]:
+        """The host's paths that it can write. Since format 2."""
+
     def __init__(
         self,
         *,
@@ -75,14 +80,49 @@ class Claim(_message.Message):
         gpu_ids: _abc.Iterable[_builtins.str] | None = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         boot_id: _builtins.str = ...,
+        writable_mounts: _abc.Iterable[Global___WritableMount] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "create_time", b"create_time", "format", b"format", "gpu_ids", b"gpu_ids", "launch_id", b"launch_id", "owner", b"owner", "resources", b"resources", "sandbox_id", b"sandbox_id", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "create_time", b"create_time", "format", b"format", "gpu_ids", b"gpu_ids", "launch_id", b"launch_id", "owner", b"owner", "resources", b"resources", "sandbox_id", b"sandbox_id", "scope", b"scope", "writable_mounts", b"writable_mounts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Claim: _TypeAlias = Claim  # noqa: Y015
+
+@_typing.final
+class WritableMount(_message.Message):
+    """A path of the host that a sandbox can write."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    FILE_ID_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    HAS_HOST_LOCKS_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """With its links resolved."""
+    file_id: _builtins.str
+    """Its device and inode, which are the same under another name."""
+    shared: _builtins.bool
+    """Its spec accepts other writers."""
+    has_host_locks: _builtins.bool
+    """Its file locks are the host's, as a container's are, and so other containers see them."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        file_id: _builtins.str = ...,
+        shared: _builtins.bool = ...,
+        has_host_locks: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file_id", b"file_id", "has_host_locks", b"has_host_locks", "path", b"path", "shared", b"shared"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WritableMount: _TypeAlias = WritableMount  # noqa: Y015
 
 @_typing.final
 class Engine(_message.Message):
@@ -120,6 +160,7 @@ class Recipe(_message.Message):
     RUNTIME_FIELD_NUMBER: _builtins.int
     ROOTFS_DIGEST_FIELD_NUMBER: _builtins.int
     CPU_MASK_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
     rootfs_digest: _builtins.str
     """The digest of its image's manifest, or of its folder's files."""
     cpu_mask: _builtins.str
@@ -132,6 +173,10 @@ class Recipe(_message.Message):
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
         """What the sandbox runs under, and so what its snapshots need."""
 
+    @_builtins.property
+    def root(self) -> Global___Root:
+        """Its root file system. Unset until its first checkpoint if it runs on an image, and in format 1."""
+
     def __init__(
         self,
         *,
@@ -139,14 +184,87 @@ class Recipe(_message.Message):
         runtime: _runtime_pb2.SandboxRuntime | None = ...,
         rootfs_digest: _builtins.str = ...,
         cpu_mask: _builtins.str = ...,
+        root: Global___Root | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["runtime", b"runtime", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["root", b"root", "runtime", b"runtime", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_mask", b"cpu_mask", "rootfs_digest", b"rootfs_digest", "runtime", b"runtime", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_mask", b"cpu_mask", "root", b"root", "rootfs_digest", b"rootfs_digest", "runtime", b"runtime", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Recipe: _TypeAlias = Recipe  # noqa: Y015
+
+@_typing.final
+class Root(_message.Message):
+    """A root file system, and what its image says about running it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TREE_DIGEST_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    WORKING_DIR_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    GID_FIELD_NUMBER: _builtins.int
+    ADDITIONAL_GIDS_FIELD_NUMBER: _builtins.int
+    tree_digest: _builtins.str
+    """The digest of its files."""
+    working_dir: _builtins.str
+    """The image's working folder."""
+    uid: _builtins.int
+    """The image's user."""
+    gid: _builtins.int
+    """That user's group."""
+    @_builtins.property
+    def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The image's entrypoint and arguments."""
+
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The image's own env, which is no secret."""
+
+    @_builtins.property
+    def additional_gids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """That user's other groups."""
+
+    def __init__(
+        self,
+        *,
+        tree_digest: _builtins.str = ...,
+        command: _abc.Iterable[_builtins.str] | None = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        working_dir: _builtins.str = ...,
+        uid: _builtins.int = ...,
+        gid: _builtins.int = ...,
+        additional_gids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["additional_gids", b"additional_gids", "command", b"command", "env", b"env", "gid", b"gid", "tree_digest", b"tree_digest", "uid", b"uid", "working_dir", b"working_dir"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Root: _TypeAlias = Root  # noqa: Y015
 
 @_typing.final
 class SandboxRecord(_message.Message):
@@ -175,7 +293,7 @@ class SandboxRecord(_message.Message):
     client_id: _builtins.str
     """The client that came of that token."""
     pending_location: _builtins.str
-    """Where the snapshot that is being taken goes, from before the first byte is sent."""
+    """Format 1 only: where the snapshot that is being taken goes."""
     torn_down: _builtins.bool
     """It has ended, and nothing is left of it but this record and its log."""
     @_builtins.property
@@ -248,6 +366,7 @@ class Manifest(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    UPLOAD_ID_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The version of this message."""
     namespace: _builtins.str
@@ -258,6 +377,8 @@ class Manifest(_message.Message):
     """The sandbox that it was taken of."""
     worker_id: _builtins.str
     """The worker that took it."""
+    upload_id: _builtins.str
+    """The upload that stored it, which names its pin on the root file system. Since format 2."""
     @_builtins.property
     def recipe(self) -> Global___Recipe:
         """How that sandbox was set up."""
@@ -291,14 +412,45 @@ class Manifest(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
+        upload_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "recipe", b"recipe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "files", b"files", "format", b"format", "labels", b"labels", "namespace", b"namespace", "recipe", b"recipe", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "files", b"files", "format", b"format", "labels", b"labels", "namespace", b"namespace", "recipe", b"recipe", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "upload_id", b"upload_id", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
+
+@_typing.final
+class Upload(_message.Message):
+    """A checkpoint that has not succeeded yet. It is in the store before anything else of it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_FIELD_NUMBER: _builtins.int
+    TREE_DIGEST_FIELD_NUMBER: _builtins.int
+    LOCATION_FIELD_NUMBER: _builtins.int
+    format: _builtins.int
+    """The version of this message."""
+    tree_digest: _builtins.str
+    """The root file system that it pins."""
+    location: _builtins.str
+    """Where its snapshot goes, once the image is written."""
+    def __init__(
+        self,
+        *,
+        format: _builtins.int = ...,
+        tree_digest: _builtins.str = ...,
+        location: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "location", b"location", "tree_digest", b"tree_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Upload: _TypeAlias = Upload  # noqa: Y015
 
 @_typing.final
 class File(_message.Message):

@@ -1,0 +1,44 @@
+"""Short ways to take and restore a snapshot, and to look into a store that is a folder."""
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
+
+
+def checkpoint(client, snapshot_id="s", sandbox_id="box", **fields):
+    return client.checkpoint_sandbox(
+        sandbox_id=sandbox_id, snapshot_id=snapshot_id, **fields
+    ).snapshot
+
+
+def restore(client, snapshot_id="s", sandbox_id="box", **fields):
+    return client.create_sandbox(sandbox_id=sandbox_id, snapshot_id=snapshot_id, **fields).sandbox
+
+
+def files_of(snapshot):
+    return Path(snapshot.location.removeprefix("file://"))
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def stored_files(store):
+    """The names of all that a store holds, but for its id and its markers."""
+    folder = Path(str(store).removeprefix("file://"))
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    kept = {".rewarm-store", ".deleted", ".abandoned"}
+    return sorted(path.name for path in paths if kept.isdisjoint(path.parts))
+
+
+@contextlib.contextmanager
+def small_disk(folder, size):
+    folder.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "none", folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)

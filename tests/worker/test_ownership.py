@@ -1,0 +1,177 @@
+"""The server owns a sandbox: real workers that freeze, return, and lose their Redis."""
+
+import contextlib
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rewarm import RewarmError
+from rewarm import v1 as pb
+from tests.support.builders import refused, states
+from tests.support.processes import eventually
+from tests.support.sandboxes import SMALL, counted, ended, execute, is_all_free, state
+from tests.support.snapshots import checkpoint, restore
+
+
+@pytest.fixture
+def forgetful(start_server, redis):
+    """A server that purges a silent worker within seconds."""
+    return start_server("--lease-ttl", 3, "--purge-after", 3, redis_url=redis.url)
+
+
+@contextlib.contextmanager
+def lost(process, client):
+    """Freeze the worker until the block ends. Its sandboxes run on, and are LOST."""
+    process.send(signal.SIGSTOP)
+    try:
+        eventually(lambda: process.id not in states(client))
+        yield
+    finally:
+        process.send(signal.SIGCONT)
+
+
+def superseded(client):
+    (event,) = eventually(lambda: list(client.iter_events(kind=pb.EVENT_KIND_SANDBOX_SUPERSEDED)))
+    return event
+
+
+def runs_nothing(process):
+    return eventually(lambda: process.leftovers() == ([], []))
+
+
+def test_the_later_launch_stays_and_the_earlier_is_saved(
+    forgetful, hosting, create, namespace, store
+):
+    client = forgetful.client(namespace=namespace)
+    a, _ = (hosting(each, *store, on=forgetful) for each in "ab")
+    stale = create(via=client, worker_id="a")
+    checkpoint(client, leave_running=True)
+    execute(client, "box", "echo a >/tmp/work")
+    with lost(a, client):
+        assert state(client, "box") == "LOST"
+        fresh = restore(client)
+        execute(client, "box", "echo b >/tmp/work")
+    event = superseded(client)
+    assert runs_nothing(a)
+    assert client.get_sandbox(sandbox_id="box").sandbox.uid == fresh.uid != stale.uid
+    assert execute(client, "box", "cat /tmp/work") == ("b\n", 0)
+    restore(client, event.snapshot_id, "rescued")
+    assert execute(client, "rescued", "cat /tmp/work") == ("a\n", 0)
+
+
+def test_the_earlier_launch_stays_if_the_later_failed(forgetful, hosting, create, namespace):
+    client = forgetful.client(namespace=namespace)
+    a, _ = (hosting(each, on=forgetful) for each in "ab")
+    only = create(via=client, worker_id="a")
+    with lost(a, client), refused("FAILED_PRECONDITION", "START_FAILED"):
+        create(via=client, command=["no-such-program"])
+    eventually(lambda: state(client, "box") == "RUNNING")
+    assert client.get_sandbox(sandbox_id="box").sandbox.uid == only.uid
+    assert execute(client, "box", "echo alive") == ("alive\n", 0)
+
+
+def test_the_later_launch_wins_after_redis_is_lost(forgetful, redis, hosting, create, namespace):
+    client = forgetful.client(namespace=namespace)
+    first = hosting("first", "--sandbox-class", "container", on=forgetful)
+    second = hosting("second", on=forgetful)
+    create(via=client, sandbox_class="container")
+    first.kill()
+    redis.client.flushall()
+    eventually(lambda: "second" in states(client))
+    later = create(via=client)
+    second.kill()
+    redis.client.flushall()
+    first.restart()
+    second.restart()
+    assert "could not be saved: the class container takes no" in superseded(client).detail
+    eventually(lambda: is_all_free(client, "first"))
+    assert client.get_sandbox(sandbox_id="box").sandbox.uid == later.uid
+
+
+def test_a_stop_of_a_lost_sandbox_is_remembered(forgetful, hosting, create, namespace):
+    client, process = forgetful.client(namespace=namespace), hosting(on=forgetful)
+    create(via=client)
+    with lost(process, client):
+        assert "is stopped when" in client.stop_sandbox(sandbox_id="box").sandbox.state_reason
+    assert ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
+    assert runs_nothing(process)
+
+
+def test_a_stop_is_remembered_while_its_worker_restarts(client, borrow, create):
+    process = borrow()
+    create()
+    process.kill()
+    with refused("UNAVAILABLE", "WORKER_UNREACHABLE") as caught:
+        client.with_options(retry=False).stop_sandbox(sandbox_id="box")
+    assert "remembered" in str(caught.value)
+    assert state(client, "box") == "STOPPING"
+    process.restart()
+    assert ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
+
+
+def test_a_stop_counts_before_an_emptied_redis_is_rebuilt(
+    forgetful, redis, hosting, create, namespace
+):
+    client, process = forgetful.client(namespace=namespace), hosting(on=forgetful)
+    create(via=client)
+    process.kill()
+    redis.client.flushall()
+    assert not client.stop_sandbox(sandbox_id="box").HasField("sandbox")
+    assert list(client.iter_sandboxes(include_ended=True)) == []
+    process.restart()
+    assert ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
+
+
+def test_a_launch_goes_on_when_its_caller_gives_up(client, borrow, create):
+    borrow()
+    client.list_workers()
+    for millis in range(2, 21, 2):
+        impatient = client.with_options(timeout=millis / 1000, retry=False)
+        with contextlib.suppress(RewarmError):
+            create(
+                f"hasty{millis}", "sleep 600", via=impatient, resources=SMALL | {"cpu_millis": 150}
+            )
+    create("patient", "sleep 600", resources=SMALL | {"cpu_millis": 150})
+    eventually(
+        lambda: {each.state for each in client.iter_sandboxes()} == {pb.SANDBOX_STATE_RUNNING}
+    )
+    assert len(list(client.iter_sandboxes())) > 1
+
+
+def test_a_stop_between_two_attempts_ends_the_launch(client, hosting, borrow, create, store):
+    """The holder is tried first, and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        holder, other = hosting("w1", *store), borrow()
+        create(worker_id="w1")
+        checkpoint(client)
+        holder.command += ["--advertise", f"127.0.0.1:{silent.getsockname()[1]}"]
+        holder.restart()
+        once = client.with_options(retry=False)
+        restoring = ThreadPoolExecutor().submit(restore, once)
+        eventually(lambda: state(client, "box") == "STARTING")
+        with contextlib.suppress(RewarmError):
+            once.stop_sandbox(sandbox_id="box")
+        assert "stopped before it started" in str(restoring.exception(30))
+        assert is_all_free(client, other.id)
+
+
+def test_an_id_can_be_reserved_and_used_again_and_again(client, borrow, create):
+    borrow()
+    uids = set()
+    for _ in range(3):
+        client.reserve(sandbox_id="zz", sandbox_class="gvisor", resources=SMALL)
+        uids.add(create("zz").uid)
+        counted(client, "zz")
+        client.stop_sandbox(sandbox_id="zz", grace_period={})
+    assert len(uids) == 3
+
+
+def test_an_id_is_free_as_soon_as_its_sandbox_shows_as_ended(client, borrow, create):
+    borrow()
+    for code in range(5):
+        create("job", f"sleep 0.1; exit {code}")
+        while not (job := client.get_sandbox(sandbox_id="job").sandbox).HasField("end_time"):
+            pass
+        assert job.exit_code == code

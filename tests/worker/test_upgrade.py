@@ -1,0 +1,68 @@
+"""What release 0.1's real worker has started and stored works on under today's."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import unmet
+from tests.support.builders import candidates, reasons, refused
+from tests.support.sandboxes import COUNTER, counted
+from tests.support.snapshots import checkpoint, restore
+
+RELEASE_0_1 = "241927d"
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The env in which a worker runs the code of 0.1."""
+    folder = tmp_path_factory.mktemp("released")
+    export = ["git", "archive", RELEASE_0_1, "rewarm", "worker"]
+    archive = subprocess.run(export, cwd=Path(__file__).parents[2], capture_output=True)
+    if archive.returncode:
+        unmet(f"the checkout lacks commit {RELEASE_0_1}")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return {"PYTHONPATH": f"{folder}:{folder}/worker"}
+
+
+def test_snapshots_and_sandboxes_of_0_1_survive_the_upgrade(
+    client, hosting, create, store, released, start_registry, rootfs, tmp_path
+):
+    own = shutil.copytree(rootfs, tmp_path / "own", symlinks=True)
+    process, image = hosting("w1", *store, env=released), start_registry().image
+    # 0.1 leaves this folder in the cached image and the rootfs, where the next sandbox finds it.
+    for kind, source in (("image", {"image": image}), ("rootfs", {"rootfs": str(own)})):
+        create("first", working_dir="/app", **source)
+        client.stop_sandbox(sandbox_id="first", grace_period={})
+        create(kind, f"cd /app || exit; {COUNTER}", **source)
+    numbers = {kind: counted(client, kind)[0] for kind in ("image", "rootfs")}
+    assert {checkpoint(client, each, each, leave_running=True).format for each in numbers} == {1}
+
+    del process.env["PYTHONPATH"]
+    process.restart()
+    hosting("w2", *store)
+    for kind, number in numbers.items():
+        restore(client, kind, "twin", worker_id="w1")
+        assert counted(client, "twin")[0] == number
+        # The next snapshot of either holds its root file system, and so restores anywhere.
+        for sandbox_id in (kind, "twin"):
+            checkpoint(client, later := f"{kind}-{sandbox_id}", sandbox_id)
+            restore(client, later, later, worker_id="w2")
+            assert counted(client, later)[0] == number
+
+
+def test_a_worker_of_0_1_gets_nothing_that_it_would_misread(
+    client, hosting, create, store, released, tmp_path
+):
+    hosting("old", *store, env=released)
+    hosting("new", *store)
+    create(worker_id="new")
+    checkpoint(client)
+    assert candidates(client, snapshot_id="s") == ["new"]
+    (tmp_path / "data").mkdir()
+    with refused("FAILED_PRECONDITION") as caught:
+        create(
+            mounts=[{"source": f"{tmp_path}/data", "target": "/m", "shared": True}], worker_id="old"
+        )
+    assert reasons(caught.value.rejections) == {"CAPABILITY": 1}

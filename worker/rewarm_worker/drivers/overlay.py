@@ -1,0 +1,45 @@
+"""A throwaway overlay between runsc and a root file system.
+
+runsc creates mount points and the working folder in the tree that it is given. In a shared tree
+they would show in other sandboxes, whose snapshots would then restore on this worker alone. The
+overlay lives in runsc's own mount namespace, so it ends with the sandbox.
+"""
+
+import os
+import stat
+from pathlib import Path
+
+# In the sandbox's folder, where its shim runs. The link spares us quoting a path in an option.
+_LOWER, _SCRATCH, _READY = "lower", "overlay", "overlay.ready"
+_MOUNT = f"""
+mount -t tmpfs -o mode=700 none {_SCRATCH}
+install -d -m "$1" -o "$2" -g "$3" {_SCRATCH}/upper {_SCRATCH}/work {_SCRATCH}/root
+mount -t overlay -o lowerdir={_LOWER},upperdir={_SCRATCH}/upper,workdir={_SCRATCH}/work \\
+  none {_SCRATCH}/root
+: >{_READY}
+shift 3
+exec "$@"
+"""
+
+
+def prepare(folder: Path, tree: Path) -> Path:
+    """Give the path at which the commands that `wrap` starts will find the tree."""
+    (folder / _LOWER).symlink_to(tree)
+    (folder / _SCRATCH).mkdir()
+    return folder / _SCRATCH / "root"
+
+
+def wrap(folder: Path, command: list[str]) -> list[str]:
+    """Run the command with the overlay mounted. A sandbox that release 0.1 started has none."""
+    if not (folder / _LOWER).is_symlink():
+        return command
+    root = (folder / _LOWER).stat()
+    unshare, owner = ["unshare", "--mount", "--propagation=slave"], (root.st_uid, root.st_gid)
+    if os.geteuid():
+        unshare, owner = [*unshare, "--map-root-user"], (0, 0)
+    like_the_tree = f"{stat.S_IMODE(root.st_mode):o}", *map(str, owner)
+    return [*unshare, "sh", "-ec", _MOUNT, "sh", *like_the_tree, *command]
+
+
+def has_failed(folder: Path) -> bool:
+    return (folder / _LOWER).is_symlink() and not (folder / _READY).exists()

@@ -1,0 +1,37 @@
+"""Markers in a snapshot store, which keep what was deleted from coming back after Redis is lost.
+
+NAMESPACE/.deleted/SNAPSHOT_ID/DIGEST    the snapshot has been deleted
+NAMESPACE/.abandoned/UPLOAD              someone has given up on the upload
+"""
+
+import time
+from collections.abc import AsyncIterator
+
+from rewarm.host.locations import Location
+from rewarm_worker.snapshots.store import Store
+
+KEPT_SECONDS = 7 * 86_400
+
+
+def deleted(location: Location) -> str:
+    return f"{location.namespace}/.deleted/{location.snapshot_id}/{location.digest}"
+
+
+def abandoned(namespace: str, upload_id: str) -> str:
+    return f"{namespace}/.abandoned/{upload_id}"
+
+
+async def list_deleted(store: Store, url: str, namespace: str) -> AsyncIterator[Location]:
+    """`url` is the store as locations name it."""
+    async for name, _ in store.list(f"{namespace}/.deleted"):
+        snapshot_id, digest = name.rpartition("/")[::2]
+        yield Location(url, namespace, snapshot_id, digest)
+
+
+async def expire(store: Store, namespace: str) -> None:
+    oldest = time.time() - KEPT_SECONDS
+    for prefix in (f"{namespace}/.deleted", f"{namespace}/.abandoned"):
+        for name in [name async for name, written in store.list(prefix) if written < oldest]:
+            # It stays for as long as anything of the snapshot does.
+            if await anext(store.list(f"{namespace}/{name}"), None) is None:
+                await store.delete(f"{prefix}/{name}")

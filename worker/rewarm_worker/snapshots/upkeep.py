@@ -1,0 +1,61 @@
+"""Clears away what failed checkpoints and missed deletions have left, in the background."""
+
+import asyncio
+import contextlib
+import time
+from typing import NoReturn
+
+import structlog
+
+from rewarm import AsyncClient
+from rewarm.errors import RewarmError, SetupError
+from rewarm_worker.snapshots import markers
+from rewarm_worker.snapshots.library import Library
+from rewarm_worker.snapshots.uploads import Uploads
+
+log = structlog.get_logger()
+
+_HOUR, _SHORTEST_PAUSE, _LONGEST_PAUSE = 3600, 0.5, 10
+
+
+class Upkeep:
+    def __init__(self, library: Library, uploads: Uploads, client: AsyncClient) -> None:
+        self._library = library
+        self._uploads = uploads
+        self._client = client
+        self._markers_expired_at = float("-inf")
+
+    async def run(self, registered: asyncio.Event) -> NoReturn:
+        """Make a round at the start, after each failed checkpoint, and every hour."""
+        await registered.wait()
+        pause = _SHORTEST_PAUSE
+        while True:
+            self._uploads.has_failed.clear()
+            try:
+                await self._make_a_round()
+            except (RewarmError, SetupError, OSError) as error:
+                level = log.warning if pause == _SHORTEST_PAUSE else log.debug
+                level("could not clean up snapshots; will keep trying", error=str(error))
+                pause = min(pause * 2, _LONGEST_PAUSE)
+            else:
+                pause = _SHORTEST_PAUSE
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_HOUR):
+                        await self._uploads.has_failed.wait()
+            # This also lets a write that was cancelled land before its files are listed.
+            await asyncio.sleep(pause)
+
+    async def sweep(self, namespace: str) -> None:
+        """Clean up the shared store on behalf of all its workers."""
+        await self._uploads.settle_all(self._library.store, namespace)
+        if time.monotonic() - self._markers_expired_at > _HOUR / 2:
+            await markers.expire(self._library.store, namespace)
+            self._markers_expired_at = time.monotonic()
+
+    async def _make_a_round(self) -> None:
+        library = self._library
+        namespace = (await self._client.get_caller()).token.namespace
+        for store in dict.fromkeys([library.own_store, library.store]):
+            await self._uploads.settle_own(store, namespace)
+        await markers.expire(library.own_store, namespace)
+        await library.drop_deleted_copies(namespace)

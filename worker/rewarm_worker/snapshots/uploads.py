@@ -1,0 +1,161 @@
+"""Checkpoints under way, noted in the store so that any worker can clear away one that failed.
+
+NAMESPACE/.uploads/WORKER/UPLOAD    an Upload, from before its first file until it has succeeded
+
+A reindex passes over a snapshot that is still noted here. To succeed, the owner deletes the note
+and then looks for an abandonment marker. To give up, anyone stores the marker and then reads the
+note again. So files are never deleted under a checkpoint that was reported as taken.
+"""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+from copy import copy
+from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from rewarm import AsyncClient
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition
+from rewarm.host.locations import Location
+from rewarm_worker import stored
+from rewarm_worker.snapshots import markers
+from rewarm_worker.snapshots.library import Library
+from rewarm_worker.snapshots.roots import StoredRoot
+from rewarm_worker.snapshots.store import Store
+from rewarm_worker.v1 import Upload
+
+_CALL_SECONDS = 10
+
+
+class Note(NamedTuple):
+    """Where an upload is noted."""
+
+    store: Store
+    namespace: str
+    worker_id: str
+    upload_id: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/.uploads/{self.worker_id}/{self.upload_id}"
+
+    @property
+    def marker(self) -> str:
+        return markers.abandoned(self.namespace, self.upload_id)
+
+    async def read(self) -> Upload | None:
+        """None if it is gone, or a later release has written it."""
+        with contextlib.suppress(stored.Unreadable):
+            return stored.loads(Upload, await self.store.read(self.key) or b"")
+        return None
+
+    async def write(self, upload: Upload) -> None:
+        await self.store.put(self.key, stored.dumps(upload).encode())
+
+
+class OpenUpload:
+    def __init__(self, note: Note, tree_digest: str) -> None:
+        self.id = note.upload_id
+        self._note = note
+        self.record = Upload(tree_digest=tree_digest)
+
+    async def aim_at(self, location: Location) -> None:
+        """Note where the snapshot's files go, before the first is sent."""
+        self.record.location = str(location)
+        await self._note.write(self.record)
+
+    async def check(self) -> None:
+        if await self._note.store.has(self._note.marker):
+            message = "its worker was LOST meanwhile, so another has deleted the upload; try again"
+            raise FailedPrecondition("CHECKPOINT_FAILED", message)
+
+
+class Uploads:
+    def __init__(self, library: Library, client: AsyncClient, worker_id: str) -> None:
+        self.has_failed = asyncio.Event()
+        """Set whenever an upload of this worker's is left to be settled."""
+        self._library = library
+        self._client = client.with_options(timeout=_CALL_SECONDS, retry=False)
+        self._worker_id = worker_id
+        self._open: set[str] = set()
+        # Those of this worker's that have failed, and whose notes may be missing.
+        self._failed: dict[Note, Upload] = {}
+        self._pinning: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    @contextlib.asynccontextmanager
+    async def begin(
+        self, namespace: str, tree: Path, tree_digest: str, scratch: Path, progress: pb.Progress
+    ) -> AsyncIterator[OpenUpload]:
+        """Store the root file system. The upload succeeds if the block ends without an error."""
+        note = Note(self._library.store, namespace, self._worker_id, secrets.token_hex(8))
+        upload, root = OpenUpload(note, tree_digest), StoredRoot(note.store, namespace, tree_digest)
+        self._open.add(upload.id)
+        try:
+            progress.CopyFrom(pb.Progress(step="uploading the root file system"))
+            await note.write(upload.record)
+            async with self._pinning.setdefault(tree_digest, asyncio.Lock()):
+                await root.pin(upload.id, tree, scratch, progress)
+            yield upload
+            await note.store.delete(note.key)
+            await upload.check()
+        except BaseException:
+            self._failed[note] = copy(upload.record)
+            self.has_failed.set()
+            raise
+        finally:
+            self._open.remove(upload.id)
+
+    def adopt(self, location: Location) -> None:
+        """Take over an upload of release 0.1, which noted it in the sandbox's record."""
+        if store := self._library.store_of(location):
+            note = Note(store, location.namespace, self._worker_id, secrets.token_hex(8))
+            self._failed[note] = Upload(location=str(location))
+            self.has_failed.set()
+
+    async def unfinished(self, store: Store, namespace: str) -> set[str]:
+        """List the locations of the snapshots that are not known to have succeeded."""
+        uploads = [await note.read() for note in await _notes(store, namespace)]
+        return {upload.location for upload in uploads if upload}
+
+    async def settle_own(self, store: Store, namespace: str) -> None:
+        for note, upload in list(self._failed.items()):
+            if note.store is store:
+                await note.write(upload)
+                del self._failed[note]
+        for note in await _notes(store, namespace, self._worker_id):
+            await self._settle(note)
+
+    async def settle_all(self, store: Store, namespace: str) -> None:
+        """Settle the uploads of dead workers too."""
+        for note in await _notes(store, namespace):
+            await self._settle(note)
+
+    async def _settle(self, note: Note) -> None:
+        """Keep the files if the catalogue has the snapshot, and else delete them."""
+        if note.upload_id in self._open or (upload := await note.read()) is None:
+            return
+        answer = await self._client.settle_upload(
+            worker_id=self._worker_id, owner_worker_id=note.worker_id, location=upload.location
+        )
+        if answer.outcome == pb.UPLOAD_OUTCOME_UNDER_WAY:
+            return
+        if answer.outcome == pb.UPLOAD_OUTCOME_ABANDONED:
+            await note.store.put(note.marker)
+            if await note.read() != upload:
+                return
+            if location := Location.parse(upload.location):
+                await self._library.discard(location)
+            if upload.tree_digest:
+                await StoredRoot(note.store, note.namespace, upload.tree_digest).unpin(
+                    note.upload_id
+                )
+        await note.store.delete(note.key)
+
+
+async def _notes(store: Store, namespace: str, worker_id: str = "") -> list[Note]:
+    listing = store.list(f"{namespace}/.uploads/{worker_id}".removesuffix("/"))
+    names = [name.rpartition("/") async for name, _ in listing]
+    return [Note(store, namespace, worker_id or owner, upload_id) for owner, _, upload_id in names]
