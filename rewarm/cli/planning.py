@@ -11,7 +11,7 @@ from rewarm.cli.listing import ListFlags, Listing
 from rewarm.cli.output import Cell
 from rewarm.mistakes import UsageError
 from rewarm.program import Exit
-from rewarm.text import count, some
+from rewarm.text import count, enum_word, some
 
 
 def coverage(*, flags: ListFlags = ListFlags()) -> None:
@@ -54,9 +54,9 @@ def plan(
     retire_runtime: tuple[str, ...] = (),
     common: Common = Common(),
 ) -> None:
-    """Say which snapshots a change would strand.
+    """Say which snapshots a change would strand, and which sandboxes are in its way.
 
-    It changes nothing, and exits with 3 if any would be.
+    It changes nothing, and exits with 3 if there are any.
 
     $ rewarm plan --remove-pool old --remove-worker gpu-3
 
@@ -77,7 +77,7 @@ def plan(
         output.as_json(response)
     else:
         _show_plan(response)
-    if response.stranded_count:
+    if response.stranded_count or response.stuck_count:
         sys.exit(Exit.ANSWER_IS_NO)
 
 
@@ -94,11 +94,23 @@ def _show_plan(response: pb.PlanChangeResponse) -> None:
     )
     headers = ("RUNTIME", "SNAPSHOTS", "WORKERS", "STRANDED", "LAST HOLDERS")
     output.table(headers, rows, "No snapshot would lose a worker.")
+    if response.sandboxes:
+        output.say()
+        output.table(("SANDBOX", "WORKER", "OUTCOME", "REASON"), map(_impact, response.sandboxes))
     if response.stranded_count:
         stranded = count(response.stranded_count, "snapshot")
         output.say(f"Not safe: {stranded} would be stranded; see `snapshot list --runtime-id`.")
-    else:
-        output.say("Safe: no snapshot would be stranded.")
+    if response.stuck_count:
+        stuck, listed = count(response.stuck_count, "sandbox"), len(response.sandboxes)
+        cut = f"; {listed:,} are listed" if listed < response.stuck_count else ""
+        output.say(f"Not safe: {stuck} would be stuck{cut}.")
+    if not (response.stranded_count or response.stuck_count):
+        output.say("Safe: no snapshot would be stranded, and no sandbox stuck.")
+
+
+def _impact(each: pb.SandboxImpact) -> tuple[Cell, ...]:
+    outcome = enum_word(pb.PlanOutcome, each.outcome).upper()
+    return each.sandbox_id, each.worker_id, output.Styled(outcome, "bad"), each.reason
 
 
 def baseline(pool: str = "default", /, *, common: Common = Common()) -> None:

@@ -105,6 +105,7 @@ from rewarm.v1.fleet_pb2 import GetCoverageResponse as GetCoverageResponse
 from rewarm.v1.fleet_pb2 import RuntimeCoverage as RuntimeCoverage
 from rewarm.v1.fleet_pb2 import PlanChangeRequest as PlanChangeRequest
 from rewarm.v1.fleet_pb2 import PlanChangeResponse as PlanChangeResponse
+from rewarm.v1.fleet_pb2 import SandboxImpact as SandboxImpact
 from rewarm.v1.fleet_pb2 import RuntimeImpact as RuntimeImpact
 from rewarm.v1.fleet_pb2 import GetCpuBaselineRequest as GetCpuBaselineRequest
 from rewarm.v1.fleet_pb2 import GetCpuBaselineResponse as GetCpuBaselineResponse
@@ -128,7 +129,12 @@ from rewarm.v1.fleet_pb2 import Event as Event
 from rewarm.v1.fleet_pb2 import ListEventsRequest as ListEventsRequest
 from rewarm.v1.fleet_pb2 import ListEventsResponse as ListEventsResponse
 from rewarm.v1.fleet_pb2 import EventGroup as EventGroup
+from rewarm.v1.fleet_pb2 import PlanOutcome as PlanOutcome
 from rewarm.v1.fleet_pb2 import EventKind as EventKind
+from rewarm.v1.fleet_pb2 import PLAN_OUTCOME_UNSPECIFIED as PLAN_OUTCOME_UNSPECIFIED
+from rewarm.v1.fleet_pb2 import PLAN_OUTCOME_WARM as PLAN_OUTCOME_WARM
+from rewarm.v1.fleet_pb2 import PLAN_OUTCOME_FILES as PLAN_OUTCOME_FILES
+from rewarm.v1.fleet_pb2 import PLAN_OUTCOME_STUCK as PLAN_OUTCOME_STUCK
 from rewarm.v1.fleet_pb2 import EVENT_KIND_UNSPECIFIED as EVENT_KIND_UNSPECIFIED
 from rewarm.v1.fleet_pb2 import EVENT_KIND_RUNTIME_CHANGED as EVENT_KIND_RUNTIME_CHANGED
 from rewarm.v1.fleet_pb2 import EVENT_KIND_WORKER_LOST as EVENT_KIND_WORKER_LOST

@@ -21,6 +21,34 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _PlanOutcome:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PlanOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PlanOutcome.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PLAN_OUTCOME_UNSPECIFIED: _PlanOutcome.ValueType  # 0
+    """Never sent."""
+    PLAN_OUTCOME_WARM: _PlanOutcome.ValueType  # 1
+    """It would move with its memory and its files. Not sent yet, since sandboxes do not move."""
+    PLAN_OUTCOME_FILES: _PlanOutcome.ValueType  # 2
+    """It would move with its files alone, and reboot. Not sent yet either."""
+    PLAN_OUTCOME_STUCK: _PlanOutcome.ValueType  # 3
+    """It cannot move. Stop it before the change, or let it end."""
+
+class PlanOutcome(_PlanOutcome, metaclass=_PlanOutcomeEnumTypeWrapper):
+    """What would become of a sandbox that a change hits."""
+
+PLAN_OUTCOME_UNSPECIFIED: PlanOutcome.ValueType  # 0
+"""Never sent."""
+PLAN_OUTCOME_WARM: PlanOutcome.ValueType  # 1
+"""It would move with its memory and its files. Not sent yet, since sandboxes do not move."""
+PLAN_OUTCOME_FILES: PlanOutcome.ValueType  # 2
+"""It would move with its files alone, and reboot. Not sent yet either."""
+PLAN_OUTCOME_STUCK: PlanOutcome.ValueType  # 3
+"""It cannot move. Stop it before the change, or let it end."""
+Global___PlanOutcome: _TypeAlias = PlanOutcome  # noqa: Y015
+
 class _EventKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -270,9 +298,9 @@ class RuntimeCoverage(_message.Message):
     snapshot_count: _builtins.int
     """How many snapshots need it."""
     worker_count: _builtins.int
-    """How many workers can restore it."""
+    """How many workers can restore at least one of them."""
     stranded_count: _builtins.int
-    """Snapshots that no worker can restore. For a local_only one, only its holders count."""
+    """Snapshots that no worker can restore."""
     single_worker_count: _builtins.int
     """Snapshots that only one worker can restore."""
     def __init__(
@@ -337,25 +365,74 @@ class PlanChangeResponse(_message.Message):
 
     RUNTIMES_FIELD_NUMBER: _builtins.int
     STRANDED_COUNT_FIELD_NUMBER: _builtins.int
+    SANDBOXES_FIELD_NUMBER: _builtins.int
+    STUCK_COUNT_FIELD_NUMBER: _builtins.int
     stranded_count: _builtins.int
-    """Snapshots that would lose a worker and be left with none. 0 means that the change is safe."""
+    """Snapshots that would lose a worker and be left with none. The change is safe if this and
+    stuck_count are both 0.
+    """
+    stuck_count: _builtins.int
+    """How many sandboxes are STUCK, listed or not. One that two workers report counts twice."""
     @_builtins.property
     def runtimes(self) -> _containers.RepeatedCompositeFieldContainer[Global___RuntimeImpact]:
         """The runtimes that would lose workers, the worst hit first; at most 10,000."""
+
+    @_builtins.property
+    def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SandboxImpact]:
+        """The sandboxes that it would hit, by worker and id; at most 1,000. These are the ones on a worker
+        that would go, and those whose worker would be left with no runtime that restores theirs.
+        Reserved ones count, and so do those of a LOST worker, since they may still run.
+        """
 
     def __init__(
         self,
         *,
         runtimes: _abc.Iterable[Global___RuntimeImpact] | None = ...,
         stranded_count: _builtins.int = ...,
+        sandboxes: _abc.Iterable[Global___SandboxImpact] | None = ...,
+        stuck_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["runtimes", b"runtimes", "stranded_count", b"stranded_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["runtimes", b"runtimes", "sandboxes", b"sandboxes", "stranded_count", b"stranded_count", "stuck_count", b"stuck_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PlanChangeResponse: _TypeAlias = PlanChangeResponse  # noqa: Y015
+
+@_typing.final
+class SandboxImpact(_message.Message):
+    """What a change would do to one sandbox."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    """The sandbox."""
+    outcome: Global___PlanOutcome.ValueType
+    """What would become of it."""
+    reason: _builtins.str
+    """Why, for people."""
+    worker_id: _builtins.str
+    """The worker that reports it, or on which it is reserved."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        outcome: Global___PlanOutcome.ValueType = ...,
+        reason: _builtins.str = ...,
+        worker_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome", "reason", b"reason", "sandbox_id", b"sandbox_id", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SandboxImpact: _TypeAlias = SandboxImpact  # noqa: Y015
 
 @_typing.final
 class RuntimeImpact(_message.Message):
@@ -377,7 +454,7 @@ class RuntimeImpact(_message.Message):
     snapshot_count: _builtins.int
     """How many snapshots need it."""
     workers_before: _builtins.int
-    """How many workers can restore it now."""
+    """How many workers can restore at least one of them now."""
     workers_after: _builtins.int
     """How many could then."""
     stranded_count: _builtins.int

@@ -24,6 +24,17 @@ def worker(worker_id="w1", default=None, restorable=(), **fields):
     )
 
 
+def hosting(store="", store_id=""):
+    """The fields that make a worker a rewarm-worker. It has no address, so it is never called."""
+    access = {"secret": "not-a-secret-" * 3, "certificate": "none"}
+    return {"host_access": access | {"snapshot_store": store, "snapshot_store_id": store_id}}
+
+
+def location(store, snapshot_id, namespace="default"):
+    """Where rewarm-worker would keep that snapshot."""
+    return f"{store or 'local:'}/{namespace}/{snapshot_id}/b3-{'0' * 32}"
+
+
 def sandbox(sandbox_id, runtime_id="", **resources):
     return pb.ReportedSandbox(sandbox_id=sandbox_id, runtime_id=runtime_id, resources=resources)
 

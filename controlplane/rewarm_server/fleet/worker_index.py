@@ -53,6 +53,8 @@ class WorkerIndex:
         self.by_machine: dict[str, tuple[str, ...]] = {}
         self.hosting = BitMap()
         """Those that take the control plane's calls."""
+        self.foreign = BitMap()
+        """All the others."""
         self.by_store = Groups[str]()
         self._by_store_id = Groups[tuple[str, str]]()
         self.by_capability = Groups[str]()
@@ -89,7 +91,7 @@ class WorkerIndex:
 
     def with_store(self, url: str, store_id: str) -> Slots:
         """The workers that have this snapshot store. If either side has no id, the URL decides."""
-        if not store_id:
+        if not (url and store_id):
             return self.by_store.of(url)
         return self._by_store_id.of((url, store_id)) | self._by_store_id.of((url, ""))
 
@@ -155,6 +157,7 @@ class WorkerIndex:
         """Update the groups that only rewarm-workers are in."""
         before, after = ([each] if each and each.access_digest else [] for each in (old, new))
         assign(self.hosting, slot, bool(after))
+        assign(self.foreign, slot, bool(new and not after))
         if not (before or after):
             return
 

@@ -92,6 +92,7 @@ class Namespace:
         await self.stopper.close()
         await self._sweeper.stop()
         await self.janitor.stop()
+        await self.catalog.stop()
         if self.broker:
             await self.broker.stop()
         if self.is_leader:

@@ -1,32 +1,31 @@
 """How well the fleet covers the snapshots, now or after a change. Both work on counts alone."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pyroaring import BitMap
 
 from rewarm import v1 as pb
-from rewarm.errors import NotFound
 from rewarm_server.fleet.bitmaps import Slots, union
 from rewarm_server.fleet.state import Fleet
+from rewarm_server.planning import changes
+from rewarm_server.scheduling import queries, selection
 from rewarm_server.snapshots.entries import Stock
 
 MAX_ROWS = 10_000
 
 
+class _Group(NamedTuple):
+    """Snapshots of one runtime whose files are in the same place."""
+
+    snapshot_count: int
+    workers: Slots
+    """Those that would be candidates if they were ready, and had room."""
+    local_only: bool
+
+
 def coverage(fleet: Fleet, stocks: Sequence[Stock]) -> pb.GetCoverageResponse:
-    rows = []
-    for stock in stocks:
-        able = fleet.runtimes.warm(stock.runtime).workers & fleet.workers.ready
-        row = pb.RuntimeCoverage(
-            runtime_id=stock.runtime.id,
-            sandbox_class=stock.runtime.sandbox_class,
-            snapshot_count=stock.total,
-            worker_count=len(able),
-        )
-        for allowed, snapshots in _groups(fleet, stock):
-            workers = able.intersection_cardinality(allowed)
-            row.stranded_count += snapshots if workers == 0 else 0
-            row.single_worker_count += snapshots if workers == 1 else 0
-        rows.append(row)
-    rows.sort(key=worst_first)
+    rows = sorted((_coverage(fleet, stock) for stock in stocks), key=worst_first)
     return pb.GetCoverageResponse(
         runtimes=rows[:MAX_ROWS],
         snapshot_count=sum(row.snapshot_count for row in rows),
@@ -42,57 +41,62 @@ def worst_first(row: pb.RuntimeCoverage) -> tuple[int, int, int, str]:
 def plan(
     fleet: Fleet, stocks: Sequence[Stock], change: pb.PlanChangeRequest
 ) -> pb.PlanChangeResponse:
-    removed, retired = _removed(fleet, change), _retired(fleet, change)
-    workers, rows = fleet.workers, []
-    for stock in stocks:
-        reach = fleet.runtimes.warm(stock.runtime)
-        kept = union(map(fleet.runtimes.offering.of, reach.runtime_ids - retired))
-        kept = kept & reach.workers - removed
-        # A drained worker counts here: one drains first, and asks whether it may go afterwards.
-        going = reach.workers - kept - workers.lost
-        if not going:
-            continue
-        after = kept & workers.ready
-        hit = [
-            (going & allowed, snapshots, allowed is not workers.everyone)
-            for allowed, snapshots in _groups(fleet, stock)
-            if going.intersect(allowed) and not after.intersect(allowed)
-        ]
-        last_holders = union(slots for slots, _, confined in hit if confined)
-        rows.append(
-            pb.RuntimeImpact(
-                runtime_id=stock.runtime.id,
-                sandbox_class=stock.runtime.sandbox_class,
-                snapshot_count=stock.total,
-                workers_before=len(reach.workers & workers.ready),
-                workers_after=len(after),
-                stranded_count=sum(snapshots for _, snapshots, _ in hit),
-                last_holder_worker_ids=workers.sample_ids(last_holders, 20),
-            )
-        )
+    removed = changes.removed_workers(fleet, change)
+    retired = changes.retired_runtime_ids(fleet, change)
+    rows = [row for stock in stocks if (row := _impact(fleet, stock, removed, retired))]
     rows.sort(key=lambda row: (-row.stranded_count, row.workers_after, row.runtime_id))
     stranded = sum(row.stranded_count for row in rows)
     return pb.PlanChangeResponse(runtimes=rows[:MAX_ROWS], stranded_count=stranded)
 
 
-def _groups(fleet: Fleet, stock: Stock) -> Iterator[tuple[Slots, int]]:
-    """How many of the snapshots are allowed on which workers."""
-    if portable := stock.total - stock.confined.total():
-        yield fleet.workers.everyone, portable
-    for holders, snapshots in stock.confined.items():
-        yield fleet.workers.named(holders), snapshots
+def _coverage(fleet: Fleet, stock: Stock) -> pb.RuntimeCoverage:
+    ready, able = fleet.workers.ready, BitMap()
+    row = pb.RuntimeCoverage(
+        runtime_id=stock.runtime.id,
+        sandbox_class=stock.runtime.sandbox_class,
+        snapshot_count=stock.by_storage.total(),
+    )
+    for group in _groups(fleet, stock):
+        able |= group.workers
+        workers = group.workers.intersection_cardinality(ready)
+        row.stranded_count += group.snapshot_count if workers == 0 else 0
+        row.single_worker_count += group.snapshot_count if workers == 1 else 0
+    row.worker_count = able.intersection_cardinality(ready)
+    return row
 
 
-def _removed(fleet: Fleet, change: pb.PlanChangeRequest) -> Slots:
-    named = fleet.workers.named(fleet.worker(each).id for each in change.remove_worker_ids)
-    return named | union(map(fleet.pool_members, change.remove_pools))
+def _impact(
+    fleet: Fleet, stock: Stock, removed: Slots, retired: set[str]
+) -> pb.RuntimeImpact | None:
+    """Say what a change does to one runtime's snapshots, or None if they lose no worker."""
+    workers, reach = fleet.workers, fleet.runtimes.warm(stock.runtime)
+    kept = union(map(fleet.runtimes.offering.of, reach.runtime_ids - retired)) - removed
+    # A drained worker counts here: one drains first, and asks whether it may go afterwards.
+    going, staying = reach.workers - kept - workers.lost, kept & workers.ready
+    if not going:
+        return None
+    able, last_holders, stranded = BitMap(), BitMap(), 0
+    for group in _groups(fleet, stock):
+        able |= group.workers
+        if group.workers.intersect(going) and not group.workers.intersect(staying):
+            stranded += group.snapshot_count
+            if group.local_only:
+                last_holders |= group.workers & going
+    if not able.intersect(going):
+        return None
+    return pb.RuntimeImpact(
+        runtime_id=stock.runtime.id,
+        sandbox_class=stock.runtime.sandbox_class,
+        snapshot_count=stock.by_storage.total(),
+        workers_before=able.intersection_cardinality(workers.ready),
+        workers_after=able.intersection_cardinality(staying),
+        stranded_count=stranded,
+        last_holder_worker_ids=workers.sample_ids(last_holders, 20),
+    )
 
 
-def _retired(fleet: Fleet, change: pb.PlanChangeRequest) -> set[str]:
-    for runtime_id in change.retire_runtime_ids:
-        if runtime_id not in fleet.runtimes.by_id:
-            message = (
-                f"no worker has the runtime {runtime_id}; ListWorkers shows those that they have"
-            )
-            raise NotFound("RUNTIME_NOT_FOUND", message)
-    return set(change.retire_runtime_ids)
+def _groups(fleet: Fleet, stock: Stock) -> Iterator[_Group]:
+    suited = fleet.runtimes.warm(stock.runtime).workers
+    for storage, snapshot_count in stock.by_storage.items():
+        query = queries.from_storage(stock.runtime, storage)
+        yield _Group(snapshot_count, selection.readers(fleet, query, suited), storage.local_only)

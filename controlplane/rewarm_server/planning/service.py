@@ -4,7 +4,7 @@ from rewarm import v1 as pb
 from rewarm.errors import NotFound
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.model import DEFAULT_POOL
-from rewarm_server.planning import baseline, blocks, coverage, events, summary
+from rewarm_server.planning import baseline, blocks, coverage, events, sandboxes, summary
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
 
@@ -21,8 +21,11 @@ async def get_coverage(request: pb.GetCoverageRequest, call: Call) -> pb.GetCove
 
 
 async def plan_change(request: pb.PlanChangeRequest, call: Call) -> pb.PlanChangeResponse:
+    # Sandboxes first: one that ends with a checkpoint meanwhile is in the catalogue by then.
+    response = sandboxes.plan(await call.mirror.latest(), request)
     stocks = await call.namespace.catalog.stocks()
-    return coverage.plan(await call.mirror.latest(), stocks, request)
+    response.MergeFrom(coverage.plan(await call.mirror.latest(), stocks, request))
+    return response
 
 
 async def get_cpu_baseline(

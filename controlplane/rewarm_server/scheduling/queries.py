@@ -1,11 +1,12 @@
 """From a request to a query, and from a query to its answer."""
 
 from rewarm import v1 as pb
+from rewarm.compat import Runtime
 from rewarm_server.fleet.model import Resources
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.scheduling import rejections, selection
 from rewarm_server.scheduling.selection import Query
-from rewarm_server.snapshots.entries import Need
+from rewarm_server.snapshots.entries import Need, Storage
 
 DEFAULT_LIMIT = 10
 
@@ -25,6 +26,12 @@ def from_request(request: Asking, need: Need | None) -> Query:
         need.files if need else None,
         worker_id=request.worker_id,
     )
+
+
+def from_storage(runtime: Runtime, storage: Storage) -> Query:
+    """Build the query for any snapshot that is counted under this runtime and storage."""
+    local_only, holders, files = storage
+    return Query(runtime, holders=holders, local_only=local_only, files=files)
 
 
 def answer(

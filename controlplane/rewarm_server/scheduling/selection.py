@@ -60,6 +60,13 @@ def fitting(fleet: Fleet, query: Query, reach: Reach) -> Slots:
     return slots & reach.workers
 
 
+def readers(fleet: Fleet, query: Query, slots: Slots) -> Slots:
+    """Narrow these workers to those that can read the snapshot's files, as `fitting` does."""
+    for _, passing, _ in _file_sieves(fleet, query):
+        slots = slots & passing
+    return slots
+
+
 def ranked(fleet: Fleet, query: Query, slots: Slots, limit: int, chance: float) -> list[int]:
     """Holders first and failing workers last. `chance`, from 0 to 1, says where ties start."""
     tiers = [slots - fleet.failing, slots & fleet.failing] if fleet.failing else [slots]
@@ -102,16 +109,19 @@ def sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:
 def _file_sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:
     """Test who can read the snapshot. A worker of someone else's is trusted to fetch the files."""
     workers, files, reason = fleet.workers, query.files, pb.REJECTION_REASON_NOT_HOLDER
-    foreign = workers.everyone - workers.hosting
     if query.local_only:
-        why = f"the snapshot is local_only, and held by {some(query.holders, 5) or 'nobody'}"
-        yield reason, workers.named(query.holders), lambda _: why
+        yield reason, workers.named(query.holders), _not_holder(query.holders)
     elif files:
-        yield reason, foreign | workers.with_store(files.store, files.store_id), _other_store(files)
+        passing = workers.foreign | workers.with_store(files.store, files.store_id)
+        yield reason, passing, _other_store(files)
     if files:
-        passing = foreign | workers.by_snapshot_format.of(files.format)
+        passing = workers.foreign | workers.by_snapshot_format.of(files.format)
         lack = f"does not read snapshots of format {files.format}"
         yield pb.REJECTION_REASON_CAPABILITY, passing, _too_old(lack)
+
+
+def _not_holder(holders: Sequence[str]) -> Callable[[Worker], str]:
+    return lambda _: f"the snapshot is local_only, and held by {some(holders, 5) or 'nobody'}"
 
 
 def _other_store(files: SnapshotFiles) -> Callable[[Worker], str]:

@@ -2,10 +2,11 @@
 
 import asyncio
 import zlib
-from collections import Counter
 from collections.abc import Callable, Collection
 
 from rewarm.compat import Runtime
+from rewarm.errors import Unavailable
+from rewarm.text import count
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.runtimes import CACHED_RUNTIMES, Named
 from rewarm_server.snapshots import entries
@@ -19,6 +20,7 @@ from rewarm_server.snapshots.entries import (
     Need,
     Stock,
 )
+from rewarm_server.snapshots.migration import Migration
 from rewarm_server.snapshots.rota import Rota
 from rewarm_server.store.base import Partition, Store, Transaction
 from rewarm_server.store.edit import Conflict
@@ -45,6 +47,7 @@ class Catalog:
         self._now = now
         self._shards = shards(namespace)
         self._rota = Rota(SHARDS)
+        self._migration = Migration(store, namespace)
         # An id is a digest of its runtime, so what is cached under it is never stale.
         self._runtimes: dict[str, Runtime] = {}
 
@@ -102,8 +105,8 @@ class Catalog:
 
     async def stocks(self) -> list[Stock]:
         """Every runtime that snapshots need, from the shards' counts."""
-        counts = await asyncio.gather(*map(self._store.counts, self._shards))
-        totals, confined = entries.read_counts(counts)
+        counts = await self._migrated_counts()
+        by_runtime = entries.read_counts(counts)
         homes = {
             name.removeprefix(RUNTIMES): shard
             for shard, names in zip(self._shards, counts, strict=True)
@@ -111,10 +114,22 @@ class Catalog:
             if name.startswith(RUNTIMES)
         }
         known = await self._fetch(homes)
-        return [
-            Stock(runtime, totals[runtime_id], confined.get(runtime_id, Counter()))
-            for runtime_id, runtime in known.items()
-        ]
+        return [Stock(runtime, by_runtime[runtime_id]) for runtime_id, runtime in known.items()]
+
+    async def stop(self) -> None:
+        await self._migration.stop()
+
+    async def _migrated_counts(self) -> list[dict[str, int]]:
+        """Read each shard's counts. Those of format 1 would hide stranded snapshots."""
+        counts = await asyncio.gather(*map(self._store.counts, self._shards))
+        pairs = zip(self._shards, counts, strict=True)
+        if outdated := [shard for shard, each in pairs if entries.unmigrated(each)]:
+            await self._migration.advance(outdated)
+            counts = await asyncio.gather(*map(self._store.counts, self._shards))
+            if left := sum(map(entries.unmigrated, counts)):
+                message = f"the catalogue is being migrated, with {count(left, 'snapshot')} to go"
+                raise Unavailable("CATALOG_MIGRATING", f"{message}; try again shortly")
+        return counts
 
     async def remove(self, entry: Entry) -> list[tuple[Partition, str]]:
         """Gives the garbage that it leaves."""

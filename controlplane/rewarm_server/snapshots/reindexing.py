@@ -97,7 +97,10 @@ class Reindexing:
                 [*holders, *request.holder_worker_ids]
             )
             if new != old.record:
-                await self._catalog.commit(snapshot_id, entries.replacement(snapshot_id, old, new))
+                await self._catalog.commit(
+                    snapshot_id,
+                    entries.replacement(self._call.namespace.name, snapshot_id, old, new),
+                )
         elif await self._catalog.has(snapshot_id, entries.garbage_key(location)):
             return
         elif old is None:
@@ -108,7 +111,10 @@ class Reindexing:
             if snapshot_id in self._added and seconds(kept.create_time) < seconds(
                 manifest.create_time
             ):
-                await self._catalog.commit(snapshot_id, entries.replacement(snapshot_id, old, None))
+                await self._catalog.commit(
+                    snapshot_id,
+                    entries.replacement(self._call.namespace.name, snapshot_id, old, None),
+                )
                 await self._add(request, manifest)
                 left_out = kept.location
             message = f"{left_out} is left out, since another snapshot has its id"
@@ -125,7 +131,7 @@ class Reindexing:
             # One that has expired meanwhile is entered too, so that its files are deleted.
             record.snapshot.expire_time.CopyFrom(manifest.expire_time)
             ttl = max(seconds(manifest.expire_time) - self._call.mirror.now(), 0.001)
-        creation = entries.creation(record, stamp.runtime, ttl)
+        creation = entries.creation(self._call.namespace.name, record, stamp.runtime, ttl)
         await uploads.guard(creation, record.snapshot, self._catalog)
         await self._catalog.commit(request.snapshot_id, creation)
         self._added.add(request.snapshot_id)

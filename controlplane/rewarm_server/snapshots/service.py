@@ -44,7 +44,9 @@ async def create_snapshot(
         if old:
             await call.namespace.catalog.remove(old)
         record = stamping.new_record(request, stamp, call.mirror.now())
-        creation = entries.creation(record, stamp.runtime, seconds(request.ttl))
+        creation = entries.creation(
+            call.namespace.name, record, stamp.runtime, seconds(request.ttl)
+        )
         await uploads.guard(creation, record.snapshot, call.namespace.catalog)
         await call.namespace.catalog.commit(request.snapshot_id, creation)
         return _whole(record, stamp)
@@ -101,7 +103,7 @@ async def update_snapshot_holders(
         holders = {*new.snapshot.holder_worker_ids, *request.add_worker_ids}
         new.snapshot.holder_worker_ids[:] = stamping.holders(holders - {*request.remove_worker_ids})
         if new != old.record:
-            change = entries.replacement(request.snapshot_id, old, new)
+            change = entries.replacement(call.namespace.name, old, new)
             await call.namespace.catalog.commit(request.snapshot_id, change)
         # A worker's token may not read snapshots.
         return (

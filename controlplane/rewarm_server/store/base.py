@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 from rewarm.errors import Unavailable
 
 # The version of the key layout and of the records. A store of a later one is refused.
-FORMAT = 1
+FORMAT = 2
 
 # The log only has to bridge a follower's pauses: after a gap, it loads everything again.
 LOG_COMMITS = 50_000

@@ -50,6 +50,9 @@ def _prepare(db: sqlite3.Connection) -> None:
     db.execute("PRAGMA journal_mode = WAL")
     if not found:
         db.executescript(_SCHEMA)
+    elif found < base.FORMAT:
+        # Before the first write, which an earlier server would misread.
+        db.execute(f"PRAGMA user_version = {base.FORMAT}")
 
 
 class SqliteStore:

@@ -40,7 +40,7 @@ def transactions(given: pb.StoredRecords, now: float) -> dict[Partition, list[Tr
             if given.namespace and key.startswith((entries.SNAPSHOTS, entries.GARBAGE)):
                 partition = shards[catalog.shard_number(key.split("/")[1])]
                 if key.startswith(entries.SNAPSHOTS):
-                    transaction = _snapshot(record, now)
+                    transaction = _snapshot(given.namespace, record, now)
                 else:
                     GarbageRecord.FromString(record.value)
             else:
@@ -51,7 +51,7 @@ def transactions(given: pb.StoredRecords, now: float) -> dict[Partition, list[Tr
     return by_partition
 
 
-def _snapshot(exported: pb.StoredRecord, now: float) -> Transaction:
+def _snapshot(namespace: str, exported: pb.StoredRecord, now: float) -> Transaction:
     record, runtime = SnapshotRecord.FromString(exported.value), runtimes.decode(exported.runtime)
     snapshot = record.snapshot
     if (entries.SNAPSHOTS + snapshot.snapshot_id, snapshot.runtime_id) != (
@@ -60,4 +60,4 @@ def _snapshot(exported: pb.StoredRecord, now: float) -> Transaction:
     ):
         raise ValueError
     ttl = max(seconds(snapshot.expire_time) - now, 0.001) if snapshot.HasField("expire_time") else 0
-    return entries.creation(record, runtime, ttl)
+    return entries.creation(namespace, record, runtime, ttl)

@@ -508,10 +508,13 @@ class SnapshotRecord(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     REQUEST_DIGEST_FIELD_NUMBER: _builtins.int
     RUNTIME_NAME_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
     request_digest: _builtins.bytes
     """Tells a retry from a different request."""
     runtime_name: _builtins.str
     """The name of its runtime."""
+    format: _builtins.int
+    """The store's format by whose rules its shard counts it. 0 means 1."""
     @_builtins.property
     def snapshot(self) -> _snapshot_pb2.Snapshot:
         """All of it but the runtime, which its shard holds once."""
@@ -522,10 +525,11 @@ class SnapshotRecord(_message.Message):
         snapshot: _snapshot_pb2.Snapshot | None = ...,
         request_digest: _builtins.bytes = ...,
         runtime_name: _builtins.str = ...,
+        format: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_digest", b"request_digest", "runtime_name", b"runtime_name", "snapshot", b"snapshot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "request_digest", b"request_digest", "runtime_name", b"runtime_name", "snapshot", b"snapshot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from rewarm import v1 as pb
-from rewarm.compat import Runtime
 from rewarm_server.namespaces.namespace import Namespace
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.planning import coverage
+from rewarm_server.snapshots.entries import Stock
 from rewarm_server.web.pace import Pace
 
 # Between rounds it rests this many times as long as a round takes, within these bounds.
@@ -19,7 +19,7 @@ _QUICK = 0.25
 
 
 class Covered(NamedTuple):
-    runtime: Runtime
+    stock: Stock
     coverage: pb.RuntimeCoverage
     local_only: int
 
@@ -62,7 +62,8 @@ class Census:
         for stock in stocks:
             await pace.pause()
             (row,) = coverage.coverage(namespace.mirror.view, [stock]).runtimes
-            found.append(Covered(stock.runtime, row, stock.confined.total()))
+            local_only = sum(n for storage, n in stock.by_storage.items() if storage.local_only)
+            found.append(Covered(stock, row, local_only))
         count = self.latest[namespace] = Count(
             runtimes=sorted(found, key=lambda each: coverage.worst_first(each.coverage)),
             snapshots=sum(each.coverage.snapshot_count for each in found),

@@ -14,8 +14,9 @@ from rewarm_server.fleet.bitmaps import Slots
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.planning import summary
-from rewarm_server.scheduling import rejections, selection
+from rewarm_server.scheduling import queries, rejections, selection
 from rewarm_server.scheduling.selection import Query
+from rewarm_server.snapshots.entries import Stock
 from rewarm_server.web.pace import Pace
 
 _WORKERS_AT_A_TIME = 500
@@ -28,8 +29,21 @@ class Group(NamedTuple):
     slots: Slots
 
 
+class Column(NamedTuple):
+    """The snapshots of one runtime, whose files can be in different places."""
+
+    runtime: Runtime
+    commonest: Query
+    """The query for the place that has most of them."""
+    reading_any: Slots
+    reading_all: Slots
+
+
 class Cell(NamedTuple):
     fitting: int
+    """The workers that are candidates for at least one of the snapshots."""
+    partial: int
+    """Those of them that are not candidates for all."""
     against: list[pb.Rejection]
     """Why the others do not fit, the commonest first."""
 
@@ -67,21 +81,35 @@ async def groups(fleet: Fleet, pool: str, nearest_to: Runtime | None, pace: Pace
     return [group for _, _, group in ranked]
 
 
-async def row(fleet: Fleet, group: Group, needs: Sequence[Runtime], pace: Pace) -> Row:
-    cells = []
-    for need in needs:
+async def column(fleet: Fleet, stock: Stock, pace: Pace) -> Column:
+    reading_any, reading_all = BitMap(), BitMap(fleet.workers.everyone)
+    for storage in stock.by_storage:
         await pace.pause()
-        cells.append(cell(fleet, group, need))
+        query = queries.from_storage(stock.runtime, storage)
+        readers = selection.readers(fleet, query, fleet.workers.everyone)
+        reading_any |= readers
+        reading_all &= readers
+    ((commonest, _),) = stock.by_storage.most_common(1)
+    query = queries.from_storage(stock.runtime, commonest)
+    return Column(stock.runtime, query, reading_any, reading_all)
+
+
+async def row(fleet: Fleet, group: Group, columns: Sequence[Column], pace: Pace) -> Row:
+    cells = []
+    for each in columns:
+        await pace.pause()
+        cells.append(cell(fleet, group, each))
     return Row(group.example, summary.tally(fleet, _still_in(fleet, group)), cells)
 
 
-def cell(fleet: Fleet, group: Group, need: Runtime) -> Cell:
+def cell(fleet: Fleet, group: Group, snapshots: Column) -> Cell:
     """What FindRestoreCandidates says of these workers, when asked for no resources."""
-    query, slots = Query(need), _still_in(fleet, group)
-    fitting = selection.fitting(fleet, query, selection.reach_of(fleet, query))
-    against = rejections.among(fleet, query, slots, group.example)
+    query, slots = Query(snapshots.runtime), _still_in(fleet, group)
+    suited = selection.fitting(fleet, query, selection.reach_of(fleet, query))
+    fitting = slots & suited & snapshots.reading_any
+    against = rejections.among(fleet, snapshots.commonest, slots - fitting, group.example)
     against.sort(key=lambda each: -each.worker_count)
-    return Cell(fitting.intersection_cardinality(slots), against)
+    return Cell(len(fitting), len(fitting - snapshots.reading_all), against)
 
 
 def _still_in(fleet: Fleet, group: Group) -> Slots:

@@ -89,11 +89,11 @@ async def status(
     namespace: Namespace, count: Count, wanted: Wanted, other_namespaces: Sequence[str]
 ) -> str:
     fleet, pace = await namespace.mirror.latest(), Pace()
-    needed = [each for each in count.runtimes if each.runtime.id.startswith(wanted.runtime)]
+    needed = [each for each in count.runtimes if each.stock.runtime.id.startswith(wanted.runtime)]
     columns = Part(needed, wanted.runtimes_page, RUNTIMES)
-    focus = needed[0].runtime if wanted.runtime and len(needed) == 1 else None
+    focus = needed[0].stock.runtime if wanted.runtime and len(needed) == 1 else None
     groups = Part(await grid.groups(fleet, wanted.pool, focus, pace), wanted.groups_page, GROUPS)
-    needs = [each.runtime for each in columns.shown]
+    needs = [await grid.column(fleet, each.stock, pace) for each in columns.shown]
     rows = [await grid.row(fleet, group, needs, pace) for group in groups.shown]
     pools = Part(await _pools(fleet, pace), wanted.pools_page, POOLS)
     await pace.pause()
@@ -111,7 +111,7 @@ async def status(
             summary.tally(fleet, fleet.workers.by_pool.of(each), each) for each in pools.shown
         ],
         columns=columns,
-        names={each.id: _name(fleet, each) for each in needs},
+        names={each.runtime.id: _name(fleet, each.runtime) for each in needs},
         focus=focus,
         groups=groups,
         rows=rows,

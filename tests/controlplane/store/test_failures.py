@@ -6,6 +6,7 @@ import sqlite3
 import pytest
 import trustme
 
+from rewarm_server.store import base
 from tests.support.builders import candidates, outcome, refused, runtime, states, worker
 from tests.support.processes import eventually, free_port
 
@@ -123,13 +124,14 @@ def test_a_wrong_redis_url_is_one_clear_line(start_redis, run, url, cause):
 
 
 def test_a_store_of_a_later_format_is_refused_and_left_alone(redis, run, tmp_path):
-    redis.client.hset("rewarm:{system}:meta", "format", 2)
+    later = base.FORMAT + 1
+    redis.client.hset("rewarm:{system}:meta", "format", later)
     with sqlite3.connect(tmp_path / "store.sqlite3") as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute(f"PRAGMA user_version = {later}")
     before = redis.contents(), (tmp_path / "store.sqlite3").read_bytes()
     for flags in (["--redis-url", redis.url], []):
         done = run("rewarm-server", "--listen", "127.0.0.1:0", "--data-dir", tmp_path, *flags)
-        assert "has format 2" in done.stderr
+        assert f"has format {later}" in done.stderr
     assert (redis.contents(), (tmp_path / "store.sqlite3").read_bytes()) == before
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from rewarm import v1 as pb
+from rewarm_server.store import base
 from tests.support.builders import refused, runtime, sandbox, worker
 
 
@@ -54,7 +55,7 @@ def test_everything_moves_from_the_embedded_store_to_redis(start_server, redis, 
 @pytest.mark.parametrize(
     ("records", "code"),
     [
-        ({"format": 2}, "FAILED_PRECONDITION"),
+        ({"format": base.FORMAT + 1}, "FAILED_PRECONDITION"),
         (
             {"format": 1, "namespace": "n", "records": [{"key": "workers/w", "value": b"\xff"}]},
             "INVALID_ARGUMENT",

@@ -7,10 +7,16 @@ from rewarm import v1 as pb
 from rewarm.compat import Runtime
 from rewarm.simulate import fleet as simulated
 from rewarm_server.planning import blocks
+from rewarm_server.snapshots.entries import ANYWHERE, Stock
 from rewarm_server.web import grid
 from rewarm_server.web.pace import Pace
 from tests.support.builders import reasons, runtime, sandbox, worker
 from tests.support.core import Core
+
+
+async def column(core, need):
+    stock = Stock(Runtime.from_proto(need), Counter([ANYWHERE]))
+    return await grid.column(core.fleet, stock, Pace())
 
 
 def troubled_fleet(seed):
@@ -43,7 +49,7 @@ async def test_the_cells_say_what_find_restore_candidates_says_of_each_worker():
             whole, added = core.find(ask), Counter()
             fitting = {each.worker_id for each in whole.candidates}
             for group in groups:
-                cell = grid.cell(core.fleet, group, Runtime.from_proto(need))
+                cell = grid.cell(core.fleet, group, await column(core, need))
                 members = {each.id for each in core.fleet.workers.among(group.slots)}
                 assert cell.fitting == len(members & fitting)
                 assert cell.fitting + sum(reasons(cell.against).values()) == len(members)
@@ -74,4 +80,4 @@ async def test_a_worker_that_takes_over_a_slot_meanwhile_is_not_of_its_group():
     (group,) = await grid.groups(core.fleet, "", None, Pace())
     core.delete("gone")
     core.register(worker("other", other := runtime(build="other")))
-    assert grid.cell(core.fleet, group, Runtime.from_proto(other)) == (0, [])
+    assert grid.cell(core.fleet, group, await column(core, other)) == (0, 0, [])

@@ -8,7 +8,7 @@ from rewarm import v1 as pb
 from rewarm_server import metrics
 from rewarm_server.scheduling.starts import Start
 from tests.conftest import program
-from tests.support.builders import outcome, runtime, worker
+from tests.support.builders import hosting, location, outcome, runtime, worker
 from tests.support.processes import eventually
 
 RULES = Path(__file__).parents[3] / "deploy/prometheus"
@@ -97,15 +97,17 @@ def test_streams_are_counted_by_their_code(server, client):
 
 
 def test_stranded_snapshots_are_counted_in_the_background(server, namespace, client):
-    client.register_worker(worker())
+    client.register_worker(worker(**hosting("s3://ours")))
     for snapshot_id, build in (("a", "new"), ("b", "old"), ("c", "old")):
         client.create_snapshot(snapshot_id=snapshot_id, runtime=runtime(build=build))
+    elsewhere = location("s3://other", "d", namespace)
+    client.create_snapshot(snapshot_id="d", runtime=runtime(), location=elsewhere)
 
     def counted():
         names = "rewarm_snapshots", "rewarm_stranded_snapshots"
         return [server.samples(name, namespace=namespace).get("") for name in names]
 
-    eventually(lambda: counted() == [3, 2], timeout=120)
+    eventually(lambda: counted() == [4, 3], timeout=120)
 
 
 def test_the_alerts_name_only_what_is_served(server, client):

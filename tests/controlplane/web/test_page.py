@@ -7,7 +7,7 @@ from rewarm import compat
 from rewarm import v1 as pb
 from rewarm_server.web.page import GROUPS, POOLS, RUNTIMES
 from tests.conftest import program
-from tests.support.builders import runtime, worker
+from tests.support.builders import hosting, location, runtime, worker
 
 _FLAGS = "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"
 _OFFLINE = "--disable-background-networking", "--disable-component-update"
@@ -88,6 +88,24 @@ def test_each_cell_has_its_reason(client, visit):
     client.create_snapshot(snapshot_id="c", runtime=runtime(build=alike))
     page.goto(f"{page.url}?runtime={compat.runtime_id(runtime(build=alike))}")
     assert alike in cells(page)["new"][0], "two digests that begin alike are shown whole"
+
+
+def test_a_worker_fits_only_the_snapshots_whose_files_it_can_read(client, namespace, visit):
+    def add_snapshot(snapshot_id, store):
+        files = location(store, snapshot_id, namespace)
+        client.create_snapshot(snapshot_id=snapshot_id, runtime=runtime(), location=files)
+
+    client.register_worker(worker("w0", runtime(name="all"), **hosting("s3://ours")))
+    client.register_worker(worker("w1", runtime(name="all"), **hosting()))
+    add_snapshot("a", "s3://ours")
+    lacking = '1 not-holder: its --snapshot-store is not "s3://ours"'
+    assert cells(visit()) == {"all": [f"◐ fits 1 worker {lacking}"]}
+    client.delete_worker(worker_id="w1")
+    add_snapshot("b", "s3://other")
+    page = visit()
+    partial = "1 for only some snapshots: cannot read the files of the rest"
+    assert cells(page) == {"all": [f"◐ fits 1 worker {partial}"]}
+    assert page.locator(".flag").all_inner_texts() == ["1 stranded", "1 with one worker"]
 
 
 def test_users_text_stays_text(client, visit):

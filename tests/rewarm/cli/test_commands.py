@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from rewarm import compat
-from tests.support.builders import runtime, states, worker
+from tests.support.builders import hosting, location, runtime, sandbox, states, worker
 from tests.support.processes import BIN, environment, free_port
 
 OLD = runtime(build="old")
@@ -44,6 +44,34 @@ def test_scheduling(cli, client):
     assert cli("events --json --group-by pool attribute")["groups"][0]["pool"] == "default"
     assert cli("release box --json") == {"released": True}
     assert cli("snapshot delete s --json") == {"deleted": True}
+
+
+@pytest.mark.parametrize("store", ["s3://other", ""])
+def test_a_worker_without_the_snapshots_store_counts_nowhere(cli, client, namespace, store):
+    client.register_worker(worker("w0", **hosting("s3://ours")))
+    client.register_worker(worker("w1", **hosting(store)))
+    files = location("s3://ours", "s", namespace)
+    client.create_snapshot(snapshot_id="s", worker_id="w0", location=files)
+    assert [each["worker_id"] for each in cli("candidates s --json")["candidates"]] == ["w0"]
+    assert "Fits" in cli("explain s w0")
+    assert '--snapshot-store is not "s3://ours"' in cli("explain s w1", status=3)
+    assert "1 ON ONE WORKER" in cli("coverage")
+    assert "Not safe: 1 snapshot" in cli("plan --remove-worker w0", status=3)
+    assert "Safe" in cli("plan --remove-worker w1")
+
+
+@pytest.mark.parametrize(
+    "change", ["--remove-worker a", "--remove-pool p", f"--retire-runtime {compat.runtime_id(OLD)}"]
+)
+def test_a_plan_lists_the_sandboxes_in_its_way(cli, client, change):
+    running = [sandbox("one"), sandbox("two")]
+    client.register_worker(worker("a", OLD, pool="p", sandboxes=running, **hosting()))
+    client.register_worker(worker("b", sandboxes=[sandbox("elsewhere")], **hosting()))
+    shown = cli(f"plan {change}", status=3)
+    rows = [line.split()[:3] for line in shown.splitlines() if "STUCK" in line]
+    assert rows == [["one", "a", "STUCK"], ["two", "a", "STUCK"]]
+    assert "Not safe: 2 sandboxes would be stuck." in shown
+    assert "Safe" not in shown
 
 
 def test_planning(cli, client):
