@@ -99,7 +99,7 @@ class Reindexing:
             if new != old.record:
                 await self._catalog.commit(
                     snapshot_id,
-                    entries.replacement(self._call.namespace.name, snapshot_id, old, new),
+                    entries.replacement(self._call.namespace.name, old, new),
                 )
         elif await self._catalog.has(snapshot_id, entries.garbage_key(location)):
             return
@@ -113,7 +113,7 @@ class Reindexing:
             ):
                 await self._catalog.commit(
                     snapshot_id,
-                    entries.replacement(self._call.namespace.name, snapshot_id, old, None),
+                    entries.replacement(self._call.namespace.name, old, None),
                 )
                 await self._add(request, manifest)
                 left_out = kept.location
