@@ -50,7 +50,10 @@ class Worker:
         if len(self.sandboxes) >= CAPACITY.max_sandboxes:
             raise web.HTTPServiceUnavailable(text="no room")
         self.sandboxes[held.sandbox_id] = pb.ReportedSandbox(
-            sandbox_id=held.sandbox_id, resources=held.resources, runtime_id=held.sandbox_runtime_id
+            sandbox_id=held.sandbox_id,
+            resources=held.resources,
+            runtime_id=held.sandbox_runtime_id,
+            create_time=held.create_time,
         )
         self.report()  # A launch under way counts.
         try:

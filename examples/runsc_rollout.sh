@@ -41,14 +41,15 @@ server=$!
 wait_for "$server" "$work/server.log" serving
 
 step "1. Take a snapshot under the old build"
-restart_worker --runsc "$old"
+# runsc 20221219 loses a sandbox whose checkpoint fails, so it takes none without this flag.
+restart_worker --runsc "$old" --allow-lossy-checkpoints
 rewarm sandbox run counter --rootfs "$rootfs" -- \
   sh -c 'i=0; while :; do i=$((i+1)); echo $i; sleep 0.2; done'
 rewarm sandbox checkpoint counter before
 old_runtime=$(rewarm snapshot get before --json | sed -n 's/.*"runtime_id": "\(.*\)".*/\1/p')
 
-step "2. Restart the worker with the new build, and the old one as restorable"
-restart_worker --runsc "$new" --restorable-runsc "$old"
+step "2. Restart the worker with the new build; it has kept a copy of the old one"
+restart_worker --runsc "$new"
 
 step "3. The snapshot still restores warm, and counts on"
 rewarm sandbox restore before counter
@@ -57,9 +58,8 @@ rewarm sandbox logs counter
 step "4. The old build cannot go yet: the plan exits with 3"
 rewarm plan --retire-runtime "$old_runtime" || [ $? = 3 ]
 
-step "5. It can once its sandboxes have ended, and its snapshots are deleted or have expired"
+step "5. The worker drops it once its sandboxes have ended, and its snapshots are deleted or have expired"
 rewarm sandbox stop counter --grace-period 0s
 rewarm snapshot delete before
-rewarm plan --retire-runtime "$old_runtime"
-
-step "From its next restart on, the worker needs no --restorable-runsc"
+while rewarm runtime list --json | grep "$old_runtime" >/dev/null; do sleep 1; done
+rewarm runtime list

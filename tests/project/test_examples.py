@@ -52,7 +52,7 @@ def test_the_scheduler_passes_a_dead_worker_and_restores_on_the_example_worker(
     assert list(states(client)) == ["dead"]
 
 
-def test_the_rollout_restores_warm_and_is_safe_only_once_the_snapshot_has_gone(rootfs, tmp_path):
+def test_the_rollout_restores_warm_and_ends_once_the_snapshot_has_gone(rootfs, tmp_path):
     env = environment(tmp_path)
     done = subprocess.run(
         [EXAMPLES / "runsc_rollout.sh", program(OLD), program(NEW), rootfs, str(free_port())],
@@ -62,6 +62,7 @@ def test_the_rollout_restores_warm_and_is_safe_only_once_the_snapshot_has_gone(r
         text=True,
     )
     assert done.returncode == 0, done.stdout
-    _, _, _, restored, too_soon, in_time, _ = done.stdout.split("\n== ")
+    _, _, _, restored, too_soon, in_the_end = done.stdout.split("\n== ")
     assert int(re.search(r"warm\.\n(\d+)\n", restored)[1]) > 1
-    assert ("Not safe" in too_soon, "Safe" in in_time) == (True, True)
+    assert "Not safe" in too_soon
+    assert re.findall(r"runsc \S*(20\d{6})", in_the_end) == ["20240729"]

@@ -24,7 +24,7 @@ def main() -> None:
             sys.exit("\n".join(["Nothing is recorded, since promises are broken:", *broken]))
         generate.PROMISED.write_bytes(generate.api_image(work))
     names.RECORDED.write_text(names.render(found))
-    if not (state := states.FOLDER / version("rewarm")).exists():
+    if not (state := states.FOLDER / version("rewarm").partition(".dev")[0]).exists():
         recording.record(state)
 
 

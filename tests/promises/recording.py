@@ -3,6 +3,7 @@
 They run in namespaces of their own, so the state holds no name, path or boot id of this machine.
 """
 
+import asyncio
 import contextlib
 import json
 import os
@@ -15,6 +16,9 @@ import tempfile
 from pathlib import Path
 
 from rewarm import RewarmError
+from rewarm_worker.snapshots.store import Store
+from rewarm_worker.snapshots.uploads import Note
+from rewarm_worker.v1 import Upload
 from tests.promises import scene, states
 from tests.promises.states import HOST
 from tests.support.processes import BIN, Process, Redis, Server, environment, eventually
@@ -28,8 +32,11 @@ echo {states.BOOT_ID} > /run/boot_id
 mount --bind /run/boot_id /proc/sys/kernel/random/boot_id
 exec "$@"
 """
-# What is runsc's own, or a kernel's, is no format of ours. Its image would be this host's memory.
-_LEFT_OUT = shutil.ignore_patterns("*.lock", "*.img", "alive", "runsc", "trial", "runsc*.log")
+# What is runsc's own, or a kernel's, is no format of ours. Its image would be this host's memory,
+# and the root file system is busybox.
+_LEFT_OUT = shutil.ignore_patterns(
+    "*.lock", "*.img", "alive", "runsc", "trial", "runsc*.log", "images", "lower", "*.tar.zst"
+)
 _FLAGS = "--lease-ttl", 3600, "--thunder-reap-interval", 3600
 
 
@@ -83,6 +90,9 @@ def _record_host(state, start):
     with socket.create_server(("127.0.0.1", 5000)) as silent_registry:
         _run_sandboxes(server.client(), rootfs, silent_registry)
         worker.kill()
+    # As a worker that dies early in a checkpoint leaves it.
+    note = Note(Store(f"file://{HOST}/store"), "default", "w1", "0" * 16)
+    asyncio.run(note.write(Upload(tree_digest=f"b3-{'0' * 32}")))
     for part in ("agent", "ledger", "store", "worker/data"):
         shutil.copytree(HOST / part, state / "host" / part, ignore=_LEFT_OUT)
     (identity,) = state.rglob("identity.json")
@@ -120,7 +130,10 @@ def _run_sandboxes(client, rootfs, silent_registry):
     image = f"localhost:{silent_registry.getsockname()[1]}/app:v1"
     with contextlib.suppress(RewarmError):
         impatient = client.with_options(timeout=2, retry=False)
-        impatient.create_sandbox(sandbox_id="pulling", spec={"image": image, "resources": SMALL})
+        mounts = [{"source": str(rootfs / "bin"), "target": "/data"}]
+        impatient.create_sandbox(
+            sandbox_id="pulling", spec={"image": image, "resources": SMALL, "mounts": mounts}
+        )
 
 
 if __name__ == "__main__":

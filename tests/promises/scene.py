@@ -79,9 +79,19 @@ def _add_workers(client):
     client.register_worker(worker("cpu-0", OLD, instance_id="first"))
     for _ in range(2):
         client.register_worker(_CPU)
+    client.heartbeat(worker_id="cpu-0")
+    _add_a_stop(client)
     client.report_machine(machine_id="m0", pool="default", thunder_status="not enrolled")
     client.register_worker(worker("gone", OLD))
     client.delete_worker(worker_id="gone")
+
+
+def _add_a_stop(client):
+    """Its worker is gone, so the stop stays to be carried out."""
+    running = {"sandbox_id": "lost", "state": pb.SANDBOX_STATE_RUNNING, "launch_id": "1" * 16}
+    client.register_worker(worker("away", report_sequence=1, sandbox_details=[running]))
+    client.delete_worker(worker_id="away")
+    client.stop_sandbox(sandbox_id="lost")
 
 
 def _add_snapshots(client):
@@ -93,6 +103,8 @@ def _add_snapshots(client):
     files = {"location": f"local:/default/deleted/b3-{'0' * 32}", "holder_worker_ids": ["gone"]}
     client.create_snapshot(snapshot_id="deleted", runtime=OLD, local_only=True, **files)
     client.delete_snapshot(snapshot_id="deleted")
+    cut_off = f"local:/default/cut-off/b3-{'0' * 32}"
+    client.settle_upload(worker_id="cpu-0", owner_worker_id="cpu-0", location=cut_off)
 
 
 def _add_enrollments(client, thunder):

@@ -31,7 +31,7 @@ from tests.support.processes import Server, eventually
 from tests.support.sandboxes import SMALL, Namespaces, Worker, ended, logs
 
 NEWEST = states.every()[-1]
-RECORD_ANEW = "add it to the scene, raise the version in pyproject.toml, and run `make promises`"
+RECORD_ANEW = "add it to the scene, raise the version, and run `make promises`"
 # A revision belongs to one store, and each attempt at Thunder notes its own error.
 UNSTABLE = {"redis": {"last_error"}, "sqlite": {"last_error"}, "export": {"last_error", "revision"}}
 
@@ -174,10 +174,12 @@ def test_an_agent_remembers(state, monkeypatch):
 
 def test_the_newest_has_todays_formats():
     dump = json.loads((NEWEST / "redis.json").read_text())
-    own = (NEWEST / "host/ledger/format").read_text()
+    host = (NEWEST / "host/ledger/format").read_text()
+    own = (NEWEST / "host/worker/data/workers/w1/format").read_text()
     agent = json.loads((NEWEST / "host/agent/agent.json").read_text())["format"]
-    found = int(dump["rewarm:{system}:meta"]["hash"]["format"]), int(own), agent
-    assert found == (base.FORMAT, stored.FORMAT, memory.FORMAT), RECORD_ANEW
+    found = int(dump["rewarm:{system}:meta"]["hash"]["format"]), int(host), int(own), agent
+    todays = base.FORMAT, stored.HOST_LAYOUT, stored.WORKER_LAYOUT, memory.FORMAT
+    assert found == todays, RECORD_ANEW
 
 
 async def test_the_newest_has_every_kind_of_key_and_table(tmp_path):
@@ -215,10 +217,16 @@ def test_the_newest_has_every_kind_of_a_workers_records():
         "Identity": "identity.json",
         "Manifest": "manifest.json",
         "SandboxRecord": "record.json",
+        "Upload": ".uploads/*/*",
     }
     messages = records.Claim.DESCRIPTOR.file.message_types_by_name
     alone = {name for name, each in messages.items() if "format" in each.fields_by_name}
-    assert {name for name, path in examples.items() if any(NEWEST.rglob(path))} == alone
+    assert examples.keys() == alone
+    written = {
+        name: max(json.loads(each.read_text())["format"] for each in NEWEST.rglob(path))
+        for name, path in examples.items()
+    }
+    assert written == stored.FORMATS, RECORD_ANEW
 
 
 def test_it_holds_no_secret(state):

@@ -28,6 +28,7 @@ ALLOWED = {
     | {"Reserve", "Release", "DeleteSnapshot"}
     | {"CreateSandbox", "ExecSandbox", "StreamLogs", "CheckpointSandbox", "StopSandbox"},
     pb.ROLE_WORKER: CATALOGUE
+    | {"SettleUpload", "FindNeededRuntimes"}
     | {"RegisterWorker", "Heartbeat", "StreamHeartbeats", "GetWorker", "DeleteWorker", "GetCaller"}
     | {"CreateClientEnrollment", "DeleteClientEnrollment", "ConfirmEnrollment"},
     pb.ROLE_AGENT: {"CreateNodeEnrollment", "DeleteNodeEnrollment", "ConfirmEnrollment"}

@@ -1,0 +1,123 @@
+"""Which launch has an id, on the pure core."""
+
+import itertools
+
+import pytest
+
+from rewarm import v1 as pb
+from rewarm_server.sandboxes import ownership, records
+from rewarm_server.sandboxes.ownership import Step
+from rewarm_server.workers import duplicates
+from tests.support.builders import sandbox, worker
+from tests.support.core import Core
+
+RUNNING, STARTING = pb.SANDBOX_STATE_RUNNING, pb.SANDBOX_STATE_STARTING
+ACCESS = {"secret": "s" * 32, "certificate": "none"}
+
+
+@pytest.fixture
+def core():
+    return Core()
+
+
+def report(core, worker_id, asked_at, state=RUNNING, **fields):
+    """Register a rewarm-worker that has one launch of "box"."""
+    when = {"seconds": asked_at}
+    detail = pb.Sandbox(sandbox_id="box", launch_id=worker_id, state=state, create_time=when)
+    listed = [{"sandbox_id": "box", "create_time": when}] if state < pb.SANDBOX_STATE_EXITED else []
+    fields |= {"sandboxes": listed, "sandbox_details": [detail], "report_sequence": 1}
+    core.register(worker(worker_id, host_access=ACCESS, **fields))
+
+
+def holder(core):
+    return records.find(core.fleet, "box").worker_id
+
+
+def steps(core):
+    pending = core.fleet.stops.of_sandbox("box")
+    return {each.sandbox.worker_id: ownership.next_step(core.fleet, each) for each in pending}
+
+
+@pytest.mark.parametrize("order", itertools.permutations([("a", 1), ("b", 2), ("c", 3)]))
+def test_the_latest_launch_wins_in_whichever_order_they_are_reported(core, order):
+    for worker_id, asked_at in order:
+        report(core, worker_id, asked_at)
+    core.restart()
+    assert holder(core) == "c"
+    assert steps(core) == {"a": Step.END, "b": Step.END}
+
+
+def test_the_earlier_launch_waits_for_the_later_to_start_or_fail(core):
+    report(core, "a", 1)
+    report(core, "b", 2, STARTING)
+    assert steps(core) == {"a": Step.WAIT}
+    report(core, "b", 2, pb.SANDBOX_STATE_FAILED)
+    assert steps(core) == {"a": Step.REINSTATE}
+    (stop,) = core.fleet.stops.of_sandbox("box")
+    core.commit(ownership.reinstate(core.fleet, stop.sandbox))
+    assert (holder(core), steps(core)) == ("a", {})
+
+
+def test_a_stop_of_the_id_also_ends_a_launch_that_was_waiting(core):
+    report(core, "a", 1)
+    report(core, "b", 2, pb.SANDBOX_STATE_STARTING)
+    core.decide(ownership.request_stop, "box", 0, core.now)
+    report(core, "b", 2, pb.SANDBOX_STATE_FAILED)
+    assert steps(core) == {"a": Step.END}
+
+
+@pytest.mark.parametrize(
+    "order", itertools.permutations([("a", 1), ("b", 2, pb.SANDBOX_STATE_STOPPED)])
+)
+def test_an_ended_launch_that_never_replaced_a_running_one_does_not_end_it(core, order):
+    """As release 0.1 left a duplicate, of which it stopped the later."""
+    for launch in order:
+        report(core, *launch)
+    assert (holder(core), steps(core)) == ("a", {})
+
+
+def test_another_pools_word_takes_no_id(core):
+    report(core, "ours", 1)
+    report(core, "theirs", 2, pool="other")
+    assert (holder(core), steps(core)) == ("ours", {"theirs": Step.END})
+
+
+def test_a_stop_outlasts_its_worker_and_the_record(core):
+    report(core, "a", 1)
+    core.delete("a")
+    core.decide(ownership.request_stop, "box", 0, core.now)
+    core.pass_time(30 * 86_400)
+    assert core.fleet.sandboxes.get("box") is None
+    report(core, "a", 1)
+    assert steps(core) == {"a": Step.END}
+    report(core, "a", 1, pb.SANDBOX_STATE_STOPPED)
+    assert steps(core) == {}
+
+
+def test_a_stop_spares_a_launch_that_is_asked_for_later(core):
+    core.decide(ownership.request_stop, "box", 0, core.now)
+    report(core, "a", round(core.now) + 1)
+    assert steps(core) == {}
+
+
+def test_a_foreign_workers_later_launch_wins_too(core):
+    report(core, "a", 1)
+    core.delete("a")
+    core.register(worker("foreign"))
+    core.reserve(pb.ReserveRequest(sandbox_id="box"))
+    core.heartbeat("foreign", sandboxes=[sandbox("box")])
+    report(core, "a", 1)
+    for edit in list(ownership.yield_to_foreign_workers(core.fleet)):
+        core.commit(edit)
+    assert steps(core) == {"a": Step.END}
+    assert duplicates.to_stop(core.fleet, core.fleet.worker("foreign")) == []
+
+
+def test_a_foreign_worker_that_returns_without_a_stamp_loses_to_a_reservation(core):
+    core.register(worker("b"))
+    core.reserve(pb.ReserveRequest(sandbox_id="box"))
+    core.heartbeat("b", sandboxes=[sandbox("box")])
+    core.pass_time(1)
+    core.register(worker("a", sandboxes=[sandbox("box")]))
+    told = {each: duplicates.to_stop(core.fleet, core.fleet.worker(each)) for each in "ab"}
+    assert told == {"a": ["box"], "b": []}
