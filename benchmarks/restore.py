@@ -70,6 +70,10 @@ def _timed(milliseconds: list[float]):
 def _bare_bundle(folder: Path, spec_file: Path) -> Path:
     """The worker's own spec, under the same limits."""
     spec = json.loads(spec_file.read_text())
+    # The overlay is the sandbox's alone. Bare runsc gets a copy of the tree to write in.
+    spec["root"]["path"] = str(
+        shutil.copytree(spec_file.with_name("lower"), folder.with_name("bare-root"), symlinks=True)
+    )
     spec["annotations"] = {}
     spec["linux"]["cgroupsPath"] = "/rewarm-bare"
     cpu = {"quota": RESOURCES["cpu_millis"] * 100, "period": 100_000}

@@ -84,7 +84,7 @@ def take_report(edit: Edit, fleet: Fleet, worker: Worker, reported: pb.Sandbox, 
         if launch != record.sandbox:
             record.sandbox.CopyFrom(launch)
             records.put(edit, record)
-    elif record is None or _outranks(fleet, launch, record):
+    elif record is None or _outranks(fleet, launch, worker.pool, record):
         record = _reinstate(edit, fleet, launch, record)
     elif not has_ended(launch):
         _supersede(edit, fleet, launch, record)
@@ -104,11 +104,10 @@ def confirm_end(edit: Edit, fleet: Fleet, launch: pb.Sandbox, now: float) -> Edi
         work = f'its work is in snapshot "{launch.last_snapshot_id}"'
         if not is_saved:
             work = f"its work could not be saved: {stop.checkpoint_error or 'it was stopped first'}"
-        worker = fleet.workers.get(launch.worker_id)
         event = pb.Event(
             kind=pb.EVENT_KIND_SANDBOX_SUPERSEDED,
             worker_id=launch.worker_id,
-            pool=worker.pool if worker else "",
+            pool=_pool(fleet, launch),
             sandbox_id=launch.sandbox_id,
             snapshot_id=launch.last_snapshot_id if is_saved else "",
             detail=f"it was ended, since a later launch has its id; {work}",
@@ -125,7 +124,7 @@ def next_step(fleet: Fleet, stop: StopRecord) -> Step:
         return Step.REINSTATE
     if _is_same(record.sandbox, launch):
         return Step.END
-    if _outranks(fleet, launch, record):
+    if _outranks(fleet, launch, _pool(fleet, launch), record):
         return Step.REINSTATE
     return Step.WAIT if record.sandbox.state == pb.SANDBOX_STATE_STARTING else Step.END
 
@@ -154,15 +153,15 @@ def put_stop(edit: Edit, stop: StopRecord) -> Edit:
     return edit.put(key, stop).lease(key, STOP_REMEMBERED_FOR)
 
 
-def _outranks(fleet: Fleet, launch: pb.Sandbox, record: SandboxRecord) -> bool:
-    """Say whether this launch gets the id from the one that has the record."""
+def _outranks(fleet: Fleet, launch: pb.Sandbox, pool: str, record: SandboxRecord) -> bool:
+    """Say whether this launch, in this pool, gets the id from the one that has the record."""
     holder, stop = record.sandbox, fleet.stops.of_launch(launch)
     is_later = seconds(launch.create_time) > seconds(holder.create_time)
     if has_ended(launch):
         return is_later and has_ended(holder)
     if is_later:
         # A worker's word about time counts only within its pool, which is the trust boundary.
-        return not records.is_live(fleet, holder) or _pool(fleet, holder) == _pool(fleet, launch)
+        return not records.is_live(fleet, holder) or _pool(fleet, holder) == pool
     if records.is_stopped(record, launch) or (stop and stop.is_final):
         return False
     never_ran = holder.state == pb.SANDBOX_STATE_FAILED or (
