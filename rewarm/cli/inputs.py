@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from google.protobuf.timestamp_pb2 import Timestamp
 
 STDIN = Path("-")
-# `kubectl get -o name` puts the kind first, as in pod/gpu-0.
+# `kubectl get -o name` puts the kind first, as in node/gpu-0.
 _LISTED_ID = re.compile(r"(?:[\w.]+/)?([A-Za-z0-9][A-Za-z0-9._-]{0,252})", re.ASCII)
 
 
@@ -107,7 +107,7 @@ def parse_ids(text: str, source: str) -> list[str]:
                 if not (listed := _LISTED_ID.fullmatch(item)):
                     raise SetupError(
                         f"line {number} of {source} is {quote(line)}, not one worker id; "
-                        "list them as `kubectl get pods -o name` or `sinfo -N -h -o %N` do"
+                        "list them as `kubectl get nodes -o name` or `sinfo -N -h -o %N` do"
                     )
                 found.add(listed[1])
     # A header over no rows is an empty list.

@@ -12,7 +12,7 @@ from rewarm.cli.lazy import pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.flags import EXPLICIT, SandboxClass
 from rewarm.mistakes import SetupError
-from rewarm.text import count
+from rewarm.text import count, some
 
 app = noun("pool")
 
@@ -91,11 +91,14 @@ def reconcile(
     list_time: str | None = None,
     dry_run: bool = False,
     allow_empty: Annotated[bool, EXPLICIT] = False,
+    force: Annotated[bool, EXPLICIT] = False,
     common: Common = Common(),
 ) -> None:
     """Delete the pool's workers that are not in a list of live ones.
 
-    $ kubectl get pods -o name | rewarm pool reconcile gpu --dry-run
+    A worker that has sent a heartbeat within its last interval is spared.
+
+    $ kubectl get nodes -o name | rewarm pool reconcile gpu --dry-run
     $ rewarm pool reconcile gpu live.txt --list-time 5m
 
     Args:
@@ -103,7 +106,8 @@ def reconcile(
         file: The live ids, one a line, or - for standard input.
         list_time: When the list was taken, or how long ago. Later registrations are spared.
         dry_run: Only say what would be deleted.
-        allow_empty: Accept an empty list, which deletes them all.
+        allow_empty: Accept an empty list, which means that all are gone.
+        force: Accept a list that matches no worker, and delete those that send heartbeats too.
     """
     listed_at = inputs.moment(list_time, time.time())
     text, source = inputs.read(file, "the list")
@@ -119,6 +123,7 @@ def reconcile(
             list_time=listed_at,
             dry_run=dry_run,
             allow_empty=allow_empty,
+            force=force,
         )
     if common.json:
         output.as_json(response)
@@ -127,6 +132,11 @@ def reconcile(
         output.say(worker_id)
     ghosts = count(len(response.deleted_worker_ids), "worker")
     output.warn(f"Would delete {ghosts}." if dry_run else f"Deleted {ghosts}.")
+    if spared := response.spared_worker_ids:
+        output.warn(
+            f"Spared {count(len(spared), 'worker')} for a recent heartbeat: {some(spared, 20)}. "
+            "Check the list; --force overrules this."
+        )
 
 
 def _row(pool: pb.Pool) -> tuple[output.Cell, ...]:

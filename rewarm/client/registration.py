@@ -42,6 +42,7 @@ class Registration:
         self._pulse = Pulse(self._log)
         self.registered = self._pulse.accepted
         """Set once the first registration has been accepted."""
+        self._has_just_registered = False
         self.times_registered = 0
         """Rises with each registration, after which enrollments must be confirmed again."""
         self.duplicate_sandbox_ids: Sequence[str] = ()
@@ -111,6 +112,10 @@ class Registration:
             self._accepted = registered.worker
             self.times_registered += 1
             self._log.info("registered", runtime_id=registered.worker.default_runtime_id)
+            # ReconcilePool spares it only after a heartbeat. Not twice running, which could spin.
+            if not self._has_just_registered:
+                self._pulse.hurry()
+        self._has_just_registered = response is None
         current = request.report_sequence == self._request.report_sequence
         self.duplicate_sandbox_ids = response.duplicate_sandbox_ids if response and current else ()
         async with self._delivery:

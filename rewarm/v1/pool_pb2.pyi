@@ -266,12 +266,17 @@ class ReconcilePoolRequest(_message.Message):
     DRY_RUN_FIELD_NUMBER: _builtins.int
     ALLOW_EMPTY_FIELD_NUMBER: _builtins.int
     LIST_TIME_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """The pool's name."""
     dry_run: _builtins.bool
     """Only say what would be deleted."""
     allow_empty: _builtins.bool
     """Accept an empty list. Without it one is refused, since a failed listing looks the same."""
+    force: _builtins.bool
+    """Trust the list: accept it although it matches no worker, and delete workers that still send
+    heartbeats. An empty list still needs allow_empty.
+    """
     @_builtins.property
     def live_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids that the orchestrator knows to be alive, in any letter case. At most 250,000."""
@@ -288,10 +293,11 @@ class ReconcilePoolRequest(_message.Message):
         dry_run: _builtins.bool = ...,
         allow_empty: _builtins.bool = ...,
         list_time: _timestamp_pb2.Timestamp | None = ...,
+        force: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["list_time", b"list_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_empty", b"allow_empty", "dry_run", b"dry_run", "list_time", b"list_time", "live_worker_ids", b"live_worker_ids", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_empty", b"allow_empty", "dry_run", b"dry_run", "force", b"force", "list_time", b"list_time", "live_worker_ids", b"live_worker_ids", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -304,18 +310,24 @@ class ReconcilePoolResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DELETED_WORKER_IDS_FIELD_NUMBER: _builtins.int
+    SPARED_WORKER_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def deleted_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The workers that were deleted, or would be; sorted."""
+
+    @_builtins.property
+    def spared_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The workers that the list lacks, but that were spared for a recent heartbeat; sorted."""
 
     def __init__(
         self,
         *,
         deleted_worker_ids: _abc.Iterable[_builtins.str] | None = ...,
+        spared_worker_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted_worker_ids", b"deleted_worker_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted_worker_ids", b"deleted_worker_ids", "spared_worker_ids", b"spared_worker_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,7 @@ turns/ID          empty              rewritten by each reservation on that worke
 departed/HASH     WorkerRecord       lease; only the runtimes of a worker that has deregistered,
                                      to tell what has changed when it is back from its restart
 repeats/ID        no record          lease; tells when a registration came that wrote nothing
+heartbeats/ID     no record          lease; tells when the last heartbeat came
 marks/KIND/N      empty              rewritten by whoever adds to a set too large to expect whole
 failures/ID       FailureRecord      lease: until the worker is forgiven
 reservations/ID   ReservationRecord  lease: until its worker reports the sandbox
@@ -41,6 +42,7 @@ STOPS = "stops/"
 TURNS = "turns/"
 DEPARTED = "departed/"
 REPEATS = "repeats/"
+HEARTBEATS = "heartbeats/"
 MARKS = "marks/"
 FAILURES = "failures/"
 RESERVATIONS = "reservations/"

@@ -1,20 +1,36 @@
 """Ghosts: registrations whose workers the orchestrator no longer knows."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition
+from rewarm.text import some
 from rewarm.times import seconds
 from rewarm_server.fleet.model import Worker
-from rewarm_server.workers.registration import REPEATS_REMEMBERED_FOR
+from rewarm_server.workers.registration import HEARTBEATS_REMEMBERED_FOR, REPEATS_REMEMBERED_FOR
+
+# A heartbeat that is sent on time arrives a round trip after its interval.
+_LATE_FACTOR = 1.1
+
+
+def check_matches(members: Sequence[Worker], request: pb.ReconcilePoolRequest) -> None:
+    """Refuse a list that names none of the pool's workers: it probably lists something else."""
+    if request.force or not members or not request.live_worker_ids:
+        return
+    if _alive(request).isdisjoint(worker.id.lower() for worker in members):
+        raise FailedPrecondition(
+            "LIST_MATCHES_NO_WORKER",
+            f"live_worker_ids ({some(request.live_worker_ids, 3)}) names no worker of pool "
+            f'"{request.pool}" ({some([worker.id for worker in members], 3)}); list them by '
+            "their worker ids, or set force (--force) if all of them are gone",
+        )
 
 
 def select(
     members: Iterable[Worker], template: str, request: pb.ReconcilePoolRequest
 ) -> list[Worker]:
-    # Host names know no case, and sparing a ghost does less harm than deleting a worker.
-    alive = {worker_id.lower() for worker_id in request.live_worker_ids}
-    listed_at = _listed_at(request)
+    alive, listed_at = _alive(request), _listed_at(request)
     return [
         worker
         for worker in members
@@ -35,6 +51,18 @@ def not_repeated(
         for worker, deadline in zip(suspects, repeat_deadlines, strict=True)
         if deadline is None or deadline - REPEATS_REMEMBERED_FOR < _listed_at(request)
     ]
+
+
+def is_beating(heartbeat_deadline: float | None, interval: float, now: float) -> bool:
+    """Whether a worker has sent a heartbeat within its last interval."""
+    if heartbeat_deadline is None:
+        return False
+    return now - (heartbeat_deadline - HEARTBEATS_REMEMBERED_FOR) <= interval * _LATE_FACTOR
+
+
+def _alive(request: pb.ReconcilePoolRequest) -> set[str]:
+    # Host names know no case, and sparing a ghost does less harm than deleting a worker.
+    return {worker_id.lower() for worker_id in request.live_worker_ids}
 
 
 def _listed_at(request: pb.ReconcilePoolRequest) -> float:

@@ -43,24 +43,34 @@ async def delete_pool(request: pb.DeletePoolRequest, call: Call) -> pb.DeletePoo
 
 
 async def reconcile_pool(request: pb.ReconcilePoolRequest, call: Call) -> pb.ReconcilePoolResponse:
-    mirror, deleted = call.mirror, list[str]()
+    mirror, deleted, spared = call.mirror, list[str](), set[str]()
 
     def find(fleet: Fleet) -> list[Worker]:
         template = fleet.pools.get(request.pool, pb.Pool()).hostname_template
         return ghosts.select(fleet.workers.in_order(request.pool), template, request)
 
-    found = find(await mirror.latest())
+    fleet = await mirror.latest()
+    ghosts.check_matches(list(fleet.workers.in_order(request.pool)), request)
+    found = find(fleet)
     found = ghosts.not_repeated(
         found, await mirror.deadlines([keys.REPEATS + each.id for each in found]), request
     )
     # A worker that registers while this runs is newer than any list, whatever list_time says.
     suspects = {(worker.id, worker.register_time) for worker in found}
-    if request.dry_run:
-        return pb.ReconcilePoolResponse(deleted_worker_ids=sorted(each for each, _ in suspects))
 
     async def attempt() -> None:
+        # A heartbeat changes no record, so no commit can rest on it. It is read last instead.
+        if not request.force:
+            spared.update(await _beating([each for each, _ in suspects], call))
         fleet = mirror.view
-        doomed = [each for each in find(fleet) if (each.id, each.register_time) in suspects]
+        doomed = [
+            each
+            for each in find(fleet)
+            if (each.id, each.register_time) in suspects and each.id not in spared
+        ]
+        if request.dry_run:
+            deleted.extend(each.id for each in doomed)
+            return
         edits = (
             registration.remove(fleet, each).read(keys.POOLS + request.pool) for each in doomed
         )
@@ -70,4 +80,17 @@ async def reconcile_pool(request: pb.ReconcilePoolRequest, call: Call) -> pb.Rec
             raise Conflict
 
     await until_settled(attempt)
-    return pb.ReconcilePoolResponse(deleted_worker_ids=sorted(deleted))
+    return pb.ReconcilePoolResponse(
+        deleted_worker_ids=sorted(deleted), spared_worker_ids=sorted(spared.difference(deleted))
+    )
+
+
+async def _beating(worker_ids: list[str], call: Call) -> list[str]:
+    """Those of the workers that have sent a heartbeat within their last interval."""
+    interval, now = call.namespace.terms.heartbeat_interval, call.mirror.now()
+    deadlines = await call.mirror.deadlines([keys.HEARTBEATS + each for each in worker_ids])
+    return [
+        worker_id
+        for worker_id, deadline in zip(worker_ids, deadlines, strict=True)
+        if ghosts.is_beating(deadline, interval, now)
+    ]

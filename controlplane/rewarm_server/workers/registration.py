@@ -19,6 +19,8 @@ from rewarm_server.workers import reports, runtime_changes
 REMEMBERED_INSTANCES = 256
 # Longer than any list of live workers is old, and than any restart takes.
 REPEATS_REMEMBERED_FOR, DEPARTURES_REMEMBERED_FOR = 86_400, 3600
+# Longer than any heartbeat interval.
+HEARTBEATS_REMEMBERED_FOR = 7 * 86_400
 
 
 def register(
@@ -83,7 +85,7 @@ def heartbeat(
     if stranger:
         raise _taken(worker)
     key = keys.WORKERS + worker.id
-    edit = Edit(key, keys.REPORTS + worker.id).lease(key, lease)
+    edit = renew(Edit(keys.REPORTS + worker.id), worker, lease)
     if worker.lost_time or worker.unhealthy_reason != request.unhealthy_reason:
         health = request.unhealthy_reason
         worker = replace(worker, lost_time=0, purge_paused=False, unhealthy_reason=health)
@@ -91,6 +93,13 @@ def heartbeat(
     if reports.is_news(fleet, request):
         reports.accept(edit, fleet, worker, request, now)
     return edit, worker
+
+
+def renew(edit: Edit, worker: Worker, lease: float) -> Edit:
+    """Renew a worker's lease for a heartbeat, and note when that came."""
+    key = keys.WORKERS + worker.id
+    edit.lease(keys.HEARTBEATS + worker.id, HEARTBEATS_REMEMBERED_FOR)
+    return edit.read(key).lease(key, lease)
 
 
 def deregister(fleet: Fleet, request: pb.DeleteWorkerRequest, caller: Caller) -> tuple[Edit, bool]:
@@ -107,7 +116,7 @@ def deregister(fleet: Fleet, request: pb.DeleteWorkerRequest, caller: Caller) ->
 
 def remove(fleet: Fleet, worker: Worker) -> Edit:
     """Everything of a worker but its drain, which is an admin's."""
-    edit = Edit().lease(keys.REPEATS + worker.id, None)
+    edit = Edit().lease(keys.REPEATS + worker.id, None).lease(keys.HEARTBEATS + worker.id, None)
     for table in (keys.WORKERS, keys.ACCESS, keys.REPORTS, keys.TURNS, keys.FAILURES):
         edit.delete(table + worker.id)
     for sandbox_id in fleet.room.sandbox_ids(worker.id):

@@ -1,5 +1,6 @@
 import pytest
 
+from rewarm import BackgroundRegistration
 from rewarm import v1 as pb
 from rewarm_server.access.caller import ROOT
 from rewarm_server.fleet.state import Fleet
@@ -9,6 +10,7 @@ from rewarm_server.store.mirror import Mirror
 from rewarm_server.store.redis import RedisStore
 from rewarm_server.workers import registration
 from tests.support.builders import outcome, refused, runtime, states, worker
+from tests.support.processes import eventually
 
 
 def test_a_pool_needs_no_record_until_it_has_settings(client):
@@ -70,6 +72,67 @@ def test_an_empty_list_needs_its_flag_and_later_workers_are_spared(client):
     assert outcome(client.reconcile_pool, pool="default") == "INVALID_ARGUMENT"
     done = client.reconcile_pool(pool="default", allow_empty=True, list_time=between)
     assert done.deleted_worker_ids == ["ghost"]
+
+
+@pytest.mark.parametrize("more", [{}, {"dry_run": True}, {"allow_empty": True}], ids=str)
+def test_a_list_that_matches_no_worker_of_the_pool_is_refused(client, more):
+    client.register_worker(worker("node-1"))
+    client.register_worker(worker("some-name", pool="other"))
+    with refused("FAILED_PRECONDITION", "LIST_MATCHES_NO_WORKER"):
+        client.reconcile_pool(pool="default", live_worker_ids=["some-name"], **more)
+    assert "node-1" in states(client)
+
+
+def test_a_pool_without_workers_takes_any_list(client):
+    assert outcome(client.reconcile_pool, pool="p", live_worker_ids=["not-yet"]) == "OK"
+
+
+@pytest.mark.parametrize("heartbeat", [{}, {"report_sequence": 1}], ids=["plain", "report"])
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"live_worker_ids": ["listed"]},
+        {"allow_empty": True},
+        {"allow_empty": True, "dry_run": True},
+    ],
+    ids=str,
+)
+def test_a_heartbeat_spares_a_worker_and_a_lease_does_not(client, asked, heartbeat):
+    for worker_id in ("beating", "ghost", "listed"):
+        client.register_worker(worker(worker_id))
+    client.heartbeat(worker_id="beating", **heartbeat)
+    done = client.reconcile_pool(pool="default", **asked)
+    assert done.spared_worker_ids == ["beating"]
+    assert "ghost" in done.deleted_worker_ids
+    assert "beating" not in done.deleted_worker_ids
+    assert "beating" in states(client)
+
+
+def test_force_trusts_the_list(client):
+    client.register_worker(worker())
+    client.heartbeat(worker_id="w1")
+    done = client.reconcile_pool(pool="default", live_worker_ids=["some-name"], force=True)
+    assert done.deleted_worker_ids == ["w1"]
+    assert outcome(client.reconcile_pool, pool="default", force=True) == "INVALID_ARGUMENT"
+
+
+def test_a_worker_that_falls_silent_is_a_ghost_before_its_lease_ends(start_server):
+    client = start_server("--lease-ttl", 9).client()
+    client.register_worker(worker())
+    client.heartbeat(worker_id="w1")
+    asked = {"pool": "default", "allow_empty": True, "dry_run": True}
+    assert client.reconcile_pool(**asked).spared_worker_ids == ["w1"]
+    eventually(lambda: client.reconcile_pool(**asked).deleted_worker_ids)
+    assert states(client) == {"w1": "READY"}
+
+
+def test_a_daemon_is_spared_without_waiting_an_interval_for_its_first_heartbeat(
+    server, namespace, client
+):
+    options = {"token": server.admin_token, "namespace": namespace}
+    asked = {"pool": "default", "allow_empty": True, "dry_run": True}
+    with BackgroundRegistration(server.address, worker(), **options):
+        eventually(lambda: client.reconcile_pool(**asked).spared_worker_ids == ["w1"])
 
 
 def test_reconciling_decides_on_fresh_state(start_server, redis):

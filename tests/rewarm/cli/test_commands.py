@@ -101,10 +101,22 @@ def test_pools(cli, client, tmp_path):
         == "gpu-1\ngpu-2\nWould delete 2 workers.\n"
     )
     (tmp_path / "live").write_bytes(b"gpu-0 \r\ngpu-1 \r\n")
-    assert cli("pool reconcile gpu live --list-time 1h --json") == {"deleted_worker_ids": []}
+    assert cli("pool reconcile gpu live --list-time 1h --json")["deleted_worker_ids"] == []
     cli("pool reconcile gpu live")
     assert cli("pool get gpu --json")["pool"]["worker_count"] == 2
     assert cli("pool delete gpu --json") == {"deleted": True}
+
+
+def test_a_wrong_list_deletes_no_live_worker_unless_forced(cli, client, settings):
+    for worker_id in ("node-1", "node-2"):
+        client.register_worker(worker(worker_id))
+        client.heartbeat(worker_id=worker_id)
+    settings["REWARM_FORCE"] = "true"
+    assert "--force" in cli("pool reconcile default", stdin=b"pod/some-name\n", status=1)
+    assert "heartbeat: node-2." in cli("pool reconcile default", stdin=b"node/node-1\n")
+    assert list(states(client)) == ["node-1", "node-2"]
+    cli("pool reconcile default --force", stdin=b"node/node-1\n")
+    assert list(states(client)) == ["node-1"]
 
 
 def test_machines(cli, client):
