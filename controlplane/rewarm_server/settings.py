@@ -54,8 +54,8 @@ class Settings:
     """Demand of each client a certificate signed by an authority in this PEM file."""
     allow_plaintext: bool = False
     """Go without TLS although the address is not on loopback."""
-    deployment: str = "rewarm"
-    """Names this installation's zones at Thunder. Two that share an account must differ in it."""
+    deployment: str | None = None
+    """A name that no other installation on its Thunder account has. Required with Thunder."""
     thunder_gpu_alias: Pairs = ()
     """OURS=THEIRS: Thunder's name for a GPU type, such as a100-80=a100xl. Repeatable."""
     thunder_token_ttl: Seconds = 600

@@ -78,6 +78,10 @@ spec:
             - name: THUNDER_API_TOKEN
               valueFrom:
                 secretKeyRef: {name: rewarm-server, key: thunder-token, optional: true}
+            # Required with that token, and unique among the installations on its account.
+            - name: REWARM_DEPLOYMENT
+              valueFrom:
+                secretKeyRef: {name: rewarm-server, key: deployment, optional: true}
           ports:
             - {name: grpc, containerPort: 7411}
             - {name: health, containerPort: 7413}

@@ -68,6 +68,7 @@ async def _serve(site: _Site) -> None:
         "data_dir": site.data_dir,
         "redis_url": site.settings.redis_url,
         "lease_ttl": site.settings.lease_ttl,
+        "deployment": site.settings.deployment,
         "no_auth": site.settings.no_auth,
     }
     for_worker = {

@@ -30,6 +30,8 @@ class Settings:
     """A folder under which sandboxes may have their rootfs and mounts. Repeatable."""
     snapshot_store: str | None = None
     """file:///FOLDER or s3://BUCKET/PREFIX. Default: snapshots stay on the worker."""
+    deployment: str | None = None
+    """A name that no other installation on its Thunder account has. Required with Thunder."""
     no_auth: bool = False
     """Need no tokens."""
     config: Path | None = None

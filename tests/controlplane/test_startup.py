@@ -3,6 +3,7 @@ import pytest
 from rewarm.errors import SetupError
 from rewarm_server.settings import Settings
 from tests.support.builders import states, worker
+from tests.support.processes import free_port
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,15 @@ def test_a_bad_setting_is_one_clear_line(run, tmp_path, flags, cause):
     assert done.returncode != 0
     assert cause in line
     assert "hunter2" not in line
+
+
+@pytest.mark.parametrize("program", ["rewarm-server", "rewarm up"])
+@pytest.mark.parametrize("unnamed", [{}, {"REWARM_DEPLOYMENT": ""}], ids=["unset", "empty"])
+def test_thunder_needs_a_deployment_name(run, program, unnamed):
+    env = {"THUNDER_API_URL": f"http://127.0.0.1:{free_port()}", "THUNDER_API_TOKEN": "unused"}
+    done = run(*program.split(), "--listen", f"127.0.0.1:{free_port()}", env=env | unnamed)
+    assert done.returncode == 1
+    assert "THUNDER_API_TOKEN needs --deployment" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def silent_thunder():
     """It never answers, so the enrollments stay as they were."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        yield {"THUNDER_API_URL": url, "THUNDER_API_TOKEN": "unused"}
+        yield {"THUNDER_API_URL": url, "THUNDER_API_TOKEN": "unused", "REWARM_DEPLOYMENT": "rewarm"}
 
 
 def part_of(now, then, ignored):

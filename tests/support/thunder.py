@@ -23,6 +23,7 @@ class _Controls:
         self.address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{self.address}"
         self.settings = {"THUNDER_API_URL": self.url, "THUNDER_API_TOKEN": API_TOKEN}
+        self.settings["REWARM_DEPLOYMENT"] = "rewarm"
         self.switches = {name.replace("_", "-"): value for name, value in switches.items()}
         self.http = httpx.Client(base_url=self.url, **PLAIN_HTTP)
 

@@ -35,6 +35,12 @@ def from_environment(settings: Settings) -> Account | None:
         return None
     if not re.fullmatch(r"[!-~]+", token):
         raise SetupError("THUNDER_API_TOKEN must be one word of ASCII characters")
+    if settings.deployment is None:
+        raise SetupError(
+            "THUNDER_API_TOKEN needs --deployment: a name that no other installation on the "
+            "account has, or each would revoke the other's clients; one that has run without "
+            "a name keeps its zones with --deployment rewarm"
+        )
     url = os.environ.get("THUNDER_API_URL", "").strip().rstrip("/") or DEFAULT_API_URL
     api = ThunderApi(checked_web_url("THUNDER_API_URL", url), token)
     timing = round(settings.thunder_token_ttl), settings.thunder_reap_interval
