@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import time
-from typing import Annotated
+from typing import Annotated, Literal
 
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.inputs import STDIN, InputFile
-from rewarm.cli.lazy import pb
+from rewarm.cli.lazy import errors, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.flags import EXPLICIT, SandboxClass
-from rewarm.mistakes import SetupError
+from rewarm.mistakes import SetupError, UsageError
 from rewarm.text import count, some
 
 app = noun("pool")
+Setting = Literal["sandbox-class", "hostname-template", "thunder-zone"]
 
 
 @app.command
@@ -23,26 +24,39 @@ def apply(
     /,
     *,
     sandbox_class: Annotated[SandboxClass | None, EXPLICIT] = None,
-    hostname_template: Annotated[str, EXPLICIT] = "",
-    thunder_zone: Annotated[str, EXPLICIT] = "",
+    hostname_template: Annotated[str | None, EXPLICIT] = None,
+    thunder_zone: Annotated[str | None, EXPLICIT] = None,
+    clear: Annotated[tuple[Setting, ...], EXPLICIT] = (),
     common: Common = Common(),
 ) -> None:
-    """Set all of a pool's settings. Those left out are cleared.
+    """Change a pool's settings. Those left out stay as they are.
 
     $ rewarm pool apply gpu --sandbox-class gvisor --hostname-template gpu-
+    $ rewarm pool apply gpu --clear thunder-zone
 
     Args:
         sandbox_class: The only class that its workers may have.
         hostname_template: Reconcile only ids that are this text and an ordinal, as with gpu-.
         thunder_zone: Share this zone at Thunder with the pools that name it, or are named so.
+        clear: Remove this setting. Repeatable.
     """
-    settings = pb.Pool(
-        name=pool,
-        sandbox_class=sandbox_class or "",
-        hostname_template=hostname_template,
-        thunder_zone=thunder_zone,
-    )
+    changes: dict[Setting, str | None] = {
+        "sandbox-class": sandbox_class,
+        "hostname-template": hostname_template,
+        "thunder-zone": thunder_zone,
+    }
+    for name in clear:
+        if changes[name]:
+            raise UsageError(f"give either --{name} or --clear {name}")
+        changes[name] = ""
     with common.connect() as client:
+        try:
+            settings = client.get_pool(name=pool).pool
+        except errors.NotFound:
+            settings = pb.Pool(name=pool)
+        for name, value in changes.items():
+            if value is not None:
+                setattr(settings, name.replace("-", "_"), value)
         response = client.apply_pool(pool=settings)
     output.result(response, f"Applied pool {pool}.", json=common.json)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rewarm import units
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
-from rewarm.cli.lazy import pb
+from rewarm.cli.lazy import compat, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.text import count
 
@@ -39,17 +39,22 @@ def get(runtime_id: str, /, *, common: Common = Common()) -> None:
 
 
 @app.command
-def block(attribute: str, /, *, reason: str = "", common: Common = Common()) -> None:
+def block(attribute: str, /, *, reason: str | None = None, common: Common = Common()) -> None:
     """Stop warm and cold starts on every runtime that has an attribute.
 
     $ rewarm runtime block platform=kvm --reason "under review"
 
     Args:
         attribute: KEY=VALUE, such as gvisor_asset_hash=DIGEST.
-        reason: Why; shown with each rejection.
+        reason: Why; shown with each rejection. Default: that of the block in force.
     """
+    entry = _entry(attribute)
     with common.connect() as client:
-        response = client.block_runtime(attribute=_entry(attribute), reason=reason)
+        if reason is None:
+            reasons = {_blocked(each): each.reason for each in client.list_runtime_blocks().blocks}
+            value = compat.normalise_value("v1", entry.key, entry.value)
+            reason = reasons.get(f"{entry.key}={value}", "")
+        response = client.block_runtime(attribute=entry, reason=reason)
     line = f"Blocked {attribute}, which affects {count(response.worker_count, 'worker')}."
     output.result(response, line, json=common.json)
 

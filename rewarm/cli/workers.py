@@ -98,7 +98,7 @@ def drain(
     /,
     *,
     pool: Annotated[str, EXPLICIT] = "",
-    reason: str = "",
+    reason: str | None = None,
     common: Common = Common(),
 ) -> None:
     """Place nothing more on a worker or a pool. Running sandboxes stay.
@@ -108,10 +108,14 @@ def drain(
 
     Args:
         pool: Drain this pool instead of one worker.
-        reason: Why; shown with each rejection.
+        reason: Why; shown with each rejection. Default: that of the drain in force.
     """
     _check_one(worker_id, pool)
     with common.connect() as client:
+        if reason is None:
+            in_force = client.iter_drains(page_size=PAGE_SIZE)
+            reasons = {(each.worker_id, each.pool): each.reason for each in in_force}
+            reason = reasons.get((worker_id, pool), "")
         response = client.drain_worker(worker_id=worker_id, pool=pool, reason=reason)
     what = f"pool {pool} ({count(response.worker_count, 'worker')})" if pool else worker_id
     output.result(response, f"Drained {what}.", json=common.json)

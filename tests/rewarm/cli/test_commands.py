@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from rewarm import compat
+from rewarm import v1 as pb
 from tests.support.builders import hosting, location, runtime, sandbox, states, worker
 from tests.support.processes import BIN, environment, free_port
 
@@ -107,6 +108,31 @@ def test_pools(cli, client, tmp_path):
     assert cli("pool delete gpu --json") == {"deleted": True}
 
 
+def test_pool_apply_changes_only_what_it_is_given(cli, client):
+    cli("pool apply p --thunder-zone gpu --hostname-template gpu-")
+    cli("pool apply p --sandbox-class gvisor")
+    assert client.get_pool(name="p").pool == pb.Pool(
+        name="p", sandbox_class="gvisor", hostname_template="gpu-", thunder_zone="gpu"
+    )
+    cli("pool apply p --clear sandbox-class --clear hostname-template")
+    assert client.get_pool(name="p").pool == pb.Pool(name="p", thunder_zone="gpu")
+
+
+@pytest.mark.parametrize(
+    ("line", "kind"),
+    [
+        ("worker drain w1", "drain"),
+        ("worker drain --pool p", "drain"),
+        ("runtime block cpu_features=SSE,avx", "block"),
+    ],
+)
+def test_a_repeated_command_keeps_its_reason_unless_given_another(cli, client, line, kind):
+    client.register_worker(worker())
+    cli(f"{line} --reason flaw")
+    assert cli(f"{line} --json")[kind]["reason"] == "flaw"
+    assert cli(f"{line} --json --reason", "")[kind]["reason"] == ""
+
+
 def test_a_wrong_list_deletes_no_live_worker_unless_forced(cli, client, settings):
     for worker_id in ("node-1", "node-2"):
         client.register_worker(worker(worker_id))
@@ -158,6 +184,7 @@ def test_one_config_file_serves_every_command(cli, client, tmp_path):
         ("snapshot create s --worker w --ttl 99999999999999d", 2, "ttl"),
         ("worker get \udcff", 2, "UTF-8"),
         ("pool reconcile gpu --dry-runn", 2, "no flag of this command"),
+        ("pool apply p --thunder-zone a --clear thunder-zone", 2, "either --thunder-zone or"),
         ("sandbox exec box ls -l", 2, "goes after --"),
         ("worker list --version", 2, "--version"),
         ("status --token-file ~no-such-user/token", 1, "cannot read the token file"),
