@@ -28,6 +28,7 @@ def _amount(metavar: str, parse: Callable[[str], float], show: Callable[..., str
 
 
 Seconds = Annotated[float, _amount("DURATION", units.parse_seconds, units.format_seconds)]
+Retention = Annotated[float, _amount("DURATION", units.parse_retention, units.format_seconds)]
 Bytes = Annotated[int, _amount("SIZE", units.parse_bytes, units.format_bytes)]
 CpuMillis = Annotated[int, _amount("CPUS", units.parse_cpu_millis, units.format_cpus)]
 Count = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**31), metavar="N")]

@@ -34,6 +34,14 @@ def parse_seconds(text: str) -> float:
     return float(_within_range(text, sum(_parse(part, _SECONDS, expected) for part in parts)))
 
 
+def parse_retention(text: str) -> float:
+    """A duration after which data is deleted. It needs its unit, since 7 may well mean days."""
+    seconds = parse_seconds(text)
+    if not text.strip()[-1].isalpha():
+        raise UsageError(f"{quote(text)} needs a unit, as in 90s, 12h or 7d")
+    return seconds
+
+
 def parse_pairs(flag: str, pairs: Iterable[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for pair in pairs:

@@ -116,6 +116,12 @@ def time(stamp: Timestamp) -> str:
     return f"{stamp.ToDatetime(UTC):%Y-%m-%dT%H:%M:%SZ}" if stamp.seconds else ""
 
 
+def expiry(snapshot: pb.Snapshot) -> str:
+    """A sentence to append to an answer, if the snapshot expires."""
+    when = time(snapshot.expire_time)
+    return f" It expires at {when}." if when else ""
+
+
 def pairs(labels: Mapping[str, str]) -> str:
     return ", ".join(f"{key}={value}" for key, value in sorted(labels.items()))
 

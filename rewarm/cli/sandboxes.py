@@ -15,7 +15,7 @@ from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.cli.sandbox_flags import Limits, Placing, Running
-from rewarm.flags import EXPLICIT, Pairs, Seconds
+from rewarm.flags import EXPLICIT, Pairs, Retention, Seconds
 from rewarm.text import enum_word
 
 app = noun("sandbox")
@@ -85,7 +85,7 @@ def checkpoint(
     /,
     *,
     leave_running: bool = False,
-    ttl: Annotated[Seconds | None, EXPLICIT] = None,
+    ttl: Annotated[Retention | None, EXPLICIT] = None,
     label: Annotated[Pairs, EXPLICIT] = (),
     common: Common = Common(),
 ) -> None:
@@ -95,7 +95,7 @@ def checkpoint(
 
     Args:
         leave_running: Let it carry on afterwards.
-        ttl: How long to keep the snapshot, such as 7d.
+        ttl: How long to keep the snapshot, with a unit, such as 7d. Default: for ever.
         label: A label for the snapshot. Repeatable.
     """
     with common.connect() as client, progress.showing(client, sandbox_id):
@@ -109,7 +109,7 @@ def checkpoint(
     snapshot = response.snapshot
     where = f"on {snapshot.worker_id} alone" if snapshot.local_only else f"at {snapshot.location}"
     line = f"Snapshot {snapshot_id} ({units.format_bytes(snapshot.size_bytes)}) is {where}."
-    output.result(response, line, json=common.json)
+    output.result(response, line + output.expiry(snapshot), json=common.json)
 
 
 @app.command(name="exec", usage="rewarm sandbox exec [OPTIONS] SANDBOX_ID -- COMMAND...")

@@ -11,7 +11,7 @@ from rewarm.cli.common import Common, noun
 from rewarm.cli.inputs import RuntimeChoice
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
-from rewarm.flags import EXPLICIT, Bytes, Count, Pairs, Seconds
+from rewarm.flags import EXPLICIT, Bytes, Count, Pairs, Retention
 from rewarm.mistakes import SetupError
 from rewarm.text import count, some
 
@@ -31,7 +31,7 @@ def create(
     size: Bytes = 0,
     location: str = "",
     label: Annotated[Pairs, EXPLICIT] = (),
-    ttl: Annotated[Seconds | None, EXPLICIT] = None,
+    ttl: Annotated[Retention | None, EXPLICIT] = None,
     common: Common = Common(),
 ) -> None:
     """Record a snapshot, stamped by the worker that took it or with an explicit runtime.
@@ -47,7 +47,7 @@ def create(
         size: Its size, such as 160Mi.
         location: Where its files are.
         label: A label. Repeatable.
-        ttl: How long to keep it, such as 7d.
+        ttl: How long to keep it, with a unit, such as 7d. Default: for ever.
     """
     with common.connect() as client:
         response = client.create_snapshot(
@@ -63,7 +63,7 @@ def create(
             ttl=inputs.duration(ttl),
         )
     line = f"Snapshot {snapshot_id} needs runtime {response.snapshot.runtime_id}."
-    output.result(response, line, json=common.json)
+    output.result(response, line + output.expiry(response.snapshot), json=common.json)
 
 
 @app.command

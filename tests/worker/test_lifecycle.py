@@ -346,7 +346,9 @@ def test_the_cli(client, server, namespace, borrow, run, rootfs, tmp_path):
         sandbox("run", "box", *flags, "--", "sleep", "600").stdout
         == f"Started box on {worker_id}: cold.\n"
     )
-    assert "/store/" in sandbox("checkpoint", "box", "snap").stdout
+    saved = sandbox("checkpoint", "box", "snap", "--ttl", "7d").stdout
+    assert "/store/" in saved
+    assert "It expires at" in saved
     assert sandbox("restore", "snap", "box").stdout == f"Started box on {worker_id}: warm.\n"
     done = sandbox("exec", "box", "--", "sh", "-c", "echo $A; exit 3")
     assert (done.stdout, done.returncode) == ("x y\n", 3)

@@ -75,6 +75,14 @@ def test_a_plan_lists_the_sandboxes_in_its_way(cli, client, change):
     assert "Safe" not in shown
 
 
+def test_the_answer_shows_when_a_snapshot_expires(cli, client):
+    client.register_worker(worker())
+    answer = cli("snapshot create s --worker w1 --ttl 7d")
+    expiry = client.get_snapshot(snapshot_id="s").snapshot.expire_time.ToDatetime()
+    assert answer.endswith(f" It expires at {expiry:%Y-%m-%dT%H:%M:%S}Z.\n")
+    assert "expires" not in cli("snapshot create kept --worker w1")
+
+
 def test_planning(cli, client):
     client.register_worker(worker("a", restorable=[OLD]))
     client.register_worker(worker("b", runtime("avx,mpx")))
@@ -182,6 +190,9 @@ def test_one_config_file_serves_every_command(cli, client, tmp_path):
         ("candidates --runtime -", 1, "not a SandboxRuntime"),
         ("events --since yesterday", 2, "yesterday"),
         ("snapshot create s --worker w --ttl 99999999999999d", 2, "ttl"),
+        ("snapshot create s --worker w --ttl 7", 2, '--ttl: "7" needs a unit'),
+        ("sandbox checkpoint c s --ttl 7", 2, '--ttl: "7" needs a unit'),
+        ("sandbox checkpoint c s --ttl 7.", 2, '--ttl: "7." needs a unit'),
         ("worker get \udcff", 2, "UTF-8"),
         ("pool reconcile gpu --dry-runn", 2, "no flag of this command"),
         ("pool apply p --thunder-zone a --clear thunder-zone", 2, "either --thunder-zone or"),
