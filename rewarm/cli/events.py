@@ -15,7 +15,14 @@ from rewarm.cli.output import Cell
 from rewarm.flags import Count
 from rewarm.text import enum_word, some
 
-Kind = Literal["runtime-changed", "worker-lost", "restore-failed", "cold-start", "purge-paused"]
+Kind = Literal[
+    "runtime-changed",
+    "worker-lost",
+    "restore-failed",
+    "cold-start",
+    "purge-paused",
+    "sandbox-superseded",
+]
 # An event is stamped before it is stored, so one can appear behind a later one.
 _LATE_SECONDS = 10
 
@@ -31,7 +38,7 @@ def events(
     limit: Count = 100,
     flags: ListFlags = ListFlags(),
 ) -> None:
-    """Show runtime changes, lost workers, failed and cold starts.
+    """Show runtime changes, lost workers, failed and cold starts, and superseded sandboxes.
 
     The newest come first, except in a watch.
 
@@ -79,7 +86,7 @@ def _kind(kind: pb.EventKind.ValueType) -> str:
 def _row(event: pb.Event) -> tuple[Cell, ...]:
     detail = f"sandbox {event.sandbox_id}: {event.detail}" if event.sandbox_id else event.detail
     shown = output.Styled(detail, "bad" if event.orphaned_runtime_ids else "")
-    where = event.pool, event.worker_id, some(event.attributes, 3)
+    where = event.pool, event.worker_id, event.snapshot_id, some(event.attributes, 3)
     return output.time(event.time), _kind(event.kind), *where, shown
 
 
@@ -90,7 +97,7 @@ def _group_row(group: pb.EventGroup) -> tuple[Cell, ...]:
 
 _EVENTS = Listing(
     "events",
-    ("TIME", "KIND", "POOL", "WORKER", "ATTRIBUTES", "DETAIL"),
+    ("TIME", "KIND", "POOL", "WORKER", "SNAPSHOT", "ATTRIBUTES", "DETAIL"),
     _row,
     lambda each: each.SerializeToString(),
     only_grows=True,

@@ -18,6 +18,8 @@ from rewarm.flags import Bytes, Count, CpuMillis, SandboxClass
 from rewarm.mistakes import SetupError, UsageError
 from rewarm.text import quote
 
+_MOUNT_MODES: tuple[list[str], ...] = [], ["ro"], ["rw"], ["shared"]
+
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,8 @@ class Running:
     env_file: inputs.InputFile | None = None
     """A .env file of NAME=VALUE lines, or - for standard input."""
     mount: tuple[str, ...] = ()
-    """SOURCE:TARGET or SOURCE:TARGET:ro, with SOURCE on the worker. Repeatable."""
+    """SOURCE:TARGET, with SOURCE on the worker. Add :ro, or :shared to write beside other
+    sandboxes, whose file locks it does not see. Repeatable."""
     workdir: str = ""
     """Where the command runs."""
     shm_size: Bytes = 0
@@ -122,7 +125,11 @@ def _variable(given: str) -> tuple[str, str]:
 
 def _mount(given: str) -> pb.Mount:
     match given.split(":"):
-        case [source, target, *mode] if source and target and mode in ([], ["ro"], ["rw"]):
+        case [source, target, *mode] if source and target and mode in _MOUNT_MODES:
             source = os.path.abspath(source)  # noqa: PTH100
-            return pb.Mount(source=source, target=target, read_only=mode == ["ro"])
-    raise UsageError(f"--mount takes SOURCE:TARGET or SOURCE:TARGET:ro, not {quote(given)}")
+            return pb.Mount(
+                source=source, target=target, read_only=mode == ["ro"], shared=mode == ["shared"]
+            )
+    raise UsageError(
+        f"--mount takes SOURCE:TARGET, then perhaps :ro or :shared, not {quote(given)}"
+    )

@@ -186,6 +186,8 @@ def get(sandbox_id: str, /, *, common: Common = Common()) -> None:
     output.fields(
         [
             ("sandbox", sandbox.sandbox_id),
+            ("uid", sandbox.uid),
+            ("generation", sandbox.generation or ""),
             ("state", _state(sandbox)),
             ("reason", sandbox.state_reason),
             ("progress", progress.describe(sandbox.progress)),

@@ -163,12 +163,15 @@ def holders(
 def reindex(*, common: Common = Common()) -> None:
     """Rebuild the catalogue from the manifests that workers can read, as after a lost Redis.
 
+    It also removes the snapshots whose files are marked as deleted.
+
     $ rewarm snapshot reindex
     """
     with common.connect() as client:
         response = client.with_options(timeout=clients.SLOW_TIMEOUT).reindex_snapshots()
     added, asked = count(response.added_count, "snapshot"), count(response.worker_count, "worker")
-    output.result(response, f"Entered {added}, from {asked}.", json=common.json)
+    line = f"Entered {added} and removed {response.removed_count:,}, from {asked}."
+    output.result(response, line, json=common.json)
     for problem in response.problems:
         output.warn(problem)
     if response.problems:

@@ -3,9 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rewarm import files, units
+from rewarm import v1 as pb
 from rewarm.addresses import Address
 from rewarm.cli import inputs
-from rewarm.cli.sandbox_flags import parse_env
+from rewarm.cli.sandbox_flags import Running, parse_env
 from rewarm.errors import SetupError
 from rewarm.text import printable, without_credentials
 
@@ -96,3 +97,12 @@ def test_an_env_file_reads_as_dotenv_files_do():
     for bad in ("A=1\n\nhunter2\n", "A=1\n\nB='hunter2\n"):
         with pytest.raises(SetupError, match=r"^line 3 of f is not NAME=VALUE$"):
             parse_env(bad, "f")
+
+
+@pytest.mark.parametrize(
+    ("mode", "fields"),
+    [("", {}), (":rw", {}), (":ro", {"read_only": True}), (":shared", {"shared": True})],
+)
+def test_a_mounts_mode(mode, fields):
+    (mount,) = Running(mount=(f"/a:/b{mode}",)).spec([]).mounts
+    assert mount == pb.Mount(source="/a", target="/b", **fields)

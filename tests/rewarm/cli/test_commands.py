@@ -3,11 +3,14 @@ import os
 import signal
 import stat
 import subprocess
+import typing
 
 import pytest
 
 from rewarm import compat
 from rewarm import v1 as pb
+from rewarm.cli import events
+from rewarm.text import enum_word
 from tests.support.builders import hosting, location, runtime, sandbox, states, worker
 from tests.support.processes import BIN, environment, free_port
 
@@ -41,7 +44,8 @@ def test_scheduling(cli, client):
     assert "no answer for unknown" in cli("candidates s unknown", status=4)
     assert "on w1" in cli("reserve box --snapshot s --memory 512Mi")
     cli("report-restore box failed --detail boom")
-    assert "sandbox box: boom" in cli("events --since 1h --kind restore-failed")
+    failure = cli("events --since 1h --kind restore-failed").splitlines()[1]
+    assert " ".join(failure.split()[1:]) == "restore-failed default w1 s - sandbox box: boom"
     assert cli("events --json --group-by pool attribute")["groups"][0]["pool"] == "default"
     assert cli("release box --json") == {"released": True}
     assert cli("snapshot delete s --json") == {"deleted": True}
@@ -81,6 +85,12 @@ def test_the_answer_shows_when_a_snapshot_expires(cli, client):
     expiry = client.get_snapshot(snapshot_id="s").snapshot.expire_time.ToDatetime()
     assert answer.endswith(f" It expires at {expiry:%Y-%m-%dT%H:%M:%S}Z.\n")
     assert "expires" not in cli("snapshot create kept --worker w1")
+
+
+def test_events_take_every_kind(cli):
+    every = {enum_word(pb.EventKind, each) for each in pb.EventKind.values() if each}
+    assert set(typing.get_args(events.Kind)) == every
+    assert cli("events --kind sandbox-superseded --json") == {"events": []}
 
 
 def test_planning(cli, client):
@@ -196,6 +206,7 @@ def test_one_config_file_serves_every_command(cli, client, tmp_path):
         ("worker get \udcff", 2, "UTF-8"),
         ("pool reconcile gpu --dry-runn", 2, "no flag of this command"),
         ("pool apply p --thunder-zone a --clear thunder-zone", 2, "either --thunder-zone or"),
+        ("sandbox run box --image x --mount /a:/b:share", 2, ":ro or :shared"),
         ("sandbox exec box ls -l", 2, "goes after --"),
         ("worker list --version", 2, "--version"),
         ("status --token-file ~no-such-user/token", 1, "cannot read the token file"),
