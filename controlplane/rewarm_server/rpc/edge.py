@@ -142,9 +142,12 @@ class Edge:
                     call.caller, call.namespace.name, context.peer(), request, None, "BEGUN"
                 )
             async with contextlib.aclosing(handler(request, call)) as responses:
-                sending = first_of(_send(responses, context), self._recheck(rpc, call, headers))
+                sending = first_of(_send(responses, context), self._recheck(headers))
                 # A stream that will end by itself gets the time that unary calls get.
-                await (self._until_stopping(sending) if rpc == "WatchWorkers" else sending)
+                if rpc == "WatchWorkers":
+                    await self._until_stopping(first_of(sending, _until_stale(call)))
+                else:
+                    await sending
 
         async def serve(encoded: bytes, context: Context) -> None:
             with request_ids.Serving(headers := context.invocation_metadata() or ()):
@@ -189,12 +192,11 @@ class Edge:
         namespace = self._namespaces.get(name)
         return request, Call(caller, namespace, self._namespaces, context.time_remaining)
 
-    async def _recheck(self, rpc: str, call: Call, headers: Headers) -> None:
-        """Raises once the token has ended, or the store has been away for too long."""
+    async def _recheck(self, headers: Headers) -> None:
+        """Raises once the token is known to have ended. An outage of the store ends no stream."""
         while True:
             await asyncio.sleep(_RECHECK_INTERVAL)
-            await self._gate.admit(headers, rpc)
-            await call.mirror.recent()
+            self._gate.recheck(headers)
 
 
 class _Counted:
@@ -215,6 +217,13 @@ class _Counted:
 async def _send(responses: AsyncIterator[Message], context: Context) -> None:
     async for response in responses:
         await context.write(response)
+
+
+async def _until_stale(call: Call) -> None:
+    """Raises once the store has been away for too long, when silence would pass for no change."""
+    while True:
+        await asyncio.sleep(_RECHECK_INTERVAL)
+        await call.mirror.recent()
 
 
 async def _audited(
