@@ -2,11 +2,11 @@
 
 import sys
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 import cyclopts
 
+import rewarm
 from scripts import generate
 from tests.promises import names, recording, states
 
@@ -24,7 +24,7 @@ def main() -> None:
             sys.exit("\n".join(["Nothing is recorded, since promises are broken:", *broken]))
         generate.PROMISED.write_bytes(generate.api_image(work))
     names.RECORDED.write_text(names.render(found))
-    if not (state := states.FOLDER / version("rewarm").partition(".dev")[0]).exists():
+    if not (state := states.FOLDER / rewarm.__version__.partition(".dev")[0]).exists():
         recording.record(state)
 
 
