@@ -1,5 +1,6 @@
 """Structured logs on standard error: readable on a terminal, JSON otherwise."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -9,6 +10,17 @@ import structlog
 
 from rewarm import request_ids
 from rewarm.flags import LogLevel
+
+
+class _Stderr:
+    """Drops a line that cannot be written, so that a full disk fails no call that only logs."""
+
+    def msg(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+
+    debug = info = warning = error = critical = msg
 
 
 def configure(level: LogLevel) -> None:
@@ -29,7 +41,7 @@ def configure(level: LogLevel) -> None:
             renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )
 
 

@@ -23,7 +23,7 @@ from rewarm.errors import SetupError
 from rewarm.tasks import until_set
 from rewarm_server.access import service as token_service
 from rewarm_server.access import token_files
-from rewarm_server.access.caller import Caller
+from rewarm_server.access.caller import ROOT, Caller
 from rewarm_server.access.gate import Gate
 from rewarm_server.jobs import Job
 from rewarm_server.machines import service as machine_service
@@ -87,7 +87,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         cleanup.push_async_callback(store.close)
         if thunder := account.from_environment(settings):
             cleanup.push_async_callback(thunder.api.close)
-        namespaces = Namespaces(store, settings.terms, only, thunder)
+        key = next((digest for digest, caller in (tokens or {}).items() if caller is ROOT), b"")
+        namespaces = Namespaces(store, settings.terms, only, thunder, key)
         cleanup.push_async_callback(namespaces.stop)
         await until_set(stop, _load(store, namespaces))
         if stop.is_set():

@@ -41,6 +41,8 @@ class Running:
     """Where the command runs."""
     shm_size: Bytes = 0
     """The size of /dev/shm. Default: 64Mi."""
+    max_processes: Count = 0
+    """The most processes and threads at once. Default: 2048."""
     network: bool = False
     """Give it outbound access."""
     port: tuple[Count, ...] = ()
@@ -65,6 +67,7 @@ class Running:
             ),
             mounts=map(_mount, self.mount),
             shm_size_bytes=self.shm_size,
+            max_processes=self.max_processes,
             working_dir=self.workdir,
             network=self.network,
             ports=dict.fromkeys(self.port),

@@ -270,6 +270,8 @@ def _print(pieces: Iterable[pb.StreamLogsResponse | pb.ExecSandboxResponse], jso
         if json:
             output.as_json(piece, one_line=True)
             continue
+        if lost := getattr(piece, "lost_bytes", 0):
+            output.warn(f"[{lost:,} bytes of output are missing here: the log did not keep them]")
         for stream, content in ((sys.stdout, piece.stdout), (sys.stderr, piece.stderr)):
             stream.buffer.write(content)
             stream.flush()

@@ -117,6 +117,7 @@ class SandboxSpec(_message.Message):
     WORKING_DIR_FIELD_NUMBER: _builtins.int
     NETWORK_FIELD_NUMBER: _builtins.int
     PORTS_FIELD_NUMBER: _builtins.int
+    MAX_PROCESSES_FIELD_NUMBER: _builtins.int
     image: _builtins.str
     """An OCI image, such as "docker.io/library/python:3.13". A spec has this or rootfs."""
     rootfs: _builtins.str
@@ -129,6 +130,8 @@ class SandboxSpec(_message.Message):
     """Where the command runs, if not where the image says."""
     network: _builtins.bool
     """Gives it outbound IPv4 and DNS. The host, other sandboxes and link-local addresses stay closed."""
+    max_processes: _builtins.int
+    """The most processes and threads at once: 2,048 by default, a million at most. At least 16."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Replaces the image's entrypoint and its arguments. Required with rootfs. At most 4,096 words."""
@@ -163,10 +166,11 @@ class SandboxSpec(_message.Message):
         working_dir: _builtins.str = ...,
         network: _builtins.bool = ...,
         ports: _abc.Iterable[_builtins.int] | None = ...,
+        max_processes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "image", b"image", "mounts", b"mounts", "network", b"network", "ports", b"ports", "resources", b"resources", "rootfs", b"rootfs", "sandbox_class", b"sandbox_class", "shm_size_bytes", b"shm_size_bytes", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "image", b"image", "max_processes", b"max_processes", "mounts", b"mounts", "network", b"network", "ports", b"ports", "resources", b"resources", "rootfs", b"rootfs", "sandbox_class", b"sandbox_class", "shm_size_bytes", b"shm_size_bytes", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -262,7 +266,7 @@ class Sandbox(_message.Message):
     command_line: _builtins.str
     """Its command, quoted as for a shell and shortened."""
     launch_id: _builtins.str
-    """Names its stay on one worker. Its name on the host holds this."""
+    """Names its stay on one worker, and vouches for create_time. Its name on the host holds this."""
     uid: _builtins.str
     """Tells it from other sandboxes that have had its id."""
     generation: _builtins.int
@@ -695,19 +699,25 @@ class StreamLogsResponse(_message.Message):
 
     STDOUT_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
+    LOST_BYTES_FIELD_NUMBER: _builtins.int
     stdout: _builtins.bytes
     """The next piece of standard output."""
     stderr: _builtins.bytes
     """The next piece of standard error."""
+    lost_bytes: _builtins.int
+    """In place of those: this much output is missing here. It was rotated away before it was read, or
+    the worker's disk was full.
+    """
     def __init__(
         self,
         *,
         stdout: _builtins.bytes = ...,
         stderr: _builtins.bytes = ...,
+        lost_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lost_bytes", b"lost_bytes", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -179,7 +179,7 @@ def check_placements(world, snapshot, need):
         )
         files = Location.parse(snapshot.request().location)
         wish = placement.Wish(request, placement.Origin(need, files, pb.Resources()), [])
-        placement.place(world.fleet, wish, "launch", 0, 0)
+        placement.place(world.fleet, wish, 0, 0)
 
     expected = world.expected(snapshot)
     assert world.candidates(need) == expected
@@ -229,7 +229,9 @@ def check_plan(world, needs, stocks, chance):
 
     def live(fleet, snapshot):
         found = (each for each in fleet.workers if each.trouble != "lost")
-        return {each.id for each in found if suits(each, snapshot, fleet.blocked)}
+        return {
+            each.id for each in found if suits(replace(each, trouble=""), snapshot, fleet.blocked)
+        }
 
     stranded = Counter(
         id_of(each.runtime)

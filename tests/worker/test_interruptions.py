@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from rewarm_worker.accounts.inventory import RunscRoot
+from rewarm_worker.disk import Disk
 from rewarm_worker.drivers import cgroup
 from rewarm_worker.drivers.gvisor import Gvisor
 from rewarm_worker.drivers.images import Images
@@ -34,7 +35,7 @@ async def test_a_kill_reaches_a_command_that_has_yet_to_start(tmp_path):
 @pytest.mark.usefixtures("root")
 async def test_a_worker_that_is_stopped_in_its_trial_does_not_sit_that_out(runsc, tmp_path):
     build, place = builds.probe(None), tmp_path / "trial"
-    images = Images(tmp_path / "images", 0)
+    images = Images(tmp_path / "images", 0, Disk(tmp_path))
     driver = Gvisor([build], RunscRoot(tmp_path), images, await cgroup.why_unusable())
     (offer, *_) = runtimes.gvisor(host.probe(), [build], None, frozenset())
     attempt = asyncio.create_task(trial.attempt(driver, offer, place))

@@ -169,7 +169,7 @@ def test_sandboxes_outlive_their_worker(client, borrow, create, how, tmp_path):
     with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
         logs(client, "box")
     (tmp_path / "shared/go").touch()
-    eventually((process.own / "sandboxes" / job.launch_id / "exit").exists)
+    eventually(lambda: (process.own / "sandboxes" / job.launch_id / "exit").read_text().strip())
 
     process.restart()
     assert (ended(client, "job").exit_code, logs(client, "job")) == (9, "before\nafter\n")

@@ -18,7 +18,7 @@ from tests.support.snapshots import checkpoint, restore
 @pytest.fixture
 def forgetful(start_server, redis):
     """A server that purges a silent worker within seconds."""
-    return start_server("--lease-ttl", 3, "--purge-after", 3, redis_url=redis.url)
+    return start_server("--lease-ttl", 3, "--purge-after", 3, redis_url=redis.url, auth=True)
 
 
 @contextlib.contextmanager
@@ -75,7 +75,7 @@ def test_the_earlier_launch_stays_if_the_later_failed(forgetful, hosting, create
 def test_the_later_launch_wins_after_redis_is_lost(forgetful, redis, hosting, create, namespace):
     client = forgetful.client(namespace=namespace)
     first = hosting("first", "--sandbox-class", "container", on=forgetful)
-    second = hosting("second", on=forgetful)
+    second = hosting("second", "--pool", "another", on=forgetful)
     create(via=client, sandbox_class="container")
     first.kill()
     redis.client.flushall()

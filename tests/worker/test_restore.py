@@ -440,3 +440,26 @@ def test_a_stalled_upload_shows_progress_and_yields_to_a_stop(client, hosting, c
             client.with_options(timeout=30).stop_sandbox(sandbox_id="box").sandbox.exit_code == 143
         )
         assert taking.exception(30).reason == "SANDBOX_NOT_RUNNING"
+
+
+def test_a_sandbox_that_ends_while_its_root_is_stored_keeps_its_exit_code(
+    client, hosting, create, tmp_path
+):
+    (data := tmp_path / "shared").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as bucket:
+        env = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{bucket.getsockname()[1]}"}
+        env |= {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
+        process = hosting("w1", "--snapshot-store", "s3://bucket", env=env)
+        script = "until [ -e /data/go ]; do sleep 0.05; done; exit 3"
+        launch_id = create(
+            script=script, mounts=[{"source": str(data), "target": "/data"}]
+        ).launch_id
+        taking = ThreadPoolExecutor().submit(checkpoint, client)
+        eventually(lambda: state(client, "box") == "CHECKPOINTING")
+        (data / "go").touch()
+        eventually(lambda: (process.own / "sandboxes" / launch_id / "exit").read_text().strip())
+    assert taking.exception(90).reason == "SNAPSHOT_UNREACHABLE"
+    assert (ended(client, "box").state, ended(client, "box").exit_code) == (
+        pb.SANDBOX_STATE_EXITED,
+        3,
+    )

@@ -116,6 +116,18 @@ def test_a_damaged_root_is_refused_and_the_next_checkpoint_mends_it(
     assert restore(client, "s", "twin", worker_id="w2").start == pb.START_KIND_WARM
 
 
+def test_a_checkpoint_never_relies_on_a_root_that_is_cut_short(
+    client, hosting, create, store, tmp_path
+):
+    for worker_id in ("w1", "w2"):
+        hosting(worker_id, *store)
+    create(worker_id="w1")
+    checkpoint(client, "first", leave_running=True)
+    os.truncate(next((tmp_path / "store").rglob("root.tar.zst")), 1000)
+    checkpoint(client)
+    assert restore(client, worker_id="w2").start == pb.START_KIND_WARM
+
+
 @pytest.fixture
 def tree(tmp_path):
     """One of each thing that a root file system holds."""

@@ -1,8 +1,10 @@
 """What the snapshot store holds stays true through unmounts, dead workers and a lost Redis."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -39,9 +41,38 @@ def test_an_unmounted_store_takes_no_checkpoint(client, hosting, create, store, 
             checkpoint(client)
         assert "is not mounted" in str(caught.value)
         eventually(lambda: candidates(client, snapshot_id="before") == [])
+        assert client.plan_change(remove_worker_ids=["w1"]).stranded_count == 1
         process.restart()
     assert state(client, "box") == "RUNNING"
     assert list((tmp_path / "store").iterdir()) == []
+
+
+def test_a_restart_does_not_take_the_mount_point_for_the_store(
+    client, hosting, create, store, tmp_path
+):
+    with small_disk(tmp_path / "store", "64m"):
+        process = hosting("w1", *store)
+    hosting("new", *store)
+    process.restart()
+    create(worker_id="w1")
+    with refused("FAILED_PRECONDITION", "SNAPSHOT_UNREACHABLE"):
+        checkpoint(client)
+
+
+def test_a_store_that_has_lost_its_id_is_mended_as_the_error_says(
+    client, hosting, create, store, tmp_path
+):
+    process = hosting("w1", *store)
+    create()
+    checkpoint(client)
+    (tmp_path / "store/.rewarm-store").unlink()
+    (tmp_path / "store" / client.get_caller().token.namespace / ".uploads").mkdir(exist_ok=True)
+    (next((tmp_path / "store").glob("*/.uploads")) / "a stray file").touch()
+    reason = eventually(lambda: client.get_worker(worker_id="w1").worker.cold_only_reason)
+    Path(re.search(r"delete (\S+),", reason)[1]).unlink()
+    process.restart()
+    assert client.reindex_snapshots().problems == []
+    assert restore(client).start == pb.START_KIND_WARM
 
 
 def test_a_store_that_is_mounted_again_works_again(client, hosting, create, store, tmp_path):

@@ -66,3 +66,14 @@ def test_a_worker_of_0_1_gets_nothing_that_it_would_misread(
             mounts=[{"source": f"{tmp_path}/data", "target": "/m", "shared": True}], worker_id="old"
         )
     assert reasons(caught.value.rejections) == {"CAPABILITY": 1}
+
+
+def test_a_sandbox_of_0_1_counts_as_the_writer_of_its_mount(hosting, create, released, tmp_path):
+    process = hosting(env=released)
+    (tmp_path / "data").mkdir()
+    mounts = [{"source": f"{tmp_path}/data", "target": "/m"}]
+    create(mounts=mounts)
+    del process.env["PYTHONPATH"]
+    process.restart()
+    with refused("FAILED_PRECONDITION", "MOUNT_IN_USE"):
+        create("second", mounts=mounts)

@@ -1,29 +1,41 @@
-"""Folders by key, filled once, and evicted by last use when they pass a size."""
+"""Folders by key, filled once, and evicted by last use when they pass a size or the disk fills."""
 
 import asyncio
 import contextlib
+import math
 import os
 import secrets
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
+
+from rewarm_worker.disk import Disk, Evictable, is_full
 
 _SIZE, _SCRAP = ".size", ".scrap-"
 
 
 class Cache:
     def __init__(
-        self, folder: Path, limit: float, evicting: Callable[[Path], None] = lambda _: None
+        self,
+        folder: Path,
+        limit: float,
+        disk: Disk,
+        evicting: Callable[[Path], None] = lambda _: None,
     ) -> None:
+        """Without a limit, nothing is ever evicted."""
         self._folder = folder
         self._limit = limit
+        self._disk = disk
         self._evicting = evicting
         self._holds: dict[str, set[str]] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         folder.mkdir(mode=0o700, exist_ok=True)
         for scrap in folder.glob(f"{_SCRAP}*"):
             remove_tree(scrap)
+        if limit < math.inf:
+            disk.add_source(self._evictable)
 
     def entries(self) -> list[Path]:
         return [path for path in self._folder.iterdir() if not path.name.startswith(_SCRAP)]
@@ -47,14 +59,8 @@ class Cache:
             if path.exists():
                 os.utime(path)
                 return path
-            draft = self._scrap()
-            try:
-                draft.mkdir()
-                await fill(draft)
-                (draft / _SIZE).write_text(str(await asyncio.to_thread(tree_size, draft)))
-                draft.rename(path)
-            finally:
-                await asyncio.to_thread(remove_tree, draft)
+            while not await self._fill(path, fill):
+                pass
         await self._trim()
         return path
 
@@ -62,15 +68,43 @@ class Cache:
         with contextlib.suppress(FileNotFoundError):
             await asyncio.to_thread(remove_tree, (self._folder / key).rename(self._scrap()))
 
+    async def _fill(self, path: Path, fill: Callable[[Path], Awaitable[None]]) -> bool:
+        """False if the disk was full, and has more room now. Nothing tells the size beforehand."""
+        draft, free = self._scrap(), self._disk.free
+        try:
+            draft.mkdir()
+            await fill(draft)
+            (draft / _SIZE).write_text(str(await asyncio.to_thread(tree_size, draft)))
+            draft.rename(path)
+        except Exception as error:
+            await asyncio.to_thread(remove_tree, draft)
+            if not is_full(error):
+                raise
+            await self._disk.make_room(2 * free)
+            if self._disk.free <= free:
+                raise
+            return False
+        finally:
+            await asyncio.to_thread(remove_tree, draft)
+        return True
+
     async def _trim(self) -> None:
         entries = sorted(self.entries(), key=lambda path: path.stat().st_mtime)
         sizes = {path: _noted_size(path) for path in entries}
         excess = sum(sizes.values()) - self._limit
         for path, size in sizes.items():
-            if excess > 0 and not self._is_held(path.name) and path.exists():
+            if excess > 0 and not self._is_held(path.name):
                 excess -= size
-                self._evicting(path)
-                await self.drop(path.name)
+                await self._evict(path)
+
+    def _evictable(self) -> Iterator[Evictable]:
+        for path in self.entries():
+            yield Evictable(path.stat().st_mtime, partial(self._evict, path))
+
+    async def _evict(self, path: Path) -> None:
+        if not self._is_held(path.name) and path.exists():
+            self._evicting(path)
+            await self.drop(path.name)
 
     def _is_held(self, key: str) -> bool:
         return any(key in keys for keys in self._holds.values())

@@ -6,6 +6,7 @@ import os
 import resource
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from pathlib import Path
 
 import structlog
@@ -13,11 +14,12 @@ import structlog
 from rewarm import AsyncClient, Registration, files, labels, locks, tasks, units
 from rewarm import v1 as pb
 from rewarm.addresses import Address
-from rewarm.host import DELETION_MARKERS, SHARED_MOUNTS
+from rewarm.host import DELETION_MARKERS, PROCESS_LIMITS, SHARED_MOUNTS
 from rewarm.machine import host_id
 from rewarm_worker import stored
 from rewarm_worker.accounts.claims import Room
 from rewarm_worker.accounts.ledger import Ledger
+from rewarm_worker.disk import Disk
 from rewarm_worker.gpus.thunder import Thunder
 from rewarm_worker.network import Network
 from rewarm_worker.port import Port
@@ -25,16 +27,16 @@ from rewarm_worker.probe import equipment, host
 from rewarm_worker.probe.builds import BuildCopies
 from rewarm_worker.probe.host import Host
 from rewarm_worker.reporter import Reporter
-from rewarm_worker.restorable import Restorable
+from rewarm_worker.restorable import RestorableRuntimes
 from rewarm_worker.sandboxes.paths import AllowedPaths
 from rewarm_worker.sandboxes.roster import Roster
 from rewarm_worker.sandboxes.works import Works
 from rewarm_worker.service import Service
 from rewarm_worker.settings import Settings
+from rewarm_worker.snapshots.gc import SnapshotGc
 from rewarm_worker.snapshots.holders import Holders
 from rewarm_worker.snapshots.library import Library
 from rewarm_worker.snapshots.store import Store
-from rewarm_worker.snapshots.upkeep import Upkeep
 from rewarm_worker.snapshots.uploads import Uploads
 
 log = structlog.get_logger()
@@ -55,7 +57,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             return
         _prepare_process()
         with _own_folder(data_dir, request.worker_id) as folder:
-            await tasks.until_set(stop, _host(settings, machine, folder, request, client))
+            while not stop.is_set():
+                await tasks.until_set(stop, _host(settings, machine, folder, copy(request), client))
 
 
 def _registration(settings: Settings, machine: Host, data_dir: Path) -> pb.RegisterWorkerRequest:
@@ -80,7 +83,7 @@ async def _host(
     request: pb.RegisterWorkerRequest,
     client: AsyncClient,
 ) -> None:
-    """Run sandboxes, until cancelled."""
+    """Run sandboxes, until cancelled. It returns only to be started anew."""
     default_host_dir = files.state_dir() / "host" if os.geteuid() else Path("/run/rewarm")
     ledger = Ledger(settings.host_dir or default_host_dir)
     store = Store(settings.snapshot_store) if settings.snapshot_store else None
@@ -92,8 +95,11 @@ async def _host(
     advertised = settings.advertised(port.address)
     network = Network(settings.sandbox_subnet, settings.dns, advertised)
     holders = Holders(client, request.worker_id)
-    library = Library(folder, store, settings.snapshot_cache_size, holders.announce)
-    found = await equipment.equip(settings, machine, ledger, folder)
+    disk = Disk(folder)
+    library = Library(folder, store, settings.snapshot_cache_size, disk, holders.announce)
+    found = await equipment.equip(settings, machine, ledger, folder, disk)
+    # A trial that has failed on a full disk says nothing, so it is repeated once there is room.
+    was_full = disk.trouble if found.verdict.cannot_restore else ""
     thunder_files = await equipment.thunder(settings, folder)
 
     request.MergeFrom(
@@ -106,7 +112,7 @@ async def _host(
             ),
             address=str(advertised),
             host_access=port.access(library.store_url, library.store.id),
-            capabilities=[DELETION_MARKERS, SHARED_MOUNTS],
+            capabilities=[DELETION_MARKERS, PROCESS_LIMITS, SHARED_MOUNTS],
             snapshot_formats=range(1, stored.FORMATS["Manifest"] + 1),
         )
     )
@@ -121,6 +127,7 @@ async def _host(
         room=Room(capacity.cpu_millis, capacity.memory_bytes, found.cards.ids),
         max_sandboxes=settings.max_sandboxes,
         ledger=ledger,
+        disk=disk,
         offers=[*found.offers, *found.earlier],
         driver=found.driver,
         cannot_restore=found.verdict.cannot_restore,
@@ -133,25 +140,33 @@ async def _host(
         reported=lambda: reporter.reported(),
     )
     roster = Roster(works)
-    reporter: Reporter = Reporter(works, roster, registration, found.verdict.cannot_run)
-    restorable = Restorable(works, roster, registration, found, BuildCopies(folder))
-    upkeep = Upkeep(library, works.uploads, client)
+    disk.add_source(roster.evictable_logs)
+    reporter: Reporter = Reporter(works, roster, registration, was_full or found.verdict.cannot_run)
+    restorable = RestorableRuntimes(works, roster, registration, found, BuildCopies(folder))
+    snapshot_gc = SnapshotGc(library, works.uploads, client)
     try:
         # Before the first registration, so that a busy worker never looks free.
         roster.adopt_all()
         await reporter.look()
         await restorable.report()
-        async with port.serving(Service(works, roster, upkeep)):
+        async with port.serving(Service(works, roster, snapshot_gc)):
             await tasks.first_of(
                 registration.run(),
                 holders.run(),
                 reporter.watch_host(),
                 reporter.watch_sandboxes(),
                 restorable.run(),
-                upkeep.run(registration.registered),
+                disk.watch(),
+                snapshot_gc.run(registration.registered),
+                *([_has_room(disk)] if was_full else []),
             )
     finally:
         await roster.let_go()
+
+
+async def _has_room(disk: Disk) -> None:
+    while disk.trouble:  # noqa: ASYNC110
+        await asyncio.sleep(1)
 
 
 def _prepare_process() -> None:

@@ -17,13 +17,13 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from rewarm import files, host, request_ids, rpc
+from rewarm import host, request_ids, rpc
 from rewarm import v1 as pb
 from rewarm.addresses import Address
 from rewarm.errors import SetupError, Unauthenticated
 from rewarm.host.v1 import host_pb2
 from rewarm.text import snake_case
-from rewarm_worker import stored
+from rewarm_worker import disk, stored
 from rewarm_worker.service import Service
 from rewarm_worker.v1 import Identity
 
@@ -46,7 +46,7 @@ class Port:
                 listen = replace(listen, port=identity.port).check_free()
         self.address = listen.check_free()
         identity.port = self.address.port
-        files.write_text(path, stored.dumps(identity), files.SECRET)
+        stored.write_if_changed(path, stored.dumps(identity))
 
     def access(self, snapshot_store: str, snapshot_store_id: str) -> pb.HostAccess:
         identity = self._identity
@@ -93,7 +93,8 @@ class Port:
                     self._check_secret(context)
                     return await answer(kind.FromString(encoded), context)
                 except Exception as error:
-                    await rpc.abort(context, method.name, error)
+                    is_plain = isinstance(error, OSError) and disk.is_full(error)
+                    await rpc.abort(context, method.name, disk.full("write") if is_plain else error)
 
         encode = GetMessageClass(method.output_type).SerializeToString
         if method.server_streaming:

@@ -79,7 +79,8 @@ class Reporter:
             self._send(living, free)
         survivors = [each.status.sandbox_id for each in living if each.survives_kill.is_set()]
         stuck = f"sandboxes have survived SIGKILL: {some(survivors, 5)}" if survivors else ""
-        self._registration.report_health(self._unfit or self._accounts.trouble or stuck)
+        trouble = self._works.disk.trouble or self._unfit or self._accounts.trouble or stuck
+        self._registration.report_health(trouble)
 
     def _send(self, living: list[Sandbox], free: pb.Resources) -> None:
         # The list has one entry for each id: the latest launch. So do the details of ended ones.

@@ -23,7 +23,7 @@ _MAX_RESTORABLE = 32
 _INTERVAL, _LONGEST_PAUSE, _CALL_SECONDS = 1.0, 30.0, 10
 
 
-class Restorable:
+class RestorableRuntimes:
     def __init__(
         self,
         works: Works,

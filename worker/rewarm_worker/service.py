@@ -17,17 +17,17 @@ from rewarm_worker.sandboxes.roster import Roster
 from rewarm_worker.sandboxes.sandbox import Sandbox
 from rewarm_worker.sandboxes.works import Works
 from rewarm_worker.snapshots import manifests, markers
+from rewarm_worker.snapshots.gc import SnapshotGc
 from rewarm_worker.snapshots.store import Store
-from rewarm_worker.snapshots.upkeep import Upkeep
 
 log = structlog.get_logger()
 
 
 class Service:
-    def __init__(self, works: Works, roster: Roster, upkeep: Upkeep) -> None:
+    def __init__(self, works: Works, roster: Roster, snapshot_gc: SnapshotGc) -> None:
         self._works = works
         self._roster = roster
-        self._upkeep = upkeep
+        self._snapshot_gc = snapshot_gc
         self._errands = WeakKeyDictionary[Sandbox, Errands]()
 
     async def ping(self, request: calls.PingRequest) -> calls.PingResponse:
@@ -118,7 +118,7 @@ class Service:
                     yield await self._describe(location)
 
     async def sweep(self, request: calls.SweepRequest) -> calls.SweepResponse:
-        await self._upkeep.sweep(request.namespace)
+        await self._snapshot_gc.sweep(request.namespace)
         return calls.SweepResponse()
 
     async def _describe_all(

@@ -39,7 +39,7 @@ class Settings(Connection):
     allocatable_cpu: CpuMillis | None = None
     """The CPUs for all sandboxes on this host, if not all. Needs --allocatable-memory."""
     allocatable_memory: Bytes | None = None
-    """The memory for them, such as 60Gi. Needs --allocatable-cpu."""
+    """The memory for them, if not about nine tenths. Needs --allocatable-cpu."""
     listen: str = "127.0.0.1:0"
     """Where it takes the control plane's calls, over TLS. Port 0 is any free one."""
     advertise: str | None = None
@@ -98,7 +98,7 @@ class Settings(Connection):
     def allocatable(self, cpu_millis: int, memory_bytes: int) -> tuple[int, int]:
         """Of a host with this much."""
         if self.allocatable_cpu is None and self.allocatable_memory is None:
-            return cpu_millis, memory_bytes
+            return cpu_millis, memory_bytes - _kept_back(memory_bytes)
         if self.allocatable_cpu is None or self.allocatable_memory is None:
             raise SetupError("give both --allocatable-cpu and --allocatable-memory, or neither")
         cpu, memory = self.allocatable_cpu, self.allocatable_memory
@@ -116,3 +116,8 @@ class Settings(Connection):
         if listening.host in ("0.0.0.0", "::"):
             raise SetupError(f"--listen {self.listen} needs --advertise, to say which address")
         return listening
+
+
+def _kept_back(memory_bytes: int) -> int:
+    """Give the memory for the kernel, the worker and the shims, which no sandbox's limit covers."""
+    return min(max(memory_bytes // 10, 256 * 2**20), 16 * 2**30, memory_bytes // 2)

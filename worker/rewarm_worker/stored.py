@@ -105,6 +105,12 @@ def replace(path: Path, content: bytes) -> None:
     draft.replace(path)
 
 
+def write_if_changed(path: Path, text: str) -> None:
+    """Write nothing that is there already, so that a worker can start on a full disk."""
+    if not (path.exists() and path.read_bytes() == text.encode()):
+        files.write_text(path, text, files.SECRET)
+
+
 def sync(*paths: Path) -> None:
     """Make files or folders last through a loss of power."""
     for path in paths:

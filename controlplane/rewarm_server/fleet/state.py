@@ -11,6 +11,7 @@ from rewarm_server.fleet.bitmaps import Slots, assign, toggle
 from rewarm_server.fleet.candidates import Candidates
 from rewarm_server.fleet.feed import Change, Feed
 from rewarm_server.fleet.history import History
+from rewarm_server.fleet.launch_ids import LaunchIds
 from rewarm_server.fleet.model import NO_REPORT, Report, Reservation, Worker, runtimes_of
 from rewarm_server.fleet.room_index import RoomIndex, Usage
 from rewarm_server.fleet.runtime_index import RuntimeIndex
@@ -26,7 +27,8 @@ FAILURES_TO_RANK_LAST = 3
 
 
 class Fleet:
-    def __init__(self) -> None:
+    def __init__(self, launch_ids: LaunchIds | None = None) -> None:
+        self.launch_ids = launch_ids or LaunchIds()
         self.workers = WorkerIndex()
         self.runtimes = RuntimeIndex()
         self.room = RoomIndex()

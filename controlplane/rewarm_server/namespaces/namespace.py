@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+from functools import partial
 
 import structlog
 
 from rewarm.compat import Runtime
 from rewarm.errors import Unavailable
 from rewarm_server.fleet import keys
+from rewarm_server.fleet.launch_ids import LaunchIds
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.jobs import DetachedWork, Job
 from rewarm_server.namespaces import housekeeping
@@ -43,11 +45,18 @@ def stale_after(terms: Terms) -> float:
 
 class Namespace:
     def __init__(
-        self, name: str, store: Store, terms: Terms, replica: str, thunder: Account | None
+        self,
+        name: str,
+        store: Store,
+        terms: Terms,
+        replica: str,
+        thunder: Account | None,
+        key: bytes,
     ) -> None:
         self.name = name
         self._terms = terms
-        self.mirror = Mirror(store, keys.partition(name), Fleet, stale_after(terms))
+        new_fleet = partial(Fleet, LaunchIds(key, name))
+        self.mirror = Mirror(store, keys.partition(name), new_fleet, stale_after(terms))
         self.catalog = Catalog(store, name, self.mirror.now)
         self.runtime_needs = RuntimeNeeds(self.catalog)
         self.hosts = Hosts(store, self.mirror.partition)

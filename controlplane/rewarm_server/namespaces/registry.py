@@ -22,7 +22,11 @@ _TIDY_INTERVAL = 60
 
 
 class Namespaces:
-    def __init__(self, store: Store, terms: Terms, only: str, thunder: Account | None) -> None:
+    def __init__(
+        self, store: Store, terms: Terms, only: str, thunder: Account | None, key: bytes = b""
+    ) -> None:
+        """`key` signs the ids of launches."""
+        self._key = key
         self.directory = Mirror(store, SYSTEM, Directory, stale_after(terms))
         self.store = store
         self._terms = terms
@@ -59,7 +63,7 @@ class Namespaces:
     def get(self, name: str) -> Namespace:
         """One that is not open is loaded for this call alone: a mistyped name leaves no trace."""
         return self._open.get(name) or Namespace(
-            name, self.store, self._terms, self._replica, self._thunder
+            name, self.store, self._terms, self._replica, self._thunder, self._key
         )
 
     def check_room(self, name: str) -> None:

@@ -56,7 +56,7 @@ def _coverage(fleet: Fleet, stock: Stock) -> pb.RuntimeCoverage:
         sandbox_class=stock.runtime.sandbox_class,
         snapshot_count=stock.by_storage.total(),
     )
-    for group in _groups(fleet, stock):
+    for group in _groups(fleet, stock, fleet.runtimes.warm(stock.runtime).workers):
         able |= group.workers
         workers = group.workers.intersection_cardinality(ready)
         row.stranded_count += group.snapshot_count if workers == 0 else 0
@@ -71,12 +71,13 @@ def _impact(
     """Say what a change does to one runtime's snapshots, or None if they lose no worker."""
     workers, reach = fleet.workers, fleet.runtimes.warm(stock.runtime)
     kept = union(map(fleet.runtimes.offering.of, reach.runtime_ids - retired)) - removed
-    # A drained worker counts here: one drains first, and asks whether it may go afterwards.
-    going, staying = reach.workers - kept - workers.lost, kept & workers.ready
+    # A drained or cold-only worker counts as a loss, since it may be so for the moment only.
+    suited = union([reach.workers, *reach.cold_only.values()])
+    going, staying = suited - kept - workers.lost, kept & reach.workers & workers.ready
     if not going:
         return None
     able, last_holders, stranded = BitMap(), BitMap(), 0
-    for group in _groups(fleet, stock):
+    for group in _groups(fleet, stock, suited):
         able |= group.workers
         if group.workers.intersect(going) and not group.workers.intersect(staying):
             stranded += group.snapshot_count
@@ -88,15 +89,14 @@ def _impact(
         runtime_id=stock.runtime.id,
         sandbox_class=stock.runtime.sandbox_class,
         snapshot_count=stock.by_storage.total(),
-        workers_before=able.intersection_cardinality(workers.ready),
+        workers_before=able.intersection_cardinality(reach.workers & workers.ready),
         workers_after=able.intersection_cardinality(staying),
         stranded_count=stranded,
         last_holder_worker_ids=workers.sample_ids(last_holders, 20),
     )
 
 
-def _groups(fleet: Fleet, stock: Stock) -> Iterator[_Group]:
-    suited = fleet.runtimes.warm(stock.runtime).workers
+def _groups(fleet: Fleet, stock: Stock, suited: Slots) -> Iterator[_Group]:
     for storage, snapshot_count in stock.by_storage.items():
         query = queries.from_storage(stock.runtime, storage)
         yield _Group(snapshot_count, selection.readers(fleet, query, suited), storage.local_only)

@@ -1,6 +1,5 @@
 """CreateSandbox: reserve a worker, call it, and after a failure try the next."""
 
-import secrets
 from random import random
 
 from rewarm import v1 as pb
@@ -25,7 +24,7 @@ async def launch(request: pb.CreateSandboxRequest, call: Call) -> pb.Sandbox:
     wish = Wish(request, await _origin(request.snapshot_id, call), [])
     while True:
         placed = await mirror.transact(
-            lambda fleet: placement.place(fleet, wish, secrets.token_hex(8), mirror.now(), random())
+            lambda fleet: placement.place(fleet, wish, mirror.now(), random())
         )
         outcome = placed.sandbox if has_ended(placed.sandbox) else await _try(wish, placed, call)
         if isinstance(outcome, pb.Sandbox):
@@ -37,7 +36,7 @@ async def launch(request: pb.CreateSandboxRequest, call: Call) -> pb.Sandbox:
             await _note_restore(wish, placed, outcome, call)
         await _abandon(placed, outcome, call)
         wish.failures.append(outcome)
-        if outcome.is_final or len(wish.failures) == placement.MAX_ATTEMPTS:
+        if wish.is_hopeless:
             raise wish.verdict()
 
 

@@ -49,6 +49,8 @@ def request_stop(
     record = fleet.sandboxes.get(sandbox_id) or SandboxRecord(sandbox=unknown)
     record.stop_time = records.next_time(record, now)
     edit = records.put(Edit(), record)
+    if not record.sandbox.worker_id:
+        edit.lease(keys.SANDBOXES + sandbox_id, STOP_REMEMBERED_FOR)
     for earlier in fleet.stops.of_sandbox(sandbox_id):
         earlier.is_final = True
         put_stop(edit, earlier)
@@ -62,7 +64,8 @@ def replace(edit: Edit, fleet: Fleet, old: SandboxRecord | None, new: SandboxRec
     """Give the id to another launch. The one that had it must end, if it may still run."""
     if old:
         new.stop_time = old.stop_time
-        if not has_ended(old.sandbox):
+        # A later one gives way only if it has not arrived. It wins if it does after all.
+        if not (has_ended(old.sandbox) or _is_later(old.sandbox, new.sandbox)):
             _supersede(edit, fleet, old.sandbox, old)
     return records.put(edit, new)
 
@@ -155,20 +158,23 @@ def put_stop(edit: Edit, stop: StopRecord) -> Edit:
 
 def _outranks(fleet: Fleet, launch: pb.Sandbox, pool: str, record: SandboxRecord) -> bool:
     """Say whether this launch, in this pool, gets the id from the one that has the record."""
-    holder, stop = record.sandbox, fleet.stops.of_launch(launch)
-    is_later = seconds(launch.create_time) > seconds(holder.create_time)
-    if has_ended(launch):
-        return is_later and has_ended(holder)
-    if is_later:
-        # A worker's word about time counts only within its pool, which is the trust boundary.
-        return not records.is_live(fleet, holder) or _pool(fleet, holder) == pool
-    if records.is_stopped(record, launch) or (stop and stop.is_final):
+    current, stop = record.sandbox, fleet.stops.of_launch(launch)
+    if _is_later(launch, current):
+        if has_ended(launch):
+            return has_ended(current) or _ends_earlier_launches(fleet, launch)
+        # A time that the server has not signed counts only within its pool, the trust boundary.
+        is_trusted = fleet.launch_ids.is_signed(launch) or _pool(fleet, current) == pool
+        return is_trusted or not records.is_live(fleet, current)
+    if has_ended(launch) or records.is_stopped(record, launch) or (stop and stop.is_final):
         return False
-    never_ran = holder.state == pb.SANDBOX_STATE_FAILED or (
-        holder.state == pb.SANDBOX_STATE_STARTING and not records.is_live(fleet, holder)
-    )
-    # Without a stop, nothing shows that the ended one ever took this one's place.
-    return never_ran or (has_ended(holder) and stop is None)
+    if current.state == pb.SANDBOX_STATE_STARTING:
+        return not records.is_live(fleet, current)
+    return has_ended(current) and not _ends_earlier_launches(fleet, current)
+
+
+def _ends_earlier_launches(fleet: Fleet, ended: pb.Sandbox) -> bool:
+    """A failed launch never ran. An unsigned one may be a duplicate that release 0.1 stopped."""
+    return ended.state != pb.SANDBOX_STATE_FAILED and fleet.launch_ids.is_signed(ended)
 
 
 def _reinstate(
@@ -189,6 +195,10 @@ def _supersede(edit: Edit, fleet: Fleet, launch: pb.Sandbox, record: SandboxReco
         stop.sandbox.CopyFrom(launch)
         stop.is_final |= records.is_stopped(record, launch)
         put_stop(edit, stop)
+
+
+def _is_later(one: pb.Sandbox, other: pb.Sandbox) -> bool:
+    return seconds(one.create_time) > seconds(other.create_time)
 
 
 def _is_same(one: pb.Sandbox, other: pb.Sandbox) -> bool:

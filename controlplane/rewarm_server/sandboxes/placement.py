@@ -26,6 +26,8 @@ from rewarm_server.v1.records_pb2 import SandboxRecord
 from rewarm_server.workers import reports
 
 MAX_ATTEMPTS = 10
+# A start that fails on this many hosts for no clear reason is taken for the request's own fault.
+MAX_UNCLEAR_FAILURES = 3
 
 
 class Origin(NamedTuple):
@@ -50,12 +52,6 @@ class Failure(NamedTuple):
         return (
             self.launch.start == pb.START_KIND_WARM and self.error.reason in host.RESTORE_FAILURES
         )
-
-    @property
-    def is_final(self) -> bool:
-        """No other worker would do better."""
-        passing = host.HOST_REFUSALS | host.RESTORE_FAILURES | {"WORKER_UNREACHABLE"}
-        return self.error.reason not in passing
 
 
 class Placement(NamedTuple):
@@ -82,6 +78,17 @@ class Wish(NamedTuple):
             limits_required=bool(spec.resources.cpu_millis or spec.resources.memory_bytes),
         )
 
+    @property
+    def is_hopeless(self) -> bool:
+        """No other worker is likely to do better than those that have failed."""
+        reasons = [each.error.reason for each in self.failures]
+        passing = host.HOST_REFUSALS | host.RESTORE_FAILURES | {"WORKER_UNREACHABLE"}
+        return (
+            reasons[-1] not in passing | host.UNCLEAR_FAILURES
+            or sum(each in host.UNCLEAR_FAILURES for each in reasons) == MAX_UNCLEAR_FAILURES
+            or len(reasons) == MAX_ATTEMPTS
+        )
+
     def blames_worker(self, failure: Failure) -> bool:
         """Say whether a failed restore should lower its worker's rank.
 
@@ -104,9 +111,7 @@ class Wish(NamedTuple):
         return "; and ".join(told)
 
 
-def place(
-    fleet: Fleet, wish: Wish, launch_id: str, now: float, chance: float
-) -> tuple[Edit, Placement]:
+def place(fleet: Fleet, wish: Wish, now: float, chance: float) -> tuple[Edit, Placement]:
     """Reserve a worker and record the sandbox, unless this very request has done so."""
     request, previous = wish.request, wish.failures[-1].launch if wish.failures else None
     if old := fleet.sandboxes.get(request.sandbox_id):
@@ -133,10 +138,10 @@ def place(
         source=request.spec.image or request.spec.rootfs,
         command_line=shorten(shlex.join(request.spec.command), 256),
         create_time=timestamp(max(now, reservation.create_time)),
-        launch_id=launch_id,
-        uid=previous.uid if previous else launch_id,
         generation=previous.generation + 1 if previous else 1,
     )
+    sandbox.launch_id = fleet.launch_ids.of(sandbox)
+    sandbox.uid = previous.uid if previous else sandbox.launch_id
     record = SandboxRecord(
         sandbox=sandbox, request_digest=specs.digest(request), request_id=request.request_id
     )

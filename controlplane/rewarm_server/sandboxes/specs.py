@@ -53,7 +53,11 @@ def resources_for(request: pb.CreateSandboxRequest, inherited: pb.Resources) -> 
 
 def capabilities(spec: pb.SandboxSpec) -> list[str]:
     """List what a worker must have registered, or it would drop a field of this spec."""
-    return [host.SHARED_MOUNTS] if any(mount.shared for mount in spec.mounts) else []
+    needs = {
+        host.PROCESS_LIMITS: bool(spec.max_processes),
+        host.SHARED_MOUNTS: any(mount.shared for mount in spec.mounts),
+    }
+    return [capability for capability, is_needed in needs.items() if is_needed]
 
 
 def digest(request: pb.CreateSandboxRequest) -> bytes:

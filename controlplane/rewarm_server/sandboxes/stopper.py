@@ -27,12 +27,13 @@ INTERVAL = 0.25
 _RETRY_SECONDS, _STOPS_AT_ONCE = 1.0, 1000
 # A superseded launch runs beside the later one for as long as its checkpoint is tried.
 _CHECKPOINT_PATIENCE = 60
-_PASSING_FAILURES = frozenset(
+_TRANSIENT_FAILURES = frozenset(
     {
         "CHECKPOINT_FAILED",
         "EXEC_RUNNING",
         "SANDBOX_NOT_RUNNING",
         "SNAPSHOT_EXISTS",
+        "UPLOAD_ABANDONED",
         "SNAPSHOT_UNREACHABLE",
     }
 )
@@ -113,7 +114,7 @@ class Stopper:
     async def _checkpoint(self, host: Host, stop: StopRecord) -> None:
         """Save the work of a superseded launch. Raises if that is worth another try."""
         launch = stop.sandbox
-        # Each try has an id of its own, since one that was cut off may have left a snapshot.
+        # A try that was cut off may have left a snapshot, so the id changes with each failure.
         suffix = f"{launch.launch_id[:16]}-{stop.failure_count + 1}"
         request = pb.CheckpointSandboxRequest(
             sandbox_id=launch.sandbox_id,
@@ -128,7 +129,7 @@ class Stopper:
             raise
         except RewarmError as error:
             failing_for = await self._note_failure(launch, error)
-            if error.reason in _PASSING_FAILURES and failing_for < _CHECKPOINT_PATIENCE:
+            if error.reason in _TRANSIENT_FAILURES and failing_for < _CHECKPOINT_PATIENCE:
                 raise
 
     async def _note_failure(self, launch: pb.Sandbox, error: RewarmError) -> float:

@@ -16,6 +16,7 @@ from rewarm.host.locations import Location
 from rewarm_server.fleet.bitmaps import NOBODY, Slots
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.sandboxes.hosts import Hosts
+from rewarm_server.snapshots import uploads
 from rewarm_server.store.base import Partition, Record, Store, Transaction
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.v1.records_pb2 import GarbageRecord
@@ -71,7 +72,7 @@ class Janitor:
                 able = _able(await self._mirror.recent(), record)
                 await self._delete(record)
                 progress = _progress(stored, record, self._mirror.now())
-                if progress.leases and len(self._postponed) < _UNDER_WAY:
+                if key in progress.leases and len(self._postponed) < _UNDER_WAY:
                     self._postponed[key] = shard, record, able
                 await self._store.commit(shard, [progress])
         except RewarmError as error:
@@ -127,7 +128,9 @@ def _able(fleet: Fleet, record: GarbageRecord) -> Slots:
 def _progress(stored: Record, record: GarbageRecord, now: float) -> Transaction:
     transaction = Transaction(expect={stored.key: stored.revision}, writes={stored.key: None})
     if record.store_is_clean and not record.holder_worker_ids:
-        return transaction
+        # A reindex that is under way may have read the manifest already.
+        location = Location.parse(record.location)
+        return uploads.fence_off(transaction, location) if location else transaction
     record.first_failure_time = record.first_failure_time or now
     if (waited := now - record.first_failure_time) > GIVE_UP_SECONDS:
         log.error("gave up deleting a snapshot's files", location=record.location)

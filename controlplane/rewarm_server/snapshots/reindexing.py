@@ -96,6 +96,8 @@ class Reindexing:
             new.snapshot.holder_worker_ids[:] = stamping.holders(
                 [*holders, *request.holder_worker_ids]
             )
+            # The files are in this worker's store, whatever id that had when they were written.
+            new.snapshot.store_id = request.store_id or new.snapshot.store_id
             if new != old.record:
                 await self._catalog.commit(
                     snapshot_id,

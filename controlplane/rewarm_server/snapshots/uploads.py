@@ -20,7 +20,8 @@ async def settle(
 ) -> pb.UploadOutcome.ValueType:
     """Raises Conflict if the snapshot's entry changes meanwhile."""
     asking, owner = fleet.worker(request.worker_id), fleet.workers.get(request.owner_worker_id)
-    if owner and owner is not asking and not owner.lost_time:
+    is_others = owner and owner is not asking and owner.snapshot_store == asking.snapshot_store
+    if owner and is_others and not owner.lost_time:
         return pb.UPLOAD_OUTCOME_UNDER_WAY
     if not request.location:
         return pb.UPLOAD_OUTCOME_ABANDONED
@@ -29,21 +30,26 @@ async def settle(
         raise InvalidArgument.of([("location", "is not one of rewarm-worker's in this namespace")])
     if location.store not in ("", asking.snapshot_store):
         raise InvalidArgument.of([("location", "is not in the worker's snapshot store")])
-    snapshot_id, fence = location.snapshot_id, _fence_key(location)
+    snapshot_id = location.snapshot_id
     entry = (await catalog.entries([snapshot_id])).get(snapshot_id)
     if entry and entry.record.snapshot.location == request.location:
         return pb.UPLOAD_OUTCOME_CATALOGUED
     unchanged = {SNAPSHOTS + snapshot_id: entry.revision if entry else 0}
-    fencing = Transaction(unchanged, writes={fence: b""}, leases={fence: _FENCE_SECONDS})
-    await catalog.commit(snapshot_id, fencing)
+    await catalog.commit(snapshot_id, fence_off(Transaction(unchanged), location))
     return pb.UPLOAD_OUTCOME_ABANDONED
+
+
+def fence_off(transaction: Transaction, location: Location) -> Transaction:
+    transaction.writes[_fence_key(location)] = b""
+    transaction.leases[_fence_key(location)] = _FENCE_SECONDS
+    return transaction
 
 
 async def guard(creation: Transaction, snapshot: pb.Snapshot, catalog: Catalog) -> None:
     """Refuse a snapshot whose location is fenced off, now or by the time that it commits."""
     if location := Location.parse(snapshot.location):
         if await catalog.has(snapshot.snapshot_id, fence := _fence_key(location)):
-            message = "its upload was given up, and its files are deleted; checkpoint again"
+            message = f"the files in {location} have been deleted"
             raise FailedPrecondition("UPLOAD_ABANDONED", message)
         creation.expect[fence] = 0
 

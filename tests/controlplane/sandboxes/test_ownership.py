@@ -20,10 +20,13 @@ def core():
     return Core()
 
 
-def report(core, worker_id, asked_at, state=RUNNING, **fields):
+def report(core, worker_id, asked_at, state=RUNNING, is_signed=True, **fields):
     """Register a rewarm-worker that has one launch of "box"."""
     when = {"seconds": asked_at}
     detail = pb.Sandbox(sandbox_id="box", launch_id=worker_id, state=state, create_time=when)
+    detail.worker_id = worker_id
+    if is_signed:
+        detail.launch_id = core.fleet.launch_ids.of(detail)
     listed = [{"sandbox_id": "box", "create_time": when}] if state < pb.SANDBOX_STATE_EXITED else []
     fields |= {"sandboxes": listed, "sandbox_details": [detail], "report_sequence": 1}
     core.register(worker(worker_id, host_access=ACCESS, **fields))
@@ -72,13 +75,42 @@ def test_a_stop_of_the_id_also_ends_a_launch_that_was_waiting(core):
 def test_an_ended_launch_that_never_replaced_a_running_one_does_not_end_it(core, order):
     """As release 0.1 left a duplicate, of which it stopped the later."""
     for launch in order:
-        report(core, *launch)
+        report(core, *launch, is_signed=False)
     assert (holder(core), steps(core)) == ("a", {})
 
 
-def test_another_pools_word_takes_no_id(core):
+@pytest.mark.parametrize("first", "ab")
+@pytest.mark.parametrize(
+    ("state", "winner"),
+    [("RUNNING", "b"), ("STOPPED", "b"), ("CHECKPOINTED", "b"), ("EXITED", "b"), ("FAILED", "a")],
+)
+def test_a_later_launch_that_has_run_wins_in_any_pool_and_state(core, first, state, winner):
+    launches = {"a": (1, RUNNING), "b": (2, pb.SandboxState.Value(f"SANDBOX_STATE_{state}"))}
+    for worker_id in sorted(launches, key=lambda each: each != first):
+        report(core, worker_id, *launches[worker_id], pool=f"pool-{worker_id}")
+    assert holder(core) == winner
+    assert steps(core) == ({"a": Step.END} if winner == "b" else {})
+
+
+def test_a_launch_that_never_arrived_gives_way_until_it_does(core):
+    report(core, "b", 2, STARTING)
+    core.heartbeat("b", report_sequence=2)
+    report(core, "a", 1)
+    assert (holder(core), steps(core)) == ("a", {})
+    report(core, "b", 2)
+    assert (holder(core), steps(core)) == ("b", {"a": Step.END})
+
+
+def test_a_stop_of_a_forgotten_sandbox_is_remembered(core):
+    core.decide(ownership.request_stop, "box", 0, core.now)
+    core.pass_time(30 * 86_400)
+    report(core, "a", 1)
+    assert steps(core) == {"a": Step.END}
+
+
+def test_another_pools_unsigned_word_takes_no_id(core):
     report(core, "ours", 1)
-    report(core, "theirs", 2, pool="other")
+    report(core, "theirs", 2, pool="other", is_signed=False)
     assert (holder(core), steps(core)) == ("ours", {"theirs": Step.END})
 
 

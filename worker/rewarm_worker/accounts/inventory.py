@@ -146,7 +146,12 @@ def _read_state(path: Path) -> RunscState | None:
         state = json.loads(path.read_bytes())
         label = (state["spec"].get("annotations") or {}).get(claims.LABEL, "")
         pid = int((state.get("sandbox") or {}).get("pid", 0))
-        return RunscState(str(state["status"]), pid, _claim(label))
+        if (claim := _claim(label)) and not claim.writable_mounts:
+            # A label of format 1 does not list them.
+            for mount in state["spec"].get("mounts") or ():
+                if mount.get("type") == "bind" and "rw" in mount.get("options", ()):
+                    claim.writable_mounts.add(path=mount["source"], file_id=mount["source"])
+        return RunscState(str(state["status"]), pid, claim)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -54,7 +54,7 @@ class Ledger:
 
     def add_engine(self, engine: Engine) -> None:
         text = stored.dumps(records.Engine(path=str(engine.path)))
-        files.write_text(self._engines / f"{engine.path.name}.json", text, files.SECRET)
+        stored.write_if_changed(self._engines / f"{engine.path.name}.json", text)
 
     def read(self) -> Accounts:
         """Writes nothing."""

@@ -112,6 +112,9 @@ class Driver(Protocol):
     ) -> contextlib.AbstractAsyncContextManager[list[str]]:
         """What to run on the host. Leaving the block early ends the command, where that can be."""
 
+    def lost_sandbox_at(self, stderr: bytes) -> int | None:
+        """Find where in an exec's stderr the driver complains that the sandbox is gone."""
+
     async def send(self, folder: Folder, number: signal.Signals) -> None:
         """Signal it, if it still exists."""
 

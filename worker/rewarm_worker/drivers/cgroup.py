@@ -15,6 +15,8 @@ from rewarm import v1 as pb
 
 _ROOT = Path("/sys/fs/cgroup")
 _PERIOD_MICROS = 100_000
+# The kernel's PID_MAX_LIMIT.
+_MOST_TASKS = 4 * 2**20
 
 
 class Cgroup:
@@ -22,9 +24,9 @@ class Cgroup:
         self.name = f"rewarm-{launch_id}"
         self._root = root
         self._is_v2 = (root / "cgroup.controllers").exists()
-        self._cpu, self._memory = (
+        self._cpu, self._memory, self._pids = (
             root / ("" if self._is_v2 else controller) / self.name
-            for controller in ("cpu", "memory")
+            for controller in ("cpu", "memory", "pids")
         )
         self._unlimited = self._memory.with_name(f"{self.name}-checkpoint")
 
@@ -40,6 +42,14 @@ class Cgroup:
             (self._cpu / "cpu.cfs_period_us").write_text(str(_PERIOD_MICROS))
             (self._cpu / "cpu.cfs_quota_us").write_text(str(quota))
         self._limit_memory(resources.memory_bytes)
+
+    def limit_tasks(self, most: int) -> None:
+        """Limit its threads on the host, where the kernel has that controller."""
+        with contextlib.suppress(FileNotFoundError):
+            if self._is_v2:
+                (self._root / "cgroup.subtree_control").write_text("+pids")
+            self._pids.mkdir(exist_ok=True)
+            (self._pids / "pids.max").write_text(str(min(most, _MOST_TASKS)))
 
     def lift_memory_limit(self, pid: int) -> None:
         """Charge what this process allocates from now on to a cgroup that has no limit.

@@ -18,7 +18,7 @@ from rewarm import v1 as pb
 from rewarm.commands import Outcome
 from rewarm.errors import FailedPrecondition, InvalidArgument, SetupError, Unavailable
 from rewarm.sandboxes import DEFAULT_SHM_BYTES
-from rewarm_worker import stored
+from rewarm_worker import disk, stored
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.inventory import NAME_PREFIX, Engine, InventoryError
 from rewarm_worker.drivers import pulls
@@ -105,6 +105,7 @@ class Container:
         finally:
             env_file.unlink()
         if problem := outcome.problem(f"{self._engine.path.name} create"):
+            disk.check_output(problem, "create the container")
             raise FailedPrecondition("START_FAILED", problem)
         return [str(self._engine.path), "start", "--attach", _name(folder)]
 
@@ -126,6 +127,10 @@ class Container:
         self, folder: Folder, command: Sequence[str]
     ) -> AsyncIterator[list[str]]:
         yield [str(self._engine.path), "exec", _name(folder), *command]
+
+    def lost_sandbox_at(self, stderr: bytes) -> int | None:
+        """The engines end an exec with its container, and say nothing."""
+        return None
 
     async def send(self, folder: Folder, number: signal.Signals) -> None:
         await self._run("kill", f"--signal={number.name}", _name(folder), limit=5)
@@ -165,6 +170,7 @@ class Container:
             memory = spec.resources.memory_bytes
             flags += [f"--cpus={spec.resources.cpu_millis / 1000}"]
             flags += [f"--memory={memory}", f"--memory-swap={memory}"]
+            flags += [f"--pids-limit={spec.max_processes}"]
         if self._uses_cgroupfs:
             # podman would make a parent of its own, and one for conmon, and never remove them.
             flags += [f"--cgroup-parent=/{Cgroup(folder.launch_id).name}", "--cgroups=no-conmon"]

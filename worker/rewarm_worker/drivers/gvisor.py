@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -33,7 +34,10 @@ NVIDIA_HOOK = "nvidia-container-runtime-hook"
 _CPU_MASK = "dev.gvisor.internal.cpufeatures"
 _SPEC, _ERRORS = "config.json", "runsc.log"
 _COMMAND_SECONDS = 30
-_SPARE_DISK = 16 * 2**20
+_SPARE_DISK, _RUNSC_THREADS = 16 * 2**20, 1024
+_LOST_SANDBOX = re.compile(
+    rb"(waiting on pid \d+|executing processes for container|loading container[^:]*): .*\n\Z"
+)
 # These builds take a file that newer kernels show everywhere for a sign of the root namespace.
 _HIDE_NET_CORE = 'mount -t tmpfs none /proc/sys/net/core && exec "$@"'
 
@@ -104,6 +108,10 @@ class Gvisor:
         if not self.unenforceable:
             group = Cgroup(folder.launch_id)
             group.create(recipe.spec.resources)
+            if most := recipe.spec.max_processes:
+                # gVisor counts for each user, so this stops a root that goes from one to the next.
+                threads_each = 16 if _attribute(folder, "platform") == "ptrace" else 4
+                group.limit_tasks(most * threads_each + _RUNSC_THREADS)
             spec["linux"]["cgroupsPath"] = f"/{group.name}"
         stored.replace(folder.path / _SPEC, json.dumps(spec).encode())
         return self._starting(folder, "run")
@@ -148,6 +156,10 @@ class Gvisor:
         finally:
             described.unlink(missing_ok=True)
             pid_file.unlink(missing_ok=True)
+
+    def lost_sandbox_at(self, stderr: bytes) -> int | None:
+        found = _LOST_SANDBOX.search(stderr, max(0, len(stderr) - 1000))
+        return found.start() if found else None
 
     async def send(self, folder: Folder, number: signal.Signals) -> None:
         if number != signal.SIGKILL:
@@ -197,15 +209,18 @@ class Gvisor:
             )
         if state := self._root.state(folder.launch_id):
             _check_no_exec(state)
-        in_use = folder.record.recipe.spec.resources.memory_bytes
-        if not self.unenforceable:
-            in_use = Cgroup(folder.launch_id).memory_in_use
-        if (free := shutil.disk_usage(folder.path).free) < in_use + _SPARE_DISK:
-            needs = format_bytes(in_use + _SPARE_DISK)
+        if (free := shutil.disk_usage(folder.path).free) < (size := self.checkpoint_size(folder)):
+            needs = format_bytes(size)
             message = (
                 f"the snapshot may need {needs}, and the worker's disk has {format_bytes(free)}"
             )
             raise FailedPrecondition("DISK_FULL", message)
+
+    def checkpoint_size(self, folder: Folder) -> int:
+        """Estimate the room that a checkpoint needs on the disk."""
+        if self.unenforceable:
+            return folder.record.recipe.spec.resources.memory_bytes + _SPARE_DISK
+        return Cgroup(folder.launch_id).memory_in_use + _SPARE_DISK
 
     async def freeze(self, folder: Folder, image: Path) -> list[str]:
         """Gives the command that then writes the image."""

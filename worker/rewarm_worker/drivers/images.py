@@ -19,6 +19,7 @@ from rewarm.errors import FailedPrecondition
 from rewarm.machine import boot_id
 from rewarm_worker import stored
 from rewarm_worker.cache import Cache, remove_tree, tree_size
+from rewarm_worker.disk import Disk
 from rewarm_worker.drivers import pulls, trees
 from rewarm_worker.drivers.base import Root
 from rewarm_worker.sandboxes.folder import parse_env
@@ -32,8 +33,8 @@ Fill = Callable[[Path], Awaitable[None]]
 
 
 class Images:
-    def __init__(self, folder: Path, limit: int) -> None:
-        self._cache = Cache(folder, limit)
+    def __init__(self, folder: Path, limit: int, disk: Disk) -> None:
+        self._cache = Cache(folder, limit, disk)
 
     async def fetch(self, image: str, holder: str, progress: pb.Progress) -> Root:
         """A tag is looked up each time. A digest that is in the cache needs no registry."""

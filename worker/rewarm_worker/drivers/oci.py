@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rewarm import v1 as pb
-from rewarm.sandboxes import DEFAULT_SHM_BYTES
+from rewarm.sandboxes import DEFAULT_MAX_PROCESSES, DEFAULT_SHM_BYTES
 from rewarm_worker.drivers.base import Plan
 
 Spec = dict[str, Any]
@@ -59,9 +59,20 @@ def _version_1(spec: pb.SandboxSpec, plan: Plan, writable_root: bool) -> Spec:
     }
 
 
+def _version_2(spec: pb.SandboxSpec, plan: Plan, writable_root: bool) -> Spec:
+    """Add a limit on processes."""
+    described = _version_1(spec, plan, writable_root)
+    most = spec.max_processes or DEFAULT_MAX_PROCESSES
+    described["process"]["rlimits"].append({"type": "RLIMIT_NPROC", "hard": most, "soft": most})
+    return described
+
+
 def _mount(target: str, kind: str, source: str, *options: str) -> Spec:
     return {"destination": target, "type": kind, "source": source, "options": list(options)}
 
 
 # The last one is for cold starts.
-TEMPLATES: dict[str, Callable[[pb.SandboxSpec, Plan, bool], Spec]] = {"1": _version_1}
+TEMPLATES: dict[str, Callable[[pb.SandboxSpec, Plan, bool], Spec]] = {
+    "1": _version_1,
+    "2": _version_2,
+}

@@ -13,6 +13,7 @@ from rewarm.addresses import Address
 from rewarm.commands import Outcome
 from rewarm.errors import FailedPrecondition
 from rewarm.text import without_credentials
+from rewarm_worker import disk
 
 _PULL_SECONDS, _PATIENCE_SECONDS = 3600, 600
 _RATE_LIMITED = re.compile(r"too ?many ?requests|(status|code|http):? 429\b", re.IGNORECASE)
@@ -45,6 +46,7 @@ def check(outcome: Outcome, program: str, task: str) -> None:
     if outcome.status == commands.NOT_FOUND:
         raise FailedPrecondition("HOST_UNFIT", f"images need {program} on the worker's PATH")
     if problem := outcome.problem(program):
+        disk.check_output(problem, task)
         message = f"cannot {task}: {without_credentials(problem)}"
         raise FailedPrecondition("IMAGE_PULL_FAILED", message)
 

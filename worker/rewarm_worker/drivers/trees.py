@@ -20,6 +20,7 @@ from blake3 import blake3
 
 from rewarm import commands
 from rewarm.errors import FailedPrecondition
+from rewarm_worker import disk
 
 # Every sandbox mounts something over these.
 _COVERED = ("proc", "sys", "dev")
@@ -55,6 +56,7 @@ async def copy(source: Path, target: Path) -> None:
     if wanted:
         command: list[str | Path] = ["cp", "--archive", "--reflink=auto", *wanted, target]
         if problem := (await commands.run(command, _COPY_SECONDS)).problem("cp"):
+            disk.check_output(problem, "copy spec.rootfs")
             raise FailedPrecondition("HOST_UNFIT", f"cannot copy spec.rootfs: {problem}")
     found = source.stat()
     os.chown(target, found.st_uid, found.st_gid)
@@ -119,6 +121,7 @@ async def _run_tar(
             raise
         if status := await commands.ended(tar):
             said = os.pread(complaints.fileno(), 500, 0).decode(errors="replace")
+            disk.check_output(said, "unpack the root file system")
             raise OSError(commands.Outcome(status, "", said).problem("tar"))
 
 

@@ -12,6 +12,7 @@ from rewarm.compat import parse_features
 from rewarm.errors import SetupError
 from rewarm_worker.accounts.inventory import Engine
 from rewarm_worker.accounts.ledger import Ledger
+from rewarm_worker.disk import Disk
 from rewarm_worker.drivers import cgroup, gvisor
 from rewarm_worker.drivers.base import Bind, Driver
 from rewarm_worker.drivers.container import Container
@@ -39,9 +40,11 @@ class Equipment:
     """Those of builds that no flag names any more. They are offered while something needs them."""
 
 
-async def equip(settings: Settings, machine: Host, ledger: Ledger, folder: Path) -> Equipment:
+async def equip(
+    settings: Settings, machine: Host, ledger: Ledger, folder: Path, disk: Disk
+) -> Equipment:
     if settings.sandbox_class == "gvisor":
-        return await _gvisor(settings, machine, ledger, folder)
+        return await _gvisor(settings, machine, ledger, folder, disk)
     names = [settings.engine] if settings.engine else ["podman", "docker"]
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         raise SetupError(f"the class container needs {' or '.join(names)} on PATH")
@@ -80,7 +83,9 @@ async def thunder(settings: Settings, folder: Path) -> list[Bind]:
         return []
 
 
-async def _gvisor(settings: Settings, machine: Host, ledger: Ledger, folder: Path) -> Equipment:
+async def _gvisor(
+    settings: Settings, machine: Host, ledger: Ledger, folder: Path, disk: Disk
+) -> Equipment:
     copies = BuildCopies(folder)
     builds = [
         copies.keep(runsc.probe(path)) for path in (settings.runsc, *settings.restorable_runsc)
@@ -88,7 +93,7 @@ async def _gvisor(settings: Settings, machine: Host, ledger: Ledger, folder: Pat
     earlier_builds = copies.others({build.digest for build in builds})
     mask = parse_features(settings.cpu_mask or "")
     offers = _with_attributes(settings, runtimes.gvisor(machine, builds, settings.platform, mask))
-    images = Images(folder / "images", settings.image_cache_size)
+    images = Images(folder / "images", settings.image_cache_size, disk)
     driver = Gvisor(
         [*builds, *earlier_builds],
         ledger.runsc,

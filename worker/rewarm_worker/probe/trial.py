@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 import signal
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, RewarmError
 from rewarm.machine import boot_id
+from rewarm_worker.cache import remove_tree
 from rewarm_worker.drivers.base import DEFAULT_PATH, Bind, Plan, Root
 from rewarm_worker.drivers.gvisor import Gvisor
 from rewarm_worker.probe.runtimes import Offer
@@ -86,4 +86,4 @@ async def _clear(driver: Gvisor, folder: Folder) -> None:
         await process.ended()
     await driver.send(folder, signal.SIGKILL)
     await driver.remove(folder)
-    shutil.rmtree(folder.path)
+    remove_tree(folder.path)

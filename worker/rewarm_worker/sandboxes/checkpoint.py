@@ -16,6 +16,7 @@ from rewarm.errors import DeadlineExceeded, FailedPrecondition, NotFound, Rewarm
 from rewarm.host.locations import Location
 from rewarm.machine import boot_id
 from rewarm.times import seconds, timestamp
+from rewarm_worker import disk
 from rewarm_worker.accounts.ledger import Intent
 from rewarm_worker.drivers.gvisor import Gvisor, checkpointer
 from rewarm_worker.sandboxes import logs, waits
@@ -28,6 +29,12 @@ from rewarm_worker.v1 import Manifest
 _CATALOGUE_SECONDS = 30
 # After a failed checkpoint, an old build's sandbox either ends at once or was never touched.
 _DYING_SECONDS = 2
+
+
+async def make_room(works: Works, folder: Folder) -> None:
+    """Evict what stands in a checkpoint's way. Whatever else is wrong, `check_possible` says."""
+    with contextlib.suppress(RewarmError, OSError):
+        await works.disk.make_room(checkpointer(works.driver).checkpoint_size(folder))
 
 
 def check_possible(works: Works, folder: Folder) -> None:
@@ -49,14 +56,16 @@ class ImageWriter(Supervised):
     def __init__(self, sandbox: Folder) -> None:
         super().__init__(sandbox.path / "checkpoint")
         self.image = self.folder / "image"
+        self.has_started = False
         self._sandbox = sandbox
 
     async def write(self, runsc: Gvisor, held: Sequence[int]) -> None:
         self.image.mkdir(parents=True)
         await self.start(await runsc.freeze(self._sandbox, self.image), held)
+        self.has_started = True
         await self.ended()
         if self.exit_code != 0:
-            said = logs.complaint(self.folder)
+            disk.check_output(said := logs.complaint(self.folder), "write the snapshot")
             raise FailedPrecondition("CHECKPOINT_FAILED", said or "runsc checkpoint was killed")
 
 
@@ -69,6 +78,10 @@ class Checkpoint:
         self._writer = ImageWriter(folder)
         self._image = self._writer.image
 
+    @property
+    def has_touched_sandbox(self) -> bool:
+        return self._writer.has_started
+
     async def take(self, request: pb.CheckpointSandboxRequest, intent: Intent) -> None:
         """Returns once the snapshot is in the catalogue."""
         record, library, progress = self._folder.record, self._works.library, self._progress
@@ -80,7 +93,7 @@ class Checkpoint:
             progress.CopyFrom(pb.Progress(step="saving its memory"))
             await self._writer.write(self._runsc, [intent.descriptor])
             manifest = await asyncio.to_thread(self._seal, request, upload.id)
-            await upload.aim_at(location := library.locate(manifest))
+            await upload.set_location(location := library.locate(manifest))
             await library.publish(manifest, self._image, progress)
             try:
                 await upload.check()

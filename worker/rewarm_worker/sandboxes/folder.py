@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rewarm.text import shorten
-from rewarm_worker import stored
+from rewarm_worker import disk, stored
 from rewarm_worker.sandboxes import shim
 from rewarm_worker.sandboxes.supervised import Supervised
 from rewarm_worker.v1 import SandboxRecord
@@ -21,6 +21,8 @@ from rewarm_worker.v1 import SandboxRecord
 RECORD, ENVIRONMENT = "record.json", "environment"
 # Replacing a shorter value would garble a message, and hide nothing.
 _SHORTEST_SECRET = 4
+# Enough for an exit code, an end time and a reason.
+_SPARE_BYTES = 2048
 
 
 class Folder:
@@ -38,8 +40,16 @@ class Folder:
         return cls(path, record)
 
     def save(self) -> None:
+        """Write the record with room to spare, so that a full disk can take it in place."""
         self.path.mkdir(mode=0o700, exist_ok=True)
-        stored.replace(self.path / RECORD, stored.dumps(self.record).encode())
+        path, encoded = self.path / RECORD, stored.dumps(self.record).encode()
+        try:
+            stored.replace(path, encoded + b" " * _SPARE_BYTES)
+        except OSError as error:
+            if not (disk.is_full(error) and path.exists() and len(encoded) <= path.stat().st_size):
+                raise
+            with path.open("r+b", buffering=0) as stream:
+                stream.write(encoded.ljust(path.stat().st_size))
 
     @property
     def env(self) -> dict[str, str]:

@@ -12,6 +12,7 @@ from rewarm.errors import FailedPrecondition, InvalidArgument
 from rewarm.host import v1 as calls
 from rewarm.host.locations import Location
 from rewarm.machine import boot_id
+from rewarm.sandboxes import DEFAULT_MAX_PROCESSES
 from rewarm.text import shorten
 from rewarm_worker import network
 from rewarm_worker.accounts import claims
@@ -47,6 +48,7 @@ class Launch:
             self._manifest, self._env = await self._works.library.read(self._location)
             spec = self._manifest.recipe.spec
         record.recipe.CopyFrom(Recipe(spec=spec, runtime=offer.runtime, cpu_mask=offer.cpu_mask))
+        record.recipe.spec.max_processes = spec.max_processes or DEFAULT_MAX_PROCESSES
         if self._manifest and self._is_warm:
             # The catalogue's stamp is anyone's word. The manifest's is the one that counts.
             if miss := compat.mismatch(self._manifest.recipe.runtime, offer.runtime):
@@ -65,6 +67,9 @@ class Launch:
     async def admit(self) -> Intent:
         """Claim its room, before any pull, which would otherwise be done for nothing."""
         works, sandbox = self._works, self._sandbox
+        await works.disk.make_room()
+        if why := works.disk.trouble:
+            raise FailedPrecondition("DISK_FULL", why)
         if why := works.driver.unenforceable:
             if self._request.limits_required:
                 raise FailedPrecondition("LIMIT_NOT_ENFORCEABLE", f"no limit would hold: {why}")

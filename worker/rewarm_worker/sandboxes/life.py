@@ -19,6 +19,7 @@ from rewarm.host import v1 as calls
 from rewarm.host.locations import Location
 from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
 from rewarm.times import timestamp
+from rewarm_worker import disk
 from rewarm_worker.accounts.ledger import Intent
 from rewarm_worker.sandboxes import endings, waits
 from rewarm_worker.sandboxes.checkpoint import Checkpoint
@@ -120,7 +121,7 @@ class Life:
         if failure or request.leave_running:
             await self._carry_on(checkpoint)
             sandbox.enter(pb.SANDBOX_STATE_RUNNING)
-            if failure and not self._folder.process.is_alive:
+            if failure and checkpoint.has_touched_sandbox and not self._folder.process.is_alive:
                 sandbox.failure = failure
         else:
             self._was_checkpointed = True
@@ -235,8 +236,10 @@ class Life:
         """In words that are fit for its owner. `reason` is for an error that has none."""
         if not isinstance(error, RewarmError | SetupError | OSError):
             self._sandbox.log.error("failed unexpectedly", exc_info=error)
-            return Internal("INTERNAL", "an internal error; the worker's log has the details")
+            return Internal("WORKER_BUG", "an internal error; the worker's log has the details")
         message = self._folder.without_secrets(str(error))
         if isinstance(error, RewarmError):
             return statuses.retold(error, message)
+        if disk.is_full(error):
+            return disk.full("write the sandbox's files")
         return FailedPrecondition(reason, message)

@@ -4,27 +4,41 @@ import asyncio
 import contextlib
 import os
 import re
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from rewarm import v1 as pb
-from rewarm_worker.sandboxes.shim import HEADER_BYTES, LOG, OLDER_LOG, PIECE_BYTES
+from rewarm_worker.sandboxes.shim import (
+    HEADER_BYTES,
+    LOG,
+    OLDER_LOG,
+    PIECE_BYTES,
+    POSITION,
+    position_frame,
+)
 
 _LOOK_INTERVAL = 0.05
+
+
+class _Position:
+    """How much of the command's output a reader has passed."""
+
+    passed = 0
 
 
 async def read(
     folder: Path, more_may_come: Callable[[], bool]
 ) -> AsyncGenerator[pb.StreamLogsResponse]:
     with contextlib.ExitStack() as opened:
-        current = None
+        current, position = None, _Position()
         while True:
             is_last_look = not more_may_come()
             # Opened before the old one is read to its end, so that a rotation loses nothing.
             newer = _files_after(folder, current)
             for stream in ([current] if current else []) + newer:
-                for piece in _pieces(stream):
+                for piece in _pieces(stream, position):
                     yield piece
                 if newer and stream is not newer[-1]:
                     stream.close()
@@ -39,9 +53,24 @@ async def read(
 def complaint(folder: Path) -> str:
     """The first line of its standard error. A dump of Go's stack may follow that."""
     with contextlib.suppress(FileNotFoundError), (folder / LOG).open("rb") as stream:
-        said = b"".join(piece.stderr for piece in _pieces(stream))
+        said = b"".join(piece.stderr for piece in _pieces(stream, _Position()))
         return re.split(r"\n|\\n", said[:1000].decode(errors="replace").strip())[0]
     return ""
+
+
+def size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in (folder / LOG, folder / OLDER_LOG) if path.exists())
+
+
+def discard(folder: Path) -> None:
+    """Delete an ended sandbox's output, and leave only how much there was. It blocks."""
+    position = _Position()
+    for stream in _files_after(folder, None):
+        with stream:
+            deque(_pieces(stream, position), maxlen=0)
+    for name in (OLDER_LOG, LOG):
+        (folder / name).unlink(missing_ok=True)
+    (folder / LOG).write_bytes(position_frame(position.passed))
 
 
 def _files_after(folder: Path, current: BinaryIO | None) -> list[BinaryIO]:
@@ -61,7 +90,7 @@ def _files_after(folder: Path, current: BinaryIO | None) -> list[BinaryIO]:
     return found
 
 
-def _pieces(stream: BinaryIO) -> Iterator[pb.StreamLogsResponse]:
+def _pieces(stream: BinaryIO, position: _Position) -> Iterator[pb.StreamLogsResponse]:
     """Up to the file's present end. Neighbours of one kind are joined, and half a frame is left."""
     end, kind, joined = os.fstat(stream.fileno()).st_size, 0, b""
     while stream.tell() + HEADER_BYTES <= end:
@@ -72,7 +101,16 @@ def _pieces(stream: BinaryIO) -> Iterator[pb.StreamLogsResponse]:
         if joined and (header[0] != kind or len(joined) >= PIECE_BYTES):
             yield _message(kind, joined)
             joined = b""
-        kind, joined = header[0], joined + stream.read(length)
+        kind, content = header[0], stream.read(length)
+        if kind == POSITION:
+            lost, position.passed = (
+                int.from_bytes(content) - position.passed,
+                int.from_bytes(content),
+            )
+            if lost > 0:
+                yield pb.StreamLogsResponse(lost_bytes=lost)
+        else:
+            joined, position.passed = joined + content, position.passed + length
     if joined:
         yield _message(kind, joined)
 

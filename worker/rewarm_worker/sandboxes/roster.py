@@ -7,6 +7,8 @@ import shutil
 import signal
 import time
 from collections import deque
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -26,6 +28,8 @@ from rewarm.times import seconds
 from rewarm_worker import stored
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.claims import Accounts
+from rewarm_worker.disk import Evictable
+from rewarm_worker.sandboxes import logs
 from rewarm_worker.sandboxes.folder import Folder
 from rewarm_worker.sandboxes.life import Life
 from rewarm_worker.sandboxes.sandbox import Sandbox
@@ -35,6 +39,8 @@ from rewarm_worker.v1 import Claim, SandboxRecord
 log = structlog.get_logger()
 
 KEPT_ENDED = 1000
+# Evicting a smaller log would free next to nothing.
+_SMALL_LOG_BYTES = 16 * 2**10
 _ARRIVAL_SECONDS, _RETRY_SECONDS = 3, 5
 # Accounts that were read this soon after a sandbox's end may have seen it in its teardown.
 _TEARDOWN_SECONDS = 2
@@ -128,6 +134,12 @@ class Roster:
                 del self.sandboxes[sandbox.folder.launch_id]
                 self._works.changed()
                 await asyncio.to_thread(shutil.rmtree, sandbox.folder.path, ignore_errors=True)
+
+    def evictable_logs(self) -> Iterator[Evictable]:
+        for each in self.sandboxes.values():
+            if each.folder.record.torn_down and logs.size(each.folder.path) > _SMALL_LOG_BYTES:
+                discard = partial(asyncio.to_thread, logs.discard, each.folder.path)
+                yield Evictable(seconds(each.status.end_time), discard)
 
     async def clear_recordless(self) -> None:
         """Once sound accounts are reconciled, what has not been adopted by its label has ended.

@@ -17,6 +17,8 @@ from rewarm_worker.sandboxes.orders import CheckpointOrder, StopOrder
 from rewarm_worker.sandboxes.works import Works
 
 MAX_EXECS = 256
+# From the death of a sandbox until its state says so.
+_ENDING_SECONDS = 5
 
 
 class Sandbox:
@@ -64,6 +66,11 @@ class Sandbox:
                 contextlib.aclosing(execs.run(on_host, self.folder.path)) as outputs,
             ):
                 async for output in outputs:
+                    at = self._works.driver.lost_sandbox_at(output.stderr)
+                    if at is not None and await self._is_ending():
+                        if at:
+                            yield pb.ExecSandboxResponse(stderr=output.stderr[:at])
+                        raise self._not_running()
                     yield output
         finally:
             self._execs -= 1
@@ -71,6 +78,8 @@ class Sandbox:
     async def checkpoint(self, request: pb.CheckpointSandboxRequest) -> None:
         """The same request again waits for the same checkpoint."""
         await self.started()
+        if self.checkpoint_order is None:
+            await checkpoint.make_room(self._works, self.folder)
         order = self.checkpoint_order
         if order is None or order.request != request:
             self._check_running()
@@ -106,6 +115,12 @@ class Sandbox:
             self.folder.save()
         except OSError as error:
             self.log.error("could not save its record", error=error.strerror)
+
+    async def _is_ending(self) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_ENDING_SECONDS):
+                await self.is_gone.wait()
+        return self.is_gone.is_set() or has_ended(self.status)
 
     def _check_running(self) -> None:
         if self.status.state != pb.SANDBOX_STATE_RUNNING or self.checkpoint_order:

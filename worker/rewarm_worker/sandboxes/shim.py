@@ -15,30 +15,52 @@ LOG_BYTES = 32 * 2**20
 LOG, OLDER_LOG, PID, EXIT = "log", "log.1", "pid", "exit"
 # The log is a row of frames: 1 for stdout or 2 for stderr, three bytes of length, and the bytes.
 HEADER_BYTES, PIECE_BYTES = 4, 2**16
+# A frame of this kind follows a rotation or a failed write. It counts all output before it.
+POSITION = 3
 _PR_SET_PDEATHSIG, _SIGKILL, _SYS_PIDFD_OPEN = 1, 9, 434
+
+
+def frame(kind: int, content: bytes) -> bytes:
+    return bytes([kind]) + len(content).to_bytes(HEADER_BYTES - 1) + content
+
+
+def position_frame(position: int) -> bytes:
+    return frame(POSITION, position.to_bytes(8))
 
 
 class Log:
     def __init__(self) -> None:
         self._file = self._open()
+        self._position = 0
+        self._owes_position = False
 
     def copy(self, pipe: int, stream: int) -> bool:
         """False at the pipe's end."""
         if piece := os.read(pipe, PIECE_BYTES):
-            self._append(bytes([stream]) + len(piece).to_bytes(HEADER_BYTES - 1) + piece)
+            self._append(frame(stream, piece))
+            self._position += len(piece)
         return bool(piece)
 
-    def _append(self, frame: bytes) -> None:
+    def close(self) -> None:
+        if self._owes_position:
+            self._append(b"")
+
+    def _append(self, frames: bytes) -> None:
         size = os.fstat(self._file).st_size
         try:
             if size >= LOG_BYTES:
                 os.replace(LOG, OLDER_LOG)
                 older, self._file, size = self._file, self._open(), 0
                 os.close(older)
-            if os.write(self._file, frame) < len(frame):
+                self._owes_position = True
+            if self._owes_position:
+                frames = position_frame(self._position) + frames
+            self._owes_position = os.write(self._file, frames) < len(frames)
+            if self._owes_position:
                 os.ftruncate(self._file, size)
         except OSError:
-            pass  # A full disk costs output, and never the sandbox.
+            # A full disk costs output, and never the sandbox.
+            self._owes_position = True
 
     @staticmethod
     def _open() -> int:
@@ -46,7 +68,8 @@ class Log:
 
 
 def _note(name: str, number: int) -> None:
-    with open(name, "w") as stream:
+    """Overwrite the blanks that the worker has written, which works on a full disk too."""
+    with open(name, "r+") as stream:
         stream.write(str(number))
 
 
@@ -85,6 +108,7 @@ def main(command: list[str]) -> None:
         for pipe in readable:
             if not log.copy(pipe, streams[pipe]):
                 poll.unregister(pipe)
+    log.close()
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     _note(EXIT, code if code >= 0 else 128 - code)
 

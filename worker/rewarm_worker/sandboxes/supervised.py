@@ -25,6 +25,8 @@ class Supervised:
         """The shim keeps the descriptors in `held` open for as long as it lives."""
         for name in (shim.PID, shim.EXIT, self._sign_of_life.name):
             (self.folder / name).unlink(missing_ok=True)
+        for name in (shim.PID, shim.EXIT):
+            (self.folder / name).write_text(" " * 16)
         os.mkfifo(self._sign_of_life)
         alive = os.open(self._sign_of_life, os.O_RDWR)
         try:

@@ -8,6 +8,7 @@ from rewarm import AsyncClient
 from rewarm import v1 as pb
 from rewarm_worker.accounts.claims import Room
 from rewarm_worker.accounts.ledger import Ledger
+from rewarm_worker.disk import Disk
 from rewarm_worker.drivers.base import Driver
 from rewarm_worker.gpus.base import Gpus
 from rewarm_worker.gpus.physical import Physical
@@ -29,6 +30,7 @@ class Works:
     room: Room
     max_sandboxes: int
     ledger: Ledger
+    disk: Disk
     offers: Sequence[Offer]
     driver: Driver
     cannot_restore: str

@@ -14,6 +14,7 @@ from rewarm.errors import FailedPrecondition
 from rewarm.host.locations import Location
 from rewarm_worker import stored
 from rewarm_worker.cache import Cache
+from rewarm_worker.disk import Disk
 from rewarm_worker.sandboxes.folder import ENVIRONMENT, decode_env
 from rewarm_worker.snapshots import manifests, markers
 from rewarm_worker.snapshots.roots import StoredRoot
@@ -27,7 +28,12 @@ _LOCATION = ".location"
 
 class Library:
     def __init__(
-        self, folder: Path, store: Store | None, limit: int, announce: Callable[[str, bool], None]
+        self,
+        folder: Path,
+        store: Store | None,
+        limit: int,
+        disk: Disk,
+        announce: Callable[[str, bool], None],
     ) -> None:
         """`announce` hears a snapshot's id, and whether this worker now has a copy."""
         self.store_url = store.url if store else ""
@@ -37,9 +43,9 @@ class Library:
         """Where this worker's checkpoints go."""
         self._runtimes: dict[str, pb.SandboxRuntime] = {}
         self._announce = announce
-        self._cached = Cache(folder / "snapshot-cache", limit, self._evicting)
+        self._cached = Cache(folder / "snapshot-cache", limit, disk, self._evicting)
         # These are in no store, so none is ever evicted.
-        self._kept = Cache(folder / "snapshots", math.inf)
+        self._kept = Cache(folder / "snapshots", math.inf, disk)
 
     async def why_unusable(self) -> str:
         return await self.store.why_unusable()
@@ -134,7 +140,7 @@ class Library:
         if store is None:
             return
         await store.put(markers.deleted(location))
-        # The manifest goes last, since nothing else names the snapshot's pin.
+        # Unpin first, since only the manifest names the pin.
         if (manifest := await self._find_manifest(location)) and manifest.upload_id:
             await _root(store, manifest).unpin(manifest.upload_id)
         await (store.delete_all(location.prefix) if location.store else self._drop_copy(location))

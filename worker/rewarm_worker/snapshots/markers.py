@@ -32,6 +32,6 @@ async def expire(store: Store, namespace: str) -> None:
     oldest = time.time() - KEPT_SECONDS
     for prefix in (f"{namespace}/.deleted", f"{namespace}/.abandoned"):
         for name in [name async for name, written in store.list(prefix) if written < oldest]:
-            # It stays for as long as anything of the snapshot does.
+            # A snapshot's marker stays for as long as any of its files does.
             if await anext(store.list(f"{namespace}/{name}"), None) is None:
                 await store.delete(f"{prefix}/{name}")

@@ -1,6 +1,7 @@
 """Root file systems in a snapshot store: one for each digest, kept for as long as it has a pin.
 
 NAMESPACE/.roots/DIGEST/copies/COPY/root.tar.zst
+                        copies/COPY/size      written once the archive is whole
                         pins/COPY/UPLOAD      one for each snapshot that needs the copy
                         deleted/COPY          the copy takes no new pins, and goes with its last
 
@@ -33,7 +34,7 @@ class StoredRoot:
         for copy in await self._names("copies") - await self._names("deleted"):
             await store.put(f"{self._pins(copy)}/{upload_id}")
             # In this order, since a deleter removes its marker after the archive.
-            if not await store.has(self._marker(copy)) and await store.has(self._archive(copy)):
+            if not await store.has(self._marker(copy)) and await self._is_whole(copy):
                 return
             await self._release(copy, upload_id)
         await store.put(f"{self._pins(upload_id)}/{upload_id}")
@@ -44,6 +45,7 @@ class StoredRoot:
             size = archive.stat().st_size
             progress.CopyFrom(pb.Progress(step="uploading the root file system", total_bytes=size))
             await store.upload(self._archive(upload_id), archive, progress)
+            await store.put(self._size(upload_id), b"%d" % size)
         finally:
             archive.unlink(missing_ok=True)
 
@@ -78,6 +80,10 @@ class StoredRoot:
             await self._store.delete_all(f"{self._prefix}/copies/{copy}")
             await self._store.delete(self._marker(copy))
 
+    async def _is_whole(self, copy: str) -> bool:
+        size = await self._store.size(self._archive(copy))
+        return size is not None and await self._store.read(self._size(copy)) == b"%d" % size
+
     async def _is_pinned(self, copy: str) -> bool:
         return await anext(self._store.list(self._pins(copy)), None) is not None
 
@@ -87,6 +93,9 @@ class StoredRoot:
 
     def _archive(self, copy: str) -> str:
         return f"{self._prefix}/copies/{copy}/{_ARCHIVE}"
+
+    def _size(self, copy: str) -> str:
+        return f"{self._prefix}/copies/{copy}/size"
 
     def _pins(self, copy: str) -> str:
         return f"{self._prefix}/pins/{copy}"

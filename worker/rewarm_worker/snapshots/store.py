@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -14,17 +14,16 @@ import tenacity
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
-from rewarm import files
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, SetupError
 from rewarm.ids import is_id
 from rewarm.text import shorten, without_credentials
-from rewarm_worker import stored
+from rewarm_worker import disk, stored
 from rewarm_worker.cache import remove_tree
 
 _PIECE_BYTES, _STALL_SECONDS = 16 * 2**20, 60
 _MAX_READ_BYTES = 8 * 2**20
-_ID_FILE = ".rewarm-store"
+_ID_FILE, _ID_SECONDS = ".rewarm-store", 15
 _USAGE = "--snapshot-store takes file:///FOLDER or s3://BUCKET/PREFIX, with credentials in AWS_*"
 
 
@@ -37,7 +36,8 @@ class Store:
         self.id = ""
         """Tells a folder from others with the same URL, and from an empty mount point."""
         self.folder: Path | None = None
-        self._id_note = Path()
+        self._remembered_id = Path()
+        self._reading_id: asyncio.Future[str] | None = None
         self._objects: LocalStore | S3Store
         if parts.query or parts.fragment or "@" in parts.netloc or len(self.url) > 1024:
             raise SetupError(_USAGE)
@@ -63,33 +63,41 @@ class Store:
         except (BaseError, OSError) as error:
             raise SetupError(f"cannot use --snapshot-store {self.url}: {_cause(error)}") from None
 
-    def identify(self, notes: Path) -> None:
-        """Read a folder's id, or give it one. `notes` remembers it, in case it is unmounted."""
+    def identify(self, worker_folder: Path) -> None:
+        """Read a folder's id, or give it one. The worker remembers it, to notice an unmount."""
         if self.folder is None:
             return
         path = self.folder / _ID_FILE
-        self._id_note = notes / f"store-{hashlib.sha256(self.url.encode()).hexdigest()[:16]}"
+        self._remembered_id = (
+            worker_folder / f"store-{hashlib.sha256(self.url.encode()).hexdigest()[:16]}"
+        )
         try:
-            if not self._id_note.exists():
+            if not self._remembered_id.exists():
                 with contextlib.suppress(FileExistsError), path.open("x") as stream:
                     stream.write(secrets.token_hex(8))
                     stream.flush()
                     stored.sync(path, self.folder)
-            self.id = _read_id(path if path.exists() else self._id_note)
+            self.id = _read_id(self._remembered_id if self._remembered_id.exists() else path)
         except (OSError, ValueError) as error:
             raise SetupError(f"cannot use --snapshot-store {self.url}: {_cause(error)}") from None
-        files.write_text(self._id_note, self.id, files.PLAIN)
+        stored.write_if_changed(self._remembered_id, self.id)
 
     async def why_unusable(self) -> str:
         """Say why this is not the folder that it was, or nothing."""
         if not (self.folder and self.id):
             return ""
-        with contextlib.suppress(OSError, ValueError):
-            if (await asyncio.to_thread((self.folder / _ID_FILE).read_text)).strip() == self.id:
-                return ""
+        # Callers share one read, since each would leave a thread behind on a mount that hangs.
+        if self._reading_id is None or self._reading_id.done():
+            self._reading_id = asyncio.ensure_future(asyncio.to_thread(_id_in, self.folder))
+        await asyncio.wait([reading := self._reading_id], timeout=_ID_SECONDS)
+        if not reading.done():
+            return f"the snapshot store {self.url} does not answer"
+        if reading.result() == self.id:
+            return ""
         return (
-            f"the snapshot store {self.url} is not mounted, or has been emptied (its {_ID_FILE} is "
-            f"gone or differs); mount it, or to start afresh delete {self._id_note} and restart"
+            f"the snapshot store {self.url} is not mounted, or has been replaced: its {_ID_FILE} "
+            f"does not hold {self.id}; mount it, or else delete {self._remembered_id}, restart the "
+            "worker and run `rewarm snapshot reindex`"
         )
 
     async def put(self, key: str, content: bytes = b"") -> None:
@@ -126,18 +134,21 @@ class Store:
         async with self._calling() as advanced:
             with contextlib.suppress(FileNotFoundError):
                 found = await obstore.get_async(self._objects, key)
-                with path.open("wb") as stream:
+                with _writing_locally(), path.open("wb") as stream:
                     async for piece in found.stream(_PIECE_BYTES):
                         progress.done_bytes += await asyncio.to_thread(stream.write, piece)
                         advanced()
                 return True
         return False
 
-    async def has(self, key: str) -> bool:
+    async def size(self, key: str) -> int | None:
         async with self._calling():
             with contextlib.suppress(FileNotFoundError):
-                return bool(await obstore.head_async(self._objects, key))
-        return False
+                return (await obstore.head_async(self._objects, key))["size"]
+        return None
+
+    async def has(self, key: str) -> bool:
+        return await self.size(key) is not None
 
     async def delete(self, key: str) -> None:
         async with self._calling():
@@ -187,6 +198,12 @@ class Store:
             raise FailedPrecondition("SNAPSHOT_UNREACHABLE", why)
 
 
+def _id_in(folder: Path) -> str:
+    with contextlib.suppress(OSError, ValueError):
+        return (folder / _ID_FILE).read_text().strip()
+    return ""
+
+
 # Another worker may have created the file, and have yet to fill it.
 @tenacity.retry(
     retry=tenacity.retry_if_exception_type(ValueError),
@@ -198,6 +215,17 @@ def _read_id(path: Path) -> str:
     if not is_id(found := path.read_text().strip()):
         raise ValueError(f"{path} is damaged (it holds no id)")
     return found
+
+
+@contextlib.contextmanager
+def _writing_locally() -> Iterator[None]:
+    """Keep a full disk here from reading as a failure of the store."""
+    try:
+        yield
+    except OSError as error:
+        if disk.is_full(error):
+            raise disk.full("download a snapshot") from None
+        raise
 
 
 def _remove_folder(folder: Path) -> None:

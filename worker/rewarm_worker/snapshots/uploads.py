@@ -20,6 +20,7 @@ from rewarm import AsyncClient
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition
 from rewarm.host.locations import Location
+from rewarm.ids import is_id
 from rewarm_worker import stored
 from rewarm_worker.snapshots import markers
 from rewarm_worker.snapshots.library import Library
@@ -62,7 +63,7 @@ class OpenUpload:
         self._note = note
         self.record = Upload(tree_digest=tree_digest)
 
-    async def aim_at(self, location: Location) -> None:
+    async def set_location(self, location: Location) -> None:
         """Note where the snapshot's files go, before the first is sent."""
         self.record.location = str(location)
         await self._note.write(self.record)
@@ -158,4 +159,5 @@ class Uploads:
 async def _notes(store: Store, namespace: str, worker_id: str = "") -> list[Note]:
     listing = store.list(f"{namespace}/.uploads/{worker_id}".removesuffix("/"))
     names = [name.rpartition("/") async for name, _ in listing]
-    return [Note(store, namespace, worker_id or owner, upload_id) for owner, _, upload_id in names]
+    found = (Note(store, namespace, worker_id or owner, upload) for owner, _, upload in names)
+    return [each for each in found if is_id(each.worker_id) and is_id(each.upload_id)]

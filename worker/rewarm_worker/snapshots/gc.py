@@ -18,7 +18,7 @@ log = structlog.get_logger()
 _HOUR, _SHORTEST_PAUSE, _LONGEST_PAUSE = 3600, 0.5, 10
 
 
-class Upkeep:
+class SnapshotGc:
     def __init__(self, library: Library, uploads: Uploads, client: AsyncClient) -> None:
         self._library = library
         self._uploads = uploads
@@ -26,13 +26,13 @@ class Upkeep:
         self._markers_expired_at = float("-inf")
 
     async def run(self, registered: asyncio.Event) -> NoReturn:
-        """Make a round at the start, after each failed checkpoint, and every hour."""
+        """Collect at the start, after each failed checkpoint, and every hour."""
         await registered.wait()
         pause = _SHORTEST_PAUSE
         while True:
             self._uploads.has_failed.clear()
             try:
-                await self._make_a_round()
+                await self._collect()
             except (RewarmError, SetupError, OSError) as error:
                 level = log.warning if pause == _SHORTEST_PAUSE else log.debug
                 level("could not clean up snapshots; will keep trying", error=str(error))
@@ -52,7 +52,7 @@ class Upkeep:
             await markers.expire(self._library.store, namespace)
             self._markers_expired_at = time.monotonic()
 
-    async def _make_a_round(self) -> None:
+    async def _collect(self) -> None:
         library = self._library
         namespace = (await self._client.get_caller()).token.namespace
         for store in dict.fromkeys([library.own_store, library.store]):
