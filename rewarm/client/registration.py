@@ -146,6 +146,7 @@ class Registration:
             if request.HasField("free"):
                 heartbeat.free.CopyFrom(request.free)
             heartbeat.report_sequence = request.report_sequence
+            heartbeat.base_report_sequence = self._delivered.report_sequence
         try:
             response = await self._heartbeats.send(heartbeat)
         except NotFound:

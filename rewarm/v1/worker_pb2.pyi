@@ -482,6 +482,7 @@ class HeartbeatRequest(_message.Message):
     UNHEALTHY_REASON_FIELD_NUMBER: _builtins.int
     FREE_FIELD_NUMBER: _builtins.int
     SANDBOX_DETAILS_FIELD_NUMBER: _builtins.int
+    BASE_REPORT_SEQUENCE_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """The worker's id."""
     instance_id: _builtins.str
@@ -490,6 +491,10 @@ class HeartbeatRequest(_message.Message):
     """Rises with every change. A report whose number is not above the last one's is ignored."""
     unhealthy_reason: _builtins.str
     """Why it cannot take sandboxes now; empty if it can. At most 1,024 characters."""
+    base_report_sequence: _builtins.int
+    """The report since which they have changed. If the server holds an earlier one, as after a
+    rollback of its store, the answer is NOT_FOUND.
+    """
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportedSandbox]:
         """As in RegisterWorkerRequest. Send it on every change."""
@@ -512,10 +517,11 @@ class HeartbeatRequest(_message.Message):
         unhealthy_reason: _builtins.str = ...,
         free: _resources_pb2.Resources | None = ...,
         sandbox_details: _abc.Iterable[_sandbox_pb2.Sandbox] | None = ...,
+        base_report_sequence: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["free", b"free"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free", b"free", "instance_id", b"instance_id", "report_sequence", b"report_sequence", "sandbox_details", b"sandbox_details", "sandboxes", b"sandboxes", "unhealthy_reason", b"unhealthy_reason", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_report_sequence", b"base_report_sequence", "free", b"free", "instance_id", b"instance_id", "report_sequence", b"report_sequence", "sandbox_details", b"sandbox_details", "sandboxes", b"sandboxes", "unhealthy_reason", b"unhealthy_reason", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -580,6 +586,7 @@ class StreamHeartbeatsRequest(_message.Message):
     UNHEALTHY_REASON_FIELD_NUMBER: _builtins.int
     FREE_FIELD_NUMBER: _builtins.int
     SANDBOX_DETAILS_FIELD_NUMBER: _builtins.int
+    BASE_REPORT_SEQUENCE_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """The worker's id."""
     instance_id: _builtins.str
@@ -588,6 +595,10 @@ class StreamHeartbeatsRequest(_message.Message):
     """Rises with every change. A report whose number is not above the last one's is ignored."""
     unhealthy_reason: _builtins.str
     """Why it cannot take sandboxes now; empty if it can. At most 1,024 characters."""
+    base_report_sequence: _builtins.int
+    """The report since which they have changed. If the server holds an earlier one, as after a
+    rollback of its store, the answer is NOT_FOUND.
+    """
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportedSandbox]:
         """As in RegisterWorkerRequest. Send it on every change."""
@@ -610,10 +621,11 @@ class StreamHeartbeatsRequest(_message.Message):
         unhealthy_reason: _builtins.str = ...,
         free: _resources_pb2.Resources | None = ...,
         sandbox_details: _abc.Iterable[_sandbox_pb2.Sandbox] | None = ...,
+        base_report_sequence: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["free", b"free"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free", b"free", "instance_id", b"instance_id", "report_sequence", b"report_sequence", "sandbox_details", b"sandbox_details", "sandboxes", b"sandboxes", "unhealthy_reason", b"unhealthy_reason", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_report_sequence", b"base_report_sequence", "free", b"free", "instance_id", b"instance_id", "report_sequence", b"report_sequence", "sandbox_details", b"sandbox_details", "sandboxes", b"sandboxes", "unhealthy_reason", b"unhealthy_reason", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

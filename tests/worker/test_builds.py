@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from rewarm import compat
 from rewarm_worker.probe import runsc as probing
 from rewarm_worker.probe.builds import BuildCopies
 from tests.conftest import program
@@ -32,8 +33,10 @@ def add_a_kernel(runsc, content="kernel"):
     (runsc.with_name("gvisor-bin") / "gvisor_sentry").write_text(content)
 
 
-def restorable(client):
-    return list(client.get_worker(worker_id="w1").worker.restorable_runtime_ids)
+def builds(client):
+    """How many the worker offers."""
+    offered = client.get_worker(worker_id="w1").worker.restorable_runtimes
+    return len({compat.Runtime.from_proto(each).attribute("gvisor_asset_hash") for each in offered})
 
 
 def test_an_upgrade_of_runsc_strands_nothing(client, hosting, create, installed):
@@ -43,7 +46,7 @@ def test_an_upgrade_of_runsc_strands_nothing(client, hosting, create, installed)
     upgrade(installed)
     assert create("before-the-restart").runtime_id == old
     process.restart()
-    assert restorable(client) == [old]
+    assert builds(client) == 2
     assert create("after-the-restart").runtime_id != old
     assert execute(client, "box", "echo hello") == ("hello\n", 0)
     checkpoint(client, "later")
@@ -63,11 +66,11 @@ def test_an_earlier_build_is_offered_only_while_it_is_needed(
     upgrade(installed)
     process.restart()
     redis.client.flushall()
-    eventually(lambda: "w1" in states(client) and not restorable(client))
+    eventually(lambda: "w1" in states(client) and builds(client) == 1)
     client.reindex_snapshots()
     eventually(lambda: candidates(client, snapshot_id="s") == ["w1"])
     client.delete_snapshot(snapshot_id="s")
-    eventually(lambda: not restorable(client), 60)
+    eventually(lambda: builds(client) == 1, 60)
     (mark,) = process.own.glob("runsc/*/unneeded")
     os.utime(mark, (0, 0))
     eventually(lambda: not mark.parent.exists(), 60)

@@ -40,10 +40,8 @@ def test_it_registers_this_host_and_leaves_on_sigterm(
     )
     process.wait_for_log('"registered"')
     worker = client.get_worker(worker_id="w1").worker
-    default, (restorable,) = (
-        attributes(worker.default_runtime),
-        map(attributes, worker.restorable_runtimes),
-    )
+    default = attributes(worker.default_runtime)
+    restorable = list(map(attributes, worker.restorable_runtimes))
     assert set(default) == {
         "architecture",
         "cpu_features",
@@ -53,7 +51,8 @@ def test_it_registers_this_host_and_leaves_on_sigterm(
         "rack",
     }
     assert (default["gvisor_asset_hash"], default["rack"]) == (sha256(runsc), "a=1")
-    assert restorable == default | {"gvisor_asset_hash": sha256(other)}
+    assert default | {"gvisor_asset_hash": sha256(other)} in restorable
+    assert default | {"spec_version": "1"} in restorable
     assert set(default["cpu_features"].split(",")) & set(Path("/proc/cpuinfo").read_text().split())
     assert 0 < worker.capacity.cpu_millis <= 1000 * os.cpu_count()
     assert 0 < worker.capacity.memory_bytes <= psutil.virtual_memory().total

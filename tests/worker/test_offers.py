@@ -43,20 +43,20 @@ def test_a_released_template_never_changes():
         ).hexdigest()[:12]
         for version, template in oci.TEMPLATES.items()
     }
-    assert digests == {"1": "8a44d8fc413b"}
+    assert digests == {"1": "8a44d8fc413b", "2": "3df08d101c44"}
 
 
 def test_earlier_spec_versions_stay_restorable(monkeypatch):
     builds = [BUILD, replace(BUILD, digest="old")]
     before = runtimes.gvisor(HOST, builds, None, frozenset())
-    monkeypatch.setitem(oci.TEMPLATES, "2", oci.TEMPLATES["1"])
+    monkeypatch.setitem(oci.TEMPLATES, "3", oci.TEMPLATES["1"])
     after = runtimes.gvisor(HOST, builds, None, frozenset())
-    assert compat.Runtime.from_proto(after[0].runtime).attribute("spec_version") == "2"
+    assert compat.Runtime.from_proto(after[0].runtime).attribute("spec_version") == "3"
     assert all(each in after[1:] for each in before)
 
 
 def test_a_mask_levels_the_default_and_keeps_the_whole_host_restorable():
-    masked, whole = runtimes.gvisor(HOST, [BUILD], None, frozenset({"sse"}))
+    masked, whole, _ = runtimes.gvisor(HOST, [BUILD], None, frozenset({"sse"}))
     features = [compat.Runtime.from_proto(each.runtime).cpu_features for each in (masked, whole)]
     assert (features, masked.cpu_mask, whole.cpu_mask) == ([{"sse"}, BUILD.cpu_features], "sse", "")
 

@@ -175,3 +175,21 @@ def test_an_id_is_free_as_soon_as_its_sandbox_shows_as_ended(client, borrow, cre
         while not (job := client.get_sandbox(sandbox_id="job").sandbox).HasField("end_time"):
             pass
         assert job.exit_code == code
+
+
+def test_a_report_of_changes_never_hides_a_rollback(
+    start_server, redis, hosting, create, namespace
+):
+    server = start_server("--lease-ttl", 3600, redis_url=redis.url)
+    client = server.client(namespace=namespace)
+    hosting(on=server)
+    create("early", via=client)
+    copy = {key: redis.client.dump(key) for key in redis.client.scan_iter()}
+    create("unknown", via=client)
+    with redis.client.pipeline() as rollback:
+        rollback.flushall()
+        for key, value in copy.items():
+            rollback.restore(key, 0, value)
+        rollback.execute()
+    client.stop_sandbox(sandbox_id="early", grace_period={})
+    eventually(lambda: [each.sandbox_id for each in client.iter_sandboxes()] == ["unknown"])

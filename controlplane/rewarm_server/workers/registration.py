@@ -84,6 +84,9 @@ def heartbeat(
         raise NotFound("WORKER_NOT_FOUND", message)
     if stranger:
         raise _taken(worker)
+    if fleet.report(worker.id).sequence < request.base_report_sequence:
+        message = f'the store has lost reports of worker "{worker.id}"; register again'
+        raise NotFound("WORKER_NOT_FOUND", message)
     key = keys.WORKERS + worker.id
     edit = renew(Edit(keys.REPORTS + worker.id), worker, lease)
     if worker.lost_time or worker.unhealthy_reason != request.unhealthy_reason:
