@@ -35,8 +35,7 @@ class Running:
     env_file: inputs.InputFile | None = None
     """A .env file of NAME=VALUE lines, or - for standard input."""
     mount: tuple[str, ...] = ()
-    """SOURCE:TARGET, with SOURCE on the worker. Add :ro, or :shared to write beside other
-    sandboxes, whose file locks it does not see. Repeatable."""
+    """SOURCE:TARGET, from the worker. Add :ro, or :shared for a second writer. Repeatable."""
     workdir: str = ""
     """Where the command runs."""
     shm_size: Bytes = 0

@@ -60,7 +60,7 @@ def get(worker_id: str, /, *, common: Common = Common()) -> None:
     shown: list[tuple[str, Cell]] = [
         ("worker", worker.worker_id),
         ("state", _state(worker)),
-        ("reason", worker.state_reason),
+        ("reason", _reason(worker)),
         ("pool", worker.pool),
         ("bound to class", worker.sandbox_class),
         ("address", worker.address),
@@ -185,7 +185,7 @@ def _row(worker: pb.Worker) -> tuple[Cell, ...]:
 
 
 def _watched_row(worker: pb.Worker) -> tuple[Cell, ...]:
-    return *_identity(worker), worker.state_reason
+    return *_identity(worker), _reason(worker)
 
 
 def _drain_row(drain: pb.Drain) -> tuple[Cell, ...]:
@@ -195,6 +195,11 @@ def _drain_row(drain: pb.Drain) -> tuple[Cell, ...]:
 def _identity(worker: pb.Worker) -> tuple[Cell, ...]:
     runtime = worker.default_runtime.sandbox_class, worker.default_runtime_id
     return worker.worker_id, _state(worker), worker.pool, *runtime
+
+
+def _reason(worker: pb.Worker) -> str:
+    cold_only = worker.cold_only_reason and f"cold starts only: {worker.cold_only_reason}"
+    return worker.state_reason or cold_only
 
 
 def _state(worker: pb.Worker) -> Cell:

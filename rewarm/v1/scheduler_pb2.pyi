@@ -52,7 +52,9 @@ class _RejectionReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Rejec
     REJECTION_REASON_SELECTOR: _RejectionReason.ValueType  # 10
     """It is not of the pool, labels or worker_id asked for, or CreateSandbox cannot use it."""
     REJECTION_REASON_NOT_HOLDER: _RejectionReason.ValueType  # 11
-    """The snapshot is local_only and it holds no copy, or is in a store that it does not have."""
+    """The snapshot is local_only and it holds no copy, or is in a store that it does not have, or has
+    mounts that it does not allow.
+    """
     REJECTION_REASON_EXCLUDED: _RejectionReason.ValueType  # 12
     """It is in exclude_worker_ids."""
     REJECTION_REASON_NO_ROOM: _RejectionReason.ValueType  # 13
@@ -90,7 +92,9 @@ REJECTION_REASON_UNHEALTHY: RejectionReason.ValueType  # 9
 REJECTION_REASON_SELECTOR: RejectionReason.ValueType  # 10
 """It is not of the pool, labels or worker_id asked for, or CreateSandbox cannot use it."""
 REJECTION_REASON_NOT_HOLDER: RejectionReason.ValueType  # 11
-"""The snapshot is local_only and it holds no copy, or is in a store that it does not have."""
+"""The snapshot is local_only and it holds no copy, or is in a store that it does not have, or has
+mounts that it does not allow.
+"""
 REJECTION_REASON_EXCLUDED: RejectionReason.ValueType  # 12
 """It is in exclude_worker_ids."""
 REJECTION_REASON_NO_ROOM: RejectionReason.ValueType  # 13

@@ -92,6 +92,7 @@ class Snapshot(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
     STORE_ID_FIELD_NUMBER: _builtins.int
+    MOUNT_ROOTS_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """Unique in its namespace."""
     runtime_id: _builtins.str
@@ -134,6 +135,10 @@ class Snapshot(_message.Message):
     def resources(self) -> _resources_pb2.Resources:
         """Its sandbox's limits, which CreateSandbox gives to a restore."""
 
+    @_builtins.property
+    def mount_roots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The --allow-path folders that its mounts are in. A rewarm-worker must allow them, or a part."""
+
     def __init__(
         self,
         *,
@@ -152,10 +157,11 @@ class Snapshot(_message.Message):
         resources: _resources_pb2.Resources | None = ...,
         format: _builtins.int = ...,
         store_id: _builtins.str = ...,
+        mount_roots: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "resources", b"resources", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "format", b"format", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "resources", b"resources", "runtime", b"runtime", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "store_id", b"store_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "format", b"format", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "mount_roots", b"mount_roots", "resources", b"resources", "runtime", b"runtime", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "store_id", b"store_id", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -201,6 +207,7 @@ class CreateSnapshotRequest(_message.Message):
     SANDBOX_RUNTIME_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
     STORE_ID_FIELD_NUMBER: _builtins.int
+    MOUNT_ROOTS_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """The snapshot's id."""
     worker_id: _builtins.str
@@ -218,7 +225,7 @@ class CreateSnapshotRequest(_message.Message):
     format: _builtins.int
     """Set by rewarm-worker: the format of its files. With such a location, 0 means 1."""
     store_id: _builtins.str
-    """Set by rewarm-worker: the snapshot_store_id of its HostAccess."""
+    """Set by rewarm-worker: the snapshot_store_id or local_store_id of its HostAccess."""
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
         """The stamp of a snapshot made elsewhere."""
@@ -245,6 +252,10 @@ class CreateSnapshotRequest(_message.Message):
         server no longer knows it. It is ignored unless it has that id.
         """
 
+    @_builtins.property
+    def mount_roots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Set by rewarm-worker: the --allow-path folders that its mounts are in. At most 64."""
+
     def __init__(
         self,
         *,
@@ -262,10 +273,11 @@ class CreateSnapshotRequest(_message.Message):
         sandbox_runtime: _runtime_pb2.SandboxRuntime | None = ...,
         format: _builtins.int = ...,
         store_id: _builtins.str = ...,
+        mount_roots: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "runtime", b"runtime", "sandbox_runtime", b"sandbox_runtime", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "resources", b"resources", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "sandbox_runtime", b"sandbox_runtime", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "store_id", b"store_id", "ttl", b"ttl", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "mount_roots", b"mount_roots", "resources", b"resources", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "sandbox_runtime", b"sandbox_runtime", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "store_id", b"store_id", "ttl", b"ttl", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -265,6 +265,8 @@ class HostAccess(_message.Message):
     CERTIFICATE_FIELD_NUMBER: _builtins.int
     SNAPSHOT_STORE_FIELD_NUMBER: _builtins.int
     SNAPSHOT_STORE_ID_FIELD_NUMBER: _builtins.int
+    LOCAL_STORE_ID_FIELD_NUMBER: _builtins.int
+    ALLOWED_PATHS_FIELD_NUMBER: _builtins.int
     secret: _builtins.str
     """What those calls must carry. 32 to 256 ASCII characters."""
     certificate: _builtins.str
@@ -273,6 +275,12 @@ class HostAccess(_message.Message):
     """The URL of the store that it keeps snapshots in, if any. At most 1,024 characters."""
     snapshot_store_id: _builtins.str
     """Tells that store from others with the same URL, such as one folder name on two hosts. May be empty."""
+    local_store_id: _builtins.str
+    """The id of its own folder, which holds its local_only snapshots. A new folder holds none of them."""
+    @_builtins.property
+    def allowed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its --allow-path folders, as given and with their links resolved. At most 2,048."""
+
     def __init__(
         self,
         *,
@@ -280,10 +288,12 @@ class HostAccess(_message.Message):
         certificate: _builtins.str = ...,
         snapshot_store: _builtins.str = ...,
         snapshot_store_id: _builtins.str = ...,
+        local_store_id: _builtins.str = ...,
+        allowed_paths: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "secret", b"secret", "snapshot_store", b"snapshot_store", "snapshot_store_id", b"snapshot_store_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_paths", b"allowed_paths", "certificate", b"certificate", "local_store_id", b"local_store_id", "secret", b"secret", "snapshot_store", b"snapshot_store", "snapshot_store_id", b"snapshot_store_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,7 +31,8 @@ def stored_files(store):
     folder = Path(str(store).removeprefix("file://"))
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     kept = {".rewarm-store", ".deleted", ".abandoned"}
-    return sorted(path.name for path in paths if kept.isdisjoint(path.parts))
+    names = (path.name for path in paths if kept.isdisjoint(path.parts))
+    return sorted(name for name in names if not name.startswith("store-"))
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from rewarm import v1 as pb
 from rewarm.host.locations import Location
 from rewarm_worker.snapshots import manifests
 from tests.conftest import program
-from tests.support.builders import reasons, refused
+from tests.support.builders import candidates, reasons, refused
 from tests.support.processes import Process, eventually, free_port
 from tests.support.sandboxes import (
     COUNTER,
@@ -340,6 +340,16 @@ def s3(running, tmp_path):
     ).raise_for_status()
     yield keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3']}"}
     server.kill()
+
+
+def test_a_worker_that_the_bucket_refuses_is_no_candidate(client, hosting, create, s3):
+    flags = "--snapshot-store", "s3://snapshots"
+    hosting("w1", *flags, env=s3)
+    hosting("wrong-key", *flags, env=s3 | {"AWS_SECRET_ACCESS_KEY": "mistyped"})
+    create(worker_id="w1")
+    checkpoint(client)
+    eventually(lambda: candidates(client, snapshot_id="s") == ["w1"])
+    assert "403" in client.get_worker(worker_id="wrong-key").worker.cold_only_reason
 
 
 def test_s3_and_reindexing_after_redis_is_lost(start_server, redis, hosting, create, namespace, s3):

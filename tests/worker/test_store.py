@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -73,6 +74,35 @@ def test_a_store_that_has_lost_its_id_is_mended_as_the_error_says(
     process.restart()
     assert client.reindex_snapshots().problems == []
     assert restore(client).start == pb.START_KIND_WARM
+
+
+def test_a_worker_that_has_lost_its_folder_holds_nothing(client, hosting, create):
+    process = hosting()
+    create()
+    checkpoint(client)
+    process.stop()
+    shutil.rmtree(process.own)
+    process.restart()
+    (rejection,) = client.find_restore_candidates(snapshot_id="s").rejections
+    assert "has lost the --data-dir" in rejection.detail
+    assert client.get_coverage().stranded_count == 1
+
+
+def test_a_worker_that_does_not_allow_a_mount_is_no_candidate(
+    client, hosting, create, store, tmp_path
+):
+    (tmp_path / "data/inner").mkdir(parents=True)
+    hosting("w1", *store)
+    for worker_id, allowed in (("narrow", [tmp_path / "data"]), ("closed", [])):
+        process = hosting(worker_id, *store)
+        at = process.command.index("--allow-path")
+        process.command[at : at + 4] = [f"--allow-path={each}" for each in allowed]
+        process.restart()
+    create(mounts=[{"source": f"{tmp_path}/data/inner", "target": "/m"}], worker_id="w1")
+    checkpoint(client)
+    assert candidates(client, snapshot_id="s") == ["narrow", "w1"]
+    assert client.plan_change(remove_worker_ids=["narrow", "w1"]).stranded_count == 1
+    assert restore(client, worker_id="narrow").start == pb.START_KIND_WARM
 
 
 def test_a_store_that_is_mounted_again_works_again(client, hosting, create, store, tmp_path):

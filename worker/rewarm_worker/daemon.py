@@ -111,9 +111,17 @@ async def _host(
                 gpu_virtualized=bool(thunder_files),
             ),
             address=str(advertised),
-            host_access=port.access(library.store_url, library.store.id),
+            host_access=port.access(),
             capabilities=[DELETION_MARKERS, PROCESS_LIMITS, SHARED_MOUNTS],
             snapshot_formats=range(1, stored.FORMATS["Manifest"] + 1),
+        )
+    )
+    request.host_access.MergeFrom(
+        pb.HostAccess(
+            snapshot_store=library.store_url,
+            snapshot_store_id=store.id if store else "",
+            local_store_id=library.own_store.id,
+            allowed_paths=paths.names,
         )
     )
     if found.verdict.cannot_restore:

@@ -48,14 +48,8 @@ class Port:
         identity.port = self.address.port
         stored.write_if_changed(path, stored.dumps(identity))
 
-    def access(self, snapshot_store: str, snapshot_store_id: str) -> pb.HostAccess:
-        identity = self._identity
-        return pb.HostAccess(
-            secret=identity.secret,
-            certificate=identity.certificate,
-            snapshot_store=snapshot_store,
-            snapshot_store_id=snapshot_store_id,
-        )
+    def access(self) -> pb.HostAccess:
+        return pb.HostAccess(secret=self._identity.secret, certificate=self._identity.certificate)
 
     @contextlib.asynccontextmanager
     async def serving(self, service: Service) -> AsyncIterator[None]:

@@ -140,7 +140,8 @@ class Service:
             manifest, _ = await self._works.library.read(location)
         except RewarmError as error:
             return calls.ManifestsResponse(problem=str(error))
-        entry = manifests.catalogue_entry(location, manifest, self._works.library.store.id)
+        store = self._works.library.store_of(location)
+        entry = manifests.catalogue_entry(location, manifest, store.id if store else "")
         entry.ClearField("ttl")
         entry.runtime.CopyFrom(manifest.recipe.runtime)
         if self._works.library.has_copy(location):

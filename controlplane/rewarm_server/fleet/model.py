@@ -80,6 +80,8 @@ class Worker:
     access_digest: bytes
     snapshot_store: str
     snapshot_store_id: str
+    local_store_id: str
+    allowed_paths: tuple[str, ...]
     capabilities: tuple[str, ...]
     snapshot_formats: tuple[int, ...]
     lost_time: float = 0
@@ -110,6 +112,8 @@ class Worker:
             access_digest=record.access_digest,
             snapshot_store=sys.intern(record.snapshot_store),
             snapshot_store_id=sys.intern(record.snapshot_store_id),
+            local_store_id=record.local_store_id,
+            allowed_paths=_shared(tuple(record.allowed_paths)),
             capabilities=_shared(tuple(record.capabilities)),
             snapshot_formats=_shared(tuple(record.snapshot_formats)),
             lost_time=record.lost_time,
@@ -135,6 +139,8 @@ class Worker:
             access_digest=self.access_digest,
             snapshot_store=self.snapshot_store,
             snapshot_store_id=self.snapshot_store_id,
+            local_store_id=self.local_store_id,
+            allowed_paths=self.allowed_paths,
             capabilities=self.capabilities,
             snapshot_formats=self.snapshot_formats,
             lost_time=self.lost_time,
@@ -153,6 +159,7 @@ class SnapshotFiles(NamedTuple):
     """Its URL, or empty for a snapshot that only its holders have."""
     store_id: str
     format: int
+    mount_roots: tuple[str, ...] = ()
 
 
 class Running(NamedTuple):

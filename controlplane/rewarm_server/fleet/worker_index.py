@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
+from posixpath import commonpath
 from typing import NamedTuple
 
 from pyroaring import BitMap
 from sortedcontainers import SortedList
 
 from rewarm import v1 as pb
-from rewarm_server.fleet.bitmaps import NOBODY, Groups, Key, Slots, assign, toggle
+from rewarm_server.fleet.bitmaps import NOBODY, Groups, Key, Slots, assign, toggle, union
 from rewarm_server.fleet.model import Worker
 from rewarm_server.v1.records_pb2 import MachineRecord
 
@@ -57,6 +58,8 @@ class WorkerIndex:
         """All the others."""
         self.by_store = Groups[str]()
         self._by_store_id = Groups[tuple[str, str]]()
+        # None is for a worker of release 0.1, which does not say.
+        self._by_allowed_path = Groups[str | None]()
         self.by_capability = Groups[str]()
         self.by_snapshot_format = Groups[int]()
         self.by_state = Groups[int]()
@@ -94,6 +97,23 @@ class WorkerIndex:
         if not (url and store_id):
             return self.by_store.of(url)
         return self._by_store_id.of((url, store_id)) | self._by_store_id.of((url, ""))
+
+    def allowing(self, folder: str) -> Slots:
+        """The rewarm-workers that may let a sandbox mount this folder, or something in it."""
+        return union(
+            slots
+            for path, slots in self._by_allowed_path.items()
+            if path is None or commonpath(["/" + path, "/" + folder]) in (path, folder)
+        )
+
+    def holding(self, worker_ids: Iterable[str], local_store_id: str) -> Slots:
+        """Those of a snapshot's holders that have not lost the folder that held it."""
+        found = self.among(self.named(worker_ids))
+        return self.named(
+            each.id
+            for each in found
+            if not local_store_id or each.local_store_id in ("", local_store_id)
+        )
 
     def drained_by(self, drain: pb.Drain) -> BitMap:
         return self.named([drain.worker_id]) | self.by_pool.of(drain.pool)
@@ -166,6 +186,10 @@ class WorkerIndex:
 
         move(self.by_store, lambda each: filter(None, [each.snapshot_store]))
         move(self._by_store_id, lambda each: [(each.snapshot_store, each.snapshot_store_id)])
+        move(
+            self._by_allowed_path,
+            lambda each: each.allowed_paths if each.local_store_id else [None],
+        )
         move(self.by_capability, lambda each: each.capabilities)
         move(self.by_snapshot_format, lambda each: each.snapshot_formats or [1])
 

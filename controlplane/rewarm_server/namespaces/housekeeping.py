@@ -67,8 +67,7 @@ class _Sweep:
         return Edit().delete(key).lease(key, None)
 
     def _grace(self, key: str, term: float) -> Edit | None:
-        """After an outage a lease gets one full term, or less if the outage was short."""
-        left = min(self._clock.up_since + term, self._clock.grace_until) - self._clock.now
+        left = self._clock.grace_left(term)
         return Edit().lease(key, left) if left > 0 else None
 
 

@@ -21,7 +21,7 @@ from rewarm_server.snapshots.catalog import Catalog
 from rewarm_server.snapshots.janitor import Janitor
 from rewarm_server.snapshots.rota import VISIT_INTERVAL
 from rewarm_server.snapshots.sweeper import Sweeper
-from rewarm_server.store.base import Store
+from rewarm_server.store.base import Clock, Store
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder.account import Account
@@ -84,6 +84,11 @@ class Namespace:
         fleet = await self.mirror.latest()
         return fleet.runtimes.by_id.get(runtime_id) or await self.catalog.runtime(runtime_id)
 
+    async def clock(self) -> Clock:
+        """Read the store's clock, with its last outage, and note that this replica is here."""
+        outage = min(1.0, self.terms.lease * 0.6)
+        return await self._store.pulse(self.mirror.partition, outage)
+
     def start(self) -> None:
         self.jobs = [
             Job(self.mirror.latest, FOLLOW_INTERVAL),
@@ -121,7 +126,7 @@ class Namespace:
         campaigning = self.mirror.submit(campaign)
         due, _ = await asyncio.gather(self._store.due(partition, _LEASES_PER_SWEEP), campaigning)
         # Asked last, so that it knows of any outage in which those leases ran out.
-        clock = await self._store.pulse(partition, outage=min(1.0, self.terms.lease * 0.6))
+        clock = await self.clock()
         if not self.is_leader:
             return 0
         if not was_leader:

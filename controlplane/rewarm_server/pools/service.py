@@ -10,6 +10,7 @@ from rewarm_server.fleet.state import Fleet
 from rewarm_server.pools import ghosts, settings
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
+from rewarm_server.store.base import GRACE_FACTOR
 from rewarm_server.store.edit import Conflict, Edit, until_settled
 from rewarm_server.workers import registration
 
@@ -87,7 +88,12 @@ async def reconcile_pool(request: pb.ReconcilePoolRequest, call: Call) -> pb.Rec
 
 async def _beating(worker_ids: list[str], call: Call) -> list[str]:
     """Those of the workers that have sent a heartbeat within their last interval."""
-    interval, now = call.namespace.terms.heartbeat_interval, call.mirror.now()
+    terms, clock = call.namespace.terms, await call.namespace.clock()
+    interval, now = terms.heartbeat_interval, clock.now
+    # No heartbeat could arrive during an outage, so the last one before it counts.
+    if clock.grace_left(terms.lease) > 0:
+        outage = (clock.grace_until - clock.up_since) / GRACE_FACTOR
+        now = clock.up_since - outage
     deadlines = await call.mirror.deadlines([keys.HEARTBEATS + each for each in worker_ids])
     return [
         worker_id

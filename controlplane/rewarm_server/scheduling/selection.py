@@ -110,26 +110,34 @@ def _file_sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:
     """Test who can read the snapshot. A worker of someone else's is trusted to fetch the files."""
     workers, files, reason = fleet.workers, query.files, pb.REJECTION_REASON_NOT_HOLDER
     if query.local_only:
-        yield reason, workers.named(query.holders), _not_holder(query.holders)
+        local_store_id = files.store_id if files and not files.store else ""
+        yield reason, workers.holding(query.holders, local_store_id), _not_holder(query.holders)
     elif files:
         passing = workers.foreign | workers.with_store(files.store, files.store_id)
         yield reason, passing, _other_store(files)
     if files:
+        for folder in files.mount_roots:
+            yield reason, workers.foreign | workers.allowing(folder), _not_allowed(folder)
         passing = workers.foreign | workers.by_snapshot_format.of(files.format)
         lack = f"does not read snapshots of format {files.format}"
         yield pb.REJECTION_REASON_CAPABILITY, passing, _too_old(lack)
 
 
 def _not_holder(holders: Sequence[str]) -> Callable[[Worker], str]:
-    return lambda _: f"the snapshot is local_only, and held by {some(holders, 5) or 'nobody'}"
+    return lambda worker: (
+        f"the snapshot is local_only, and {worker.id} has lost the --data-dir that held it"
+        if worker.id in holders
+        else f"the snapshot is local_only, and held by {some(holders, 5) or 'nobody'}"
+    )
 
 
 def _other_store(files: SnapshotFiles) -> Callable[[Worker], str]:
-    return lambda worker: (
-        f"its {files.store} is another folder than the snapshot's; mount the shared one there"
-        if files.store and worker.snapshot_store == files.store
-        else f"its --snapshot-store is not {quote(files.store)}"
-    )
+    same_url = ", or is another folder at that path" if files.store_id else ""
+    return lambda _: f"its --snapshot-store is not {quote(files.store)}{same_url}"
+
+
+def _not_allowed(folder: str) -> Callable[[Worker], str]:
+    return lambda _: f"the snapshot has a mount in {quote(folder)}, which its --allow-path lacks"
 
 
 def _too_old(lack: str) -> Callable[[Worker], str]:

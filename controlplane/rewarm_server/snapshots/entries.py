@@ -76,7 +76,11 @@ class Storage(NamedTuple):
     @classmethod
     def decode(cls, text: str) -> "Storage":
         local_only, holders, files = json.loads(text)
-        return cls(local_only, tuple(holders), files and SnapshotFiles(*files))
+        return cls(
+            local_only,
+            tuple(holders),
+            files and SnapshotFiles(*files)._replace(mount_roots=tuple(files[-1])),
+        )
 
 
 ANYWHERE = Storage()
@@ -95,7 +99,9 @@ def not_found(snapshot_id: str) -> NotFound:
 
 def files_of(snapshot: pb.Snapshot, namespace: str) -> SnapshotFiles | None:
     location = Location.of(snapshot.location, namespace, snapshot.snapshot_id)
-    return location and SnapshotFiles(location.store, snapshot.store_id, snapshot.format or 1)
+    return location and SnapshotFiles(
+        location.store, snapshot.store_id, snapshot.format or 1, tuple(snapshot.mount_roots)
+    )
 
 
 def creation(namespace: str, new: SnapshotRecord, runtime: Runtime, ttl: float) -> Transaction:

@@ -52,6 +52,7 @@ def new_record(request: pb.CreateSnapshotRequest, named: Named, now: float) -> S
         location=request.location,
         format=(request.format or 1) if Location.parse(request.location) else 0,
         store_id=request.store_id,
+        mount_roots=sorted(set(request.mount_roots)),
         worker_id=request.worker_id,
         sandbox_id=request.sandbox_id,
         resources=request.resources if request.HasField("resources") else None,

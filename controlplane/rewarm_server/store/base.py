@@ -79,6 +79,10 @@ class Clock(NamedTuple):
     grace_until: float
     """The latest time at which an outage is less than GRACE_FACTOR of its own lengths ago."""
 
+    def grace_left(self, term: float) -> float:
+        """After an outage a lease gets one full term, or less if the outage was short."""
+        return min(self.up_since + term, self.grace_until) - self.now
+
 
 class StoreUnavailable(Unavailable):
     def __init__(self, cause: str, *, may_pass: bool = True) -> None:

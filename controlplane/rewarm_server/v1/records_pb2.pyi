@@ -99,6 +99,8 @@ class WorkerRecord(_message.Message):
     SNAPSHOT_STORE_ID_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FORMATS_FIELD_NUMBER: _builtins.int
+    LOCAL_STORE_ID_FIELD_NUMBER: _builtins.int
+    ALLOWED_PATHS_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """Never empty."""
     sandbox_class: _builtins.str
@@ -125,6 +127,8 @@ class WorkerRecord(_message.Message):
     """From its HostAccess."""
     snapshot_store_id: _builtins.str
     """From its HostAccess."""
+    local_store_id: _builtins.str
+    """From its HostAccess. Empty for a worker of release 0.1."""
     @_builtins.property
     def default_runtime(self) -> Global___NamedRuntime:
         """As registered."""
@@ -153,6 +157,10 @@ class WorkerRecord(_message.Message):
     def snapshot_formats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """As registered, sorted."""
 
+    @_builtins.property
+    def allowed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """From its HostAccess, sorted."""
+
     def __init__(
         self,
         *,
@@ -176,10 +184,12 @@ class WorkerRecord(_message.Message):
         snapshot_store_id: _builtins.str = ...,
         capabilities: _abc.Iterable[_builtins.str] | None = ...,
         snapshot_formats: _abc.Iterable[_builtins.int] | None = ...,
+        local_store_id: _builtins.str = ...,
+        allowed_paths: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "default_runtime", b"default_runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_digest", b"access_digest", "address", b"address", "capabilities", b"capabilities", "capacity", b"capacity", "cold_only_reason", b"cold_only_reason", "default_runtime", b"default_runtime", "instance_id", b"instance_id", "labels", b"labels", "lost_time", b"lost_time", "machine_id", b"machine_id", "pool", b"pool", "purge_paused", b"purge_paused", "register_time", b"register_time", "restorable_runtimes", b"restorable_runtimes", "sandbox_class", b"sandbox_class", "snapshot_formats", b"snapshot_formats", "snapshot_store", b"snapshot_store", "snapshot_store_id", b"snapshot_store_id", "superseded_instance_ids", b"superseded_instance_ids", "unhealthy_reason", b"unhealthy_reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_digest", b"access_digest", "address", b"address", "allowed_paths", b"allowed_paths", "capabilities", b"capabilities", "capacity", b"capacity", "cold_only_reason", b"cold_only_reason", "default_runtime", b"default_runtime", "instance_id", b"instance_id", "labels", b"labels", "local_store_id", b"local_store_id", "lost_time", b"lost_time", "machine_id", b"machine_id", "pool", b"pool", "purge_paused", b"purge_paused", "register_time", b"register_time", "restorable_runtimes", b"restorable_runtimes", "sandbox_class", b"sandbox_class", "snapshot_formats", b"snapshot_formats", "snapshot_store", b"snapshot_store", "snapshot_store_id", b"snapshot_store_id", "superseded_instance_ids", b"superseded_instance_ids", "unhealthy_reason", b"unhealthy_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -49,6 +49,8 @@ def register(
         access_digest=hashlib.sha256(access).digest()[:8] if access else b"",
         snapshot_store=request.host_access.snapshot_store,
         snapshot_store_id=request.host_access.snapshot_store_id,
+        local_store_id=request.host_access.local_store_id,
+        allowed_paths=tuple(sorted(set(request.host_access.allowed_paths))),
         capabilities=tuple(sorted(set(request.capabilities))),
         snapshot_formats=tuple(sorted(set(request.snapshot_formats))),
         register_time=now,

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from rewarm import BackgroundRegistration
@@ -106,6 +108,18 @@ def test_a_heartbeat_spares_a_worker_and_a_lease_does_not(client, asked, heartbe
     assert "ghost" in done.deleted_worker_ids
     assert "beating" not in done.deleted_worker_ids
     assert "beating" in states(client)
+
+
+def test_an_outage_of_the_server_makes_no_worker_a_ghost(start_server):
+    server = start_server("--lease-ttl", 12)
+    client = server.client()
+    client.register_worker(worker())
+    client.heartbeat(worker_id="w1")
+    overdue = time.monotonic() + 5
+    server.kill()
+    eventually(lambda: time.monotonic() > overdue)
+    server.start()
+    assert client.reconcile_pool(pool="default", allow_empty=True).spared_worker_ids == ["w1"]
 
 
 def test_force_trusts_the_list(client):

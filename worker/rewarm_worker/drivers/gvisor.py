@@ -199,7 +199,8 @@ class Gvisor:
             raise FailedPrecondition(
                 "RUNSC_TOO_OLD",
                 f"runsc {build.version} ends a sandbox even when its checkpoint fails, so it takes "
-                "none; upgrade runsc, or start the worker with --allow-lossy-checkpoints",
+                "none; run new sandboxes under a later runsc, or accept the risk with the "
+                "worker's --allow-lossy-checkpoints",
             )
         if folder.record.address and not (build.keeps_running or build.drops_connections):
             raise FailedPrecondition(

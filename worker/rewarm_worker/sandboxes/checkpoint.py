@@ -146,6 +146,9 @@ class Checkpoint:
             files=map(manifests.describe, files),
             labels=request.labels,
             upload_id=upload_id,
+            mount_roots=self._works.paths.roots_of(
+                each.source for each in record.recipe.spec.mounts
+            ),
             create_time=timestamp(now),
             expire_time=timestamp(now + seconds(request.ttl)) if request.HasField("ttl") else None,
         )

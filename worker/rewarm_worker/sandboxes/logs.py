@@ -54,7 +54,9 @@ def complaint(folder: Path) -> str:
     """The first line of its standard error. A dump of Go's stack may follow that."""
     with contextlib.suppress(FileNotFoundError), (folder / LOG).open("rb") as stream:
         said = b"".join(piece.stderr for piece in _pieces(stream, _Position()))
-        return re.split(r"\n|\\n", said[:1000].decode(errors="replace").strip())[0]
+        return re.split(r"\n|\\n", said[:1000].decode(errors="replace").strip())[0].removesuffix(
+            ":"
+        )
     return ""
 
 

@@ -1,5 +1,6 @@
 """Which of the host's paths a sandbox may be given."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,11 +12,22 @@ from rewarm.text import quote
 class AllowedPaths:
     def __init__(self, allowed: Iterable[Path], private: Iterable[Path]) -> None:
         """`private` folders hold other sandboxes' secrets, and stay closed whatever is allowed."""
-        self._allowed = [expanded(path).resolve() for path in allowed]
+        given = [expanded(path).absolute() for path in allowed]
+        self._allowed = [path.resolve() for path in given]
+        self.names = sorted({os.path.normpath(path) for path in (*given, *self._allowed)})
+        """The allowed folders, as given and with their links resolved."""
         self._private = [path.resolve() for path in private]
         for path in self._allowed:
             if not path.is_dir():
                 raise SetupError(f"--allow-path {path} is not a folder")
+
+    def roots_of(self, sources: Iterable[str]) -> list[str]:
+        """Name the allowed folders that these paths are in, going by their spelling alone."""
+        roots = (
+            next((each for each in self.names if Path(source).is_relative_to(each)), "")
+            for source in sources
+        )
+        return sorted(set(roots) - {""})
 
     def resolve(self, field: str, given: str) -> Path:
         """The real path, so that no link leads out."""

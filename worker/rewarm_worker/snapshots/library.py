@@ -39,6 +39,7 @@ class Library:
         self.store_url = store.url if store else ""
         self.own_store = Store((folder / "store").as_uri())
         """Holds the root file systems and markers of the snapshots that are in no shared store."""
+        self.own_store.identify(folder / "store")
         self.store = store or self.own_store
         """Where this worker's checkpoints go."""
         self._runtimes: dict[str, pb.SandboxRuntime] = {}

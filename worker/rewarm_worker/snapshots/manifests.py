@@ -86,5 +86,6 @@ def catalogue_entry(
         location=str(location),
         resources=manifest.recipe.spec.resources,
         format=2 if manifest.upload_id else 1,
-        store_id=store_id if location.store else "",
+        store_id=store_id,
+        mount_roots=manifest.mount_roots,
     )

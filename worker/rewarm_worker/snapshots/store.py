@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ from rewarm_worker.cache import remove_tree
 _PIECE_BYTES, _STALL_SECONDS = 16 * 2**20, 60
 _MAX_READ_BYTES = 8 * 2**20
 _ID_FILE, _ID_SECONDS = ".rewarm-store", 15
+_REFUSAL = re.compile(r"\b(400 Bad Request|401 Unauthorized|403 Forbidden|404 Not Found)")
 _USAGE = "--snapshot-store takes file:///FOLDER or s3://BUCKET/PREFIX, with credentials in AWS_*"
 
 
@@ -36,6 +38,7 @@ class Store:
         self.id = ""
         """Tells a folder from others with the same URL, and from an empty mount point."""
         self.folder: Path | None = None
+        self._refused_namespace = self._refusal = ""
         self._remembered_id = Path()
         self._reading_id: asyncio.Future[str] | None = None
         self._objects: LocalStore | S3Store
@@ -63,13 +66,13 @@ class Store:
         except (BaseError, OSError) as error:
             raise SetupError(f"cannot use --snapshot-store {self.url}: {_cause(error)}") from None
 
-    def identify(self, worker_folder: Path) -> None:
+    def identify(self, remember_in: Path) -> None:
         """Read a folder's id, or give it one. The worker remembers it, to notice an unmount."""
         if self.folder is None:
             return
         path = self.folder / _ID_FILE
         self._remembered_id = (
-            worker_folder / f"store-{hashlib.sha256(self.url.encode()).hexdigest()[:16]}"
+            remember_in / f"store-{hashlib.sha256(self.url.encode()).hexdigest()[:16]}"
         )
         try:
             if not self._remembered_id.exists():
@@ -83,7 +86,16 @@ class Store:
         stored.write_if_changed(self._remembered_id, self.id)
 
     async def why_unusable(self) -> str:
-        """Say why this is not the folder that it was, or nothing."""
+        """Say why no snapshot can be read here until someone acts, or nothing."""
+        if self._refused_namespace:
+            try:
+                await anext(self.list(f"{self._refused_namespace}/.uploads"), None)
+            except FailedPrecondition:
+                return f"the snapshot store {self.url} answers {self._refusal}; check AWS_*"
+            self._refused_namespace = ""
+        return await self._why_not_mounted()
+
+    async def _why_not_mounted(self) -> str:
         if not (self.folder and self.id):
             return ""
         # Callers share one read, since each would leave a thread behind on a mount that hangs.
@@ -101,7 +113,7 @@ class Store:
         )
 
     async def put(self, key: str, content: bytes = b"") -> None:
-        async with self._calling():
+        async with self._calling(key):
             await obstore.put_async(self._objects, key, content)
             await self._sync(key)
 
@@ -113,7 +125,7 @@ class Store:
                     progress.done_bytes += len(piece)
                     advanced()
 
-        async with self._calling() as advanced:
+        async with self._calling(key) as advanced:
             content = path.read_bytes() if path.stat().st_size < _PIECE_BYTES else pieces()
             await obstore.put_async(
                 self._objects, key, content, chunk_size=_PIECE_BYTES, max_concurrency=4
@@ -122,7 +134,7 @@ class Store:
 
     async def read(self, key: str) -> bytes | None:
         """Read a small object. One that is far too large reads as empty, and so as damaged."""
-        async with self._calling():
+        async with self._calling(key):
             with contextlib.suppress(FileNotFoundError):
                 found = await obstore.get_async(self._objects, key)
                 is_small = found.meta["size"] <= _MAX_READ_BYTES
@@ -131,7 +143,7 @@ class Store:
 
     async def download(self, key: str, path: Path, progress: pb.Progress) -> bool:
         """Write the object to a file. False if it is missing."""
-        async with self._calling() as advanced:
+        async with self._calling(key) as advanced:
             with contextlib.suppress(FileNotFoundError):
                 found = await obstore.get_async(self._objects, key)
                 with _writing_locally(), path.open("wb") as stream:
@@ -142,7 +154,7 @@ class Store:
         return False
 
     async def size(self, key: str) -> int | None:
-        async with self._calling():
+        async with self._calling(key):
             with contextlib.suppress(FileNotFoundError):
                 return (await obstore.head_async(self._objects, key))["size"]
         return None
@@ -151,7 +163,7 @@ class Store:
         return await self.size(key) is not None
 
     async def delete(self, key: str) -> None:
-        async with self._calling():
+        async with self._calling(key):
             with contextlib.suppress(FileNotFoundError):
                 await obstore.delete_async(self._objects, key)
             await self._sync(key)
@@ -161,14 +173,14 @@ class Store:
             await self.delete(f"{prefix}/{name}")
         if self.folder:
             # With the pieces of any upload that was cut off, which no listing shows.
-            async with self._calling():
+            async with self._calling(prefix):
                 await asyncio.to_thread(_remove_folder, self.folder / prefix)
 
     async def list(self, prefix: str) -> AsyncIterator[tuple[str, float]]:
         """Give each object's name below the prefix, and the time that it was written."""
         pages = aiter(obstore.list(self._objects, prefix))
         while True:
-            async with self._calling():
+            async with self._calling(prefix):
                 if (page := await anext(pages, None)) is None:
                     return
             for entry in page:
@@ -182,7 +194,7 @@ class Store:
                     await asyncio.to_thread(stored.sync, self.folder / path)
 
     @contextlib.asynccontextmanager
-    async def _calling(self) -> AsyncIterator[Callable[[], None]]:
+    async def _calling(self, key: str) -> AsyncIterator[Callable[[], None]]:
         """Gives what to call after each piece of progress. Without any, the store has stalled."""
         try:
             async with asyncio.timeout(_STALL_SECONDS) as stall:
@@ -190,11 +202,14 @@ class Store:
                 yield lambda: stall.reschedule(asyncio.get_running_loop().time() + _STALL_SECONDS)
                 await self._check_mounted()
         except (BaseError, OSError) as error:
+            # An outage passes, and holders restore through it. Wrong credentials do not pass.
+            if isinstance(error, BaseError) and (refusal := _REFUSAL.search(str(error))):
+                self._refused_namespace, self._refusal = key.partition("/")[0], refusal[0]
             message = f"the snapshot store {self.url} failed: {_cause(error) or 'it has stalled'}"
             raise FailedPrecondition("SNAPSHOT_UNREACHABLE", message) from None
 
     async def _check_mounted(self) -> None:
-        if why := await self.why_unusable():
+        if why := await self._why_not_mounted():
             raise FailedPrecondition("SNAPSHOT_UNREACHABLE", why)
 
 
@@ -237,4 +252,4 @@ def _remove_folder(folder: Path) -> None:
 def _cause(error: Exception) -> str:
     """Without obstore's dump of its internals, or a server's echo of the request."""
     text = str(error).partition("\n\nDebug source")[0].partition("<?xml")[0]
-    return shorten(without_credentials(" ".join(text.split())), 400)
+    return shorten(without_credentials(" ".join(text.split()).removesuffix(":")), 400)

@@ -367,6 +367,7 @@ class Manifest(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     UPLOAD_ID_FIELD_NUMBER: _builtins.int
+    MOUNT_ROOTS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The version of this message."""
     namespace: _builtins.str
@@ -399,6 +400,10 @@ class Manifest(_message.Message):
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When it expires, if ever."""
 
+    @_builtins.property
+    def mount_roots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The --allow-path folders that its mounts were in. Since format 2."""
+
     def __init__(
         self,
         *,
@@ -413,10 +418,11 @@ class Manifest(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         upload_id: _builtins.str = ...,
+        mount_roots: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "recipe", b"recipe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "files", b"files", "format", b"format", "labels", b"labels", "namespace", b"namespace", "recipe", b"recipe", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "upload_id", b"upload_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "files", b"files", "format", b"format", "labels", b"labels", "mount_roots", b"mount_roots", "namespace", b"namespace", "recipe", b"recipe", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "upload_id", b"upload_id", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
