@@ -14,7 +14,7 @@ from cyclopts import Parameter
 from rewarm.cli import inputs
 from rewarm.cli.lazy import pb
 from rewarm.cli.selectors import Selectors
-from rewarm.flags import Bytes, Count, CpuMillis, SandboxClass
+from rewarm.flags import EXPLICIT, Bytes, Count, CpuMillis, SandboxClass
 from rewarm.mistakes import SetupError, UsageError
 from rewarm.text import quote
 
@@ -43,9 +43,9 @@ class Running:
     max_processes: Count = 0
     """The most processes and threads at once. Default: 2048."""
     network: bool = False
-    """Give it outbound access."""
+    """Open the public internet to it."""
     port: tuple[Count, ...] = ()
-    """Publish this TCP port. Repeatable."""
+    """Publish this TCP port, which needs no --network. Repeatable."""
     gpus: Count = 0
     """Its number of GPUs."""
     gpu_type: str = ""
@@ -86,6 +86,21 @@ class Limits:
             request.spec.resources.cpu_millis = self.cpu
         if self.memory:
             request.spec.resources.memory_bytes = self.memory
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Egress:
+    # Not from the environment, where REWARM_ALLOW_EGRESS is the worker's.
+    allow_egress: Annotated[tuple[str, ...], EXPLICIT] = ()
+    """Open this IPv4 range to it, such as 10.1.0.0/16. Repeatable."""
+    deny_egress: Annotated[tuple[str, ...], EXPLICIT] = ()
+    """Close this range; the longest prefix wins. Repeatable. In a restore, either flag replaces
+    both of the snapshot's lists."""
+
+    def apply_to(self, request: pb.CreateSandboxRequest) -> None:
+        if self.allow_egress or self.deny_egress:
+            request.spec.egress.CopyFrom(pb.Egress(allow=self.allow_egress, deny=self.deny_egress))
 
 
 @Parameter(name="*")

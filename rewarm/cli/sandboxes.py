@@ -14,7 +14,7 @@ from rewarm.cli import inputs, output, progress
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
-from rewarm.cli.sandbox_flags import Limits, Placing, Running
+from rewarm.cli.sandbox_flags import Egress, Limits, Placing, Running
 from rewarm.flags import EXPLICIT, Pairs, Retention, Seconds
 from rewarm.text import enum_word
 
@@ -28,6 +28,7 @@ def run(
     *command: str,
     running: Running = Running(),
     limits: Limits = Limits(),
+    egress: Egress = Egress(),
     placing: Placing = Placing(),
     attach: bool = False,
     common: Common = Common(),
@@ -43,6 +44,7 @@ def run(
     """
     request = pb.CreateSandboxRequest(sandbox_id=sandbox_id, spec=running.spec(command))
     limits.apply_to(request)
+    egress.apply_to(request)
     placing.apply_to(request)
     _create(request, attach, common)
 
@@ -55,6 +57,7 @@ def restore(
     *,
     allow_cold_start: bool = False,
     limits: Limits = Limits(),
+    egress: Egress = Egress(),
     placing: Placing = Placing(),
     attach: bool = False,
     common: Common = Common(),
@@ -74,6 +77,7 @@ def restore(
         allow_cold_start=allow_cold_start,
     )
     limits.apply_to(request)
+    egress.apply_to(request)
     placing.apply_to(request)
     _create(request, attach, common)
 

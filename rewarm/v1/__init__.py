@@ -67,6 +67,7 @@ from rewarm.v1.snapshot_pb2 import UPLOAD_OUTCOME_UNDER_WAY as UPLOAD_OUTCOME_UN
 from rewarm.v1.snapshot_pb2 import UPLOAD_OUTCOME_CATALOGUED as UPLOAD_OUTCOME_CATALOGUED
 from rewarm.v1.snapshot_pb2 import UPLOAD_OUTCOME_ABANDONED as UPLOAD_OUTCOME_ABANDONED
 from rewarm.v1.sandbox_pb2 import SandboxSpec as SandboxSpec
+from rewarm.v1.sandbox_pb2 import Egress as Egress
 from rewarm.v1.sandbox_pb2 import Mount as Mount
 from rewarm.v1.sandbox_pb2 import Sandbox as Sandbox
 from rewarm.v1.sandbox_pb2 import Progress as Progress

@@ -117,6 +117,7 @@ class SandboxSpec(_message.Message):
     WORKING_DIR_FIELD_NUMBER: _builtins.int
     NETWORK_FIELD_NUMBER: _builtins.int
     PORTS_FIELD_NUMBER: _builtins.int
+    EGRESS_FIELD_NUMBER: _builtins.int
     MAX_PROCESSES_FIELD_NUMBER: _builtins.int
     image: _builtins.str
     """An OCI image, such as "docker.io/library/python:3.13". A spec has this or rootfs."""
@@ -129,7 +130,9 @@ class SandboxSpec(_message.Message):
     working_dir: _builtins.str
     """Where the command runs, if not where the image says."""
     network: _builtins.bool
-    """Gives it outbound IPv4 and DNS. The host, other sandboxes and link-local addresses stay closed."""
+    """Opens the public IPv4 internet to it, and the ranges of its worker's --allow-egress. Private,
+    shared and link-local ranges stay closed.
+    """
     max_processes: _builtins.int
     """The most processes and threads at once: 2,048 by default, a million at most. At least 16."""
     @_builtins.property
@@ -150,7 +153,13 @@ class SandboxSpec(_message.Message):
 
     @_builtins.property
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """TCP ports to publish, each on a free port of the worker. They imply network. At most 64."""
+        """TCP ports to publish, each on a free port of the worker. They open no way out, other than to its
+        name servers. At most 64.
+        """
+
+    @_builtins.property
+    def egress(self) -> Global___Egress:
+        """Opens and closes ranges, with or without network. In a restore it replaces the snapshot's."""
 
     def __init__(
         self,
@@ -166,15 +175,49 @@ class SandboxSpec(_message.Message):
         working_dir: _builtins.str = ...,
         network: _builtins.bool = ...,
         ports: _abc.Iterable[_builtins.int] | None = ...,
+        egress: Global___Egress | None = ...,
         max_processes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "image", b"image", "max_processes", b"max_processes", "mounts", b"mounts", "network", b"network", "ports", b"ports", "resources", b"resources", "rootfs", b"rootfs", "sandbox_class", b"sandbox_class", "shm_size_bytes", b"shm_size_bytes", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "egress", b"egress", "env", b"env", "image", b"image", "max_processes", b"max_processes", "mounts", b"mounts", "network", b"network", "ports", b"ports", "resources", b"resources", "rootfs", b"rootfs", "sandbox_class", b"sandbox_class", "shm_size_bytes", b"shm_size_bytes", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SandboxSpec: _TypeAlias = SandboxSpec  # noqa: Y015
+
+@_typing.final
+class Egress(_message.Message):
+    """Where a sandbox may connect. The longest prefix wins, also against the ranges that are closed by
+    default, so "0.0.0.0/0" opens only the internet. Port 53 of its name servers is always open. Its
+    host, the other sandboxes there and IPv6 are always closed.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALLOW_FIELD_NUMBER: _builtins.int
+    DENY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def allow(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """IPv4 ranges to open, such as "10.1.0.0/16". At most 256."""
+
+    @_builtins.property
+    def deny(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """IPv4 ranges to close, whatever the worker allows. A range in both lists is closed. At most 256."""
+
+    def __init__(
+        self,
+        *,
+        allow: _abc.Iterable[_builtins.str] | None = ...,
+        deny: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "deny", b"deny"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Egress: _TypeAlias = Egress  # noqa: Y015
 
 @_typing.final
 class Mount(_message.Message):
@@ -442,7 +485,7 @@ class CreateSandboxRequest(_message.Message):
     """
     @_builtins.property
     def spec(self) -> Global___SandboxSpec:
-        """What to run. A restore inherits its snapshot's, and may set only CPU and memory here."""
+        """What to run. A restore inherits its snapshot's, and may set only CPU, memory and egress here."""
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:

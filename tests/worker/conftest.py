@@ -1,12 +1,15 @@
 import itertools
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.conftest import program
+from tests.conftest import program, unmet
 from tests.support.lender import Lender
 from tests.support.processes import Registry
 from tests.support.sandboxes import COUNTER, NEW, OLD, SMALL, Worker
+
+RELEASE_0_1 = "241927d"
 
 
 def _opt_in(runsc):
@@ -81,6 +84,18 @@ def hosting(running, tmp_path, server, namespace, rootfs):
         return worker
 
     return start
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The env in which a worker or a server runs the code of 0.1."""
+    folder = tmp_path_factory.mktemp("released")
+    export = ["git", "archive", RELEASE_0_1, "rewarm", "worker", "controlplane"]
+    archive = subprocess.run(export, cwd=Path(__file__).parents[2], capture_output=True)
+    if archive.returncode:
+        unmet(f"the checkout lacks commit {RELEASE_0_1}")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return {"PYTHONPATH": f"{folder}:{folder}/worker:{folder}/controlplane"}
 
 
 @pytest.fixture

@@ -127,6 +127,7 @@ GVISOR = ["--sandbox-class", "gvisor"]
         ([*GVISOR, "--snapshot-store", "/a/folder"], {}, "takes file:///FOLDER or s3://"),
         ([*GVISOR, "--allow-path", "absent"], {}, "is not a folder"),
         ([*GVISOR, "--sandbox-subnet", "10.0.0.1/8"], {}, "--sandbox-subnet"),
+        ([*GVISOR, "--allow-egress", "example.com"], {}, "--allow-egress"),
         (["--sandbox-class", "microvm", "--vmm", "x"], {}, "needs --kernel, --rootfs"),
         (["--sandbox-class", "container"], {"PATH": ""}, "podman or docker"),
     ],

@@ -1,29 +1,10 @@
 """What release 0.1's real worker has started and stored works on under today's."""
 
 import shutil
-import subprocess
-from pathlib import Path
 
-import pytest
-
-from tests.conftest import unmet
 from tests.support.builders import candidates, reasons, refused
 from tests.support.sandboxes import COUNTER, counted
 from tests.support.snapshots import checkpoint, restore
-
-RELEASE_0_1 = "241927d"
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """The env in which a worker runs the code of 0.1."""
-    folder = tmp_path_factory.mktemp("released")
-    export = ["git", "archive", RELEASE_0_1, "rewarm", "worker"]
-    archive = subprocess.run(export, cwd=Path(__file__).parents[2], capture_output=True)
-    if archive.returncode:
-        unmet(f"the checkout lacks commit {RELEASE_0_1}")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-    return {"PYTHONPATH": f"{folder}:{folder}/worker"}
 
 
 def test_snapshots_and_sandboxes_of_0_1_survive_the_upgrade(

@@ -14,7 +14,7 @@ import structlog
 from rewarm import AsyncClient, Registration, files, labels, locks, tasks, units
 from rewarm import v1 as pb
 from rewarm.addresses import Address
-from rewarm.host import DELETION_MARKERS, PROCESS_LIMITS, SHARED_MOUNTS
+from rewarm.host import DELETION_MARKERS, EGRESS, PROCESS_LIMITS, SHARED_MOUNTS
 from rewarm.machine import host_id
 from rewarm_worker import stored
 from rewarm_worker.accounts.claims import Room
@@ -93,7 +93,7 @@ async def _host(
     paths = AllowedPaths(settings.allow_path, private)
     port = Port(Address.parse(settings.listen), folder, request.instance_id)
     advertised = settings.advertised(port.address)
-    network = Network(settings.sandbox_subnet, settings.dns, advertised)
+    network = Network(settings, port.address)
     holders = Holders(client, request.worker_id)
     disk = Disk(folder)
     library = Library(folder, store, settings.snapshot_cache_size, disk, holders.announce)
@@ -112,7 +112,7 @@ async def _host(
             ),
             address=str(advertised),
             host_access=port.access(),
-            capabilities=[DELETION_MARKERS, PROCESS_LIMITS, SHARED_MOUNTS],
+            capabilities=[DELETION_MARKERS, EGRESS, PROCESS_LIMITS, SHARED_MOUNTS],
             snapshot_formats=range(1, stored.FORMATS["Manifest"] + 1),
         )
     )
@@ -161,6 +161,7 @@ async def _host(
             await tasks.first_of(
                 registration.run(),
                 holders.run(),
+                network.watch([each.folder for each in roster.living()]),
                 reporter.watch_host(),
                 reporter.watch_sandboxes(),
                 restorable.run(),

@@ -56,6 +56,8 @@ class Settings(Connection):
     """The addresses for sandboxes with a network, four each. It must be unused on this host."""
     dns: tuple[str, ...] = ()
     """A name server for those sandboxes. Repeatable. Default: the host's."""
+    allow_egress: tuple[str, ...] = ()
+    """A private range, such as 10.1.0.0/16, that --network opens too. Repeatable."""
     runsc: Path | None = None
     """gvisor: the runsc for cold starts. Default: the one on PATH."""
     restorable_runsc: tuple[Path, ...] = ()

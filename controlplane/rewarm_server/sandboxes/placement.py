@@ -73,6 +73,7 @@ class Wish(NamedTuple):
             sandbox=placement.sandbox,
             namespace=namespace,
             spec=None if origin else spec,
+            egress=spec.egress if origin and spec.HasField("egress") else None,
             location=str(origin.location) if origin else "",
             runtime_id=placement.runtime_id,
             limits_required=bool(spec.resources.cpu_millis or spec.resources.memory_bytes),
@@ -202,6 +203,7 @@ def _order(wish: Wish) -> reservations.Order:
         sandbox_class="" if origin else request.spec.sandbox_class or "gvisor",
         allow_cold_start=request.allow_cold_start,
     )
+    hosting = Hosting(specs.capabilities(request.spec))
     if origin is None:
-        return reservations.Order(reserve, None, Hosting(specs.capabilities(request.spec)))
-    return reservations.Order(reserve, origin.need, Hosting(), unrestoring, wish.story())
+        return reservations.Order(reserve, None, hosting)
+    return reservations.Order(reserve, origin.need, hosting, unrestoring, wish.story())

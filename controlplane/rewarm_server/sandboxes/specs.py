@@ -3,10 +3,12 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
+from ipaddress import IPv4Network
 from pathlib import PurePosixPath
 
 from rewarm import host, sandboxes
 from rewarm import v1 as pb
+from rewarm.text import quote
 
 Fault = tuple[str, str]
 
@@ -22,12 +24,16 @@ def faults(request: pb.CreateSandboxRequest) -> Iterator[Fault]:
     for field, least in (("cpu_millis", MIN_CPU_MILLIS), ("memory_bytes", MIN_MEMORY_BYTES)):
         if 0 < getattr(resources, field) < least:
             yield f"spec.resources.{field}", f"must be at least {least}"
+    yield from _egress_faults(spec.egress)
     if request.snapshot_id:
         given = [f"spec.{field.name}" for field, _ in spec.ListFields()]
         given += [f"spec.resources.{field.name}" for field, _ in resources.ListFields()]
         for field in given:
-            if not field.endswith(("resources", "cpu_millis", "memory_bytes")):
-                yield field, "comes from the snapshot; a restore may set only CPU and memory"
+            if not field.endswith(("resources", "cpu_millis", "memory_bytes", "egress")):
+                yield (
+                    field,
+                    "comes from the snapshot; a restore may set only CPU, memory and egress",
+                )
     elif not request.HasField("spec"):
         yield "spec", "give a spec or a snapshot_id"
     else:
@@ -52,8 +58,9 @@ def resources_for(request: pb.CreateSandboxRequest, inherited: pb.Resources) -> 
 
 
 def capabilities(spec: pb.SandboxSpec) -> list[str]:
-    """List what a worker must have registered, or it would drop a field of this spec."""
+    """List what a worker must have registered, or it would run this spec less safely."""
     needs = {
+        host.EGRESS: spec.network or spec.ports or spec.HasField("egress"),
         host.PROCESS_LIMITS: bool(spec.max_processes),
         host.SHARED_MOUNTS: any(mount.shared for mount in spec.mounts),
     }
@@ -86,6 +93,23 @@ def _spec_faults(spec: pb.SandboxSpec) -> Iterator[Fault]:
         yield "spec.resources.gpu_count", "is required with gpu_type or gpu_virtualized"
     if gpus.gpu_virtualized and not gpus.gpu_type.strip():
         yield "spec.resources.gpu_type", "is required with gpu_virtualized"
+
+
+def _egress_faults(egress: pb.Egress) -> Iterator[Fault]:
+    for field in ("allow", "deny"):
+        for index, text in enumerate(getattr(egress, field)):
+            if problem := _range_problem(text):
+                yield f"spec.egress.{field}[{index}]", f"{quote(text)} {problem}"
+
+
+def _range_problem(text: str) -> str:
+    try:
+        meant = IPv4Network(text, strict=False)
+    except ValueError:
+        return "must be an IPv4 range, such as 10.1.0.0/16; names and IPv6 are not supported"
+    if str(meant) not in (text, f"{text}/32"):
+        return f"must be a range's first address and its prefix length, as in {meant}"
+    return ""
 
 
 def _mount_faults(mounts: Sequence[pb.Mount]) -> Iterator[Fault]:

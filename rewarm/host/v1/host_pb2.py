@@ -27,7 +27,7 @@ from rewarm.v1 import sandbox_pb2 as rewarm_dot_v1_dot_sandbox__pb2
 from rewarm.v1 import snapshot_pb2 as rewarm_dot_v1_dot_snapshot__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rewarm/host/v1/host.proto\x12\x0erewarm.host.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17rewarm/v1/sandbox.proto\x1a\x18rewarm/v1/snapshot.proto\"\r\n\x0bPingRequest\"\x0e\n\x0cPingResponse\"\xac\x01\n\rLaunchRequest\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12$\n\x04spec\x18\x03 \x01(\x0b\x32\x16.rewarm.v1.SandboxSpec\x12\x10\n\x08location\x18\x04 \x01(\t\x12\x12\n\nruntime_id\x18\x05 \x01(\t\x12\x17\n\x0flimits_required\x18\x06 \x01(\x08\"5\n\x0eLaunchResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"#\n\x0eInspectRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\"6\n\x0fInspectResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"1\n\x0b\x45xecRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\">\n\x0c\x45xecResponse\x12.\n\x06output\x18\x01 \x01(\x0b\x32\x1e.rewarm.v1.ExecSandboxResponse\"0\n\x0bLogsRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"=\n\x0cLogsResponse\x12-\n\x06output\x18\x01 \x01(\x0b\x32\x1d.rewarm.v1.StreamLogsResponse\"\\\n\x11\x43heckpointRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x34\n\x07request\x18\x02 \x01(\x0b\x32#.rewarm.v1.CheckpointSandboxRequest\"\x14\n\x12\x43heckpointResponse\"7\n\x0bStopRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\"3\n\x0cStopResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"\"\n\x0e\x44iscardRequest\x12\x10\n\x08location\x18\x01 \x01(\t\"\x11\n\x0f\x44iscardResponse\"U\n\x10ManifestsRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x15\n\rinclude_store\x18\x02 \x01(\x08\x12\x17\n\x0finclude_deleted\x18\x03 \x01(\x08\"\xfb\x01\n\x11ManifestsResponse\x12\x32\n\x08snapshot\x18\x01 \x01(\x0b\x32 .rewarm.v1.CreateSnapshotRequest\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x11\n\tworker_id\x18\x05 \x01(\t\x12\x12\n\nsandbox_id\x18\x06 \x01(\t\x12\x18\n\x10\x64\x65leted_location\x18\x07 \x01(\t\"!\n\x0cSweepRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\"\x0f\n\rSweepResponse2\xed\x05\n\x0bHostService\x12\x41\n\x04Ping\x12\x1b.rewarm.host.v1.PingRequest\x1a\x1c.rewarm.host.v1.PingResponse\x12G\n\x06Launch\x12\x1d.rewarm.host.v1.LaunchRequest\x1a\x1e.rewarm.host.v1.LaunchResponse\x12J\n\x07Inspect\x12\x1e.rewarm.host.v1.InspectRequest\x1a\x1f.rewarm.host.v1.InspectResponse\x12\x43\n\x04\x45xec\x12\x1b.rewarm.host.v1.ExecRequest\x1a\x1c.rewarm.host.v1.ExecResponse0\x01\x12\x43\n\x04Logs\x12\x1b.rewarm.host.v1.LogsRequest\x1a\x1c.rewarm.host.v1.LogsResponse0\x01\x12S\n\nCheckpoint\x12!.rewarm.host.v1.CheckpointRequest\x1a\".rewarm.host.v1.CheckpointResponse\x12\x41\n\x04Stop\x12\x1b.rewarm.host.v1.StopRequest\x1a\x1c.rewarm.host.v1.StopResponse\x12J\n\x07\x44iscard\x12\x1e.rewarm.host.v1.DiscardRequest\x1a\x1f.rewarm.host.v1.DiscardResponse\x12R\n\tManifests\x12 .rewarm.host.v1.ManifestsRequest\x1a!.rewarm.host.v1.ManifestsResponse0\x01\x12\x44\n\x05Sweep\x12\x1c.rewarm.host.v1.SweepRequest\x1a\x1d.rewarm.host.v1.SweepResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rewarm/host/v1/host.proto\x12\x0erewarm.host.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17rewarm/v1/sandbox.proto\x1a\x18rewarm/v1/snapshot.proto\"\r\n\x0bPingRequest\"\x0e\n\x0cPingResponse\"\xcf\x01\n\rLaunchRequest\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12$\n\x04spec\x18\x03 \x01(\x0b\x32\x16.rewarm.v1.SandboxSpec\x12\x10\n\x08location\x18\x04 \x01(\t\x12\x12\n\nruntime_id\x18\x05 \x01(\t\x12\x17\n\x0flimits_required\x18\x06 \x01(\x08\x12!\n\x06\x65gress\x18\x07 \x01(\x0b\x32\x11.rewarm.v1.Egress\"5\n\x0eLaunchResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"#\n\x0eInspectRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\"6\n\x0fInspectResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"1\n\x0b\x45xecRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\">\n\x0c\x45xecResponse\x12.\n\x06output\x18\x01 \x01(\x0b\x32\x1e.rewarm.v1.ExecSandboxResponse\"0\n\x0bLogsRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"=\n\x0cLogsResponse\x12-\n\x06output\x18\x01 \x01(\x0b\x32\x1d.rewarm.v1.StreamLogsResponse\"\\\n\x11\x43heckpointRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x34\n\x07request\x18\x02 \x01(\x0b\x32#.rewarm.v1.CheckpointSandboxRequest\"\x14\n\x12\x43heckpointResponse\"7\n\x0bStopRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\"3\n\x0cStopResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"\"\n\x0e\x44iscardRequest\x12\x10\n\x08location\x18\x01 \x01(\t\"\x11\n\x0f\x44iscardResponse\"U\n\x10ManifestsRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x15\n\rinclude_store\x18\x02 \x01(\x08\x12\x17\n\x0finclude_deleted\x18\x03 \x01(\x08\"\xfb\x01\n\x11ManifestsResponse\x12\x32\n\x08snapshot\x18\x01 \x01(\x0b\x32 .rewarm.v1.CreateSnapshotRequest\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x11\n\tworker_id\x18\x05 \x01(\t\x12\x12\n\nsandbox_id\x18\x06 \x01(\t\x12\x18\n\x10\x64\x65leted_location\x18\x07 \x01(\t\"!\n\x0cSweepRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\"\x0f\n\rSweepResponse2\xed\x05\n\x0bHostService\x12\x41\n\x04Ping\x12\x1b.rewarm.host.v1.PingRequest\x1a\x1c.rewarm.host.v1.PingResponse\x12G\n\x06Launch\x12\x1d.rewarm.host.v1.LaunchRequest\x1a\x1e.rewarm.host.v1.LaunchResponse\x12J\n\x07Inspect\x12\x1e.rewarm.host.v1.InspectRequest\x1a\x1f.rewarm.host.v1.InspectResponse\x12\x43\n\x04\x45xec\x12\x1b.rewarm.host.v1.ExecRequest\x1a\x1c.rewarm.host.v1.ExecResponse0\x01\x12\x43\n\x04Logs\x12\x1b.rewarm.host.v1.LogsRequest\x1a\x1c.rewarm.host.v1.LogsResponse0\x01\x12S\n\nCheckpoint\x12!.rewarm.host.v1.CheckpointRequest\x1a\".rewarm.host.v1.CheckpointResponse\x12\x41\n\x04Stop\x12\x1b.rewarm.host.v1.StopRequest\x1a\x1c.rewarm.host.v1.StopResponse\x12J\n\x07\x44iscard\x12\x1e.rewarm.host.v1.DiscardRequest\x1a\x1f.rewarm.host.v1.DiscardResponse\x12R\n\tManifests\x12 .rewarm.host.v1.ManifestsRequest\x1a!.rewarm.host.v1.ManifestsResponse0\x01\x12\x44\n\x05Sweep\x12\x1c.rewarm.host.v1.SweepRequest\x1a\x1d.rewarm.host.v1.SweepResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,41 +39,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PINGRESPONSE']._serialized_start=144
   _globals['_PINGRESPONSE']._serialized_end=158
   _globals['_LAUNCHREQUEST']._serialized_start=161
-  _globals['_LAUNCHREQUEST']._serialized_end=333
-  _globals['_LAUNCHRESPONSE']._serialized_start=335
-  _globals['_LAUNCHRESPONSE']._serialized_end=388
-  _globals['_INSPECTREQUEST']._serialized_start=390
-  _globals['_INSPECTREQUEST']._serialized_end=425
-  _globals['_INSPECTRESPONSE']._serialized_start=427
-  _globals['_INSPECTRESPONSE']._serialized_end=481
-  _globals['_EXECREQUEST']._serialized_start=483
-  _globals['_EXECREQUEST']._serialized_end=532
-  _globals['_EXECRESPONSE']._serialized_start=534
-  _globals['_EXECRESPONSE']._serialized_end=596
-  _globals['_LOGSREQUEST']._serialized_start=598
-  _globals['_LOGSREQUEST']._serialized_end=646
-  _globals['_LOGSRESPONSE']._serialized_start=648
-  _globals['_LOGSRESPONSE']._serialized_end=709
-  _globals['_CHECKPOINTREQUEST']._serialized_start=711
-  _globals['_CHECKPOINTREQUEST']._serialized_end=803
-  _globals['_CHECKPOINTRESPONSE']._serialized_start=805
-  _globals['_CHECKPOINTRESPONSE']._serialized_end=825
-  _globals['_STOPREQUEST']._serialized_start=827
-  _globals['_STOPREQUEST']._serialized_end=882
-  _globals['_STOPRESPONSE']._serialized_start=884
-  _globals['_STOPRESPONSE']._serialized_end=935
-  _globals['_DISCARDREQUEST']._serialized_start=937
-  _globals['_DISCARDREQUEST']._serialized_end=971
-  _globals['_DISCARDRESPONSE']._serialized_start=973
-  _globals['_DISCARDRESPONSE']._serialized_end=990
-  _globals['_MANIFESTSREQUEST']._serialized_start=992
-  _globals['_MANIFESTSREQUEST']._serialized_end=1077
-  _globals['_MANIFESTSRESPONSE']._serialized_start=1080
-  _globals['_MANIFESTSRESPONSE']._serialized_end=1331
-  _globals['_SWEEPREQUEST']._serialized_start=1333
-  _globals['_SWEEPREQUEST']._serialized_end=1366
-  _globals['_SWEEPRESPONSE']._serialized_start=1368
-  _globals['_SWEEPRESPONSE']._serialized_end=1383
-  _globals['_HOSTSERVICE']._serialized_start=1386
-  _globals['_HOSTSERVICE']._serialized_end=2135
+  _globals['_LAUNCHREQUEST']._serialized_end=368
+  _globals['_LAUNCHRESPONSE']._serialized_start=370
+  _globals['_LAUNCHRESPONSE']._serialized_end=423
+  _globals['_INSPECTREQUEST']._serialized_start=425
+  _globals['_INSPECTREQUEST']._serialized_end=460
+  _globals['_INSPECTRESPONSE']._serialized_start=462
+  _globals['_INSPECTRESPONSE']._serialized_end=516
+  _globals['_EXECREQUEST']._serialized_start=518
+  _globals['_EXECREQUEST']._serialized_end=567
+  _globals['_EXECRESPONSE']._serialized_start=569
+  _globals['_EXECRESPONSE']._serialized_end=631
+  _globals['_LOGSREQUEST']._serialized_start=633
+  _globals['_LOGSREQUEST']._serialized_end=681
+  _globals['_LOGSRESPONSE']._serialized_start=683
+  _globals['_LOGSRESPONSE']._serialized_end=744
+  _globals['_CHECKPOINTREQUEST']._serialized_start=746
+  _globals['_CHECKPOINTREQUEST']._serialized_end=838
+  _globals['_CHECKPOINTRESPONSE']._serialized_start=840
+  _globals['_CHECKPOINTRESPONSE']._serialized_end=860
+  _globals['_STOPREQUEST']._serialized_start=862
+  _globals['_STOPREQUEST']._serialized_end=917
+  _globals['_STOPRESPONSE']._serialized_start=919
+  _globals['_STOPRESPONSE']._serialized_end=970
+  _globals['_DISCARDREQUEST']._serialized_start=972
+  _globals['_DISCARDREQUEST']._serialized_end=1006
+  _globals['_DISCARDRESPONSE']._serialized_start=1008
+  _globals['_DISCARDRESPONSE']._serialized_end=1025
+  _globals['_MANIFESTSREQUEST']._serialized_start=1027
+  _globals['_MANIFESTSREQUEST']._serialized_end=1112
+  _globals['_MANIFESTSRESPONSE']._serialized_start=1115
+  _globals['_MANIFESTSRESPONSE']._serialized_end=1366
+  _globals['_SWEEPREQUEST']._serialized_start=1368
+  _globals['_SWEEPREQUEST']._serialized_end=1401
+  _globals['_SWEEPRESPONSE']._serialized_start=1403
+  _globals['_SWEEPRESPONSE']._serialized_end=1418
+  _globals['_HOSTSERVICE']._serialized_start=1421
+  _globals['_HOSTSERVICE']._serialized_end=2170
 # @@protoc_insertion_point(module_scope)

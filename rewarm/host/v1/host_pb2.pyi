@@ -67,6 +67,7 @@ class LaunchRequest(_message.Message):
     LOCATION_FIELD_NUMBER: _builtins.int
     RUNTIME_ID_FIELD_NUMBER: _builtins.int
     LIMITS_REQUIRED_FIELD_NUMBER: _builtins.int
+    EGRESS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """Its namespace."""
     location: _builtins.str
@@ -83,6 +84,10 @@ class LaunchRequest(_message.Message):
     def spec(self) -> _sandbox_pb2.SandboxSpec:
         """What to run, unless it comes from a snapshot."""
 
+    @_builtins.property
+    def egress(self) -> _sandbox_pb2.Egress:
+        """Replaces the snapshot's."""
+
     def __init__(
         self,
         *,
@@ -92,10 +97,11 @@ class LaunchRequest(_message.Message):
         location: _builtins.str = ...,
         runtime_id: _builtins.str = ...,
         limits_required: _builtins.bool = ...,
+        egress: _sandbox_pb2.Egress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "sandbox", b"sandbox", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["limits_required", b"limits_required", "location", b"location", "namespace", b"namespace", "runtime_id", b"runtime_id", "sandbox", b"sandbox", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "limits_required", b"limits_required", "location", b"location", "namespace", b"namespace", "runtime_id", b"runtime_id", "sandbox", b"sandbox", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

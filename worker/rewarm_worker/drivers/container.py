@@ -64,7 +64,7 @@ class Container:
 
     async def fetch(self, folder: Folder, rootfs: Path | None, progress: pb.Progress) -> Root:
         spec = folder.record.recipe.spec
-        if not self._engine.is_podman and (rootfs or spec.network or spec.ports):
+        if not self._engine.is_podman and (rootfs or folder.record.recipe.has_network):
             raise FailedPrecondition(
                 "HOST_UNFIT", "rootfs, network and ports need podman, not Docker"
             )

@@ -56,6 +56,7 @@ class Launch:
                 raise FailedPrecondition("RESTORE_FAILED", message)
             record.recipe.CopyFrom(self._manifest.recipe)
         record.recipe.spec.ClearField("env")
+        self._settle_network()
         record.recipe.spec.resources.CopyFrom(self._sandbox.resources)
         self._sandbox.runtime_id = compat.runtime_id(record.recipe.runtime)
         self._sandbox.source = spec.image or spec.rootfs
@@ -102,10 +103,10 @@ class Launch:
         gpus = await works.gpus(spec.resources).attach(folder, env)
         with contextlib.ExitStack() as ports:
             held, namespace = [intent.descriptor], None
-            if spec.network or spec.ports:
+            if folder.record.recipe.has_network:
                 held += await self._connect(binds, ports)
                 namespace = network.namespace_path(folder.launch_id)
-            elif spec.resources.gpu_virtualized:
+            if spec.resources.gpu_virtualized and not (spec.network or spec.egress.allow):
                 self._sandbox.warnings.append("it has no network, which virtual GPUs need")
             folder.save()
             plan = Plan(root, env | dict(gpus.env), [*binds, *gpus.binds], namespace)
@@ -115,6 +116,16 @@ class Launch:
             self._progress.step = "restoring" if image else "starting"
             await folder.process.start(command, held)
         await waits.started(works.driver, folder, is_restore=self._is_warm)
+
+    def _settle_network(self) -> None:
+        """Apply a restore's own egress. A warm sandbox cannot gain or lose its interface."""
+        recipe = self._folder.record.recipe
+        recipe.has_network |= network.is_wanted(recipe.spec)
+        if self._request.HasField("egress"):
+            if self._request.egress.allow and not recipe.has_network:
+                fault = "cannot give a network to a snapshot that was taken without one"
+                raise InvalidArgument.of([("spec.egress.allow", fault)])
+            recipe.spec.egress.CopyFrom(self._request.egress)
 
     def _writable_mounts(self) -> Iterator[WritableMount]:
         for mount, bind in zip(self._folder.record.recipe.spec.mounts, self._binds, strict=True):
@@ -160,7 +171,7 @@ class Launch:
         record.address = net.choose_address()
         held = net.bind_ports(record.sandbox, record.recipe.spec.ports, ports)
         folder.save()
-        await net.attach(folder.launch_id, record.address, record.sandbox.endpoints)
+        await net.attach(folder)
         if not any(bind.target == "/etc/resolv.conf" for bind in binds):
             binds.append(Bind(net.resolver_file(folder.path), "/etc/resolv.conf"))
         return held

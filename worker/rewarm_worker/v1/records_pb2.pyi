@@ -161,10 +161,13 @@ class Recipe(_message.Message):
     ROOTFS_DIGEST_FIELD_NUMBER: _builtins.int
     CPU_MASK_FIELD_NUMBER: _builtins.int
     ROOT_FIELD_NUMBER: _builtins.int
+    HAS_NETWORK_FIELD_NUMBER: _builtins.int
     rootfs_digest: _builtins.str
     """The digest of its image's manifest, or of its folder's files."""
     cpu_mask: _builtins.str
     """The CPU features that it was confined to, if any."""
+    has_network: _builtins.bool
+    """It has an interface, which it keeps if a restore closes its egress. Unset in format 1."""
     @_builtins.property
     def spec(self) -> _sandbox_pb2.SandboxSpec:
         """With its resources filled in, and its image pinned to a digest."""
@@ -185,10 +188,11 @@ class Recipe(_message.Message):
         rootfs_digest: _builtins.str = ...,
         cpu_mask: _builtins.str = ...,
         root: Global___Root | None = ...,
+        has_network: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["root", b"root", "runtime", b"runtime", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_mask", b"cpu_mask", "root", b"root", "rootfs_digest", b"rootfs_digest", "runtime", b"runtime", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_mask", b"cpu_mask", "has_network", b"has_network", "root", b"root", "rootfs_digest", b"rootfs_digest", "runtime", b"runtime", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,146 @@
+"""Keeps the host's nftables table in line with the sandboxes of all its workers.
+
+The workers share a folder, so that any of them can write the table anew:
+
+lock          held while the table or this folder changes
+VETH          a sandbox's Policy, once nft has taken it
+applied       the ruleset's generation and the forwarding switches, as the last writer left them
+
+The folder belongs to the network namespace, as the table does, and not to a --host-dir.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import json
+import socket
+from collections.abc import AsyncIterator, Iterable, Mapping
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from rewarm import commands
+from rewarm.errors import FailedPrecondition
+from rewarm_worker import stored
+from rewarm_worker.network import forwarding, netlink, ruleset
+from rewarm_worker.network.ruleset import VETH_PREFIX, Policy
+
+log = structlog.get_logger()
+
+COMMAND_SECONDS = 30
+# Sysctls are polled. The pause bounds the cost of a fight with a program that undoes each repair.
+_POLL_SECONDS, _PAUSE_SECONDS, _LOCK_SECONDS = 1, 0.1, 0.005
+
+
+class Firewall:
+    def __init__(self) -> None:
+        self._folder = Path("/run/rewarm-networks", str(Path("/proc/self/ns/net").stat().st_ino))
+        self._turn = asyncio.Lock()
+
+    async def sync(self, added: Mapping[str, Policy] | None = None) -> None:
+        """Add these policies by veth, drop those whose veth is gone, and repair any damage."""
+        try:
+            async with self._locked():
+                await self._sync(added or {})
+        except OSError as error:
+            raise unavailable(f"cannot set up the firewall: {error}") from None
+
+    async def watch(self) -> NoReturn:
+        """Sync whenever the table or the forwarding switches have changed."""
+        # A host on which no sandbox has had a network is left alone.
+        while not self._folder.exists():  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        with netlink.subscribe() as events:
+            while True:
+                switches = _switches()
+                await self.sync()
+                await asyncio.sleep(_PAUSE_SECONDS)
+                while not await netlink.has_changed(events, ruleset.TABLE, _POLL_SECONDS):
+                    if switches != _switches():
+                        break
+                    await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _sync(self, added: Mapping[str, Policy]) -> None:
+        veths = {name for _, name in socket.if_nameindex() if name.startswith(VETH_PREFIX)}
+        known = {path.name for path in self._folder.glob(f"{VETH_PREFIX}*")}
+        added = {veth: policy for veth, policy in added.items() if veth in veths}
+        generation, switches = netlink.generation(), _switches()
+        is_intact = self._load("applied") == [generation, switches, bool(veths)]
+        if is_intact and not added and known <= veths:
+            return
+        gone = self._policies(known - veths)
+        if not veths:
+            forwarding.change(forwarding.read(switches), forwarding.OURS, forwarding.OFF)
+            script, switches = list(ruleset.DELETE_TABLE), _switches()
+        elif is_intact and known.isdisjoint(added) and len(gone) == len(known - veths):
+            script = [line for each in gone.items() for line in ruleset.removal(*each)]
+            script += [line for each in added.items() for line in ruleset.addition(*each)]
+        else:
+            script = list(ruleset.whole(self._policies(known & veths) | added, switches))
+            log.info("writing the firewall's table anew", sandboxes=len(veths))
+        await run(["nft", "-f", "-"], *script)
+        for veth in known - veths:
+            (self._folder / veth).unlink()
+        for veth, policy in added.items():
+            self._save(veth, policy)
+        if veths:
+            # Only now that the table limits it.
+            switches = forwarding.change(switches, forwarding.OFF, forwarding.OURS)
+            ours = forwarding.read(added if is_intact else veths)
+            forwarding.change(ours, forwarding.OFF, forwarding.OURS)
+        # Counted and not read, or another program's change of just now would pass for ours.
+        self._save("applied", [generation + 1, switches, bool(veths)])
+
+    def _policies(self, veths: Iterable[str]) -> dict[str, Policy]:
+        """Load those that can be read. Any other sandbox is closed until its worker restarts."""
+        found = {}
+        for veth in veths:
+            fields = self._load(veth)
+            if isinstance(fields, list) and len(fields) == len(Policy._fields):
+                found[veth] = Policy(*fields)
+        return found
+
+    def _load(self, name: str) -> object:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return json.loads((self._folder / name).read_bytes())
+        return None
+
+    def _save(self, name: str, value: object) -> None:
+        stored.replace(self._folder / name, json.dumps(value).encode())
+
+    @contextlib.asynccontextmanager
+    async def _locked(self) -> AsyncIterator[None]:
+        async with self._turn:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with (self._folder / "lock").open("w") as lock:
+                # Polled, since a thread that waited for it could not be cancelled.
+                while not _try_lock(lock.fileno()):  # noqa: ASYNC110
+                    await asyncio.sleep(_LOCK_SECONDS)
+                yield
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _switches() -> dict[str, str]:
+    """Read the forwarding switches of the host's own interfaces, unless it is a router anyway."""
+    if forwarding.is_global():
+        return {}
+    names = (name for _, name in socket.if_nameindex() if not name.startswith(VETH_PREFIX))
+    return forwarding.read(["default", *names])
+
+
+async def run(command: list[str], *lines: str) -> None:
+    outcome = await commands.run(command, COMMAND_SECONDS, stdin="\n".join([*lines, ""]))
+    if problem := outcome.problem(command[0]):
+        raise unavailable(problem)
+
+
+def unavailable(message: str) -> FailedPrecondition:
+    return FailedPrecondition("NETWORK_UNAVAILABLE", message)

@@ -1,0 +1,210 @@
+"""Gives a sandbox its network: a namespace of its own, a veth with a /30, and published ports."""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import shutil
+import socket
+from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv4Network
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from rewarm import commands
+from rewarm import v1 as pb
+from rewarm.addresses import Address
+from rewarm.errors import RewarmError, SetupError
+from rewarm_worker.network import egress, forwarding
+from rewarm_worker.network.firewall import COMMAND_SECONDS, Firewall, run, unavailable
+from rewarm_worker.network.ruleset import VETH_PREFIX, WILDCARD, Policy
+from rewarm_worker.sandboxes.folder import Folder
+from rewarm_worker.settings import Settings
+
+log = structlog.get_logger()
+
+# The second has the real servers where the first names systemd's stub on loopback.
+_RESOLVER_FILES = (Path("/etc/resolv.conf"), Path("/run/systemd/resolve/resolv.conf"))
+_RETRY_SECONDS = 2
+
+
+def is_wanted(spec: pb.SandboxSpec) -> bool:
+    return bool(spec.network or spec.ports or spec.egress.allow)
+
+
+def namespace_path(launch_id: str) -> Path:
+    return Path("/run/netns", f"rewarm-{launch_id}")
+
+
+class Network:
+    def __init__(self, settings: Settings, listening: Address) -> None:
+        try:
+            self._subnet = IPv4Network(settings.sandbox_subnet.strip())
+            self._resolvers = [IPv4Address(each.strip()) for each in settings.dns]
+            self._allowed = [IPv4Network(each.strip()) for each in settings.allow_egress]
+        except ValueError as error:
+            message = f"--sandbox-subnet, --dns and --allow-egress take IPv4: {error}"
+            raise SetupError(message) from None
+        if not 12 <= self._subnet.prefixlen <= 28:
+            raise SetupError("--sandbox-subnet must be between a /12 and a /28")
+        self._listening, self._advertised = listening, settings.advertised(listening)
+        self._firewall = Firewall()
+
+    def choose_address(self) -> str:
+        """The second host of a /30 that no interface has."""
+        if os.geteuid():
+            raise unavailable("a sandbox's network needs the worker to run as root")
+        for program in ("ip", "nft"):
+            if not shutil.which(program):
+                raise unavailable(f"a sandbox's network needs {program} on the worker's PATH")
+        taken = {name for _, name in socket.if_nameindex()}
+        firsts = range(int(self._subnet[2]), int(self._subnet[-1]), 4)
+        # At random, so that workers that share a host hardly ever want the same one.
+        for number in random.sample(firsts, min(len(firsts), len(taken) + 1)):
+            if _veth(address := IPv4Address(number)) not in taken:
+                return str(address)
+        raise unavailable(f"--sandbox-subnet {self._subnet} is full")
+
+    def bind_ports(
+        self, sandbox: pb.Sandbox, ports: Sequence[int], held: contextlib.ExitStack
+    ) -> list[int]:
+        """Sets its endpoints, and gives descriptors that keep those ports from anyone else."""
+        descriptors = []
+        for port in ports:
+            holder = held.enter_context(socket.socket())
+            holder.bind(("", 0))
+            published = Address(self._advertised.host, holder.getsockname()[1])
+            sandbox.endpoints.add(port=port, address=str(published))
+            descriptors.append(holder.fileno())
+        return descriptors
+
+    def resolver_file(self, folder: Path) -> Path:
+        lines = [f"nameserver {each}\n" for each in self._nameservers(folder)]
+        (path := folder / "resolv.conf").write_text("".join(lines))
+        path.chmod(0o644)
+        return path
+
+    async def attach(self, folder: Folder) -> None:
+        address, name = IPv4Address(folder.record.address), namespace_path(folder.launch_id).name
+        veth, policy = _veth(address), await asyncio.to_thread(self._policy, folder)
+        if folder.record.sandbox.endpoints and not policy.ports:
+            raise unavailable("a published port needs an IPv4 address in --listen or --advertise")
+        await run(
+            ["ip", "-batch", "-"],
+            f"netns add {name}",
+            f"link add {veth} type veth peer name eth0 netns {name}",
+            f"address add {address - 1}/30 dev {veth}",
+            f"link set {veth} addrgenmode none up",
+        )
+        await self._firewall.sync({veth: policy})
+        if any(host == WILDCARD or IPv4Address(host).is_loopback for host, *_ in policy.ports):
+            forwarding.route_loopback(veth)
+        await run(
+            ["ip", "-netns", name, "-batch", "-"],
+            "link set lo up",
+            "link set eth0 addrgenmode none up",
+            f"address add {address}/30 dev eth0",
+            f"route add default via {address - 1}",
+        )
+
+    async def detach(self, launch_id: str) -> None:
+        """Undo `attach`, however far it came. This needs no record, since one can be lost."""
+        if not (namespace := namespace_path(launch_id)).exists():
+            return
+        if await _veth_of(launch_id):
+            await run(["ip", "-netns", namespace.name, "link", "delete", "eth0"])
+        await run(["ip", "netns", "delete", namespace.name])
+        # A firewall that cannot be written must not hold up the teardown. Any later sync does this.
+        with contextlib.suppress(RewarmError):
+            await self._firewall.sync()
+
+    async def watch(self, adopted: Sequence[Folder]) -> NoReturn:
+        """Put the adopted sandboxes under today's rules, and then keep the firewall in repair."""
+        if os.geteuid():
+            await asyncio.Event().wait()
+        while True:
+            try:
+                await self._adopt(adopted)
+                adopted = []
+                await self._firewall.watch()
+            except (RewarmError, OSError) as error:
+                log.error("could not repair the firewall; will keep trying", error=str(error))
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _adopt(self, folders: Sequence[Folder]) -> None:
+        policies = {}
+        for folder in folders:
+            if folder.record.address and (veth := await _veth_of(folder.launch_id)):
+                policies[veth] = await asyncio.to_thread(self._policy, folder)
+        if policies:
+            await self._firewall.sync(policies)
+
+    def _policy(self, folder: Folder) -> Policy:
+        record = folder.record
+        published = {each.port: Address.parse(each.address) for each in record.sandbox.endpoints}
+        hosts = {host: self._publishing(host) for host in {it.host for it in published.values()}}
+        return Policy(
+            record.address,
+            [str(each) for each in self._nameservers(folder.path)],
+            egress.rules(record.recipe.spec, self._allowed),
+            [(host, it.port, port) for port, it in published.items() for host in hosts[it.host]],
+        )
+
+    def _publishing(self, advertised: str) -> set[str]:
+        """List the addresses on which an endpoint with this host answers."""
+        hosts = _resolve(advertised)
+        if not Address(advertised, 0).is_loopback:
+            # Debian gives the host's own name 127.0.1.1, which is not where others find it.
+            hosts = {each for each in hosts if not IPv4Address(each).is_loopback}
+        if any(map(_is_local, hosts)):
+            return hosts
+        # Behind NAT, callers arrive where the worker listens.
+        return {WILDCARD} if self._listening.host == "::" else _resolve(self._listening.host)
+
+    def _nameservers(self, folder: Path) -> list[IPv4Address]:
+        """List those that the sandbox has been given, or else those for a new one."""
+        found = _read_nameservers(folder / "resolv.conf") or self._resolvers
+        for path in _RESOLVER_FILES:
+            found = found or _read_nameservers(path)
+        return found
+
+
+def _read_nameservers(path: Path) -> list[IPv4Address]:
+    """List those that a sandbox can reach."""
+    found = []
+    with contextlib.suppress(OSError):
+        for words in map(str.split, path.read_text(errors="replace").splitlines()):
+            if len(words) > 1 and words[0] == "nameserver":
+                with contextlib.suppress(ValueError):
+                    found.append(IPv4Address(words[1]))
+    return [each for each in found if not each.is_loopback]
+
+
+def _resolve(host: str) -> set[str]:
+    try:
+        return {str(each[4][0]) for each in socket.getaddrinfo(host, None, socket.AF_INET)}
+    except (OSError, UnicodeError):
+        return set()
+
+
+def _is_local(address: str) -> bool:
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        probe.bind((address, 0))
+        return True
+    return False
+
+
+def _veth(address: IPv4Address) -> str:
+    return f"{VETH_PREFIX}{int(address):08x}"
+
+
+async def _veth_of(launch_id: str) -> str | None:
+    """Ask the kernel for the host's end of the launch's veth."""
+    command = ["ip", "-json", "-netns", namespace_path(launch_id).name, "link", "show", "eth0"]
+    shown = await commands.run(command, COMMAND_SECONDS)
+    if shown.status != 0:
+        return None
+    return socket.if_indextoname(json.loads(shown.stdout)[0]["link_index"])
