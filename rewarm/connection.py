@@ -36,6 +36,10 @@ class Connection:
     config: Annotated[Path | None, _GROUPED] = None
     """A TOML file of settings."""
 
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.tls or self.ca_cert or self.client_cert or self.client_key)
+
     def token(self) -> str | None:
         if self.token_file:
             from rewarm.files import read_secret
@@ -46,12 +50,11 @@ class Connection:
     def options(self) -> "Options":
         from rewarm.client.channel import Options, Tls
 
-        secure = self.tls or self.ca_cert or self.client_cert or self.client_key
         return Options(
             # Read for each call, so that a daemon picks up a replaced token file.
             token=self.token,
             namespace=self.namespace,
-            tls=Tls(self.ca_cert, self.client_cert, self.client_key) if secure else None,
+            tls=Tls(self.ca_cert, self.client_cert, self.client_key) if self.uses_tls else None,
             sticky=True,
             allow_plaintext=self.allow_plaintext,
         )

@@ -11,13 +11,14 @@ from functools import partial
 from pathlib import Path
 
 import grpc
+import psutil
 import structlog
 import tenacity
 from google.protobuf import descriptor_pool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from rewarm import files, pem
+from rewarm import files, listeners, pem
 from rewarm.addresses import Address
 from rewarm.errors import SetupError
 from rewarm.tasks import until_set
@@ -120,6 +121,9 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         await server.start()
         cleanup.push_async_callback(server.stop, _STOP_GRACE)
         cleanup.push_async_callback(status.enter_graceful_shutdown)
+        if not settings.no_auth:
+            # Undone before the port closes, so the CLI never sends the token to its next owner.
+            cleanup.enter_context(listeners.announced(_data_dir(settings), _bound(address.port)))
         cleanup.push_async_callback(
             Job(partial(edge.load.send_probes, own_port), PROBE_INTERVAL).stop
         )
@@ -195,6 +199,13 @@ def _bind(server: grpc.aio.Server, address: Address, tls: grpc.ServerCredentials
     except RuntimeError:
         address.check_free()
         raise SetupError(f"cannot listen on {address}") from None
+
+
+def _bound(port: int) -> list[Address]:
+    """Ask the kernel what this process listens on: of a name's addresses, gRPC binds what it can."""
+    sockets = psutil.Process().net_connections("tcp")
+    listening = (each.laddr for each in sockets if each.status == psutil.CONN_LISTEN)
+    return [Address(*each) for each in listening if each[1] == port]
 
 
 @contextlib.asynccontextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cyclopts import App, Parameter
@@ -21,9 +21,9 @@ def noun(name: str) -> App:
     return App(name, version_flags=())
 
 
-def token_link(address: Address) -> Path:
-    """Where `rewarm up` leaves a link to the admin token of the server on this port."""
-    return files.state_dir() / "servers" / f"{address.port}.token"
+def data_dir_link(address: Address) -> Path:
+    """Where `rewarm up` leaves a link to the data folder of the server on this port."""
+    return files.state_dir() / "servers" / str(address.port)
 
 
 @Parameter(name="*")
@@ -33,19 +33,43 @@ class Common(Connection):
     """Print JSON, for scripts."""
 
     def token(self) -> str | None:
-        return super().token() or self._local_admin_token()
+        from rewarm.tokens import ADMIN_TOKEN_FILE
+
+        if given := super().token():
+            return given
+        data_dir, own = self._own_servers()
+        # Asked before each call, so a server that has gone takes its token with it.
+        if data_dir and own == Address.parse_list(self.server):
+            return files.read_secret(data_dir / ADMIN_TOKEN_FILE, "the admin token")
+        return None
+
+    def pinned(self) -> Common:
+        """Keep only the addresses that may be sent the admin token, if that is to be used."""
+        if super().token() or not (own := self._own_servers()[1]):
+            return self
+        return replace(self, server=",".join(map(str, own)))
 
     def connect(self) -> clients.Client:
-        client = clients.Client(self.server, **self.options())
+        pinned = self.pinned()
+        client = clients.Client(pinned.server, **pinned.options())
         # Someone at a terminal would rather hear at once that the server is away.
         return client.with_options(timeout=_TIMEOUT, retry=False)
 
-    def _local_admin_token(self) -> str | None:
+    def _own_servers(self) -> tuple[Path | None, list[Address]]:
+        """Find a data folder whose token is readable, and those of --server that it serves."""
+        from rewarm import listeners
         from rewarm.tokens import ADMIN_TOKEN_FILE
 
-        address, *others = Address.parse_list(self.server)
-        data_dir = Path(os.environ.get("REWARM_DATA_DIR") or files.state_dir())
-        for path in (token_link(address), data_dir / ADMIN_TOKEN_FILE):
-            if all(each.is_loopback for each in (address, *others)) and os.access(path, os.R_OK):
-                return files.read_secret(path, "the admin token")
-        return None
+        addresses = Address.parse_list(self.server)
+        folders = [Path(os.path.realpath(data_dir_link(each))) for each in addresses]
+        folders.append(files.expanded(Path(os.environ.get("REWARM_DATA_DIR") or files.state_dir())))
+        for folder in folders:
+            # Another program can have the other address of `localhost`. TLS checks the name itself.
+            own = [
+                each if self.uses_tls else found
+                for each in addresses
+                if (found := listeners.find(folder, each))
+            ]
+            if own and os.access(folder / ADMIN_TOKEN_FILE, os.R_OK):
+                return folder, list(dict.fromkeys(own))
+        return None, []

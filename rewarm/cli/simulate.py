@@ -45,15 +45,14 @@ def fleet(
     with common.connect() as client:
         # The workers would wait quietly for a server that is not there.
         client.list_pools(page_size=1)
-    options = common.options()
-    options["token"] = common.token()
+    common = common.pinned()
 
     async def announce() -> None:
         output.say(f"{count(workers, 'simulated worker')} registered. Ctrl-C removes them.")
 
     async def run(stop: asyncio.Event) -> None:
         requests = (simulated.worker(number, prefix) for number in range(workers))
-        async with clients.AsyncClient(common.server, **options) as client:
+        async with clients.AsyncClient(common.server, **common.options()) as client:
             await tasks.until_set(stop, simulated.keep_alive(client, requests, announce))
 
     tasks.run_until_stopped(run)

@@ -15,7 +15,7 @@ from pathlib import Path
 from rewarm import files, logs, tasks, tokens
 from rewarm.addresses import DEFAULT_ADDRESS, Address
 from rewarm.cli.children import Child, daemon
-from rewarm.cli.common import token_link
+from rewarm.cli.common import data_dir_link
 from rewarm.cli.output import say
 from rewarm.cli.up import Settings
 from rewarm.client.clients import AsyncClient
@@ -141,12 +141,11 @@ def _grant_worker(data_dir: Path) -> tuple[str, Path]:
 @contextlib.contextmanager
 def _token_linked(site: _Site) -> Iterator[None]:
     """Let the CLI find the token, wherever the data folder is. A read-only home does without."""
-    link = token_link(site.address)
+    link = data_dir_link(site.address)
     with contextlib.suppress(OSError):
         link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
-        if site.admin_token:
-            link.symlink_to(site.admin_token)
+        link.symlink_to(site.data_dir)
     try:
         yield
     finally:

@@ -1,0 +1,106 @@
+"""The CLI sends a data folder's admin token only to a server of that folder."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from tests.support.processes import BIN, Process, free_port
+from tests.support.sandboxes import Namespaces
+
+
+class Stranger(grpc.GenericRpcHandler):
+    """Another program, which keeps the headers of each call."""
+
+    def __init__(self, address):
+        self.calls, self.server = [], grpc.server(ThreadPoolExecutor(1), [self])
+        self.server.add_insecure_port(address)
+        self.server.start()
+
+    def service(self, details):
+        self.calls.append(dict(details.invocation_metadata))
+
+    @property
+    def tokens(self):
+        return {each.get("authorization") for each in self.calls}
+
+
+@pytest.fixture
+def stranger():
+    with contextlib.ExitStack() as stack:
+
+        def start(address):
+            stack.callback((started := Stranger(address)).server.stop, None)
+            return started
+
+        yield start
+
+
+@pytest.fixture
+def serve(running, tmp_path):
+    """Starts a server on the default data folder."""
+
+    def start(address):
+        command = [BIN / "rewarm-server", "--listen", address]
+        (server := running(Process(command, tmp_path, "server"))).wait_for_log('"serving"')
+        return server
+
+    return start
+
+
+@pytest.fixture
+def status(run):
+    return lambda server: run("rewarm", "status", "--server", server).returncode
+
+
+@pytest.mark.parametrize("listen", ["127.0.0.1", "localhost"])
+def test_its_own_server_gets_it_by_either_name(serve, status, listen):
+    serve(f"{listen}:{(port := free_port())}")
+    assert status(f"127.0.0.1:{port}") == 0
+    assert status(f"localhost:{port}") == 0
+
+
+def test_a_program_on_another_port_does_not(serve, stranger, status):
+    serve(own := f"127.0.0.1:{free_port()}")
+    other = stranger(address := f"127.0.0.1:{free_port()}")
+    status(address)
+    assert other.tokens == {None}
+    assert status(f"{address},{own}") == 0
+    assert other.tokens == {None}
+
+
+def test_nor_one_on_another_address_with_the_same_port(serve, stranger, status):
+    serve(f"127.0.0.2:{(port := free_port())}")
+    other = stranger(f"127.0.0.1:{port}")
+    status(f"localhost:{port}")
+    assert other.tokens == {None}
+
+
+def test_localhost_means_the_address_that_the_server_has(serve, stranger, status):
+    serve(f"127.0.0.1:{(port := free_port())}")
+    try:
+        other = stranger(f"[::1]:{port}")
+    except RuntimeError:
+        pytest.skip("this host has no IPv6 loopback")
+    assert status(f"localhost:{port}") == 0
+    assert other.calls == []
+
+
+def test_nor_one_that_has_the_port_after_the_server_was_killed(serve, stranger, status):
+    serve(address := f"127.0.0.1:{free_port()}").kill()
+    other = stranger(address)
+    status(address)
+    assert other.tokens == {None}
+
+
+@pytest.mark.usefixtures("root")
+def test_each_network_namespace_has_a_loopback_of_its_own(running, stranger, status, tmp_path):
+    private, port = running(Namespaces(tmp_path)), free_port()
+    command = [BIN / "rewarm-server", f"--listen=0.0.0.0:{port}", "--allow-plaintext"]
+    running(Process([*private.prefix, *command], tmp_path, "server")).wait_for_log('"serving"')
+    command = [BIN / "rewarm", "status", f"--server=localhost:{port}"]
+    assert running(Process([*private.prefix, *command], tmp_path, "cli")).popen.wait() == 0
+    other = stranger(f"127.0.0.1:{port}")
+    status(f"127.0.0.1:{port}")
+    assert other.tokens == {None}
