@@ -202,7 +202,7 @@ def _bind(server: grpc.aio.Server, address: Address, tls: grpc.ServerCredentials
 
 
 def _bound(port: int) -> list[Address]:
-    """Ask the kernel what this process listens on: of a name's addresses, gRPC binds what it can."""
+    """Ask the kernel what this process listens on, since gRPC may bind only some of a name."""
     sockets = psutil.Process().net_connections("tcp")
     listening = (each.laddr for each in sockets if each.status == psutil.CONN_LISTEN)
     return [Address(*each) for each in listening if each[1] == port]

@@ -20,7 +20,7 @@ LEADER_LEASE = 2.0
 
 def campaign(fleet: Fleet, replica: str) -> Edit:
     """Renew this replica's leadership, or take it if it is free."""
-    edit = Edit(keys.LEADER).lease(keys.LEADER, LEADER_LEASE)
+    edit = Edit(keys.LEADER).lease(keys.LEADER, LEADER_LEASE).essential()
     if fleet.leader != replica:
         edit.put(keys.LEADER, replica.encode())
         if fleet.leader:
@@ -39,7 +39,7 @@ def sweep(fleet: Fleet, due: Sequence[str], clock: Clock, terms: Terms) -> tuple
     notice = liveness.pause_notice(fleet, this.overdue_workers, this.worker_silence)
     if history_edit := _tend_history(fleet, notice, clock.now):
         edits.append(history_edit)
-    return [edit.read(keys.LEADER) for edit in edits], notice
+    return [edit.read(keys.LEADER).essential() for edit in edits], notice
 
 
 class _Sweep:

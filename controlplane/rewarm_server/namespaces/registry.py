@@ -18,7 +18,7 @@ from rewarm_server.workers.liveness import Terms
 
 # Each costs some CPU even when idle. For more tenants, run servers with --namespace.
 MAX_NAMESPACES = 100
-_TIDY_INTERVAL = 60
+_TIDY_INTERVAL = 5
 
 
 class Namespaces:

@@ -46,4 +46,4 @@ def _normalised(attribute: pb.AttributeEntry) -> Block:
 def _store(fleet: Fleet, blocks: dict[Block, pb.RuntimeBlock]) -> Edit:
     if blocks == fleet.runtimes.blocks:
         return Edit(keys.BLOCKS)
-    return Edit().put(keys.BLOCKS, pb.ListRuntimeBlocksResponse(blocks=blocks.values()))
+    return Edit().essential().put(keys.BLOCKS, pb.ListRuntimeBlocksResponse(blocks=blocks.values()))

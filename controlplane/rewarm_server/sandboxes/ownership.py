@@ -48,7 +48,7 @@ def request_stop(
     )
     record = fleet.sandboxes.get(sandbox_id) or SandboxRecord(sandbox=unknown)
     record.stop_time = records.next_time(record, now)
-    edit = records.put(Edit(), record)
+    edit = records.put(Edit().essential(), record)
     if not record.sandbox.worker_id:
         edit.lease(keys.SANDBOXES + sandbox_id, STOP_REMEMBERED_FOR)
     for earlier in fleet.stops.of_sandbox(sandbox_id):

@@ -20,6 +20,8 @@ FORMAT = 2
 # The log only has to bridge a follower's pauses: after a gap, it loads everything again.
 LOG_COMMITS = 50_000
 LOG_SECONDS = 120
+# In a full store, the log makes way for the records.
+LOG_SECONDS_WHEN_FULL = 2
 # Heartbeats come three times a lease, so only an outage of a third of one needs a whole new term.
 # If every short stall gave that too, nothing would ever expire on a store that stalls often.
 GRACE_FACTOR = 3
@@ -58,6 +60,13 @@ class Transaction:
     """Seconds from now, or None to end a lease. Leases stay out of the log."""
     counts: dict[str, int] = field(default_factory=dict)
     """Amounts to add. A count that reaches 0 goes, and with it, unlogged, a record of its name."""
+    is_essential: bool = False
+    """A full store takes it although it only adds, since freeing room or safety depends on it."""
+
+    @property
+    def passes_when_full(self) -> bool:
+        """A full store still takes deletions, with what they record, and changes of leases."""
+        return self.is_essential or not self.writes or None in self.writes.values()
 
 
 class Commit(NamedTuple):
@@ -90,6 +99,19 @@ class StoreUnavailable(Unavailable):
         self.may_pass = may_pass
 
 
+class StoreFull(StoreUnavailable):
+    """Some transactions of a commit were refused for lack of room. The others took their course."""
+
+    def __init__(self, revisions: list[int | None], refused: set[int]) -> None:
+        super().__init__(
+            "Redis has reached its maxmemory, and takes nothing new until there is room; "
+            "delete what you can spare, or raise maxmemory"
+        )
+        self.revisions = revisions
+        self.refused = refused
+        """Their places in the commit."""
+
+
 def future_format(found: object) -> StoreUnavailable:
     cause = f"the store has format {found}, and this server reads up to {FORMAT}: upgrade Rewarm"
     return StoreUnavailable(cause, may_pass=False)
@@ -108,7 +130,10 @@ class Store(Protocol):
     async def commit(
         self, partition: Partition, transactions: Sequence[Transaction]
     ) -> list[int | None]:
-        """Apply each in turn. Gives the partition's revision after it, or None for a conflict."""
+        """Apply each in turn. Gives the partition's revision after it, or None for a conflict.
+
+        Raises StoreFull if there was no room for some.
+        """
 
     async def changes(self, partition: Partition, after: int | None) -> Changes:
         """The latest revision, and the first logged commits behind `after`, if that is given."""

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
+from rewarm_server.store.base import StoreFull
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -16,7 +18,7 @@ class Batcher(Generic[Item, Result]):
 
     def __init__(
         self,
-        send: Callable[[list[Item]], Awaitable[Sequence[Result]]],
+        send: Callable[[list[Item]], Awaitable[Sequence[Result | StoreFull]]],
         limit: int,
         gather: float = 0,
     ) -> None:
@@ -57,5 +59,9 @@ class Batcher(Generic[Item, Result]):
                     future.set_exception(error)
             return
         for (_, future), result in zip(batch, results, strict=True):
-            if not future.done():
+            if future.done():
+                continue
+            if isinstance(result, StoreFull):
+                future.set_exception(result)
+            else:
                 future.set_result(result)

@@ -18,11 +18,12 @@ _CONTENTION_SECONDS = 60
 class Edit:
     """It commits only if every record that it read or writes is still as the view had it."""
 
-    __slots__ = ("_reads", "_touched", "due", "leases", "writes")
+    __slots__ = ("_is_essential", "_reads", "_touched", "due", "leases", "writes")
 
     def __init__(self, *reads: str) -> None:
         self._reads = list(reads)
         self._touched: dict[str, bytes] = {}
+        self._is_essential = False
         self.due: list[str] = []
         self.writes: dict[str, bytes | None] = {}
         self.leases: dict[str, float | None] = {}
@@ -53,13 +54,21 @@ class Edit:
         self.leases[key] = seconds
         return self
 
+    def essential(self) -> Self:
+        """Have even a full store take this edit."""
+        self._is_essential = True
+        return self
+
     def against(self, revisions: Mapping[str, int]) -> Transaction:
         expect = {key: revisions.get(key, 0) for key in (*self._reads, *self.writes)}
         # Deleting what is not there only checks that it is not.
         writes = {
             key: value for key, value in self.writes.items() if value is not None or expect[key]
         }
-        return Transaction(expect, self.due, writes | self._touched, self.leases)
+        writes |= self._touched
+        # Expiry goes on in a full store, so whatever renews a lease must get through too.
+        is_essential = self._is_essential or any(key in revisions for key in self.leases)
+        return Transaction(expect, self.due, writes, self.leases, is_essential=is_essential)
 
 
 class Conflict(Exception):

@@ -14,7 +14,14 @@ import structlog
 from google.protobuf.message import DecodeError
 
 from rewarm.errors import RewarmError
-from rewarm_server.store.base import Changes, Partition, Store, StoreUnavailable, Transaction
+from rewarm_server.store.base import (
+    Changes,
+    Partition,
+    Store,
+    StoreFull,
+    StoreUnavailable,
+    Transaction,
+)
 from rewarm_server.store.batching import Batcher
 from rewarm_server.store.edit import Conflict, Edit, until_settled
 
@@ -136,25 +143,34 @@ class Mirror(Generic[V]):
 
         return await until_settled(attempt)
 
-    async def _exchange(self, batch: list[Transaction | None]) -> list[bool]:
-        revisions = iter(await self._commit_and_follow([each for each in batch if each]))
-        return [each is None or next(revisions) is not None for each in batch]
+    async def _exchange(self, batch: list[Transaction | None]) -> list[bool | StoreFull]:
+        outcomes = iter(await self._commit_and_follow([each for each in batch if each]))
+        return [each is None or next(outcomes) for each in batch]
 
-    async def _commit_and_follow(self, transactions: list[Transaction]) -> list[int | None]:
-        revisions: list[int | None] = []
+    async def _commit_and_follow(self, transactions: list[Transaction]) -> list[bool | StoreFull]:
+        outcomes: list[bool | StoreFull] = []
         if not self._loaded:
             await self._load()
             self._loaded = True
         reading = self._store.changes(self.partition, self._copy.position)
         if transactions:
-            committing = self._store.commit(self.partition, transactions)
-            revisions, changes = await asyncio.gather(committing, reading)
+            (outcomes, head), changes = await asyncio.gather(self._commit(transactions), reading)
         else:
-            changes = await reading
-        if not await self._follow(self._copy, changes, max(filter(None, revisions), default=0)):
+            head, changes = 0, await reading
+        if not await self._follow(self._copy, changes, head):
             log.warning("the store's log has a gap; reloading", partition=self.partition.name)
             await self._load()
-        return revisions
+        return outcomes
+
+    async def _commit(self, transactions: list[Transaction]) -> tuple[list[bool | StoreFull], int]:
+        """Give each one's outcome, and the last revision. One that finds no room fails alone."""
+        refusals: dict[int, StoreFull] = {}
+        try:
+            revisions = await self._store.commit(self.partition, transactions)
+        except StoreFull as full:
+            revisions, refusals = full.revisions, dict.fromkeys(full.refused, full)
+        outcomes = [refusals.get(n) or each is not None for n, each in enumerate(revisions)]
+        return outcomes, max(filter(None, revisions), default=0)
 
     async def _follow(self, copy: _Copy[V], changes: Changes, at_least: int = 0) -> bool:
         """Read on to the head as it was first seen. False at a gap."""

@@ -27,12 +27,15 @@ from rewarm_server.store.base import (
     Page,
     Partition,
     Record,
+    StoreFull,
     StoreUnavailable,
     Transaction,
 )
 from rewarm_server.store.redis_masters import Masters
 
 _MICRO = 1_000_000
+# In place of a revision, from commit.lua.
+_FULL = -2
 
 
 class _Keys(NamedTuple):
@@ -105,10 +108,13 @@ class RedisStore:
         # Redis's MessagePack predates the binary type.
         packed = msgpack.packb([_as_tables(each) for each in transactions], use_bin_type=False)
         log_length = base.LOG_COMMITS if partition.logged else 0
-        revisions = await self._run(
+        replies = await self._run(
             _COMMIT, partition, packed, log_length, self._replicas, replicas=self._replicas
         )
-        return [None if revision < 0 else revision for revision in revisions]
+        revisions = [None if each < 0 else each for each in replies]
+        if _FULL in replies:
+            raise StoreFull(revisions, {n for n, each in enumerate(replies) if each == _FULL})
+        return revisions
 
     async def changes(self, partition: Partition, after: int | None) -> Changes:
         start = "" if after is None else after
@@ -125,7 +131,8 @@ class RedisStore:
         return [None if each is None else float(each) / _MICRO for each in reply]
 
     async def pulse(self, partition: Partition, outage: float) -> Clock:
-        limits = round(outage * _MICRO), base.GRACE_FACTOR, base.LOG_SECONDS * _MICRO
+        ages = base.LOG_SECONDS * _MICRO, base.LOG_SECONDS_WHEN_FULL * _MICRO
+        limits = round(outage * _MICRO), base.GRACE_FACTOR, *ages
         return Clock(*(each / _MICRO for each in await self._run(_PULSE, partition, *limits)))
 
     async def risks(self) -> list[str]:
@@ -168,7 +175,8 @@ def _as_tables(transaction: Transaction) -> tuple[object, ...]:
     """None travels as false, since a Lua table cannot hold nil."""
     writes = {key: value is not None and value for key, value in transaction.writes.items()}
     terms = {key: term is not None and term * _MICRO for key, term in transaction.leases.items()}
-    return transaction.expect, transaction.expect_due, writes, terms, transaction.counts
+    conditions = transaction.expect, transaction.expect_due
+    return *conditions, writes, terms, transaction.counts, transaction.passes_when_full
 
 
 def _record(key: str, stored: bytes) -> Record:

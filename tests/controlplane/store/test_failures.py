@@ -62,18 +62,6 @@ def test_without_redis_calls_are_unavailable_until_it_is_back(start_server, redi
     assert "Traceback" not in server.log
 
 
-def test_a_full_redis_refuses_whole_writes(start_server, redis):
-    server = start_server(redis_url=redis.url)
-    client = server.client(retry=False)
-    client.register_worker(worker())
-    redis.client.config_set("maxmemory", 1)
-    assert outcome(client.register_worker, worker("w2")) == "UNAVAILABLE"
-    assert outcome(client.delete_worker, worker_id="w1") == "UNAVAILABLE"
-    eventually(lambda: server.health() == "NOT_SERVING")
-    redis.client.config_set("maxmemory", 0)
-    assert states(client) == {"w1": "READY"}
-
-
 def test_workers_refill_an_emptied_redis(start_server, start_worker, redis):
     server = start_server("--lease-ttl", 2, redis_url=redis.url)
     process, client = start_worker(server), server.client()

@@ -1,6 +1,6 @@
 -- ARGV[2]: transactions in MessagePack. ARGV[3]: the log's length, or 0 for no log.
 -- ARGV[4]: how many replicas the caller will wait for.
--- Returns each transaction's revision, or -1 for a conflict.
+-- Returns each transaction's revision, -1 for a conflict, or -2 if Redis is too full for it.
 local function holds(expected, due)
   for key, revision in pairs(expected) do
     local record = redis.call('HGET', records, key)
@@ -23,8 +23,7 @@ local function write(writes)
   local parent = head
   head = math.max(head + 1, now)
   local revision = digits(head)
-  -- First, and a command that takes memory: a full Redis refuses a script only at its first write.
-  redis.call('HSET', meta, 'format', ARGV[1], 'head', revision)
+  redis.call('HSET', meta, 'head', revision)
   for key, value in pairs(writes) do
     if not value then
       delete(key)
@@ -38,14 +37,18 @@ local function write(writes)
   end
 end
 
+local full = is_full()
 -- A retry may find its write already here, and write nothing. WAIT must still cover that one.
 if ARGV[4] ~= '0' then redis.call('HSET', meta, 'awaited', digits(now)) end
 
 local results = {}
 for number, transaction in ipairs(cmsgpack.unpack(ARGV[2])) do
-  local expected, due, writes, terms, amounts = unpack(transaction)
-  results[number] = -1
-  if holds(expected, due) then
+  local expected, due, writes, terms, amounts, passes_when_full = unpack(transaction)
+  if not holds(expected, due) then
+    results[number] = -1
+  elseif full and not passes_when_full then
+    results[number] = -2
+  else
     if next(writes) then write(writes) end
     for key, term in pairs(terms) do
       if term then

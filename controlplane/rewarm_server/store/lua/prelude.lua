@@ -14,3 +14,14 @@ local now = time[1] * 1000000 + time[2]
 local function digits(number)
   return string.format('%016.0f', number)
 end
+
+-- Call this before any write. A Redis at maxmemory refuses a script only if its first write takes
+-- memory, so after the deletion below the script may write what it sees fit.
+local function is_full()
+  local reply = redis.pcall('HSET', meta, 'format', ARGV[1])
+  if type(reply) ~= 'table' then return false end
+  if not string.find(reply.err, '^OOM') then error(reply) end
+  redis.call('HDEL', meta, 'no such field')
+  redis.call('HSET', meta, 'format', ARGV[1])
+  return true
+end

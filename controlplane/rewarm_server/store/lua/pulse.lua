@@ -1,11 +1,12 @@
 -- ARGV[2]: the gap that counts as an outage. ARGV[3]: the grace for each microsecond of one.
--- ARGV[4]: the age at which commits leave the log.
+-- ARGV[4]: the age at which commits leave the log. ARGV[5]: the same while Redis is full.
+local age = is_full() and ARGV[5] or ARGV[4]
 local seen, up_since, grace_until = unpack(redis.call('HMGET', meta, 'seen', 'up_since', 'grace_until'))
 local gap = now - (seen or now)
 if not seen or gap > tonumber(ARGV[2]) then
   up_since, grace_until = now, math.max(grace_until or 0, now + gap * ARGV[3])
 end
-redis.call('HSET', meta, 'format', ARGV[1], 'seen', digits(now),
+redis.call('HSET', meta, 'seen', digits(now),
   'up_since', digits(up_since), 'grace_until', digits(grace_until))
-redis.call('XTRIM', log, 'MINID', digits(now - ARGV[4]))
+redis.call('XTRIM', log, 'MINID', digits(now - age))
 return {now, tonumber(up_since), tonumber(grace_until)}

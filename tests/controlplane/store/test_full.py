@@ -1,0 +1,81 @@
+"""A Redis at its maxmemory."""
+
+import asyncio
+import os
+
+import pytest
+
+from rewarm import v1 as pb
+from rewarm_server.store.base import Partition, StoreFull, Transaction
+from rewarm_server.store.edit import Edit
+from rewarm_server.store.mirror import Mirror
+from rewarm_server.store.redis import RedisStore
+from rewarm_server.transfer.exporting import _Values
+from tests.support.builders import outcome, refused, runtime, states, worker
+from tests.support.processes import eventually
+
+P = Partition("p")
+
+
+@pytest.mark.parametrize("kind", ["redis-8", "redis-7.0", "valkey"])
+async def test_of_one_batch_only_what_adds_is_refused(standing, kind):
+    redis = standing(kind)
+    mirror = Mirror(store := RedisStore(redis.url), P, _Values, stale_after=0)
+    await mirror.latest()
+    await mirror.commit(Edit().put("old", b"").put("leased", b""))
+    redis.client.config_set("maxmemory", 1)
+    edits = Edit().lease("leased", 0), Edit().put("new", b""), Edit().delete("old").put("note", b"")
+    renewed, added, deleted = await asyncio.gather(
+        *map(mirror.submit, edits), return_exceptions=True
+    )
+    assert renewed is deleted is True
+    assert isinstance(added, StoreFull)
+    assert set(mirror.view) == {"leased", "note"}
+    await store.close()
+
+
+def test_a_redis_that_its_log_has_filled_recovers_unaided(start_server, redis):
+    async def fill():
+        store, rewrite = RedisStore(redis.url), Transaction(writes={"filler": os.urandom(2**17)})
+        await store.commit(Partition("default/fleet"), [rewrite] * 200)
+        await store.close()
+
+    asyncio.run(fill())
+    redis.client.config_set("maxmemory", "16mb")
+    client = start_server(redis_url=redis.url).client(retry=False)
+    eventually(lambda: outcome(client.register_worker, worker()) == "OK")
+
+
+def test_a_full_redis_takes_nothing_new_and_lets_things_end(start_server, redis):
+    server = start_server(redis_url=redis.url, auth=True)
+    client = server.client(retry=False)
+    client.register_worker(worker())
+    client.reserve(sandbox_id="box")
+    client.create_snapshot(snapshot_id="s", runtime=runtime())
+    token = client.issue_token(role=pb.ROLE_VIEWER).token
+    redis.client.config_set("maxmemory", 1)
+    with refused("UNAVAILABLE", "STORE_UNAVAILABLE") as caught:
+        client.register_worker(worker("w2"))
+    assert "maxmemory" in str(caught.value)
+    assert outcome(client.create_snapshot, snapshot_id="t", runtime=runtime()) == "UNAVAILABLE"
+    client.heartbeat(worker_id="w1", report_sequence=1, sandboxes=[{"sandbox_id": "reported"}])
+    client.register_worker(worker(instance_id="restarted"))
+    client.stop_sandbox(sandbox_id="other")
+    client.block_runtime(attribute={"key": "gvisor_asset_hash", "value": "bad"})
+    assert client.release(sandbox_id="box").released
+    assert client.delete_snapshot(snapshot_id="s").deleted
+    assert client.revoke_token(token_id=token.token_id).revoked
+    assert client.delete_worker(worker_id="w1").deleted
+    assert list(client.export_store())
+    assert server.health() == "SERVING"
+
+
+def test_leases_run_out_in_a_full_redis_even_under_a_new_leader(start_server, redis):
+    first = start_server("--lease-ttl", 3, redis_url=redis.url)
+    first.client().register_worker(worker())
+    first.client().create_snapshot(snapshot_id="s", runtime=runtime(), ttl={"seconds": 3})
+    redis.client.config_set("maxmemory", 1)
+    first.kill()
+    client = start_server("--lease-ttl", 1, "--purge-after", 1, redis_url=redis.url).client()
+    eventually(lambda: states(client) == {})
+    eventually(lambda: not redis.client.keys("*/snapshots/*:records"))
