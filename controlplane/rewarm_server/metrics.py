@@ -3,7 +3,7 @@
 from collections import defaultdict
 from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from rewarm_server.scheduling.starts import Start
 
@@ -29,6 +29,9 @@ _FAILED_RESTORES = Counter(
     "Restores that failed on a worker that had been found to fit.",
     ("namespace", "pool"),
     registry=REGISTRY,
+)
+STORE_RISKS = Gauge(
+    "rewarm_store_risks", "Masters of Redis that have this risk.", ("risk",), registry=REGISTRY
 )
 _pools = defaultdict[str, set[str]](set)
 

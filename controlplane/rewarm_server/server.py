@@ -22,6 +22,7 @@ from rewarm import files, listeners, pem
 from rewarm.addresses import Address
 from rewarm.errors import SetupError
 from rewarm.tasks import until_set
+from rewarm_server import risks
 from rewarm_server.access import service as token_service
 from rewarm_server.access import token_files
 from rewarm_server.access.caller import ROOT, Caller
@@ -91,12 +92,12 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         key = next((digest for digest, caller in (tokens or {}).items() if caller is ROOT), b"")
         namespaces = Namespaces(store, settings.terms, only, thunder, key)
         cleanup.push_async_callback(namespaces.stop)
-        await until_set(stop, _load(store, namespaces))
+        monitor = risks.RiskMonitor(store, is_disposable=settings.redis_disposable)
+        await until_set(stop, _load(store, monitor, namespaces))
         if stop.is_set():
             return
 
-        for risk in await store.risks():
-            log.warning("state could be lost", risk=risk)
+        cleanup.push_async_callback(Job(monitor.check, risks.INTERVAL).stop)
         # What is loaded by now lives long, and need never be walked again.
         gc.freeze()
 
@@ -146,9 +147,12 @@ def _store(settings: Settings) -> Store:
         files.read_secret(path, "the Redis password file") if path else None
         for path in (settings.redis_password_file, settings.redis_sentinel_password_file)
     )
-    replicas = settings.redis_wait_replicas
     return RedisStore(
-        settings.redis_url, password, sentinel_password=sentinel_password, replicas=replicas
+        settings.redis_url,
+        password,
+        sentinel_password=sentinel_password,
+        replicas=settings.redis_wait_replicas,
+        allow_plaintext=settings.allow_plaintext,
     )
 
 
@@ -169,7 +173,7 @@ def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
     return grpc.ssl_server_credentials([pair], clients, require_client_auth=bool(clients))
 
 
-async def _load(store: Store, namespaces: Namespaces) -> None:
+async def _load(store: Store, monitor: risks.RiskMonitor, namespaces: Namespaces) -> None:
     """A store that never answers is likelier a wrong URL than an outage, so say so and exit."""
     await tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(lambda e: isinstance(e, StoreUnavailable) and e.may_pass),
@@ -177,6 +181,7 @@ async def _load(store: Store, namespaces: Namespaces) -> None:
         stop=tenacity.stop_after_delay(_STORE_PATIENCE),
         reraise=True,
     )(store.changes, SYSTEM, None)
+    await monitor.check_start(namespaces.only or DEFAULT_NAMESPACE)
     await namespaces.start()
 
 

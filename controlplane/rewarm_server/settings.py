@@ -30,6 +30,8 @@ class Settings:
     """The same for its Sentinels, if they have one."""
     redis_wait_replicas: int = 0
     """Acknowledge a write only once this many replicas of Redis have it."""
+    redis_disposable: bool = False
+    """Accept a Redis with neither an append-only file nor a replica, whose data may be lost."""
     http_listen: str | None = None
     """Serve the status page, /metrics, /healthz and /readyz here."""
     health_listen: str | None = None
@@ -53,7 +55,7 @@ class Settings:
     tls_client_ca: Path | None = None
     """Demand of each client a certificate signed by an authority in this PEM file."""
     allow_plaintext: bool = False
-    """Go without TLS although the address is not on loopback."""
+    """Go without TLS although the address, or Redis, is not on loopback."""
     deployment: str | None = None
     """A name that no other installation on its Thunder account has. Required with Thunder."""
     thunder_gpu_alias: Pairs = ()

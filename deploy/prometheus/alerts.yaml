@@ -22,6 +22,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has lost touch with the store. Its log says why."
 
+      # Long enough for a replica of Redis to restart.
+      - alert: RewarmStoreIsAtRisk
+        expr: max by (risk) (rewarm_store_risks) > 0
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: "Redis has the risk \"{{ $labels.risk }}\". The servers' logs say what to do."
+
       - alert: RewarmCallsFail
         expr: >
           sum(rate(rewarm_rpc_duration_seconds_count{code=~"INTERNAL|UNAVAILABLE"}[5m]))

@@ -8,6 +8,7 @@ tests:
       - {series: 'up{job="rewarm", instance="a"}', values: 1x70}
       - {series: 'up{job="rewarm", instance="b"}', values: 0x70}
       - {series: 'rewarm_index_lag_seconds{instance="a", namespace="n"}', values: 0.1x70}
+      - {series: 'rewarm_store_risks{instance="a", risk="durability"}', values: 0x65 1x5}
       - {series: 'rewarm_rpc_duration_seconds_count{code="OK"}', values: 0+1000x70}
       - {series: 'rewarm_rpc_duration_seconds_count{code="NOT_FOUND"}', values: 0+1000x70}
       - {series: 'rewarm_rpc_duration_seconds_count{code="UNAVAILABLE"}', values: 0+1x70}
@@ -30,6 +31,7 @@ tests:
     input_series:
       - {series: 'up{job="rewarm", instance="a"}', values: 0x70}
       - {series: 'rewarm_index_lag_seconds{instance="a", namespace="n"}', values: 0+60x70}
+      - {series: 'rewarm_store_risks{instance="a", risk="durability"}', values: 1x70}
       - {series: 'rewarm_rpc_duration_seconds_count{code="OK"}', values: 0+95x70}
       - {series: 'rewarm_rpc_duration_seconds_count{code="UNAVAILABLE"}', values: 0+5x70}
       - {series: 'rewarm_rpc_duration_seconds_bucket{rpc="Reserve", le="0.5"}', values: 0+90x70}
@@ -45,7 +47,7 @@ tests:
       - {series: 'rewarm_failed_restores_total{instance="b", namespace="n", pool="p"}', values: 0x60 2x10}
       - {series: 'rewarm_pending_revocations{instance="a", namespace="n"}', values: 1x70}
     promql_expr_test:
-      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 70m, exp_samples: [{value: 9}]}
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 70m, exp_samples: [{value: 10}]}
     alert_rule_test:
       - alertname: RewarmSnapshotsAreStranded
         eval_time: 70m

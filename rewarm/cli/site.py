@@ -67,6 +67,8 @@ async def _serve(site: _Site) -> None:
         "http_listen": site.http,
         "data_dir": site.data_dir,
         "redis_url": site.settings.redis_url,
+        "redis_disposable": site.settings.redis_disposable,
+        "allow_plaintext": site.settings.allow_plaintext,
         "lease_ttl": site.settings.lease_ttl,
         "deployment": site.settings.deployment,
         "no_auth": site.settings.no_auth,

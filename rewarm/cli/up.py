@@ -22,6 +22,10 @@ class Settings:
     """Add a small simulated fleet and some snapshots."""
     redis_url: str | None = None
     """Use this Redis instead of the embedded store."""
+    redis_disposable: bool = False
+    """Accept a Redis with neither an append-only file nor a replica, whose data may be lost."""
+    allow_plaintext: bool = False
+    """Go without TLS although that Redis is not on loopback."""
     lease_ttl: Seconds | None = None
     """The time without a heartbeat before a worker is LOST. Default: 30s."""
     runsc: Path | None = None

@@ -8,6 +8,7 @@ higher. So a store that came back empty or older never repeats one: an expectati
 accident, and each commit's `parent` proves that a follower has missed nothing.
 """
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -93,6 +94,19 @@ class Clock(NamedTuple):
         return min(self.up_since + term, self.grace_until) - self.now
 
 
+class RiskKind(enum.StrEnum):
+    EVICTION = enum.auto()
+    DURABILITY = enum.auto()
+    MEMORY = enum.auto()
+    PLAINTEXT = enum.auto()
+    UNCHECKED = enum.auto()
+
+
+class Risk(NamedTuple):
+    kind: RiskKind
+    message: str
+
+
 class StoreUnavailable(Unavailable):
     def __init__(self, cause: str, *, may_pass: bool = True) -> None:
         super().__init__("STORE_UNAVAILABLE", cause)
@@ -147,7 +161,7 @@ class Store(Protocol):
     async def pulse(self, partition: Partition, outage: float) -> Clock:
         """Note that a server is here, and trim the log. A longer gap than `outage` was one."""
 
-    async def risks(self) -> list[str]:
-        """What in the store's own settings could lose state."""
+    async def risks(self) -> list[Risk]:
+        """Find what in the store's own set-up could lose state, or keep it from serving."""
 
     async def close(self) -> None: ...

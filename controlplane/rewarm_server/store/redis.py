@@ -11,7 +11,7 @@ rewarm:{PARTITION}:log      stream of commits, each under its revision
 import asyncio
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -27,11 +27,14 @@ from rewarm_server.store.base import (
     Page,
     Partition,
     Record,
+    Risk,
+    RiskKind,
     StoreFull,
     StoreUnavailable,
     Transaction,
 )
 from rewarm_server.store.redis_masters import Masters
+from rewarm_server.store.redis_node import Node
 
 _MICRO = 1_000_000
 # In place of a revision, from commit.lua.
@@ -71,9 +74,12 @@ class RedisStore:
         *,
         sentinel_password: str | None = None,
         replicas: int = 0,
+        allow_plaintext: bool = False,
     ) -> None:
         """A commit counts only once this many `replicas` have acknowledged it."""
-        parsed = redis_url.parse(url)._replace(sentinel_password=sentinel_password)
+        parsed = redis_url.parse(url)._replace(
+            sentinel_password=sentinel_password, allow_plaintext=allow_plaintext
+        )
         if password:
             parsed.connection["password"] = password
         self._masters = Masters(parsed)
@@ -135,25 +141,9 @@ class RedisStore:
         limits = round(outage * _MICRO), base.GRACE_FACTOR, *ages
         return Clock(*(each / _MICRO for each in await self._run(_PULSE, partition, *limits)))
 
-    async def risks(self) -> list[str]:
-        found = []
-        for node in await self._masters.all():
-            try:
-                # INFO, since managed services turn CONFIG off.
-                info = await node.ask("INFO")
-            except StoreUnavailable as error:
-                found.append(f"could not check how it keeps data: {error}")
-                continue
-            # No key of ours expires, so the volatile policies spare them all.
-            if (policy := str(info.get("maxmemory_policy"))).startswith("allkeys"):
-                found.append(
-                    f"{node.name} may evict state ({policy}); set maxmemory-policy noeviction"
-                )
-            if not info.get("aof_enabled"):
-                found.append(
-                    f"{node.name} loses recent writes when it restarts; set appendonly yes"
-                )
-        return found
+    async def risks(self) -> list[Risk]:
+        found = await asyncio.gather(*map(_risks_of, await self._masters.all()))
+        return [risk for risks in found for risk in risks]
 
     async def close(self) -> None:
         await self._masters.close()
@@ -169,6 +159,31 @@ class RedisStore:
         except NoScriptError:
             # A restart, a failover or a new master has an empty cache of scripts. EVAL fills it.
             return await self._masters.run(partition.name, ("EVAL", script.source, *tail), replicas)
+
+
+async def _risks_of(node: Node) -> list[Risk]:
+    if node.refusal:
+        return [Risk(RiskKind.PLAINTEXT, node.refusal)]
+    try:
+        # INFO, since managed services turn CONFIG off.
+        return list(_risks_in(await node.ask("INFO"), node.name))
+    except StoreUnavailable as error:
+        return [Risk(RiskKind.UNCHECKED, f"could not check how Redis keeps data: {error}")]
+
+
+def _risks_in(info: dict[str, Any], name: str) -> Iterator[Risk]:
+    # No key of ours expires, so the volatile policies spare them all.
+    if (policy := str(info.get("maxmemory_policy"))).startswith("allkeys"):
+        message = f"{name} may evict Rewarm's keys ({policy}); set maxmemory-policy noeviction"
+        yield Risk(RiskKind.EVICTION, message)
+    if not (info.get("aof_enabled") or info.get("connected_slaves")):
+        message = (
+            f"{name} has neither an append-only file nor a replica, so its restart would take back "
+            "acknowledged writes; set appendonly yes, add a replica, or say --redis-disposable"
+        )
+        yield Risk(RiskKind.DURABILITY, message)
+    if info.get("used_memory", 0) > 0.9 * info.get("maxmemory", 0) > 0:
+        yield Risk(RiskKind.MEMORY, f"{name} has used over 90% of its maxmemory; raise that")
 
 
 def _as_tables(transaction: Transaction) -> tuple[object, ...]:

@@ -21,6 +21,7 @@ from redis.exceptions import (
     TryAgainError,
 )
 
+from rewarm.errors import SetupError
 from rewarm_server.store.base import StoreUnavailable
 from rewarm_server.store.redis_node import TIMEOUT, Command, Node
 from rewarm_server.store.redis_url import Endpoint, RedisUrl
@@ -34,6 +35,8 @@ class Masters:
         self._url = url
         self._nodes: dict[Endpoint, Node] = {}
         self._seeds = [*map(self._sentinel if url.master_name else self._node, url.seeds)]
+        if refusal := next((each.refusal for each in self._seeds if each.refusal), ""):
+            raise SetupError(refusal)
         self._informants = deque(self._seeds)
         # Empty until a survey has succeeded. Outside a Cluster, it has the one master.
         self._by_slot: list[Node | None] = []
@@ -166,10 +169,14 @@ class Masters:
 
     def _node(self, endpoint: Endpoint) -> Node:
         if endpoint not in self._nodes:
-            self._nodes[endpoint] = Node(endpoint, self._url.connection)
+            self._nodes[endpoint] = self._open(endpoint, self._url.connection)
         return self._nodes[endpoint]
 
     def _sentinel(self, endpoint: Endpoint) -> Node:
         """It has no databases, and a password of its own, if any."""
         connection = self._url.connection | {"password": self._url.sentinel_password}
-        return Node(endpoint, {k: v for k, v in connection.items() if k not in ("db", "username")})
+        kept = {k: v for k, v in connection.items() if k not in ("db", "username")}
+        return self._open(endpoint, kept)
+
+    def _open(self, endpoint: Endpoint, connection: dict[str, Any]) -> Node:
+        return Node(endpoint, connection, allow_plaintext=self._url.allow_plaintext)

@@ -7,6 +7,7 @@ from typing import Any
 import redis.asyncio
 from redis.exceptions import AuthenticationError, NoPermissionError, ReadOnlyError, RedisError
 
+from rewarm.addresses import Address
 from rewarm.errors import SetupError
 from rewarm_server.store import base
 from rewarm_server.store.base import StoreUnavailable
@@ -16,14 +17,23 @@ from rewarm_server.store.redis_url import Endpoint
 # Long enough for a busy Redis, and short enough that callers hear of a dead one within seconds.
 TIMEOUT = 3.0
 _ACKNOWLEDGEMENT_MILLIS = 1000
+_IN_THE_CLEAR = (
+    "{} is not on loopback, so its password and the workers' secrets would cross the network in "
+    "the clear; use rediss:// in --redis-url, or say --allow-plaintext"
+)
 
 Command = tuple[str | bytes | int, ...]
 
 
 class Node:
-    def __init__(self, endpoint: Endpoint, connection: dict[str, Any]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, connection: dict[str, Any], *, allow_plaintext: bool
+    ) -> None:
         self.endpoint = host, port = endpoint
         self.name = f"Redis at {host}:{port}" if port else f"Redis at {host}"
+        is_private = not port or Address(host, port).is_loopback or "connection_class" in connection
+        self.refusal = "" if is_private or allow_plaintext else _IN_THE_CLEAR.format(self.name)
+        """Why nothing may be sent to it, or nothing."""
         where = {"host": host, "port": port} if port else {"path": host}
         try:
             # No retries here: after a lost reply, only the caller can tell what is safe.
@@ -39,6 +49,7 @@ class Node:
 
     async def ask(self, *command: str) -> Any:
         """Outside the pipeline, so that nothing waits behind it."""
+        self._check_allowed()
         try:
             async with asyncio.timeout(TIMEOUT):
                 return await self._client.execute_command(*command)  # type: ignore[no-untyped-call]
@@ -58,8 +69,13 @@ class Node:
         may_pass = not isinstance(error, NoPermissionError)
         return StoreUnavailable(f"{self.name} is unavailable: {error}", may_pass=may_pass)
 
+    def _check_allowed(self) -> None:
+        if self.refusal:
+            raise StoreUnavailable(self.refusal, may_pass=False)
+
     async def _send(self, calls: list[tuple[Command, int]]) -> list[Any]:
         """The commands of concurrent calls share one round trip, and one wait for replicas."""
+        self._check_allowed()
         pipeline = self._client.pipeline(transaction=False)
         for command, _ in calls:
             pipeline.execute_command(*command)

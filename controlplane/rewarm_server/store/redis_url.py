@@ -39,6 +39,7 @@ class RedisUrl(NamedTuple):
     connection: dict[str, Any]
     """redis-py's settings, less the endpoint."""
     sentinel_password: str | None = None
+    allow_plaintext: bool = False
 
 
 def parse(url: str) -> RedisUrl:

@@ -21,6 +21,7 @@ from rewarm_server.store.base import (
     Page,
     Partition,
     Record,
+    Risk,
     StoreUnavailable,
     Transaction,
 )
@@ -157,7 +158,7 @@ class SqliteStore:
 
         return await self._run(write)
 
-    async def risks(self) -> list[str]:
+    async def risks(self) -> list[Risk]:
         return []
 
     async def close(self) -> None:

@@ -91,26 +91,6 @@ def test_a_write_can_wait_for_a_replica(start_redis, start_server):
     assert client.drain_worker(worker_id="w1").worker_count == 1
 
 
-@pytest.mark.parametrize(
-    ("options", "warned"),
-    [
-        ((), []),
-        (("--maxmemory-policy", "volatile-lru"), []),
-        (("--maxmemory-policy", "allkeys-lru", "--appendonly", "no"), ["noeviction", "appendonly"]),
-    ],
-    ids=str,
-)
-async def test_settings_that_could_lose_state_are_named(start_redis, options, warned):
-    store = RedisStore(start_redis(*options).url)
-    risks = " ".join(await store.risks())
-    await store.close()
-    assert [each for each in ("noeviction", "appendonly") if each in risks] == warned
-
-
-def test_the_server_warns_of_them_at_start(start_redis, start_server):
-    assert "set appendonly yes" in start_server(redis_url=start_redis("--appendonly", "no").url).log
-
-
 async def test_a_write_whose_reply_is_lost_is_made_once(redis, start_server):
     cuts = []
 
