@@ -4,28 +4,38 @@ from __future__ import annotations
 
 import gzip
 import json
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import files, json_format, pb
+from rewarm.flags import EXPLICIT
 from rewarm.mistakes import SetupError
 from rewarm.text import count
 
 # The last of the store's formats that changed the fields of StoredRecords.
-_FORMAT = 1
+_FORMAT = 2
 
 app = noun("store")
 
 
 @app.command
-def export(file: Path, /, *, common: Common = Common()) -> None:
+def export(
+    file: Path, /, *, force: Annotated[bool, EXPLICIT] = False, common: Common = Common()
+) -> None:
     """Write all that is stored, in every namespace, to a file. It holds secrets.
 
     $ rewarm store export backup.jsonl.gz
+
+    Args:
+        force: Overwrite the file if it exists.
     """
+    if not force and os.path.isfile(files.expanded(file)):  # noqa: PTH113
+        raise SetupError(f"{file} exists; name another file, or say --force to overwrite it")
     total = 0
     with (
         common.connect() as client,
@@ -40,10 +50,15 @@ def export(file: Path, /, *, common: Common = Common()) -> None:
 
 
 @app.command(name="import")
-def import_store(file: Path, /, *, common: Common = Common()) -> None:
+def import_store(
+    file: Path, /, *, force: Annotated[bool, EXPLICIT] = False, common: Common = Common()
+) -> None:
     """Add an export's records to the store. It overwrites nothing, and is safe to repeat.
 
     $ rewarm store import backup.jsonl.gz --server new.example:7411
+
+    Args:
+        force: Also add what this store has deleted since the export, except revoked tokens.
     """
     # Read through once first, so that a damaged file changes nothing.
     for _ in _read(file):
@@ -51,11 +66,15 @@ def import_store(file: Path, /, *, common: Common = Common()) -> None:
     total = pb.ImportStoreResponse()
     with common.connect() as client:
         for records in _read(file):
+            if force:
+                records.ClearField("export_id")
             answer = client.with_options(retry=True).import_store(records=records)
             total.added_count += answer.added_count
             total.skipped_count += answer.skipped_count
     added = count(total.added_count, "record")
-    line = f"Imported {added}; {total.skipped_count:,} were there already."
+    line = (
+        f"Imported {added}; {total.skipped_count:,} were there already, or have been deleted since."
+    )
     output.result(total, line, json=common.json)
 
 

@@ -26,7 +26,7 @@ from rewarm.v1 import _validate_pb2 as buf_dot_validate_dot_validate__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15rewarm/v1/store.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\"\x9e\x01\n\rStoredRecords\x12\x17\n\x06\x66ormat\x18\x01 \x01(\x05\x42\x07\xbaH\x04\x1a\x02 \x00\x12?\n\tnamespace\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x33\n\x07records\x18\x03 \x03(\x0b\x32\x17.rewarm.v1.StoredRecordB\t\xbaH\x06\x92\x01\x03\x10\xe8\x07\"}\n\x0cStoredRecord\x12#\n\x03key\x18\x01 \x01(\tB\x16\xbaH\x13r\x11\x32\x0f^[!-~]{1,1000}$\x12\r\n\x05value\x18\x02 \x01(\x0c\x12(\n\x05lease\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07runtime\x18\x04 \x01(\x0c\"\x14\n\x12\x45xportStoreRequest\"@\n\x13\x45xportStoreResponse\x12)\n\x07records\x18\x01 \x01(\x0b\x32\x18.rewarm.v1.StoredRecords\"G\n\x12ImportStoreRequest\x12\x31\n\x07records\x18\x01 \x01(\x0b\x32\x18.rewarm.v1.StoredRecordsB\x06\xbaH\x03\xc8\x01\x01\"A\n\x13ImportStoreResponse\x12\x13\n\x0b\x61\x64\x64\x65\x64_count\x18\x01 \x01(\x05\x12\x15\n\rskipped_count\x18\x02 \x01(\x05\x32\xac\x01\n\x0cStoreService\x12N\n\x0b\x45xportStore\x12\x1d.rewarm.v1.ExportStoreRequest\x1a\x1e.rewarm.v1.ExportStoreResponse0\x01\x12L\n\x0bImportStore\x12\x1d.rewarm.v1.ImportStoreRequest\x1a\x1e.rewarm.v1.ImportStoreResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15rewarm/v1/store.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\"\xcb\x01\n\rStoredRecords\x12\x17\n\x06\x66ormat\x18\x01 \x01(\x05\x42\x07\xbaH\x04\x1a\x02 \x00\x12?\n\tnamespace\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x33\n\x07records\x18\x03 \x03(\x0b\x32\x17.rewarm.v1.StoredRecordB\t\xbaH\x06\x92\x01\x03\x10\xe8\x07\x12+\n\texport_id\x18\x04 \x01(\tB\x18\xbaH\x15r\x13\x32\x11^([0-9a-f]{32})?$\"}\n\x0cStoredRecord\x12#\n\x03key\x18\x01 \x01(\tB\x16\xbaH\x13r\x11\x32\x0f^[!-~]{1,1000}$\x12\r\n\x05value\x18\x02 \x01(\x0c\x12(\n\x05lease\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07runtime\x18\x04 \x01(\x0c\"\x14\n\x12\x45xportStoreRequest\"@\n\x13\x45xportStoreResponse\x12)\n\x07records\x18\x01 \x01(\x0b\x32\x18.rewarm.v1.StoredRecords\"G\n\x12ImportStoreRequest\x12\x31\n\x07records\x18\x01 \x01(\x0b\x32\x18.rewarm.v1.StoredRecordsB\x06\xbaH\x03\xc8\x01\x01\"A\n\x13ImportStoreResponse\x12\x13\n\x0b\x61\x64\x64\x65\x64_count\x18\x01 \x01(\x05\x12\x15\n\rskipped_count\x18\x02 \x01(\x05\x32\xac\x01\n\x0cStoreService\x12N\n\x0b\x45xportStore\x12\x1d.rewarm.v1.ExportStoreRequest\x1a\x1e.rewarm.v1.ExportStoreResponse0\x01\x12L\n\x0bImportStore\x12\x1d.rewarm.v1.ImportStoreRequest\x1a\x1e.rewarm.v1.ImportStoreResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,22 +39,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STOREDRECORDS'].fields_by_name['namespace']._serialized_options = b'\272H)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\330\001\001'
   _globals['_STOREDRECORDS'].fields_by_name['records']._loaded_options = None
   _globals['_STOREDRECORDS'].fields_by_name['records']._serialized_options = b'\272H\006\222\001\003\020\350\007'
+  _globals['_STOREDRECORDS'].fields_by_name['export_id']._loaded_options = None
+  _globals['_STOREDRECORDS'].fields_by_name['export_id']._serialized_options = b'\272H\025r\0232\021^([0-9a-f]{32})?$'
   _globals['_STOREDRECORD'].fields_by_name['key']._loaded_options = None
   _globals['_STOREDRECORD'].fields_by_name['key']._serialized_options = b'\272H\023r\0212\017^[!-~]{1,1000}$'
   _globals['_IMPORTSTOREREQUEST'].fields_by_name['records']._loaded_options = None
   _globals['_IMPORTSTOREREQUEST'].fields_by_name['records']._serialized_options = b'\272H\003\310\001\001'
   _globals['_STOREDRECORDS']._serialized_start=98
-  _globals['_STOREDRECORDS']._serialized_end=256
-  _globals['_STOREDRECORD']._serialized_start=258
-  _globals['_STOREDRECORD']._serialized_end=383
-  _globals['_EXPORTSTOREREQUEST']._serialized_start=385
-  _globals['_EXPORTSTOREREQUEST']._serialized_end=405
-  _globals['_EXPORTSTORERESPONSE']._serialized_start=407
-  _globals['_EXPORTSTORERESPONSE']._serialized_end=471
-  _globals['_IMPORTSTOREREQUEST']._serialized_start=473
-  _globals['_IMPORTSTOREREQUEST']._serialized_end=544
-  _globals['_IMPORTSTORERESPONSE']._serialized_start=546
-  _globals['_IMPORTSTORERESPONSE']._serialized_end=611
-  _globals['_STORESERVICE']._serialized_start=614
-  _globals['_STORESERVICE']._serialized_end=786
+  _globals['_STOREDRECORDS']._serialized_end=301
+  _globals['_STOREDRECORD']._serialized_start=303
+  _globals['_STOREDRECORD']._serialized_end=428
+  _globals['_EXPORTSTOREREQUEST']._serialized_start=430
+  _globals['_EXPORTSTOREREQUEST']._serialized_end=450
+  _globals['_EXPORTSTORERESPONSE']._serialized_start=452
+  _globals['_EXPORTSTORERESPONSE']._serialized_end=516
+  _globals['_IMPORTSTOREREQUEST']._serialized_start=518
+  _globals['_IMPORTSTOREREQUEST']._serialized_end=589
+  _globals['_IMPORTSTORERESPONSE']._serialized_start=591
+  _globals['_IMPORTSTORERESPONSE']._serialized_end=656
+  _globals['_STORESERVICE']._serialized_start=659
+  _globals['_STORESERVICE']._serialized_end=831
 # @@protoc_insertion_point(module_scope)

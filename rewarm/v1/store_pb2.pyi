@@ -28,10 +28,13 @@ class StoredRecords(_message.Message):
     FORMAT_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     RECORDS_FIELD_NUMBER: _builtins.int
+    EXPORT_ID_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The version of the store's format."""
     namespace: _builtins.str
     """Their namespace; empty for those that belong to none."""
+    export_id: _builtins.str
+    """The same in all of one export. Clear it to import even what the store has deleted since."""
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredRecord]:
         """At most 1,000."""
@@ -42,10 +45,11 @@ class StoredRecords(_message.Message):
         format: _builtins.int = ...,
         namespace: _builtins.str = ...,
         records: _abc.Iterable[Global___StoredRecord] | None = ...,
+        export_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "namespace", b"namespace", "records", b"records"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["export_id", b"export_id", "format", b"format", "namespace", b"namespace", "records", b"records"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -163,7 +167,7 @@ class ImportStoreResponse(_message.Message):
     added_count: _builtins.int
     """Records that were added."""
     skipped_count: _builtins.int
-    """Records whose keys were taken."""
+    """Records that were left out."""
     def __init__(
         self,
         *,

@@ -121,10 +121,10 @@ def _add_tenant(client):
     """Its token gets a secret that a test can know, and that nobody could take for a real one."""
     client.register_worker(worker("theirs"))
     token = client.issue_token(role=pb.ROLE_VIEWER).token
-    (records,) = (each.records for each in client.export_store() if not each.records.namespace)
-    (stored,) = (each for each in records.records if each.key.endswith(token.token_id))
-    record = TokenRecord.FromString(stored.value)
-    record.secret_digest = tokens.digest(TENANTS_TOKEN)
-    stored.value = record.SerializeToString()
     client.revoke_token(token_id=token.token_id)
-    client.import_store(records=records)
+    token.token_id = (digest := tokens.digest(TENANTS_TOKEN)).hex()[:16]
+    record = TokenRecord(token=token, secret_digest=digest).SerializeToString()
+    stored = {"key": f"tokens/{TENANT}/{token.token_id}", "value": record}
+    client.import_store(records={"format": 1, "records": [stored]})
+    # An export leaves a marker.
+    list(client.export_store())

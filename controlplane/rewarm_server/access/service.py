@@ -5,11 +5,11 @@ from rewarm import tokens
 from rewarm import v1 as pb
 from rewarm.errors import ResourceExhausted
 from rewarm.times import seconds, timestamp
-from rewarm_server.namespaces.directory import Directory, token_key
+from rewarm_server.namespaces.directory import Directory, revoke, token_key
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
 from rewarm_server.store.edit import Edit
-from rewarm_server.v1.records_pb2 import TokenRecord
+from rewarm_server.v1.records_pb2 import RevocationRecord, TokenRecord
 
 MAX_TOKENS = 250_000
 # For a day, its holder hears "expired" rather than "unknown".
@@ -50,14 +50,16 @@ async def list_tokens(request: pb.ListTokensRequest, call: Call) -> pb.ListToken
 
 
 async def revoke_token(request: pb.RevokeTokenRequest, call: Call) -> pb.RevokeTokenResponse:
-    namespace = call.namespace.name
-    revoked = await call.directory.transact(
-        lambda directory: (
-            Edit().delete(token_key(namespace, request.token_id)),
-            request.token_id in directory.tokens_of(namespace),
-        )
-    )
-    return pb.RevokeTokenResponse(revoked=revoked)
+    namespace, token_id = call.namespace.name, request.token_id
+
+    def decide(directory: Directory) -> tuple[Edit, bool]:
+        if (token := directory.tokens_of(namespace).get(token_id)) is None:
+            return Edit(token_key(namespace, token_id)), False
+        now = call.directory.now()
+        record = RevocationRecord(revoke_time=now, expire_time=seconds(token.expire_time))
+        return revoke(namespace, token_id, record, now), True
+
+    return pb.RevokeTokenResponse(revoked=await call.directory.transact(decide))
 
 
 async def get_caller(request: pb.GetCallerRequest, call: Call) -> pb.GetCallerResponse:

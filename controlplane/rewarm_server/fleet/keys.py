@@ -23,7 +23,7 @@ enrollments/sandbox/ID, enrollments/machine/ID
                   EnrollmentRecord   an owner's current one
 revocations/HASH  EnrollmentRecord   until Thunder has forgotten it
 zones/NAME        a zone's id at Thunder, which racing replicas agree on here
-blocks            ListRuntimeBlocksResponse
+blocks            BlocksRecord
 events/TIME-HASH  Event
 leader            a replica's name   lease: until another may take over
 """

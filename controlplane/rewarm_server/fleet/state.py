@@ -49,6 +49,7 @@ class Fleet:
         self.pools: dict[str, pb.Pool] = {}
         self.machines: SortedDict[str, records.MachineRecord] = SortedDict()
         self.thunder = ThunderRecords()
+        self.blocks_change_time = 0.0
         self.leader = ""
         self._reports: dict[str, Report] = {}
 
@@ -106,7 +107,9 @@ class Fleet:
             case keys.ENROLLMENTS | keys.REVOCATIONS | keys.ZONES:
                 self.thunder.apply(key, value)
             case keys.BLOCKS:
-                listed = pb.ListRuntimeBlocksResponse.FromString(value or b"")
+                listed = records.BlocksRecord.FromString(value or b"")
+                # Those of format 1 have no time, and still count as later than none.
+                self.blocks_change_time = listed.change_time or float(bool(value))
                 self.runtimes.set_blocks(listed.blocks)
             case keys.LEADER:
                 self.leader = (value or b"").decode()

@@ -12,7 +12,7 @@ from rewarm_server.fleet import keys
 from rewarm_server.fleet.launch_ids import LaunchIds
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.jobs import DetachedWork, Job
-from rewarm_server.namespaces import housekeeping
+from rewarm_server.namespaces import housekeeping, recovery
 from rewarm_server.planning.needs import RuntimeNeeds
 from rewarm_server.sandboxes import stopper
 from rewarm_server.sandboxes.hosts import Hosts
@@ -56,7 +56,9 @@ class Namespace:
         self.name = name
         self._terms = terms
         new_fleet = partial(Fleet, LaunchIds(key, name))
-        self.mirror = Mirror(store, keys.partition(name), new_fleet, stale_after(terms))
+        self.mirror = Mirror(
+            store, keys.partition(name), new_fleet, stale_after(terms), recovery.of_fleet
+        )
         self.catalog = Catalog(store, name, self.mirror.now)
         self.runtime_needs = RuntimeNeeds(self.catalog)
         self.hosts = Hosts(store, self.mirror.partition)

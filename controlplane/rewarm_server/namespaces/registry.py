@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from rewarm.errors import ResourceExhausted
 from rewarm_server.jobs import Job
+from rewarm_server.namespaces import recovery
 from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, NAMESPACES, SYSTEM, Directory
 from rewarm_server.namespaces.namespace import FOLLOW_INTERVAL, Namespace, stale_after
 from rewarm_server.store.base import Store
@@ -27,7 +28,7 @@ class Namespaces:
     ) -> None:
         """`key` signs the ids of launches."""
         self._key = key
-        self.directory = Mirror(store, SYSTEM, Directory, stale_after(terms))
+        self.directory = Mirror(store, SYSTEM, Directory, stale_after(terms), recovery.of_directory)
         self.store = store
         self._terms = terms
         self._thunder = thunder
@@ -89,12 +90,12 @@ class Namespaces:
             self._start(name)
 
     async def _tidy_directory(self) -> None:
-        """Trim its log, and forget expired tokens, which the gate refuses already.
+        """Trim its log, and delete what has expired. The gate refuses an expired token already.
 
         This needs no leader: a second deletion is a conflict.
         """
         await self.store.pulse(SYSTEM, outage=_TIDY_INTERVAL)
         due = await self.store.due(SYSTEM, 1000)
-        await asyncio.gather(
-            *(self.directory.submit(Edit().if_due(key).delete(key)) for key in due)
-        )
+        edits = [Edit().if_due(key).delete(key) for key in due]
+        edits += [Edit().delete(key) for key in self.directory.view.excess()]
+        await asyncio.gather(*map(self.directory.submit, edits))

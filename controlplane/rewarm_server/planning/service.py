@@ -64,7 +64,9 @@ async def block_runtime(request: pb.BlockRuntimeRequest, call: Call) -> pb.Block
 async def unblock_runtime(
     request: pb.UnblockRuntimeRequest, call: Call
 ) -> pb.UnblockRuntimeResponse:
-    return await call.mirror.transact(lambda fleet: blocks.unblock(fleet, request))
+    return await call.mirror.transact(
+        lambda fleet: blocks.unblock(fleet, request, call.mirror.now())
+    )
 
 
 async def list_runtime_blocks(

@@ -43,14 +43,9 @@ def request_stop(
     Gives the stop of the record's own launch, unless that has ended.
     """
     # After a loss of the store, a launch may run that no worker has reported yet.
-    unknown = pb.Sandbox(
-        sandbox_id=sandbox_id, state=pb.SANDBOX_STATE_STOPPED, end_time=timestamp(now)
-    )
-    record = fleet.sandboxes.get(sandbox_id) or SandboxRecord(sandbox=unknown)
+    record = fleet.sandboxes.get(sandbox_id) or records.unknown(sandbox_id, now)
     record.stop_time = records.next_time(record, now)
-    edit = records.put(Edit().essential(), record)
-    if not record.sandbox.worker_id:
-        edit.lease(keys.SANDBOXES + sandbox_id, STOP_REMEMBERED_FOR)
+    edit = put_stopped(Edit().essential(), record)
     for earlier in fleet.stops.of_sandbox(sandbox_id):
         earlier.is_final = True
         put_stop(edit, earlier)
@@ -149,6 +144,14 @@ def yield_to_foreign_workers(fleet: Fleet) -> Iterator[Edit]:
             _supersede(edit, fleet, record.sandbox, record)
             if edit.writes:
                 yield edit
+
+
+def put_stopped(edit: Edit, record: SandboxRecord) -> Edit:
+    """Store a record whose id was stopped. With no launch known, it lasts as long as a stop."""
+    records.put(edit, record)
+    if not record.sandbox.worker_id:
+        edit.lease(keys.SANDBOXES + record.sandbox.sandbox_id, STOP_REMEMBERED_FOR)
+    return edit
 
 
 def put_stop(edit: Edit, stop: StopRecord) -> Edit:

@@ -5,7 +5,7 @@ from copy import copy
 from rewarm import v1 as pb
 from rewarm.errors import NotFound
 from rewarm.sandboxes import KEPT_SECONDS, has_ended
-from rewarm.times import seconds
+from rewarm.times import seconds, timestamp
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.model import Reservation
 from rewarm_server.fleet.state import Fleet
@@ -64,6 +64,14 @@ def next_time(record: SandboxRecord | None, now: float) -> float:
     """Give a time later than all in the record. Replicas read the store's clock a little apart."""
     last = max(seconds(record.sandbox.create_time), record.stop_time) if record else 0
     return max(now, last + 0.001)
+
+
+def unknown(sandbox_id: str, now: float) -> SandboxRecord:
+    """Make a record to hold the stop of an id of which no launch is known."""
+    ended = pb.Sandbox(
+        sandbox_id=sandbox_id, state=pb.SANDBOX_STATE_STOPPED, end_time=timestamp(now)
+    )
+    return SandboxRecord(sandbox=ended)
 
 
 def put(edit: Edit, record: SandboxRecord) -> Edit:

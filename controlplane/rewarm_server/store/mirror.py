@@ -8,6 +8,7 @@ that commits also reads the log: that is how a replica sees its own writes at on
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 import structlog
@@ -50,6 +51,10 @@ class _Copy(Generic[V]):
         self.view = view
         self.position = position
         self.revisions: dict[str, int] = {}
+        self.contact = float("-inf")
+        """When it was last known to be current, on this process's clock."""
+        self.store_time = 0.0
+        """The store's clock then."""
 
     def apply(self, key: str, revision: int, value: bytes | None) -> None:
         try:
@@ -76,16 +81,21 @@ class _Copy(Generic[V]):
 
 class Mirror(Generic[V]):
     def __init__(
-        self, store: Store, partition: Partition, new_view: Callable[[], V], stale_after: float
+        self,
+        store: Store,
+        partition: Partition,
+        new_view: Callable[[], V],
+        stale_after: float,
+        recover: Callable[[V, V, float], list[Edit]] = lambda old, new, now: [],
     ) -> None:
+        """After a reload, `recover` gives the edits that put back what must outlive a rollback."""
+        self._recover = recover
         self.partition = partition
         self._store = store
         self._new_view = new_view
         self._stale_after = stale_after
         self._copy = _Copy(new_view(), position=0)
         self._loaded = False
-        self._contact = float("-inf")
-        self._store_time = 0.0
         self._batcher = Batcher(self._exchange, _TRANSACTIONS_PER_CALL)
 
     @property
@@ -96,15 +106,15 @@ class Mirror(Generic[V]):
     @property
     def lag(self) -> float:
         """Seconds since the view was last known to be current."""
-        return time.monotonic() - self._contact
+        return time.monotonic() - self._copy.contact
 
     def now(self) -> float:
         """The store's clock, which all replicas share."""
-        return self._store_time + time.monotonic() - self._contact
+        return self._copy.store_time + self.lag
 
     async def recent(self) -> V:
         """The view without a round trip, unless the store has been out of touch for too long."""
-        if time.monotonic() - self._contact <= self._stale_after:
+        if self.lag <= self._stale_after:
             return self._copy.view
         return await self.latest()
 
@@ -177,7 +187,7 @@ class Mirror(Generic[V]):
         target = max(changes.head, at_least)
         while copy.advance(changes):
             if copy.position >= target:
-                self._contact, self._store_time = time.monotonic(), changes.now
+                copy.contact, copy.store_time = time.monotonic(), changes.now
                 return True
             changes = await self._store.changes(self.partition, copy.position)
             if changes.head < target:
@@ -193,7 +203,23 @@ class Mirror(Generic[V]):
             for record in records:
                 copy.apply(*record)
                 after = record.key
-        if not await self._follow(copy, await self._store.changes(self.partition, copy.position)):
-            raise StoreUnavailable("the store changed faster than it could be loaded")
+        await self._catch_up(copy)
+        # The old view stays until this is done, so a failure here forgets nothing.
+        await until_settled(partial(self._write_back, copy))
         old, self._copy = self._copy, copy
         old.view.retire()
+
+    async def _write_back(self, copy: _Copy[V]) -> None:
+        if edits := self._recover(self._copy.view, copy.view, copy.store_time):
+            log.warning("writing back lost state", partition=self.partition.name, edits=len(edits))
+        for first in range(0, len(edits), _TRANSACTIONS_PER_CALL):
+            batch = edits[first : first + _TRANSACTIONS_PER_CALL]
+            transactions = [each.essential().against(copy.revisions) for each in batch]
+            revisions = await self._store.commit(self.partition, transactions)
+            await self._catch_up(copy)
+            if None in revisions:
+                raise Conflict
+
+    async def _catch_up(self, copy: _Copy[V]) -> None:
+        if not await self._follow(copy, await self._store.changes(self.partition, copy.position)):
+            raise StoreUnavailable("the store changed faster than it could be loaded")

@@ -1,18 +1,20 @@
 """Every durable record, in an order in which they can be imported."""
 
+import secrets
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 
 from rewarm import v1 as pb
 from rewarm.times import duration
 from rewarm_server.fleet import keys
-from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, NAMESPACES, SYSTEM
+from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, EXPORTS, NAMESPACES, SYSTEM
 from rewarm_server.snapshots import catalog, entries
 from rewarm_server.snapshots.entries import Entry
 from rewarm_server.store import base
-from rewarm_server.store.base import Partition, Store
+from rewarm_server.store.base import Partition, Store, Transaction
 from rewarm_server.store.mirror import Mirror
 
 _RECORDS_PER_MESSAGE, _BYTES_PER_MESSAGE = 500, 2**20
+_REMEMBERED_FOR = 365 * 86_400
 # These only order concurrent writes.
 _PASSING = (keys.LEADER, keys.MARKS, keys.TURNS)
 
@@ -31,6 +33,19 @@ class _Values(dict[str, bytes]):
 
 
 async def everything(store: Store, only: str) -> AsyncIterator[pb.StoredRecords]:
+    """Give all records, and last a marker. A store that has the marker has had them all."""
+    export_id = secrets.token_hex(16)
+    async for records in _records(store, only):
+        records.export_id = export_id
+        yield records
+    key = EXPORTS + export_id
+    note = Transaction(writes={key: b""}, leases={key: _REMEMBERED_FOR}, is_essential=True)
+    await store.commit(SYSTEM, [note])
+    marker = pb.StoredRecord(key=key, lease=duration(_REMEMBERED_FOR))
+    yield pb.StoredRecords(format=base.FORMAT, records=[marker], export_id=export_id)
+
+
+async def _records(store: Store, only: str) -> AsyncIterator[pb.StoredRecords]:
     system = await _at_one_moment(store, SYSTEM)
     names = {key.removeprefix(NAMESPACES) for key in system if key.startswith(NAMESPACES)}
     for name in [only] if only else sorted({DEFAULT_NAMESPACE, *names}):
@@ -43,7 +58,8 @@ async def everything(store: Store, only: str) -> AsyncIterator[pb.StoredRecords]
             async for records in _snapshots(store, shard):
                 for chunk in _chunks(records):
                     yield await _with_leases(store, shard, name, chunk)
-    ours = (key for key in system if only in ("", key.split("/")[1]))
+    # Backwards, so that the markers of earlier exports come behind all else.
+    ours = (key for key in sorted(system, reverse=True) if only in ("", key.split("/")[1]))
     for chunk in _chunks(pb.StoredRecord(key=key, value=system[key]) for key in ours):
         yield await _with_leases(store, SYSTEM, "", chunk)
 

@@ -9,7 +9,7 @@ from rewarm.errors import FailedPrecondition, InvalidArgument
 from rewarm.times import seconds
 from rewarm_server.fleet import keys, runtimes
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.namespaces.directory import SYSTEM, Directory
+from rewarm_server.namespaces.directory import EXPORTS, REVOKED, SYSTEM, TOKENS, Directory
 from rewarm_server.snapshots import catalog, entries
 from rewarm_server.store import base
 from rewarm_server.store.base import Partition, Transaction
@@ -20,7 +20,7 @@ GRACE_SECONDS = 120
 # Only a lease ends these. An export has none for one that was deleted while it ran.
 _LEASED = (
     *(keys.WORKERS, keys.MACHINES, keys.RESERVATIONS, keys.SANDBOXES, keys.STOPS),
-    *(keys.DEPARTED, keys.FAILURES, entries.GARBAGE),
+    *(keys.DEPARTED, keys.FAILURES, entries.GARBAGE, EXPORTS),
 )
 
 
@@ -36,6 +36,8 @@ def transactions(given: pb.StoredRecords, now: float) -> dict[Partition, list[Tr
         lease = max(seconds(record.lease), GRACE_SECONDS) if is_leased else None
         key, partition = record.key, keys.partition(given.namespace) if given.namespace else SYSTEM
         transaction = Transaction({key: 0}, writes={key: record.value}, leases={key: lease})
+        if partition == SYSTEM:
+            _uphold_revocation(transaction, key)
         try:
             if given.namespace and key.startswith((entries.SNAPSHOTS, entries.GARBAGE)):
                 partition = shards[catalog.shard_number(key.split("/")[1])]
@@ -49,6 +51,14 @@ def transactions(given: pb.StoredRecords, now: float) -> dict[Partition, list[Tr
             raise InvalidArgument.of([(f"records.records[{index}]", "is damaged")]) from None
         by_partition[partition].append(transaction)
     return by_partition
+
+
+def _uphold_revocation(transaction: Transaction, key: str) -> None:
+    """Let a revocation win over its token, whichever of them the store gets first."""
+    if key.startswith(TOKENS):
+        transaction.expect[REVOKED + key.removeprefix(TOKENS)] = 0
+    elif key.startswith(REVOKED):
+        transaction.writes[TOKENS + key.removeprefix(REVOKED)] = None
 
 
 def _snapshot(namespace: str, exported: pb.StoredRecord, now: float) -> Transaction:

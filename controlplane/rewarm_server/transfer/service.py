@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from rewarm import v1 as pb
 from rewarm.errors import PermissionDenied
+from rewarm_server.namespaces.directory import EXPORTS, SYSTEM
 from rewarm_server.rpc.call import Call
 from rewarm_server.transfer import exporting, importing
 
@@ -19,15 +20,20 @@ async def export_store(
 
 async def import_store(request: pb.ImportStoreRequest, call: Call) -> pb.ImportStoreResponse:
     _check_root(call)
-    given, only = request.records, call.namespaces.only
+    given, only, store = request.records, call.namespaces.only, call.namespaces.store
     names = {
-        given.namespace or each.key.partition("/")[2].partition("/")[0] for each in given.records
+        given.namespace or each.key.partition("/")[2].partition("/")[0]
+        for each in given.records
+        if not each.key.startswith(EXPORTS)
     }
     if only and names - {only}:
         raise PermissionDenied("NAMESPACE_NOT_SERVED", f'this server serves "{only}" alone')
     await call.mirror.recent()
     wanted = importing.transactions(given, call.mirror.now())
-    done = await asyncio.gather(*(call.namespaces.store.commit(*each) for each in wanted.items()))
+    if given.export_id and any(await store.get([(SYSTEM, EXPORTS + given.export_id)])):
+        # The store has had every record, so it lacks only what has been deleted since.
+        wanted = {}
+    done = await asyncio.gather(*(store.commit(*each) for each in wanted.items()))
     added = sum(revision is not None for revisions in done for revision in revisions)
     return pb.ImportStoreResponse(added_count=added, skipped_count=len(given.records) - added)
 

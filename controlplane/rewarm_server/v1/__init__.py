@@ -11,5 +11,7 @@ from rewarm_server.v1.records_pb2 import ReservationRecord as ReservationRecord
 from rewarm_server.v1.records_pb2 import FailureRecord as FailureRecord
 from rewarm_server.v1.records_pb2 import SnapshotRecord as SnapshotRecord
 from rewarm_server.v1.records_pb2 import TokenRecord as TokenRecord
+from rewarm_server.v1.records_pb2 import RevocationRecord as RevocationRecord
+from rewarm_server.v1.records_pb2 import BlocksRecord as BlocksRecord
 from rewarm_server.v1.records_pb2 import MachineRecord as MachineRecord
 from rewarm_server.v1.records_pb2 import EnrollmentRecord as EnrollmentRecord

@@ -22,6 +22,7 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from rewarm.v1 import fleet_pb2 as rewarm_dot_v1_dot_fleet__pb2
 from rewarm.v1 import machine_pb2 as rewarm_dot_v1_dot_machine__pb2
 from rewarm.v1 import resources_pb2 as rewarm_dot_v1_dot_resources__pb2
 from rewarm.v1 import sandbox_pb2 as rewarm_dot_v1_dot_sandbox__pb2
@@ -31,7 +32,7 @@ from rewarm.v1 import thunder_pb2 as rewarm_dot_v1_dot_thunder__pb2
 from rewarm.v1 import token_pb2 as rewarm_dot_v1_dot_token__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erewarm_server/v1/records.proto\x12\x10rewarm_server.v1\x1a\x17rewarm/v1/machine.proto\x1a\x19rewarm/v1/resources.proto\x1a\x17rewarm/v1/sandbox.proto\x1a\x19rewarm/v1/scheduler.proto\x1a\x18rewarm/v1/snapshot.proto\x1a\x17rewarm/v1/thunder.proto\x1a\x15rewarm/v1/token.proto\"*\n\x0cNamedRuntime\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\"\xb3\x05\n\x0cWorkerRecord\x12\x37\n\x0f\x64\x65\x66\x61ult_runtime\x18\x01 \x01(\x0b\x32\x1e.rewarm_server.v1.NamedRuntime\x12;\n\x13restorable_runtimes\x18\x02 \x03(\x0b\x32\x1e.rewarm_server.v1.NamedRuntime\x12%\n\x08\x63\x61pacity\x18\x03 \x01(\x0b\x32\x13.rewarm.v1.Capacity\x12\x0c\n\x04pool\x18\x04 \x01(\t\x12\x15\n\rsandbox_class\x18\x05 \x01(\t\x12:\n\x06labels\x18\x06 \x03(\x0b\x32*.rewarm_server.v1.WorkerRecord.LabelsEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x07 \x01(\t\x12\x12\n\nmachine_id\x18\x08 \x01(\t\x12\x13\n\x0binstance_id\x18\t \x01(\t\x12\x1f\n\x17superseded_instance_ids\x18\n \x03(\t\x12\x18\n\x10unhealthy_reason\x18\x0b \x01(\t\x12\x15\n\rregister_time\x18\x0c \x01(\x01\x12\x11\n\tlost_time\x18\r \x01(\x01\x12\x14\n\x0cpurge_paused\x18\x0e \x01(\x08\x12\x18\n\x10\x63old_only_reason\x18\x0f \x01(\t\x12\x15\n\raccess_digest\x18\x10 \x01(\x0c\x12\x16\n\x0esnapshot_store\x18\x11 \x01(\t\x12\x19\n\x11snapshot_store_id\x18\x12 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x13 \x03(\t\x12\x18\n\x10snapshot_formats\x18\x14 \x03(\x05\x12\x16\n\x0elocal_store_id\x18\x15 \x01(\t\x12\x15\n\rallowed_paths\x18\x16 \x03(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xef\x02\n\x0cReportRecord\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12@\n\tsandboxes\x18\x02 \x03(\x0b\x32-.rewarm_server.v1.ReportRecord.SandboxesEntry\x12>\n\x08runtimes\x18\x03 \x03(\x0b\x32,.rewarm_server.v1.ReportRecord.RuntimesEntry\x12&\n\x08withheld\x18\x04 \x01(\x0b\x32\x14.rewarm.v1.Resources\x1aR\n\x0eSandboxesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12/\n\x05value\x18\x02 \x01(\x0b\x32 .rewarm_server.v1.RunningSandbox:\x02\x38\x01\x1aO\n\rRuntimesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.rewarm_server.v1.NamedRuntime:\x02\x38\x01\"q\n\x0eRunningSandbox\x12\'\n\tresources\x18\x01 \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x12\n\nruntime_id\x18\x02 \x01(\t\x12\r\n\x05since\x18\x03 \x01(\x01\x12\x13\n\x0blaunch_time\x18\x04 \x01(\x01\"s\n\rSandboxRecord\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\x12\x16\n\x0erequest_digest\x18\x02 \x01(\x0c\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x11\n\tstop_time\x18\x04 \x01(\x01\"\xbe\x01\n\nStopRecord\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\x12\x15\n\ris_superseded\x18\x03 \x01(\x08\x12\x10\n\x08is_final\x18\x04 \x01(\x08\x12\x1a\n\x12\x66irst_failure_time\x18\x05 \x01(\x01\x12\x18\n\x10\x63heckpoint_error\x18\x06 \x01(\t\x12\x15\n\rfailure_count\x18\x07 \x01(\x05\"\x92\x01\n\rGarbageRecord\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x19\n\x11holder_worker_ids\x18\x02 \x03(\t\x12\x16\n\x0estore_is_clean\x18\x03 \x01(\x08\x12\x1a\n\x12\x66irst_failure_time\x18\x04 \x01(\x01\x12\x10\n\x08store_id\x18\x05 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x06 \x01(\x05\"\xc2\x01\n\x11ReservationRecord\x12+\n\x0breservation\x18\x01 \x01(\x0b\x32\x16.rewarm.v1.Reservation\x12\x16\n\x0erequest_digest\x18\x02 \x01(\x0c\x12/\n\x07runtime\x18\x03 \x01(\x0b\x32\x1e.rewarm_server.v1.NamedRuntime\x12\x0b\n\x03ttl\x18\x04 \x01(\x01\x12*\n\x07outcome\x18\x05 \x01(\x0e\x32\x19.rewarm.v1.RestoreOutcome\"2\n\rFailureRecord\x12\r\n\x05\x63ount\x18\x01 \x01(\x05\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\"u\n\x0eSnapshotRecord\x12%\n\x08snapshot\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Snapshot\x12\x16\n\x0erequest_digest\x18\x02 \x01(\x0c\x12\x14\n\x0cruntime_name\x18\x03 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x04 \x01(\x05\"E\n\x0bTokenRecord\x12\x1f\n\x05token\x18\x01 \x01(\x0b\x32\x10.rewarm.v1.Token\x12\x15\n\rsecret_digest\x18\x02 \x01(\x0c\"Y\n\rMachineRecord\x12#\n\x07machine\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Machine\x12\x11\n\tlost_time\x18\x02 \x01(\x01\x12\x10\n\x08\x63onfined\x18\x03 \x01(\x08\"i\n\x10\x45nrollmentRecord\x12)\n\nenrollment\x18\x01 \x01(\x0b\x32\x15.rewarm.v1.Enrollment\x12\x0f\n\x07rebuilt\x18\x02 \x01(\x08\x12\x19\n\x11member_is_certain\x18\x03 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erewarm_server/v1/records.proto\x12\x10rewarm_server.v1\x1a\x15rewarm/v1/fleet.proto\x1a\x17rewarm/v1/machine.proto\x1a\x19rewarm/v1/resources.proto\x1a\x17rewarm/v1/sandbox.proto\x1a\x19rewarm/v1/scheduler.proto\x1a\x18rewarm/v1/snapshot.proto\x1a\x17rewarm/v1/thunder.proto\x1a\x15rewarm/v1/token.proto\"*\n\x0cNamedRuntime\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\"\xb3\x05\n\x0cWorkerRecord\x12\x37\n\x0f\x64\x65\x66\x61ult_runtime\x18\x01 \x01(\x0b\x32\x1e.rewarm_server.v1.NamedRuntime\x12;\n\x13restorable_runtimes\x18\x02 \x03(\x0b\x32\x1e.rewarm_server.v1.NamedRuntime\x12%\n\x08\x63\x61pacity\x18\x03 \x01(\x0b\x32\x13.rewarm.v1.Capacity\x12\x0c\n\x04pool\x18\x04 \x01(\t\x12\x15\n\rsandbox_class\x18\x05 \x01(\t\x12:\n\x06labels\x18\x06 \x03(\x0b\x32*.rewarm_server.v1.WorkerRecord.LabelsEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x07 \x01(\t\x12\x12\n\nmachine_id\x18\x08 \x01(\t\x12\x13\n\x0binstance_id\x18\t \x01(\t\x12\x1f\n\x17superseded_instance_ids\x18\n \x03(\t\x12\x18\n\x10unhealthy_reason\x18\x0b \x01(\t\x12\x15\n\rregister_time\x18\x0c \x01(\x01\x12\x11\n\tlost_time\x18\r \x01(\x01\x12\x14\n\x0cpurge_paused\x18\x0e \x01(\x08\x12\x18\n\x10\x63old_only_reason\x18\x0f \x01(\t\x12\x15\n\raccess_digest\x18\x10 \x01(\x0c\x12\x16\n\x0esnapshot_store\x18\x11 \x01(\t\x12\x19\n\x11snapshot_store_id\x18\x12 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x13 \x03(\t\x12\x18\n\x10snapshot_formats\x18\x14 \x03(\x05\x12\x16\n\x0elocal_store_id\x18\x15 \x01(\t\x12\x15\n\rallowed_paths\x18\x16 \x03(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xef\x02\n\x0cReportRecord\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12@\n\tsandboxes\x18\x02 \x03(\x0b\x32-.rewarm_server.v1.ReportRecord.SandboxesEntry\x12>\n\x08runtimes\x18\x03 \x03(\x0b\x32,.rewarm_server.v1.ReportRecord.RuntimesEntry\x12&\n\x08withheld\x18\x04 \x01(\x0b\x32\x14.rewarm.v1.Resources\x1aR\n\x0eSandboxesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12/\n\x05value\x18\x02 \x01(\x0b\x32 .rewarm_server.v1.RunningSandbox:\x02\x38\x01\x1aO\n\rRuntimesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.rewarm_server.v1.NamedRuntime:\x02\x38\x01\"q\n\x0eRunningSandbox\x12\'\n\tresources\x18\x01 \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x12\n\nruntime_id\x18\x02 \x01(\t\x12\r\n\x05since\x18\x03 \x01(\x01\x12\x13\n\x0blaunch_time\x18\x04 \x01(\x01\"s\n\rSandboxRecord\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\x12\x16\n\x0erequest_digest\x18\x02 \x01(\x0c\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x11\n\tstop_time\x18\x04 \x01(\x01\"\xbe\x01\n\nStopRecord\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\x12\x15\n\ris_superseded\x18\x03 \x01(\x08\x12\x10\n\x08is_final\x18\x04 \x01(\x08\x12\x1a\n\x12\x66irst_failure_time\x18\x05 \x01(\x01\x12\x18\n\x10\x63heckpoint_error\x18\x06 \x01(\t\x12\x15\n\rfailure_count\x18\x07 \x01(\x05\"\x92\x01\n\rGarbageRecord\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x19\n\x11holder_worker_ids\x18\x02 \x03(\t\x12\x16\n\x0estore_is_clean\x18\x03 \x01(\x08\x12\x1a\n\x12\x66irst_failure_time\x18\x04 \x01(\x01\x12\x10\n\x08store_id\x18\x05 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x06 \x01(\x05\"\xc2\x01\n\x11ReservationRecord\x12+\n\x0breservation\x18\x01 \x01(\x0b\x32\x16.rewarm.v1.Reservation\x12\x16\n\x0erequest_digest\x18\x02 \x01(\x0c\x12/\n\x07runtime\x18\x03 \x01(\x0b\x32\x1e.rewarm_server.v1.NamedRuntime\x12\x0b\n\x03ttl\x18\x04 \x01(\x01\x12*\n\x07outcome\x18\x05 \x01(\x0e\x32\x19.rewarm.v1.RestoreOutcome\"2\n\rFailureRecord\x12\r\n\x05\x63ount\x18\x01 \x01(\x05\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\"u\n\x0eSnapshotRecord\x12%\n\x08snapshot\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Snapshot\x12\x16\n\x0erequest_digest\x18\x02 \x01(\x0c\x12\x14\n\x0cruntime_name\x18\x03 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x04 \x01(\x05\"E\n\x0bTokenRecord\x12\x1f\n\x05token\x18\x01 \x01(\x0b\x32\x10.rewarm.v1.Token\x12\x15\n\rsecret_digest\x18\x02 \x01(\x0c\"<\n\x10RevocationRecord\x12\x13\n\x0brevoke_time\x18\x01 \x01(\x01\x12\x13\n\x0b\x65xpire_time\x18\x02 \x01(\x01\"L\n\x0c\x42locksRecord\x12\'\n\x06\x62locks\x18\x01 \x03(\x0b\x32\x17.rewarm.v1.RuntimeBlock\x12\x13\n\x0b\x63hange_time\x18\x02 \x01(\x01\"Y\n\rMachineRecord\x12#\n\x07machine\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Machine\x12\x11\n\tlost_time\x18\x02 \x01(\x01\x12\x10\n\x08\x63onfined\x18\x03 \x01(\x08\"i\n\x10\x45nrollmentRecord\x12)\n\nenrollment\x18\x01 \x01(\x0b\x32\x15.rewarm.v1.Enrollment\x12\x0f\n\x07rebuilt\x18\x02 \x01(\x08\x12\x19\n\x11member_is_certain\x18\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,36 +45,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPORTRECORD_SANDBOXESENTRY']._serialized_options = b'8\001'
   _globals['_REPORTRECORD_RUNTIMESENTRY']._loaded_options = None
   _globals['_REPORTRECORD_RUNTIMESENTRY']._serialized_options = b'8\001'
-  _globals['_NAMEDRUNTIME']._serialized_start=230
-  _globals['_NAMEDRUNTIME']._serialized_end=272
-  _globals['_WORKERRECORD']._serialized_start=275
-  _globals['_WORKERRECORD']._serialized_end=966
-  _globals['_WORKERRECORD_LABELSENTRY']._serialized_start=921
-  _globals['_WORKERRECORD_LABELSENTRY']._serialized_end=966
-  _globals['_REPORTRECORD']._serialized_start=969
-  _globals['_REPORTRECORD']._serialized_end=1336
-  _globals['_REPORTRECORD_SANDBOXESENTRY']._serialized_start=1173
-  _globals['_REPORTRECORD_SANDBOXESENTRY']._serialized_end=1255
-  _globals['_REPORTRECORD_RUNTIMESENTRY']._serialized_start=1257
-  _globals['_REPORTRECORD_RUNTIMESENTRY']._serialized_end=1336
-  _globals['_RUNNINGSANDBOX']._serialized_start=1338
-  _globals['_RUNNINGSANDBOX']._serialized_end=1451
-  _globals['_SANDBOXRECORD']._serialized_start=1453
-  _globals['_SANDBOXRECORD']._serialized_end=1568
-  _globals['_STOPRECORD']._serialized_start=1571
-  _globals['_STOPRECORD']._serialized_end=1761
-  _globals['_GARBAGERECORD']._serialized_start=1764
-  _globals['_GARBAGERECORD']._serialized_end=1910
-  _globals['_RESERVATIONRECORD']._serialized_start=1913
-  _globals['_RESERVATIONRECORD']._serialized_end=2107
-  _globals['_FAILURERECORD']._serialized_start=2109
-  _globals['_FAILURERECORD']._serialized_end=2159
-  _globals['_SNAPSHOTRECORD']._serialized_start=2161
-  _globals['_SNAPSHOTRECORD']._serialized_end=2278
-  _globals['_TOKENRECORD']._serialized_start=2280
-  _globals['_TOKENRECORD']._serialized_end=2349
-  _globals['_MACHINERECORD']._serialized_start=2351
-  _globals['_MACHINERECORD']._serialized_end=2440
-  _globals['_ENROLLMENTRECORD']._serialized_start=2442
-  _globals['_ENROLLMENTRECORD']._serialized_end=2547
+  _globals['_NAMEDRUNTIME']._serialized_start=253
+  _globals['_NAMEDRUNTIME']._serialized_end=295
+  _globals['_WORKERRECORD']._serialized_start=298
+  _globals['_WORKERRECORD']._serialized_end=989
+  _globals['_WORKERRECORD_LABELSENTRY']._serialized_start=944
+  _globals['_WORKERRECORD_LABELSENTRY']._serialized_end=989
+  _globals['_REPORTRECORD']._serialized_start=992
+  _globals['_REPORTRECORD']._serialized_end=1359
+  _globals['_REPORTRECORD_SANDBOXESENTRY']._serialized_start=1196
+  _globals['_REPORTRECORD_SANDBOXESENTRY']._serialized_end=1278
+  _globals['_REPORTRECORD_RUNTIMESENTRY']._serialized_start=1280
+  _globals['_REPORTRECORD_RUNTIMESENTRY']._serialized_end=1359
+  _globals['_RUNNINGSANDBOX']._serialized_start=1361
+  _globals['_RUNNINGSANDBOX']._serialized_end=1474
+  _globals['_SANDBOXRECORD']._serialized_start=1476
+  _globals['_SANDBOXRECORD']._serialized_end=1591
+  _globals['_STOPRECORD']._serialized_start=1594
+  _globals['_STOPRECORD']._serialized_end=1784
+  _globals['_GARBAGERECORD']._serialized_start=1787
+  _globals['_GARBAGERECORD']._serialized_end=1933
+  _globals['_RESERVATIONRECORD']._serialized_start=1936
+  _globals['_RESERVATIONRECORD']._serialized_end=2130
+  _globals['_FAILURERECORD']._serialized_start=2132
+  _globals['_FAILURERECORD']._serialized_end=2182
+  _globals['_SNAPSHOTRECORD']._serialized_start=2184
+  _globals['_SNAPSHOTRECORD']._serialized_end=2301
+  _globals['_TOKENRECORD']._serialized_start=2303
+  _globals['_TOKENRECORD']._serialized_end=2372
+  _globals['_REVOCATIONRECORD']._serialized_start=2374
+  _globals['_REVOCATIONRECORD']._serialized_end=2434
+  _globals['_BLOCKSRECORD']._serialized_start=2436
+  _globals['_BLOCKSRECORD']._serialized_end=2512
+  _globals['_MACHINERECORD']._serialized_start=2514
+  _globals['_MACHINERECORD']._serialized_end=2603
+  _globals['_ENROLLMENTRECORD']._serialized_start=2605
+  _globals['_ENROLLMENTRECORD']._serialized_end=2710
 # @@protoc_insertion_point(module_scope)

@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from rewarm.v1 import fleet_pb2 as _fleet_pb2
 from rewarm.v1 import machine_pb2 as _machine_pb2
 from rewarm.v1 import resources_pb2 as _resources_pb2
 from rewarm.v1 import sandbox_pb2 as _sandbox_pb2
@@ -572,6 +573,60 @@ class TokenRecord(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenRecord: _TypeAlias = TokenRecord  # noqa: Y015
+
+@_typing.final
+class RevocationRecord(_message.Message):
+    """What is left of a revoked token, so that nothing can bring it back."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVOKE_TIME_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    revoke_time: _builtins.float
+    """When it was revoked."""
+    expire_time: _builtins.float
+    """When the token would have expired, or 0 for never."""
+    def __init__(
+        self,
+        *,
+        revoke_time: _builtins.float = ...,
+        expire_time: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "revoke_time", b"revoke_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevocationRecord: _TypeAlias = RevocationRecord  # noqa: Y015
+
+@_typing.final
+class BlocksRecord(_message.Message):
+    """A namespace's blocks on runtimes. Format 1 stored a ListRuntimeBlocksResponse, which reads alike."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    CHANGE_TIME_FIELD_NUMBER: _builtins.int
+    change_time: _builtins.float
+    """When an admin last changed them, which tells the later of two versions after a rollback."""
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.RuntimeBlock]:
+        """Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        blocks: _abc.Iterable[_fleet_pb2.RuntimeBlock] | None = ...,
+        change_time: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "change_time", b"change_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlocksRecord: _TypeAlias = BlocksRecord  # noqa: Y015
 
 @_typing.final
 class MachineRecord(_message.Message):

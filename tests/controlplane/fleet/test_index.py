@@ -111,7 +111,7 @@ def apply(core, scan, kind, subject):
             core.decide(blocks.block, pb.BlockRuntimeRequest(attribute=attribute), core.now)
             scan.blocked.add(subject)
         case "unblock":
-            core.decide(blocks.unblock, pb.UnblockRuntimeRequest(attribute=attribute))
+            core.decide(blocks.unblock, pb.UnblockRuntimeRequest(attribute=attribute), core.now)
             scan.blocked.discard(subject)
         case "restart":
             core.restart(lambda keys: sorted(keys, reverse=subject))

@@ -1,8 +1,10 @@
+import itertools
+
 import pytest
 
 from rewarm import v1 as pb
 from rewarm_server.store import base
-from tests.support.builders import refused, runtime, sandbox, worker
+from tests.support.builders import outcome, refused, runtime, sandbox, worker
 
 
 def populate(client):
@@ -87,3 +89,64 @@ def test_what_ends_during_an_export_does_not_last_for_ever(server, client, names
     client.delete_worker(worker_id="w1")
     client.import_store(records={"format": 1, "namespace": namespace, "records": records})
     assert all(server.redis.client.zmscore(f"rewarm:{{{namespace}/fleet}}:leases", ended))
+
+
+BLOCK = {"key": "gvisor_asset_hash", "value": "bad"}
+
+
+@pytest.fixture
+def store_command(run):
+    def call(server, *words):
+        env = {"REWARM_TOKEN": server.admin_token, "REWARM_SERVER": server.address}
+        return run("rewarm", "store", *words, env=env)
+
+    return call
+
+
+def test_an_older_export_revives_nothing_in_a_live_store(start_server, store_command):
+    server = start_server(auth=True)
+    secret = populate(client := server.client())
+    store_command(server, "export", "old")
+    client.revoke_token(token_id=next(iter(client.iter_tokens())).token_id)
+    client.unblock_runtime(attribute=BLOCK)
+    client.block_runtime(attribute=BLOCK | {"value": "worse"})
+    client.delete_snapshot(snapshot_id="s0")
+    client.resume_worker(pool="gpu")
+    before = everything(client)
+    assert store_command(server, "import", "old").returncode == 0
+    assert everything(client) == before
+
+    assert store_command(server, "import", "old", "--force").returncode == 0
+    assert outcome(client.get_snapshot, snapshot_id="s0") == "OK"
+    assert outcome(server.client(token=secret).list_workers) == "UNAUTHENTICATED"
+
+
+@pytest.mark.parametrize("is_newer_first", [True, False])
+def test_a_revocation_moves_to_another_store_and_wins_there(start_server, is_newer_first):
+    old, new = (start_server(auth=True).client() for _ in range(2))
+    token = old.issue_token(role=pb.ROLE_VIEWER).token
+    exports = [list(old.export_store())]
+    old.revoke_token(token_id=token.token_id)
+    exports.insert(0 if is_newer_first else 1, list(old.export_store()))
+    for part in itertools.chain(*exports):
+        part.records.ClearField("export_id")
+        new.import_store(records=part.records)
+    assert list(new.iter_tokens()) == []
+
+
+def test_an_interrupted_import_goes_on_and_a_whole_one_is_not_made_twice(start_server):
+    old, new = (start_server(auth=True).client() for _ in range(2))
+    populate(old)
+    parts = [each.records for each in old.export_store()]
+    for records in parts[:2] + parts:
+        new.import_store(records=records)
+    assert list(new.iter_snapshots()) == list(old.iter_snapshots())
+    new.delete_snapshot(snapshot_id="s0")
+    assert sum(new.import_store(records=each).added_count for each in parts) == 0
+
+
+def test_an_export_overwrites_no_file_unasked(server, store_command, tmp_path):
+    (tmp_path / "backup").write_text("precious")
+    assert "--force" in store_command(server, "export", "backup").stderr
+    assert (tmp_path / "backup").read_text() == "precious"
+    assert store_command(server, "export", "backup", "--force").returncode == 0

@@ -1,0 +1,55 @@
+"""What a replica writes back when the store has lost it: revocations, blocks and pending stops.
+
+Each function compares the view from before a reload with the one after it. A reload can also follow
+a mere gap in the log, and several replicas can write back at once, so no edit may do harm then.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.namespaces import directory
+from rewarm_server.namespaces.directory import Directory
+from rewarm_server.sandboxes import ownership, records
+from rewarm_server.store.edit import Edit
+from rewarm_server.v1.records_pb2 import BlocksRecord
+
+
+def of_directory(old: Directory, new: Directory, now: float) -> list[Edit]:
+    return [
+        directory.revoke(namespace, token_id, record, now)
+        for namespace, known in old.revocations.items()
+        for token_id, record in known.items()
+        if token_id not in new.revocations.get(namespace, ()) and not 0 < record.expire_time <= now
+    ]
+
+
+def of_fleet(old: Fleet, new: Fleet, now: float) -> list[Edit]:
+    return [*_blocks(old, new), *_stop_times(old, new, now), *_stops(old, new)]
+
+
+def _blocks(old: Fleet, new: Fleet) -> Iterator[Edit]:
+    if old.blocks_change_time > new.blocks_change_time:
+        blocks, change_time = old.runtimes.blocks.values(), old.blocks_change_time
+        yield Edit().put(keys.BLOCKS, BlocksRecord(blocks=blocks, change_time=change_time))
+
+
+def _stop_times(old: Fleet, new: Fleet, now: float) -> Iterator[Edit]:
+    """Only where a launch may still run: its stop is pending, or no worker has reported one."""
+    for sandbox_id in old.sandboxes.ids_after(""):
+        known = old.sandboxes.get(sandbox_id)
+        if not known or (known.sandbox.worker_id and not any(old.stops.of_sandbox(sandbox_id))):
+            continue
+        record = new.sandboxes.get(sandbox_id) or records.unknown(sandbox_id, now)
+        if known.stop_time > record.stop_time:
+            record.stop_time = known.stop_time
+            yield ownership.put_stopped(Edit(), record)
+
+
+def _stops(old: Fleet, new: Fleet) -> Iterator[Edit]:
+    """A stop that only a rival caused may have been lifted since, so reports decide that anew."""
+    for key in chain.from_iterable(old.stops.by_worker.values()):
+        stop, kept = old.stops.get(key), new.stops.get(key)
+        if stop and stop.is_final and not (kept and kept.is_final):
+            yield ownership.put_stop(Edit(), stop)
