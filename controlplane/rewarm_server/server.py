@@ -108,13 +108,11 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         await status.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         await _publish(status, serving=True)
         # First, so that whoever finds the API's port open finds this one too.
-        if settings.http_listen:
+        if settings.http_listen or settings.https_listen:
             # aiohttp takes a fifth of the start to import, and HTTP is off by default.
             from rewarm_server.web import port as web
 
-            http = Address.parse(settings.http_listen).check_free("--http-listen")
-            await cleanup.enter_async_context(web.serving(http, settings, gate, namespaces))
-            log.info("status page and metrics", url=f"http://{http}/")
+            await cleanup.enter_async_context(web.serving(settings, gate, namespaces))
         _bind(server, address, credentials)
         own_port = await cleanup.enter_async_context(_own_port(server))
         if settings.health_listen:

@@ -34,6 +34,8 @@ class Settings:
     """Accept a Redis with neither an append-only file nor a replica, whose data may be lost."""
     http_listen: str | None = None
     """Serve the status page, /metrics, /healthz and /readyz here."""
+    https_listen: str | None = None
+    """Serve the same here with the API's TLS, so that other hosts can send a token."""
     health_listen: str | None = None
     """Also serve gRPC health, and nothing else, here without TLS, as Kubernetes' probes need."""
     data_dir: Path | None = None
@@ -98,6 +100,8 @@ class Settings:
     def _check_exposure(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
             raise SetupError("TLS needs both --tls-cert and --tls-key")
+        if self.https_listen and not self.tls_cert:
+            raise SetupError("--https-listen needs --tls-cert and --tls-key")
         address = Address.parse(self.listen)
         if self.no_auth and not address.is_loopback:
             raise SetupError(f"--no-auth works on loopback only, and {address} is not")

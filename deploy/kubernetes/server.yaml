@@ -10,6 +10,7 @@ spec:
   ports:
     - {name: grpc, port: 7411}
     - {name: http, port: 7414}
+    - {name: https, port: 7415}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -64,8 +65,10 @@ spec:
             - rewarm-server
             - --listen=0.0.0.0:7411
             - --health-listen=0.0.0.0:7413
-            # Metrics for anyone. The status page takes a token, and so only `kubectl port-forward`.
+            # This one takes a token only through `kubectl port-forward`.
             - --http-listen=0.0.0.0:7414
+            # For Prometheus, which needs a token to see the namespaces' metrics.
+            - --https-listen=0.0.0.0:7415
             - --tls-cert=/etc/rewarm/tls/tls.crt
             - --tls-key=/etc/rewarm/tls/tls.key
             - --redis-password-file=/etc/rewarm/secrets/redis-password
@@ -86,6 +89,7 @@ spec:
             - {name: grpc, containerPort: 7411}
             - {name: health, containerPort: 7413}
             - {name: http, containerPort: 7414}
+            - {name: https, containerPort: 7415}
           # The kubelet's gRPC probes speak no TLS, so they have a port that serves only health.
           startupProbe:
             grpc: {port: 7413, service: liveness}

@@ -1,4 +1,4 @@
-# Example alerts for a Prometheus that scrapes every replica's --http-listen as the job "rewarm".
+# Example alerts for a Prometheus that scrapes every replica as the job "rewarm": see scrape.yaml.
 #
 # Each replica counts its own calls and starts, so counters are summed. Each also reports the whole
 # fleet, so gauges are not. They take the min: one replica that is behind then raises no alarm.
@@ -14,6 +14,14 @@ groups:
         labels: {severity: page}
         annotations:
           summary: No replica answers.
+
+      # Most of the alerts below would stay silent.
+      - alert: RewarmScrapeHasNoToken
+        expr: up{job="rewarm"} == 1 unless on (instance) rewarm_index_lag_seconds
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} shows no namespace's metrics. Give Prometheus a viewer's token."
 
       - alert: RewarmIndexIsStale
         expr: max by (instance) (rewarm_index_lag_seconds) > 5

@@ -55,3 +55,10 @@ tests:
           - exp_labels: {namespace: "n", severity: ticket}
             exp_annotations:
               summary: No ready worker restores 9 snapshots in n. See `rewarm coverage`.
+
+  - name: a scrape without a token is noticed
+    interval: 1m
+    input_series:
+      - {series: 'up{job="rewarm", instance="a"}', values: 1x20}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: [{value: 1}]}

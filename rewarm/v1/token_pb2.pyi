@@ -32,7 +32,9 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     ROLE_ADMIN: _Role.ValueType  # 1
     """Everything in its namespace."""
     ROLE_VIEWER: _Role.ValueType  # 2
-    """Read everything but tokens and sandboxes' output."""
+    """Read everything but tokens, sandboxes' commands and output, why a launch failed, and why a
+    worker or a machine is unhealthy.
+    """
     ROLE_SCHEDULER: _Role.ValueType  # 3
     """Read, reserve, run sandboxes, and keep the catalogue of snapshots."""
     ROLE_WORKER: _Role.ValueType  # 4
@@ -48,7 +50,9 @@ ROLE_UNSPECIFIED: Role.ValueType  # 0
 ROLE_ADMIN: Role.ValueType  # 1
 """Everything in its namespace."""
 ROLE_VIEWER: Role.ValueType  # 2
-"""Read everything but tokens and sandboxes' output."""
+"""Read everything but tokens, sandboxes' commands and output, why a launch failed, and why a
+worker or a machine is unhealthy.
+"""
 ROLE_SCHEDULER: Role.ValueType  # 3
 """Read, reserve, run sandboxes, and keep the catalogue of snapshots."""
 ROLE_WORKER: Role.ValueType  # 4

@@ -15,11 +15,15 @@ class WebServer(Server):
     def get(self, path="/", **options):
         return httpx.get(self.url + path, trust_env=False, verify=False, timeout=60, **options)
 
+    def metrics(self, token):
+        headers = {"authorization": f"Bearer {token}"} if token else {}
+        return self.get("/metrics", headers=headers).raise_for_status().text
+
     def samples(self, name, *by, **labels):
         """The values of those with these labels, by the values of the labels in `by`."""
         return {
             " ".join(sample.labels[key] for key in by): sample.value
-            for family in text_string_to_metric_families(self.get("/metrics").text)
+            for family in text_string_to_metric_families(self.metrics(self.admin_token))
             for sample in family.samples
             if sample.name == name and labels.items() <= sample.labels.items()
         }

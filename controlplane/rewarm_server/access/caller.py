@@ -13,7 +13,7 @@ class Caller:
     token_id: str
     role: pb.Role.ValueType
     namespace: str = ""
-    """Empty for the root admin, who picks one with each call."""
+    """Empty for the root admin and for a viewer of all, who pick one with each call."""
     pool: str = ""
     subject_id: str = ""
     expire_time: float = 0

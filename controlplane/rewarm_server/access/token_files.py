@@ -82,5 +82,9 @@ def _caller(entry: dict[str, str], token_id: str, default_namespace: str) -> Cal
         role=pb.Role.Value(role), pool=entry.get("pool", ""), subject_id=entry.get("subject_id", "")
     )
     validation.check(grant)
-    namespace = validation.checked_id("namespace", entry.get("namespace", default_namespace))
+    if (namespace := entry.get("namespace", default_namespace)) == "*":
+        if grant.role != pb.ROLE_VIEWER:
+            raise ValueError('only a viewer may have the namespace "*"')
+        return Caller(token_id, grant.role)
+    validation.checked_id("namespace", namespace)
     return Caller(token_id, grant.role, namespace, grant.pool, grant.subject_id)

@@ -19,7 +19,7 @@ from rewarm.rpc import abort, code_of
 from rewarm.tasks import first_of, until_set
 from rewarm.text import snake_case
 from rewarm_server import metrics
-from rewarm_server.access import audit
+from rewarm_server.access import audit, redaction
 from rewarm_server.access.caller import Caller
 from rewarm_server.access.gate import Gate
 from rewarm_server.access.rules import RULES
@@ -50,7 +50,7 @@ class Edge:
         """The module has a function for each RPC: `get_worker(request, call)` for GetWorker."""
         found: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
         for method in service.methods:
-            handler = getattr(module, snake_case(method.name))
+            handler = redaction.for_viewers(getattr(module, snake_case(method.name)))
             encode = GetMessageClass(method.output_type).SerializeToString
             # No decoder: a request is parsed here, once its caller is known.
             if method.client_streaming:

@@ -13,7 +13,7 @@ from copy import copy
 
 from rewarm import v1 as pb
 from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
-from rewarm.times import seconds, timestamp
+from rewarm.times import seconds
 from rewarm_server.fleet import history, keys
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet

@@ -1,7 +1,7 @@
-"""Who may see the status page, and over which connections.
+"""Which connections may see the status page, and the metrics of namespaces.
 
-The port has no TLS, so that probes and scrapes need no set-up. These checks come before the gate,
-so that a browser is never asked for a token that it would send in the clear.
+These checks come before the gate, so that a browser is never asked for a token that it would send
+in the clear.
 """
 
 import base64
@@ -11,26 +11,28 @@ from rewarm.errors import PermissionDenied
 from rewarm_server.settings import Settings
 
 
-def check_connection(settings: Settings, peer: str, host_header: str) -> None:
+def check_connection(
+    settings: Settings, peer: str, host_header: str, *, has_tls: bool = False
+) -> None:
     is_local = Address(peer, 0).is_loopback
     if settings.no_auth:
         # Any site can point its own name at 127.0.0.1, and have its visitors' browsers read this.
         if not (is_local and _names_loopback(host_header)):
             message = "under --no-auth the page is served on loopback only, as localhost or by IP"
             raise PermissionDenied("LOOPBACK_ONLY", message)
-    elif settings.allow_plaintext:
+    elif has_tls or settings.allow_plaintext:
         return
     elif settings.tls_client_ca:
         raise PermissionDenied(
             "TLS_REQUIRED",
             "this server demands client certificates, and this port has no TLS; "
-            "put a proxy that checks them in front, and start the server with --allow-plaintext",
+            "come through the port of --https-listen",
         )
     elif not is_local:
         raise PermissionDenied(
             "TLS_REQUIRED",
-            "a token would cross the network in the clear; come through a tunnel to the server's "
-            "loopback, such as kubectl port-forward, or start the server with --allow-plaintext",
+            "a token would cross the network in the clear; come through the port of "
+            "--https-listen, or a tunnel to the server's loopback, such as kubectl port-forward",
         )
 
 

@@ -1,12 +1,13 @@
 """The metrics that are read from memory at each scrape. Every replica has the same ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from rewarm import v1 as pb
 from rewarm.text import enum_word
+from rewarm_server.access.caller import Caller
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.web.census import Census
 
@@ -35,6 +36,24 @@ class Gauges(Collector):
                 stranded.add_metric(labels, count.stranded)
                 age.add_metric(labels, count.age)
         yield from (workers, lag, revoking, snapshots, stranded, age)
+
+
+class Visible(Collector):
+    """The series that a caller may see. With no caller, those that name no namespace."""
+
+    def __init__(self, everything: Collector, caller: Caller | None) -> None:
+        self._everything = everything
+        self._caller = caller
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._everything.collect():
+            family.samples = [each for each in family.samples if self._shows(each.labels)]
+            yield family
+
+    def _shows(self, labels: Mapping[str, str]) -> bool:
+        if "namespace" not in labels:
+            return True
+        return self._caller is not None and self._caller.namespace in ("", labels["namespace"])
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:

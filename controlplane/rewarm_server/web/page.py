@@ -17,6 +17,7 @@ from sortedcontainers import SortedList
 from rewarm import text, units
 from rewarm.compat import Runtime
 from rewarm.errors import InvalidArgument, RewarmError
+from rewarm_server.access import redaction
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.fleet.worker_index import LOST_IN_A_CROWD
 from rewarm_server.namespaces.namespace import Namespace
@@ -86,7 +87,12 @@ class Part(Generic[T]):
 
 
 async def status(
-    namespace: Namespace, count: Count, wanted: Wanted, other_namespaces: Sequence[str]
+    namespace: Namespace,
+    count: Count,
+    wanted: Wanted,
+    other_namespaces: Sequence[str],
+    *,
+    is_viewer: bool,
 ) -> str:
     fleet, pace = await namespace.mirror.latest(), Pace()
     needed = [each for each in count.runtimes if each.stock.runtime.id.startswith(wanted.runtime)]
@@ -95,6 +101,9 @@ async def status(
     groups = Part(await grid.groups(fleet, wanted.pool, focus, pace), wanted.groups_page, GROUPS)
     needs = [await grid.column(fleet, each.stock, pace) for each in columns.shown]
     rows = [await grid.row(fleet, group, needs, pace) for group in groups.shown]
+    if is_viewer:
+        for rejection in (each for row in rows for cell in row.cells for each in cell.against):
+            redaction.redact(rejection)
     pools = Part(await _pools(fleet, pace), wanted.pools_page, POOLS)
     await pace.pause()
     return _templates.get_template("status.html").render(

@@ -1,27 +1,34 @@
-"""The routes of --http-listen. Only the status page asks for a token."""
+"""The routes of --http-listen and --https-listen."""
 
 import contextlib
 import logging
+import ssl
 from collections.abc import AsyncIterator
 
 import prometheus_client
+import structlog
 from aiohttp import web
 from grpc import StatusCode
 
-from rewarm import request_ids, rpc
+from rewarm import pem, request_ids, rpc
+from rewarm import v1 as pb
 from rewarm.addresses import Address
 from rewarm.client.channel import NAMESPACE_HEADER
-from rewarm.errors import OVERLOADED, ResourceExhausted
+from rewarm.errors import OVERLOADED, ResourceExhausted, RewarmError
+from rewarm.files import expanded
 from rewarm_server import metrics
+from rewarm_server.access.caller import Caller
 from rewarm_server.access.gate import Gate
 from rewarm_server.jobs import Job
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.settings import Settings
 from rewarm_server.web import census, door, page
-from rewarm_server.web.gauges import Gauges
+from rewarm_server.web.gauges import Gauges, Visible
+
+log = structlog.get_logger()
 
 PAGES_AT_ONCE = 4
-# The page tells nothing that those who may call this cannot find out.
+# The page and the metrics tell nothing that those who may call this cannot find out.
 _AS_RPC = "GetFleetSummary"
 _HTTP_STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
@@ -46,9 +53,17 @@ class _Routes:
         prometheus_client.ProcessCollector(registry=self._registry)
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
-    async def metrics(self, _: web.Request) -> web.Response:
+    async def metrics(self, request: web.Request) -> web.Response:
+        """Serve the replica's own series to anyone, and a namespace's to those who may read it."""
+        caller = None
+        try:
+            if "Authorization" in request.headers or self._settings.no_auth:
+                caller, _ = await self._admit(request, "")
+        except RewarmError as error:
+            if not self._settings.no_auth:
+                return web.Response(status=_HTTP_STATUSES[error.code], text=f"{error}\n")
         return web.Response(
-            body=prometheus_client.generate_latest(self._registry),
+            body=prometheus_client.generate_latest(Visible(self._registry, caller)),
             headers={"Content-Type": prometheus_client.CONTENT_TYPE_PLAIN_0_0_4},
         )
 
@@ -72,28 +87,31 @@ class _Routes:
         headers = page.HEADERS | ({"WWW-Authenticate": _CHALLENGE} if status == 401 else {})
         return web.Response(status=status, text=html, content_type="text/html", headers=headers)
 
-    async def _page(self, request: web.Request) -> str:
-        door.check_connection(self._settings, request.remote or "", request.headers.get("Host", ""))
-        asked = request.query.get("namespace") or request.headers.get(NAMESPACE_HEADER, "")
+    async def _admit(self, request: web.Request, namespace: str) -> tuple[Caller, str]:
+        peer, host = request.remote or "", request.headers.get("Host", "")
+        door.check_connection(self._settings, peer, host, has_tls=request.secure)
         credentials = door.as_bearer(request.headers.get("Authorization", ""))
-        headers = ("authorization", credentials), (NAMESPACE_HEADER, asked)
-        caller, name = await self._gate.admit(headers, _AS_RPC)
+        headers = ("authorization", credentials), (NAMESPACE_HEADER, namespace)
+        return await self._gate.admit(headers, _AS_RPC)
+
+    async def _page(self, request: web.Request) -> str:
+        asked = request.query.get("namespace") or request.headers.get(NAMESPACE_HEADER, "")
+        caller, name = await self._admit(request, asked)
         wanted, namespace = page.Wanted.parse(request.query), self._namespaces.get(name)
-        # Only the root admin has a choice, and no tenant learns of another.
+        # No tenant learns of another.
         others = [] if caller.namespace else sorted({e.name for e in self._namespaces} - {name})
         if self._pages == PAGES_AT_ONCE:
             raise ResourceExhausted(OVERLOADED, "too many pages are being drawn; load it again")
         self._pages += 1
         try:
-            return await page.status(namespace, await self.census.recent(namespace), wanted, others)
+            count, is_viewer = await self.census.recent(namespace), caller.role == pb.ROLE_VIEWER
+            return await page.status(namespace, count, wanted, others, is_viewer=is_viewer)
         finally:
             self._pages -= 1
 
 
 @contextlib.asynccontextmanager
-async def serving(
-    address: Address, settings: Settings, gate: Gate, namespaces: Namespaces
-) -> AsyncIterator[None]:
+async def serving(settings: Settings, gate: Gate, namespaces: Namespaces) -> AsyncIterator[None]:
     page.compile_templates()
     routes, app = _Routes(settings, gate, namespaces), web.Application()
     app.router.add_get("/", routes.status)
@@ -107,5 +125,23 @@ async def serving(
     async with contextlib.AsyncExitStack() as cleanup:
         cleanup.push_async_callback(runner.cleanup)
         cleanup.push_async_callback(Job(routes.census.make_a_round, census.INTERVAL).stop)
-        await web.TCPSite(runner, address.host, address.port).start()
+        for scheme, listen in (("http", settings.http_listen), ("https", settings.https_listen)):
+            if listen:
+                address = Address.parse(listen).check_free(f"--{scheme}-listen")
+                tls = _tls(settings) if scheme == "https" else None
+                await web.TCPSite(runner, address.host, address.port, ssl_context=tls).start()
+                log.info("status page and metrics", url=f"{scheme}://{address}/")
         yield
+
+
+def _tls(settings: Settings) -> ssl.SSLContext:
+    """Use the API's certificate, and demand of clients what the API does."""
+    assert settings.tls_cert
+    assert settings.tls_key
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(expanded(settings.tls_cert), expanded(settings.tls_key))
+    if settings.tls_client_ca:
+        authorities = pem.read_authorities(settings.tls_client_ca)
+        context.load_verify_locations(cadata=authorities.decode("ascii", "ignore"))
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context

@@ -1,19 +1,24 @@
-"""Who gets the status page, and over which connections."""
+"""Who gets the status page and the metrics, and over which connections."""
 
 import signal
 import socket
+import ssl
 import sys
 from http.client import HTTPConnection
 from pathlib import Path
 
+import httpx
 import pytest
+import trustme
 
 from rewarm import v1 as pb
+from rewarm.errors import SetupError
+from rewarm_server.access import token_files
 from rewarm_server.settings import Settings
 from rewarm_server.web import door
 from rewarm_server.web.port import PAGES_AT_ONCE
 from tests.support.builders import outcome, worker
-from tests.support.processes import BIN, Process, eventually
+from tests.support.processes import BIN, Process, eventually, free_port
 from tests.support.sandboxes import Namespaces
 from tests.support.web import WebServer
 
@@ -53,6 +58,53 @@ def test_a_tenant_sees_nothing_of_another(server, client, namespace):
     root = bearer(server.admin_token)
     assert "theirs" in server.get(params={"namespace": namespace}, headers=root).text
     assert "theirs" in server.get(headers=root | {"rewarm-namespace": namespace}).text
+
+
+def test_metrics_name_a_tenant_only_to_those_who_may_read_it(server, client, namespace):
+    client.register_worker(worker(pool="theirs"))
+    client.reserve(sandbox_id="box")
+    stranger = server.client(namespace=f"other{namespace[4:]}").issue_token(role=pb.ROLE_VIEWER)
+    assert "rewarm_rpc_duration_seconds_count" in server.metrics(None)
+    assert "namespace=" not in server.metrics(None)
+    assert f'"{namespace}"' not in server.metrics(stranger.secret)
+    assert '"theirs"' in server.metrics(client.issue_token(role=pb.ROLE_VIEWER).secret)
+    assert '"theirs"' in server.metrics(server.admin_token)
+    assert server.get("/metrics", headers=bearer("wrong")).status_code == 401
+    workers = client.issue_token(role=pb.ROLE_WORKER, pool="theirs").secret
+    assert server.get("/metrics", headers=bearer(workers)).status_code == 403
+
+
+def test_a_viewer_of_all_namespaces_scrapes_them_and_changes_nothing(running, tmp_path):
+    secret, path = "for-prometheus-alone", tmp_path / "tokens.toml"
+    path.write_text(f'[[tokens]]\nrole = "viewer"\nnamespace = "*"\nsecret = "{secret}"')
+    server = running(WebServer(tmp_path, "--static-tokens", path, auth=True))
+    server.client(namespace="tenant").register_worker(worker())
+    assert 'namespace="tenant"' in server.metrics(secret)
+    assert outcome(server.client(token=secret).import_store) == "PERMISSION_DENIED"
+    path.write_text(path.read_text().replace("viewer", "admin"))
+    with pytest.raises(SetupError, match="only a viewer"):
+        token_files.static_tokens([path], "default")
+
+
+def test_the_https_port_demands_what_the_api_does(running, tmp_path):
+    authority, port = trustme.CA(), free_port()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    issued = authority.issue_cert("127.0.0.1")
+    issued.private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "server.pem")
+    flags = "--tls-cert", pem, "--tls-key", pem, "--tls-client-ca", tmp_path / "ca.pem"
+    server = running(WebServer(tmp_path, *flags, f"--https-listen=127.0.0.1:{port}", auth=True))
+    token, trusting = bearer(server.admin_token), ssl.create_default_context()
+    authority.configure_trust(trusting)
+
+    def scrape():
+        url = f"https://127.0.0.1:{port}/metrics"
+        return httpx.get(url, headers=token, verify=trusting, trust_env=False).text
+
+    assert server.get("/metrics", headers=token).status_code == 403
+    with pytest.raises(httpx.TransportError):
+        scrape()
+    issued.configure_cert(trusting)
+    assert 'namespace="default"' in scrape()
 
 
 @pytest.mark.parametrize(
@@ -102,6 +154,7 @@ def test_the_connections_that_get_the_page(flags, peer, host, is_served):
 def test_without_auth_another_sites_name_gets_no_page(running, tmp_path):
     server, rebound = running(WebServer(tmp_path)), {"host": "rebound.example"}
     assert (server.get().status_code, server.get(headers=rebound).status_code) == (200, 403)
+    assert "namespace=" not in server.get("/metrics", headers=rebound).text
 
 
 def test_while_the_store_hangs_pages_fail_or_are_shed_and_scrapes_go_on(running, tmp_path, redis):

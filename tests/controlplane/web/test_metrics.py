@@ -115,7 +115,7 @@ def test_the_alerts_name_only_what_is_served(server, client):
     client.reserve(sandbox_id="cold")
     client.find_restore_candidates(runtime=runtime())
     eventually(lambda: server.samples("rewarm_stranded_snapshots"))
-    served, rules = server.get("/metrics").text, (RULES / "alerts.yaml").read_text()
+    served, rules = server.metrics(server.admin_token), (RULES / "alerts.yaml").read_text()
     promtool("check", "metrics", stdin=served)
     names = set(re.findall(r"^(\w+)[{ ]", served, re.M))
     assert all(name.startswith(("rewarm_", "process_")) for name in names)
@@ -126,4 +126,5 @@ def test_the_alerts_name_only_what_is_served(server, client):
 
 def test_the_alerts_fire_when_they_should():
     promtool("check", "rules", "--lint-fatal", "alerts.yaml")
+    promtool("check", "config", "--syntax-only", "scrape.yaml")
     promtool("test", "rules", "alerts_test.yaml")

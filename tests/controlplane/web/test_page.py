@@ -24,11 +24,11 @@ def browser():
 
 @pytest.fixture
 def visit(browser, server, client):
-    """As a viewer. The page may ask for nothing but itself, nor break its own policy."""
+    """As a scheduler. The page may ask for nothing but itself, nor break its own policy."""
     asked, complaints = [], []
 
     def open_page(token=None, **options):
-        token = token or client.issue_token(role=pb.ROLE_VIEWER).secret
+        token = token or client.issue_token(role=pb.ROLE_SCHEDULER).secret
         page = browser.new_page(http_credentials={"username": "", "password": token}, **options)
         page.on("request", lambda request: asked.append((request.resource_type, request.url)))
         page.on("console", lambda message: complaints.append(message.text))
