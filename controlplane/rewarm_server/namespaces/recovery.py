@@ -7,13 +7,14 @@ a mere gap in the log, and several replicas can write back at once, so no edit m
 from collections.abc import Iterator
 from itertools import chain
 
+from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.namespaces import directory
 from rewarm_server.namespaces.directory import Directory
 from rewarm_server.sandboxes import ownership, records
 from rewarm_server.store.edit import Edit
-from rewarm_server.v1.records_pb2 import BlocksRecord
+from rewarm_server.v1.records_pb2 import BlocksRecord, StopRecord
 
 
 def of_directory(old: Directory, new: Directory, now: float) -> list[Edit]:
@@ -44,7 +45,15 @@ def _stop_times(old: Fleet, new: Fleet, now: float) -> Iterator[Edit]:
         record = new.sandboxes.get(sandbox_id) or records.unknown(sandbox_id, now)
         if known.stop_time > record.stop_time:
             record.stop_time = known.stop_time
-            yield ownership.put_stopped(Edit(), record)
+            edit, launch = ownership.put_stopped(Edit(), record), record.sandbox
+            # Its worker may have reported it since the loss.
+            is_due = records.is_stopped(record, launch) and not has_ended(launch)
+            if is_due and not old.stops.of_launch(launch):
+                stop = StopRecord(
+                    sandbox=launch, grace_seconds=DEFAULT_GRACE_SECONDS, is_final=True
+                )
+                ownership.put_stop(edit, stop)
+            yield edit
 
 
 def _stops(old: Fleet, new: Fleet) -> Iterator[Edit]:

@@ -5,6 +5,7 @@ import pytest
 from rewarm import v1 as pb
 from rewarm_server.namespaces import directory, recovery
 from rewarm_server.planning import blocks
+from rewarm_server.sandboxes import ownership
 from rewarm_server.v1.records_pb2 import RevocationRecord
 from tests.support.builders import outcome, worker
 from tests.support.core import Core
@@ -94,6 +95,15 @@ def test_so_does_the_stop_of_an_id_that_no_worker_has_reported(replica, redis):
     running = {"sandboxes": [{"sandbox_id": "box"}], "sandbox_details": [RUNNING]}
     admin.register_worker(worker(report_sequence=1, **running))
     assert admin.get_sandbox(sandbox_id="box").sandbox.state == pb.SANDBOX_STATE_STOPPING
+
+
+def test_a_launch_that_is_reported_before_the_write_back_is_stopped_too():
+    old, new = Core(), Core()
+    old.decide(ownership.request_stop, "box", 0, old.now)
+    new.register(worker(report_sequence=1, sandbox_details=[RUNNING]))
+    for edit in recovery.of_fleet(old.fleet, new.fleet, new.now):
+        new.commit(edit)
+    assert [each.is_final for each in new.fleet.stops.of_sandbox("box")] == [True]
 
 
 def test_a_replica_that_was_behind_takes_back_no_later_change_of_blocks():
