@@ -38,7 +38,7 @@ def check(history):
         "cut-off": _cut_off(history),
         "over-capacity": _above_capacity(history, runs),
         "duplicate-left": _duplicates_left(history, runs),
-        "wrong-one-stopped": _wrongly_stopped(runs),
+        "wrong-one-stopped": _wrongly_stopped(history, runs),
         "slow-recovery": _slow_recoveries(history),
     }
     return [Violation(kind, detail) for kind, details in findings.items() for detail in details]
@@ -186,11 +186,23 @@ def _duplicates_left(history, runs):
             yield f"{later} ran on beside {earlier}"
 
 
-def _wrongly_stopped(runs):
-    later_ones = [later for _, later in on_two_workers(runs)]
-    for run in runs:
-        if run.why == "duplicate" and run not in later_ones:
-            yield f"{run} was stopped, though no other worker had started it earlier"
+def _wrongly_stopped(history, runs):
+    reserves, pairs = history.by("sandbox_id", "reserve"), on_two_workers(runs)
+
+    def asked_for(run):
+        """The earliest and the latest that its reservation can have been made."""
+        starts, ends = [], []
+        for call in reserves[run.sandbox_id]:
+            named = call.answer["reservation"] if call.answer else call.facts
+            if named.get("worker_id") in (None, run.worker_id) and (call.answer or call.is_unknown):
+                starts.append(call.start)
+                ends.append(inf if call.is_unknown else call.end)
+        return min(starts), max(ends)
+
+    for run in (each for each in runs if each.why == "duplicate"):
+        rivals = [each for pair in pairs if run in pair for each in pair if each != run]
+        if all(asked_for(each)[1] < asked_for(run)[0] for each in rivals):
+            yield f"{run} was stopped, though no other worker ran a later launch"
 
 
 def recovery_times(history):

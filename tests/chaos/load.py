@@ -72,10 +72,10 @@ class Load:
         granted = [each.answer for each in await asyncio.gather(*racers) if each.answer]
         if not granted:
             return
-        chosen = sorted({each["reservation"]["worker_id"] for each in granted})
-        workers = [self._workers[each] for each in chosen]
+        chosen = {each["reservation"]["worker_id"]: each for each in granted}
+        workers = [self._workers[each] for each in sorted(chosen)]
         if fate not in ("released", "abandoned"):
-            workers = [each for each in workers if each.launch(name, resources)]
+            workers = [each for each in workers if each.launch(name, resources, chosen[each.id])]
         if workers and "gpu_type" in resources:
             await workers[0].enroll(name, confirm=fate != "unconfirmed")
         await asyncio.sleep(chance.uniform(0.1, 1))

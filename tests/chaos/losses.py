@@ -23,15 +23,21 @@ async def flush(run):
 
 async def rewind(run):
     """As after a failover to a replica that was behind."""
-    (master,) = run.stage.store.masters()
-    restore = master.client.pipeline(transaction=True).flushall()
-    for key, value in master.client.eval(_DUMP, 0):
-        restore.restore(key, 0, value)
+    restore = back_up(run.stage.store)
     await run.progress()
-    await _lose(run, restore.execute)
+    await _lose(run, restore)
 
 
 ALL = [flush, rewind]
+
+
+def back_up(store):
+    """Copies all of Redis, and gives a function that puts the copy back."""
+    (master,) = store.masters()
+    restore = master.client.pipeline(transaction=True).flushall()
+    for key, value in master.client.eval(_DUMP, 0):
+        restore.restore(key, 0, value)
+    return restore.execute
 
 
 async def _lose(run, forget):
@@ -46,8 +52,7 @@ async def _lose(run, forget):
         worker.launch(markers[worker.id], {})
     async with asyncio.timeout(60):
         await asyncio.gather(*(each.registration.delivered() for each in run.workers.values()))
-    for name in twins:
-        await _reserve(run, name, first, {})
+    earlier = [await _reserve(run, name, first, {}) for name in twins]
     await _reserve(run, f"{tag}-big0", crowded, CAPACITY)
 
     start = time.monotonic()
@@ -55,8 +60,8 @@ async def _lose(run, forget):
     run.history.note("loss", start, markers=markers)
 
     await asyncio.gather(
-        _duplicate(run, twins[0], second, [first, second]),
-        _duplicate(run, twins[1], second, [second, first]),
+        _duplicate(run, twins[0], earlier[0], second, [first, second]),
+        _duplicate(run, twins[1], earlier[1], second, [second, first]),
         _crowd(run, tag, crowded),
         *(_watch_return(run, *each) for each in markers.items()),
     )
@@ -69,13 +74,14 @@ async def _lose(run, forget):
 
 
 async def _reserve(run, name, worker, resources):
-    await run.calls.granted("reserve", sandbox_id=name, worker_id=worker.id, resources=resources)
+    asked = {"sandbox_id": name, "worker_id": worker.id, "resources": resources}
+    return (await run.calls.granted("reserve", **asked)).answer
 
 
-async def _duplicate(run, name, reserved_on, launchers):
-    await _reserve(run, name, reserved_on, {})
+async def _duplicate(run, name, earlier, reserved_on, launchers):
+    later = await _reserve(run, name, reserved_on, {})
     for worker in launchers:
-        worker.launch(name, {})
+        worker.launch(name, {}, later if worker is reserved_on else earlier)
         await asyncio.sleep(0.01)
     await within(_WATCH_SECONDS, lambda: not all(name in each.running for each in launchers))
 

@@ -97,10 +97,11 @@ def neither_copy_is_stopped(history):
 
 
 @plants("wrong-one-stopped")
-def the_earlier_copy_is_stopped(history):
-    name = _duplicate_stop(history)["sandbox_id"]
-    one, other = history.by("sandbox_id", "stop")[name]
-    one.facts["worker_id"], other.facts["worker_id"] = other["worker_id"], one["worker_id"]
+def the_later_copies_are_stopped(history):
+    for name, stops in history.by("sandbox_id", "stop").items():
+        if "twin" in name:
+            one, other = (each.facts for each in stops)
+            one["worker_id"], other["worker_id"] = other["worker_id"], one["worker_id"]
 
 
 @plants("slow-recovery")

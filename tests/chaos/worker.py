@@ -1,12 +1,10 @@
 """A worker with the real registration loop and admission rule, whose sandboxes are only claims."""
 
 import asyncio
-import time
 
 import rewarm
 from rewarm import v1 as pb
 from rewarm.errors import AlreadyExists, ResourceExhausted
-from rewarm.times import timestamp
 from rewarm_worker.accounts import claims
 from rewarm_worker.v1 import Claim
 from tests.chaos.calls import plain
@@ -38,10 +36,12 @@ class Worker:
                         group.create_task(self._calls.settled("confirm_enrollment", **enrollment))
                 await asyncio.sleep(0.05)
 
-    def launch(self, sandbox_id, resources):
-        """Whether it was admitted."""
-        now, facts = timestamp(time.time()), self._owner(sandbox_id) | {"resources": resources}
-        wanted = Claim(sandbox_id=sandbox_id, resources=resources, create_time=now)
+    def launch(self, sandbox_id, resources, reserved=None):
+        """Whether it was admitted. `reserved` is the answer of its Reserve."""
+        facts = self._owner(sandbox_id) | {"resources": resources}
+        wanted = Claim(sandbox_id=sandbox_id, resources=resources)
+        if reserved:
+            wanted.create_time.FromJsonString(reserved["reservation"]["create_time"])
         try:
             granted = claims.admit(self._room, 0, wanted, claims.Accounts(self.running))
         except (ResourceExhausted, AlreadyExists) as error:

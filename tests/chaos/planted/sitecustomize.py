@@ -65,10 +65,11 @@ def duplicate_left():
 
 
 def wrong_one_stopped():
-    def latest(fleet, name):
-        return max(fleet.reporters[name], key=lambda each: fleet.report(each).sandboxes[name].since)
+    def earliest(fleet, name):
+        times = {it: fleet.report(it).sandboxes[name].launch_time for it in fleet.reporters[name]}
+        return fleet.worker(min(times, key=times.get))
 
-    duplicates._keeper = latest
+    duplicates.keeper = earliest
 
 
 def slow_recovery():
