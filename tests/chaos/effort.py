@@ -27,9 +27,9 @@ def tally(history):
     return counts | {kind: (len(faults.get(kind, ())), 1) for kind in planned}
 
 
-def shortfalls(history):
+def shortfalls(tallied):
     return [
         checker.Violation("too-little", f"{count} {what}, and {least} are needed")
-        for what, (count, least) in tally(history).items()
+        for what, (count, least) in tallied.items()
         if count < least
     ]

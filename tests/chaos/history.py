@@ -19,10 +19,17 @@ class Event:
     outcome: str = "OK"
     answer: dict | None = None
     replica: int | None = None
+    reason: str = ""
+    message: str = ""
 
     @property
     def is_unknown(self):
         return self.outcome not in _DEFINITE
+
+    @property
+    def is_taken(self):
+        """Whether a stop is in the store. It is written before its worker is called."""
+        return self.outcome == "OK" or self.reason == "WORKER_UNREACHABLE"
 
     def __getitem__(self, key):
         return self.facts[key]

@@ -1,16 +1,13 @@
-"""One act: the workers and the load on a stage, with rounds of faults in a seeded order."""
+"""The acts with simulated workers, whose load is heavy enough to race."""
 
 import asyncio
-import random
 import time
 
 import httpx
 
 from tests.chaos import faults, fleet, losses, stages
-from tests.chaos.calls import Calls
-from tests.chaos.history import History
+from tests.chaos.act import Act
 from tests.chaos.load import Load
-from tests.chaos.waiting import until
 from tests.chaos.worker import Worker
 from tests.support.processes import PLAIN_HTTP
 
@@ -28,15 +25,10 @@ async def on_a_small_disk(folder, seed, seconds, planted=()):
         return await Run(stage, seed, seconds, faults.EMBEDDED).play(folder)
 
 
-class Run:
+class Run(Act):
     def __init__(self, stage, seed, seconds, keeping, losing=(), patience=REVOCATION_SECONDS):
-        """It plays whole rounds, one at least, until the seconds are up."""
-        self.stage, self.history, self.chance = stage, History(), random.Random(seed)
-        self.linger = min(6, seconds / 30)
-        self.calls = Calls(stage.servers, self.history, random.Random(seed))
-        self.workers = {}
-        self._seed, self._seconds, self._patience = seed, seconds, patience
-        self._keeping, self._losing = keeping, losing
+        super().__init__(stage, seed, seconds, keeping, losing)
+        self._patience = patience
         self._http = httpx.AsyncClient(
             base_url=stage.thunder.url,
             limits=httpx.Limits(max_keepalive_connections=0),
@@ -46,7 +38,7 @@ class Run:
             "plan",
             replicas=len(stage.servers),
             heartbeat_interval=fleet.LEASE / 3,
-            faults=[each.__name__ for each in (*keeping, *losing)],
+            faults=self.planned,
         )
 
     async def play(self, folder):
@@ -60,7 +52,7 @@ class Run:
                 tasks = [group.create_task(each.run()) for each in self.workers.values()]
                 await load.settle_residents()
                 tasks.append(group.create_task(load.run()))
-                await self._rounds()
+                await self.rounds()
                 for task in tasks:
                     task.cancel()
         finally:
@@ -68,42 +60,9 @@ class Run:
             self.history.save(folder / "history.jsonl")
         return self.history
 
-    async def progress(self, since=None, writes=10):
-        mark = len(self.history) if since is None else since
-        names = "reserve", "create_snapshot"
-        await until(
-            "writes succeed", lambda: len(History(self.history[mark:]).done(*names)) >= writes
-        )
-
-    async def _rounds(self):
-        deadline = time.monotonic() + self._seconds
-        await self.progress(writes=30)
-        while True:
-            for kind in filter(None, (self._keeping, self._losing)):
-                for fault in self.chance.sample(kind, len(kind)):
-                    await self._inflict(fault)
-                await self._audit()
-            if time.monotonic() > deadline:
-                return
-
-    async def _inflict(self, fault):
-        start = time.monotonic()
-        await fault(self)
-        self.history.note("fault", start, kind=fault.__name__)
-        for replica in range(len(self.stage.servers)):
-            await self.calls.granted("release", replica, sandbox_id="nothing")
-        await self.progress()
-
-    async def _audit(self):
+    async def audit(self):
         """Notes each snapshot, and Thunder's clients once those of ended sandboxes have gone."""
-        start, snapshots, token = time.monotonic(), [], ""
-        while True:
-            page = await self.calls.granted("list_snapshots", page_size=500, page_token=token)
-            snapshots += [each["snapshot_id"] for each in page.answer.pop("snapshots", [])]
-            if not (token := page.answer.get("next_page_token")):
-                break
-        self.history.note("catalogue", start, snapshot_ids=snapshots)
-
+        await self.note_catalogue()
         start, over = time.monotonic(), self.history.by("sandbox_id", "over")
         redeemed = self.history.named("redeemed")
         ended = {each["display_name"] for each in redeemed if each["sandbox_id"] in over}

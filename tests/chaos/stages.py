@@ -14,6 +14,8 @@ from tests.support.processes import Server
 from tests.support.redis_sets import Sentinels
 from tests.support.thunder import Thunder
 
+TERMS = "--lease-ttl", LEASE, "--purge-after", 3600
+
 
 @dataclass
 class Stage:
@@ -24,34 +26,35 @@ class Stage:
 
 
 @contextlib.asynccontextmanager
-async def replicated(folder, planted=()):
+async def replicated(folder, planted=(), terms=TERMS):
     """Three replicas on a Redis whose failover keeps each acknowledged write."""
     async with contextlib.AsyncExitStack() as stack:
         thunder, store = _thunder(folder), Sentinels(folder / "redis")
         stack.callback(store.stop)
-        await _start(stack, thunder, store)
+        await start(stack, thunder, store)
         set_patience(store, CALM_MILLIS)
         links = [await stack.enter_async_context(Link(store)) for _ in range(3)]
+        flags = *terms, "--redis-wait-replicas=1"
         servers = [
-            _server(folder / f"replica{n}", thunder, planted, "--redis-wait-replicas=1", url=it.url)
+            _server(folder / f"replica{n}", thunder, planted, *flags, url=it.url)
             for n, it in enumerate(links)
         ]
-        await _start(stack, *servers)
+        await start(stack, *servers)
         yield Stage(thunder, servers, store, links)
 
 
 @contextlib.asynccontextmanager
-async def embedded(folder, planted=(), small_disk=True):
+async def embedded(folder, planted=(), terms=TERMS, small_disk=True):
     """One server on SQLite. A small disk needs root."""
     async with contextlib.AsyncExitStack() as stack:
         thunder = _thunder(folder)
-        server = _server(folder / "server", thunder, planted)
+        server = _server(folder / "server", thunder, planted, *terms)
         if small_disk:
             server.data_dir.mkdir()
             mount = ["mount", "-t", "tmpfs", "-o", "size=32m,mode=700", "none", server.data_dir]
             await asyncio.to_thread(subprocess.run, mount, check=True)
             stack.callback(subprocess.run, ["umount", "--lazy", server.data_dir], check=True)
-        await _start(stack, thunder, server)
+        await start(stack, thunder, server)
         yield Stage(thunder, [server])
 
 
@@ -74,11 +77,11 @@ def _server(folder, thunder, planted, *flags, url=None):
     env = dict(thunder.settings)
     if planted:
         env |= {"PYTHONPATH": Path(__file__).parent / "planted", "PLANTED": ",".join(planted)}
-    usual = "--lease-ttl", LEASE, "--purge-after", 3600, "--thunder-reap-interval", 1
-    return Server(folder, *usual, "--thunder-token-ttl", 10, *flags, redis_url=url, env=env)
+    usual = "--thunder-reap-interval", 1, "--thunder-token-ttl", 10
+    return Server(folder, *usual, *flags, redis_url=url, env=env)
 
 
-async def _start(stack, *processes):
+async def start(stack, *processes):
     for process in processes:
         if not isinstance(process, Sentinels):
             stack.callback(lambda process=process: process.popen and process.kill())

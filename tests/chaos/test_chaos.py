@@ -19,7 +19,7 @@ def kinds(violations):
 async def test_three_replicas_survive_and_a_tampered_history_does_not(tmp_path, subtests):
     program("redis-server")
     history = await run.on_redis(tmp_path, seed=1, seconds=0)
-    assert checker.check(history) + effort.shortfalls(history) == []
+    assert checker.check(history) + effort.shortfalls(effort.tally(history)) == []
 
     recorded = pickle.dumps(history)
     for kind, edit in tampering.PLANTS:
@@ -29,14 +29,14 @@ async def test_three_replicas_survive_and_a_tampered_history_does_not(tmp_path, 
 
     with subtests.test("a run without a duplicate means too little"):
         quiet = History(each for each in history if each.name not in ("launch", "stop"))
-        assert kinds(effort.shortfalls(quiet)) == {"too-little"}
+        assert kinds(effort.shortfalls(effort.tally(quiet))) == {"too-little"}
 
 
 async def test_the_embedded_store_survives_a_full_disk(tmp_path):
     if os.geteuid():
         unmet("a tmpfs needs root")
     history = await run.on_a_small_disk(tmp_path, seed=1, seconds=0)
-    assert checker.check(history) + effort.shortfalls(history) == []
+    assert checker.check(history) + effort.shortfalls(effort.tally(history)) == []
 
 
 async def test_a_server_with_planted_bugs_is_caught(tmp_path):

@@ -7,6 +7,7 @@ import zlib
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.errors import Unavailable
+from rewarm_server.sandboxes import ownership
 from rewarm_server.scheduling import reservations, selection
 from rewarm_server.snapshots import service as snapshots
 from rewarm_server.thunder.api import ThunderApi
@@ -88,6 +89,25 @@ def slow_recovery():
         return await real(request, call)
 
     workers.register_worker = register
+
+
+def stopped_runs():
+    """A stop that its worker has missed is never repeated."""
+    real = ownership.next_step
+    ownership.next_step = lambda fleet, stop: (
+        ownership.Step.WAIT if stop.is_final else real(fleet, stop)
+    )
+
+
+def newer_lost():
+    """The older of two launches gets the id."""
+    real = ownership._is_later
+    ownership._is_later = lambda one, other: real(other, one)
+
+
+def unrestorable():
+    """A worker is a candidate whether or not it can read the snapshot's files."""
+    selection._file_sieves = lambda *_: iter(())
 
 
 for bug in os.environ["PLANTED"].split(","):

@@ -1,0 +1,70 @@
+"""Real rewarm-workers, and what the machine itself shows of their sandboxes and snapshots."""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+from tests.chaos import stages
+from tests.support.sandboxes import Worker
+
+# Short, since most faults last until a worker is purged.
+TERMS = "--lease-ttl", 3, "--purge-after", 3
+SHARING = ["a", "b", "c"]
+_STORES = dict.fromkeys(SHARING, "shared") | {"apart": "other", "storeless": None}
+# The command line of gVisor's kernel, which is the sandbox.
+_KERNEL = re.compile(r"\0boot\0.*?--bundle=([^\0]+)")
+
+
+class Hosts:
+    def __init__(self, folder, servers, rootfs):
+        self.rootfs, self.workers = rootfs, {}
+        self._folder, self._names = folder, {}
+        everyone = SimpleNamespace(address=",".join(each.address for each in servers))
+        for name, store in _STORES.items():
+            flags = ["--allow-path", rootfs]
+            flags += ["--snapshot-store", f"file://{folder}/stores/{store}"] if store else []
+            self.workers[name] = Worker(folder / name, everyone, name, *flags)
+        self._bundles = {each.own / "sandboxes" for each in self.workers.values()}
+
+    @contextlib.asynccontextmanager
+    async def running(self):
+        """Leaving it ends the workers, and their sandboxes."""
+        for store in filter(None, _STORES.values()):
+            (self._folder / "stores" / store).mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            for worker in self.workers.values():
+                stack.callback(lambda worker=worker: worker.popen and worker.stop())
+            await stages.start(stack, *self.workers.values())
+            yield self
+
+    def launches(self):
+        """The sandbox id of each launch whose kernel is a live process. No Rewarm is asked."""
+        found = {}
+        for path in Path("/proc").glob("[0-9]*/cmdline"):
+            with contextlib.suppress(OSError):
+                kernel = _KERNEL.search(path.read_text(errors="replace"))
+                if kernel and (bundle := Path(kernel[1])).parent in self._bundles:
+                    found[bundle.name] = self._name(bundle)
+        return found
+
+    def stored(self):
+        """The ids of the snapshots that have files in a store, or on the worker without one."""
+        found = {each.parts[-3] for each in self._folder.glob("stores/*/default/[!.]*/b3-*/*")}
+        for manifest in self.workers["storeless"].own.glob("snapshots/*/manifest.json"):
+            with contextlib.suppress(OSError):
+                found.add(json.loads(manifest.read_text())["snapshot_id"])
+        return sorted(found)
+
+    def is_saving(self, worker, launch_id):
+        return (worker.own / "sandboxes" / launch_id / "checkpoint/image").exists()
+
+    def is_uploading(self, snapshot_id):
+        return (self._folder / "stores/shared/default" / snapshot_id).exists()
+
+    def _name(self, bundle):
+        if bundle not in self._names:
+            record = json.loads((bundle / "record.json").read_text())
+            self._names[bundle] = record["sandbox"]["sandbox_id"]
+        return self._names[bundle]
