@@ -1,7 +1,10 @@
-"""Two gVisor sandboxes do not see each other's file locks, so a mount has one writer on a host."""
+"""A mount has one writer on a host, and is the folder that was checked."""
+
+import subprocess
 
 import pytest
 
+from rewarm_worker.drivers import overlay
 from tests.support.builders import refused
 from tests.support.snapshots import checkpoint, restore
 
@@ -65,3 +68,27 @@ def test_the_workers_of_one_host_agree_and_containers_share_their_locks(
         create(sandbox_id, sandbox_class="container", **mounting(data))
     with refused("FAILED_PRECONDITION", "MOUNT_IN_USE"):
         create("third", **mounting(data))
+
+
+def swap_for_a_link(folder, target):
+    folder.rename(folder.with_name("moved"))
+    folder.symlink_to(target)
+
+
+def test_a_source_that_has_become_a_link_is_refused(data, tmp_path):
+    (tmp_path / "data-beside/inner").mkdir()
+    swap_for_a_link(data, "data-beside")
+    with refused("FAILED_PRECONDITION", "PATH_NOT_ALLOWED"):
+        overlay.pin(tmp_path, data / "inner")
+
+
+def test_a_source_that_is_swapped_at_the_last_moment_is_not_mounted(data, tmp_path):
+    (folder := tmp_path / "sandbox").mkdir()
+    overlay.prepare(folder, data / "inner")
+    listing = overlay.wrap(folder, ["ls", overlay.pin(folder, data)])
+    assert subprocess.check_output(listing, cwd=folder, text=True) == "app.db\ninner\n"
+
+    (tmp_path / "data-beside/inner").mkdir()
+    swap_for_a_link(data, "data-beside")
+    swapped = subprocess.run(listing, cwd=folder, capture_output=True, text=True, check=False)
+    assert (swapped.stdout, swapped.stderr) == ("", f"{data} has been replaced\n")

@@ -97,8 +97,15 @@ class Gvisor:
         recipe, build = folder.record.recipe, self._exact_build(folder)
         assert plan.root.path
         root = replace(plan.root, path=overlay.prepare(folder.path, plan.root.path))
+        asked = {each.target for each in recipe.spec.mounts}
+        binds = [
+            each._replace(source=overlay.pin(folder.path, each.source))
+            if each.target in asked
+            else each
+            for each in plan.binds
+        ]
         template = oci.TEMPLATES[_attribute(folder, "spec_version")]
-        spec = template(recipe.spec, replace(plan, root=root), build.keeps_running)
+        spec = template(recipe.spec, replace(plan, root=root, binds=binds), build.keeps_running)
         spec["annotations"] = {claims.LABEL: stored.dumps(folder.record.claim)}
         if recipe.cpu_mask:
             spec["annotations"][_CPU_MASK] = recipe.cpu_mask
@@ -174,9 +181,7 @@ class Gvisor:
     async def ending(self, folder: Folder) -> Ending:
         error = ""
         if overlay.has_failed(folder.path):
-            error = (
-                f"cannot mount an overlay on its root file system: {logs.complaint(folder.path)}"
-            )
+            error = f"cannot mount its files: {logs.complaint(folder.path)}"
         with contextlib.suppress(FileNotFoundError, ValueError):
             for entry in map(json.loads, (folder.path / _ERRORS).read_bytes().splitlines()):
                 if entry.get("level") == "error":

@@ -1,13 +1,19 @@
-"""A throwaway overlay between runsc and a root file system.
+"""What runsc is given of the host's files: an overlay on the root, and pinned mounts.
 
 runsc creates mount points and the working folder in the tree that it is given. In a shared tree
 they would show in other sandboxes, whose snapshots would then restore on this worker alone. The
 overlay lives in runsc's own mount namespace, so it ends with the sandbox.
+
+runsc also follows the links in a mount's source. A sandbox that can write beside that source could
+swap it for a link to any folder of the host. So each source is bound first, and checked by inode.
 """
 
 import os
 import stat
 from pathlib import Path
+
+from rewarm.errors import FailedPrecondition
+from rewarm.text import quote
 
 # In the sandbox's folder, where its shim runs. The link spares us quoting a path in an option.
 _LOWER, _SCRATCH, _READY = "lower", "overlay", "overlay.ready"
@@ -16,6 +22,15 @@ mount -t tmpfs -o mode=700 none {_SCRATCH}
 install -d -m "$1" -o "$2" -g "$3" {_SCRATCH}/upper {_SCRATCH}/work {_SCRATCH}/root
 mount -t overlay -o lowerdir={_LOWER},upperdir={_SCRATCH}/upper,workdir={_SCRATCH}/work \\
   none {_SCRATCH}/root
+for pin in pin-*; do
+  [ -L "$pin" ] || continue
+  if [ -d "$pin" ]; then mkdir {_SCRATCH}/"$pin"; else : >{_SCRATCH}/"$pin"; fi
+  mount --rbind "$pin" {_SCRATCH}/"$pin"
+  if [ "$(stat -c pin-%d-%i {_SCRATCH}/"$pin")" != "$pin" ]; then
+    echo "$(readlink "$pin") has been replaced" >&2
+    exit 1
+  fi
+done
 : >{_READY}
 shift 3
 exec "$@"
@@ -27,6 +42,22 @@ def prepare(folder: Path, tree: Path) -> Path:
     (folder / _LOWER).symlink_to(tree)
     (folder / _SCRATCH).mkdir()
     return folder / _SCRATCH / "root"
+
+
+def pin(folder: Path, source: Path) -> Path:
+    """Do the same for a mount's source, which must still have no link in its path."""
+    descriptor = os.open(source, os.O_PATH)
+    try:
+        found, real = os.fstat(descriptor), Path(f"/proc/self/fd/{descriptor}").readlink()
+    finally:
+        os.close(descriptor)
+    if real != source:
+        message = f"spec.mounts: {quote(str(source))} has become a link since it was checked"
+        raise FailedPrecondition("PATH_NOT_ALLOWED", message)
+    link = folder / f"pin-{found.st_dev}-{found.st_ino}"
+    if not link.is_symlink():
+        link.symlink_to(source)
+    return folder / _SCRATCH / link.name
 
 
 def wrap(folder: Path, command: list[str]) -> list[str]:
