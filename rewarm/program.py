@@ -143,6 +143,15 @@ def run(app: App) -> NoReturn:
     sys.exit(0)
 
 
+def hide_password(flag: str, url: str | None) -> None:
+    """Start again with the URL in the environment, if `ps` would show its password."""
+    if url and without_credentials(url) != url:
+        words = [each for each in sys.orig_argv if each not in (flag, url, f"{flag}={url}")]
+        if words != sys.orig_argv:
+            name = "REWARM_" + flag.lstrip("-").replace("-", "_").upper()
+            os.execve(sys.executable, words, os.environ | {name: url})
+
+
 def _settle_in() -> None:
     # Compose files and systemd's EnvironmentFile leave variables empty to mean that they are unset.
     for name, value in list(os.environ.items()):

@@ -17,6 +17,7 @@ def run(*, settings: Settings | None = None) -> None:
     $ rewarm-server --redis-url redis://127.0.0.1:6379 --lease-ttl 90s
     """
     settings = settings or Settings()
+    program.hide_password("--redis-url", settings.redis_url)
     # The index is millions of long-lived objects, which a full collection walks for nothing.
     gc.set_threshold(20_000, 20, 100)
     # Only now, so that --help need not wait for them.

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cyclopts import Parameter
 
+from rewarm import program
 from rewarm.addresses import DEFAULT_ADDRESS
 from rewarm.flags import Seconds
 
@@ -48,6 +49,7 @@ def up(*, settings: Settings = Settings()) -> None:
     $ rewarm up --demo --http-listen 127.0.0.1:7414
     $ rewarm up --allow-path /srv/rootfs
     """
+    program.hide_password("--redis-url", settings.redis_url)
     from rewarm.cli import site
 
     site.run(settings)

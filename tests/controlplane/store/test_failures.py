@@ -3,6 +3,7 @@
 import signal
 import sqlite3
 
+import psutil
 import pytest
 import trustme
 
@@ -81,12 +82,13 @@ def test_redis_with_a_password_and_tls(start_redis, start_server, tmp_path):
     redis = start_redis(*tls, "--tls-auth-clients", "no", password="p@ss/word", tls=True)
     where = f"127.0.0.1:{redis.port}/0?ssl_ca_certs={tmp_path / 'ca.pem'}"
     (tmp_path / "password").write_bytes(b"\xef\xbb\xbfp@ss/word\r\n")
-    in_url = start_server(redis_url=f"rediss://:p%40ss%2Fword@{where}")
+    in_url = start_server("--redis-url", f"rediss://:p%40ss%2Fword@{where}", "--redis-disposable")
     in_file = start_server(
         "--redis-password-file", tmp_path / "password", redis_url=f"rediss://{where}"
     )
     in_url.client().register_worker(worker())
     assert states(in_file.client()) == {"w1": "READY"}
+    assert "p%40ss" not in str(psutil.Process(in_url.popen.pid).cmdline())
 
 
 @pytest.mark.parametrize(
