@@ -9,4 +9,4 @@ images:
   # Set newName to where you have pushed the image.
   - name: rewarm
     newName: rewarm
-    newTag: 0.1.0
+    newTag: 0.2.0
