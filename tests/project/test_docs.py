@@ -28,7 +28,7 @@ APPS = {"rewarm": cli, "rewarm-server": server, "rewarm-worker": worker, "rewarm
 RUN = {"bash", "python"}
 NOT_RUN = {"sh", "output", "text", "toml", "json", "yaml", "proto", "promql", "mermaid"}
 # Named in the prose, and rightly not found: other programs' flags, and names that the code builds.
-EXEMPT = {"--plant", "vmm_digest", "kernel_digest", "rootfs_digest"}
+EXEMPT = {"--act", "--plant", "vmm_digest", "kernel_digest", "rootfs_digest"}
 SOURCE = ("rewarm", "controlplane", "worker", "agent", "proto", "deploy", "scripts")
 PAGES = every_page()
 
