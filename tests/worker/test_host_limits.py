@@ -1,9 +1,12 @@
 """A worker keeps its host usable: processes, memory and the disk."""
 
 import contextlib
+import json
 import os
 import shutil
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -106,6 +109,72 @@ def test_an_ended_sandboxs_log_makes_room_and_says_so(client, cramped, create):
         pb.StreamLogsResponse(lost_bytes=25 * MIB)
     ]
     assert ended(client, "older").exit_code == 0
+
+
+def test_a_checkpoint_that_cannot_fit_costs_no_log(client, cramped, create):
+    create("job", "head -c 100000 /dev/zero")
+    ended(client, "job")
+    script = f"head -c {120 * MIB} /dev/zero >/tmp/big; echo ready; sleep 600"
+    create(script=script, resources={"memory_bytes": 400 * MIB, "cpu_millis": 1000})
+    eventually(lambda: logs(client, "box"))
+    with refused("FAILED_PRECONDITION", "DISK_FULL"):
+        checkpoint(client)
+    assert len(logs(client, "job")) == 100_000
+
+
+class FullRegistry(BaseHTTPRequestHandler):
+    def do_GET(self):
+        error = {"code": "UNKNOWN", "message": "write /var/lib/registry: no space left on device"}
+        self.send_response(200 if self.path == "/v2/" else 400)
+        self.end_headers()
+        self.wfile.write(json.dumps({"errors": [error]}).encode())
+
+
+def test_a_registrys_full_disk_is_not_the_workers(borrow, create):
+    borrow()
+    with HTTPServer(("127.0.0.1", 0), FullRegistry) as registry:
+        threading.Thread(target=registry.serve_forever, daemon=True).start()
+        with refused("FAILED_PRECONDITION", "IMAGE_PULL_FAILED") as caught:
+            create(image=f"127.0.0.1:{registry.server_port}/any@sha256:{'0' * 64}")
+        registry.shutdown()
+    assert "no space left on device" in str(caught.value)
+
+
+def test_a_sandbox_whose_record_is_lost_keeps_its_root(client, cramped, create, rootfs, tmp_path):
+    own = shutil.copytree(rootfs, tmp_path / "own", symlinks=True)
+    (own / "model").write_text("weights")
+    launch_id = create(rootfs=str(own)).launch_id
+    cramped.kill()
+    (cramped.own / "sandboxes" / launch_id / "record.json").write_text("junk")
+    cramped.restart()
+    eventually(lambda: client.get_sandbox(sandbox_id="box").sandbox.warnings)
+    create("job", "head -c 100000 /dev/zero")
+    ended(client, "job")
+    with full(cramped.own):
+        # The log is the last to have been used, and so the last to go.
+        eventually(lambda: not logs(client, "job"))
+    assert execute(client, "box", "cat /model") == ("weights", 0)
+
+
+def test_an_engine_loses_only_the_unused_images_that_the_worker_pulled(
+    client, hosting, create, start_registry, rootfs, tmp_path
+):
+    def images():
+        return set(process.run("podman", "images", "--format={{.Repository}}").split())
+
+    image, process = start_registry().image, hosting("w1", "--sandbox-class", "container")
+    process.run("podman", "import", shutil.make_archive(tmp_path / "own", "tar", rootfs), "own")
+    process.kill()
+    with small_disk(process.own, "32m"):
+        process.restart()
+        create(image=image, sandbox_class="container")
+        with full(process.own):
+            eventually(lambda: states(client) == {"w1": "UNHEALTHY"})
+            assert images() == {"localhost/own", image.removesuffix(":v1")}
+            client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1})
+        with full(process.own):
+            eventually(lambda: images() == {"localhost/own"})
+        process.stop()
 
 
 def test_a_full_worker_keeps_exit_codes_restarts_and_stops(client, cramped, create, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 import socketserver
 import subprocess
 import sys
@@ -12,6 +13,9 @@ import pytest
 
 import rewarm
 from rewarm import v1 as pb
+from rewarm.addresses import Address
+from rewarm_worker.network import Network
+from rewarm_worker.settings import Settings
 from tests.conftest import program
 from tests.support.builders import reasons, refused
 from tests.support.processes import BIN, Process, eventually
@@ -362,6 +366,17 @@ def test_behind_nat_a_port_answers_wherever_the_worker_listens(site, hosting, cr
     hosting("w1", "--listen", "0.0.0.0:0", "--advertise", nat)
     address = published(create("web", HTTPD, ports=[80]))
     eventually(lambda: site.get(site.outside, address.replace(nat, HOST)))
+
+
+def test_a_name_that_cannot_be_looked_up_publishes_no_port(monkeypatch):
+    def no_answer(*_):
+        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+
+    settings = Settings(sandbox_class="gvisor", advertise="worker.example")
+    network = Network(settings, Address("0.0.0.0", 7412))
+    monkeypatch.setattr(socket, "getaddrinfo", no_answer)
+    with refused("FAILED_PRECONDITION", "NETWORK_UNAVAILABLE"):
+        network._publishing("worker.example")
 
 
 def test_the_host_forwards_for_sandboxes_alone(site, client, hosting, create):

@@ -70,7 +70,7 @@ class Cache:
 
     async def _fill(self, path: Path, fill: Callable[[Path], Awaitable[None]]) -> bool:
         """False if the disk was full, and has more room now. Nothing tells the size beforehand."""
-        draft, free = self._scrap(), self._disk.free
+        draft = self._scrap()
         try:
             draft.mkdir()
             await fill(draft)
@@ -78,12 +78,9 @@ class Cache:
             draft.rename(path)
         except Exception as error:
             await asyncio.to_thread(remove_tree, draft)
-            if not is_full(error):
-                raise
-            await self._disk.make_room(2 * free)
-            if self._disk.free <= free:
-                raise
-            return False
+            if is_full(error) and await self._disk.double_room():
+                return False
+            raise
         finally:
             await asyncio.to_thread(remove_tree, draft)
         return True
@@ -99,7 +96,8 @@ class Cache:
 
     def _evictable(self) -> Iterator[Evictable]:
         for path in self.entries():
-            yield Evictable(path.stat().st_mtime, partial(self._evict, path))
+            if not self._is_held(path.name):
+                yield Evictable(path.stat().st_mtime, _noted_size(path), partial(self._evict, path))
 
     async def _evict(self, path: Path) -> None:
         if not self._is_held(path.name) and path.exists():

@@ -23,6 +23,7 @@ _FEWEST_INODES = 100
 
 class Evictable(NamedTuple):
     last_used: float
+    size: int
     evict: Callable[[], Awaitable[None]]
 
 
@@ -56,8 +57,14 @@ class Disk:
         )
 
     async def make_room(self, size: int = 0) -> None:
-        """Evict until this much can be written, or nothing is left to evict."""
-        await self._evict(size + 2 * self._least, time.time())
+        """Evict until this much can be written. Nothing goes if even all of it would not do."""
+        if self.free >= size or self.free + sum(each.size for each in self._idle()) >= size:
+            await self._evict(size + 2 * self._least, time.time())
+
+    async def double_room(self) -> bool:
+        """Evict for something of unknown size that did not fit. False if that gains nothing."""
+        await self._evict(2 * ((before := self.free) + self._least), time.time())
+        return self.free > before
 
     async def watch(self) -> NoReturn:
         while True:
@@ -65,12 +72,14 @@ class Disk:
             await self.make_room()
             await asyncio.sleep(_INTERVAL)
 
+    def _idle(self) -> list[Evictable]:
+        return [each for source in self._sources for each in source()]
+
     async def _evict(self, wanted: int, used_before: float) -> None:
         if self.free >= wanted:
             return
         async with self._evicting:
-            idle = [each for source in self._sources for each in source()]
-            for each in sorted(idle, key=lambda each: each.last_used):
+            for each in sorted(self._idle(), key=lambda each: each.last_used):
                 if self.free >= wanted or each.last_used > used_before:
                     break
                 try:

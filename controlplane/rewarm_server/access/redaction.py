@@ -14,23 +14,23 @@ from rewarm import v1 as pb
 from rewarm_server.rpc.call import Call
 
 HIDDEN = "(hidden from viewers)"
-# In the reason for a cold start, these lead to a worker's health or to the error of a launch.
-_QUOTED = re.compile(r'(\(unhealthy\): |on worker "[^"]*": ).*', re.DOTALL)
+# In a reason or an event, these lead to a worker's health, or to a launch's or checkpoint's error.
+_QUOTED = re.compile(r'(\(unhealthy\): |on worker "[^"]*": |could not be saved: ).*', re.DOTALL)
 
 
 def _hide(text: str) -> str:
     return text and HIDDEN
 
 
-def _cold_reason(text: str) -> str:
+def _without_quote(text: str) -> str:
     return _QUOTED.sub(rf"\1{HIDDEN}", text)
 
 
 def _sandbox(sandbox: pb.Sandbox) -> None:
     sandbox.command_line = ""
-    sandbox.cold_reason = _cold_reason(sandbox.cold_reason)
-    if sandbox.state == pb.SANDBOX_STATE_FAILED:
-        # The error of a launch can quote the command, and its last output.
+    sandbox.cold_reason = _without_quote(sandbox.cold_reason)
+    if sandbox.state in (pb.SANDBOX_STATE_FAILED, pb.SANDBOX_STATE_CHECKPOINTING):
+        # The error of a launch or of a resume can quote the command, and its last output.
         sandbox.state_reason = _hide(sandbox.state_reason)
 
 
@@ -53,7 +53,7 @@ def _rejection(rejection: pb.Rejection) -> None:
 
 def _event(event: pb.Event) -> None:
     is_launch_error = event.kind == pb.EVENT_KIND_RESTORE_FAILED
-    event.detail = _hide(event.detail) if is_launch_error else _cold_reason(event.detail)
+    event.detail = _hide(event.detail) if is_launch_error else _without_quote(event.detail)
 
 
 _RULES: dict[object, Callable[[Any], None]] = {

@@ -39,9 +39,10 @@ def scene(client):
     client.create_snapshot(snapshot_id="s", runtime=runtime())
     running = {"sandbox_id": "box", "state": pb.SANDBOX_STATE_RUNNING, "command_line": SECRET}
     failed = {"sandbox_id": "bad", "state": pb.SANDBOX_STATE_FAILED, "state_reason": SECRET}
-    report = {"report_sequence": 1, "sandboxes": [{"sandbox_id": "box"}]}
+    stuck = {"sandbox_id": "old", "state": pb.SANDBOX_STATE_CHECKPOINTING, "state_reason": SECRET}
+    report = {"report_sequence": 1, "sandboxes": [{"sandbox_id": "box"}, {"sandbox_id": "old"}]}
     client.register_worker(
-        worker("other", runtime(build="other"), sandbox_details=[running, failed], **report)
+        worker("other", runtime(build="other"), sandbox_details=[running, failed, stuck], **report)
     )
     client.reserve(sandbox_id="cold", snapshot_id="s", allow_cold_start=True)
     client.report_restore(
@@ -74,3 +75,8 @@ def test_the_reason_for_a_cold_start_loses_the_error_of_a_restore():
     failures = [Failure(pb.Sandbox(worker_id="w1"), ValueError(f"it died:\n{SECRET}"))]
     redaction.redact(sandbox := pb.Sandbox(cold_reason=Wish(None, None, failures).story()))
     assert sandbox.cold_reason == f'on worker "w1": {redaction.HIDDEN}'
+
+
+def test_the_event_of_a_superseded_launch_loses_the_error_of_its_checkpoint():
+    redaction.redact(event := pb.Event(detail=f"its work could not be saved: {SECRET}"))
+    assert event.detail == f"its work could not be saved: {redaction.HIDDEN}"

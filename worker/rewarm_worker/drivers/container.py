@@ -24,6 +24,7 @@ from rewarm_worker.accounts.inventory import NAME_PREFIX, Engine, InventoryError
 from rewarm_worker.drivers import pulls
 from rewarm_worker.drivers.base import Bind, Ending, Phase, Plan, Root
 from rewarm_worker.drivers.cgroup import Cgroup
+from rewarm_worker.drivers.engine_images import EngineImages
 from rewarm_worker.sandboxes import logs
 from rewarm_worker.sandboxes.folder import Folder, parse_env
 
@@ -36,13 +37,16 @@ class Container:
     has_host_locks = True
     start_interval = 0.1
 
-    def __init__(self, engine: Engine, unenforceable: str, *, uses_cgroupfs: bool) -> None:
+    def __init__(
+        self, engine: Engine, images: EngineImages, unenforceable: str, *, uses_cgroupfs: bool
+    ) -> None:
         self.unenforceable = unenforceable
         self._engine = engine
+        self._images = images
         self._uses_cgroupfs = uses_cgroupfs
 
     @classmethod
-    async def open(cls, engine: Engine) -> "Container":
+    async def open(cls, engine: Engine, images: EngineImages) -> "Container":
         outcome = await commands.run([engine.path, "info", "--format={{json .}}"], _COMMAND_SECONDS)
         try:
             info = json.loads(outcome.stdout)
@@ -58,6 +62,7 @@ class Container:
         )
         return cls(
             engine,
+            images,
             "" if able else f"{engine.path.name} has no cpu and memory cgroups here",
             uses_cgroupfs=host.get("cgroupManager") == "cgroupfs" and not os.geteuid(),
         )
@@ -77,11 +82,15 @@ class Container:
             # With its transport spelled out, no name can mean a path of the host.
             named = f"docker://{spec.image}" if self._engine.is_podman else spec.image
             await pulls.run([*pull, named], spec.image, progress)
-            image = await self._inspect("image", spec.image) or {}
+            if (image := await self._inspect("image", spec.image)) is None:
+                message = f"the engine has no image {spec.image}, although it has pulled it"
+                raise FailedPrecondition("IMAGE_PULL_FAILED", message)
+            self._images.note_pull(image["Id"], image["Size"])
+        self._images.hold(image["Id"], folder.launch_id)
         config = image.get("Config") or {}
         return Root(
             path=None,
-            digest=image.get("Id", spec.image),
+            digest=image["Id"],
             command=pulls.default_command(config),
             env=parse_env(config.get("Env") or ()),
         )
@@ -110,7 +119,7 @@ class Container:
         return [str(self._engine.path), "start", "--attach", _name(folder)]
 
     def adopt(self, folder: Folder) -> None:
-        """The engine remembers all that there is."""
+        self._images.hold(folder.record.recipe.rootfs_digest, folder.launch_id)
 
     async def phase(self, folder: Folder) -> Phase:
         try:
@@ -144,6 +153,7 @@ class Container:
         return Ending("" if has_run else error, bool(killed))
 
     async def remove(self, folder: Folder) -> None:
+        self._images.release(folder.launch_id)
         outcome = await self._run("rm", "--force", "--volumes", _name(folder))
         if outcome.status != 0 and "no such container" not in outcome.stderr.lower():
             raise Unavailable("ENGINE_UNAVAILABLE", outcome.problem(f"{self._engine.path.name} rm"))

@@ -17,7 +17,6 @@ from rewarm import v1 as pb
 from rewarm.commands import Outcome
 from rewarm.compat import Runtime
 from rewarm.errors import FailedPrecondition
-from rewarm.units import format_bytes
 from rewarm_worker import network, stored
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.inventory import RunscRoot, RunscState
@@ -129,6 +128,10 @@ class Gvisor:
 
     def adopt(self, folder: Folder) -> None:
         self._images.hold(folder.record.recipe, folder.launch_id)
+        # One whose record was lost has no recipe. Its spec still names the tree.
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            named = json.loads((folder.path / _SPEC).read_bytes())["root"]["path"]
+            self._images.hold_tree(overlay.tree_of(folder.path) or Path(named), folder.launch_id)
 
     async def phase(self, folder: Folder) -> Phase:
         if (state := self._root.state(folder.launch_id)) is None:
@@ -215,12 +218,6 @@ class Gvisor:
             )
         if state := self._root.state(folder.launch_id):
             _check_no_exec(state)
-        if (free := shutil.disk_usage(folder.path).free) < (size := self.checkpoint_size(folder)):
-            needs = format_bytes(size)
-            message = (
-                f"the snapshot may need {needs}, and the worker's disk has {format_bytes(free)}"
-            )
-            raise FailedPrecondition("DISK_FULL", message)
 
     def checkpoint_size(self, folder: Folder) -> int:
         """Estimate the room that a checkpoint needs on the disk."""

@@ -86,6 +86,9 @@ class Images:
         for digest in (recipe.rootfs_digest, recipe.root.tree_digest):
             self._cache.hold(_key(digest), holder)
 
+    def hold_tree(self, tree: Path, holder: str) -> None:
+        self._cache.hold(tree.parent.name, holder)
+
     async def release(self, holder: str) -> None:
         await self._cache.release(holder)
 

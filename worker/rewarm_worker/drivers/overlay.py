@@ -62,9 +62,9 @@ def pin(folder: Path, source: Path) -> Path:
 
 def wrap(folder: Path, command: list[str]) -> list[str]:
     """Run the command with the overlay mounted. A sandbox that release 0.1 started has none."""
-    if not (folder / _LOWER).is_symlink():
+    if not (tree := tree_of(folder)):
         return command
-    root = (folder / _LOWER).stat()
+    root = tree.stat()
     unshare, owner = ["unshare", "--mount", "--propagation=slave"], (root.st_uid, root.st_gid)
     if os.geteuid():
         unshare, owner = [*unshare, "--map-root-user"], (0, 0)
@@ -72,5 +72,9 @@ def wrap(folder: Path, command: list[str]) -> list[str]:
     return [*unshare, "sh", "-ec", _MOUNT, "sh", *like_the_tree, *command]
 
 
+def tree_of(folder: Path) -> Path | None:
+    return link.readlink() if (link := folder / _LOWER).is_symlink() else None
+
+
 def has_failed(folder: Path) -> bool:
-    return (folder / _LOWER).is_symlink() and not (folder / _READY).exists()
+    return bool(tree_of(folder)) and not (folder / _READY).exists()

@@ -17,6 +17,8 @@ from rewarm_worker import disk
 
 _PULL_SECONDS, _PATIENCE_SECONDS = 3600, 600
 _RATE_LIMITED = re.compile(r"too ?many ?requests|(status|code|http):? 429\b", re.IGNORECASE)
+# What follows these is the registry's own text, and a full disk in it is the registry's.
+_REGISTRY_SAYS = re.compile(r"reading (manifest|blob)|fetching blob")
 
 
 async def run(
@@ -46,7 +48,8 @@ def check(outcome: Outcome, program: str, task: str) -> None:
     if outcome.status == commands.NOT_FOUND:
         raise FailedPrecondition("HOST_UNFIT", f"images need {program} on the worker's PATH")
     if problem := outcome.problem(program):
-        disk.check_output(problem, task)
+        if not _REGISTRY_SAYS.search(problem):
+            disk.check_output(problem, task)
         message = f"cannot {task}: {without_credentials(problem)}"
         raise FailedPrecondition("IMAGE_PULL_FAILED", message)
 

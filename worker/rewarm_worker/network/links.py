@@ -138,7 +138,10 @@ class Network:
         policies = {}
         for folder in folders:
             if folder.record.address and (veth := await _veth_of(folder.launch_id)):
-                policies[veth] = await asyncio.to_thread(self._policy, folder)
+                try:
+                    policies[veth] = await asyncio.to_thread(self._policy, folder)
+                except RewarmError as error:
+                    log.warning("left a sandbox's rules as they were", error=str(error))
         if policies:
             await self._firewall.sync(policies)
 
@@ -186,7 +189,10 @@ def _read_nameservers(path: Path) -> list[IPv4Address]:
 def _resolve(host: str) -> set[str]:
     try:
         return {str(each[4][0]) for each in socket.getaddrinfo(host, None, socket.AF_INET)}
-    except (OSError, UnicodeError):
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN:
+            # No answer is no sign of NAT, which would open the port on other addresses.
+            raise unavailable(f"cannot look up {host} for a published port: {error}") from None
         return set()
 
 

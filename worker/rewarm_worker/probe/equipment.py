@@ -16,6 +16,7 @@ from rewarm_worker.disk import Disk
 from rewarm_worker.drivers import cgroup, gvisor
 from rewarm_worker.drivers.base import Bind, Driver
 from rewarm_worker.drivers.container import Container
+from rewarm_worker.drivers.engine_images import EngineImages
 from rewarm_worker.drivers.gvisor import Gvisor
 from rewarm_worker.drivers.images import Images
 from rewarm_worker.gpus import physical, thunder_files
@@ -49,7 +50,7 @@ async def equip(
     if not (path := next(filter(None, map(shutil.which, names)), None)):
         raise SetupError(f"the class container needs {' or '.join(names)} on PATH")
     engine = Engine(Path(path).absolute(), ledger.folder)
-    driver = await Container.open(engine)
+    driver = await Container.open(engine, EngineImages(engine.path, folder / "engine-images", disk))
     ledger.add_engine(engine)
     offers = _with_attributes(settings, [runtimes.container(machine, engine.path.name)])
     return Equipment(offers, driver, physical.find_cards(), trial.Verdict())

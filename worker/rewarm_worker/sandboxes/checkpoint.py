@@ -16,6 +16,7 @@ from rewarm.errors import DeadlineExceeded, FailedPrecondition, NotFound, Rewarm
 from rewarm.host.locations import Location
 from rewarm.machine import boot_id
 from rewarm.times import seconds, timestamp
+from rewarm.units import format_bytes
 from rewarm_worker import disk
 from rewarm_worker.accounts.ledger import Intent
 from rewarm_worker.drivers.gvisor import Gvisor, checkpointer
@@ -32,9 +33,12 @@ _DYING_SECONDS = 2
 
 
 async def make_room(works: Works, folder: Folder) -> None:
-    """Evict what stands in a checkpoint's way. Whatever else is wrong, `check_possible` says."""
-    with contextlib.suppress(RewarmError, OSError):
-        await works.disk.make_room(checkpointer(works.driver).checkpoint_size(folder))
+    """Evict what stands in a checkpoint's way, or raise DISK_FULL."""
+    await works.disk.make_room(size := checkpointer(works.driver).checkpoint_size(folder))
+    if (free := works.disk.free) < size:
+        needs, has = format_bytes(size), format_bytes(free)
+        message = f"the snapshot may need {needs}, and the worker's disk has {has}"
+        raise FailedPrecondition("DISK_FULL", message)
 
 
 def check_possible(works: Works, folder: Folder) -> None:

@@ -137,9 +137,10 @@ class Roster:
 
     def evictable_logs(self) -> Iterator[Evictable]:
         for each in self.sandboxes.values():
-            if each.folder.record.torn_down and logs.size(each.folder.path) > _SMALL_LOG_BYTES:
-                discard = partial(asyncio.to_thread, logs.discard, each.folder.path)
-                yield Evictable(seconds(each.status.end_time), discard)
+            path = each.folder.path
+            if each.folder.record.torn_down and (size := logs.size(path)) > _SMALL_LOG_BYTES:
+                discard = partial(asyncio.to_thread, logs.discard, path)
+                yield Evictable(seconds(each.status.end_time), size, discard)
 
     async def clear_recordless(self) -> None:
         """Once sound accounts are reconciled, what has not been adopted by its label has ended.

@@ -79,13 +79,11 @@ class Sandbox:
         """The same request again waits for the same checkpoint."""
         await self.started()
         if self.checkpoint_order is None:
+            self._check_checkpoint()
             await checkpoint.make_room(self._works, self.folder)
         order = self.checkpoint_order
         if order is None or order.request != request:
-            self._check_running()
-            if self._execs:
-                raise FailedPrecondition("EXEC_RUNNING", "an exec is running in it; wait for that")
-            checkpoint.check_possible(self._works, self.folder)
+            self._check_checkpoint()
             order = self.checkpoint_order = CheckpointOrder(request)
             self.has_checkpoint_order.set()
         await tasks.first_of(order.is_answered.wait(), self.is_gone.wait())
@@ -121,6 +119,12 @@ class Sandbox:
             async with asyncio.timeout(_ENDING_SECONDS):
                 await self.is_gone.wait()
         return self.is_gone.is_set() or has_ended(self.status)
+
+    def _check_checkpoint(self) -> None:
+        self._check_running()
+        if self._execs:
+            raise FailedPrecondition("EXEC_RUNNING", "an exec is running in it; wait for that")
+        checkpoint.check_possible(self._works, self.folder)
 
     def _check_running(self) -> None:
         if self.status.state != pb.SANDBOX_STATE_RUNNING or self.checkpoint_order:
