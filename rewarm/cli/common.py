@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -53,7 +54,7 @@ class Common(Connection):
         pinned = self.pinned()
         client = clients.Client(pinned.server, **pinned.options())
         # Someone at a terminal would rather hear at once that the server is away.
-        return client.with_options(timeout=_TIMEOUT, retry=False)
+        return client.with_options(timeout=_TIMEOUT, stream_timeout=math.inf, retry=False)
 
     def _own_servers(self) -> tuple[Path | None, list[Address]]:
         """Find a data folder whose token is readable, and those of --server that it serves."""

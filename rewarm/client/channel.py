@@ -17,6 +17,13 @@ from rewarm.text import quote
 
 NAMESPACE_HEADER = "rewarm-namespace"
 _HEADER_VALUE = re.compile(r"[!-~]+")
+# A call with no deadline ends 20 s after its peer hangs. keepalive_timeout_ms alone takes 70 s.
+PINGS = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,8 @@ class Options(TypedDict, total=False):
     """Go without TLS although the server is not on loopback. Default: False."""
     timeout: float
     """Seconds for one call, its retries included. Default: 10, or an hour for a sandbox's."""
+    stream_timeout: float
+    """Seconds for a whole stream, or `math.inf`. Default: `timeout` if that is set, or no limit."""
     retry: bool
     """Retry UNAVAILABLE and overload, with backoff, until the timeout. Default: True."""
     sticky: bool
@@ -81,10 +90,7 @@ def channel_settings(address: Address, options: Options) -> list[tuple[str, int 
         # gRPC would wait up to two minutes to reconnect: longer than a lease.
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 400),
-        # Without pings, a watch would never notice that the server's machine has died.
-        ("grpc.keepalive_time_ms", 20_000),
-        ("grpc.keepalive_timeout_ms", 10_000),
-        ("grpc.http2.max_pings_without_data", 0),
+        *PINGS,
         ("grpc.enable_http_proxy", not address.is_loopback),
         ("grpc.use_local_subchannel_pool", True),
     ]

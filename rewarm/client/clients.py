@@ -7,6 +7,7 @@ The address can be several, with commas between, or a name that has several behi
 """
 
 import copy
+import math
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -47,15 +48,33 @@ class _Base(Api):
         self._options = options
         self._replicas = Replicas(address, options, library)
 
-    def with_options(self, *, timeout: float | None = None, retry: bool | None = None) -> Self:
-        """A client on the same connection, with another timeout or retry setting."""
+    def with_options(
+        self,
+        *,
+        timeout: float | None = None,
+        stream_timeout: float | None = None,
+        retry: bool | None = None,
+    ) -> Self:
+        """A client on the same connection, with other timeouts or another retry setting."""
         other = copy.copy(self)
         other._options = self._options.copy()
         if timeout is not None:
-            other._options["timeout"] = timeout
+            other._options["timeout"] = other._options["stream_timeout"] = timeout
+        if stream_timeout is not None:
+            other._options["stream_timeout"] = stream_timeout
         if retry is not None:
             other._options["retry"] = retry
         return other
+
+    def _reconnect(self) -> None:
+        for replica in self._replicas.all:
+            replica.reconnect()
+
+    def _stream_time_left(self) -> Callable[[], float | None]:
+        """Start a stream's clock. The function gives None if it has no timeout."""
+        seconds = self._options.get("stream_timeout", self._options.get("timeout", math.inf))
+        deadline = time.monotonic() + seconds
+        return lambda: None if math.isinf(seconds) else deadline - time.monotonic()
 
     def _plan(self, method: AnyMethod) -> tuple[Callable[[], float], dict[str, Any]]:
         """What gives each attempt's timeout, and tenacity's settings for the call."""
@@ -94,8 +113,8 @@ class Client(_Base):
         super().__init__(address, options, grpc)
 
     def close(self) -> None:
-        for replica in self._replicas.all:
-            replica.channel.close()
+        for opened in self._replicas.channels():
+            opened.close()
 
     def __enter__(self) -> Self:
         return self
@@ -121,11 +140,11 @@ class Client(_Base):
 
         # A stream is never repeated, so it starts on a replica that has just answered.
         timeout, retrying = self._plan(method)
-        request_id = _request_id(request)
+        request_id, left = _request_id(request), self._stream_time_left()
         has_choice = len(self._replicas.all) > 1
         replica = tenacity.Retrying(**retrying)(reach) if has_choice else self._replicas.next()
-        with replica.calling(request_id) as connected:
-            call = self._start(getattr(connected, method.kind), method, request, request_id, None)
+        with replica.calling(request_id, is_stream=True) as connected:
+            call = self._start(getattr(connected, method.kind), method, request, request_id, left())
             try:
                 yield from call
             finally:
@@ -148,8 +167,8 @@ class AsyncClient(_Base):
         super().__init__(address, options, grpc.aio)
 
     async def close(self) -> None:
-        for replica in self._replicas.all:
-            await replica.channel.close(None)
+        for opened in self._replicas.channels():
+            await opened.close(None)
 
     async def __aenter__(self) -> Self:
         return self
@@ -176,13 +195,13 @@ class AsyncClient(_Base):
             return replica
 
         timeout, retrying = self._plan(method)
-        request_id = _request_id(request)
+        request_id, left = _request_id(request), self._stream_time_left()
         if len(self._replicas.all) > 1:
             replica: Replica = await tenacity.AsyncRetrying(**retrying)(reach)
         else:
             replica = self._replicas.next()
-        with replica.calling(request_id) as connected:
-            call = self._start(getattr(connected, method.kind), method, request, request_id, None)
+        with replica.calling(request_id, is_stream=True) as connected:
+            call = self._start(getattr(connected, method.kind), method, request, request_id, left())
             try:
                 async for response in call:
                     yield response

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from rewarm import v1 as pb
@@ -13,7 +14,7 @@ from rewarm.times import seconds
 
 class Heartbeats:
     def __init__(self, client: AsyncClient) -> None:
-        self._client = client
+        self._client = client.with_options(stream_timeout=math.inf)
         self._patience = CALL_TIMEOUT
         self._requests: asyncio.Queue[pb.StreamHeartbeatsRequest | None] = asyncio.Queue()
         self._responses: AsyncGenerator[pb.StreamHeartbeatsResponse] | None = None
@@ -46,6 +47,7 @@ class Heartbeats:
         except BaseException as error:
             await self.close()
             if isinstance(error, TimeoutError | StopAsyncIteration):
+                self._client._reconnect()
                 raise DeadlineExceeded("DEADLINE_EXCEEDED", "a heartbeat got no answer") from None
             raise
         # Half an interval leaves time to find another replica within the lease.

@@ -6,33 +6,50 @@ import random
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rewarm.addresses import Address
 from rewarm.client import channel
 from rewarm.client.channel import Options
+from rewarm.client.renewable import RenewableChannel
 from rewarm.errors import OVERLOADED, DeadlineExceeded, RewarmError, Unavailable
 from rewarm.statuses import typed_errors
 
 # One that has failed is passed over for this long, unless all have.
 _REST_SECONDS = 10
+# More often, and a caller whose timeout is shorter than a handshake would never be connected.
+_RECONNECT_SECONDS = 10
 
 
 @dataclass
 class Replica:
     address: Address
-    channel: Any
+    channel: RenewableChannel
     failed_at: float = float("-inf")
+    _reconnected_at: float = float("-inf")
 
     @contextlib.contextmanager
-    def calling(self, request_id: str) -> Iterator[Any]:
+    def calling(self, request_id: str, *, is_stream: bool = False) -> Iterator[Any]:
         try:
-            with typed_errors(self.address, request_id):
-                yield self.channel
+            with typed_errors(self.address, request_id), self.channel.using() as connected:
+                yield connected
+        except DeadlineExceeded:
+            # A stream that outlasts its timeout says nothing about the replica.
+            if not is_stream:
+                self.failed_at = time.monotonic()
+                self.reconnect()
+            raise
         except RewarmError as error:
             if is_the_replicas_fault(error):
                 self.failed_at = time.monotonic()
             raise
+
+    def reconnect(self) -> None:
+        """Leave a connection that may hang. Behind one name, a new one finds a server that runs."""
+        if time.monotonic() - self._reconnected_at > _RECONNECT_SECONDS:
+            self._reconnected_at = time.monotonic()
+            self.channel.renew()
 
 
 class Replicas:
@@ -43,12 +60,15 @@ class Replicas:
         for address in Address.parse_list(addresses):
             target, settings = f"dns:///{address}", channel.channel_settings(address, options)
             if credentials := channel.credentials(address, options):
-                opened = library.secure_channel(target, credentials, settings)
+                connect = partial(library.secure_channel, target, credentials, settings)
             else:
-                opened = library.insecure_channel(target, settings)
-            self.all.append(Replica(address, opened))
+                connect = partial(library.insecure_channel, target, settings)
+            self.all.append(Replica(address, RenewableChannel(connect)))
         random.shuffle(self.all)
         self._is_sticky, self._turns = options.get("sticky"), itertools.count()
+
+    def channels(self) -> list[Any]:
+        return [opened for each in self.all for opened in each.channel.channels]
 
     def next(self) -> Replica:
         if len(self.all) == 1:
