@@ -31,7 +31,7 @@ class NodeKeeper:
         self._memory = memory
         self._reporter = reporter
         self._client = client.with_options(timeout=_SERVER_TIMEOUT, retry=False)
-        self._machine_id, self._pool = reporter.request.machine_id, reporter.request.pool
+        self._machine_id, self._pool = reporter.machine_id, reporter.pool
 
     async def run(self, installer_url: str) -> NoReturn:
         patience = Patience()

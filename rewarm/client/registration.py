@@ -4,9 +4,11 @@ import asyncio
 import copy
 import secrets
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import takewhile
 from typing import Self, Unpack
 
 from rewarm import logs
@@ -16,6 +18,7 @@ from rewarm.client.clients import AsyncClient
 from rewarm.client.heartbeats import Heartbeats
 from rewarm.client.pulse import CALL_TIMEOUT, Pulse
 from rewarm.errors import NotFound, RewarmError, SetupError
+from rewarm.sandboxes import KEPT_ENDED, KEPT_SECONDS
 from rewarm.text import shorten
 from rewarm.times import seconds
 
@@ -35,6 +38,11 @@ class Registration:
         self._request = copy.copy(request)
         # Without one, two processes that share the worker's id would take turns unnoticed.
         self._request.instance_id = request.instance_id or secrets.token_hex(10)
+        # Replaced, never refilled: a message frees none of its memory until it is dropped whole.
+        self._report = _take_report(self._request)
+        self._unhealthy_reason = request.unhealthy_reason
+        # By sandbox id, in the order of the reports that told of them, with those reports' numbers.
+        self._ended: dict[str, tuple[int, pb.Sandbox]] = {}
         self._delivered: pb.RegisterWorkerRequest | None = None
         self._delivery = asyncio.Condition()
         self._accepted: pb.Worker | None = None
@@ -54,23 +62,26 @@ class Registration:
         *,
         free: pb.Resources | None = None,
         details: Iterable[pb.Sandbox] = (),
+        ended: Iterable[pb.Sandbox] = (),
     ) -> None:
         """Send the complete list of sandboxes, launches under way included.
 
         `free` and `details` are RegisterWorkerRequest's `free` and `sandbox_details`.
+        `ended` are details that are given only once. Each later registration repeats the last
+        1,000 of them, for a day.
         """
         # Built first: if that raises, the last report must stand.
         report = pb.RegisterWorkerRequest(sandboxes=sandboxes, free=free, sandbox_details=details)
-        report.report_sequence = self._request.report_sequence + 1
-        for field in ("sandboxes", "free", "sandbox_details"):
-            self._request.ClearField(field)
-        self._request.MergeFrom(report)
+        report.report_sequence = self._report.report_sequence + 1
+        for sandbox in list(map(copy.copy, ended)):
+            self._remember(report.report_sequence, sandbox)
+        self._report = report
         self.duplicate_sandbox_ids = ()
         self._pulse.hurry()
 
     async def delivered(self) -> None:
         """Wait until the server has the last report, or a later one."""
-        wanted = self._request.report_sequence
+        wanted = self._report.report_sequence
         async with self._delivery:
             await self._delivery.wait_for(
                 lambda: self._delivered is not None and self._delivered.report_sequence >= wanted
@@ -78,8 +89,8 @@ class Registration:
 
     def report_health(self, unhealthy_reason: str) -> None:
         """Say why this worker cannot take sandboxes, or with "" that it can again."""
-        if (reason := shorten(unhealthy_reason, 1024)) != self._request.unhealthy_reason:
-            self._request.unhealthy_reason = reason
+        if (reason := shorten(unhealthy_reason, 1024)) != self._unhealthy_reason:
+            self._unhealthy_reason = reason
             self._pulse.hurry()
 
     def report_restorable(
@@ -104,11 +115,29 @@ class Registration:
         finally:
             await self._heartbeats.close()
 
+    def _remember(self, sequence: int, sandbox: pb.Sandbox) -> None:
+        """Keep the latest launch under each id."""
+        _, known = self._ended.get(sandbox.sandbox_id, (0, sandbox))
+        if seconds(known.create_time) <= seconds(sandbox.create_time):
+            self._ended.pop(sandbox.sandbox_id, None)
+            self._ended[sandbox.sandbox_id] = sequence, sandbox
+        if len(self._ended) > KEPT_ENDED:
+            del self._ended[next(iter(self._ended))]
+
+    def _ended_since(self, sequence: int) -> list[pb.Sandbox]:
+        later = takewhile(lambda each: each[0] > sequence, reversed(self._ended.values()))
+        oldest = time.time() - KEPT_SECONDS
+        return [sandbox for _, sandbox in later if seconds(sandbox.end_time) > oldest]
+
     async def _call(self) -> float:
-        request = copy.copy(self._request)
+        request = self._current()
         if (response := await self._heartbeat(request)) is None:
             self._accepted = None
-            registered = await self._client.register_worker(request)
+            # A report may have come meanwhile, and the ended ones must be of the same moment.
+            request = self._current()
+            whole = pb.RegisterWorkerRequest(sandbox_details=self._ended_since(0))
+            whole.MergeFrom(request)
+            registered = await self._client.register_worker(whole)
             self._accepted = registered.worker
             self.times_registered += 1
             self._log.info("registered", runtime_id=registered.worker.default_runtime_id)
@@ -116,12 +145,19 @@ class Registration:
             if not self._has_just_registered:
                 self._pulse.hurry()
         self._has_just_registered = response is None
-        current = request.report_sequence == self._request.report_sequence
+        current = request.report_sequence == self._report.report_sequence
         self.duplicate_sandbox_ids = response.duplicate_sandbox_ids if response and current else ()
         async with self._delivery:
             self._delivered = request
             self._delivery.notify_all()
         return seconds((response or registered).heartbeat_interval)
+
+    def _current(self) -> pb.RegisterWorkerRequest:
+        """Build the registration as it stands, without the ended sandboxes."""
+        request = copy.copy(self._request)
+        request.MergeFrom(self._report)
+        request.unhealthy_reason = self._unhealthy_reason
+        return request
 
     async def _heartbeat(
         self, request: pb.RegisterWorkerRequest
@@ -138,6 +174,7 @@ class Registration:
             unhealthy_reason=request.unhealthy_reason,
         )
         if request.report_sequence != self._delivered.report_sequence:
+            heartbeat.sandbox_details.extend(self._ended_since(self._delivered.report_sequence))
             known = {_launch(each): each for each in self._delivered.sandbox_details}
             heartbeat.sandbox_details.extend(
                 each for each in request.sandbox_details if known.get(_launch(each)) != each
@@ -156,7 +193,7 @@ class Registration:
         return response if same and response.report_sequence == request.report_sequence else None
 
     async def _deregister(self) -> None:
-        if not self.registered.is_set() or self._request.sandboxes:
+        if not self.registered.is_set() or self._report.sandboxes:
             return
         try:
             await self._client.with_options(timeout=_DEREGISTER_TIMEOUT).delete_worker(
@@ -165,6 +202,19 @@ class Registration:
             self._log.info("deregistered")
         except (RewarmError, SetupError) as error:
             self._log.warning("could not deregister; the lease will run out", error=str(error))
+
+
+def _take_report(request: pb.RegisterWorkerRequest) -> pb.RegisterWorkerRequest:
+    """Move the fields that make up a report into a message of their own."""
+    report = pb.RegisterWorkerRequest(
+        sandboxes=request.sandboxes,
+        free=request.free if request.HasField("free") else None,
+        sandbox_details=request.sandbox_details,
+        report_sequence=request.report_sequence,
+    )
+    for field in ("sandboxes", "free", "sandbox_details", "report_sequence"):
+        request.ClearField(field)
+    return report
 
 
 def _restorable(request: pb.RegisterWorkerRequest) -> tuple[list[pb.SandboxRuntime], str]:

@@ -1,4 +1,5 @@
 import asyncio
+import math
 import signal
 import subprocess
 import threading
@@ -6,6 +7,7 @@ import time
 from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 
 import rewarm
@@ -179,3 +181,79 @@ def test_a_worker_without_asyncio_hears_of_duplicates(start_server):
             second.report([sandbox("box")])
             assert eventually(lambda: list(second.duplicate_sandbox_ids)) == ["box"]
         assert (list(first.duplicate_sandbox_ids), first.times_registered > 0) == ([], True)
+
+
+@pytest.mark.parametrize("option", ["timeout", "stream_timeout"])
+def test_a_stream_ends_at_its_timeout(server, client, namespace, option):
+    for impatient in (
+        client.with_options(**{option: 0.5}),
+        server.client(namespace=namespace, **{option: 0.5}),
+    ):
+        assert outcome(list, impatient.watch_workers()) == "DEADLINE_EXCEEDED"
+
+
+async def test_an_async_stream_ends_at_its_timeout(server, namespace):
+    async with server.async_client(namespace=namespace) as client:
+        with refused("DEADLINE_EXCEEDED"):
+            async for _ in client.with_options(timeout=0.5).watch_workers():
+                pass
+
+
+@pytest.mark.parametrize("options", [{}, {"timeout": 0.5, "stream_timeout": math.inf}])
+def test_a_stream_without_a_timeout_outlasts_one_with(client, monkeypatch, options):
+    client.register_worker(worker("first"))
+    with monkeypatch.context() as patch:
+        patch.setattr(clients, "DEFAULT_TIMEOUT", 0.5)
+        next(watch := client.with_options(**options).watch_workers())
+    assert outcome(list, client.with_options(timeout=1).watch_workers()) == "DEADLINE_EXCEEDED"
+    client.register_worker(worker("second"))
+    assert next(watch).changes[0].worker.worker_id == "second"
+
+
+def test_a_call_that_times_out_leaves_the_streams_on_its_connection_alone(start_server):
+    server = start_server()
+    client = server.client()
+    next(watch := client.watch_workers())
+    server.send(signal.SIGSTOP)
+    assert outcome(client.with_options(timeout=0.3).list_workers) == "DEADLINE_EXCEEDED"
+    server.send(signal.SIGCONT)
+    client.register_worker(worker())
+    assert next(watch).changes
+    watch.close()
+    own = psutil.Process().net_connections
+    eventually(lambda: sum(bool(it.raddr) and it.raddr.port == server.port for it in own()) == 1)
+
+
+async def test_reports_do_not_add_up_in_memory():
+    async with rewarm.AsyncClient(f"127.0.0.1:{free_port()}") as unused:
+        registration = rewarm.Registration(unused, worker())
+        details = [rewarm.v1.Sandbox(sandbox_id="box", state_reason="x" * 100_000)]
+        before = psutil.Process().memory_info().rss
+        for _ in range(3000):
+            registration.report([], details=details)
+        assert psutil.Process().memory_info().rss - before < 50 * 2**20
+
+
+async def test_an_ended_sandbox_is_given_once_and_outlasts_an_emptied_store(start_server, redis):
+    server = start_server(redis_url=redis.url)
+    client = server.client()
+    exited = rewarm.v1.Sandbox(
+        sandbox_id="box",
+        launch_id="0" * 16,
+        state=rewarm.v1.SANDBOX_STATE_EXITED,
+        end_time={"seconds": int(time.time())},
+    )
+    async with server.async_client() as own:
+        registration = rewarm.Registration(own, worker())
+        running = asyncio.create_task(registration.run())
+        await registration.registered.wait()
+        registration.report([], ended=[exited])
+        await registration.delivered()
+        assert outcome(client.get_sandbox, sandbox_id="box") == "OK"
+        redis.client.flushall()
+        assert outcome(client.get_sandbox, sandbox_id="box") == "NOT_FOUND"
+        registration.report([])
+        await registration.delivered()
+        assert outcome(client.get_sandbox, sandbox_id="box") == "OK"
+        running.cancel()
+        await asyncio.wait([running])

@@ -100,6 +100,10 @@ class Process:
     def log(self):
         return self.log_path.read_text()
 
+    @property
+    def resident_bytes(self):
+        return psutil.Process(self.popen.pid).memory_info().rss
+
     def wait_until(self, condition):
         def check():
             assert self.popen.poll() is None, f"{self.command[0]} ended:\n{self.log}"

@@ -9,7 +9,6 @@ from rewarm import Registration
 from rewarm import v1 as pb
 from rewarm.sandboxes import has_ended
 from rewarm.text import some
-from rewarm.times import seconds
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.claims import Accounts
 from rewarm_worker.confirmations import Confirmations
@@ -83,14 +82,12 @@ class Reporter:
         self._registration.report_health(trouble)
 
     def _send(self, living: list[Sandbox], free: pb.Resources) -> None:
-        # The list has one entry for each id: the latest launch. So do the details of ended ones.
+        # The list has one entry for each id: the latest launch.
         listed = {each.status.sandbox_id: _listed(each.status) for each in living}
-        gone = (each.status for each in self._roster.sandboxes.values() if each.is_gone.is_set())
-        by_age = sorted(gone, key=lambda each: seconds(each.create_time))
-        details = list({each.sandbox_id: each for each in by_age}.values())
         # An end is reported together with the room that it frees, so that its id is free at once.
-        details += [each.status for each in living if not has_ended(each.status)]
-        self._registration.report(listed.values(), free=free, details=details)
+        details = [each.status for each in living if not has_ended(each.status)]
+        ended = [each.status for each in self._roster.take_gone()]
+        self._registration.report(listed.values(), free=free, details=details, ended=ended)
 
     def _free(self, living: list[Sandbox]) -> pb.Resources:
         """Our own sandboxes as they are now, and the others' as they were at the last look."""

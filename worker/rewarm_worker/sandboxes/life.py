@@ -102,6 +102,8 @@ class Life:
 
     async def _checkpoint(self, order: CheckpointOrder) -> None:
         sandbox, request = self._sandbox, order.request
+        # A new one, since a message keeps every string that it was ever given.
+        sandbox.progress = pb.Progress()
         checkpoint, failure = Checkpoint(self._works, self._folder, sandbox.progress), None
         try:
             intent = await self._hold_room()

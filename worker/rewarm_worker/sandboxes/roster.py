@@ -23,7 +23,7 @@ from rewarm.errors import (
     SetupError,
 )
 from rewarm.host import v1 as calls
-from rewarm.sandboxes import KEPT_SECONDS, has_ended
+from rewarm.sandboxes import KEPT_ENDED, KEPT_SECONDS, has_ended
 from rewarm.times import seconds
 from rewarm_worker import stored
 from rewarm_worker.accounts import claims
@@ -38,7 +38,6 @@ from rewarm_worker.v1 import Claim, SandboxRecord
 
 log = structlog.get_logger()
 
-KEPT_ENDED = 1000
 # Evicting a smaller log would free next to nothing.
 _SMALL_LOG_BYTES = 16 * 2**10
 _ARRIVAL_SECONDS, _RETRY_SECONDS = 3, 5
@@ -51,6 +50,10 @@ class Roster:
     def __init__(self, works: Works) -> None:
         self.sandboxes: dict[str, Sandbox] = {}
         """By launch id."""
+        # Each is in one of these two, so that a start or a stop never looks at the ended ones.
+        # Those are in the order of their ends.
+        self._current: dict[str, Sandbox] = {}
+        self._gone: dict[str, Sandbox] = {}
         self._works = works
         self._lives: dict[str, asyncio.Task[None]] = {}
         self._has_grown = asyncio.Event()
@@ -111,10 +114,18 @@ class Roster:
         """Those that hold room, the oldest first."""
         held = (
             each
-            for each in self.sandboxes.values()
+            for each in self._current.values()
             if each.folder.record.HasField("claim") and not each.is_gone.is_set()
         )
         return sorted(held, key=lambda each: claims.age(each.folder.record.claim))
+
+    def take_gone(self) -> list[Sandbox]:
+        """Give those that have ended, and given up their room, since the last time."""
+        gone = [each for each in self._current.values() if each.is_gone.is_set()]
+        gone.sort(key=lambda each: seconds(each.status.end_time))
+        for each in gone:
+            self._gone[each.folder.launch_id] = self._current.pop(each.folder.launch_id)
+        return gone
 
     def reconcile(self, accounts: Accounts, as_of: float) -> None:
         """Bring the sandboxes in line with what really ran at that time."""
@@ -127,13 +138,18 @@ class Roster:
                 self._settle_gpus(sandbox, holders)
 
     async def forget_old(self) -> None:
-        done = [each for each in self.sandboxes.values() if each.folder.record.torn_down]
-        done.sort(key=lambda each: seconds(each.status.end_time), reverse=True)
-        for rank, sandbox in enumerate(done):
-            if rank >= KEPT_ENDED or seconds(sandbox.status.end_time) < time.time() - KEPT_SECONDS:
-                del self.sandboxes[sandbox.folder.launch_id]
-                self._works.changed()
-                await asyncio.to_thread(shutil.rmtree, sandbox.folder.path, ignore_errors=True)
+        """Delete the ended sandboxes that are too old, or too many."""
+        old: list[Sandbox] = []
+        for sandbox in self._gone.values():
+            is_recent = seconds(sandbox.status.end_time) >= time.time() - KEPT_SECONDS
+            if is_recent and len(self._gone) - len(old) <= KEPT_ENDED:
+                break
+            if sandbox.folder.record.torn_down:
+                old.append(sandbox)
+        for sandbox in old:
+            del self._gone[sandbox.folder.launch_id], self.sandboxes[sandbox.folder.launch_id]
+        for sandbox in old:
+            await asyncio.to_thread(shutil.rmtree, sandbox.folder.path, ignore_errors=True)
 
     def evictable_logs(self) -> Iterator[Evictable]:
         for each in self.sandboxes.values():
@@ -175,6 +191,8 @@ class Roster:
 
     def _begin(self, folder: Folder, request: calls.LaunchRequest | None) -> Sandbox:
         sandbox = self.sandboxes[folder.launch_id] = Sandbox(self._works, folder)
+        self._current[folder.launch_id] = sandbox
+        self._gone.pop(folder.launch_id, None)
         self._has_grown.set()
         if request is None:
             self._works.changed()

@@ -103,7 +103,10 @@ class Sandbox:
 
     def enter(self, state: pb.SandboxState.ValueType, reason: str = "") -> None:
         self.progress.Clear()
-        self.status.state, self.status.state_reason = state, reason
+        self.status.state = state
+        # A message keeps every string that it was ever given, and a retry repeats its reason.
+        if reason != self.status.state_reason:
+            self.status.state_reason = reason
         self.save()
         self._works.changed()
 
