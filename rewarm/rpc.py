@@ -10,7 +10,7 @@ import structlog
 from google.rpc import error_details_pb2
 
 from rewarm import request_ids, statuses
-from rewarm.errors import Internal, RewarmError
+from rewarm.errors import Internal, InvalidArgument, RewarmError
 from rewarm.text import shorten, without_credentials
 
 # Clients drop trailers of more than 8 KiB, and with them the whole error.
@@ -66,10 +66,33 @@ def answerable(rpc: str, error: Exception) -> RewarmError:
     return error
 
 
+async def read_request(context: "grpc.aio.ServicerContext[bytes, Any]") -> bytes:
+    """Read a call's one request. Until then, gRPC takes in only its first few KiB.
+
+    The handler must be registered as one that takes a stream, which is the same on the wire.
+    """
+    if not isinstance(encoded := await context.read(), bytes):
+        raise InvalidArgument.of([("", "the call has no request")])
+    return encoded
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Free the frames that an error has passed through, and the requests and calls in them.
+
+    gRPC and asyncio keep errors in reference cycles. The garbage collector goes by the number of
+    objects, not their size, so gigabytes could wait for it.
+    """
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 async def abort(
     context: "grpc.aio.ServicerContext[Any, Any]", rpc: str, error: Exception
 ) -> NoReturn:
-    error = answerable(rpc, error)
+    """End the call with this error. The caller's own frame must hold nothing large."""
+    raised, error = error, answerable(rpc, error)
+    drop_tracebacks(raised)
     status = statuses.encode(error)
     status.details.add().Pack(error_details_pb2.RequestInfo(request_id=request_ids.current()))
     status.message = status.message.encode()[:_MESSAGE_BYTES].decode(errors="ignore")

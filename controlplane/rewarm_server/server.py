@@ -15,8 +15,7 @@ import psutil
 import structlog
 import tenacity
 from google.protobuf import descriptor_pool
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2
 
 from rewarm import files, listeners, pem
 from rewarm.addresses import Address
@@ -33,6 +32,7 @@ from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, SYSTEM
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.planning import service as fleet_service
 from rewarm_server.pools import service as pool_service
+from rewarm_server.rpc import public
 from rewarm_server.rpc.edge import Edge
 from rewarm_server.rpc.load import PROBE_INTERVAL
 from rewarm_server.sandboxes import service as sandbox_service
@@ -72,7 +72,8 @@ _GRPC_OPTIONS = (
     # So that each of those holds little of its request, until it is its turn to be read.
     ("grpc.http2.lookahead_bytes", 8192),
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # A caller whose machine has died would keep its streams.
     ("grpc.keepalive_time_ms", 60_000),
 )
 # A health service that stays SERVING while the store is away: a restart would not help with that.
@@ -189,10 +190,8 @@ def _add_services(server: grpc.aio.Server, edge: Edge) -> health.aio.HealthServi
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
         server.add_registered_method_handlers(name, handlers)
     status = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    reflection.enable_server_reflection(
-        [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
+    public.add_health(server, status)
+    public.add_reflection(server, SERVICES)
     return status
 
 
@@ -227,7 +226,7 @@ async def _own_port(server: grpc.aio.Server) -> AsyncIterator[grpc.aio.Channel]:
 @contextlib.asynccontextmanager
 async def _health_port(listen: str, status: health.aio.HealthServicer) -> AsyncIterator[None]:
     server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    public.add_health(server, status)
     _bind(server, Address.parse(listen).check_free("--health-listen"), None)
     await server.start()
     try:

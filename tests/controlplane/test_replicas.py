@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import grpc
 import httpx
@@ -121,13 +122,14 @@ async def test_a_flood_is_shed_and_heartbeats_are_not(start_server):
 def test_what_waits_in_memory_is_bounded(calls, size):
     load = shedding.Load()
     for _ in range(calls):
-        load.enter("Reserve", "", size)
+        load.enter("Reserve", "")
+        load.add_request("Reserve", size)
     with pytest.raises(ResourceExhausted):
-        load.enter("Reserve", "", 0)
-    load.enter("Heartbeat", "", 0)
+        load.enter("Reserve", "")
+    load.enter("Heartbeat", "")
     load.leave(0)
     load.leave(size)
-    load.enter("Reserve", "", 0)
+    load.enter("Reserve", "")
 
 
 def test_probes_tell_an_absent_store_from_a_dead_server(start_server, redis):
@@ -158,9 +160,12 @@ def test_probes_tell_an_absent_store_from_a_dead_server(start_server, redis):
     eventually(lambda: answers() == [True, False, True, False])
 
 
-@pytest.mark.usefixtures("root")
-def test_one_name_with_two_replicas_behind_it(running, tmp_path):
-    """Each has a store of its own, which tells who has answered."""
+@pytest.fixture
+def one_name(root, running, tmp_path):
+    """Two servers behind the name "replicas", and what runs a script that can see them.
+
+    Each has a store of its own, which tells who has answered.
+    """
     private = running(Namespaces(tmp_path))
     (tmp_path / "hosts").write_text("127.0.0.2 replicas\n127.0.0.3 replicas\n")
     assert private.run(f"mount --bind {tmp_path}/hosts /etc/hosts").returncode == 0
@@ -170,10 +175,22 @@ def test_one_name_with_two_replicas_behind_it(running, tmp_path):
             *private.prefix,
             BIN / "rewarm-server",
             "--no-auth",
+            "--lease-ttl=9",
             f"--listen=127.0.0.{number}:7411",
         ]
         servers.append(running(Process(command, tmp_path / str(number), "server")))
         servers[-1].wait_for_log('"serving"')
+
+    def run(script):
+        command = [*private.prefix, sys.executable, "-c", script]
+        env = environment(tmp_path, no_proxy="replicas")
+        subprocess.run(command, env=env, check=True, timeout=120, cwd=Path(__file__).parents[2])
+
+    return servers, run
+
+
+def test_one_name_with_two_replicas_behind_it(one_name):
+    servers, run = one_name
     script = f"""
 import os, rewarm
 client = rewarm.Client("replicas:7411", allow_plaintext=True)
@@ -184,5 +201,22 @@ while len(seen) < 2:
 os.kill({servers[0].popen.pid}, 9)
 assert len(set([len(client.list_pools().pools) for _ in range(99)][50:])) == 1
 """
-    env = environment(tmp_path, no_proxy="replicas")
-    subprocess.run([*private.prefix, sys.executable, "-c", script], env=env, check=True, timeout=60)
+    run(script)
+
+
+def test_a_worker_leaves_a_hung_replica_behind_one_name_without_waiting_for_pings(one_name):
+    servers, run = one_name
+    script = f"""
+import os, signal, rewarm
+from tests.support.builders import states, worker
+from tests.support.processes import eventually
+from rewarm.client import channel
+channel.PINGS = ()
+pids = {[each.popen.pid for each in servers]}
+direct = [rewarm.Client(f"127.0.0.{{number}}:7411") for number in (2, 3)]
+with rewarm.BackgroundRegistration("replicas:7411", worker(), sticky=True, allow_plaintext=True):
+    own = 0 if states(direct[0]) else 1
+    os.kill(pids[own], signal.SIGSTOP)
+    eventually(lambda: states(direct[1 - own]), 60)
+"""
+    run(script)

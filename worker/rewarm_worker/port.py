@@ -33,6 +33,12 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", host.MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # A call takes in little of its request, until its secret has been checked.
+    ("grpc.http2.lookahead_bytes", 8192),
+    ("grpc.http2.bdp_probe", 0),
+    # A replica whose machine has died would keep its connection, and its execs.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_permit_without_calls", 1),
 )
 
 
@@ -73,7 +79,8 @@ class Port:
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         handle, kind = getattr(service, snake_case(method.name)), GetMessageClass(method.input_type)
 
-        async def answer(request: Message, context: Context) -> Any:
+        async def answer(context: Context) -> Any:
+            request = kind.FromString(await rpc.read_request(context))
             if not method.server_streaming:
                 return await handle(request)
             async with contextlib.aclosing(handle(request)) as responses:
@@ -81,19 +88,19 @@ class Port:
                     await context.write(response)
             return None
 
-        async def serve(encoded: bytes, context: Context) -> Any:
+        async def serve(_: Any, context: Context) -> Any:
             with request_ids.Serving(context.invocation_metadata() or ()):
                 try:
                     self._check_secret(context)
-                    return await answer(kind.FromString(encoded), context)
+                    return await answer(context)
                 except Exception as error:
                     is_plain = isinstance(error, OSError) and disk.is_full(error)
                     await rpc.abort(context, method.name, disk.full("write") if is_plain else error)
 
         encode = GetMessageClass(method.output_type).SerializeToString
         if method.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(serve, None, encode)
-        return grpc.unary_unary_rpc_method_handler(serve, None, encode)
+            return grpc.stream_stream_rpc_method_handler(serve, None, encode)
+        return grpc.stream_unary_rpc_method_handler(serve, None, encode)
 
     def _check_secret(self, context: Context) -> None:
         headers: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))

@@ -120,8 +120,9 @@ class WorkerIndex:
 
     def as_they_stand(self) -> Iterator[tuple[Worker, Status]]:
         """A copy, which later changes leave alone."""
-        statuses = self._statuses.copy()
-        return ((worker, statuses[slot]) for slot, worker in self.by_slot.copy().items())
+        # Lists, since a watch that has stalled keeps them: dicts would take six times as much.
+        statuses = list(map(self._statuses.__getitem__, self.by_slot))
+        return zip(list(self.by_slot.values()), statuses, strict=True)
 
     def among(self, slots: Slots) -> Iterator[Worker]:
         return (self.by_slot[slot] for slot in slots)

@@ -15,7 +15,7 @@ from google.protobuf.message_factory import GetMessageClass
 from rewarm import request_ids
 from rewarm.errors import InvalidArgument, RewarmError, Unauthenticated, Unavailable
 from rewarm.request_ids import Headers
-from rewarm.rpc import abort, code_of
+from rewarm.rpc import abort, code_of, read_request
 from rewarm.tasks import first_of, until_set
 from rewarm.text import snake_case
 from rewarm_server import metrics
@@ -27,11 +27,14 @@ from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.rpc import validation
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.load import Load
+from rewarm_server.rpc.streams import MAX_HEARTBEAT_STREAMS, MAX_STREAMS, StreamLimit
 
 Context = grpc.aio.ServicerContext[bytes, Message]
 
 # An open stream's token is checked again this often.
 _RECHECK_INTERVAL = 1.0
+# A heartbeat stream keeps its last message between beats only up to this size.
+_KEPT_BYTES = 2048
 
 
 class Edge:
@@ -40,6 +43,8 @@ class Edge:
     ) -> None:
         self._has_tls = has_tls
         self.load = Load()
+        self._streams = StreamLimit(MAX_STREAMS)
+        self._heartbeat_streams = StreamLimit(MAX_HEARTBEAT_STREAMS)
         self._gate = gate
         self._namespaces = namespaces
         self._stopping = stopping
@@ -52,47 +57,52 @@ class Edge:
         for method in service.methods:
             handler = redaction.for_viewers(getattr(module, snake_case(method.name)))
             encode = GetMessageClass(method.output_type).SerializeToString
-            # No decoder: a request is parsed here, once its caller is known.
+            # Each takes a stream, with no decoder: a request is read once its caller is known.
             if method.client_streaming:
                 serve: Any = self._conversation(method, handler)
                 found[method.name] = grpc.stream_stream_rpc_method_handler(serve, None, encode)
             elif method.server_streaming:
                 serve = self._stream(method, handler)
-                found[method.name] = grpc.unary_stream_rpc_method_handler(serve, None, encode)
+                found[method.name] = grpc.stream_stream_rpc_method_handler(serve, None, encode)
             else:
                 serve = self._unary(method, handler)
-                found[method.name] = grpc.unary_unary_rpc_method_handler(serve, None, encode)
+                found[method.name] = grpc.stream_unary_rpc_method_handler(serve, None, encode)
         return found
 
     def _unary(
         self, method: MethodDescriptor, handler: Callable[[Any, Call], Awaitable[Message]]
-    ) -> Callable[[bytes, Context], Any]:
+    ) -> Callable[[Any, Context], Any]:
         rpc, kind = method.name, GetMessageClass(method.input_type)
 
-        path, load = f"/{method.containing_service.full_name}/{rpc}", self.load
+        path, load = _path(method), self.load
 
-        async def answer(encoded: bytes, context: Context, headers: Headers) -> Message:
-            admitted = await self._admit(rpc, context, headers)
-            request, call = await self._open(rpc, kind, encoded, context, admitted, streams=False)
-            if audit.is_audited(call.caller, rpc):
-                response = await _audited(handler, request, call, context.peer())
-            else:
-                response = await handler(request, call)
-            if RULES[rpc].writes:
-                await self._namespaces.keep(call.namespace.name)
-            return response
+        async def answer(context: Context, headers: Headers) -> Message:
+            load.enter(rpc, path)
+            size = 0
+            try:
+                admitted = await self._admit(rpc, context, headers)
+                load.add_request(rpc, len(encoded := await read_request(context)))
+                size = len(encoded)
+                request, call = await self._open(
+                    rpc, kind, encoded, context, admitted, streams=False
+                )
+                if audit.is_audited(call.caller, rpc):
+                    response = await _audited(handler, request, call, context.peer())
+                else:
+                    response = await handler(request, call)
+                if RULES[rpc].writes:
+                    await self._namespaces.keep(call.namespace.name)
+                return response
+            finally:
+                load.leave(size)
 
-        async def serve(encoded: bytes, context: Context) -> Message:
-            if encoded == load.probe:
+        async def serve(_: Any, context: Context) -> Message:
+            if load.probe in (headers := context.invocation_metadata() or ()):
                 return GetMessageClass(method.output_type)()
-            with request_ids.Serving(headers := context.invocation_metadata() or ()):
+            with request_ids.Serving(headers):
                 try:
                     with _Counted(rpc):
-                        load.enter(rpc, path, len(encoded))
-                        try:
-                            return await answer(encoded, context, headers)
-                        finally:
-                            load.leave(len(encoded))
+                        return await answer(context, headers)
                 except Exception as error:
                     await abort(context, rpc, error)
 
@@ -116,14 +126,20 @@ class Edge:
                         )
                         last = encoded, admitted
                     response = await handler(request, call)
+                if len(encoded) > _KEPT_BYTES:
+                    del encoded, request
+                    last = None
                 await context.write(response)
 
         async def serve(_: Any, context: Context) -> None:
             with request_ids.Serving(headers := context.invocation_metadata() or ()):
                 try:
-                    with _Counted(rpc, if_ok=False):
-                        await self._admit(rpc, context, headers)
-                    await self._until_stopping(converse(context, headers))
+                    with contextlib.ExitStack() as held:
+                        with _Counted(rpc, if_ok=False):
+                            caller, name = await self._admit(rpc, context, headers)
+                            limit = self._heartbeat_streams
+                            held.enter_context(limit.holding(name, caller.token_id))
+                        await self._until_stopping(converse(context, headers))
                 except Exception as error:
                     await abort(context, rpc, error)
 
@@ -131,12 +147,27 @@ class Edge:
 
     def _stream(
         self, method: MethodDescriptor, handler: Callable[[Any, Call], Any]
-    ) -> Callable[[bytes, Context], Any]:
+    ) -> Callable[[Any, Context], Any]:
         rpc, kind = method.name, GetMessageClass(method.input_type)
 
-        async def answer(encoded: bytes, context: Context, headers: Headers) -> None:
-            admitted = await self._admit(rpc, context, headers)
-            request, call = await self._open(rpc, kind, encoded, context, admitted, streams=True)
+        path, load = _path(method), self.load
+
+        async def answer(context: Context, headers: Headers) -> None:
+            with contextlib.ExitStack() as held:
+                # Until it is open, it is shed as a unary call is.
+                load.enter(rpc, path)
+                try:
+                    caller, name = admitted = await self._admit(rpc, context, headers)
+                    encoded = await read_request(context)
+                    held.enter_context(self._streams.holding(name, caller.token_id, len(encoded)))
+                    request, call = await self._open(
+                        rpc, kind, encoded, context, admitted, streams=True
+                    )
+                finally:
+                    load.leave(0)
+                await send(request, call, context, headers)
+
+        async def send(request: Message, call: Call, context: Context, headers: Headers) -> None:
             if audit.is_audited(call.caller, rpc):
                 audit.record(
                     call.caller, call.namespace.name, context.peer(), request, None, "BEGUN"
@@ -149,11 +180,13 @@ class Edge:
                 else:
                     await sending
 
-        async def serve(encoded: bytes, context: Context) -> None:
-            with request_ids.Serving(headers := context.invocation_metadata() or ()):
+        async def serve(_: Any, context: Context) -> None:
+            if load.probe in (headers := context.invocation_metadata() or ()):
+                return
+            with request_ids.Serving(headers):
                 try:
                     with _Counted(rpc):
-                        await answer(encoded, context, headers)
+                        await answer(context, headers)
                 except Exception as error:
                     await abort(context, rpc, error)
 
@@ -212,6 +245,10 @@ class _Counted:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error or self._if_ok:
             metrics.calls(self._rpc, code_of(error)).observe(time.perf_counter() - self._start)
+
+
+def _path(method: MethodDescriptor) -> str:
+    return f"/{method.containing_service.full_name}/{method.name}"
 
 
 async def _send(responses: AsyncIterator[Message], context: Context) -> None:

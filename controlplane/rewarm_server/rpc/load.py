@@ -22,20 +22,22 @@ PROBE_INTERVAL, _BUSY_CALLS = 0.25, 3
 
 class Load:
     def __init__(self) -> None:
-        self.probe = secrets.token_bytes(16)
-        """The request with which the server calls itself."""
+        self.probe = "rewarm-probe", secrets.token_hex(16)
+        """The header with which the server calls itself."""
         self._calls = self._bytes = 0
         self._recent = Counter[tuple[str, str]]()
         self._probing: dict[str, tuple[float, asyncio.Task[None]]] = {}
 
-    def enter(self, rpc: str, path: str, size: int) -> None:
-        """Raises, or must be followed by `leave`."""
+    def enter(self, rpc: str, path: str) -> None:
+        """Count a call that has yet to be read. Raises, or must be followed by `leave`."""
         self._recent[rpc, path] += 1
         waited = time.monotonic() - self._probing[rpc][0] if rpc in self._probing else 0
-        strain = max(self._calls / MAX_CALLS, self._bytes / MAX_BYTES, waited / MAX_WAIT)
-        if strain >= (_VITAL_FACTOR if rpc in VITAL else 1):
-            raise ResourceExhausted(OVERLOADED, "the server is overloaded; try again, with backoff")
+        _shed(rpc, max(self._calls / MAX_CALLS, self._bytes / MAX_BYTES, waited / MAX_WAIT))
         self._calls += 1
+
+    def add_request(self, rpc: str, size: int) -> None:
+        """Count a request that has been read. Unless this raises, `leave` must be told its size."""
+        _shed(rpc, self._bytes / MAX_BYTES)
         self._bytes += size
 
     def leave(self, size: int) -> None:
@@ -53,6 +55,11 @@ class Load:
         try:
             with contextlib.suppress(grpc.RpcError):
                 call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = own_port.unary_unary(path)
-                await call(self.probe)
+                await call(b"", metadata=(self.probe,))
         finally:
             del self._probing[rpc]
+
+
+def _shed(rpc: str, strain: float) -> None:
+    if strain >= (_VITAL_FACTOR if rpc in VITAL else 1):
+        raise ResourceExhausted(OVERLOADED, "the server is overloaded; try again, with backoff")

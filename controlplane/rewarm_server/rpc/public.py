@@ -1,0 +1,81 @@
+"""gRPC's own services, health and reflection. They need no token, so their callers get little."""
+
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from rewarm.errors import InvalidArgument, RewarmError
+from rewarm.rpc import abort
+from rewarm_server.rpc.streams import MAX_STREAMS, StreamLimit
+
+MAX_REQUEST_BYTES = 1024
+# Stands in for such a request, since gRPC would log a traceback if a decoder raised.
+_TOO_LARGE = object()
+
+
+def add_health(server: grpc.aio.Server, status: health.aio.HealthServicer) -> None:
+    _add(server, health_pb2.DESCRIPTOR.services_by_name["Health"], status)
+
+
+def add_reflection(server: grpc.aio.Server, services: Iterable[str]) -> None:
+    names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    described = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
+    _add(server, described, reflection.aio.ReflectionServicer(names))
+
+
+def _add(server: grpc.aio.Server, service: Any, servicer: object) -> None:
+    limit = StreamLimit(MAX_STREAMS)
+    handlers = {
+        each.name: _handler(each, getattr(servicer, each.name), limit) for each in service.methods
+    }
+    generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
+    server.add_generic_rpc_handlers([generic])
+    server.add_registered_method_handlers(service.full_name, handlers)
+
+
+def _handler(
+    method: MethodDescriptor, handle: Any, limit: StreamLimit
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    kind = GetMessageClass(method.input_type)
+
+    def decode(encoded: bytes) -> Any:
+        return kind.FromString(encoded) if len(encoded) <= MAX_REQUEST_BYTES else _TOO_LARGE
+
+    async def answer(request: Any, context: Any) -> Any:
+        if request is _TOO_LARGE:
+            await abort(context, method.name, _too_large())
+        return await handle(request, context)
+
+    async def stream(given: Any, context: Any) -> None:
+        try:
+            with limit.holding("", ""):
+                if not method.client_streaming:
+                    await answer(given, context)
+                    return
+                async for response in handle(_checked(given), context):
+                    await context.write(response)
+        except RewarmError as error:
+            await abort(context, method.name, error)
+
+    encode = GetMessageClass(method.output_type).SerializeToString
+    if method.client_streaming:
+        return grpc.stream_stream_rpc_method_handler(stream, decode, encode)
+    if method.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(stream, decode, encode)
+    return grpc.unary_unary_rpc_method_handler(answer, decode, encode)
+
+
+async def _checked(requests: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    async for request in requests:
+        if request is _TOO_LARGE:
+            raise _too_large()
+        yield request
+
+
+def _too_large() -> InvalidArgument:
+    return InvalidArgument.of([("", f"the request must be at most {MAX_REQUEST_BYTES:,} bytes")])

@@ -1,0 +1,108 @@
+"""What callers can make a replica hold."""
+
+import asyncio
+import contextlib
+import threading
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2
+
+from rewarm import v1 as pb
+from rewarm.errors import ResourceExhausted
+from rewarm_server.rpc import streams
+from tests.support.builders import outcome, refused, worker
+from tests.support.processes import eventually
+
+MIB = 2**20
+LARGE = "x" * 16 * MIB
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda client: client.register_worker(worker(address=LARGE)),
+        lambda client: list(client.stream_logs(sandbox_id=LARGE)),
+        lambda client: list(
+            client.stream_heartbeats(iter([pb.StreamHeartbeatsRequest(worker_id=LARGE)]))
+        ),
+    ],
+    ids=["unary", "stream", "heartbeats"],
+)
+@pytest.mark.parametrize("code", ["UNAUTHENTICATED", "INVALID_ARGUMENT"])
+def test_refused_requests_are_not_kept(server, namespace, call, code):
+    token = "wrong" if code == "UNAUTHENTICATED" else server.admin_token
+    client, before = server.client(token=token, namespace=namespace), server.resident_bytes
+    assert {outcome(call, client) for _ in range(25)} == {code}
+    assert server.resident_bytes - before < 150 * MIB
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/grpc.health.v1.Health/Check",
+        "/grpc.health.v1.Health/Watch",
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    ],
+)
+def test_large_requests_that_need_no_token_are_not_kept(server, path):
+    request = health_pb2.HealthCheckRequest(service=LARGE).SerializeToString()
+    before = server.resident_bytes
+    with grpc.insecure_channel(server.address) as channel:
+        for _ in range(25):
+            with pytest.raises(grpc.RpcError) as caught:
+                next(channel.unary_stream(path)(request))
+            assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert server.resident_bytes - before < 150 * MIB
+
+
+def test_a_caller_is_refused_before_its_request_is_read(server):
+    is_over = threading.Event()
+    with grpc.insecure_channel(server.address) as channel:
+        call = channel.stream_unary("/rewarm.v1.WorkerService/ListWorkers")
+        with pytest.raises(grpc.RpcError) as caught:
+            call(iter(is_over.wait, True), timeout=30)
+        is_over.set()
+    assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+async def test_one_token_cannot_take_all_streams(start_server):
+    server = start_server(auth=True)
+    other = server.client().issue_token(role=pb.ROLE_VIEWER).secret
+    async with server.async_client() as greedy, server.async_client(token=other) as modest:
+        watches = [greedy.watch_workers() for _ in range(streams.MAX_STREAMS // 3)]
+        for start in range(0, len(watches), 50):
+            await asyncio.gather(*map(anext, watches[start : start + 50]))
+        with refused("RESOURCE_EXHAUSTED", "OVERLOADED"):
+            await anext(greedy.watch_workers())
+        assert (await anext(modest.watch_workers())).synced
+        for watch in watches:
+            await watch.aclose()
+    eventually(lambda: outcome(next, server.client().watch_workers()) == "OK")
+
+
+def fill(limit, held, namespace, token_id, request_bytes=0):
+    """Open streams until one is refused, and give their number."""
+    count = 0
+    with contextlib.suppress(ResourceExhausted):
+        while True:
+            held.enter_context(limit.holding(namespace, token_id, request_bytes))
+            count += 1
+    return count
+
+
+def test_the_heartbeats_of_the_largest_fleet_fit_under_one_token():
+    with contextlib.ExitStack() as held:
+        assert fill(streams.StreamLimit(streams.MAX_HEARTBEAT_STREAMS), held, "a", "t") > 100_000
+
+
+def test_a_namespace_gets_at_most_half_however_many_tokens_it_has():
+    limit = streams.StreamLimit(600)
+    with contextlib.ExitStack() as held:
+        assert sum(fill(limit, held, "a", str(token)) for token in range(100)) == 300
+        assert fill(limit, held, "b", "t") == 100
+
+
+def test_a_stream_with_a_large_request_counts_for_more():
+    with contextlib.ExitStack() as held:
+        assert fill(streams.StreamLimit(600), held, "a", "t", MIB) == 40
