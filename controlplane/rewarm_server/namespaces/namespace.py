@@ -32,7 +32,7 @@ from rewarm_server.workers.renewals import Renewals
 log = structlog.get_logger()
 
 FOLLOW_INTERVAL = 0.1
-_SWEEP_INTERVAL = 0.25
+_SWEEP_INTERVAL, _CHANNEL_INTERVAL = 0.25, 2.0
 _LEASES_PER_SWEEP = 500
 # At shutdown, enough for a placed launch to reach its worker, which then goes on alone.
 _LAUNCH_GRACE = 1.0
@@ -97,6 +97,7 @@ class Namespace:
             Job(self._keep_house, _SWEEP_INTERVAL),
             Job(self._expire_snapshots, VISIT_INTERVAL),
             Job(self._repeat_stops, stopper.INTERVAL),
+            Job(self._drop_channels, _CHANNEL_INTERVAL),
         ]
         if self.broker:
             self.broker.start(lambda: self.is_leader)
@@ -108,6 +109,7 @@ class Namespace:
         await self.stopper.close()
         await self._sweeper.stop()
         await self.janitor.stop()
+        self.hosts.close()
         await self.catalog.stop()
         if self.broker:
             await self.broker.stop()
@@ -144,6 +146,9 @@ class Namespace:
             self.janitor.collect(await self.catalog.expire())
             self.janitor.retry_for_returned_workers()
             self._sweeper.sweep_due(self.mirror.view)
+
+    async def _drop_channels(self) -> None:
+        self.hosts.drop_unused(self.mirror.view)
 
     async def _repeat_stops(self) -> None:
         if self.is_leader:

@@ -3,6 +3,8 @@
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -12,11 +14,14 @@ from google.protobuf.message import Message
 from rewarm import host, request_ids, rpc, statuses
 from rewarm import v1 as pb
 from rewarm.addresses import Address
+from rewarm.client.channel import PINGS
+from rewarm.client.renewable import RenewableChannel
 from rewarm.errors import RewarmError, SetupError, Unavailable
 from rewarm.host import v1 as calls
 from rewarm.text import quote
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.model import Worker
+from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.base import Partition, Store
 
 Response = TypeVar("Response", bound=Message)
@@ -24,6 +29,8 @@ Response = TypeVar("Response", bound=Message)
 log = structlog.get_logger()
 
 _PING_SECONDS = 3
+# For each namespace. Some networks drop a connection that is silent for longer, and tell nobody.
+MAX_CHANNELS, IDLE_SECONDS = 256, 120
 # These are too frequent to log, unless they fail.
 _ROUTINE = ("Ping", "Inspect", "Sweep")
 _OPTIONS = (
@@ -31,9 +38,10 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", host.MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", False),
     # A launch has no deadline, so only pings can tell that its worker's machine has died.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
+    *PINGS,
+    # gRPC would read 4 MiB ahead for each stream, however slowly our own caller takes it.
+    ("grpc.http2.lookahead_bytes", 64 * 2**10),
+    ("grpc.http2.bdp_probe", 0),
     ("grpc.use_local_subchannel_pool", True),
 )
 
@@ -53,6 +61,7 @@ class Host:
     def __init__(self, worker: Worker, channel: grpc.aio.Channel, secret: str) -> None:
         self._worker = worker
         self._channel = channel
+        self._streams: list[grpc.aio.UnaryStreamCall[bytes, Any]] = []
         # Background work has no caller, and gets an id of its own.
         self._request_id = request_ids.current() or request_ids.new()
         self._headers = (
@@ -63,16 +72,33 @@ class Host:
     async def call(
         self, request: Message, response: type[Response], seconds: float | None = None
     ) -> Response:
-        with self._logged(request), self._errors():
-            answer: Response = await self._start(
-                self._channel.unary_unary, request, response, seconds
-            )
-            return answer
+        try:
+            with self._logged(request), self._errors():
+                answer: Response = await self._start(
+                    self._channel.unary_unary, request, response, seconds
+                )
+                return answer
+        except RewarmError as error:
+            # They hold gRPC's call, which keeps its socket open even once the channel is closed.
+            rpc.drop_tracebacks(error)
+            raise
 
     async def stream(self, request: Message, response: type[Response]) -> AsyncIterator[Response]:
-        with self._logged(request), self._errors():
-            async for answer in self._start(self._channel.unary_stream, request, response, None):
-                yield answer
+        index = len(self._streams)
+        self._streams.append(self._start(self._channel.unary_stream, request, response, None))
+        try:
+            with self._logged(request), self._errors():
+                # Not `async for`, whose iterator and call keep each other alive.
+                while isinstance(answer := await self._streams[index].read(), response):
+                    yield answer
+        except RewarmError as error:
+            rpc.drop_tracebacks(error)
+            raise
+
+    def close(self) -> None:
+        """End its streams, which the worker would otherwise go on serving."""
+        while self._streams:
+            self._streams.pop().cancel()
 
     def _start(
         self, kind: Any, request: Message, response: type[Message], timeout: float | None
@@ -114,24 +140,84 @@ def _rpc(request: Message) -> str:
     return request.DESCRIPTOR.name.removesuffix("Request")
 
 
+@dataclass
+class _Connection:
+    registration: tuple[object, ...]
+    channel: RenewableChannel
+    secret: str
+    used_at: float = 0
+
+
+def _registration(worker: Worker) -> tuple[object, ...]:
+    return worker.address, worker.access_digest, worker.register_time
+
+
 class Hosts:
+    """Keeps a channel open to each of the workers that were called last."""
+
     def __init__(self, store: Store, partition: Partition) -> None:
         self._store = store
         self._partition = partition
+        # By worker id, the least recently used first.
+        self._connections: dict[str, _Connection] = {}
 
     @contextlib.asynccontextmanager
     async def reach(self, worker: Worker) -> AsyncIterator[Host]:
-        """A worker that has just answered. A handshake is cheap beside anything asked of it."""
-        (stored,) = await self._store.get([(self._partition, keys.ACCESS + worker.id)])
-        if stored is None:
-            raise Unreachable(worker, "it has registered without host_access")
-        try:
-            address = Address.parse(worker.address)
-        except SetupError:
-            raise Unreachable(worker, "that is not HOST:PORT") from None
-        access = pb.HostAccess.FromString(stored.value)
-        trust = grpc.ssl_channel_credentials(access.certificate.encode())
-        async with grpc.aio.secure_channel(f"dns:///{address}", trust, _OPTIONS) as channel:
-            reached = Host(worker, channel, access.secret)
-            await reached.call(calls.PingRequest(), calls.PingResponse, _PING_SECONDS)
+        """Give a worker that has just answered. So a launch that fails here was never sent."""
+        connection = await self._connect(worker)
+        with (
+            connection.channel.using() as channel,
+            contextlib.closing(Host(worker, channel, connection.secret)) as reached,
+        ):
+            try:
+                await reached.call(calls.PingRequest(), calls.PingResponse, _PING_SECONDS)
+            except Unreachable:
+                # gRPC would fail the next call too, until its backoff is over.
+                if self._connections.get(worker.id) is connection:
+                    self._drop(worker.id)
+                raise
             yield reached
+
+    def drop_unused(self, fleet: Fleet) -> None:
+        """Close the channels that are idle, or whose workers have gone or registered anew."""
+        for worker_id, connection in list(self._connections.items()):
+            worker = fleet.workers.get(worker_id)
+            is_current = worker and _registration(worker) == connection.registration
+            if not is_current or time.monotonic() - connection.used_at > IDLE_SECONDS:
+                self._drop(worker_id)
+
+    def close(self) -> None:
+        for worker_id in list(self._connections):
+            self._drop(worker_id)
+
+    async def _connect(self, worker: Worker) -> _Connection:
+        if (connection := self._kept(worker)) is None:
+            (stored,) = await self._store.get([(self._partition, keys.ACCESS + worker.id)])
+            if stored is None:
+                raise Unreachable(worker, "it has registered without host_access")
+            # Another call may have connected meanwhile.
+            connection = self._kept(worker) or _open(worker, pb.HostAccess.FromString(stored.value))
+        self._connections.pop(worker.id, None)
+        self._connections[worker.id], connection.used_at = connection, time.monotonic()
+        if len(self._connections) > MAX_CHANNELS:
+            self._drop(next(iter(self._connections)))
+        return connection
+
+    def _kept(self, worker: Worker) -> _Connection | None:
+        kept = self._connections.get(worker.id)
+        if kept and kept.registration != _registration(worker):
+            self._drop(worker.id)
+        return self._connections.get(worker.id)
+
+    def _drop(self, worker_id: str) -> None:
+        self._connections.pop(worker_id).channel.retire()
+
+
+def _open(worker: Worker, access: pb.HostAccess) -> _Connection:
+    try:
+        address = Address.parse(worker.address)
+    except SetupError:
+        raise Unreachable(worker, "that is not HOST:PORT") from None
+    trust = grpc.ssl_channel_credentials(access.certificate.encode())
+    connect = partial(grpc.aio.secure_channel, f"dns:///{address}", trust, _OPTIONS)
+    return _Connection(_registration(worker), RenewableChannel(connect), access.secret)
