@@ -11,6 +11,7 @@ from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition
 from rewarm.host.locations import Location
 from rewarm_server.fleet.runtimes import Named
+from rewarm_server.pace import Pace
 from rewarm_server.planning import blocks, coverage, sandboxes
 from rewarm_server.sandboxes import placement
 from rewarm_server.scheduling import queries, reservations
@@ -18,7 +19,6 @@ from rewarm_server.snapshots import entries, stamping
 from rewarm_server.snapshots.catalog import Catalog
 from rewarm_server.store.sqlite import SqliteStore
 from rewarm_server.web import grid
-from rewarm_server.web.pace import Pace
 from rewarm_server.workers import drains
 from tests.support.builders import hosting, location, reasons, runtime, sandbox, worker
 from tests.support.core import TERMS, Core
@@ -197,7 +197,7 @@ async def check_overviews(world, stock):
     ours = [each for each in world.snapshots if id_of(each.runtime) == stock.runtime.id]
     expected = [world.expected(each) for each in ours]
     for_any, for_all = set.union(*expected), set.intersection(*expected)
-    (row,) = coverage.coverage(world.fleet, [stock]).runtimes
+    row = coverage.of_stock(world.fleet, stock)
     assert row.snapshot_count == len(ours)
     assert row.worker_count == len(for_any)
     assert row.stranded_count == sum(len(each) == 0 for each in expected)
@@ -238,11 +238,11 @@ def check_plan(world, needs, stocks, chance):
         for each in world.snapshots
         if live(world, each) - live(after, each) and not after.candidates(needs[each.id])
     )
-    plan = coverage.plan(world.fleet, stocks, change)
+    plan = coverage.plan(coverage.impacts(world.fleet, stocks, change))
     assert Counter({row.runtime_id: row.stranded_count for row in plan.runtimes}) == stranded
     assert plan.stranded_count == stranded.total()
     before, then = (
-        {row.runtime_id: row.worker_count for row in coverage.coverage(each.fleet, stocks).runtimes}
+        {it.runtime.id: coverage.of_stock(each.fleet, it).worker_count for it in stocks}
         for each in (world, after)
     )
     for row in plan.runtimes:
@@ -255,7 +255,8 @@ def check_plan(world, needs, stocks, chance):
         for sandbox_id, needed in each.sandboxes.items()
         if each.id not in left or not any(restores(it, needed) for it in left[each.id].runtimes)
     }
-    listed = {each.sandbox_id for each in sandboxes.plan(world.fleet, change).sandboxes}
+    hits = sandboxes.hits(world.fleet, change)
+    listed = {each.sandbox_id for each in sandboxes.plan(hits).sandboxes}
     # Of a runtime that no worker has, the server knows only the id, and errs towards listing.
     known = {runtime for each in world.workers for runtime in each.runtimes}
     unknown = {

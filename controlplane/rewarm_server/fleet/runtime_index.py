@@ -1,13 +1,14 @@
 """Workers by distinct runtime, so that matching never looks at a worker."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
-from rewarm_server.fleet.bitmaps import Column, Groups, Slots, union
+from rewarm_server.fleet.bitmaps import NOBODY, Column, Groups, Slots, union
+from rewarm_server.fleet.families import Family, Offers, family_key, offer, workers_of
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.runtimes import CACHED_RUNTIMES
 
@@ -17,11 +18,11 @@ Block = tuple[str, str]
 class Matched(dict[str, bytes]):
     """For a lineup, the id of the runtime to start with. The default is first, and wins a tie."""
 
-    def __init__(self, usable: frozenset[str]) -> None:
-        self._usable = usable
+    def __init__(self, is_usable: Callable[[str], bool]) -> None:
+        self._is_usable = is_usable
 
     def __missing__(self, lineup: str) -> bytes:
-        self[lineup] = next(each for each in lineup.split() if each in self._usable).encode()
+        self[lineup] = next(filter(self._is_usable, lineup.split())).encode()
         return self[lineup]
 
 
@@ -29,8 +30,8 @@ class Matched(dict[str, bytes]):
 class Reach:
     """The workers whose runtimes suit one kind of start, whatever their state or room."""
 
-    runtime_ids: frozenset[str]
-    """The runtimes that suit it, and are not blocked."""
+    offers: Offers
+    """The offers that suit it, and are not blocked."""
     matched: Matched
     workers: Slots
     blocked: dict[Block, Slots]
@@ -51,15 +52,16 @@ class RuntimeIndex:
         self.lineups = Column("")
         """For each slot, its worker's runtime ids in order. Equal ones share one string."""
         self.blocks: dict[Block, pb.RuntimeBlock] = {}
-        # By the attributes that must be equal, so that a need is compared with few runtimes.
-        self._alike: dict[tuple[tuple[str, str], ...], list[Runtime]] = {}
+        self._families: dict[tuple[object, ...], Family] = {}
+        # Both are worked out when first asked for, and forgotten at any change.
+        self._blocked: dict[Family, dict[Block, Offers]] = {}
         self._reaches: dict[str, Reach] = {}
 
     def move(self, slot: int, old: Worker | None, new: Worker | None) -> None:
         was, now = old.cold_only_reason if old else "", new.cold_only_reason if new else ""
         if was != now:
             self.cold_only.switch(slot, was, now)
-            self._reaches.clear()
+            self._forget()
         before = [named.runtime for named in old.runtimes] if old else []
         after = [named.runtime for named in new.runtimes] if new else []
         if before == after:
@@ -67,56 +69,98 @@ class RuntimeIndex:
         self.offering.move(slot, (each.id for each in before), (each.id for each in after))
         self.defaulting.switch(slot, before[0].id if old else "", after[0].id if new else "")
         self.lineups.replace(slot, sys.intern(" ".join(each.id for each in after)))
-        self._reaches.clear()
-        for runtime in {*before, *after}:
+        self._forget()
+        for place, runtime in enumerate(before):
+            family = self._families[key := family_key(runtime)]
+            family.move(offer(place, slot), runtime, is_offered=False)
+            if not family.by_runtime:
+                del self._families[key]
             if runtime.id not in self.offering:
-                del self.by_id[runtime.id]
-                self._alike[runtime.exact].remove(runtime)
-                if not self._alike[runtime.exact]:
-                    del self._alike[runtime.exact]
-            elif runtime.id not in self.by_id:
-                self.by_id[runtime.id] = runtime
-                self._alike.setdefault(runtime.exact, []).append(runtime)
+                self.by_id.pop(runtime.id, None)
+        for place, runtime in enumerate(after):
+            if (key := family_key(runtime)) not in self._families:
+                self._families[key] = Family(runtime)
+            self._families[key].move(offer(place, slot), runtime, is_offered=True)
+            self.by_id.setdefault(runtime.id, runtime)
 
     def set_blocks(self, blocks: Iterable[pb.RuntimeBlock]) -> None:
         self.blocks = {(each.attribute.key, each.attribute.value): each for each in blocks}
-        self._reaches.clear()
+        self._forget()
 
     def warm(self, need: Runtime) -> Reach:
         """Who has a runtime that restores this one."""
-        return self._reaches.get(need.id) or self._reach(
-            need.id, self._matching(need), self.offering
+        if reach := self._reaches.get(need.id):
+            return reach
+        family = self._families.get(family_key(need))
+        suited = family.restoring(need) if family else NOBODY
+        blocked = self._blocked_in(family) if family and self.blocks else {}
+        return self._reach(
+            need.id, suited, blocked, lambda each: each.restores(need), self.cold_only
         )
 
     def cold(self, sandbox_class: str) -> Reach:
         """Whose default runtime is of this class, or with "" of any."""
         if reach := self._reaches.get(sandbox_class):
             return reach
-        suited = [each for each in self.by_id.values() if sandbox_class in ("", each.sandbox_class)]
-        return self._reach(sandbox_class, suited, self.defaulting)
+
+        def suits(runtime: Runtime) -> bool:
+            return sandbox_class in ("", runtime.sandbox_class)
+
+        # A default comes first in its lineup, so the number of its offer is the slot.
+        defaults = {
+            each: self.defaulting.of(each.id) for each in self.by_id.values() if suits(each)
+        }
+        suited = union(defaults.values())
+        return self._reach(sandbox_class, suited, self._by_block(defaults), suits, {})
+
+    def offers_of(self, runtime_ids: Iterable[str]) -> Offers:
+        runtimes = (self.by_id[each] for each in runtime_ids)
+        return union(self._families[family_key(each)].by_runtime[each] for each in runtimes)
 
     def having(self, block: Block) -> Slots:
         hit = (each for each in self.by_id.values() if _first_block(each, [block]))
         return union(self.offering[runtime.id] for runtime in hit)
 
-    def _matching(self, need: Runtime) -> list[Runtime]:
-        return [each for each in self._alike.get(need.exact, ()) if each.restores(need)]
+    def _forget(self) -> None:
+        self._reaches.clear()
+        self._blocked.clear()
 
-    def _reach(self, key: str, suited: Sequence[Runtime], members: Groups[str]) -> Reach:
-        by_block: dict[Block | None, list[str]] = {}
-        for runtime in suited:
-            by_block.setdefault(_first_block(runtime, self.blocks), []).append(runtime.id)
-        usable = frozenset(by_block.pop(None, ()))
-        workers = union(map(members.of, usable))
-        cold_only = self.cold_only if members is self.offering else {}
+    def _blocked_in(self, family: Family) -> dict[Block, Offers]:
+        if family not in self._blocked:
+            self._blocked[family] = self._by_block(family.by_runtime)
+        return self._blocked[family]
+
+    def _by_block(self, offers: Mapping[Runtime, Offers]) -> dict[Block, Offers]:
+        found: dict[Block, list[Offers]] = {}
+        for runtime, members in offers.items():
+            if block := _first_block(runtime, self.blocks):
+                found.setdefault(block, []).append(members)
+        return {block: union(members) for block, members in found.items()}
+
+    def _reach(
+        self,
+        key: str,
+        suited: Offers,
+        by_block: Mapping[Block, Offers],
+        suits: Callable[[Runtime], bool],
+        cold_only: Mapping[str, Slots],
+    ) -> Reach:
+        def is_usable(runtime_id: str) -> bool:
+            runtime = self.by_id[runtime_id]
+            return suits(runtime) and not _first_block(runtime, self.blocks)
+
+        usable = suited - union(by_block.values())
+        workers = workers_of(usable)
         unable: dict[str, Slots] = {why: workers & slots for why, slots in cold_only.items()}
         blocked: dict[Block, Slots] = {
-            block: union(map(members.of, ids)) - workers for block, ids in by_block.items() if block
+            block: workers_of(suited & offers) - workers
+            for block, offers in by_block.items()
+            if suited.intersect(offers)
         }
         if len(self._reaches) == CACHED_RUNTIMES:
             self._reaches.clear()
         self._reaches[key] = Reach(
-            usable, Matched(usable), workers - union(unable.values()), blocked, unable
+            usable, Matched(is_usable), workers - union(unable.values()), blocked, unable
         )
         return self._reaches[key]
 

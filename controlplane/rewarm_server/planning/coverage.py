@@ -1,12 +1,13 @@
 """How well the fleet covers the snapshots, now or after a change. Both work on counts alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pyroaring import BitMap
 
 from rewarm import v1 as pb
 from rewarm_server.fleet.bitmaps import Slots, union
+from rewarm_server.fleet.families import Offers, workers_of
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.planning import changes
 from rewarm_server.scheduling import queries, selection
@@ -24,8 +25,8 @@ class _Group(NamedTuple):
     local_only: bool
 
 
-def coverage(fleet: Fleet, stocks: Sequence[Stock]) -> pb.GetCoverageResponse:
-    rows = sorted((_coverage(fleet, stock) for stock in stocks), key=worst_first)
+def total(found: Iterable[pb.RuntimeCoverage]) -> pb.GetCoverageResponse:
+    rows = sorted(found, key=worst_first)
     return pb.GetCoverageResponse(
         runtimes=rows[:MAX_ROWS],
         snapshot_count=sum(row.snapshot_count for row in rows),
@@ -38,18 +39,25 @@ def worst_first(row: pb.RuntimeCoverage) -> tuple[int, int, int, str]:
     return -row.stranded_count, -row.single_worker_count, row.worker_count, row.runtime_id
 
 
-def plan(
-    fleet: Fleet, stocks: Sequence[Stock], change: pb.PlanChangeRequest
-) -> pb.PlanChangeResponse:
-    removed = changes.removed_workers(fleet, change)
-    retired = changes.retired_runtime_ids(fleet, change)
-    rows = [row for stock in stocks if (row := _impact(fleet, stock, removed, retired))]
+def impacts(
+    fleet: Fleet, stocks: Iterable[Stock], change: pb.PlanChangeRequest
+) -> Iterator[pb.RuntimeImpact | None]:
+    """Yield once for each stock. The fleet may change in between."""
+    # A worker that joins meanwhile is not counted on, since it may be in a pool that goes.
+    remaining = fleet.workers.everyone - changes.removed_workers(fleet, change)
+    retired = fleet.runtimes.offers_of(changes.retired_runtime_ids(fleet, change))
+    for stock in stocks:
+        yield _impact(fleet, stock, remaining, retired)
+
+
+def plan(found: Iterable[pb.RuntimeImpact | None]) -> pb.PlanChangeResponse:
+    rows = [row for row in found if row]
     rows.sort(key=lambda row: (-row.stranded_count, row.workers_after, row.runtime_id))
     stranded = sum(row.stranded_count for row in rows)
     return pb.PlanChangeResponse(runtimes=rows[:MAX_ROWS], stranded_count=stranded)
 
 
-def _coverage(fleet: Fleet, stock: Stock) -> pb.RuntimeCoverage:
+def of_stock(fleet: Fleet, stock: Stock) -> pb.RuntimeCoverage:
     ready, able = fleet.workers.ready, BitMap()
     row = pb.RuntimeCoverage(
         runtime_id=stock.runtime.id,
@@ -66,11 +74,11 @@ def _coverage(fleet: Fleet, stock: Stock) -> pb.RuntimeCoverage:
 
 
 def _impact(
-    fleet: Fleet, stock: Stock, removed: Slots, retired: set[str]
+    fleet: Fleet, stock: Stock, remaining: Slots, retired: Offers
 ) -> pb.RuntimeImpact | None:
     """Say what a change does to one runtime's snapshots, or None if they lose no worker."""
     workers, reach = fleet.workers, fleet.runtimes.warm(stock.runtime)
-    kept = union(map(fleet.runtimes.offering.of, reach.runtime_ids - retired)) - removed
+    kept = workers_of(reach.offers - retired) & remaining
     # A drained or cold-only worker counts as a loss, since it may be so for the moment only.
     suited = union([reach.workers, *reach.cold_only.values()])
     going, staying = suited - kept - workers.lost, kept & reach.workers & workers.ready

@@ -1,8 +1,9 @@
 """Which sandboxes a planned change would hit: those that are reported, and those reserved."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
+from typing import NamedTuple
 
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
@@ -12,27 +13,28 @@ from rewarm_server.planning import changes
 MAX_LISTED = 1000
 
 
-def plan(fleet: Fleet, change: pb.PlanChangeRequest) -> pb.PlanChangeResponse:
+class Hit(NamedTuple):
+    worker_id: str
+    sandbox_id: str
+    reason: str
+
+
+def plan(by_worker: Iterable[list[Hit]]) -> pb.PlanChangeResponse:
     """List the first sandboxes that are hit, and count all."""
-    hits = _hits(fleet, change)
+    found = chain.from_iterable(by_worker)
     listed = [
         pb.SandboxImpact(
             sandbox_id=sandbox_id, worker_id=worker_id, outcome=pb.PLAN_OUTCOME_STUCK, reason=reason
         )
-        for worker_id, sandbox_id, reason in sorted(islice(hits, MAX_LISTED))
+        for worker_id, sandbox_id, reason in sorted(islice(found, MAX_LISTED))
     ]
-    return pb.PlanChangeResponse(sandboxes=listed, stuck_count=len(listed) + sum(1 for _ in hits))
+    return pb.PlanChangeResponse(sandboxes=listed, stuck_count=len(listed) + sum(1 for _ in found))
 
 
-def _hits(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[tuple[str, str, str]]:
-    """Yield the worker's id, the sandbox's id and the reason."""
+def hits(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[list[Hit]]:
+    """Yield once for each worker. The fleet may change in between."""
     removed = changes.removed_workers(fleet, change)
     retired = changes.retired_runtime_ids(fleet, change)
-    for worker in fleet.workers.among(removed):
-        for sandbox_id in fleet.room.sandbox_ids(worker.id):
-            yield worker.id, sandbox_id, "its worker would be removed"
-    if not retired:
-        return
 
     # A fleet has few distinct pairs of a worker's runtimes and a sandbox's.
     @cache
@@ -40,12 +42,18 @@ def _hits(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[tuple[str, str
         offered = [fleet.runtimes.by_id[each] for each in lineup.split()]
         return _retirement(offered, retired, runtime_id, runtime)
 
-    for slot in fleet.workers.everyone - removed:
-        worker_id = fleet.workers.by_slot[slot].id
-        for sandbox_id in fleet.room.sandbox_ids(worker_id):
-            runtime_id, runtime = _runs_under(fleet, worker_id, sandbox_id)
-            if reason := reason_for(fleet.runtimes.lineups[slot], runtime_id, runtime):
-                yield worker_id, sandbox_id, reason
+    def reason(slot: int, worker_id: str, sandbox_id: str) -> str:
+        if slot in removed:
+            return "its worker would be removed"
+        return reason_for(fleet.runtimes.lineups[slot], *_runs_under(fleet, worker_id, sandbox_id))
+
+    for slot in chain(removed, fleet.workers.everyone - removed if retired else ()):
+        if worker := fleet.workers.by_slot.get(slot):
+            yield [
+                Hit(worker.id, sandbox_id, why)
+                for sandbox_id in fleet.room.sandbox_ids(worker.id)
+                if (why := reason(slot, worker.id, sandbox_id))
+            ]
 
 
 def _runs_under(fleet: Fleet, worker_id: str, sandbox_id: str) -> tuple[str, Runtime | None]:

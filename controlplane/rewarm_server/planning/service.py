@@ -4,6 +4,7 @@ from rewarm import v1 as pb
 from rewarm.errors import NotFound
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.model import DEFAULT_POOL
+from rewarm_server.pace import paced
 from rewarm_server.planning import baseline, blocks, coverage, events, sandboxes, summary
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
@@ -17,14 +18,16 @@ async def get_fleet_summary(
 
 async def get_coverage(request: pb.GetCoverageRequest, call: Call) -> pb.GetCoverageResponse:
     stocks = await call.namespace.catalog.stocks()
-    return coverage.coverage(await call.mirror.latest(), stocks)
+    fleet = await call.mirror.latest()
+    return coverage.total(await paced(coverage.of_stock(fleet, each) for each in stocks))
 
 
 async def plan_change(request: pb.PlanChangeRequest, call: Call) -> pb.PlanChangeResponse:
     # Sandboxes first: one that ends with a checkpoint meanwhile is in the catalogue by then.
-    response = sandboxes.plan(await call.mirror.latest(), request)
+    response = sandboxes.plan(await paced(sandboxes.hits(await call.mirror.latest(), request)))
     stocks = await call.namespace.catalog.stocks()
-    response.MergeFrom(coverage.plan(await call.mirror.latest(), stocks, request))
+    impacts = coverage.impacts(await call.mirror.latest(), stocks, request)
+    response.MergeFrom(coverage.plan(await paced(impacts)))
     return response
 
 

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 from rewarm import v1 as pb
 from rewarm_server.namespaces.namespace import Namespace
 from rewarm_server.namespaces.registry import Namespaces
+from rewarm_server.pace import Pace
 from rewarm_server.planning import coverage
 from rewarm_server.snapshots.entries import Stock
-from rewarm_server.web.pace import Pace
 
 # Between rounds it rests this many times as long as a round takes, within these bounds.
 _REST_FACTOR, INTERVAL, _LONGEST_REST = 20, 5.0, 300.0
@@ -61,7 +61,7 @@ class Census:
         pace, found = Pace(), []
         for stock in stocks:
             await pace.pause()
-            (row,) = coverage.coverage(namespace.mirror.view, [stock]).runtimes
+            row = coverage.of_stock(namespace.mirror.view, stock)
             local_only = sum(n for storage, n in stock.by_storage.items() if storage.local_only)
             found.append(Covered(stock, row, local_only))
         count = self.latest[namespace] = Count(

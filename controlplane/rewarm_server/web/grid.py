@@ -13,11 +13,11 @@ from rewarm.compat import Runtime
 from rewarm_server.fleet.bitmaps import Slots
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet
+from rewarm_server.pace import Pace
 from rewarm_server.planning import summary
 from rewarm_server.scheduling import queries, rejections, selection
 from rewarm_server.scheduling.selection import Query
 from rewarm_server.snapshots.entries import Stock
-from rewarm_server.web.pace import Pace
 
 _WORKERS_AT_A_TIME = 500
 

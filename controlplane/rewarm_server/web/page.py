@@ -21,12 +21,12 @@ from rewarm_server.access import redaction
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.fleet.worker_index import LOST_IN_A_CROWD
 from rewarm_server.namespaces.namespace import Namespace
+from rewarm_server.pace import Pace
 from rewarm_server.planning import summary
 from rewarm_server.rpc import validation
 from rewarm_server.scheduling import rejections
 from rewarm_server.web import grid
 from rewarm_server.web.census import Count
-from rewarm_server.web.pace import Pace
 
 POOLS, GROUPS, RUNTIMES = 10, 25, 6
 """On one page."""

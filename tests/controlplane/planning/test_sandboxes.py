@@ -75,7 +75,7 @@ def test_a_lost_workers_sandboxes_may_still_run():
     core.pass_time(TERMS.lease + 1)
     assert core.lost() == {"a"}
     change = pb.PlanChangeRequest(remove_worker_ids=["a"])
-    assert listed(sandboxes.plan(core.fleet, change)) == [("a", "box")]
+    assert listed(sandboxes.plan(sandboxes.hits(core.fleet, change))) == [("a", "box")]
 
 
 def test_the_list_is_cut_and_the_count_is_not(client):

@@ -6,10 +6,10 @@ import pytest
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
 from rewarm.simulate import fleet as simulated
+from rewarm_server.pace import Pace
 from rewarm_server.planning import blocks
 from rewarm_server.snapshots.entries import ANYWHERE, Stock
 from rewarm_server.web import grid
-from rewarm_server.web.pace import Pace
 from tests.support.builders import reasons, runtime, sandbox, worker
 from tests.support.core import Core
 

@@ -2,6 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _SLICE = 0.002
 
@@ -16,3 +20,12 @@ class Pace:
             # A call takes several turns of the loop, and sleep(0) would grant it only one.
             await asyncio.sleep(_SLICE / 2)
             self._until = time.monotonic() + _SLICE
+
+
+async def paced(items: Iterable[T]) -> list[T]:
+    """Collect items that take work to produce. The fleet may change between any two."""
+    pace, found = Pace(), []
+    for item in items:
+        found.append(item)
+        await pace.pause()
+    return found
