@@ -7,17 +7,40 @@ from typing import Literal, get_args
 
 import cyclopts
 
-from benchmarks import admission, cli, page, restore, scale, scheduling, thunder, verdicts
+from benchmarks import (
+    admission,
+    cli,
+    coverage,
+    page,
+    restore,
+    scale,
+    scheduling,
+    soak,
+    thunder,
+    verdicts,
+)
 from benchmarks.figures import Figures
 from rewarm.cli import output
 
-Suite = Literal["scale", "scheduling", "page", "cli", "thunder", "restore", "verdicts", "admission"]
+Suite = Literal[
+    "scale",
+    "scheduling",
+    "coverage",
+    "page",
+    "cli",
+    "thunder",
+    "restore",
+    "verdicts",
+    "admission",
+    "soak",
+]
 
 
 def main(
     *suites: Suite,
     workers: int = 100_000,
     snapshots: int = 1_000_000,
+    sandboxes: int = 5000,
     qemu: bool = False,
     chart: Path = Path("docs/benchmarks.svg"),
 ) -> None:
@@ -27,6 +50,7 @@ def main(
         suites: Default: all.
         workers: The size of the large fleet.
         snapshots: The size of the large catalogue.
+        sandboxes: How many the soak runs.
         qemu: Add three emulated CPU models to the verdicts, which is slow.
         chart: Where the suite "scale" draws its chart.
     """
@@ -36,12 +60,14 @@ def main(
         "scheduling": lambda folder: asyncio.run(
             scheduling.measure(figures, folder, workers, snapshots)
         ),
+        "coverage": lambda folder: asyncio.run(coverage.measure(figures, folder)),
         "page": lambda folder: asyncio.run(page.measure(figures, folder, workers)),
         "cli": lambda _: cli.measure(figures),
         "thunder": lambda folder: asyncio.run(thunder.measure(figures, folder)),
         "restore": lambda folder: restore.measure(figures, folder),
         "verdicts": lambda folder: verdicts.measure(figures, folder, qemu),
         "admission": lambda folder: admission.measure(figures, folder),
+        "soak": lambda folder: soak.measure(figures, folder, sandboxes),
     }
     for suite in suites or get_args(Suite):
         with tempfile.TemporaryDirectory() as name:

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 import grpc
-import psutil
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
@@ -50,7 +49,7 @@ class Site(Target):
 
     @property
     def resident_mib(self) -> float:
-        return psutil.Process(self.server.popen.pid).memory_info().rss / 2**20
+        return self.server.resident_bytes / 2**20
 
     async def add_snapshots(self, numbers: range) -> None:
         """Straight into the store, through the server's own code: a million calls would be slow."""

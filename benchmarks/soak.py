@@ -1,0 +1,81 @@
+"""Whether a worker and a server stay the same size, and as fast, while sandboxes come and go."""
+
+import contextlib
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.calls import cpu_seconds
+from benchmarks.figures import Figures
+from rewarm import Client
+from rewarm.cli import output
+from rewarm.errors import FailedPrecondition
+from tests.support.processes import Process, Redis, Server
+from tests.support.sandboxes import NEW, SMALL, Worker, make_rootfs
+
+# The run has this many equal stretches. The last is compared with the one that ends at 30%.
+STRETCHES, SETTLED = 10, 3
+FLAT = 1.1
+
+
+def _cycle(client: Client, rootfs: Path, number: int) -> float:
+    """Start a sandbox, read its log and stop it. Gives the milliseconds that the start took."""
+    sandbox_id, spec = f"box-{number}", {"rootfs": str(rootfs), "resources": SMALL}
+    start = time.perf_counter()
+    client.create_sandbox(sandbox_id=sandbox_id, spec=spec | {"command": ["echo", "hello"]})
+    took = time.perf_counter() - start
+    list(client.stream_logs(sandbox_id=sandbox_id))
+    client.stop_sandbox(sandbox_id=sandbox_id, grace_period={})
+    if number % 10 == 0:
+        with contextlib.suppress(FailedPrecondition):
+            client.create_sandbox(sandbox_id=f"bad-{number}", spec=spec | {"command": ["/absent"]})
+    return took * 1000
+
+
+def _stretch(
+    client: Client, rootfs: Path, numbers: range, daemons: dict[str, Process]
+) -> dict[tuple[str, str], float]:
+    """Run some sandboxes, and give each figure by its name and unit."""
+    before = {name: cpu_seconds(each.popen.pid) for name, each in daemons.items()}
+    found = {("A start", "ms"): median(_cycle(client, rootfs, number) for number in numbers)}
+    for name, each in daemons.items():
+        spent = cpu_seconds(each.popen.pid) - before[name]
+        found[f"{name}'s CPU for a sandbox", "ms"] = spent / len(numbers) * 1000
+        found[f"{name}'s memory", "MiB"] = each.resident_bytes / 2**20
+        found[f"{name}'s descriptors", "open"] = psutil.Process(each.popen.pid).num_fds()
+    used = subprocess.check_output(["du", "-sk", daemons["The worker"].own], text=True)
+    return found | {("The worker's folder", "MiB"): int(used.split()[0]) / 1024}
+
+
+def measure(figures: Figures, folder: Path, sandboxes: int) -> None:
+    rootfs = make_rootfs(folder / "rootfs", shutil.which("busybox-static"))
+    with contextlib.ExitStack() as cleanup:
+
+        def started(process):
+            cleanup.callback(process.stop)
+            return process.start()
+
+        redis = started(Redis(folder))
+        server = started(Server(folder, redis_url=redis.url, auth=True))
+        flags = "--runsc", shutil.which(NEW), "--allow-path", rootfs
+        worker = started(
+            Worker(folder / "w", server, "w", *flags, env={"REWARM_TOKEN": server.admin_token})
+        )
+        worker.wait_for_log('"registered"')
+        client, daemons = server.client(), {"The worker": worker, "The server": server}
+        length, stretches, stored = sandboxes // STRETCHES, [], []
+        for first in range(0, length * STRETCHES, length):
+            stretches.append(_stretch(client, rootfs, range(first, first + length), daemons))
+            stored.append(redis.client.info("memory")["used_memory"])
+            shown = ", ".join(f"{name} {value:,.1f}" for (name, _), value in stretches[-1].items())
+            output.warn(f"After {first + length:,}: {shown}")
+    settled, between = stretches[SETTLED - 1], f"{length * STRETCHES:,} / {length * SETTLED:,}"
+    for (name, unit), last in stretches[-1].items():
+        figures.ratio(f"{name}: {between}", [last], [settled[name, unit]], FLAT, unit=unit)
+    # The records of ended sandboxes are kept by design, for a day or up to 100,000.
+    each = (stored[-1] - stored[SETTLED - 1]) / (length * (STRETCHES - SETTLED))
+    figures.add("Redis's growth for each sandbox", f"{each:,.0f} bytes")
