@@ -50,7 +50,7 @@ def _describe(entry: HelpEntry) -> str:
     words = [_text(entry.description)]
     words += [f"One of: {', '.join(entry.choices)}."] if entry.choices else []
     words += [f"Default: {entry.default}."] if entry.default else []
-    return " ".join(words).strip()
+    return " ".join(" ".join(words).split())
 
 
 def _text(inline: object) -> str:

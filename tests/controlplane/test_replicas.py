@@ -122,14 +122,13 @@ async def test_a_flood_is_shed_and_heartbeats_are_not(start_server):
 def test_what_waits_in_memory_is_bounded(calls, size):
     load = shedding.Load()
     for _ in range(calls):
-        load.enter("Reserve", "")
-        load.add_request("Reserve", size)
+        load.enter("Reserve", size)
     with pytest.raises(ResourceExhausted):
-        load.enter("Reserve", "")
-    load.enter("Heartbeat", "")
+        load.arrive("Reserve", "")
+    load.arrive("Heartbeat", "")
     load.leave(0)
     load.leave(size)
-    load.enter("Reserve", "")
+    load.arrive("Reserve", "")
 
 
 def test_probes_tell_an_absent_store_from_a_dead_server(start_server, redis):

@@ -37,6 +37,14 @@ def test_a_sandbox_gets_no_more_processes_than_its_limit(client, borrow, create,
     assert state(client, "few") == "RUNNING"
 
 
+def test_an_exec_beyond_the_limit_on_processes_names_the_limit(client, borrow, create):
+    borrow()
+    create(script="sleep 600 & " * 15 + "echo full; wait", max_processes=16)
+    eventually(lambda: logs(client, "box"))
+    with refused("FAILED_PRECONDITION", "TOO_MANY_PROCESSES"):
+        execute(client, "box", "true")
+
+
 def test_the_limit_on_processes_has_a_default_and_survives_a_restore(client, borrow, create):
     borrow()
     create()
@@ -180,7 +188,9 @@ def test_an_engine_loses_only_the_unused_images_that_the_worker_pulled(
 def test_a_full_worker_keeps_exit_codes_restarts_and_stops(client, cramped, create, tmp_path):
     (data := tmp_path / "shared").mkdir()
     mounts = [{"source": str(data), "target": "/data", "read_only": True}]
-    create("job", "until [ -e /data/go ]; do sleep 0.05; done; exit 7", mounts=mounts)
+    create(
+        "job", "until [ -e /data/go ]; do sleep 0.05; done; echo last words; exit 7", mounts=mounts
+    )
     create()
     checkpoint(client, "cached", leave_running=True)
     eventually(lambda: not shutil.rmtree(next(cramped.own.glob("snapshot-cache/*"))))
@@ -188,6 +198,8 @@ def test_a_full_worker_keeps_exit_codes_restarts_and_stops(client, cramped, crea
         eventually(lambda: states(client) == {"w1": "UNHEALTHY"})
         (data / "go").touch()
         assert ended(client, "job").exit_code == 7
+        assert list(client.stream_logs(sandbox_id="job")) == [pb.StreamLogsResponse(lost_bytes=11)]
+        assert execute(client, "box", "echo still here") == ("still here\n", 0)
     with full(cramped.own):
         cramped.restart()
         assert "is full" in client.get_worker(worker_id="w1").worker.state_reason

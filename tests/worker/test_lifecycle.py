@@ -128,8 +128,9 @@ def test_env_values_are_secrets(client, server, borrow, create, store):
     assert next(waiting).stdout.decode().strip() == SECRET
     for each in psutil.process_iter(["cmdline", "environ"]):
         assert SECRET not in repr((each.info["cmdline"], each.info["environ"]))
+    assert any(process.host_dir.rglob("*.exec-*"))
     waiting.close()
-    eventually(lambda: not any(process.own.glob("sandboxes/*/exec-*")))
+    eventually(lambda: not any(process.host_dir.rglob("*.exec-*")))
     eventually(lambda: "sleep 600" not in execute(client, "box", "ps")[0])
     client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s", leave_running=True)
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from rewarm_worker.disk import Disk, Evictable, is_full
+from rewarm_worker.disk import Disk, Evictable, full, is_full
 
 _SIZE, _SCRAP = ".size", ".scrap-"
 
@@ -77,10 +77,14 @@ class Cache:
             (draft / _SIZE).write_text(str(await asyncio.to_thread(tree_size, draft)))
             draft.rename(path)
         except Exception as error:
+            # On a full disk umoci may crash, and never say why.
+            has_filled = is_full(error) or self._disk.trouble
             await asyncio.to_thread(remove_tree, draft)
-            if is_full(error) and await self._disk.double_room():
+            if not has_filled:
+                raise
+            if await self._disk.double_room():
                 return False
-            raise
+            raise full("fetch its files") from None
         finally:
             await asyncio.to_thread(remove_tree, draft)
         return True

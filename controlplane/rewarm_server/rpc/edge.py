@@ -27,7 +27,7 @@ from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.rpc import validation
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.load import Load
-from rewarm_server.rpc.streams import MAX_HEARTBEAT_STREAMS, MAX_STREAMS, StreamLimit
+from rewarm_server.rpc.streams import MAX_HEARTBEAT_STREAMS, MAX_STREAMS, MAX_UNREAD, StreamLimit
 
 Context = grpc.aio.ServicerContext[bytes, Message]
 
@@ -45,6 +45,7 @@ class Edge:
         self.load = Load()
         self._streams = StreamLimit(MAX_STREAMS)
         self._heartbeat_streams = StreamLimit(MAX_HEARTBEAT_STREAMS)
+        self._unread = StreamLimit(MAX_UNREAD)
         self._gate = gate
         self._namespaces = namespaces
         self._stopping = stopping
@@ -77,12 +78,9 @@ class Edge:
         path, load = _path(method), self.load
 
         async def answer(context: Context, headers: Headers) -> Message:
-            load.enter(rpc, path)
-            size = 0
+            admitted, encoded = await self._receive(rpc, path, context, headers)
+            load.enter(rpc, len(encoded))
             try:
-                admitted = await self._admit(rpc, context, headers)
-                load.add_request(rpc, len(encoded := await read_request(context)))
-                size = len(encoded)
                 request, call = await self._open(
                     rpc, kind, encoded, context, admitted, streams=False
                 )
@@ -94,7 +92,7 @@ class Edge:
                     await self._namespaces.keep(call.namespace.name)
                 return response
             finally:
-                load.leave(size)
+                load.leave(len(encoded))
 
         async def serve(_: Any, context: Context) -> Message:
             if load.probe in (headers := context.invocation_metadata() or ()):
@@ -153,18 +151,12 @@ class Edge:
         path, load = _path(method), self.load
 
         async def answer(context: Context, headers: Headers) -> None:
-            with contextlib.ExitStack() as held:
-                # Until it is open, it is shed as a unary call is.
-                load.enter(rpc, path)
-                try:
-                    caller, name = admitted = await self._admit(rpc, context, headers)
-                    encoded = await read_request(context)
-                    held.enter_context(self._streams.holding(name, caller.token_id, len(encoded)))
-                    request, call = await self._open(
-                        rpc, kind, encoded, context, admitted, streams=True
-                    )
-                finally:
-                    load.leave(0)
+            admitted, encoded = await self._receive(rpc, path, context, headers)
+            caller, name = admitted
+            with self._streams.holding(name, caller.token_id, len(encoded)):
+                request, call = await self._open(
+                    rpc, kind, encoded, context, admitted, streams=True
+                )
                 await send(request, call, context, headers)
 
         async def send(request: Message, call: Call, context: Context, headers: Headers) -> None:
@@ -196,6 +188,18 @@ class Edge:
         await until_set(self._stopping, job)
         if self._stopping.is_set():
             raise Unavailable("SHUTTING_DOWN", "the server is shutting down")
+
+    async def _receive(
+        self, rpc: str, path: str, context: Context, headers: Headers
+    ) -> tuple[tuple[Caller, str], bytes]:
+        """Admit a call, and read its request. One that is slow to come costs only its token."""
+        self.load.arrive(rpc, path)
+        try:
+            caller, name = admitted = await self._admit(rpc, context, headers)
+        finally:
+            self.load.leave(0)
+        with self._unread.holding(name, caller.token_id):
+            return admitted, await read_request(context)
 
     async def _admit(self, rpc: str, context: Context, headers: Headers) -> tuple[Caller, str]:
         if self._has_tls and context.peer().startswith("unix"):

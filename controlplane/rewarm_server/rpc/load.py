@@ -28,16 +28,17 @@ class Load:
         self._recent = Counter[tuple[str, str]]()
         self._probing: dict[str, tuple[float, asyncio.Task[None]]] = {}
 
-    def enter(self, rpc: str, path: str) -> None:
-        """Count a call that has yet to be read. Raises, or must be followed by `leave`."""
+    def arrive(self, rpc: str, path: str) -> None:
+        """Count a call while its token is checked. Raises, or must be followed by `leave`."""
         self._recent[rpc, path] += 1
-        waited = time.monotonic() - self._probing[rpc][0] if rpc in self._probing else 0
-        _shed(rpc, max(self._calls / MAX_CALLS, self._bytes / MAX_BYTES, waited / MAX_WAIT))
-        self._calls += 1
+        if rpc in self._probing:
+            _shed(rpc, (time.monotonic() - self._probing[rpc][0]) / MAX_WAIT)
+        self.enter(rpc, 0)
 
-    def add_request(self, rpc: str, size: int) -> None:
-        """Count a request that has been read. Unless this raises, `leave` must be told its size."""
-        _shed(rpc, self._bytes / MAX_BYTES)
+    def enter(self, rpc: str, size: int) -> None:
+        """Count a call while it is handled. Raises, or must be followed by `leave`."""
+        _shed(rpc, max(self._calls / MAX_CALLS, self._bytes / MAX_BYTES))
+        self._calls += 1
         self._bytes += size
 
     def leave(self, size: int) -> None:

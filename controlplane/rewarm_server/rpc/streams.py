@@ -8,6 +8,8 @@ from rewarm.errors import OVERLOADED, ResourceExhausted
 
 # One token gets a third of each.
 MAX_STREAMS, MAX_HEARTBEAT_STREAMS = 6000, 360_000
+# A call whose request has yet to arrive is an open stream too.
+MAX_UNREAD = 30_000
 # A stream counts once more for each such part of its request, which it keeps.
 _BYTES_OF_A_STREAM = 256 * 2**10
 

@@ -21,7 +21,7 @@ def drain(
         create_time=old.create_time if old else timestamp(now),
     )
     covered = fleet.workers.drained_by(new)
-    edit = Edit(key) if new == old else Edit().put(key, new)
+    edit = Edit(key) if new == old else Edit().put(key, new).essential()
     return edit, pb.DrainWorkerResponse(drain=new, worker_count=len(covered))
 
 

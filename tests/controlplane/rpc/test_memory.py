@@ -106,3 +106,19 @@ def test_a_namespace_gets_at_most_half_however_many_tokens_it_has():
 def test_a_stream_with_a_large_request_counts_for_more():
     with contextlib.ExitStack() as held:
         assert fill(streams.StreamLimit(600), held, "a", "t", MIB) == 40
+
+
+async def test_calls_that_send_no_request_crowd_out_only_their_own_token(start_server, tmp_path):
+    lowered = (
+        "from rewarm_server.rpc import load, streams\nload.MAX_CALLS, streams.MAX_UNREAD = 20, 90"
+    )
+    (tmp_path / "sitecustomize.py").write_text(lowered)
+    server = start_server(auth=True, env={"PYTHONPATH": str(tmp_path)})
+    token = server.client(namespace="other").issue_token(role=pb.ROLE_VIEWER).secret
+    viewer, calls = server.client(token=token, retry=False), []
+    async with grpc.aio.insecure_channel(str(server.address)) as channel:
+        mute = channel.stream_unary("/rewarm.v1.WorkerService/ListWorkers")
+        while len(calls) < 100 and await asyncio.to_thread(outcome, viewer.list_pools) == "OK":
+            calls.append(mute(metadata=(("authorization", f"Bearer {token}"),)))
+        assert 30 <= len(calls) < 100
+        assert await asyncio.to_thread(outcome, server.client(retry=False).list_pools) == "OK"

@@ -62,6 +62,7 @@ def test_a_full_redis_takes_nothing_new_and_lets_things_end(start_server, redis)
     client.register_worker(worker(instance_id="restarted"))
     client.stop_sandbox(sandbox_id="other")
     client.block_runtime(attribute={"key": "gvisor_asset_hash", "value": "bad"})
+    client.drain_worker(worker_id="w1")
     assert client.release(sandbox_id="box").released
     assert client.delete_snapshot(snapshot_id="s").deleted
     assert client.revoke_token(token_id=token.token_id).revoked

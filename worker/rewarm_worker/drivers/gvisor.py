@@ -149,10 +149,10 @@ class Gvisor:
     async def exec_command(
         self, folder: Folder, command: Sequence[str]
     ) -> AsyncIterator[list[str]]:
-        # In a file, since flags would show the env in `ps`.
+        # In a file, since flags would show the env in `ps`; and not on the disk, which can be full.
         process = json.loads((folder.path / _SPEC).read_bytes())["process"]
         process["args"] = list(command)
-        described = folder.path / f"exec-{secrets.token_hex(8)}.json"
+        described = self._root.path / f"{folder.launch_id}.exec-{secrets.token_hex(8)}.json"
         pid_file = described.with_suffix(".pid")
         stored.replace(described, json.dumps(process).encode())
         flags = f"--process={described}", f"--internal-pid-file={pid_file}"

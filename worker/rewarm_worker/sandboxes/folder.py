@@ -74,7 +74,7 @@ class Folder:
         for path in self.path.iterdir():
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
-            elif path.name not in (RECORD, shim.LOG, shim.OLDER_LOG):
+            elif path.name not in (RECORD, shim.LOG, shim.OLDER_LOG, shim.PRINTED):
                 path.unlink()
 
 

@@ -16,6 +16,8 @@ from rewarm_worker.sandboxes.shim import (
     OLDER_LOG,
     PIECE_BYTES,
     POSITION,
+    PRINTED,
+    noted,
     position_frame,
 )
 
@@ -34,7 +36,7 @@ async def read(
     with contextlib.ExitStack() as opened:
         current, position = None, _Position()
         while True:
-            is_last_look = not more_may_come()
+            is_last_look, printed = not more_may_come(), noted(folder / PRINTED) or 0
             # Opened before the old one is read to its end, so that a rotation loses nothing.
             newer = _files_after(folder, current)
             for stream in ([current] if current else []) + newer:
@@ -45,6 +47,9 @@ async def read(
             if newer:
                 opened.close()
                 current = opened.enter_context(newer[-1])
+            if printed > position.passed:
+                yield pb.StreamLogsResponse(lost_bytes=printed - position.passed)
+                position.passed = printed
             if is_last_look:
                 return
             await asyncio.sleep(_LOOK_INTERVAL)

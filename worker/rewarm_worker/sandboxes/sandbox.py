@@ -67,6 +67,9 @@ class Sandbox:
             ):
                 async for output in outputs:
                     at = self._works.driver.lost_sandbox_at(output.stderr)
+                    if at is not None and output.stderr.endswith(b": try again\n"):
+                        message = "it has as many processes as its max_processes allows"
+                        raise FailedPrecondition("TOO_MANY_PROCESSES", message)
                     if at is not None and await self._is_ending():
                         if at:
                             yield pb.ExecSandboxResponse(stderr=output.stderr[:at])

@@ -13,6 +13,8 @@ import sys
 # Two files of this size at most: the log, and the one before.
 LOG_BYTES = 32 * 2**20
 LOG, OLDER_LOG, PID, EXIT = "log", "log.1", "pid", "exit"
+# The count of all output, noted when a write fails, since the log may have no room to say so.
+PRINTED = "printed"
 # The log is a row of frames: 1 for stdout or 2 for stderr, three bytes of length, and the bytes.
 HEADER_BYTES, PIECE_BYTES = 4, 2**16
 # A frame of this kind follows a rotation or a failed write. It counts all output before it.
@@ -39,11 +41,9 @@ class Log:
         if piece := os.read(pipe, PIECE_BYTES):
             self._append(frame(stream, piece))
             self._position += len(piece)
+            if self._owes_position:
+                _note(PRINTED, self._position)
         return bool(piece)
-
-    def close(self) -> None:
-        if self._owes_position:
-            self._append(b"")
 
     def _append(self, frames: bytes) -> None:
         size = os.fstat(self._file).st_size
@@ -69,8 +69,19 @@ class Log:
 
 def _note(name: str, number: int) -> None:
     """Overwrite the blanks that the worker has written, which works on a full disk too."""
-    with open(name, "r+") as stream:
-        stream.write(str(number))
+    try:
+        with open(name, "r+") as stream:
+            stream.write(str(number))
+    except OSError:
+        return
+
+
+def noted(path: os.PathLike[str]) -> int | None:
+    try:
+        with open(path) as stream:
+            return int(stream.read())
+    except (OSError, ValueError):
+        return None
 
 
 def _start(command: list[str], outputs: list[int]) -> int:
@@ -108,7 +119,6 @@ def main(command: list[str]) -> None:
         for pipe in readable:
             if not log.copy(pipe, streams[pipe]):
                 poll.unregister(pipe)
-    log.close()
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     _note(EXIT, code if code >= 0 else 128 - code)
 

@@ -25,7 +25,7 @@ class Supervised:
         """The shim keeps the descriptors in `held` open for as long as it lives."""
         for name in (shim.PID, shim.EXIT, self._sign_of_life.name):
             (self.folder / name).unlink(missing_ok=True)
-        for name in (shim.PID, shim.EXIT):
+        for name in (shim.PID, shim.EXIT, shim.PRINTED):
             (self.folder / name).write_text(" " * 16)
         os.mkfifo(self._sign_of_life)
         alive = os.open(self._sign_of_life, os.O_RDWR)
@@ -84,7 +84,4 @@ class Supervised:
         return None
 
     def _number(self, name: str) -> int | None:
-        try:
-            return int((self.folder / name).read_text())
-        except (OSError, ValueError):
-            return None
+        return shim.noted(self.folder / name)
