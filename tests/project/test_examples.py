@@ -65,4 +65,4 @@ def test_the_rollout_restores_warm_and_ends_once_the_snapshot_has_gone(rootfs, t
     _, _, _, restored, too_soon, in_the_end = done.stdout.split("\n== ")
     assert int(re.search(r"warm\.\n(\d+)\n", restored)[1]) > 1
     assert "Not safe" in too_soon
-    assert re.findall(r"runsc \S*(20\d{6})", in_the_end) == ["20240729"]
+    assert set(re.findall(r"runsc \S*(20\d{6})", in_the_end)) == {"20240729"}

@@ -222,6 +222,7 @@ def test_a_reindex_removes_what_a_rollback_brought_back(client, hosting, create,
     client.delete_snapshot(snapshot_id="s")
     eventually(lambda: not stored_files(store[1]) + stored_files(process.own / "store"))
     for records in backup:
+        records.ClearField("export_id")
         client.import_store(records=records)
     assert len(list(client.iter_snapshots())) == 1
     assert client.reindex_snapshots().removed_count == 1

@@ -41,7 +41,7 @@ def steps(core):
     return {each.sandbox.worker_id: ownership.next_step(core.fleet, each) for each in pending}
 
 
-@pytest.mark.parametrize("order", itertools.permutations([("a", 1), ("b", 2), ("c", 3)]))
+@pytest.mark.parametrize("order", list(itertools.permutations([("a", 1), ("b", 2), ("c", 3)])))
 def test_the_latest_launch_wins_in_whichever_order_they_are_reported(core, order):
     for worker_id, asked_at in order:
         report(core, worker_id, asked_at)
@@ -70,7 +70,7 @@ def test_a_stop_of_the_id_also_ends_a_launch_that_was_waiting(core):
 
 
 @pytest.mark.parametrize(
-    "order", itertools.permutations([("a", 1), ("b", 2, pb.SANDBOX_STATE_STOPPED)])
+    "order", list(itertools.permutations([("a", 1), ("b", 2, pb.SANDBOX_STATE_STOPPED)]))
 )
 def test_an_ended_launch_that_never_replaced_a_running_one_does_not_end_it(core, order):
     """As release 0.1 left a duplicate, of which it stopped the later."""
