@@ -8,7 +8,8 @@ import os
 import select
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, NamedTuple
@@ -113,18 +114,33 @@ async def readable(descriptor: int) -> None:
         loop.remove_reader(descriptor)
 
 
+class Watched:
+    """A process that need not be our child. Raises ProcessLookupError if there is none."""
+
+    def __init__(self, pid: int) -> None:
+        try:
+            self.descriptor = _open_pidfd(pid)
+        except OSError as error:
+            # These are for a number that a thread has by now.
+            if error.errno in (errno.EINVAL, errno.ENOENT):
+                raise ProcessLookupError from None
+            raise
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+def have_ended(processes: Iterable[Watched]) -> set[Watched]:
+    """Find those that have ended, in one system call. One that only waits to be reaped has."""
+    ending, by_descriptor = select.poll(), {each.descriptor: each for each in processes}
+    for descriptor in by_descriptor:
+        ending.register(descriptor, select.POLLIN)
+    return {by_descriptor[descriptor] for descriptor, _ in ending.poll(0)}
+
+
 def is_running(pid: int) -> bool:
-    """Say whether the process has yet to end. One that only waits to be reaped has ended."""
     try:
-        descriptor = _open_pidfd(pid)
+        return not have_ended([Watched(pid)])
     except OSError as error:
-        # The last two are for a number that a thread has by now.
-        return error.errno not in (errno.ESRCH, errno.EINVAL, errno.ENOENT)
-    ending = select.poll()
-    ending.register(descriptor, select.POLLIN)
-    has_ended = ending.poll(0)
-    os.close(descriptor)
-    return not has_ended
+        return not isinstance(error, ProcessLookupError)
 
 
 def _open_pidfd(pid: int) -> int:

@@ -41,7 +41,7 @@ class RunscRoot:
         self.path = path
         self._boot_id = boot_id()
         # A running sandbox's label and pid never change, so each file is parsed once.
-        self._running: dict[str, tuple[int, Sighting]] = {}
+        self._running: dict[str, tuple[commands.Watched, Sighting]] = {}
 
     def state_file(self, launch_id: str) -> Path:
         return self.path / f"{launch_id}_sandbox:{launch_id}.state"
@@ -61,14 +61,17 @@ class RunscRoot:
             message = f"cannot list runsc's sandboxes in {self.path}: {error.strerror}"
             raise InventoryError(f"{message}; make it a folder that this worker can read") from None
         known, running, found = self._running, {}, []
+        ended = commands.have_ended(process for process, _ in known.values())
         for name in names:
-            entry = known.get(name)
-            if not (entry and commands.is_running(entry[0])):
-                entry = self._sight(name)
-            if entry:
+            if (entry := known.get(name)) and entry[0] not in ended:
+                running[name] = entry
                 found.append(entry[1])
-                if entry[0]:
-                    running[name] = entry
+            elif sighted := self._sight(name):
+                pid, sighting = sighted
+                found.append(sighting)
+                if pid:
+                    with contextlib.suppress(OSError):
+                        running[name] = commands.Watched(pid), sighting
         self._running = running
         return found
 
