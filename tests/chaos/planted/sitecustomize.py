@@ -7,6 +7,8 @@ import zlib
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.errors import Unavailable
+from rewarm_server.fleet.bitmaps import union
+from rewarm_server.fleet.families import Family
 from rewarm_server.sandboxes import ownership
 from rewarm_server.scheduling import reservations, selection
 from rewarm_server.snapshots import service as snapshots
@@ -18,6 +20,7 @@ from rewarm_server.workers import service as workers
 def incompatible():
     """CPU features are not compared."""
     compat.Runtime.restores = lambda self, snapshot: self.exact == snapshot.exact
+    Family.restoring = lambda self, _: union(self.by_runtime.values())
 
 
 def lost_write():
