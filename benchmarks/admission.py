@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.figures import Figures
 from rewarm import v1 as pb
-from rewarm.machine import boot_id
+from rewarm._system.machine import boot_id
 from rewarm_worker import stored
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.ledger import Ledger

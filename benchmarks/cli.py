@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from benchmarks.figures import Figures
+from rewarm._app.program import walk
 from rewarm.cli.main import app
-from rewarm.program import walk
 from tests.support.processes import BIN
 
 ROUNDS = 7

@@ -12,8 +12,8 @@ from grpc_health.v1 import health_pb2
 
 from benchmarks import fleet
 from benchmarks.calls import Target
-from rewarm import request_ids
 from rewarm import v1 as pb
+from rewarm._rpc import request_ids
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.snapshots import entries, stamping
 from rewarm_server.snapshots.catalog import Catalog

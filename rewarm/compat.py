@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from rewarm import v1 as pb
-from rewarm.text import quote, some
+from rewarm._values.text import quote, some
 
 # What other programs may rely on. The rest serves Rewarm's own.
 __all__ = [

@@ -8,7 +8,7 @@ from google.rpc import error_details_pb2
 from grpc import StatusCode
 
 from rewarm import v1 as pb
-from rewarm.mistakes import SetupError as SetupError
+from rewarm._setup_errors import SetupError as SetupError
 
 DOMAIN = "rewarm"
 # The reason of the one RESOURCE_EXHAUSTED that is worth retrying as it is.

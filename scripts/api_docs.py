@@ -16,7 +16,7 @@ from generate import ROOT, compile_protos, compiled
 from google.protobuf import descriptor_pb2 as descriptors
 
 from rewarm import v1 as pb
-from rewarm.ids import ID_PATTERN
+from rewarm._values.ids import ID_PATTERN
 from rewarm.v1 import _validate_pb2 as validate
 from rewarm_server.access.rules import RULES
 

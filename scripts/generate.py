@@ -19,7 +19,7 @@ PROMISED = ROOT / "tests/promises/api.binpb"
 VALIDATE = "buf/validate/validate.proto"
 PACKAGES = {
     "rewarm/v1": ROOT / "rewarm/v1",
-    "rewarm/host/v1": ROOT / "rewarm/host/v1",
+    "rewarm/host/v1": ROOT / "rewarm/_host/v1",
     "rewarm_server/v1": ROOT / "controlplane/rewarm_server/v1",
     "rewarm_worker/v1": ROOT / "worker/rewarm_worker/v1",
 }
@@ -56,6 +56,7 @@ def package_init(work: Path, package: str) -> str:
     for file in compiled(work).file:
         if file.package == package:
             module = file.name.removesuffix(".proto").replace("/", ".") + "_pb2"
+            module = module.replace("rewarm.host.", "rewarm._host.")
             values = [value for enum in file.enum_type for value in enum.value]
             for item in (*file.message_type, *file.enum_type, *values):
                 lines.append(f"from {module} import {item.name} as {item.name}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from rewarm import files
+from rewarm._system import files
 from rewarm.errors import SetupError
 from rewarm_agent import programs
 

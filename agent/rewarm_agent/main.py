@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from rewarm import program
+from rewarm._app import program
 from rewarm_agent.settings import Settings
 
 app = program.new_app("rewarm-agent", usage="[OPTIONS]")
@@ -16,7 +16,7 @@ def run(*, settings: Settings | None = None) -> None:
     $ rewarm-agent --health-check /etc/rewarm/check-disks --health-interval 90s
     """
     # Only now, so that --help need not wait for them.
-    from rewarm import tasks
+    from rewarm._system import tasks
     from rewarm_agent.daemon import serve
 
     tasks.run_until_stopped(partial(serve, settings or Settings(), _read_again))

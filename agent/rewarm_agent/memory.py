@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rewarm import files, locks
+from rewarm._system import files, locks
+from rewarm._system.machine import boot_id
 from rewarm.errors import SetupError
-from rewarm.machine import boot_id
 
 FORMAT = 1
 

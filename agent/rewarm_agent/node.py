@@ -7,7 +7,7 @@ from typing import NoReturn
 import structlog
 import tenacity
 
-from rewarm import downloads
+from rewarm._system import downloads
 from rewarm.client.clients import AsyncClient
 from rewarm.errors import FailedPrecondition, RewarmError, SetupError
 from rewarm_agent import address, node_status, programs

@@ -4,7 +4,7 @@ import enum
 import json
 from dataclasses import dataclass, replace
 
-from rewarm.commands import NOT_FOUND, Outcome
+from rewarm._system.commands import NOT_FOUND, Outcome
 
 # Reinstalling spends a token and cuts off the node's clients, so it comes last.
 BAD_LOOKS, RESTARTS, STARTING_LOOKS = 3, 2, 30

@@ -2,6 +2,6 @@
 
 from functools import partial
 
-from rewarm import commands
+from rewarm._system import commands
 
 run = partial(commands.run, tethered=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 import structlog
 from cyclopts import CycloptsError
 
+from rewarm._system.files import expanded
 from rewarm.errors import SetupError
-from rewarm.files import expanded
 from rewarm_agent.settings import Settings
 
 log = structlog.get_logger()

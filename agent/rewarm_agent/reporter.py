@@ -4,10 +4,10 @@ import asyncio
 
 import structlog
 
+from rewarm._values.text import shorten
+from rewarm._values.times import seconds
 from rewarm.client.clients import AsyncClient
 from rewarm.client.pulse import CALL_TIMEOUT, Pulse
-from rewarm.text import shorten
-from rewarm.times import seconds
 
 log = structlog.get_logger()
 

@@ -8,10 +8,10 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from rewarm.addresses import Address, checked_web_url
-from rewarm.connection import Connection
-from rewarm.flags import LogLevel, Seconds
-from rewarm.mistakes import SetupError
+from rewarm._app.flags import LogLevel, Seconds
+from rewarm._setup_errors import SetupError
+from rewarm._values.addresses import Address, checked_web_url
+from rewarm.client.connection import Connection
 
 Period = Annotated[Seconds, Parameter(validator=validators.Number(gte=0.1, lte=86_400))]
 

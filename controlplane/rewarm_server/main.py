@@ -3,7 +3,7 @@
 import gc
 from functools import partial
 
-from rewarm import program
+from rewarm._app import program
 from rewarm_server.settings import Settings
 
 app = program.new_app("rewarm-server", usage="[OPTIONS]")
@@ -21,7 +21,8 @@ def run(*, settings: Settings | None = None) -> None:
     # The index is millions of long-lived objects, which a full collection walks for nothing.
     gc.set_threshold(20_000, 20, 100)
     # Only now, so that --help need not wait for them.
-    from rewarm import logs, tasks
+    from rewarm._app import logs
+    from rewarm._system import tasks
     from rewarm_server.server import serve
 
     logs.configure(settings.log_level)

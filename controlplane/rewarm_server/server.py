@@ -17,10 +17,10 @@ import tenacity
 from google.protobuf import descriptor_pool
 from grpc_health.v1 import health, health_pb2
 
-from rewarm import files, listeners, pem
-from rewarm.addresses import Address
+from rewarm._system import files, listeners, pem
+from rewarm._system.tasks import until_set
+from rewarm._values.addresses import Address
 from rewarm.errors import SetupError
-from rewarm.tasks import until_set
 from rewarm_server import risks
 from rewarm_server.access import service as token_service
 from rewarm_server.access import token_files

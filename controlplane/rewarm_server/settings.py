@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from cyclopts import Parameter
 
-from rewarm.addresses import DEFAULT_ADDRESS, Address
-from rewarm.flags import LogLevel, Pairs, Seconds
-from rewarm.ids import ID_RULE, is_id
-from rewarm.mistakes import SetupError
+from rewarm._app.flags import LogLevel, Pairs, Seconds
+from rewarm._setup_errors import SetupError
+from rewarm._values.addresses import DEFAULT_ADDRESS, Address
+from rewarm._values.ids import ID_RULE, is_id
 
 if TYPE_CHECKING:
     from rewarm_server.workers.liveness import Terms

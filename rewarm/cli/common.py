@@ -9,9 +9,9 @@ from pathlib import Path
 
 from cyclopts import App, Parameter
 
-from rewarm.addresses import Address
+from rewarm._values.addresses import Address
 from rewarm.cli.lazy import clients, files
-from rewarm.connection import Connection
+from rewarm.client.connection import Connection
 
 # Coverage of a large catalogue, or deleting a pool's ghosts, takes more than an ordinary call.
 _TIMEOUT = 60
@@ -34,7 +34,7 @@ class Common(Connection):
     """Print JSON, for scripts."""
 
     def token(self) -> str | None:
-        from rewarm.tokens import ADMIN_TOKEN_FILE
+        from rewarm._values.tokens import ADMIN_TOKEN_FILE
 
         if given := super().token():
             return given
@@ -58,8 +58,8 @@ class Common(Connection):
 
     def _own_servers(self) -> tuple[Path | None, list[Address]]:
         """Find a data folder whose token is readable, and those of --server that it serves."""
-        from rewarm import listeners
-        from rewarm.tokens import ADMIN_TOKEN_FILE
+        from rewarm._system import listeners
+        from rewarm._values.tokens import ADMIN_TOKEN_FILE
 
         addresses = Address.parse_list(self.server)
         folders = [Path(os.path.realpath(data_dir_link(each))) for each in addresses]

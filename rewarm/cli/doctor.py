@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
+from rewarm._app.program import Exit
+from rewarm._values.text import count
 from rewarm.cli import output
 from rewarm.cli.common import Common
 from rewarm.cli.output import Cell, Styled
-from rewarm.program import Exit
-from rewarm.text import count
 
 _STYLES: dict[str, output.Style] = {"ok": "good", "warning": "doubtful", "failed": "bad"}
 

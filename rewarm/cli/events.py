@@ -8,12 +8,12 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from rewarm._app.flags import Count
+from rewarm._values.text import enum_word, some
 from rewarm.cli import inputs, output
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.cli.output import Cell
-from rewarm.flags import Count
-from rewarm.text import enum_word, some
 
 Kind = Literal[
     "runtime-changed",

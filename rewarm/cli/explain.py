@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rewarm._app.program import Exit
+from rewarm._values.text import count
 from rewarm.cli import output
 from rewarm.cli.common import Common
 from rewarm.cli.lazy import compat, pb
 from rewarm.cli.output import Cell, Styled
-from rewarm.program import Exit
-from rewarm.text import count
 
 
 class Comparison(NamedTuple):

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from rewarm import units
+from rewarm._app.flags import Bytes, Count, CpuMillis
+from rewarm._setup_errors import SetupError, UsageError
+from rewarm._values import units
+from rewarm._values.text import quote
 from rewarm.cli.lazy import clients, files, json_format, pb, times
 from rewarm.cli.selectors import Selectors
-from rewarm.flags import Bytes, Count, CpuMillis
-from rewarm.mistakes import SetupError, UsageError
-from rewarm.text import quote
 
 if TYPE_CHECKING:
     from google.protobuf.duration_pb2 import Duration

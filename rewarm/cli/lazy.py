@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     import tabulate
     from google.protobuf import json_format
 
-    from rewarm import compat, errors, files, times
+    from rewarm import compat, errors
     from rewarm import v1 as pb
+    from rewarm._system import files
+    from rewarm._values import times
     from rewarm.client import clients
 else:
 
@@ -24,8 +26,8 @@ else:
     clients = _Module("rewarm.client.clients")
     compat = _Module("rewarm.compat")
     errors = _Module("rewarm.errors")
-    files = _Module("rewarm.files")
+    files = _Module("rewarm._system.files")
     json_format = _Module("google.protobuf.json_format")
     pb = _Module("rewarm.v1")
     tabulate = _Module("tabulate")
-    times = _Module("rewarm.times")
+    times = _Module("rewarm._values.times")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from cyclopts import Group
 
-from rewarm import program
+from rewarm._app import program
 from rewarm.cli import doctor, events, explain, planning, scheduling, status, up
 
 _SUMMARY = """Which workers can warm-restore a snapshot, and why others cannot.

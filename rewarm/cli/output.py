@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from rewarm._values.text import enum_word, printable, some
 from rewarm.cli.lazy import json_format, pb, tabulate
-from rewarm.text import enum_word, printable, some
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message

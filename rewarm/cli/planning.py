@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sys
 
+from rewarm._app.program import Exit
+from rewarm._setup_errors import UsageError
+from rewarm._values.text import count, enum_word, some
 from rewarm.cli import output
 from rewarm.cli.common import Common
 from rewarm.cli.lazy import pb
 from rewarm.cli.listing import ListFlags, Listing
 from rewarm.cli.output import Cell
-from rewarm.mistakes import UsageError
-from rewarm.program import Exit
-from rewarm.text import count, enum_word, some
 
 
 def coverage(*, flags: ListFlags = ListFlags()) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import time
 from typing import Annotated, Literal
 
+from rewarm._app.flags import EXPLICIT, SandboxClass
+from rewarm._setup_errors import SetupError, UsageError
+from rewarm._values.text import count, some
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.inputs import STDIN, InputFile
 from rewarm.cli.lazy import errors, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
-from rewarm.flags import EXPLICIT, SandboxClass
-from rewarm.mistakes import SetupError, UsageError
-from rewarm.text import count, some
 
 app = noun("pool")
 Setting = Literal["sandbox-class", "hostname-template", "thunder-zone"]

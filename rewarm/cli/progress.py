@@ -6,10 +6,10 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from rewarm import units
+from rewarm._values import units
+from rewarm._values.text import printable
 from rewarm.cli import output
 from rewarm.cli.lazy import clients, errors, pb
-from rewarm.text import printable
 
 _INTERVAL = 0.5
 

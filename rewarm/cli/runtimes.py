@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from rewarm import units
+from rewarm._values import units
+from rewarm._values.text import count
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import compat, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
-from rewarm.text import count
 
 app = noun("runtime")
 

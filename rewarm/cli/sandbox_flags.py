@@ -11,12 +11,12 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from rewarm._app.flags import EXPLICIT, Bytes, Count, CpuMillis, SandboxClass
+from rewarm._setup_errors import SetupError, UsageError
+from rewarm._values.text import quote
 from rewarm.cli import inputs
 from rewarm.cli.lazy import pb
 from rewarm.cli.selectors import Selectors
-from rewarm.flags import EXPLICIT, Bytes, Count, CpuMillis, SandboxClass
-from rewarm.mistakes import SetupError, UsageError
-from rewarm.text import quote
 
 _MOUNT_MODES: tuple[list[str], ...] = [], ["ro"], ["rw"], ["shared"]
 

@@ -9,14 +9,14 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rewarm import units
+from rewarm._app.flags import EXPLICIT, Pairs, Retention, Seconds
+from rewarm._values import units
+from rewarm._values.text import enum_word
 from rewarm.cli import inputs, output, progress
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.cli.sandbox_flags import Egress, Limits, Placing, Running
-from rewarm.flags import EXPLICIT, Pairs, Retention, Seconds
-from rewarm.text import enum_word
 
 app = noun("sandbox")
 

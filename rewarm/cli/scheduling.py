@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
+from rewarm._app.flags import Count, SandboxClass, Seconds
+from rewarm._setup_errors import UsageError
+from rewarm._values.text import some
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
 from rewarm.cli.inputs import Filters, RuntimeChoice
 from rewarm.cli.lazy import errors, pb
-from rewarm.flags import Count, SandboxClass, Seconds
-from rewarm.mistakes import UsageError
-from rewarm.text import some
 
 
 def candidates(

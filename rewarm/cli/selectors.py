@@ -3,9 +3,9 @@
 # No `from __future__ import annotations`: a subclass's module would have to resolve the fields.
 from dataclasses import dataclass
 
-from rewarm import units
+from rewarm._app.flags import Pairs
+from rewarm._values import units
 from rewarm.cli.lazy import pb
-from rewarm.flags import Pairs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from rewarm.addresses import Address
+from rewarm._app.flags import Pairs, Seconds
+from rewarm._setup_errors import SetupError
+from rewarm._values.addresses import Address
+from rewarm._values.text import count
+from rewarm._values.units import parse_pairs
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients
-from rewarm.flags import Pairs, Seconds
-from rewarm.mistakes import SetupError
-from rewarm.text import count
-from rewarm.units import parse_pairs
 
 if TYPE_CHECKING:
     import asyncio
@@ -38,7 +38,8 @@ def fleet(
         workers: How many.
         prefix: What their ids and pools start with.
     """
-    from rewarm import logs, tasks
+    from rewarm._app import logs
+    from rewarm._system import tasks
     from rewarm.simulate import fleet as simulated
 
     logs.configure("error")
@@ -82,7 +83,7 @@ def thunder(
         seed: For the faults.
         config: A TOML file of settings.
     """
-    from rewarm import tasks
+    from rewarm._system import tasks
     from rewarm.simulate.thunder import faults, model, server
 
     address = Address.parse(listen)

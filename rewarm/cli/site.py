@@ -12,15 +12,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from rewarm import files, logs, tasks, tokens
-from rewarm.addresses import DEFAULT_ADDRESS, Address
+from rewarm._app import logs
+from rewarm._system import files, tasks
+from rewarm._system.machine import host_id
+from rewarm._values import tokens
+from rewarm._values.addresses import DEFAULT_ADDRESS, Address
 from rewarm.cli.children import Child, daemon
 from rewarm.cli.common import data_dir_link
 from rewarm.cli.output import say
 from rewarm.cli.up import Settings
 from rewarm.client.clients import AsyncClient
 from rewarm.errors import RewarmError, SetupError
-from rewarm.machine import host_id
 from rewarm.simulate import fleet as simulated
 
 _DEMO_WORKERS = 12

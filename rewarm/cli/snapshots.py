@@ -5,15 +5,15 @@ from __future__ import annotations
 from itertools import islice
 from typing import Annotated
 
-from rewarm import units
+from rewarm._app.flags import EXPLICIT, Bytes, Count, Pairs, Retention
+from rewarm._setup_errors import SetupError
+from rewarm._values import units
+from rewarm._values.text import count, some
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.inputs import RuntimeChoice
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
-from rewarm.flags import EXPLICIT, Bytes, Count, Pairs, Retention
-from rewarm.mistakes import SetupError
-from rewarm.text import count, some
 
 app = noun("snapshot")
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from rewarm._values.text import count, enum_word
+from rewarm._values.units import format_bytes, format_cpus
 from rewarm.cli import output
 from rewarm.cli.common import Common
 from rewarm.cli.lazy import pb, times
 from rewarm.cli.output import Cell, Styled
-from rewarm.text import count, enum_word
-from rewarm.units import format_bytes, format_cpus
 
 # With these, the worst case is 23 lines.
 _SHOWN_POOLS, _SHOWN_CONCERNS = 6, 6

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
+from rewarm._app.flags import EXPLICIT
+from rewarm._setup_errors import SetupError
+from rewarm._values.text import count
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import files, json_format, pb
-from rewarm.flags import EXPLICIT
-from rewarm.mistakes import SetupError
-from rewarm.text import count
 
 # The last of the store's formats that changed the fields of StoredRecords.
 _FORMAT = 2

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from rewarm._values.text import count, enum_word, some
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import errors, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
-from rewarm.text import count, enum_word, some
 
 app = noun("thunder")
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Literal
 
+from rewarm._app.flags import EXPLICIT, Seconds
+from rewarm._setup_errors import SetupError
+from rewarm._values.text import enum_word
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import files, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
-from rewarm.flags import EXPLICIT, Seconds
-from rewarm.mistakes import SetupError
-from rewarm.text import enum_word
 
 app = noun("token")
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from cyclopts import Parameter
 
-from rewarm import program
-from rewarm.addresses import DEFAULT_ADDRESS
-from rewarm.flags import Seconds
+from rewarm._app import program
+from rewarm._app.flags import Seconds
+from rewarm._values.addresses import DEFAULT_ADDRESS
 
 
 @Parameter(name="*")

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Annotated
 
+from rewarm._app.flags import EXPLICIT
+from rewarm._setup_errors import UsageError
+from rewarm._values.text import count, enum_word
+from rewarm._values.units import format_bytes, format_cpus
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing, Update
 from rewarm.cli.output import Cell
-from rewarm.flags import EXPLICIT
-from rewarm.mistakes import UsageError
-from rewarm.text import count, enum_word
-from rewarm.units import format_bytes, format_cpus
 
 app = noun("worker")
 

@@ -9,11 +9,11 @@ from typing import TypedDict
 
 import grpc
 
-from rewarm import request_ids
-from rewarm.addresses import Address
+from rewarm._rpc import request_ids
+from rewarm._system.pem import read_authorities, read_key_pair
+from rewarm._values.addresses import Address
+from rewarm._values.text import quote
 from rewarm.errors import SetupError
-from rewarm.pem import read_authorities, read_key_pair
-from rewarm.text import quote
 
 NAMESPACE_HEADER = "rewarm-namespace"
 _HEADER_VALUE = re.compile(r"[!-~]+")

@@ -17,8 +17,8 @@ import grpc
 import tenacity
 from google.protobuf.message import Message
 
-from rewarm import request_ids
-from rewarm.addresses import DEFAULT_ADDRESS
+from rewarm._rpc import request_ids
+from rewarm._values.addresses import DEFAULT_ADDRESS
 from rewarm.client import channel
 from rewarm.client.api import Api
 from rewarm.client.channel import Options

@@ -6,10 +6,10 @@ import math
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from rewarm import v1 as pb
+from rewarm._values.times import seconds
 from rewarm.client.clients import AsyncClient
 from rewarm.client.pulse import CALL_TIMEOUT
 from rewarm.errors import DeadlineExceeded, Unavailable
-from rewarm.times import seconds
 
 
 class Heartbeats:

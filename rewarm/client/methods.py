@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, ov
 
 from google.protobuf.message import Message
 
-from rewarm import request_ids
+from rewarm._rpc import request_ids
 
 if TYPE_CHECKING:
     from rewarm.client.clients import AsyncClient, Client

@@ -11,16 +11,16 @@ from functools import partial
 from itertools import takewhile
 from typing import Self, Unpack
 
-from rewarm import logs
 from rewarm import v1 as pb
+from rewarm._app import logs
+from rewarm._values.sandboxes import KEPT_ENDED, KEPT_SECONDS
+from rewarm._values.text import shorten
+from rewarm._values.times import seconds
 from rewarm.client.channel import Options
 from rewarm.client.clients import AsyncClient
 from rewarm.client.heartbeats import Heartbeats
 from rewarm.client.pulse import CALL_TIMEOUT, Pulse
 from rewarm.errors import NotFound, RewarmError, SetupError
-from rewarm.sandboxes import KEPT_ENDED, KEPT_SECONDS
-from rewarm.text import shorten
-from rewarm.times import seconds
 
 _DEREGISTER_TIMEOUT = 3.0
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rewarm.addresses import Address
+from rewarm._rpc.statuses import typed_errors
+from rewarm._values.addresses import Address
 from rewarm.client import channel
 from rewarm.client.channel import Options
 from rewarm.client.renewable import RenewableChannel
 from rewarm.errors import OVERLOADED, DeadlineExceeded, RewarmError, Unavailable
-from rewarm.statuses import typed_errors
 
 # One that has failed is passed over for this long, unless all have.
 _REST_SECONDS = 10

@@ -5,8 +5,9 @@ import hashlib
 import random
 from collections.abc import Awaitable, Callable, Iterable
 
-from rewarm import compat, labels
+from rewarm import compat
 from rewarm import v1 as pb
+from rewarm._values import labels
 from rewarm.client.clients import AsyncClient
 from rewarm.client.registration import Registration
 

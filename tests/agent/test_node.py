@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from rewarm import v1 as pb
-from rewarm.commands import Outcome
+from rewarm._system.commands import Outcome
 from rewarm_agent import address, node_status
 from rewarm_agent.node_status import Patience, Status, Step
 from tests.conftest import program

@@ -8,8 +8,8 @@ import pytest
 
 from rewarm import compat
 from rewarm import v1 as pb
+from rewarm._host.locations import Location
 from rewarm.errors import FailedPrecondition
-from rewarm.host.locations import Location
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.pace import Pace
 from rewarm_server.planning import blocks, coverage, sandboxes

@@ -6,11 +6,11 @@ from urllib.parse import quote
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rewarm.addresses import Address
+from rewarm._host.locations import Location
+from rewarm._values.addresses import Address
+from rewarm._values.ids import is_id
 from rewarm.cli.inputs import parse_ids
 from rewarm.errors import SetupError
-from rewarm.host.locations import Location
-from rewarm.ids import is_id
 from rewarm_server.store import redis_url
 from tests.fuzz.strategies import blanks, ids, mistyped, outcome
 

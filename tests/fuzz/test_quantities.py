@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rewarm import units
+from rewarm._values import units
 from rewarm.errors import SetupError
 from tests.fuzz.strategies import blanks, mistyped, outcome
 

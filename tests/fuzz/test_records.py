@@ -9,8 +9,8 @@ from google.protobuf import json_format
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from rewarm._host.locations import Location
 from rewarm.errors import FailedPrecondition, SetupError
-from rewarm.host.locations import Location
 from rewarm_agent.memory import Memory
 from rewarm_worker import stored
 from rewarm_worker import v1 as records

@@ -14,8 +14,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import rewarm
+from rewarm._app.program import walk
 from rewarm.cli.main import app as cli
-from rewarm.program import walk
 from rewarm_agent.main import app as agent
 from rewarm_server.main import app as server
 from rewarm_worker.main import app as worker

@@ -1,7 +1,7 @@
 """A small fleet that leaves one of each kind of record in the store, and the questions about it."""
 
-from rewarm import tokens
 from rewarm import v1 as pb
+from rewarm._values import tokens
 from rewarm_server.v1.records_pb2 import TokenRecord
 from tests.support import thunder as owner
 from tests.support.builders import GIB, runtime, sandbox, worker

@@ -9,8 +9,8 @@ from contextlib import closing
 
 import pytest
 
+from rewarm._host.locations import Location
 from rewarm.errors import FailedPrecondition, SetupError
-from rewarm.host.locations import Location
 from rewarm_agent.memory import Memory
 from rewarm_server.store.sqlite import SqliteStore
 from rewarm_worker.accounts.ledger import Ledger

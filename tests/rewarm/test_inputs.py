@@ -2,13 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rewarm import files, units
 from rewarm import v1 as pb
-from rewarm.addresses import Address
+from rewarm._system import files
+from rewarm._values import units
+from rewarm._values.addresses import Address
+from rewarm._values.text import printable, without_credentials
 from rewarm.cli import inputs
 from rewarm.cli.sandbox_flags import Running, parse_env
 from rewarm.errors import SetupError
-from rewarm.text import printable, without_credentials
 
 
 @pytest.mark.parametrize(

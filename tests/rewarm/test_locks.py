@@ -1,6 +1,6 @@
 import pytest
 
-from rewarm import locks
+from rewarm._system import locks
 from rewarm.errors import SetupError
 
 

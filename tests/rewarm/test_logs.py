@@ -11,7 +11,7 @@ import sys
 import pytest
 from structlog.testing import capture_logs
 
-from rewarm import request_ids, rpc
+from rewarm._rpc import failures, request_ids
 from rewarm.errors import NotFound, Unavailable
 
 HOSTILE = "\x1b[2J\nforged"
@@ -103,7 +103,7 @@ async def test_a_task_with_errands_works_for_whoever_waits_for_it():
 
 
 def test_a_flood_of_one_refusal_is_counted_and_hides_no_other():
-    refusals, limit = rpc.Refusals(), rpc.REFUSALS_LOGGED_A_SECOND
+    refusals, limit = failures.Refusals(), failures.REFUSALS_LOGGED_A_SECOND
     with capture_logs() as lines:
         for _ in range(limit + 7):
             refusals.note("Heartbeat", Unavailable("STORE_UNAVAILABLE", "away"), now=1.1)

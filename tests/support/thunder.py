@@ -9,7 +9,7 @@ from concurrent.futures import Future
 import httpx
 
 from rewarm import v1 as pb
-from rewarm.addresses import Address
+from rewarm._values.addresses import Address
 from rewarm.simulate.thunder import model, server
 from tests.support.builders import sandbox, worker
 from tests.support.processes import BIN, PLAIN_HTTP, Process, free_port

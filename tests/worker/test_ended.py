@@ -1,6 +1,6 @@
 """What a worker keeps of the sandboxes that have ended."""
 
-from rewarm.sandboxes import KEPT_ENDED
+from rewarm._values.sandboxes import KEPT_ENDED
 from tests.support.builders import outcome
 from tests.support.processes import eventually
 

@@ -13,8 +13,9 @@ import grpc
 import psutil
 import pytest
 
-from rewarm import commands, host
 from rewarm import v1 as pb
+from rewarm._host import protocol
+from rewarm._system import commands
 from tests.support.builders import refused, states, worker
 from tests.support.leftovers import cgroups
 from tests.support.processes import Process, eventually
@@ -290,7 +291,7 @@ def test_only_the_control_plane_may_call_a_worker(client, borrow):
     trust = grpc.ssl_channel_credentials(identity["certificate"].encode())
     address = client.get_worker(worker_id=process.id).worker.address
     with grpc.secure_channel(
-        address, trust, [("grpc.ssl_target_name_override", host.TLS_NAME)]
+        address, trust, [("grpc.ssl_target_name_override", protocol.TLS_NAME)]
     ) as channel:
         ping = channel.unary_unary("/rewarm.host.v1.HostService/Ping")
         for secret in ("", process.env["REWARM_TOKEN"]):

@@ -13,7 +13,7 @@ import pytest
 
 import rewarm
 from rewarm import v1 as pb
-from rewarm.addresses import Address
+from rewarm._values.addresses import Address
 from rewarm_worker.network import Network
 from rewarm_worker.settings import Settings
 from tests.conftest import program

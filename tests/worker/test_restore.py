@@ -13,7 +13,7 @@ import pytest
 
 from rewarm import RewarmError
 from rewarm import v1 as pb
-from rewarm.host.locations import Location
+from rewarm._host.locations import Location
 from rewarm_worker.snapshots import manifests
 from tests.conftest import program
 from tests.support.builders import candidates, reasons, refused

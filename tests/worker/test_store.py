@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rewarm import v1 as pb
-from rewarm.host.locations import Location
+from rewarm._host.locations import Location
 from rewarm_worker.snapshots import markers
 from rewarm_worker.snapshots.store import Store
 from tests.support.builders import candidates, refused, runtime, states, worker

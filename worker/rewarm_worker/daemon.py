@@ -11,11 +11,13 @@ from pathlib import Path
 
 import structlog
 
-from rewarm import AsyncClient, Registration, files, labels, locks, tasks, units
+from rewarm import AsyncClient, Registration
 from rewarm import v1 as pb
-from rewarm.addresses import Address
-from rewarm.host import DELETION_MARKERS, EGRESS, PROCESS_LIMITS, SHARED_MOUNTS
-from rewarm.machine import host_id
+from rewarm._host.protocol import DELETION_MARKERS, EGRESS, PROCESS_LIMITS, SHARED_MOUNTS
+from rewarm._system import files, locks, tasks
+from rewarm._system.machine import host_id
+from rewarm._values import labels, units
+from rewarm._values.addresses import Address
 from rewarm_worker import stored
 from rewarm_worker.accounts.claims import Room
 from rewarm_worker.accounts.ledger import Ledger

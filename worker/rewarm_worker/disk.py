@@ -10,8 +10,8 @@ from typing import NamedTuple, NoReturn
 
 import structlog
 
+from rewarm._values.units import format_bytes
 from rewarm.errors import FailedPrecondition, RewarmError
-from rewarm.units import format_bytes
 
 log = structlog.get_logger()
 

@@ -3,7 +3,7 @@
 import os
 from functools import partial
 
-from rewarm import program
+from rewarm._app import program
 from rewarm_worker.settings import Settings
 
 app = program.new_app("rewarm-worker", usage="--sandbox-class CHOICE [OPTIONS]")
@@ -19,7 +19,8 @@ def run(*, settings: Settings) -> None:
     # Children exec at once, so gRPC need not stop its threads for each.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     # Only now, so that --help need not wait for them.
-    from rewarm import logs, tasks
+    from rewarm._app import logs
+    from rewarm._system import tasks
     from rewarm_worker.daemon import serve
 
     logs.configure(settings.log_level)

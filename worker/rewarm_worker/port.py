@@ -17,12 +17,13 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from rewarm import host, request_ids, rpc
 from rewarm import v1 as pb
-from rewarm.addresses import Address
+from rewarm._host import protocol
+from rewarm._host.v1 import host_pb2
+from rewarm._rpc import failures, request_ids
+from rewarm._values.addresses import Address
+from rewarm._values.text import snake_case
 from rewarm.errors import SetupError, Unauthenticated
-from rewarm.host.v1 import host_pb2
-from rewarm.text import snake_case
 from rewarm_worker import disk, stored
 from rewarm_worker.service import Service
 from rewarm_worker.v1 import Identity
@@ -30,7 +31,7 @@ from rewarm_worker.v1 import Identity
 Context = grpc.aio.ServicerContext[bytes, Message]
 
 _OPTIONS = (
-    ("grpc.max_receive_message_length", host.MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     # A call takes in little of its request, until its secret has been checked.
@@ -80,7 +81,7 @@ class Port:
         handle, kind = getattr(service, snake_case(method.name)), GetMessageClass(method.input_type)
 
         async def answer(context: Context) -> Any:
-            request = kind.FromString(await rpc.read_request(context))
+            request = kind.FromString(await failures.read_request(context))
             if not method.server_streaming:
                 return await handle(request)
             async with contextlib.aclosing(handle(request)) as responses:
@@ -95,7 +96,9 @@ class Port:
                     return await answer(context)
                 except Exception as error:
                     is_plain = isinstance(error, OSError) and disk.is_full(error)
-                    await rpc.abort(context, method.name, disk.full("write") if is_plain else error)
+                    await failures.abort(
+                        context, method.name, disk.full("write") if is_plain else error
+                    )
 
         encode = GetMessageClass(method.output_type).SerializeToString
         if method.server_streaming:
@@ -123,11 +126,13 @@ def _load(path: Path, instance_id: str) -> Identity | None:
 def _new_identity(instance_id: str) -> Identity:
     """The control plane trusts this one certificate, so it needs no authority and no expiry."""
     key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, host.TLS_NAME)])
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, protocol.TLS_NAME)])
     valid = datetime.datetime(2000, 1, 1), datetime.datetime(9999, 12, 31)
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *valid)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(host.TLS_NAME)]), critical=False)
+        .add_extension(
+            x509.SubjectAlternativeName([x509.DNSName(protocol.TLS_NAME)]), critical=False
+        )
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM

@@ -7,8 +7,8 @@ from typing import NoReturn
 
 from rewarm import Registration
 from rewarm import v1 as pb
-from rewarm.sandboxes import has_ended
-from rewarm.text import some
+from rewarm._values.sandboxes import has_ended
+from rewarm._values.text import some
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.claims import Accounts
 from rewarm_worker.confirmations import Confirmations

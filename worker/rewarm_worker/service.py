@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 import structlog
 
 from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._host.locations import Location
+from rewarm._rpc.request_ids import Errands
 from rewarm.errors import InvalidArgument, NotFound, RewarmError
-from rewarm.host import v1 as calls
-from rewarm.host.locations import Location
-from rewarm.request_ids import Errands
 from rewarm_worker.sandboxes import logs
 from rewarm_worker.sandboxes.roster import Roster
 from rewarm_worker.sandboxes.sandbox import Sandbox

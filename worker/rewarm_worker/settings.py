@@ -7,12 +7,12 @@ from typing import Literal
 
 from cyclopts import Parameter
 
-from rewarm import units
-from rewarm.addresses import Address
-from rewarm.connection import Connection
-from rewarm.flags import Bytes, CpuMillis, LogLevel, Pairs, SandboxClass
-from rewarm.ids import ID_RULE, is_id
-from rewarm.mistakes import SetupError
+from rewarm._app.flags import Bytes, CpuMillis, LogLevel, Pairs, SandboxClass
+from rewarm._setup_errors import SetupError
+from rewarm._values import units
+from rewarm._values.addresses import Address
+from rewarm._values.ids import ID_RULE, is_id
+from rewarm.client.connection import Connection
 
 
 @Parameter(name="*")

@@ -8,9 +8,9 @@ from typing import TypeVar
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
-from rewarm import files
+from rewarm._system import files
+from rewarm._values.text import shorten
 from rewarm.errors import SetupError
-from rewarm.text import shorten
 from rewarm_worker import v1 as records
 
 # The latest format of each kind. A worker reads all formats up to these.

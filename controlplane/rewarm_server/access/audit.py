@@ -6,7 +6,7 @@ import structlog
 from google.protobuf.message import Message
 
 from rewarm import v1 as pb
-from rewarm.text import shorten, some
+from rewarm._values.text import shorten, some
 from rewarm_server.access.caller import ANONYMOUS, Caller
 from rewarm_server.access.rules import RULES
 

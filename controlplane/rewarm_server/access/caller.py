@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from rewarm import v1 as pb
+from rewarm._values.text import enum_word
+from rewarm._values.times import seconds
 from rewarm.errors import PermissionDenied
-from rewarm.text import enum_word
-from rewarm.times import seconds
 
 
 @dataclass(frozen=True, slots=True)

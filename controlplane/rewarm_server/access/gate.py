@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from rewarm import tokens
 from rewarm import v1 as pb
+from rewarm._rpc.request_ids import Headers
+from rewarm._values import tokens
 from rewarm.client.channel import NAMESPACE_HEADER
 from rewarm.errors import PermissionDenied, Unauthenticated
-from rewarm.request_ids import Headers
 from rewarm_server.access.caller import ANONYMOUS, Caller
 from rewarm_server.access.rules import RULES
 from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, Directory

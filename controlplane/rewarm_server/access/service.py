@@ -1,10 +1,10 @@
 """The handlers of TokenService."""
 
 import rewarm
-from rewarm import tokens
 from rewarm import v1 as pb
+from rewarm._values import tokens
+from rewarm._values.times import seconds, timestamp
 from rewarm.errors import ResourceExhausted
-from rewarm.times import seconds, timestamp
 from rewarm_server.namespaces.directory import Directory, revoke, token_key
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager

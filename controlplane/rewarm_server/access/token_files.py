@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rewarm import files, tokens
 from rewarm import v1 as pb
+from rewarm._system import files
+from rewarm._values import tokens
+from rewarm._values.text import quote
 from rewarm.errors import InvalidArgument, SetupError
-from rewarm.text import quote
 from rewarm_server.access.caller import ROOT, Caller
 from rewarm_server.rpc import validation
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from sortedcontainers import SortedDict, SortedList
 
 from rewarm import v1 as pb
-from rewarm.text import shorten
-from rewarm.times import timestamp
+from rewarm._values.text import shorten
+from rewarm._values.times import timestamp
 from rewarm_server.fleet import keys
 from rewarm_server.store.edit import Edit
 

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar, cast
 
 from rewarm import v1 as pb
+from rewarm._values.times import seconds, timestamp
 from rewarm.compat import Runtime
-from rewarm.times import seconds, timestamp
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.v1 import records_pb2 as records
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from sortedcontainers import SortedDict, SortedList
 
-from rewarm.sandboxes import has_ended
-from rewarm.times import seconds
+from rewarm._values.sandboxes import has_ended
+from rewarm._values.times import seconds
 from rewarm_server.fleet import keys
 from rewarm_server.v1.records_pb2 import SandboxRecord
 

@@ -3,8 +3,8 @@
 from copy import copy
 
 from rewarm import v1 as pb
+from rewarm._values.times import duration
 from rewarm.errors import NotFound
-from rewarm.times import duration
 from rewarm_server.machines import reports
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager

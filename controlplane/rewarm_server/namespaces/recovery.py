@@ -7,7 +7,7 @@ a mere gap in the log, and several replicas can write back at once, so no edit m
 from collections.abc import Iterator
 from itertools import chain
 
-from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
+from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.namespaces import directory

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from rewarm import compat
 from rewarm import v1 as pb
-from rewarm.labels import CPU_MODEL
+from rewarm._values.labels import CPU_MODEL
 from rewarm_server.fleet.model import Worker
 
 MAX_MODELS = 1000

@@ -2,8 +2,8 @@
 
 from rewarm import compat
 from rewarm import v1 as pb
+from rewarm._values.times import timestamp
 from rewarm.errors import ResourceExhausted
-from rewarm.times import timestamp
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.runtime_index import Block
 from rewarm_server.fleet.state import Fleet

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from rewarm import v1 as pb
-from rewarm.times import seconds
+from rewarm._values.times import seconds
 from rewarm_server.fleet.history import History
 
 MAX_GROUPS = 1000

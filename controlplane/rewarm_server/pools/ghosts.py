@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from rewarm import v1 as pb
+from rewarm._values.text import some
+from rewarm._values.times import seconds
 from rewarm.errors import FailedPrecondition
-from rewarm.text import some
-from rewarm.times import seconds
 from rewarm_server.fleet.model import Worker
 from rewarm_server.workers.registration import HEARTBEATS_REMEMBERED_FOR, REPEATS_REMEMBERED_FOR
 

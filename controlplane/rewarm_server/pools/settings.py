@@ -3,8 +3,8 @@
 import copy
 
 from rewarm import v1 as pb
+from rewarm._values.text import some
 from rewarm.errors import FailedPrecondition
-from rewarm.text import some
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.bitmaps import union
 from rewarm_server.fleet.state import Fleet

@@ -12,12 +12,12 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from rewarm import request_ids
+from rewarm._rpc import request_ids
+from rewarm._rpc.failures import abort, code_of, read_request
+from rewarm._rpc.request_ids import Headers
+from rewarm._system.tasks import first_of, until_set
+from rewarm._values.text import snake_case
 from rewarm.errors import InvalidArgument, RewarmError, Unauthenticated, Unavailable
-from rewarm.request_ids import Headers
-from rewarm.rpc import abort, code_of, read_request
-from rewarm.tasks import first_of, until_set
-from rewarm.text import snake_case
 from rewarm_server import metrics
 from rewarm_server.access import audit, redaction
 from rewarm_server.access.caller import Caller

@@ -9,8 +9,8 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from rewarm._rpc.failures import abort
 from rewarm.errors import InvalidArgument, RewarmError
-from rewarm.rpc import abort
 from rewarm_server.rpc.streams import MAX_STREAMS, StreamLimit
 
 MAX_REQUEST_BYTES = 1024

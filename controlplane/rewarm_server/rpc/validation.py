@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError, Message
 
 from rewarm import compat
 from rewarm import v1 as pb
+from rewarm._values.ids import ID_PATTERN, ID_RULE, is_id
+from rewarm._values.text import quote
 from rewarm.errors import InvalidArgument
-from rewarm.ids import ID_PATTERN, ID_RULE, is_id
-from rewarm.text import quote
 from rewarm_server.fleet.runtimes import CACHED_RUNTIMES
 from rewarm_server.sandboxes import specs
 from rewarm_server.workers.reports import Reporting

@@ -11,14 +11,15 @@ import grpc
 import structlog
 from google.protobuf.message import Message
 
-from rewarm import host, request_ids, rpc, statuses
 from rewarm import v1 as pb
-from rewarm.addresses import Address
+from rewarm._host import protocol
+from rewarm._host import v1 as calls
+from rewarm._rpc import failures, request_ids, statuses
+from rewarm._values.addresses import Address
+from rewarm._values.text import quote
 from rewarm.client.channel import PINGS
 from rewarm.client.renewable import RenewableChannel
 from rewarm.errors import RewarmError, SetupError, Unavailable
-from rewarm.host import v1 as calls
-from rewarm.text import quote
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet
@@ -34,8 +35,8 @@ MAX_CHANNELS, IDLE_SECONDS = 256, 120
 # These are too frequent to log, unless they fail.
 _ROUTINE = ("Ping", "Inspect", "Sweep")
 _OPTIONS = (
-    ("grpc.ssl_target_name_override", host.TLS_NAME),
-    ("grpc.max_receive_message_length", host.MAX_MESSAGE_BYTES),
+    ("grpc.ssl_target_name_override", protocol.TLS_NAME),
+    ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", False),
     # A launch has no deadline, so only pings can tell that its worker's machine has died.
     *PINGS,
@@ -80,7 +81,7 @@ class Host:
                 return answer
         except RewarmError as error:
             # They hold gRPC's call, which keeps its socket open even once the channel is closed.
-            rpc.drop_tracebacks(error)
+            failures.drop_tracebacks(error)
             raise
 
     async def stream(self, request: Message, response: type[Response]) -> AsyncIterator[Response]:
@@ -92,7 +93,7 @@ class Host:
                 while isinstance(answer := await self._streams[index].read(), response):
                     yield answer
         except RewarmError as error:
-            rpc.drop_tracebacks(error)
+            failures.drop_tracebacks(error)
             raise
 
     def close(self) -> None:
@@ -112,7 +113,7 @@ class Host:
         try:
             yield
         except BaseException as error:
-            code = rpc.code_of(error)
+            code = failures.code_of(error)
             raise
         finally:
             (log.debug if code == "OK" and _rpc(request) in _ROUTINE else log.info)(

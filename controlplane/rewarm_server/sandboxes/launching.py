@@ -3,10 +3,10 @@
 from random import random
 
 from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._host.locations import Location
+from rewarm._values.sandboxes import has_ended
 from rewarm.errors import AlreadyExists, FailedPrecondition, RewarmError, Unavailable
-from rewarm.host import v1 as calls
-from rewarm.host.locations import Location
-from rewarm.sandboxes import has_ended
 from rewarm_server import metrics
 from rewarm_server.rpc.call import Call
 from rewarm_server.sandboxes import placement

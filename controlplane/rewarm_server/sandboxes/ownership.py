@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from copy import copy
 
 from rewarm import v1 as pb
-from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
-from rewarm.times import seconds
+from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
+from rewarm._values.times import seconds
 from rewarm_server.fleet import history, keys
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet

@@ -3,18 +3,19 @@
 import shlex
 from typing import NamedTuple
 
-from rewarm import host, statuses
 from rewarm import v1 as pb
+from rewarm._host import protocol
+from rewarm._host import v1 as calls
+from rewarm._host.locations import Location
+from rewarm._rpc import statuses
+from rewarm._values.text import shorten
+from rewarm._values.times import timestamp
 from rewarm.errors import (
     AlreadyExists,
     FailedPrecondition,
     ResourceExhausted,
     RewarmError,
 )
-from rewarm.host import v1 as calls
-from rewarm.host.locations import Location
-from rewarm.text import shorten
-from rewarm.times import timestamp
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.sandboxes import ownership, records, specs
@@ -50,7 +51,8 @@ class Failure(NamedTuple):
     def of_restore(self) -> bool:
         """The worker may still start the sandbox cold."""
         return (
-            self.launch.start == pb.START_KIND_WARM and self.error.reason in host.RESTORE_FAILURES
+            self.launch.start == pb.START_KIND_WARM
+            and self.error.reason in protocol.RESTORE_FAILURES
         )
 
 
@@ -83,10 +85,10 @@ class Wish(NamedTuple):
     def is_hopeless(self) -> bool:
         """No other worker is likely to do better than those that have failed."""
         reasons = [each.error.reason for each in self.failures]
-        passing = host.HOST_REFUSALS | host.RESTORE_FAILURES | {"WORKER_UNREACHABLE"}
+        passing = protocol.HOST_REFUSALS | protocol.RESTORE_FAILURES | {"WORKER_UNREACHABLE"}
         return (
-            reasons[-1] not in passing | host.UNCLEAR_FAILURES
-            or sum(each in host.UNCLEAR_FAILURES for each in reasons) == MAX_UNCLEAR_FAILURES
+            reasons[-1] not in passing | protocol.UNCLEAR_FAILURES
+            or sum(each in protocol.UNCLEAR_FAILURES for each in reasons) == MAX_UNCLEAR_FAILURES
             or len(reasons) == MAX_ATTEMPTS
         )
 

@@ -3,9 +3,9 @@
 from copy import copy
 
 from rewarm import v1 as pb
+from rewarm._values.sandboxes import KEPT_SECONDS, has_ended
+from rewarm._values.times import seconds, timestamp
 from rewarm.errors import NotFound
-from rewarm.sandboxes import KEPT_SECONDS, has_ended
-from rewarm.times import seconds, timestamp
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.model import Reservation
 from rewarm_server.fleet.state import Fleet

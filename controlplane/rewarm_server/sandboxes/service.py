@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 from itertools import islice
 
 from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
+from rewarm._values.times import seconds
 from rewarm.errors import AlreadyExists, FailedPrecondition, NotFound, Unavailable
-from rewarm.host import v1 as calls
-from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
-from rewarm.times import seconds
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager
 from rewarm_server.sandboxes import launching, ownership, records

@@ -6,9 +6,10 @@ from copy import copy
 from ipaddress import IPv4Network
 from pathlib import PurePosixPath
 
-from rewarm import host, sandboxes
 from rewarm import v1 as pb
-from rewarm.text import quote
+from rewarm._host import protocol
+from rewarm._values import sandboxes
+from rewarm._values.text import quote
 
 Fault = tuple[str, str]
 
@@ -60,9 +61,9 @@ def resources_for(request: pb.CreateSandboxRequest, inherited: pb.Resources) -> 
 def capabilities(spec: pb.SandboxSpec) -> list[str]:
     """List what a worker must have registered, or it would run this spec less safely."""
     needs = {
-        host.EGRESS: spec.network or spec.ports or spec.HasField("egress"),
-        host.PROCESS_LIMITS: bool(spec.max_processes),
-        host.SHARED_MOUNTS: any(mount.shared for mount in spec.mounts),
+        protocol.EGRESS: spec.network or spec.ports or spec.HasField("egress"),
+        protocol.PROCESS_LIMITS: bool(spec.max_processes),
+        protocol.SHARED_MOUNTS: any(mount.shared for mount in spec.mounts),
     }
     return [capability for capability, is_needed in needs.items() if is_needed]
 

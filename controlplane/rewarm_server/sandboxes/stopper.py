@@ -9,9 +9,9 @@ import time
 import structlog
 
 from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._values.text import shorten
 from rewarm.errors import NotFound, RewarmError
-from rewarm.host import v1 as calls
-from rewarm.text import shorten
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.sandboxes import ownership, placement

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from rewarm import compat
 from rewarm import v1 as pb
+from rewarm._values.text import count, enum_word, quote, shorten
 from rewarm.compat import Mismatch, Runtime
-from rewarm.text import count, enum_word, quote, shorten
 from rewarm_server.fleet.bitmaps import Slots, union
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.runtime_index import Reach

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rewarm import v1 as pb
+from rewarm._values.times import seconds
 from rewarm.errors import (
     AlreadyExists,
     FailedPrecondition,
@@ -12,7 +13,6 @@ from rewarm.errors import (
     ResourceExhausted,
     RewarmError,
 )
-from rewarm.times import seconds
 from rewarm_server.fleet import history, keys, runtimes
 from rewarm_server.fleet.model import Reservation, Worker
 from rewarm_server.fleet.state import Fleet

@@ -5,8 +5,8 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from rewarm import v1 as pb
+from rewarm._values.text import quote, some
 from rewarm.compat import Runtime
-from rewarm.text import quote, some
 from rewarm_server.fleet.bitmaps import Slots
 from rewarm_server.fleet.model import Resources, SnapshotFiles, Worker
 from rewarm_server.fleet.room_index import gpu_model

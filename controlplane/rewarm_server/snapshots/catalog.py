@@ -4,9 +4,9 @@ import asyncio
 import zlib
 from collections.abc import Callable, Collection
 
+from rewarm._values.text import count
 from rewarm.compat import Runtime
 from rewarm.errors import Unavailable
-from rewarm.text import count
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.runtimes import CACHED_RUNTIMES, Named
 from rewarm_server.snapshots import entries

@@ -17,10 +17,10 @@ from copy import copy
 from typing import NamedTuple
 
 from rewarm import v1 as pb
+from rewarm._host.locations import Location
+from rewarm._values.times import seconds
 from rewarm.compat import Runtime
 from rewarm.errors import NotFound
-from rewarm.host.locations import Location
-from rewarm.times import seconds
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.model import SnapshotFiles
 from rewarm_server.fleet.runtimes import Named

@@ -9,10 +9,10 @@ from random import random
 
 import structlog
 
-from rewarm import host
+from rewarm._host import protocol
+from rewarm._host import v1 as calls
+from rewarm._host.locations import Location
 from rewarm.errors import RewarmError
-from rewarm.host import v1 as calls
-from rewarm.host.locations import Location
 from rewarm_server.fleet.bitmaps import NOBODY, Slots
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.sandboxes.hosts import Hosts
@@ -117,7 +117,7 @@ def _sharing(fleet: Fleet, record: GarbageRecord) -> Slots:
         return NOBODY
     sharing = workers.with_store(location.store, record.store_id) - workers.lost
     sharing &= workers.by_snapshot_format.of(record.format or 1)
-    return sharing & workers.by_capability.of(host.DELETION_MARKERS) or sharing
+    return sharing & workers.by_capability.of(protocol.DELETION_MARKERS) or sharing
 
 
 def _able(fleet: Fleet, record: GarbageRecord) -> Slots:

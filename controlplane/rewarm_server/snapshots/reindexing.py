@@ -7,11 +7,11 @@ from copy import copy
 from functools import partial
 
 from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._host.locations import Location
+from rewarm._values.text import shorten
+from rewarm._values.times import seconds
 from rewarm.errors import AlreadyExists, InvalidArgument, RewarmError
-from rewarm.host import v1 as calls
-from rewarm.host.locations import Location
-from rewarm.text import shorten
-from rewarm.times import seconds
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.rpc import validation

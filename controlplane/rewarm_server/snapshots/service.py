@@ -5,9 +5,9 @@ import copy
 from collections.abc import Iterable
 
 from rewarm import v1 as pb
+from rewarm._values.text import quote
+from rewarm._values.times import seconds
 from rewarm.errors import AlreadyExists, FailedPrecondition, PermissionDenied
-from rewarm.text import quote
-from rewarm.times import seconds
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.paging import Pager

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Iterable
 
 from rewarm import v1 as pb
+from rewarm._host.locations import Location
+from rewarm._values.times import seconds, timestamp
 from rewarm.errors import FailedPrecondition, NotFound, PermissionDenied, ResourceExhausted
-from rewarm.host.locations import Location
-from rewarm.times import seconds, timestamp
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.model import Resources
 from rewarm_server.fleet.runtimes import Named

@@ -10,9 +10,9 @@ import time
 import structlog
 from pyroaring import BitMap
 
-from rewarm import host
+from rewarm._host import protocol
+from rewarm._host import v1 as calls
 from rewarm.errors import RewarmError
-from rewarm.host import v1 as calls
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.sandboxes.hosts import Hosts
@@ -37,7 +37,7 @@ class Sweeper:
 
     def sweep_due(self, fleet: Fleet) -> None:
         workers = fleet.workers
-        alive = BitMap(workers.by_capability.of(host.DELETION_MARKERS) - workers.lost)
+        alive = BitMap(workers.by_capability.of(protocol.DELETION_MARKERS) - workers.lost)
         changed, self._alive = alive ^ self._alive, alive
         if time.monotonic() >= self._next_full_round:
             self._next_full_round = time.monotonic() + _HOURLY

@@ -5,8 +5,8 @@ location is fenced off, in a transaction that conflicts with that late commit.
 """
 
 from rewarm import v1 as pb
+from rewarm._host.locations import Location
 from rewarm.errors import FailedPrecondition, InvalidArgument
-from rewarm.host.locations import Location
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.snapshots.catalog import Catalog
 from rewarm_server.snapshots.entries import ABANDONED, SNAPSHOTS

@@ -7,7 +7,7 @@ from typing import Any
 import redis.asyncio
 from redis.exceptions import AuthenticationError, NoPermissionError, ReadOnlyError, RedisError
 
-from rewarm.addresses import Address
+from rewarm._values.addresses import Address
 from rewarm.errors import SetupError
 from rewarm_server.store import base
 from rewarm_server.store.base import StoreUnavailable

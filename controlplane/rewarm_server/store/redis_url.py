@@ -12,8 +12,8 @@ from urllib.parse import parse_qsl, unquote
 
 from redis.asyncio.connection import parse_url
 
+from rewarm._system.files import read_text
 from rewarm.errors import SetupError
-from rewarm.files import read_text
 
 # The first three name files. redis-py's other options would change its replies or its timeouts.
 _OPTIONS = (

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import msgpack
 
-from rewarm import locks
+from rewarm._system import locks
 from rewarm.errors import SetupError
 from rewarm_server.store import base
 from rewarm_server.store.base import (

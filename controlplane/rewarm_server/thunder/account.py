@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rewarm import units
-from rewarm.addresses import checked_web_url
+from rewarm._values import units
+from rewarm._values.addresses import checked_web_url
 from rewarm.errors import SetupError
 from rewarm_server.fleet.room_index import gpu_model
 from rewarm_server.settings import Settings

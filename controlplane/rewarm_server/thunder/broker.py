@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Callable
 
 from rewarm import v1 as pb
+from rewarm._values.times import timestamp
 from rewarm.errors import FailedPrecondition, RewarmError
-from rewarm.times import timestamp
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.jobs import Job
 from rewarm_server.store.batching import Batcher

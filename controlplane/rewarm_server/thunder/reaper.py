@@ -9,8 +9,8 @@ from typing import TypeVar
 import structlog
 
 from rewarm import v1 as pb
+from rewarm._values.text import some
 from rewarm.errors import RewarmError
-from rewarm.text import some
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import structlog
 import tenacity
 
+from rewarm._values.times import seconds
 from rewarm.errors import RewarmError
-from rewarm.times import seconds
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 import httpx
 
-from rewarm.downloads import http_client
+from rewarm._system.downloads import http_client
 from rewarm.errors import FailedPrecondition
 from rewarm_server.thunder.failures import Rejected, ThunderUnavailable
 

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 
 from rewarm import v1 as pb
-from rewarm.times import duration
+from rewarm._values.times import duration
 from rewarm_server.fleet import keys
 from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, EXPORTS, NAMESPACES, SYSTEM
 from rewarm_server.snapshots import catalog, entries

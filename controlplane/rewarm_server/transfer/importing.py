@@ -5,8 +5,8 @@ from collections import defaultdict
 from google.protobuf.message import DecodeError
 
 from rewarm import v1 as pb
+from rewarm._values.times import seconds
 from rewarm.errors import FailedPrecondition, InvalidArgument
-from rewarm.times import seconds
 from rewarm_server.fleet import keys, runtimes
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.namespaces.directory import EXPORTS, REVOKED, SYSTEM, TOKENS, Directory

@@ -6,7 +6,7 @@ in the clear.
 
 import base64
 
-from rewarm.addresses import Address
+from rewarm._values.addresses import Address
 from rewarm.errors import PermissionDenied
 from rewarm_server.settings import Settings
 

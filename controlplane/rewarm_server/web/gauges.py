@@ -6,7 +6,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from rewarm import v1 as pb
-from rewarm.text import enum_word
+from rewarm._values.text import enum_word
 from rewarm_server.access.caller import Caller
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.web.census import Census

@@ -14,7 +14,7 @@ import jinja2
 from markupsafe import Markup
 from sortedcontainers import SortedList
 
-from rewarm import text, units
+from rewarm._values import text, units
 from rewarm.compat import Runtime
 from rewarm.errors import InvalidArgument, RewarmError
 from rewarm_server.access import redaction

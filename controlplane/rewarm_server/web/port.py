@@ -10,12 +10,13 @@ import structlog
 from aiohttp import web
 from grpc import StatusCode
 
-from rewarm import pem, request_ids, rpc
 from rewarm import v1 as pb
-from rewarm.addresses import Address
+from rewarm._rpc import failures, request_ids
+from rewarm._system import pem
+from rewarm._system.files import expanded
+from rewarm._values.addresses import Address
 from rewarm.client.channel import NAMESPACE_HEADER
 from rewarm.errors import OVERLOADED, ResourceExhausted, RewarmError
-from rewarm.files import expanded
 from rewarm_server import metrics
 from rewarm_server.access.caller import Caller
 from rewarm_server.access.gate import Gate
@@ -81,7 +82,7 @@ class _Routes:
             try:
                 status, html = 200, await self._page(request)
             except Exception as failure:
-                error = rpc.answerable("GET /", failure)
+                error = failures.answerable("GET /", failure)
                 status = _HTTP_STATUSES.get(error.code, 500)
                 html = page.refusal(error, request_ids.current())
         headers = page.HEADERS | ({"WWW-Authenticate": _CHALLENGE} if status == 401 else {})

@@ -1,7 +1,7 @@
 """Drains are records of their own, so nothing that a worker does can lift one."""
 
 from rewarm import v1 as pb
-from rewarm.times import timestamp
+from rewarm._values.times import timestamp
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit

@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import replace
 
 from rewarm import v1 as pb
+from rewarm._values.text import quote
 from rewarm.errors import FailedPrecondition, NotFound
-from rewarm.text import quote
 from rewarm_server.access.caller import Caller
 from rewarm_server.fleet import history, keys
 from rewarm_server.fleet.model import DEFAULT_POOL, Resources, Worker

@@ -1,8 +1,8 @@
 """Takes a worker's report: the launches that it runs, and what they hold."""
 
 from rewarm import v1 as pb
-from rewarm.sandboxes import has_ended
-from rewarm.times import seconds
+from rewarm._values.sandboxes import has_ended
+from rewarm._values.times import seconds
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.model import Report, Resources, Running, Worker
 from rewarm_server.fleet.room_index import Usage

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rewarm import compat
 from rewarm import v1 as pb
-from rewarm.text import some
+from rewarm._values.text import some
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.runtimes import Named
 from rewarm_server.fleet.state import Fleet

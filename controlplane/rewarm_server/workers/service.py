@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import TypeVar
 
 from rewarm import v1 as pb
+from rewarm._values.times import duration, timestamp
 from rewarm.errors import Unavailable
-from rewarm.times import duration, timestamp
 from rewarm_server.fleet.feed import Change
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet

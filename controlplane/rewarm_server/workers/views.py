@@ -1,7 +1,7 @@
 """A worker as the API shows it."""
 
 from rewarm import v1 as pb
-from rewarm.times import timestamp
+from rewarm._values.times import timestamp
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.fleet.worker_index import Status

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from rewarm import commands
+from rewarm._system import commands
 from rewarm.cli.checks.finding import Finding
 
 _CGROUPS = Path("/sys/fs/cgroup")

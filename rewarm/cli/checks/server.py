@@ -4,12 +4,13 @@ import time
 from collections.abc import Iterator
 
 import rewarm
-from rewarm import errors, times, units
+from rewarm import errors
 from rewarm import v1 as pb
+from rewarm._values import times, units
+from rewarm._values.text import enum_word
 from rewarm.cli import output
 from rewarm.cli.checks.finding import Finding
 from rewarm.cli.common import Common
-from rewarm.text import enum_word
 
 _TIMEOUT = 5
 _EXPIRY_NOTICE = 7 * 86_400

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from rewarm.addresses import Address
+from rewarm._values.addresses import Address
 from rewarm.errors import SetupError
 from rewarm.simulate.thunder import faults, node, switches
 from rewarm.simulate.thunder.faults import Fault, Faults

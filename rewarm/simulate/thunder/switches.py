@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from rewarm._values.text import quote
 from rewarm.errors import SetupError
-from rewarm.text import quote
 
 UNKNOWNS = {
     "used-token-delete": ("revokes", "leaves-live"),

@@ -6,8 +6,9 @@ import psutil
 import pytest
 import trustme
 
-from rewarm import RewarmError, Tls, statuses
+from rewarm import RewarmError, Tls
 from rewarm import v1 as pb
+from rewarm._rpc import statuses
 from rewarm.errors import SetupError
 from rewarm_server.access import token_files
 from tests.support.builders import outcome, refused, states, worker

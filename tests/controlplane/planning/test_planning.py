@@ -1,7 +1,8 @@
 import pytest
 
-from rewarm import compat, labels
+from rewarm import compat
 from rewarm import v1 as pb
+from rewarm._values import labels
 from tests.support.builders import candidates, outcome, reasons, refused, runtime, worker
 
 OLD, NEW, GONE = (runtime(build=build) for build in ("old", "new", "gone"))

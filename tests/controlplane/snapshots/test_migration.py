@@ -9,8 +9,8 @@ from itertools import count, islice
 import pytest
 
 from rewarm import v1 as pb
+from rewarm._values.times import timestamp
 from rewarm.errors import Unavailable
-from rewarm.times import timestamp
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.model import SnapshotFiles
 from rewarm_server.snapshots import catalog as catalogs

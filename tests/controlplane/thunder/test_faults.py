@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rewarm import statuses
-from rewarm.addresses import checked_web_url
+from rewarm._rpc import statuses
+from rewarm._values.addresses import checked_web_url
 from rewarm.errors import SetupError
 from rewarm.simulate.thunder.model import SCOPES
 from rewarm_server.thunder.transport import ATTEMPT_SECONDS

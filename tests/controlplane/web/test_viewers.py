@@ -3,7 +3,7 @@
 import pytest
 
 from rewarm import v1 as pb
-from rewarm.text import snake_case
+from rewarm._values.text import snake_case
 from rewarm_server.access import redaction
 from rewarm_server.access.rules import RULES
 from rewarm_server.sandboxes.placement import Failure, Wish

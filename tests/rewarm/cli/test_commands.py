@@ -9,8 +9,8 @@ import pytest
 
 from rewarm import compat
 from rewarm import v1 as pb
+from rewarm._values.text import enum_word
 from rewarm.cli import events
-from rewarm.text import enum_word
 from tests.support.builders import hosting, location, runtime, sandbox, states, worker
 from tests.support.processes import BIN, environment, free_port
 

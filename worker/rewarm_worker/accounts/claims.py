@@ -7,10 +7,10 @@ from itertools import product
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from rewarm._values.text import quote
+from rewarm._values.times import seconds
+from rewarm._values.units import format_bytes, format_cpus
 from rewarm.errors import AlreadyExists, FailedPrecondition, ResourceExhausted
-from rewarm.text import quote
-from rewarm.times import seconds
-from rewarm.units import format_bytes, format_cpus
 from rewarm_worker import stored
 from rewarm_worker.v1 import Claim, WritableMount
 

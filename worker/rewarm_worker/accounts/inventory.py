@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import tenacity
 
-from rewarm import commands
-from rewarm.machine import boot_id
-from rewarm.text import shorten
+from rewarm._system import commands
+from rewarm._system.machine import boot_id
+from rewarm._values.text import shorten
 from rewarm_worker import stored
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.claims import Sighting

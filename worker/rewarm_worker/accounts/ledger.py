@@ -16,7 +16,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rewarm import files
+from rewarm._system import files
 from rewarm.errors import FailedPrecondition
 from rewarm_worker import stored
 from rewarm_worker import v1 as records

@@ -13,11 +13,11 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rewarm import commands
 from rewarm import v1 as pb
-from rewarm.commands import Outcome
+from rewarm._system import commands
+from rewarm._system.commands import Outcome
+from rewarm._values.sandboxes import DEFAULT_SHM_BYTES
 from rewarm.errors import FailedPrecondition, InvalidArgument, SetupError, Unavailable
-from rewarm.sandboxes import DEFAULT_SHM_BYTES
 from rewarm_worker import disk, stored
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.inventory import NAME_PREFIX, Engine, InventoryError

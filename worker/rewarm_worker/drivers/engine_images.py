@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from rewarm import commands
+from rewarm._system import commands
 from rewarm_worker import stored
 from rewarm_worker.disk import Disk, Evictable
 

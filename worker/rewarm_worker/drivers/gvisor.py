@@ -12,9 +12,9 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rewarm import commands
 from rewarm import v1 as pb
-from rewarm.commands import Outcome
+from rewarm._system import commands
+from rewarm._system.commands import Outcome
 from rewarm.compat import Runtime
 from rewarm.errors import FailedPrecondition
 from rewarm_worker import network, stored

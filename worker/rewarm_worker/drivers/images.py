@@ -13,10 +13,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
-from rewarm import commands, tasks
 from rewarm import v1 as pb
+from rewarm._system import commands, tasks
+from rewarm._system.machine import boot_id
 from rewarm.errors import FailedPrecondition
-from rewarm.machine import boot_id
 from rewarm_worker import stored
 from rewarm_worker.cache import Cache, remove_tree, tree_size
 from rewarm_worker.disk import Disk

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rewarm import v1 as pb
-from rewarm.sandboxes import DEFAULT_MAX_PROCESSES, DEFAULT_SHM_BYTES
+from rewarm._values.sandboxes import DEFAULT_MAX_PROCESSES, DEFAULT_SHM_BYTES
 from rewarm_worker.drivers.base import Plan
 
 Spec = dict[str, Any]

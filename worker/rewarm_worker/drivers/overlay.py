@@ -12,8 +12,8 @@ import os
 import stat
 from pathlib import Path
 
+from rewarm._values.text import quote
 from rewarm.errors import FailedPrecondition
-from rewarm.text import quote
 
 # In the sandbox's folder, where its shim runs. The link spares us quoting a path in an option.
 _LOWER, _SCRATCH, _READY = "lower", "overlay", "overlay.ready"

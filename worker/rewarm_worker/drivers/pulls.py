@@ -7,12 +7,12 @@ from typing import Any
 
 import tenacity
 
-from rewarm import commands
 from rewarm import v1 as pb
-from rewarm.addresses import Address
-from rewarm.commands import Outcome
+from rewarm._system import commands
+from rewarm._system.commands import Outcome
+from rewarm._values.addresses import Address
+from rewarm._values.text import without_credentials
 from rewarm.errors import FailedPrecondition
-from rewarm.text import without_credentials
 from rewarm_worker import disk
 
 _PULL_SECONDS, _PATIENCE_SECONDS = 3600, 600

@@ -18,7 +18,7 @@ from typing import IO, NamedTuple
 import zstandard
 from blake3 import blake3
 
-from rewarm import commands
+from rewarm._system import commands
 from rewarm.errors import FailedPrecondition
 from rewarm_worker import disk
 

@@ -12,7 +12,7 @@ import tenacity
 
 from rewarm import AsyncClient
 from rewarm import v1 as pb
-from rewarm.downloads import http_client
+from rewarm._system.downloads import http_client
 from rewarm.errors import FailedPrecondition, RewarmError, Unavailable
 from rewarm_worker import stored
 from rewarm_worker.drivers.base import Bind

@@ -4,9 +4,9 @@ import hashlib
 import re
 from pathlib import Path
 
-from rewarm import downloads
+from rewarm._system import downloads
+from rewarm._system.files import expanded
 from rewarm.errors import SetupError
-from rewarm.files import expanded
 from rewarm_worker import stored
 from rewarm_worker.drivers.base import Bind
 

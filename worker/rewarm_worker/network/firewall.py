@@ -20,7 +20,7 @@ from typing import NoReturn
 
 import structlog
 
-from rewarm import commands
+from rewarm._system import commands
 from rewarm.errors import FailedPrecondition
 from rewarm_worker import stored
 from rewarm_worker.network import forwarding, netlink, ruleset

@@ -14,9 +14,9 @@ from typing import NoReturn
 
 import structlog
 
-from rewarm import commands
 from rewarm import v1 as pb
-from rewarm.addresses import Address
+from rewarm._system import commands
+from rewarm._values.addresses import Address
 from rewarm.errors import RewarmError, SetupError
 from rewarm_worker.network import egress, forwarding
 from rewarm_worker.network.firewall import COMMAND_SECONDS, Firewall, run, unavailable

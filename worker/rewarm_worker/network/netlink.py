@@ -6,7 +6,7 @@ import errno
 import socket
 import struct
 
-from rewarm import commands
+from rewarm._system import commands
 
 _NETLINK_NETFILTER, _NFNLGRP_NFTABLES, _NLM_F_REQUEST = 12, 7, 1
 _NFT_MSG_NEWGEN, _NFT_MSG_GETGEN = 0xA0F, 0xA10

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import structlog
 
-from rewarm import units
+from rewarm._values import units
 from rewarm.compat import parse_features
 from rewarm.errors import SetupError
 from rewarm_worker.accounts.inventory import Engine

@@ -7,9 +7,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from rewarm._system.machine import boot_id
 from rewarm.compat import parse_features
 from rewarm.errors import SetupError
-from rewarm.machine import boot_id
 from rewarm_worker.probe import limits
 
 PROC = Path("/proc")

@@ -8,7 +8,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from rewarm import commands
+from rewarm._system import commands
 from rewarm.compat import parse_features
 from rewarm.errors import SetupError
 from rewarm_worker.probe.host import file_digest

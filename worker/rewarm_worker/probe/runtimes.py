@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from rewarm import compat
 from rewarm import v1 as pb
+from rewarm._values.text import some
 from rewarm.errors import SetupError
-from rewarm.text import some
 from rewarm_worker.drivers import oci
 from rewarm_worker.probe.host import Host
 from rewarm_worker.probe.runsc import Runsc

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rewarm import v1 as pb
+from rewarm._system.machine import boot_id
 from rewarm.errors import FailedPrecondition, RewarmError
-from rewarm.machine import boot_id
 from rewarm_worker.cache import remove_tree
 from rewarm_worker.drivers.base import DEFAULT_PATH, Bind, Plan, Root
 from rewarm_worker.drivers.gvisor import Gvisor

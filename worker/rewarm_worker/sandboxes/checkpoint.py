@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rewarm import v1 as pb
+from rewarm._host.locations import Location
+from rewarm._system.machine import boot_id
+from rewarm._values.times import seconds, timestamp
+from rewarm._values.units import format_bytes
 from rewarm.errors import DeadlineExceeded, FailedPrecondition, NotFound, RewarmError, Unavailable
-from rewarm.host.locations import Location
-from rewarm.machine import boot_id
-from rewarm.times import seconds, timestamp
-from rewarm.units import format_bytes
 from rewarm_worker import disk
 from rewarm_worker.accounts.ledger import Intent
 from rewarm_worker.drivers.gvisor import Gvisor, checkpointer

@@ -3,8 +3,8 @@
 import signal
 
 from rewarm import v1 as pb
+from rewarm._values.units import format_bytes
 from rewarm.errors import RewarmError
-from rewarm.units import format_bytes
 
 
 def verdict(

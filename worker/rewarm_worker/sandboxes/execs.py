@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 
-from rewarm import commands, tasks
 from rewarm import v1 as pb
+from rewarm._system import commands, tasks
 
 # An exec's stdio is named, so that a process that it leaves behind can be told by its descriptors.
 STDIO_PREFIX = "exec-stdio-"

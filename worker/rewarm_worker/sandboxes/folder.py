@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from rewarm.text import shorten
+from rewarm._values.text import shorten
 from rewarm_worker import disk, stored
 from rewarm_worker.sandboxes import shim
 from rewarm_worker.sandboxes.supervised import Supervised

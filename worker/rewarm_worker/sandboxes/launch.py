@@ -8,12 +8,12 @@ from functools import partial
 
 from rewarm import compat
 from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._host.locations import Location
+from rewarm._system.machine import boot_id
+from rewarm._values.sandboxes import DEFAULT_MAX_PROCESSES
+from rewarm._values.text import shorten
 from rewarm.errors import FailedPrecondition, InvalidArgument
-from rewarm.host import v1 as calls
-from rewarm.host.locations import Location
-from rewarm.machine import boot_id
-from rewarm.sandboxes import DEFAULT_MAX_PROCESSES
-from rewarm.text import shorten
 from rewarm_worker import network
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.ledger import Intent

@@ -12,13 +12,14 @@ from functools import partial
 
 import tenacity
 
-from rewarm import statuses, tasks
 from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._host.locations import Location
+from rewarm._rpc import statuses
+from rewarm._system import tasks
+from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
+from rewarm._values.times import timestamp
 from rewarm.errors import FailedPrecondition, Internal, RewarmError, SetupError
-from rewarm.host import v1 as calls
-from rewarm.host.locations import Location
-from rewarm.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
-from rewarm.times import timestamp
 from rewarm_worker import disk
 from rewarm_worker.accounts.ledger import Intent
 from rewarm_worker.sandboxes import endings, waits

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from rewarm._system.files import expanded
+from rewarm._values.text import quote
 from rewarm.errors import FailedPrecondition, SetupError
-from rewarm.files import expanded
-from rewarm.text import quote
 
 
 class AllowedPaths:

@@ -14,6 +14,9 @@ from pathlib import Path
 import structlog
 
 from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._values.sandboxes import KEPT_ENDED, KEPT_SECONDS, has_ended
+from rewarm._values.times import seconds
 from rewarm.errors import (
     AlreadyExists,
     FailedPrecondition,
@@ -22,9 +25,6 @@ from rewarm.errors import (
     RewarmError,
     SetupError,
 )
-from rewarm.host import v1 as calls
-from rewarm.sandboxes import KEPT_ENDED, KEPT_SECONDS, has_ended
-from rewarm.times import seconds
 from rewarm_worker import stored
 from rewarm_worker.accounts import claims
 from rewarm_worker.accounts.claims import Accounts

@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator, Sequence
 
 import structlog
 
-from rewarm import tasks
 from rewarm import v1 as pb
+from rewarm._system import tasks
+from rewarm._values.sandboxes import has_ended
+from rewarm._values.text import enum_word
 from rewarm.errors import FailedPrecondition, RewarmError
-from rewarm.sandboxes import has_ended
-from rewarm.text import enum_word
 from rewarm_worker.sandboxes import checkpoint, execs
 from rewarm_worker.sandboxes.folder import Folder
 from rewarm_worker.sandboxes.orders import CheckpointOrder, StopOrder

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rewarm import commands
+from rewarm._system import commands
 from rewarm_worker.sandboxes import shim
 
 _PID_INTERVAL = 0.005

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 
-from rewarm import tasks
+from rewarm._system import tasks
 from rewarm.errors import FailedPrecondition, RewarmError
 from rewarm_worker.drivers.base import Driver, Phase
 from rewarm_worker.drivers.gvisor import checkpointer

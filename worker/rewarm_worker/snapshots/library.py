@@ -10,8 +10,8 @@ from pathlib import Path
 import structlog
 
 from rewarm import v1 as pb
+from rewarm._host.locations import Location
 from rewarm.errors import FailedPrecondition
-from rewarm.host.locations import Location
 from rewarm_worker import stored
 from rewarm_worker.cache import Cache
 from rewarm_worker.disk import Disk

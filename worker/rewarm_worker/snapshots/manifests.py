@@ -6,9 +6,9 @@ from pathlib import Path
 from blake3 import blake3
 
 from rewarm import v1 as pb
+from rewarm._host.locations import Location
+from rewarm._values.times import duration, seconds
 from rewarm.errors import FailedPrecondition
-from rewarm.host.locations import Location
-from rewarm.times import duration, seconds
 from rewarm_worker import stored
 from rewarm_worker.sandboxes.folder import ENVIRONMENT
 from rewarm_worker.v1 import File, Manifest

@@ -7,7 +7,7 @@ NAMESPACE/.abandoned/UPLOAD              someone has given up on the upload
 import time
 from collections.abc import AsyncIterator
 
-from rewarm.host.locations import Location
+from rewarm._host.locations import Location
 from rewarm_worker.snapshots.store import Store
 
 KEPT_SECONDS = 7 * 86_400

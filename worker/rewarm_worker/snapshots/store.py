@@ -16,9 +16,9 @@ from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
 from rewarm import v1 as pb
+from rewarm._values.ids import is_id
+from rewarm._values.text import shorten, without_credentials
 from rewarm.errors import FailedPrecondition, SetupError
-from rewarm.ids import is_id
-from rewarm.text import shorten, without_credentials
 from rewarm_worker import disk, stored
 from rewarm_worker.cache import remove_tree
 

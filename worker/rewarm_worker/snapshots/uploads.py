@@ -18,9 +18,9 @@ from weakref import WeakValueDictionary
 
 from rewarm import AsyncClient
 from rewarm import v1 as pb
+from rewarm._host.locations import Location
+from rewarm._values.ids import is_id
 from rewarm.errors import FailedPrecondition
-from rewarm.host.locations import Location
-from rewarm.ids import is_id
 from rewarm_worker import stored
 from rewarm_worker.snapshots import markers
 from rewarm_worker.snapshots.library import Library

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import platformdirs
 
-from rewarm.mistakes import SetupError
+from rewarm._setup_errors import SetupError
 
 MAX_FILE_BYTES = 64 * 2**20
 SECRET, PLAIN = 0o600, 0o644

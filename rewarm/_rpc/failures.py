@@ -9,9 +9,9 @@ import grpc
 import structlog
 from google.rpc import error_details_pb2
 
-from rewarm import request_ids, statuses
+from rewarm._rpc import request_ids, statuses
+from rewarm._values.text import shorten, without_credentials
 from rewarm.errors import Internal, InvalidArgument, RewarmError
-from rewarm.text import shorten, without_credentials
 
 # Clients drop trailers of more than 8 KiB, and with them the whole error.
 _TRAILER_BYTES, _MESSAGE_BYTES = 7000, 1400

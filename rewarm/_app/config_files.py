@@ -7,10 +7,10 @@ from typing import NoReturn
 
 from cyclopts import App, ArgumentCollection
 
-from rewarm.files import read_toml
-from rewarm.mistakes import SetupError
-from rewarm.program import walk
-from rewarm.text import quote
+from rewarm._app.program import walk
+from rewarm._setup_errors import SetupError
+from rewarm._system.files import read_toml
+from rewarm._values.text import quote
 
 
 def read(path: Path, app: App, arguments: ArgumentCollection) -> dict[str, object]:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from rewarm.ids import ID_PATTERN
+from rewarm._values.ids import ID_PATTERN
 
 _LOCATION = re.compile(
     rf"(local:|(?:file|s3)://.*)/({ID_PATTERN})/({ID_PATTERN})/(b3-[0-9a-f]{{32}})"

@@ -8,8 +8,8 @@ from typing import Any
 
 import structlog
 
-from rewarm import request_ids
-from rewarm.flags import LogLevel
+from rewarm._app.flags import LogLevel
+from rewarm._rpc import request_ids
 
 
 class _Stderr:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
-from rewarm.addresses import DEFAULT_ADDRESS
+from rewarm._values.addresses import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
     from rewarm.client.channel import Options
@@ -42,7 +42,7 @@ class Connection:
 
     def token(self) -> str | None:
         if self.token_file:
-            from rewarm.files import read_secret
+            from rewarm._system.files import read_secret
 
             return read_secret(self.token_file, "the token file")
         return os.environ.get("REWARM_TOKEN", "").strip() or None

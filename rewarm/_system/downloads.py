@@ -5,9 +5,9 @@ from typing import Any
 
 import httpx
 
-from rewarm.addresses import Address, checked_web_url
+from rewarm._values.addresses import Address, checked_web_url
+from rewarm._values.units import format_bytes
 from rewarm.errors import SetupError
-from rewarm.units import format_bytes
 
 
 def http_client(url: str, **options: Any) -> httpx.AsyncClient:

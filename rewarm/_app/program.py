@@ -18,9 +18,9 @@ import cyclopts
 from cyclopts import App, ArgumentCollection, CycloptsError, Parameter
 
 import rewarm
-from rewarm import help_pages
-from rewarm.mistakes import SetupError, UsageError
-from rewarm.text import printable, quote, without_credentials
+from rewarm._app import help_pages
+from rewarm._setup_errors import SetupError, UsageError
+from rewarm._values.text import printable, quote, without_credentials
 
 
 class Exit(enum.IntEnum):
@@ -55,7 +55,7 @@ def new_app(name: str, summary: str | None = None, *, usage: str | None = None) 
 
     def config_file(_: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
         if named := [each for each in arguments if each.name == "--config" and each.tokens]:
-            from rewarm import config_files
+            from rewarm._app import config_files
 
             path = Path(named[0].tokens[-1].value)
             values = config_files.read(path, app, _inheriting(arguments))

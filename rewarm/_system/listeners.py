@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rewarm.addresses import Address
-from rewarm.machine import boot_id
+from rewarm._system.machine import boot_id
+from rewarm._values.addresses import Address
 
 _LOOPBACK_OF = {"0.0.0.0": ["127.0.0.1"], "::": ["127.0.0.1", "::1"]}
 

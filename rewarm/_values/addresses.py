@@ -6,8 +6,8 @@ import socket
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
-from rewarm.mistakes import SetupError, UsageError
-from rewarm.text import quote
+from rewarm._setup_errors import SetupError, UsageError
+from rewarm._values.text import quote
 
 DEFAULT_ADDRESS = "127.0.0.1:7411"
 # Without brackets, the end of an IPv6 address would pass for a port.

@@ -3,8 +3,8 @@
 import ssl
 from pathlib import Path
 
+from rewarm._system.files import expanded, read_text
 from rewarm.errors import SetupError
-from rewarm.files import expanded, read_text
 
 
 def read_authorities(path: Path) -> bytes:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from decimal import ROUND_CEILING, Decimal
 
-from rewarm.mistakes import UsageError
-from rewarm.text import quote
+from rewarm._setup_errors import UsageError
+from rewarm._values.text import quote
 
 _NUMBER = r"([0-9]{1,19}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})\s*([a-zA-Z]*)"
 _BYTES = {"": 1, "b": 1} | {

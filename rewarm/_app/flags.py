@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter, Token, validators
 
-from rewarm import units
-from rewarm.mistakes import SetupError
+from rewarm._setup_errors import SetupError
+from rewarm._values import units
 
 # For a flag that says what a change hits or stores. REWARM_POOL on a worker's host must not drain
 # that pool, nor a ttl that is meant for reservations make snapshots expire.

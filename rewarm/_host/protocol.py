@@ -1,4 +1,4 @@
-"""What the control plane and rewarm-worker agree on between themselves. It is no public API."""
+"""Constants of the protocol between the control plane and rewarm-worker."""
 
 # The name in every worker's certificate. Only that worker's own is trusted, so it need not differ.
 TLS_NAME = "rewarm-worker"

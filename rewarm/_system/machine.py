@@ -4,7 +4,7 @@ import re
 import socket
 from pathlib import Path
 
-from rewarm.files import read_text
+from rewarm._system.files import read_text
 
 
 def host_id() -> str:

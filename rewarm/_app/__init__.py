@@ -1,0 +1,1 @@
+"""What the four programs share: flags, config files, help pages and logs."""

@@ -1,0 +1,1 @@
+"""What the control plane and rewarm-worker agree on between themselves."""

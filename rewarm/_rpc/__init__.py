@@ -1,0 +1,1 @@
+"""What gRPC servers and clients share: statuses, request ids and failed calls."""

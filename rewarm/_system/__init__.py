@@ -1,0 +1,1 @@
+"""Access to the local machine: files, locks, processes and downloads."""

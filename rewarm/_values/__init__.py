@@ -1,0 +1,1 @@
+"""Parsing and formatting of plain values: ids, addresses, units and times."""
