@@ -138,7 +138,8 @@ def test_only_sighup_or_a_real_change_reloads(client, start_agent, script, tmp_p
     eventually(lambda: reason(client))
     agent.send(signal.SIGHUP)
     agent.wait_for_log('"reloaded"', times=2)
-    assert (agent.stop(), agent.log.count('"reloaded"')) == (0, 2)
+    assert agent.stop() == 0
+    assert agent.log.count('"reloaded"') == 2
 
 
 @pytest.mark.usefixtures("start_agent")

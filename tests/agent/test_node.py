@@ -59,7 +59,8 @@ def test_one_token_serves_through_a_crash_a_lost_redis_and_an_upgrade(
     assert agent.stop() == 0
     agent.command.remove("--thunder-keep-node")
     agent.start().wait_for_log(ENROLLED, times=3)
-    assert (len(thunder.calls("mint")), thunder.live()) == (1, {host["hostId"]})
+    assert len(thunder.calls("mint")) == 1
+    assert thunder.live() == {host["hostId"]}
     assert agent.stop() == 0
     assert not thunder.live()
     assert not (agent.folder / "node/bin/thunder").exists()
@@ -119,7 +120,8 @@ def test_a_node_is_reinstalled_only_when_nothing_else_helps(thunder, start_node)
     for harmless in ("transient", "exit-1", "stopped"):
         thunder.control(switches={"status": harmless})
         looks(thunder)
-    assert (len(thunder.calls("mint")), agent.log.count("restarted the node")) == (1, 1)
+    assert len(thunder.calls("mint")) == 1
+    assert agent.log.count("restarted the node") == 1
     (revoked,) = thunder.live()
     thunder.api("POST", f"/hosts/{revoked}/revoke").raise_for_status()
     eventually(thunder.live)
@@ -135,7 +137,8 @@ def test_someone_elses_node_is_left_alone_whatever_it_says(server, thunder, star
     agent = start_node("--data-dir", tmp_path / "another")
     looks(thunder, 15)
     assert "someone else's" in reported(server.client())
-    assert (thunder.live(), len(thunder.calls("mint"))) == (hosts, 1)
+    assert thunder.live() == hosts
+    assert len(thunder.calls("mint")) == 1
     assert "restarted the node" not in agent.log
 
 
@@ -167,7 +170,8 @@ def test_a_list_that_is_not_found_costs_no_node(server, thunder, redis, start_no
     eventually(lambda: sum(bool(each["fault"]) for each in thunder.calls("list-hosts")) > 5)
     thunder.control(faults=[])
     eventually(lambda: list(client.iter_enrollments()))
-    assert (thunder.live(), len(thunder.calls("mint"))) == (hosts, 1)
+    assert thunder.live() == hosts
+    assert len(thunder.calls("mint")) == 1
     eventually(lambda: reported(client).startswith("enrolled"))
 
 

@@ -96,7 +96,8 @@ def test_a_large_fleet_beats_no_more_often_than_a_small_one():
     terms = Terms(lease=30, purge_after=100)
     assert terms.stretched(STRETCH_BEYOND) == terms
     stretched = terms.stretched(100_000)
-    assert (100_000 / stretched.heartbeat_interval, stretched.purge_after) == (2000, 150)
+    assert 100_000 / stretched.heartbeat_interval == 2000
+    assert stretched.purge_after == 150
 
 
 async def test_a_flood_is_shed_and_heartbeats_are_not(start_server):
@@ -150,7 +151,8 @@ def test_probes_tell_an_absent_store_from_a_dead_server(start_server, redis):
             for each in ("healthz", "readyz")
         ]
 
-    assert (answers(), states(client)) == ([True] * 4, {"w1": "READY"})
+    assert answers() == [True] * 4
+    assert states(client) == {"w1": "READY"}
     assert (
         'rewarm_workers{namespace="default",state="ready"} 1.0'
         in httpx.get(f"http://{http}/metrics", **PLAIN_HTTP).text

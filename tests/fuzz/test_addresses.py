@@ -54,8 +54,10 @@ def test_a_redis_url_reads_back_as_its_parts(seeds, password, master, db, scheme
     name = f"/{quote(master, safe='')}" if master else ""
     url = redis_url.parse(f"{start}{','.join(map(str, seeds))}{name}/{db}")
     assert url.seeds == [(each.host, each.port) for each in seeds]
-    assert (url.master_name, url.connection["password"]) == (master, password)
-    assert (url.connection["db"], "connection_class" in url.connection) == (db, scheme == "rediss")
+    assert url.master_name == master
+    assert url.connection["password"] == password
+    assert url.connection["db"] == db
+    assert ("connection_class" in url.connection) == (scheme == "rediss")
 
 
 @given(mistyped(st.sampled_from(REDIS_URLS)))
@@ -103,4 +105,5 @@ def test_a_list_of_ids_loses_none(names, line):
 @given(mistyped(st.just("pod/gpu-0\ngpu-1\n")))
 def test_a_mistyped_list_is_refused_or_gives_only_ids_that_are_in_it(text):
     for name in outcome(SetupError, parse_ids, text, "it") or ():
-        assert (is_id(name), name in text) == (True, True)
+        assert is_id(name)
+        assert name in text

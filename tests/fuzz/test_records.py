@@ -46,7 +46,8 @@ def damaged(document):
 def test_a_claim_reads_back_as_it_was_and_no_torn_one_reads_at_all(claim):
     text = stored.dumps(claim)
     assert claims.parse(text) == claim
-    assert (text.isascii(), text.isprintable()) == (True, True), "it must pass as a label"
+    assert text.isascii(), "it must pass as a label"
+    assert text.isprintable(), "it must pass as a label"
     for end in range(0, len(text), 7):
         assert outcome(stored.Unreadable, claims.parse, text[:end]) is None
 
@@ -117,7 +118,8 @@ def test_a_manifest_that_is_accepted_is_safe_to_act_on(text):
     if manifest := outcome(FailedPrecondition, manifests.parse, location, text.encode()):
         assert all(Path("/s", each.name).resolve().parent == Path("/s") for each in manifest.files)
         entry = manifests.catalogue_entry(location, manifest, "")
-        assert (entry.snapshot_id, entry.size_bytes >= 0) == ("first", True)
+        assert entry.snapshot_id == "first"
+        assert entry.size_bytes >= 0
         with pytest.raises(FailedPrecondition, match="environment is damaged"):
             manifests.check_environment(location, manifest, b"OTHER=1\0")
 

@@ -94,7 +94,8 @@ def run(page, up, folder):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGKILL)
     printed = (folder / "printed").read_text()
-    assert (shell.wait(), "Traceback" in printed) == (0, False), f"{page.name}:\n{printed}"
+    assert shell.wait() == 0, f"{page.name}:\n{printed}"
+    assert "Traceback" not in printed, f"{page.name}:\n{printed}"
     _, *parts = re.split(r"::block (\d+)\n", printed)
     return dict(zip(map(int, parts[::2]), parts[1::2], strict=True))
 

@@ -36,12 +36,14 @@ def test_the_scheduler_passes_a_dead_worker_and_restores_on_the_example_worker(
     client.create_snapshot(snapshot_id="nightly", worker_id="dead")
 
     scheduler = start("scheduler.py", "box", "nightly", role=pb.ROLE_SCHEDULER)
-    assert (scheduler.popen.wait(60), scheduler.log) == (0, "box-1 runs on mine\n")
+    assert scheduler.popen.wait(60) == 0
+    assert scheduler.log == "box-1 runs on mine\n"
     assert "restoring nightly" in mine.log
     failures = client.iter_events(kind=pb.EVENT_KIND_RESTORE_FAILED)
     assert [(each.worker_id, each.sandbox_id) for each in failures] == [("dead", "box-0")]
     (reported,) = eventually(lambda: client.get_worker(worker_id="mine").worker.sandboxes)
-    assert (reported.sandbox_id, reported.resources.cpu_millis) == ("box-1", 500)
+    assert reported.sandbox_id == "box-1"
+    assert reported.resources.cpu_millis == 500
     assert counts() == {"dead": 0, "mine": 1}
 
     (sandbox,) = psutil.Process(mine.popen.pid).children()

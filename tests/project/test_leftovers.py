@@ -54,7 +54,8 @@ def test_a_run_fails_for_its_own_leftovers_and_no_others(running, tmp_path):
         (cgroups / f"rewarm-{foreign}").mkdir()
         assert machine.run(f"ip netns add rewarm-{foreign}").returncode == 0
         running(Process(["sleep", "700"], tmp_path, "foreign"))
-        assert (run.popen.wait(120), "1 passed" in run.log) == (1, True), run.log
+        assert run.popen.wait(120) == 1, run.log
+        assert "1 passed" in run.log, run.log
     finally:
         with contextlib.suppress(FileNotFoundError):
             psutil.Process(int(pid_file.read_text())).kill()
@@ -65,4 +66,5 @@ def test_a_run_fails_for_its_own_leftovers_and_no_others(running, tmp_path):
     listed = run.log.partition("left these behind")[2].splitlines()[1:-1]
     kinds = ["process", "mount", "mount", "cgroup", "link", "nft"]
     assert [line.split()[0] for line in listed] == kinds, run.log
-    assert (listed[0].endswith("sleep 600"), foreign in run.log) == (True, False)
+    assert listed[0].endswith("sleep 600")
+    assert foreign not in run.log

@@ -45,7 +45,8 @@ def test_each_printed_line_works_when_pasted_and_ctrl_c_ends_everything(up, flag
     assert "grpcurl" in lines[0]
     workers = json.loads(printed[0])["workers"]
     simulated = [each["worker_id"] for each in workers if "rewarm/simulated" in each["labels"]]
-    assert (len(workers), len(simulated)) == (13, 12)
+    assert len(workers) == 13
+    assert len(simulated) == 12
     children = psutil.Process(process.popen.pid).children()
     assert len(children) == 2
     assert process.stop(signal.SIGINT) == 0
@@ -60,9 +61,11 @@ def test_without_runsc_it_says_so_and_still_serves(up, run):
     assert ("runsc is not on PATH" if sys.platform == "linux" else "need Linux") in process.log
     assert run("rewarm", "worker", "list", "--server", process.address).returncode == 0
     second = run("rewarm", "up", "--listen", process.address)
-    assert (second.returncode, "already in use" in second.stderr) == (1, True)
+    assert second.returncode == 1
+    assert "already in use" in second.stderr
     same_folder = run("rewarm", "up", "--listen", "127.0.0.1:0")
-    assert (same_folder.returncode, "another server is using" in same_folder.stderr) == (1, True)
+    assert same_folder.returncode == 1
+    assert "another server is using" in same_folder.stderr
 
 
 @pytest.mark.usefixtures("runsc")

@@ -108,13 +108,16 @@ def test_a_worker_opens_its_folders(state, running, tmp_path, start_server, root
     client = server.client()
 
     web = ended(client, "web")
-    assert (web.last_snapshot_id, web.resources) == ("first", pb.Resources(**SMALL))
+    assert web.last_snapshot_id == "first"
+    assert web.resources == pb.Resources(**SMALL)
     assert ended(client, "pulling").state_reason == "the worker was restarted as it launched"
 
     assert client.reindex_snapshots() == pb.ReindexSnapshotsResponse(added_count=1, worker_count=1)
     first = client.get_snapshot(snapshot_id="first").snapshot
-    assert (first.sandbox_id, first.holder_worker_ids) == ("web", ["w1"])
-    assert (dict(first.labels), first.HasField("expire_time")) == ({"team": "ml"}, True)
+    assert first.sandbox_id == "web"
+    assert first.holder_worker_ids == ["w1"]
+    assert dict(first.labels) == {"team": "ml"}
+    assert first.HasField("expire_time")
     offered = client.get_worker(worker_id="w1").worker
     assert compat.matching_runtime(as_if_taken_on(offered, first.runtime), offered)
 
@@ -142,14 +145,16 @@ def test_the_ledger_counts_an_intent_while_it_is_held(state, tmp_path):
     with intent.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         (claim,) = ledger.read().claims.values()
-    assert (claim.sandbox_id, claim.resources) == ("pulling", pb.Resources(**SMALL))
+    assert claim.sandbox_id == "pulling"
+    assert claim.resources == pb.Resources(**SMALL)
 
 
 def test_what_a_worker_would_drop_as_too_old_or_as_another_machines(state):
     (own,) = state.glob("host/worker/data/workers/*")
     folders = {each.record.sandbox.sandbox_id: each for each in map(Folder.load, own.glob("sa*/*"))}
     job, web = folders["job"].record, folders["web"]
-    assert (job.sandbox.exit_code, job.torn_down) == (3, True)
+    assert job.sandbox.exit_code == 3
+    assert job.torn_down
     assert web.env == {"GREETING": "grüezi=hello"}
     label = json.loads((web.path / "config.json").read_text())["annotations"][claims.LABEL]
     assert claims.parse(label) == web.record.claim
@@ -169,7 +174,8 @@ def test_an_agent_remembers(state, monkeypatch):
     monkeypatch.setattr(memory, "boot_id", lambda: states.BOOT_ID)
     found = memory.Memory.load(state / "host/agent")
     assert found.scripts_done == ["/run/init.sh"]
-    assert (found.node.pool, found.node.address) == ("gpu", "192.0.2.7")
+    assert found.node.pool == "gpu"
+    assert found.node.address == "192.0.2.7"
 
 
 def test_the_newest_has_todays_formats():

@@ -180,7 +180,8 @@ def test_a_worker_without_asyncio_hears_of_duplicates(start_server):
                 second.report(["not a sandbox"])
             second.report([sandbox("box")])
             assert eventually(lambda: list(second.duplicate_sandbox_ids)) == ["box"]
-        assert (list(first.duplicate_sandbox_ids), first.times_registered > 0) == ([], True)
+        assert list(first.duplicate_sandbox_ids) == []
+        assert first.times_registered > 0
 
 
 @pytest.mark.parametrize("option", ["timeout", "stream_timeout"])

@@ -14,7 +14,8 @@ def settings(app, path, text, encoding="utf-8"):
 def test_a_file_as_people_save_it(tmp_path, encoding):
     text = 'Sandbox-Class = " GVisor "\r\nimage_cache_size = "2G" \r\nallocatable_cpu = 0.5\r\n'
     found = settings(worker, tmp_path / "f", text, encoding)
-    assert (found.sandbox_class, found.image_cache_size) == ("gvisor", 2 * 10**9)
+    assert found.sandbox_class == "gvisor"
+    assert found.image_cache_size == 2 * 10**9
     assert found.allocatable_cpu == 500
 
 

@@ -72,7 +72,8 @@ def test_other_output_does_not_pass_for_a_list_of_ids(text):
     [("127.0.0.1:1", True), ("[::1]:1", True), ("localhost:1", True), ("0.0.0.0:1", False)],
 )
 def test_addresses(text, loopback):
-    assert (str(Address.parse(text)), Address.parse(text).is_loopback) == (text, loopback)
+    assert str(Address.parse(text)) == text
+    assert Address.parse(text).is_loopback == loopback
 
 
 @pytest.mark.parametrize("text", ["", "host", ":7411", "host:65536", "host:x", "http://host:1"])

@@ -66,7 +66,8 @@ def test_a_token_is_redeemed_once_in_time_and_by_its_own_kind(thunder, mint):
     (zone_id,) = thunder.state()["zones"]
     assert thunder.api("DELETE", f"/zones/{zone_id}").status_code == 409
     thunder.control(switches={"zone-with-members-delete": "removes"})
-    assert (thunder.api("DELETE", f"/zones/{zone_id}").status_code, thunder.live()) == (200, set())
+    assert thunder.api("DELETE", f"/zones/{zone_id}").status_code == 200
+    assert thunder.live() == set()
 
 
 def test_damaged_credentials_and_downloads(thunder, mint):

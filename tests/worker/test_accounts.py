@@ -177,7 +177,8 @@ def test_what_cannot_be_read_admits_nothing_and_says_how_to_repair_it(client, ho
     ):
         (process.host_dir / path).write_text(content)
         reason = refusal(client, create)
-        assert (remedy in reason, str(process.host_dir / path) in reason) == (True, True)
+        assert remedy in reason
+        assert str(process.host_dir / path) in reason
         (process.host_dir / path).unlink()
         eventually(lambda: states(client) == {"w1": "READY"})
 

@@ -22,7 +22,8 @@ def create(create):
 def test_run_exec_adopt_and_stop(client, borrow, create, start_registry, tmp_path):
     image, process = start_registry().image, borrow(sandbox_class="container")
     create("default", image=image, command=[])
-    assert (ended(client, "default").exit_code, logs(client, "default")) == (0, "from the image\n")
+    assert ended(client, "default").exit_code == 0
+    assert logs(client, "default") == "from the image\n"
 
     (shared := tmp_path / 'a,b "c').mkdir(mode=0o755)
     (shared / "file").write_text("mounted")
@@ -40,7 +41,8 @@ def test_run_exec_adopt_and_stop(client, borrow, create, start_registry, tmp_pat
     memory, cpus, pid = process.run(
         "podman", "inspect", shown, f"rewarm-{sandbox.launch_id}"
     ).split()
-    assert (memory, cpus) == (str(256 * 2**20), "500000000")
+    assert memory == str(256 * 2**20)
+    assert cpus == "500000000"
     # podman's own parent would stay for good.
     assert "libpod_parent" not in Path(f"/proc/{pid}/cgroup").read_text()
     with refused("FAILED_PRECONDITION", "CLASS_TAKES_NO_SNAPSHOTS"):
@@ -50,7 +52,8 @@ def test_run_exec_adopt_and_stop(client, borrow, create, start_registry, tmp_pat
     assert counted(client, "box", counted(client, "box")[1])[0] == number
     assert client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1}).sandbox.exit_code == 137
     assert is_all_free(client, process.id)
-    assert (process.run("podman", "ps", "--all", "--quiet"), process.leftovers()[1]) == ("", [])
+    assert process.run("podman", "ps", "--all", "--quiet") == ""
+    assert process.leftovers()[1] == []
 
 
 def test_failures_are_told_apart(client, borrow, create):
@@ -58,7 +61,8 @@ def test_failures_are_told_apart(client, borrow, create):
     create("hog", "x=x; while :; do x=$x$x; done", resources={"memory_bytes": 32 * 2**20})
     create("own-127", "exit 127")
     assert ended(client, "hog").state == pb.SANDBOX_STATE_OUT_OF_MEMORY
-    assert (ended(client, "own-127").exit_code, state(client, "own-127")) == (127, "EXITED")
+    assert ended(client, "own-127").exit_code == 127
+    assert state(client, "own-127") == "EXITED"
     with refused("FAILED_PRECONDITION", "START_FAILED") as caught:
         create(command=["no-such-program"])
     assert "no-such-program" in str(caught.value)

@@ -50,7 +50,8 @@ def test_it_registers_this_host_and_leaves_on_sigterm(
         "spec_version",
         "rack",
     }
-    assert (default["gvisor_asset_hash"], default["rack"]) == (sha256(runsc), "a=1")
+    assert default["gvisor_asset_hash"] == sha256(runsc)
+    assert default["rack"] == "a=1"
     assert default | {"gvisor_asset_hash": sha256(other)} in restorable
     assert default | {"spec_version": "1"} in restorable
     assert set(default["cpu_features"].split(",")) & set(Path("/proc/cpuinfo").read_text().split())
@@ -172,4 +173,5 @@ def test_a_temporary_folder_of_its_own_does_not_trouble_runsc(hosting, client, b
     (tmp_path / "tmp").mkdir(mode=0o700)
     hosting(runsc=build, env={"TMPDIR": tmp_path / "tmp"})
     worker = client.get_worker(worker_id="w1").worker
-    assert (worker.state_reason, worker.cold_only_reason) == ("", "")
+    assert worker.state_reason == ""
+    assert worker.cold_only_reason == ""

@@ -49,7 +49,8 @@ def test_physical_gpus_are_locked_attached_and_freed(client, gpu_host, create):
         create, script="sleep 600", sandbox_class="container", env={"NVIDIA_VISIBLE_DEVICES": "all"}
     )
     capacity = client.get_worker(worker_id="w1").worker.capacity
-    assert (capacity.gpu_count, capacity.gpu_type) == (2, "l40s")
+    assert capacity.gpu_count == 2
+    assert capacity.gpu_type == "l40s"
     for index in range(2):
         assert start(f"box{index}", resources={"gpu_count": 1}).gpu_ids == [f"GPU-{index}"]
         seen = execute(client, f"box{index}", "echo /dev/nvidia* $NVIDIA_VISIBLE_DEVICES")[0]
@@ -108,6 +109,7 @@ def test_adopted_sandboxes_own_only_what_was_locked_for_them(client, gpu_host, c
     eventually(lambda: len(gpu_host.run("podman", "ps", "--all", "--quiet").split()) == 2)
     client.stop_sandbox(sandbox_id="first", grace_period={})
     third = create("third", "sleep 600", sandbox_class="container", resources={"gpu_count": 1})
-    assert (third.gpu_ids, free(client, "w1").gpu_count) == (["GPU-1"], 0)
+    assert third.gpu_ids == ["GPU-1"]
+    assert free(client, "w1").gpu_count == 0
     client.stop_sandbox(sandbox_id="second", grace_period={})
     assert free(client, "w1").gpu_count == 1

@@ -205,7 +205,8 @@ def test_a_full_worker_keeps_exit_codes_restarts_and_stops(client, cramped, crea
         assert "is full" in client.get_worker(worker_id="w1").worker.state_reason
         assert client.stop_sandbox(sandbox_id="box").sandbox.exit_code == 143
         cramped.restart()
-        assert (ended(client, "job").exit_code, state(client, "box")) == (7, "STOPPED")
+        assert ended(client, "job").exit_code == 7
+        assert state(client, "box") == "STOPPED"
     eventually(lambda: states(client) == {"w1": "READY"})
     assert restore(client, "cached").start == pb.START_KIND_WARM
 

@@ -59,7 +59,8 @@ def test_an_image_is_pulled_cached_by_digest_and_restored(
     registry = start_registry()
     first = borrow(build)
     create("default", image=registry.image, command=[])
-    assert (ended(client, "default").exit_code, logs(client, "default")) == (0, "from the image\n")
+    assert ended(client, "default").exit_code == 0
+    assert logs(client, "default") == "from the image\n"
     pulls = registry.log.count("GET /v2/tools/busybox/blobs/")
     create(image=registry.image, env={"NVIDIA_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "0"})
     assert registry.log.count("GET /v2/tools/busybox/blobs/") == pulls > 0
@@ -103,7 +104,8 @@ def test_a_slow_pull_shows_progress_backs_off_and_holds_up_nothing(client, hosti
     with ThreadPoolExecutor(6) as pool:
         slow = pool.submit(create, "slow", image=gate.image)
         eventually(lambda: gate.blobs, 60)
-        assert (step("slow").step, step("slow").total_bytes > 0) == ("pulling the image", True)
+        assert step("slow").step == "pulling the image"
+        assert step("slow").total_bytes > 0
         early = pool.submit(execute, client, "slow", "echo after the set-up")
         create("quick")
 
@@ -115,7 +117,8 @@ def test_a_slow_pull_shows_progress_backs_off_and_holds_up_nothing(client, hosti
 
         assert not early.done()
         gate.is_open.set()
-        assert (slow.result(60).worker_id, early.result(60)) == ("w1", ("after the set-up\n", 0))
+        assert slow.result(60).worker_id == "w1"
+        assert early.result(60) == ("after the set-up\n", 0)
     for each in ("slow", "quick"):
         client.stop_sandbox(sandbox_id=each)
     assert is_all_free(client, "w1")

@@ -37,8 +37,10 @@ def test_run_exec_logs_and_stop(client, borrow, create, build, tmp_path):
     sandbox = create(
         "box", script, mounts=mounts, shm_size_bytes=2**20, working_dir="/in", resources={}
     )
-    assert (sandbox.worker_id, state(client, "box")) == (process.id, "RUNNING")
-    assert (sandbox.resources.cpu_millis, sandbox.resources.memory_bytes) == (500, 512 * 2**20)
+    assert sandbox.worker_id == process.id
+    assert state(client, "box") == "RUNNING"
+    assert sandbox.resources.cpu_millis == 500
+    assert sandbox.resources.memory_bytes == 512 * 2**20
 
     assert execute(client, "box", "cat file; echo made >/out/file; exit 7") == ("mounted", 7)
     assert (tmp_path / "o,u t/file").read_text() == "made\n"
@@ -56,10 +58,12 @@ def test_run_exec_logs_and_stop(client, borrow, create, build, tmp_path):
     following = client.stream_logs(sandbox_id="box", follow=True)
     first = next(following)
     stopped = client.stop_sandbox(sandbox_id="box").sandbox
-    assert (stopped.state, stopped.exit_code) == (pb.SANDBOX_STATE_STOPPED, 3)
+    assert stopped.state == pb.SANDBOX_STATE_STOPPED
+    assert stopped.exit_code == 3
     assert b"".join(each.stdout for each in (first, *following)) == b"hello\nbye\n"
     assert b"".join(each.stderr for each in client.stream_logs(sandbox_id="box")) == b"oops\n"
-    assert (is_all_free(client, process.id), process.leftovers()) == (True, ([], []))
+    assert is_all_free(client, process.id)
+    assert process.leftovers() == ([], [])
     assert client.stop_sandbox(sandbox_id="box").sandbox == stopped
     assert not client.stop_sandbox(sandbox_id="never-was").HasField("sandbox")
     assert list(client.iter_sandboxes()) == []
@@ -73,7 +77,8 @@ def test_limits_are_real(client, borrow, create, build):
     before = len(process.records())
     create("hog", "x=x; while :; do x=$x$x; done", resources={"memory_bytes": 96 * 2**20})
     hog = ended(client, "hog")
-    assert (hog.state, hog.exit_code) == (pb.SANDBOX_STATE_OUT_OF_MEMORY, 137)
+    assert hog.state == pb.SANDBOX_STATE_OUT_OF_MEMORY
+    assert hog.exit_code == 137
     assert "96Mi" in hog.state_reason
     spinner = create("spinner", "while :; do :; done", resources={"cpu_millis": 250})
     (counts,) = (
@@ -93,7 +98,8 @@ def test_short_and_failed_commands(client, borrow, create, rootfs):
     process = borrow()
     request = {"spec": {"rootfs": str(rootfs), "command": ["sh", "-c", "echo once; exit 5"]}}
     first = client.create_sandbox(sandbox_id="job", request_id="r1", **request).sandbox
-    assert (ended(client, "job").exit_code, logs(client, "job")) == (5, "once\n")
+    assert ended(client, "job").exit_code == 5
+    assert logs(client, "job") == "once\n"
     retried = client.create_sandbox(sandbox_id="job", request_id="r1", **request).sandbox
     assert retried.launch_id == first.launch_id
     eventually(lambda: is_all_free(client, process.id))
@@ -174,7 +180,8 @@ def test_sandboxes_outlive_their_worker(client, borrow, create, how, tmp_path):
     eventually(lambda: (process.own / "sandboxes" / job.launch_id / "exit").read_text().strip())
 
     process.restart()
-    assert (ended(client, "job").exit_code, logs(client, "job")) == (9, "before\nafter\n")
+    assert ended(client, "job").exit_code == 9
+    assert logs(client, "job") == "before\nafter\n"
     assert counted(client, "box", counted(client, "box")[1])[0] == number
     assert execute(client, "box", "echo adopted") == ("adopted\n", 0)
     assert client.stop_sandbox(sandbox_id="box").sandbox.exit_code == 143
@@ -198,7 +205,8 @@ def test_a_sandbox_whose_record_is_lost_is_adopted_by_its_label(client, borrow, 
         client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
     assert "record was lost" in str(caught.value)
     client.stop_sandbox(sandbox_id="box")
-    assert (is_all_free(client, process.id), process.leftovers()) == (True, ([], []))
+    assert is_all_free(client, process.id)
+    assert process.leftovers() == ([], [])
 
 
 def test_a_recordless_folder_is_cleared_in_the_end(client, borrow, create):
@@ -258,12 +266,14 @@ def test_a_stop_escalates_and_a_survivor_keeps_its_room(client, borrow, create, 
     )
     eventually(lambda: state(client, "deaf") == "STOPPING")
     stopped = client.stop_sandbox(sandbox_id="deaf", grace_period={"nanos": 300_000_000})
-    assert (stopped.sandbox.exit_code, patient.result(30)) == (137, stopped)
+    assert stopped.sandbox.exit_code == 137
+    assert patient.result(30) == stopped
     with unkillable(process, create(), tmp_path):
         with refused("FAILED_PRECONDITION", "SANDBOX_UNKILLABLE"):
             client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1})
         eventually(lambda: states(client)[process.id] == "UNHEALTHY")
-        assert (state(client, "box"), is_all_free(client, process.id)) == ("STOPPING", False)
+        assert state(client, "box") == "STOPPING"
+        assert not is_all_free(client, process.id)
     eventually(lambda: states(client)[process.id] == "READY" and is_all_free(client, process.id))
     assert state(client, "box") == "STOPPED"
 
@@ -308,7 +318,8 @@ def test_a_second_worker_on_one_data_folder_is_refused(client, borrow, create):
         first.command, env=first.env, capture_output=True, text=True, timeout=60
     )
     (line,) = second.stderr.splitlines()
-    assert (second.returncode, str(first.folder / "data") in line) == (1, True)
+    assert second.returncode == 1
+    assert str(first.folder / "data") in line
     assert "another worker with this id" in line
     assert counted(client, "box", count)[0] == number
 
@@ -343,7 +354,8 @@ def test_the_cli(client, server, namespace, borrow, run, rootfs, tmp_path):
     job = sandbox(
         "run", "job", *flags, "--attach", "--", "sh", "-c", 'echo "$A|$B|$PASSED"; exit 4'
     )
-    assert (job.stdout, job.returncode) == ("x y|1=2|on\n", 4)
+    assert job.stdout == "x y|1=2|on\n"
+    assert job.returncode == 4
     assert (
         sandbox("run", "box", *flags, "--", "sleep", "600").stdout
         == f"Started box on {worker_id}: cold.\n"
@@ -353,9 +365,11 @@ def test_the_cli(client, server, namespace, borrow, run, rootfs, tmp_path):
     assert "It expires at" in saved
     assert sandbox("restore", "snap", "box").stdout == f"Started box on {worker_id}: warm.\n"
     done = sandbox("exec", "box", "--", "sh", "-c", "echo $A; exit 3")
-    assert (done.stdout, done.returncode) == ("x y\n", 3)
+    assert done.stdout == "x y\n"
+    assert done.returncode == 3
     assert "128Mi" in sandbox("get", "box").stdout
     listed = dict(line.split()[:2] for line in sandbox("list", "--all").stdout.splitlines()[1:])
-    assert (listed["box"], listed["job"]) == ("running", "exited")
+    assert listed["box"] == "running"
+    assert listed["job"] == "exited"
     assert sandbox("logs", "job").stdout == job.stdout
     assert sandbox("stop", "box").stdout == "Sandbox box: stopped (143).\n"

@@ -91,4 +91,5 @@ def test_a_source_that_is_swapped_at_the_last_moment_is_not_mounted(data, tmp_pa
     (tmp_path / "data-beside/inner").mkdir()
     swap_for_a_link(data, "data-beside")
     swapped = subprocess.run(listing, cwd=folder, capture_output=True, text=True, check=False)
-    assert (swapped.stdout, swapped.stderr) == ("", f"{data} has been replaced\n")
+    assert swapped.stdout == ""
+    assert swapped.stderr == f"{data} has been replaced\n"

@@ -213,7 +213,8 @@ def test_an_http_server_answers_before_and_after_a_move(site, client, hosting, r
     page = eventually(lambda: site.get(site.outside, before))
     client.checkpoint_sandbox(sandbox_id="web", snapshot_id="copy", leave_running=True)
     first.kill()
-    assert (site.get(site.outside, before), site.get(site.host, before)) == (page, page)
+    assert site.get(site.outside, before) == page
+    assert site.get(site.host, before) == page
     first.restart()
     client.checkpoint_sandbox(sandbox_id="web", snapshot_id="s")
     assert site.get(site.outside, before) == ""

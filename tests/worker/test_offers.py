@@ -58,7 +58,9 @@ def test_earlier_spec_versions_stay_restorable(monkeypatch):
 def test_a_mask_levels_the_default_and_keeps_the_whole_host_restorable():
     masked, whole, _ = runtimes.gvisor(HOST, [BUILD], None, frozenset({"sse"}))
     features = [compat.Runtime.from_proto(each.runtime).cpu_features for each in (masked, whole)]
-    assert (features, masked.cpu_mask, whole.cpu_mask) == ([{"sse"}, BUILD.cpu_features], "sse", "")
+    assert features == [{"sse"}, BUILD.cpu_features]
+    assert masked.cpu_mask == "sse"
+    assert whole.cpu_mask == ""
 
 
 @pytest.mark.parametrize(
@@ -94,10 +96,8 @@ def test_a_worker_that_cannot_restore_takes_cold_starts_only(client, hosting, cr
         client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
     client.create_snapshot(snapshot_id="s", worker_id="w1")
     answer = client.find_restore_candidates(snapshot_id="s")
-    assert (reasons(answer.rejections), client.get_coverage().stranded_count) == (
-        {"COLD_ONLY": 1},
-        1,
-    )
+    assert reasons(answer.rejections) == {"COLD_ONLY": 1}
+    assert client.get_coverage().stranded_count == 1
     assert client.reserve(
         sandbox_id="b", snapshot_id="s", allow_cold_start=True
     ).reservation.cold_reason

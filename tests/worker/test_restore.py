@@ -47,11 +47,13 @@ def test_memory_survives_moves_between_workers(client, borrow, create, build):
     execute(client, "box", "echo kept >/tmp/file")
     for hop, target in enumerate((second.id, first.id)):
         snapshot = checkpoint(client, f"s{hop}")
-        assert (state(client, "box"), snapshot.runtime_id) == ("CHECKPOINTED", born.runtime_id)
+        assert state(client, "box") == "CHECKPOINTED"
+        assert snapshot.runtime_id == born.runtime_id
         assert checkpoint(client, f"s{hop}") == snapshot
         _, last = counted(client, "box")
         moved = restore(client, f"s{hop}", worker_id=target)
-        assert (moved.start, moved.resources) == (pb.START_KIND_WARM, born.resources)
+        assert moved.start == pb.START_KIND_WARM
+        assert moved.resources == born.resources
         counted(client, "box", last + 1)
         # Nothing is skipped, and nothing is done twice.
         assert logs(client, "box").splitlines()[0] == f"{number} {last + 1}"
@@ -63,7 +65,8 @@ def test_memory_survives_moves_between_workers(client, borrow, create, build):
         )
     )
     twin = restore(client, "s0", "twin", spec={"resources": {"cpu_millis": 250}})
-    assert (twin.resources.cpu_millis, counted(client, "twin")[0]) == (250, number)
+    assert twin.resources.cpu_millis == 250
+    assert counted(client, "twin")[0] == number
     assert "Traceback" not in first.log
 
 
@@ -72,7 +75,8 @@ def test_leave_running_and_local_only(client, hosting, borrow, create, build):
     create(worker_id="w1")
     number, _ = counted(client, "box")
     snapshot = checkpoint(client, leave_running=True)
-    assert (snapshot.local_only, state(client, "box")) == (True, "RUNNING")
+    assert snapshot.local_only
+    assert state(client, "box") == "RUNNING"
     assert counted(client, "box", counted(client, "box")[1])[0] == number
     with refused("ALREADY_EXISTS"):
         checkpoint(client)
@@ -100,7 +104,8 @@ def test_a_rollout_from_the_old_build_to_the_new(client, hosting, borrow, create
     process.env["REWARM_RUNSC"] = program(NEW)
     process.command += ["--restorable-runsc", program(OLD)]
     process.restart()
-    assert (restore(client).worker_id, counted(client, "box")[0]) == ("w1", number)
+    assert restore(client).worker_id == "w1"
+    assert counted(client, "box")[0] == number
     create("fresh", worker_id="w1")
     stamps = [checkpoint(client, each, each).runtime_id for each in ("box", "stays", "fresh")]
     default = client.get_worker(worker_id="w1").worker.default_runtime_id
@@ -127,7 +132,8 @@ def test_a_flipped_byte_is_never_restored(client, borrow, create):
         restore(client, "flips")
     assert all(f'"{each.id}"' in str(caught.value) for each in (holder, other))
     cold = restore(client, "flips", allow_cold_start=True)
-    assert (cold.start, "damaged" in cold.cold_reason) == (pb.START_KIND_COLD, True)
+    assert cold.start == pb.START_KIND_COLD
+    assert "damaged" in cold.cold_reason
     assert counted(client, "box")[0] != number
     events = {each.kind for each in client.iter_events() if each.snapshot_id == "flips"}
     assert events == {pb.EVENT_KIND_RESTORE_FAILED, pb.EVENT_KIND_COLD_START}
@@ -193,7 +199,8 @@ def test_a_restore_passes_over_a_dead_holder(client, hosting, borrow, create, st
     checkpoint(client)
     holder.kill()
     restored = restore(client)
-    assert (restored.worker_id, restored.generation) == (other.id, 2)
+    assert restored.worker_id == other.id
+    assert restored.generation == 2
     assert counted(client, "box")[0] == number
 
 
@@ -265,7 +272,8 @@ def test_a_failed_checkpoint_or_upload_loses_nothing(
         with refused("FAILED_PRECONDITION", "SNAPSHOT_UNREACHABLE"):
             checkpoint(client)
         eventually(lambda: not stored_files(store[1]))
-    assert (state(client, "box"), list(client.iter_snapshots())) == ("RUNNING", [])
+    assert state(client, "box") == "RUNNING"
+    assert list(client.iter_snapshots()) == []
     assert counted(client, "box", counted(client, "box")[1])[0] == number
 
     # A process with an exec's descriptors would make an image that nothing can restore.
@@ -385,13 +393,12 @@ def test_s3_and_reindexing_after_redis_is_lost(start_server, redis, hosting, cre
     redis.client.flushall()
     for each in workers:
         each.wait_for_log('"registered"', times=2)
-    assert (state(client, "local"), list(client.iter_snapshots())) == ("RUNNING", [])
+    assert state(client, "local") == "RUNNING"
+    assert list(client.iter_snapshots()) == []
     answer = client.reindex_snapshots()
-    assert (answer.added_count, answer.problems, client.reindex_snapshots().added_count) == (
-        2,
-        [],
-        0,
-    )
+    assert answer.added_count == 2
+    assert answer.problems == []
+    assert client.reindex_snapshots().added_count == 0
     for old in before:
         new = client.get_snapshot(snapshot_id=old.snapshot_id).snapshot
         assert abs(new.expire_time.seconds - old.expire_time.seconds) < 60
@@ -412,7 +419,8 @@ def test_a_restored_command_that_fails_at_once_is_not_run_again(client, borrow, 
     checkpoint(client)
     (data / "go").touch()
     assert restore(client, allow_cold_start=True).start == pb.START_KIND_WARM
-    assert (ended(client, "box").exit_code, (data / "ran").read_text()) == (3, "ran\n")
+    assert ended(client, "box").exit_code == 3
+    assert (data / "ran").read_text() == "ran\n"
 
 
 def test_the_old_build_keeps_trying_to_resume(client, borrow, create, tmp_path):
@@ -469,7 +477,5 @@ def test_a_sandbox_that_ends_while_its_root_is_stored_keeps_its_exit_code(
         (data / "go").touch()
         eventually(lambda: (process.own / "sandboxes" / launch_id / "exit").read_text().strip())
     assert taking.exception(90).reason == "SNAPSHOT_UNREACHABLE"
-    assert (ended(client, "box").state, ended(client, "box").exit_code) == (
-        pb.SANDBOX_STATE_EXITED,
-        3,
-    )
+    assert ended(client, "box").state == pb.SANDBOX_STATE_EXITED
+    assert ended(client, "box").exit_code == 3

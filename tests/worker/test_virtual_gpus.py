@@ -81,13 +81,12 @@ def test_a_virtual_gpu_sandbox_from_run_to_revocation(
     size, said, preload = eventually(
         lambda: (lines := logs(client, "a").splitlines())[2:] and lines
     )
-    assert (int(size) > 0, said, preload) == (
-        True,
-        "a stand-in",
-        "/own.so:/etc/thunder/libthunder.so",
-    )
+    assert int(size) > 0
+    assert said == "a stand-in"
+    assert preload == "/own.so:/etc/thunder/libthunder.so"
     a, b = credential(client, "a"), credential(client, "b")
-    assert ({a["clientId"], b["clientId"]}, a["gpuCount"]) == (thunder.live(), 2)
+    assert {a["clientId"], b["clientId"]} == thunder.live()
+    assert a["gpuCount"] == 2
     everything = execute(client, "a", "env; cat /etc/thunder/*.json")[0]
     assert not [each for each in (b["authToken"], API_TOKEN, "tr_") if each in everything]
     assert a["authToken"] not in process.log + server.log + str(process.records())
@@ -111,10 +110,8 @@ def test_a_hanging_thunder_delays_nothing_else_and_a_stop_ends_the_wait(
         waiters.append(pool.submit(execute, client, "hanging", "true"))
         client.stop_sandbox(sandbox_id="enrolled")
         create("plain")
-        assert (state(client, "hanging"), any(each.done() for each in waiters)) == (
-            "STARTING",
-            False,
-        )
+        assert state(client, "hanging") == "STARTING"
+        assert not any(each.done() for each in waiters)
         client.stop_sandbox(sandbox_id="hanging")
         assert {each.exception(30).reason for each in waiters} == {"SANDBOX_NOT_RUNNING"}
     thunder.control(faults=[])

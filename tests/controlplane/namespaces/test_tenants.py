@@ -37,11 +37,9 @@ def test_only_the_root_admin_picks_a_namespace(server, client, namespace):
 
 def test_reads_and_refused_writes_in_a_mistyped_namespace_leave_no_trace(server):
     typo = server.client(namespace="tpyo")
-    assert (states(typo), list(typo.iter_snapshots()), typo.get_coverage().snapshot_count) == (
-        {},
-        [],
-        0,
-    )
+    assert states(typo) == {}
+    assert list(typo.iter_snapshots()) == []
+    assert typo.get_coverage().snapshot_count == 0
     with refused("NOT_FOUND"):
         typo.heartbeat(worker_id="w1")
     assert b"tpyo" not in server.redis.contents()

@@ -36,7 +36,9 @@ def test_coverage_puts_the_worst_first(rollout):
         for row in found.runtimes
     ]
     assert rows == [(GONE_ID, 1, 0, 1, 0), (OLD_ID, 2, 1, 0, 2), (NEW_ID, 5, 3, 0, 1)]
-    assert (found.snapshot_count, found.stranded_count, found.single_worker_count) == (8, 1, 3)
+    assert found.snapshot_count == 8
+    assert found.stranded_count == 1
+    assert found.single_worker_count == 3
     assert rollout.get_runtime(runtime_id=GONE_ID).runtime == GONE
 
 
@@ -66,7 +68,8 @@ def test_plans(rollout, change, stranded):
 def test_draining_first_does_not_make_a_removal_look_safe(rollout):
     rollout.drain_worker(worker_id="b")
     (row,) = rollout.plan_change(remove_worker_ids=["b"]).runtimes
-    assert (row.stranded_count, row.last_holder_worker_ids) == (1, ["b"])
+    assert row.stranded_count == 1
+    assert row.last_holder_worker_ids == ["b"]
 
 
 def test_a_typo_is_no_safe_plan(rollout):
@@ -112,11 +115,9 @@ def test_the_baseline_is_per_build_and_sees_through_a_mask(client):
     add("b", "icelake", runtime("avx"), runtime("avx,erms,sha_ni,vnni"))
     add("c", "rome", runtime("avx,sha_ni", build="old"))
     new, old = client.get_cpu_baseline().baselines
-    assert (new.gvisor_asset_hash, new.cpu_features, old.cpu_features) == (
-        "new",
-        ["avx", "erms"],
-        ["avx", "sha_ni"],
-    )
+    assert new.gvisor_asset_hash == "new"
+    assert new.cpu_features == ["avx", "erms"]
+    assert old.cpu_features == ["avx", "sha_ni"]
     assert {each.name: each.lost_features for each in new.models} == {
         "icelake": ["sha_ni", "vnni"],
         "skylake": ["mpx"],
@@ -131,7 +132,8 @@ def test_events_explain_a_drop_in_the_warm_rate(client):
     for sandbox_id in "xyz":
         client.reserve(sandbox_id=sandbox_id, runtime=OLD, allow_cold_start=True)
     last, first = client.iter_events(kind=pb.EVENT_KIND_RUNTIME_CHANGED, page_size=1)
-    assert (first.orphaned_runtime_ids, last.orphaned_runtime_ids) == ([], [OLD_ID])
+    assert first.orphaned_runtime_ids == []
+    assert last.orphaned_runtime_ids == [OLD_ID]
     groups = client.list_events(group_by_pool=True, group_by_attribute=True).groups
     assert [(each.kind, each.pool, each.attribute, each.event_count) for each in groups] == [
         (pb.EVENT_KIND_COLD_START, "p", "gvisor_asset_hash", 3),

@@ -25,7 +25,9 @@ def test_the_summary_counts_states_and_the_room_of_ready_workers(client):
         pb.WorkerTally(pool="sick", worker_count=2, **unready),
         pb.WorkerTally(pool="big", worker_count=3, ready_count=3, **room),
     ]
-    assert (summary.pool_count, summary.runtime_count, summary.drain_count) == (2, 1, 1)
+    assert summary.pool_count == 2
+    assert summary.runtime_count == 1
+    assert summary.drain_count == 1
 
 
 def test_runtimes_are_listed_with_who_has_them(client):
@@ -50,11 +52,13 @@ def test_a_query_can_be_about_one_worker(client):
         client.find_restore_candidates(runtime=OLD, worker_id=each, explain=True)
         for each in ("fits", "newer", "unknown")
     )
-    assert ([each.worker_id for each in fits.candidates], len(fits.rejections)) == (["fits"], 0)
+    assert [each.worker_id for each in fits.candidates] == ["fits"]
+    assert len(fits.rejections) == 0
     assert [(each.attribute, each.worker_ids) for each in newer.rejections] == [
         ("gvisor_asset_hash", ["newer"])
     ]
-    assert (len(newer.candidates), unknown) == (0, pb.FindRestoreCandidatesResponse())
+    assert len(newer.candidates) == 0
+    assert unknown == pb.FindRestoreCandidatesResponse()
 
 
 def test_one_machine(client):
@@ -69,5 +73,6 @@ def test_a_caller_can_ask_what_its_token_is(server, client):
     before = time.time()
     answer = server.client(token=issued.secret).get_caller()
     issued.token.ClearField("create_time")
-    assert (answer.token, answer.server_version) == (issued.token, rewarm.__version__)
+    assert answer.token == issued.token
+    assert answer.server_version == rewarm.__version__
     assert before - 30 < answer.server_time.seconds < time.time() + 30

@@ -38,7 +38,8 @@ OK = {"rootfs": "/r", "command": ["a"]}
 def test_a_bad_spec_is_refused_by_name(client, fields, named):
     with refused("INVALID_ARGUMENT") as caught:
         client.create_sandbox(sandbox_id="box", **fields)
-    assert (named in str(caught.value), "hunter2" in str(caught.value)) == (True, False)
+    assert named in str(caught.value)
+    assert "hunter2" not in str(caught.value)
 
 
 def test_what_rewarm_does_not_run_says_so(client):

@@ -32,8 +32,10 @@ def test_an_errors_id_finds_its_audit_line_and_its_refusal(server, client):
     with refused("NOT_FOUND") as caught:
         client.drain_worker(worker_id="unknown")
     audit, refusal = lines_of(server, caught.value.request_id)
-    assert (audit["event"], audit["rpc"]) == ("audit", "DrainWorker")
-    assert (refusal["reason"], refusal["error"]) == (caught.value.reason, str(caught.value))
+    assert audit["event"] == "audit"
+    assert audit["rpc"] == "DrainWorker"
+    assert refusal["reason"] == caught.value.reason
+    assert refusal["error"] == str(caught.value)
 
 
 def test_a_caller_may_give_its_own_or_none(server, namespace):

@@ -58,7 +58,8 @@ def test_the_earlier_launch_waits_for_the_later_to_start_or_fail(core):
     assert steps(core) == {"a": Step.REINSTATE}
     (stop,) = core.fleet.stops.of_sandbox("box")
     core.commit(ownership.reinstate(core.fleet, stop.sandbox))
-    assert (holder(core), steps(core)) == ("a", {})
+    assert holder(core) == "a"
+    assert steps(core) == {}
 
 
 def test_a_stop_of_the_id_also_ends_a_launch_that_was_waiting(core):
@@ -76,7 +77,8 @@ def test_an_ended_launch_that_never_replaced_a_running_one_does_not_end_it(core,
     """As release 0.1 left a duplicate, of which it stopped the later."""
     for launch in order:
         report(core, *launch, is_signed=False)
-    assert (holder(core), steps(core)) == ("a", {})
+    assert holder(core) == "a"
+    assert steps(core) == {}
 
 
 @pytest.mark.parametrize("first", "ab")
@@ -96,9 +98,11 @@ def test_a_launch_that_never_arrived_gives_way_until_it_does(core):
     report(core, "b", 2, STARTING)
     core.heartbeat("b", report_sequence=2)
     report(core, "a", 1)
-    assert (holder(core), steps(core)) == ("a", {})
+    assert holder(core) == "a"
+    assert steps(core) == {}
     report(core, "b", 2)
-    assert (holder(core), steps(core)) == ("b", {"a": Step.END})
+    assert holder(core) == "b"
+    assert steps(core) == {"a": Step.END}
 
 
 def test_a_stop_of_a_forgotten_sandbox_is_remembered(core):
@@ -111,7 +115,8 @@ def test_a_stop_of_a_forgotten_sandbox_is_remembered(core):
 def test_another_pools_unsigned_word_takes_no_id(core):
     report(core, "ours", 1)
     report(core, "theirs", 2, pool="other", is_signed=False)
-    assert (holder(core), steps(core)) == ("ours", {"theirs": Step.END})
+    assert holder(core) == "ours"
+    assert steps(core) == {"theirs": Step.END}
 
 
 def test_a_stop_outlasts_its_worker_and_the_record(core):

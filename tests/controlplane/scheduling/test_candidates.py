@@ -55,7 +55,8 @@ def test_the_matching_runtime_is_named_and_the_default_wins_a_tie(client):
         expected = pb.Candidate(
             worker_id="w1", address="host:1", runtime_id=compat.runtime_id(match)
         )
-        assert (list(answer.candidates), list(answer.rejections)) == ([expected], [])
+        assert list(answer.candidates) == [expected]
+        assert list(answer.rejections) == []
 
 
 def test_holders_rank_first_and_ties_are_spread(client):
@@ -76,19 +77,19 @@ def test_the_detail_comes_from_the_closest_runtime(client):
         worker("near", runtime(build="old"), [runtime("sse"), runtime("avx,sse")])
     )
     attribute, features = client.find_restore_candidates(runtime=runtime("avx,mpx")).rejections
-    assert (attribute.worker_ids, attribute.attribute) == (["far"], "gvisor_asset_hash")
+    assert attribute.worker_ids == ["far"]
+    assert attribute.attribute == "gvisor_asset_hash"
     assert attribute.detail == 'gvisor_asset_hash: the snapshot has "new", the worker has "old"'
-    assert (features.worker_ids, features.detail) == (
-        ["near"],
-        "the worker lacks CPU features: mpx",
-    )
+    assert features.worker_ids == ["near"]
+    assert features.detail == "the worker lacks CPU features: mpx"
 
 
 def test_many_causes_are_folded_and_still_add_up(client):
     for number in range(30):
         client.register_worker(worker(f"w{number}", runtime(build=f"b{number}")))
     rejections = client.find_restore_candidates(runtime=runtime()).rejections
-    assert (len(rejections), reasons(rejections)) == (6, {"ATTRIBUTE": 30})
+    assert len(rejections) == 6
+    assert reasons(rejections) == {"ATTRIBUTE": 30}
 
 
 def test_an_empty_fleet_reads_differently(client):
@@ -103,7 +104,8 @@ def test_a_batch_answers_in_order_and_one_unknown_snapshot_fails_alone(client):
     asked = [{"snapshot_id": "s"}, {"snapshot_id": "unknown"}, {"runtime": runtime(build="old")}]
     fits, unknown, misses = client.batch_find_restore_candidates(requests=asked).results
     assert [each.worker_id for each in fits.candidates] == ["w1"]
-    assert (unknown.error.code, unknown.error.reason) == (5, "SNAPSHOT_NOT_FOUND")
+    assert unknown.error.code == 5
+    assert unknown.error.reason == "SNAPSHOT_NOT_FOUND"
     assert reasons(misses.rejections) == {"ATTRIBUTE": 1}
     with refused("NOT_FOUND"):
         client.find_restore_candidates(snapshot_id="unknown")
@@ -115,5 +117,6 @@ def test_a_batch_stops_growing_at_its_limit(client):
     results = client.batch_find_restore_candidates(
         requests=[{"runtime": runtime(), "limit": 30}] * 1000
     ).results
-    assert (len(results), len(results[0].candidates)) == (1000, 30)
+    assert len(results) == 1000
+    assert len(results[0].candidates) == 30
     assert results[-1].error.reason == "BATCH_TOO_LARGE"

@@ -22,7 +22,8 @@ def test_a_retry_is_the_same_reservation_and_another_request_is_refused(client):
     client.register_worker(worker())
     asked = {"sandbox_id": "box", "resources": ONE_CPU}
     first = client.reserve(runtime=runtime("avx"), exclude_worker_ids=["a", "b"], **asked)
-    assert (first.reservation.start, first.reservation.cold_reason) == (pb.START_KIND_WARM, "")
+    assert first.reservation.start == pb.START_KIND_WARM
+    assert first.reservation.cold_reason == ""
     respelled = runtime("AVX", architecture="x86_64", name="other")
     assert client.reserve(runtime=respelled, exclude_worker_ids=["b", "a"], **asked) == first
     with refused("ALREADY_EXISTS"):
@@ -110,7 +111,8 @@ def test_a_sandbox_counts_once_and_is_freed_when_it_ends(client):
     with refused("ALREADY_EXISTS", "SANDBOX_RUNNING"):
         client.reserve(sandbox_id="own")
     client.heartbeat(worker_id="w1", report_sequence=3)
-    assert (free_cpus(client), client.release(sandbox_id="box").released) == (4, False)
+    assert free_cpus(client) == 4
+    assert not client.release(sandbox_id="box").released
 
 
 def test_only_an_unreported_reservation_lapses(client):
@@ -133,7 +135,8 @@ def test_a_cold_start_only_when_asked_and_on_a_default_of_the_same_class(client)
     assert outcome(client.reserve, **asked) == "FAILED_PRECONDITION"
     assert outcome(client.reserve, sandbox_class="microvm", **asked) == "INVALID_ARGUMENT"
     cold = client.reserve(allow_cold_start=True, **asked).reservation
-    assert (cold.worker_id, cold.start) == ("gvisor", pb.START_KIND_COLD)
+    assert cold.worker_id == "gvisor"
+    assert cold.start == pb.START_KIND_COLD
     assert cold.runtime_id == compat.runtime_id(runtime())
     assert "gvisor_asset_hash" in cold.cold_reason
     assert (

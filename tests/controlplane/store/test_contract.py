@@ -35,8 +35,10 @@ async def test_a_failed_expectation_applies_nothing(store):
     for expect in ({"a": 0}, {"a": revision - 1}, {"a": revision, "b": revision}):
         parts = {"writes": {"a": b"2", "b": b"2"}, "leases": {"a": 0}, "counts": {"n": 1}}
         assert await commit(store, expect=expect, **parts) is None
-    assert (await value(store, "a"), await value(store, "b")) == (b"1", None)
-    assert (await store.due(P, 9), await store.counts(P)) == ([], {})
+    assert await value(store, "a") == b"1"
+    assert await value(store, "b") is None
+    assert await store.due(P, 9) == []
+    assert await store.counts(P) == {}
     assert await commit(store, expect={"a": revision, "b": 0}, writes={"a": None}) > revision
     assert await value(store, "a") is None
 
@@ -72,7 +74,8 @@ async def test_scans_keep_to_their_prefix_and_order(store):
 async def test_a_scan_of_large_records_is_cut_short(store):
     await commit(store, writes={str(number): bytes(2**20) for number in range(6)})
     records, more = await store.scan(P, "", "", 100)
-    assert (len(records), more) == (4, True)
+    assert len(records) == 4
+    assert more
 
 
 async def test_the_log_is_a_chain(store):
@@ -104,7 +107,9 @@ async def test_leases_run_out_unless_renewed_ended_or_deleted(store):
     await commit(store, writes={"deleted": None}, leases={"renewed": 60, "ended": None})
     assert await store.due(P, 9) == ["due"]
     due, renewed, *gone = await store.deadlines(P, names)
-    assert (renewed >= due + 60, gone, await store.deadlines(P, [])) == (True, [None, None], [])
+    assert renewed >= due + 60
+    assert gone == [None, None]
+    assert await store.deadlines(P, []) == []
     assert [bool(await commit(store, expect_due=[name])) for name in names] == [
         True,
         False,
@@ -116,9 +121,11 @@ async def test_leases_run_out_unless_renewed_ended_or_deleted(store):
 async def test_a_count_takes_its_record_with_it(store):
     await commit(store, writes={"n": b"x"}, counts={"n": 2, "m": 1})
     await commit(store, counts={"n": -1})
-    assert (await store.counts(P), await value(store, "n")) == ({"n": 1, "m": 1}, b"x")
+    assert await store.counts(P) == {"n": 1, "m": 1}
+    assert await value(store, "n") == b"x"
     await commit(store, counts={"n": -1})
-    assert (await store.counts(P), await store.scan(P, "", "", 9)) == ({"m": 1}, ([], False))
+    assert await store.counts(P) == {"m": 1}
+    assert await store.scan(P, "", "", 9) == ([], False)
 
 
 async def test_a_gap_between_pulses_is_an_outage(store):
@@ -136,4 +143,5 @@ async def test_old_commits_leave_the_log(store, monkeypatch):
     monkeypatch.setattr(base, "LOG_SECONDS", 0)
     await store.pulse(P, outage=60)
     head, _, commits = await store.changes(P, 0)
-    assert (head, commits) == (revision, [])
+    assert head == revision
+    assert commits == []

@@ -26,7 +26,8 @@ def test_acknowledged_writes_survive_sigkill(request, start_server, backend):
     server.kill()
     server.start()
     found = client.get_worker(worker_id="w1").worker
-    assert (found.revision, found.free.cpu_millis) == (registered.worker.revision, 1000)
+    assert found.revision == registered.worker.revision
+    assert found.free.cpu_millis == 1000
     assert found.restorable_runtimes == registered.worker.restorable_runtimes
     assert client.get_snapshot(snapshot_id="s").snapshot == snapshot
     assert (

@@ -36,7 +36,8 @@ async def test_a_mirror_sees_its_own_writes_at_once_and_others_when_it_asks(stor
     ours, theirs = mirror_of(store), mirror_of(store)
     await theirs.latest()
     await ours.transact(put("a", b"1"))
-    assert (ours.view, await theirs.recent()) == ({"a": b"1"}, {})
+    assert ours.view == {"a": b"1"}
+    assert await theirs.recent() == {}
     assert await theirs.latest() == {"a": b"1"}
 
 

@@ -37,13 +37,15 @@ def test_a_cluster_spreads_reshards_and_fails_over(running, start_server, tmp_pa
         cluster.cli("reshard", f"127.0.0.1:{first.port}", *moving)
         cluster.move_slot("default/fleet", target)
         load.wait_for(100)
-    assert (target.client.keys("*fleet*") != [], holds_all(client, load.written)) == (True, True)
+    assert target.client.keys("*fleet*") != []
+    assert holds_all(client, load.written)
 
     with writing(client, "later") as later:
         later.wait_for(50)
         target.kill()
         later.wait_for(200)
-    assert (states(client), holds_all(client, load.written)) == ({"w1": "READY"}, True)
+    assert states(client) == {"w1": "READY"}
+    assert holds_all(client, load.written)
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda each: each.name)

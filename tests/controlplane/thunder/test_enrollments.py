@@ -33,11 +33,14 @@ def test_a_whole_life_in_every_position_of_every_switch(start_thunder, start_bro
     enroll(client, thunder)
     create(client, "unused")
     (zone,) = eventually(lambda: client.list_zones().zones)
-    assert (zone.gpus, zone.gpus_in_use, zone.unaccounted_ids) == ({"l40s": 4}, {"l40s": 2}, [])
+    assert zone.gpus == {"l40s": 4}
+    assert zone.gpus_in_use == {"l40s": 2}
+    assert zone.unaccounted_ids == []
     client.delete_worker(worker_id="w1")
     client.delete_node_enrollment(machine_id="m1", pool="default")
     eventually(lambda: not list(client.iter_enrollments()))
-    assert (thunder.live(), thunder.state()["redeemable"]) == (set(), [])
+    assert thunder.live() == set()
+    assert thunder.state()["redeemable"] == []
 
     thunder.api("DELETE", f"/zones/{quote(zone.zone_id, safe='')}").raise_for_status()
     assert client.create_node_enrollment(machine_id="m1", pool="default").zone_name == zone.name

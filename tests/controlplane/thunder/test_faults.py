@@ -146,7 +146,8 @@ def test_no_secret_is_stored_or_logged_even_if_thunder_echoes_it(start_broker, t
     eventually(lambda: pending(client)[0].last_error)
     env = {"REWARM_TOKEN": server.admin_token, "REWARM_SERVER": server.address}
     listed = run("rewarm", "thunder", "list", env=env)
-    assert (listed.returncode, "1 revocation pending" in listed.stderr) == (6, True)
+    assert listed.returncode == 6
+    assert "1 revocation pending" in listed.stderr
     seen = (
         server.log
         + redis.contents().decode()

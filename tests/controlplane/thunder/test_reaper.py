@@ -74,7 +74,9 @@ def test_what_is_not_ours_is_reported_and_left_alone(start_broker, thunder):
     client.delete_worker(worker_id="w1")
     passes(thunder, 6)
     (zone,) = client.list_zones().zones
-    assert (len(thunder.live()), len(zone.unaccounted_ids), zone.gpus) == (3, 2, {})
+    assert len(thunder.live()) == 3
+    assert len(zone.unaccounted_ids) == 2
+    assert zone.gpus == {}
 
 
 def test_a_client_revoked_from_the_console_is_noticed_but_a_damaged_list_means_nothing(

@@ -53,7 +53,8 @@ def test_a_tenant_sees_nothing_of_another(server, client, namespace):
     client.register_worker(worker(pool="theirs"))
     token = server.client(namespace=f"other{namespace[4:]}").issue_token(role=pb.ROLE_VIEWER).secret
     own = server.get(headers=bearer(token)).text
-    assert (namespace in own, "theirs" in own) == (False, False)
+    assert namespace not in own
+    assert "theirs" not in own
     assert server.get(params={"namespace": namespace}, headers=bearer(token)).status_code == 403
     root = bearer(server.admin_token)
     assert "theirs" in server.get(params={"namespace": namespace}, headers=root).text
@@ -153,7 +154,8 @@ def test_the_connections_that_get_the_page(flags, peer, host, is_served):
 
 def test_without_auth_another_sites_name_gets_no_page(running, tmp_path):
     server, rebound = running(WebServer(tmp_path)), {"host": "rebound.example"}
-    assert (server.get().status_code, server.get(headers=rebound).status_code) == (200, 403)
+    assert server.get().status_code == 200
+    assert server.get(headers=rebound).status_code == 403
     assert "namespace=" not in server.get("/metrics", headers=rebound).text
 
 

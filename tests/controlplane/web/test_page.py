@@ -146,7 +146,8 @@ def test_what_is_left_out_is_said_and_can_be_reached(client, visit):
     page.get_by_label("Pool", exact=True).fill("pool-3")
     page.get_by_role("button", name="Filter").click()
     page.wait_for_url("**pool=pool-3*")
-    assert (shape(), list(cells(page))) == ([POOLS, 1, RUNTIMES], ["build 3"])
+    assert shape() == [POOLS, 1, RUNTIMES]
+    assert list(cells(page)) == ["build 3"]
 
 
 @pytest.mark.parametrize(("scheme", "is_dark"), [("light", False), ("dark", True)])
@@ -157,5 +158,6 @@ def test_it_is_styled_and_fits_a_narrow_window(client, visit, scheme, is_dark):
     red, _, _, *alpha = page.evaluate(
         "getComputedStyle(document.body).backgroundColor.match(/\\d+/g).map(Number)"
     )
-    assert (red < 128, alpha) == (is_dark, [])
+    assert (red < 128) == is_dark
+    assert alpha == []
     assert page.evaluate("document.documentElement.scrollWidth") <= 360

@@ -28,7 +28,9 @@ def test_a_killed_worker_is_lost_and_then_leaves_nothing(start_server, start_wor
     eventually(lambda: states(client) == {})
     # The log forgets it within two minutes, and the history keeps one event.
     left = redis.contents(":log")
-    assert (left.count(b"xyzzy"), left.count(b"doomed"), lost_events(client)) == (0, 1, ["doomed"])
+    assert left.count(b"xyzzy") == 0
+    assert left.count(b"doomed") == 1
+    assert lost_events(client) == ["doomed"]
 
 
 def test_a_frozen_worker_comes_back(start_server, start_worker):

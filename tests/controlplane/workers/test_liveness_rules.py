@@ -52,7 +52,8 @@ def test_after_an_outage_everything_gets_one_full_term():
     assert core.lost() == set()
     core.heartbeat("w0")
     core.pass_time(20)
-    assert (core.lost(), list(core.fleet.reservations)) == ({"w1"}, ["box"])
+    assert core.lost() == {"w1"}
+    assert list(core.fleet.reservations) == ["box"]
     core.pass_time(1)
     assert not core.fleet.reservations
     core.outage(3600)
@@ -76,7 +77,8 @@ def test_a_pause_spares_only_the_crowd_and_ends_when_most_return():
     assert core.lost() == set(crowd)
     assert core.fleet.workers.get("w6") is None
     live_on(core, 400, [*crowd[1:], "w7", "w8", "w9"])
-    assert (core.lost(), len(core.fleet.workers)) == (set(), 8)
+    assert core.lost() == set()
+    assert len(core.fleet.workers) == 8
 
 
 def test_a_superseded_instance_returns_once_the_owner_is_lost():
@@ -113,4 +115,5 @@ def test_ghosts_of_an_earlier_pause_do_not_hide_a_later_crowd():
     core = fleet_of(28)
     live_on(core, 1000, [f"w{number}" for number in range(8)])
     live_on(core, 1000, [])
-    assert (len(core.lost()), [each.split()[0] for each in core.notices]) == (28, ["20", "8"])
+    assert len(core.lost()) == 28
+    assert [each.split()[0] for each in core.notices] == ["20", "8"]

@@ -16,7 +16,9 @@ def test_a_worker_is_stored_normalised(client):
     assert stored == response.worker
     assert stored.default_runtime == runtime("avx,sse", name="runsc 2")
     assert list(stored.restorable_runtime_ids) == sorted(map(compat.runtime_id, (OLD, OLDER)))
-    assert (stored.pool, stored.address, stored.state) == ("default", "h:1", pb.WORKER_STATE_READY)
+    assert stored.pool == "default"
+    assert stored.address == "h:1"
+    assert stored.state == pb.WORKER_STATE_READY
     assert response.heartbeat_interval.seconds * 3 == response.lease_ttl.seconds == 3600
 
 
@@ -158,13 +160,15 @@ def test_only_resume_lifts_a_drain(client):
     client.register_worker(worker(sandboxes=[sandbox("stays")]))
     client.drain_worker(worker_id="w1", reason="disk")
     drained = client.get_worker(worker_id="w1").worker
-    assert (drained.state_reason, drained.sandbox_count) == ("drained: disk", 1)
+    assert drained.state_reason == "drained: disk"
+    assert drained.sandbox_count == 1
     client.heartbeat(worker_id="w1", unhealthy_reason="hot")
     client.heartbeat(worker_id="w1")
     client.delete_worker(worker_id="w1")
     assert [each.reason for each in client.iter_drains()] == ["disk"]
     client.register_worker(worker(instance_id="rebooted", pool="other"))
-    assert (states(client), candidates(client)) == ({"w1": "DRAINING"}, [])
+    assert states(client) == {"w1": "DRAINING"}
+    assert candidates(client) == []
     assert client.resume_worker(worker_id="w1").resumed
     assert candidates(client) == ["w1"]
 
@@ -187,4 +191,5 @@ def test_every_registration_starts_the_count_of_reports_anew(client, listed):
     client.register_worker(worker(sandboxes=listed))
     answer = client.heartbeat(worker_id="w1", sandboxes=[sandbox("new")], report_sequence=1)
     (running,) = client.get_worker(worker_id="w1").worker.sandboxes
-    assert (answer.report_sequence, running.sandbox_id) == (1, "new")
+    assert answer.report_sequence == 1
+    assert running.sandbox_id == "new"

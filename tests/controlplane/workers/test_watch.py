@@ -18,7 +18,8 @@ def changes(stream):
 def test_a_watch_sends_the_fleet_and_then_every_change(client):
     client.register_worker(worker("a"))
     seen = changes(client.watch_workers())
-    assert [next(seen), next(seen)] == [("a", "READY"), "synced"]
+    assert next(seen) == ("a", "READY")
+    assert next(seen) == "synced"
     client.register_worker(worker("a"))
     client.heartbeat(worker_id="a")
     client.register_worker(worker("b", pool="p"))

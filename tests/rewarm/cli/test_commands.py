@@ -171,10 +171,8 @@ def test_machines(cli, client):
 
 def test_tokens(cli, tmp_path):
     issued = cli("token issue viewer --ttl 1d --out viewer.token --json")
-    assert (issued["secret"], stat.S_IMODE((tmp_path / "viewer.token").stat().st_mode)) == (
-        "",
-        0o600,
-    )
+    assert issued["secret"] == ""
+    assert stat.S_IMODE((tmp_path / "viewer.token").stat().st_mode) == 0o600
     assert "may not call DrainWorker" in cli(
         "worker drain --pool p --token-file viewer.token", status=5
     )
@@ -260,7 +258,8 @@ def test_only_a_regular_file_is_written_and_a_link_is_followed(cli, tmp_path):
     for command in ("token issue viewer --out", "store export"):
         assert "not a regular file" in cli(command, "pipe", status=1)
     cli("token issue viewer --out ~/link")
-    assert ((tmp_path / "pipe").is_fifo(), (tmp_path / "link").is_symlink()) == (True, True)
+    assert (tmp_path / "pipe").is_fifo()
+    assert (tmp_path / "link").is_symlink()
     assert (tmp_path / "target").read_text().startswith("rewarm_")
 
 
@@ -275,4 +274,5 @@ def test_an_empty_variable_is_unset_and_any_encoding_will_do(cli, client, settin
 def test_output_that_cannot_be_written(settings, tmp_path, redirect, status):
     command = ["sh", "-c", f'"$0" pool list --json {redirect}', BIN / "rewarm"]
     done = subprocess.run(command, env=environment(tmp_path, **settings), capture_output=True)
-    assert (done.returncode, len(done.stderr.splitlines())) == (status, status)
+    assert done.returncode == status
+    assert len(done.stderr.splitlines()) == status

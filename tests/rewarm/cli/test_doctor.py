@@ -48,7 +48,8 @@ def test_a_runsc_that_does_not_work(tmp_path, script, cause):
         (tmp_path / "runsc").write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "runsc").chmod(0o755)
     (found,) = (each for each in host.run(tmp_path / "runsc") if each.check == "runsc")
-    assert (found.result, cause in found.detail) == ("failed", True)
+    assert found.result == "failed"
+    assert cause in found.detail
 
 
 @pytest.mark.parametrize(
@@ -65,17 +66,20 @@ def test_cgroups(tmp_path, files, result, detail):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     found = host.cgroups(tmp_path)
-    assert (found.result, detail in found.detail) == (result, True)
+    assert found.result == result
+    assert detail in found.detail
 
 
 def test_each_failure_to_get_in_has_its_own_remedy(doctor, cli, settings):
     away = doctor(f"--no-worker --server 127.0.0.1:{free_port()}", status=1)
-    assert ("rewarm up" in away["server"], away["token"][:7]) == (True, "skipped")
+    assert "rewarm up" in away["server"]
+    assert away["token"][:7] == "skipped"
     assert "--ca-cert" in doctor("--no-worker --tls", status=1)["server"]
     assert "cannot read" in doctor("--no-worker --token-file absent", status=1)["token"]
     settings["REWARM_TOKEN"] = "hunter2"
     shown = cli("doctor --no-worker", status=1)
-    assert ("to mend  give --token-file" in shown, "hunter2" in shown) == (True, False)
+    assert "to mend  give --token-file" in shown
+    assert "hunter2" not in shown
 
 
 @pytest.mark.parametrize(
@@ -84,4 +88,5 @@ def test_each_failure_to_get_in_has_its_own_remedy(doctor, cli, settings):
 )
 def test_a_slow_call_is_not_taken_for_a_wrong_clock(server_time, result, detail):
     found = remote.clock(1000, 1010, server_time)
-    assert (found.result, detail in found.detail) == (result, True)
+    assert found.result == result
+    assert detail in found.detail

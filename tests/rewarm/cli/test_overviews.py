@@ -58,14 +58,16 @@ def test_status_fits_one_screen_however_much_is_wrong(cli, client, on_terminal):
     client.report_restore(sandbox_id="warm", outcome="RESTORE_OUTCOME_FAILED")
     coloured = on_terminal("status")
     lines = re.sub("\x1b\\[[0-9;]*m", "", coloured).splitlines()
-    assert (len(lines) <= 24, max(map(len, lines)) <= 80) == (True, True), lines
+    assert len(lines) <= 24, lines
+    assert max(map(len, lines)) <= 80, lines
     assert lines[8].split()[:4] == ["worst", "0", "0", "1"]
     assert "\x1b[1;31m1 snapshot stranded" in coloured
     assert "1 unwanted cold start in the last hour" in coloured
     assert "\x1b" not in on_terminal("status", NO_COLOR=1)
     answer = cli("status --json")
     assert answer["last_hour"] == {"cold-start": 1, "restore-failed": 1}
-    assert (len(answer["fleet"]["pools"]), answer["snapshots"]["stranded_count"]) == (31, "1")
+    assert len(answer["fleet"]["pools"]) == 31
+    assert answer["snapshots"]["stranded_count"] == "1"
 
 
 def test_explain_compares_the_nearest_runtime(cli, client, on_terminal):
@@ -90,5 +92,6 @@ def test_explains_verdict_is_the_servers(cli, client):
     client.drain_worker(worker_id="w1", reason="disk")
     answer = cli("explain s w1 --json", status=3)
     assert all(each["matches"] for each in answer["comparisons"])
-    assert (answer["fits"], answer["rejection"]["detail"]) == (False, "drained: disk")
+    assert not answer["fits"]
+    assert answer["rejection"]["detail"] == "drained: disk"
     assert "is not registered" in cli("explain s unknown", status=4)
