@@ -19,7 +19,7 @@ from benchmarks.site import Site, site
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
-from rewarm_server.workers.liveness import Terms
+from rewarm_server.workers.liveness import LeasePolicy
 from tests.support.processes import Server
 
 SCANS, CONNECTIONS = 7, 2000
@@ -170,7 +170,7 @@ async def measure_writes(figures: Figures, large: Site, other: etcd.Etcd, worker
 
 async def measure_alive(figures: Figures, large: Site, workers: int) -> None:
     """One whole interval, in which every worker beats once, while a scheduler keeps asking."""
-    interval, streams = Terms(30, 300).stretched(workers).heartbeat_interval, 200
+    interval, streams = LeasePolicy(30, 300).scaled_to(workers).heartbeat_interval, 200
     before, latencies = large.clocks(), []
 
     async def beat(first: int) -> None:

@@ -14,7 +14,7 @@ from benchmarks import fleet
 from benchmarks.calls import Target
 from rewarm import v1 as pb
 from rewarm._rpc import request_ids
-from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.snapshots import entries, stamping
 from rewarm_server.snapshots.catalog import Catalog
 from rewarm_server.store.redis import RedisStore
@@ -58,7 +58,7 @@ class Site(Target):
         for start in numbers[::20_000]:
             by_shard = defaultdict(list)
             for request in map(fleet.snapshot, range(start, min(start + 20_000, numbers.stop))):
-                stamp = Named.from_proto(request.runtime)
+                stamp = NamedRuntime.from_proto(request.runtime)
                 record = stamping.new_record(request, stamp, time.time())
                 creation = entries.creation("default", record, stamp.runtime, 0)
                 by_shard[catalog.shard(request.snapshot_id)].append(creation)

@@ -18,7 +18,7 @@ from google.protobuf import descriptor_pb2 as descriptors
 from rewarm import v1 as pb
 from rewarm._values.ids import ID_PATTERN
 from rewarm.v1 import _validate_pb2 as validate
-from rewarm_server.access.rules import RULES
+from rewarm_server.rpc.rules import RULES
 
 PACKAGE = "rewarm.v1"
 INDEX, FOLDER = ROOT / "docs/api.md", ROOT / "docs/api"

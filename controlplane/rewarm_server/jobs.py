@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 import structlog
@@ -42,6 +42,13 @@ class Job:
             await asyncio.sleep(interval)
 
 
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks, and wait until they have ended."""
+    for task in (cancelled := list(tasks)):
+        task.cancel()
+    await asyncio.gather(*cancelled, return_exceptions=True)
+
+
 class DetachedWork:
     """Runs a call's work to its end, even if the call is cancelled."""
 
@@ -57,9 +64,7 @@ class DetachedWork:
     async def stop(self, grace: float) -> None:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=grace)
-        for task in (tasks := list(self._tasks)):
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._tasks.remove(task)

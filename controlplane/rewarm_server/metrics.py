@@ -5,8 +5,6 @@ from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from rewarm_server.scheduling.starts import Start
-
 # For each namespace, so that one tenant cannot crowd out another. No pool can be named "(other)".
 MAX_POOLS, OTHER_POOLS = 100, "(other)"
 
@@ -41,9 +39,8 @@ def calls(rpc: str, code: str) -> Histogram:
     return _CALLS.labels(rpc, code)
 
 
-def count_start(namespace: str, start: Start) -> None:
-    pool = _pool_label(namespace, start.pool)
-    _STARTS.labels(namespace, pool, start.kind, start.reason).inc()
+def count_start(namespace: str, pool: str, kind: str, reason: str) -> None:
+    _STARTS.labels(namespace, _pool_label(namespace, pool), kind, reason).inc()
 
 
 def count_failed_restore(namespace: str, pool: str) -> None:

@@ -21,45 +21,24 @@ from rewarm._system import files, listeners, pem
 from rewarm._system.tasks import until_set
 from rewarm._values.addresses import Address
 from rewarm.errors import SetupError
-from rewarm_server import risks
-from rewarm_server.access import service as token_service
-from rewarm_server.access import token_files
 from rewarm_server.access.caller import ROOT, Caller
-from rewarm_server.access.gate import Gate
+from rewarm_server.access.directory import DEFAULT_NAMESPACE, SYSTEM
+from rewarm_server.api import SERVICES
+from rewarm_server.controllers import store_risks
 from rewarm_server.jobs import Job
-from rewarm_server.machines import service as machine_service
-from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, SYSTEM
 from rewarm_server.namespaces.registry import Namespaces
-from rewarm_server.planning import service as fleet_service
-from rewarm_server.pools import service as pool_service
-from rewarm_server.rpc import public
-from rewarm_server.rpc.edge import Edge
-from rewarm_server.rpc.load import PROBE_INTERVAL
-from rewarm_server.sandboxes import service as sandbox_service
-from rewarm_server.scheduling import service as scheduler_service
+from rewarm_server.rpc import public, token_files
+from rewarm_server.rpc.auth import Authenticator
+from rewarm_server.rpc.dispatcher import Dispatcher
+from rewarm_server.rpc.shedding import PROBE_INTERVAL
 from rewarm_server.settings import Settings
-from rewarm_server.snapshots import service as snapshot_service
 from rewarm_server.store.base import Store, StoreUnavailable
 from rewarm_server.store.sqlite import SqliteStore
 from rewarm_server.thunder import account
-from rewarm_server.thunder import service as thunder_service
-from rewarm_server.transfer import service as store_service
-from rewarm_server.workers import service as worker_service
+from rewarm_server.workers.liveness import LeasePolicy
 
 log = structlog.get_logger()
 
-SERVICES = {
-    "rewarm.v1.WorkerService": worker_service,
-    "rewarm.v1.SchedulerService": scheduler_service,
-    "rewarm.v1.SnapshotService": snapshot_service,
-    "rewarm.v1.SandboxService": sandbox_service,
-    "rewarm.v1.FleetService": fleet_service,
-    "rewarm.v1.PoolService": pool_service,
-    "rewarm.v1.ThunderService": thunder_service,
-    "rewarm.v1.MachineService": machine_service,
-    "rewarm.v1.TokenService": token_service,
-    "rewarm.v1.StoreService": store_service,
-}
 # Room for a batch of 1,000 queries that each carry the largest runtime.
 MAX_REQUEST_BYTES = 20 * 2**20
 _GRPC_OPTIONS = (
@@ -91,29 +70,30 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         if thunder := account.from_environment(settings):
             cleanup.push_async_callback(thunder.api.close)
         key = next((digest for digest, caller in (tokens or {}).items() if caller is ROOT), b"")
-        namespaces = Namespaces(store, settings.terms, only, thunder, key)
+        policy = LeasePolicy(settings.lease_ttl, settings.purge_seconds)
+        namespaces = Namespaces(store, policy, only, thunder, key)
         cleanup.push_async_callback(namespaces.stop)
-        monitor = risks.RiskMonitor(store, is_disposable=settings.redis_disposable)
+        monitor = store_risks.RiskMonitor(store, is_disposable=settings.redis_disposable)
         await until_set(stop, _load(store, monitor, namespaces))
         if stop.is_set():
             return
 
-        cleanup.push_async_callback(Job(monitor.check, risks.INTERVAL).stop)
+        cleanup.push_async_callback(Job(monitor.check, store_risks.INTERVAL).stop)
         # What is loaded by now lives long, and need never be walked again.
         gc.freeze()
 
         server = grpc.aio.server(options=_GRPC_OPTIONS)
-        gate = Gate(namespaces.directory, tokens, only)
-        edge = Edge(gate, namespaces, stop, has_tls=bool(credentials))
-        status = _add_services(server, edge)
+        authenticator = Authenticator(namespaces.directory, tokens, only)
+        dispatcher = Dispatcher(authenticator, namespaces, stop, has_tls=bool(credentials))
+        status = _add_services(server, dispatcher)
         await status.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         await _publish(status, serving=True)
         # First, so that whoever finds the API's port open finds this one too.
         if settings.http_listen or settings.https_listen:
             # aiohttp takes a fifth of the start to import, and HTTP is off by default.
-            from rewarm_server.web import port as web
+            from rewarm_server.web import routes as web
 
-            await cleanup.enter_async_context(web.serving(settings, gate, namespaces))
+            await cleanup.enter_async_context(web.serving(settings, authenticator, namespaces))
         _bind(server, address, credentials)
         own_port = await cleanup.enter_async_context(_own_port(server))
         if settings.health_listen:
@@ -125,7 +105,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             # Undone before the port closes, so the CLI never sends the token to its next owner.
             cleanup.enter_context(listeners.announced(_data_dir(settings), _bound(address.port)))
         cleanup.push_async_callback(
-            Job(partial(edge.load.send_probes, own_port), PROBE_INTERVAL).stop
+            Job(partial(dispatcher.shedder.send_probes, own_port), PROBE_INTERVAL).stop
         )
         log.info("serving", address=str(address), auth=not settings.no_auth, tls=bool(credentials))
         await until_set(stop, _report_health(namespaces, status))
@@ -172,7 +152,7 @@ def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
     return grpc.ssl_server_credentials([pair], clients, require_client_auth=bool(clients))
 
 
-async def _load(store: Store, monitor: risks.RiskMonitor, namespaces: Namespaces) -> None:
+async def _load(store: Store, monitor: store_risks.RiskMonitor, namespaces: Namespaces) -> None:
     """A store that never answers is likelier a wrong URL than an outage, so say so and exit."""
     await tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(lambda e: isinstance(e, StoreUnavailable) and e.may_pass),
@@ -184,9 +164,9 @@ async def _load(store: Store, monitor: risks.RiskMonitor, namespaces: Namespaces
     await namespaces.start()
 
 
-def _add_services(server: grpc.aio.Server, edge: Edge) -> health.aio.HealthServicer:
+def _add_services(server: grpc.aio.Server, dispatcher: Dispatcher) -> health.aio.HealthServicer:
     for name, module in SERVICES.items():
-        handlers = edge.handlers(descriptor_pool.Default().FindServiceByName(name), module)
+        handlers = dispatcher.handlers(descriptor_pool.Default().FindServiceByName(name), module)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
         server.add_registered_method_handlers(name, handlers)
     status = health.aio.HealthServicer()

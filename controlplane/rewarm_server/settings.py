@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cyclopts import Parameter
 
@@ -10,9 +9,6 @@ from rewarm._app.flags import LogLevel, Pairs, Seconds
 from rewarm._setup_errors import SetupError
 from rewarm._values.addresses import DEFAULT_ADDRESS, Address
 from rewarm._values.ids import ID_RULE, is_id
-
-if TYPE_CHECKING:
-    from rewarm_server.workers.liveness import Terms
 
 _DAY = 86_400
 
@@ -72,16 +68,13 @@ class Settings:
     """A TOML file of settings."""
 
     @property
-    def terms(self) -> "Terms":
-        from rewarm_server.workers.liveness import Terms
-
-        default = 10 * self.lease_ttl
-        return Terms(self.lease_ttl, default if self.purge_after is None else self.purge_after)
+    def purge_seconds(self) -> float:
+        return 10 * self.lease_ttl if self.purge_after is None else self.purge_after
 
     def check(self) -> None:
         if not 1 <= self.lease_ttl <= _DAY:
             raise SetupError(f"--lease-ttl is {self.lease_ttl:g}; it must be 1 to 86,400 seconds")
-        if not self.lease_ttl <= self.terms.purge_after <= 365 * _DAY:
+        if not self.lease_ttl <= self.purge_seconds <= 365 * _DAY:
             raise SetupError("--purge-after must be at least --lease-ttl, and at most a year")
         for flag in ("redis_password_file", "redis_sentinel_password_file", "redis_wait_replicas"):
             if getattr(self, flag) and self.redis_url is None:

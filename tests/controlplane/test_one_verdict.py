@@ -10,18 +10,18 @@ from rewarm import compat
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm.errors import FailedPrecondition
-from rewarm_server.fleet.runtimes import Named
-from rewarm_server.pace import Pace
+from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.planning import blocks, coverage, sandboxes
-from rewarm_server.sandboxes import placement
+from rewarm_server.sandboxes import launch_plan
 from rewarm_server.scheduling import queries, reservations
 from rewarm_server.snapshots import entries, stamping
 from rewarm_server.snapshots.catalog import Catalog
 from rewarm_server.store.sqlite import SqliteStore
+from rewarm_server.time_slicing import TimeSlicer
 from rewarm_server.web import grid
 from rewarm_server.workers import drains
 from tests.support.builders import hosting, location, reasons, runtime, sandbox, worker
-from tests.support.core import TERMS, Core
+from tests.support.core import POLICY, Core
 
 # A runtime is a build and a string of one-letter CPU features.
 RUNTIMES = [(build, features) for build in ("old", "new") for features in ("a", "ab")]
@@ -133,7 +133,7 @@ class World:
         core = Core()
         for each in workers:
             core.register(each.request())
-        core.now += TERMS.lease + 1
+        core.now += POLICY.lease + 1
         for each in workers:
             if each.trouble != "lost":
                 core.heartbeat(each.id, unhealthy_reason=each.request().unhealthy_reason)
@@ -171,15 +171,17 @@ class World:
 def check_placements(world, snapshot, need):
     def reserve(worker_id):
         request = pb.ReserveRequest(sandbox_id="new", snapshot_id=snapshot.id, worker_id=worker_id)
-        reservations.reserve(world.fleet, reservations.Order(request, need), 0, 0)
+        reservations.reserve(world.fleet, reservations.ReserveSpec(request, need), 0, 0)
 
     def create(worker_id):
         request = pb.CreateSandboxRequest(
             sandbox_id="new", snapshot_id=snapshot.id, worker_id=worker_id
         )
         files = Location.parse(snapshot.request().location)
-        wish = placement.Wish(request, placement.Origin(need, files, pb.Resources()), [])
-        placement.place(world.fleet, wish, 0, 0)
+        plan = launch_plan.LaunchPlan(
+            request, launch_plan.RestoreSource(need, files, pb.Resources()), []
+        )
+        launch_plan.place(world.fleet, plan, 0, 0)
 
     expected = world.expected(snapshot)
     assert world.candidates(need) == expected
@@ -192,18 +194,18 @@ def check_placements(world, snapshot, need):
         assert world.accepted_by(create) == expected & callable_ids
 
 
-async def check_overviews(world, stock):
+async def check_overviews(world, counts):
     """Check coverage, which also gives the page's counts and the metrics, and the page's grid."""
-    ours = [each for each in world.snapshots if id_of(each.runtime) == stock.runtime.id]
+    ours = [each for each in world.snapshots if id_of(each.runtime) == counts.runtime.id]
     expected = [world.expected(each) for each in ours]
     for_any, for_all = set.union(*expected), set.intersection(*expected)
-    row = coverage.of_stock(world.fleet, stock)
+    row = coverage.of_runtime(world.fleet, counts)
     assert row.snapshot_count == len(ours)
     assert row.worker_count == len(for_any)
     assert row.stranded_count == sum(len(each) == 0 for each in expected)
     assert row.single_worker_count == sum(len(each) == 1 for each in expected)
-    column = await grid.column(world.fleet, stock, Pace())
-    for group in await grid.groups(world.fleet, "", None, Pace()):
+    column = await grid.column(world.fleet, counts, TimeSlicer())
+    for group in await grid.groups(world.fleet, "", None, TimeSlicer()):
         members = {each.id for each in world.fleet.workers.among(group.slots)}
         cell = grid.cell(world.fleet, group, column)
         assert cell.fitting == len(members & for_any)
@@ -211,7 +213,7 @@ async def check_overviews(world, stock):
         assert sum(reasons(cell.against).values()) == len(members - for_any)
 
 
-def check_plan(world, needs, stocks, chance):
+def check_plan(world, needs, snapshot_counts, chance):
     """Compare a plan with the candidates of a fleet that has really been changed so."""
     gone = chance.sample(WORKER_IDS, chance.randrange(3))
     pools = chance.choice([[], [], [world.workers[0].pool]])
@@ -238,11 +240,11 @@ def check_plan(world, needs, stocks, chance):
         for each in world.snapshots
         if live(world, each) - live(after, each) and not after.candidates(needs[each.id])
     )
-    plan = coverage.plan(coverage.impacts(world.fleet, stocks, change))
+    plan = coverage.plan(coverage.impacts(world.fleet, snapshot_counts, change))
     assert Counter({row.runtime_id: row.stranded_count for row in plan.runtimes}) == stranded
     assert plan.stranded_count == stranded.total()
     before, then = (
-        {it.runtime.id: coverage.of_stock(each.fleet, it).worker_count for it in stocks}
+        {it.runtime.id: coverage.of_runtime(each.fleet, it).worker_count for it in snapshot_counts}
         for each in (world, after)
     )
     for row in plan.runtimes:
@@ -280,15 +282,20 @@ async def test_every_answer_is_the_oracles(seed, catalog):
     snapshots = [Snapshot.random(chance, f"s{number}") for number in range(chance.randint(2, 16))]
     world = World(workers, snapshots, blocked=chance.choice(["old", "none", "none"]))
     for each in snapshots:
-        stamp = Named.from_proto(as_proto(each.runtime))
+        stamp = NamedRuntime.from_proto(as_proto(each.runtime))
         record = stamping.new_record(each.request(), stamp, 0)
         await catalog.commit(each.id, entries.creation("default", record, stamp.runtime, 0))
-    needs, stocks = await catalog.needs([each.id for each in snapshots]), await catalog.stocks()
+    needs, snapshot_counts = (
+        await catalog.requirements([each.id for each in snapshots]),
+        await catalog.snapshot_counts(),
+    )
 
-    assert {each.runtime.id for each in stocks} == {id_of(each.runtime) for each in snapshots}
+    assert {each.runtime.id for each in snapshot_counts} == {
+        id_of(each.runtime) for each in snapshots
+    }
     for each in snapshots:
         check_placements(world, each, needs[each.id])
-    for stock in stocks:
-        await check_overviews(world, stock)
+    for counts in snapshot_counts:
+        await check_overviews(world, counts)
     for _ in range(5):
-        check_plan(world, needs, stocks, chance)
+        check_plan(world, needs, snapshot_counts, chance)

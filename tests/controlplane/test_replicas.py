@@ -15,8 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import rewarm
 from rewarm import v1 as pb
 from rewarm.errors import ResourceExhausted
-from rewarm_server.rpc import load as shedding
-from rewarm_server.workers.liveness import STRETCH_BEYOND, Terms
+from rewarm_server.rpc import shedding
+from rewarm_server.workers.liveness import LEASE_SCALING_THRESHOLD, LeasePolicy
 from tests.support.builders import refused, runtime, states, worker
 from tests.support.load import writing
 from tests.support.processes import BIN, PLAIN_HTTP, Process, environment, eventually, free_port
@@ -93,11 +93,11 @@ def test_a_stream_of_heartbeats_answers_each_and_ends_as_the_call_would(server, 
 
 
 def test_a_large_fleet_beats_no_more_often_than_a_small_one():
-    terms = Terms(lease=30, purge_after=100)
-    assert terms.stretched(STRETCH_BEYOND) == terms
-    stretched = terms.stretched(100_000)
-    assert 100_000 / stretched.heartbeat_interval == 2000
-    assert stretched.purge_after == 150
+    policy = LeasePolicy(lease=30, purge_after=100)
+    assert policy.scaled_to(LEASE_SCALING_THRESHOLD) == policy
+    scaled_to = policy.scaled_to(100_000)
+    assert 100_000 / scaled_to.heartbeat_interval == 2000
+    assert scaled_to.purge_after == 150
 
 
 async def test_a_flood_is_shed_and_heartbeats_are_not(start_server):
@@ -121,7 +121,7 @@ async def test_a_flood_is_shed_and_heartbeats_are_not(start_server):
 
 @pytest.mark.parametrize(("calls", "size"), [(shedding.MAX_CALLS, 0), (1, shedding.MAX_BYTES)])
 def test_what_waits_in_memory_is_bounded(calls, size):
-    load = shedding.Load()
+    load = shedding.LoadShedder()
     for _ in range(calls):
         load.enter("Reserve", size)
     with pytest.raises(ResourceExhausted):

@@ -4,7 +4,7 @@ from sortedcontainers import SortedDict
 
 from rewarm import v1 as pb
 from rewarm.errors import InvalidArgument
-from rewarm_server.rpc.paging import Pager
+from rewarm_server.api.paging import Pager
 from tests.fuzz.strategies import ids, mistyped, outcome
 
 keys = st.builds("/".join, st.lists(ids, min_size=1, max_size=3))

@@ -14,8 +14,8 @@ import pytest
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm_agent import memory
+from rewarm_server.access import directory
 from rewarm_server.fleet import keys
-from rewarm_server.namespaces import directory
 from rewarm_server.snapshots import entries
 from rewarm_server.store import base, redis
 from rewarm_server.store.sqlite import SqliteStore

@@ -2,17 +2,18 @@
 
 from rewarm import v1 as pb
 from rewarm_server.access.caller import ROOT
+from rewarm_server.controllers import expiry
 from rewarm_server.fleet import keys
-from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.namespaces import housekeeping
+from rewarm_server.operations import reports
 from rewarm_server.scheduling import queries, reservations
-from rewarm_server.snapshots.entries import Need
+from rewarm_server.snapshots.entries import RestoreRequirements
 from rewarm_server.store.base import GRACE_FACTOR, Clock
 from rewarm_server.workers import registration
-from rewarm_server.workers.liveness import Terms
+from rewarm_server.workers.liveness import LeasePolicy
 
-TERMS = Terms(lease=30, purge_after=300)
+POLICY = LeasePolicy(lease=30, purge_after=300)
 
 
 class Core:
@@ -41,12 +42,14 @@ class Core:
         return result
 
     def register(self, request):
-        return self.commit(registration.register(self.fleet, request, ROOT, TERMS.lease, self.now))
+        return self.commit(
+            reports.on_register(self.fleet, request, ROOT, POLICY.lease, self.now)[0]
+        )
 
     def heartbeat(self, worker_id, **fields):
         request = pb.HeartbeatRequest(worker_id=worker_id, **fields)
         return self.commit(
-            registration.heartbeat(self.fleet, request, ROOT, TERMS.lease, self.now)[0]
+            reports.on_heartbeat(self.fleet, request, ROOT, POLICY.lease, self.now)[0]
         )
 
     def delete(self, worker_id):
@@ -55,22 +58,32 @@ class Core:
         )
 
     def reserve(self, request, chance=0.0):
-        need = Need(Named.from_proto(request.runtime)) if request.HasField("runtime") else None
+        need = (
+            RestoreRequirements(NamedRuntime.from_proto(request.runtime))
+            if request.HasField("runtime")
+            else None
+        )
         return self.decide(
-            reservations.reserve, reservations.Order(request, need), self.now, chance
+            reservations.reserve, reservations.ReserveSpec(request, need), self.now, chance
         )
 
     def find(self, request, chance=0.0):
         answer = pb.FindRestoreCandidatesResponse()
-        queries.answer(self.fleet, request, Need(Named.from_proto(request.runtime)), chance, answer)
+        queries.answer(
+            self.fleet,
+            request,
+            RestoreRequirements(NamedRuntime.from_proto(request.runtime)),
+            chance,
+            answer,
+        )
         return answer
 
     def pass_time(self, seconds):
         """Move the clock, and sweep once."""
         self.now += seconds
         due = [key for key, deadline in self.deadlines.items() if deadline <= self.now]
-        edits, notice = housekeeping.sweep(
-            self.fleet, due, Clock(self.now, self.up_since, self.grace_until), TERMS
+        edits, notice = expiry.sweep(
+            self.fleet, due, Clock(self.now, self.up_since, self.grace_until), POLICY
         )
         self.notices += [notice] if notice else []
         for edit in edits:

@@ -1,1 +1,1 @@
-"""Who is calling, what they may do, and TokenService."""
+"""Callers, their tokens, and the system partition that stores them."""

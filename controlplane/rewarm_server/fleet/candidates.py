@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from rewarm import v1 as pb
 from rewarm_server.fleet.bitmaps import Column
 from rewarm_server.fleet.model import Worker
-from rewarm_server.fleet.runtime_index import Reach, RuntimeIndex
+from rewarm_server.fleet.runtime_index import CompatibleWorkers, RuntimeIndex
 
 
 class Candidates:
@@ -26,7 +26,7 @@ class Candidates:
         answer.candidates.add(worker_id=worker.id, address=worker.address, runtime_id=any_id)
         self._heads.replace(slot, answer.SerializeToString().removesuffix(any_id.encode()))
 
-    def encode(self, slots: Iterable[int], reach: Reach) -> bytes:
+    def encode(self, slots: Iterable[int], reach: CompatibleWorkers) -> bytes:
         """The `candidates` of a FindRestoreCandidatesResponse, or of a QueryResult."""
         heads, lineups, matched = self._heads, self._lineups, reach.matched
         return b"".join([heads[slot] + matched[lineups[slot]] for slot in slots])

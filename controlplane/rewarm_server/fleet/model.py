@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from rewarm import v1 as pb
 from rewarm._values.times import seconds, timestamp
 from rewarm.compat import Runtime
-from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.v1 import records_pb2 as records
 
 DEFAULT_POOL = "default"
@@ -53,9 +53,9 @@ class Resources(NamedTuple):
         )
 
 
-def runtimes_of(record: records.WorkerRecord) -> tuple[Named, ...]:
+def runtimes_of(record: records.WorkerRecord) -> tuple[NamedRuntime, ...]:
     return _shared(
-        tuple(map(Named.from_record, (record.default_runtime, *record.restorable_runtimes)))
+        tuple(map(NamedRuntime.from_record, (record.default_runtime, *record.restorable_runtimes)))
     )
 
 
@@ -64,7 +64,7 @@ class Worker:
     """Two are equal if writing one over the other would change nothing that matters."""
 
     id: str
-    runtimes: tuple[Named, ...]
+    runtimes: tuple[NamedRuntime, ...]
     """The default, then the restorable ones."""
     capacity: Resources
     max_sandboxes: int
@@ -162,7 +162,7 @@ class SnapshotFiles(NamedTuple):
     mount_roots: tuple[str, ...] = ()
 
 
-class Running(NamedTuple):
+class ReportedSandbox(NamedTuple):
     resources: Resources
     runtime_id: str
     since: float
@@ -174,15 +174,15 @@ class Report(NamedTuple):
     """A worker's last list of its sandboxes."""
 
     sequence: int
-    sandboxes: Mapping[str, Running]
-    runtimes: Mapping[str, Named]
+    sandboxes: Mapping[str, ReportedSandbox]
+    runtimes: Mapping[str, NamedRuntime]
     withheld: Resources = Resources()
     """What others on its host have taken of its capacity."""
 
     @classmethod
     def from_record(cls, record: records.ReportRecord) -> "Report":
         sandboxes = {
-            key: Running(
+            key: ReportedSandbox(
                 Resources.from_proto(each.resources),
                 sys.intern(each.runtime_id),
                 each.since,
@@ -190,7 +190,7 @@ class Report(NamedTuple):
             )
             for key, each in record.sandboxes.items()
         }
-        runtimes = {key: Named.from_record(each) for key, each in record.runtimes.items()}
+        runtimes = {key: NamedRuntime.from_record(each) for key, each in record.runtimes.items()}
         withheld = _shared(Resources.from_proto(record.withheld))
         return cls(record.sequence, sandboxes, runtimes, withheld)
 
@@ -225,7 +225,7 @@ class Reservation(NamedTuple):
     resources: Resources
     snapshot_id: str
     request_digest: bytes
-    runs_under: Named
+    runs_under: NamedRuntime
     ttl: float
     create_time: float
     outcome: pb.RestoreOutcome.ValueType = pb.RESTORE_OUTCOME_UNSPECIFIED
@@ -242,7 +242,7 @@ class Reservation(NamedTuple):
             resources=Resources.from_proto(answer.resources),
             snapshot_id=answer.snapshot_id,
             request_digest=record.request_digest,
-            runs_under=Named.from_record(record.runtime),
+            runs_under=NamedRuntime.from_record(record.runtime),
             ttl=record.ttl,
             create_time=seconds(answer.create_time),
             outcome=record.outcome,

@@ -27,7 +27,7 @@ class Matched(dict[str, bytes]):
 
 
 @dataclass(slots=True)
-class Reach:
+class CompatibleWorkers:
     """The workers whose runtimes suit one kind of start, whatever their state or room."""
 
     offers: Offers
@@ -55,7 +55,7 @@ class RuntimeIndex:
         self._families: dict[tuple[object, ...], Family] = {}
         # Both are worked out when first asked for, and forgotten at any change.
         self._blocked: dict[Family, dict[Block, Offers]] = {}
-        self._reaches: dict[str, Reach] = {}
+        self._reaches: dict[str, CompatibleWorkers] = {}
 
     def move(self, slot: int, old: Worker | None, new: Worker | None) -> None:
         was, now = old.cold_only_reason if old else "", new.cold_only_reason if new else ""
@@ -87,7 +87,7 @@ class RuntimeIndex:
         self.blocks = {(each.attribute.key, each.attribute.value): each for each in blocks}
         self._forget()
 
-    def warm(self, need: Runtime) -> Reach:
+    def warm(self, need: Runtime) -> CompatibleWorkers:
         """Who has a runtime that restores this one."""
         if reach := self._reaches.get(need.id):
             return reach
@@ -98,7 +98,7 @@ class RuntimeIndex:
             need.id, suited, blocked, lambda each: each.restores(need), self.cold_only
         )
 
-    def cold(self, sandbox_class: str) -> Reach:
+    def cold(self, sandbox_class: str) -> CompatibleWorkers:
         """Whose default runtime is of this class, or with "" of any."""
         if reach := self._reaches.get(sandbox_class):
             return reach
@@ -144,7 +144,7 @@ class RuntimeIndex:
         by_block: Mapping[Block, Offers],
         suits: Callable[[Runtime], bool],
         cold_only: Mapping[str, Slots],
-    ) -> Reach:
+    ) -> CompatibleWorkers:
         def is_usable(runtime_id: str) -> bool:
             runtime = self.by_id[runtime_id]
             return suits(runtime) and not _first_block(runtime, self.blocks)
@@ -159,7 +159,7 @@ class RuntimeIndex:
         }
         if len(self._reaches) == CACHED_RUNTIMES:
             self._reaches.clear()
-        self._reaches[key] = Reach(
+        self._reaches[key] = CompatibleWorkers(
             usable, Matched(is_usable), workers - union(unable.values()), blocked, unable
         )
         return self._reaches[key]

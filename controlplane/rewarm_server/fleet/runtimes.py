@@ -28,16 +28,16 @@ def parse(runtime: pb.SandboxRuntime) -> Runtime:
     return decode(runtime.SerializeToString())
 
 
-class Named(NamedTuple):
+class NamedRuntime(NamedTuple):
     runtime: Runtime
     name: str
 
     @classmethod
-    def from_proto(cls, runtime: pb.SandboxRuntime) -> "Named":
+    def from_proto(cls, runtime: pb.SandboxRuntime) -> "NamedRuntime":
         return cls(parse(runtime), runtime.name)
 
     @classmethod
-    def from_record(cls, record: records.NamedRuntime) -> "Named":
+    def from_record(cls, record: records.NamedRuntime) -> "NamedRuntime":
         return cls(decode(record.body), sys.intern(record.name))
 
     def to_proto(self) -> pb.SandboxRuntime:

@@ -9,13 +9,13 @@ from rewarm.errors import NotFound
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.bitmaps import Slots, assign, toggle
 from rewarm_server.fleet.candidates import Candidates
+from rewarm_server.fleet.capacity_index import CapacityIndex, Usage
 from rewarm_server.fleet.feed import Change, Feed
 from rewarm_server.fleet.history import History
 from rewarm_server.fleet.launch_ids import LaunchIds
 from rewarm_server.fleet.model import NO_REPORT, Report, Reservation, Worker, runtimes_of
-from rewarm_server.fleet.room_index import RoomIndex, Usage
 from rewarm_server.fleet.runtime_index import RuntimeIndex
-from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.fleet.sandbox_records import SandboxRecords
 from rewarm_server.fleet.stop_records import StopRecords
 from rewarm_server.fleet.thunder_records import ThunderRecords
@@ -31,7 +31,7 @@ class Fleet:
         self.launch_ids = launch_ids or LaunchIds()
         self.workers = WorkerIndex()
         self.runtimes = RuntimeIndex()
-        self.room = RoomIndex()
+        self.capacity = CapacityIndex()
         self.candidates = Candidates(self.runtimes)
         self.history = History()
         self.feed = Feed()
@@ -42,7 +42,7 @@ class Fleet:
         """Those of them with more than one."""
         self.sandboxes = SandboxRecords()
         self.stops = StopRecords()
-        self.departed: dict[str, tuple[Named, ...]] = {}
+        self.departed: dict[str, tuple[NamedRuntime, ...]] = {}
         self.failures: dict[str, records.FailureRecord] = {}
         self.failing = BitMap()
         self.drains: SortedDict[str, pb.Drain] = SortedDict()
@@ -125,7 +125,7 @@ class Fleet:
         else:
             return
         self.runtimes.move(slot, old, new)
-        self.room.move(slot, old, new)
+        self.capacity.move(slot, old, new)
         self.candidates.set(slot, new)
         assign(self.failing, slot, new is not None and self._keeps_failing(worker_id))
 
@@ -184,7 +184,7 @@ class Fleet:
             self.duplicated.discard(sandbox_id)
             if len(self.reporters.get(sandbox_id, ())) > 1:
                 self.duplicated.add(sandbox_id)
-        self.room.withhold(worker_id, self.report(worker_id).withheld)
+        self.capacity.withhold(worker_id, self.report(worker_id).withheld)
         self._recount(worker_id, {sandbox_id for sandbox_id, _ in before.items() ^ after.items()})
 
     def _recount(self, worker_id: str, sandbox_ids: set[str]) -> None:
@@ -192,9 +192,9 @@ class Fleet:
         for sandbox_id in sandbox_ids:
             claims = (self.reservation_on(worker_id, sandbox_id), reported.get(sandbox_id))
             usage = Usage.of(*[claim.resources for claim in claims if claim])
-            self.room.count(worker_id, sandbox_id, usage)
+            self.capacity.count(worker_id, sandbox_id, usage)
         if worker := self.workers.get(worker_id):
-            self.room.refresh(self.workers.slots[worker_id], worker)
+            self.capacity.refresh(self.workers.slots[worker_id], worker)
 
     def _set_failures(self, worker_id: str, value: bytes | None) -> None:
         self.failures.pop(worker_id, None)

@@ -21,7 +21,7 @@ class Status(NamedTuple):
 
 READY = Status(pb.WORKER_STATE_READY)
 LOST = Status(pb.WORKER_STATE_LOST, "no heartbeat for a whole lease")
-LOST_IN_A_CROWD = Status(
+LOST_IN_MASS_LOSS = Status(
     pb.WORKER_STATE_LOST,
     f"{LOST.reason}; purging is paused, since much of the fleet fell silent at once",
 )
@@ -29,7 +29,7 @@ LOST_IN_A_CROWD = Status(
 
 def status_of(worker: Worker, drain: pb.Drain | None, machine: MachineRecord | None) -> Status:
     if worker.lost_time:
-        return LOST_IN_A_CROWD if worker.purge_paused else LOST
+        return LOST_IN_MASS_LOSS if worker.purge_paused else LOST
     if drain:
         what = f"pool {drain.pool} is drained" if drain.pool else "drained"
         return Status(pb.WORKER_STATE_DRAINING, f"{what}: {drain.reason}" if drain.reason else what)
@@ -118,7 +118,7 @@ class WorkerIndex:
     def drained_by(self, drain: pb.Drain) -> BitMap:
         return self.named([drain.worker_id]) | self.by_pool.of(drain.pool)
 
-    def as_they_stand(self) -> Iterator[tuple[Worker, Status]]:
+    def snapshot_statuses(self) -> Iterator[tuple[Worker, Status]]:
         """A copy, which later changes leave alone."""
         # Lists, since a watch that has stalled keeps them: dicts would take six times as much.
         statuses = list(map(self._statuses.__getitem__, self.by_slot))

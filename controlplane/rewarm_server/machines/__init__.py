@@ -1,1 +1,1 @@
-"""MachineService: what each machine's agent reports."""
+"""What each machine's agent reports."""

@@ -9,7 +9,7 @@ from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
 from rewarm_server.thunder import enrollments
 from rewarm_server.v1.records_pb2 import MachineRecord
-from rewarm_server.workers.liveness import Silence, Terms
+from rewarm_server.workers.liveness import LeasePolicy, LossTimes
 
 
 def report(fleet: Fleet, request: pb.ReportMachineRequest, caller: Caller, lease: float) -> Edit:
@@ -26,7 +26,7 @@ def report(fleet: Fleet, request: pb.ReportMachineRequest, caller: Caller, lease
     return edit if new == old else edit.put(key, new)
 
 
-def sign_of_life(fleet: Fleet, machine_id: str, pool: str, caller: Caller, lease: float) -> Edit:
+def renew(fleet: Fleet, machine_id: str, pool: str, caller: Caller, lease: float) -> Edit:
     """A node's enrollment must have a machine whose silence can end it, even before any report."""
     last = fleet.machines.get(machine_id, MachineRecord()).machine
     request = pb.ReportMachineRequest(
@@ -43,20 +43,26 @@ def delete(fleet: Fleet, machine_id: str, caller: Caller) -> tuple[Edit, bool]:
     return _remove(fleet, machine_id), old is not None
 
 
-def silence(fleet: Fleet, terms: Terms) -> Silence:
+def silence(fleet: Fleet, policy: LeasePolicy) -> LossTimes:
     lost_times = (each.lost_time for each in fleet.machines.values() if each.lost_time)
-    return Silence(lost_times, len(fleet.machines), terms)
+    return LossTimes(lost_times, len(fleet.machines), policy)
 
 
-def expire(fleet: Fleet, record: MachineRecord, others: Silence, terms: Terms, now: float) -> Edit:
+def expire(
+    fleet: Fleet, record: MachineRecord, others: LossTimes, policy: LeasePolicy, now: float
+) -> Edit:
     """A revocation is for good, and cuts off the node's clients, so it waits for the purge."""
     key = keys.MACHINES + record.machine.machine_id
-    edit = Edit().lease(key, terms.purge_after)
+    edit = Edit().lease(key, policy.purge_after)
     if not record.lost_time:
         lost = copy.copy(record)
         lost.lost_time, lost.machine.lost = now, True
         return edit.put(key, lost)
-    return edit if others.crowd_at(record.lost_time) else _remove(fleet, record.machine.machine_id)
+    return (
+        edit
+        if others.mass_loss_size(record.lost_time)
+        else _remove(fleet, record.machine.machine_id)
+    )
 
 
 def _owned(fleet: Fleet, machine_id: str, pool: str | None, caller: Caller) -> MachineRecord | None:

@@ -1,1 +1,1 @@
-"""Tenants: each with its own fleet, catalogue, leader and housekeeping."""
+"""Builds and runs the parts of each tenant."""

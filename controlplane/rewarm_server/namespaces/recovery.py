@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from itertools import chain
 
 from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
+from rewarm_server.access import directory
+from rewarm_server.access.directory import Directory
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.namespaces import directory
-from rewarm_server.namespaces.directory import Directory
 from rewarm_server.sandboxes import ownership, records
 from rewarm_server.store.edit import Edit
 from rewarm_server.v1.records_pb2 import BlocksRecord, StopRecord
@@ -19,7 +19,7 @@ from rewarm_server.v1.records_pb2 import BlocksRecord, StopRecord
 
 def of_directory(old: Directory, new: Directory, now: float) -> list[Edit]:
     return [
-        directory.revoke(namespace, token_id, record, now)
+        directory.put_revocation(namespace, token_id, record, now)
         for namespace, known in old.revocations.items()
         for token_id, record in known.items()
         if token_id not in new.revocations.get(namespace, ()) and not 0 < record.expire_time <= now

@@ -1,1 +1,1 @@
-"""FleetService: coverage, plans, baselines, blocks and the history of events."""
+"""Coverage, plans, CPU baselines, runtime blocks and events."""

@@ -11,7 +11,7 @@ from rewarm_server.fleet.families import Offers, workers_of
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.planning import changes
 from rewarm_server.scheduling import queries, selection
-from rewarm_server.snapshots.entries import Stock
+from rewarm_server.snapshots.entries import SnapshotCounts
 
 MAX_ROWS = 10_000
 
@@ -40,14 +40,14 @@ def worst_first(row: pb.RuntimeCoverage) -> tuple[int, int, int, str]:
 
 
 def impacts(
-    fleet: Fleet, stocks: Iterable[Stock], change: pb.PlanChangeRequest
+    fleet: Fleet, snapshot_counts: Iterable[SnapshotCounts], change: pb.PlanChangeRequest
 ) -> Iterator[pb.RuntimeImpact | None]:
     """Yield once for each stock. The fleet may change in between."""
     # A worker that joins meanwhile is not counted on, since it may be in a pool that goes.
     remaining = fleet.workers.everyone - changes.removed_workers(fleet, change)
     retired = fleet.runtimes.offers_of(changes.retired_runtime_ids(fleet, change))
-    for stock in stocks:
-        yield _impact(fleet, stock, remaining, retired)
+    for counts in snapshot_counts:
+        yield _impact(fleet, counts, remaining, retired)
 
 
 def plan(found: Iterable[pb.RuntimeImpact | None]) -> pb.PlanChangeResponse:
@@ -57,14 +57,14 @@ def plan(found: Iterable[pb.RuntimeImpact | None]) -> pb.PlanChangeResponse:
     return pb.PlanChangeResponse(runtimes=rows[:MAX_ROWS], stranded_count=stranded)
 
 
-def of_stock(fleet: Fleet, stock: Stock) -> pb.RuntimeCoverage:
+def of_runtime(fleet: Fleet, counts: SnapshotCounts) -> pb.RuntimeCoverage:
     ready, able = fleet.workers.ready, BitMap()
     row = pb.RuntimeCoverage(
-        runtime_id=stock.runtime.id,
-        sandbox_class=stock.runtime.sandbox_class,
-        snapshot_count=stock.by_storage.total(),
+        runtime_id=counts.runtime.id,
+        sandbox_class=counts.runtime.sandbox_class,
+        snapshot_count=counts.by_storage.total(),
     )
-    for group in _groups(fleet, stock, fleet.runtimes.warm(stock.runtime).workers):
+    for group in _groups(fleet, counts, fleet.runtimes.warm(counts.runtime).workers):
         able |= group.workers
         workers = group.workers.intersection_cardinality(ready)
         row.stranded_count += group.snapshot_count if workers == 0 else 0
@@ -74,10 +74,10 @@ def of_stock(fleet: Fleet, stock: Stock) -> pb.RuntimeCoverage:
 
 
 def _impact(
-    fleet: Fleet, stock: Stock, remaining: Slots, retired: Offers
+    fleet: Fleet, counts: SnapshotCounts, remaining: Slots, retired: Offers
 ) -> pb.RuntimeImpact | None:
     """Say what a change does to one runtime's snapshots, or None if they lose no worker."""
-    workers, reach = fleet.workers, fleet.runtimes.warm(stock.runtime)
+    workers, reach = fleet.workers, fleet.runtimes.warm(counts.runtime)
     kept = workers_of(reach.offers - retired) & remaining
     # A drained or cold-only worker counts as a loss, since it may be so for the moment only.
     suited = union([reach.workers, *reach.cold_only.values()])
@@ -85,7 +85,7 @@ def _impact(
     if not going:
         return None
     able, last_holders, stranded = BitMap(), BitMap(), 0
-    for group in _groups(fleet, stock, suited):
+    for group in _groups(fleet, counts, suited):
         able |= group.workers
         if group.workers.intersect(going) and not group.workers.intersect(staying):
             stranded += group.snapshot_count
@@ -94,9 +94,9 @@ def _impact(
     if not able.intersect(going):
         return None
     return pb.RuntimeImpact(
-        runtime_id=stock.runtime.id,
-        sandbox_class=stock.runtime.sandbox_class,
-        snapshot_count=stock.by_storage.total(),
+        runtime_id=counts.runtime.id,
+        sandbox_class=counts.runtime.sandbox_class,
+        snapshot_count=counts.by_storage.total(),
         workers_before=able.intersection_cardinality(reach.workers & workers.ready),
         workers_after=able.intersection_cardinality(staying),
         stranded_count=stranded,
@@ -104,7 +104,7 @@ def _impact(
     )
 
 
-def _groups(fleet: Fleet, stock: Stock, suited: Slots) -> Iterator[_Group]:
-    for storage, snapshot_count in stock.by_storage.items():
-        query = queries.from_storage(stock.runtime, storage)
+def _groups(fleet: Fleet, counts: SnapshotCounts, suited: Slots) -> Iterator[_Group]:
+    for storage, snapshot_count in counts.by_storage.items():
+        query = queries.from_storage(counts.runtime, storage)
         yield _Group(snapshot_count, selection.readers(fleet, query, suited), storage.local_only)

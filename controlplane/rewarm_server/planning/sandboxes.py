@@ -13,13 +13,13 @@ from rewarm_server.planning import changes
 MAX_LISTED = 1000
 
 
-class Hit(NamedTuple):
+class AffectedSandbox(NamedTuple):
     worker_id: str
     sandbox_id: str
     reason: str
 
 
-def plan(by_worker: Iterable[list[Hit]]) -> pb.PlanChangeResponse:
+def plan(by_worker: Iterable[list[AffectedSandbox]]) -> pb.PlanChangeResponse:
     """List the first sandboxes that are hit, and count all."""
     found = chain.from_iterable(by_worker)
     listed = [
@@ -31,7 +31,7 @@ def plan(by_worker: Iterable[list[Hit]]) -> pb.PlanChangeResponse:
     return pb.PlanChangeResponse(sandboxes=listed, stuck_count=len(listed) + sum(1 for _ in found))
 
 
-def hits(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[list[Hit]]:
+def hits(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[list[AffectedSandbox]]:
     """Yield once for each worker. The fleet may change in between."""
     removed = changes.removed_workers(fleet, change)
     retired = changes.retired_runtime_ids(fleet, change)
@@ -50,8 +50,8 @@ def hits(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[list[Hit]]:
     for slot in chain(removed, fleet.workers.everyone - removed if retired else ()):
         if worker := fleet.workers.by_slot.get(slot):
             yield [
-                Hit(worker.id, sandbox_id, why)
-                for sandbox_id in fleet.room.sandbox_ids(worker.id)
+                AffectedSandbox(worker.id, sandbox_id, why)
+                for sandbox_id in fleet.capacity.sandbox_ids(worker.id)
                 if (why := reason(slot, worker.id, sandbox_id))
             ]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rewarm import v1 as pb
 from rewarm_server.fleet.bitmaps import Slots
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.fleet.worker_index import LOST_IN_A_CROWD
+from rewarm_server.fleet.worker_index import LOST_IN_MASS_LOSS
 
 MAX_POOLS = 1000
 
@@ -28,7 +28,7 @@ def summarise(fleet: Fleet) -> pb.GetFleetSummaryResponse:
         drain_count=len(fleet.drains),
         block_count=len(fleet.runtimes.blocks),
         pending_revocation_count=len(fleet.thunder.revoking),
-        purge_paused=LOST_IN_A_CROWD in workers.by_status,
+        purge_paused=LOST_IN_MASS_LOSS in workers.by_status,
     )
 
 
@@ -38,7 +38,7 @@ def worst_first(fleet: Fleet, slots: Slots) -> tuple[int, int]:
 
 
 def tally(fleet: Fleet, slots: Slots, pool: str = "") -> pb.WorkerTally:
-    ready, room = slots & fleet.workers.ready, fleet.room
+    ready, room = slots & fleet.workers.ready, fleet.capacity
 
     def in_state(state: int) -> int:
         return slots.intersection_cardinality(fleet.workers.by_state.of(state))

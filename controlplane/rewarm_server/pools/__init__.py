@@ -1,1 +1,1 @@
-"""PoolService: settings of pools, and clearing them of ghosts."""
+"""Pool settings, and finding registrations whose workers are gone."""

@@ -53,7 +53,7 @@ def not_repeated(
     ]
 
 
-def is_beating(heartbeat_deadline: float | None, interval: float, now: float) -> bool:
+def has_recent_heartbeat(heartbeat_deadline: float | None, interval: float, now: float) -> bool:
     """Whether a worker has sent a heartbeat within its last interval."""
     if heartbeat_deadline is None:
         return False

@@ -1,1 +1,1 @@
-"""The gRPC edge: what happens once for every call."""
+"""What happens once for every gRPC call: shedding, auth, validation and audit."""

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rewarm_server.access.caller import Caller
+from rewarm_server.access.directory import Directory
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.namespaces.directory import Directory
-from rewarm_server.namespaces.namespace import Namespace
 from rewarm_server.namespaces.registry import Namespaces
+from rewarm_server.operations.context import Namespace
 from rewarm_server.store.mirror import Mirror
 
 

@@ -1,1 +1,1 @@
-"""SandboxService: placing sandboxes on rewarm-worker, and passing calls on to it."""
+"""Sandbox records: where a launch goes, and which launch owns an id."""

@@ -13,14 +13,14 @@ from copy import copy
 
 from rewarm import v1 as pb
 from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
+from rewarm._values.text import shorten
 from rewarm._values.times import seconds
 from rewarm_server.fleet import history, keys
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.sandboxes import records
+from rewarm_server.sandboxes import duplicates, records
 from rewarm_server.store.edit import Edit
 from rewarm_server.v1.records_pb2 import SandboxRecord, StopRecord
-from rewarm_server.workers import duplicates
 
 # A worker that is away for longer is taken to be gone for good.
 STOP_REMEMBERED_FOR = 90 * 86_400
@@ -114,6 +114,18 @@ def confirm_end(edit: Edit, fleet: Fleet, launch: pb.Sandbox, now: float) -> Edi
     return edit.delete(_stop_key(launch))
 
 
+def record_failed_checkpoint(
+    fleet: Fleet, launch: pb.Sandbox, why: str, now: float
+) -> tuple[Edit, float]:
+    """Keep the error with the launch's stop, and return the seconds since the first one."""
+    if (stop := fleet.stops.of_launch(launch)) is None:
+        return Edit(), 0
+    stop.first_failure_time = stop.first_failure_time or now
+    stop.failure_count += 1
+    stop.checkpoint_error = shorten(why, 800)
+    return put_stop(Edit(), stop), now - stop.first_failure_time
+
+
 def next_step(fleet: Fleet, stop: StopRecord) -> Step:
     launch, record = stop.sandbox, fleet.sandboxes.get(stop.sandbox.sandbox_id)
     if stop.is_final or not records.is_live(fleet, launch):
@@ -133,7 +145,7 @@ def reinstate(fleet: Fleet, launch: pb.Sandbox) -> Edit:
     return edit
 
 
-def yield_to_foreign_workers(fleet: Fleet) -> Iterator[Edit]:
+def supersede_for_external_workers(fleet: Fleet) -> Iterator[Edit]:
     """Supersede each launch whose id a worker of someone else's keeps. That one has no record."""
     for sandbox_id in fleet.duplicated:
         record, keeper = fleet.sandboxes.get(sandbox_id), duplicates.keeper(fleet, sandbox_id)

@@ -14,12 +14,12 @@ from rewarm_server.v1.records_pb2 import SandboxRecord
 
 
 def find(fleet: Fleet, sandbox_id: str) -> pb.Sandbox:
-    if sandbox := shown(fleet, fleet.sandboxes.get(sandbox_id)):
+    if sandbox := to_api(fleet, fleet.sandboxes.get(sandbox_id)):
         return sandbox
     raise NotFound("SANDBOX_NOT_FOUND", f'sandbox "{sandbox_id}" is unknown')
 
 
-def shown(fleet: Fleet, record: SandboxRecord | None) -> pb.Sandbox | None:
+def to_api(fleet: Fleet, record: SandboxRecord | None) -> pb.Sandbox | None:
     """Give the sandbox with what its worker cannot say itself, or None if there never was one."""
     if record is None or not record.sandbox.worker_id:
         return None

@@ -1,1 +1,1 @@
-"""SchedulerService: candidates, the reasons against the others, and reservations."""
+"""Restore candidates, the reasons against other workers, and reservations."""

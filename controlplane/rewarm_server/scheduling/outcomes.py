@@ -7,15 +7,15 @@ from rewarm.errors import FailedPrecondition, NotFound
 from rewarm_server.access.caller import Caller
 from rewarm_server.fleet import history, keys
 from rewarm_server.fleet.model import Worker
+from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
 from rewarm_server.v1.records_pb2 import FailureRecord
-from rewarm_server.workers import reports
 
 FAILURES_REMEMBERED_FOR = 300.0
 
 
-class News(NamedTuple):
+class RestoreChanges(NamedTuple):
     """What a report tells for the first time."""
 
     pool: str
@@ -31,7 +31,7 @@ def report(
     snapshot_id: str = "",
     *,
     blames_worker: bool = True,
-) -> tuple[Edit, News]:
+) -> tuple[Edit, RestoreChanges]:
     """`snapshot_id` is for the event, should the reservation have ended."""
     held = fleet.reservations.get(request.sandbox_id)
     if held is None and not request.worker_id:
@@ -43,7 +43,7 @@ def report(
     edit = Edit(key, keys.WORKERS + worker.id, keys.FAILURES + worker.id)
     held = fleet.reservation_on(worker.id, request.sandbox_id)
     if held and held.outcome == request.outcome:
-        return edit, News(worker.pool)
+        return edit, RestoreChanges(worker.pool)
     if held and held.cold_reason:
         message = f'sandbox "{request.sandbox_id}" started cold, so it has no restore to report'
         raise FailedPrecondition("NOT_A_WARM_START", message)
@@ -54,7 +54,7 @@ def report(
         if held
         else failures.sandbox_id == request.sandbox_id
     )
-    news = News(worker.pool)
+    news = RestoreChanges(worker.pool)
     if request.outcome == pb.RESTORE_OUTCOME_SUCCEEDED:
         edit.delete(keys.FAILURES + worker.id)
     elif not counted:
@@ -70,13 +70,28 @@ def report(
     if request.outcome == pb.RESTORE_OUTCOME_STARTED_COLD:
         news = news._replace(has_started_cold=bool(held) or not counted)
         default = worker.runtimes[0]
-        reports.restamp(edit, fleet, worker, request.sandbox_id, default)
+        _restamp(edit, fleet, worker, request.sandbox_id, default)
         held = held and held._replace(
             cold_reason="the restore failed", runs_under=default, runtime_id=default.runtime.id
         )
     if held:
         edit.put(key, held._replace(outcome=request.outcome).to_record())
     return edit, news
+
+
+def _restamp(
+    edit: Edit, fleet: Fleet, worker: Worker, sandbox_id: str, named: NamedRuntime
+) -> None:
+    """Correct the worker's report: the sandbox runs under another runtime than was reserved."""
+    edit.read(keys.REPORTS + worker.id)
+    old = fleet.report(worker.id)
+    if running := old.sandboxes.get(sandbox_id):
+        new = old._replace(
+            sandboxes={**old.sandboxes, sandbox_id: running._replace(runtime_id=named.runtime.id)},
+            runtimes={**old.runtimes, named.runtime.id: named},
+        )
+        if new != old:
+            edit.put(keys.REPORTS + worker.id, new.to_record())
 
 
 def _failure(request: pb.ReportRestoreRequest, worker: Worker, snapshot_id: str) -> pb.Event:

@@ -6,14 +6,14 @@ from rewarm_server.fleet.model import Resources
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.scheduling import rejections, selection
 from rewarm_server.scheduling.selection import Query
-from rewarm_server.snapshots.entries import Need, Storage
+from rewarm_server.snapshots.entries import RestoreRequirements, Storage
 
 DEFAULT_LIMIT = 10
 
 Asking = pb.FindRestoreCandidatesRequest | pb.ReserveRequest
 
 
-def from_request(request: Asking, need: Need | None) -> Query:
+def from_request(request: Asking, need: RestoreRequirements | None) -> Query:
     labels = request.labels
     return Query(
         need.stamp.runtime if need else None,
@@ -37,13 +37,13 @@ def from_storage(runtime: Runtime, storage: Storage) -> Query:
 def answer(
     fleet: Fleet,
     request: pb.FindRestoreCandidatesRequest,
-    need: Need,
+    need: RestoreRequirements,
     chance: float,
     into: pb.FindRestoreCandidatesResponse | pb.QueryResult,
 ) -> int:
     """Fill in the answer, and give its size in bytes."""
     query = from_request(request, need)
-    reach = selection.reach_of(fleet, query)
+    reach = selection.compatible_workers(fleet, query)
     slots = selection.fitting(fleet, query, reach)
     best = selection.ranked(fleet, query, slots, request.limit or DEFAULT_LIMIT, chance)
     size = into.MergeFromString(fleet.candidates.encode(best, reach))

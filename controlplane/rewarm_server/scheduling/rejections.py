@@ -10,9 +10,9 @@ from rewarm._values.text import count, enum_word, quote, shorten
 from rewarm.compat import Mismatch, Runtime
 from rewarm_server.fleet.bitmaps import Slots, union
 from rewarm_server.fleet.model import Worker
-from rewarm_server.fleet.runtime_index import Reach
+from rewarm_server.fleet.runtime_index import CompatibleWorkers
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.scheduling.selection import Query, reach_of, sieves
+from rewarm_server.scheduling.selection import Query, compatible_workers, filters
 
 CAUSES_PER_REASON = 5
 _STATES = {
@@ -30,7 +30,7 @@ class _Cause(NamedTuple):
     attribute: str = ""
 
 
-def explain(fleet: Fleet, query: Query, reach: Reach) -> list[pb.Rejection]:
+def explain(fleet: Fleet, query: Query, reach: CompatibleWorkers) -> list[pb.Rejection]:
     workers = fleet.workers
     if not workers:
         return [
@@ -48,7 +48,7 @@ def explain(fleet: Fleet, query: Query, reach: Reach) -> list[pb.Rejection]:
 
 def among(fleet: Fleet, query: Query, scope: Slots, example: Worker) -> list[pb.Rejection]:
     """For some of the workers. Of the runtimes that do not match, only the example's are told."""
-    reach, offered = reach_of(fleet, query), (each.runtime for each in example.runtimes)
+    reach, offered = compatible_workers(fleet, query), (each.runtime for each in example.runtimes)
     unsuited = _condense(fleet, _runtime_causes(fleet, query, reach, scope, offered))
     return unsuited + _condense(fleet, _other_causes(fleet, query, scope & reach.workers))
 
@@ -73,7 +73,7 @@ def closest(need: Runtime, offered: Iterable[Runtime]) -> Mismatch | None:
 
 
 def _runtime_causes(
-    fleet: Fleet, query: Query, reach: Reach, scope: Slots, offered: Iterable[Runtime]
+    fleet: Fleet, query: Query, reach: CompatibleWorkers, scope: Slots, offered: Iterable[Runtime]
 ) -> Iterator[_Cause]:
     left = scope - reach.workers
     for (key, value), slots in reach.blocked.items():
@@ -118,7 +118,7 @@ def _other_causes(fleet: Fleet, query: Query, suited: Slots) -> Iterator[_Cause]
             if unready.intersect(slots):
                 yield _Cause(_STATES[status.state], status.reason, unready & slots)
     left = suited & workers.ready
-    for reason, passing, describe in sieves(fleet, query):
+    for reason, passing, describe in filters(fleet, query):
         if failing := left - passing:
             yield _Cause(reason, describe(workers.by_slot[failing.min()]), failing)
             left &= passing

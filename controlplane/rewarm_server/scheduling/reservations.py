@@ -17,20 +17,20 @@ from rewarm_server.fleet import history, keys, runtimes
 from rewarm_server.fleet.model import Reservation, Worker
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.scheduling import queries, rejections, selection
-from rewarm_server.scheduling.selection import Hosting, Query
-from rewarm_server.snapshots.entries import Need, not_found
+from rewarm_server.scheduling.selection import LaunchRequirements, Query
+from rewarm_server.snapshots.entries import RestoreRequirements, not_found
 from rewarm_server.store.edit import Edit
-from rewarm_server.workers import reports
+from rewarm_server.thunder import enrollments
 
 DEFAULT_TTL = 60.0
 
 
-class Order(NamedTuple):
+class ReserveSpec(NamedTuple):
     """A Reserve request, and what it needs: None for a cold start or an unknown snapshot."""
 
     request: pb.ReserveRequest
-    need: Need | None
-    hosting: Hosting | None = None
+    need: RestoreRequirements | None
+    hosting: LaunchRequirements | None = None
     failed_on: Sequence[str] = ()
     """Workers on which the restore has failed, and which may only start it cold."""
     failures: str = ""
@@ -62,7 +62,7 @@ class Order(NamedTuple):
 
 
 def reserve(
-    fleet: Fleet, order: Order, now: float, chance: float, prefer: str = ""
+    fleet: Fleet, order: ReserveSpec, now: float, chance: float, prefer: str = ""
 ) -> tuple[Edit, Reservation]:
     """Place a sandbox, on the worker `prefer` if that one fits, or renew its reservation."""
     request, need = order.request, order.need
@@ -100,20 +100,28 @@ def release(fleet: Fleet, sandbox_id: str) -> tuple[Edit, bool]:
     edit, held = Edit(keys.RESERVATIONS + sandbox_id), fleet.reservations.get(sandbox_id)
     # After the store was lost, only its worker's report tells where a sandbox is.
     for worker_id in [held.worker_id] if held else fleet.reporters.get(sandbox_id, ()):
-        reports.end_sandbox(edit, fleet, worker_id, sandbox_id)
+        free_sandbox(edit, fleet, worker_id, sandbox_id)
     return edit, held is not None
 
 
-def lapse(fleet: Fleet, reservation: Reservation) -> Edit:
+def expire(fleet: Fleet, reservation: Reservation) -> Edit:
     """Its ttl is up. Once reported, it lasts until the sandbox ends."""
     key = keys.RESERVATIONS + reservation.sandbox_id
     edit = Edit(keys.REPORTS + reservation.worker_id)
     if reservation.sandbox_id in fleet.report(reservation.worker_id).sandboxes:
         return edit.lease(key, None)
-    return reports.end_sandbox(edit, fleet, reservation.worker_id, reservation.sandbox_id)
+    return free_sandbox(edit, fleet, reservation.worker_id, reservation.sandbox_id)
 
 
-def _renew(existing: Reservation, order: Order) -> tuple[Edit, Reservation]:
+def free_sandbox(edit: Edit, fleet: Fleet, worker_id: str, sandbox_id: str) -> Edit:
+    """Free what the sandbox holds on this worker: its capacity and its virtual GPUs."""
+    if fleet.reservation_on(worker_id, sandbox_id):
+        edit.delete(keys.RESERVATIONS + sandbox_id)
+    enrollments.end_client(edit, fleet, worker_id, sandbox_id)
+    return edit
+
+
+def _renew(existing: Reservation, order: ReserveSpec) -> tuple[Edit, Reservation]:
     if existing.request_digest != order.digest():
         raise AlreadyExists(
             "SANDBOX_ALREADY_RESERVED",
@@ -127,7 +135,7 @@ def _renew(existing: Reservation, order: Order) -> tuple[Edit, Reservation]:
     return edit, existing
 
 
-def _check_order(fleet: Fleet, order: Order) -> None:
+def _check_order(fleet: Fleet, order: ReserveSpec) -> None:
     request, need = order.request, order.need
     if reporters := fleet.reporters.get(request.sandbox_id):
         raise AlreadyExists(
@@ -145,7 +153,7 @@ def _check_order(fleet: Fleet, order: Order) -> None:
 
 
 def _choose(fleet: Fleet, query: Query, chance: float, prefer: str) -> tuple[Worker, str] | None:
-    reach = selection.reach_of(fleet, query)
+    reach = selection.compatible_workers(fleet, query)
     slots = selection.fitting(fleet, query, reach)
     if prefer:
         slots = slots & fleet.workers.named([prefer]) or slots
@@ -155,10 +163,10 @@ def _choose(fleet: Fleet, query: Query, chance: float, prefer: str) -> tuple[Wor
 
 
 def _fall_back(
-    fleet: Fleet, query: Query, order: Order, chance: float, prefer: str
+    fleet: Fleet, query: Query, order: ReserveSpec, chance: float, prefer: str
 ) -> tuple[tuple[Worker, str], str]:
     """Nothing fits. Gives a worker for a cold start and the reason for it, or raises."""
-    against = rejections.explain(fleet, query, selection.reach_of(fleet, query))
+    against = rejections.explain(fleet, query, selection.compatible_workers(fleet, query))
     verb = "restore" if query.need else "start"
     why = f"no worker can {verb} it now: {order.failures or rejections.summarise(against)}"
     if not (order.request.allow_cold_start and query.need):
@@ -169,7 +177,7 @@ def _fall_back(
         cold = cold._replace(holders=(), local_only=False, files=None)
     if choice := _choose(fleet, cold, chance, prefer):
         return choice, why
-    against_cold = rejections.explain(fleet, cold, selection.reach_of(fleet, cold))
+    against_cold = rejections.explain(fleet, cold, selection.compatible_workers(fleet, cold))
     why += f". Nor can one start it cold: {rejections.summarise(against_cold)}"
     raise _refusal(why, against, against + against_cold)
 

@@ -8,13 +8,13 @@ from rewarm import v1 as pb
 from rewarm._values.text import quote, some
 from rewarm.compat import Runtime
 from rewarm_server.fleet.bitmaps import Slots
+from rewarm_server.fleet.capacity_index import gpu_model
 from rewarm_server.fleet.model import Resources, SnapshotFiles, Worker
-from rewarm_server.fleet.room_index import gpu_model
-from rewarm_server.fleet.runtime_index import Reach
+from rewarm_server.fleet.runtime_index import CompatibleWorkers
 from rewarm_server.fleet.state import Fleet
 
 
-class Hosting(NamedTuple):
+class LaunchRequirements(NamedTuple):
     """The control plane itself will call the worker."""
 
     capabilities: Sequence[str] = ()
@@ -35,25 +35,25 @@ class Query(NamedTuple):
     """Of a cold start; empty for any."""
     worker_id: str = ""
     """The only worker to consider, if the caller has chosen."""
-    hosting: Hosting | None = None
+    hosting: LaunchRequirements | None = None
 
 
 # One test of a query: its reason, who passes it, and how to tell of one who does not.
-Sieve = tuple[pb.RejectionReason.ValueType, Slots, Callable[[Worker], str]]
+Filter = tuple[pb.RejectionReason.ValueType, Slots, Callable[[Worker], str]]
 
 
-def reach_of(fleet: Fleet, query: Query) -> Reach:
+def compatible_workers(fleet: Fleet, query: Query) -> CompatibleWorkers:
     return (
         fleet.runtimes.warm(query.need) if query.need else fleet.runtimes.cold(query.sandbox_class)
     )
 
 
-def fitting(fleet: Fleet, query: Query, reach: Reach) -> Slots:
+def fitting(fleet: Fleet, query: Query, reach: CompatibleWorkers) -> Slots:
     slots = fleet.workers.ready
     if query.worker_id:
         slots = slots & fleet.workers.named([query.worker_id])
     everyone = len(fleet.workers)
-    for _, passing, _ in sieves(fleet, query):
+    for _, passing, _ in filters(fleet, query):
         if len(passing) < everyone:
             slots = slots & passing
     # Last, since two dense sets intersect several times faster than a sparse and a dense one.
@@ -62,7 +62,7 @@ def fitting(fleet: Fleet, query: Query, reach: Reach) -> Slots:
 
 def readers(fleet: Fleet, query: Query, slots: Slots) -> Slots:
     """Narrow these workers to those that can read the snapshot's files, as `fitting` does."""
-    for _, passing, _ in _file_sieves(fleet, query):
+    for _, passing, _ in _file_filters(fleet, query):
         slots = slots & passing
     return slots
 
@@ -81,7 +81,7 @@ def ranked(fleet: Fleet, query: Query, slots: Slots, limit: int, chance: float) 
     return chosen
 
 
-def sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:
+def filters(fleet: Fleet, query: Query) -> Iterator[Filter]:
     """What a ready worker with the right runtime has yet to pass, in the order of the reasons."""
     workers = fleet.workers
     if query.pool:
@@ -96,17 +96,17 @@ def sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:
         why = "takes no calls from the control plane: it is no rewarm-worker that runs sandboxes"
         yield pb.REJECTION_REASON_SELECTOR, workers.hosting, lambda _: why
     if query.local_only or query.files:
-        yield from _file_sieves(fleet, query)
+        yield from _file_filters(fleet, query)
     for capability in query.hosting.capabilities if query.hosting else ():
         passing = workers.by_capability.of(capability)
         yield pb.REJECTION_REASON_CAPABILITY, passing, _too_old(f"lacks {capability}")
     if query.excluded:
         others = workers.everyone - workers.named(query.excluded)
         yield pb.REJECTION_REASON_EXCLUDED, others, lambda _: "excluded by the request"
-    yield from _room_sieves(fleet, query.resources)
+    yield from _capacity_filters(fleet, query.resources)
 
 
-def _file_sieves(fleet: Fleet, query: Query) -> Iterator[Sieve]:
+def _file_filters(fleet: Fleet, query: Query) -> Iterator[Filter]:
     """Test who can read the snapshot. A worker of someone else's is trusted to fetch the files."""
     workers, files, reason = fleet.workers, query.files, pb.REJECTION_REASON_NOT_HOLDER
     if query.local_only:
@@ -144,8 +144,8 @@ def _too_old(lack: str) -> Callable[[Worker], str]:
     return lambda _: f"{lack}; upgrade rewarm-worker"
 
 
-def _room_sieves(fleet: Fleet, wanted: Resources) -> Iterator[Sieve]:
-    room, reason = fleet.room, pb.REJECTION_REASON_NO_ROOM
+def _capacity_filters(fleet: Fleet, wanted: Resources) -> Iterator[Filter]:
+    room, reason = fleet.capacity, pb.REJECTION_REASON_NO_ROOM
     if wanted.gpu_virtualized:
         yield reason, room.virtual_gpus, lambda _: "gpu_virtualized: cannot attach virtual GPUs"
     else:
@@ -171,7 +171,7 @@ def _room_sieves(fleet: Fleet, wanted: Resources) -> Iterator[Sieve]:
     if wanted.memory_bytes:
         passing = room.memory_bytes.at_least(wanted.memory_bytes)
         yield reason, passing, _short(fleet, wanted, "memory_bytes")
-    yield reason, room.with_a_slot, _no_slot
+    yield reason, room.with_free_slot, _no_slot
 
 
 def _lacks_label(key: str, value: str) -> Callable[[Worker], str]:
@@ -181,7 +181,7 @@ def _lacks_label(key: str, value: str) -> Callable[[Worker], str]:
 def _short(fleet: Fleet, wanted: Resources, field: str) -> Callable[[Worker], str]:
     return lambda worker: (
         f"{field}: {getattr(wanted, field)} wanted, "
-        f"and {worker.id} has {getattr(fleet.room.free(worker), field)} free"
+        f"and {worker.id} has {getattr(fleet.capacity.free(worker), field)} free"
     )
 
 

@@ -1,1 +1,1 @@
-"""SnapshotService: the catalogue of snapshots, and the runtimes stamped on them."""
+"""The catalogue of snapshots, and the runtimes stamped on them."""

@@ -8,7 +8,7 @@ from rewarm._values.text import count
 from rewarm.compat import Runtime
 from rewarm.errors import Unavailable
 from rewarm_server.fleet import runtimes
-from rewarm_server.fleet.runtimes import CACHED_RUNTIMES, Named
+from rewarm_server.fleet.runtimes import CACHED_RUNTIMES, NamedRuntime
 from rewarm_server.snapshots import entries
 from rewarm_server.snapshots.entries import (
     ABANDONED,
@@ -17,11 +17,11 @@ from rewarm_server.snapshots.entries import (
     RUNTIMES,
     SNAPSHOTS,
     Entry,
-    Need,
-    Stock,
+    RestoreRequirements,
+    SnapshotCounts,
 )
 from rewarm_server.snapshots.migration import Migration
-from rewarm_server.snapshots.rota import Rota
+from rewarm_server.snapshots.sweep_schedule import SweepSchedule
 from rewarm_server.store.base import Partition, Store, Transaction
 from rewarm_server.store.edit import Conflict
 
@@ -46,7 +46,7 @@ class Catalog:
         self._namespace = namespace
         self._now = now
         self._shards = shards(namespace)
-        self._rota = Rota(SHARDS)
+        self._schedule = SweepSchedule(SHARDS)
         self._migration = Migration(store, namespace)
         # An id is a digest of its runtime, so what is cached under it is never stale.
         self._runtimes: dict[str, Runtime] = {}
@@ -59,11 +59,11 @@ class Catalog:
         pairs = zip(snapshot_ids, found, strict=True)
         return {snapshot_id: Entry.parse(stored) for snapshot_id, stored in pairs if stored}
 
-    async def needs(self, snapshot_ids: Collection[str]) -> dict[str, Need]:
+    async def requirements(self, snapshot_ids: Collection[str]) -> dict[str, RestoreRequirements]:
         """What the live ones need."""
-        return await self.needs_of(await self.entries(snapshot_ids))
+        return await self.requirements_of(await self.entries(snapshot_ids))
 
-    async def needs_of(self, stored: dict[str, Entry]) -> dict[str, Need]:
+    async def requirements_of(self, stored: dict[str, Entry]) -> dict[str, RestoreRequirements]:
         now = self._now()
         live = {key: entry.record for key, entry in stored.items() if not entry.has_expired(now)}
         known = await self._fetch(
@@ -73,9 +73,11 @@ class Catalog:
         for key, record in live.items():
             snapshot = record.snapshot
             if runtime := known.get(snapshot.runtime_id):
-                stamp = Named(runtime, record.runtime_name)
+                stamp = NamedRuntime(runtime, record.runtime_name)
                 files = entries.files_of(snapshot, self._namespace)
-                needs[key] = Need(stamp, snapshot.holder_worker_ids, snapshot.local_only, files)
+                needs[key] = RestoreRequirements(
+                    stamp, snapshot.holder_worker_ids, snapshot.local_only, files
+                )
         return needs
 
     async def runtime(self, runtime_id: str) -> Runtime | None:
@@ -85,7 +87,7 @@ class Catalog:
 
     async def commit(self, snapshot_id: str, transaction: Transaction) -> None:
         if any(term is not None for term in transaction.leases.values()):
-            self._rota.hurry()
+            self._schedule.speed_up()
         if await self._store.commit(self.shard(snapshot_id), [transaction]) == [None]:
             raise Conflict
 
@@ -103,7 +105,7 @@ class Catalog:
         sure = [key for key in found if end is None or key <= end][:wanted]
         return [key.removeprefix(prefix) for key in sure], bool(ends) or len(found) > wanted
 
-    async def stocks(self) -> list[Stock]:
+    async def snapshot_counts(self) -> list[SnapshotCounts]:
         """Every runtime that snapshots need, from the shards' counts."""
         counts = await self._migrated_counts()
         by_runtime = entries.read_counts(counts)
@@ -114,7 +116,9 @@ class Catalog:
             if name.startswith(RUNTIMES)
         }
         known = await self._fetch(homes)
-        return [Stock(runtime, by_runtime[runtime_id]) for runtime_id, runtime in known.items()]
+        return [
+            SnapshotCounts(runtime, by_runtime[runtime_id]) for runtime_id, runtime in known.items()
+        ]
 
     async def stop(self) -> None:
         await self._migration.stop()
@@ -144,14 +148,14 @@ class Catalog:
 
     async def expire(self) -> list[tuple[Partition, str]]:
         """Visit the shards whose turn it is. Gives the garbage that is due."""
-        visited = [self._shards[number] for number in self._rota.next_visit()]
+        visited = [self._shards[number] for number in self._schedule.next_visit()]
         due = await asyncio.gather(*map(self._expire, visited))
         return [(shard, key) for shard, keys in zip(visited, due, strict=True) for key in keys]
 
     async def _expire(self, shard: Partition) -> list[str]:
         due = await self._store.due(shard, _EXPIRIES_PER_VISIT)
         if due:
-            self._rota.hurry()
+            self._schedule.speed_up()
         garbage = [key for key in due if key.startswith(GARBAGE)]
         if fences := [key for key in due if key.startswith(ABANDONED)]:
             await self._store.commit(shard, [Transaction(writes=dict.fromkeys(fences))])

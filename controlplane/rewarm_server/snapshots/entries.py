@@ -23,7 +23,7 @@ from rewarm.compat import Runtime
 from rewarm.errors import NotFound
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.model import SnapshotFiles
-from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.store.base import Record, Transaction
 from rewarm_server.v1.records_pb2 import GarbageRecord, SnapshotRecord
 
@@ -38,10 +38,10 @@ ABANDONED = "abandoned/"
 _FORMAT = 2
 
 
-class Need(NamedTuple):
+class RestoreRequirements(NamedTuple):
     """What a restore asks of a worker."""
 
-    stamp: Named
+    stamp: NamedRuntime
     holders: Sequence[str] = ()
     local_only: bool = False
     files: SnapshotFiles | None = None
@@ -86,7 +86,7 @@ class Storage(NamedTuple):
 ANYWHERE = Storage()
 
 
-class Stock(NamedTuple):
+class SnapshotCounts(NamedTuple):
     """The snapshots of one runtime, as counts."""
 
     runtime: Runtime

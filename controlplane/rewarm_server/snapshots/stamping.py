@@ -9,14 +9,14 @@ from rewarm._values.times import seconds, timestamp
 from rewarm.errors import FailedPrecondition, NotFound, PermissionDenied, ResourceExhausted
 from rewarm_server.fleet import runtimes
 from rewarm_server.fleet.model import Resources
-from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.v1.records_pb2 import SnapshotRecord
 
 MAX_HOLDERS = 1000
 
 
-def stamp(fleet: Fleet, request: pb.CreateSnapshotRequest) -> Named | str:
+def stamp(fleet: Fleet, request: pb.CreateSnapshotRequest) -> NamedRuntime | str:
     """The runtime, or only its id if the worker has reported one that the fleet does not have.
 
     A restored sandbox keeps the CPU features that it was born with. Stamping the worker's default
@@ -37,7 +37,9 @@ def stamp(fleet: Fleet, request: pb.CreateSnapshotRequest) -> Named | str:
     )
 
 
-def new_record(request: pb.CreateSnapshotRequest, named: Named, now: float) -> SnapshotRecord:
+def new_record(
+    request: pb.CreateSnapshotRequest, named: NamedRuntime, now: float
+) -> SnapshotRecord:
     if named.runtime.sandbox_class == "container":
         raise FailedPrecondition(
             "CLASS_TAKES_NO_SNAPSHOTS", "the class container takes no snapshots"

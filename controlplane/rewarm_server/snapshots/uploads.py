@@ -35,11 +35,11 @@ async def settle(
     if entry and entry.record.snapshot.location == request.location:
         return pb.UPLOAD_OUTCOME_CATALOGUED
     unchanged = {SNAPSHOTS + snapshot_id: entry.revision if entry else 0}
-    await catalog.commit(snapshot_id, fence_off(Transaction(unchanged), location))
+    await catalog.commit(snapshot_id, add_fence(Transaction(unchanged), location))
     return pb.UPLOAD_OUTCOME_ABANDONED
 
 
-def fence_off(transaction: Transaction, location: Location) -> Transaction:
+def add_fence(transaction: Transaction, location: Location) -> Transaction:
     transaction.writes[_fence_key(location)] = b""
     transaction.leases[_fence_key(location)] = _FENCE_SECONDS
     return transaction

@@ -158,7 +158,7 @@ class Store(Protocol):
     async def deadlines(self, partition: Partition, keys: Sequence[str]) -> list[float | None]:
         """When these leases run out, on the store's clock."""
 
-    async def pulse(self, partition: Partition, outage: float) -> Clock:
+    async def tick(self, partition: Partition, outage: float) -> Clock:
         """Note that a server is here, and trim the log. A longer gap than `outage` was one."""
 
     async def risks(self) -> list[Risk]:

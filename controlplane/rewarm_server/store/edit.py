@@ -75,7 +75,7 @@ class Conflict(Exception):
     """Someone else changed what a decision rested on. Decide again."""
 
 
-async def until_settled(attempt: Callable[[], Awaitable[T]]) -> T:
+async def retry_on_conflict(attempt: Callable[[], Awaitable[T]]) -> T:
     """Repeat an attempt for as long as it meets conflicts."""
     try:
         # Conflicts are rare, and setting up for them costs as much as a decision.

@@ -24,7 +24,7 @@ from rewarm_server.store.base import (
     Transaction,
 )
 from rewarm_server.store.batching import Batcher
-from rewarm_server.store.edit import Conflict, Edit, until_settled
+from rewarm_server.store.edit import Conflict, Edit, retry_on_conflict
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -151,7 +151,7 @@ class Mirror(Generic[V]):
             await self.commit(edit)
             return result
 
-        return await until_settled(attempt)
+        return await retry_on_conflict(attempt)
 
     async def _exchange(self, batch: list[Transaction | None]) -> list[bool | StoreFull]:
         outcomes = iter(await self._commit_and_follow([each for each in batch if each]))
@@ -205,7 +205,7 @@ class Mirror(Generic[V]):
                 after = record.key
         await self._catch_up(copy)
         # The old view stays until this is done, so a failure here forgets nothing.
-        await until_settled(partial(self._write_back, copy))
+        await retry_on_conflict(partial(self._write_back, copy))
         old, self._copy = self._copy, copy
         old.view.retire()
 

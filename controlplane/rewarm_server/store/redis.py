@@ -63,7 +63,7 @@ class _Script:
         self.digest = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 
-_CHANGES, _COMMIT, _DUE, _PULSE, _SCAN = map(_Script, ("changes", "commit", "due", "pulse", "scan"))
+_CHANGES, _COMMIT, _DUE, _TICK, _SCAN = map(_Script, ("changes", "commit", "due", "tick", "scan"))
 
 
 class RedisStore:
@@ -136,10 +136,10 @@ class RedisStore:
         reply = await self._masters.run(partition.name, ("ZMSCORE", _keys(partition).leases, *keys))
         return [None if each is None else float(each) / _MICRO for each in reply]
 
-    async def pulse(self, partition: Partition, outage: float) -> Clock:
+    async def tick(self, partition: Partition, outage: float) -> Clock:
         ages = base.LOG_SECONDS * _MICRO, base.LOG_SECONDS_WHEN_FULL * _MICRO
         limits = round(outage * _MICRO), base.GRACE_FACTOR, *ages
-        return Clock(*(each / _MICRO for each in await self._run(_PULSE, partition, *limits)))
+        return Clock(*(each / _MICRO for each in await self._run(_TICK, partition, *limits)))
 
     async def risks(self) -> list[Risk]:
         found = await asyncio.gather(*map(_risks_of, await self._masters.all()))
@@ -189,9 +189,9 @@ def _risks_in(info: dict[str, Any], name: str) -> Iterator[Risk]:
 def _as_tables(transaction: Transaction) -> tuple[object, ...]:
     """None travels as false, since a Lua table cannot hold nil."""
     writes = {key: value is not None and value for key, value in transaction.writes.items()}
-    terms = {key: term is not None and term * _MICRO for key, term in transaction.leases.items()}
+    policy = {key: term is not None and term * _MICRO for key, term in transaction.leases.items()}
     conditions = transaction.expect, transaction.expect_due
-    return *conditions, writes, terms, transaction.counts, transaction.passes_when_full
+    return *conditions, writes, policy, transaction.counts, transaction.passes_when_full
 
 
 def _record(key: str, stored: bytes) -> Record:

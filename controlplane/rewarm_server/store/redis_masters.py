@@ -1,7 +1,7 @@
-"""Which Redis has a partition: standalone, under Sentinel or in a Cluster.
+"""Routes each command to the master of its partition: standalone, under Sentinel or in a Cluster.
 
-redis-py's Cluster client would send a command again after a lost reply, when only the caller can
-tell whether that is safe, and would have a whole pipeline wait for its slowest node.
+redis-py's Cluster client does not fit, for two reasons. Its pipeline waits for the slowest node, so
+one slow shard would stall every partition. And WAIT needs the connection that made the write.
 """
 
 import asyncio

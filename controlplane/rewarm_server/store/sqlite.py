@@ -141,7 +141,7 @@ class SqliteStore:
 
         return await self._run(read)
 
-    async def pulse(self, partition: Partition, outage: float) -> Clock:
+    async def tick(self, partition: Partition, outage: float) -> Clock:
         def write() -> Clock:
             part, now = partition.name, time.time()
             query = "SELECT seen, up_since, grace_until FROM pulses WHERE part = ?"

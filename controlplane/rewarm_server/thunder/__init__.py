@@ -1,1 +1,1 @@
-"""ThunderService: enrollment tokens for virtual GPUs, and making sure that none leaks."""
+"""Enrollment tokens for virtual GPUs, and the revocation of each."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rewarm._values import units
 from rewarm._values.addresses import checked_web_url
 from rewarm.errors import SetupError
-from rewarm_server.fleet.room_index import gpu_model
+from rewarm_server.fleet.capacity_index import gpu_model
 from rewarm_server.settings import Settings
 from rewarm_server.thunder.api import ThunderApi
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from rewarm import v1 as pb
 from rewarm._values.times import timestamp
 from rewarm.errors import FailedPrecondition, RewarmError
+from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.jobs import Job
 from rewarm_server.store.batching import Batcher
@@ -15,8 +16,8 @@ from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder import enrollments, orphans
 from rewarm_server.thunder.account import Account
 from rewarm_server.thunder.api import Minted, Zone
-from rewarm_server.thunder.failures import Rejected, ThunderUnavailable, persistently
-from rewarm_server.thunder.orphans import Survey
+from rewarm_server.thunder.failures import Rejected, ThunderUnavailable, with_retries
+from rewarm_server.thunder.orphans import ZoneListing
 from rewarm_server.thunder.reaper import Reaper
 from rewarm_server.thunder.revoker import Revoker
 from rewarm_server.thunder.zones import Zones
@@ -46,23 +47,25 @@ class Broker:
                 await self.reaper.reap()
 
         self._jobs = [
-            Job(lambda: self._revoker.tend(is_leader()), _TEND_INTERVAL),
+            Job(lambda: self._revoker.reconcile(is_leader()), _TEND_INTERVAL),
             Job(reap, self.account.reap_interval),
         ]
 
     async def stop(self) -> None:
         for job in self._jobs:
             await job.stop()
-        await self._revoker.tend(is_leader=False)
+        await self._revoker.reconcile(is_leader=False)
 
-    async def enroll(self, entitlement: Entitlement, patience: float) -> tuple[pb.Enrollment, str]:
+    async def enroll(
+        self, entitlement: Entitlement, retry_seconds: float
+    ) -> tuple[pb.Enrollment, str]:
         """Mint a token and store its id. Only then may the secret, which is given too, leave.
 
         A crash before that leaves a token whose secret nobody has, and which soon expires. Writing
         an intent first would not help: Thunder cannot be asked which tokens exist.
         """
         _, wanted = entitlement(await self._mirror.latest())
-        enrollment, secret = await persistently(patience, lambda: self._mint(wanted))
+        enrollment, secret = await with_retries(retry_seconds, lambda: self._mint(wanted))
 
         def install(fleet: Fleet) -> tuple[Edit, None]:
             edit, still_wanted = entitlement(fleet)
@@ -77,7 +80,30 @@ class Broker:
             raise
         return enrollment, secret
 
-    async def locate(self, claimed: pb.Enrollment, stored: pb.Enrollment | None) -> Zone:
+    async def confirm(
+        self, owner: Entitlement, token_id: str, member_id: str, retry_seconds: float
+    ) -> pb.Enrollment:
+        """Record that a token has been used, even if the store has lost its enrollment."""
+        fleet = await self._mirror.latest()
+        _, claimed = owner(fleet)
+        claimed.enrollment_token_id, claimed.member_id = token_id, member_id
+        claimed.gpu_type = self.account.gpu_type(claimed.gpu_type)
+        stored, zone = enrollments.on_record(fleet, claimed), None
+        if stored and stored.enrollment_token_id == claimed.enrollment_token_id:
+            claimed.zone_id = stored.zone_id
+        else:
+            zone = await with_retries(retry_seconds, lambda: self._locate(claimed, stored))
+            claimed.zone_id = zone.id
+
+        def decide(fleet: Fleet) -> tuple[Edit, pb.Enrollment]:
+            edit, _ = owner(fleet)
+            if zone and not fleet.thunder.zone_ids.get(zone.name):
+                edit.put(keys.ZONES + zone.name, zone.id.encode())
+            return edit, enrollments.confirm(edit, fleet, claimed, stored if zone else None)
+
+        return await self._mirror.transact(decide)
+
+    async def _locate(self, claimed: pb.Enrollment, stored: pb.Enrollment | None) -> Zone:
         """The zone in which a confirmed member lives, when the store has no record, or another.
 
         Its pool does not say: a lost store has lost the pools' thunder_zone too.
@@ -88,7 +114,7 @@ class Broker:
         message = f"this enrollment's {kind} has been replaced or revoked; create a new one"
         raise FailedPrecondition("ENROLLMENT_REVOKED", message)
 
-    async def _list_for_all(self, waiting: list[None]) -> list[Survey]:
+    async def _list_for_all(self, waiting: list[None]) -> list[ZoneListing]:
         return [await self.reaper.survey(_SURVEY_SECONDS)] * len(waiting)
 
     async def _mint(self, wanted: pb.Enrollment) -> tuple[pb.Enrollment, str]:
@@ -130,7 +156,7 @@ class Broker:
                 # With the store away, this is all that can be done. The token expires in any case.
                 kind, token_id = enrollments.kind_of(enrollment), enrollment.enrollment_token_id
                 with contextlib.suppress(RewarmError):
-                    await persistently(_UNDO_SECONDS, lambda: api.unenroll(kind, token_id))
+                    await with_retries(_UNDO_SECONDS, lambda: api.unenroll(kind, token_id))
 
         self._undoing.add(task := asyncio.create_task(undo()))
         task.add_done_callback(self._undoing.discard)

@@ -27,7 +27,7 @@ class Rejected(FailedPrecondition):
         self.status = status
 
 
-async def persistently(seconds: float, attempt: Callable[[], Awaitable[T]]) -> T:
+async def with_retries(seconds: float, attempt: Callable[[], Awaitable[T]]) -> T:
     """Retry what may pass, with jitter, and give up with the last cause when the time is up."""
     backoff = tenacity.wait_random_exponential(multiplier=0.2, max=4)
     last = ThunderUnavailable(f"did not answer within {seconds:.1f} s")

@@ -15,7 +15,7 @@ from rewarm_server.fleet.state import Fleet
 from rewarm_server.thunder import enrollments, names
 from rewarm_server.thunder.api import Member, Zone
 
-Survey = list[tuple[Zone, list[Member]]]
+ZoneListing = list[tuple[Zone, list[Member]]]
 
 # Seconds, for a redemption that began just before the expiry.
 EXPIRY_MARGIN = 5
@@ -42,13 +42,15 @@ def is_claimed_by(member: Member, enrollment: pb.Enrollment) -> bool:
     return member.id == enrollment.member_id
 
 
-def named_for(enrollment: pb.Enrollment, survey: Survey) -> list[Member]:
+def named_for(enrollment: pb.Enrollment, survey: ZoneListing) -> list[Member]:
     kind, name = enrollments.kind_of(enrollment), names.member(enrollment)
     every = (member for _, members in survey for member in members)
     return [member for member in every if member.kind == kind and name in member.names]
 
 
-def home_of(claimed: pb.Enrollment, stored: pb.Enrollment | None, survey: Survey) -> Zone | None:
+def home_of(
+    claimed: pb.Enrollment, stored: pb.Enrollment | None, survey: ZoneListing
+) -> Zone | None:
     """The zone of the live member that an owner claims, if it may take the `stored` one's place."""
     kind = enrollments.kind_of(claimed)
     alike = [(zone, each) for zone, members in survey for each in members if each.kind == kind]
@@ -86,7 +88,9 @@ def of_revocation(
     return sure, doubtful
 
 
-def compare(fleet: Fleet, zone_id: str, members: Sequence[Member], survey: Survey) -> Comparison:
+def compare(
+    fleet: Fleet, zone_id: str, members: Sequence[Member], survey: ZoneListing
+) -> Comparison:
     records = {
         key: each.enrollment
         for key, each in fleet.thunder.records.items()
@@ -113,7 +117,7 @@ def compare(fleet: Fleet, zone_id: str, members: Sequence[Member], survey: Surve
 class _Witnesses:
     """Only its owner can say that a member without a record is not in use."""
 
-    def __init__(self, fleet: Fleet, survey: Survey) -> None:
+    def __init__(self, fleet: Fleet, survey: ZoneListing) -> None:
         self._fleet = fleet
         self._survey = survey
 
@@ -126,7 +130,7 @@ class _Witnesses:
         worker_id = self._reporting.get(origin.worker) if member.kind == "client" else None
         if worker_id is None:
             return False
-        return origin.owner not in map(names.digest, self._fleet.room.sandbox_ids(worker_id))
+        return origin.owner not in map(names.digest, self._fleet.capacity.sandbox_ids(worker_id))
 
     @cached_property
     def _confirmed_otherwise(self) -> set[tuple[str, names.Origin | None]]:

@@ -16,8 +16,8 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder import orphans
 from rewarm_server.thunder.api import Member, ThunderApi, Zone
-from rewarm_server.thunder.failures import persistently
-from rewarm_server.thunder.orphans import Comparison, Survey
+from rewarm_server.thunder.failures import with_retries
+from rewarm_server.thunder.orphans import Comparison, ZoneListing
 from rewarm_server.thunder.zones import Zones
 
 log = structlog.get_logger()
@@ -36,14 +36,14 @@ class Reaper:
         self._suspects: dict[str, set[str]] = {}
         self._reported: dict[str, set[str]] = {}
 
-    async def survey(self, patience: float) -> Survey:
+    async def survey(self, retry_seconds: float) -> ZoneListing:
         """Of every zone, or it raises."""
-        zones = await persistently(patience / 3, self._zones.ours)
-        return await asyncio.gather(*(self._look(zone, patience / 3) for zone in zones))
+        zones = await with_retries(retry_seconds / 3, self._zones.ours)
+        return await asyncio.gather(*(self._look(zone, retry_seconds / 3) for zone in zones))
 
     async def reap(self) -> None:
         """What fails is logged and left for the next pass, and the rest goes ahead."""
-        zones = await _logged(persistently(_PATIENCE, self._zones.ours), "list the zones") or []
+        zones = await _logged(with_retries(_PATIENCE, self._zones.ours), "list the zones") or []
         looks = (
             _logged(self._look(zone, _PATIENCE), "list a zone", zone=zone.name) for zone in zones
         )
@@ -55,12 +55,12 @@ class Reaper:
             )
         )
 
-    async def _look(self, zone: Zone, patience: float) -> tuple[Zone, list[Member]]:
-        hosts = await persistently(patience, lambda: self._api.members("host", zone.id))
-        clients = await persistently(patience, lambda: self._api.members("client", zone.id))
+    async def _look(self, zone: Zone, retry_seconds: float) -> tuple[Zone, list[Member]]:
+        hosts = await with_retries(retry_seconds, lambda: self._api.members("host", zone.id))
+        clients = await with_retries(retry_seconds, lambda: self._api.members("client", zone.id))
         return zone, hosts + clients
 
-    async def _reap_zone(self, zone: Zone, members: list[Member], survey: Survey) -> None:
+    async def _reap_zone(self, zone: Zone, members: list[Member], survey: ZoneListing) -> None:
         fleet = await self._mirror.latest()
         found = orphans.compare(fleet, zone.id, members, survey)
         tokens = {
@@ -113,7 +113,7 @@ def corrections(fleet: Fleet, found: Comparison, missing: Sequence[str]) -> list
     return edits
 
 
-def describe(fleet: Fleet, zone: Zone, members: Sequence[Member], survey: Survey) -> pb.Zone:
+def describe(fleet: Fleet, zone: Zone, members: Sequence[Member], survey: ZoneListing) -> pb.Zone:
     found = orphans.compare(fleet, zone.id, members, survey)
     gpus = {"host": Counter[str](), "client": Counter[str]()}
     for member in members:

@@ -29,7 +29,7 @@ class Revoker:
         self,
         account: Account,
         mirror: Mirror[Fleet],
-        survey: Callable[[], Awaitable[orphans.Survey]],
+        survey: Callable[[], Awaitable[orphans.ZoneListing]],
     ) -> None:
         self._api = account.api
         self._interval = account.reap_interval
@@ -39,7 +39,7 @@ class Revoker:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
-    async def tend(self, is_leader: bool) -> None:
+    async def reconcile(self, is_leader: bool) -> None:
         """Each revocation has a task of its own, so that one that hangs delays no other."""
         wanted = self._mirror.view.thunder.revoking if is_leader else set()
         for key, task in list(self._tasks.items()):

@@ -1,1 +1,1 @@
-"""StoreService: export and import."""
+"""Export and import of the store."""

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 
 from rewarm import v1 as pb
 from rewarm._values.times import duration
+from rewarm_server.access.directory import DEFAULT_NAMESPACE, EXPORTS, NAMESPACES, SYSTEM
 from rewarm_server.fleet import keys
-from rewarm_server.namespaces.directory import DEFAULT_NAMESPACE, EXPORTS, NAMESPACES, SYSTEM
 from rewarm_server.snapshots import catalog, entries
 from rewarm_server.snapshots.entries import Entry
 from rewarm_server.store import base

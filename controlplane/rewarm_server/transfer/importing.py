@@ -7,9 +7,9 @@ from google.protobuf.message import DecodeError
 from rewarm import v1 as pb
 from rewarm._values.times import seconds
 from rewarm.errors import FailedPrecondition, InvalidArgument
+from rewarm_server.access.directory import EXPORTS, REVOKED, SYSTEM, TOKENS, Directory
 from rewarm_server.fleet import keys, runtimes
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.namespaces.directory import EXPORTS, REVOKED, SYSTEM, TOKENS, Directory
 from rewarm_server.snapshots import catalog, entries
 from rewarm_server.store import base
 from rewarm_server.store.base import Partition, Transaction

@@ -9,13 +9,13 @@ from rewarm import v1 as pb
 from rewarm._values.text import enum_word
 from rewarm_server.access.caller import Caller
 from rewarm_server.namespaces.registry import Namespaces
-from rewarm_server.web.census import Census
+from rewarm_server.web.coverage_cache import CoverageCache
 
 
 class Gauges(Collector):
-    def __init__(self, namespaces: Namespaces, census: Census) -> None:
+    def __init__(self, namespaces: Namespaces, coverage_cache: CoverageCache) -> None:
         self._namespaces = namespaces
-        self._census = census
+        self._coverage_cache = coverage_cache
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         workers = _gauge("workers", "Registered workers.", "state")
@@ -31,7 +31,7 @@ class Gauges(Collector):
                 workers.add_metric([*labels, word], len(fleet.workers.by_state.of(state)))
             lag.add_metric(labels, namespace.mirror.lag)
             revoking.add_metric(labels, len(fleet.thunder.revoking))
-            if count := self._census.latest.get(namespace):
+            if count := self._coverage_cache.latest.get(namespace):
                 snapshots.add_metric(labels, count.snapshots)
                 stranded.add_metric(labels, count.stranded)
                 age.add_metric(labels, count.age)

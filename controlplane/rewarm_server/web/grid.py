@@ -13,11 +13,11 @@ from rewarm.compat import Runtime
 from rewarm_server.fleet.bitmaps import Slots
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.pace import Pace
 from rewarm_server.planning import summary
 from rewarm_server.scheduling import queries, rejections, selection
 from rewarm_server.scheduling.selection import Query
-from rewarm_server.snapshots.entries import Stock
+from rewarm_server.snapshots.entries import SnapshotCounts
+from rewarm_server.time_slicing import TimeSlicer
 
 _WORKERS_AT_A_TIME = 500
 
@@ -59,7 +59,9 @@ class Row(NamedTuple):
     cells: list[Cell]
 
 
-async def groups(fleet: Fleet, pool: str, nearest_to: Runtime | None, pace: Pace) -> list[Group]:
+async def groups(
+    fleet: Fleet, pool: str, nearest_to: Runtime | None, slicer: TimeSlicer
+) -> list[Group]:
     """The worst first; or, given a runtime, those that come nearest to fitting it."""
     workers, lineups = fleet.workers, fleet.runtimes.lineups
     members = defaultdict[tuple[str, str], BitMap](BitMap)
@@ -71,33 +73,33 @@ async def groups(fleet: Fleet, pool: str, nearest_to: Runtime | None, pace: Pace
                 key = worker.pool, lineups[slot]
                 members[key].add(slot)
                 examples.setdefault(key, worker)
-        await pace.pause()
+        await slicer.pause()
     # Kept in order as it grows, since one sort of very many groups could not pause.
     ranked: SortedList[tuple[tuple[int, ...], tuple[str, str], Group]] = SortedList()
     for key, slots_of_group in members.items():
-        await pace.pause()
+        await slicer.pause()
         group = Group(examples[key], slots_of_group)
         ranked.add((_rank(fleet, group, nearest_to), key, group))
     return [group for _, _, group in ranked]
 
 
-async def column(fleet: Fleet, stock: Stock, pace: Pace) -> Column:
+async def column(fleet: Fleet, counts: SnapshotCounts, slicer: TimeSlicer) -> Column:
     reading_any, reading_all = BitMap(), BitMap(fleet.workers.everyone)
-    for storage in stock.by_storage:
-        await pace.pause()
-        query = queries.from_storage(stock.runtime, storage)
+    for storage in counts.by_storage:
+        await slicer.pause()
+        query = queries.from_storage(counts.runtime, storage)
         readers = selection.readers(fleet, query, fleet.workers.everyone)
         reading_any |= readers
         reading_all &= readers
-    ((commonest, _),) = stock.by_storage.most_common(1)
-    query = queries.from_storage(stock.runtime, commonest)
-    return Column(stock.runtime, query, reading_any, reading_all)
+    ((commonest, _),) = counts.by_storage.most_common(1)
+    query = queries.from_storage(counts.runtime, commonest)
+    return Column(counts.runtime, query, reading_any, reading_all)
 
 
-async def row(fleet: Fleet, group: Group, columns: Sequence[Column], pace: Pace) -> Row:
+async def row(fleet: Fleet, group: Group, columns: Sequence[Column], slicer: TimeSlicer) -> Row:
     cells = []
     for each in columns:
-        await pace.pause()
+        await slicer.pause()
         cells.append(cell(fleet, group, each))
     return Row(group.example, summary.tally(fleet, _still_in(fleet, group)), cells)
 
@@ -105,7 +107,7 @@ async def row(fleet: Fleet, group: Group, columns: Sequence[Column], pace: Pace)
 def cell(fleet: Fleet, group: Group, snapshots: Column) -> Cell:
     """What FindRestoreCandidates says of these workers, when asked for no resources."""
     query, slots = Query(snapshots.runtime), _still_in(fleet, group)
-    suited = selection.fitting(fleet, query, selection.reach_of(fleet, query))
+    suited = selection.fitting(fleet, query, selection.compatible_workers(fleet, query))
     fitting = slots & suited & snapshots.reading_any
     against = rejections.among(fleet, snapshots.commonest, slots - fitting, group.example)
     against.sort(key=lambda each: -each.worker_count)

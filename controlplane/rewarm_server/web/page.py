@@ -17,16 +17,16 @@ from sortedcontainers import SortedList
 from rewarm._values import text, units
 from rewarm.compat import Runtime
 from rewarm.errors import InvalidArgument, RewarmError
-from rewarm_server.access import redaction
+from rewarm_server import validation
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.fleet.worker_index import LOST_IN_A_CROWD
-from rewarm_server.namespaces.namespace import Namespace
-from rewarm_server.pace import Pace
+from rewarm_server.fleet.worker_index import LOST_IN_MASS_LOSS
+from rewarm_server.operations.context import Namespace
 from rewarm_server.planning import summary
-from rewarm_server.rpc import validation
+from rewarm_server.rpc import redaction
 from rewarm_server.scheduling import rejections
+from rewarm_server.time_slicing import TimeSlicer
 from rewarm_server.web import grid
-from rewarm_server.web.census import Count
+from rewarm_server.web.coverage_cache import Count
 
 POOLS, GROUPS, RUNTIMES = 10, 25, 6
 """On one page."""
@@ -51,7 +51,7 @@ class Wanted:
     def parse(cls, query: Mapping[str, str]) -> "Wanted":
         def name(key: str) -> str:
             given = query.get(key, "").strip()
-            return given and validation.checked_id(key, given)
+            return given and validation.check_id(key, given)
 
         def page(key: str) -> int:
             given = query.get(key, "1")
@@ -94,18 +94,18 @@ async def status(
     *,
     is_viewer: bool,
 ) -> str:
-    fleet, pace = await namespace.mirror.latest(), Pace()
-    needed = [each for each in count.runtimes if each.stock.runtime.id.startswith(wanted.runtime)]
+    fleet, slicer = await namespace.mirror.latest(), TimeSlicer()
+    needed = [each for each in count.runtimes if each.counts.runtime.id.startswith(wanted.runtime)]
     columns = Part(needed, wanted.runtimes_page, RUNTIMES)
-    focus = needed[0].stock.runtime if wanted.runtime and len(needed) == 1 else None
-    groups = Part(await grid.groups(fleet, wanted.pool, focus, pace), wanted.groups_page, GROUPS)
-    needs = [await grid.column(fleet, each.stock, pace) for each in columns.shown]
-    rows = [await grid.row(fleet, group, needs, pace) for group in groups.shown]
+    focus = needed[0].counts.runtime if wanted.runtime and len(needed) == 1 else None
+    groups = Part(await grid.groups(fleet, wanted.pool, focus, slicer), wanted.groups_page, GROUPS)
+    needs = [await grid.column(fleet, each.counts, slicer) for each in columns.shown]
+    rows = [await grid.row(fleet, group, needs, slicer) for group in groups.shown]
     if is_viewer:
         for rejection in (each for row in rows for cell in row.cells for each in cell.against):
             redaction.redact(rejection)
-    pools = Part(await _pools(fleet, pace), wanted.pools_page, POOLS)
-    await pace.pause()
+    pools = Part(await _pools(fleet, slicer), wanted.pools_page, POOLS)
+    await slicer.pause()
     return _templates.get_template("status.html").render(
         wanted=wanted,
         name=namespace.name,
@@ -114,7 +114,7 @@ async def status(
         count=count,
         fleet=fleet,
         total=summary.tally(fleet, fleet.workers.everyone),
-        is_purge_paused=LOST_IN_A_CROWD in fleet.workers.by_status,
+        is_purge_paused=LOST_IN_MASS_LOSS in fleet.workers.by_status,
         pools=pools,
         tallies=[
             summary.tally(fleet, fleet.workers.by_pool.of(each), each) for each in pools.shown
@@ -137,10 +137,10 @@ def refusal(error: RewarmError, request_id: str) -> str:
     return _templates.get_template("refusal.html").render(error=error, request_id=request_id)
 
 
-async def _pools(fleet: Fleet, pace: Pace) -> list[str]:
+async def _pools(fleet: Fleet, slicer: TimeSlicer) -> list[str]:
     ranked: SortedList[tuple[tuple[int, int], str]] = SortedList()
     for pool in list(fleet.workers.by_pool):
-        await pace.pause()
+        await slicer.pause()
         ranked.add((summary.worst_first(fleet, fleet.workers.by_pool.of(pool)), pool))
     return [pool for _, pool in ranked]
 

@@ -1,1 +1,1 @@
-"""WorkerService: registration, identity, reports, liveness and drains."""
+"""Worker records: registration, liveness and drains."""

@@ -9,11 +9,14 @@ from rewarm.errors import FailedPrecondition, NotFound
 from rewarm_server.access.caller import Caller
 from rewarm_server.fleet import history, keys
 from rewarm_server.fleet.model import DEFAULT_POOL, Resources, Worker
-from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.fleet.state import Fleet
+from rewarm_server.scheduling import reservations
 from rewarm_server.store.edit import Edit
 from rewarm_server.v1.records_pb2 import WorkerRecord
-from rewarm_server.workers import reports, runtime_changes
+from rewarm_server.workers import runtime_changes
+
+Heartbeat = pb.HeartbeatRequest | pb.StreamHeartbeatsRequest
 
 # Clones beyond this many are forgotten, and can then take the id once more.
 REMEMBERED_INSTANCES = 256
@@ -25,7 +28,7 @@ HEARTBEATS_REMEMBERED_FOR = 7 * 86_400
 
 def register(
     fleet: Fleet, request: pb.RegisterWorkerRequest, caller: Caller, lease: float, now: float
-) -> Edit:
+) -> tuple[Edit, Worker]:
     old = fleet.workers.get(request.worker_id)
     pool = request.pool or DEFAULT_POOL
     caller.check_worker(request.worker_id, pool)
@@ -68,15 +71,11 @@ def register(
     if old is None or (old.pool, old.runtimes) != (worker.pool, worker.runtimes):
         edit.touch(keys.mark("pool", pool))
         _note_runtime_change(edit, fleet, old, worker, now)
-    if reports.is_report(request):
-        reports.accept(edit, fleet, worker, request, now)
-    else:
-        reports.restart_sequence(edit, fleet, worker)
-    return edit
+    return edit, worker
 
 
 def heartbeat(
-    fleet: Fleet, request: reports.Beat, caller: Caller, lease: float, now: float
+    fleet: Fleet, request: Heartbeat, caller: Caller, lease: float
 ) -> tuple[Edit, Worker]:
     worker = fleet.workers.get(request.worker_id)
     caller.check_worker(request.worker_id, worker.pool if worker else None)
@@ -95,8 +94,6 @@ def heartbeat(
         health = request.unhealthy_reason
         worker = replace(worker, lost_time=0, purge_paused=False, unhealthy_reason=health)
         edit.put(key, worker.to_record())
-    if reports.is_news(fleet, request):
-        reports.accept(edit, fleet, worker, request, now)
     return edit, worker
 
 
@@ -124,18 +121,18 @@ def remove(fleet: Fleet, worker: Worker) -> Edit:
     edit = Edit().lease(keys.REPEATS + worker.id, None).lease(keys.HEARTBEATS + worker.id, None)
     for table in (keys.WORKERS, keys.ACCESS, keys.REPORTS, keys.TURNS, keys.FAILURES):
         edit.delete(table + worker.id)
-    for sandbox_id in fleet.room.sandbox_ids(worker.id):
-        reports.end_sandbox(edit, fleet, worker.id, sandbox_id)
+    for sandbox_id in fleet.capacity.sandbox_ids(worker.id):
+        reservations.free_sandbox(edit, fleet, worker.id, sandbox_id)
     return edit
 
 
-def _runtimes(request: pb.RegisterWorkerRequest) -> tuple[Named, ...]:
+def _runtimes(request: pb.RegisterWorkerRequest) -> tuple[NamedRuntime, ...]:
     """The default, then the others by id. Of repeats, the same name wins in any order."""
-    others = map(Named.from_proto, request.restorable_runtimes)
-    distinct: dict[str, Named] = {}
+    others = map(NamedRuntime.from_proto, request.restorable_runtimes)
+    distinct: dict[str, NamedRuntime] = {}
     for named in sorted(others, key=lambda each: (each.runtime.id, each.name)):
         distinct.setdefault(named.runtime.id, named)
-    return Named.from_proto(request.default_runtime), *distinct.values()
+    return NamedRuntime.from_proto(request.default_runtime), *distinct.values()
 
 
 def _bound_class(

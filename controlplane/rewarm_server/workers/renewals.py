@@ -11,7 +11,7 @@ from rewarm_server.workers import registration
 _GATHER_SECONDS = 0.02
 
 
-class Renewals:
+class RenewalBatcher:
     def __init__(self, mirror: Mirror[Fleet]) -> None:
         self._mirror = mirror
         self.submit = Batcher(self._renew, limit=1000, gather=_GATHER_SECONDS).submit

@@ -6,11 +6,11 @@ from rewarm import compat
 from rewarm import v1 as pb
 from rewarm._values.text import some
 from rewarm_server.fleet.model import Worker
-from rewarm_server.fleet.runtimes import Named
+from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.fleet.state import Fleet
 
 
-def describe(fleet: Fleet, old: Sequence[Named], new: Worker) -> pb.Event | None:
+def describe(fleet: Fleet, old: Sequence[NamedRuntime], new: Worker) -> pb.Event | None:
     before, after = ({named.runtime for named in each} for each in (old, new.runtimes))
     was, default = old[0].runtime, new.default_runtime
     if before == after and was == default:

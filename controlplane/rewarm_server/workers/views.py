@@ -35,12 +35,12 @@ def watched(worker: Worker, status: Status) -> pb.Worker:
 
 def listed(fleet: Fleet, worker: Worker) -> pb.Worker:
     shown = watched(worker, fleet.workers.status(worker.id))
-    shown.free.CopyFrom(fleet.room.free(worker).to_proto())
-    shown.sandbox_count = fleet.room.used(worker.id).sandboxes
+    shown.free.CopyFrom(fleet.capacity.free(worker).to_proto())
+    shown.sandbox_count = fleet.capacity.used(worker.id).sandboxes
     return shown
 
 
-def whole(fleet: Fleet, worker: Worker) -> pb.Worker:
+def full(fleet: Fleet, worker: Worker) -> pb.Worker:
     shown = listed(fleet, worker)
     shown.default_runtime.CopyFrom(worker.runtimes[0].to_proto())
     shown.restorable_runtimes.extend(named.to_proto() for named in worker.runtimes[1:])

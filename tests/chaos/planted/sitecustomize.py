@@ -7,14 +7,12 @@ import zlib
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.errors import Unavailable
+from rewarm_server.api import snapshots, workers
 from rewarm_server.fleet.bitmaps import union
 from rewarm_server.fleet.families import Family
-from rewarm_server.sandboxes import ownership
+from rewarm_server.sandboxes import duplicates, ownership
 from rewarm_server.scheduling import reservations, selection
-from rewarm_server.snapshots import service as snapshots
 from rewarm_server.thunder.api import ThunderApi
-from rewarm_server.workers import duplicates
-from rewarm_server.workers import service as workers
 
 
 def incompatible():
@@ -37,8 +35,8 @@ def lost_write():
 
 def overbooked():
     """Memory is not counted."""
-    real = selection._room_sieves
-    selection._room_sieves = lambda fleet, wanted: real(fleet, wanted._replace(memory_bytes=0))
+    real = selection._capacity_filters
+    selection._capacity_filters = lambda fleet, wanted: real(fleet, wanted._replace(memory_bytes=0))
 
 
 def placed_twice():
@@ -110,7 +108,7 @@ def newer_lost():
 
 def unrestorable():
     """A worker is a candidate whether or not it can read the snapshot's files."""
-    selection._file_sieves = lambda *_: iter(())
+    selection._file_filters = lambda *_: iter(())
 
 
 for bug in os.environ["PLANTED"].split(","):

@@ -4,7 +4,7 @@ import pytest
 import rewarm
 from rewarm import v1 as pb
 from rewarm._values.text import snake_case
-from rewarm_server.access.rules import RULES
+from rewarm_server.rpc.rules import RULES
 from rewarm_server.server import SERVICES
 from tests.support.builders import outcome, refused, runtime, states, worker
 

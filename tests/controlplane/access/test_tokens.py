@@ -10,7 +10,7 @@ from rewarm import RewarmError, Tls
 from rewarm import v1 as pb
 from rewarm._rpc import statuses
 from rewarm.errors import SetupError
-from rewarm_server.access import token_files
+from rewarm_server.rpc import token_files
 from tests.support.builders import outcome, refused, states, worker
 from tests.support.processes import eventually
 

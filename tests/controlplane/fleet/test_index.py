@@ -9,7 +9,7 @@ from rewarm_server.fleet.bitmaps import Amounts
 from rewarm_server.planning import blocks
 from rewarm_server.workers import drains
 from tests.support.builders import reasons, runtime, worker
-from tests.support.core import TERMS, Core
+from tests.support.core import POLICY, Core
 
 ids = st.sampled_from("abcdef")
 pools = st.sampled_from(["p", "q"])
@@ -99,7 +99,7 @@ def apply(core, scan, kind, subject):
             scan.workers.pop(subject, None)
         case "lose" if subject in scan.workers and subject not in scan.lost:
             core.deadlines[f"workers/{subject}"] = core.now
-            core.pass_time(TERMS.lease / 1000)
+            core.pass_time(POLICY.lease / 1000)
             scan.lost.add(subject)
         case "drain":
             core.decide(drains.drain, pb.DrainWorkerRequest(pool=subject), core.now)
@@ -158,10 +158,10 @@ def test_a_worker_that_leaves_takes_its_index_entries_along():
     core = Core()
     core.register(worker(labels={"host": "h"}, pool="p", sandboxes=[{"sandbox_id": "running"}]))
     core.reserve(pb.ReserveRequest(sandbox_id="box", runtime=runtime()))
-    core.pass_time(TERMS.lease)
-    core.pass_time(TERMS.purge_after)
+    core.pass_time(POLICY.lease)
+    core.pass_time(POLICY.purge_after)
     fleet = core.fleet
     assert core.keys_but_events() == set()
     assert not any([fleet.workers.by_label, fleet.workers.by_pool, fleet.workers.by_status])
-    assert not any([fleet.runtimes.by_id, fleet.runtimes.offering, fleet.room.by_gpu_model])
-    assert not any([fleet.reservations, fleet.reporters, fleet.room.sandbox_ids("w1")])
+    assert not any([fleet.runtimes.by_id, fleet.runtimes.offering, fleet.capacity.by_gpu_model])
+    assert not any([fleet.reservations, fleet.reporters, fleet.capacity.sandbox_ids("w1")])

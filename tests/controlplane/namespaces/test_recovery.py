@@ -3,7 +3,8 @@
 import pytest
 
 from rewarm import v1 as pb
-from rewarm_server.namespaces import directory, recovery
+from rewarm_server.access import directory
+from rewarm_server.namespaces import recovery
 from rewarm_server.planning import blocks
 from rewarm_server.sandboxes import ownership
 from rewarm_server.v1.records_pb2 import RevocationRecord

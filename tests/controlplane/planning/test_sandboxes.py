@@ -6,7 +6,7 @@ from rewarm import compat
 from rewarm import v1 as pb
 from rewarm_server.planning import sandboxes
 from tests.support.builders import runtime, sandbox, worker
-from tests.support.core import TERMS, Core
+from tests.support.core import POLICY, Core
 
 OLD, WIDER, NEW = runtime("avx", "old"), runtime("avx,avx2", "old"), runtime()
 
@@ -72,7 +72,7 @@ def test_a_sandbox_under_an_unknown_runtime_is_hit_if_its_worker_loses_any(clien
 def test_a_lost_workers_sandboxes_may_still_run():
     core = Core()
     core.register(worker("a", sandboxes=[sandbox("box")]))
-    core.pass_time(TERMS.lease + 1)
+    core.pass_time(POLICY.lease + 1)
     assert core.lost() == {"a"}
     change = pb.PlanChangeRequest(remove_worker_ids=["a"])
     assert listed(sandboxes.plan(sandboxes.hits(core.fleet, change))) == [("a", "box")]

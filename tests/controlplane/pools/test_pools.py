@@ -171,6 +171,6 @@ async def test_a_class_cannot_be_fixed_past_a_worker_that_joins_at_the_same_mome
     store = RedisStore(redis.url)
     one, other = (Mirror(store, Partition("p"), Fleet, stale_after=3600) for _ in range(2))
     fixing = settings.apply(await one.latest(), pb.Pool(name="default", sandbox_class="microvm"))
-    await other.commit(registration.register(await other.latest(), worker(), ROOT, 30, now=1))
+    await other.commit(registration.register(await other.latest(), worker(), ROOT, 30, now=1)[0])
     assert not await one.submit(fixing)
     await store.close()

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.errors import InvalidArgument
-from rewarm_server.rpc import validation
-from rewarm_server.rpc.paging import Pager
+from rewarm_server import validation
+from rewarm_server.api.paging import Pager
 from tests.support.builders import refused, runtime, sandbox, states, worker
 
 

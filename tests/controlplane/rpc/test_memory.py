@@ -110,7 +110,8 @@ def test_a_stream_with_a_large_request_counts_for_more():
 
 async def test_calls_that_send_no_request_crowd_out_only_their_own_token(start_server, tmp_path):
     lowered = (
-        "from rewarm_server.rpc import load, streams\nload.MAX_CALLS, streams.MAX_UNREAD = 20, 90"
+        "from rewarm_server.rpc import shedding, streams\n"
+        "shedding.MAX_CALLS, streams.MAX_UNREAD = 20, 90"
     )
     (tmp_path / "sitecustomize.py").write_text(lowered)
     server = start_server(auth=True, env={"PYTHONPATH": str(tmp_path)})

@@ -5,9 +5,8 @@ import itertools
 import pytest
 
 from rewarm import v1 as pb
-from rewarm_server.sandboxes import ownership, records
+from rewarm_server.sandboxes import duplicates, ownership, records
 from rewarm_server.sandboxes.ownership import Step
-from rewarm_server.workers import duplicates
 from tests.support.builders import sandbox, worker
 from tests.support.core import Core
 
@@ -144,7 +143,7 @@ def test_a_foreign_workers_later_launch_wins_too(core):
     core.reserve(pb.ReserveRequest(sandbox_id="box"))
     core.heartbeat("foreign", sandboxes=[sandbox("box")])
     report(core, "a", 1)
-    for edit in list(ownership.yield_to_foreign_workers(core.fleet)):
+    for edit in list(ownership.supersede_for_external_workers(core.fleet)):
         core.commit(edit)
     assert steps(core) == {"a": Step.END}
     assert duplicates.to_stop(core.fleet, core.fleet.worker("foreign")) == []

@@ -8,7 +8,7 @@ from rewarm import RewarmError
 from rewarm import v1 as pb
 from rewarm_server.scheduling import reservations
 from tests.support.builders import runtime, sandbox, worker
-from tests.support.core import TERMS, Core
+from tests.support.core import POLICY, Core
 
 workers, sandboxes = st.sampled_from("abc"), st.sampled_from("stuvw")
 builds, cpus = st.sampled_from(["old", "new"]), st.integers(1, 3)
@@ -52,7 +52,7 @@ class Scheduling(RuleBasedStateMachine):
 
     @rule(sandbox_id=sandboxes, build=builds, amount=cpus, chance=st.floats(0, 0.99))
     def reserve(self, sandbox_id, build, amount, chance):
-        live = [key for key in self.workers if self.core.now - self.heard[key] < TERMS.lease]
+        live = [key for key in self.workers if self.core.now - self.heard[key] < POLICY.lease]
         suited = [key for key in live if self.workers[key][0] == build]
         allowed = [key for key in suited if self.used(key) + amount <= self.workers[key][1]]
         if held := self.held.get(sandbox_id):
@@ -104,7 +104,7 @@ class Scheduling(RuleBasedStateMachine):
         fleet = self.core.fleet
         found = {key: each.worker_id for key, each in fleet.reservations.items()}
         assert found == {key: each[0] for key, each in self.held.items()}
-        free = {each.id: fleet.room.free(each).cpu_millis for each in fleet.workers.in_order()}
+        free = {each.id: fleet.capacity.free(each).cpu_millis for each in fleet.workers.in_order()}
         assert free == {
             key: max(0, size - self.used(key)) for key, (_, size) in self.workers.items()
         }

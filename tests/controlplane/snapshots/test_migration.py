@@ -86,8 +86,8 @@ def catalog_on(store):
 
 
 async def counted(store):
-    (stock,) = await catalog_on(store).stocks()
-    return stock.by_storage
+    (counts,) = await catalog_on(store).snapshot_counts()
+    return counts.by_storage
 
 
 async def delete(store, snapshot_id):
@@ -155,9 +155,9 @@ async def test_no_counts_are_given_until_it_has_ended(store, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(migration, "_WAIT_SECONDS", 0)
         with pytest.raises(Unavailable, match="4 snapshots to go"):
-            await catalog.stocks()
+            await catalog.snapshot_counts()
     go_on.set()
-    assert [each.by_storage for each in await catalog.stocks()] == [all_but()]
+    assert [each.by_storage for each in await catalog.snapshot_counts()] == [all_but()]
 
 
 def check_plans(client):

@@ -128,20 +128,20 @@ async def test_a_count_takes_its_record_with_it(store):
     assert await store.scan(P, "", "", 9) == ([], False)
 
 
-async def test_a_gap_between_pulses_is_an_outage(store):
-    first = await store.pulse(P, outage=60)
+async def test_a_gap_between_ticks_is_an_outage(store):
+    first = await store.tick(P, outage=60)
     assert first.up_since == first.now
-    assert (await store.pulse(P, outage=60)).up_since == first.now
-    after_gap = await store.pulse(P, outage=0)
+    assert (await store.tick(P, outage=60)).up_since == first.now
+    after_gap = await store.tick(P, outage=0)
     assert after_gap.up_since == after_gap.now > first.now
     assert after_gap.grace_until > after_gap.now
-    assert (await store.pulse(P, outage=60))[1:] == after_gap[1:]
+    assert (await store.tick(P, outage=60))[1:] == after_gap[1:]
 
 
 async def test_old_commits_leave_the_log(store, monkeypatch):
     revision = await commit(store, writes={"a": b""})
     monkeypatch.setattr(base, "LOG_SECONDS", 0)
-    await store.pulse(P, outage=60)
+    await store.tick(P, outage=60)
     head, _, commits = await store.changes(P, 0)
     assert head == revision
     assert commits == []

@@ -79,7 +79,7 @@ async def test_a_gap_in_the_log_means_a_reload(store, monkeypatch):
     old = await behind.latest()
     await mirror_of(store).transact(put("a", b"1"))
     monkeypatch.setattr(base, "LOG_SECONDS", 0)
-    await store.pulse(P, outage=60)
+    await store.tick(P, outage=60)
     await mirror_of(store).transact(put("b", b"2"))
     assert await behind.latest() == {"a": b"1", "b": b"2"}
     assert old.retired

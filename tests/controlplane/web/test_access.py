@@ -13,10 +13,10 @@ import trustme
 
 from rewarm import v1 as pb
 from rewarm.errors import SetupError
-from rewarm_server.access import token_files
+from rewarm_server.rpc import token_files
 from rewarm_server.settings import Settings
-from rewarm_server.web import door
-from rewarm_server.web.port import PAGES_AT_ONCE
+from rewarm_server.web import auth
+from rewarm_server.web.routes import PAGES_AT_ONCE
 from tests.support.builders import outcome, worker
 from tests.support.processes import BIN, Process, eventually, free_port
 from tests.support.sandboxes import Namespaces
@@ -148,7 +148,7 @@ PLAIN = {"allow_plaintext": True}
     ],
 )
 def test_the_connections_that_get_the_page(flags, peer, host, is_served):
-    code = outcome(door.check_connection, Settings(**flags), peer, host)
+    code = outcome(auth.check_connection, Settings(**flags), peer, host)
     assert code == ("OK" if is_served else "PERMISSION_DENIED")
 
 

@@ -6,17 +6,17 @@ import pytest
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
 from rewarm.simulate import fleet as simulated
-from rewarm_server.pace import Pace
 from rewarm_server.planning import blocks
-from rewarm_server.snapshots.entries import ANYWHERE, Stock
+from rewarm_server.snapshots.entries import ANYWHERE, SnapshotCounts
+from rewarm_server.time_slicing import TimeSlicer
 from rewarm_server.web import grid
 from tests.support.builders import reasons, runtime, sandbox, worker
 from tests.support.core import Core
 
 
 async def column(core, need):
-    stock = Stock(Runtime.from_proto(need), Counter([ANYWHERE]))
-    return await grid.column(core.fleet, stock, Pace())
+    counts = SnapshotCounts(Runtime.from_proto(need), Counter([ANYWHERE]))
+    return await grid.column(core.fleet, counts, TimeSlicer())
 
 
 def troubled_fleet(seed):
@@ -42,7 +42,7 @@ async def test_the_cells_say_what_find_restore_candidates_says_of_each_worker():
     seen = set()
     for seed in (0, 1):
         core = troubled_fleet(seed)
-        groups = await grid.groups(core.fleet, "", None, Pace())
+        groups = await grid.groups(core.fleet, "", None, TimeSlicer())
         assert sum(len(group.slots) for group in groups) == 120
         for need in (simulated.worker(number).default_runtime for number in range(8)):
             ask = pb.FindRestoreCandidatesRequest(runtime=need, limit=1000, explain=True)
@@ -71,13 +71,15 @@ async def test_groups_come_worst_first_or_nearest_first(nearest_to, order):
     for number in range(2):
         core.register(worker(f"arm{number}", arm))
     need = nearest_to and Runtime.from_proto(nearest_to)
-    assert [each.example.id for each in await grid.groups(core.fleet, "", need, Pace())] == order
+    assert [
+        each.example.id for each in await grid.groups(core.fleet, "", need, TimeSlicer())
+    ] == order
 
 
 async def test_a_worker_that_takes_over_a_slot_meanwhile_is_not_of_its_group():
     core = Core()
     core.register(worker("gone"))
-    (group,) = await grid.groups(core.fleet, "", None, Pace())
+    (group,) = await grid.groups(core.fleet, "", None, TimeSlicer())
     core.delete("gone")
     core.register(worker("other", other := runtime(build="other")))
     assert grid.cell(core.fleet, group, await column(core, other)) == (0, 0, [])

@@ -6,7 +6,6 @@ import pytest
 
 from rewarm import v1 as pb
 from rewarm_server import metrics
-from rewarm_server.scheduling.starts import Start
 from tests.conftest import program
 from tests.support.builders import hosting, location, outcome, runtime, worker
 from tests.support.processes import eventually
@@ -79,7 +78,7 @@ def test_pools_beyond_the_limit_share_a_label(namespace):
 
     last = metrics.MAX_POOLS - 1
     for number in (*range(last + 3), last):
-        metrics.count_start(namespace, Start(f"p{number}", "fits"))
+        metrics.count_start(namespace, f"p{number}", "warm", "fits")
     assert [counted(each) for each in (f"p{last}", f"p{last + 1}", "(other)")] == [2, None, 2]
 
 

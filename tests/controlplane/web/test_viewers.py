@@ -4,9 +4,9 @@ import pytest
 
 from rewarm import v1 as pb
 from rewarm._values.text import snake_case
-from rewarm_server.access import redaction
-from rewarm_server.access.rules import RULES
-from rewarm_server.sandboxes.placement import Failure, Wish
+from rewarm_server.rpc import redaction
+from rewarm_server.rpc.rules import RULES
+from rewarm_server.sandboxes.launch_plan import LaunchFailure, LaunchPlan
 from tests.support.builders import runtime, worker
 
 SECRET = "hunter2"
@@ -72,8 +72,10 @@ def test_a_viewer_reads_none_of_what_a_scheduler_does(server, client):
 
 
 def test_the_reason_for_a_cold_start_loses_the_error_of_a_restore():
-    failures = [Failure(pb.Sandbox(worker_id="w1"), ValueError(f"it died:\n{SECRET}"))]
-    redaction.redact(sandbox := pb.Sandbox(cold_reason=Wish(None, None, failures).story()))
+    failures = [LaunchFailure(pb.Sandbox(worker_id="w1"), ValueError(f"it died:\n{SECRET}"))]
+    redaction.redact(
+        sandbox := pb.Sandbox(cold_reason=LaunchPlan(None, None, failures).describe_failures())
+    )
     assert sandbox.cold_reason == f'on worker "w1": {redaction.HIDDEN}'
 
 

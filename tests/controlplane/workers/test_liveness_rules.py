@@ -7,7 +7,7 @@ from rewarm.errors import FailedPrecondition, NotFound
 from rewarm_server.fleet import history
 from rewarm_server.store.edit import Edit
 from tests.support.builders import runtime, worker
-from tests.support.core import TERMS, Core
+from tests.support.core import POLICY, Core
 
 
 def fleet_of(size):
@@ -26,7 +26,7 @@ def live_on(core, seconds, beating):
 
 def test_lost_after_one_lease_and_back_with_one_heartbeat():
     core, query = fleet_of(1), pb.FindRestoreCandidatesRequest(runtime=runtime())
-    core.pass_time(TERMS.lease - 0.01)
+    core.pass_time(POLICY.lease - 0.01)
     assert core.find(query).candidates
     core.pass_time(0.02)
     assert not core.find(query).candidates
@@ -37,8 +37,8 @@ def test_lost_after_one_lease_and_back_with_one_heartbeat():
 
 def test_purged_after_the_grace_period():
     core = fleet_of(1)
-    core.pass_time(TERMS.lease)
-    core.pass_time(TERMS.purge_after - 1)
+    core.pass_time(POLICY.lease)
+    core.pass_time(POLICY.purge_after - 1)
     assert core.lost() == {"w0"}
     core.pass_time(1)
     assert core.keys_but_events() == set()
@@ -48,7 +48,7 @@ def test_after_an_outage_everything_gets_one_full_term():
     core = fleet_of(2)
     core.reserve(pb.ReserveRequest(sandbox_id="box", worker_id="w0", ttl={"seconds": 50}))
     core.outage(3600)
-    core.pass_time(TERMS.lease - 1)
+    core.pass_time(POLICY.lease - 1)
     assert core.lost() == set()
     core.heartbeat("w0")
     core.pass_time(20)
@@ -65,7 +65,7 @@ def test_after_an_outage_everything_gets_one_full_term():
 )
 def test_purging_pauses_when_a_large_share_falls_silent_at_once(size, silent, paused):
     core = fleet_of(size)
-    live_on(core, TERMS.purge_after * 3, [f"w{number}" for number in range(silent, size)])
+    live_on(core, POLICY.purge_after * 3, [f"w{number}" for number in range(silent, size)])
     assert len(core.lost()) == (silent if paused else 0)
     assert len(core.notices) == paused
 
@@ -85,7 +85,7 @@ def test_a_superseded_instance_returns_once_the_owner_is_lost():
     core = Core()
     core.register(worker(instance_id="a"))
     core.register(worker(instance_id="b"))
-    core.pass_time(TERMS.lease)
+    core.pass_time(POLICY.lease)
     with pytest.raises(NotFound):
         core.heartbeat("w1", instance_id="a")
     core.register(worker(instance_id="a"))

@@ -1,0 +1,92 @@
+"""The handlers of FleetService."""
+
+from rewarm import v1 as pb
+from rewarm.errors import NotFound
+from rewarm_server.api.paging import Pager
+from rewarm_server.fleet import runtimes
+from rewarm_server.fleet.model import DEFAULT_POOL
+from rewarm_server.planning import baseline, blocks, coverage, events, sandboxes, summary
+from rewarm_server.rpc.call import Call
+from rewarm_server.time_slicing import collect_in_slices
+
+
+async def get_fleet_summary(
+    request: pb.GetFleetSummaryRequest, call: Call
+) -> pb.GetFleetSummaryResponse:
+    return summary.summarise(await call.mirror.latest())
+
+
+async def get_coverage(request: pb.GetCoverageRequest, call: Call) -> pb.GetCoverageResponse:
+    snapshot_counts = await call.namespace.catalog.snapshot_counts()
+    fleet = await call.mirror.latest()
+    return coverage.total(
+        await collect_in_slices(coverage.of_runtime(fleet, each) for each in snapshot_counts)
+    )
+
+
+async def plan_change(request: pb.PlanChangeRequest, call: Call) -> pb.PlanChangeResponse:
+    # Sandboxes first: one that ends with a checkpoint meanwhile is in the catalogue by then.
+    response = sandboxes.plan(
+        await collect_in_slices(sandboxes.hits(await call.mirror.latest(), request))
+    )
+    snapshot_counts = await call.namespace.catalog.snapshot_counts()
+    impacts = coverage.impacts(await call.mirror.latest(), snapshot_counts, request)
+    response.MergeFrom(coverage.plan(await collect_in_slices(impacts)))
+    return response
+
+
+async def get_cpu_baseline(
+    request: pb.GetCpuBaselineRequest, call: Call
+) -> pb.GetCpuBaselineResponse:
+    fleet = await call.mirror.latest()
+    live = fleet.pool_members(request.pool or DEFAULT_POOL) - fleet.workers.lost
+    return pb.GetCpuBaselineResponse(baselines=baseline.baselines(fleet.workers.among(live)))
+
+
+async def get_runtime(request: pb.GetRuntimeRequest, call: Call) -> pb.GetRuntimeResponse:
+    if runtime := await call.namespace.find_runtime(request.runtime_id):
+        return pb.GetRuntimeResponse(runtime=runtime.to_proto())
+    message = f"no worker has the runtime {request.runtime_id}, and no snapshot needs it"
+    raise NotFound("RUNTIME_NOT_FOUND", message)
+
+
+async def list_runtimes(request: pb.ListRuntimesRequest, call: Call) -> pb.ListRuntimesResponse:
+    pager = Pager(request, call.namespace.name)
+    page, token = pager.take(summary.offered(await call.mirror.latest(), pager.after))
+    return pb.ListRuntimesResponse(runtimes=page, next_page_token=token)
+
+
+async def find_needed_runtimes(
+    request: pb.FindNeededRuntimesRequest, call: Call
+) -> pb.FindNeededRuntimesResponse:
+    offered, fleet = map(runtimes.parse, request.runtimes), await call.mirror.recent()
+    needed = await call.namespace.needed_runtimes.among(offered, fleet)
+    return pb.FindNeededRuntimesResponse(runtime_ids=needed)
+
+
+async def block_runtime(request: pb.BlockRuntimeRequest, call: Call) -> pb.BlockRuntimeResponse:
+    return await call.mirror.transact(lambda fleet: blocks.block(fleet, request, call.mirror.now()))
+
+
+async def unblock_runtime(
+    request: pb.UnblockRuntimeRequest, call: Call
+) -> pb.UnblockRuntimeResponse:
+    return await call.mirror.transact(
+        lambda fleet: blocks.unblock(fleet, request, call.mirror.now())
+    )
+
+
+async def list_runtime_blocks(
+    request: pb.ListRuntimeBlocksRequest, call: Call
+) -> pb.ListRuntimeBlocksResponse:
+    fleet = await call.mirror.latest()
+    return pb.ListRuntimeBlocksResponse(blocks=fleet.runtimes.blocks.values())
+
+
+async def list_events(request: pb.ListEventsRequest, call: Call) -> pb.ListEventsResponse:
+    pager = Pager(request, call.namespace.name)
+    found = events.matching((await call.mirror.latest()).history, request, pager.after)
+    if request.group_by_pool or request.group_by_attribute:
+        return pb.ListEventsResponse(groups=events.groups((event for _, event in found), request))
+    page, token = pager.take(found)
+    return pb.ListEventsResponse(events=page, next_page_token=token)

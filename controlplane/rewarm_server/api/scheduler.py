@@ -1,0 +1,87 @@
+"""The handlers of SchedulerService."""
+
+import asyncio
+from collections.abc import Sequence
+from random import random
+
+from rewarm import v1 as pb
+from rewarm.errors import ResourceExhausted, RewarmError
+from rewarm_server.fleet.runtimes import NamedRuntime
+from rewarm_server.operations import placement
+from rewarm_server.rpc.call import Call
+from rewarm_server.scheduling import queries, reservations
+from rewarm_server.snapshots.entries import RestoreRequirements, not_found
+
+MAX_BATCH_BYTES = 16 * 2**20
+# A batch lets other calls in after this many queries.
+_QUERIES_PER_TURN = 100
+
+
+async def find_restore_candidates(
+    request: pb.FindRestoreCandidatesRequest, call: Call
+) -> pb.FindRestoreCandidatesResponse:
+    fleet = await call.mirror.recent()
+    (need,) = await _needs([request], call)
+    if need is None:
+        raise not_found(request.snapshot_id)
+    response = pb.FindRestoreCandidatesResponse()
+    queries.answer(fleet, request, need, random(), response)
+    return response
+
+
+async def batch_find_restore_candidates(
+    request: pb.BatchFindRestoreCandidatesRequest, call: Call
+) -> pb.BatchFindRestoreCandidatesResponse:
+    fleet = await call.mirror.recent()
+    asked = list(request.requests)
+    response, size = pb.BatchFindRestoreCandidatesResponse(), 0
+    for number, (query, need) in enumerate(zip(asked, await _needs(asked, call), strict=True), 1):
+        result = response.results.add()
+        if size > MAX_BATCH_BYTES:
+            message = "the batch's answers have passed 16 MiB; send the rest in another"
+            _fail(result, ResourceExhausted("BATCH_TOO_LARGE", message))
+        elif need is None:
+            _fail(result, not_found(query.snapshot_id))
+        else:
+            size += queries.answer(fleet, query, need, random(), result)
+        if number % _QUERIES_PER_TURN == 0:
+            await asyncio.sleep(0)
+    return response
+
+
+async def reserve(request: pb.ReserveRequest, call: Call) -> pb.ReserveResponse:
+    await call.mirror.recent()
+    (need,) = await _needs([request], call)
+    reservation = await placement.reserve(call.namespace, reservations.ReserveSpec(request, need))
+    return pb.ReserveResponse(reservation=reservation.to_proto())
+
+
+async def release(request: pb.ReleaseRequest, call: Call) -> pb.ReleaseResponse:
+    released = await call.mirror.transact(
+        lambda fleet: reservations.release(fleet, request.sandbox_id)
+    )
+    return pb.ReleaseResponse(released=released)
+
+
+async def report_restore(request: pb.ReportRestoreRequest, call: Call) -> pb.ReportRestoreResponse:
+    await placement.report_restore(call.namespace, request, call.caller)
+    return pb.ReportRestoreResponse()
+
+
+async def _needs(
+    requests: Sequence[queries.Asking], call: Call
+) -> list[RestoreRequirements | None]:
+    """What each request wants restored. This is a query's only read from the store."""
+    snapshot_ids = {request.snapshot_id for request in requests} - {""}
+    stored = await call.namespace.catalog.requirements(snapshot_ids) if snapshot_ids else {}
+    return [
+        RestoreRequirements(NamedRuntime.from_proto(request.runtime))
+        if request.HasField("runtime")
+        else stored.get(request.snapshot_id)
+        for request in requests
+    ]
+
+
+def _fail(result: pb.QueryResult, error: RewarmError) -> None:
+    code = error.code.value[0]
+    result.error.CopyFrom(pb.QueryError(code=code, reason=error.reason, message=error.message))

@@ -1,0 +1,81 @@
+"""The handlers of SnapshotService."""
+
+from collections.abc import Iterable
+
+from rewarm import v1 as pb
+from rewarm.errors import PermissionDenied
+from rewarm_server.api.paging import Pager
+from rewarm_server.operations import snapshots
+from rewarm_server.operations.reindex import Reindexing
+from rewarm_server.rpc.call import Call
+from rewarm_server.snapshots import uploads
+from rewarm_server.store.edit import retry_on_conflict
+
+
+async def create_snapshot(
+    request: pb.CreateSnapshotRequest, call: Call
+) -> pb.CreateSnapshotResponse:
+    if call.caller.pool and not request.worker_id:
+        raise PermissionDenied("NOT_YOUR_WORKER", "a worker's token needs worker_id, not runtime")
+    await _check_workers([request.worker_id, *request.holder_worker_ids], call)
+    return pb.CreateSnapshotResponse(snapshot=await snapshots.create(call.namespace, request))
+
+
+async def get_snapshot(request: pb.GetSnapshotRequest, call: Call) -> pb.GetSnapshotResponse:
+    return pb.GetSnapshotResponse(snapshot=await snapshots.get(call.namespace, request.snapshot_id))
+
+
+async def list_snapshots(request: pb.ListSnapshotsRequest, call: Call) -> pb.ListSnapshotsResponse:
+    catalog, pager = call.namespace.catalog, Pager(request, call.namespace.name)
+    await call.mirror.recent()
+    snapshot_ids, more = await catalog.ids_after(pager.after, request.runtime_id, pager.size)
+    stored, now = await catalog.entries(snapshot_ids), call.mirror.now()
+    page, token = pager.take(
+        (key, entry.record.snapshot) for key, entry in stored.items() if not entry.has_expired(now)
+    )
+    if more and not token:
+        token = pager.token(snapshot_ids[-1])
+    return pb.ListSnapshotsResponse(snapshots=page, next_page_token=token)
+
+
+async def delete_snapshot(
+    request: pb.DeleteSnapshotRequest, call: Call
+) -> pb.DeleteSnapshotResponse:
+    deleted = await snapshots.delete(call.namespace, request.snapshot_id)
+    return pb.DeleteSnapshotResponse(deleted=deleted)
+
+
+async def update_snapshot_holders(
+    request: pb.UpdateSnapshotHoldersRequest, call: Call
+) -> pb.UpdateSnapshotHoldersResponse:
+    await _check_workers([*request.add_worker_ids, *request.remove_worker_ids], call)
+    snapshot = await snapshots.update_holders(call.namespace, request, call.caller.pool)
+    if call.caller.pool:
+        # A worker's token may not read snapshots.
+        snapshot = pb.Snapshot(snapshot_id=request.snapshot_id)
+    return pb.UpdateSnapshotHoldersResponse(snapshot=snapshot)
+
+
+async def settle_upload(request: pb.SettleUploadRequest, call: Call) -> pb.SettleUploadResponse:
+    await _check_workers([request.worker_id], call)
+
+    async def attempt() -> pb.UploadOutcome.ValueType:
+        fleet = await call.mirror.latest()
+        return await uploads.settle(request, fleet, call.namespace.catalog, call.namespace.name)
+
+    return pb.SettleUploadResponse(outcome=await retry_on_conflict(attempt))
+
+
+async def reindex_snapshots(
+    request: pb.ReindexSnapshotsRequest, call: Call
+) -> pb.ReindexSnapshotsResponse:
+    return await Reindexing(call.namespace).run()
+
+
+async def _check_workers(worker_ids: Iterable[str], call: Call) -> None:
+    """A worker's token speaks only for registered workers of its own."""
+    if call.caller.pool:
+        fleet = await call.mirror.latest()
+        for worker_id in worker_ids:
+            call.caller.check_worker(worker_id, None)
+            call.caller.check_worker(worker_id, fleet.worker(worker_id).pool)

@@ -1,0 +1,126 @@
+"""The handlers of ThunderService."""
+
+from functools import partial
+
+from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition
+from rewarm_server.api.paging import Pager
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.machines import reports as machines
+from rewarm_server.rpc.call import Call
+from rewarm_server.store.edit import Edit
+from rewarm_server.thunder import enrollments, names, reaper, scopes
+from rewarm_server.thunder.broker import Broker
+
+_MOST_PATIENCE = 30.0
+
+
+async def create_client_enrollment(
+    request: pb.CreateClientEnrollmentRequest, call: Call
+) -> pb.CreateClientEnrollmentResponse:
+    broker = _broker(call)
+    entitlement = partial(enrollments.for_sandbox, request=request, caller=call.caller)
+    enrollment, secret = await broker.enroll(entitlement, _retry_seconds(call))
+    return pb.CreateClientEnrollmentResponse(
+        enrollment_token=secret,
+        enrollment_token_id=enrollment.enrollment_token_id,
+        central_url=broker.account.api.url,
+        expire_time=enrollment.expire_time,
+        display_name=names.member(enrollment),
+    )
+
+
+async def create_node_enrollment(
+    request: pb.CreateNodeEnrollmentRequest, call: Call
+) -> pb.CreateNodeEnrollmentResponse:
+    broker = _broker(call)
+    entitlement = partial(_machine_owner, request.machine_id, request.pool, call)
+    enrollment, secret = await broker.enroll(entitlement, _retry_seconds(call))
+    return pb.CreateNodeEnrollmentResponse(
+        enrollment_token=secret,
+        enrollment_token_id=enrollment.enrollment_token_id,
+        central_url=broker.account.api.url,
+        expire_time=enrollment.expire_time,
+        display_name=names.member(enrollment),
+        zone_name=broker.zones.name_for(request.pool),
+    )
+
+
+async def delete_client_enrollment(
+    request: pb.DeleteClientEnrollmentRequest, call: Call
+) -> pb.DeleteClientEnrollmentResponse:
+    _broker(call)
+    deleted = await call.mirror.transact(
+        lambda fleet: enrollments.delete_client(fleet, request, call.caller)
+    )
+    return pb.DeleteClientEnrollmentResponse(deleted=deleted)
+
+
+async def delete_node_enrollment(
+    request: pb.DeleteNodeEnrollmentRequest, call: Call
+) -> pb.DeleteNodeEnrollmentResponse:
+    _broker(call)
+    deleted = await call.mirror.transact(
+        lambda fleet: enrollments.delete_node(fleet, request, call.caller)
+    )
+    return pb.DeleteNodeEnrollmentResponse(deleted=deleted)
+
+
+async def confirm_enrollment(
+    request: pb.ConfirmEnrollmentRequest, call: Call
+) -> pb.ConfirmEnrollmentResponse:
+    broker = _broker(call)
+
+    def owner(fleet: Fleet) -> tuple[Edit, pb.Enrollment]:
+        if request.machine_id:
+            return _machine_owner(request.machine_id, request.pool, call, fleet)
+        return enrollments.sandbox_owner(fleet, request.worker_id, request.sandbox_id, call.caller)
+
+    enrollment = await broker.confirm(
+        owner, request.enrollment_token_id, request.client_id, _retry_seconds(call)
+    )
+    return pb.ConfirmEnrollmentResponse(enrollment=enrollment)
+
+
+async def list_enrollments(
+    request: pb.ListEnrollmentsRequest, call: Call
+) -> pb.ListEnrollmentsResponse:
+    _broker(call)
+    pager = Pager(request, call.namespace.name)
+    page, token = pager.take_sorted((await call.mirror.latest()).thunder.records)
+    return pb.ListEnrollmentsResponse(
+        enrollments=[each.enrollment for each in page], next_page_token=token
+    )
+
+
+async def list_zones(request: pb.ListZonesRequest, call: Call) -> pb.ListZonesResponse:
+    survey = await _broker(call).reaper.survey(_retry_seconds(call))
+    fleet = await call.mirror.latest()
+    zones = (reaper.describe(fleet, zone, members, survey) for zone, members in survey)
+    return pb.ListZonesResponse(zones=sorted(zones, key=lambda zone: zone.name))
+
+
+async def check_thunder(request: pb.CheckThunderRequest, call: Call) -> pb.CheckThunderResponse:
+    api = _broker(call).account.api
+    checks = await scopes.check_scopes(api, min(_retry_seconds(call), 5))
+    return pb.CheckThunderResponse(central_url=api.url, checks=checks)
+
+
+def _broker(call: Call) -> Broker:
+    if call.namespace.broker is None:
+        message = "Thunder is not configured: start the server with THUNDER_API_TOKEN"
+        raise FailedPrecondition("THUNDER_NOT_CONFIGURED", message)
+    return call.namespace.broker
+
+
+def _retry_seconds(call: Call) -> float:
+    """Short of the caller's deadline, so that it hears the cause rather than a timeout."""
+    remaining = call.time_remaining()
+    return _MOST_PATIENCE if remaining is None else min(_MOST_PATIENCE, remaining * 0.9)
+
+
+def _machine_owner(
+    machine_id: str, pool: str, call: Call, fleet: Fleet
+) -> tuple[Edit, pb.Enrollment]:
+    edit = machines.renew(fleet, machine_id, pool, call.caller, call.namespace.policy.lease)
+    return edit, pb.Enrollment(machine_id=machine_id, pool=pool)

@@ -1,0 +1,125 @@
+"""The handlers of WorkerService."""
+
+from collections.abc import AsyncIterator, Iterable, Iterator
+from functools import lru_cache
+from typing import TypeVar
+
+from rewarm import v1 as pb
+from rewarm._values.times import duration, timestamp
+from rewarm_server.api.paging import Pager
+from rewarm_server.fleet.feed import Change
+from rewarm_server.operations import reports
+from rewarm_server.rpc.call import Call
+from rewarm_server.sandboxes import duplicates
+from rewarm_server.workers import drains, registration, views
+from rewarm_server.workers.liveness import LeasePolicy
+from rewarm_server.workers.registration import Heartbeat
+
+BeatResponse = TypeVar("BeatResponse", pb.HeartbeatResponse, pb.StreamHeartbeatsResponse)
+
+# Small enough that building one does not hold up queries.
+_WATCH_MESSAGE_BYTES = 32 * 1024
+
+
+async def register_worker(
+    request: pb.RegisterWorkerRequest, call: Call
+) -> pb.RegisterWorkerResponse:
+    policy = call.namespace.policy
+    worker = await reports.register_worker(call.namespace, request, call.caller)
+    return pb.RegisterWorkerResponse(
+        worker=views.full(call.mirror.view, worker),
+        lease_ttl=duration(policy.lease),
+        heartbeat_interval=duration(policy.heartbeat_interval),
+    )
+
+
+async def heartbeat(request: pb.HeartbeatRequest, call: Call) -> pb.HeartbeatResponse:
+    return await _beat(request, call, pb.HeartbeatResponse())
+
+
+async def stream_heartbeats(
+    request: pb.StreamHeartbeatsRequest, call: Call
+) -> pb.StreamHeartbeatsResponse:
+    return await _beat(request, call, pb.StreamHeartbeatsResponse())
+
+
+async def _beat(request: Heartbeat, call: Call, response: BeatResponse) -> BeatResponse:
+    policy, mirror = call.namespace.policy, call.mirror
+    worker = await reports.take_heartbeat(call.namespace, request, call.caller)
+    response.MergeFromString(_encoded(policy))
+    response.report_sequence = mirror.view.report(worker.id).sequence
+    response.register_time.CopyFrom(timestamp(worker.register_time))
+    response.duplicate_sandbox_ids.extend(duplicates.to_stop(mirror.view, worker))
+    return response
+
+
+@lru_cache(16)
+def _encoded(policy: LeasePolicy) -> bytes:
+    lease, interval = duration(policy.lease), duration(policy.heartbeat_interval)
+    return pb.HeartbeatResponse(lease_ttl=lease, heartbeat_interval=interval).SerializeToString()
+
+
+async def get_worker(request: pb.GetWorkerRequest, call: Call) -> pb.GetWorkerResponse:
+    call.caller.check_worker(request.worker_id, None)
+    fleet = await call.mirror.latest()
+    worker = fleet.worker(request.worker_id)
+    call.caller.check_worker(worker.id, worker.pool)
+    return pb.GetWorkerResponse(worker=views.full(fleet, worker))
+
+
+async def list_workers(request: pb.ListWorkersRequest, call: Call) -> pb.ListWorkersResponse:
+    pager = Pager(request, call.namespace.name)
+    fleet = await call.mirror.latest()
+    workers = fleet.workers.in_order(request.pool, pager.after)
+    page, token = pager.take((worker.id, views.listed(fleet, worker)) for worker in workers)
+    return pb.ListWorkersResponse(workers=page, next_page_token=token)
+
+
+async def delete_worker(request: pb.DeleteWorkerRequest, call: Call) -> pb.DeleteWorkerResponse:
+    deleted = await call.mirror.transact(
+        lambda fleet: registration.deregister(fleet, request, call.caller)
+    )
+    return pb.DeleteWorkerResponse(deleted=deleted)
+
+
+async def watch_workers(
+    request: pb.WatchWorkersRequest, call: Call
+) -> AsyncIterator[pb.WatchWorkersResponse]:
+    fleet = await call.mirror.latest()
+    with fleet.feed.subscribe() as position:
+        # Taken with no `await` since subscribing, so the feed continues exactly from here.
+        standing = (Change(*each) for each in fleet.workers.snapshot_statuses())
+        for message in _messages(standing, synced=True):
+            yield message
+        while True:
+            changes = await fleet.feed.read(position)
+            position += len(changes)
+            for message in _messages(changes):
+                yield message
+
+
+def _messages(changes: Iterable[Change], synced: bool = False) -> Iterator[pb.WatchWorkersResponse]:
+    message, size = pb.WatchWorkersResponse(), 0
+    for worker, status, deleted in changes:
+        if size > _WATCH_MESSAGE_BYTES:
+            yield message
+            message, size = pb.WatchWorkersResponse(), 0
+        size += message.changes.add(
+            worker=views.watched(worker, status), deleted=deleted
+        ).ByteSize()
+    message.synced = synced
+    yield message
+
+
+async def drain_worker(request: pb.DrainWorkerRequest, call: Call) -> pb.DrainWorkerResponse:
+    return await call.mirror.transact(lambda fleet: drains.drain(fleet, request, call.mirror.now()))
+
+
+async def resume_worker(request: pb.ResumeWorkerRequest, call: Call) -> pb.ResumeWorkerResponse:
+    return await call.mirror.transact(lambda fleet: drains.resume(fleet, request))
+
+
+async def list_drains(request: pb.ListDrainsRequest, call: Call) -> pb.ListDrainsResponse:
+    pager = Pager(request, call.namespace.name)
+    page, token = pager.take_sorted((await call.mirror.latest()).drains)
+    return pb.ListDrainsResponse(drains=page, next_page_token=token)

@@ -1,0 +1,1 @@
+"""Background loops. Most act only on the namespace's leader."""

@@ -1,0 +1,98 @@
+"""Runs one namespace's background jobs, and elects the replica that leads it."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+import structlog
+
+from rewarm.errors import Unavailable
+from rewarm_server.controllers import expiry, stops
+from rewarm_server.controllers.upload_sweeper import UploadSweeper
+from rewarm_server.fleet import keys
+from rewarm_server.jobs import Job
+from rewarm_server.operations.context import Namespace
+from rewarm_server.snapshots.sweep_schedule import VISIT_INTERVAL
+from rewarm_server.store.edit import Edit
+
+log = structlog.get_logger()
+
+FOLLOW_INTERVAL = 0.1
+_SWEEP_INTERVAL, _CHANNEL_INTERVAL = 0.25, 2.0
+_LEASES_PER_SWEEP = 500
+
+
+class ControllerManager:
+    """Starts the jobs as it is created. While one of them fails, the replica is not serving."""
+
+    def __init__(self, namespace: Namespace, replica: str) -> None:
+        self.namespace = namespace
+        self._mirror = namespace.mirror
+        self._replica = replica
+        self._stops = stops.StopController(namespace)
+        self._uploads = UploadSweeper(namespace.name, namespace.worker_clients)
+        self.jobs = [
+            Job(self._mirror.latest, FOLLOW_INTERVAL),
+            Job(self._expire_leases, _SWEEP_INTERVAL),
+            self._leader_job(self._clean_up_snapshots, VISIT_INTERVAL),
+            self._leader_job(self._stops.reconcile, stops.INTERVAL),
+            Job(self._drop_channels, _CHANNEL_INTERVAL),
+        ]
+        if namespace.broker:
+            namespace.broker.start(self.is_leader)
+
+    def is_leader(self) -> bool:
+        return self._mirror.view.leader == self._replica
+
+    async def stop(self) -> None:
+        for job in self.jobs:
+            await job.stop()
+        await self._stops.close()
+        await self._uploads.stop()
+        await self.namespace.close()
+        if self.namespace.broker:
+            await self.namespace.broker.stop()
+        if self.is_leader():
+            # Resign, so that the next leader need not wait for the lease to run out.
+            with contextlib.suppress(Unavailable, TimeoutError):
+                async with asyncio.timeout(0.5):
+                    await self._mirror.submit(Edit().delete(keys.LEADER))
+
+    def _leader_job(self, step: Callable[[], Awaitable[None]], interval: float) -> Job:
+        async def step_if_leader() -> None:
+            if self.is_leader():
+                await step()
+
+        return Job(step_if_leader, interval)
+
+    async def _expire_leases(self) -> None:
+        while await self._sweep() == _LEASES_PER_SWEEP:
+            pass
+
+    async def _sweep(self) -> int:
+        """Campaign, and as the leader expire the leases that are due. Return how many were."""
+        namespace, mirror, fleet = self.namespace, self._mirror, await self._mirror.recent()
+        was_leader = self.is_leader()
+        campaign = mirror.submit(expiry.campaign(fleet, self._replica))
+        due, _ = await asyncio.gather(
+            namespace.store.due(mirror.partition, _LEASES_PER_SWEEP), campaign
+        )
+        # The clock is read last, so that it includes any outage in which those leases ran out.
+        clock = await namespace.read_clock()
+        if not self.is_leader():
+            return 0
+        if not was_leader:
+            log.info("elected leader", namespace=namespace.name, replica=self._replica)
+        edits, notice = expiry.sweep(mirror.view, due, clock, namespace.policy)
+        await asyncio.gather(*map(mirror.submit, edits))
+        if notice:
+            log.warning("purging paused", namespace=namespace.name, detail=notice)
+        return len(due)
+
+    async def _clean_up_snapshots(self) -> None:
+        self.namespace.snapshot_gc.collect(await self.namespace.catalog.expire())
+        self.namespace.snapshot_gc.retry_for_returned_workers()
+        self._uploads.sweep_due(self._mirror.view)
+
+    async def _drop_channels(self) -> None:
+        self.namespace.worker_clients.drop_unused(self._mirror.view)

@@ -1,0 +1,1 @@
+"""Work that edits several nouns or takes several steps. Handlers and controllers share it."""

@@ -1,0 +1,125 @@
+"""Launches a sandbox: reserve a worker, call it, and after a failure try the next."""
+
+from random import random
+
+from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._host.locations import Location
+from rewarm._values.sandboxes import has_ended
+from rewarm.errors import AlreadyExists, FailedPrecondition, RewarmError, Unavailable
+from rewarm_server.access.caller import ROOT
+from rewarm_server.operations import placement
+from rewarm_server.operations.context import Namespace
+from rewarm_server.sandboxes import launch_plan
+from rewarm_server.sandboxes.launch_plan import Launch, LaunchFailure, LaunchPlan, RestoreSource
+from rewarm_server.snapshots.entries import not_found
+from rewarm_server.worker_clients import WorkerUnreachable
+
+
+async def launch_sandbox(namespace: Namespace, request: pb.CreateSandboxRequest) -> pb.Sandbox:
+    """Start or restore a sandbox, and return it once it runs.
+
+    The launch continues if the caller is cancelled. Otherwise a placed sandbox would hold
+    capacity and never start.
+    """
+    if request.spec.sandbox_class == "microvm":
+        raise _does_not_run()
+    return await namespace.launches.run(_launch(namespace, request))
+
+
+async def _launch(namespace: Namespace, request: pb.CreateSandboxRequest) -> pb.Sandbox:
+    mirror = namespace.mirror
+    await mirror.recent()
+    source = await _find_source(namespace, request.snapshot_id) if request.snapshot_id else None
+    plan = LaunchPlan(request, source, [])
+    while True:
+        placed = await placement.place(
+            namespace,
+            lambda fleet, prefer: launch_plan.place(fleet, plan, mirror.now(), random(), prefer),
+        )
+        launch = placed.result
+        if has_ended(launch.sandbox):
+            return launch.sandbox
+        outcome = await _call_worker(namespace, plan, launch)
+        if isinstance(outcome, pb.Sandbox):
+            placement.count_start(namespace, placed.start)
+            await _report_restore(namespace, plan, launch, None)
+            return outcome
+        if outcome.is_restore_failure:
+            await _report_restore(namespace, plan, launch, outcome)
+        await _abandon(namespace, outcome)
+        plan.failures.append(outcome)
+        if plan.should_give_up:
+            raise plan.final_error()
+
+
+async def _find_source(namespace: Namespace, snapshot_id: str) -> RestoreSource:
+    stored = await namespace.catalog.entries([snapshot_id])
+    if (need := (await namespace.catalog.requirements_of(stored)).get(snapshot_id)) is None:
+        raise not_found(snapshot_id)
+    if need.stamp.runtime.sandbox_class == "microvm":
+        raise _does_not_run()
+    snapshot = stored[snapshot_id].record.snapshot
+    if location := Location.of(snapshot.location, namespace.name, snapshot_id):
+        return RestoreSource(need, location, snapshot.resources)
+    raise FailedPrecondition(
+        "SNAPSHOT_HAS_NO_FILES",
+        f'snapshot "{snapshot_id}" was not taken by CheckpointSandbox, so no worker has its '
+        "manifest; use Reserve, and restore it your own way",
+    )
+
+
+async def _call_worker(
+    namespace: Namespace, plan: LaunchPlan, launch: Launch
+) -> pb.Sandbox | LaunchFailure:
+    """Send the launch to its worker. Raise if it may have started, since a retry would copy it."""
+    sandbox, was_sent = launch.sandbox, not launch.is_new
+    try:
+        worker = namespace.mirror.view.worker(sandbox.worker_id)
+        async with namespace.worker_clients.connect(worker) as client:
+            was_sent = True
+            request = plan.worker_request(launch, namespace.name)
+            started = (await client.call(request, calls.LaunchResponse)).sandbox
+            started.uid, started.generation = sandbox.uid, sandbox.generation
+            return started
+    except RewarmError as error:
+        if isinstance(error, AlreadyExists) and not launch.is_new:
+            raise
+        if was_sent and isinstance(error, WorkerUnreachable):
+            message = f"{error} The sandbox may still start; GetSandbox will show it"
+            raise Unavailable(error.reason, message) from None
+        if error.reason == "STORE_UNAVAILABLE":
+            raise
+        return LaunchFailure(sandbox, error)
+
+
+async def _abandon(namespace: Namespace, failure: LaunchFailure) -> None:
+    mirror, why = namespace.mirror, str(failure.error)
+    await mirror.transact(
+        lambda fleet: (launch_plan.abandon(fleet, failure.launch, why, mirror.now()), None)
+    )
+
+
+async def _report_restore(
+    namespace: Namespace, plan: LaunchPlan, launch: Launch, failure: LaunchFailure | None
+) -> None:
+    sandbox = launch.sandbox
+    if sandbox.start != pb.START_KIND_WARM or not launch.is_new:
+        return
+    report = pb.ReportRestoreRequest(
+        sandbox_id=sandbox.sandbox_id,
+        worker_id=sandbox.worker_id,
+        outcome=pb.RESTORE_OUTCOME_FAILED if failure else pb.RESTORE_OUTCOME_SUCCEEDED,
+        detail=str(failure.error) if failure else "",
+    )
+    blames = failure is not None and plan.blames_worker(failure)
+    await placement.report_restore(
+        namespace, report, ROOT, sandbox.snapshot_id, blames_worker=blames
+    )
+
+
+def _does_not_run() -> FailedPrecondition:
+    return FailedPrecondition(
+        "CLASS_DOES_NOT_RUN",
+        "the class microvm registers and matches only; use Reserve, and run it your own way",
+    )

@@ -1,0 +1,81 @@
+"""The one placement loop, for Reserve and for every launch, and the outcome of a restore."""
+
+from collections.abc import Callable
+from random import random
+from typing import TypeVar
+
+from rewarm import v1 as pb
+from rewarm_server import metrics
+from rewarm_server.access.caller import Caller
+from rewarm_server.fleet.model import Reservation
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.operations.context import Namespace
+from rewarm_server.scheduling import outcomes, reservations, starts
+from rewarm_server.scheduling.reservations import ReserveSpec
+from rewarm_server.scheduling.starts import Placement, Start
+from rewarm_server.store.edit import retry_on_conflict
+
+T = TypeVar("T")
+
+
+async def place(namespace: Namespace, decide: Callable[[Fleet, str], Placement[T]]) -> Placement[T]:
+    """Decide on a worker and commit, until the decision holds.
+
+    `decide` gets the fleet, and the id of a worker to prefer or "".
+    """
+    mirror = namespace.mirror
+
+    async def attempt() -> Placement[T]:
+        placement = await mirror.decide(lambda fleet: decide(fleet, ""))
+        if placement.start and placement.start.is_fallback:
+            # Like a refusal, a fallback to a cold start must rest on the latest state.
+            placement = decide(await mirror.latest(), "")
+        worker_id = placement.worker_id
+        # Placements on one worker conflict, so within a replica they queue for it.
+        async with namespace.placement_locks.acquire(worker_id) as waited:
+            if waited:
+                placement = await mirror.decide(lambda fleet: decide(fleet, worker_id))
+            await mirror.commit(placement.edit)
+        return placement
+
+    return await retry_on_conflict(attempt)
+
+
+async def reserve(namespace: Namespace, spec: ReserveSpec) -> Reservation:
+    """Reserve capacity for a sandbox that the caller will start itself."""
+    mirror = namespace.mirror
+
+    def decide(fleet: Fleet, prefer: str) -> Placement[Reservation]:
+        edit, reservation = reservations.reserve(fleet, spec, mirror.now(), random(), prefer)
+        start = starts.classify(fleet, spec, reservation)
+        return Placement(edit, reservation.worker_id, start, reservation)
+
+    placement = await place(namespace, decide)
+    count_start(namespace, placement.start)
+    return placement.result
+
+
+async def report_restore(
+    namespace: Namespace,
+    request: pb.ReportRestoreRequest,
+    caller: Caller,
+    snapshot_id: str = "",
+    *,
+    blames_worker: bool = True,
+) -> None:
+    """Record how a restore went. A failure lowers the worker's rank, if it `blames_worker`."""
+    mirror = namespace.mirror
+    news = await mirror.transact(
+        lambda fleet: outcomes.report(
+            fleet, request, caller, mirror.now(), snapshot_id, blames_worker=blames_worker
+        )
+    )
+    if news.has_failed:
+        metrics.count_failed_restore(namespace.name, news.pool)
+    if news.has_started_cold:
+        count_start(namespace, Start(news.pool, starts.RESTORE_FAILED))
+
+
+def count_start(namespace: Namespace, start: Start | None) -> None:
+    if start:
+        metrics.count_start(namespace.name, start.pool, start.kind, start.reason)

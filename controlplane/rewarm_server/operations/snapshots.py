@@ -1,0 +1,134 @@
+"""Creates, reads, changes and deletes snapshots, and checkpoints sandboxes."""
+
+import asyncio
+import copy
+
+from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._values.text import quote
+from rewarm._values.times import seconds
+from rewarm.errors import AlreadyExists, FailedPrecondition
+from rewarm_server.fleet.runtimes import NamedRuntime
+from rewarm_server.operations.context import Namespace
+from rewarm_server.sandboxes import records
+from rewarm_server.snapshots import entries, stamping, uploads
+from rewarm_server.snapshots.entries import Entry
+from rewarm_server.store.base import Transaction
+from rewarm_server.store.edit import retry_on_conflict
+from rewarm_server.v1.records_pb2 import SnapshotRecord
+
+_DELETION_WAIT_SECONDS = 2
+
+
+async def checkpoint_sandbox(
+    namespace: Namespace, request: pb.CheckpointSandboxRequest
+) -> pb.Snapshot:
+    """Have the sandbox's worker take a snapshot, which the worker then enters with `create`."""
+    mirror, snapshot_id = namespace.mirror, request.snapshot_id
+    sandbox = records.find(await mirror.latest(), request.sandbox_id)
+    ended_with = sandbox.state == pb.SANDBOX_STATE_CHECKPOINTED and sandbox.last_snapshot_id
+    if ended_with != snapshot_id:
+        if await namespace.catalog.requirements([snapshot_id]):
+            message = f'snapshot "{snapshot_id}" exists; delete it first, or use another id'
+            raise AlreadyExists("SNAPSHOT_EXISTS", message)
+        async with namespace.worker_clients.for_sandbox(mirror.view, sandbox) as client:
+            checkpoint = calls.CheckpointRequest(launch_id=sandbox.launch_id, request=request)
+            await client.call(checkpoint, calls.CheckpointResponse)
+    return await get(namespace, snapshot_id)
+
+
+async def create(namespace: Namespace, request: pb.CreateSnapshotRequest) -> pb.Snapshot:
+    async def attempt() -> pb.Snapshot:
+        old, stamp = await _read(namespace, request.snapshot_id)
+        if old and stamp:
+            if old.record.request_digest == stamping.digest(request):
+                # With nothing to write, this still waits for any replicas of the store.
+                await namespace.catalog.commit(request.snapshot_id, Transaction())
+                return _whole(old.record, stamp)
+            raise AlreadyExists(
+                "SNAPSHOT_EXISTS",
+                f'snapshot "{request.snapshot_id}" was created by a different request, and a stamp '
+                "never changes; delete it first, or use another id",
+            )
+        stamp = await _stamp(namespace, request)
+        if old:
+            await namespace.catalog.remove(old)
+        record = stamping.new_record(request, stamp, namespace.mirror.now())
+        creation = entries.creation(namespace.name, record, stamp.runtime, seconds(request.ttl))
+        await uploads.guard(creation, record.snapshot, namespace.catalog)
+        await namespace.catalog.commit(request.snapshot_id, creation)
+        return _whole(record, stamp)
+
+    return await retry_on_conflict(attempt)
+
+
+async def get(namespace: Namespace, snapshot_id: str) -> pb.Snapshot:
+    entry, stamp = await _read(namespace, snapshot_id)
+    if not (entry and stamp):
+        raise entries.not_found(snapshot_id)
+    return _whole(entry.record, stamp)
+
+
+async def delete(namespace: Namespace, snapshot_id: str) -> bool:
+    async def attempt() -> bool:
+        entry, stamp = await _read(namespace, snapshot_id)
+        garbage = await namespace.catalog.remove(entry) if entry else []
+        # The leader would see to it within seconds, but most callers expect it done.
+        if deleting := namespace.snapshot_gc.collect(garbage):
+            await asyncio.wait(deleting, timeout=_DELETION_WAIT_SECONDS)
+        return stamp is not None
+
+    return await retry_on_conflict(attempt)
+
+
+async def update_holders(
+    namespace: Namespace, request: pb.UpdateSnapshotHoldersRequest, pool: str
+) -> pb.Snapshot:
+    """Add and remove holders. `pool` is the one that the caller's token is confined to, if any."""
+
+    async def attempt() -> pb.Snapshot:
+        old, stamp = await _read(namespace, request.snapshot_id)
+        if not (old and stamp):
+            raise entries.not_found(request.snapshot_id)
+        if pool and request.add_worker_ids:
+            stamping.check_may_copy(namespace.mirror.view, old.record.snapshot, pool)
+        new = copy.copy(old.record)
+        holders = {*new.snapshot.holder_worker_ids, *request.add_worker_ids}
+        new.snapshot.holder_worker_ids[:] = stamping.holders(holders - {*request.remove_worker_ids})
+        if new != old.record:
+            change = entries.replacement(namespace.name, old, new)
+            await namespace.catalog.commit(request.snapshot_id, change)
+        return _whole(new, stamp)
+
+    return await retry_on_conflict(attempt)
+
+
+async def _read(namespace: Namespace, snapshot_id: str) -> tuple[Entry | None, NamedRuntime | None]:
+    """The stored entry, and its stamp unless it has expired."""
+    await namespace.mirror.recent()
+    stored = await namespace.catalog.entries([snapshot_id])
+    need = (await namespace.catalog.requirements_of(stored)).get(snapshot_id)
+    return stored.get(snapshot_id), need.stamp if need else None
+
+
+async def _stamp(namespace: Namespace, request: pb.CreateSnapshotRequest) -> NamedRuntime:
+    if request.HasField("runtime"):
+        return NamedRuntime.from_proto(request.runtime)
+    stamp = stamping.stamp(await namespace.mirror.latest(), request)
+    if isinstance(stamp, NamedRuntime):
+        return stamp
+    if (offered := NamedRuntime.from_proto(request.sandbox_runtime)).runtime.id == stamp:
+        return offered
+    if runtime := await namespace.find_runtime(stamp):
+        return NamedRuntime(runtime, "")
+    raise FailedPrecondition(
+        "RUNTIME_UNKNOWN",
+        f'sandbox "{request.sandbox_id}" is reported under runtime {quote(stamp)}, which no worker '
+        "has and no snapshot needs; create the snapshot with an explicit runtime",
+    )
+
+
+def _whole(record: SnapshotRecord, stamp: NamedRuntime) -> pb.Snapshot:
+    snapshot = copy.copy(record.snapshot)
+    snapshot.runtime.CopyFrom(stamp.to_proto())
+    return snapshot

@@ -1,0 +1,88 @@
+"""Stops a sandbox: record the stop, then call the worker. The leader retries what is left."""
+
+from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm.errors import NotFound, RewarmError, Unavailable
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.operations.context import Namespace
+from rewarm_server.sandboxes import launch_plan, ownership, records
+from rewarm_server.store.edit import Edit
+from rewarm_server.store.mirror import Mirror
+from rewarm_server.v1.records_pb2 import SandboxRecord, StopRecord
+from rewarm_server.worker_clients import WorkerClient, WorkerUnreachable
+
+# A superseded launch runs beside the later one for as long as its checkpoint is tried.
+_CHECKPOINT_RETRY_SECONDS = 60
+_TRANSIENT_FAILURES = frozenset(
+    {
+        "CHECKPOINT_FAILED",
+        "EXEC_RUNNING",
+        "SANDBOX_NOT_RUNNING",
+        "SNAPSHOT_EXISTS",
+        "UPLOAD_ABANDONED",
+        "SNAPSHOT_UNREACHABLE",
+    }
+)
+
+
+async def stop_sandbox(namespace: Namespace, sandbox_id: str, grace: float) -> pb.Sandbox | None:
+    """Stop a sandbox, and return it as it then stands. Return None if the id is unknown."""
+    mirror, ended = namespace.mirror, None
+    stop = await mirror.transact(
+        lambda fleet: ownership.request_stop(fleet, sandbox_id, grace, mirror.now())
+    )
+    # The call does not wait for a LOST sandbox. The leader stops it if its worker returns.
+    if stop and records.is_live(mirror.view, stop.sandbox):
+        try:
+            ended = await end_launch(namespace, stop)
+        except WorkerUnreachable as error:
+            message = f"{error} The stop is remembered, and carried out when the worker is back"
+            raise Unavailable(error.reason, message) from None
+    record = SandboxRecord(sandbox=ended) if ended else mirror.view.sandboxes.get(sandbox_id)
+    return records.to_api(mirror.view, record)
+
+
+async def end_launch(namespace: Namespace, stop: StopRecord) -> pb.Sandbox | None:
+    """Carry out a recorded stop. Return the ended launch, or None if its worker never had it."""
+    launch, mirror, ended = stop.sandbox, namespace.mirror, None
+    async with namespace.worker_clients.connect(mirror.view.worker(launch.worker_id)) as client:
+        if stop.is_superseded:
+            await _save_superseded(mirror, client, stop)
+        request = calls.StopRequest(launch_id=launch.launch_id, grace_seconds=stop.grace_seconds)
+        try:
+            ended = (await client.call(request, calls.StopResponse)).sandbox
+            ended.worker_id = launch.worker_id
+        except NotFound:
+            pass  # The worker will refuse the launch if it still arrives.
+
+    def confirm(fleet: Fleet) -> tuple[Edit, None]:
+        why, now = "it was stopped before it started", mirror.now()
+        edit = Edit() if ended else launch_plan.abandon(fleet, launch, why, now)
+        return ownership.confirm_end(edit, fleet, ended or launch, now), None
+
+    await mirror.transact(confirm)
+    return ended
+
+
+async def _save_superseded(mirror: Mirror[Fleet], client: WorkerClient, stop: StopRecord) -> None:
+    """Checkpoint a superseded launch. Raise if that fails and is worth another try."""
+    launch = stop.sandbox
+    # An attempt that was cut off may have left a snapshot, so the id changes with each failure.
+    suffix = f"{launch.launch_id[:16]}-{stop.failure_count + 1}"
+    request = pb.CheckpointSandboxRequest(
+        sandbox_id=launch.sandbox_id, snapshot_id=f"{launch.sandbox_id[:200]}.superseded.{suffix}"
+    )
+    try:
+        checkpoint = calls.CheckpointRequest(launch_id=launch.launch_id, request=request)
+        await client.call(checkpoint, calls.CheckpointResponse)
+    except NotFound:
+        return
+    except WorkerUnreachable:
+        raise
+    except RewarmError as error:
+        why = str(error)
+        failing_for = await mirror.transact(
+            lambda fleet: ownership.record_failed_checkpoint(fleet, launch, why, mirror.now())
+        )
+        if error.reason in _TRANSIENT_FAILURES and failing_for < _CHECKPOINT_RETRY_SECONDS:
+            raise

@@ -1,0 +1,233 @@
+"""The control plane's calls to rewarm-worker."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import grpc
+import structlog
+from google.protobuf.message import Message
+
+from rewarm import v1 as pb
+from rewarm._host import protocol
+from rewarm._host import v1 as calls
+from rewarm._rpc import failures, request_ids, statuses
+from rewarm._values.addresses import Address
+from rewarm._values.text import quote
+from rewarm.client.channel import PINGS
+from rewarm.client.renewable import RenewableChannel
+from rewarm.errors import FailedPrecondition, RewarmError, SetupError, Unavailable
+from rewarm_server.fleet import keys
+from rewarm_server.fleet.model import Worker
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.store.base import Partition, Store
+
+Response = TypeVar("Response", bound=Message)
+
+log = structlog.get_logger()
+
+_PING_SECONDS = 3
+# For each namespace. Some networks drop a connection that is silent for longer, and tell nobody.
+MAX_CHANNELS, IDLE_SECONDS = 256, 120
+# These are too frequent to log, unless they fail.
+_ROUTINE = ("Ping", "Inspect", "Sweep")
+_OPTIONS = (
+    ("grpc.ssl_target_name_override", protocol.TLS_NAME),
+    ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", False),
+    # A launch has no deadline, so only pings can tell that its worker's machine has died.
+    *PINGS,
+    # gRPC would read 4 MiB ahead for each stream, however slowly our own caller takes it.
+    ("grpc.http2.lookahead_bytes", 64 * 2**10),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.use_local_subchannel_pool", True),
+)
+
+
+class WorkerUnreachable(Unavailable):
+    """The call may or may not have arrived."""
+
+    def __init__(self, worker: Worker, cause: str) -> None:
+        message = (
+            f'the control plane cannot reach worker "{worker.id}" at {quote(worker.address)} '
+            f"({cause}); is it running, and is that the address for its --advertise?"
+        )
+        super().__init__("WORKER_UNREACHABLE", message)
+
+
+class WorkerClient:
+    def __init__(self, worker: Worker, channel: grpc.aio.Channel, secret: str) -> None:
+        self._worker = worker
+        self._channel = channel
+        self._streams: list[grpc.aio.UnaryStreamCall[bytes, Any]] = []
+        # Background work has no caller, and gets an id of its own.
+        self._request_id = request_ids.current() or request_ids.new()
+        self._headers = (
+            ("authorization", f"Bearer {secret}"),
+            (request_ids.HEADER, self._request_id),
+        )
+
+    async def call(
+        self, request: Message, response: type[Response], seconds: float | None = None
+    ) -> Response:
+        try:
+            with self._logged(request), self._errors():
+                answer: Response = await self._start(
+                    self._channel.unary_unary, request, response, seconds
+                )
+                return answer
+        except RewarmError as error:
+            # They hold gRPC's call, which keeps its socket open even once the channel is closed.
+            failures.drop_tracebacks(error)
+            raise
+
+    async def stream(self, request: Message, response: type[Response]) -> AsyncIterator[Response]:
+        index = len(self._streams)
+        self._streams.append(self._start(self._channel.unary_stream, request, response, None))
+        try:
+            with self._logged(request), self._errors():
+                # Not `async for`, whose iterator and call keep each other alive.
+                while isinstance(answer := await self._streams[index].read(), response):
+                    yield answer
+        except RewarmError as error:
+            failures.drop_tracebacks(error)
+            raise
+
+    def close(self) -> None:
+        """End its streams, which the worker would otherwise go on serving."""
+        while self._streams:
+            self._streams.pop().cancel()
+
+    def _start(
+        self, kind: Any, request: Message, response: type[Message], timeout: float | None
+    ) -> Any:
+        method = kind(f"/rewarm.host.v1.HostService/{_rpc(request)}", None, response.FromString)
+        return method(request.SerializeToString(), timeout=timeout, metadata=self._headers)
+
+    @contextlib.contextmanager
+    def _logged(self, request: Message) -> Iterator[None]:
+        start, code = time.monotonic(), "OK"
+        try:
+            yield
+        except BaseException as error:
+            code = failures.code_of(error)
+            raise
+        finally:
+            (log.debug if code == "OK" and _rpc(request) in _ROUTINE else log.info)(
+                "called a worker",
+                rpc=_rpc(request),
+                worker_id=self._worker.id,
+                code=code,
+                seconds=round(time.monotonic() - start, 3),
+                request_id=self._request_id,
+            )
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            with statuses.typed_errors("it", self._request_id):
+                yield
+        except RewarmError as error:
+            # gRPC's own errors have no reason of ours. A wrong secret is not our caller's fault.
+            if error.reason in (error.code.name, "SECRET_WRONG"):
+                raise WorkerUnreachable(self._worker, error.message.rpartition(": ")[2]) from None
+            raise
+
+
+def _rpc(request: Message) -> str:
+    return request.DESCRIPTOR.name.removesuffix("Request")
+
+
+@dataclass
+class _Connection:
+    registration: tuple[object, ...]
+    channel: RenewableChannel
+    secret: str
+    used_at: float = 0
+
+
+def _registration(worker: Worker) -> tuple[object, ...]:
+    return worker.address, worker.access_digest, worker.register_time
+
+
+class WorkerClients:
+    """Keeps a channel open to each of the workers that were called last."""
+
+    def __init__(self, store: Store, partition: Partition) -> None:
+        self._store = store
+        self._partition = partition
+        # By worker id, the least recently used first.
+        self._connections: dict[str, _Connection] = {}
+
+    @contextlib.asynccontextmanager
+    async def connect(self, worker: Worker) -> AsyncIterator[WorkerClient]:
+        """Give a worker that has just answered. So a launch that fails here was never sent."""
+        connection = await self._get_connection(worker)
+        with (
+            connection.channel.using() as channel,
+            contextlib.closing(WorkerClient(worker, channel, connection.secret)) as reached,
+        ):
+            try:
+                await reached.call(calls.PingRequest(), calls.PingResponse, _PING_SECONDS)
+            except WorkerUnreachable:
+                # gRPC would fail the next call too, until its backoff is over.
+                if self._connections.get(worker.id) is connection:
+                    self._drop(worker.id)
+                raise
+            yield reached
+
+    def for_sandbox(
+        self, fleet: Fleet, sandbox: pb.Sandbox
+    ) -> contextlib.AbstractAsyncContextManager[WorkerClient]:
+        """Connect to the worker that has the sandbox's launch."""
+        if worker := fleet.workers.get(sandbox.worker_id):
+            return self.connect(worker)
+        where = f'sandbox "{sandbox.sandbox_id}" was on worker "{sandbox.worker_id}"'
+        raise FailedPrecondition("WORKER_GONE", f"{where}, which is gone")
+
+    def drop_unused(self, fleet: Fleet) -> None:
+        """Close the channels that are idle, or whose workers have gone or registered anew."""
+        for worker_id, connection in list(self._connections.items()):
+            worker = fleet.workers.get(worker_id)
+            is_current = worker and _registration(worker) == connection.registration
+            if not is_current or time.monotonic() - connection.used_at > IDLE_SECONDS:
+                self._drop(worker_id)
+
+    def close(self) -> None:
+        for worker_id in list(self._connections):
+            self._drop(worker_id)
+
+    async def _get_connection(self, worker: Worker) -> _Connection:
+        if (connection := self._kept(worker)) is None:
+            (stored,) = await self._store.get([(self._partition, keys.ACCESS + worker.id)])
+            if stored is None:
+                raise WorkerUnreachable(worker, "it has registered without host_access")
+            # Another call may have connected meanwhile.
+            connection = self._kept(worker) or _open(worker, pb.HostAccess.FromString(stored.value))
+        self._connections.pop(worker.id, None)
+        self._connections[worker.id], connection.used_at = connection, time.monotonic()
+        if len(self._connections) > MAX_CHANNELS:
+            self._drop(next(iter(self._connections)))
+        return connection
+
+    def _kept(self, worker: Worker) -> _Connection | None:
+        kept = self._connections.get(worker.id)
+        if kept and kept.registration != _registration(worker):
+            self._drop(worker.id)
+        return self._connections.get(worker.id)
+
+    def _drop(self, worker_id: str) -> None:
+        self._connections.pop(worker_id).channel.retire()
+
+
+def _open(worker: Worker, access: pb.HostAccess) -> _Connection:
+    try:
+        address = Address.parse(worker.address)
+    except SetupError:
+        raise WorkerUnreachable(worker, "that is not HOST:PORT") from None
+    trust = grpc.ssl_channel_credentials(access.certificate.encode())
+    connect = partial(grpc.aio.secure_channel, f"dns:///{address}", trust, _OPTIONS)
+    return _Connection(_registration(worker), RenewableChannel(connect), access.secret)
