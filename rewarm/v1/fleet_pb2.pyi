@@ -30,23 +30,23 @@ class _PlanOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PlanOutco
     PLAN_OUTCOME_UNSPECIFIED: _PlanOutcome.ValueType  # 0
     """Never sent."""
     PLAN_OUTCOME_WARM: _PlanOutcome.ValueType  # 1
-    """It would move with its memory and its files. Not sent yet, since sandboxes do not move."""
+    """The sandbox would move with its memory and files. Not sent yet, because sandboxes cannot move."""
     PLAN_OUTCOME_FILES: _PlanOutcome.ValueType  # 2
-    """It would move with its files alone, and reboot. Not sent yet either."""
+    """The sandbox would move with only its files, and reboot. Not sent yet, for the same reason."""
     PLAN_OUTCOME_STUCK: _PlanOutcome.ValueType  # 3
-    """It cannot move. Stop it before the change, or let it end."""
+    """The sandbox cannot move. Stop it before the change, or wait for it to end."""
 
 class PlanOutcome(_PlanOutcome, metaclass=_PlanOutcomeEnumTypeWrapper):
-    """What would become of a sandbox that a change hits."""
+    """What a change would do to an affected sandbox."""
 
 PLAN_OUTCOME_UNSPECIFIED: PlanOutcome.ValueType  # 0
 """Never sent."""
 PLAN_OUTCOME_WARM: PlanOutcome.ValueType  # 1
-"""It would move with its memory and its files. Not sent yet, since sandboxes do not move."""
+"""The sandbox would move with its memory and files. Not sent yet, because sandboxes cannot move."""
 PLAN_OUTCOME_FILES: PlanOutcome.ValueType  # 2
-"""It would move with its files alone, and reboot. Not sent yet either."""
+"""The sandbox would move with only its files, and reboot. Not sent yet, for the same reason."""
 PLAN_OUTCOME_STUCK: PlanOutcome.ValueType  # 3
-"""It cannot move. Stop it before the change, or let it end."""
+"""The sandbox cannot move. Stop it before the change, or wait for it to end."""
 Global___PlanOutcome: _TypeAlias = PlanOutcome  # noqa: Y015
 
 class _EventKind:
@@ -56,40 +56,40 @@ class _EventKind:
 class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     EVENT_KIND_UNSPECIFIED: _EventKind.ValueType  # 0
-    """Any kind, in a filter."""
+    """In a filter, matches every kind."""
     EVENT_KIND_RUNTIME_CHANGED: _EventKind.ValueType  # 1
-    """A worker registered with other runtimes than before."""
+    """A worker registered with different runtimes than before."""
     EVENT_KIND_WORKER_LOST: _EventKind.ValueType  # 2
-    """A worker's lease ran out."""
+    """A worker's lease expired."""
     EVENT_KIND_RESTORE_FAILED: _EventKind.ValueType  # 3
     """A restore was reported as failed."""
     EVENT_KIND_COLD_START: _EventKind.ValueType  # 4
-    """Reserve was asked for a warm start, and fell back to a cold one."""
+    """Reserve or CreateSandbox fell back from a warm start to a cold start."""
     EVENT_KIND_PURGE_PAUSED: _EventKind.ValueType  # 5
-    """So many workers fell silent at once that they are not purged."""
+    """Purging was paused because many workers were lost at once."""
     EVENT_KIND_SANDBOX_SUPERSEDED: _EventKind.ValueType  # 6
-    """A sandbox was ended for a later launch under its id. snapshot_id holds its work, if that could
-    be saved.
+    """A launch was ended because a later launch has the same sandbox id. If its state could be saved,
+    snapshot_id names the snapshot.
     """
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
-    """What happened."""
+    """The kind of an event."""
 
 EVENT_KIND_UNSPECIFIED: EventKind.ValueType  # 0
-"""Any kind, in a filter."""
+"""In a filter, matches every kind."""
 EVENT_KIND_RUNTIME_CHANGED: EventKind.ValueType  # 1
-"""A worker registered with other runtimes than before."""
+"""A worker registered with different runtimes than before."""
 EVENT_KIND_WORKER_LOST: EventKind.ValueType  # 2
-"""A worker's lease ran out."""
+"""A worker's lease expired."""
 EVENT_KIND_RESTORE_FAILED: EventKind.ValueType  # 3
 """A restore was reported as failed."""
 EVENT_KIND_COLD_START: EventKind.ValueType  # 4
-"""Reserve was asked for a warm start, and fell back to a cold one."""
+"""Reserve or CreateSandbox fell back from a warm start to a cold start."""
 EVENT_KIND_PURGE_PAUSED: EventKind.ValueType  # 5
-"""So many workers fell silent at once that they are not purged."""
+"""Purging was paused because many workers were lost at once."""
 EVENT_KIND_SANDBOX_SUPERSEDED: EventKind.ValueType  # 6
-"""A sandbox was ended for a later launch under its id. snapshot_id holds its work, if that could
-be saved.
+"""A launch was ended because a later launch has the same sandbox id. If its state could be saved,
+snapshot_id names the snapshot.
 """
 Global___EventKind: _TypeAlias = EventKind  # noqa: Y015
 
@@ -127,28 +127,30 @@ class GetFleetSummaryResponse(_message.Message):
     PENDING_REVOCATION_COUNT_FIELD_NUMBER: _builtins.int
     PURGE_PAUSED_FIELD_NUMBER: _builtins.int
     pool_count: _builtins.int
-    """How many pools have workers."""
+    """The number of pools that have workers."""
     runtime_count: _builtins.int
-    """Distinct runtimes that workers have."""
+    """The number of distinct runtimes that workers have."""
     sandbox_count: _builtins.int
-    """Sandboxes that workers report."""
+    """The number of sandboxes that workers report."""
     machine_count: _builtins.int
-    """Machines that agents report."""
+    """The number of machines that agents report."""
     drain_count: _builtins.int
-    """Drains in force, of workers and of pools."""
+    """The number of current drains, of workers and of pools."""
     block_count: _builtins.int
-    """Blocks in force."""
+    """The number of current runtime blocks."""
     pending_revocation_count: _builtins.int
-    """Enrollments that Thunder has yet to forget."""
+    """The number of Thunder enrollments whose revocation has not finished."""
     purge_paused: _builtins.bool
-    """So many workers fell silent at once that they are not purged."""
+    """Whether purging is paused because many workers were lost at once."""
     @_builtins.property
     def total(self) -> Global___WorkerTally:
-        """The whole fleet."""
+        """The counts for the whole fleet."""
 
     @_builtins.property
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerTally]:
-        """Each pool that has workers, those with the most that are not READY first; at most 1,000."""
+        """The counts for each pool that has workers. Pools with the most workers that are not READY come
+        first. At most 1,000.
+        """
 
     def __init__(
         self,
@@ -174,7 +176,7 @@ Global___GetFleetSummaryResponse: _TypeAlias = GetFleetSummaryResponse  # noqa: 
 
 @_typing.final
 class WorkerTally(_message.Message):
-    """Some workers, counted by state."""
+    """The worker counts and the free capacity of a pool, or of the whole fleet."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -188,23 +190,23 @@ class WorkerTally(_message.Message):
     FREE_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     FREE_GPU_COUNT_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
-    """Their pool, or empty for the whole fleet."""
+    """The pool, or empty for the whole fleet."""
     worker_count: _builtins.int
-    """All of them."""
+    """The number of workers in any state."""
     ready_count: _builtins.int
-    """Those that are READY."""
+    """The number of READY workers."""
     draining_count: _builtins.int
-    """Those that are DRAINING."""
+    """The number of DRAINING workers."""
     unhealthy_count: _builtins.int
-    """Those that are UNHEALTHY."""
+    """The number of UNHEALTHY workers."""
     lost_count: _builtins.int
-    """Those that are LOST."""
+    """The number of LOST workers."""
     free_cpu_millis: _builtins.int
-    """Thousandths of a CPU that are free on the READY ones."""
+    """The free CPU on READY workers, in thousandths of a core."""
     free_memory_bytes: _builtins.int
-    """Bytes of memory that are free on them."""
+    """The free memory on READY workers, in bytes."""
     free_gpu_count: _builtins.int
-    """Their own GPUs that are free."""
+    """The number of free physical GPUs on READY workers."""
     def __init__(
         self,
         *,
@@ -254,14 +256,14 @@ class GetCoverageResponse(_message.Message):
     STRANDED_COUNT_FIELD_NUMBER: _builtins.int
     SINGLE_WORKER_COUNT_FIELD_NUMBER: _builtins.int
     snapshot_count: _builtins.int
-    """All snapshots."""
+    """The total number of snapshots."""
     stranded_count: _builtins.int
-    """Those that no worker can restore."""
+    """The number of snapshots that no worker can restore."""
     single_worker_count: _builtins.int
-    """Those that only one can."""
+    """The number of snapshots that only one worker can restore."""
     @_builtins.property
     def runtimes(self) -> _containers.RepeatedCompositeFieldContainer[Global___RuntimeCoverage]:
-        """The worst covered first; at most 10,000."""
+        """The coverage of each runtime that snapshots need, worst first. At most 10,000."""
 
     def __init__(
         self,
@@ -281,7 +283,7 @@ Global___GetCoverageResponse: _TypeAlias = GetCoverageResponse  # noqa: Y015
 
 @_typing.final
 class RuntimeCoverage(_message.Message):
-    """How well the snapshots of one runtime are covered."""
+    """How many workers can restore the snapshots of one runtime."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -292,17 +294,17 @@ class RuntimeCoverage(_message.Message):
     STRANDED_COUNT_FIELD_NUMBER: _builtins.int
     SINGLE_WORKER_COUNT_FIELD_NUMBER: _builtins.int
     runtime_id: _builtins.str
-    """The runtime that they need."""
+    """The id of the runtime that the snapshots need."""
     sandbox_class: _builtins.str
-    """Its class."""
+    """The runtime's sandbox class."""
     snapshot_count: _builtins.int
-    """How many snapshots need it."""
+    """The number of snapshots that need the runtime."""
     worker_count: _builtins.int
-    """How many workers can restore at least one of them."""
+    """The number of workers that can restore at least one of these snapshots."""
     stranded_count: _builtins.int
-    """Snapshots that no worker can restore."""
+    """The number of these snapshots that no worker can restore."""
     single_worker_count: _builtins.int
-    """Snapshots that only one worker can restore."""
+    """The number of these snapshots that only one worker can restore."""
     def __init__(
         self,
         *,
@@ -323,7 +325,7 @@ Global___RuntimeCoverage: _TypeAlias = RuntimeCoverage  # noqa: Y015
 
 @_typing.final
 class PlanChangeRequest(_message.Message):
-    """The request of PlanChange. It names at least one thing that would go."""
+    """The request of PlanChange. Name at least one worker, pool or runtime."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -332,15 +334,15 @@ class PlanChangeRequest(_message.Message):
     RETIRE_RUNTIME_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def remove_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Workers that would go. At most 100,000."""
+        """The workers to remove. At most 100,000."""
 
     @_builtins.property
     def remove_pools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Pools whose workers would go. At most 1,000."""
+        """The pools whose workers to remove. At most 1,000."""
 
     @_builtins.property
     def retire_runtime_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Runtimes that every worker would drop, as its default or a restorable one. At most 10,000."""
+        """The runtimes that every worker would drop, whether default or restorable. At most 10,000."""
 
     def __init__(
         self,
@@ -368,20 +370,22 @@ class PlanChangeResponse(_message.Message):
     SANDBOXES_FIELD_NUMBER: _builtins.int
     STUCK_COUNT_FIELD_NUMBER: _builtins.int
     stranded_count: _builtins.int
-    """Snapshots that would lose a worker and be left with none. The change is safe if this and
+    """The number of snapshots that would lose their last worker. The change is safe if this and
     stuck_count are both 0.
     """
     stuck_count: _builtins.int
-    """How many sandboxes are STUCK, listed or not. One that two workers report counts twice."""
+    """The number of STUCK sandboxes, including any that are not listed. A sandbox that two workers
+    report counts twice.
+    """
     @_builtins.property
     def runtimes(self) -> _containers.RepeatedCompositeFieldContainer[Global___RuntimeImpact]:
-        """The runtimes that would lose workers, the worst hit first; at most 10,000."""
+        """The runtimes whose snapshots would lose workers, worst first. At most 10,000."""
 
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SandboxImpact]:
-        """The sandboxes that it would hit, by worker and id; at most 1,000. These are the ones on a worker
-        that would go, and those whose worker would be left with no runtime that restores theirs.
-        Reserved ones count, and so do those of a LOST worker, since they may still run.
+        """The affected sandboxes, sorted by worker and id. At most 1,000. A sandbox is affected if its
+        worker would be removed, or would be left with no runtime that can restore the sandbox's.
+        Reserved sandboxes count, and so do those on LOST workers, which may still be running.
         """
 
     def __init__(
@@ -402,7 +406,7 @@ Global___PlanChangeResponse: _TypeAlias = PlanChangeResponse  # noqa: Y015
 
 @_typing.final
 class SandboxImpact(_message.Message):
-    """What a change would do to one sandbox."""
+    """The effect of a change on one sandbox."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -411,13 +415,13 @@ class SandboxImpact(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     WORKER_ID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
-    """The sandbox."""
+    """The sandbox's id."""
     outcome: Global___PlanOutcome.ValueType
-    """What would become of it."""
+    """What the change would do to the sandbox."""
     reason: _builtins.str
-    """Why, for people."""
+    """A human-readable explanation of why the sandbox is affected."""
     worker_id: _builtins.str
-    """The worker that reports it, or on which it is reserved."""
+    """The worker that reports the sandbox, or on which it is reserved."""
     def __init__(
         self,
         *,
@@ -436,7 +440,7 @@ Global___SandboxImpact: _TypeAlias = SandboxImpact  # noqa: Y015
 
 @_typing.final
 class RuntimeImpact(_message.Message):
-    """What a change would do to the snapshots of one runtime."""
+    """The effect of a change on the snapshots of one runtime."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -448,20 +452,20 @@ class RuntimeImpact(_message.Message):
     STRANDED_COUNT_FIELD_NUMBER: _builtins.int
     LAST_HOLDER_WORKER_IDS_FIELD_NUMBER: _builtins.int
     runtime_id: _builtins.str
-    """The runtime that they need. ListSnapshots takes it."""
+    """The id of the runtime that the snapshots need. Pass it to ListSnapshots to list them."""
     sandbox_class: _builtins.str
-    """Its class."""
+    """The runtime's sandbox class."""
     snapshot_count: _builtins.int
-    """How many snapshots need it."""
+    """The number of snapshots that need the runtime."""
     workers_before: _builtins.int
-    """How many workers can restore at least one of them now."""
+    """The number of workers that can restore at least one of these snapshots before the change."""
     workers_after: _builtins.int
-    """How many could then."""
+    """The number of workers that could do so after the change."""
     stranded_count: _builtins.int
-    """Snapshots that would lose a worker and be left with none."""
+    """The number of these snapshots that would lose their last worker."""
     @_builtins.property
     def last_holder_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Up to 20 workers that would take the last usable copy of a local_only snapshot with them."""
+        """Up to 20 affected workers that hold the last usable copies of a local_only snapshot."""
 
     def __init__(
         self,
@@ -490,7 +494,7 @@ class GetCpuBaselineRequest(_message.Message):
 
     POOL_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
-    """The pool: "default" if empty."""
+    """The pool's name. The default is "default"."""
     def __init__(
         self,
         *,
@@ -513,7 +517,9 @@ class GetCpuBaselineResponse(_message.Message):
     BASELINES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def baselines(self) -> _containers.RepeatedCompositeFieldContainer[Global___CpuBaseline]:
-        """One for each runsc build and architecture among the "v2" default runtimes, the largest first."""
+        """One baseline for each runsc build and architecture among the "v2" default runtimes. Those with
+        the most workers come first.
+        """
 
     def __init__(
         self,
@@ -530,7 +536,7 @@ Global___GetCpuBaselineResponse: _TypeAlias = GetCpuBaselineResponse  # noqa: Y0
 
 @_typing.final
 class CpuBaseline(_message.Message):
-    """The mask under which workers of one runsc build could restore each other's snapshots."""
+    """The CPU mask that would let the workers of one runsc build restore each other's snapshots."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -540,18 +546,18 @@ class CpuBaseline(_message.Message):
     CPU_FEATURES_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     gvisor_asset_hash: _builtins.str
-    """The build's digest. Feature names of two builds are never compared."""
+    """The build's digest. Feature names are never compared across builds."""
     architecture: _builtins.str
-    """The architecture."""
+    """The workers' CPU architecture."""
     worker_count: _builtins.int
-    """How many workers have this build as their default. LOST ones are left out."""
+    """The number of workers whose default runtime has this build, excluding LOST workers."""
     @_builtins.property
     def cpu_features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The features that all of them have, sorted."""
+        """The features that all of these workers have, sorted."""
 
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___CpuModel]:
-        """What each kind of CPU gives up, the most first; at most 1,000."""
+        """The features that each CPU model would lose under the mask, largest loss first. At most 1,000."""
 
     def __init__(
         self,
@@ -572,7 +578,7 @@ Global___CpuBaseline: _TypeAlias = CpuBaseline  # noqa: Y015
 
 @_typing.final
 class CpuModel(_message.Message):
-    """Workers with the same CPU."""
+    """A group of workers that have the same CPU."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -581,16 +587,16 @@ class CpuModel(_message.Message):
     WORKER_IDS_FIELD_NUMBER: _builtins.int
     LOST_FEATURES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Their cpu_model attribute or else their "rewarm/cpu-model" label, or empty."""
+    """The workers' cpu_model attribute, or else their "rewarm/cpu-model" label. Empty without either."""
     worker_count: _builtins.int
-    """How many."""
+    """The number of workers in the group."""
     @_builtins.property
     def worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Up to five of them."""
+        """The ids of up to five of the workers."""
 
     @_builtins.property
     def lost_features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Their features that the baseline lacks, sorted."""
+        """The features that these workers have and the baseline lacks, sorted."""
 
     def __init__(
         self,
@@ -639,7 +645,7 @@ class GetRuntimeResponse(_message.Message):
     RUNTIME_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The runtime, normalised and without a name."""
+        """The normalised runtime, without a name."""
 
     def __init__(
         self,
@@ -663,9 +669,9 @@ class ListRuntimesRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """The most entries to return: 100 by default, and more than 1,000 counts as 1,000."""
+    """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token. The other fields must be as they were then."""
+    """The next_page_token of the previous page. Every field but page_size must be unchanged."""
     def __init__(
         self,
         *,
@@ -689,7 +695,7 @@ class ListRuntimesResponse(_message.Message):
     RUNTIMES_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Asks for the next page. Empty on the last one; an earlier page may be short."""
+    """The page_token of the next page, or empty on the last page. Any page can be short."""
     @_builtins.property
     def runtimes(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferedRuntime]:
         """One page of runtimes."""
@@ -710,7 +716,7 @@ Global___ListRuntimesResponse: _TypeAlias = ListRuntimesResponse  # noqa: Y015
 
 @_typing.final
 class OfferedRuntime(_message.Message):
-    """A runtime that workers have."""
+    """A runtime that at least one registered worker has."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -719,14 +725,14 @@ class OfferedRuntime(_message.Message):
     WORKER_COUNT_FIELD_NUMBER: _builtins.int
     DEFAULT_WORKER_COUNT_FIELD_NUMBER: _builtins.int
     runtime_id: _builtins.str
-    """Its id."""
+    """The runtime's id."""
     worker_count: _builtins.int
-    """Registered workers that have it, in any state."""
+    """The number of workers that have the runtime, in any state."""
     default_worker_count: _builtins.int
-    """Those of them that have it as their default."""
+    """The number of workers that have it as their default runtime."""
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The runtime, normalised, with the name that one of its workers gives it."""
+        """The normalised runtime, with the name that one of its workers gives it."""
 
     def __init__(
         self,
@@ -753,7 +759,7 @@ class FindNeededRuntimesRequest(_message.Message):
     RUNTIMES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def runtimes(self) -> _containers.RepeatedCompositeFieldContainer[_runtime_pb2.SandboxRuntime]:
-        """At most 32."""
+        """The runtimes to check. At most 32."""
 
     def __init__(
         self,
@@ -777,7 +783,7 @@ class FindNeededRuntimesResponse(_message.Message):
     RUNTIME_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def runtime_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The ids of those that are needed, sorted."""
+        """The ids of the runtimes that are needed, sorted."""
 
     def __init__(
         self,
@@ -794,7 +800,7 @@ Global___FindNeededRuntimesResponse: _TypeAlias = FindNeededRuntimesResponse  # 
 
 @_typing.final
 class RuntimeBlock(_message.Message):
-    """An admin's order to start nothing on runtimes that have an attribute."""
+    """A rule that prevents starts on every runtime that has a given attribute."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -802,14 +808,14 @@ class RuntimeBlock(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
-    """Why."""
+    """The reason that the admin gave."""
     @_builtins.property
     def attribute(self) -> _runtime_pb2.AttributeEntry:
-        """The key and value."""
+        """The blocked key and value."""
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
-        """Since when."""
+        """When the block was created."""
 
     def __init__(
         self,
@@ -835,10 +841,12 @@ class BlockRuntimeRequest(_message.Message):
     ATTRIBUTE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
-    """Why; shown with each rejection. At most 1,024 characters."""
+    """The reason for the block, which each rejection shows. At most 1,024 characters."""
     @_builtins.property
     def attribute(self) -> _runtime_pb2.AttributeEntry:
-        """The key and value, such as gvisor_asset_hash and a vulnerable build's digest. Required."""
+        """The key and value to block, such as gvisor_asset_hash and a vulnerable build's digest.
+        Required.
+        """
 
     def __init__(
         self,
@@ -863,10 +871,10 @@ class BlockRuntimeResponse(_message.Message):
     BLOCK_FIELD_NUMBER: _builtins.int
     WORKER_COUNT_FIELD_NUMBER: _builtins.int
     worker_count: _builtins.int
-    """How many registered workers have such a runtime."""
+    """The number of registered workers that have a runtime with the attribute."""
     @_builtins.property
     def block(self) -> Global___RuntimeBlock:
-        """The block in force."""
+        """The stored block."""
 
     def __init__(
         self,
@@ -891,7 +899,7 @@ class UnblockRuntimeRequest(_message.Message):
     ATTRIBUTE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def attribute(self) -> _runtime_pb2.AttributeEntry:
-        """The block's key and value. Required."""
+        """The blocked key and value. Required."""
 
     def __init__(
         self,
@@ -914,7 +922,7 @@ class UnblockRuntimeResponse(_message.Message):
 
     UNBLOCKED_FIELD_NUMBER: _builtins.int
     unblocked: _builtins.bool
-    """Whether there was a block to lift."""
+    """Whether this call removed a block."""
     def __init__(
         self,
         *,
@@ -971,7 +979,7 @@ Global___ListRuntimeBlocksResponse: _TypeAlias = ListRuntimeBlocksResponse  # no
 
 @_typing.final
 class Event(_message.Message):
-    """One entry of the history."""
+    """One entry in the fleet's event history."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -985,28 +993,28 @@ class Event(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     ORPHANED_RUNTIME_IDS_FIELD_NUMBER: _builtins.int
     kind: Global___EventKind.ValueType
-    """What."""
+    """The kind of event."""
     worker_id: _builtins.str
-    """The worker concerned, if any."""
+    """The worker involved, if any."""
     pool: _builtins.str
-    """Its pool."""
+    """That worker's pool."""
     sandbox_id: _builtins.str
-    """The sandbox concerned, if any."""
+    """The sandbox involved, if any."""
     snapshot_id: _builtins.str
-    """The snapshot concerned, if any."""
+    """The snapshot involved, if any."""
     detail: _builtins.str
-    """For people."""
+    """A human-readable description."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
-        """When."""
+        """When the event happened."""
 
     @_builtins.property
     def attributes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The keys of the attributes that changed, or that stood in the way of a warm start."""
+        """The keys of the attributes that changed, or that prevented a warm start."""
 
     @_builtins.property
     def orphaned_runtime_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Runtimes that this registration took away, and that no live worker can restore any more."""
+        """The runtimes that this registration dropped, and that no live worker can restore any more."""
 
     def __init__(
         self,
@@ -1043,20 +1051,22 @@ class ListEventsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     kind: Global___EventKind.ValueType
-    """Only this kind."""
+    """If set, only events of this kind are listed."""
     pool: _builtins.str
-    """Only this pool's."""
+    """If set, only this pool's events are listed."""
     group_by_pool: _builtins.bool
-    """Return groups instead of events, by kind and pool."""
+    """Whether to return counts by kind and pool instead of events."""
     group_by_attribute: _builtins.bool
-    """Return groups instead of events, by kind and attribute. An event counts under each of its own."""
+    """Whether to return counts by kind and attribute instead of events. An event counts once under
+    each of its attributes.
+    """
     page_size: _builtins.int
-    """The most entries to return: 100 by default, and more than 1,000 counts as 1,000."""
+    """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token. The other fields must be as they were then."""
+    """The next_page_token of the previous page. Every field but page_size must be unchanged."""
     @_builtins.property
     def since_time(self) -> _timestamp_pb2.Timestamp:
-        """Only those at or after this time."""
+        """If set, only events at or after this time are listed."""
 
     def __init__(
         self,
@@ -1087,14 +1097,14 @@ class ListEventsResponse(_message.Message):
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Asks for the next page. Empty on the last one; an earlier page may be short."""
+    """The page_token of the next page, or empty on the last page. Any page can be short."""
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
-        """One page of events, unless groups were asked for."""
+        """One page of events. Empty if the request asks for groups."""
 
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___EventGroup]:
-        """The groups, the largest first; at most 1,000."""
+        """The groups, largest first. At most 1,000."""
 
     def __init__(
         self,
@@ -1113,7 +1123,7 @@ Global___ListEventsResponse: _TypeAlias = ListEventsResponse  # noqa: Y015
 
 @_typing.final
 class EventGroup(_message.Message):
-    """Events that are alike."""
+    """A count of the events that share a kind, and a pool or an attribute."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1124,20 +1134,20 @@ class EventGroup(_message.Message):
     FIRST_TIME_FIELD_NUMBER: _builtins.int
     LAST_TIME_FIELD_NUMBER: _builtins.int
     kind: Global___EventKind.ValueType
-    """Their kind."""
+    """The events' kind."""
     pool: _builtins.str
-    """Their pool, if grouped by it."""
+    """The events' pool, if group_by_pool is set."""
     attribute: _builtins.str
-    """Their attribute, if grouped by it."""
+    """The attribute's key, if group_by_attribute is set."""
     event_count: _builtins.int
-    """How many."""
+    """The number of events in the group."""
     @_builtins.property
     def first_time(self) -> _timestamp_pb2.Timestamp:
-        """The time of the oldest."""
+        """The time of the oldest event."""
 
     @_builtins.property
     def last_time(self) -> _timestamp_pb2.Timestamp:
-        """The time of the newest."""
+        """The time of the newest event."""
 
     def __init__(
         self,

@@ -31,15 +31,15 @@ class Machine(_message.Message):
     THUNDER_STATUS_FIELD_NUMBER: _builtins.int
     LOST_FIELD_NUMBER: _builtins.int
     machine_id: _builtins.str
-    """Unique in its namespace."""
+    """The machine's id, which is unique in its namespace."""
     pool: _builtins.str
-    """Its pool."""
+    """The machine's pool."""
     unhealthy_reason: _builtins.str
-    """Why its workers cannot take sandboxes; empty if they can."""
+    """Why the machine's workers cannot accept sandboxes, or empty if they can."""
     thunder_status: _builtins.str
-    """How its Thunder node is doing, for people; empty if it has none."""
+    """The human-readable status of the machine's Thunder node, or empty if it has none."""
     lost: _builtins.bool
-    """It has sent no report for one lease."""
+    """Whether the machine's lease has expired without a report."""
     def __init__(
         self,
         *,
@@ -70,11 +70,13 @@ class ReportMachineRequest(_message.Message):
     machine_id: _builtins.str
     """The machine's id."""
     pool: _builtins.str
-    """Its pool."""
+    """The machine's pool. Required."""
     unhealthy_reason: _builtins.str
-    """Why its workers cannot take sandboxes; empty if they can. At most 1,024 characters."""
+    """Why the machine's workers cannot accept sandboxes, or empty if they can. At most 1,024
+    characters.
+    """
     thunder_status: _builtins.str
-    """How its Thunder node is doing. At most 1,024 characters."""
+    """The human-readable status of the machine's Thunder node. At most 1,024 characters."""
     def __init__(
         self,
         *,
@@ -101,11 +103,11 @@ class ReportMachineResponse(_message.Message):
     HEARTBEAT_INTERVAL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def lease_ttl(self) -> _duration_pb2.Duration:
-        """How long the machine may stay silent before it is lost."""
+        """How long the machine can go without a report before it is lost."""
 
     @_builtins.property
     def heartbeat_interval(self) -> _duration_pb2.Duration:
-        """How often to report: a third of the lease at most."""
+        """How often to report. At most a third of lease_ttl."""
 
     def __init__(
         self,
@@ -176,9 +178,9 @@ class ListMachinesRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """The most entries to return: 100 by default, and more than 1,000 counts as 1,000."""
+    """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token. The other fields must be as they were then."""
+    """The next_page_token of the previous page. Every field but page_size must be unchanged."""
     def __init__(
         self,
         *,
@@ -202,7 +204,7 @@ class ListMachinesResponse(_message.Message):
     MACHINES_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Asks for the next page. Empty on the last one; an earlier page may be short."""
+    """The page_token of the next page, or empty on the last page. Any page can be short."""
     @_builtins.property
     def machines(self) -> _containers.RepeatedCompositeFieldContainer[Global___Machine]:
         """One page of machines."""
@@ -251,7 +253,7 @@ class DeleteMachineResponse(_message.Message):
 
     DELETED_FIELD_NUMBER: _builtins.int
     deleted: _builtins.bool
-    """Whether this call removed a machine."""
+    """Whether this call deleted a machine."""
     def __init__(
         self,
         *,

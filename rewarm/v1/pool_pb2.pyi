@@ -32,19 +32,21 @@ class Pool(_message.Message):
     READY_WORKER_COUNT_FIELD_NUMBER: _builtins.int
     THUNDER_ZONE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Its name."""
+    """The pool's name."""
     sandbox_class: _builtins.str
-    """If set, its workers may register runtimes of this class only."""
+    """If set, the only sandbox class that the pool's workers may register."""
     hostname_template: _builtins.str
-    """If set, ReconcilePool touches only ids that are this text followed by an ordinal: with "gpu-",
-    gpu-0 but never gpu-big-0.
+    """If set, ReconcilePool deletes only workers whose id is this prefix followed by a number. For
+    example, "gpu-" covers gpu-0 but not gpu-big-0.
     """
     worker_count: _builtins.int
-    """How many workers are registered in it. Ignored by ApplyPool."""
+    """The number of workers registered in the pool. ApplyPool ignores it."""
     ready_worker_count: _builtins.int
-    """How many of those are READY. Ignored by ApplyPool."""
+    """The number of READY workers in the pool. ApplyPool ignores it."""
     thunder_zone: _builtins.str
-    """Pools that name the same zone share one at Thunder. By default it is the pool's own name."""
+    """The label of the pool's zone at Thunder. Pools with the same label share a zone. The default is
+    the pool's name.
+    """
     def __init__(
         self,
         *,
@@ -72,7 +74,7 @@ class ApplyPoolRequest(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def pool(self) -> Global___Pool:
-        """All of its settings. Required."""
+        """The pool, with all of its settings. Required."""
 
     def __init__(
         self,
@@ -96,7 +98,7 @@ class ApplyPoolResponse(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def pool(self) -> Global___Pool:
-        """The pool as stored."""
+        """The stored pool."""
 
     def __init__(
         self,
@@ -166,9 +168,9 @@ class ListPoolsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """The most entries to return: 100 by default, and more than 1,000 counts as 1,000."""
+    """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token. The other fields must be as they were then."""
+    """The next_page_token of the previous page. Every field but page_size must be unchanged."""
     def __init__(
         self,
         *,
@@ -192,7 +194,7 @@ class ListPoolsResponse(_message.Message):
     POOLS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Asks for the next page. Empty on the last one; an earlier page may be short."""
+    """The page_token of the next page, or empty on the last page. Any page can be short."""
     @_builtins.property
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pool]:
         """One page of pools."""
@@ -241,7 +243,7 @@ class DeletePoolResponse(_message.Message):
 
     DELETED_FIELD_NUMBER: _builtins.int
     deleted: _builtins.bool
-    """Whether this call removed settings."""
+    """Whether this call deleted settings."""
     def __init__(
         self,
         *,
@@ -270,20 +272,24 @@ class ReconcilePoolRequest(_message.Message):
     pool: _builtins.str
     """The pool's name."""
     dry_run: _builtins.bool
-    """Only say what would be deleted."""
+    """Whether to only report what would be deleted."""
     allow_empty: _builtins.bool
-    """Accept an empty list. Without it one is refused, since a failed listing looks the same."""
+    """Whether to accept an empty list. By default it is refused, because a failed listing is also
+    empty.
+    """
     force: _builtins.bool
-    """Trust the list: accept it although it matches no worker, and delete workers that still send
-    heartbeats. An empty list still needs allow_empty.
+    """Whether to accept a list that matches no worker, and to delete workers that still send
+    heartbeats. An empty list still requires allow_empty.
     """
     @_builtins.property
     def live_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The ids that the orchestrator knows to be alive, in any letter case. At most 250,000."""
+        """The ids of the workers that the orchestrator knows to be alive. Case-insensitive. At most
+        250,000.
+        """
 
     @_builtins.property
     def list_time(self) -> _timestamp_pb2.Timestamp:
-        """When the list was taken. Workers that have registered since are spared."""
+        """When the list was taken. Workers that have registered since then are not deleted."""
 
     def __init__(
         self,
@@ -313,11 +319,11 @@ class ReconcilePoolResponse(_message.Message):
     SPARED_WORKER_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def deleted_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The workers that were deleted, or would be; sorted."""
+        """The workers that were deleted, or would be in a dry run, sorted by id."""
 
     @_builtins.property
     def spared_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The workers that the list lacks, but that were spared for a recent heartbeat; sorted."""
+        """The unlisted workers that were spared because of a recent heartbeat, sorted by id."""
 
     def __init__(
         self,

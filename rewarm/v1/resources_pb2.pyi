@@ -18,7 +18,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Capacity(_message.Message):
-    """What a worker offers to sandboxes in all. An omitted amount is 0."""
+    """The total resources that a worker offers to sandboxes. An omitted amount is 0."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -29,17 +29,17 @@ class Capacity(_message.Message):
     GPU_VIRTUALIZED_FIELD_NUMBER: _builtins.int
     MAX_SANDBOXES_FIELD_NUMBER: _builtins.int
     cpu_millis: _builtins.int
-    """Thousandths of a CPU, at most a billion."""
+    """CPU, in thousandths of a core. At most a billion."""
     memory_bytes: _builtins.int
-    """Bytes of memory, at most 1 EiB."""
+    """Memory, in bytes. At most 1 EiB."""
     gpu_count: _builtins.int
-    """Physical GPUs, at most 65,536."""
+    """The number of physical GPUs. At most 65,536."""
     gpu_type: _builtins.str
-    """Their model, such as "a100". Letter case does not count. At most 128 characters."""
+    """The GPUs' model, such as "a100". Case-insensitive, and at most 128 characters."""
     gpu_virtualized: _builtins.bool
     """Whether the worker can attach virtual GPUs."""
     max_sandboxes: _builtins.int
-    """The most sandboxes at once. 0 means no limit."""
+    """The maximum number of sandboxes at once. 0 means no limit."""
     def __init__(
         self,
         *,
@@ -60,7 +60,7 @@ Global___Capacity: _TypeAlias = Capacity  # noqa: Y015
 
 @_typing.final
 class Resources(_message.Message):
-    """What one sandbox takes. An omitted amount is 0."""
+    """The resources that one sandbox uses, or that are free. An omitted amount is 0."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -70,15 +70,17 @@ class Resources(_message.Message):
     GPU_TYPE_FIELD_NUMBER: _builtins.int
     GPU_VIRTUALIZED_FIELD_NUMBER: _builtins.int
     cpu_millis: _builtins.int
-    """Thousandths of a CPU, at most a billion."""
+    """CPU, in thousandths of a core. At most a billion."""
     memory_bytes: _builtins.int
-    """Bytes of memory, at most 1 EiB."""
+    """Memory, in bytes. At most 1 EiB."""
     gpu_count: _builtins.int
-    """GPUs, at most 65,536."""
+    """The number of GPUs. At most 65,536."""
     gpu_type: _builtins.str
-    """Their model, or empty for any. Letter case does not count. At most 128 characters."""
+    """The GPUs' model, or empty for any. Case-insensitive, and at most 128 characters."""
     gpu_virtualized: _builtins.bool
-    """The GPUs are virtual: they need a worker that can attach them, and take none of its own."""
+    """Whether the GPUs are virtual. Virtual GPUs need a worker that can attach them, and use none of
+    its physical GPUs.
+    """
     def __init__(
         self,
         *,

@@ -20,11 +20,11 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class SandboxRuntime(_message.Message):
-    """What a snapshot needs, or what a worker can restore.
+    """A sandbox class and attributes that describe what a snapshot needs, or what a worker can restore.
 
-    Two runtimes match when their class is equal, their schema version is equal, and their
-    attributes agree under that version's rule. The server normalises a runtime before it compares
-    or stores it. Its runtime_id is 20 hex digits of a digest of the result, name left out.
+    Two runtimes match when their classes are equal, their schema versions are equal, and their
+    attributes agree under that version's rule. The server normalises a runtime before it compares or
+    stores it. A runtime_id is 20 hex digits of a digest of the normalised runtime, without its name.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -33,12 +33,12 @@ class SandboxRuntime(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     COMPAT_VERSION_FIELD_NUMBER: _builtins.int
     sandbox_class: _builtins.str
-    """"gvisor", "microvm" or "container"."""
+    """The sandbox class: "gvisor", "microvm" or "container". Required."""
     name: _builtins.str
-    """For people; never matched. At most 253 characters."""
+    """A display name, which matching ignores. At most 253 characters."""
     @_builtins.property
     def compat_version(self) -> Global___VersionedSandboxCompat:
-        """What a restore depends on. Required."""
+        """The attributes that a restore depends on. Required."""
 
     def __init__(
         self,
@@ -57,11 +57,11 @@ Global___SandboxRuntime: _TypeAlias = SandboxRuntime  # noqa: Y015
 
 @_typing.final
 class VersionedSandboxCompat(_message.Message):
-    """Attributes, and the version of the rule that compares them.
+    """A runtime's attributes, and the version of the rule that compares them.
 
-    Adding an attribute to what a producer reports, or changing how one is compared, needs a new
-    schema version. Either strands existing snapshots, unless the worker keeps its old runtime as a
-    restorable one.
+    Use a new schema version when a worker reports a new attribute, or when an attribute is compared
+    differently. Either change strands existing snapshots, unless the worker keeps its old runtime as
+    a restorable one.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -69,14 +69,14 @@ class VersionedSandboxCompat(_message.Message):
     SCHEMA_VERSION_FIELD_NUMBER: _builtins.int
     ATTRIBUTES_FIELD_NUMBER: _builtins.int
     schema_version: _builtins.str
-    """Required, at most 64 characters. Under "v1", and every version that the server does not know,
-    both sides need the same keys with the same values. "v2" is the same, except that
-    cpu_features is a comma-separated set, and the snapshot's must be a subset of the worker's.
-    "v2" requires the keys architecture and cpu_features.
+    """The version of the matching rule. Required, and at most 64 characters. Under "v1", and any
+    version that the server does not know, both runtimes need the same keys with the same values.
+    "v2" is the same, except that cpu_features is a comma-separated set, and the snapshot's must be
+    a subset of the worker's. "v2" requires the keys architecture and cpu_features.
     """
     @_builtins.property
     def attributes(self) -> _containers.RepeatedCompositeFieldContainer[Global___AttributeEntry]:
-        """1 to 32 entries in any order, with unique keys. Keys and values add up to 16 KiB at most."""
+        """The attributes: 1 to 32, in any order, with unique keys. Keys and values total at most 16 KiB."""
 
     def __init__(
         self,
@@ -94,17 +94,18 @@ Global___VersionedSandboxCompat: _TypeAlias = VersionedSandboxCompat  # noqa: Y0
 
 @_typing.final
 class AttributeEntry(_message.Message):
-    """One fact that a restore depends on."""
+    """One attribute that a restore depends on."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     KEY_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
     key: _builtins.str
-    """Required, at most 256 characters."""
+    """The attribute's name. Required, and at most 256 characters."""
     value: _builtins.str
-    """Required, at most 8,192 characters. Opaque, except for architecture (x86_64 is amd64, aarch64
-    is arm64) and for cpu_features in "v2" (case, order, repeats and white space do not count).
+    """The attribute's value. Required, and at most 8,192 characters. Values are opaque, except for
+    architecture (x86_64 equals amd64, and aarch64 equals arm64) and for cpu_features in "v2"
+    (case, order, duplicates and white space are ignored).
     """
     def __init__(
         self,

@@ -33,56 +33,64 @@ class _SandboxStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SandboxS
     SANDBOX_STATE_UNSPECIFIED: _SandboxState.ValueType  # 0
     """Never sent."""
     SANDBOX_STATE_STARTING: _SandboxState.ValueType  # 1
-    """It has its room, and is being set up."""
+    """The sandbox has reserved capacity, and is being set up."""
     SANDBOX_STATE_RUNNING: _SandboxState.ValueType  # 2
-    """It runs."""
+    """The sandbox is running."""
     SANDBOX_STATE_CHECKPOINTING: _SandboxState.ValueType  # 3
-    """It stands still while its snapshot is taken and stored."""
+    """The sandbox's snapshot is being taken and stored. The sandbox is paused for this."""
     SANDBOX_STATE_STOPPING: _SandboxState.ValueType  # 4
-    """It has been told to stop."""
+    """A stop was requested, and the sandbox has not ended yet."""
     SANDBOX_STATE_EXITED: _SandboxState.ValueType  # 5
-    """Its command ended by itself."""
+    """The sandbox's command exited by itself."""
     SANDBOX_STATE_STOPPED: _SandboxState.ValueType  # 6
-    """It was stopped."""
+    """The sandbox was stopped."""
     SANDBOX_STATE_CHECKPOINTED: _SandboxState.ValueType  # 7
-    """It ended with a checkpoint, and lives on in last_snapshot_id."""
+    """The sandbox ended with a checkpoint. Its state is in the snapshot last_snapshot_id."""
     SANDBOX_STATE_OUT_OF_MEMORY: _SandboxState.ValueType  # 8
-    """It was killed for passing its memory limit."""
+    """The sandbox was killed for exceeding its memory limit."""
     SANDBOX_STATE_FAILED: _SandboxState.ValueType  # 9
-    """It did not start."""
+    """The sandbox failed to start."""
     SANDBOX_STATE_LOST: _SandboxState.ValueType  # 10
-    """Its worker is gone, or never reported it. It may still run, and is shown again if it does."""
+    """The sandbox's worker is gone, or does not report it. The sandbox may still be running, and
+    leaves this state if the worker reports it again.
+    """
 
 class SandboxState(_SandboxState, metaclass=_SandboxStateEnumTypeWrapper):
-    """Where a sandbox stands. From EXITED on it has ended, holds no room, and is never restarted."""
+    """The state of a sandbox. In EXITED and every later state, the sandbox has ended, uses no capacity,
+    and is never restarted.
+    """
 
 SANDBOX_STATE_UNSPECIFIED: SandboxState.ValueType  # 0
 """Never sent."""
 SANDBOX_STATE_STARTING: SandboxState.ValueType  # 1
-"""It has its room, and is being set up."""
+"""The sandbox has reserved capacity, and is being set up."""
 SANDBOX_STATE_RUNNING: SandboxState.ValueType  # 2
-"""It runs."""
+"""The sandbox is running."""
 SANDBOX_STATE_CHECKPOINTING: SandboxState.ValueType  # 3
-"""It stands still while its snapshot is taken and stored."""
+"""The sandbox's snapshot is being taken and stored. The sandbox is paused for this."""
 SANDBOX_STATE_STOPPING: SandboxState.ValueType  # 4
-"""It has been told to stop."""
+"""A stop was requested, and the sandbox has not ended yet."""
 SANDBOX_STATE_EXITED: SandboxState.ValueType  # 5
-"""Its command ended by itself."""
+"""The sandbox's command exited by itself."""
 SANDBOX_STATE_STOPPED: SandboxState.ValueType  # 6
-"""It was stopped."""
+"""The sandbox was stopped."""
 SANDBOX_STATE_CHECKPOINTED: SandboxState.ValueType  # 7
-"""It ended with a checkpoint, and lives on in last_snapshot_id."""
+"""The sandbox ended with a checkpoint. Its state is in the snapshot last_snapshot_id."""
 SANDBOX_STATE_OUT_OF_MEMORY: SandboxState.ValueType  # 8
-"""It was killed for passing its memory limit."""
+"""The sandbox was killed for exceeding its memory limit."""
 SANDBOX_STATE_FAILED: SandboxState.ValueType  # 9
-"""It did not start."""
+"""The sandbox failed to start."""
 SANDBOX_STATE_LOST: SandboxState.ValueType  # 10
-"""Its worker is gone, or never reported it. It may still run, and is shown again if it does."""
+"""The sandbox's worker is gone, or does not report it. The sandbox may still be running, and
+leaves this state if the worker reports it again.
+"""
 Global___SandboxState: _TypeAlias = SandboxState  # noqa: Y015
 
 @_typing.final
 class SandboxSpec(_message.Message):
-    """What to run. No string may hold a NUL, and the command and env may take 1 MiB together."""
+    """The description of a sandbox to run. No string may contain a NUL, and command and env may total
+    at most 1 MiB.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -120,46 +128,56 @@ class SandboxSpec(_message.Message):
     EGRESS_FIELD_NUMBER: _builtins.int
     MAX_PROCESSES_FIELD_NUMBER: _builtins.int
     image: _builtins.str
-    """An OCI image, such as "docker.io/library/python:3.13". A spec has this or rootfs."""
+    """The OCI image to run, such as "docker.io/library/python:3.13". Set either this or rootfs."""
     rootfs: _builtins.str
-    """A folder on the worker, under its --allow-path. The sandbox runs on a copy of it."""
+    """A folder on the worker to use as the root file system. It must be under the worker's
+    --allow-path. The sandbox runs on a copy.
+    """
     sandbox_class: _builtins.str
-    """"gvisor" by default, or "container". The class "microvm" registers and matches only."""
+    """The sandbox class: "gvisor" (the default) or "container". Rewarm matches "microvm" but does not
+    run it, so that class fails with FAILED_PRECONDITION.
+    """
     shm_size_bytes: _builtins.int
-    """The size of /dev/shm, which counts towards its memory: 64 MiB by default."""
+    """The size of /dev/shm in bytes, which counts towards the memory limit. The default is 64 MiB."""
     working_dir: _builtins.str
-    """Where the command runs, if not where the image says."""
+    """The command's working directory, as an absolute path. The default is the image's."""
     network: _builtins.bool
-    """Opens the public IPv4 internet to it, and the ranges of its worker's --allow-egress. Private,
-    shared and link-local ranges stay closed.
+    """Whether the sandbox can reach the public IPv4 internet, and the ranges in its worker's
+    --allow-egress. Other private, shared and link-local ranges stay closed.
     """
     max_processes: _builtins.int
-    """The most processes and threads at once: 2,048 by default, a million at most. At least 16."""
+    """The maximum number of processes and threads, from 16 to a million. The default is 2,048."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Replaces the image's entrypoint and its arguments. Required with rootfs. At most 4,096 words."""
+        """The program and its arguments, which replace the image's entrypoint and arguments. Required
+        with rootfs. At most 4,096 entries.
+        """
 
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Added to the image's own. Every value is treated as a secret. At most 1,024."""
+        """Environment variables to add to the image's. Every value is treated as a secret. At most 1,024."""
 
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
-        """Its limits. An omitted amount is half a CPU or 512 MiB. At least 10 millis and 16 MiB."""
+        """The sandbox's resource limits. The defaults are half a CPU and 512 MiB, and the minimums are 10
+        millis and 16 MiB.
+        """
 
     @_builtins.property
     def mounts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Mount]:
-        """Files and folders of the worker. At most 64."""
+        """Files and folders of the worker to mount in the sandbox. At most 64."""
 
     @_builtins.property
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """TCP ports to publish, each on a free port of the worker. They open no way out, other than to its
-        name servers. At most 64.
+        """TCP ports to publish, each on a free port of the worker. Publishing allows no outbound traffic,
+        except to the sandbox's name servers. At most 64.
         """
 
     @_builtins.property
     def egress(self) -> Global___Egress:
-        """Opens and closes ranges, with or without network. In a restore it replaces the snapshot's."""
+        """Address ranges to allow or deny, whether or not network is set. In a restore, this replaces the
+        snapshot's egress.
+        """
 
     def __init__(
         self,
@@ -188,9 +206,10 @@ Global___SandboxSpec: _TypeAlias = SandboxSpec  # noqa: Y015
 
 @_typing.final
 class Egress(_message.Message):
-    """Where a sandbox may connect. The longest prefix wins, also against the ranges that are closed by
-    default, so "0.0.0.0/0" opens only the internet. Port 53 of its name servers is always open. Its
-    host, the other sandboxes there and IPv6 are always closed.
+    """The rules for a sandbox's outbound connections. The longest matching prefix wins, and the ranges
+    that are closed by default take part, so allowing "0.0.0.0/0" opens only the internet. Port 53 of
+    the sandbox's name servers is always open. Its host, the other sandboxes on that host and IPv6
+    are always closed.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -199,11 +218,13 @@ class Egress(_message.Message):
     DENY_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def allow(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """IPv4 ranges to open, such as "10.1.0.0/16". At most 256."""
+        """IPv4 ranges to allow, such as "10.1.0.0/16". At most 256."""
 
     @_builtins.property
     def deny(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """IPv4 ranges to close, whatever the worker allows. A range in both lists is closed. At most 256."""
+        """IPv4 ranges to deny, even if the worker allows them. A range in both lists is denied. At most
+        256.
+        """
 
     def __init__(
         self,
@@ -221,7 +242,9 @@ Global___Egress: _TypeAlias = Egress  # noqa: Y015
 
 @_typing.final
 class Mount(_message.Message):
-    """A file or folder of the worker, seen inside a sandbox. Snapshots do not hold its contents."""
+    """A file or folder of the worker that is mounted in a sandbox. Snapshots do not include its
+    contents.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -230,15 +253,15 @@ class Mount(_message.Message):
     READ_ONLY_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
     source: _builtins.str
-    """Its absolute path on the worker, under its --allow-path."""
+    """The absolute path on the worker. It must be under the worker's --allow-path."""
     target: _builtins.str
-    """Its absolute path in the sandbox."""
+    """The absolute path in the sandbox."""
     read_only: _builtins.bool
-    """The sandbox cannot change it."""
+    """Whether the mount is read-only."""
     shared: _builtins.bool
-    """Write to it although another sandbox on the host does. Without this, a second writer is refused
-    (reason MOUNT_IN_USE): file locks end at a gVisor sandbox, so two writers would corrupt a
-    database.
+    """Whether to allow writing although another sandbox on the host writes to the same path. By
+    default a second writer is refused (reason MOUNT_IN_USE): file locks do not cross gVisor
+    sandboxes, so two writers would corrupt a database.
     """
     def __init__(
         self,
@@ -258,7 +281,7 @@ Global___Mount: _TypeAlias = Mount  # noqa: Y015
 
 @_typing.final
 class Sandbox(_message.Message):
-    """A sandbox. It never holds its env."""
+    """The status of a sandbox. It never includes the env."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -285,62 +308,66 @@ class Sandbox(_message.Message):
     UID_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
-    """Unique in its namespace, among those that have not ended."""
+    """The sandbox's id, which is unique among the namespace's sandboxes that have not ended."""
     worker_id: _builtins.str
-    """The worker that runs it."""
+    """The worker that runs the sandbox."""
     state: Global___SandboxState.ValueType
-    """Where it stands."""
+    """The current state."""
     state_reason: _builtins.str
-    """Why it is in that state, where that needs saying."""
+    """Why the sandbox is in that state. May be empty."""
     exit_code: _builtins.int
-    """Of its command, once known. 128 plus the signal's number if one killed it."""
+    """The command's exit code, once known. If a signal killed it, 128 plus the signal's number."""
     start: _scheduler_pb2.StartKind.ValueType
-    """Warm or cold."""
+    """Whether the sandbox started warm or cold."""
     cold_reason: _builtins.str
-    """Why it started cold although a snapshot was asked for."""
+    """Why the sandbox started cold although the request named a snapshot."""
     snapshot_id: _builtins.str
-    """The snapshot that was asked for."""
+    """The snapshot that the request named, if any."""
     last_snapshot_id: _builtins.str
-    """The last snapshot that was taken of it."""
+    """The latest snapshot taken of the sandbox, if any."""
     runtime_id: _builtins.str
-    """The runtime that its snapshots need."""
+    """The id of the runtime that the sandbox's snapshots need."""
     source: _builtins.str
-    """Its image, or its rootfs."""
+    """The sandbox's image or rootfs."""
     command_line: _builtins.str
-    """Its command, quoted as for a shell and shortened."""
+    """The sandbox's command, shell-quoted and truncated to 256 characters. Empty for viewers."""
     launch_id: _builtins.str
-    """Names its stay on one worker, and vouches for create_time. Its name on the host holds this."""
+    """The id of the launch, which is one stay of the sandbox on one worker. It doubles as the
+    server's signature of create_time, and is part of the sandbox's name on the host.
+    """
     uid: _builtins.str
-    """Tells it from other sandboxes that have had its id."""
+    """A unique id that distinguishes this sandbox from others that have had the same sandbox_id."""
     generation: _builtins.int
-    """Counts its launches from 1. It rises each time that another worker is tried."""
+    """The launch's number, starting at 1. It increases each time another worker is tried."""
     @_builtins.property
     def progress(self) -> Global___Progress:
-        """The long step that it is in, if any. From GetSandbox only."""
+        """The progress of the current pull, download or upload, if any. Only GetSandbox sets it."""
 
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
-        """Its limits."""
+        """The sandbox's resource limits."""
 
     @_builtins.property
     def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Endpoint]:
-        """Where its published ports are reached. They change with each restore."""
+        """The addresses of the published ports. They change with each restore."""
 
     @_builtins.property
     def gpu_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The UUIDs of the physical GPUs that it owns."""
+        """The UUIDs of the physical GPUs that the sandbox owns."""
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What its owner should know, such as a GPU that another sandbox also has."""
+        """Warnings for the sandbox's user, such as that another sandbox has the same GPU."""
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
-        """When its launch was asked for, by the store's clock. Of two launches under one id, the later wins."""
+        """When the launch was requested, by the store's clock. Of two launches under one id, the later
+        one wins.
+        """
 
     @_builtins.property
     def end_time(self) -> _timestamp_pb2.Timestamp:
-        """When it ended."""
+        """When the sandbox ended, if it has."""
 
     def __init__(
         self,
@@ -380,7 +407,7 @@ Global___Sandbox: _TypeAlias = Sandbox  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
-    """How far a pull, a download or an upload has come."""
+    """The progress of a pull, a download or an upload."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -388,11 +415,11 @@ class Progress(_message.Message):
     DONE_BYTES_FIELD_NUMBER: _builtins.int
     TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     step: _builtins.str
-    """For people, such as "pulling the image"."""
+    """A human-readable name of the step, such as "pulling the image"."""
     done_bytes: _builtins.int
-    """Bytes so far."""
+    """The number of bytes transferred so far."""
     total_bytes: _builtins.int
-    """Bytes in all, or 0 if that is unknown."""
+    """The total number of bytes, or 0 if unknown."""
     def __init__(
         self,
         *,
@@ -417,9 +444,9 @@ class Endpoint(_message.Message):
     PORT_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     port: _builtins.int
-    """The port in the sandbox."""
+    """The port inside the sandbox."""
     address: _builtins.str
-    """Where it is reached, as HOST:PORT."""
+    """The address that reaches the port from outside, as HOST:PORT."""
     def __init__(
         self,
         *,
@@ -436,7 +463,7 @@ Global___Endpoint: _TypeAlias = Endpoint  # noqa: Y015
 
 @_typing.final
 class CreateSandboxRequest(_message.Message):
-    """The request of CreateSandbox. It has a spec or a snapshot_id."""
+    """The request of CreateSandbox. Set spec to start cold, or snapshot_id to restore."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -472,28 +499,32 @@ class CreateSandboxRequest(_message.Message):
     sandbox_id: _builtins.str
     """The sandbox's id."""
     snapshot_id: _builtins.str
-    """The snapshot to restore, which CheckpointSandbox has taken. NOT_FOUND if it is unknown."""
+    """The snapshot to restore. The call fails with NOT_FOUND if it is unknown, and with
+    FAILED_PRECONDITION if CheckpointSandbox did not take it.
+    """
     allow_cold_start: _builtins.bool
-    """If no worker can restore the snapshot, run its spec afresh. cold_reason then says why."""
+    """Whether to start the snapshot's spec cold if no worker can restore it. The sandbox's
+    cold_reason then says why.
+    """
     pool: _builtins.str
-    """Only this pool's workers."""
+    """If set, only workers in this pool are considered."""
     worker_id: _builtins.str
-    """Only this worker. NOT_FOUND if it is unknown."""
+    """If set, only this worker is considered. The call fails with NOT_FOUND if it is unknown."""
     request_id: _builtins.str
-    """With it, a retry never starts a second sandbox, even if the first has already ended. The Python
-    client makes one up for each call.
+    """An idempotency key. A retry with the same key never starts a second sandbox, even if the first
+    has already ended. The Python client generates one for each call.
     """
     @_builtins.property
     def spec(self) -> Global___SandboxSpec:
-        """What to run. A restore inherits its snapshot's, and may set only CPU, memory and egress here."""
+        """What to run. A restore inherits the snapshot's spec, and may set only CPU, memory and egress."""
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Only workers that have all of these labels."""
+        """Labels that a worker must all have to be considered. At most 256."""
 
     @_builtins.property
     def exclude_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Never these workers. At most 10,000."""
+        """The ids of workers to exclude. At most 10,000."""
 
     def __init__(
         self,
@@ -525,7 +556,7 @@ class CreateSandboxResponse(_message.Message):
     SANDBOX_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def sandbox(self) -> Global___Sandbox:
-        """The sandbox. A short command may have ended already."""
+        """The sandbox. If its command is short, it may already have ended."""
 
     def __init__(
         self,
@@ -597,13 +628,13 @@ class ListSandboxesRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
-    """Only this worker's sandboxes."""
+    """If set, only this worker's sandboxes are listed."""
     include_ended: _builtins.bool
-    """Also those that have ended."""
+    """Whether to list sandboxes that have ended too."""
     page_size: _builtins.int
-    """The most entries to return: 100 by default, and more than 1,000 counts as 1,000."""
+    """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token. The other fields must be as they were then."""
+    """The next_page_token of the previous page. Every field but page_size must be unchanged."""
     def __init__(
         self,
         *,
@@ -629,7 +660,7 @@ class ListSandboxesResponse(_message.Message):
     SANDBOXES_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Asks for the next page. Empty on the last one; an earlier page may be short."""
+    """The page_token of the next page, or empty on the last page. Any page can be short."""
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sandbox]:
         """One page of sandboxes."""
@@ -657,10 +688,10 @@ class ExecSandboxRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
-    """The sandbox's id. NOT_FOUND if it is unknown."""
+    """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The program and its arguments, limited like a spec's. Required."""
+        """The program and its arguments, with the same limits as in SandboxSpec. Required."""
 
     def __init__(
         self,
@@ -678,7 +709,7 @@ Global___ExecSandboxRequest: _TypeAlias = ExecSandboxRequest  # noqa: Y015
 
 @_typing.final
 class ExecSandboxResponse(_message.Message):
-    """One message of ExecSandbox."""
+    """One response of ExecSandbox."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -686,11 +717,11 @@ class ExecSandboxResponse(_message.Message):
     STDERR_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     stdout: _builtins.bytes
-    """The next piece of standard output."""
+    """The next chunk of standard output."""
     stderr: _builtins.bytes
-    """The next piece of standard error."""
+    """The next chunk of standard error."""
     exit_code: _builtins.int
-    """Set on the last message alone."""
+    """The command's exit code. Only the last message sets it."""
     def __init__(
         self,
         *,
@@ -717,9 +748,9 @@ class StreamLogsRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
-    """The sandbox's id. NOT_FOUND if it is unknown."""
+    """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     follow: _builtins.bool
-    """Go on until the sandbox has ended."""
+    """Whether to keep streaming until the sandbox ends."""
     def __init__(
         self,
         *,
@@ -736,7 +767,7 @@ Global___StreamLogsRequest: _TypeAlias = StreamLogsRequest  # noqa: Y015
 
 @_typing.final
 class StreamLogsResponse(_message.Message):
-    """One message of StreamLogs."""
+    """One response of StreamLogs."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -744,12 +775,12 @@ class StreamLogsResponse(_message.Message):
     STDERR_FIELD_NUMBER: _builtins.int
     LOST_BYTES_FIELD_NUMBER: _builtins.int
     stdout: _builtins.bytes
-    """The next piece of standard output."""
+    """The next chunk of standard output."""
     stderr: _builtins.bytes
-    """The next piece of standard error."""
+    """The next chunk of standard error."""
     lost_bytes: _builtins.int
-    """In place of those: this much output is missing here. It was rotated away before it was read, or
-    the worker's disk was full.
+    """The number of bytes missing at this point, sent in place of output. They were rotated away
+    before they were read, or the worker's disk was full.
     """
     def __init__(
         self,
@@ -798,18 +829,18 @@ class CheckpointSandboxRequest(_message.Message):
     TTL_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
-    """The sandbox's id. NOT_FOUND if it is unknown."""
+    """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     snapshot_id: _builtins.str
     """The new snapshot's id."""
     leave_running: _builtins.bool
-    """Let the sandbox carry on afterwards."""
+    """Whether the sandbox keeps running after the checkpoint. By default it ends."""
     @_builtins.property
     def ttl(self) -> _duration_pb2.Duration:
-        """How long the snapshot is kept: for ever by default, a hundred years at most."""
+        """How long to keep the snapshot. The default is forever, and the maximum is 100 years."""
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The snapshot's labels, limited like a worker's."""
+        """The snapshot's labels, with the same limits as a worker's."""
 
     def __init__(
         self,
@@ -837,7 +868,7 @@ class CheckpointSandboxResponse(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def snapshot(self) -> _snapshot_pb2.Snapshot:
-        """The snapshot as stored. It is local_only if the worker has no --snapshot-store."""
+        """The stored snapshot. It is local_only if the worker has no --snapshot-store."""
 
     def __init__(
         self,
@@ -864,7 +895,7 @@ class StopSandboxRequest(_message.Message):
     """The sandbox's id."""
     @_builtins.property
     def grace_period(self) -> _duration_pb2.Duration:
-        """The time between SIGTERM and SIGKILL: 10 s by default, ten minutes at most."""
+        """The time between SIGTERM and SIGKILL. The default is 10 s, and the maximum is 10 minutes."""
 
     def __init__(
         self,
@@ -889,7 +920,7 @@ class StopSandboxResponse(_message.Message):
     SANDBOX_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def sandbox(self) -> Global___Sandbox:
-        """The sandbox as it ended; unset for an unknown id."""
+        """The sandbox's final status, or unset if the id is unknown."""
 
     def __init__(
         self,

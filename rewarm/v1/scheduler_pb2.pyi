@@ -32,78 +32,82 @@ class _RejectionReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Rejec
     REJECTION_REASON_UNSPECIFIED: _RejectionReason.ValueType  # 0
     """Never sent."""
     REJECTION_REASON_SANDBOX_CLASS: _RejectionReason.ValueType  # 1
-    """It has no runtime of the class."""
+    """The worker has no runtime of the sandbox class."""
     REJECTION_REASON_SCHEMA_VERSION: _RejectionReason.ValueType  # 2
-    """It has none of the schema version."""
+    """The worker has no runtime of the class with the schema version."""
     REJECTION_REASON_ATTRIBUTE: _RejectionReason.ValueType  # 3
-    """An attribute of its closest runtime differs, or is missing on one side."""
+    """An attribute of the worker's closest runtime differs, or is missing on one side."""
     REJECTION_REASON_CPU_FEATURES: _RejectionReason.ValueType  # 4
-    """Its closest runtime lacks CPU features, and differs in nothing else."""
+    """The worker's closest runtime lacks CPU features, and otherwise matches."""
     REJECTION_REASON_BLOCKED: _RejectionReason.ValueType  # 5
-    """Each of its runtimes that match is blocked."""
+    """All of the worker's matching runtimes are blocked."""
     REJECTION_REASON_COLD_ONLY: _RejectionReason.ValueType  # 6
-    """It has found that it cannot restore, and takes only cold starts."""
+    """The worker reports that it cannot restore, and accepts only cold starts."""
     REJECTION_REASON_LOST: _RejectionReason.ValueType  # 7
-    """It has sent no heartbeat for one lease."""
+    """The worker's lease has expired without a heartbeat."""
     REJECTION_REASON_DRAINING: _RejectionReason.ValueType  # 8
-    """It or its pool is drained."""
+    """The worker or its pool is drained."""
     REJECTION_REASON_UNHEALTHY: _RejectionReason.ValueType  # 9
-    """It, or its machine's agent, reports a problem."""
+    """The worker, or its machine's agent, reports a problem."""
     REJECTION_REASON_SELECTOR: _RejectionReason.ValueType  # 10
-    """It is not of the pool, labels or worker_id asked for, or CreateSandbox cannot use it."""
+    """The worker does not match the request's pool or labels, or CreateSandbox cannot use it because
+    it is not a rewarm-worker.
+    """
     REJECTION_REASON_NOT_HOLDER: _RejectionReason.ValueType  # 11
-    """The snapshot is local_only and it holds no copy, or is in a store that it does not have, or has
-    mounts that it does not allow.
+    """The worker cannot read the snapshot's files. It holds no copy of a local_only snapshot, has a
+    different snapshot store, or does not allow the snapshot's mounts.
     """
     REJECTION_REASON_EXCLUDED: _RejectionReason.ValueType  # 12
-    """It is in exclude_worker_ids."""
+    """The worker is in exclude_worker_ids."""
     REJECTION_REASON_NO_ROOM: _RejectionReason.ValueType  # 13
-    """It lacks free CPU, memory, GPUs of the kind asked for, or a sandbox slot."""
+    """The worker lacks free CPU, memory, GPUs of the requested kind, or a sandbox slot."""
     REJECTION_REASON_EMPTY_FLEET: _RejectionReason.ValueType  # 14
-    """No worker is registered at all. worker_count is 0."""
+    """No worker is registered. The rejection's worker_count is 0."""
     REJECTION_REASON_CAPABILITY: _RejectionReason.ValueType  # 15
-    """It is a rewarm-worker too old for the snapshot's format, or for a field of the spec. This is
-    tested right after NOT_HOLDER.
+    """The worker is a rewarm-worker that is too old for the snapshot's format, or for a field of the
+    spec. This reason is checked right after NOT_HOLDER.
     """
 
 class RejectionReason(_RejectionReason, metaclass=_RejectionReasonEnumTypeWrapper):
-    """Why a worker is no candidate. Each worker counts under the first of these that applies."""
+    """Why a worker is not a candidate. Each worker counts under the first reason that applies."""
 
 REJECTION_REASON_UNSPECIFIED: RejectionReason.ValueType  # 0
 """Never sent."""
 REJECTION_REASON_SANDBOX_CLASS: RejectionReason.ValueType  # 1
-"""It has no runtime of the class."""
+"""The worker has no runtime of the sandbox class."""
 REJECTION_REASON_SCHEMA_VERSION: RejectionReason.ValueType  # 2
-"""It has none of the schema version."""
+"""The worker has no runtime of the class with the schema version."""
 REJECTION_REASON_ATTRIBUTE: RejectionReason.ValueType  # 3
-"""An attribute of its closest runtime differs, or is missing on one side."""
+"""An attribute of the worker's closest runtime differs, or is missing on one side."""
 REJECTION_REASON_CPU_FEATURES: RejectionReason.ValueType  # 4
-"""Its closest runtime lacks CPU features, and differs in nothing else."""
+"""The worker's closest runtime lacks CPU features, and otherwise matches."""
 REJECTION_REASON_BLOCKED: RejectionReason.ValueType  # 5
-"""Each of its runtimes that match is blocked."""
+"""All of the worker's matching runtimes are blocked."""
 REJECTION_REASON_COLD_ONLY: RejectionReason.ValueType  # 6
-"""It has found that it cannot restore, and takes only cold starts."""
+"""The worker reports that it cannot restore, and accepts only cold starts."""
 REJECTION_REASON_LOST: RejectionReason.ValueType  # 7
-"""It has sent no heartbeat for one lease."""
+"""The worker's lease has expired without a heartbeat."""
 REJECTION_REASON_DRAINING: RejectionReason.ValueType  # 8
-"""It or its pool is drained."""
+"""The worker or its pool is drained."""
 REJECTION_REASON_UNHEALTHY: RejectionReason.ValueType  # 9
-"""It, or its machine's agent, reports a problem."""
+"""The worker, or its machine's agent, reports a problem."""
 REJECTION_REASON_SELECTOR: RejectionReason.ValueType  # 10
-"""It is not of the pool, labels or worker_id asked for, or CreateSandbox cannot use it."""
+"""The worker does not match the request's pool or labels, or CreateSandbox cannot use it because
+it is not a rewarm-worker.
+"""
 REJECTION_REASON_NOT_HOLDER: RejectionReason.ValueType  # 11
-"""The snapshot is local_only and it holds no copy, or is in a store that it does not have, or has
-mounts that it does not allow.
+"""The worker cannot read the snapshot's files. It holds no copy of a local_only snapshot, has a
+different snapshot store, or does not allow the snapshot's mounts.
 """
 REJECTION_REASON_EXCLUDED: RejectionReason.ValueType  # 12
-"""It is in exclude_worker_ids."""
+"""The worker is in exclude_worker_ids."""
 REJECTION_REASON_NO_ROOM: RejectionReason.ValueType  # 13
-"""It lacks free CPU, memory, GPUs of the kind asked for, or a sandbox slot."""
+"""The worker lacks free CPU, memory, GPUs of the requested kind, or a sandbox slot."""
 REJECTION_REASON_EMPTY_FLEET: RejectionReason.ValueType  # 14
-"""No worker is registered at all. worker_count is 0."""
+"""No worker is registered. The rejection's worker_count is 0."""
 REJECTION_REASON_CAPABILITY: RejectionReason.ValueType  # 15
-"""It is a rewarm-worker too old for the snapshot's format, or for a field of the spec. This is
-tested right after NOT_HOLDER.
+"""The worker is a rewarm-worker that is too old for the snapshot's format, or for a field of the
+spec. This reason is checked right after NOT_HOLDER.
 """
 Global___RejectionReason: _TypeAlias = RejectionReason  # noqa: Y015
 
@@ -116,9 +120,9 @@ class _StartKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_StartKind.V
     START_KIND_UNSPECIFIED: _StartKind.ValueType  # 0
     """Never sent."""
     START_KIND_WARM: _StartKind.ValueType  # 1
-    """From its snapshot."""
+    """The sandbox is restored from a snapshot."""
     START_KIND_COLD: _StartKind.ValueType  # 2
-    """From its image."""
+    """The sandbox starts from its image."""
 
 class StartKind(_StartKind, metaclass=_StartKindEnumTypeWrapper):
     """How a sandbox starts."""
@@ -126,9 +130,9 @@ class StartKind(_StartKind, metaclass=_StartKindEnumTypeWrapper):
 START_KIND_UNSPECIFIED: StartKind.ValueType  # 0
 """Never sent."""
 START_KIND_WARM: StartKind.ValueType  # 1
-"""From its snapshot."""
+"""The sandbox is restored from a snapshot."""
 START_KIND_COLD: StartKind.ValueType  # 2
-"""From its image."""
+"""The sandbox starts from its image."""
 Global___StartKind: _TypeAlias = StartKind  # noqa: Y015
 
 class _RestoreOutcome:
@@ -138,25 +142,29 @@ class _RestoreOutcome:
 class _RestoreOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RestoreOutcome.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     RESTORE_OUTCOME_UNSPECIFIED: _RestoreOutcome.ValueType  # 0
-    """Not allowed."""
+    """Not allowed in a request."""
     RESTORE_OUTCOME_SUCCEEDED: _RestoreOutcome.ValueType  # 1
-    """The sandbox carries on from its snapshot."""
+    """The sandbox resumed from its snapshot."""
     RESTORE_OUTCOME_FAILED: _RestoreOutcome.ValueType  # 2
-    """It does not run."""
+    """The restore failed, and the sandbox is not running."""
     RESTORE_OUTCOME_STARTED_COLD: _RestoreOutcome.ValueType  # 3
-    """The restore failed, and the worker started it from its image under the default runtime."""
+    """The restore failed, and the worker started the sandbox from its image under the default
+    runtime.
+    """
 
 class RestoreOutcome(_RestoreOutcome, metaclass=_RestoreOutcomeEnumTypeWrapper):
-    """How a restore went."""
+    """The outcome of a restore."""
 
 RESTORE_OUTCOME_UNSPECIFIED: RestoreOutcome.ValueType  # 0
-"""Not allowed."""
+"""Not allowed in a request."""
 RESTORE_OUTCOME_SUCCEEDED: RestoreOutcome.ValueType  # 1
-"""The sandbox carries on from its snapshot."""
+"""The sandbox resumed from its snapshot."""
 RESTORE_OUTCOME_FAILED: RestoreOutcome.ValueType  # 2
-"""It does not run."""
+"""The restore failed, and the sandbox is not running."""
 RESTORE_OUTCOME_STARTED_COLD: RestoreOutcome.ValueType  # 3
-"""The restore failed, and the worker started it from its image under the default runtime."""
+"""The restore failed, and the worker started the sandbox from its image under the default
+runtime.
+"""
 Global___RestoreOutcome: _TypeAlias = RestoreOutcome  # noqa: Y015
 
 @_typing.final
@@ -197,28 +205,30 @@ class FindRestoreCandidatesRequest(_message.Message):
     snapshot_id: _builtins.str
     """The snapshot to restore."""
     pool: _builtins.str
-    """Only this pool's workers."""
+    """If set, only workers in this pool are considered."""
     limit: _builtins.int
-    """The most candidates to return: 10 by default, 1,000 at most."""
+    """The maximum number of candidates to return. The default is 10, and the maximum is 1,000."""
     explain: _builtins.bool
-    """Return rejections even when there are candidates."""
+    """Whether to return rejections even if there are candidates."""
     worker_id: _builtins.str
-    """Ask about this worker alone. An unknown one gives neither a candidate nor a rejection."""
+    """If set, only this worker is considered. An unknown id gives no candidate and no rejection."""
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The runtime that it needs. Its rules hold here too, but are checked once for each distinct one."""
+        """The runtime to restore, in place of a snapshot. The rules of SandboxRuntime apply, and are
+        checked once for each distinct runtime.
+        """
 
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
-        """The room that must be free, besides one sandbox slot."""
+        """The resources that a worker must have free, in addition to one sandbox slot."""
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Only workers that have all of these labels."""
+        """Labels that a worker must all have to be considered. At most 256."""
 
     @_builtins.property
     def exclude_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Never these workers. At most 10,000."""
+        """The ids of workers to exclude. At most 10,000."""
 
     def __init__(
         self,
@@ -251,11 +261,13 @@ class FindRestoreCandidatesResponse(_message.Message):
     REJECTIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
-        """Holders of the snapshot first, workers whose restores keep failing last. Ties are spread."""
+        """The candidates, best first. Holders of the snapshot rank first, and workers whose restores keep
+        failing rank last. Ties start at a random worker.
+        """
 
     @_builtins.property
     def rejections(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rejection]:
-        """Why the other workers do not fit. Sent with explain, and always when nothing fits."""
+        """Why the other workers do not fit. Set if explain is, or if there are no candidates."""
 
     def __init__(
         self,
@@ -281,11 +293,11 @@ class Candidate(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     RUNTIME_ID_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
-    """Its id."""
+    """The worker's id."""
     address: _builtins.str
-    """Where it is reached."""
+    """The address that the worker registered."""
     runtime_id: _builtins.str
-    """Its runtime that matched. The default wins a tie."""
+    """The id of the worker's matching runtime. If several match, its default runtime is preferred."""
     def __init__(
         self,
         *,
@@ -303,8 +315,8 @@ Global___Candidate: _TypeAlias = Candidate  # noqa: Y015
 
 @_typing.final
 class Rejection(_message.Message):
-    """Workers that were turned away for the same cause. A reason comes with at most five causes, and
-    one more entry for the rest.
+    """A group of workers that were rejected for the same cause. Each reason has entries for at most
+    five causes, and one more entry for all the rest.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -315,16 +327,18 @@ class Rejection(_message.Message):
     WORKER_IDS_FIELD_NUMBER: _builtins.int
     ATTRIBUTE_FIELD_NUMBER: _builtins.int
     reason: Global___RejectionReason.ValueType
-    """The kind of cause."""
+    """The category of the cause."""
     detail: _builtins.str
-    """For people: the attribute and both values, the missing features, or what ran out."""
+    """A human-readable cause, such as the attribute and both its values, the missing features, or the
+    exhausted resource.
+    """
     worker_count: _builtins.int
-    """How many workers."""
+    """The number of workers in the group."""
     attribute: _builtins.str
     """The key of the attribute that differs or is blocked, if any."""
     @_builtins.property
     def worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Up to five of them."""
+        """The ids of up to five of the workers."""
 
     def __init__(
         self,
@@ -352,7 +366,7 @@ class BatchFindRestoreCandidatesRequest(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___FindRestoreCandidatesRequest]:
-        """At most 1,000 queries."""
+        """The queries. At most 1,000."""
 
     def __init__(
         self,
@@ -376,7 +390,9 @@ class BatchFindRestoreCandidatesResponse(_message.Message):
     RESULTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___QueryResult]:
-        """One for each query, in order. Once they pass 16 MiB, the rest fail with RESOURCE_EXHAUSTED."""
+        """One result for each query, in order. Once the results exceed 16 MiB, the remaining queries fail
+        with RESOURCE_EXHAUSTED.
+        """
 
     def __init__(
         self,
@@ -393,7 +409,7 @@ Global___BatchFindRestoreCandidatesResponse: _TypeAlias = BatchFindRestoreCandid
 
 @_typing.final
 class QueryResult(_message.Message):
-    """The answer to one query of a batch. Its first fields are those of FindRestoreCandidatesResponse."""
+    """The result of one query in a batch."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -402,15 +418,15 @@ class QueryResult(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
-        """As in FindRestoreCandidatesResponse."""
+        """The candidates, as in FindRestoreCandidatesResponse."""
 
     @_builtins.property
     def rejections(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rejection]:
-        """As in FindRestoreCandidatesResponse."""
+        """The rejections, as in FindRestoreCandidatesResponse."""
 
     @_builtins.property
     def error(self) -> Global___QueryError:
-        """Set if this query failed."""
+        """The error, if this query failed."""
 
     def __init__(
         self,
@@ -429,7 +445,7 @@ Global___QueryResult: _TypeAlias = QueryResult  # noqa: Y015
 
 @_typing.final
 class QueryError(_message.Message):
-    """Why one query of a batch failed."""
+    """The error of one query in a batch."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -437,11 +453,11 @@ class QueryError(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     code: _builtins.int
-    """The gRPC status code that it would have had on its own."""
+    """The gRPC status code that the query would have had as a single call."""
     reason: _builtins.str
-    """Its stable reason."""
+    """The error's stable reason, such as SNAPSHOT_NOT_FOUND."""
     message: _builtins.str
-    """For people."""
+    """A human-readable message."""
     def __init__(
         self,
         *,
@@ -459,7 +475,7 @@ Global___QueryError: _TypeAlias = QueryError  # noqa: Y015
 
 @_typing.final
 class ReserveRequest(_message.Message):
-    """The request of Reserve. With neither a snapshot nor a runtime, it asks for a cold start."""
+    """The request of Reserve. Without a snapshot or a runtime, it reserves a cold start."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -495,36 +511,44 @@ class ReserveRequest(_message.Message):
     ALLOW_COLD_START_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
-    """The sandbox to place."""
+    """The id of the sandbox to place."""
     snapshot_id: _builtins.str
     """The snapshot to restore."""
     pool: _builtins.str
-    """Only this pool's workers."""
+    """If set, only workers in this pool are considered."""
     worker_id: _builtins.str
-    """The caller's own choice, which gets the same checks. NOT_FOUND if it is unknown."""
+    """If set, only this worker is considered, with the usual checks. The call fails with NOT_FOUND if
+    it is unknown.
+    """
     sandbox_class: _builtins.str
-    """The class of a cold start: any if empty. With a snapshot or runtime it must be theirs."""
+    """The sandbox class of a cold start, or empty for any. With a snapshot or a runtime, it must be
+    empty or equal to that one's class.
+    """
     allow_cold_start: _builtins.bool
-    """If no worker can restore it now, start cold on a default runtime of the same class."""
+    """Whether to fall back to a cold start if no worker can restore now. The cold start uses a
+    default runtime of the same class.
+    """
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The runtime that it needs."""
+        """The runtime to restore, in place of a snapshot."""
 
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
-        """The room to hold, besides one sandbox slot."""
+        """The resources to reserve, in addition to one sandbox slot."""
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Only workers that have all of these labels."""
+        """Labels that a worker must all have to be considered. At most 256."""
 
     @_builtins.property
     def exclude_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Never these workers. At most 10,000."""
+        """The ids of workers to exclude. At most 10,000."""
 
     @_builtins.property
     def ttl(self) -> _duration_pb2.Duration:
-        """How long the room is held until the worker reports the sandbox: 60 s by default, a day at most."""
+        """How long the reservation lasts if the worker does not report the sandbox. The default is 60 s,
+        and the maximum is a day.
+        """
 
     def __init__(
         self,
@@ -558,7 +582,7 @@ class ReserveResponse(_message.Message):
     RESERVATION_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def reservation(self) -> Global___Reservation:
-        """The room held."""
+        """The new or renewed reservation."""
 
     def __init__(
         self,
@@ -575,7 +599,7 @@ Global___ReserveResponse: _TypeAlias = ReserveResponse  # noqa: Y015
 
 @_typing.final
 class Reservation(_message.Message):
-    """Room on one worker, held for one sandbox."""
+    """Capacity on one worker that is reserved for one sandbox."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -590,30 +614,32 @@ class Reservation(_message.Message):
     SANDBOX_RUNTIME_ID_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
-    """The sandbox."""
+    """The sandbox's id."""
     worker_id: _builtins.str
-    """The worker."""
+    """The chosen worker's id."""
     address: _builtins.str
-    """Where it is reached."""
+    """The address that the worker registered."""
     runtime_id: _builtins.str
-    """The worker's runtime to start it with."""
+    """The id of the worker's runtime with which to start the sandbox."""
     start: Global___StartKind.ValueType
-    """Warm or cold."""
+    """Whether to start the sandbox warm or cold."""
     cold_reason: _builtins.str
-    """Why it is cold."""
+    """Why the start is cold, or empty if it is warm."""
     snapshot_id: _builtins.str
-    """The snapshot asked for, if any."""
+    """The snapshot that the request named, if any."""
     sandbox_runtime_id: _builtins.str
-    """The runtime that the sandbox's next snapshot needs: after a warm start, that of the snapshot
-    it came from. The worker reports this as the sandbox's runtime_id.
+    """The id of the runtime that the sandbox's next snapshot needs. After a warm start, this is the
+    restored snapshot's runtime. The worker reports it as the sandbox's runtime_id.
     """
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
-        """The room held."""
+        """The reserved resources."""
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
-        """When it was made, by the store's clock. The worker reports this as the sandbox's create_time."""
+        """When the reservation was made, by the store's clock. The worker reports it as the sandbox's
+        create_time.
+        """
 
     def __init__(
         self,
@@ -692,14 +718,14 @@ class ReportRestoreRequest(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     WORKER_ID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
-    """The reserved sandbox."""
+    """The id of the reserved sandbox."""
     outcome: Global___RestoreOutcome.ValueType
-    """How it went. Required."""
+    """The outcome of the restore. Required."""
     detail: _builtins.str
     """What went wrong, for the event history. At most 4,096 characters."""
     worker_id: _builtins.str
-    """Where it was tried. Give it: a worker that drops a failed launch from its report ends the
-    reservation, and the outcome can then be recorded only with this.
+    """The worker that tried the restore. Always set it: the reservation ends when the worker drops a
+    failed launch from its report, and the outcome cannot then be recorded without this id.
     """
     def __init__(
         self,

@@ -32,28 +32,28 @@ class _UploadOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UploadO
     UPLOAD_OUTCOME_UNSPECIFIED: _UploadOutcome.ValueType  # 0
     """Never sent."""
     UPLOAD_OUTCOME_UNDER_WAY: _UploadOutcome.ValueType  # 1
-    """It belongs to another worker, which is alive. Leave it alone."""
+    """The upload belongs to another worker that is alive. Do not touch its files."""
     UPLOAD_OUTCOME_CATALOGUED: _UploadOutcome.ValueType  # 2
     """The catalogue has the snapshot. Keep its files."""
     UPLOAD_OUTCOME_ABANDONED: _UploadOutcome.ValueType  # 3
-    """The catalogue lacks the snapshot, and will not take it. Delete its files."""
+    """The catalogue does not have the snapshot, and will refuse it. Delete its files."""
 
 class UploadOutcome(_UploadOutcome, metaclass=_UploadOutcomeEnumTypeWrapper):
-    """What becomes of an upload."""
+    """What to do with the files of an unfinished upload."""
 
 UPLOAD_OUTCOME_UNSPECIFIED: UploadOutcome.ValueType  # 0
 """Never sent."""
 UPLOAD_OUTCOME_UNDER_WAY: UploadOutcome.ValueType  # 1
-"""It belongs to another worker, which is alive. Leave it alone."""
+"""The upload belongs to another worker that is alive. Do not touch its files."""
 UPLOAD_OUTCOME_CATALOGUED: UploadOutcome.ValueType  # 2
 """The catalogue has the snapshot. Keep its files."""
 UPLOAD_OUTCOME_ABANDONED: UploadOutcome.ValueType  # 3
-"""The catalogue lacks the snapshot, and will not take it. Delete its files."""
+"""The catalogue does not have the snapshot, and will refuse it. Delete its files."""
 Global___UploadOutcome: _TypeAlias = UploadOutcome  # noqa: Y015
 
 @_typing.final
 class Snapshot(_message.Message):
-    """A checkpointed sandbox."""
+    """The catalogue's record of a checkpointed sandbox."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -94,50 +94,56 @@ class Snapshot(_message.Message):
     STORE_ID_FIELD_NUMBER: _builtins.int
     MOUNT_ROOTS_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
-    """Unique in its namespace."""
+    """The snapshot's id, which is unique in its namespace."""
     runtime_id: _builtins.str
-    """That runtime's id."""
+    """The id of that runtime."""
     local_only: _builtins.bool
-    """Only its holders can restore it."""
+    """Whether only the snapshot's holders can restore it."""
     size_bytes: _builtins.int
-    """Its size."""
+    """The snapshot's size, in bytes."""
     location: _builtins.str
-    """Where its files are."""
+    """The location of the snapshot's files."""
     worker_id: _builtins.str
-    """The worker that took it, if known."""
+    """The worker that took the snapshot, if known."""
     sandbox_id: _builtins.str
-    """The sandbox that it was taken of, if known."""
+    """The sandbox that was checkpointed, if known."""
     format: _builtins.int
-    """The format of its files, if rewarm-worker took it. Only workers that read it are candidates."""
+    """The format version of the files, if rewarm-worker took the snapshot, or else 0. A rewarm-worker
+    is a candidate only if it reads this format.
+    """
     store_id: _builtins.str
-    """Tells the folder that holds its files from other folders with the same URL. May be empty."""
+    """The id of the folder that holds the files, which distinguishes folders that have the same URL.
+    May be empty.
+    """
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The runtime that it needs, normalised. Left out of lists."""
+        """The normalised runtime that the snapshot needs. ListSnapshots omits it."""
 
     @_builtins.property
     def holder_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The workers that hold a copy, sorted."""
+        """The workers that have a copy, sorted by id."""
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Its labels."""
+        """The snapshot's labels."""
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
-        """When it was recorded."""
+        """When the snapshot was recorded."""
 
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """When it expires, if ever."""
+        """When the snapshot expires, or unset if it never does."""
 
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
-        """Its sandbox's limits, which CreateSandbox gives to a restore."""
+        """The sandbox's resource limits, which a restore through CreateSandbox inherits."""
 
     @_builtins.property
     def mount_roots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The --allow-path folders that its mounts are in. A rewarm-worker must allow them, or a part."""
+        """The --allow-path folders that contain the sandbox's mounts. A rewarm-worker is a candidate only
+        if it allows all or part of each folder.
+        """
 
     def __init__(
         self,
@@ -211,50 +217,53 @@ class CreateSnapshotRequest(_message.Message):
     snapshot_id: _builtins.str
     """The snapshot's id."""
     worker_id: _builtins.str
-    """The worker that took it, which becomes a holder. Its default runtime is the stamp."""
+    """The worker that took the snapshot. It becomes a holder, and its default runtime is the stamp."""
     sandbox_id: _builtins.str
-    """With worker_id: stamp what this sandbox really runs under instead. That is its snapshot's
-    runtime after a warm start, and the default of that moment after a cold one.
+    """The sandbox that was checkpointed. Requires worker_id. If set, the stamp is the runtime that
+    the sandbox runs under: its snapshot's runtime after a warm start, or the worker's default at
+    the time of a cold start.
     """
     local_only: _builtins.bool
-    """Confines it to its holders, of which it needs at least one."""
+    """Whether only the snapshot's holders can restore it. Requires at least one holder."""
     size_bytes: _builtins.int
-    """Its size."""
+    """The snapshot's size, in bytes."""
     location: _builtins.str
-    """Where its files are. Opaque, at most 2,048 characters."""
+    """The location of the snapshot's files. Opaque, and at most 2,048 characters."""
     format: _builtins.int
-    """Set by rewarm-worker: the format of its files. With such a location, 0 means 1."""
+    """The format version of the files. Set by rewarm-worker. If location is one of rewarm-worker's, 0
+    means 1. Otherwise this field is ignored.
+    """
     store_id: _builtins.str
-    """Set by rewarm-worker: the snapshot_store_id or local_store_id of its HostAccess."""
+    """The snapshot_store_id or local_store_id from the worker's HostAccess. Set by rewarm-worker."""
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The stamp of a snapshot made elsewhere."""
+        """The stamp, for a snapshot that no registered worker took."""
 
     @_builtins.property
     def ttl(self) -> _duration_pb2.Duration:
-        """How long it is kept: for ever by default, a hundred years at most."""
+        """How long to keep the snapshot. The default is forever, and the maximum is 100 years."""
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Its labels, limited like a worker's."""
+        """The snapshot's labels, with the same limits as a worker's."""
 
     @_builtins.property
     def holder_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Further workers that hold a copy. At most 1,000 in all."""
+        """Other workers that have a copy. A snapshot has at most 1,000 holders."""
 
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
-        """Its sandbox's limits."""
+        """The sandbox's resource limits."""
 
     @_builtins.property
     def sandbox_runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """With sandbox_id: the runtime behind the id that the sandbox is reported under, in case the
-        server no longer knows it. It is ignored unless it has that id.
+        """The runtime that sandbox_id runs under, for when the server knows only that runtime's id.
+        Ignored unless it has the runtime_id that the worker reports for the sandbox.
         """
 
     @_builtins.property
     def mount_roots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Set by rewarm-worker: the --allow-path folders that its mounts are in. At most 64."""
+        """The --allow-path folders that contain the sandbox's mounts. Set by rewarm-worker. At most 64."""
 
     def __init__(
         self,
@@ -292,7 +301,7 @@ class CreateSnapshotResponse(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def snapshot(self) -> Global___Snapshot:
-        """The snapshot as stored."""
+        """The stored snapshot."""
 
     def __init__(
         self,
@@ -363,11 +372,11 @@ class ListSnapshotsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     runtime_id: _builtins.str
-    """Only snapshots that need this runtime."""
+    """If set, only snapshots that need this runtime are listed."""
     page_size: _builtins.int
-    """The most entries to return: 100 by default, and more than 1,000 counts as 1,000."""
+    """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token. The other fields must be as they were then."""
+    """The next_page_token of the previous page. Every field but page_size must be unchanged."""
     def __init__(
         self,
         *,
@@ -392,7 +401,7 @@ class ListSnapshotsResponse(_message.Message):
     SNAPSHOTS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Asks for the next page. Empty on the last one; an earlier page may be short."""
+    """The page_token of the next page, or empty on the last page. Any page can be short."""
     @_builtins.property
     def snapshots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Snapshot]:
         """One page of snapshots."""
@@ -441,7 +450,7 @@ class DeleteSnapshotResponse(_message.Message):
 
     DELETED_FIELD_NUMBER: _builtins.int
     deleted: _builtins.bool
-    """Whether this call removed a snapshot."""
+    """Whether this call deleted a snapshot."""
     def __init__(
         self,
         *,
@@ -468,11 +477,13 @@ class UpdateSnapshotHoldersRequest(_message.Message):
     """The snapshot's id."""
     @_builtins.property
     def add_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Workers that now hold a copy. They need not be registered."""
+        """The workers that have gained a copy. They need not be registered, unless the caller has a
+        worker's token. At most 1,000.
+        """
 
     @_builtins.property
     def remove_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Workers that no longer do. A worker in both lists is removed."""
+        """The workers that have dropped their copy. A worker in both lists is removed. At most 1,000."""
 
     def __init__(
         self,
@@ -498,7 +509,7 @@ class UpdateSnapshotHoldersResponse(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def snapshot(self) -> Global___Snapshot:
-        """The snapshot as stored."""
+        """The stored snapshot."""
 
     def __init__(
         self,
@@ -523,11 +534,13 @@ class SettleUploadRequest(_message.Message):
     OWNER_WORKER_ID_FIELD_NUMBER: _builtins.int
     LOCATION_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
-    """The worker that asks."""
+    """The calling worker."""
     owner_worker_id: _builtins.str
-    """The worker that began the upload."""
+    """The worker that started the upload."""
     location: _builtins.str
-    """Where the snapshot was going, in the asking worker's store. Empty if it did not come that far."""
+    """The upload's destination in the calling worker's snapshot store, or empty if the checkpoint
+    failed before it had one.
+    """
     def __init__(
         self,
         *,
@@ -551,7 +564,7 @@ class SettleUploadResponse(_message.Message):
 
     OUTCOME_FIELD_NUMBER: _builtins.int
     outcome: Global___UploadOutcome.ValueType
-    """What to do with its files."""
+    """What to do with the upload's files."""
     def __init__(
         self,
         *,
@@ -593,14 +606,16 @@ class ReindexSnapshotsResponse(_message.Message):
     PROBLEMS_FIELD_NUMBER: _builtins.int
     REMOVED_COUNT_FIELD_NUMBER: _builtins.int
     added_count: _builtins.int
-    """Snapshots that were entered."""
+    """The number of snapshots that were added."""
     worker_count: _builtins.int
-    """Workers that were asked."""
+    """The number of workers that were queried."""
     removed_count: _builtins.int
-    """Snapshots that were removed, since they had been deleted before the store was rolled back."""
+    """The number of snapshots that were removed because a rollback of the store had undone their
+    deletion.
+    """
     @_builtins.property
     def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Workers that could not be reached and manifests that could not be used; the first 100."""
+        """One message for each unreachable worker or unusable manifest. At most the first 100."""
 
     def __init__(
         self,

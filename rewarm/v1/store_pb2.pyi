@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class StoredRecords(_message.Message):
-    """Some records. What is in them is the server's own business."""
+    """A batch of exported records. Their contents are opaque to clients."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -30,14 +30,16 @@ class StoredRecords(_message.Message):
     RECORDS_FIELD_NUMBER: _builtins.int
     EXPORT_ID_FIELD_NUMBER: _builtins.int
     format: _builtins.int
-    """The version of the store's format."""
+    """The format version of the exporting store."""
     namespace: _builtins.str
-    """Their namespace; empty for those that belong to none."""
+    """The records' namespace, or empty for records that belong to none."""
     export_id: _builtins.str
-    """The same in all of one export. Clear it to import even what the store has deleted since."""
+    """The export's id, which all of its batches share. Clear it to also import records that the store
+    has deleted since the export.
+    """
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredRecord]:
-        """At most 1,000."""
+        """The records. At most 1,000."""
 
     def __init__(
         self,
@@ -57,7 +59,7 @@ Global___StoredRecords: _TypeAlias = StoredRecords  # noqa: Y015
 
 @_typing.final
 class StoredRecord(_message.Message):
-    """One record."""
+    """One exported record."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -66,14 +68,14 @@ class StoredRecord(_message.Message):
     LEASE_FIELD_NUMBER: _builtins.int
     RUNTIME_FIELD_NUMBER: _builtins.int
     key: _builtins.str
-    """Its key."""
+    """The record's key."""
     value: _builtins.bytes
-    """Its value."""
+    """The record's value."""
     runtime: _builtins.bytes
-    """The runtime of a snapshot."""
+    """The snapshot's runtime, if the record is a snapshot."""
     @_builtins.property
     def lease(self) -> _duration_pb2.Duration:
-        """What was left of its lease, if it has one."""
+        """The time that was left on the record's lease, if it has one."""
 
     def __init__(
         self,
@@ -110,14 +112,14 @@ Global___ExportStoreRequest: _TypeAlias = ExportStoreRequest  # noqa: Y015
 
 @_typing.final
 class ExportStoreResponse(_message.Message):
-    """One message of ExportStore."""
+    """One response of ExportStore."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RECORDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def records(self) -> Global___StoredRecords:
-        """The next records."""
+        """The next batch of records."""
 
     def __init__(
         self,
@@ -141,7 +143,7 @@ class ImportStoreRequest(_message.Message):
     RECORDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def records(self) -> Global___StoredRecords:
-        """Records as ExportStore sent them. Required."""
+        """One batch of records, as ExportStore sent it. Required."""
 
     def __init__(
         self,
@@ -165,9 +167,9 @@ class ImportStoreResponse(_message.Message):
     ADDED_COUNT_FIELD_NUMBER: _builtins.int
     SKIPPED_COUNT_FIELD_NUMBER: _builtins.int
     added_count: _builtins.int
-    """Records that were added."""
+    """The number of records that were added."""
     skipped_count: _builtins.int
-    """Records that were left out."""
+    """The number of records that were skipped."""
     def __init__(
         self,
         *,

@@ -29,27 +29,35 @@ class _EnrollmentStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Enrol
     ENROLLMENT_STATE_UNSPECIFIED: _EnrollmentState.ValueType  # 0
     """Never sent."""
     ENROLLMENT_STATE_ISSUED: _EnrollmentState.ValueType  # 1
-    """Its token has been handed out."""
+    """The token has been issued, and is not confirmed yet."""
     ENROLLMENT_STATE_CONFIRMED: _EnrollmentState.ValueType  # 2
-    """Its owner has said that it redeemed the token."""
+    """The owner has confirmed that it redeemed the token."""
     ENROLLMENT_STATE_MISSING: _EnrollmentState.ValueType  # 3
-    """It was confirmed, but Thunder lists no live client or host for it. Its owner must enroll again."""
+    """The enrollment was confirmed, but Thunder lists no live client or node for it. The owner must
+    enroll again.
+    """
     ENROLLMENT_STATE_REVOKING: _EnrollmentState.ValueType  # 4
-    """It is being revoked. A token that may be unused stays here until it has expired."""
+    """The enrollment is being revoked. If its token may be unused, it stays in this state until the
+    token expires.
+    """
 
 class EnrollmentState(_EnrollmentState, metaclass=_EnrollmentStateEnumTypeWrapper):
-    """Where an enrollment stands."""
+    """The state of an enrollment."""
 
 ENROLLMENT_STATE_UNSPECIFIED: EnrollmentState.ValueType  # 0
 """Never sent."""
 ENROLLMENT_STATE_ISSUED: EnrollmentState.ValueType  # 1
-"""Its token has been handed out."""
+"""The token has been issued, and is not confirmed yet."""
 ENROLLMENT_STATE_CONFIRMED: EnrollmentState.ValueType  # 2
-"""Its owner has said that it redeemed the token."""
+"""The owner has confirmed that it redeemed the token."""
 ENROLLMENT_STATE_MISSING: EnrollmentState.ValueType  # 3
-"""It was confirmed, but Thunder lists no live client or host for it. Its owner must enroll again."""
+"""The enrollment was confirmed, but Thunder lists no live client or node for it. The owner must
+enroll again.
+"""
 ENROLLMENT_STATE_REVOKING: EnrollmentState.ValueType  # 4
-"""It is being revoked. A token that may be unused stays here until it has expired."""
+"""The enrollment is being revoked. If its token may be unused, it stays in this state until the
+token expires.
+"""
 Global___EnrollmentState: _TypeAlias = EnrollmentState  # noqa: Y015
 
 @_typing.final
@@ -63,7 +71,7 @@ class CreateClientEnrollmentRequest(_message.Message):
     worker_id: _builtins.str
     """The worker that the sandbox is reserved on."""
     sandbox_id: _builtins.str
-    """The sandbox."""
+    """The sandbox's id."""
     def __init__(
         self,
         *,
@@ -90,16 +98,18 @@ class CreateClientEnrollmentResponse(_message.Message):
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     DISPLAY_NAME_FIELD_NUMBER: _builtins.int
     enrollment_token: _builtins.str
-    """The secret to redeem. It is returned this once, and never stored."""
+    """The secret to redeem. It is returned only once, and never stored."""
     enrollment_token_id: _builtins.str
-    """Its id at Thunder."""
+    """The token's id at Thunder."""
     central_url: _builtins.str
-    """Thunder's API, where it is redeemed."""
+    """The URL of Thunder's API, where the token is redeemed."""
     display_name: _builtins.str
-    """Redeem it with this as the hostname. It lets Rewarm find the client even if you crash at once."""
+    """The hostname to redeem the token with. It lets Rewarm find and revoke the client even if the
+    caller crashes before ConfirmEnrollment.
+    """
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """Until when it can be redeemed."""
+        """The deadline for redeeming the token."""
 
     def __init__(
         self,
@@ -127,9 +137,9 @@ class CreateNodeEnrollmentRequest(_message.Message):
     MACHINE_ID_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
     machine_id: _builtins.str
-    """The machine."""
+    """The machine's id."""
     pool: _builtins.str
-    """Its pool, which decides the zone."""
+    """The machine's pool, which determines the zone."""
     def __init__(
         self,
         *,
@@ -157,18 +167,18 @@ class CreateNodeEnrollmentResponse(_message.Message):
     DISPLAY_NAME_FIELD_NUMBER: _builtins.int
     ZONE_NAME_FIELD_NUMBER: _builtins.int
     enrollment_token: _builtins.str
-    """The secret for Thunder's installer. It is returned this once, and never stored."""
+    """The secret for Thunder's installer. It is returned only once, and never stored."""
     enrollment_token_id: _builtins.str
-    """Its id at Thunder."""
+    """The token's id at Thunder."""
     central_url: _builtins.str
-    """Thunder's API."""
+    """The URL of Thunder's API."""
     display_name: _builtins.str
-    """The node name to install with. It lets Rewarm find the host in Thunder's list."""
+    """The node name to install with. It lets Rewarm find the node in Thunder's list of hosts."""
     zone_name: _builtins.str
     """The zone's name at Thunder."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """Until when it can be redeemed."""
+        """The deadline for redeeming the token."""
 
     def __init__(
         self,
@@ -198,11 +208,11 @@ class DeleteClientEnrollmentRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     ENROLLMENT_TOKEN_ID_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
-    """The worker that the enrollment was made for."""
+    """The worker that the enrollment was created for."""
     sandbox_id: _builtins.str
-    """The sandbox."""
+    """The sandbox's id."""
     enrollment_token_id: _builtins.str
-    """If set, an enrollment with another token is left alone. At most 1,024 characters."""
+    """If set, the enrollment is deleted only if it has this token id. At most 1,024 characters."""
     def __init__(
         self,
         *,
@@ -226,7 +236,7 @@ class DeleteClientEnrollmentResponse(_message.Message):
 
     DELETED_FIELD_NUMBER: _builtins.int
     deleted: _builtins.bool
-    """Whether this call ended an enrollment that was on record."""
+    """Whether this call deleted a stored enrollment."""
     def __init__(
         self,
         *,
@@ -250,11 +260,11 @@ class DeleteNodeEnrollmentRequest(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     ENROLLMENT_TOKEN_ID_FIELD_NUMBER: _builtins.int
     machine_id: _builtins.str
-    """The machine."""
+    """The machine's id."""
     pool: _builtins.str
-    """If set, an enrollment in another pool is left alone."""
+    """If set, the enrollment is deleted only if it is in this pool."""
     enrollment_token_id: _builtins.str
-    """If set, an enrollment with another token is left alone. At most 1,024 characters."""
+    """If set, the enrollment is deleted only if it has this token id. At most 1,024 characters."""
     def __init__(
         self,
         *,
@@ -278,7 +288,7 @@ class DeleteNodeEnrollmentResponse(_message.Message):
 
     DELETED_FIELD_NUMBER: _builtins.int
     deleted: _builtins.bool
-    """Whether this call ended an enrollment that was on record."""
+    """Whether this call deleted a stored enrollment."""
     def __init__(
         self,
         *,
@@ -294,7 +304,9 @@ Global___DeleteNodeEnrollmentResponse: _TypeAlias = DeleteNodeEnrollmentResponse
 
 @_typing.final
 class ConfirmEnrollmentRequest(_message.Message):
-    """The request of ConfirmEnrollment. It names a worker and a sandbox, or a machine and a pool."""
+    """The request of ConfirmEnrollment. For a client, set worker_id, sandbox_id and client_id. For a
+    node, set machine_id and pool.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -305,17 +317,17 @@ class ConfirmEnrollmentRequest(_message.Message):
     ENROLLMENT_TOKEN_ID_FIELD_NUMBER: _builtins.int
     CLIENT_ID_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
-    """The worker of a client."""
+    """The client's worker."""
     sandbox_id: _builtins.str
-    """Its sandbox."""
+    """The client's sandbox."""
     machine_id: _builtins.str
-    """The machine of a node."""
+    """The node's machine."""
     pool: _builtins.str
-    """Its pool."""
+    """The node's pool."""
     enrollment_token_id: _builtins.str
-    """The token that was redeemed. Required, at most 1,024 characters."""
+    """The id of the token that was redeemed. Required, and at most 1,024 characters."""
     client_id: _builtins.str
-    """The clientId in the JWT that Thunder gave for it. At most 1,024 characters."""
+    """The clientId in the JWT that Thunder returned for the token. At most 1,024 characters."""
     def __init__(
         self,
         *,
@@ -343,7 +355,7 @@ class ConfirmEnrollmentResponse(_message.Message):
     ENROLLMENT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def enrollment(self) -> Global___Enrollment:
-        """The enrollment as stored."""
+        """The stored enrollment."""
 
     def __init__(
         self,
@@ -360,7 +372,9 @@ Global___ConfirmEnrollmentResponse: _TypeAlias = ConfirmEnrollmentResponse  # no
 
 @_typing.final
 class Enrollment(_message.Message):
-    """One minted token, and the client or host that came of it."""
+    """An enrollment token, and the client or node that redeemed it. The owner is a sandbox or a
+    machine.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -379,28 +393,28 @@ class Enrollment(_message.Message):
     enrollment_token_id: _builtins.str
     """The token's id at Thunder."""
     state: Global___EnrollmentState.ValueType
-    """Where it stands."""
+    """The current state."""
     worker_id: _builtins.str
-    """The worker of a client."""
+    """The worker, for a client."""
     sandbox_id: _builtins.str
-    """The sandbox of a client."""
+    """The sandbox, for a client."""
     machine_id: _builtins.str
-    """The machine of a node."""
+    """The machine, for a node."""
     pool: _builtins.str
     """The owner's pool."""
     zone_id: _builtins.str
-    """The zone at Thunder."""
+    """The zone's id at Thunder."""
     gpu_type: _builtins.str
-    """A client's GPU type, as sent to Thunder."""
+    """The GPU type as sent to Thunder, for a client."""
     gpu_count: _builtins.int
-    """A client's number of GPUs."""
+    """The number of GPUs, for a client."""
     member_id: _builtins.str
-    """The id of the client or host at Thunder, once known."""
+    """The id of the client or node at Thunder, once known."""
     last_error: _builtins.str
-    """Why the last attempt to revoke it failed."""
+    """Why the last attempt to revoke the enrollment failed, or empty."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """Until when the token can be redeemed."""
+        """The deadline for redeeming the token."""
 
     def __init__(
         self,
@@ -435,9 +449,9 @@ class ListEnrollmentsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """The most entries to return: 100 by default, and more than 1,000 counts as 1,000."""
+    """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token. The other fields must be as they were then."""
+    """The next_page_token of the previous page. Every field but page_size must be unchanged."""
     def __init__(
         self,
         *,
@@ -461,7 +475,7 @@ class ListEnrollmentsResponse(_message.Message):
     ENROLLMENTS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Asks for the next page. Empty on the last one; an earlier page may be short."""
+    """The page_token of the next page, or empty on the last page. Any page can be short."""
     @_builtins.property
     def enrollments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Enrollment]:
         """One page of enrollments."""
@@ -506,7 +520,7 @@ class ListZonesResponse(_message.Message):
     ZONES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def zones(self) -> _containers.RepeatedCompositeFieldContainer[Global___Zone]:
-        """In the order of their names."""
+        """The zones, sorted by name."""
 
     def __init__(
         self,
@@ -523,7 +537,7 @@ Global___ListZonesResponse: _TypeAlias = ListZonesResponse  # noqa: Y015
 
 @_typing.final
 class Zone(_message.Message):
-    """Machines at Thunder that share GPUs."""
+    """A group of nodes and clients at Thunder that share GPUs."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -575,25 +589,25 @@ class Zone(_message.Message):
     CLIENT_COUNT_FIELD_NUMBER: _builtins.int
     UNACCOUNTED_IDS_FIELD_NUMBER: _builtins.int
     zone_id: _builtins.str
-    """Its id at Thunder."""
+    """The zone's id at Thunder."""
     name: _builtins.str
-    """Its name there."""
+    """The zone's name at Thunder."""
     host_count: _builtins.int
-    """Its live hosts."""
+    """The number of live nodes."""
     client_count: _builtins.int
-    """Its live clients."""
+    """The number of live clients."""
     @_builtins.property
     def gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """The GPUs of its usable hosts, by type."""
+        """The number of GPUs on the zone's usable nodes, by type."""
 
     @_builtins.property
     def gpus_in_use(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """The GPUs that its live clients hold, by type."""
+        """The number of GPUs that the zone's live clients use, by type."""
 
     @_builtins.property
     def unaccounted_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The ids of live clients and hosts that no enrollment accounts for; at most 1,000. Rewarm
-        revokes one only if it can prove that it is an orphan of its own.
+        """The ids of live clients and nodes that match no enrollment. At most 1,000. Rewarm revokes one
+        only if it can prove that it enrolled it, and that its owner has stopped using it.
         """
 
     def __init__(
@@ -641,10 +655,10 @@ class CheckThunderResponse(_message.Message):
     CENTRAL_URL_FIELD_NUMBER: _builtins.int
     CHECKS_FIELD_NUMBER: _builtins.int
     central_url: _builtins.str
-    """The API that was tried."""
+    """The URL of the API that was tested."""
     @_builtins.property
     def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___ScopeCheck]:
-        """One for each scope that can be tried without creating anything."""
+        """One result for each scope that can be tested without creating anything."""
 
     def __init__(
         self,
@@ -662,16 +676,16 @@ Global___CheckThunderResponse: _TypeAlias = CheckThunderResponse  # noqa: Y015
 
 @_typing.final
 class ScopeCheck(_message.Message):
-    """One attempt to use a scope of the API token."""
+    """The result of testing one scope of the API token."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SCOPE_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     scope: _builtins.str
-    """The scope, as Thunder names it."""
+    """Thunder's name for the scope."""
     problem: _builtins.str
-    """What went wrong; empty if Thunder did not object."""
+    """What went wrong, or empty if the check passed."""
     def __init__(
         self,
         *,

@@ -28,37 +28,37 @@ class _Role:
 class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     ROLE_UNSPECIFIED: _Role.ValueType  # 0
-    """Not allowed."""
+    """Not allowed in a request."""
     ROLE_ADMIN: _Role.ValueType  # 1
-    """Everything in its namespace."""
+    """May do everything in its namespace."""
     ROLE_VIEWER: _Role.ValueType  # 2
-    """Read everything but tokens, sandboxes' commands and output, why a launch failed, and why a
-    worker or a machine is unhealthy.
+    """May read everything except tokens, sandboxes' commands and output, why a launch failed, and why
+    a worker or a machine is unhealthy.
     """
     ROLE_SCHEDULER: _Role.ValueType  # 3
-    """Read, reserve, run sandboxes, and keep the catalogue of snapshots."""
+    """May read, reserve capacity, run sandboxes, and manage the snapshot catalogue."""
     ROLE_WORKER: _Role.ValueType  # 4
-    """Register and speak for workers of its pool."""
+    """May register the workers of its pool, and act on their behalf."""
     ROLE_AGENT: _Role.ValueType  # 5
-    """Speak for machines of its pool."""
+    """May report the machines of its pool, and act on their behalf."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
-    """What a token may do."""
+    """The set of calls that a token may make."""
 
 ROLE_UNSPECIFIED: Role.ValueType  # 0
-"""Not allowed."""
+"""Not allowed in a request."""
 ROLE_ADMIN: Role.ValueType  # 1
-"""Everything in its namespace."""
+"""May do everything in its namespace."""
 ROLE_VIEWER: Role.ValueType  # 2
-"""Read everything but tokens, sandboxes' commands and output, why a launch failed, and why a
-worker or a machine is unhealthy.
+"""May read everything except tokens, sandboxes' commands and output, why a launch failed, and why
+a worker or a machine is unhealthy.
 """
 ROLE_SCHEDULER: Role.ValueType  # 3
-"""Read, reserve, run sandboxes, and keep the catalogue of snapshots."""
+"""May read, reserve capacity, run sandboxes, and manage the snapshot catalogue."""
 ROLE_WORKER: Role.ValueType  # 4
-"""Register and speak for workers of its pool."""
+"""May register the workers of its pool, and act on their behalf."""
 ROLE_AGENT: Role.ValueType  # 5
-"""Speak for machines of its pool."""
+"""May report the machines of its pool, and act on their behalf."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 @_typing.final
@@ -76,24 +76,24 @@ class Token(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     token_id: _builtins.str
-    """Its id, which the audit log names."""
+    """The token's id, which appears in the audit log."""
     role: Global___Role.ValueType
-    """What it may do."""
+    """The token's role."""
     namespace: _builtins.str
-    """The namespace that it belongs to."""
+    """The namespace that the token belongs to."""
     pool: _builtins.str
-    """The pool that it is confined to, for a worker or an agent."""
+    """The pool that a worker or agent token is confined to."""
     subject_id: _builtins.str
-    """The one worker or machine id that it is confined to, if any."""
+    """The single worker id or machine id that the token is confined to, if any."""
     description: _builtins.str
-    """What it is for."""
+    """A description of the token's purpose."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
-        """When it was issued."""
+        """When the token was issued."""
 
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """When it expires, if ever."""
+        """When the token expires, or unset if it never does."""
 
     def __init__(
         self,
@@ -127,16 +127,16 @@ class IssueTokenRequest(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
     role: Global___Role.ValueType
-    """What it may do. Required."""
+    """The token's role. Required."""
     pool: _builtins.str
-    """The pool of a worker or agent token. Required for those, and refused for others."""
+    """The pool to confine the token to. Required for worker and agent tokens, and refused for others."""
     subject_id: _builtins.str
-    """Confines a worker token to one worker id, or an agent token to one machine id."""
+    """If set, confines a worker token to this worker id, or an agent token to this machine id."""
     description: _builtins.str
-    """What it is for. At most 1,024 characters."""
+    """A description of the token's purpose. At most 1,024 characters."""
     @_builtins.property
     def ttl(self) -> _duration_pb2.Duration:
-        """How long it works: for ever by default, a hundred years at most."""
+        """How long the token is valid. The default is forever, and the maximum is 100 years."""
 
     def __init__(
         self,
@@ -164,7 +164,7 @@ class IssueTokenResponse(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
     secret: _builtins.str
-    """What its holder sends. It cannot be had again."""
+    """The secret that callers send. It cannot be retrieved again."""
     @_builtins.property
     def token(self) -> Global___Token:
         """The token."""
@@ -192,9 +192,9 @@ class ListTokensRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """The most entries to return: 100 by default, and more than 1,000 counts as 1,000."""
+    """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token. The other fields must be as they were then."""
+    """The next_page_token of the previous page. Every field but page_size must be unchanged."""
     def __init__(
         self,
         *,
@@ -218,7 +218,7 @@ class ListTokensResponse(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Asks for the next page. Empty on the last one; an earlier page may be short."""
+    """The page_token of the next page, or empty on the last page. Any page can be short."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """One page of tokens."""
@@ -267,7 +267,7 @@ class RevokeTokenResponse(_message.Message):
 
     REVOKED_FIELD_NUMBER: _builtins.int
     revoked: _builtins.bool
-    """Whether this call ended a token."""
+    """Whether this call revoked a token."""
     def __init__(
         self,
         *,
@@ -311,13 +311,13 @@ class GetCallerResponse(_message.Message):
     """The server's version."""
     @_builtins.property
     def token(self) -> Global___Token:
-        """The caller's token, without its description and create_time, and with the namespace of this
-        call. Its id is "root" for admin.token, and "anonymous" on a server without authentication.
+        """The caller's token, without description and create_time. Its namespace is that of this call.
+        Its id is "root" for admin.token, and "anonymous" on a server without authentication.
         """
 
     @_builtins.property
     def server_time(self) -> _timestamp_pb2.Timestamp:
-        """The time by the store's clock, which leases and expiries go by."""
+        """The current time by the store's clock, which leases and expiry times use."""
 
     def __init__(
         self,

@@ -33,33 +33,35 @@ class _WorkerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerSta
     WORKER_STATE_UNSPECIFIED: _WorkerState.ValueType  # 0
     """Never sent."""
     WORKER_STATE_READY: _WorkerState.ValueType  # 1
-    """It is a candidate."""
+    """The worker accepts sandboxes."""
     WORKER_STATE_LOST: _WorkerState.ValueType  # 2
-    """It has sent no heartbeat for one lease."""
+    """The worker's lease has expired without a heartbeat."""
     WORKER_STATE_DRAINING: _WorkerState.ValueType  # 3
-    """An admin has drained it or its pool."""
+    """An admin has drained the worker or its pool."""
     WORKER_STATE_UNHEALTHY: _WorkerState.ValueType  # 4
-    """It, or its machine's agent, reports a problem."""
+    """The worker, or its machine's agent, reports a problem."""
 
 class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper):
-    """Whether a worker takes sandboxes. Where several states apply, LOST wins, then DRAINING."""
+    """Whether a worker accepts sandboxes. If several states apply, LOST takes precedence, and then
+    DRAINING.
+    """
 
 WORKER_STATE_UNSPECIFIED: WorkerState.ValueType  # 0
 """Never sent."""
 WORKER_STATE_READY: WorkerState.ValueType  # 1
-"""It is a candidate."""
+"""The worker accepts sandboxes."""
 WORKER_STATE_LOST: WorkerState.ValueType  # 2
-"""It has sent no heartbeat for one lease."""
+"""The worker's lease has expired without a heartbeat."""
 WORKER_STATE_DRAINING: WorkerState.ValueType  # 3
-"""An admin has drained it or its pool."""
+"""An admin has drained the worker or its pool."""
 WORKER_STATE_UNHEALTHY: WorkerState.ValueType  # 4
-"""It, or its machine's agent, reports a problem."""
+"""The worker, or its machine's agent, reports a problem."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
 @_typing.final
 class Worker(_message.Message):
-    """A registered worker. A runtime can be a kilobyte, so lists and watches carry runtime ids only;
-    the fields marked "whole" come from GetWorker and RegisterWorker alone.
+    """A registered worker. A runtime can take a kilobyte, so lists and watches carry only runtime ids.
+    Only GetWorker and RegisterWorker return the full view.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -109,52 +111,56 @@ class Worker(_message.Message):
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FORMATS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
-    """Unique in its namespace."""
+    """The worker's id, which is unique in its namespace."""
     pool: _builtins.str
-    """The pool that it is in."""
+    """The worker's pool."""
     sandbox_class: _builtins.str
-    """The class that it is bound to, or empty."""
+    """The sandbox class that the worker is bound to, or empty."""
     address: _builtins.str
-    """Where it is reached."""
+    """The address at which schedulers reach the worker."""
     machine_id: _builtins.str
-    """The machine that it runs on."""
+    """The machine that the worker runs on."""
     instance_id: _builtins.str
-    """The instance that owns the id."""
+    """The instance that currently owns worker_id."""
     state: Global___WorkerState.ValueType
-    """Whether it takes sandboxes."""
+    """Whether the worker accepts sandboxes."""
     state_reason: _builtins.str
-    """Why it is not READY."""
+    """Why the worker is not READY, or empty."""
     revision: _builtins.int
-    """Above 0, and rises when its record is written: never on a heartbeat that changes nothing."""
+    """A positive number that increases whenever the worker's record is written. A heartbeat that
+    changes nothing does not increase it.
+    """
     default_runtime_id: _builtins.str
     """The id of default_runtime."""
     sandbox_count: _builtins.int
-    """Its sandboxes, reserved or reported, each counted once. Not in watches."""
+    """The number of distinct sandboxes that are reserved or reported. Watches omit it."""
     cold_only_reason: _builtins.str
-    """Why it restores nothing, if it takes only cold starts."""
+    """Why the worker accepts only cold starts, or empty if it can restore."""
     hosts_sandboxes: _builtins.bool
-    """It takes the control plane's calls, so CreateSandbox can use it."""
+    """Whether the worker accepts calls from the control plane, which CreateSandbox requires."""
     snapshot_store: _builtins.str
-    """The store that it keeps snapshots in, if any."""
+    """The URL of the worker's snapshot store, if it has one."""
     @_builtins.property
     def default_runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The runtime of its cold starts, normalised. Only the class and name, unless whole."""
+        """The normalised runtime for cold starts. Outside the full view, it has only a class and a name."""
 
     @_builtins.property
     def restorable_runtimes(self) -> _containers.RepeatedCompositeFieldContainer[_runtime_pb2.SandboxRuntime]:
-        """Other runtimes that it can restore: normalised, sorted, without repeats. Whole only."""
+        """The other runtimes that the worker can restore: normalised, sorted by id and deduplicated. Only
+        in the full view.
+        """
 
     @_builtins.property
     def capacity(self) -> _resources_pb2.Capacity:
-        """What it offers in all."""
+        """The total resources that the worker offers."""
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Its labels."""
+        """The worker's labels."""
 
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportedSandbox]:
-        """What it last reported as running. Whole only."""
+        """The sandboxes in the worker's latest report. Only in the full view."""
 
     @_builtins.property
     def restorable_runtime_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -162,19 +168,21 @@ class Worker(_message.Message):
 
     @_builtins.property
     def register_time(self) -> _timestamp_pb2.Timestamp:
-        """When a registration last wrote its record."""
+        """When a registration last wrote the worker's record."""
 
     @_builtins.property
     def free(self) -> _resources_pb2.Resources:
-        """Capacity less reservations and reported sandboxes. Not in watches."""
+        """The capacity left after reservations, reported sandboxes, and what other workers on the host
+        use. Watches omit it.
+        """
 
     @_builtins.property
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """As in RegisterWorkerRequest, sorted."""
+        """The capabilities from RegisterWorkerRequest, sorted."""
 
     @_builtins.property
     def snapshot_formats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """As in RegisterWorkerRequest, sorted."""
+        """The snapshot formats from RegisterWorkerRequest, sorted."""
 
     def __init__(
         self,
@@ -214,7 +222,7 @@ Global___Worker: _TypeAlias = Worker  # noqa: Y015
 
 @_typing.final
 class ReportedSandbox(_message.Message):
-    """A sandbox that a worker runs or is launching."""
+    """A sandbox that a worker is running or launching."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -223,20 +231,21 @@ class ReportedSandbox(_message.Message):
     RUNTIME_ID_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
-    """Its id."""
+    """The sandbox's id."""
     runtime_id: _builtins.str
-    """The runtime that its next snapshot needs. A reservation's sandbox_runtime_id overrules it. With
-    neither, it is the worker's default when the sandbox was first reported.
+    """The id of the runtime that the sandbox's next snapshot needs. A reservation's
+    sandbox_runtime_id overrides it. Without either, the server uses the worker's default runtime
+    at the time of the first report.
     """
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
-        """What it takes."""
+        """The resources that the sandbox uses."""
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
-        """When its launch was asked for: its reservation's create_time. Of two launches under one id, the
-        later wins. One with neither this nor a reservation loses, unless it was reported first and the
-        other has neither too.
+        """When the launch was requested, copied from its reservation's create_time. Of two launches under
+        one id, the later one wins. A launch with neither this time nor a reservation counts as the
+        earlier. If both lack them, the launch that was reported first wins.
         """
 
     def __init__(
@@ -257,7 +266,9 @@ Global___ReportedSandbox: _TypeAlias = ReportedSandbox  # noqa: Y015
 
 @_typing.final
 class HostAccess(_message.Message):
-    """How the control plane calls rewarm-worker at its address. No RPC returns it."""
+    """The credentials with which the control plane calls a rewarm-worker, and the storage that the
+    worker can read. No RPC returns this message.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -268,18 +279,24 @@ class HostAccess(_message.Message):
     LOCAL_STORE_ID_FIELD_NUMBER: _builtins.int
     ALLOWED_PATHS_FIELD_NUMBER: _builtins.int
     secret: _builtins.str
-    """What those calls must carry. 32 to 256 ASCII characters."""
+    """The bearer token that calls to the worker must carry. 32 to 256 printable ASCII characters."""
     certificate: _builtins.str
-    """The only TLS certificate to trust there, in PEM. Required, at most 8,192 characters."""
+    """The only TLS certificate to trust for the worker, in PEM. Required, and at most 8,192
+    characters.
+    """
     snapshot_store: _builtins.str
-    """The URL of the store that it keeps snapshots in, if any. At most 1,024 characters."""
+    """The URL of the worker's snapshot store, if it has one. At most 1,024 characters."""
     snapshot_store_id: _builtins.str
-    """Tells that store from others with the same URL, such as one folder name on two hosts. May be empty."""
+    """The snapshot store's id, which distinguishes stores that have the same URL, such as one path on
+    two hosts. May be empty.
+    """
     local_store_id: _builtins.str
-    """The id of its own folder, which holds its local_only snapshots. A new folder holds none of them."""
+    """The id of the worker's own folder, which holds its local_only snapshots. A worker with a new id
+    is not a holder of the snapshots in its old folder.
+    """
     @_builtins.property
     def allowed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Its --allow-path folders, as given and with their links resolved. At most 2,048."""
+        """The worker's --allow-path folders, both as given and with symlinks resolved. At most 2,048."""
 
     def __init__(
         self,
@@ -347,70 +364,83 @@ class RegisterWorkerRequest(_message.Message):
     worker_id: _builtins.str
     """The worker's id."""
     pool: _builtins.str
-    """Its pool: "default" if empty."""
+    """The worker's pool. The default is "default"."""
     sandbox_class: _builtins.str
-    """Binds the worker to one class until it is deleted. A worker with none accepts any mix."""
+    """If set, binds the worker to this sandbox class until the worker is deleted. An unbound worker
+    can register runtimes of any mix of classes.
+    """
     address: _builtins.str
-    """Where schedulers reach it. Opaque, at most 512 characters."""
+    """The address at which schedulers reach the worker. Opaque, and at most 512 characters."""
     machine_id: _builtins.str
-    """The machine that it runs on."""
+    """The machine that the worker runs on."""
     instance_id: _builtins.str
-    """Tells apart machines that share a worker_id. It should survive a restart of the process, and
-    change with a reboot. The last new instance to register owns the worker_id.
+    """An id that distinguishes machines that share a worker_id. It should survive a restart of the
+    process, and change with a reboot. The last new instance to register owns the worker_id.
     """
     report_sequence: _builtins.int
-    """Numbers this report. Every registration starts the count anew, so a process may begin at 1."""
+    """The sequence number of this report. Every registration restarts the sequence, so a new process
+    can begin at 1.
+    """
     unhealthy_reason: _builtins.str
-    """Why it cannot take sandboxes now; empty if it can. At most 1,024 characters."""
+    """Why the worker cannot accept sandboxes, or empty if it can. At most 1,024 characters."""
     cold_only_reason: _builtins.str
-    """Why it can restore nothing, if it takes only cold starts. At most 1,024 characters."""
+    """Why the worker accepts only cold starts, or empty if it can restore. At most 1,024 characters."""
     @_builtins.property
     def default_runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The runtime of its cold starts. Required."""
+        """The runtime that the worker uses for cold starts. Required."""
 
     @_builtins.property
     def restorable_runtimes(self) -> _containers.RepeatedCompositeFieldContainer[_runtime_pb2.SandboxRuntime]:
-        """Other runtimes that it can restore, such as the previous runsc. At most 32."""
+        """Other runtimes that the worker can restore, such as the previous runsc build. At most 32."""
 
     @_builtins.property
     def capacity(self) -> _resources_pb2.Capacity:
-        """What it offers in all."""
+        """The total resources that the worker offers."""
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """For selectors. At most 256. A key is like an id, but may hold "/" and have 317 characters;
-        a value has at most 1,024.
+        """Labels that requests can select on. At most 256. A key follows the rules for an id, but may
+        contain "/" and have up to 317 characters. A value has at most 1,024 characters.
         """
 
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportedSandbox]:
-        """Its complete list, launches under way included. At most 10,000, with unique ids. No entries
-        and no report_sequence means "no report", not "none".
+        """The complete list of the worker's sandboxes, including launches in progress. At most 10,000,
+        with unique ids. An empty list without a report_sequence means "no report", and the previous
+        list stays in effect.
         """
 
     @_builtins.property
     def free(self) -> _resources_pb2.Resources:
-        """Part of a report: what its host has free, which is less than its capacity leaves if it shares
-        the host. Unset means that it does not.
+        """The free resources of the worker's host, as part of a report. Set this if other workers share
+        the host, so that their sandboxes count against this worker's capacity. Unset means that the
+        host is not shared.
         """
 
     @_builtins.property
     def sandbox_details(self) -> _containers.RepeatedCompositeFieldContainer[_sandbox_pb2.Sandbox]:
-        """Part of a report: its sandboxes as GetSandbox shows them, ended ones too. At most 11,000."""
+        """The worker's sandboxes as GetSandbox shows them, including ended ones, as part of a report. At
+        most 11,000.
+        """
 
     @_builtins.property
     def host_access(self) -> Global___HostAccess:
-        """Set by rewarm-worker. A worker without it gets no sandboxes from CreateSandbox."""
+        """How the control plane calls the worker. Set by rewarm-worker. CreateSandbox uses only workers
+        that set it.
+        """
 
     @_builtins.property
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Set by rewarm-worker: what it can do beyond release 0.1, such as "shared-mounts". A worker drops
-        the fields that it does not know, so it gets no spec that needs more than these. At most 64.
+        """The features that the worker supports beyond release 0.1, such as "shared-mounts". Set by
+        rewarm-worker. A worker ignores fields that it does not know, so it is never sent a spec that
+        needs a capability it lacks. At most 64.
         """
 
     @_builtins.property
     def snapshot_formats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Set by rewarm-worker: the formats of snapshots that it reads. None means format 1. At most 64."""
+        """The snapshot format versions that the worker reads. Set by rewarm-worker. An empty list means
+        format 1. At most 64.
+        """
 
     def __init__(
         self,
@@ -454,15 +484,17 @@ class RegisterWorkerResponse(_message.Message):
     HEARTBEAT_INTERVAL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def worker(self) -> Global___Worker:
-        """The worker as stored."""
+        """The stored worker, in the full view."""
 
     @_builtins.property
     def lease_ttl(self) -> _duration_pb2.Duration:
-        """How long it may stay silent before it is LOST. It grows with a fleet beyond 20,000."""
+        """How long the worker can go without a heartbeat before it is LOST. The lease grows with the
+        fleet beyond 20,000 workers.
+        """
 
     @_builtins.property
     def heartbeat_interval(self) -> _duration_pb2.Duration:
-        """How often to send a heartbeat: a third of the lease at most."""
+        """How often to send a heartbeat. At most a third of lease_ttl."""
 
     def __init__(
         self,
@@ -496,26 +528,30 @@ class HeartbeatRequest(_message.Message):
     worker_id: _builtins.str
     """The worker's id."""
     instance_id: _builtins.str
-    """The instance that is calling. If empty, it is not checked."""
+    """The instance_id that the caller registered with. If empty, the instance is not checked."""
     report_sequence: _builtins.int
-    """Rises with every change. A report whose number is not above the last one's is ignored."""
+    """The report's sequence number. Increase it with every change: the server ignores a report whose
+    number is not above the last one's.
+    """
     unhealthy_reason: _builtins.str
-    """Why it cannot take sandboxes now; empty if it can. At most 1,024 characters."""
+    """Why the worker cannot accept sandboxes, or empty if it can. At most 1,024 characters."""
     base_report_sequence: _builtins.int
-    """The report since which they have changed. If the server holds an earlier one, as after a
-    rollback of its store, the answer is NOT_FOUND.
+    """The sequence number of the report that sandbox_details builds on. The call fails with NOT_FOUND
+    if the server has only an earlier report, as after a rollback of its store.
     """
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportedSandbox]:
-        """As in RegisterWorkerRequest. Send it on every change."""
+        """The complete list of the worker's sandboxes, as in RegisterWorkerRequest. Send it on every
+        change. At most 10,000.
+        """
 
     @_builtins.property
     def free(self) -> _resources_pb2.Resources:
-        """As in RegisterWorkerRequest."""
+        """The free resources of the worker's host, as in RegisterWorkerRequest."""
 
     @_builtins.property
     def sandbox_details(self) -> _containers.RepeatedCompositeFieldContainer[_sandbox_pb2.Sandbox]:
-        """As in RegisterWorkerRequest, but only those that have changed."""
+        """The details of the sandboxes that have changed since base_report_sequence. At most 11,000."""
 
     def __init__(
         self,
@@ -549,22 +585,26 @@ class HeartbeatResponse(_message.Message):
     REGISTER_TIME_FIELD_NUMBER: _builtins.int
     DUPLICATE_SANDBOX_IDS_FIELD_NUMBER: _builtins.int
     report_sequence: _builtins.int
-    """The number of the report that the server holds. If it is not yours, register again."""
+    """The sequence number of the server's latest report. If it is not your latest, register again."""
     @_builtins.property
     def lease_ttl(self) -> _duration_pb2.Duration:
-        """How long the worker may stay silent before it is LOST. It grows with a fleet beyond 20,000."""
+        """How long the worker can go without a heartbeat before it is LOST. The lease grows with the
+        fleet beyond 20,000 workers.
+        """
 
     @_builtins.property
     def heartbeat_interval(self) -> _duration_pb2.Duration:
-        """How often to send a heartbeat: a third of the lease at most."""
+        """How often to send a heartbeat. At most a third of lease_ttl."""
 
     @_builtins.property
     def register_time(self) -> _timestamp_pb2.Timestamp:
-        """The register_time of the registration that it holds. If that has changed, register again."""
+        """The register_time of the stored registration. If it has changed, register again."""
 
     @_builtins.property
     def duplicate_sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Its sandboxes of which a live worker runs a later launch. Stop them."""
+        """The sandboxes that this worker must stop, because another live worker runs a later launch of
+        each. Always empty for rewarm-worker, whose duplicates the control plane stops.
+        """
 
     def __init__(
         self,
@@ -585,7 +625,7 @@ Global___HeartbeatResponse: _TypeAlias = HeartbeatResponse  # noqa: Y015
 
 @_typing.final
 class StreamHeartbeatsRequest(_message.Message):
-    """One request of StreamHeartbeats, with the fields of HeartbeatRequest."""
+    """One request of StreamHeartbeats, with the same fields as HeartbeatRequest."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -600,26 +640,30 @@ class StreamHeartbeatsRequest(_message.Message):
     worker_id: _builtins.str
     """The worker's id."""
     instance_id: _builtins.str
-    """The instance that is calling. If empty, it is not checked."""
+    """The instance_id that the caller registered with. If empty, the instance is not checked."""
     report_sequence: _builtins.int
-    """Rises with every change. A report whose number is not above the last one's is ignored."""
+    """The report's sequence number. Increase it with every change: the server ignores a report whose
+    number is not above the last one's.
+    """
     unhealthy_reason: _builtins.str
-    """Why it cannot take sandboxes now; empty if it can. At most 1,024 characters."""
+    """Why the worker cannot accept sandboxes, or empty if it can. At most 1,024 characters."""
     base_report_sequence: _builtins.int
-    """The report since which they have changed. If the server holds an earlier one, as after a
-    rollback of its store, the answer is NOT_FOUND.
+    """The sequence number of the report that sandbox_details builds on. The call fails with NOT_FOUND
+    if the server has only an earlier report, as after a rollback of its store.
     """
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportedSandbox]:
-        """As in RegisterWorkerRequest. Send it on every change."""
+        """The complete list of the worker's sandboxes, as in RegisterWorkerRequest. Send it on every
+        change. At most 10,000.
+        """
 
     @_builtins.property
     def free(self) -> _resources_pb2.Resources:
-        """As in RegisterWorkerRequest."""
+        """The free resources of the worker's host, as in RegisterWorkerRequest."""
 
     @_builtins.property
     def sandbox_details(self) -> _containers.RepeatedCompositeFieldContainer[_sandbox_pb2.Sandbox]:
-        """As in RegisterWorkerRequest, but only those that have changed."""
+        """The details of the sandboxes that have changed since base_report_sequence. At most 11,000."""
 
     def __init__(
         self,
@@ -643,7 +687,7 @@ Global___StreamHeartbeatsRequest: _TypeAlias = StreamHeartbeatsRequest  # noqa: 
 
 @_typing.final
 class StreamHeartbeatsResponse(_message.Message):
-    """One response of StreamHeartbeats, with the fields of HeartbeatResponse."""
+    """One response of StreamHeartbeats, with the same fields as HeartbeatResponse."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -653,22 +697,26 @@ class StreamHeartbeatsResponse(_message.Message):
     REGISTER_TIME_FIELD_NUMBER: _builtins.int
     DUPLICATE_SANDBOX_IDS_FIELD_NUMBER: _builtins.int
     report_sequence: _builtins.int
-    """The number of the report that the server holds. If it is not yours, register again."""
+    """The sequence number of the server's latest report. If it is not your latest, register again."""
     @_builtins.property
     def lease_ttl(self) -> _duration_pb2.Duration:
-        """How long the worker may stay silent before it is LOST. It grows with a fleet beyond 20,000."""
+        """How long the worker can go without a heartbeat before it is LOST. The lease grows with the
+        fleet beyond 20,000 workers.
+        """
 
     @_builtins.property
     def heartbeat_interval(self) -> _duration_pb2.Duration:
-        """How often to send a heartbeat: a third of the lease at most."""
+        """How often to send a heartbeat. At most a third of lease_ttl."""
 
     @_builtins.property
     def register_time(self) -> _timestamp_pb2.Timestamp:
-        """The register_time of the registration that it holds. If that has changed, register again."""
+        """The register_time of the stored registration. If it has changed, register again."""
 
     @_builtins.property
     def duplicate_sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Its sandboxes of which a live worker runs a later launch. Stop them."""
+        """The sandboxes that this worker must stop, because another live worker runs a later launch of
+        each. Always empty for rewarm-worker, whose duplicates the control plane stops.
+        """
 
     def __init__(
         self,
@@ -718,7 +766,7 @@ class GetWorkerResponse(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def worker(self) -> Global___Worker:
-        """The worker, whole."""
+        """The worker, in the full view."""
 
     def __init__(
         self,
@@ -743,11 +791,11 @@ class ListWorkersRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
-    """Only this pool's workers."""
+    """If set, only this pool's workers are listed."""
     page_size: _builtins.int
-    """The most entries to return: 100 by default, and more than 1,000 counts as 1,000."""
+    """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token. The other fields must be as they were then."""
+    """The next_page_token of the previous page. Every field but page_size must be unchanged."""
     def __init__(
         self,
         *,
@@ -772,7 +820,7 @@ class ListWorkersResponse(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Asks for the next page. Empty on the last one; an earlier page may be short."""
+    """The page_token of the next page, or empty on the last page. Any page can be short."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]:
         """One page of workers."""
@@ -802,7 +850,7 @@ class DeleteWorkerRequest(_message.Message):
     worker_id: _builtins.str
     """The worker's id."""
     instance_id: _builtins.str
-    """If set, nothing is removed unless this instance owns the id."""
+    """If set, the worker is deleted only if this instance owns worker_id."""
     def __init__(
         self,
         *,
@@ -825,7 +873,7 @@ class DeleteWorkerResponse(_message.Message):
 
     DELETED_FIELD_NUMBER: _builtins.int
     deleted: _builtins.bool
-    """Whether this call removed a registration."""
+    """Whether this call deleted a worker."""
     def __init__(
         self,
         *,
@@ -858,17 +906,17 @@ Global___WatchWorkersRequest: _TypeAlias = WatchWorkersRequest  # noqa: Y015
 
 @_typing.final
 class WatchWorkersResponse(_message.Message):
-    """One message of WatchWorkers."""
+    """One response of WatchWorkers."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     CHANGES_FIELD_NUMBER: _builtins.int
     SYNCED_FIELD_NUMBER: _builtins.int
     synced: _builtins.bool
-    """Set on the one message that completes the fleet as it stood."""
+    """Whether this message completes the initial list of workers. Exactly one message sets it."""
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerChange]:
-        """Changes, in order."""
+        """The next changes, in order."""
 
     def __init__(
         self,
@@ -886,17 +934,17 @@ Global___WatchWorkersResponse: _TypeAlias = WatchWorkersResponse  # noqa: Y015
 
 @_typing.final
 class WorkerChange(_message.Message):
-    """A worker that appeared, changed or left."""
+    """A worker that was added, changed or deleted."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKER_FIELD_NUMBER: _builtins.int
     DELETED_FIELD_NUMBER: _builtins.int
     deleted: _builtins.bool
-    """It has left the registry."""
+    """Whether the worker was deleted or purged."""
     @_builtins.property
     def worker(self) -> Global___Worker:
-        """The worker as it is now, or as it last was."""
+        """The worker after the change. After a deletion, its last state."""
 
     def __init__(
         self,
@@ -914,7 +962,7 @@ Global___WorkerChange: _TypeAlias = WorkerChange  # noqa: Y015
 
 @_typing.final
 class Drain(_message.Message):
-    """An admin's order to place nothing on a worker or a pool."""
+    """A rule that prevents new placements on a worker or a pool."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -927,10 +975,10 @@ class Drain(_message.Message):
     pool: _builtins.str
     """The drained pool, or empty."""
     reason: _builtins.str
-    """Why."""
+    """The reason that the admin gave."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
-        """Since when."""
+        """When the drain was created."""
 
     def __init__(
         self,
@@ -960,9 +1008,9 @@ class DrainWorkerRequest(_message.Message):
     worker_id: _builtins.str
     """The worker to drain."""
     pool: _builtins.str
-    """The pool to drain, with workers that join it later."""
+    """The pool to drain, including workers that join it later."""
     reason: _builtins.str
-    """Why; shown with each rejection. At most 1,024 characters."""
+    """The reason for the drain, which each rejection shows. At most 1,024 characters."""
     def __init__(
         self,
         *,
@@ -987,10 +1035,10 @@ class DrainWorkerResponse(_message.Message):
     DRAIN_FIELD_NUMBER: _builtins.int
     WORKER_COUNT_FIELD_NUMBER: _builtins.int
     worker_count: _builtins.int
-    """How many registered workers it covers."""
+    """The number of registered workers that the drain covers."""
     @_builtins.property
     def drain(self) -> Global___Drain:
-        """The drain in force."""
+        """The stored drain."""
 
     def __init__(
         self,
@@ -1016,11 +1064,11 @@ class ResumeWorkerRequest(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
-    """The worker whose drain to lift."""
+    """The worker whose drain to remove."""
     pool: _builtins.str
-    """The pool whose drain to lift."""
+    """The pool whose drain to remove."""
     reason: _builtins.str
-    """Why, for the audit log. At most 1,024 characters."""
+    """The reason for resuming, for the audit log. At most 1,024 characters."""
     def __init__(
         self,
         *,
@@ -1044,7 +1092,7 @@ class ResumeWorkerResponse(_message.Message):
 
     RESUMED_FIELD_NUMBER: _builtins.int
     resumed: _builtins.bool
-    """Whether there was a drain to lift."""
+    """Whether this call removed a drain."""
     def __init__(
         self,
         *,
@@ -1067,9 +1115,9 @@ class ListDrainsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """The most entries to return: 100 by default, and more than 1,000 counts as 1,000."""
+    """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
-    """The previous page's next_page_token. The other fields must be as they were then."""
+    """The next_page_token of the previous page. Every field but page_size must be unchanged."""
     def __init__(
         self,
         *,
@@ -1093,7 +1141,7 @@ class ListDrainsResponse(_message.Message):
     DRAINS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Asks for the next page. Empty on the last one; an earlier page may be short."""
+    """The page_token of the next page, or empty on the last page. Any page can be short."""
     @_builtins.property
     def drains(self) -> _containers.RepeatedCompositeFieldContainer[Global___Drain]:
         """One page of drains."""
