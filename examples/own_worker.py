@@ -1,8 +1,8 @@
-"""A worker for a runtime of your own, which takes restores from scheduler.py.
+"""A worker for a runtime of your own, which accepts restores from scheduler.py.
 
 REWARM_TOKEN=... python examples/own_worker.py WORKER_ID
 
-Rewarm needs two things of it: to stay registered, and to say what it runs. The rest is yours.
+Rewarm requires only two things of a worker: stay registered, and report what it runs.
 Here a sandbox is a `sleep`, and the call that starts one is HTTP on loopback, open to anyone.
 """
 
@@ -19,13 +19,13 @@ import rewarm
 from rewarm import compat
 from rewarm import v1 as pb
 
-# Whatever your restores depend on. Under the schema v1, all of it must be equal.
+# List every attribute that your restores depend on. Under the schema v1, all must be equal.
 RUNTIME = compat.build("microvm", "v1", {"architecture": platform.machine(), "vmm": "my-vmm 1.4"})
 CAPACITY = pb.Capacity(cpu_millis=8000, memory_bytes=32 * 2**30, max_sandboxes=4)
 
 
 async def start_vmm(snapshot_id: str) -> asyncio.subprocess.Process:
-    """Your own restore goes here."""
+    """Restore a snapshot. Replace this with your own code."""
     print(f"restoring {snapshot_id}", flush=True)
     return await asyncio.create_subprocess_exec("sleep", "60")
 
@@ -35,42 +35,42 @@ class Worker:
         self.registration = registration
         self.sandboxes: dict[str, pb.ReportedSandbox] = {}
         self.watchers: set[asyncio.Task[None]] = set()
-        # Even an empty list is news: no report at all would leave the last one standing.
+        # Report the empty list too, or the server keeps the previous process's report.
         self.report()
 
     def report(self) -> None:
-        """Always the whole list, so that a lost Redis never makes this worker look free."""
+        """Report the complete list, so that a lost Redis never makes this worker look free."""
         self.registration.report(self.sandboxes.values())
 
     async def restore(self, request: web.Request) -> web.Response:
-        held = pb.Reservation.FromString(await request.read())
-        if held.sandbox_id in self.sandboxes:
-            return web.Response(text="it runs already")
-        # The control plane's accounts can be stale, so the worker has the last word.
+        reservation = pb.Reservation.FromString(await request.read())
+        if reservation.sandbox_id in self.sandboxes:
+            return web.Response(text="already running")
+        # The control plane's view can be stale, so the worker checks its capacity too.
         if len(self.sandboxes) >= CAPACITY.max_sandboxes:
-            raise web.HTTPServiceUnavailable(text="no room")
-        self.sandboxes[held.sandbox_id] = pb.ReportedSandbox(
-            sandbox_id=held.sandbox_id,
-            resources=held.resources,
-            runtime_id=held.sandbox_runtime_id,
-            create_time=held.create_time,
+            raise web.HTTPServiceUnavailable(text="no free sandbox slot")
+        self.sandboxes[reservation.sandbox_id] = pb.ReportedSandbox(
+            sandbox_id=reservation.sandbox_id,
+            resources=reservation.resources,
+            runtime_id=reservation.sandbox_runtime_id,
+            create_time=reservation.create_time,
         )
-        self.report()  # A launch under way counts.
+        self.report()  # A launch in progress uses capacity too.
         try:
-            vmm = await start_vmm(held.snapshot_id)
+            vmm = await start_vmm(reservation.snapshot_id)
         except OSError:
-            self.forget(held.sandbox_id)
+            self.remove(reservation.sandbox_id)
             raise
-        self.watchers.add(watcher := asyncio.create_task(self.watch(held.sandbox_id, vmm)))
+        self.watchers.add(watcher := asyncio.create_task(self.watch(reservation.sandbox_id, vmm)))
         watcher.add_done_callback(self.watchers.discard)
-        return web.Response(text="it runs")
+        return web.Response(text="running")
 
     async def watch(self, sandbox_id: str, vmm: asyncio.subprocess.Process) -> None:
         await vmm.wait()
-        self.forget(sandbox_id)
+        self.remove(sandbox_id)
 
-    def forget(self, sandbox_id: str) -> None:
-        """A list without it ends its reservation, and frees its room."""
+    def remove(self, sandbox_id: str) -> None:
+        """Drop a sandbox from the report, which ends its reservation and frees its capacity."""
         del self.sandboxes[sandbox_id]
         self.report()
 
@@ -89,7 +89,7 @@ async def main(worker_id: str, *, server: str = "127.0.0.1:7411") -> None:
         app.router.add_post("/restore", Worker(registration).restore)
         await (runner := web.AppRunner(app)).setup()
         await web.SockSite(runner, listener).start()
-        # Registers, sends heartbeats, and at Ctrl-C deregisters if it runs nothing.
+        # Register and send heartbeats. On Ctrl-C, deregister if no sandbox is running.
         await registration.run()
 
 

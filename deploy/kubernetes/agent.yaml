@@ -47,7 +47,7 @@ spec:
           resources:
             requests: {cpu: 10m, memory: 128Mi}
           securityContext:
-            # The kubelet makes the data folder root's.
+            # The kubelet creates the data folder with root as its owner.
             runAsUser: 0
             runAsGroup: 0
             allowPrivilegeEscalation: false
@@ -61,6 +61,6 @@ spec:
           secret: {secretName: rewarm-agent, defaultMode: 0400}
         - name: config
           configMap: {name: rewarm-agent, defaultMode: 0555}
-        # On the node, so that init scripts run once per boot and not once per pod.
+        # The data is on the node, so that init scripts run once per boot and not once per pod.
         - name: data
           hostPath: {path: /var/lib/rewarm/agent, type: DirectoryOrCreate}

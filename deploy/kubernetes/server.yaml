@@ -1,4 +1,4 @@
-# Headless, so that the name gives every ready replica's address and clients balance over them.
+# The Service is headless, so its name resolves to every ready replica and clients balance over them.
 apiVersion: v1
 kind: Service
 metadata:
@@ -19,7 +19,7 @@ metadata:
   namespace: rewarm
 spec:
   maxUnavailable: 1
-  # While Redis is away no replica is ready, which must not block a node's drain.
+  # While Redis is down no replica is ready, and that must not block a node's drain.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {app.kubernetes.io/name: rewarm-server}
@@ -31,7 +31,7 @@ metadata:
   namespace: rewarm
 spec:
   replicas: 3
-  # gRPC looks a name up every 30 s at most. A faster rollout could leave a client only dead addresses.
+  # gRPC resolves a name at most every 30 s. A faster rollout could leave a client only dead addresses.
   minReadySeconds: 60
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
@@ -42,9 +42,9 @@ spec:
       labels: {app.kubernetes.io/name: rewarm-server}
     spec:
       automountServiceAccountToken: false
-      # A Service's variables would start with REWARM_, as settings do.
+      # Service link variables would start with REWARM_, and be mistaken for settings.
       enableServiceLinks: false
-      # The pause before SIGTERM, the 5 s in which calls drain, and some to spare.
+      # This covers the preStop sleep, the 5 s in which calls drain, and a margin.
       terminationGracePeriodSeconds: 20
       securityContext:
         runAsNonRoot: true
@@ -65,9 +65,9 @@ spec:
             - rewarm-server
             - --listen=0.0.0.0:7411
             - --health-listen=0.0.0.0:7413
-            # This one takes a token only through `kubectl port-forward`.
+            # This port accepts a token only through `kubectl port-forward`.
             - --http-listen=0.0.0.0:7414
-            # For Prometheus, which needs a token to see the namespaces' metrics.
+            # This port is for Prometheus, which needs a token to see the namespaces' metrics.
             - --https-listen=0.0.0.0:7415
             - --tls-cert=/etc/rewarm/tls/tls.crt
             - --tls-key=/etc/rewarm/tls/tls.key
@@ -81,7 +81,7 @@ spec:
             - name: THUNDER_API_TOKEN
               valueFrom:
                 secretKeyRef: {name: rewarm-server, key: thunder-token, optional: true}
-            # Required with that token, and unique among the installations on its account.
+            # THUNDER_API_TOKEN requires this name, which must be unique on the Thunder account.
             - name: REWARM_DEPLOYMENT
               valueFrom:
                 secretKeyRef: {name: rewarm-server, key: deployment, optional: true}
@@ -90,7 +90,7 @@ spec:
             - {name: health, containerPort: 7413}
             - {name: http, containerPort: 7414}
             - {name: https, containerPort: 7415}
-          # The kubelet's gRPC probes speak no TLS, so they have a port that serves only health.
+          # The kubelet's gRPC probes do not support TLS, so they use a port that serves only health.
           startupProbe:
             grpc: {port: 7413, service: liveness}
             periodSeconds: 2
@@ -99,13 +99,13 @@ spec:
             grpc: {port: 7413}
             periodSeconds: 2
             timeoutSeconds: 2
-          # This one passes while Redis is away, which a restart would not mend.
+          # Liveness passes while Redis is down, because a restart would not fix that.
           livenessProbe:
             grpc: {port: 7413, service: liveness}
             timeoutSeconds: 5
             failureThreshold: 6
           lifecycle:
-            # So that the address has left DNS when clients are sent away, and look the name up.
+            # Wait for the address to leave DNS, so that disconnected clients do not resolve it again.
             preStop:
               sleep: {seconds: 5}
           resources:

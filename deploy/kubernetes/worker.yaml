@@ -4,7 +4,7 @@ metadata:
   name: rewarm-worker
   namespace: rewarm
 spec:
-  # A pod's sandboxes end with it, so none is replaced until you have drained and deleted it.
+  # A pod's sandboxes end with it, so no pod is replaced until you have drained and deleted it.
   # For the same reason there is no liveness probe.
   updateStrategy: {type: OnDelete}
   selector:
@@ -19,7 +19,7 @@ spec:
       priorityClassName: system-node-critical
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # Sandboxes publish their ports on the node, and are kept from the node's own addresses.
+      # Sandboxes publish their ports on the node, and are blocked from the node's own addresses.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       containers:
@@ -34,7 +34,7 @@ spec:
             - --sandbox-class=gvisor
             - --listen=0.0.0.0:7412
             - --data-dir=/var/lib/rewarm/worker
-            # Not the node's: it holds process ids, which mean nothing once this container is gone.
+            # This folder is not on the node: it holds process ids, which are valid only in this container.
             - --host-dir=/run/rewarm
           env:
             - name: REWARM_WORKER_ID
@@ -47,11 +47,11 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: status.hostIP}
           envFrom:
-            # REWARM_SNAPSHOT_STORE and its AWS_* variables.
+            # This Secret sets REWARM_SNAPSHOT_STORE and its AWS_* variables.
             - secretRef: {name: rewarm-snapshot-store, optional: true}
           ports:
             - {name: grpc, containerPort: 7412}
-          # No limits: the worker would take them for the size of the host.
+          # Set no limits: the worker would read them as the size of the host.
           resources:
             requests: {cpu: 250m, memory: 512Mi}
           securityContext:
@@ -62,7 +62,7 @@ spec:
             - {name: secrets, mountPath: /etc/rewarm/secrets, readOnly: true}
             - {name: data, mountPath: /var/lib/rewarm/worker}
             - {name: cgroups, mountPath: /sys/fs/cgroup}
-            # The next pod needs these to take down the last one's published ports.
+            # The next pod needs these network namespaces to remove this pod's published ports.
             - {name: netns, mountPath: /run/netns, mountPropagation: Bidirectional}
       volumes:
         - name: secrets

@@ -1,7 +1,7 @@
 # Example alerts for a Prometheus that scrapes every replica as the job "rewarm": see scrape.yaml.
 #
 # Each replica counts its own calls and starts, so counters are summed. Each also reports the whole
-# fleet, so gauges are not. They take the min: one replica that is behind then raises no alarm.
+# fleet, so gauges are not summed. They use min, so that one lagging replica raises no alert.
 #
 # Under Kubernetes, Prometheus may rename the label "namespace" to "exported_namespace", since a pod
 # has one too. Scrape with honor_labels: true.
@@ -13,24 +13,24 @@ groups:
         for: 2m
         labels: {severity: page}
         annotations:
-          summary: No replica answers.
+          summary: No replica is responding.
 
-      # Most of the alerts below would stay silent.
+      # Without a token, most of the alerts below can never fire.
       - alert: RewarmScrapeHasNoToken
         expr: up{job="rewarm"} == 1 unless on (instance) rewarm_index_lag_seconds
         for: 10m
         labels: {severity: ticket}
         annotations:
-          summary: "{{ $labels.instance }} shows no namespace's metrics. Give Prometheus a viewer's token."
+          summary: "{{ $labels.instance }} exports no per-namespace metrics. Give Prometheus a viewer's token."
 
       - alert: RewarmIndexIsStale
         expr: max by (instance) (rewarm_index_lag_seconds) > 5
         for: 1m
         labels: {severity: page}
         annotations:
-          summary: "{{ $labels.instance }} has lost touch with the store. Its log says why."
+          summary: "{{ $labels.instance }} is not getting updates from the store. Its log says why."
 
-      # Long enough for a replica of Redis to restart.
+      # Ten minutes is long enough for a Redis replica to restart.
       - alert: RewarmStoreIsAtRisk
         expr: max by (risk) (rewarm_store_risks) > 0
         for: 10m
@@ -47,7 +47,7 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of calls fail. Look for \"refused\" in the logs."
 
-      # Only these, since a stream or a launch is long by nature.
+      # Only these RPCs are checked, because streams and launches are expected to take long.
       - alert: RewarmSchedulingIsSlow
         expr: >
           histogram_quantile(0.99, sum by (rpc, le)
@@ -55,7 +55,7 @@ groups:
         for: 10m
         labels: {severity: ticket}
         annotations:
-          summary: "One {{ $labels.rpc }} in a hundred takes over half a second."
+          summary: "The p99 latency of {{ $labels.rpc }} is over 500 ms."
 
   - name: rewarm-fleet
     rules:
@@ -73,7 +73,7 @@ groups:
         for: 15m
         labels: {severity: ticket}
         annotations:
-          summary: "No ready worker restores {{ $value }} snapshots in {{ $labels.namespace }}. See `rewarm coverage`."
+          summary: "No ready worker can restore {{ $value }} snapshots in {{ $labels.namespace }}. See `rewarm coverage`."
 
       - alert: RewarmRestoresStartCold
         expr: >
@@ -88,7 +88,7 @@ groups:
         expr: sum by (namespace, pool) (increase(rewarm_failed_restores_total[15m])) >= 3
         labels: {severity: ticket}
         annotations:
-          summary: "Restores fail in the pool {{ $labels.pool }}, on workers that fit. See `rewarm events`."
+          summary: "Restores are failing on compatible workers in the pool {{ $labels.pool }}. See `rewarm events`."
 
       # A revocation may wait for its token to expire, ten minutes by default.
       - alert: RewarmRevocationsAreStuck
@@ -96,4 +96,4 @@ groups:
         for: 1h
         labels: {severity: ticket}
         annotations:
-          summary: "Thunder has yet to forget {{ $value }} enrollments of {{ $labels.namespace }}, which may cost money."
+          summary: "{{ $value }} Thunder enrollments in {{ $labels.namespace }} are not revoked yet, and may cost money. See `rewarm thunder list`."

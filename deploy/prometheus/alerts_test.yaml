@@ -2,7 +2,7 @@
 rule_files: [alerts.yaml]
 evaluation_interval: 1m
 tests:
-  - name: a healthy fleet raises nothing, nor does one replica's old view of it
+  - name: a healthy fleet raises no alert, even if one replica's view is stale
     interval: 1m
     input_series:
       - {series: 'up{job="rewarm", instance="a"}', values: 1x70}
@@ -54,9 +54,9 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: "n", severity: ticket}
             exp_annotations:
-              summary: No ready worker restores 9 snapshots in n. See `rewarm coverage`.
+              summary: No ready worker can restore 9 snapshots in n. See `rewarm coverage`.
 
-  - name: a scrape without a token is noticed
+  - name: a scrape without a token raises an alert
     interval: 1m
     input_series:
       - {series: 'up{job="rewarm", instance="a"}', values: 1x20}
