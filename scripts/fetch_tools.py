@@ -1,4 +1,4 @@
-"""Fetch the programs that Rewarm runs and is tested with: into .tools, where that is possible."""
+"""Fetch the programs that Rewarm runs and is tested with, into .tools where possible."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ import rattler
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
 
-# By the name that each gets in .tools/bin: its package, and its path in that.
+# Maps each program's name in .tools/bin to its package and its path in that package.
 CONDA_FORGE = {
     "grpcurl": ("grpcurl=1.9.3", "bin/grpcurl"),
     "redis-server": ("redis-server=8.8.0", "bin/redis-server"),
@@ -27,7 +27,7 @@ CONDA_FORGE = {
     "python-3.13": ("python=3.13", "bin/python3.13"),
     "weed": ("seaweedfs=4.18", "bin/weed"),
 }
-# These are static, or nearly so, and run on any Debian. An empty suite is the machine's own.
+# Maps each program to its suite, package and path. They are static enough to run on any Debian.
 DEBIAN = {
     "runsc": ("trixie", "runsc", "usr/bin/runsc"),
     "runsc-20240729": ("trixie", "runsc", "usr/bin/runsc"),
@@ -36,7 +36,7 @@ DEBIAN = {
     "docker-registry": ("bookworm", "docker-registry", "usr/bin/docker-registry"),
     "promtool": ("bookworm", "prometheus", "usr/bin/promtool"),
 }
-# These need libraries and files under /etc, so they are installed, which takes root.
+# These need libraries and files under /etc, so apt installs them, which requires root.
 SYSTEM = {
     "skopeo": "skopeo",
     "umoci": "umoci",
@@ -50,11 +50,11 @@ _CODENAMES = ("bullseye", "bookworm", "trixie", "forky", "sid", "stable", "testi
 
 
 def _run(*command: object, cwd: Path | None = None) -> str:
-    words = [str(word) for word in command]
-    return subprocess.run(words, cwd=cwd, capture_output=True, text=True, check=True).stdout
+    args = [str(arg) for arg in command]
+    return subprocess.run(args, cwd=cwd, capture_output=True, text=True, check=True).stdout
 
 
-async def from_conda_forge(name: str) -> Path:
+async def fetch_from_conda_forge(name: str) -> Path:
     package, path = CONDA_FORGE[name]
     platform = rattler.VirtualPackage.detect()
     packages = await rattler.solve(["conda-forge"], [package], virtual_packages=platform)
@@ -63,20 +63,23 @@ async def from_conda_forge(name: str) -> Path:
 
 
 @cache
-def _apt(suite: str, work: Path) -> list[str]:
-    """With lists of our own, from this machine's mirror of Debian or else its own sources."""
+def _prepare_apt(suite: str, scratch: Path) -> list[str]:
+    """Return an apt-get command with private, updated package lists for a Debian suite.
+
+    The lists come from this machine's Debian mirror, or else from its configured sources.
+    """
     for folder in ("lists/partial", "parts"):
-        (work / folder).mkdir(parents=True)
-    options = [f"Dir::State::lists={work}/lists", f"Dir::Cache={work}"]
+        (scratch / folder).mkdir(parents=True)
+    options = [f"Dir::State::lists={scratch}/lists", f"Dir::Cache={scratch}"]
     targets = _run(
         "apt-get", "indextargets", "--no-release-info", "--format=$(RELEASE) $(REPO_URI)"
     )
     for release, _, mirror in (line.partition(" ") for line in targets.splitlines()):
         if release in _CODENAMES and "/debian" in mirror:
-            (work / "sources.list").write_text(f"deb {mirror} {suite} main\n")
+            (scratch / "sources.list").write_text(f"deb {mirror} {suite} main\n")
             options += [
-                f"Dir::Etc::sourcelist={work}/sources.list",
-                f"Dir::Etc::sourceparts={work}/parts",
+                f"Dir::Etc::sourcelist={scratch}/sources.list",
+                f"Dir::Etc::sourceparts={scratch}/parts",
             ]
             break
     apt = ["apt-get", "-qq", *(word for option in options for word in ("-o", option))]
@@ -85,28 +88,28 @@ def _apt(suite: str, work: Path) -> list[str]:
     return apt
 
 
-def from_debian(name: str, work: Path) -> Path:
+def fetch_from_debian(name: str, scratch: Path) -> Path:
     suite, package, path = DEBIAN[name]
     if not (unpacked := TOOLS / f"{package}-{suite}").exists():
-        _run(*_apt(suite, work / suite), "download", package, cwd=work / suite)
-        _run("dpkg-deb", "-x", next((work / suite).glob(f"{package}_*.deb")), unpacked)
+        _run(*_prepare_apt(suite, scratch / suite), "download", package, cwd=scratch / suite)
+        _run("dpkg-deb", "-x", next((scratch / suite).glob(f"{package}_*.deb")), unpacked)
     return unpacked / path
 
 
-def install(names: list[str]) -> None:
+def install_system_packages(names: list[str]) -> None:
     packages = [SYSTEM[name] for name in names]
     command = ["apt-get", "install", "--yes", "--no-install-recommends", *packages]
     if os.geteuid() or not shutil.which("apt-get"):
         print(f"For {', '.join(names)}, run as root: {' '.join(command)}", file=sys.stderr)
         return
     print(f"Installing {', '.join(packages)}", flush=True)
-    quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+    env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
     for step in (["apt-get", "update"], command):
-        subprocess.run(step, env=quiet, stdout=subprocess.DEVNULL, check=False)
+        subprocess.run(step, env=env, stdout=subprocess.DEVNULL, check=False)
 
 
 def make_rootfs(busybox: Path) -> None:
-    """A root filesystem to try sandboxes with, which needs no registry."""
+    """Build a busybox root file system, so that trying a sandbox needs no registry."""
     (programs := TOOLS / "rootfs/bin").mkdir(parents=True, exist_ok=True)
     shutil.copy(busybox, programs / "busybox")
     for name in _run(busybox, "--list").split():
@@ -114,29 +117,33 @@ def make_rootfs(busybox: Path) -> None:
             (programs / name).symlink_to("busybox")
 
 
-def fetch(name: str, work: Path) -> None:
+def fetch(name: str, scratch: Path) -> None:
     print(f"Fetching {name} into .tools", flush=True)
-    found = asyncio.run(from_conda_forge(name)) if name in CONDA_FORGE else from_debian(name, work)
+    program = (
+        asyncio.run(fetch_from_conda_forge(name))
+        if name in CONDA_FORGE
+        else fetch_from_debian(name, scratch)
+    )
     if name == "busybox-static":
-        make_rootfs(found)
+        make_rootfs(program)
     link = TOOLS / "bin" / name
     link.unlink(missing_ok=True)
-    link.symlink_to(Path("..") / found.relative_to(TOOLS))
+    link.symlink_to(Path("..") / program.relative_to(TOOLS))
 
 
 def main(*names: str) -> None:
-    """A program that cannot be had is no error here: whatever needs it says so."""
+    """Fetch the missing programs. A failure is only a warning: whatever needs one reports it."""
     (TOOLS / "bin").mkdir(parents=True, exist_ok=True)
-    wanted = [name for name in names if name in CONDA_FORGE or sys.platform == "linux"]
+    supported = [name for name in names if name in CONDA_FORGE or sys.platform == "linux"]
     missing = [
-        name for name in wanted if not (shutil.which(name) or (TOOLS / "bin" / name).exists())
+        name for name in supported if not (shutil.which(name) or (TOOLS / "bin" / name).exists())
     ]
     if to_install := [name for name in missing if name in SYSTEM]:
-        install(to_install)
-    with tempfile.TemporaryDirectory() as work:
+        install_system_packages(to_install)
+    with tempfile.TemporaryDirectory() as scratch:
         for name in (name for name in missing if name not in SYSTEM):
             try:
-                fetch(name, Path(work))
+                fetch(name, Path(scratch))
             except Exception as error:  # rattler's errors share no base class
                 source = (
                     f"conda-forge's {CONDA_FORGE[name][0]}"
