@@ -520,7 +520,7 @@ class CreateSandboxRequest(_message.Message):
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Labels that a worker must all have to be considered. At most 256."""
+        """If set, only workers that have all of these labels are considered. At most 256."""
 
     @_builtins.property
     def exclude_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

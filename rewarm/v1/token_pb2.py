@@ -27,7 +27,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15rewarm/v1/token.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe4\x01\n\x05Token\x12\x10\n\x08token_id\x18\x01 \x01(\t\x12\x1d\n\x04role\x18\x02 \x01(\x0e\x32\x0f.rewarm.v1.Role\x12\x11\n\tnamespace\x18\x03 \x01(\t\x12\x0c\n\x04pool\x18\x04 \x01(\t\x12\x12\n\nsubject_id\x18\x05 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xa4\x04\n\x11IssueTokenRequest\x12*\n\x04role\x18\x01 \x01(\x0e\x32\x0f.rewarm.v1.RoleB\x0b\xbaH\x08\x82\x01\x02\x10\x01\xc8\x01\x01\x12:\n\x04pool\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12@\n\nsubject_id\x18\x03 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x1d\n\x0b\x64\x65scription\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x38\n\x03ttl\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n\"\x06\x08\x80\xa7\xe4\xe0\x0b*\x00:\x8b\x02\xbaH\x87\x02\x1ak\n\x10token.needs_pool\x12,pool is required for a worker or agent token\x1a)!(this.role in [4, 5]) || this.pool != \'\'\x1a\x97\x01\n\x18token.cannot_be_confined\x12\x38pool and subject_id confine only worker and agent tokens\x1a\x41this.role in [4, 5] || (this.pool == \'\' && this.subject_id == \'\')\"E\n\x12IssueTokenResponse\x12\x1f\n\x05token\x18\x01 \x01(\x0b\x32\x10.rewarm.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"M\n\x11ListTokensRequest\x12\x1a\n\tpage_size\x18\x01 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"O\n\x12ListTokensResponse\x12 \n\x06tokens\x18\x01 \x03(\x0b\x32\x10.rewarm.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"=\n\x12RevokeTokenRequest\x12\'\n\x08token_id\x18\x01 \x01(\tB\x15\xbaH\x12r\x10\x32\x0e^[0-9a-f]{16}$\"&\n\x13RevokeTokenResponse\x12\x0f\n\x07revoked\x18\x01 \x01(\x08\"\x12\n\x10GetCallerRequest\"}\n\x11GetCallerResponse\x12\x1f\n\x05token\x18\x01 \x01(\x0b\x32\x10.rewarm.v1.Token\x12/\n\x0bserver_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0eserver_version\x18\x03 \x01(\t*r\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n\nROLE_ADMIN\x10\x01\x12\x0f\n\x0bROLE_VIEWER\x10\x02\x12\x12\n\x0eROLE_SCHEDULER\x10\x03\x12\x0f\n\x0bROLE_WORKER\x10\x04\x12\x0e\n\nROLE_AGENT\x10\x05\x32\xba\x02\n\x0cTokenService\x12I\n\nIssueToken\x12\x1c.rewarm.v1.IssueTokenRequest\x1a\x1d.rewarm.v1.IssueTokenResponse\x12I\n\nListTokens\x12\x1c.rewarm.v1.ListTokensRequest\x1a\x1d.rewarm.v1.ListTokensResponse\x12L\n\x0bRevokeToken\x12\x1d.rewarm.v1.RevokeTokenRequest\x1a\x1e.rewarm.v1.RevokeTokenResponse\x12\x46\n\tGetCaller\x12\x1b.rewarm.v1.GetCallerRequest\x1a\x1c.rewarm.v1.GetCallerResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15rewarm/v1/token.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe4\x01\n\x05Token\x12\x10\n\x08token_id\x18\x01 \x01(\t\x12\x1d\n\x04role\x18\x02 \x01(\x0e\x32\x0f.rewarm.v1.Role\x12\x11\n\tnamespace\x18\x03 \x01(\t\x12\x0c\n\x04pool\x18\x04 \x01(\t\x12\x12\n\nsubject_id\x18\x05 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xac\x04\n\x11IssueTokenRequest\x12*\n\x04role\x18\x01 \x01(\x0e\x32\x0f.rewarm.v1.RoleB\x0b\xbaH\x08\x82\x01\x02\x10\x01\xc8\x01\x01\x12:\n\x04pool\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12@\n\nsubject_id\x18\x03 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x1d\n\x0b\x64\x65scription\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x38\n\x03ttl\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n\"\x06\x08\x80\xa7\xe4\xe0\x0b*\x00:\x93\x02\xbaH\x8f\x02\x1ak\n\x10token.needs_pool\x12,pool is required for a worker or agent token\x1a)!(this.role in [4, 5]) || this.pool != \'\'\x1a\x9f\x01\n\x18token.cannot_be_confined\x12@pool and subject_id are allowed only for worker and agent tokens\x1a\x41this.role in [4, 5] || (this.pool == \'\' && this.subject_id == \'\')\"E\n\x12IssueTokenResponse\x12\x1f\n\x05token\x18\x01 \x01(\x0b\x32\x10.rewarm.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"M\n\x11ListTokensRequest\x12\x1a\n\tpage_size\x18\x01 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"O\n\x12ListTokensResponse\x12 \n\x06tokens\x18\x01 \x03(\x0b\x32\x10.rewarm.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"=\n\x12RevokeTokenRequest\x12\'\n\x08token_id\x18\x01 \x01(\tB\x15\xbaH\x12r\x10\x32\x0e^[0-9a-f]{16}$\"&\n\x13RevokeTokenResponse\x12\x0f\n\x07revoked\x18\x01 \x01(\x08\"\x12\n\x10GetCallerRequest\"}\n\x11GetCallerResponse\x12\x1f\n\x05token\x18\x01 \x01(\x0b\x32\x10.rewarm.v1.Token\x12/\n\x0bserver_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0eserver_version\x18\x03 \x01(\t*r\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n\nROLE_ADMIN\x10\x01\x12\x0f\n\x0bROLE_VIEWER\x10\x02\x12\x12\n\x0eROLE_SCHEDULER\x10\x03\x12\x0f\n\x0bROLE_WORKER\x10\x04\x12\x0e\n\nROLE_AGENT\x10\x05\x32\xba\x02\n\x0cTokenService\x12I\n\nIssueToken\x12\x1c.rewarm.v1.IssueTokenRequest\x1a\x1d.rewarm.v1.IssueTokenResponse\x12I\n\nListTokens\x12\x1c.rewarm.v1.ListTokensRequest\x1a\x1d.rewarm.v1.ListTokensResponse\x12L\n\x0bRevokeToken\x12\x1d.rewarm.v1.RevokeTokenRequest\x1a\x1e.rewarm.v1.RevokeTokenResponse\x12\x46\n\tGetCaller\x12\x1b.rewarm.v1.GetCallerRequest\x1a\x1c.rewarm.v1.GetCallerResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,33 +45,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ISSUETOKENREQUEST'].fields_by_name['ttl']._loaded_options = None
   _globals['_ISSUETOKENREQUEST'].fields_by_name['ttl']._serialized_options = b'\272H\r\252\001\n\"\006\010\200\247\344\340\013*\000'
   _globals['_ISSUETOKENREQUEST']._loaded_options = None
-  _globals['_ISSUETOKENREQUEST']._serialized_options = b'\272H\207\002\032k\n\020token.needs_pool\022,pool is required for a worker or agent token\032)!(this.role in [4, 5]) || this.pool != \'\'\032\227\001\n\030token.cannot_be_confined\0228pool and subject_id confine only worker and agent tokens\032Athis.role in [4, 5] || (this.pool == \'\' && this.subject_id == \'\')'
+  _globals['_ISSUETOKENREQUEST']._serialized_options = b'\272H\217\002\032k\n\020token.needs_pool\022,pool is required for a worker or agent token\032)!(this.role in [4, 5]) || this.pool != \'\'\032\237\001\n\030token.cannot_be_confined\022@pool and subject_id are allowed only for worker and agent tokens\032Athis.role in [4, 5] || (this.pool == \'\' && this.subject_id == \'\')'
   _globals['_LISTTOKENSREQUEST'].fields_by_name['page_size']._loaded_options = None
   _globals['_LISTTOKENSREQUEST'].fields_by_name['page_size']._serialized_options = b'\272H\004\032\002(\000'
   _globals['_LISTTOKENSREQUEST'].fields_by_name['page_token']._loaded_options = None
   _globals['_LISTTOKENSREQUEST'].fields_by_name['page_token']._serialized_options = b'\272H\005r\003\030\200\010'
   _globals['_REVOKETOKENREQUEST'].fields_by_name['token_id']._loaded_options = None
   _globals['_REVOKETOKENREQUEST'].fields_by_name['token_id']._serialized_options = b'\272H\022r\0202\016^[0-9a-f]{16}$'
-  _globals['_ROLE']._serialized_start=1393
-  _globals['_ROLE']._serialized_end=1507
+  _globals['_ROLE']._serialized_start=1401
+  _globals['_ROLE']._serialized_end=1515
   _globals['_TOKEN']._serialized_start=131
   _globals['_TOKEN']._serialized_end=359
   _globals['_ISSUETOKENREQUEST']._serialized_start=362
-  _globals['_ISSUETOKENREQUEST']._serialized_end=910
-  _globals['_ISSUETOKENRESPONSE']._serialized_start=912
-  _globals['_ISSUETOKENRESPONSE']._serialized_end=981
-  _globals['_LISTTOKENSREQUEST']._serialized_start=983
-  _globals['_LISTTOKENSREQUEST']._serialized_end=1060
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=1062
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=1141
-  _globals['_REVOKETOKENREQUEST']._serialized_start=1143
-  _globals['_REVOKETOKENREQUEST']._serialized_end=1204
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=1206
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=1244
-  _globals['_GETCALLERREQUEST']._serialized_start=1246
-  _globals['_GETCALLERREQUEST']._serialized_end=1264
-  _globals['_GETCALLERRESPONSE']._serialized_start=1266
-  _globals['_GETCALLERRESPONSE']._serialized_end=1391
-  _globals['_TOKENSERVICE']._serialized_start=1510
-  _globals['_TOKENSERVICE']._serialized_end=1824
+  _globals['_ISSUETOKENREQUEST']._serialized_end=918
+  _globals['_ISSUETOKENRESPONSE']._serialized_start=920
+  _globals['_ISSUETOKENRESPONSE']._serialized_end=989
+  _globals['_LISTTOKENSREQUEST']._serialized_start=991
+  _globals['_LISTTOKENSREQUEST']._serialized_end=1068
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=1070
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=1149
+  _globals['_REVOKETOKENREQUEST']._serialized_start=1151
+  _globals['_REVOKETOKENREQUEST']._serialized_end=1212
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=1214
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=1252
+  _globals['_GETCALLERREQUEST']._serialized_start=1254
+  _globals['_GETCALLERREQUEST']._serialized_end=1272
+  _globals['_GETCALLERRESPONSE']._serialized_start=1274
+  _globals['_GETCALLERRESPONSE']._serialized_end=1399
+  _globals['_TOKENSERVICE']._serialized_start=1518
+  _globals['_TOKENSERVICE']._serialized_end=1832
 # @@protoc_insertion_point(module_scope)
