@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test lint bench chaos generate promises format lock tools compiled
+.PHONY: run test lint bench chaos generate record-state format lock tools compiled
 
 # Start a control plane and this host's worker. ARGS go to `rewarm up`, as in ARGS=--demo.
 run: compiled
@@ -32,8 +32,8 @@ generate: .venv/ready
 	"$(BIN)/python" scripts/generate.py
 	"$(BIN)/python" scripts/api_docs.py
 
-promises: tools
-	"$(BIN)/python" -m tests.promises
+record-state: tools
+	"$(BIN)/python" -m tests.promises.recording
 
 format: .venv/ready
 	"$(BIN)/ruff" format
@@ -49,7 +49,7 @@ tools: .venv/ready
 		busybox-static docker-registry skopeo umoci podman runc nft ip \
 		promtool chromium python-3.11 python-3.13
 
-# The tests start thousands of processes, and PYTHONDONTWRITEBYTECODE would have each compile anew.
+# The tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source.
 compiled: .venv/ready
 	@"$(BIN)/python" -m compileall -q rewarm controlplane worker agent
 

@@ -1,4 +1,4 @@
-"""Each file of examples/, run as its own first lines say."""
+"""Each file in examples/ works when it is run as its header says."""
 
 import re
 import signal
@@ -10,6 +10,7 @@ import psutil
 
 from rewarm import v1 as pb
 from tests.conftest import program
+from tests.project.runner import check_counter_resumed
 from tests.support.builders import states, worker
 from tests.support.processes import BIN, Process, environment, eventually, free_port
 from tests.support.sandboxes import NEW, OLD
@@ -17,54 +18,64 @@ from tests.support.sandboxes import NEW, OLD
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def test_the_scheduler_passes_a_dead_worker_and_restores_on_the_example_worker(
-    server, client, running, tmp_path
-):
+def check_scheduler_example(python, examples, server, client, running, tmp_path):
+    """Run scheduler.py against own_worker.py and a dead worker, and check what the server saw."""
+
     def start(name, *words, **role):
-        command = [sys.executable, EXAMPLES / name, *words, "--server", server.address]
+        command = [python, examples / name, *words, "--server", server.address]
         token = {"REWARM_TOKEN": client.issue_token(**role).secret}
         return running(Process(command, tmp_path, name, token))
 
-    def counts():
+    def sandbox_counts():
         return {each.worker_id: each.sandbox_count for each in client.iter_workers()}
 
-    mine = start("own_worker.py", "mine", role=pb.ROLE_WORKER, pool="default")
-    mine.wait_until(lambda: "mine" in states(client))
+    own_worker = start("own_worker.py", "mine", role=pb.ROLE_WORKER, pool="default")
+    own_worker.wait_until(lambda: "mine" in states(client))
     runtime = client.get_worker(worker_id="mine").worker.default_runtime
     client.register_worker(worker("dead", runtime, address=f"127.0.0.1:{free_port()}"))
-    # As the snapshot's holder, the dead one is tried first.
+    # The dead worker holds the snapshot, so the scheduler tries it first.
     client.create_snapshot(snapshot_id="nightly", worker_id="dead")
 
     scheduler = start("scheduler.py", "box", "nightly", role=pb.ROLE_SCHEDULER)
     assert scheduler.popen.wait(60) == 0
     assert scheduler.log == "box-1 runs on mine\n"
-    assert "restoring nightly" in mine.log
+    assert "restoring nightly" in own_worker.log
     failures = client.iter_events(kind=pb.EVENT_KIND_RESTORE_FAILED)
     assert [(each.worker_id, each.sandbox_id) for each in failures] == [("dead", "box-0")]
     (reported,) = eventually(lambda: client.get_worker(worker_id="mine").worker.sandboxes)
     assert reported.sandbox_id == "box-1"
     assert reported.resources.cpu_millis == 500
-    assert counts() == {"dead": 0, "mine": 1}
+    assert sandbox_counts() == {"dead": 0, "mine": 1}
 
-    (sandbox,) = psutil.Process(mine.popen.pid).children()
+    (sandbox,) = psutil.Process(own_worker.popen.pid).children()
     sandbox.kill()
-    eventually(lambda: counts() == {"dead": 0, "mine": 0})
-    mine.stop(signal.SIGINT)
-    assert "Traceback" not in mine.log
+    eventually(lambda: sandbox_counts() == {"dead": 0, "mine": 0})
+    own_worker.stop(signal.SIGINT)
+    assert "Traceback" not in own_worker.log
     assert list(states(client)) == ["dead"]
 
 
-def test_the_rollout_restores_warm_and_ends_once_the_snapshot_has_gone(rootfs, tmp_path):
+def run_rollout(examples, rootfs, tmp_path):
     env = environment(tmp_path)
-    done = subprocess.run(
-        [EXAMPLES / "runsc_rollout.sh", program(OLD), program(NEW), rootfs, str(free_port())],
+    return subprocess.run(
+        [examples / "runsc_rollout.sh", program(OLD), program(NEW), rootfs, str(free_port())],
         env=env | {"PATH": f"{BIN}:{env['PATH']}"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
-    assert done.returncode == 0, done.stdout
-    _, _, _, restored, too_soon, in_the_end = done.stdout.split("\n== ")
-    assert int(re.search(r"warm\.\n(\d+)\n", restored)[1]) > 1
+
+
+def test_the_scheduler_skips_a_dead_worker_and_restores_on_the_example_worker(
+    server, client, running, tmp_path
+):
+    check_scheduler_example(sys.executable, EXAMPLES, server, client, running, tmp_path)
+
+
+def test_the_rollout_restores_warm_and_ends_once_the_snapshot_is_deleted(rootfs, tmp_path):
+    result = run_rollout(EXAMPLES, rootfs, tmp_path)
+    assert result.returncode == 0, result.stdout
+    _, _, _, restored, too_soon, in_the_end = result.stdout.split("\n== ")
+    check_counter_resumed(restored)
     assert "Not safe" in too_soon
     assert set(re.findall(r"runsc \S*(20\d{6})", in_the_end)) == {"20240729"}

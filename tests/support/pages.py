@@ -20,8 +20,8 @@ class Block:
 
 
 class Page:
-    def __init__(self, path):
-        self.path, self.name = path, str(path.relative_to(ROOT))
+    def __init__(self, path, root=ROOT):
+        self.path, self.root, self.name = path, root, str(path.relative_to(root))
 
     @cached_property
     def _tokens(self):
@@ -56,8 +56,8 @@ class Page:
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-def every_page():
-    return [Page(path) for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])]
+def every_page(root=ROOT):
+    return [Page(path, root) for path in sorted([*root.glob("*.md"), *root.glob("docs/**/*.md")])]
 
 
 def commands(script):
