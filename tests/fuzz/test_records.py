@@ -23,7 +23,7 @@ from tests.promises import states
 
 
 def recorded(pattern):
-    return json.loads(max(states.every()[-1].rglob(pattern), key=Path.read_text).read_text())
+    return json.loads(max(states.NEWEST.rglob(pattern), key=Path.read_text).read_text())
 
 
 CLAIM, MANIFEST = recorded("intents/*.json"), recorded("manifest.json")

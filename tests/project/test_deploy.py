@@ -1,4 +1,4 @@
-"""deploy/: a real kube-apiserver takes the manifests, and the programs take what they are given."""
+"""A real kube-apiserver accepts the manifests in deploy/, and the programs their settings."""
 
 import contextlib
 import re
@@ -12,15 +12,13 @@ import pytest
 import trustme
 from cyclopts import CycloptsError
 
-from rewarm_agent.main import app as agent
-from rewarm_server.main import app as server
-from rewarm_worker.main import app as worker
 from tests.conftest import program
+from tests.project.references import APPS
 from tests.support.processes import Process, free_port
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 MANIFESTS, UNITS = DEPLOY / "kubernetes", DEPLOY / "systemd"
-APPS = {"rewarm-server": server, "rewarm-worker": worker, "rewarm-agent": agent}
+DAEMONS = "rewarm-server", "rewarm-worker", "rewarm-agent"
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +54,7 @@ def api(tmp_path_factory):
         "--service-account-signing-key-file=key",
         "--service-cluster-ip-range=10.0.0.0/24",
         "--allow-privileged",
-        # No controller is there to make a namespace's default account.
+        # No controller runs to create a namespace's default service account.
         "--disable-admission-plugins=ServiceAccount",
     ]
     client = httpx.Client(
@@ -92,38 +90,37 @@ def create(api, document, **params):
     )
 
 
-def listed():
+def listed_manifests():
     return re.findall(r"^  - (\S+\.yaml)$", (MANIFESTS / "kustomization.yaml").read_text(), re.M)
 
 
 @pytest.fixture(scope="module")
 def created(api):
     """Every object as the API server has stored it, by kind and name."""
-    found = {}
-    for name in listed():
+    objects = {}
+    for name in listed_manifests():
         for document in (MANIFESTS / name).read_text().split("\n---\n"):
-            answer = create(api, document)
-            assert answer.status_code == 201, answer.text
-            assert "warning" not in answer.headers
-            stored = answer.json()
-            found[stored["kind"], stored["metadata"]["name"]] = stored
-    return found
+            response = create(api, document)
+            assert response.status_code == 201, response.text
+            assert "warning" not in response.headers
+            stored = response.json()
+            objects[stored["kind"], stored["metadata"]["name"]] = stored
+    return objects
 
 
-def template(created, name):
-    return created["Deployment" if name == "rewarm-server" else "DaemonSet", name]["spec"][
-        "template"
-    ]
+def pod_template(created, name):
+    kind = "Deployment" if name == "rewarm-server" else "DaemonSet"
+    return created[kind, name]["spec"]["template"]
 
 
 @pytest.fixture
 def parse(monkeypatch):
-    """The settings that the program makes of a command line and an environment."""
+    """A function that parses a daemon's command line and environment into its settings."""
 
     def settings(command, env):
         app = APPS[Path(command[0]).name]
-        # A program passes over a variable that it does not know.
-        flags = {each.name for each in app.assemble_argument_collection()}
+        # A program ignores unknown variables, so check their names here.
+        flags = {argument.name for argument in app.assemble_argument_collection()}
         for name, value in env.items():
             if name.startswith("REWARM_"):
                 assert name.replace("REWARM_", "--").replace("_", "-").lower() in flags, name
@@ -135,58 +132,61 @@ def parse(monkeypatch):
 
 
 def test_the_kustomization_lists_every_manifest():
-    assert {*listed(), "kustomization.yaml"} == {path.name for path in MANIFESTS.iterdir()}
+    assert {*listed_manifests(), "kustomization.yaml"} == {
+        path.name for path in MANIFESTS.iterdir()
+    }
 
 
-@pytest.mark.parametrize("name", APPS)
-def test_its_pod_is_admitted(api, created, name):
-    pod = template(created, name) | {"apiVersion": "v1", "kind": "Pod"}
+@pytest.mark.parametrize("name", DAEMONS)
+def test_a_daemons_pod_is_admitted(api, created, name):
+    pod = pod_template(created, name) | {"apiVersion": "v1", "kind": "Pod"}
     pod["metadata"] = pod["metadata"] | {"name": name}
     params = {"fieldValidation": "Strict", "dryRun": "All"}
-    answer = api.post("/api/v1/namespaces/rewarm/pods", params=params, json=pod)
-    assert answer.status_code == 201, answer.text
+    response = api.post("/api/v1/namespaces/rewarm/pods", params=params, json=pod)
+    assert response.status_code == 201, response.text
 
 
 def test_a_misspelt_field_is_refused(api, created):
     document = (MANIFESTS / "worker.yaml").read_text().replace("hostNetwork:", "hostNetworks:")
-    answer = create(api, document, dryRun="All")
-    assert answer.status_code == 400
-    assert "spec.template.spec.hostNetworks" in answer.json()["message"]
+    response = create(api, document, dryRun="All")
+    assert response.status_code == 400
+    assert "spec.template.spec.hostNetworks" in response.json()["message"]
 
 
-@pytest.mark.parametrize("name", APPS)
-def test_a_program_takes_its_pods_settings(created, parse, tmp_path, name):
-    (container,) = template(created, name)["spec"]["containers"]
+@pytest.mark.parametrize("name", DAEMONS)
+def test_a_daemon_accepts_the_settings_of_its_pod(created, parse, tmp_path, name):
+    (container,) = pod_template(created, name)["spec"]["containers"]
     assert "command" not in container, "that would replace the image's PID 1"
     for key, text in created.get(("ConfigMap", name), {}).get("data", {}).items():
         (tmp_path / key).write_text(text)
     command = [word.replace("/etc/rewarm/config", str(tmp_path)) for word in container["args"]]
     assert command[0] == name
-    settings = parse(command, {each["name"]: each.get("value", "x") for each in container["env"]})
-    # The agent's check opens its files.
+    env = {variable["name"]: variable.get("value", "x") for variable in container["env"]}
+    settings = parse(command, env)
+    # The agent's check would open files that exist only in its pod.
     if name != "rewarm-agent":
         settings.check()
-    mounts = {each["mountPath"] for each in container["volumeMounts"]}
+    mounts = {mount["mountPath"] for mount in container["volumeMounts"]}
     for path in re.findall(r"=(/(?:etc|var)/\S+)", " ".join(container["args"])):
         assert {path, str(Path(path).parent)} & mounts, f"{path} is in no volume"
 
 
-def test_the_probes_ask_the_plaintext_port(created):
-    (container,) = template(created, "rewarm-server")["spec"]["containers"]
+def test_the_probes_use_the_plaintext_port(created):
+    (container,) = pod_template(created, "rewarm-server")["spec"]["containers"]
     for kind, service in {"startup": "liveness", "liveness": "liveness", "readiness": ""}.items():
         probe = container[f"{kind}Probe"]["grpc"]
         assert f"--health-listen=0.0.0.0:{probe['port']}" in container["args"]
         assert probe["service"] == service
 
 
-def test_the_headless_service_finds_the_replicas(created):
+def test_the_headless_service_selects_the_replicas(created):
     service = created["Service", "rewarm-server"]["spec"]
     assert service["clusterIP"] == "None"
-    assert service["selector"] == template(created, "rewarm-server")["metadata"]["labels"]
+    assert service["selector"] == pod_template(created, "rewarm-server")["metadata"]["labels"]
 
 
-@pytest.mark.parametrize("name", APPS)
-def test_a_program_takes_its_units_settings(parse, name):
+@pytest.mark.parametrize("name", DAEMONS)
+def test_a_daemon_accepts_the_settings_of_its_unit(parse, name):
     text = (UNITS / f"{name}.service").read_text().replace("\\\n", " ")
     (line,) = re.findall(r"^ExecStart=(.*)", text, re.M)
     assert set(re.findall(r"%d/(\S+)", text)) == set(re.findall(r"LoadCredential=(.*):", text))
@@ -198,8 +198,11 @@ def test_a_program_takes_its_units_settings(parse, name):
         settings.check()
 
 
-def test_a_misspelt_flag_or_variable_is_noticed(parse):
+def test_a_misspelt_flag_is_refused(parse):
     with pytest.raises(CycloptsError, match="--redis-uri"):
         parse(["rewarm-server", "--redis-uri=x"], {})
+
+
+def test_a_misspelt_variable_is_noticed(parse):
     with pytest.raises(AssertionError, match="REWARM_REDIS_URI"):
         parse(["rewarm-server"], {"REWARM_REDIS_URI": "x"})

@@ -1,4 +1,4 @@
-"""The check that a run leaves nothing behind, on a run that leaves one of everything."""
+"""The check for leftovers reports each kind of resource that a test run can leak."""
 
 import contextlib
 import secrets
@@ -13,10 +13,10 @@ from tests.support.processes import Process
 from tests.support.sandboxes import Namespaces
 
 CONFTEST = "from tests.conftest import pytest_configure"
-LITTER = """
+LEAKY_TEST = """
 import os, subprocess
 
-def test_litter(tmp_path):
+def test_leak(tmp_path):
     (launch := tmp_path / "sandboxes" / os.environ["LAUNCH"]).mkdir(parents=True)
     (launch / "record.json").write_text('{"address": "10.211.0.2"}')
     script = '''
@@ -40,7 +40,7 @@ def test_a_run_fails_for_its_own_leftovers_and_no_others(running, tmp_path):
     own, foreign, pid_file = secrets.token_hex(8), secrets.token_hex(8), tmp_path / "pid"
     machine = running(Namespaces(tmp_path / "machine"))
     (tmp_path / "conftest.py").write_text(CONFTEST)
-    (tmp_path / "test_litter.py").write_text(LITTER)
+    (tmp_path / "test_leak.py").write_text(LEAKY_TEST)
     command = [*machine.prefix, f"--wd={tmp_path}", sys.executable, "-m", "pytest", "-n1"]
     env = {
         "PYTHONPATH": Path(__file__).parents[2],

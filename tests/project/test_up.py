@@ -1,4 +1,4 @@
-"""`rewarm up`, as a newcomer meets it."""
+"""`rewarm up` starts the daemons, prints commands that work, and stops cleanly."""
 
 import json
 import signal
@@ -28,11 +28,13 @@ def up(running, tmp_path):
     return start
 
 
-def shell(process, script, **env):
+def run_shell(process, script, **env):
     command = ["bash", "-euo", "pipefail", "-c", script]
-    done = subprocess.run(command, cwd=ROOT, env=process.env | env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    result = subprocess.run(
+        command, cwd=ROOT, env=process.env | env, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 @pytest.mark.usefixtures("runsc", "grpcurl")
@@ -40,11 +42,11 @@ def shell(process, script, **env):
 def test_each_printed_line_works_when_pasted_and_ctrl_c_ends_everything(up, flags):
     process = up("--demo", *flags)
     lines = [line for line in process.log.splitlines() if line.startswith("  ")]
-    # A terminal that knows nothing of the project.
-    printed = [shell(process, line, PATH="/usr/bin:/bin") for line in lines]
+    # The commands must work without the project's programs on the PATH.
+    printed = [run_shell(process, line, PATH="/usr/bin:/bin") for line in lines]
     assert "grpcurl" in lines[0]
     workers = json.loads(printed[0])["workers"]
-    simulated = [each["worker_id"] for each in workers if "rewarm/simulated" in each["labels"]]
+    simulated = [worker for worker in workers if "rewarm/simulated" in worker["labels"]]
     assert len(workers) == 13
     assert len(simulated) == 12
     children = psutil.Process(process.popen.pid).children()
@@ -53,7 +55,7 @@ def test_each_printed_line_works_when_pasted_and_ctrl_c_ends_everything(up, flag
     assert not any(child.is_running() for child in children)
     process.command.remove("--demo")
     process.start().wait_for_log("Ctrl-C stops it", times=2)
-    assert len(json.loads(shell(process, lines[0]))["workers"]) == 1
+    assert len(json.loads(run_shell(process, lines[0]))["workers"]) == 1
 
 
 def test_without_runsc_it_says_so_and_still_serves(up, run):
@@ -72,7 +74,9 @@ def test_without_runsc_it_says_so_and_still_serves(up, run):
 def test_the_daemons_end_even_if_up_is_killed_and_only_the_server_sees_thunders_token(up, thunder):
     process = up(env=thunder.settings)
     children = psutil.Process(process.popen.pid).children()
-    holders = [child.cmdline()[3] for child in children if "THUNDER_API_TOKEN" in child.environ()]
-    assert holders == ["rewarm_server"]
+    with_token = [
+        child.cmdline()[3] for child in children if "THUNDER_API_TOKEN" in child.environ()
+    ]
+    assert with_token == ["rewarm_server"]
     process.kill()
     eventually(lambda: all(has_ended(child.pid) for child in children))

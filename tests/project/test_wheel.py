@@ -1,4 +1,4 @@
-"""The wheel, installed with nothing but its locked dependencies, on each Python that we promise."""
+"""The wheel works on each supported Python, with nothing but its locked dependencies."""
 
 import hashlib
 import os
@@ -20,29 +20,32 @@ ROOT = Path(__file__).parents[2]
 LOCK, CACHE = ROOT / "requirements.lock", ROOT / ".tools/wheels"
 
 
-def succeed(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def run_checked(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    succeed(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT)
+    run_checked(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT)
     (built,) = folder.glob("*.whl")
     return built
 
 
-def dependencies(python, wheel):
-    """Fetched once, and by pip, since uv would not use the index that pip is set up for."""
+def download_dependencies(python, wheel):
+    """Return a cached folder of the dependencies' wheels.
+
+    pip downloads them, since uv would not use the index that pip is configured for.
+    """
     inputs = LOCK.read_bytes() + (ROOT / "pyproject.toml").read_bytes()
     folder = CACHE / f"{Path(python).name}-{hashlib.sha256(inputs).hexdigest()[:12]}"
     if not folder.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as work:
             pip = sys.executable, "-m", "pip", "--python", python, "download", "--only-binary=:all:"
-            succeed(*pip, "--constraint", LOCK, "--dest", (draft := Path(work, "draft")), wheel)
+            run_checked(*pip, "--constraint", LOCK, "--dest", (draft := Path(work, "draft")), wheel)
             (draft / wheel.name).unlink(missing_ok=True)
             draft.rename(folder)
     return folder
@@ -50,13 +53,13 @@ def dependencies(python, wheel):
 
 def install(python, wheel, venv):
     uv = BIN / "uv", "--no-config", "--offline", "--cache-dir", CACHE / "unpacked"
-    succeed(*uv, "venv", "--python", python, venv)
-    source = "--no-index", "--find-links", dependencies(python, wheel)
-    succeed(*uv, "pip", "install", "--python", venv, *source, wheel)
+    run_checked(*uv, "venv", "--python", python, venv)
+    source = "--no-index", "--find-links", download_dependencies(python, wheel)
+    run_checked(*uv, "pip", "install", "--python", venv, *source, wheel)
     return venv / "bin"
 
 
-def test_it_installs_no_module_with_a_generic_name(wheel):
+def test_the_wheel_installs_no_module_with_a_generic_name(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name.split("/")[0] for name in archive.namelist() if ".dist-info/" not in name}
     assert names == {"rewarm", "rewarm_server", "rewarm_worker", "rewarm_agent"}
@@ -67,18 +70,18 @@ def test_it_installs_no_module_with_a_generic_name(wheel):
 @pytest.mark.parametrize("version", ["3.11", "3.13"])
 def test_all_four_programs_run_on_python(version, wheel, rootfs, running, tmp_path):
     installed = install(program(f"python-{version}"), wheel, tmp_path / "venv")
-    assert succeed(installed / "python", "--version").startswith(f"Python {version}.")
-    others = (each for each in os.get_exec_path() if Path(each) != BIN)
+    assert run_checked(installed / "python", "--version").startswith(f"Python {version}.")
+    others = (folder for folder in os.get_exec_path() if Path(folder) != BIN)
     address = f"127.0.0.1:{free_port()}"
     env = {"PATH": os.pathsep.join([str(installed), *others]), "REWARM_SERVER": address}
-    # Each process would otherwise compile every library anew.
+    # Each process would otherwise compile every library again.
     env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONWARNINGS": "error::DeprecationWarning"}
     command = installed / "rewarm", "up", "--demo", "--listen", address, "--allow-path", rootfs
     up = running(Process(command, tmp_path, "up", env))
     up.wait_for_log("Ctrl-C stops it")
 
     def rewarm(*words):
-        return succeed(installed / "rewarm", *words, env=up.env, cwd=tmp_path)
+        return run_checked(installed / "rewarm", *words, env=up.env, cwd=tmp_path)
 
     rewarm("token", "issue", "agent", "--pool", "default", "--out", "token")
     command = installed / "rewarm-agent", "--machine-id", "m1", "--token-file", "token"

@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 
 from tests.project.runner import Demo
+from tests.promises import states
 from tests.promises.upgrade_steps import copy_upgraded
 from tests.support.release import install_release
 
@@ -22,3 +25,15 @@ def demo(tmp_path_factory, runsc, grpcurl):
     """Today's `rewarm up --demo`."""
     with Demo(tmp_path_factory.mktemp("demo")) as started:
         yield started
+
+
+@pytest.fixture(params=states.ALL, ids=lambda state: state.name)
+def state(request):
+    """The folder of each recorded state."""
+    return request.param
+
+
+@pytest.fixture
+def host(tmp_path):
+    """A copy of the worker's and the agent's files in the newest state."""
+    return shutil.copytree(states.NEWEST / "host", tmp_path / "host")

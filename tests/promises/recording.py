@@ -1,4 +1,4 @@
-"""Has the real programs write a stored state. It takes root, and `make tools`.
+"""`make record-state`: run the real programs, and save what they store as this version's state.
 
 They run in namespaces of their own, so the state holds no name, path or boot id of this machine.
 """
@@ -15,11 +15,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rewarm import RewarmError
+import rewarm
 from rewarm_worker.snapshots.store import Store
 from rewarm_worker.snapshots.uploads import Note
 from rewarm_worker.v1 import Upload
-from tests.promises import scene, states
+from tests.promises import seed, states
 from tests.promises.states import HOST
 from tests.support.processes import BIN, Process, Redis, Server, environment, eventually
 from tests.support.sandboxes import SMALL, Worker, ended, logs, make_rootfs
@@ -32,21 +32,37 @@ echo {states.BOOT_ID} > /run/boot_id
 mount --bind /run/boot_id /proc/sys/kernel/random/boot_id
 exec "$@"
 """
-# What is runsc's own, or a kernel's, is no format of ours. Its image would be this host's memory,
-# and the root file system is busybox.
-_LEFT_OUT = shutil.ignore_patterns(
+# The files of runsc and the kernel are not Rewarm's formats. Checkpoint files would hold this
+# host's memory, and the root file system is only busybox.
+_EXCLUDED = shutil.ignore_patterns(
     "*.lock", "*.img", "alive", "runsc", "trial", "runsc*.log", "images", "lower", "*.tar.zst"
 )
 _FLAGS = "--lease-ttl", 3600, "--thunder-reap-interval", 3600
 
 
-def record(state):
+def main():
+    state = states.FOLDER / rewarm.__version__.partition(".dev")[0]
+    if state.exists():
+        sys.exit(f"{state} exists; raise the version, or delete it if that version is unreleased")
     with tempfile.TemporaryDirectory() as folder:
-        inner = [sys.executable, "-m", __name__, f"{folder}/state"]
+        inner = [sys.executable, "-m", __spec__.name, f"{folder}/state"]
         unshare = ["unshare", "--mount", "--net", "--uts", "sh", "-ec", _ISOLATE, "sh"]
         if subprocess.run([*unshare, *inner]).returncode:
-            sys.exit(f"could not record {state}, which takes root and `make tools`")
+            sys.exit(f"could not record {state}; recording needs root and `make tools`")
         shutil.copytree(f"{folder}/state", state)
+
+
+def _record_in_namespaces(state):
+    socket.sethostname("example")
+    state.mkdir()
+    with contextlib.ExitStack() as stack:
+
+        def start(process):
+            stack.callback(lambda: process.popen and process.stop())
+            return process.start()
+
+        _record_stores(state, start)
+        _record_host(state, start)
 
 
 def _record_stores(state, start):
@@ -55,23 +71,23 @@ def _record_stores(state, start):
         thunder = start(Thunder(Path("/run", name)))
         folder = Path("/run", name)
         server = start(Server(folder, *_FLAGS, redis_url=url, auth=True, env=thunder.settings))
-        scene.populate(server, thunder)
-        states.write_json(state / f"answers/{name}.json", list(_answers(server.client())))
+        seed.populate(server, thunder)
+        states.write_json(state / f"answers/{name}.json", list(_run_queries(server.client())))
         if url:
             export = [BIN / "rewarm", "store", "export", state / "export.jsonl.gz"]
             env = environment(folder, REWARM_SERVER=server.address, REWARM_TOKEN=server.admin_token)
             subprocess.run(export, env=env, check=True, capture_output=True)
-        # Not stopped, so that the leader's record stays.
+        # A clean stop would delete the leader's record.
         server.kill()
     states.write_json(state / "redis.json", states.dump_redis(redis.client))
     with contextlib.closing(sqlite3.connect(server.data_dir / "store.sqlite3")) as db:
         db.execute("VACUUM INTO ?", (str(state / "store.sqlite3"),))
 
 
-def _answers(client):
-    for call, request in scene.QUESTIONS:
+def _run_queries(client):
+    for method, request in seed.QUERIES:
         fields = states.as_dict(request)
-        yield {"call": call, "request": fields, "response": states.ask(client, call, fields)}
+        yield {"call": method, "request": fields, "response": states.call(client, method, fields)}
 
 
 def _record_host(state, start):
@@ -90,11 +106,11 @@ def _record_host(state, start):
     with socket.create_server(("127.0.0.1", 5000)) as silent_registry:
         _run_sandboxes(server.client(), rootfs, silent_registry)
         worker.kill()
-    # As a worker that dies early in a checkpoint leaves it.
+    # A worker that dies early in a checkpoint leaves such a record of its upload.
     note = Note(Store(f"file://{HOST}/store"), "default", "w1", "0" * 16)
     asyncio.run(note.write(Upload(tree_digest=f"b3-{'0' * 32}")))
     for part in ("agent", "ledger", "store", "worker/data"):
-        shutil.copytree(HOST / part, state / "host" / part, ignore=_LEFT_OUT)
+        shutil.copytree(HOST / part, state / "host" / part, ignore=_EXCLUDED)
     (identity,) = state.rglob("identity.json")
     withheld = dict.fromkeys(("secret", "key", "certificate"), "withheld")
     identity.write_text(json.dumps(json.loads(identity.read_text()) | withheld))
@@ -113,7 +129,7 @@ def _run_agent(server, thunder, start):
 
 
 def _run_sandboxes(client, rootfs, silent_registry):
-    """One that has ended, one that runs and has a snapshot, and one that is being launched."""
+    """Leave three sandboxes: one ended, one running with a snapshot, and one still starting."""
     spec = {"rootfs": str(rootfs), "resources": SMALL, "env": {"GREETING": "grüezi=hello"}}
     client.create_sandbox(sandbox_id="job", spec=spec | {"command": ["sh", "-c", "exit 3"]})
     ended(client, "job")
@@ -124,26 +140,21 @@ def _run_sandboxes(client, rootfs, silent_registry):
         sandbox_id="web",
         snapshot_id="first",
         leave_running=True,
-        ttl=scene.CENTURY,
+        ttl=seed.CENTURY,
         labels={"team": "ml"},
     )
     image = f"localhost:{silent_registry.getsockname()[1]}/app:v1"
-    with contextlib.suppress(RewarmError):
-        impatient = client.with_options(timeout=2, retry=False)
+    with contextlib.suppress(rewarm.RewarmError):
+        short_timeout = client.with_options(timeout=2, retry=False)
         mounts = [{"source": str(rootfs / "bin"), "target": "/data"}]
-        impatient.create_sandbox(
+        short_timeout.create_sandbox(
             sandbox_id="pulling", spec={"image": image, "resources": SMALL, "mounts": mounts}
         )
 
 
 if __name__ == "__main__":
-    socket.sethostname("example")
-    (target := Path(sys.argv[1])).mkdir()
-    with contextlib.ExitStack() as stack:
-
-        def start(process):
-            stack.callback(lambda: process.popen and process.stop())
-            return process.start()
-
-        _record_stores(target, start)
-        _record_host(target, start)
+    # main() runs this module again inside the namespaces, with the folder to write.
+    if sys.argv[1:]:
+        _record_in_namespaces(Path(sys.argv[1]))
+    else:
+        main()

@@ -1,8 +1,8 @@
 """The stored states, one folder for each release that recorded one.
 
-redis.json, store.sqlite3   the same scene in each store
+redis.json, store.sqlite3   the same seed data in each store
 export.jsonl.gz             `rewarm store export` of that Redis
-answers/STORE.json          what the API answered then
+answers/STORE.json          the API's responses when the state was recorded
 host/                       a worker's data, its ledger, a snapshot store and an agent's data
 """
 
@@ -16,25 +16,24 @@ from pathlib import Path
 from google.protobuf import json_format
 
 FOLDER = Path(__file__).with_name("states")
-# Where host/ was as it was recorded, in a mount namespace. Its records name that folder.
+# The oldest comes first.
+ALL = sorted(FOLDER.iterdir(), key=lambda state: [int(part) for part in state.name.split(".")])
+NEWEST = ALL[-1]
+# host/ was recorded at this path, in a mount namespace, and its records refer to it.
 HOST = Path("/run/example")
 BOOT_ID = "00000000-0000-0000-0000-000000000000"
-# Bytes as text, with ASCII left readable.
+# This encoding turns any bytes into text, and leaves ASCII readable.
 _BYTES = "latin-1"
-
-
-def every():
-    """The oldest first."""
-    return sorted(FOLDER.iterdir(), key=lambda each: [int(n) for n in each.name.split(".")])
 
 
 def as_dict(message):
     return json_format.MessageToDict(message, preserving_proto_field_name=True)
 
 
-def ask(client, call, fields):
-    request = json_format.ParseDict(fields, getattr(type(client), call).request())
-    return as_dict(getattr(client, call)(request))
+def call(client, method, fields):
+    """Call the client's method, with the request and the response as JSON objects."""
+    request = json_format.ParseDict(fields, getattr(type(client), method).request())
+    return as_dict(getattr(client, method)(request))
 
 
 def write_json(path, value):
@@ -43,15 +42,18 @@ def write_json(path, value):
 
 
 def dump_redis(client):
-    def texts(pairs):
+    def decoded(pairs):
         return {key.decode(): value.decode(_BYTES) for key, value in pairs.items()}
 
     readers = {
-        "hash": lambda key: texts(client.hgetall(key)),
+        "hash": lambda key: decoded(client.hgetall(key)),
         "zset": lambda key: {
-            m.decode(): s for m, s in client.zscan_iter(key, score_cast_func=_int)
+            member.decode(): score
+            for member, score in client.zscan_iter(key, score_cast_func=_parse_score)
         },
-        "stream": lambda key: {at.decode(): texts(entry) for at, entry in client.xrange(key)},
+        "stream": lambda key: {
+            entry_id.decode(): decoded(entry) for entry_id, entry in client.xrange(key)
+        },
     }
     kinds = {key.decode(): client.type(key).decode() for key in client.scan_iter()}
     return {key: {kind: readers[kind](key)} for key, kind in kinds.items()}
@@ -68,8 +70,8 @@ def load_redis(state, client):
             case {"zset": scores}:
                 client.zadd(key, scores)
             case {"stream": entries}:
-                for at, entry in entries.items():
-                    client.xadd(key, encoded(entry), id=at)
+                for entry_id, entry in entries.items():
+                    client.xadd(key, encoded(entry), id=entry_id)
         if key.endswith(":leases"):
             client.zadd(key, {name: round(_deadline(name) * 1e6) for name in stored["zset"]})
 
@@ -84,9 +86,9 @@ def load_sqlite(state, data_dir):
 
 
 def _deadline(key):
-    """All that is changed in a state, since it would otherwise lapse as it ages."""
+    """Return a fresh deadline for a lease, since the recorded one has passed."""
     return time.time() + (0 if key == "leader" else 3600)
 
 
-def _int(score):
+def _parse_score(score):
     return int(float(score))

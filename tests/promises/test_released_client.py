@@ -12,18 +12,18 @@ from tests.project.test_examples import check_scheduler_example
 from tests.promises.released_pages import USER_PAGES, check_released_page
 from tests.support.processes import environment
 
-# Each command that calls the server and is on no page, with a pattern for its output. They run in
-# order. The wording is the release's own, so it cannot change.
+# Each command that calls the server and is on no page, with a part of its JSON output.
+# They run in order.
 OTHER_COMMANDS = [
-    ("doctor --no-worker", "clock"),
+    ("doctor --no-worker", '"ok": true'),
     ("worker get sim-0", "WORKER_STATE_READY"),
     ("worker drain --pool tour --reason upgrade", "tour"),
     ("worker drains", "upgrade"),
-    ("worker resume --pool tour", "tour"),
+    ("worker resume --pool tour", '"resumed": true'),
     ("pool apply tour --sandbox-class gvisor", "tour"),
     ("pool get tour", "gvisor"),
     ("pool list", "tour"),
-    ("pool reconcile sim-microvm live.txt --dry-run", "sim-7"),
+    ("pool reconcile sim-microvm live.txt --dry-run", '"deleted_worker_ids": []'),
     ("pool delete tour", "tour"),
     ("baseline sim-microvm", "avx"),
     ("runtime list", "runsc-old"),
@@ -65,7 +65,7 @@ def client_bin(tmp_path_factory, released_bin):
     return folder
 
 
-def test_the_cli_and_the_client_under_test_are_the_releases(client_bin, tmp_path):
+def test_the_cli_and_the_client_under_test_are_the_releases(client_bin):
     script = "./rewarm --version; ./python -c 'import rewarm; print(rewarm.__version__)'"
     output = subprocess.check_output(["sh", "-c", script], cwd=client_bin, text=True)
     assert output.split() == [release.VERSION] * 2
@@ -89,7 +89,7 @@ def test_the_commands_that_no_page_runs_work(demo, released_bin, tmp_path):
         assert result.returncode == 0, f"{command}: {result.stdout}{result.stderr}"
         return result.stdout
 
-    (tmp_path / "live.txt").write_text("sim-3\n")
+    (tmp_path / "live.txt").write_text("sim-3\nsim-7\nsim-11\n")
     runtime_id = re.search(r'"runtime_id": "(\w+)"', rewarm("snapshot get sim-notebook"))[1]
     for command, expected in OTHER_COMMANDS:
         output = rewarm(command.format(runtime_id=runtime_id, rootfs=demo.rootfs))

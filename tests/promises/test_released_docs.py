@@ -36,6 +36,16 @@ def test_the_examples_in_the_help_parse():
     check_script("\n".join(examples))
 
 
+def test_the_commands_in_the_systemd_units_and_kubernetes_manifests_parse(released_docs):
+    text = "".join(path.read_text() for path in released_docs.glob("deploy/*/*"))
+    units = re.findall(r"^ExecStart=(.*)", text.replace("\\\n", " "), re.M)
+    pods = re.findall(r"^ +- (rewarm-\w+)\n((?: +(?:- --|#).*\n)+)", text, re.M)
+    commands = units + [" ".join([name, *re.findall(r"- (--.*)", args)]) for name, args in pods]
+    assert len(commands) == 6
+    config = f"--config={released_docs}/deploy/systemd/"
+    check_script(re.sub(r"--config=\S+/", config, "\n".join(commands)))
+
+
 @pytest.mark.parametrize("name", [page.name for page in USER_PAGES])
 def test_what_the_prose_names_exists(name, released_docs):
     check_prose(Page(released_docs / name, released_docs))

@@ -8,7 +8,7 @@ import pytest
 
 from rewarm import v1 as pb
 from scripts import release
-from tests.support.processes import BIN, Server, environment, eventually
+from tests.support.processes import BIN, Server, environment
 from tests.support.sandboxes import COUNTER, Worker, counted, logs
 
 
@@ -50,11 +50,13 @@ class Installation:
         self._use_programs_in(BIN, self.worker)
         self.worker.restart()
 
-    def check_restores_warm(self, client, worker_id):
+    def check_restores_warm(self, worker_id):
         """Fail unless the restored counter has its random number, and counts on from `count`."""
-        sandbox = client.create_sandbox(sandbox_id="twin", snapshot_id="old", worker_id=worker_id)
-        assert sandbox.sandbox.start == pb.START_KIND_WARM
-        number, count = eventually(lambda: logs(client, "twin")).split()[:2]
+        client = self.server.client()
+        response = client.create_sandbox(sandbox_id="twin", snapshot_id="old", worker_id=worker_id)
+        assert response.sandbox.start == pb.START_KIND_WARM
+        counted(client, "twin")
+        number, count = logs(client, "twin").split()[:2]
         assert number == self.number
         assert int(count) > self.count
 
@@ -64,14 +66,13 @@ def install(tmp_path, running, released_bin, rootfs, runsc):
     return lambda **options: Installation(tmp_path, running, released_bin, rootfs, **options)
 
 
-def test_a_snapshot_on_its_worker_and_in_the_embedded_store_survives_an_upgrade(install):
+def test_a_local_snapshot_survives_an_upgrade_on_the_embedded_store(install):
     installation = install()
     installation.upgrade()
-    client = installation.server.client()
-    installation.check_restores_warm(client, "w1")
+    installation.check_restores_warm("w1")
 
 
-def test_a_running_sandbox_and_a_snapshot_in_redis_and_a_snapshot_store_survive_an_upgrade(
+def test_a_running_sandbox_and_an_uploaded_snapshot_survive_an_upgrade_on_redis(
     install, redis, running, tmp_path
 ):
     flags = "--snapshot-store", f"file://{tmp_path}/snapshots"
@@ -85,4 +86,4 @@ def test_a_running_sandbox_and_a_snapshot_in_redis_and_a_snapshot_store_survive_
     # A new worker has no cached copy, so it must read the snapshot store.
     new_worker = Worker(tmp_path / "w2", installation.server, "w2", *installation.worker_flags)
     running(new_worker).wait_for_log('"registered"')
-    installation.check_restores_warm(client, "w2")
+    installation.check_restores_warm("w2")

@@ -1,17 +1,17 @@
-"""A small fleet that leaves one of each kind of record in the store, and the questions about it."""
+"""Seed data that puts one record of each kind in the store, and the queries that read it back."""
 
 from rewarm import v1 as pb
 from rewarm._values import tokens
 from rewarm_server.v1.records_pb2 import TokenRecord
-from tests.support import thunder as owner
 from tests.support.builders import GIB, runtime, sandbox, worker
 from tests.support.processes import eventually
+from tests.support.thunder import enroll, gpu_worker, pending
 
-TENANT, TENANTS_TOKEN = "tenant", "not-a-secret"
+TENANT, TENANT_TOKEN = "tenant", "not-a-secret"
 NEW, OLD = runtime("avx,avx2", name="new runsc"), runtime("avx", "old", name="old runsc")
 DAY, CENTURY = {"seconds": 86_400}, {"seconds": 100 * 365 * 86_400}
 
-_CPU = worker(
+_CPU_WORKER = worker(
     "cpu-0",
     NEW,
     [OLD],
@@ -41,7 +41,7 @@ _RESERVATION = pb.ReserveRequest(
     sandbox_id="restoring", snapshot_id="nightly", resources={"cpu_millis": 250}, ttl=DAY
 )
 
-QUESTIONS = [
+QUERIES = [
     ("list_workers", pb.ListWorkersRequest()),
     ("get_worker", pb.GetWorkerRequest(worker_id="cpu-0")),
     ("list_drains", pb.ListDrainsRequest()),
@@ -56,7 +56,7 @@ QUESTIONS = [
     ("list_enrollments", pb.ListEnrollmentsRequest()),
     ("list_tokens", pb.ListTokensRequest()),
     ("find_restore_candidates", pb.FindRestoreCandidatesRequest(snapshot_id="local")),
-    # A retry must still be known for one.
+    # The server must still recognise these as retries.
     ("create_snapshot", _SNAPSHOT),
     ("reserve", _RESERVATION),
 ]
@@ -78,16 +78,16 @@ def populate(server, thunder):
 def _add_workers(client):
     client.register_worker(worker("cpu-0", OLD, instance_id="first"))
     for _ in range(2):
-        client.register_worker(_CPU)
+        client.register_worker(_CPU_WORKER)
     client.heartbeat(worker_id="cpu-0")
-    _add_a_stop(client)
+    _add_pending_stop(client)
     client.report_machine(machine_id="m0", pool="default", thunder_status="not enrolled")
     client.register_worker(worker("gone", OLD))
     client.delete_worker(worker_id="gone")
 
 
-def _add_a_stop(client):
-    """Its worker is gone, so the stop stays to be carried out."""
+def _add_pending_stop(client):
+    """Stop a sandbox whose worker is gone, so that the stop stays pending."""
     running = {"sandbox_id": "lost", "state": pb.SANDBOX_STATE_RUNNING, "launch_id": "1" * 16}
     client.register_worker(worker("away", report_sequence=1, sandbox_details=[running]))
     client.delete_worker(worker_id="away")
@@ -99,7 +99,7 @@ def _add_snapshots(client):
     client.create_snapshot(snapshot_id="local", worker_id="cpu-0", local_only=True)
     client.reserve(_RESERVATION)
     client.report_restore(sandbox_id="x", worker_id="cpu-0", outcome=pb.RESTORE_OUTCOME_FAILED)
-    # Its holder is away, so its files stay to be deleted.
+    # The holder is gone, so the deletion of the snapshot's files stays pending.
     files = {"location": f"local:/default/deleted/b3-{'0' * 32}", "holder_worker_ids": ["gone"]}
     client.create_snapshot(snapshot_id="deleted", runtime=OLD, local_only=True, **files)
     client.delete_snapshot(snapshot_id="deleted")
@@ -108,23 +108,23 @@ def _add_snapshots(client):
 
 
 def _add_enrollments(client, thunder):
-    client.register_worker(owner.gpu_worker("gpu-0", pool="gpu"))
+    client.register_worker(gpu_worker("gpu-0", pool="gpu"))
     thunder.redeem_node(client.create_node_enrollment(machine_id="m1", pool="gpu"))
     for sandbox_id in ("training", "ended"):
-        owner.enroll(client, thunder, sandbox_id, "gpu-0")
+        enroll(client, thunder, sandbox_id, "gpu-0")
     thunder.fail("*", status=500, times=None)
     client.release(sandbox_id="ended")
-    eventually(lambda: owner.pending(client)[0].last_error)
+    eventually(lambda: pending(client)[0].last_error)
 
 
 def _add_tenant(client):
-    """Its token gets a secret that a test can know, and that nobody could take for a real one."""
+    """Add a namespace with a token whose secret is fixed, and plainly not a real one."""
     client.register_worker(worker("theirs"))
     token = client.issue_token(role=pb.ROLE_VIEWER).token
     client.revoke_token(token_id=token.token_id)
-    token.token_id = (digest := tokens.digest(TENANTS_TOKEN)).hex()[:16]
+    token.token_id = (digest := tokens.digest(TENANT_TOKEN)).hex()[:16]
     record = TokenRecord(token=token, secret_digest=digest).SerializeToString()
     stored = {"key": f"tokens/{TENANT}/{token.token_id}", "value": record}
     client.import_store(records={"format": 1, "records": [stored]})
-    # An export leaves a marker.
+    # An export leaves a marker in the store.
     list(client.export_store())
