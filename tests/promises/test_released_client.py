@@ -24,28 +24,28 @@ OTHER_COMMANDS = [
     ("pool get tour", "gvisor"),
     ("pool list", "tour"),
     ("pool reconcile sim-microvm live.txt --dry-run", '"deleted_worker_ids": []'),
-    ("pool delete tour", "tour"),
-    ("baseline sim-microvm", "avx"),
+    ("pool delete tour", '"deleted": true'),
+    ("baseline sim-gvisor", "avx"),
     ("runtime list", "runsc-old"),
     ("runtime get {runtime_id}", "gvisor_asset_hash"),
     ("runtime block platform=tour --reason review", "platform"),
     ("runtime blocks", "review"),
-    ("runtime unblock platform=tour", "platform"),
+    ("runtime unblock platform=tour", '"unblocked": true'),
     ("snapshot create tour --worker sim-0 --size 160Mi --ttl 7d", "tour"),
     ("snapshot holders tour --add sim-1", "sim-1"),
     ("snapshot get tour", "sim-1"),
     ("snapshot list", "tour"),
     ("reserve tour --snapshot tour --memory 512Mi", "START_KIND_WARM"),
-    ("report-restore tour succeeded", ""),
+    ("report-restore tour succeeded", "{}"),
     ("release tour", '"released": true'),
-    ("snapshot delete tour", "true"),
-    ("snapshot reindex", "worker_count"),
+    ("snapshot delete tour", '"deleted": true'),
+    ("snapshot reindex", '"worker_count": 1'),
     ("sandbox run tour --rootfs {rootfs} -- sleep 100", "SANDBOX_STATE_RUNNING"),
     ("sandbox get tour", "SANDBOX_STATE_RUNNING"),
     ("sandbox list", "tour"),
-    ("machine list", ""),
-    ("machine delete unknown", ""),
-    ("worker delete unknown", ""),
+    ("machine list", '"machines": []'),
+    ("machine delete unknown", '"deleted": false'),
+    ("worker delete unknown", '"deleted": false'),
 ]
 
 
@@ -93,8 +93,7 @@ def test_the_commands_that_no_page_runs_work(demo, released_bin, tmp_path):
     runtime_id = re.search(r'"runtime_id": "(\w+)"', rewarm("snapshot get sim-notebook"))[1]
     for command, expected in OTHER_COMMANDS:
         output = rewarm(command.format(runtime_id=runtime_id, rootfs=demo.rootfs))
-        print(command, output[:300])
-        assert expected in output, command
+        assert expected in output, f"{command}: {output}"
 
 
 def test_the_scheduler_and_worker_examples_run(released_bin, server, client, running, tmp_path):
