@@ -12,6 +12,9 @@ from tests.project.test_examples import check_scheduler_example
 from tests.promises.released_pages import USER_PAGES, check_released_page
 from tests.support.processes import environment
 
+# The first of these tests to run downloads and installs the release.
+pytestmark = pytest.mark.timeout(600)
+
 # Each command that calls the server and is on no page, with a part of its JSON output.
 # They run in order.
 OTHER_COMMANDS = [

@@ -11,6 +11,9 @@ from scripts import release
 from tests.support.processes import BIN, Server, environment
 from tests.support.sandboxes import COUNTER, Worker, counted, logs
 
+# The first of these tests to run downloads and installs the release.
+pytestmark = pytest.mark.timeout(600)
+
 
 class Installation:
     """A server, a worker and a CLI of the release, with a snapshot `old` of a running counter."""
