@@ -13,8 +13,8 @@ from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm.errors import FailedPrecondition
 from rewarm_agent import memory
+from rewarm_server.access import directory
 from rewarm_server.fleet import keys
-from rewarm_server.namespaces import directory
 from rewarm_server.snapshots import entries
 from rewarm_server.store import base, redis
 from rewarm_server.store.sqlite import SqliteStore
