@@ -1,8 +1,8 @@
-"""Background work: jobs that repeat, and work that outlives the call that asked for it."""
+"""Background work: periodic jobs, and work that outlives the call that started it."""
 
 import asyncio
-import contextvars
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextvars import Context
 from typing import Any, TypeVar
 
 import structlog
@@ -15,18 +15,15 @@ T = TypeVar("T")
 
 
 class Job:
-    """A step that fails is simply due again; until one succeeds, `failure` says why."""
+    """Runs a step periodically. After an error, `failure` describes it until a step succeeds."""
 
     def __init__(self, step: Callable[[], Awaitable[object]], interval: float) -> None:
         self.failure = ""
-        # A call may have started it, but it does not work for that call.
-        self._task = asyncio.create_task(
-            self._repeat(step, interval), context=contextvars.Context()
-        )
+        # Use an empty context, so that the job's logs do not name the call that started it.
+        self._task = asyncio.create_task(self._repeat(step, interval), context=Context())
 
     async def stop(self) -> None:
-        self._task.cancel()
-        await asyncio.wait([self._task])
+        await cancel_all([self._task])
 
     async def _repeat(self, step: Callable[[], Awaitable[object]], interval: float) -> None:
         while True:
@@ -50,7 +47,7 @@ async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
 
 
 class DetachedWork:
-    """Runs a call's work to its end, even if the call is cancelled."""
+    """Runs a call's work to completion, even if the call is cancelled."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -68,6 +65,6 @@ class DetachedWork:
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._tasks.remove(task)
-        # Or asyncio would log the error of work whose caller has left.
+        # Retrieve the error, or asyncio would log it when the caller has left.
         if not task.cancelled():
             task.exception()

@@ -1,4 +1,4 @@
-"""Reservations on one worker take turns within a replica, since all but one would conflict."""
+"""A lock for each key. Reserve takes one for each worker, since concurrent edits would conflict."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,13 +8,12 @@ from weakref import WeakValueDictionary
 
 class KeyedLock:
     def __init__(self) -> None:
-        # A lock lives for as long as someone holds it or waits for it.
+        # A lock exists only while a task holds it or waits for it.
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
-    async def acquire(self, worker_id: str) -> AsyncIterator[bool]:
-        """Gives whether others went first, so that what was decided before may be outdated."""
-        waited = worker_id in self._locks
-        lock = self._locks.setdefault(worker_id, asyncio.Lock())
-        async with lock:
+    async def acquire(self, key: str) -> AsyncIterator[bool]:
+        """Hold the key's lock. Yield whether another task had it, which outdates earlier reads."""
+        waited = key in self._locks
+        async with self._locks.setdefault(key, asyncio.Lock()):
             yield waited

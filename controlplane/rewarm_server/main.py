@@ -1,4 +1,4 @@
-"""rewarm-server."""
+"""The entry point of rewarm-server."""
 
 import gc
 from functools import partial
@@ -18,9 +18,9 @@ def run(*, settings: Settings | None = None) -> None:
     """
     settings = settings or Settings()
     program.hide_password("--redis-url", settings.redis_url)
-    # The index is millions of long-lived objects, which a full collection walks for nothing.
+    # Collect rarely: the index is millions of long-lived objects, which a full collection scans.
     gc.set_threshold(20_000, 20, 100)
-    # Only now, so that --help need not wait for them.
+    # These are imported late to keep --help fast.
     from rewarm._app import logs
     from rewarm._system import tasks
     from rewarm_server.server import serve

@@ -1,17 +1,18 @@
-"""What this replica counts as it happens. `web/gauges.py` has what is read at each scrape."""
+"""This replica's counters and histograms. `web/gauges.py` has the values read at each scrape."""
 
 from collections import defaultdict
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-# For each namespace, so that one tenant cannot crowd out another. No pool can be named "(other)".
-MAX_POOLS, OTHER_POOLS = 100, "(other)"
+# The limit is per namespace, so that one tenant cannot use up another's labels.
+MAX_POOLS = 100
+OTHER_POOLS = "(other)"  # This is not a valid pool name.
 
 REGISTRY = CollectorRegistry()
-_CALLS = Histogram(
+_RPC_DURATION = Histogram(
     "rewarm_rpc_duration_seconds",
-    "Calls that have ended, and streamed heartbeats, by RPC and status code.",
+    "Duration of calls and of streamed heartbeats, by RPC and status code.",
     ("rpc", "code"),
     buckets=(0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60),
     registry=REGISTRY,
@@ -24,19 +25,19 @@ _STARTS = Counter(
 )
 _FAILED_RESTORES = Counter(
     "rewarm_failed_restores",
-    "Restores that failed on a worker that had been found to fit.",
+    "Restores that failed on a worker that was considered compatible.",
     ("namespace", "pool"),
     registry=REGISTRY,
 )
 STORE_RISKS = Gauge(
-    "rewarm_store_risks", "Masters of Redis that have this risk.", ("risk",), registry=REGISTRY
+    "rewarm_store_risks", "Redis masters that have this risk.", ("risk",), registry=REGISTRY
 )
 _pools = defaultdict[str, set[str]](set)
 
 
 @cache
 def calls(rpc: str, code: str) -> Histogram:
-    return _CALLS.labels(rpc, code)
+    return _RPC_DURATION.labels(rpc, code)
 
 
 def count_start(namespace: str, pool: str, kind: str, reason: str) -> None:
@@ -48,11 +49,11 @@ def count_failed_restore(namespace: str, pool: str) -> None:
 
 
 def _pool_label(namespace: str, pool: str) -> str:
-    known = _pools[namespace]
-    if pool not in known and len(known) >= MAX_POOLS:
+    labelled = _pools[namespace]
+    if pool not in labelled and len(labelled) >= MAX_POOLS:
         pool = OTHER_POOLS
-    if pool not in known:
-        known.add(pool)
-        # Prometheus sees no increase in a series that begins at 1, and the first failure matters.
+    if pool not in labelled:
+        labelled.add(pool)
+        # Start the series at 0, or Prometheus would not see the first failure as an increase.
         _FAILED_RESTORES.labels(namespace, pool)
     return pool

@@ -19,43 +19,43 @@ class Settings:
     listen: str = DEFAULT_ADDRESS
     """Where to serve gRPC, as HOST:PORT."""
     redis_url: str | None = None
-    """redis://, rediss:// or redis+sentinel://. A Cluster is recognised. Default: a local file."""
+    """A redis://, rediss:// or redis+sentinel:// URL. A Cluster is detected. Default: SQLite."""
     redis_password_file: Path | None = None
     """A file that holds Redis's password, which keeps it out of `ps`."""
     redis_sentinel_password_file: Path | None = None
-    """The same for its Sentinels, if they have one."""
+    """A file that holds the Sentinels' password, if they have one."""
     redis_wait_replicas: int = 0
-    """Acknowledge a write only once this many replicas of Redis have it."""
+    """Acknowledge a write only after this many Redis replicas have it."""
     redis_disposable: bool = False
     """Accept a Redis with neither an append-only file nor a replica, whose data may be lost."""
     http_listen: str | None = None
-    """Serve the status page, /metrics, /healthz and /readyz here."""
+    """Serve the status page, /metrics, /healthz and /readyz at this HOST:PORT."""
     https_listen: str | None = None
-    """Serve the same here with the API's TLS, so that other hosts can send a token."""
+    """Serve the same pages with the API's TLS, so that other hosts can send a token."""
     health_listen: str | None = None
-    """Also serve gRPC health, and nothing else, here without TLS, as Kubernetes' probes need."""
+    """Also serve only gRPC health, without TLS, at this HOST:PORT, for Kubernetes probes."""
     data_dir: Path | None = None
     """The folder for the admin token and the embedded store. Default: your state folder."""
     lease_ttl: Seconds = 30
     """The time without a heartbeat before a worker is LOST: 1s to 1d."""
     purge_after: Seconds | None = None
-    """How long a LOST worker is kept: a lease at least. Default: ten leases."""
+    """How long a LOST worker is kept: at least one lease. Default: ten leases."""
     namespace: str | None = None
-    """Serve this namespace alone."""
+    """Serve only this namespace."""
     no_auth: bool = False
-    """Make every caller an admin. On loopback only."""
+    """Make every caller an admin. Works on loopback only."""
     static_tokens: tuple[Path, ...] = ()
     """A TOML file of tokens that work without the store. Repeatable."""
     tls_cert: Path | None = None
     """Serve TLS with this PEM certificate."""
     tls_key: Path | None = None
-    """Its PEM key."""
+    """The PEM key of that certificate."""
     tls_client_ca: Path | None = None
-    """Demand of each client a certificate signed by an authority in this PEM file."""
+    """Require a client certificate signed by an authority in this PEM file."""
     allow_plaintext: bool = False
-    """Go without TLS although the address, or Redis, is not on loopback."""
+    """Allow connections without TLS when --listen or Redis is not on loopback."""
     deployment: str | None = None
-    """A name that no other installation on its Thunder account has. Required with Thunder."""
+    """This installation's name, unique within its Thunder account. Required with Thunder."""
     thunder_gpu_alias: Pairs = ()
     """OURS=THEIRS: Thunder's name for a GPU type, such as a100-80=a100xl. Repeatable."""
     thunder_token_ttl: Seconds = 600
@@ -63,7 +63,7 @@ class Settings:
     thunder_reap_interval: Seconds = 60
     """The time between comparisons with Thunder's lists: 1s to 1d."""
     log_level: LogLevel = "info"
-    """The least level that is logged. Audit lines always are."""
+    """The lowest level to log. Audit lines are always logged."""
     config: Path | None = None
     """A TOML file of settings."""
 
@@ -72,19 +72,19 @@ class Settings:
         return 10 * self.lease_ttl if self.purge_after is None else self.purge_after
 
     def check(self) -> None:
-        if not 1 <= self.lease_ttl <= _DAY:
-            raise SetupError(f"--lease-ttl is {self.lease_ttl:g}; it must be 1 to 86,400 seconds")
+        for flag, value, low, high, unit in (
+            ("--lease-ttl", self.lease_ttl, 1, _DAY, "seconds"),
+            ("--redis-wait-replicas", self.redis_wait_replicas, 0, 16, "replicas"),
+            ("--thunder-token-ttl", self.thunder_token_ttl, 1, 3600, "seconds"),
+            ("--thunder-reap-interval", self.thunder_reap_interval, 1, _DAY, "seconds"),
+        ):
+            if not low <= value <= high:
+                raise SetupError(f"{flag} is {value:g}; it must be {low} to {high:,} {unit}")
         if not self.lease_ttl <= self.purge_seconds <= 365 * _DAY:
             raise SetupError("--purge-after must be at least --lease-ttl, and at most a year")
         for flag in ("redis_password_file", "redis_sentinel_password_file", "redis_wait_replicas"):
             if getattr(self, flag) and self.redis_url is None:
                 raise SetupError(f"--{flag.replace('_', '-')} needs --redis-url")
-        if not 0 <= self.redis_wait_replicas <= 16:
-            raise SetupError("--redis-wait-replicas must be 0 to 16")
-        if not 1 <= self.thunder_token_ttl <= 3600:
-            raise SetupError("--thunder-token-ttl must be 1 to 3,600 seconds")
-        if not 1 <= self.thunder_reap_interval <= _DAY:
-            raise SetupError("--thunder-reap-interval must be 1 to 86,400 seconds")
         for flag, name in (("--deployment", self.deployment), ("--namespace", self.namespace)):
             if name is not None and not is_id(name):
                 raise SetupError(f"{flag}: {ID_RULE}")
@@ -100,6 +100,6 @@ class Settings:
             raise SetupError(f"--no-auth works on loopback only, and {address} is not")
         if not (address.is_loopback or self.tls_cert or self.allow_plaintext):
             raise SetupError(
-                f"{address} is not on loopback, so tokens would cross the network in the clear; "
-                "give --tls-cert and --tls-key, or say --allow-plaintext"
+                f"{address} is not on loopback, so tokens would cross the network unencrypted; "
+                "pass --tls-cert and --tls-key, or --allow-plaintext"
             )

@@ -1,4 +1,4 @@
-"""Long work on the event loop, in slices between which calls get their turn."""
+"""Splits long work on the event loop into time slices, so that calls can run in between."""
 
 import asyncio
 import time
@@ -12,20 +12,20 @@ _SLICE = 0.002
 
 class TimeSlicer:
     def __init__(self) -> None:
-        self._until = time.monotonic() + _SLICE
+        self._slice_end = time.monotonic() + _SLICE
 
     async def pause(self) -> None:
-        """The fleet may have changed when this returns."""
-        if time.monotonic() > self._until:
-            # A call takes several turns of the loop, and sleep(0) would grant it only one.
+        """Yield to other tasks if the slice is used up. The fleet may change meanwhile."""
+        if time.monotonic() > self._slice_end:
+            # A call needs several iterations of the event loop, and sleep(0) allows only one.
             await asyncio.sleep(_SLICE / 2)
-            self._until = time.monotonic() + _SLICE
+            self._slice_end = time.monotonic() + _SLICE
 
 
 async def collect_in_slices(items: Iterable[T]) -> list[T]:
-    """Collect items that take work to produce. The fleet may change between any two."""
-    slicer, found = TimeSlicer(), []
+    """List an iterable that is slow to compute. The fleet may change between any two items."""
+    slicer, results = TimeSlicer(), []
     for item in items:
-        found.append(item)
+        results.append(item)
         await slicer.pause()
-    return found
+    return results

@@ -1,4 +1,4 @@
-"""Several replicas, one of them going, and one with too much to do."""
+"""Load balancing across replicas, the failure of one, and overload."""
 
 import asyncio
 import signal
@@ -58,69 +58,73 @@ def test_heartbeats_use_one_stream_and_move_when_its_replica_hangs(replicas):
     servers, addresses = replicas
     with rewarm.BackgroundRegistration(addresses, worker(), sticky=True) as registration:
 
-        def hearing(among):
+        def receiving_heartbeats(candidates):
             registration.report([])
-            return [each for each in among if 'rpc="StreamHeartbeats"' in each.metrics()]
+            return [each for each in candidates if 'rpc="StreamHeartbeats"' in each.metrics()]
 
-        (first,) = eventually(lambda: hearing(servers))
+        (first,) = eventually(lambda: receiving_heartbeats(servers))
         assert not any('rpc="Heartbeat"' in each.metrics() for each in servers)
         first.send(signal.SIGSTOP)
-        (second,) = eventually(lambda: hearing([each for each in servers if each is not first]))
+        (second,) = eventually(
+            lambda: receiving_heartbeats([each for each in servers if each is not first])
+        )
         assert list(second.client().iter_events()) == []
 
 
-def test_a_stream_of_heartbeats_answers_each_and_ends_as_the_call_would(server, client):
+def test_a_heartbeat_stream_answers_each_heartbeat_and_fails_like_the_unary_call(server, client):
     token = client.issue_token(role=pb.ROLE_WORKER, pool="default")
-    own = server.client(token=token.secret)
-    own.register_worker(worker())
+    worker_client = server.client(token=token.secret)
+    worker_client.register_worker(worker())
 
-    def beats(*worker_ids):
-        return own.stream_heartbeats(
+    def send_heartbeats(*worker_ids):
+        return worker_client.stream_heartbeats(
             pb.StreamHeartbeatsRequest(worker_id=each, report_sequence=n)
             for n, each in enumerate(worker_ids, 1)
         )
 
-    assert [each.report_sequence for each in beats("w1", "w1")] == [1, 2]
+    assert [each.report_sequence for each in send_heartbeats("w1", "w1")] == [1, 2]
     with refused("NOT_FOUND"):
-        list(beats("w1", "unknown"))
+        list(send_heartbeats("w1", "unknown"))
     with refused("INVALID_ARGUMENT"):
-        list(beats("not an id"))
-    endless = own.stream_heartbeats(iter(lambda: pb.StreamHeartbeatsRequest(worker_id="w1"), None))
+        list(send_heartbeats("not an id"))
+    endless = worker_client.stream_heartbeats(
+        iter(lambda: pb.StreamHeartbeatsRequest(worker_id="w1"), None)
+    )
     next(endless)
     client.revoke_token(token_id=token.token.token_id)
     with refused("UNAUTHENTICATED"):
         list(endless)
 
 
-def test_a_large_fleet_beats_no_more_often_than_a_small_one():
+def test_leases_grow_with_the_fleet_to_cap_the_heartbeat_rate():
     policy = LeasePolicy(lease=30, purge_after=100)
     assert policy.scaled_to(LEASE_SCALING_THRESHOLD) == policy
-    scaled_to = policy.scaled_to(100_000)
-    assert 100_000 / scaled_to.heartbeat_interval == 2000
-    assert scaled_to.purge_after == 150
+    scaled = policy.scaled_to(100_000)
+    assert 100_000 / scaled.heartbeat_interval == 2000
+    assert scaled.purge_after == 150
 
 
 async def test_a_flood_is_shed_and_heartbeats_are_not(start_server):
     server = start_server()
     async with (
         server.async_client(timeout=120, retry=False) as client,
-        server.async_client(retry=False) as own,
+        server.async_client(retry=False) as worker_client,
     ):
-        await own.register_worker(worker())
+        await worker_client.register_worker(worker())
         batch = pb.BatchFindRestoreCandidatesRequest(requests=[{"runtime": runtime()}] * 1000)
         flood = asyncio.gather(
             *(client.batch_find_restore_candidates(batch) for _ in range(600)),
             return_exceptions=True,
         )
         while not flood.done():
-            await own.heartbeat(worker_id="w1")
+            await worker_client.heartbeat(worker_id="w1")
         outcomes = Counter(getattr(each, "reason", "OK") for each in flood.result())
         assert set(outcomes) == {"OK", "OVERLOADED"}
-        await own.with_options(retry=True).batch_find_restore_candidates(batch)
+        await worker_client.with_options(retry=True).batch_find_restore_candidates(batch)
 
 
 @pytest.mark.parametrize(("calls", "size"), [(shedding.MAX_CALLS, 0), (1, shedding.MAX_BYTES)])
-def test_what_waits_in_memory_is_bounded(calls, size):
+def test_the_calls_and_bytes_in_progress_are_bounded(calls, size):
     load = shedding.LoadShedder()
     for _ in range(calls):
         load.enter("Reserve", size)
@@ -132,40 +136,39 @@ def test_what_waits_in_memory_is_bounded(calls, size):
     load.arrive("Reserve", "")
 
 
-def test_probes_tell_an_absent_store_from_a_dead_server(start_server, redis):
+def test_a_store_outage_fails_readiness_probes_but_not_liveness_probes(start_server, redis):
     http, probes = (f"127.0.0.1:{free_port()}" for _ in range(2))
     client = start_server(
         "--http-listen", http, "--health-listen", probes, redis_url=redis.url
     ).client()
     client.register_worker(worker())
 
-    def answers():
+    def probe_results():
+        results = {}
         with grpc.insecure_channel(probes) as channel:
             check = health_pb2_grpc.HealthStub(channel).Check
-            serving = [
-                check(health_pb2.HealthCheckRequest(service=each)).status == 1
-                for each in ("liveness", "")
-            ]
-        return serving + [
-            httpx.get(f"http://{http}/{each}", **PLAIN_HTTP).is_success
-            for each in ("healthz", "readyz")
-        ]
+            for name, service in (("grpc liveness", "liveness"), ("grpc readiness", "")):
+                results[name] = check(health_pb2.HealthCheckRequest(service=service)).status == 1
+        for path in ("healthz", "readyz"):
+            results[path] = httpx.get(f"http://{http}/{path}", **PLAIN_HTTP).is_success
+        return results
 
-    assert answers() == [True] * 4
+    healthy = {"grpc liveness": True, "grpc readiness": True, "healthz": True, "readyz": True}
+    assert probe_results() == healthy
     assert states(client) == {"w1": "READY"}
     assert (
         'rewarm_workers{namespace="default",state="ready"} 1.0'
         in httpx.get(f"http://{http}/metrics", **PLAIN_HTTP).text
     )
     redis.kill()
-    eventually(lambda: answers() == [True, False, True, False])
+    eventually(lambda: probe_results() == healthy | {"grpc readiness": False, "readyz": False})
 
 
 @pytest.fixture
-def one_name(root, running, tmp_path):
-    """Two servers behind the name "replicas", and what runs a script that can see them.
+def replicas_behind_one_name(root, running, tmp_path):
+    """Return two servers behind the name "replicas", and a function to run a script beside them.
 
-    Each has a store of its own, which tells who has answered.
+    Each server has its own store, so that a test can tell which one answered.
     """
     private = running(Namespaces(tmp_path))
     (tmp_path / "hosts").write_text("127.0.0.2 replicas\n127.0.0.3 replicas\n")
@@ -190,8 +193,10 @@ def one_name(root, running, tmp_path):
     return servers, run
 
 
-def test_one_name_with_two_replicas_behind_it(one_name):
-    servers, run = one_name
+def test_a_client_balances_and_fails_over_between_replicas_behind_one_name(
+    replicas_behind_one_name,
+):
+    servers, run = replicas_behind_one_name
     script = f"""
 import os, rewarm
 client = rewarm.Client("replicas:7411", allow_plaintext=True)
@@ -205,8 +210,8 @@ assert len(set([len(client.list_pools().pools) for _ in range(99)][50:])) == 1
     run(script)
 
 
-def test_a_worker_leaves_a_hung_replica_behind_one_name_without_waiting_for_pings(one_name):
-    servers, run = one_name
+def test_a_worker_leaves_a_hung_replica_without_waiting_for_pings(replicas_behind_one_name):
+    servers, run = replicas_behind_one_name
     script = f"""
 import os, signal, rewarm
 from tests.support.builders import states, worker

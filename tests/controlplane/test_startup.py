@@ -14,6 +14,7 @@ from tests.support.processes import free_port
         (["--lease-ttl", "nan"], "not a duration"),
         (["--lease-ttl", "soon"], "--lease-ttl"),
         (["--purge-after", "1"], "--purge-after"),
+        (["--redis-wait-replicas", "17"], "--redis-wait-replicas is 17; it must be 0 to 16"),
         (["--namespace", "a/b"], "--namespace"),
         (["--data-dir", "file/folder"], "cannot write to the data folder"),
         (["--data-dir", "damaged"], "cannot open the embedded store"),
@@ -25,37 +26,37 @@ from tests.support.processes import free_port
     ],
     ids=str,
 )
-def test_a_bad_setting_is_one_clear_line(run, tmp_path, flags, cause):
+def test_a_bad_setting_fails_with_a_one_line_error(run, tmp_path, flags, cause):
     (tmp_path / "file").write_text("leese_ttl = 5")
     (tmp_path / "damaged").mkdir()
     (tmp_path / "damaged/store.sqlite3").write_text("not a database" * 100)
-    done = run("rewarm-server", "--listen", "127.0.0.1:0", *flags)
-    (line,) = done.stderr.splitlines()
-    assert done.returncode != 0
+    result = run("rewarm-server", "--listen", "127.0.0.1:0", *flags)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode != 0
     assert cause in line
     assert "hunter2" not in line
 
 
 @pytest.mark.parametrize("program", ["rewarm-server", "rewarm up"])
-@pytest.mark.parametrize("unnamed", [{}, {"REWARM_DEPLOYMENT": ""}], ids=["unset", "empty"])
-def test_thunder_needs_a_deployment_name(run, program, unnamed):
+@pytest.mark.parametrize("deployment_env", [{}, {"REWARM_DEPLOYMENT": ""}], ids=["unset", "empty"])
+def test_thunder_needs_a_deployment_name(run, program, deployment_env):
     env = {"THUNDER_API_URL": f"http://127.0.0.1:{free_port()}", "THUNDER_API_TOKEN": "unused"}
-    done = run(*program.split(), "--listen", f"127.0.0.1:{free_port()}", env=env | unnamed)
-    assert done.returncode == 1
-    assert "THUNDER_API_TOKEN needs --deployment" in done.stderr
+    result = run(*program.split(), "--listen", f"127.0.0.1:{free_port()}", env=env | deployment_env)
+    assert result.returncode == 1
+    assert "THUNDER_API_TOKEN needs --deployment" in result.stderr
 
 
 @pytest.mark.parametrize(
-    ("given", "cause"),
+    ("overrides", "cause"),
     [({"no_auth": True, "allow_plaintext": True}, "loopback only"), ({}, "--allow-plaintext")],
 )
-def test_leaving_loopback_needs_tokens_and_tls(given, cause):
+def test_listening_beyond_loopback_needs_tokens_and_tls(overrides, cause):
     with pytest.raises(SetupError, match=cause):
-        Settings(listen="0.0.0.0:7411", **given).check()
+        Settings(listen="0.0.0.0:7411", **overrides).check()
     Settings(listen="0.0.0.0:7411", allow_plaintext=True).check()
 
 
-def test_a_port_or_store_in_use_is_refused_and_its_owner_unharmed(start_server, run):
+def test_a_port_or_store_in_use_is_refused_without_disturbing_its_owner(start_server, run):
     server = start_server()
     server.client().register_worker(worker())
     same_port = run("rewarm-server", "--listen", server.address)
@@ -74,7 +75,9 @@ def test_a_port_or_store_in_use_is_refused_and_its_owner_unharmed(start_server, 
         (["--lease-ttl", 7], {"REWARM_LEASE_TTL": "6"}, 7),
     ],
 )
-def test_flags_beat_the_environment_which_beats_the_file(start_server, tmp_path, flags, env, lease):
+def test_flags_override_the_environment_which_overrides_the_file(
+    start_server, tmp_path, flags, env, lease
+):
     (tmp_path / "rewarm.toml").write_bytes(b"\xef\xbb\xbf Lease-TTL = 5 \r\n")
     server = start_server(*flags, env=env | {"REWARM_CONFIG": str(tmp_path / "rewarm.toml")})
     assert server.client().register_worker(worker()).lease_ttl.seconds == lease

@@ -10,7 +10,7 @@ from typing import TypeVar
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 Slots = AbstractBitMap
-"""A set that its reader must neither change nor keep across an `await`."""
+"""A set of slots. A reader must neither change it nor keep it across an `await`."""
 NOBODY: Slots = FrozenBitMap()
 
 Key = TypeVar("Key", bound=Hashable)
@@ -28,14 +28,14 @@ def assign(members: BitMap, slot: int, is_member: bool) -> None:
         members.discard(slot)
 
 
-def toggle(groups: dict[str, tuple[str, ...]], key: str, member: str) -> None:
+def toggle_member(groups: dict[str, tuple[str, ...]], key: str, member: str) -> None:
     """Add a member to a group that is too small for a bitmap, or remove it if it is there."""
     if members := set(groups.pop(key, ())) ^ {member}:
         groups[key] = tuple(sorted(members))
 
 
 class Groups(dict[Key, BitMap]):
-    """Slots by key. A key goes with its last member."""
+    """Sets of slots by key. A key is deleted with its last member."""
 
     def of(self, key: Key) -> Slots:
         return self.get(key, NOBODY)
@@ -52,23 +52,23 @@ class Groups(dict[Key, BitMap]):
             self[key].add(slot)
 
     def switch(self, slot: int, old: Key | None, new: Key | None) -> None:
-        """For a slot that is in one group at most. None, or an empty key, is no group."""
+        """Move a slot that is in at most one group. None or an empty key means no group."""
         self.move(slot, [old] if old else [], [new] if new else [])
 
 
-class Amounts:
-    """A number for each slot, which can say who has at least some amount without a scan.
+class BitSlicedIndex:
+    """A number for each slot, indexed to find the slots with at least some amount without a scan.
 
-    This is a bit-sliced index: one set for each binary digit. The answers for recent amounts are
+    There is one set for each binary digit. The results for recently queried amounts are cached and
     kept up to date, since sandboxes come in few sizes.
     """
 
-    _REMEMBERED = 32
+    _CACHED_AMOUNTS = 32
 
     def __init__(self) -> None:
         self._values = Column(0)
         self._digits: list[BitMap] = []
-        self._answers: dict[int, BitMap] = {}
+        self._cache: dict[int, BitMap] = {}
 
     def set(self, slot: int, value: int) -> None:
         old = self._values.replace(slot, value)
@@ -81,7 +81,7 @@ class Amounts:
             digit = changed.bit_length() - 1
             assign(self._digits[digit], slot, bool(value >> digit & 1))
             changed ^= 1 << digit
-        for amount, members in self._answers.items():
+        for amount, members in self._cache.items():
             if (old >= amount) != (value >= amount):
                 assign(members, slot, value >= amount)
 
@@ -90,25 +90,25 @@ class Amounts:
         return sum(count << digit for digit, count in enumerate(counts))
 
     def at_least(self, amount: int) -> Slots:
-        """The amount is above 0."""
+        """Return the slots whose number is at least `amount`, which must be above 0."""
         if amount.bit_length() > len(self._digits):
             return NOBODY
-        if amount not in self._answers:
-            if len(self._answers) == self._REMEMBERED:
-                del self._answers[next(iter(self._answers))]
-            self._answers[amount] = self._compare(amount)
-        return self._answers[amount]
+        if amount not in self._cache:
+            if len(self._cache) == self._CACHED_AMOUNTS:
+                del self._cache[next(iter(self._cache))]
+            self._cache[amount] = self._compare(amount)
+        return self._cache[amount]
 
     def _compare(self, amount: int) -> BitMap:
-        """From the amount's lowest 1 upwards, who is at least as large in the digits so far."""
+        """Compute `at_least` digit by digit, starting at the amount's lowest set bit."""
         lowest = (amount & -amount).bit_length() - 1
-        found = self._digits[lowest] | NOBODY
+        result = self._digits[lowest] | NOBODY
         for digit in range(lowest + 1, len(self._digits)):
             if amount >> digit & 1:
-                found &= self._digits[digit]
+                result &= self._digits[digit]
             else:
-                found |= self._digits[digit]
-        return found
+                result |= self._digits[digit]
+        return result
 
 
 class Column(list[Value]):
@@ -118,7 +118,7 @@ class Column(list[Value]):
         self._empty = empty
 
     def replace(self, slot: int, value: Value) -> Value:
-        """Gives the value that it had."""
+        """Set a slot's value, and return the previous one."""
         self.extend([self._empty] * (slot + 1 - len(self)))
         old, self[slot] = self[slot], value
         return old

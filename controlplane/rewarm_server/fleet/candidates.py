@@ -1,8 +1,8 @@
-"""Each worker's entry in an answer, encoded ahead of time.
+"""Each worker's Candidate message, encoded ahead of time.
 
 Building ten Candidate messages would cost more than finding them. Encoded messages merge when
-joined, and a runtime id has a fixed length and comes last. So an answer is, for each worker, its
-encoded entry up to the runtime id, and then the id.
+concatenated, and a runtime id has a fixed length and comes last. So a response is, for each worker,
+its encoded message up to the runtime id, and then the id.
 """
 
 from collections.abc import Iterable
@@ -16,17 +16,17 @@ from rewarm_server.fleet.runtime_index import CompatibleWorkers, RuntimeIndex
 class Candidates:
     def __init__(self, runtimes: RuntimeIndex) -> None:
         self._lineups = runtimes.lineups
-        self._heads = Column(b"")
+        self._prefixes = Column(b"")
 
     def set(self, slot: int, worker: Worker | None) -> None:
-        if worker is None:
-            self._heads.replace(slot, b"")
-            return
-        answer, any_id = pb.FindRestoreCandidatesResponse(), worker.default_runtime.id
-        answer.candidates.add(worker_id=worker.id, address=worker.address, runtime_id=any_id)
-        self._heads.replace(slot, answer.SerializeToString().removesuffix(any_id.encode()))
+        prefix = b""
+        if worker:
+            response, any_id = pb.FindRestoreCandidatesResponse(), worker.default_runtime.id
+            response.candidates.add(worker_id=worker.id, address=worker.address, runtime_id=any_id)
+            prefix = response.SerializeToString().removesuffix(any_id.encode())
+        self._prefixes.replace(slot, prefix)
 
-    def encode(self, slots: Iterable[int], reach: CompatibleWorkers) -> bytes:
-        """The `candidates` of a FindRestoreCandidatesResponse, or of a QueryResult."""
-        heads, lineups, matched = self._heads, self._lineups, reach.matched
-        return b"".join([heads[slot] + matched[lineups[slot]] for slot in slots])
+    def encode(self, slots: Iterable[int], compatible: CompatibleWorkers) -> bytes:
+        """Encode the `candidates` field of a FindRestoreCandidatesResponse or a QueryResult."""
+        prefixes, lineups, matched = self._prefixes, self._lineups, compatible.matched
+        return b"".join([prefixes[slot] + matched[lineups[slot]] for slot in slots])

@@ -1,10 +1,10 @@
-"""Free room: capacity less reservations and reported sandboxes, each sandbox counted once."""
+"""Free capacity: the total less reservations and reported sandboxes, each sandbox counted once."""
 
 from typing import NamedTuple
 
 from pyroaring import BitMap
 
-from rewarm_server.fleet.bitmaps import Amounts, Groups, assign
+from rewarm_server.fleet.bitmaps import BitSlicedIndex, Groups, assign
 from rewarm_server.fleet.model import Resources, Worker
 
 
@@ -16,7 +16,7 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, *claims: Resources) -> "Usage":
-        """What one sandbox takes. Where its reservation and its report differ, the larger."""
+        """Return one sandbox's usage: the larger of its reservation and its report."""
         cpu = memory = gpus = 0
         for claim in claims:
             cpu = max(cpu, claim.cpu_millis)
@@ -25,8 +25,8 @@ class Usage(NamedTuple):
         return cls(cpu, memory, gpus, 1 if claims else 0)
 
 
-_NOTHING = Usage()
-# Counted like a sandbox, under a name that is no id.
+_NO_USAGE = Usage()
+# Withheld capacity is counted like a sandbox, under a name that is not a valid id.
 _WITHHELD = ""
 
 
@@ -36,21 +36,21 @@ def gpu_model(gpu_type: str) -> str:
 
 class CapacityIndex:
     def __init__(self) -> None:
-        self.cpu_millis = Amounts()
-        self.memory_bytes = Amounts()
-        self.gpu_count = Amounts()
+        self.cpu_millis = BitSlicedIndex()
+        self.memory_bytes = BitSlicedIndex()
+        self.gpu_count = BitSlicedIndex()
         self.with_free_slot = BitMap()
         self.virtual_gpus = BitMap()
         self.by_gpu_model = Groups[str]()
-        # By worker id, since a load can bring a worker's sandboxes before the worker.
+        # Keyed by worker id and not by slot, since a worker's sandboxes can be loaded before it.
         self._sandboxes: dict[str, dict[str, Usage]] = {}
         self._used: dict[str, Usage] = {}
 
     def sandbox_ids(self, worker_id: str) -> list[str]:
-        return [each for each in self._sandboxes.get(worker_id, ()) if each != _WITHHELD]
+        return [name for name in self._sandboxes.get(worker_id, ()) if name != _WITHHELD]
 
     def used(self, worker_id: str) -> Usage:
-        return self._used.get(worker_id, _NOTHING)
+        return self._used.get(worker_id, _NO_USAGE)
 
     def free(self, worker: Worker) -> Resources:
         capacity, used = worker.capacity, self.used(worker.id)
@@ -62,23 +62,23 @@ class CapacityIndex:
             capacity.gpu_virtualized,
         )
 
-    def count(self, worker_id: str, sandbox_id: str, usage: Usage) -> None:
-        """Set what one sandbox takes. Follow with `refresh`."""
+    def set_usage(self, worker_id: str, sandbox_id: str, usage: Usage) -> None:
+        """Set one sandbox's usage. Call `refresh` afterwards."""
         sandboxes = self._sandboxes.setdefault(worker_id, {})
-        old = sandboxes.pop(sandbox_id, _NOTHING)
-        if usage != _NOTHING:
+        old = sandboxes.pop(sandbox_id, _NO_USAGE)
+        if usage != _NO_USAGE:
             sandboxes[sandbox_id] = usage
         amounts = zip(self.used(worker_id), old, usage, strict=True)
         self._used[worker_id] = Usage(*[total - before + after for total, before, after in amounts])
         if not sandboxes:
             del self._sandboxes[worker_id], self._used[worker_id]
 
-    def withhold(self, worker_id: str, amounts: Resources) -> None:
-        """Set what others on its host take. Follow with `refresh`."""
-        self.count(worker_id, _WITHHELD, Usage(*amounts[:3]))
+    def set_withheld(self, worker_id: str, amounts: Resources) -> None:
+        """Set what other workers on the same host use. Call `refresh` afterwards."""
+        self.set_usage(worker_id, _WITHHELD, Usage(*amounts[:3]))
 
     def move(self, slot: int, old: Worker | None, new: Worker | None) -> None:
-        before, after = ([gpu_model(each.capacity.gpu_type)] if each else [] for each in (old, new))
+        before, after = ([gpu_model(w.capacity.gpu_type)] if w else [] for w in (old, new))
         self.by_gpu_model.move(slot, before, after)
         assign(self.virtual_gpus, slot, bool(new and new.capacity.gpu_virtualized))
         self.refresh(slot, new)

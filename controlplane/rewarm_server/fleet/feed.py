@@ -1,4 +1,4 @@
-"""The changes that watchers read: one shared buffer, so a slow reader costs nobody anything."""
+"""Worker changes for watchers. They share one buffer, so a slow watcher costs no extra memory."""
 
 import asyncio
 from collections import deque
@@ -26,21 +26,21 @@ class Feed:
         self._end = 0
         self._readers = 0
         self._closed = False
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def publish(self, change: Change) -> None:
         if self._readers:
             self._changes.append(change)
             self._end += 1
-            self._news.set()
+            self._changed.set()
 
     def close(self) -> None:
         self._closed = True
-        self._news.set()
+        self._changed.set()
 
     @contextmanager
     def subscribe(self) -> Iterator[int]:
-        """Gives the position from which to read."""
+        """Buffer changes during the block, and yield the position from which to read."""
         self._readers += 1
         try:
             yield self._end
@@ -50,10 +50,10 @@ class Feed:
                 self._changes.clear()
 
     async def read(self, position: int) -> list[Change]:
-        """Every change from a position on, once there is one."""
+        """Wait for a change, then return every change from `position` on."""
         while position == self._end and not self._closed:
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
         if self._closed:
             raise Aborted("LIST_AGAIN", "the server has reloaded its index; watch again")
         behind = self._end - position

@@ -12,7 +12,7 @@ from rewarm._values.times import timestamp
 from rewarm_server.fleet import keys
 from rewarm_server.store.edit import Edit
 
-# For each kind, so that a flood of cold starts cannot push out the change that caused it.
+# The limit is per kind, so that a flood of cold starts cannot evict the event that caused it.
 EVENTS_PER_KIND = 5000
 
 
@@ -41,6 +41,6 @@ class History:
         return ((name, self._events[name]) for name in names)
 
     def excess(self) -> list[str]:
-        """The keys of the events that have fallen out of the history."""
+        """Return the keys of the oldest events, which exceed the limit for their kind."""
         kinds = self._by_kind.values()
         return [keys.EVENTS + name for names in kinds for name in names[:-EVENTS_PER_KIND]]

@@ -4,28 +4,29 @@ workers/ID        WorkerRecord       lease: until it is LOST, and then until it 
 reports/ID        ReportRecord       a worker's sandboxes
 access/ID         HostAccess         read when the worker is called, and never held in memory
 turns/ID          empty              rewritten by each reservation on that worker, so that two
-                                     that count on the same room cannot both commit
+                                     that rely on the same free capacity cannot both commit
 departed/HASH     WorkerRecord       lease; only the runtimes of a worker that has deregistered,
-                                     to tell what has changed when it is back from its restart
-repeats/ID        no record          lease; tells when a registration came that wrote nothing
-heartbeats/ID     no record          lease; tells when the last heartbeat came
-marks/KIND/N      empty              rewritten by whoever adds to a set too large to expect whole
-failures/ID       FailureRecord      lease: until the worker is forgiven
+                                     to detect what has changed when it registers again
+repeats/ID        no record          lease; dates the last registration that wrote nothing
+heartbeats/ID     no record          lease; dates the last heartbeat
+marks/KIND/N      empty              rewritten on each addition to a set, so that an edit can
+                                     depend on the whole set by reading one record
+failures/ID       FailureRecord      lease: until the worker's failures are forgotten
 reservations/ID   ReservationRecord  lease: until its worker reports the sandbox
-sandboxes/ID      SandboxRecord      lease: a day from its last change, and again while it lives
+sandboxes/ID      SandboxRecord      lease: a day from its last change, renewed while it runs
 stops/WORKER/LAUNCH
-                  StopRecord         lease: until its worker is given up
+                  StopRecord         lease: until the server stops waiting for its worker
 drains/worker/ID  Drain
 drains/pool/NAME  Drain
 pools/NAME        Pool
-machines/ID       MachineRecord      lease: as a worker's
+machines/ID       MachineRecord      lease: the same as a worker's
 enrollments/sandbox/ID, enrollments/machine/ID
-                  EnrollmentRecord   an owner's current one
-revocations/HASH  EnrollmentRecord   until Thunder has forgotten it
-zones/NAME        a zone's id at Thunder, which racing replicas agree on here
+                  EnrollmentRecord   the current enrollment of that sandbox or machine
+revocations/HASH  EnrollmentRecord   kept until Thunder has revoked the enrollment
+zones/NAME        a Thunder zone id  stored so that racing replicas agree on one
 blocks            BlocksRecord
 events/TIME-HASH  Event
-leader            a replica's name   lease: until another may take over
+leader            a replica's name   lease: until another replica may take over
 """
 
 import hashlib
@@ -75,7 +76,7 @@ def enrollment(*, sandbox_id: str = "", machine_id: str = "") -> str:
 
 
 def revocation(token_id: str) -> str:
-    """Thunder's ids are opaque, and can hold anything."""
+    """Return a revocation's key. The id is hashed because Thunder's ids can hold any character."""
     return REVOCATIONS + _digest(token_id)
 
 
@@ -84,7 +85,7 @@ def departed(worker_id: str) -> str:
 
 
 def mark(kind: Literal["sandbox", "pool"], name: str) -> str:
-    """Names share a fixed number of marks, so that none needs clearing away."""
+    """Return the key of a name's mark. Names share 1,024 marks, so none is ever cleaned up."""
     return f"{MARKS}{kind}/{zlib.crc32(name.encode()) % 1024}"
 
 
@@ -93,6 +94,6 @@ def _digest(text: str) -> str:
 
 
 def split(key: str) -> tuple[str, str]:
-    """A key's table, as named above, and the rest."""
+    """Split a key into its table (one of the constants above) and the rest."""
     table, slash, name = key.partition("/")
     return table + slash, name

@@ -1,7 +1,7 @@
 """Launch ids that prove when the server asked for a launch, even after Redis is lost.
 
-The later of two launches wins, and after a loss only workers know the times. A worker that made one
-up could take another pool's sandbox. So the id is a MAC of the launch's sandbox, worker and time.
+The later of two launches wins, and after a loss only workers know the times. A worker that forged a
+time could take another pool's sandbox. So the id is a MAC of the launch's sandbox, worker and time.
 """
 
 import hmac
@@ -12,7 +12,7 @@ from rewarm import v1 as pb
 
 class LaunchIds(NamedTuple):
     key: bytes = b""
-    """From the admin token, which all replicas share. Empty without authentication."""
+    """The digest of the admin token, which all replicas share. Empty without authentication."""
     namespace: str = ""
 
     def of(self, launch: pb.Sandbox) -> str:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 from rewarm import v1 as pb
 from rewarm._values.times import seconds, timestamp
@@ -13,17 +13,12 @@ from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.v1 import records_pb2 as records
 
 DEFAULT_POOL = "default"
-Value = TypeVar("Value", bound=Hashable)
 
 
 @lru_cache(4096, typed=True)
-def _first_of_its_kind(value: Hashable) -> Any:
+def _intern(value: Hashable) -> Any:
+    """Return an equal value that is already in memory, if there is one. Most workers are alike."""
     return value
-
-
-def _shared(value: Value) -> Value:
-    """An equal value that is already in memory, if there is one. Most workers are alike."""
-    return cast("Value", _first_of_its_kind(value))
 
 
 class Resources(NamedTuple):
@@ -54,18 +49,18 @@ class Resources(NamedTuple):
 
 
 def runtimes_of(record: records.WorkerRecord) -> tuple[NamedRuntime, ...]:
-    return _shared(
-        tuple(map(NamedRuntime.from_record, (record.default_runtime, *record.restorable_runtimes)))
-    )
+    stored = (record.default_runtime, *record.restorable_runtimes)
+    runtimes: tuple[NamedRuntime, ...] = _intern(tuple(map(NamedRuntime.from_record, stored)))
+    return runtimes
 
 
 @dataclass(frozen=True, slots=True)
 class Worker:
-    """Two are equal if writing one over the other would change nothing that matters."""
+    """A registered worker. Two are equal if replacing one with the other needs no write."""
 
     id: str
     runtimes: tuple[NamedRuntime, ...]
-    """The default, then the restorable ones."""
+    """The default runtime, then the restorable ones."""
     capacity: Resources
     max_sandboxes: int
     pool: str
@@ -98,11 +93,11 @@ class Worker:
         return cls(
             id=worker_id,
             runtimes=runtimes_of(record),
-            capacity=_shared(Resources.from_proto(record.capacity)),
+            capacity=_intern(Resources.from_proto(record.capacity)),
             max_sandboxes=record.capacity.max_sandboxes,
             pool=sys.intern(record.pool),
             sandbox_class=sys.intern(record.sandbox_class),
-            labels=tuple(map(_shared, sorted(record.labels.items()))),
+            labels=tuple(map(_intern, sorted(record.labels.items()))),
             address=record.address,
             machine_id=record.machine_id,
             instance_id=record.instance_id,
@@ -113,9 +108,9 @@ class Worker:
             snapshot_store=sys.intern(record.snapshot_store),
             snapshot_store_id=sys.intern(record.snapshot_store_id),
             local_store_id=record.local_store_id,
-            allowed_paths=_shared(tuple(record.allowed_paths)),
-            capabilities=_shared(tuple(record.capabilities)),
-            snapshot_formats=_shared(tuple(record.snapshot_formats)),
+            allowed_paths=_intern(tuple(record.allowed_paths)),
+            capabilities=_intern(tuple(record.capabilities)),
+            snapshot_formats=_intern(tuple(record.snapshot_formats)),
             lost_time=record.lost_time,
             purge_paused=record.purge_paused,
             register_time=record.register_time,
@@ -153,10 +148,10 @@ class Worker:
 
 
 class SnapshotFiles(NamedTuple):
-    """What a rewarm-worker must have to read a snapshot that one has taken."""
+    """What a rewarm-worker needs to read the files of a snapshot that a rewarm-worker took."""
 
     store: str
-    """Its URL, or empty for a snapshot that only its holders have."""
+    """The snapshot store's URL, or empty for a snapshot that only its holders have."""
     store_id: str
     format: int
     mount_roots: tuple[str, ...] = ()
@@ -167,31 +162,31 @@ class ReportedSandbox(NamedTuple):
     runtime_id: str
     since: float
     launch_time: float
-    """When its launch was asked for, or 0 if that is unknown."""
+    """When the launch was requested, or 0 if that is unknown."""
 
 
 class Report(NamedTuple):
-    """A worker's last list of its sandboxes."""
+    """A worker's latest list of its sandboxes."""
 
     sequence: int
     sandboxes: Mapping[str, ReportedSandbox]
     runtimes: Mapping[str, NamedRuntime]
     withheld: Resources = Resources()
-    """What others on its host have taken of its capacity."""
+    """The part of its capacity that other workers on its host use."""
 
     @classmethod
     def from_record(cls, record: records.ReportRecord) -> "Report":
         sandboxes = {
             key: ReportedSandbox(
-                Resources.from_proto(each.resources),
-                sys.intern(each.runtime_id),
-                each.since,
-                each.launch_time,
+                Resources.from_proto(box.resources),
+                sys.intern(box.runtime_id),
+                box.since,
+                box.launch_time,
             )
-            for key, each in record.sandboxes.items()
+            for key, box in record.sandboxes.items()
         }
-        runtimes = {key: NamedRuntime.from_record(each) for key, each in record.runtimes.items()}
-        withheld = _shared(Resources.from_proto(record.withheld))
+        runtimes = {key: NamedRuntime.from_record(named) for key, named in record.runtimes.items()}
+        withheld = _intern(Resources.from_proto(record.withheld))
         return cls(record.sequence, sandboxes, runtimes, withheld)
 
     def to_record(self) -> records.ReportRecord:
@@ -232,19 +227,19 @@ class Reservation(NamedTuple):
 
     @classmethod
     def from_record(cls, record: records.ReservationRecord) -> "Reservation":
-        answer = record.reservation
+        reservation = record.reservation
         return cls(
-            sandbox_id=answer.sandbox_id,
-            worker_id=sys.intern(answer.worker_id),
-            address=sys.intern(answer.address),
-            runtime_id=sys.intern(answer.runtime_id),
-            cold_reason=answer.cold_reason,
-            resources=Resources.from_proto(answer.resources),
-            snapshot_id=answer.snapshot_id,
+            sandbox_id=reservation.sandbox_id,
+            worker_id=sys.intern(reservation.worker_id),
+            address=sys.intern(reservation.address),
+            runtime_id=sys.intern(reservation.runtime_id),
+            cold_reason=reservation.cold_reason,
+            resources=Resources.from_proto(reservation.resources),
+            snapshot_id=reservation.snapshot_id,
             request_digest=record.request_digest,
             runs_under=NamedRuntime.from_record(record.runtime),
             ttl=record.ttl,
-            create_time=seconds(answer.create_time),
+            create_time=seconds(reservation.create_time),
             outcome=record.outcome,
         )
 

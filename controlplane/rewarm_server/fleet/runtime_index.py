@@ -1,4 +1,4 @@
-"""Workers by distinct runtime, so that matching never looks at a worker."""
+"""Indexes workers by distinct runtime, so that matching never iterates over workers."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -15,31 +15,31 @@ from rewarm_server.fleet.runtimes import CACHED_RUNTIMES
 Block = tuple[str, str]
 
 
-class Matched(dict[str, bytes]):
-    """For a lineup, the id of the runtime to start with. The default is first, and wins a tie."""
+class RuntimeChoices(dict[str, bytes]):
+    """Maps a worker's list of runtime ids to the first usable one, so the default wins a tie."""
 
     def __init__(self, is_usable: Callable[[str], bool]) -> None:
         self._is_usable = is_usable
 
-    def __missing__(self, lineup: str) -> bytes:
-        self[lineup] = next(filter(self._is_usable, lineup.split())).encode()
-        return self[lineup]
+    def __missing__(self, runtime_ids: str) -> bytes:
+        self[runtime_ids] = next(filter(self._is_usable, runtime_ids.split())).encode()
+        return self[runtime_ids]
 
 
 @dataclass(slots=True)
 class CompatibleWorkers:
-    """The workers whose runtimes suit one kind of start, whatever their state or room."""
+    """The workers whose runtimes match one kind of start, whatever their state or capacity."""
 
     offers: Offers
-    """The offers that suit it, and are not blocked."""
-    matched: Matched
+    """The offers that match and are not blocked."""
+    matched: RuntimeChoices
     workers: Slots
     blocked: dict[Block, Slots]
-    """Workers that would suit it but for a block."""
+    """The workers whose matching runtimes are all blocked, by block."""
     cold_only: dict[str, Slots]
-    """Workers that would suit it, but restore nothing; by their reason."""
+    """The workers that match but cannot restore snapshots, by reason."""
     rejections: list[pb.Rejection] | None = None
-    """Why all the others do not; filled in when first asked for."""
+    """Why the other workers do not match. Computed on first use."""
 
 
 class RuntimeIndex:
@@ -48,121 +48,119 @@ class RuntimeIndex:
         self.offering = Groups[str]()
         self.defaulting = Groups[str]()
         self.cold_only = Groups[str]()
-        """By their reason."""
+        """The workers that cannot restore snapshots, by reason."""
         self.lineups = Column("")
-        """For each slot, its worker's runtime ids in order. Equal ones share one string."""
+        """Each worker's runtime ids in order, joined by spaces. Equal lists share one string."""
         self.blocks: dict[Block, pb.RuntimeBlock] = {}
         self._families: dict[tuple[object, ...], Family] = {}
-        # Both are worked out when first asked for, and forgotten at any change.
+        # Both caches are filled on first use, and cleared when a runtime or a block changes.
         self._blocked: dict[Family, dict[Block, Offers]] = {}
-        self._reaches: dict[str, CompatibleWorkers] = {}
+        self._cache: dict[str, CompatibleWorkers] = {}
 
     def move(self, slot: int, old: Worker | None, new: Worker | None) -> None:
-        was, now = old.cold_only_reason if old else "", new.cold_only_reason if new else ""
-        if was != now:
-            self.cold_only.switch(slot, was, now)
-            self._forget()
+        old_reason = old.cold_only_reason if old else ""
+        new_reason = new.cold_only_reason if new else ""
+        if old_reason != new_reason:
+            self.cold_only.switch(slot, old_reason, new_reason)
+            self._clear_caches()
         before = [named.runtime for named in old.runtimes] if old else []
         after = [named.runtime for named in new.runtimes] if new else []
         if before == after:
             return
-        self.offering.move(slot, (each.id for each in before), (each.id for each in after))
+        new_ids = [runtime.id for runtime in after]
+        self.offering.move(slot, (runtime.id for runtime in before), new_ids)
         self.defaulting.switch(slot, before[0].id if old else "", after[0].id if new else "")
-        self.lineups.replace(slot, sys.intern(" ".join(each.id for each in after)))
-        self._forget()
-        for place, runtime in enumerate(before):
+        self.lineups.replace(slot, sys.intern(" ".join(new_ids)))
+        self._clear_caches()
+        for position, runtime in enumerate(before):
             family = self._families[key := family_key(runtime)]
-            family.move(offer(place, slot), runtime, is_offered=False)
+            family.remove(offer(position, slot), runtime)
             if not family.by_runtime:
                 del self._families[key]
             if runtime.id not in self.offering:
                 self.by_id.pop(runtime.id, None)
-        for place, runtime in enumerate(after):
+        for position, runtime in enumerate(after):
             if (key := family_key(runtime)) not in self._families:
                 self._families[key] = Family(runtime)
-            self._families[key].move(offer(place, slot), runtime, is_offered=True)
+            self._families[key].add(offer(position, slot), runtime)
             self.by_id.setdefault(runtime.id, runtime)
 
     def set_blocks(self, blocks: Iterable[pb.RuntimeBlock]) -> None:
-        self.blocks = {(each.attribute.key, each.attribute.value): each for each in blocks}
-        self._forget()
+        self.blocks = {(block.attribute.key, block.attribute.value): block for block in blocks}
+        self._clear_caches()
 
-    def warm(self, need: Runtime) -> CompatibleWorkers:
-        """Who has a runtime that restores this one."""
-        if reach := self._reaches.get(need.id):
-            return reach
-        family = self._families.get(family_key(need))
-        suited = family.restoring(need) if family else NOBODY
-        blocked = self._blocked_in(family) if family and self.blocks else {}
-        return self._reach(
-            need.id, suited, blocked, lambda each: each.restores(need), self.cold_only
+    def warm(self, required: Runtime) -> CompatibleWorkers:
+        """Return the workers that have a runtime that restores `required`."""
+        if cached := self._cache.get(required.id):
+            return cached
+        family = self._families.get(family_key(required))
+        matching = family.restoring(required) if family else NOBODY
+        if family and self.blocks and family not in self._blocked:
+            self._blocked[family] = self._by_block(family.by_runtime)
+        blocked = self._blocked.get(family, {}) if family else {}
+        return self._compute(
+            required.id, matching, blocked, lambda ours: ours.restores(required), self.cold_only
         )
 
     def cold(self, sandbox_class: str) -> CompatibleWorkers:
-        """Whose default runtime is of this class, or with "" of any."""
-        if reach := self._reaches.get(sandbox_class):
-            return reach
+        """Return the workers whose default runtime is of this class, or of any if it is empty."""
+        if cached := self._cache.get(sandbox_class):
+            return cached
 
-        def suits(runtime: Runtime) -> bool:
+        def matches(runtime: Runtime) -> bool:
             return sandbox_class in ("", runtime.sandbox_class)
 
-        # A default comes first in its lineup, so the number of its offer is the slot.
-        defaults = {
-            each: self.defaulting.of(each.id) for each in self.by_id.values() if suits(each)
-        }
-        suited = union(defaults.values())
-        return self._reach(sandbox_class, suited, self._by_block(defaults), suits, {})
+        # A default runtime is at position 0, so the number of its offer is the slot.
+        runtimes = filter(matches, self.by_id.values())
+        defaults = {runtime: self.defaulting.of(runtime.id) for runtime in runtimes}
+        matching = union(defaults.values())
+        return self._compute(sandbox_class, matching, self._by_block(defaults), matches, {})
 
     def offers_of(self, runtime_ids: Iterable[str]) -> Offers:
-        runtimes = (self.by_id[each] for each in runtime_ids)
-        return union(self._families[family_key(each)].by_runtime[each] for each in runtimes)
+        runtimes = (self.by_id[runtime_id] for runtime_id in runtime_ids)
+        return union(self._families[family_key(r)].by_runtime[r] for r in runtimes)
 
     def having(self, block: Block) -> Slots:
-        hit = (each for each in self.by_id.values() if _first_block(each, [block]))
-        return union(self.offering[runtime.id] for runtime in hit)
+        blocked = (runtime for runtime in self.by_id.values() if _first_block(runtime, [block]))
+        return union(self.offering[runtime.id] for runtime in blocked)
 
-    def _forget(self) -> None:
-        self._reaches.clear()
+    def _clear_caches(self) -> None:
+        self._cache.clear()
         self._blocked.clear()
 
-    def _blocked_in(self, family: Family) -> dict[Block, Offers]:
-        if family not in self._blocked:
-            self._blocked[family] = self._by_block(family.by_runtime)
-        return self._blocked[family]
-
     def _by_block(self, offers: Mapping[Runtime, Offers]) -> dict[Block, Offers]:
-        found: dict[Block, list[Offers]] = {}
+        groups: dict[Block, list[Offers]] = {}
         for runtime, members in offers.items():
             if block := _first_block(runtime, self.blocks):
-                found.setdefault(block, []).append(members)
-        return {block: union(members) for block, members in found.items()}
+                groups.setdefault(block, []).append(members)
+        return {block: union(members) for block, members in groups.items()}
 
-    def _reach(
+    def _compute(
         self,
         key: str,
-        suited: Offers,
+        matching: Offers,
         by_block: Mapping[Block, Offers],
-        suits: Callable[[Runtime], bool],
+        matches: Callable[[Runtime], bool],
         cold_only: Mapping[str, Slots],
     ) -> CompatibleWorkers:
         def is_usable(runtime_id: str) -> bool:
             runtime = self.by_id[runtime_id]
-            return suits(runtime) and not _first_block(runtime, self.blocks)
+            return matches(runtime) and not _first_block(runtime, self.blocks)
 
-        usable = suited - union(by_block.values())
+        usable = matching - union(by_block.values())
         workers = workers_of(usable)
-        unable: dict[str, Slots] = {why: workers & slots for why, slots in cold_only.items()}
+        excluded: dict[str, Slots] = {why: workers & slots for why, slots in cold_only.items()}
         blocked: dict[Block, Slots] = {
-            block: workers_of(suited & offers) - workers
+            block: workers_of(matching & offers) - workers
             for block, offers in by_block.items()
-            if suited.intersect(offers)
+            if matching.intersect(offers)
         }
-        if len(self._reaches) == CACHED_RUNTIMES:
-            self._reaches.clear()
-        self._reaches[key] = CompatibleWorkers(
-            usable, Matched(is_usable), workers - union(unable.values()), blocked, unable
+        if len(self._cache) == CACHED_RUNTIMES:
+            self._cache.clear()
+        self._cache[key] = CompatibleWorkers(
+            usable, RuntimeChoices(is_usable), workers - union(excluded.values()), blocked, excluded
         )
-        return self._reaches[key]
+        return self._cache[key]
 
 
 def _first_block(runtime: Runtime, blocks: Iterable[Block]) -> Block | None:

@@ -1,4 +1,4 @@
-"""The view of a namespace's fleet partition: every record, and the indexes kept in step."""
+"""The view of a namespace's fleet partition: every record, and the indexes over them."""
 
 from pyroaring import BitMap
 from sortedcontainers import SortedDict
@@ -7,7 +7,7 @@ from rewarm import v1 as pb
 from rewarm.compat import Runtime
 from rewarm.errors import NotFound
 from rewarm_server.fleet import keys
-from rewarm_server.fleet.bitmaps import Slots, assign, toggle
+from rewarm_server.fleet.bitmaps import Slots, assign, toggle_member
 from rewarm_server.fleet.candidates import Candidates
 from rewarm_server.fleet.capacity_index import CapacityIndex, Usage
 from rewarm_server.fleet.feed import Change, Feed
@@ -16,13 +16,11 @@ from rewarm_server.fleet.launch_ids import LaunchIds
 from rewarm_server.fleet.model import NO_REPORT, Report, Reservation, Worker, runtimes_of
 from rewarm_server.fleet.runtime_index import RuntimeIndex
 from rewarm_server.fleet.runtimes import NamedRuntime
-from rewarm_server.fleet.sandbox_records import SandboxRecords
-from rewarm_server.fleet.stop_records import StopRecords
-from rewarm_server.fleet.thunder_records import ThunderRecords
+from rewarm_server.fleet.tables import SandboxRecords, StopRecords, ThunderRecords
 from rewarm_server.fleet.worker_index import Status, WorkerIndex, status_of
 from rewarm_server.v1 import records_pb2 as records
 
-# One or two failures can be a bad snapshot's fault.
+# One or two failures can be caused by a bad snapshot.
 FAILURES_TO_RANK_LAST = 3
 
 
@@ -37,9 +35,9 @@ class Fleet:
         self.feed = Feed()
         self.reservations: dict[str, Reservation] = {}
         self.reporters: dict[str, tuple[str, ...]] = {}
-        """For each reported sandbox, the workers that say they run it."""
+        """For each reported sandbox, the workers that report it."""
         self.duplicated: set[str] = set()
-        """Those of them with more than one."""
+        """The sandboxes that more than one worker reports."""
         self.sandboxes = SandboxRecords()
         self.stops = StopRecords()
         self.departed: dict[str, tuple[NamedRuntime, ...]] = {}
@@ -71,10 +69,9 @@ class Fleet:
         return reservation if reservation and reservation.worker_id == worker_id else None
 
     def runtimes_in_use(self) -> set[Runtime]:
-        """The runtimes that reported sandboxes run under."""
-        return {
-            each.runtime for report in self._reports.values() for each in report.runtimes.values()
-        }
+        """Return the runtimes that reported sandboxes run under."""
+        reports = self._reports.values()
+        return {named.runtime for report in reports for named in report.runtimes.values()}
 
     def retire(self) -> None:
         self.feed.close()
@@ -107,10 +104,10 @@ class Fleet:
             case keys.ENROLLMENTS | keys.REVOCATIONS | keys.ZONES:
                 self.thunder.apply(key, value)
             case keys.BLOCKS:
-                listed = records.BlocksRecord.FromString(value or b"")
-                # Those of format 1 have no time, and still count as later than none.
-                self.blocks_change_time = listed.change_time or float(bool(value))
-                self.runtimes.set_blocks(listed.blocks)
+                record = records.BlocksRecord.FromString(value or b"")
+                # A record of format 1 has no time. It gets 1, to count as later than no record.
+                self.blocks_change_time = record.change_time or float(bool(value))
+                self.runtimes.set_blocks(record.blocks)
             case keys.LEADER:
                 self.leader = (value or b"").decode()
 
@@ -118,7 +115,7 @@ class Fleet:
         old, new = self.workers.get(worker_id), None
         if value:
             new = Worker.from_record(worker_id, revision, records.WorkerRecord.FromString(value))
-            slot = self._place(new, self._status(new))
+            slot = self._put_worker(new, self._status(new))
         elif old:
             self.feed.publish(Change(old, self.workers.status(worker_id), deleted=True))
             slot = self.workers.remove(old)
@@ -139,7 +136,7 @@ class Fleet:
         drain = self.drains.get(own) or self.drains.get(pool)
         return status_of(worker, drain, self.machines.get(worker.machine_id))
 
-    def _place(self, worker: Worker, status: Status) -> int:
+    def _put_worker(self, worker: Worker, status: Status) -> int:
         self.feed.publish(Change(worker, status))
         return self.workers.put(worker, status)
 
@@ -148,18 +145,18 @@ class Fleet:
         if value:
             drain = self.drains[key] = pb.Drain.FromString(value)
         if drain:
-            self._restate(self.workers.drained_by(drain))
+            self._update_statuses(self.workers.drained_by(drain))
 
     def _set_machine(self, machine_id: str, value: bytes | None) -> None:
         self.machines.pop(machine_id, None)
         if value:
             self.machines[machine_id] = records.MachineRecord.FromString(value)
-        self._restate(self.workers.named(self.workers.by_machine.get(machine_id, ())))
+        self._update_statuses(self.workers.named(self.workers.by_machine.get(machine_id, ())))
 
-    def _restate(self, slots: Slots) -> None:
+    def _update_statuses(self, slots: Slots) -> None:
         for worker in self.workers.among(slots):
             if (status := self._status(worker)) != self.workers.status(worker.id):
-                self._place(worker, status)
+                self._put_worker(worker, status)
 
     def _set_pool(self, name: str, value: bytes | None) -> None:
         self.pools.pop(name, None)
@@ -180,11 +177,11 @@ class Fleet:
             self._reports[worker_id] = Report.from_record(records.ReportRecord.FromString(value))
         after = self.report(worker_id).sandboxes
         for sandbox_id in before.keys() ^ after.keys():
-            toggle(self.reporters, sandbox_id, worker_id)
+            toggle_member(self.reporters, sandbox_id, worker_id)
             self.duplicated.discard(sandbox_id)
             if len(self.reporters.get(sandbox_id, ())) > 1:
                 self.duplicated.add(sandbox_id)
-        self.capacity.withhold(worker_id, self.report(worker_id).withheld)
+        self.capacity.set_withheld(worker_id, self.report(worker_id).withheld)
         self._recount(worker_id, {sandbox_id for sandbox_id, _ in before.items() ^ after.items()})
 
     def _recount(self, worker_id: str, sandbox_ids: set[str]) -> None:
@@ -192,7 +189,7 @@ class Fleet:
         for sandbox_id in sandbox_ids:
             claims = (self.reservation_on(worker_id, sandbox_id), reported.get(sandbox_id))
             usage = Usage.of(*[claim.resources for claim in claims if claim])
-            self.capacity.count(worker_id, sandbox_id, usage)
+            self.capacity.set_usage(worker_id, sandbox_id, usage)
         if worker := self.workers.get(worker_id):
             self.capacity.refresh(self.workers.slots[worker_id], worker)
 

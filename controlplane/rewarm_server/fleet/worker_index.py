@@ -1,5 +1,6 @@
-"""Workers by id, slot, pool, label and state."""
+"""Indexes workers by id, slot, pool, label and state."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from posixpath import commonpath
@@ -9,7 +10,7 @@ from pyroaring import BitMap
 from sortedcontainers import SortedList
 
 from rewarm import v1 as pb
-from rewarm_server.fleet.bitmaps import NOBODY, Groups, Key, Slots, assign, toggle, union
+from rewarm_server.fleet.bitmaps import NOBODY, Groups, Key, Slots, assign, toggle_member, union
 from rewarm_server.fleet.model import Worker
 from rewarm_server.v1.records_pb2 import MachineRecord
 
@@ -31,8 +32,10 @@ def status_of(worker: Worker, drain: pb.Drain | None, machine: MachineRecord | N
     if worker.lost_time:
         return LOST_IN_MASS_LOSS if worker.purge_paused else LOST
     if drain:
-        what = f"pool {drain.pool} is drained" if drain.pool else "drained"
-        return Status(pb.WORKER_STATE_DRAINING, f"{what}: {drain.reason}" if drain.reason else what)
+        subject = f"pool {drain.pool} is drained" if drain.pool else "drained"
+        return Status(
+            pb.WORKER_STATE_DRAINING, f"{subject}: {drain.reason}" if drain.reason else subject
+        )
     if worker.unhealthy_reason:
         return Status(pb.WORKER_STATE_UNHEALTHY, worker.unhealthy_reason)
     if machine and machine.machine.unhealthy_reason:
@@ -50,25 +53,25 @@ class WorkerIndex:
         self.everyone = BitMap()
         self.by_pool = Groups[str]()
         self.by_label = Groups[tuple[str, str]]()
-        # Tuples, since a machine has a worker or two, and an empty bitmap costs 200 bytes.
+        # These are tuples, since a machine has a worker or two and an empty bitmap costs 200 bytes.
         self.by_machine: dict[str, tuple[str, ...]] = {}
         self.hosting = BitMap()
-        """Those that take the control plane's calls."""
+        """The rewarm-workers: those that accept the control plane's calls."""
         self.foreign = BitMap()
-        """All the others."""
-        self.by_store = Groups[str]()
+        """The other workers, which only register and report."""
+        self._by_store_url = Groups[str]()
         self._by_store_id = Groups[tuple[str, str]]()
-        # None is for a worker of release 0.1, which does not say.
+        # None groups the workers of release 0.1, which do not report their allowed paths.
         self._by_allowed_path = Groups[str | None]()
         self.by_capability = Groups[str]()
         self.by_snapshot_format = Groups[int]()
         self.by_state = Groups[int]()
         self.by_status = Groups[Status]()
         self._statuses: dict[int, Status] = {}
-        # Slots are used again, so that the bitmaps stay dense.
-        self._spare_slots: list[int] = []
-        # Ids in order: of each pool, and under "" of the whole fleet.
-        self._order: dict[str, SortedList[str]] = {}
+        # Slots are reused, so that the bitmaps stay dense.
+        self._free_slots: list[int] = []
+        # This holds each pool's worker ids, and the whole fleet's under "".
+        self._sorted_ids: defaultdict[str, SortedList[str]] = defaultdict(SortedList)
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -89,17 +92,17 @@ class WorkerIndex:
         return self.by_state.get(pb.WORKER_STATE_LOST, NOBODY)
 
     def named(self, worker_ids: Iterable[str]) -> BitMap:
-        """Those of the ids that are registered."""
-        return BitMap([self.slots[each] for each in worker_ids if each in self.slots])
+        """Return the slots of these workers, skipping any that is not registered."""
+        return BitMap([self.slots[name] for name in worker_ids if name in self.slots])
 
     def with_store(self, url: str, store_id: str) -> Slots:
-        """The workers that have this snapshot store. If either side has no id, the URL decides."""
+        """Return the workers with this snapshot store. If either id is empty, compare only URLs."""
         if not (url and store_id):
-            return self.by_store.of(url)
+            return self._by_store_url.of(url)
         return self._by_store_id.of((url, store_id)) | self._by_store_id.of((url, ""))
 
     def allowing(self, folder: str) -> Slots:
-        """The rewarm-workers that may let a sandbox mount this folder, or something in it."""
+        """Return the rewarm-workers that may let a sandbox mount this folder or a path in it."""
         return union(
             slots
             for path, slots in self._by_allowed_path.items()
@@ -107,20 +110,20 @@ class WorkerIndex:
         )
 
     def holding(self, worker_ids: Iterable[str], local_store_id: str) -> Slots:
-        """Those of a snapshot's holders that have not lost the folder that held it."""
-        found = self.among(self.named(worker_ids))
+        """Return those of a snapshot's holders that still have the folder with its files."""
+        slots = self.named(worker_ids)
+        if not local_store_id:
+            return slots
         return self.named(
-            each.id
-            for each in found
-            if not local_store_id or each.local_store_id in ("", local_store_id)
+            w.id for w in self.among(slots) if w.local_store_id in ("", local_store_id)
         )
 
     def drained_by(self, drain: pb.Drain) -> BitMap:
         return self.named([drain.worker_id]) | self.by_pool.of(drain.pool)
 
     def snapshot_statuses(self) -> Iterator[tuple[Worker, Status]]:
-        """A copy, which later changes leave alone."""
-        # Lists, since a watch that has stalled keeps them: dicts would take six times as much.
+        """Return a copy of every worker and its status, unaffected by later changes."""
+        # A stalled watch keeps this copy, and dicts would take six times the memory of lists.
         statuses = list(map(self._statuses.__getitem__, self.by_slot))
         return zip(list(self.by_slot.values()), statuses, strict=True)
 
@@ -131,18 +134,14 @@ class WorkerIndex:
         return sorted(worker.id for worker in islice(self.among(slots), limit))
 
     def in_order(self, pool: str = "", after: str = "") -> Iterator[Worker]:
-        if pool in self._order:
-            for worker_id in self._order[pool].irange(after, inclusive=(False, True)):
+        if pool in self._sorted_ids:
+            for worker_id in self._sorted_ids[pool].irange(after, inclusive=(False, True)):
                 yield self.by_slot[self.slots[worker_id]]
 
     def put(self, worker: Worker, status: Status) -> int:
-        old = self.get(worker.id)
-        if old is None:
-            self.slots[worker.id] = (
-                self._spare_slots.pop() if self._spare_slots else len(self.slots)
-            )
+        if (old := self.get(worker.id)) is None:
+            self.slots[worker.id] = self._free_slots.pop() if self._free_slots else len(self)
         slot = self.slots[worker.id]
-        self.everyone.add(slot)
         self.by_slot[slot] = worker
         self._regroup(slot, worker.id, old, worker)
         self._set_status(slot, status)
@@ -150,33 +149,31 @@ class WorkerIndex:
 
     def remove(self, worker: Worker) -> int:
         slot = self.slots.pop(worker.id)
-        self.everyone.discard(slot)
         del self.by_slot[slot]
         self._regroup(slot, worker.id, worker, None)
         self._set_status(slot, None)
-        self._spare_slots.append(slot)
+        self._free_slots.append(slot)
         return slot
 
     def _regroup(self, slot: int, worker_id: str, old: Worker | None, new: Worker | None) -> None:
+        assign(self.everyone, slot, new is not None)
         self.by_label.move(slot, old.labels if old else (), new.labels if new else ())
-        self._regroup_host(slot, old, new)
+        self._regroup_managed(slot, old, new)
         self.by_pool.switch(slot, old.pool if old else "", new.pool if new else "")
         for machine_id in {old and old.machine_id} ^ {new and new.machine_id}:
             if machine_id:
-                toggle(self.by_machine, machine_id, worker_id)
-        before, after = ({each.pool, ""} if each else set() for each in (old, new))
+                toggle_member(self.by_machine, machine_id, worker_id)
+        before, after = ({worker.pool, ""} if worker else set() for worker in (old, new))
         for pool in before - after:
-            self._order[pool].remove(worker_id)
-            if not self._order[pool]:
-                del self._order[pool]
+            self._sorted_ids[pool].remove(worker_id)
+            if not self._sorted_ids[pool]:
+                del self._sorted_ids[pool]
         for pool in after - before:
-            if pool not in self._order:
-                self._order[pool] = SortedList()
-            self._order[pool].add(worker_id)
+            self._sorted_ids[pool].add(worker_id)
 
-    def _regroup_host(self, slot: int, old: Worker | None, new: Worker | None) -> None:
+    def _regroup_managed(self, slot: int, old: Worker | None, new: Worker | None) -> None:
         """Update the groups that only rewarm-workers are in."""
-        before, after = ([each] if each and each.access_digest else [] for each in (old, new))
+        before, after = ([w] if w and w.access_digest else [] for w in (old, new))
         assign(self.hosting, slot, bool(after))
         assign(self.foreign, slot, bool(new and not after))
         if not (before or after):
@@ -185,14 +182,11 @@ class WorkerIndex:
         def move(groups: Groups[Key], keys_of: Callable[[Worker], Iterable[Key]]) -> None:
             groups.move(slot, chain(*map(keys_of, before)), chain(*map(keys_of, after)))
 
-        move(self.by_store, lambda each: filter(None, [each.snapshot_store]))
-        move(self._by_store_id, lambda each: [(each.snapshot_store, each.snapshot_store_id)])
-        move(
-            self._by_allowed_path,
-            lambda each: each.allowed_paths if each.local_store_id else [None],
-        )
-        move(self.by_capability, lambda each: each.capabilities)
-        move(self.by_snapshot_format, lambda each: each.snapshot_formats or [1])
+        move(self._by_store_url, lambda w: filter(None, [w.snapshot_store]))
+        move(self._by_store_id, lambda w: [(w.snapshot_store, w.snapshot_store_id)])
+        move(self._by_allowed_path, lambda w: w.allowed_paths if w.local_store_id else [None])
+        move(self.by_capability, lambda w: w.capabilities)
+        move(self.by_snapshot_format, lambda w: w.snapshot_formats or [1])
 
     def _set_status(self, slot: int, status: Status | None) -> None:
         old = self._statuses.pop(slot, None)

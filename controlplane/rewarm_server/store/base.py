@@ -1,11 +1,11 @@
-"""The store's interface. It knows records, leases, counts and a log, and nothing of workers.
+"""The store's interface: records, leases, counts and a log. It has no notion of workers.
 
 State is split into partitions, and a transaction stays within one. In Redis a partition is a hash
 tag, so this is exactly what Redis Cluster can do atomically.
 
 A revision is the store's clock in microseconds, or one more than the last revision if that is
-higher. So a store that came back empty or older never repeats one: an expectation cannot hold by
-accident, and each commit's `parent` proves that a follower has missed nothing.
+higher. So a store that was emptied or rolled back never repeats a revision: an expectation cannot
+hold by accident, and each commit's `parent` proves that a follower has missed nothing.
 """
 
 import enum
@@ -15,19 +15,19 @@ from typing import NamedTuple, Protocol
 
 from rewarm.errors import Unavailable
 
-# The version of the key layout and of the records. A store of a later one is refused.
+# The version of the key layout and the records. A store with a later version is refused.
 FORMAT = 2
 
-# The log only has to bridge a follower's pauses: after a gap, it loads everything again.
+# The log only has to cover a follower's pauses, because a follower reloads after a gap.
 LOG_COMMITS = 50_000
 LOG_SECONDS = 120
-# In a full store, the log makes way for the records.
+# A full store trims the log sooner, to free memory for records.
 LOG_SECONDS_WHEN_FULL = 2
-# Heartbeats come three times a lease, so only an outage of a third of one needs a whole new term.
-# If every short stall gave that too, nothing would ever expire on a store that stalls often.
+# After an outage, leases get three times its length as grace, up to one lease: there are three
+# heartbeats in a lease. With a whole lease after every stall, nothing would expire on a slow store.
 GRACE_FACTOR = 3
 COMMITS_PER_READ = 500
-# Records can be half a megabyte, and a scan must not hold up the store.
+# A record can take half a megabyte, and a scan must not block the store.
 BYTES_PER_SCAN = 4 * 2**20
 
 
@@ -49,24 +49,24 @@ class Page(NamedTuple):
 
 @dataclass(slots=True)
 class Transaction:
-    """Applied whole if its conditions hold, or else not at all. Keys are ASCII."""
+    """Changes that are applied atomically if all conditions hold. Keys are ASCII."""
 
     expect: dict[str, int] = field(default_factory=dict)
-    """The revision that each record must have; 0 for none."""
+    """The revision that each record must have, or 0 if it must not exist."""
     expect_due: list[str] = field(default_factory=list)
-    """Records whose leases must have run out."""
+    """The keys whose leases must have expired."""
     writes: dict[str, bytes | None] = field(default_factory=dict)
-    """None deletes a record, and its lease."""
+    """New values. None deletes a record and its lease."""
     leases: dict[str, float | None] = field(default_factory=dict)
-    """Seconds from now, or None to end a lease. Leases stay out of the log."""
+    """Lease durations in seconds, or None to remove a lease. Leases are not logged."""
     counts: dict[str, int] = field(default_factory=dict)
-    """Amounts to add. A count that reaches 0 goes, and with it, unlogged, a record of its name."""
+    """Increments. A count that reaches 0 is deleted, as is (unlogged) the record with its key."""
     is_essential: bool = False
-    """A full store takes it although it only adds, since freeing room or safety depends on it."""
+    """Whether a full store must accept it, because safety or freeing memory depends on it."""
 
     @property
-    def passes_when_full(self) -> bool:
-        """A full store still takes deletions, with what they record, and changes of leases."""
+    def is_allowed_when_full(self) -> bool:
+        """Whether this is essential, has no writes (as a renewal), or includes a deletion."""
         return self.is_essential or not self.writes or None in self.writes.values()
 
 
@@ -87,11 +87,11 @@ class Clock(NamedTuple):
     up_since: float
     """When the last outage, of the store or of every server, ended."""
     grace_until: float
-    """The latest time at which an outage is less than GRACE_FACTOR of its own lengths ago."""
+    """The latest end of any outage plus GRACE_FACTOR times that outage's length."""
 
-    def grace_left(self, term: float) -> float:
-        """After an outage a lease gets one full term, or less if the outage was short."""
-        return min(self.up_since + term, self.grace_until) - self.now
+    def grace_left(self, lease: float) -> float:
+        """Return the seconds of grace left: one lease after an outage, less after a short one."""
+        return min(self.up_since + lease, self.grace_until) - self.now
 
 
 class RiskKind(enum.StrEnum):
@@ -108,60 +108,60 @@ class Risk(NamedTuple):
 
 
 class StoreUnavailable(Unavailable):
-    def __init__(self, cause: str, *, may_pass: bool = True) -> None:
+    def __init__(self, cause: str, *, transient: bool = True) -> None:
         super().__init__("STORE_UNAVAILABLE", cause)
-        self.may_pass = may_pass
+        self.transient = transient
 
 
 class StoreFull(StoreUnavailable):
-    """Some transactions of a commit were refused for lack of room. The others took their course."""
+    """Some transactions of a commit were refused for lack of memory. The others were processed."""
 
     def __init__(self, revisions: list[int | None], refused: set[int]) -> None:
         super().__init__(
-            "Redis has reached its maxmemory, and takes nothing new until there is room; "
-            "delete what you can spare, or raise maxmemory"
+            "Redis has reached its maxmemory and accepts no new data; "
+            "delete what you do not need, or raise maxmemory"
         )
         self.revisions = revisions
         self.refused = refused
-        """Their places in the commit."""
+        """The indexes of the refused transactions."""
 
 
-def future_format(found: object) -> StoreUnavailable:
-    cause = f"the store has format {found}, and this server reads up to {FORMAT}: upgrade Rewarm"
-    return StoreUnavailable(cause, may_pass=False)
+def format_too_new(version: object) -> StoreUnavailable:
+    cause = f"the store has format {version}, and this server reads up to {FORMAT}: upgrade Rewarm"
+    return StoreUnavailable(cause, transient=False)
 
 
 class Store(Protocol):
-    """Every method raises StoreUnavailable within seconds if the store cannot answer."""
+    """A storage backend. Every method raises StoreUnavailable within seconds if it cannot work."""
 
     async def get(self, keys: Sequence[tuple[Partition, str]]) -> list[Record | None]: ...
 
     async def scan(self, partition: Partition, prefix: str, after: str, limit: int) -> Page:
-        """Records whose keys start with `prefix` and sort behind `after`, in order."""
+        """Return, in key order, the records whose keys start with `prefix` and follow `after`."""
 
     async def counts(self, partition: Partition) -> dict[str, int]: ...
 
     async def commit(
         self, partition: Partition, transactions: Sequence[Transaction]
     ) -> list[int | None]:
-        """Apply each in turn. Gives the partition's revision after it, or None for a conflict.
+        """Apply the transactions in order. Raise StoreFull if memory ran out for any.
 
-        Raises StoreFull if there was no room for some.
+        Return the partition's revision after each one, or None where there was a conflict.
         """
 
     async def changes(self, partition: Partition, after: int | None) -> Changes:
-        """The latest revision, and the first logged commits behind `after`, if that is given."""
+        """Return the latest revision and, unless `after` is None, the next commits after it."""
 
     async def due(self, partition: Partition, limit: int) -> list[str]:
-        """Keys whose leases have run out, the oldest first."""
+        """Return the keys whose leases have expired, oldest first."""
 
     async def deadlines(self, partition: Partition, keys: Sequence[str]) -> list[float | None]:
-        """When these leases run out, on the store's clock."""
+        """Return when each key's lease expires, on the store's clock."""
 
     async def tick(self, partition: Partition, outage: float) -> Clock:
-        """Note that a server is here, and trim the log. A longer gap than `outage` was one."""
+        """Record that a server is up and trim the log. A gap over `outage` seconds is an outage."""
 
     async def risks(self) -> list[Risk]:
-        """Find what in the store's own set-up could lose state, or keep it from serving."""
+        """Return the problems in the store's configuration that could lose data or stop service."""
 
     async def close(self) -> None: ...

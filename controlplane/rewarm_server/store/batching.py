@@ -1,4 +1,4 @@
-"""Group commit: what arrives while one round trip is under way shares the next."""
+"""Group commit: the items that arrive during one round trip share the next."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,12 +9,12 @@ from rewarm_server.store.base import StoreFull
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# When work queues up, more is on its way. A round trip costs as much as several items do.
+# A round trip costs as much as several items, so when items queue up, wait briefly for more.
 _LINGER = 0.002
 
 
 class Batcher(Generic[Item, Result]):
-    """One batch at a time, in order. A lone item waits for nothing, but the seconds of `gather`."""
+    """Sends items in order, one batch at a time. A partial batch first waits `gather` seconds."""
 
     def __init__(
         self,
@@ -25,35 +25,35 @@ class Batcher(Generic[Item, Result]):
         self._gather = gather
         self._send = send
         self._limit = limit
-        self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
+        self._pending: list[tuple[Item, asyncio.Future[Result]]] = []
         self._task: asyncio.Task[None] | None = None
 
     def submit(self, item: Item) -> asyncio.Future[Result]:
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        self._waiting.append((item, future))
+        self._pending.append((item, future))
         if self._task is None:
             self._task = asyncio.create_task(self._drain())
         return future
 
     async def _drain(self) -> None:
         try:
-            while self._waiting:
-                if self._gather and len(self._waiting) < self._limit:
+            while self._pending:
+                if self._gather and len(self._pending) < self._limit:
                     await asyncio.sleep(self._gather)
-                batch = [each for each in self._waiting[: self._limit] if not each[1].done()]
-                del self._waiting[: self._limit]
-                await self._settle(batch)
-                if 0 < len(self._waiting) < self._limit:
+                batch = [entry for entry in self._pending[: self._limit] if not entry[1].done()]
+                del self._pending[: self._limit]
+                await self._send_batch(batch)
+                if 0 < len(self._pending) < self._limit:
                     await asyncio.sleep(_LINGER)
         finally:
             self._task = None
 
-    async def _settle(self, batch: list[tuple[Item, asyncio.Future[Result]]]) -> None:
+    async def _send_batch(self, batch: list[tuple[Item, asyncio.Future[Result]]]) -> None:
         try:
             results = await self._send([item for item, _ in batch])
         except Exception as error:
-            # Those still waiting fail too, or each batch would sit out a timeout of its own.
-            failed, self._waiting = batch + self._waiting, []
+            # Fail the queued items too, or each later batch would wait for its own timeout.
+            failed, self._pending = batch + self._pending, []
             for _, future in failed:
                 if not future.done():
                     future.set_exception(error)

@@ -1,4 +1,4 @@
-"""What a decision wants done. Decisions are pure: they read a view, and return an Edit."""
+"""The changes that a decision asks for. A decision is a pure function from a view to an Edit."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Self, TypeVar
@@ -16,7 +16,7 @@ _CONTENTION_SECONDS = 60
 
 
 class Edit:
-    """It commits only if every record that it read or writes is still as the view had it."""
+    """Changes that commit only if no record that they read or write differs from the view."""
 
     __slots__ = ("_is_essential", "_reads", "_touched", "due", "leases", "writes")
 
@@ -33,7 +33,7 @@ class Edit:
         return self
 
     def if_due(self, key: str) -> Self:
-        """Only if the record's lease has run out, and nobody has renewed it since."""
+        """Commit only if the record's lease has expired and has not been renewed."""
         self.due.append(key)
         return self.read(key)
 
@@ -42,7 +42,7 @@ class Edit:
         return self
 
     def touch(self, key: str) -> Self:
-        """Outdate the edits that have read this key, but not those that also touch it."""
+        """Make edits that have read this key conflict. Edits that only touch it do not conflict."""
         self._touched[key] = b""
         return self
 
@@ -55,30 +55,30 @@ class Edit:
         return self
 
     def essential(self) -> Self:
-        """Have even a full store take this edit."""
+        """Make even a full store accept this edit."""
         self._is_essential = True
         return self
 
-    def against(self, revisions: Mapping[str, int]) -> Transaction:
+    def to_transaction(self, revisions: Mapping[str, int]) -> Transaction:
         expect = {key: revisions.get(key, 0) for key in (*self._reads, *self.writes)}
-        # Deleting what is not there only checks that it is not.
+        # Deleting an absent record only checks that it is still absent.
         writes = {
             key: value for key, value in self.writes.items() if value is not None or expect[key]
         }
         writes |= self._touched
-        # Expiry goes on in a full store, so whatever renews a lease must get through too.
+        # Leases still expire in a full store, so an edit that renews one must be accepted.
         is_essential = self._is_essential or any(key in revisions for key in self.leases)
         return Transaction(expect, self.due, writes, self.leases, is_essential=is_essential)
 
 
 class Conflict(Exception):
-    """Someone else changed what a decision rested on. Decide again."""
+    """Another writer changed a record that a decision depended on. Run the decision again."""
 
 
 async def retry_on_conflict(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Repeat an attempt for as long as it meets conflicts."""
+    """Repeat an attempt while it raises Conflict. Raise Unavailable after a minute."""
     try:
-        # Conflicts are rare, and setting up for them costs as much as a decision.
+        # Conflicts are rare, and setting up tenacity costs as much as a decision.
         return await attempt()
     except Conflict:
         pass
@@ -90,4 +90,4 @@ async def retry_on_conflict(attempt: Callable[[], Awaitable[T]]) -> T:
     try:
         return await retrying(attempt)
     except tenacity.RetryError:
-        raise Unavailable("CONTENTION", "other writers kept getting in first; try again") from None
+        raise Unavailable("CONTENTION", "other writes kept conflicting; try again") from None

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import msgpack
 
@@ -26,6 +26,7 @@ from rewarm_server.store.base import (
     Transaction,
 )
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _SCHEMA = f"""
@@ -45,15 +46,29 @@ COMMIT;
 
 
 def _prepare(db: sqlite3.Connection) -> None:
-    (found,) = db.execute("PRAGMA user_version").fetchone()
-    if found > base.FORMAT:
-        raise SetupError(str(base.future_format(found)))
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version > base.FORMAT:
+        raise SetupError(str(base.format_too_new(version)))
     db.execute("PRAGMA journal_mode = WAL")
-    if not found:
+    if not version:
         db.executescript(_SCHEMA)
-    elif found < base.FORMAT:
-        # Before the first write, which an earlier server would misread.
+    elif version < base.FORMAT:
+        # Raise the version before the first write, which an older server would misread.
         db.execute(f"PRAGMA user_version = {base.FORMAT}")
+
+
+def _in_thread(
+    method: Callable[Concatenate["SqliteStore", P], T],
+) -> Callable[Concatenate["SqliteStore", P], Coroutine[Any, Any, T]]:
+    """Turn a blocking method into a coroutine that runs it on the store's thread."""
+
+    async def run(store: "SqliteStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return await asyncio.wrap_future(store._thread.submit(method, store, *args, **kwargs))
+        except sqlite3.Error as error:
+            raise StoreUnavailable(f"the embedded store {store._path} failed: {error}") from None
+
+    return run
 
 
 class SqliteStore:
@@ -63,116 +78,95 @@ class SqliteStore:
             f"another server is using {path}; replicas share a Redis (--redis-url), "
             "and separate servers each need their own --data-dir"
         )
-        with contextlib.ExitStack() as opened:
+        with contextlib.ExitStack() as cleanup:
             try:
                 path.touch(mode=0o600)
-                opened.enter_context(locks.held(path.with_suffix(".lock"), in_use))
+                cleanup.enter_context(locks.held(path.with_suffix(".lock"), in_use))
                 self._db = sqlite3.connect(path, check_same_thread=False)
-                opened.callback(self._db.close)
+                cleanup.callback(self._db.close)
                 _prepare(self._db)
             except (OSError, sqlite3.Error) as error:
                 raise SetupError(f"cannot open the embedded store {path}: {error}") from None
-            self._opened = opened.pop_all()
-        # One thread keeps calls in order, and a slow disk away from the event loop.
+            self._cleanup = cleanup.pop_all()
+        # A single thread keeps calls in order, and keeps a slow disk from blocking the event loop.
         self._thread = ThreadPoolExecutor(1, "sqlite")
 
-    async def get(self, keys: Sequence[tuple[Partition, str]]) -> list[Record | None]:
-        return await self._run(lambda: [self._get(each.name, key) for each, key in keys])
+    @_in_thread
+    def get(self, keys: Sequence[tuple[Partition, str]]) -> list[Record | None]:
+        return [self._get(partition.name, key) for partition, key in keys]
 
-    async def scan(self, partition: Partition, prefix: str, after: str, limit: int) -> Page:
-        def read() -> Page:
-            rows = self._db.execute(
-                "SELECT key, revision, value FROM records "
-                "WHERE part = ? AND key >= ? AND key < ? AND key != ? ORDER BY key",
-                (partition.name, max(prefix, after), prefix + "\xff", after),
-            )
-            records, room = list[Record](), base.BYTES_PER_SCAN
-            for row in rows:
-                if len(records) == limit or room <= 0:
-                    rows.close()
-                    return Page(records, more=True)
-                records.append(Record(*row))
-                room -= len(row[2])
-            return Page(records, more=False)
+    @_in_thread
+    def scan(self, partition: Partition, prefix: str, after: str, limit: int) -> Page:
+        rows = self._db.execute(
+            "SELECT key, revision, value FROM records "
+            "WHERE part = ? AND key >= ? AND key < ? AND key != ? ORDER BY key",
+            (partition.name, max(prefix, after), prefix + "\xff", after),
+        )
+        records, bytes_left = list[Record](), base.BYTES_PER_SCAN
+        for row in rows:
+            if len(records) == limit or bytes_left <= 0:
+                rows.close()
+                return Page(records, more=True)
+            records.append(Record(*row))
+            bytes_left -= len(row[2])
+        return Page(records, more=False)
 
-        return await self._run(read)
-
-    async def counts(self, partition: Partition) -> dict[str, int]:
+    @_in_thread
+    def counts(self, partition: Partition) -> dict[str, int]:
         query = "SELECT key, count FROM counts WHERE part = ?"
-        return await self._run(lambda: dict(self._db.execute(query, (partition.name,))))
+        return dict(self._db.execute(query, (partition.name,)))
 
-    async def commit(
-        self, partition: Partition, transactions: Sequence[Transaction]
-    ) -> list[int | None]:
-        def write() -> list[int | None]:
-            self._set_durable(any(each.writes for each in transactions))
-            with self._db:
-                return [self._apply(partition, each) for each in transactions]
+    @_in_thread
+    def commit(self, partition: Partition, transactions: Sequence[Transaction]) -> list[int | None]:
+        self._set_durable(any(transaction.writes for transaction in transactions))
+        with self._db:
+            return [self._apply(partition, transaction) for transaction in transactions]
 
-        return await self._run(write)
+    @_in_thread
+    def changes(self, partition: Partition, after: int | None) -> Changes:
+        rows = self._db.execute(
+            "SELECT parent, revision, writes FROM log "
+            "WHERE part = ? AND revision > ? ORDER BY revision LIMIT ?",
+            (partition.name, after, base.COMMITS_PER_READ),
+        )
+        commits = [Commit(row[0], row[1], list(msgpack.unpackb(row[2]).items())) for row in rows]
+        return Changes(self._head(partition.name), time.time(), commits)
 
-    async def changes(self, partition: Partition, after: int | None) -> Changes:
-        def read() -> Changes:
-            rows = self._db.execute(
-                "SELECT parent, revision, writes FROM log "
-                "WHERE part = ? AND revision > ? ORDER BY revision LIMIT ?",
-                (partition.name, after, base.COMMITS_PER_READ),
-            )
-            commits = [
-                Commit(row[0], row[1], list(msgpack.unpackb(row[2]).items())) for row in rows
-            ]
-            return Changes(self._head(partition.name), time.time(), commits)
+    @_in_thread
+    def due(self, partition: Partition, limit: int) -> list[str]:
+        query = "SELECT key FROM leases WHERE part = ? AND deadline <= ? ORDER BY deadline LIMIT ?"
+        return [key for (key,) in self._db.execute(query, (partition.name, time.time(), limit))]
 
-        return await self._run(read)
+    @_in_thread
+    def deadlines(self, partition: Partition, keys: Sequence[str]) -> list[float | None]:
+        query = "SELECT max(deadline) FROM leases WHERE part = ? AND key = ?"
+        return [self._db.execute(query, (partition.name, key)).fetchone()[0] for key in keys]
 
-    async def due(self, partition: Partition, limit: int) -> list[str]:
-        def read() -> list[str]:
-            query = (
-                "SELECT key FROM leases WHERE part = ? AND deadline <= ? ORDER BY deadline LIMIT ?"
-            )
-            return [key for (key,) in self._db.execute(query, (partition.name, time.time(), limit))]
-
-        return await self._run(read)
-
-    async def deadlines(self, partition: Partition, keys: Sequence[str]) -> list[float | None]:
-        def read() -> list[float | None]:
-            query = "SELECT max(deadline) FROM leases WHERE part = ? AND key = ?"
-            return [self._db.execute(query, (partition.name, key)).fetchone()[0] for key in keys]
-
-        return await self._run(read)
-
-    async def tick(self, partition: Partition, outage: float) -> Clock:
-        def write() -> Clock:
-            part, now = partition.name, time.time()
-            query = "SELECT seen, up_since, grace_until FROM pulses WHERE part = ?"
-            last = Clock(*self._db.execute(query, (part,)).fetchone() or (now, now, now))
-            clock, gap = last._replace(now=now), now - last.now
-            if gap > outage:
-                clock = Clock(now, now, max(last.grace_until, now + gap * base.GRACE_FACTOR))
-            oldest = (now - base.LOG_SECONDS) * 1e6
-            self._set_durable(False)
-            with self._db:
-                self._db.execute("REPLACE INTO pulses VALUES (?, ?, ?, ?)", (part, *clock))
-                self._db.execute("DELETE FROM log WHERE part = ? AND revision < ?", (part, oldest))
-            return clock
-
-        return await self._run(write)
+    @_in_thread
+    def tick(self, partition: Partition, outage: float) -> Clock:
+        part, now = partition.name, time.time()
+        query = "SELECT seen, up_since, grace_until FROM pulses WHERE part = ?"
+        last = Clock(*self._db.execute(query, (part,)).fetchone() or (now, now, now))
+        clock = last._replace(now=now)
+        if (gap := now - last.now) > outage:
+            clock = Clock(now, now, max(last.grace_until, now + gap * base.GRACE_FACTOR))
+        oldest = (now - base.LOG_SECONDS) * 1e6
+        self._set_durable(False)
+        with self._db:
+            self._db.execute("REPLACE INTO pulses VALUES (?, ?, ?, ?)", (part, *clock))
+            self._db.execute("DELETE FROM log WHERE part = ? AND revision < ?", (part, oldest))
+        return clock
 
     async def risks(self) -> list[Risk]:
         return []
 
-    async def close(self) -> None:
-        await self._run(self._opened.close)
-        self._thread.shutdown()
-
-    async def _run(self, job: Callable[[], T]) -> T:
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, job)
-        except sqlite3.Error as error:
-            raise StoreUnavailable(f"the embedded store {self._path} failed: {error}") from None
+    @_in_thread
+    def close(self) -> None:
+        self._cleanup.close()
+        self._thread.shutdown(wait=False)
 
     def _set_durable(self, durable: bool) -> None:
-        """Records wait for the disk. Leases need not: an outage renews them all."""
+        """Choose whether commits wait for the disk. Leases need not: an outage extends them."""
         self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
 
     def _get(self, part: str, key: str) -> Record | None:
@@ -184,7 +178,7 @@ class SqliteStore:
         row = self._db.execute("SELECT revision FROM heads WHERE part = ?", (part,)).fetchone()
         return int(row[0]) if row else 0
 
-    def _holds(self, part: str, transaction: Transaction, now: float) -> bool:
+    def _conditions_hold(self, part: str, transaction: Transaction, now: float) -> bool:
         for key, revision in transaction.expect.items():
             record = self._get(part, key)
             if (record.revision if record else 0) != revision:
@@ -195,15 +189,15 @@ class SqliteStore:
 
     def _apply(self, partition: Partition, transaction: Transaction) -> int | None:
         part, now = partition.name, time.time()
-        if not self._holds(part, transaction, now):
+        if not self._conditions_hold(part, transaction, now):
             return None
         if transaction.writes:
             self._write(partition, transaction.writes, now)
-        for key, term in transaction.leases.items():
-            if term is None:
+        for key, ttl in transaction.leases.items():
+            if ttl is None:
                 self._delete(part, key, "leases")
             else:
-                self._db.execute("REPLACE INTO leases VALUES (?, ?, ?)", (part, key, now + term))
+                self._db.execute("REPLACE INTO leases VALUES (?, ?, ?)", (part, key, now + ttl))
         for key, amount in transaction.counts.items():
             ((count,),) = self._db.execute(
                 "INSERT INTO counts VALUES (?, ?, ?) "

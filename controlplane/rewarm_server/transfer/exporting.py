@@ -1,88 +1,85 @@
-"""Every durable record, in an order in which they can be imported."""
+"""Exports every durable record, in an order in which they can be imported."""
 
 import secrets
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from rewarm import v1 as pb
 from rewarm._values.times import duration
 from rewarm_server.access.directory import DEFAULT_NAMESPACE, EXPORTS, NAMESPACES, SYSTEM
 from rewarm_server.fleet import keys
 from rewarm_server.snapshots import catalog, entries
-from rewarm_server.snapshots.entries import Entry
-from rewarm_server.store import base
-from rewarm_server.store.base import Partition, Store, Transaction
+from rewarm_server.store.base import FORMAT, Partition, Store, Transaction
 from rewarm_server.store.mirror import Mirror
 
-_RECORDS_PER_MESSAGE, _BYTES_PER_MESSAGE = 500, 2**20
-_REMEMBERED_FOR = 365 * 86_400
-# These only order concurrent writes.
-_PASSING = (keys.LEADER, keys.MARKS, keys.TURNS)
+_RECORDS_PER_MESSAGE = 500
+_BYTES_PER_MESSAGE = 2**20
+_MARKER_TTL = 365 * 86_400
+# These records only coordinate concurrent writers.
+_NOT_EXPORTED = (keys.LEADER, keys.MARKS, keys.TURNS)
 
 
-class _Values(dict[str, bytes]):
+class RawView(dict[str, bytes]):
     """A view that keeps records as they are."""
 
     def apply(self, key: str, revision: int, value: bytes | None) -> None:
-        if value is None:
-            self.pop(key, None)
-        else:
+        self.pop(key, None)
+        if value is not None:
             self[key] = value
 
     def retire(self) -> None:
-        """It is read once."""
+        """Do nothing: the view is read once and never watched."""
 
 
 async def everything(store: Store, only: str) -> AsyncIterator[pb.StoredRecords]:
-    """Give all records, and last a marker. A store that has the marker has had them all."""
+    """Yield all records, then a marker. A store that has the marker has had the whole export."""
     export_id = secrets.token_hex(16)
-    async for records in _records(store, only):
-        records.export_id = export_id
-        yield records
+    async for partition, namespace, records in _sections(store, only):
+        for chunk in _chunks(records):
+            await _add_leases(store, partition, chunk)
+            yield pb.StoredRecords(
+                format=FORMAT, namespace=namespace, records=chunk, export_id=export_id
+            )
     key = EXPORTS + export_id
-    note = Transaction(writes={key: b""}, leases={key: _REMEMBERED_FOR}, is_essential=True)
-    await store.commit(SYSTEM, [note])
-    marker = pb.StoredRecord(key=key, lease=duration(_REMEMBERED_FOR))
-    yield pb.StoredRecords(format=base.FORMAT, records=[marker], export_id=export_id)
+    write = Transaction(writes={key: b""}, leases={key: _MARKER_TTL}, is_essential=True)
+    await store.commit(SYSTEM, [write])
+    marker = pb.StoredRecord(key=key, lease=duration(_MARKER_TTL))
+    yield pb.StoredRecords(format=FORMAT, records=[marker], export_id=export_id)
 
 
-async def _records(store: Store, only: str) -> AsyncIterator[pb.StoredRecords]:
-    system = await _at_one_moment(store, SYSTEM)
+async def _sections(
+    store: Store, only: str
+) -> AsyncIterator[tuple[Partition, str, Iterable[pb.StoredRecord]]]:
+    system = await Mirror(store, SYSTEM, RawView, stale_after=0).latest()
     names = {key.removeprefix(NAMESPACES) for key in system if key.startswith(NAMESPACES)}
     for name in [only] if only else sorted({DEFAULT_NAMESPACE, *names}):
-        fleet = await _at_one_moment(store, partition := keys.partition(name))
-        # Backwards, so that workers come before their reservations and reports.
-        kept = (key for key in sorted(fleet, reverse=True) if not key.startswith(_PASSING))
-        for chunk in _chunks(pb.StoredRecord(key=key, value=fleet[key]) for key in kept):
-            yield await _with_leases(store, partition, name, chunk)
+        partition = keys.partition(name)
+        fleet = await Mirror(store, partition, RawView, stale_after=0).latest()
+        # Reverse order puts workers before their reservations and reports.
+        kept = (key for key in sorted(fleet, reverse=True) if not key.startswith(_NOT_EXPORTED))
+        yield partition, name, (pb.StoredRecord(key=key, value=fleet[key]) for key in kept)
         for shard in catalog.shards(name):
-            async for records in _snapshots(store, shard):
-                for chunk in _chunks(records):
-                    yield await _with_leases(store, shard, name, chunk)
-    # Backwards, so that the markers of earlier exports come behind all else.
-    ours = (key for key in sorted(system, reverse=True) if only in ("", key.split("/")[1]))
-    for chunk in _chunks(pb.StoredRecord(key=key, value=system[key]) for key in ours):
-        yield await _with_leases(store, SYSTEM, "", chunk)
+            async for records in _snapshot_pages(store, shard):
+                yield shard, name, records
+    # Reverse order puts the markers of earlier exports last.
+    kept = (key for key in sorted(system, reverse=True) if only in ("", key.split("/")[1]))
+    yield SYSTEM, "", (pb.StoredRecord(key=key, value=system[key]) for key in kept)
 
 
-async def _at_one_moment(store: Store, partition: Partition) -> _Values:
-    return await Mirror(store, partition, _Values, stale_after=0).latest()
-
-
-async def _snapshots(store: Store, shard: Partition) -> AsyncIterator[list[pb.StoredRecord]]:
-    """Without their indexes and counts, which the import makes anew."""
+async def _snapshot_pages(store: Store, shard: Partition) -> AsyncIterator[list[pb.StoredRecord]]:
+    """Yield a shard's garbage and snapshots. The import rebuilds their indexes and counts."""
     for prefix in (entries.GARBAGE, entries.SNAPSHOTS):
         after, more = "", True
         while more:
-            found, more = await store.scan(shard, prefix, after, _RECORDS_PER_MESSAGE)
-            records = [pb.StoredRecord(key=each.key, value=each.value) for each in found]
-            if found and prefix == entries.SNAPSHOTS:
-                needed = (Entry.parse(each).record.snapshot.runtime_id for each in found)
-                bodies = await store.get([(shard, entries.RUNTIMES + each) for each in needed])
+            page, more = await store.scan(shard, prefix, after, _RECORDS_PER_MESSAGE)
+            records = [pb.StoredRecord(key=row.key, value=row.value) for row in page]
+            if page and prefix == entries.SNAPSHOTS:
+                runtime_ids = (entries.Entry.parse(row).record.snapshot.runtime_id for row in page)
+                bodies = await store.get([(shard, entries.RUNTIMES + id_) for id_ in runtime_ids])
                 for record, body in zip(records, bodies, strict=True):
                     record.runtime = body.value if body else b""
-                # One without a runtime has just been deleted.
-                records = [each for each in records if each.runtime]
-            after = found[-1].key if found else ""
+                # A snapshot without a runtime was deleted after the scan.
+                records = [record for record in records if record.runtime]
+            after = page[-1].key if page else ""
             yield records
 
 
@@ -98,12 +95,9 @@ def _chunks(records: Iterable[pb.StoredRecord]) -> Iterator[list[pb.StoredRecord
         yield chunk
 
 
-async def _with_leases(
-    store: Store, partition: Partition, namespace: str, records: Sequence[pb.StoredRecord]
-) -> pb.StoredRecords:
+async def _add_leases(store: Store, partition: Partition, records: list[pb.StoredRecord]) -> None:
     now = (await store.changes(partition, None)).now
-    deadlines = await store.deadlines(partition, [each.key for each in records])
+    deadlines = await store.deadlines(partition, [record.key for record in records])
     for record, deadline in zip(records, deadlines, strict=True):
         if deadline is not None:
             record.lease.CopyFrom(duration(max(0, deadline - now)))
-    return pb.StoredRecords(format=base.FORMAT, namespace=namespace, records=records)

@@ -1,4 +1,4 @@
-"""From exported records to the transactions that add them."""
+"""Turns exported records into the transactions that add them."""
 
 from collections import defaultdict
 
@@ -11,38 +11,39 @@ from rewarm_server.access.directory import EXPORTS, REVOKED, SYSTEM, TOKENS, Dir
 from rewarm_server.fleet import keys, runtimes
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.snapshots import catalog, entries
-from rewarm_server.store import base
-from rewarm_server.store.base import Partition, Transaction
+from rewarm_server.store.base import FORMAT, Partition, Transaction
 from rewarm_server.v1.records_pb2 import GarbageRecord, SnapshotRecord
 
-# The time that the move takes counts against no worker and no reservation.
+# An imported lease lasts at least this long, so that the transfer expires no worker or reservation.
 GRACE_SECONDS = 120
-# Only a lease ends these. An export has none for one that was deleted while it ran.
+# Only a lease removes these records. One that was deleted during the export has lost its lease.
 _LEASED = (
     *(keys.WORKERS, keys.MACHINES, keys.RESERVATIONS, keys.SANDBOXES, keys.STOPS),
     *(keys.DEPARTED, keys.FAILURES, entries.GARBAGE, EXPORTS),
 )
 
 
-def transactions(given: pb.StoredRecords, now: float) -> dict[Partition, list[Transaction]]:
-    """Each record is read first, since one that replicas cannot load would stop them all."""
-    if given.format > base.FORMAT:
-        fault = f"the export has format {given.format}, and this server reads up to {base.FORMAT}"
-        raise FailedPrecondition("FORMAT_TOO_NEW", f"{fault}: upgrade Rewarm")
+def transactions(batch: pb.StoredRecords, now: float) -> dict[Partition, list[Transaction]]:
+    """Return the transactions by partition. Reject a record that would crash replicas' loads."""
+    if batch.format > FORMAT:
+        problem = f"the export has format {batch.format}, and this server reads up to {FORMAT}"
+        raise FailedPrecondition("FORMAT_TOO_NEW", f"{problem}: upgrade Rewarm")
     by_partition = defaultdict[Partition, list[Transaction]](list)
-    shards, view = catalog.shards(given.namespace), Fleet() if given.namespace else Directory()
-    for index, record in enumerate(given.records):
+    shards = catalog.shards(batch.namespace)
+    view = Fleet() if batch.namespace else Directory()
+    for index, record in enumerate(batch.records):
         is_leased = record.HasField("lease") or record.key.startswith(_LEASED)
         lease = max(seconds(record.lease), GRACE_SECONDS) if is_leased else None
-        key, partition = record.key, keys.partition(given.namespace) if given.namespace else SYSTEM
+        key = record.key
+        partition = keys.partition(batch.namespace) if batch.namespace else SYSTEM
         transaction = Transaction({key: 0}, writes={key: record.value}, leases={key: lease})
         if partition == SYSTEM:
-            _uphold_revocation(transaction, key)
+            _enforce_revocation(transaction, key)
         try:
-            if given.namespace and key.startswith((entries.SNAPSHOTS, entries.GARBAGE)):
+            if batch.namespace and key.startswith((entries.SNAPSHOTS, entries.GARBAGE)):
                 partition = shards[catalog.shard_number(key.split("/")[1])]
                 if key.startswith(entries.SNAPSHOTS):
-                    transaction = _snapshot(given.namespace, record, now)
+                    transaction = _snapshot_creation(batch.namespace, record, now)
                 else:
                     GarbageRecord.FromString(record.value)
             else:
@@ -53,21 +54,20 @@ def transactions(given: pb.StoredRecords, now: float) -> dict[Partition, list[Tr
     return by_partition
 
 
-def _uphold_revocation(transaction: Transaction, key: str) -> None:
-    """Let a revocation win over its token, whichever of them the store gets first."""
+def _enforce_revocation(transaction: Transaction, key: str) -> None:
+    """Make a revocation win over its token, whichever of them is imported first."""
     if key.startswith(TOKENS):
         transaction.expect[REVOKED + key.removeprefix(TOKENS)] = 0
     elif key.startswith(REVOKED):
         transaction.writes[TOKENS + key.removeprefix(REVOKED)] = None
 
 
-def _snapshot(namespace: str, exported: pb.StoredRecord, now: float) -> Transaction:
-    record, runtime = SnapshotRecord.FromString(exported.value), runtimes.decode(exported.runtime)
+def _snapshot_creation(namespace: str, exported: pb.StoredRecord, now: float) -> Transaction:
+    record = SnapshotRecord.FromString(exported.value)
+    runtime = runtimes.decode(exported.runtime)
     snapshot = record.snapshot
-    if (entries.SNAPSHOTS + snapshot.snapshot_id, snapshot.runtime_id) != (
-        exported.key,
-        runtime.id,
-    ):
+    key = entries.SNAPSHOTS + snapshot.snapshot_id
+    if key != exported.key or snapshot.runtime_id != runtime.id:
         raise ValueError
     ttl = max(seconds(snapshot.expire_time) - now, 0.001) if snapshot.HasField("expire_time") else 0
     return entries.creation(namespace, record, runtime, ttl)

@@ -1,15 +1,15 @@
-"""The index against plain scans."""
+"""Compares the index with plain scans."""
 
+from checks.support.builders import reasons, runtime, worker
+from checks.support.core import POLICY, Core
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rewarm import compat
 from rewarm import v1 as pb
-from rewarm_server.fleet.bitmaps import Amounts
+from rewarm_server.fleet.bitmaps import BitSlicedIndex
 from rewarm_server.planning import blocks
 from rewarm_server.workers import drains
-from tests.support.builders import reasons, runtime, worker
-from tests.support.core import POLICY, Core
 
 ids = st.sampled_from("abcdef")
 pools = st.sampled_from(["p", "q"])
@@ -51,68 +51,67 @@ changes = st.one_of(
 )
 
 
-class Scan:
-    """The same fleet as plain requests."""
+class ReferenceFleet:
+    """The same fleet, kept as plain requests and searched by scanning."""
 
     def __init__(self):
         self.workers, self.lost, self.drained, self.blocked = {}, set(), set(), set()
 
-    def verdict(self, each, query):
-        """The id of the runtime that fits, or the reason why none does."""
-        others = sorted(each.restorable_runtimes, key=compat.runtime_id)
-        offered = [each.default_runtime, *others]
-        matching = [one for one in offered if compat.matches(query.runtime, one)]
+    def verdict(self, worker, query):
+        """Return the id of the runtime that fits, or the reason why none does."""
+        others = sorted(worker.restorable_runtimes, key=compat.runtime_id)
+        offered = [worker.default_runtime, *others]
+        matching = [offer for offer in offered if compat.matches(query.runtime, offer)]
         if not matching:
-            nearest = max(compat.mismatch(query.runtime, one).reason for one in offered)
+            nearest = max(compat.mismatch(query.runtime, offer).reason for offer in offered)
             return pb.RejectionReason.Name(nearest).removeprefix("REJECTION_REASON_")
         usable = [
-            one
-            for one in matching
-            if not self.blocked & {e.value for e in one.compat_version.attributes}
+            offer
+            for offer in matching
+            if not self.blocked & {e.value for e in offer.compat_version.attributes}
         ]
-        wanted, capacity = query.resources, each.capacity
-        tests = {
+        wanted, capacity = query.resources, worker.capacity
+        checks = {
             "BLOCKED": not usable,
-            "LOST": each.worker_id in self.lost,
-            "DRAINING": each.pool in self.drained,
-            "UNHEALTHY": each.unhealthy_reason,
-            "SELECTOR": query.pool not in ("", each.pool)
-            or set(query.labels.items()) - set(each.labels.items()),
-            "EXCLUDED": each.worker_id in query.exclude_worker_ids,
+            "LOST": worker.worker_id in self.lost,
+            "DRAINING": worker.pool in self.drained,
+            "UNHEALTHY": worker.unhealthy_reason,
+            "SELECTOR": query.pool not in ("", worker.pool)
+            or set(query.labels.items()) - set(worker.labels.items()),
+            "EXCLUDED": worker.worker_id in query.exclude_worker_ids,
             "NO_ROOM": wanted.cpu_millis > capacity.cpu_millis
             or wanted.gpu_count > capacity.gpu_count,
         }
-        return next((name for name, failed in tests.items() if failed), None) or compat.runtime_id(
-            usable[0]
-        )
+        reason = next((name for name, failed in checks.items() if failed), None)
+        return reason or compat.runtime_id(usable[0])
 
 
-def apply(core, scan, kind, subject):
+def apply(core, reference, kind, subject):
     attribute = {"key": "gvisor_asset_hash", "value": str(subject)}
     match kind:
         case "register":
             core.register(subject)
-            scan.workers[subject.worker_id] = subject
-            scan.lost.discard(subject.worker_id)
+            reference.workers[subject.worker_id] = subject
+            reference.lost.discard(subject.worker_id)
         case "delete":
             core.delete(subject)
-            scan.workers.pop(subject, None)
-        case "lose" if subject in scan.workers and subject not in scan.lost:
+            reference.workers.pop(subject, None)
+        case "lose" if subject in reference.workers and subject not in reference.lost:
             core.deadlines[f"workers/{subject}"] = core.now
             core.pass_time(POLICY.lease / 1000)
-            scan.lost.add(subject)
+            reference.lost.add(subject)
         case "drain":
             core.decide(drains.drain, pb.DrainWorkerRequest(pool=subject), core.now)
-            scan.drained.add(subject)
+            reference.drained.add(subject)
         case "resume":
             core.decide(drains.resume, pb.ResumeWorkerRequest(pool=subject))
-            scan.drained.discard(subject)
+            reference.drained.discard(subject)
         case "block":
             core.decide(blocks.block, pb.BlockRuntimeRequest(attribute=attribute), core.now)
-            scan.blocked.add(subject)
+            reference.blocked.add(subject)
         case "unblock":
             core.decide(blocks.unblock, pb.UnblockRuntimeRequest(attribute=attribute), core.now)
-            scan.blocked.discard(subject)
+            reference.blocked.discard(subject)
         case "restart":
             core.restart(lambda keys: sorted(keys, reverse=subject))
 
@@ -124,37 +123,41 @@ def apply(core, scan, kind, subject):
     st.lists(queries, min_size=3, max_size=3),
     st.floats(0, 0.999),
 )
-def test_the_index_equals_a_plain_scan(fleet, history, asked, chance):
-    core, scan = Core(), Scan()
+def test_the_index_agrees_with_a_plain_scan(fleet, history, queried, chance):
+    core, reference = Core(), ReferenceFleet()
     for change in [("register", each) for each in fleet] + history:
-        apply(core, scan, *change)
-        assert [each.id for each in core.fleet.workers.in_order()] == sorted(scan.workers)
-        # The same queries after each change, so that a stale cache would show.
-        for query in asked:
-            answer = core.find(query, chance)
-            verdicts = {key: scan.verdict(each, query) for key, each in scan.workers.items()}
-            fits = sorted((key, found) for key, found in verdicts.items() if not found.isupper())
-            assert sorted((each.worker_id, each.runtime_id) for each in answer.candidates) == fits
-            against = [found for found in verdicts.values() if found.isupper()]
-            expected = {reason: against.count(reason) for reason in against}
-            assert reasons(answer.rejections) == (expected if verdicts else {"EMPTY_FLEET": 0})
+        apply(core, reference, *change)
+        assert [each.id for each in core.fleet.workers.in_order()] == sorted(reference.workers)
+        # Repeat the same queries after each change, to expose a stale cache.
+        for query in queried:
+            response = core.find(query, chance)
+            verdicts = {
+                key: reference.verdict(each, query) for key, each in reference.workers.items()
+            }
+            fits = sorted(
+                (key, verdict) for key, verdict in verdicts.items() if not verdict.isupper()
+            )
+            assert sorted((each.worker_id, each.runtime_id) for each in response.candidates) == fits
+            rejected = [verdict for verdict in verdicts.values() if verdict.isupper()]
+            expected = {reason: rejected.count(reason) for reason in rejected}
+            assert reasons(response.rejections) == (expected if verdicts else {"EMPTY_FLEET": 0})
 
 
 numbers = st.integers(0, 40) | st.integers(0, 2**60)
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), numbers, numbers.map(lambda n: n + 1)), max_size=60))
-def test_amounts_equal_plain_comparisons(steps):
-    index, values, asked = Amounts(), {}, []
+def test_a_bit_sliced_index_agrees_with_plain_comparisons(steps):
+    index, values, queried = BitSlicedIndex(), {}, []
     for slot, value, amount in steps:
         index.set(slot, value)
         values[slot] = value
-        asked += [amount, value or 1]
-        for each in asked[:3] + asked[-3:]:
+        queried += [amount, value or 1]
+        for each in queried[:3] + queried[-3:]:
             assert set(index.at_least(each)) == {key for key in values if values[key] >= each}
 
 
-def test_a_worker_that_leaves_takes_its_index_entries_along():
+def test_purging_a_worker_removes_its_index_entries():
     core = Core()
     core.register(worker(labels={"host": "h"}, pool="p", sandboxes=[{"sandbox_id": "running"}]))
     core.reserve(pb.ReserveRequest(sandbox_id="box", runtime=runtime()))
@@ -162,6 +165,12 @@ def test_a_worker_that_leaves_takes_its_index_entries_along():
     core.pass_time(POLICY.purge_after)
     fleet = core.fleet
     assert core.keys_but_events() == set()
-    assert not any([fleet.workers.by_label, fleet.workers.by_pool, fleet.workers.by_status])
-    assert not any([fleet.runtimes.by_id, fleet.runtimes.offering, fleet.capacity.by_gpu_model])
-    assert not any([fleet.reservations, fleet.reporters, fleet.capacity.sandbox_ids("w1")])
+    assert not fleet.workers.by_label
+    assert not fleet.workers.by_pool
+    assert not fleet.workers.by_status
+    assert not fleet.runtimes.by_id
+    assert not fleet.runtimes.offering
+    assert not fleet.capacity.by_gpu_model
+    assert not fleet.capacity.sandbox_ids("w1")
+    assert not fleet.reservations
+    assert not fleet.reporters

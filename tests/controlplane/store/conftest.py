@@ -16,20 +16,21 @@ STORES = {
 
 
 @pytest.fixture(scope="module")
-def standing(tmp_path_factory):
-    """Starts each kind of Redis once, since a set takes seconds to form."""
-    program("redis-server"), program("redis-cli")
+def shared_redis(tmp_path_factory):
+    """Return a getter that starts each kind of Redis once, since a set takes seconds to form."""
+    program("redis-server")
+    program("redis-cli")
     started = {}
 
-    def find(kind):
+    def get(kind):
         if kind not in started:
             started[kind] = STORES[kind](tmp_path_factory.mktemp("store"))
             started[kind].start()
         return started[kind]
 
-    yield find
-    for each in started.values():
-        each.stop()
+    yield get
+    for redis in started.values():
+        redis.stop()
 
 
 @pytest.fixture(params=[*STORES, "sqlite"])
@@ -37,9 +38,9 @@ async def store(request, tmp_path):
     if request.param == "sqlite":
         opened = SqliteStore(tmp_path / "store.sqlite3")
     else:
-        found = request.getfixturevalue("standing")(request.param)
-        for master in found.masters() if hasattr(found, "masters") else [found]:
+        redis = request.getfixturevalue("shared_redis")(request.param)
+        for master in redis.masters() if hasattr(redis, "masters") else [redis]:
             master.client.flushall()
-        opened = RedisStore(found.url)
+        opened = RedisStore(redis.url)
     yield opened
     await opened.close()

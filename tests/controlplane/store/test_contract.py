@@ -1,4 +1,4 @@
-"""What every store promises."""
+"""The contract that every store must meet."""
 
 import asyncio
 
@@ -18,7 +18,7 @@ async def value(store, key, partition=P):
     return record and record.value
 
 
-async def test_records_come_back_as_written_and_in_the_order_asked(store):
+async def test_get_returns_records_as_written_in_the_requested_order(store):
     binary = bytes(range(256)) * 300
     revision = await commit(store, writes={"a": binary, "empty": b""})
     other = await commit(store, OTHER, writes={"a": b"other"})
@@ -43,21 +43,21 @@ async def test_a_failed_expectation_applies_nothing(store):
     assert await value(store, "a") is None
 
 
-async def test_transactions_of_one_call_see_each_other(store):
+async def test_a_transaction_sees_earlier_ones_in_the_same_commit(store):
     claim = Transaction(expect={"a": 0}, writes={"a": b""})
     first, second, third = await store.commit(P, [claim, claim, Transaction(writes={"b": b""})])
     assert second is None
     assert third > first > 0
 
 
-async def test_one_of_many_racers_wins(store):
+async def test_only_one_of_many_concurrent_creations_succeeds(store):
     results = await asyncio.gather(
         *(commit(store, expect={"a": 0}, writes={"a": b""}) for _ in range(50))
     )
     assert sum(map(bool, results)) == 1
 
 
-async def test_scans_keep_to_their_prefix_and_order(store):
+async def test_a_scan_returns_the_keys_with_its_prefix_in_order(store):
     await commit(store, writes=dict.fromkeys(["a/2", "a/10", "a/1", "a", "a0", "b/1", "a/3"], b""))
     await commit(store, writes={"a/3": None})
 
@@ -71,14 +71,14 @@ async def test_scans_keep_to_their_prefix_and_order(store):
     assert await scan("c", "", 9) == ([], False)
 
 
-async def test_a_scan_of_large_records_is_cut_short(store):
+async def test_a_scan_stops_at_its_byte_limit(store):
     await commit(store, writes={str(number): bytes(2**20) for number in range(6)})
     records, more = await store.scan(P, "", "", 100)
     assert len(records) == 4
     assert more
 
 
-async def test_the_log_is_a_chain(store):
+async def test_each_logged_commit_names_its_parent(store):
     first = await commit(store, writes={"a": b"1", "b": b""})
     second = await commit(store, writes={"a": None})
     head, _, commits = await store.changes(P, 0)
@@ -88,20 +88,23 @@ async def test_the_log_is_a_chain(store):
         (first, second, {"a": None}),
     ]
     assert (await store.changes(P, first)).commits == commits[1:]
-    assert (await store.changes(P, second)).commits == (await store.changes(P, None)).commits == []
+    assert (await store.changes(P, second)).commits == []
+    assert (await store.changes(P, None)).commits == []
 
 
-async def test_leases_and_unlogged_partitions_stay_out_of_the_log(store):
+async def test_a_lease_is_not_logged(store):
     revision = await commit(store, writes={"a": b""})
     assert await commit(store, expect={"a": revision}, leases={"a": 60}) == revision
-    quiet = Partition("quiet", logged=False)
-    await commit(store, quiet, writes={"a": b""})
-    assert (
-        (await store.changes(P, revision)).commits == (await store.changes(quiet, 0)).commits == []
-    )
+    assert (await store.changes(P, revision)).commits == []
 
 
-async def test_leases_run_out_unless_renewed_ended_or_deleted(store):
+async def test_an_unlogged_partition_has_no_log(store):
+    unlogged = Partition("unlogged", logged=False)
+    await commit(store, unlogged, writes={"a": b""})
+    assert (await store.changes(unlogged, 0)).commits == []
+
+
+async def test_leases_expire_unless_renewed_ended_or_deleted(store):
     names = ["due", "renewed", "ended", "deleted"]
     await commit(store, writes=dict.fromkeys(names, b""), leases=dict.fromkeys(names, 0))
     await commit(store, writes={"deleted": None}, leases={"renewed": 60, "ended": None})
@@ -110,15 +113,10 @@ async def test_leases_run_out_unless_renewed_ended_or_deleted(store):
     assert renewed >= due + 60
     assert gone == [None, None]
     assert await store.deadlines(P, []) == []
-    assert [bool(await commit(store, expect_due=[name])) for name in names] == [
-        True,
-        False,
-        False,
-        False,
-    ]
+    assert [name for name in names if await commit(store, expect_due=[name])] == ["due"]
 
 
-async def test_a_count_takes_its_record_with_it(store):
+async def test_a_count_that_reaches_zero_deletes_its_record(store):
     await commit(store, writes={"n": b"x"}, counts={"n": 2, "m": 1})
     await commit(store, counts={"n": -1})
     assert await store.counts(P) == {"n": 1, "m": 1}
@@ -133,12 +131,13 @@ async def test_a_gap_between_ticks_is_an_outage(store):
     assert first.up_since == first.now
     assert (await store.tick(P, outage=60)).up_since == first.now
     after_gap = await store.tick(P, outage=0)
-    assert after_gap.up_since == after_gap.now > first.now
+    assert after_gap.now > first.now
+    assert after_gap.up_since == after_gap.now
     assert after_gap.grace_until > after_gap.now
     assert (await store.tick(P, outage=60))[1:] == after_gap[1:]
 
 
-async def test_old_commits_leave_the_log(store, monkeypatch):
+async def test_a_tick_trims_old_commits_from_the_log(store, monkeypatch):
     revision = await commit(store, writes={"a": b""})
     monkeypatch.setattr(base, "LOG_SECONDS", 0)
     await store.tick(P, outage=60)

@@ -1,4 +1,4 @@
-"""Real servers and a real Redis, killed for real."""
+"""Crashes, outages and misconfiguration, with real server and Redis processes."""
 
 import signal
 import sqlite3
@@ -25,10 +25,10 @@ def test_acknowledged_writes_survive_sigkill(request, start_server, backend):
     reserved = client.reserve(sandbox_id="box", snapshot_id="s", resources={"cpu_millis": 3000})
     server.kill()
     server.start()
-    found = client.get_worker(worker_id="w1").worker
-    assert found.revision == registered.worker.revision
-    assert found.free.cpu_millis == 1000
-    assert found.restorable_runtimes == registered.worker.restorable_runtimes
+    reloaded = client.get_worker(worker_id="w1").worker
+    assert reloaded.revision == registered.worker.revision
+    assert reloaded.free.cpu_millis == 1000
+    assert reloaded.restorable_runtimes == registered.worker.restorable_runtimes
     assert client.get_snapshot(snapshot_id="s").snapshot == snapshot
     assert (
         client.reserve(sandbox_id="box", snapshot_id="s", resources={"cpu_millis": 3000})
@@ -36,7 +36,7 @@ def test_acknowledged_writes_survive_sigkill(request, start_server, backend):
     )
 
 
-def test_replicas_see_each_other(start_server, redis):
+def test_replicas_see_each_others_writes(start_server, redis):
     one, other = (start_server(redis_url=redis.url).client() for _ in range(2))
     one.register_worker(worker())
     assert outcome(other.heartbeat, worker_id="w1") == "OK"
@@ -54,7 +54,7 @@ def test_without_redis_calls_are_unavailable_until_it_is_back(start_server, redi
     redis.kill() if fault == "killed" else redis.send(signal.SIGSTOP)
     with refused("UNAVAILABLE", "STORE_UNAVAILABLE"):
         client.register_worker(worker("w2"))
-    # A look-up that fails never says "gone".
+    # A lookup that fails must not report NOT_FOUND.
     assert outcome(client.heartbeat, worker_id="unknown") == "UNAVAILABLE"
     eventually(lambda: server.health() == "NOT_SERVING")
     eventually(lambda: outcome(candidates, client) == "UNAVAILABLE")
@@ -73,7 +73,7 @@ def test_workers_refill_an_emptied_redis(start_server, start_worker, redis):
     assert states(client) == {"w1": "READY"}
 
 
-def test_redis_with_a_password_and_tls(start_redis, start_server, tmp_path):
+def test_the_server_connects_to_redis_with_a_password_and_tls(start_redis, start_server, tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
@@ -81,11 +81,11 @@ def test_redis_with_a_password_and_tls(start_redis, start_server, tmp_path):
     )
     tls = ["--tls-cert-file", tmp_path / "redis.pem", "--tls-key-file", tmp_path / "redis.pem"]
     redis = start_redis(*tls, "--tls-auth-clients", "no", password="p@ss/word", tls=True)
-    where = f"127.0.0.1:{redis.port}/0?ssl_ca_certs={tmp_path / 'ca.pem'}"
+    address = f"127.0.0.1:{redis.port}/0?ssl_ca_certs={tmp_path / 'ca.pem'}"
     (tmp_path / "password").write_bytes(b"\xef\xbb\xbfp@ss/word\r\n")
-    in_url = start_server("--redis-url", f"rediss://:p%40ss%2Fword@{where}", "--redis-disposable")
+    in_url = start_server("--redis-url", f"rediss://:p%40ss%2Fword@{address}", "--redis-disposable")
     in_file = start_server(
-        "--redis-password-file", tmp_path / "password", redis_url=f"rediss://{where}"
+        "--redis-password-file", tmp_path / "password", redis_url=f"rediss://{address}"
     )
     in_url.client().register_worker(worker())
     assert states(in_file.client()) == {"w1": "READY"}
@@ -105,28 +105,30 @@ def test_redis_with_a_password_and_tls(start_redis, start_server, tmp_path):
         ("rediss://127.0.0.1:{port}?ssl_ca_certs=absent", "ssl_ca_certs absent"),
     ],
 )
-def test_a_wrong_redis_url_is_one_clear_line(start_redis, run, url, cause):
+def test_a_wrong_redis_url_fails_with_a_one_line_error(start_redis, run, url, cause):
     url = url.format(port=start_redis(password="right").port, closed=free_port())
-    done = run("rewarm-server", "--listen", "127.0.0.1:0", "--redis-url", url)
-    (line,) = done.stderr.splitlines()
-    assert done.returncode == (6 if cause in ("password", "unavailable") else 1)
+    result = run("rewarm-server", "--listen", "127.0.0.1:0", "--redis-url", url)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == (6 if cause in ("password", "unavailable") else 1)
     assert cause in line
     assert "hunter2" not in line
 
 
-def test_a_store_of_a_later_format_is_refused_and_left_alone(redis, run, tmp_path):
+def test_a_store_of_a_later_format_is_refused_and_not_changed(redis, run, tmp_path):
     later = base.FORMAT + 1
     redis.client.hset("rewarm:{system}:meta", "format", later)
     with sqlite3.connect(tmp_path / "store.sqlite3") as db:
         db.execute(f"PRAGMA user_version = {later}")
-    before = redis.contents(), (tmp_path / "store.sqlite3").read_bytes()
+    redis_before = redis.contents()
+    sqlite_before = (tmp_path / "store.sqlite3").read_bytes()
     for flags in (["--redis-url", redis.url], []):
-        done = run("rewarm-server", "--listen", "127.0.0.1:0", "--data-dir", tmp_path, *flags)
-        assert f"has format {later}" in done.stderr
-    assert (redis.contents(), (tmp_path / "store.sqlite3").read_bytes()) == before
+        result = run("rewarm-server", "--listen", "127.0.0.1:0", "--data-dir", tmp_path, *flags)
+        assert f"has format {later}" in result.stderr
+    assert redis.contents() == redis_before
+    assert (tmp_path / "store.sqlite3").read_bytes() == sqlite_before
 
 
-def test_every_key_has_a_hash_tag_and_snapshots_spread(start_server, redis):
+def test_every_key_has_a_hash_tag_and_snapshots_are_sharded(start_server, redis):
     client = start_server(redis_url=redis.url).client()
     client.register_worker(worker())
     client.reserve(sandbox_id="box")
@@ -138,11 +140,11 @@ def test_every_key_has_a_hash_tag_and_snapshots_spread(start_server, redis):
     assert len(shards) > 15
 
 
-def test_a_demoted_redis_is_dialled_again(start_server, start_redis):
-    """Behind a name or a proxy, the new connection is what reaches its successor."""
+def test_the_server_reconnects_to_a_demoted_redis(start_server, start_redis):
+    """Behind a DNS name or a proxy, only a new connection reaches the new master."""
 
     def connections():
-        return {each["id"] for each in redis.client.client_list() if each["name"] == "rewarm"}
+        return {client["id"] for client in redis.client.client_list() if client["name"] == "rewarm"}
 
     redis, successor = start_redis(), start_redis()
     server = start_server(redis_url=f"{redis.url}?client_name=rewarm")

@@ -10,7 +10,7 @@ from rewarm_server.store.base import Partition, StoreFull, Transaction
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.store.redis import RedisStore
-from rewarm_server.transfer.exporting import _Values
+from rewarm_server.transfer.exporting import RawView
 from tests.support.builders import outcome, refused, runtime, states, worker
 from tests.support.processes import eventually
 
@@ -18,9 +18,9 @@ P = Partition("p")
 
 
 @pytest.mark.parametrize("kind", ["redis-8", "redis-7.0", "valkey"])
-async def test_of_one_batch_only_what_adds_is_refused(standing, kind):
-    redis = standing(kind)
-    mirror = Mirror(store := RedisStore(redis.url), P, _Values, stale_after=0)
+async def test_a_full_redis_refuses_only_the_additions_in_a_batch(shared_redis, kind):
+    redis = shared_redis(kind)
+    mirror = Mirror(store := RedisStore(redis.url), P, RawView, stale_after=0)
     await mirror.latest()
     await mirror.commit(Edit().put("old", b"").put("leased", b""))
     redis.client.config_set("maxmemory", 1)
@@ -28,13 +28,14 @@ async def test_of_one_batch_only_what_adds_is_refused(standing, kind):
     renewed, added, deleted = await asyncio.gather(
         *map(mirror.submit, edits), return_exceptions=True
     )
-    assert renewed is deleted is True
+    assert renewed is True
+    assert deleted is True
     assert isinstance(added, StoreFull)
     assert set(mirror.view) == {"leased", "note"}
     await store.close()
 
 
-def test_a_redis_that_its_log_has_filled_recovers_unaided(start_server, redis):
+def test_a_redis_filled_by_the_log_recovers_by_itself(start_server, redis):
     async def fill():
         store, rewrite = RedisStore(redis.url), Transaction(writes={"filler": os.urandom(2**17)})
         await store.commit(Partition("default/fleet"), [rewrite] * 200)
@@ -46,7 +47,9 @@ def test_a_redis_that_its_log_has_filled_recovers_unaided(start_server, redis):
     eventually(lambda: outcome(client.register_worker, worker()) == "OK")
 
 
-def test_a_full_redis_takes_nothing_new_and_lets_things_end(start_server, redis):
+def test_a_full_redis_refuses_new_data_but_accepts_deletions_and_essential_writes(
+    start_server, redis
+):
     server = start_server(redis_url=redis.url, auth=True)
     client = server.client(retry=False)
     client.register_worker(worker())
@@ -71,7 +74,7 @@ def test_a_full_redis_takes_nothing_new_and_lets_things_end(start_server, redis)
     assert server.health() == "SERVING"
 
 
-def test_leases_run_out_in_a_full_redis_even_under_a_new_leader(start_server, redis):
+def test_leases_expire_in_a_full_redis_even_under_a_new_leader(start_server, redis):
     first = start_server("--lease-ttl", 3, redis_url=redis.url)
     first.client().register_worker(worker())
     first.client().create_snapshot(snapshot_id="s", runtime=runtime(), ttl={"seconds": 3})

@@ -8,37 +8,33 @@ from rewarm_server.store.base import Partition, Transaction
 from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.store.redis import RedisStore
+from rewarm_server.transfer.exporting import RawView
 
 P = Partition("p")
 
 
-class Values(dict):
+class RetiringView(RawView):
     retired = False
-
-    def apply(self, key, revision, value):
-        self[key] = value
-        if value is None:
-            del self[key]
 
     def retire(self):
         self.retired = True
 
 
 def mirror_of(store):
-    return Mirror(store, P, Values, stale_after=3600)
+    return Mirror(store, P, RetiringView, stale_after=3600)
 
 
 def put(key, value):
     return lambda view: (Edit().put(key, value), None)
 
 
-async def test_a_mirror_sees_its_own_writes_at_once_and_others_when_it_asks(store):
-    ours, theirs = mirror_of(store), mirror_of(store)
-    await theirs.latest()
-    await ours.transact(put("a", b"1"))
-    assert ours.view == {"a": b"1"}
-    assert await theirs.recent() == {}
-    assert await theirs.latest() == {"a": b"1"}
+async def test_a_mirror_sees_its_own_writes_at_once_and_others_after_a_refresh(store):
+    writer, reader = mirror_of(store), mirror_of(store)
+    await reader.latest()
+    await writer.transact(put("a", b"1"))
+    assert writer.view == {"a": b"1"}
+    assert await reader.recent() == {}
+    assert await reader.latest() == {"a": b"1"}
 
 
 async def test_no_update_is_lost_between_mirrors(store):
@@ -46,24 +42,24 @@ async def test_no_update_is_lost_between_mirrors(store):
         return Edit().put("n", b"%d" % (int(view.get("n", 0)) + 1)), None
 
     mirrors = [mirror_of(store) for _ in range(3)]
-    await asyncio.gather(*(each.transact(increment) for each in mirrors for _ in range(15)))
+    await asyncio.gather(*(mirror.transact(increment) for mirror in mirrors for _ in range(15)))
     assert await mirrors[0].latest() == {"n": b"45"}
 
 
-async def test_a_refusal_stands_only_on_the_latest_state(store):
-    def need_a(view):
+async def test_a_decision_that_raises_is_retried_on_the_latest_state(store):
+    def require_a(view):
         if "a" not in view:
             raise NotFound("NO_A", "")
         return view["a"]
 
     stale = mirror_of(store)
     with pytest.raises(NotFound):
-        await stale.decide(need_a)
+        await stale.decide(require_a)
     await mirror_of(store).transact(put("a", b"1"))
-    assert await stale.decide(need_a) == b"1"
+    assert await stale.decide(require_a) == b"1"
 
 
-async def test_a_load_under_writes_ends_equal_to_the_store(store):
+async def test_a_load_during_writes_ends_equal_to_the_store(store):
     await store.commit(P, [Transaction(writes={f"{number:04}": b"old" for number in range(3000)})])
     writer, loader = mirror_of(store), mirror_of(store)
     await writer.latest()
@@ -74,7 +70,7 @@ async def test_a_load_under_writes_ends_equal_to_the_store(store):
     assert await loader.latest() == writer.view
 
 
-async def test_a_gap_in_the_log_means_a_reload(store, monkeypatch):
+async def test_a_gap_in_the_log_causes_a_reload(store, monkeypatch):
     behind = mirror_of(store)
     old = await behind.latest()
     await mirror_of(store).transact(put("a", b"1"))
@@ -86,14 +82,14 @@ async def test_a_gap_in_the_log_means_a_reload(store, monkeypatch):
 
 
 @pytest.mark.parametrize("written_since", [0, 5])
-@pytest.mark.parametrize("comes_back", ["empty", "older"])
-async def test_a_store_that_lost_writes_is_loaded_again(redis, comes_back, written_since):
+@pytest.mark.parametrize("restored_as", ["empty", "older"])
+async def test_a_store_that_lost_writes_is_loaded_again(redis, restored_as, written_since):
     store = RedisStore(redis.url)
     mirror = mirror_of(store)
     await mirror.transact(put("kept", b""))
     backup = (
         {key: redis.client.dump(key) for key in redis.client.scan_iter()}
-        if comes_back == "older"
+        if restored_as == "older"
         else {}
     )
     await mirror.transact(put("lost", b""))

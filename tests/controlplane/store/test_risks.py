@@ -1,4 +1,4 @@
-"""The Redis set-ups that a server refuses, and those that raise an alert."""
+"""The Redis configurations that a server refuses, and those that raise an alert."""
 
 import pytest
 
@@ -8,14 +8,14 @@ from tests.support.sandboxes import Namespaces
 from tests.support.web import WebServer
 
 NO_AOF = "--appendonly", "no"
-# As managed services have it.
+# Managed services disable CONFIG.
 NO_CONFIG = "--rename-command", "CONFIG", ""
 
 
-def refusal(run, *flags, program="rewarm-server"):
-    done = run(*program.split(), "--listen", f"127.0.0.1:{free_port()}", *flags)
-    assert done.returncode == 1
-    (line,) = done.stderr.splitlines()
+def startup_error(run, *flags, program="rewarm-server"):
+    result = run(*program.split(), "--listen", f"127.0.0.1:{free_port()}", *flags)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
     return line
 
 
@@ -25,27 +25,27 @@ def risks(server):
 
 def test_a_redis_that_may_evict_our_keys_is_refused(start_redis, run):
     redis = start_redis("--maxmemory-policy", "allkeys-lru", *NO_CONFIG)
-    assert "noeviction" in refusal(run, "--redis-url", redis.url, "--redis-disposable")
+    assert "noeviction" in startup_error(run, "--redis-url", redis.url, "--redis-disposable")
 
 
-def test_one_that_evicts_only_what_expires_is_no_risk(start_redis, running, tmp_path):
+def test_a_redis_that_evicts_only_keys_with_a_ttl_is_not_a_risk(start_redis, running, tmp_path):
     redis = start_redis("--maxmemory-policy", "volatile-lru", *NO_CONFIG)
     assert risks(running(WebServer(tmp_path, redis_url=redis.url))) == set()
 
 
 @pytest.mark.parametrize("program", ["rewarm-server", "rewarm up"])
-def test_no_installation_begins_without_an_aof_or_a_replica(start_redis, run, program):
+def test_a_new_installation_needs_an_aof_or_a_replica(start_redis, run, program):
     redis = start_redis(*NO_AOF, *NO_CONFIG)
-    assert "--redis-disposable" in refusal(run, "--redis-url", redis.url, program=program)
+    assert "--redis-disposable" in startup_error(run, "--redis-url", redis.url, program=program)
     assert redis.client.keys() == []
 
 
-def test_unless_it_is_disposable(start_redis, running, tmp_path):
+def test_a_disposable_redis_needs_no_aof_or_replica(start_redis, running, tmp_path):
     url = start_redis(*NO_AOF).url
     assert risks(running(WebServer(tmp_path, "--redis-disposable", redis_url=url))) == set()
 
 
-def test_a_replica_will_do_and_its_absence_only_raises_an_alert(start_redis, running, tmp_path):
+def test_a_replica_is_enough_and_losing_it_only_raises_an_alert(start_redis, running, tmp_path):
     master = start_redis(*NO_AOF, *NO_CONFIG, "--repl-diskless-sync-delay", 0)
     replica = start_redis(*NO_AOF, "--replicaof", "127.0.0.1", master.port)
     eventually(lambda: master.client.info()["connected_slaves"])
@@ -60,21 +60,22 @@ def test_a_replica_will_do_and_its_absence_only_raises_an_alert(start_redis, run
 
 
 @pytest.mark.parametrize("kind", ["redis-7.0", "valkey", "sentinel", "cluster"])
-async def test_every_master_is_checked(standing, kind):
-    found = standing(kind)
-    store, masters = RedisStore(found.url), found.masters() if hasattr(found, "nodes") else [found]
+async def test_every_master_is_checked(shared_redis, kind):
+    redis = shared_redis(kind)
+    store = RedisStore(redis.url)
+    masters = redis.masters() if hasattr(redis, "nodes") else [redis]
     assert await store.risks() == []
     masters[-1].client.config_set("maxmemory-policy", "allkeys-random")
-    assert [each.kind for each in await store.risks()] == ["eviction"]
+    assert [risk.kind for risk in await store.risks()] == ["eviction"]
     await store.close()
 
 
-async def test_a_redis_that_is_nearly_full_or_keeps_info_to_itself_is_a_risk(redis):
+async def test_a_redis_that_is_nearly_full_or_denies_info_is_a_risk(redis):
     store = RedisStore(redis.url)
     redis.client.config_set("maxmemory", 1)
-    assert [each.kind for each in await store.risks()] == ["memory"]
+    assert [risk.kind for risk in await store.risks()] == ["memory"]
     redis.client.execute_command("ACL", "SETUSER", "default", "-info")
-    assert [each.kind for each in await store.risks()] == ["unchecked"]
+    assert [risk.kind for risk in await store.risks()] == ["unchecked"]
     await store.close()
 
 
@@ -100,9 +101,9 @@ def test_plaintext_off_loopback_must_be_allowed(running, tmp_path, url, options)
     def start(name, *command):
         return running(Process([*private.prefix, *command], tmp_path, name))
 
-    # Entering a mount namespace changes the folder.
-    usual = "--dir", tmp_path, "--appendonly", "yes", "--protected-mode", "no"
-    start("redis", "redis-server", *usual, *options.split()).wait_for_log("Ready to accept")
+    # Entering a mount namespace changes the working directory, so pass --dir.
+    common_flags = "--dir", tmp_path, "--appendonly", "yes", "--protected-mode", "no"
+    start("redis", "redis-server", *common_flags, *options.split()).wait_for_log("Ready to accept")
     if options:
         private.run("redis-cli cluster addslotsrange 0 16383")
         eventually(lambda: "cluster_state:ok" in private.run("redis-cli cluster info").stdout)

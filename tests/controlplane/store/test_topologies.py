@@ -17,40 +17,47 @@ from tests.support.processes import eventually, free_port
 from tests.support.redis_sets import Cluster, Sentinels
 
 
-def holds_all(client, written):
+def has_snapshots(client, written):
     return set(written) <= {each.snapshot_id for each in client.iter_snapshots(page_size=1000)}
 
 
-def test_a_cluster_spreads_reshards_and_fails_over(running, start_server, tmp_path):
+def test_writes_survive_resharding_and_failover_in_a_cluster(running, start_server, tmp_path):
     cluster = running(Cluster(tmp_path))
     client = start_server("--lease-ttl", 3600, redis_url=cluster.url).client(timeout=60)
     client.register_worker(worker())
     first, second, _ = cluster.masters()
-    # Without retries: a slot on the move must fail no call.
+    # Retries are off, because moving a slot must not fail any call.
     with writing(client.with_options(retry=False)) as load:
         load.wait_for(300)
         assert all(each.client.keys("*snapshots*") for each in cluster.masters())
-        holder = next(each for each in cluster.masters() if each.client.keys("*fleet*"))
-        target = first if holder is not first else second
-        source_id, target_id = (each.client.cluster("myid").decode() for each in (holder, target))
-        moving = "--cluster-from", source_id, "--cluster-to", target_id, "--cluster-slots", 400
-        cluster.cli("reshard", f"127.0.0.1:{first.port}", *moving)
+        owner = next(each for each in cluster.masters() if each.client.keys("*fleet*"))
+        target = first if owner is not first else second
+        source_id, target_id = (each.client.cluster("myid").decode() for each in (owner, target))
+        reshard_flags = (
+            "--cluster-from",
+            source_id,
+            "--cluster-to",
+            target_id,
+            "--cluster-slots",
+            400,
+        )
+        cluster.cli("reshard", f"127.0.0.1:{first.port}", *reshard_flags)
         cluster.move_slot("default/fleet", target)
         load.wait_for(100)
     assert target.client.keys("*fleet*") != []
-    assert holds_all(client, load.written)
+    assert has_snapshots(client, load.written)
 
     with writing(client, "later") as later:
         later.wait_for(50)
         target.kill()
         later.wait_for(200)
     assert states(client) == {"w1": "READY"}
-    assert holds_all(client, load.written)
+    assert has_snapshots(client, load.written)
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda each: each.name)
-def test_sentinel_fails_over_and_replicas_reload_what_it_took_back(
-    running, start_server, start_worker, tmp_path, blow
+@pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGSTOP], ids=lambda sig: sig.name)
+def test_the_server_reloads_after_a_sentinel_failover_that_loses_writes(
+    running, start_server, start_worker, tmp_path, stop_signal
 ):
     sentinels = running(Sentinels(tmp_path))
     server = start_server("--lease-ttl", 6, redis_url=sentinels.url)
@@ -58,12 +65,12 @@ def test_sentinel_fails_over_and_replicas_reload_what_it_took_back(
     client.apply_pool(pool={"name": "replicated"})
     eventually(lambda: replica.client.hexists("rewarm:{default/fleet}:records", "pools/replicated"))
 
-    # From here on, the replica cannot get at the master's writes.
+    # Stop replication, so that the failover loses the next writes.
     master.client.execute_command("ACL", "SETUSER", "default", "-psync", "-sync")
     master.client.client_kill_filter(_type="replica")
-    client.apply_pool(pool={"name": "taken-back"})
+    client.apply_pool(pool={"name": "lost"})
     start_worker(server).wait_for_log('"registered"')
-    master.send(blow)
+    master.send(stop_signal)
 
     server.wait_for_log("reloading")
     assert [each.name for each in client.iter_pools() if each.name != "default"] == ["replicated"]
@@ -79,12 +86,10 @@ def test_a_write_can_wait_for_a_replica(start_redis, start_server):
     client.register_worker(worker())
     assert replica.client.hexists("rewarm:{default/fleet}:records", "workers/w1")
     replica.send(signal.SIGSTOP)
-    # The second time, each finds its own write on the master, which must not pass for done.
-    once = client.with_options(retry=False)
-    drain, create = (
-        partial(once.drain_worker, worker_id="w1"),
-        partial(once.create_snapshot, snapshot_id="s", runtime=runtime()),
-    )
+    # A repeated call finds its write on the master, but must still wait for the replica.
+    no_retry = client.with_options(retry=False)
+    drain = partial(no_retry.drain_worker, worker_id="w1")
+    create = partial(no_retry.create_snapshot, snapshot_id="s", runtime=runtime())
     for call in (drain, drain, create, create):
         with refused("UNAVAILABLE") as caught:
             call()
@@ -93,16 +98,16 @@ def test_a_write_can_wait_for_a_replica(start_redis, start_server):
     assert client.drain_worker(worker_id="w1").worker_count == 1
 
 
-async def test_a_write_whose_reply_is_lost_is_made_once(redis, start_server):
+async def test_a_write_whose_reply_is_lost_is_applied_once(redis, start_server):
     cuts = []
 
     async def relay(from_server, to_server):
         from_redis, to_redis = await asyncio.open_connection("127.0.0.1", redis.port)
 
         async def pump(source, sink):
-            while piece := await source.read(2**16):
-                sink.write(piece)
-                if b"reservations/box" in piece and sink is to_redis and not cuts:
+            while chunk := await source.read(2**16):
+                sink.write(chunk)
+                if b"reservations/box" in chunk and sink is to_redis and not cuts:
                     cuts.append(to_server.transport.abort())
 
         await asyncio.gather(
@@ -119,16 +124,16 @@ async def test_a_write_whose_reply_is_lost_is_made_once(redis, start_server):
         with refused("UNAVAILABLE"):
             await client.with_options(retry=False).reserve(sandbox_id="box")
         before = (await client.list_workers()).workers
-        (holder,) = (each.worker_id for each in before if each.sandbox_count)
-        assert (await client.reserve(sandbox_id="box")).reservation.worker_id == holder
+        (owner,) = (each.worker_id for each in before if each.sandbox_count)
+        assert (await client.reserve(sandbox_id="box")).reservation.worker_id == owner
         assert (await client.list_workers()).workers == before
     await asyncio.to_thread(server.stop)
     proxy.close()
 
 
 @pytest.fixture
-async def odd_one_out(start_redis):
-    """A Cluster's only master, and beside it a node without slots. Also opens stores on them."""
+async def master_and_slotless_node(start_redis):
+    """Yield a Cluster's only master, a node without slots, and a function that opens stores."""
     master, other = (
         start_redis("--cluster-enabled", "yes", "--cluster-port", free_port()) for _ in range(2)
     )
@@ -143,17 +148,17 @@ async def odd_one_out(start_redis):
         yield master, other, open_store
 
 
-async def test_a_node_that_has_left_its_cluster_is_not_believed(odd_one_out, monkeypatch):
-    """`redis-cli --cluster del-node` leaves it running, and it then knows of no slots."""
-    master, removed, open_store = odd_one_out
-    monkeypatch.setattr(redis_masters, "_SURVEY_INTERVAL", 0)
+async def test_a_node_that_has_left_its_cluster_is_ignored(master_and_slotless_node, monkeypatch):
+    """`redis-cli --cluster del-node` leaves the node running, with no slots."""
+    master, removed, open_store = master_and_slotless_node
+    monkeypatch.setattr(redis_masters, "_REFRESH_INTERVAL", 0)
     store = open_store(f"{master.url},127.0.0.1:{removed.port}")
     while removed.client.info("commandstats").get("cmdstat_cluster|slots", {}).get("calls", 0) < 3:
         assert await store.counts(Partition("p")) == {}
 
 
-async def test_a_user_that_may_not_list_a_clusters_slots_is_told_so(odd_one_out):
-    master, other, open_store = odd_one_out
+async def test_a_user_that_may_not_list_cluster_slots_gets_a_clear_error(master_and_slotless_node):
+    master, other, open_store = master_and_slotless_node
     bus_port = master.client.config_get("cluster-port")["cluster-port"]
     other.client.execute_command("CLUSTER MEET", "127.0.0.1", master.port, bus_port)
     eventually(lambda: other.client.cluster("info")["cluster_state"] == "ok")

@@ -21,11 +21,11 @@ def populate(client):
     return client.issue_token(role=pb.ROLE_VIEWER).secret
 
 
-def everything(client):
-    known = client.get_worker(worker_id="w1").worker
-    known.ClearField("revision")
+def read_state(client):
+    registered = client.get_worker(worker_id="w1").worker
+    registered.ClearField("revision")
     lists = client.iter_pools(), client.iter_drains(), client.iter_snapshots()
-    return known, [*map(list, lists)], client.get_coverage(), client.list_runtime_blocks()
+    return registered, [*map(list, lists)], client.get_coverage(), client.list_runtime_blocks()
 
 
 def test_everything_moves_from_the_embedded_store_to_redis(start_server, redis, run, tmp_path):
@@ -38,18 +38,18 @@ def test_everything_moves_from_the_embedded_store_to_redis(start_server, redis, 
         return run("rewarm", "store", verb, "backup", "--server", server.address, env=env)
 
     assert store("export", old).returncode == 0
-    whole = (tmp_path / "backup").read_bytes()
+    complete = (tmp_path / "backup").read_bytes()
     assert (tmp_path / "backup").stat().st_mode & 0o777 == 0o600
-    for damaged in (whole[:-20], b"", b"text"):
+    for damaged in (complete[:-20], b"", b"text"):
         (tmp_path / "backup").write_bytes(damaged)
         assert "is not a whole export" in store("import", new).stderr
     assert list(new.client().iter_workers()) == []
 
-    (tmp_path / "backup").write_bytes(whole)
+    (tmp_path / "backup").write_bytes(complete)
     assert store("import", new).returncode == 0
     assert store("import", new).stdout.startswith("Imported 0 records")
     for viewer in viewers:
-        assert everything(new.client(token=viewer)) == everything(old.client(token=viewer))
+        assert read_state(new.client(token=viewer)) == read_state(old.client(token=viewer))
     leased = redis.client.zrange("rewarm:{tenant/fleet}:leases", 0, -1)
     assert {b"workers/w1", b"reservations/box"} <= set(leased)
 
@@ -66,12 +66,12 @@ def test_everything_moves_from_the_embedded_store_to_redis(start_server, redis, 
         ({"format": 1, "records": [{"key": "tokens/no-namespace"}]}, "INVALID_ARGUMENT"),
     ],
 )
-def test_what_no_replica_could_load_is_refused(client, records, code):
+def test_an_import_that_replicas_could_not_load_is_refused(client, records, code):
     with refused(code):
         client.import_store(records=records)
 
 
-def test_a_tenants_admin_may_do_neither(server, client):
+def test_a_tenants_admin_may_not_export_or_import(server, client):
     tenant = server.client(token=client.issue_token(role=pb.ROLE_ADMIN).secret)
     with refused("PERMISSION_DENIED"):
         list(tenant.export_store())
@@ -79,8 +79,8 @@ def test_a_tenants_admin_may_do_neither(server, client):
         tenant.import_store(records={"format": 1})
 
 
-def test_what_ends_during_an_export_does_not_last_for_ever(server, client, namespace):
-    """Leases are read after the records, so such a one is exported without its own."""
+def test_a_record_deleted_during_an_export_is_imported_with_a_lease(server, client, namespace):
+    """Leases are read after the records, so such a record is exported without its lease."""
     client.register_worker(worker())
     client.reserve(sandbox_id="box")
     stored = server.redis.client.hgetall(f"rewarm:{{{namespace}/fleet}}:records")
@@ -103,7 +103,9 @@ def store_command(run):
     return call
 
 
-def test_an_older_export_revives_nothing_in_a_live_store(start_server, store_command):
+def test_importing_an_older_export_into_its_own_store_restores_no_deleted_record(
+    start_server, store_command
+):
     server = start_server(auth=True)
     secret = populate(client := server.client())
     store_command(server, "export", "old")
@@ -112,9 +114,9 @@ def test_an_older_export_revives_nothing_in_a_live_store(start_server, store_com
     client.block_runtime(attribute=BLOCK | {"value": "worse"})
     client.delete_snapshot(snapshot_id="s0")
     client.resume_worker(pool="gpu")
-    before = everything(client)
+    before = read_state(client)
     assert store_command(server, "import", "old").returncode == 0
-    assert everything(client) == before
+    assert read_state(client) == before
 
     assert store_command(server, "import", "old", "--force").returncode == 0
     assert outcome(client.get_snapshot, snapshot_id="s0") == "OK"
@@ -122,7 +124,7 @@ def test_an_older_export_revives_nothing_in_a_live_store(start_server, store_com
 
 
 @pytest.mark.parametrize("is_newer_first", [True, False])
-def test_a_revocation_moves_to_another_store_and_wins_there(start_server, is_newer_first):
+def test_an_imported_revocation_wins_over_its_token(start_server, is_newer_first):
     old, new = (start_server(auth=True).client() for _ in range(2))
     token = old.issue_token(role=pb.ROLE_VIEWER).token
     exports = [list(old.export_store())]
@@ -134,7 +136,7 @@ def test_a_revocation_moves_to_another_store_and_wins_there(start_server, is_new
     assert list(new.iter_tokens()) == []
 
 
-def test_an_interrupted_import_goes_on_and_a_whole_one_is_not_made_twice(start_server):
+def test_an_interrupted_import_resumes_and_a_complete_one_is_not_repeated(start_server):
     old, new = (start_server(auth=True).client() for _ in range(2))
     populate(old)
     parts = [each.records for each in old.export_store()]
@@ -145,7 +147,7 @@ def test_an_interrupted_import_goes_on_and_a_whole_one_is_not_made_twice(start_s
     assert sum(new.import_store(records=each).added_count for each in parts) == 0
 
 
-def test_an_export_overwrites_no_file_unasked(server, store_command, tmp_path):
+def test_an_export_overwrites_a_file_only_with_force(server, store_command, tmp_path):
     (tmp_path / "backup").write_text("precious")
     assert "--force" in store_command(server, "export", "backup").stderr
     assert (tmp_path / "backup").read_text() == "precious"

@@ -1,7 +1,7 @@
 -- ARGV[2]: transactions in MessagePack. ARGV[3]: the log's length, or 0 for no log.
 -- ARGV[4]: how many replicas the caller will wait for.
 -- Returns each transaction's revision, -1 for a conflict, or -2 if Redis is too full for it.
-local function holds(expected, due)
+local function conditions_hold(expected, due)
   for key, revision in pairs(expected) do
     local record = redis.call('HGET', records, key)
     if (record and tonumber(string.sub(record, 1, 16)) or 0) ~= revision then return false end
@@ -38,21 +38,21 @@ local function write(writes)
 end
 
 local full = is_full()
--- A retry may find its write already here, and write nothing. WAIT must still cover that one.
+-- A retry may find its write already applied, and write nothing. WAIT must still cover that write.
 if ARGV[4] ~= '0' then redis.call('HSET', meta, 'awaited', digits(now)) end
 
 local results = {}
 for number, transaction in ipairs(cmsgpack.unpack(ARGV[2])) do
-  local expected, due, writes, terms, amounts, passes_when_full = unpack(transaction)
-  if not holds(expected, due) then
+  local expected, due, writes, ttls, amounts, is_allowed_when_full = unpack(transaction)
+  if not conditions_hold(expected, due) then
     results[number] = -1
-  elseif full and not passes_when_full then
+  elseif full and not is_allowed_when_full then
     results[number] = -2
   else
     if next(writes) then write(writes) end
-    for key, term in pairs(terms) do
-      if term then
-        redis.call('ZADD', leases, digits(now + term), key)
+    for key, ttl in pairs(ttls) do
+      if ttl then
+        redis.call('ZADD', leases, digits(now + ttl), key)
       else
         redis.call('ZREM', leases, key)
       end

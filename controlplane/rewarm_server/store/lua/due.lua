@@ -1,2 +1,2 @@
--- ARGV[2]: the most keys.
+-- Returns the keys whose leases have expired, oldest first. ARGV[2]: the limit.
 return redis.call('ZRANGE', leases, '-inf', digits(now), 'BYSCORE', 'LIMIT', 0, ARGV[2])

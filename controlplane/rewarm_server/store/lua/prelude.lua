@@ -1,4 +1,4 @@
--- Stands before each script. ARGV[1] is the server's format; times are in microseconds.
+-- Prepended to every script. ARGV[1] is the server's format; times are in microseconds.
 local meta, records, index, leases, counts, log = unpack(KEYS)
 
 local format, head = unpack(redis.call('HMGET', meta, 'format', 'head'))
@@ -15,8 +15,8 @@ local function digits(number)
   return string.format('%016.0f', number)
 end
 
--- Call this before any write. A Redis at maxmemory refuses a script only if its first write takes
--- memory, so after the deletion below the script may write what it sees fit.
+-- Call this before any write. A Redis at maxmemory refuses a script only if its first write
+-- allocates memory, so after the deletion below the script may write anything.
 local function is_full()
   local reply = redis.pcall('HSET', meta, 'format', ARGV[1])
   if type(reply) ~= 'table' then return false end

@@ -1,5 +1,6 @@
--- ARGV[2]: the gap that counts as an outage. ARGV[3]: the grace for each microsecond of one.
--- ARGV[4]: the age at which commits leave the log. ARGV[5]: the same while Redis is full.
+-- Records that a server is up, trims the log, and returns the fields of a Clock.
+-- ARGV[2]: the gap that counts as an outage. ARGV[3]: the grace, as a multiple of the outage.
+-- ARGV[4]: the age at which commits are trimmed. ARGV[5]: that age while Redis is full.
 local age = is_full() and ARGV[5] or ARGV[4]
 local seen, up_since, grace_until = unpack(redis.call('HMGET', meta, 'seen', 'up_since', 'grace_until'))
 local gap = now - (seen or now)
