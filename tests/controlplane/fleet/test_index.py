@@ -1,7 +1,5 @@
 """Compares the index with plain scans."""
 
-from checks.support.builders import reasons, runtime, worker
-from checks.support.core import POLICY, Core
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +8,8 @@ from rewarm import v1 as pb
 from rewarm_server.fleet.bitmaps import BitSlicedIndex
 from rewarm_server.planning import blocks
 from rewarm_server.workers import drains
+from tests.support.builders import reasons, runtime, worker
+from tests.support.core import POLICY, Core
 
 ids = st.sampled_from("abcdef")
 pools = st.sampled_from(["p", "q"])
