@@ -1,4 +1,4 @@
-"""The one place where requests are checked: the protos' rules, then those that span entries."""
+"""Validates every request: first by the protos' rules, then by rules that span several fields."""
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -22,7 +22,7 @@ Fault = tuple[str, str]
 
 _MAX_FAULTS = 12
 _LARGE_REQUEST_BYTES = 32 * 1024
-_PATTERNS = {
+_PATTERN_MESSAGES = {
     f"^{ID_PATTERN}$": ID_RULE,
     "^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$": (
         'must be 1 to 317 letters, digits, ".", "_", "-" and "/", starting with a letter or digit'
@@ -35,21 +35,21 @@ _PATTERNS = {
 _validator = protovalidate.Validator()
 
 
-def parse(kind: type[Request], encoded: bytes) -> Request:
+def parse(request_type: type[Request], encoded: bytes) -> Request:
     try:
-        request = kind.FromString(encoded)
+        request = request_type.FromString(encoded)
     except DecodeError:
-        raise InvalidArgument.of([("", f"the message is not a {kind.__name__}")]) from None
-    # They would be stored and cached along with the rest, at any size.
+        raise InvalidArgument.of([("", f"the message is not a {request_type.__name__}")]) from None
+    # Unknown fields of any size would otherwise be stored and cached with the rest.
     request.DiscardUnknownFields()
-    # Listing a hundred thousand faults would hold up every other call for seconds.
+    # Listing a hundred thousand faults would block every other call for seconds.
     check(request, first_only=len(encoded) > _LARGE_REQUEST_BYTES)
     return request
 
 
 def check(request: Message, *, first_only: bool = False) -> None:
-    spanning = islice(_spanning_faults(request), _MAX_FAULTS + 1)
-    faults = list(dict.fromkeys([*_rule_faults(request, first_only), *spanning]))
+    cross_field = islice(_cross_field_faults(request), _MAX_FAULTS + 1)
+    faults = list(dict.fromkeys([*_proto_faults(request, first_only), *cross_field]))
     if len(faults) > _MAX_FAULTS:
         faults[_MAX_FAULTS:] = [("", "and more")]
     if faults:
@@ -57,45 +57,45 @@ def check(request: Message, *, first_only: bool = False) -> None:
 
 
 def check_id(field: str, value: str) -> str:
-    """For ids that arrive outside a message."""
+    """Return `value`, or raise if it is not an id. This checks ids that are not in a message."""
     if not is_id(value):
         raise InvalidArgument.of([(field, ID_RULE)])
     return value
 
 
-def _rule_faults(message: Message, first_only: bool) -> Iterator[Fault]:
+def _proto_faults(message: Message, first_only: bool) -> Iterator[Fault]:
     violations = _validator.collect_violations(message, fail_fast=first_only)
     return map(_describe, violations[: _MAX_FAULTS + 1])
 
 
 def _describe(violation: Any) -> Fault:
-    """Values are left out: a caller may have pasted a secret into the wrong field."""
-    found, steps = violation.proto, []
-    for element in found.field.elements if found.field else ():
-        # A bad name in env can be a whole NAME=secret.
-        at = element.subscript.value if element.subscript and element.field_name != "env" else None
-        subscript = "" if at is None else f"[{quote(at) if isinstance(at, str) else at}]"
-        steps.append(element.field_name + subscript)
-    fault = found.message
-    if found.rule_id == "string.pattern":
-        fault = _PATTERNS.get(violation.rule_value, fault)
-    return ".".join(steps), f"the key {fault}" if found.for_key else fault
+    """Return a violation's field and rule. The value is omitted, since it may be a secret."""
+    proto, path = violation.proto, []
+    for element in proto.field.elements if proto.field else ():
+        # An invalid key of env can be a whole NAME=secret.
+        key = element.subscript.value if element.subscript and element.field_name != "env" else None
+        subscript = "" if key is None else f"[{quote(key) if isinstance(key, str) else key}]"
+        path.append(element.field_name + subscript)
+    rule = proto.message
+    if proto.rule_id == "string.pattern":
+        rule = _PATTERN_MESSAGES.get(violation.rule_value, rule)
+    return ".".join(path), f"the key {rule}" if proto.for_key else rule
 
 
-def _spanning_faults(request: Message) -> Iterator[Fault]:
-    for field, runtime in _runtimes(request):
+def _cross_field_faults(request: Message) -> Iterator[Fault]:
+    for field, runtime in _runtime_fields(request):
         if faults := _runtime_faults(runtime):
-            yield from _within(field, faults)
+            yield from _prefix_fields(field, faults)
     match request:
         case pb.StreamHeartbeatsRequest() | pb.HeartbeatRequest() | pb.RegisterWorkerRequest():
-            yield from _repeated_sandboxes(request)
+            yield from _duplicate_sandbox_faults(request)
         case pb.CreateSandboxRequest():
             yield from specs.faults(request)
         case pb.ExecSandboxRequest():
             yield from specs.command_faults("command", request.command)
 
 
-def _runtimes(request: Message) -> Iterator[tuple[str, pb.SandboxRuntime]]:
+def _runtime_fields(request: Message) -> Iterator[tuple[str, pb.SandboxRuntime]]:
     match request:
         case pb.FindRestoreCandidatesRequest() | pb.ReserveRequest() | pb.CreateSnapshotRequest():
             if request.HasField("runtime"):
@@ -110,29 +110,29 @@ def _runtimes(request: Message) -> Iterator[tuple[str, pb.SandboxRuntime]]:
             for index, runtime in enumerate(request.restorable_runtimes):
                 yield f"restorable_runtimes[{index}]", runtime
         case pb.FindNeededRuntimesRequest():
-            yield from ((f"runtimes[{at}]", each) for at, each in enumerate(request.runtimes))
+            yield from ((f"runtimes[{i}]", runtime) for i, runtime in enumerate(request.runtimes))
 
 
-def _within(field: str, faults: Iterable[Fault]) -> list[Fault]:
+def _prefix_fields(field: str, faults: Iterable[Fault]) -> list[Fault]:
     return [(f"{field}.{inner}", fault) for inner, fault in faults]
 
 
 def _runtime_faults(runtime: pb.SandboxRuntime) -> tuple[Fault, ...]:
     encoded = runtime.SerializeToString()
-    # An oversized one must not be kept as a key of the cache.
-    small = len(encoded) < 2 * compat.MAX_RUNTIME_BYTES
-    return _cached_faults(encoded) if small else _cached_faults.__wrapped__(encoded)
+    # An oversized runtime must not become a cache key.
+    is_small = len(encoded) < 2 * compat.MAX_RUNTIME_BYTES
+    return _cached_faults(encoded) if is_small else _cached_faults.__wrapped__(encoded)
 
 
 @lru_cache(CACHED_RUNTIMES)
 def _cached_faults(encoded: bytes) -> tuple[Fault, ...]:
     runtime = pb.SandboxRuntime.FromString(encoded)
-    spanning = islice(compat.violations(runtime.compat_version), _MAX_FAULTS + 1)
+    cross_field = islice(compat.violations(runtime.compat_version), _MAX_FAULTS + 1)
     first_only = len(encoded) > _LARGE_REQUEST_BYTES
-    return *_rule_faults(runtime, first_only), *_within("compat_version", spanning)
+    return *_proto_faults(runtime, first_only), *_prefix_fields("compat_version", cross_field)
 
 
-def _repeated_sandboxes(request: pb.RegisterWorkerRequest | Heartbeat) -> Iterator[Fault]:
+def _duplicate_sandbox_faults(request: pb.RegisterWorkerRequest | Heartbeat) -> Iterator[Fault]:
     seen = set()
     for index, sandbox in enumerate(request.sandboxes):
         if sandbox.sandbox_id in seen:

@@ -1,1 +1,1 @@
-"""Callers, their tokens, and the system partition that stores them."""
+"""Callers, their tokens, and the system partition that stores the tokens."""

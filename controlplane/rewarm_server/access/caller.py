@@ -1,4 +1,4 @@
-"""The holder of a token."""
+"""The identity behind a call, and the workers and machines that it may act for."""
 
 from dataclasses import dataclass
 
@@ -13,15 +13,15 @@ class Caller:
     token_id: str
     role: pb.Role.ValueType
     namespace: str = ""
-    """Empty for the root admin and for a viewer of all, who pick one with each call."""
+    """Empty for the root admin and for a viewer of all namespaces. They choose one per call."""
     pool: str = ""
     subject_id: str = ""
     expire_time: float = 0
 
     @classmethod
-    def holding(cls, token: pb.Token) -> "Caller":
-        confinement = token.namespace, token.pool, token.subject_id
-        return cls(token.token_id, token.role, *confinement, seconds(token.expire_time))
+    def from_token(cls, token: pb.Token) -> "Caller":
+        scope = token.namespace, token.pool, token.subject_id
+        return cls(token.token_id, token.role, *scope, seconds(token.expire_time))
 
     @property
     def role_name(self) -> str:
@@ -31,7 +31,7 @@ class Caller:
         return 0 < self.expire_time <= now
 
     def check_worker(self, worker_id: str, pool: str | None) -> None:
-        """Raise unless this caller may speak for the worker. None is an unknown worker's pool."""
+        """Raise unless the caller may act for the worker. `pool=None` skips the pool's check."""
         self._check(pb.ROLE_WORKER, "worker", worker_id, pool)
 
     def check_machine(self, machine_id: str, pool: str | None) -> None:
@@ -39,7 +39,7 @@ class Caller:
 
     def _check(self, role: int, noun: str, subject_id: str, pool: str | None) -> None:
         if self.pool and self.role != role:
-            message = f"a token of the role {self.role_name} may not speak for a {noun}"
+            message = f"a token of the role {self.role_name} may not act for a {noun}"
             raise PermissionDenied("ROLE_NOT_ALLOWED", message)
         if self.subject_id and subject_id != self.subject_id:
             message = f'this token is confined to {noun} "{self.subject_id}", not "{subject_id}"'
@@ -51,4 +51,4 @@ class Caller:
 
 ROOT = Caller("root", pb.ROLE_ADMIN)
 ANONYMOUS = Caller("anonymous", pb.ROLE_ADMIN)
-"""Everyone, under --no-auth."""
+"""The caller of every request under --no-auth."""

@@ -1,9 +1,9 @@
-"""The view of the system partition, which holds what must be known before a call's namespace is.
+"""The in-memory view of the system partition, which is read before a call's namespace is known.
 
-namespaces/NAME      empty; tells replicas that there is housekeeping to do
-tokens/NAMESPACE/ID  TokenRecord; lease: until a while after it has expired
+namespaces/NAME      empty; tells every replica to run the namespace's controllers
+tokens/NAMESPACE/ID  TokenRecord; lease: until a day after the token expires
 revoked/NAMESPACE/ID RevocationRecord; lease: until the token would have expired
-exports/ID           empty; lease: a year. The store has had all that is in this export.
+exports/ID           empty; lease: a year. The store has received every record of this export.
 """
 
 import heapq
@@ -22,7 +22,7 @@ NAMESPACES = "namespaces/"
 TOKENS = "tokens/"
 REVOKED = "revoked/"
 EXPORTS = "exports/"
-# In each namespace.
+# This limit is per namespace.
 MAX_REVOCATIONS = 250_000
 
 
@@ -38,13 +38,13 @@ class Directory:
     def __init__(self) -> None:
         self.namespaces: set[str] = set()
         self.callers: dict[bytes, Caller] = {}
-        """By the digest of their secrets."""
+        """The caller of each issued token, by the digest of its secret."""
         self.revocations: dict[str, dict[str, RevocationRecord]] = {}
-        """By namespace and token id."""
+        """The revocations, by namespace and then by token id."""
         self._tokens: dict[str, SortedDict[str, pb.Token]] = {}
         self._digests: dict[str, bytes] = {}
 
-    def tokens_of(self, namespace: str) -> "SortedDict[str, pb.Token]":
+    def tokens_in(self, namespace: str) -> "SortedDict[str, pb.Token]":
         return self._tokens.get(namespace) or SortedDict()
 
     def apply(self, key: str, revision: int, value: bytes | None) -> None:
@@ -58,7 +58,7 @@ class Directory:
             if value:
                 record = TokenRecord.FromString(value)
                 tokens[token_id], self._digests[key] = record.token, record.secret_digest
-                self.callers[record.secret_digest] = Caller.holding(record.token)
+                self.callers[record.secret_digest] = Caller.from_token(record.token)
         elif key.startswith(REVOKED):
             _, namespace, token_id = key.split("/")
             self.revocations.setdefault(namespace, {}).pop(token_id, None)
@@ -66,18 +66,18 @@ class Directory:
                 self.revocations[namespace][token_id] = RevocationRecord.FromString(value)
 
     def excess(self) -> list[str]:
-        """Give the keys of the oldest revocations, for which there is no room."""
+        """Return the keys of the oldest revocations in each namespace that is over the limit."""
         return [
             revocation_key(namespace, token_id)
-            for namespace, known in self.revocations.items()
-            if (surplus := len(known) - MAX_REVOCATIONS) > 0
+            for namespace, records in self.revocations.items()
+            if (surplus := len(records) - MAX_REVOCATIONS) > 0
             for _, token_id in heapq.nsmallest(
-                surplus, ((record.revoke_time, name) for name, record in known.items())
+                surplus, ((record.revoke_time, name) for name, record in records.items())
             )
         ]
 
     def retire(self) -> None:
-        """Nobody watches the directory."""
+        """Do nothing, since the directory has no watchers to disconnect."""
 
 
 def put_revocation(namespace: str, token_id: str, record: RevocationRecord, now: float) -> Edit:

@@ -19,16 +19,14 @@ async def get_fleet_summary(
 async def get_coverage(request: pb.GetCoverageRequest, call: Call) -> pb.GetCoverageResponse:
     snapshot_counts = await call.namespace.catalog.snapshot_counts()
     fleet = await call.mirror.latest()
-    return coverage.total(
-        await collect_in_slices(coverage.of_runtime(fleet, each) for each in snapshot_counts)
-    )
+    rows = (coverage.of_runtime(fleet, counts) for counts in snapshot_counts)
+    return coverage.summarise(await collect_in_slices(rows))
 
 
 async def plan_change(request: pb.PlanChangeRequest, call: Call) -> pb.PlanChangeResponse:
-    # Sandboxes first: one that ends with a checkpoint meanwhile is in the catalogue by then.
-    response = sandboxes.plan(
-        await collect_in_slices(sandboxes.hits(await call.mirror.latest(), request))
-    )
+    # Read sandboxes first: if one is checkpointed and ends meanwhile, its snapshot is counted.
+    affected = sandboxes.hits(await call.mirror.latest(), request)
+    response = sandboxes.plan(await collect_in_slices(affected))
     snapshot_counts = await call.namespace.catalog.snapshot_counts()
     impacts = coverage.impacts(await call.mirror.latest(), snapshot_counts, request)
     response.MergeFrom(coverage.plan(await collect_in_slices(impacts)))
@@ -40,7 +38,7 @@ async def get_cpu_baseline(
 ) -> pb.GetCpuBaselineResponse:
     fleet = await call.mirror.latest()
     live = fleet.pool_members(request.pool or DEFAULT_POOL) - fleet.workers.lost
-    return pb.GetCpuBaselineResponse(baselines=baseline.baselines(fleet.workers.among(live)))
+    return pb.GetCpuBaselineResponse(baselines=baseline.compute(fleet.workers.among(live)))
 
 
 async def get_runtime(request: pb.GetRuntimeRequest, call: Call) -> pb.GetRuntimeResponse:
@@ -52,7 +50,7 @@ async def get_runtime(request: pb.GetRuntimeRequest, call: Call) -> pb.GetRuntim
 
 async def list_runtimes(request: pb.ListRuntimesRequest, call: Call) -> pb.ListRuntimesResponse:
     pager = Pager(request, call.namespace.name)
-    page, token = pager.take(summary.offered(await call.mirror.latest(), pager.after))
+    page, token = pager.take(summary.iter_runtimes(await call.mirror.latest(), pager.after))
     return pb.ListRuntimesResponse(runtimes=page, next_page_token=token)
 
 
@@ -60,7 +58,7 @@ async def find_needed_runtimes(
     request: pb.FindNeededRuntimesRequest, call: Call
 ) -> pb.FindNeededRuntimesResponse:
     offered, fleet = map(runtimes.parse, request.runtimes), await call.mirror.recent()
-    needed = await call.namespace.needed_runtimes.among(offered, fleet)
+    needed = await call.namespace.needed_runtimes.select(offered, fleet)
     return pb.FindNeededRuntimesResponse(runtime_ids=needed)
 
 
@@ -85,8 +83,8 @@ async def list_runtime_blocks(
 
 async def list_events(request: pb.ListEventsRequest, call: Call) -> pb.ListEventsResponse:
     pager = Pager(request, call.namespace.name)
-    found = events.matching((await call.mirror.latest()).history, request, pager.after)
+    matches = events.find((await call.mirror.latest()).history, request, pager.after)
     if request.group_by_pool or request.group_by_attribute:
-        return pb.ListEventsResponse(groups=events.groups((event for _, event in found), request))
-    page, token = pager.take(found)
+        return pb.ListEventsResponse(groups=events.group((event for _, event in matches), request))
+    page, token = pager.take(matches)
     return pb.ListEventsResponse(events=page, next_page_token=token)

@@ -22,14 +22,14 @@ async def report_machine(request: pb.ReportMachineRequest, call: Call) -> pb.Rep
 
 async def get_machine(request: pb.GetMachineRequest, call: Call) -> pb.GetMachineResponse:
     if record := (await call.mirror.latest()).machines.get(request.machine_id):
-        return pb.GetMachineResponse(machine=_shown(record.machine, call))
+        return pb.GetMachineResponse(machine=_with_zone_warning(record.machine, call))
     raise NotFound("MACHINE_NOT_FOUND", f'no agent has reported machine "{request.machine_id}"')
 
 
 async def list_machines(request: pb.ListMachinesRequest, call: Call) -> pb.ListMachinesResponse:
     pager = Pager(request, call.namespace.name)
     page, token = pager.take_sorted((await call.mirror.latest()).machines)
-    machines = (_shown(each.machine, call) for each in page)
+    machines = (_with_zone_warning(record.machine, call) for record in page)
     return pb.ListMachinesResponse(machines=machines, next_page_token=token)
 
 
@@ -40,8 +40,8 @@ async def delete_machine(request: pb.DeleteMachineRequest, call: Call) -> pb.Del
     return pb.DeleteMachineResponse(deleted=deleted)
 
 
-def _shown(machine: pb.Machine, call: Call) -> pb.Machine:
-    # The agent cannot know this. Nor is the node moved, which would cut off its clients.
+def _with_zone_warning(machine: pb.Machine, call: Call) -> pb.Machine:
+    # The agent cannot detect a wrong zone. Moving the node would disconnect its clients.
     if (broker := call.namespace.broker) and broker.zones.is_misplaced(machine):
         machine = copy(machine)
         machine.thunder_status = f"outside its pool's zone; {machine.thunder_status}"

@@ -1,4 +1,4 @@
-"""Pages of a list. A token names the last key, so changes between pages skip and repeat nothing."""
+"""Pagination. A token holds the last key, so a list that changes skips and repeats nothing."""
 
 import base64
 import copy
@@ -13,10 +13,12 @@ from rewarm.errors import InvalidArgument
 
 Entry = TypeVar("Entry", bound=Message)
 
-DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE = 100, 1000
-# Well under the 4 MiB that gRPC clients take by default.
+DEFAULT_PAGE_SIZE = 100
+MAX_PAGE_SIZE = 1000
+# A page stays well under the 4 MiB that gRPC clients accept by default.
 _PAGE_BYTES = 2 * 2**20
-_VERSION, _CHECK_BYTES = b"1", 8
+_VERSION = b"1"
+_CHECKSUM_BYTES = 8
 
 
 class ListRequest(Protocol):
@@ -31,37 +33,35 @@ class Pager:
         self.size = min(request.page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
         filters = copy.copy(request)
         filters.page_size, filters.page_token = 0, ""
-        self._scope = (
-            f"{namespace}/{type(request).__name__}/".encode() + filters.SerializeToString()
-        )
-        self.after = self._decode(request.page_token) if request.page_token else ""
+        self._scope = f"{namespace}/{type(request).__name__}/".encode()
+        self._scope += filters.SerializeToString()
+        self.after = self._decode_token(request.page_token) if request.page_token else ""
 
     def take(self, entries: Iterable[tuple[str, Entry]]) -> tuple[list[Entry], str]:
-        """One page of the keyed entries behind `after`, and the token for the next."""
-        page, room, last = list[Entry](), _PAGE_BYTES, ""
+        """Return a page of `entries`, which must start after `self.after`, and the next token."""
+        page, bytes_left, last_key = list[Entry](), _PAGE_BYTES, ""
         for key, entry in entries:
-            if len(page) == self.size or room <= 0:
-                return page, self.token(last)
+            if len(page) == self.size or bytes_left <= 0:
+                return page, self.token(last_key)
             page.append(entry)
-            room, last = room - entry.ByteSize(), key
+            bytes_left, last_key = bytes_left - entry.ByteSize(), key
         return page, ""
 
     def take_sorted(self, entries: "SortedDict[str, Entry]") -> tuple[list[Entry], str]:
         keys = entries.irange(self.after, inclusive=(False, True))
         return self.take((key, entries[key]) for key in keys)
 
-    def token(self, last: str) -> str:
-        check = hashlib.sha256(self._scope + last.encode()).digest()[:_CHECK_BYTES]
-        return base64.urlsafe_b64encode(_VERSION + check + last.encode()).decode()
+    def token(self, last_key: str) -> str:
+        checksum = hashlib.sha256(self._scope + last_key.encode()).digest()[:_CHECKSUM_BYTES]
+        return base64.urlsafe_b64encode(_VERSION + checksum + last_key.encode()).decode()
 
-    def _decode(self, token: str) -> str:
+    def _decode_token(self, token: str) -> str:
         try:
-            last = base64.urlsafe_b64decode(token)[len(_VERSION) + _CHECK_BYTES :].decode("ascii")
+            payload = base64.urlsafe_b64decode(token)
+            last_key = payload[len(_VERSION) + _CHECKSUM_BYTES :].decode("ascii")
         except ValueError:
-            last = ""
-        if not last or token != self.token(last):
-            fault = (
-                "is not a next_page_token of this list with these filters; start again without it"
-            )
-            raise InvalidArgument.of([("page_token", fault)])
-        return last
+            last_key = ""
+        if not last_key or token != self.token(last_key):
+            rule = "is not a next_page_token of this list with these filters; restart without it"
+            raise InvalidArgument.of([("page_token", rule)])
+        return last_key

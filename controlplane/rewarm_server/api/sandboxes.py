@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from itertools import islice
 
 from rewarm import v1 as pb
-from rewarm._host import v1 as calls
+from rewarm._host import v1 as host_pb
 from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
 from rewarm._values.times import seconds
 from rewarm.errors import FailedPrecondition, NotFound
@@ -14,9 +14,9 @@ from rewarm_server.rpc.call import Call
 from rewarm_server.sandboxes import records
 from rewarm_server.worker_clients import WorkerUnreachable
 
-_INSPECT_SECONDS = 3
-# A filter that matches little gives short pages, rather than hold up other calls.
-_RECORDS_PER_PAGE = 5000
+_INSPECT_TIMEOUT = 3
+# A page scans at most this many records, so that a rarely matching filter blocks no other call.
+_MAX_SCANNED = 5000
 
 
 async def create_sandbox(request: pb.CreateSandboxRequest, call: Call) -> pb.CreateSandboxResponse:
@@ -26,32 +26,32 @@ async def create_sandbox(request: pb.CreateSandboxRequest, call: Call) -> pb.Cre
 async def get_sandbox(request: pb.GetSandboxRequest, call: Call) -> pb.GetSandboxResponse:
     sandbox = records.find(await call.mirror.latest(), request.sandbox_id)
     if sandbox.state in (pb.SANDBOX_STATE_STARTING, pb.SANDBOX_STATE_CHECKPOINTING):
+        worker_clients = call.namespace.worker_clients
         try:
-            async with call.namespace.worker_clients.for_sandbox(
-                call.mirror.view, sandbox
-            ) as client:
-                inspect = calls.InspectRequest(launch_id=sandbox.launch_id)
-                answer = await client.call(inspect, calls.InspectResponse, _INSPECT_SECONDS)
-                sandbox.progress.CopyFrom(answer.sandbox.progress)
+            async with worker_clients.for_sandbox(call.mirror.view, sandbox) as client:
+                inspect = host_pb.InspectRequest(launch_id=sandbox.launch_id)
+                response = await client.call(inspect, host_pb.InspectResponse, _INSPECT_TIMEOUT)
+                sandbox.progress.CopyFrom(response.sandbox.progress)
         except WorkerUnreachable as error:
             sandbox.warnings.append(str(error))
         except (NotFound, FailedPrecondition):
-            pass  # The launch has yet to arrive there, or the worker has just gone.
+            pass  # The launch has not reached the worker yet, or the worker was just deleted.
     return pb.GetSandboxResponse(sandbox=sandbox)
 
 
 async def list_sandboxes(request: pb.ListSandboxesRequest, call: Call) -> pb.ListSandboxesResponse:
     pager = Pager(request, call.namespace.name)
     fleet = await call.mirror.latest()
-    ids = list(islice(fleet.sandboxes.ids_after(pager.after), _RECORDS_PER_PAGE))
+    ids = list(islice(fleet.sandboxes.ids_after(pager.after), _MAX_SCANNED))
+    sandboxes = (records.to_api(fleet, fleet.sandboxes.get(sandbox_id)) for sandbox_id in ids)
     page, token = pager.take(
-        (each.sandbox_id, each)
-        for each in (records.to_api(fleet, fleet.sandboxes.get(sandbox_id)) for sandbox_id in ids)
-        if each
-        and request.worker_id in ("", each.worker_id)
-        and (request.include_ended or not has_ended(each))
+        (sandbox.sandbox_id, sandbox)
+        for sandbox in sandboxes
+        if sandbox
+        and request.worker_id in ("", sandbox.worker_id)
+        and (request.include_ended or not has_ended(sandbox))
     )
-    if not token and len(ids) == _RECORDS_PER_PAGE:
+    if not token and len(ids) == _MAX_SCANNED:
         token = pager.token(ids[-1])
     return pb.ListSandboxesResponse(sandboxes=page, next_page_token=token)
 
@@ -61,9 +61,9 @@ async def exec_sandbox(
 ) -> AsyncIterator[pb.ExecSandboxResponse]:
     sandbox = records.find(await call.mirror.latest(), request.sandbox_id)
     async with call.namespace.worker_clients.for_sandbox(call.mirror.view, sandbox) as client:
-        wanted = calls.ExecRequest(launch_id=sandbox.launch_id, command=request.command)
-        async for answer in client.stream(wanted, calls.ExecResponse):
-            yield answer.output
+        worker_request = host_pb.ExecRequest(launch_id=sandbox.launch_id, command=request.command)
+        async for response in client.stream(worker_request, host_pb.ExecResponse):
+            yield response.output
 
 
 async def stream_logs(
@@ -71,9 +71,9 @@ async def stream_logs(
 ) -> AsyncIterator[pb.StreamLogsResponse]:
     sandbox = records.find(await call.mirror.latest(), request.sandbox_id)
     async with call.namespace.worker_clients.for_sandbox(call.mirror.view, sandbox) as client:
-        wanted = calls.LogsRequest(launch_id=sandbox.launch_id, follow=request.follow)
-        async for answer in client.stream(wanted, calls.LogsResponse):
-            yield answer.output
+        worker_request = host_pb.LogsRequest(launch_id=sandbox.launch_id, follow=request.follow)
+        async for response in client.stream(worker_request, host_pb.LogsResponse):
+            yield response.output
 
 
 async def checkpoint_sandbox(

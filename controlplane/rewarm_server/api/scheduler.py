@@ -13,15 +13,15 @@ from rewarm_server.scheduling import queries, reservations
 from rewarm_server.snapshots.entries import RestoreRequirements, not_found
 
 MAX_BATCH_BYTES = 16 * 2**20
-# A batch lets other calls in after this many queries.
-_QUERIES_PER_TURN = 100
+# A batch yields to other calls after this many queries.
+_QUERIES_PER_YIELD = 100
 
 
 async def find_restore_candidates(
     request: pb.FindRestoreCandidatesRequest, call: Call
 ) -> pb.FindRestoreCandidatesResponse:
     fleet = await call.mirror.recent()
-    (need,) = await _needs([request], call)
+    (need,) = await _load_needs([request], call)
     if need is None:
         raise not_found(request.snapshot_id)
     response = pb.FindRestoreCandidatesResponse()
@@ -33,25 +33,26 @@ async def batch_find_restore_candidates(
     request: pb.BatchFindRestoreCandidatesRequest, call: Call
 ) -> pb.BatchFindRestoreCandidatesResponse:
     fleet = await call.mirror.recent()
-    asked = list(request.requests)
+    batch = list(request.requests)
+    requirements = await _load_needs(batch, call)
     response, size = pb.BatchFindRestoreCandidatesResponse(), 0
-    for number, (query, need) in enumerate(zip(asked, await _needs(asked, call), strict=True), 1):
+    for number, (query, need) in enumerate(zip(batch, requirements, strict=True), 1):
         result = response.results.add()
         if size > MAX_BATCH_BYTES:
-            message = "the batch's answers have passed 16 MiB; send the rest in another"
-            _fail(result, ResourceExhausted("BATCH_TOO_LARGE", message))
+            message = "the batch's results exceed 16 MiB; send the rest in another batch"
+            _set_error(result, ResourceExhausted("BATCH_TOO_LARGE", message))
         elif need is None:
-            _fail(result, not_found(query.snapshot_id))
+            _set_error(result, not_found(query.snapshot_id))
         else:
             size += queries.answer(fleet, query, need, random(), result)
-        if number % _QUERIES_PER_TURN == 0:
+        if number % _QUERIES_PER_YIELD == 0:
             await asyncio.sleep(0)
     return response
 
 
 async def reserve(request: pb.ReserveRequest, call: Call) -> pb.ReserveResponse:
     await call.mirror.recent()
-    (need,) = await _needs([request], call)
+    (need,) = await _load_needs([request], call)
     reservation = await placement.reserve(call.namespace, reservations.ReserveSpec(request, need))
     return pb.ReserveResponse(reservation=reservation.to_proto())
 
@@ -68,10 +69,10 @@ async def report_restore(request: pb.ReportRestoreRequest, call: Call) -> pb.Rep
     return pb.ReportRestoreResponse()
 
 
-async def _needs(
+async def _load_needs(
     requests: Sequence[queries.Asking], call: Call
 ) -> list[RestoreRequirements | None]:
-    """What each request wants restored. This is a query's only read from the store."""
+    """Return what each request needs, or None for an unknown snapshot, in one store read."""
     snapshot_ids = {request.snapshot_id for request in requests} - {""}
     stored = await call.namespace.catalog.requirements(snapshot_ids) if snapshot_ids else {}
     return [
@@ -82,6 +83,6 @@ async def _needs(
     ]
 
 
-def _fail(result: pb.QueryResult, error: RewarmError) -> None:
+def _set_error(result: pb.QueryResult, error: RewarmError) -> None:
     code = error.code.value[0]
     result.error.CopyFrom(pb.QueryError(code=code, reason=error.reason, message=error.message))

@@ -16,7 +16,7 @@ async def create_snapshot(
     request: pb.CreateSnapshotRequest, call: Call
 ) -> pb.CreateSnapshotResponse:
     if call.caller.pool and not request.worker_id:
-        raise PermissionDenied("NOT_YOUR_WORKER", "a worker's token needs worker_id, not runtime")
+        raise PermissionDenied("NOT_YOUR_WORKER", "a worker token must set worker_id, not runtime")
     await _check_workers([request.worker_id, *request.holder_worker_ids], call)
     return pb.CreateSnapshotResponse(snapshot=await snapshots.create(call.namespace, request))
 
@@ -28,12 +28,12 @@ async def get_snapshot(request: pb.GetSnapshotRequest, call: Call) -> pb.GetSnap
 async def list_snapshots(request: pb.ListSnapshotsRequest, call: Call) -> pb.ListSnapshotsResponse:
     catalog, pager = call.namespace.catalog, Pager(request, call.namespace.name)
     await call.mirror.recent()
-    snapshot_ids, more = await catalog.ids_after(pager.after, request.runtime_id, pager.size)
+    snapshot_ids, has_more = await catalog.ids_after(pager.after, request.runtime_id, pager.size)
     stored, now = await catalog.entries(snapshot_ids), call.mirror.now()
     page, token = pager.take(
         (key, entry.record.snapshot) for key, entry in stored.items() if not entry.has_expired(now)
     )
-    if more and not token:
+    if has_more and not token:
         token = pager.token(snapshot_ids[-1])
     return pb.ListSnapshotsResponse(snapshots=page, next_page_token=token)
 
@@ -73,7 +73,7 @@ async def reindex_snapshots(
 
 
 async def _check_workers(worker_ids: Iterable[str], call: Call) -> None:
-    """A worker's token speaks only for registered workers of its own."""
+    """Raise if a worker token names a worker that is unregistered, or outside its scope."""
     if call.caller.pool:
         fleet = await call.mirror.latest()
         for worker_id in worker_ids:

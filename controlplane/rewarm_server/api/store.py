@@ -20,22 +20,20 @@ async def export_store(
 
 async def import_store(request: pb.ImportStoreRequest, call: Call) -> pb.ImportStoreResponse:
     _check_root(call)
-    given, only, store = request.records, call.namespaces.only, call.namespaces.store
-    names = {
-        given.namespace or each.key.partition("/")[2].partition("/")[0]
-        for each in given.records
-        if not each.key.startswith(EXPORTS)
-    }
+    export, only, store = request.records, call.namespaces.only, call.namespaces.store
+    keys = (record.key for record in export.records if not record.key.startswith(EXPORTS))
+    # A key of the system partition has the form TABLE/NAMESPACE or TABLE/NAMESPACE/ID.
+    names = {export.namespace or key.partition("/")[2].partition("/")[0] for key in keys}
     if only and names - {only}:
-        raise PermissionDenied("NAMESPACE_NOT_SERVED", f'this server serves "{only}" alone')
+        raise PermissionDenied("NAMESPACE_NOT_SERVED", f'this server serves only "{only}"')
     await call.mirror.recent()
-    wanted = importing.transactions(given, call.mirror.now())
-    if given.export_id and any(await store.get([(SYSTEM, EXPORTS + given.export_id)])):
-        # The store has had every record, so it lacks only what has been deleted since.
-        wanted = {}
-    done = await asyncio.gather(*(store.commit(*each) for each in wanted.items()))
-    added = sum(revision is not None for revisions in done for revision in revisions)
-    return pb.ImportStoreResponse(added_count=added, skipped_count=len(given.records) - added)
+    transactions = importing.transactions(export, call.mirror.now())
+    if export.export_id and any(await store.get([(SYSTEM, EXPORTS + export.export_id)])):
+        # The store already received this export, so any missing record was deleted on purpose.
+        transactions = {}
+    results = await asyncio.gather(*(store.commit(*item) for item in transactions.items()))
+    added = sum(revision is not None for revisions in results for revision in revisions)
+    return pb.ImportStoreResponse(added_count=added, skipped_count=len(export.records) - added)
 
 
 def _check_root(call: Call) -> None:

@@ -1,6 +1,7 @@
 """The handlers of ThunderService."""
 
 from functools import partial
+from typing import TypeVar
 
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition
@@ -10,46 +11,33 @@ from rewarm_server.machines import reports as machines
 from rewarm_server.rpc.call import Call
 from rewarm_server.store.edit import Edit
 from rewarm_server.thunder import enrollments, names, reaper, scopes
-from rewarm_server.thunder.broker import Broker
+from rewarm_server.thunder.broker import Broker, Entitlement
 
-_MOST_PATIENCE = 30.0
+Response = TypeVar("Response", pb.CreateClientEnrollmentResponse, pb.CreateNodeEnrollmentResponse)
+
+_MAX_RETRY_SECONDS = 30.0
 
 
 async def create_client_enrollment(
     request: pb.CreateClientEnrollmentRequest, call: Call
 ) -> pb.CreateClientEnrollmentResponse:
-    broker = _broker(call)
     entitlement = partial(enrollments.for_sandbox, request=request, caller=call.caller)
-    enrollment, secret = await broker.enroll(entitlement, _retry_seconds(call))
-    return pb.CreateClientEnrollmentResponse(
-        enrollment_token=secret,
-        enrollment_token_id=enrollment.enrollment_token_id,
-        central_url=broker.account.api.url,
-        expire_time=enrollment.expire_time,
-        display_name=names.member(enrollment),
-    )
+    return await _enroll(entitlement, call, pb.CreateClientEnrollmentResponse)
 
 
 async def create_node_enrollment(
     request: pb.CreateNodeEnrollmentRequest, call: Call
 ) -> pb.CreateNodeEnrollmentResponse:
-    broker = _broker(call)
     entitlement = partial(_machine_owner, request.machine_id, request.pool, call)
-    enrollment, secret = await broker.enroll(entitlement, _retry_seconds(call))
-    return pb.CreateNodeEnrollmentResponse(
-        enrollment_token=secret,
-        enrollment_token_id=enrollment.enrollment_token_id,
-        central_url=broker.account.api.url,
-        expire_time=enrollment.expire_time,
-        display_name=names.member(enrollment),
-        zone_name=broker.zones.name_for(request.pool),
-    )
+    response = await _enroll(entitlement, call, pb.CreateNodeEnrollmentResponse)
+    response.zone_name = _require_broker(call).zones.name_for(request.pool)
+    return response
 
 
 async def delete_client_enrollment(
     request: pb.DeleteClientEnrollmentRequest, call: Call
 ) -> pb.DeleteClientEnrollmentResponse:
-    _broker(call)
+    _require_broker(call)
     deleted = await call.mirror.transact(
         lambda fleet: enrollments.delete_client(fleet, request, call.caller)
     )
@@ -59,7 +47,7 @@ async def delete_client_enrollment(
 async def delete_node_enrollment(
     request: pb.DeleteNodeEnrollmentRequest, call: Call
 ) -> pb.DeleteNodeEnrollmentResponse:
-    _broker(call)
+    _require_broker(call)
     deleted = await call.mirror.transact(
         lambda fleet: enrollments.delete_node(fleet, request, call.caller)
     )
@@ -69,7 +57,7 @@ async def delete_node_enrollment(
 async def confirm_enrollment(
     request: pb.ConfirmEnrollmentRequest, call: Call
 ) -> pb.ConfirmEnrollmentResponse:
-    broker = _broker(call)
+    broker = _require_broker(call)
 
     def owner(fleet: Fleet) -> tuple[Edit, pb.Enrollment]:
         if request.machine_id:
@@ -85,28 +73,39 @@ async def confirm_enrollment(
 async def list_enrollments(
     request: pb.ListEnrollmentsRequest, call: Call
 ) -> pb.ListEnrollmentsResponse:
-    _broker(call)
+    _require_broker(call)
     pager = Pager(request, call.namespace.name)
     page, token = pager.take_sorted((await call.mirror.latest()).thunder.records)
-    return pb.ListEnrollmentsResponse(
-        enrollments=[each.enrollment for each in page], next_page_token=token
-    )
+    entries = (record.enrollment for record in page)
+    return pb.ListEnrollmentsResponse(enrollments=entries, next_page_token=token)
 
 
 async def list_zones(request: pb.ListZonesRequest, call: Call) -> pb.ListZonesResponse:
-    survey = await _broker(call).reaper.survey(_retry_seconds(call))
+    survey = await _require_broker(call).reaper.survey(_retry_seconds(call))
     fleet = await call.mirror.latest()
     zones = (reaper.describe(fleet, zone, members, survey) for zone, members in survey)
     return pb.ListZonesResponse(zones=sorted(zones, key=lambda zone: zone.name))
 
 
 async def check_thunder(request: pb.CheckThunderRequest, call: Call) -> pb.CheckThunderResponse:
-    api = _broker(call).account.api
+    api = _require_broker(call).account.api
     checks = await scopes.check_scopes(api, min(_retry_seconds(call), 5))
     return pb.CheckThunderResponse(central_url=api.url, checks=checks)
 
 
-def _broker(call: Call) -> Broker:
+async def _enroll(entitlement: Entitlement, call: Call, response_type: type[Response]) -> Response:
+    broker = _require_broker(call)
+    enrollment, secret = await broker.enroll(entitlement, _retry_seconds(call))
+    return response_type(
+        enrollment_token=secret,
+        enrollment_token_id=enrollment.enrollment_token_id,
+        central_url=broker.account.api.url,
+        expire_time=enrollment.expire_time,
+        display_name=names.member(enrollment),
+    )
+
+
+def _require_broker(call: Call) -> Broker:
     if call.namespace.broker is None:
         message = "Thunder is not configured: start the server with THUNDER_API_TOKEN"
         raise FailedPrecondition("THUNDER_NOT_CONFIGURED", message)
@@ -114,9 +113,9 @@ def _broker(call: Call) -> Broker:
 
 
 def _retry_seconds(call: Call) -> float:
-    """Short of the caller's deadline, so that it hears the cause rather than a timeout."""
+    """Return how long to retry: less than the deadline, so that the caller gets the real error."""
     remaining = call.time_remaining()
-    return _MOST_PATIENCE if remaining is None else min(_MOST_PATIENCE, remaining * 0.9)
+    return _MAX_RETRY_SECONDS if remaining is None else min(_MAX_RETRY_SECONDS, remaining * 0.9)
 
 
 def _machine_owner(

@@ -10,7 +10,7 @@ from rewarm_server.rpc.call import Call
 
 
 async def issue_token(request: pb.IssueTokenRequest, call: Call) -> pb.IssueTokenResponse:
-    mirror, namespace, secret = call.directory, call.namespace.name, new_secret()
+    mirror, namespace, secret = call.namespaces.directory, call.namespace.name, new_secret()
     token = await mirror.transact(
         lambda directory: tokens.issue(directory, namespace, request, digest(secret), mirror.now())
     )
@@ -19,12 +19,13 @@ async def issue_token(request: pb.IssueTokenRequest, call: Call) -> pb.IssueToke
 
 async def list_tokens(request: pb.ListTokensRequest, call: Call) -> pb.ListTokensResponse:
     pager = Pager(request, call.namespace.name)
-    page, token = pager.take_sorted((await call.directory.latest()).tokens_of(call.namespace.name))
+    directory = await call.namespaces.directory.latest()
+    page, token = pager.take_sorted(directory.tokens_in(call.namespace.name))
     return pb.ListTokensResponse(tokens=page, next_page_token=token)
 
 
 async def revoke_token(request: pb.RevokeTokenRequest, call: Call) -> pb.RevokeTokenResponse:
-    mirror, namespace = call.directory, call.namespace.name
+    mirror, namespace = call.namespaces.directory, call.namespace.name
     revoked = await mirror.transact(
         lambda directory: tokens.revoke(directory, namespace, request.token_id, mirror.now())
     )
@@ -41,6 +42,6 @@ async def get_caller(request: pb.GetCallerRequest, call: Call) -> pb.GetCallerRe
         subject_id=caller.subject_id,
         expire_time=timestamp(caller.expire_time) if caller.expire_time else None,
     )
-    await call.directory.latest()
-    now = timestamp(call.directory.now())
+    await call.namespaces.directory.latest()
+    now = timestamp(call.namespaces.directory.now())
     return pb.GetCallerResponse(token=token, server_time=now, server_version=rewarm.__version__)

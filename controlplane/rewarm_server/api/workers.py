@@ -15,9 +15,9 @@ from rewarm_server.workers import drains, registration, views
 from rewarm_server.workers.liveness import LeasePolicy
 from rewarm_server.workers.registration import Heartbeat
 
-BeatResponse = TypeVar("BeatResponse", pb.HeartbeatResponse, pb.StreamHeartbeatsResponse)
+Response = TypeVar("Response", pb.HeartbeatResponse, pb.StreamHeartbeatsResponse)
 
-# Small enough that building one does not hold up queries.
+# A watch's messages are small, so that building one does not delay queries.
 _WATCH_MESSAGE_BYTES = 32 * 1024
 
 
@@ -34,19 +34,19 @@ async def register_worker(
 
 
 async def heartbeat(request: pb.HeartbeatRequest, call: Call) -> pb.HeartbeatResponse:
-    return await _beat(request, call, pb.HeartbeatResponse())
+    return await _handle_heartbeat(request, call, pb.HeartbeatResponse())
 
 
 async def stream_heartbeats(
     request: pb.StreamHeartbeatsRequest, call: Call
 ) -> pb.StreamHeartbeatsResponse:
-    return await _beat(request, call, pb.StreamHeartbeatsResponse())
+    return await _handle_heartbeat(request, call, pb.StreamHeartbeatsResponse())
 
 
-async def _beat(request: Heartbeat, call: Call, response: BeatResponse) -> BeatResponse:
+async def _handle_heartbeat(request: Heartbeat, call: Call, response: Response) -> Response:
     policy, mirror = call.namespace.policy, call.mirror
     worker = await reports.take_heartbeat(call.namespace, request, call.caller)
-    response.MergeFromString(_encoded(policy))
+    response.MergeFromString(_encode_lease_fields(policy))
     response.report_sequence = mirror.view.report(worker.id).sequence
     response.register_time.CopyFrom(timestamp(worker.register_time))
     response.duplicate_sandbox_ids.extend(duplicates.to_stop(mirror.view, worker))
@@ -54,7 +54,7 @@ async def _beat(request: Heartbeat, call: Call, response: BeatResponse) -> BeatR
 
 
 @lru_cache(16)
-def _encoded(policy: LeasePolicy) -> bytes:
+def _encode_lease_fields(policy: LeasePolicy) -> bytes:
     lease, interval = duration(policy.lease), duration(policy.heartbeat_interval)
     return pb.HeartbeatResponse(lease_ttl=lease, heartbeat_interval=interval).SerializeToString()
 
@@ -87,26 +87,25 @@ async def watch_workers(
 ) -> AsyncIterator[pb.WatchWorkersResponse]:
     fleet = await call.mirror.latest()
     with fleet.feed.subscribe() as position:
-        # Taken with no `await` since subscribing, so the feed continues exactly from here.
-        standing = (Change(*each) for each in fleet.workers.snapshot_statuses())
-        for message in _messages(standing, synced=True):
+        # There is no `await` between subscribing and this copy, so no change is missed or repeated.
+        initial = (Change(*entry) for entry in fleet.workers.snapshot_statuses())
+        for message in _batches(initial, synced=True):
             yield message
         while True:
             changes = await fleet.feed.read(position)
             position += len(changes)
-            for message in _messages(changes):
+            for message in _batches(changes):
                 yield message
 
 
-def _messages(changes: Iterable[Change], synced: bool = False) -> Iterator[pb.WatchWorkersResponse]:
+def _batches(changes: Iterable[Change], synced: bool = False) -> Iterator[pb.WatchWorkersResponse]:
     message, size = pb.WatchWorkersResponse(), 0
     for worker, status, deleted in changes:
         if size > _WATCH_MESSAGE_BYTES:
             yield message
             message, size = pb.WatchWorkersResponse(), 0
-        size += message.changes.add(
-            worker=views.watched(worker, status), deleted=deleted
-        ).ByteSize()
+        change = message.changes.add(worker=views.watched(worker, status), deleted=deleted)
+        size += change.ByteSize()
     message.synced = synced
     yield message
 

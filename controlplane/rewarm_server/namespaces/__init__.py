@@ -1,1 +1,1 @@
-"""Builds and runs the parts of each tenant."""
+"""Opens each tenant's namespace, runs its controllers, and recovers its lost records."""

@@ -1,7 +1,7 @@
-"""What a replica writes back when the store has lost it: revocations, blocks and pending stops.
+"""The edits that restore revocations, blocks and pending stops after the store has lost them.
 
-Each function compares the view from before a reload with the one after it. A reload can also follow
-a mere gap in the log, and several replicas can write back at once, so no edit may do harm then.
+Each function compares the views from before and after a reload. A gap in the log also causes a
+reload, and several replicas can recover at once, so every edit must be harmless in those cases.
 """
 
 from collections.abc import Iterator
@@ -17,38 +17,38 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.v1.records_pb2 import BlocksRecord, StopRecord
 
 
-def of_directory(old: Directory, new: Directory, now: float) -> list[Edit]:
+def recover_directory(old: Directory, new: Directory, now: float) -> list[Edit]:
     return [
         directory.put_revocation(namespace, token_id, record, now)
-        for namespace, known in old.revocations.items()
-        for token_id, record in known.items()
+        for namespace, revocations in old.revocations.items()
+        for token_id, record in revocations.items()
         if token_id not in new.revocations.get(namespace, ()) and not 0 < record.expire_time <= now
     ]
 
 
-def of_fleet(old: Fleet, new: Fleet, now: float) -> list[Edit]:
-    return [*_blocks(old, new), *_stop_times(old, new, now), *_stops(old, new)]
+def recover_fleet(old: Fleet, new: Fleet, now: float) -> list[Edit]:
+    return [*_block_edits(old, new), *_stop_time_edits(old, new, now), *_stop_edits(old, new)]
 
 
-def _blocks(old: Fleet, new: Fleet) -> Iterator[Edit]:
+def _block_edits(old: Fleet, new: Fleet) -> Iterator[Edit]:
     if old.blocks_change_time > new.blocks_change_time:
         blocks, change_time = old.runtimes.blocks.values(), old.blocks_change_time
         yield Edit().put(keys.BLOCKS, BlocksRecord(blocks=blocks, change_time=change_time))
 
 
-def _stop_times(old: Fleet, new: Fleet, now: float) -> Iterator[Edit]:
-    """Only where a launch may still run: its stop is pending, or no worker has reported one."""
+def _stop_time_edits(old: Fleet, new: Fleet, now: float) -> Iterator[Edit]:
+    """Restore the stop time of each id that may still run: it is unreported, or being stopped."""
     for sandbox_id in old.sandboxes.ids_after(""):
-        known = old.sandboxes.get(sandbox_id)
-        if not known or (known.sandbox.worker_id and not any(old.stops.of_sandbox(sandbox_id))):
+        before = old.sandboxes.get(sandbox_id)
+        if not before or (before.sandbox.worker_id and not any(old.stops.of_sandbox(sandbox_id))):
             continue
         record = new.sandboxes.get(sandbox_id) or records.unknown(sandbox_id, now)
-        if known.stop_time > record.stop_time:
-            record.stop_time = known.stop_time
+        if before.stop_time > record.stop_time:
+            record.stop_time = before.stop_time
             edit, launch = ownership.put_stopped(Edit(), record), record.sandbox
-            # Its worker may have reported it since the loss.
-            is_due = records.is_stopped(record, launch) and not has_ended(launch)
-            if is_due and not old.stops.of_launch(launch):
+            # The worker may have reported the launch since the loss.
+            must_stop = records.is_stopped(record, launch) and not has_ended(launch)
+            if must_stop and not old.stops.of_launch(launch):
                 stop = StopRecord(
                     sandbox=launch, grace_seconds=DEFAULT_GRACE_SECONDS, is_final=True
                 )
@@ -56,9 +56,9 @@ def _stop_times(old: Fleet, new: Fleet, now: float) -> Iterator[Edit]:
             yield edit
 
 
-def _stops(old: Fleet, new: Fleet) -> Iterator[Edit]:
-    """A stop that only a rival caused may have been lifted since, so reports decide that anew."""
+def _stop_edits(old: Fleet, new: Fleet) -> Iterator[Edit]:
+    """Restore final stops. Other stops may be obsolete, so worker reports decide them again."""
     for key in chain.from_iterable(old.stops.by_worker.values()):
-        stop, kept = old.stops.get(key), new.stops.get(key)
-        if stop and stop.is_final and not (kept and kept.is_final):
+        stop, current = old.stops.get(key), new.stops.get(key)
+        if stop and stop.is_final and not (current and current.is_final):
             yield ownership.put_stop(Edit(), stop)

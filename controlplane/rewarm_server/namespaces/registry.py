@@ -14,7 +14,7 @@ from rewarm_server.fleet import keys
 from rewarm_server.fleet.launch_ids import LaunchIds
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.jobs import Job
-from rewarm_server.namespaces import recovery
+from rewarm_server.namespaces.recovery import recover_directory, recover_fleet
 from rewarm_server.operations.context import Namespace
 from rewarm_server.store.base import Store
 from rewarm_server.store.edit import Edit
@@ -22,9 +22,9 @@ from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder.account import Account
 from rewarm_server.workers.liveness import LeasePolicy
 
-# Each costs some CPU even when idle. For more tenants, run servers with --namespace.
+# Each namespace uses some CPU even when idle. For more tenants, run servers with --namespace.
 MAX_NAMESPACES = 100
-_TIDY_INTERVAL = 5
+_CLEANUP_INTERVAL = 5
 
 
 class Namespaces:
@@ -36,11 +36,11 @@ class Namespaces:
         thunder: Account | None,
         key: bytes = b"",
     ) -> None:
-        """`key` signs the ids of launches."""
+        """A non-empty `only` is the one namespace to serve. `key` signs launch ids."""
         self._key = key
-        # Queries ride out a short outage of the store, but never use older data than this.
+        # Queries keep working through a short store outage, but never use data older than this.
         self._stale_after = min(policy.lease, 5.0)
-        self.directory = Mirror(store, SYSTEM, Directory, self._stale_after, recovery.of_directory)
+        self.directory = Mirror(store, SYSTEM, Directory, self._stale_after, recover_directory)
         self.store = store
         self._policy = policy
         self._thunder = thunder
@@ -54,18 +54,18 @@ class Namespaces:
 
     @property
     def failure(self) -> str:
-        """Why this replica cannot serve, or nothing."""
+        """The reason why this replica cannot serve, or "". A failed clean-up does not count."""
         jobs = (job for manager in self._open.values() for job in manager.jobs)
         return next((job.failure for job in (*self._jobs[:1], *jobs) if job.failure), "")
 
     async def start(self) -> None:
-        """Returns once every namespace is loaded."""
+        """Load every namespace, then start the background jobs."""
         await self._discover()
         for namespace in list(self):
             await namespace.mirror.latest()
         self._jobs = [
             Job(self._discover, FOLLOW_INTERVAL),
-            Job(self._tidy_directory, _TIDY_INTERVAL),
+            Job(self._clean_up_directory, _CLEANUP_INTERVAL),
         ]
 
     async def stop(self) -> None:
@@ -74,12 +74,12 @@ class Namespaces:
         await asyncio.gather(*(manager.stop() for manager in self._open.values()))
 
     def get(self, name: str) -> Namespace:
-        """One that is not open is loaded for this call alone: a mistyped name leaves no trace."""
+        """Return a namespace. If it is not open, it is temporary, so a typo leaves no trace."""
         if name in self._open:
             return self._open[name].namespace
         new_fleet = partial(Fleet, LaunchIds(self._key, name))
         partition = keys.partition(name)
-        mirror = Mirror(self.store, partition, new_fleet, self._stale_after, recovery.of_fleet)
+        mirror = Mirror(self.store, partition, new_fleet, self._stale_after, recover_fleet)
         return Namespace(name, self.store, mirror, self._policy, self._thunder)
 
     def check_limit(self, name: str) -> None:
@@ -88,27 +88,28 @@ class Namespaces:
             raise ResourceExhausted("TOO_MANY_NAMESPACES", message)
 
     async def ensure_open(self, name: str) -> None:
-        """Follow the namespace from now on, and have every replica keep house in it."""
+        """Open the namespace on this replica, and record it so that the others open it too."""
         if name not in self._open:
-            self._start(name)
+            self._open_namespace(name)
         if name not in self.directory.view.namespaces:
             await self.directory.transact(lambda _: (Edit().put(NAMESPACES + name, b""), None))
 
-    def _start(self, name: str) -> None:
+    def _open_namespace(self, name: str) -> None:
         self._open[name] = ControllerManager(self.get(name), self._replica)
 
     async def _discover(self) -> None:
-        known = (await self.directory.latest()).namespaces
-        wanted = {self.only} if self.only else {DEFAULT_NAMESPACE, *known}
-        for name in sorted(wanted - self._open.keys())[: max(0, MAX_NAMESPACES - len(self._open))]:
-            self._start(name)
+        recorded = (await self.directory.latest()).namespaces
+        names = {self.only} if self.only else {DEFAULT_NAMESPACE, *recorded}
+        for name in sorted(names - self._open.keys())[: max(0, MAX_NAMESPACES - len(self._open))]:
+            self._open_namespace(name)
 
-    async def _tidy_directory(self) -> None:
-        """Trim its log, and delete what has expired. The gate refuses an expired token already.
+    async def _clean_up_directory(self) -> None:
+        """Trim the directory's log, and delete expired and excess records.
 
-        This needs no leader: a second deletion is a conflict.
+        Auth does not rely on this to refuse expired tokens. No leader is needed, since a second
+        replica's deletion just conflicts.
         """
-        await self.store.tick(SYSTEM, outage=_TIDY_INTERVAL)
+        await self.store.tick(SYSTEM, outage=_CLEANUP_INTERVAL)
         due = await self.store.due(SYSTEM, 1000)
         edits = [Edit().if_due(key).delete(key) for key in due]
         edits += [Edit().delete(key) for key in self.directory.view.excess()]

@@ -1,1 +1,1 @@
-"""Coverage, plans, CPU baselines, runtime blocks and events."""
+"""Fleet-wide views and controls: coverage, change plans, CPU baselines, blocks and events."""

@@ -1,4 +1,4 @@
-"""The CPU features that workers share: the mask that makes their snapshots interchangeable."""
+"""CPU baselines: the features that workers share. Masking to them makes snapshots portable."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,31 +10,31 @@ from rewarm_server.fleet.model import Worker
 
 MAX_MODELS = 1000
 
-# A CPU's name, and its features.
+# A CPU model is its name and its features.
 _Model = tuple[str, frozenset[str]]
 
 
-def baselines(workers: Iterable[Worker]) -> list[pb.CpuBaseline]:
-    """One for each build, since feature names are a runsc build's own vocabulary."""
+def compute(workers: Iterable[Worker]) -> list[pb.CpuBaseline]:
+    """Return a baseline per runsc build and architecture, since feature names vary by build."""
     builds = defaultdict[tuple[str, str], dict[_Model, list[str]]](dict)
     for worker in workers:
         default = worker.default_runtime
         if default.sandbox_class == "gvisor" and default.cpu_features:
             build = default.attribute("gvisor_asset_hash"), default.attribute(compat.ARCHITECTURE)
-            builds[build].setdefault(_model(worker), []).append(worker.id)
-    found = [_baseline(*build, models) for build, models in sorted(builds.items())]
-    return sorted(found, key=lambda each: -each.worker_count)
+            builds[build].setdefault(_cpu_model(worker), []).append(worker.id)
+    baselines = [_intersect(*build, models) for build, models in sorted(builds.items())]
+    return sorted(baselines, key=lambda baseline: -baseline.worker_count)
 
 
-def _model(worker: Worker) -> _Model:
-    """A levelled worker's default is masked. The host's full set is in a restorable runtime."""
+def _cpu_model(worker: Worker) -> _Model:
+    """Return the host's CPU model. The default runtime may be masked, so use the widest one."""
     default = worker.default_runtime
     wider = (named.runtime for named in worker.runtimes if named.runtime.restores(default))
     features = max((runtime.cpu_features for runtime in wider), key=len)
     return default.attribute("cpu_model") or dict(worker.labels).get(CPU_MODEL, ""), features
 
 
-def _baseline(build: str, architecture: str, models: dict[_Model, list[str]]) -> pb.CpuBaseline:
+def _intersect(build: str, architecture: str, models: dict[_Model, list[str]]) -> pb.CpuBaseline:
     common = frozenset.intersection(*(features for _, features in models))
     rows = [
         pb.CpuModel(

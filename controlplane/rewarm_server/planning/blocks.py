@@ -1,4 +1,4 @@
-"""Blocks on runtimes. All are one record, which every reservation checks as it commits."""
+"""Runtime blocks. They are stored in one record, which every reservation checks on commit."""
 
 from rewarm import compat
 from rewarm import v1 as pb
@@ -16,39 +16,37 @@ MAX_BLOCKS = 1000
 def block(
     fleet: Fleet, request: pb.BlockRuntimeRequest, now: float
 ) -> tuple[Edit, pb.BlockRuntimeResponse]:
-    key, value = wanted = _normalised(request.attribute)
-    old = fleet.runtimes.blocks.get(wanted)
+    key, value = attribute = _normalise(request.attribute)
+    existing = fleet.runtimes.blocks.get(attribute)
     new = pb.RuntimeBlock(
         attribute=pb.AttributeEntry(key=key, value=value),
         reason=request.reason,
-        create_time=old.create_time if old else timestamp(now),
+        create_time=existing.create_time if existing else timestamp(now),
     )
-    blocks = fleet.runtimes.blocks | {wanted: new}
+    blocks = fleet.runtimes.blocks | {attribute: new}
     if len(blocks) > MAX_BLOCKS:
-        raise ResourceExhausted(
-            "TOO_MANY_BLOCKS", f"there are {MAX_BLOCKS:,} blocks; lift one first"
-        )
-    affected = len(fleet.runtimes.having(wanted))
-    return _store(fleet, blocks, now), pb.BlockRuntimeResponse(block=new, worker_count=affected)
+        message = f"the limit of {MAX_BLOCKS:,} runtime blocks is reached; unblock one first"
+        raise ResourceExhausted("TOO_MANY_BLOCKS", message)
+    affected = len(fleet.runtimes.having(attribute))
+    return _write(fleet, blocks, now), pb.BlockRuntimeResponse(block=new, worker_count=affected)
 
 
 def unblock(
     fleet: Fleet, request: pb.UnblockRuntimeRequest, now: float
 ) -> tuple[Edit, pb.UnblockRuntimeResponse]:
     blocks = dict(fleet.runtimes.blocks)
-    lifted = blocks.pop(_normalised(request.attribute), None)
-    return _store(fleet, blocks, now), pb.UnblockRuntimeResponse(unblocked=lifted is not None)
+    removed = blocks.pop(_normalise(request.attribute), None)
+    return _write(fleet, blocks, now), pb.UnblockRuntimeResponse(unblocked=removed is not None)
 
 
-def _normalised(attribute: pb.AttributeEntry) -> Block:
+def _normalise(attribute: pb.AttributeEntry) -> Block:
     return attribute.key, compat.normalise_value("v1", attribute.key, attribute.value)
 
 
-def _store(fleet: Fleet, blocks: dict[Block, pb.RuntimeBlock], now: float) -> Edit:
+def _write(fleet: Fleet, blocks: dict[Block, pb.RuntimeBlock], now: float) -> Edit:
     if blocks == fleet.runtimes.blocks:
         return Edit(keys.BLOCKS)
-    # Replicas read the store's clock a little apart.
-    record = BlocksRecord(
-        blocks=blocks.values(), change_time=max(now, fleet.blocks_change_time + 0.001)
-    )
+    # The change time must increase, even if this replica's view of the store's clock is behind.
+    change_time = max(now, fleet.blocks_change_time + 0.001)
+    record = BlocksRecord(blocks=blocks.values(), change_time=change_time)
     return Edit().essential().put(keys.BLOCKS, record)

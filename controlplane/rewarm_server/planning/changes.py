@@ -1,4 +1,4 @@
-"""What a planned change takes away. An unknown name is an error, lest a typo look safe."""
+"""What a planned change removes. An unknown name is an error, so that a typo cannot look safe."""
 
 from rewarm import v1 as pb
 from rewarm.errors import NotFound
@@ -7,15 +7,13 @@ from rewarm_server.fleet.state import Fleet
 
 
 def removed_workers(fleet: Fleet, change: pb.PlanChangeRequest) -> Slots:
-    named = fleet.workers.named(fleet.worker(each).id for each in change.remove_worker_ids)
+    named = fleet.workers.named(fleet.worker(name).id for name in change.remove_worker_ids)
     return named | union(map(fleet.pool_members, change.remove_pools))
 
 
 def retired_runtime_ids(fleet: Fleet, change: pb.PlanChangeRequest) -> set[str]:
     for runtime_id in change.retire_runtime_ids:
         if runtime_id not in fleet.runtimes.by_id:
-            message = (
-                f"no worker has the runtime {runtime_id}; ListWorkers shows those that they have"
-            )
+            message = f"no worker has the runtime {runtime_id}; ListRuntimes shows the valid ids"
             raise NotFound("RUNTIME_NOT_FOUND", message)
     return set(change.retire_runtime_ids)

@@ -1,4 +1,4 @@
-"""Which runtimes are still needed. Workers ask, to know when an old runsc can go."""
+"""Finds the runtimes that are still needed, so that workers know when to delete an old runsc."""
 
 import asyncio
 import time
@@ -8,25 +8,24 @@ from rewarm.compat import Runtime
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.snapshots.catalog import Catalog
 
-# A whole fleet asks during a rollout, and each count reads every shard of the catalogue.
+# Every worker asks during a rollout, and each count reads every shard of the catalogue.
 _CACHE_SECONDS = 5
 
 
 class NeededRuntimes:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._counting = asyncio.Lock()
-        self._counted_at = float("-inf")
-        self._needs: set[Runtime] = set()
+        self._lock = asyncio.Lock()
+        self._refresh_time = float("-inf")
+        self._needed: set[Runtime] = set()
 
-    async def among(self, offered: Iterable[Runtime], fleet: Fleet) -> list[str]:
-        """Give the ids of those that restore a snapshot, or the next snapshot of a sandbox."""
-        async with self._counting:
-            if time.monotonic() - self._counted_at > _CACHE_SECONDS:
-                # Sandboxes first: one that has ended with a checkpoint is in the catalogue by then.
+    async def select(self, offered: Iterable[Runtime], fleet: Fleet) -> list[str]:
+        """Return the ids of the runtimes that can restore a snapshot or a running sandbox."""
+        async with self._lock:
+            if time.monotonic() - self._refresh_time > _CACHE_SECONDS:
+                # Read sandboxes first, so that one that ends meanwhile is seen as its snapshot.
                 running = fleet.runtimes_in_use()
-                self._needs = running | {
-                    counts.runtime for counts in await self._catalog.snapshot_counts()
-                }
-                self._counted_at = time.monotonic()
-        return sorted({each.id for each in offered if any(map(each.restores, self._needs))})
+                snapshot_counts = await self._catalog.snapshot_counts()
+                self._needed = running | {counts.runtime for counts in snapshot_counts}
+                self._refresh_time = time.monotonic()
+        return sorted({offer.id for offer in offered if any(map(offer.restores, self._needed))})

@@ -1,4 +1,4 @@
-"""Which sandboxes a planned change would hit: those that are reported, and those reserved."""
+"""Finds the reported and reserved sandboxes that a planned change would affect."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -20,44 +20,44 @@ class AffectedSandbox(NamedTuple):
 
 
 def plan(by_worker: Iterable[list[AffectedSandbox]]) -> pb.PlanChangeResponse:
-    """List the first sandboxes that are hit, and count all."""
-    found = chain.from_iterable(by_worker)
+    """Return a response that counts all affected sandboxes, and lists the first MAX_LISTED."""
+    affected = chain.from_iterable(by_worker)
     listed = [
-        pb.SandboxImpact(
-            sandbox_id=sandbox_id, worker_id=worker_id, outcome=pb.PLAN_OUTCOME_STUCK, reason=reason
-        )
-        for worker_id, sandbox_id, reason in sorted(islice(found, MAX_LISTED))
+        pb.SandboxImpact(**sandbox._asdict(), outcome=pb.PLAN_OUTCOME_STUCK)
+        for sandbox in sorted(islice(affected, MAX_LISTED))
     ]
-    return pb.PlanChangeResponse(sandboxes=listed, stuck_count=len(listed) + sum(1 for _ in found))
+    stuck_count = len(listed) + sum(1 for _ in affected)
+    return pb.PlanChangeResponse(sandboxes=listed, stuck_count=stuck_count)
 
 
 def hits(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[list[AffectedSandbox]]:
-    """Yield once for each worker. The fleet may change in between."""
+    """Yield each worker's affected sandboxes. The fleet may change between two items."""
     removed = changes.removed_workers(fleet, change)
     retired = changes.retired_runtime_ids(fleet, change)
 
-    # A fleet has few distinct pairs of a worker's runtimes and a sandbox's.
+    # Caching pays because a fleet has few distinct pairs of worker runtimes and sandbox runtime.
     @cache
-    def reason_for(lineup: str, runtime_id: str, runtime: Runtime | None) -> str:
-        offered = [fleet.runtimes.by_id[each] for each in lineup.split()]
-        return _retirement(offered, retired, runtime_id, runtime)
+    def cached_reason(lineup: str, runtime_id: str, runtime: Runtime | None) -> str:
+        offered = [fleet.runtimes.by_id[offered_id] for offered_id in lineup.split()]
+        return _retirement_reason(offered, retired, runtime_id, runtime)
 
-    def reason(slot: int, worker_id: str, sandbox_id: str) -> str:
+    def explain(slot: int, worker_id: str, sandbox_id: str) -> str:
         if slot in removed:
             return "its worker would be removed"
-        return reason_for(fleet.runtimes.lineups[slot], *_runs_under(fleet, worker_id, sandbox_id))
+        runtime_id, runtime = _find_runtime(fleet, worker_id, sandbox_id)
+        return cached_reason(fleet.runtimes.lineups[slot], runtime_id, runtime)
 
     for slot in chain(removed, fleet.workers.everyone - removed if retired else ()):
         if worker := fleet.workers.by_slot.get(slot):
             yield [
-                AffectedSandbox(worker.id, sandbox_id, why)
+                AffectedSandbox(worker.id, sandbox_id, reason)
                 for sandbox_id in fleet.capacity.sandbox_ids(worker.id)
-                if (why := reason(slot, worker.id, sandbox_id))
+                if (reason := explain(slot, worker.id, sandbox_id))
             ]
 
 
-def _runs_under(fleet: Fleet, worker_id: str, sandbox_id: str) -> tuple[str, Runtime | None]:
-    """Give the id of a sandbox's runtime, and that runtime unless the fleet has only its id."""
+def _find_runtime(fleet: Fleet, worker_id: str, sandbox_id: str) -> tuple[str, Runtime | None]:
+    """Return a sandbox's runtime id, and the runtime itself if the fleet knows it."""
     if reservation := fleet.reservation_on(worker_id, sandbox_id):
         return reservation.runs_under.runtime.id, reservation.runs_under.runtime
     report = fleet.report(worker_id)
@@ -66,16 +66,16 @@ def _runs_under(fleet: Fleet, worker_id: str, sandbox_id: str) -> tuple[str, Run
     return runtime_id, named.runtime if named else fleet.runtimes.by_id.get(runtime_id)
 
 
-def _retirement(
+def _retirement_reason(
     offered: list[Runtime], retired: set[str], runtime_id: str, runtime: Runtime | None
 ) -> str:
-    """Say why a retirement hits a sandbox whose worker offers these runtimes, or nothing.
+    """Return why retiring runtimes affects a sandbox on a worker with `offered`, or "" if not.
 
     A restored sandbox runs under its snapshot's runtime, which its worker need not offer itself.
     """
     if runtime is None:
-        if any(each.id in retired for each in offered):
+        if any(offer.id in retired for offer in offered):
             return "its runtime is unknown, and its worker would lose one"
         return ""
-    serving = {each.id for each in offered if each.restores(runtime)} or {runtime_id}
-    return f"it needs runtime {min(serving)}, which would be retired" if serving <= retired else ""
+    usable = {offer.id for offer in offered if offer.restores(runtime)} or {runtime_id}
+    return f"it needs runtime {min(usable)}, which would be retired" if usable <= retired else ""

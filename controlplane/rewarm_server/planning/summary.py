@@ -1,4 +1,4 @@
-"""The fleet in a few numbers. It counts bitmaps, and so costs little at any size."""
+"""The fleet's summary. It is computed from bitmaps, so it is cheap at any fleet size."""
 
 import heapq
 from collections.abc import Iterator
@@ -13,11 +13,8 @@ MAX_POOLS = 1000
 
 def summarise(fleet: Fleet) -> pb.GetFleetSummaryResponse:
     workers = fleet.workers
-    shown = heapq.nsmallest(
-        MAX_POOLS,
-        workers.by_pool,
-        key=lambda pool: (worst_first(fleet, workers.by_pool[pool]), pool),
-    )
+    ranked = ((worst_first(fleet, slots), pool) for pool, slots in workers.by_pool.items())
+    shown = [pool for _, pool in heapq.nsmallest(MAX_POOLS, ranked)]
     return pb.GetFleetSummaryResponse(
         total=tally(fleet, workers.everyone),
         pools=(tally(fleet, workers.by_pool[pool], pool) for pool in shown),
@@ -33,41 +30,41 @@ def summarise(fleet: Fleet) -> pb.GetFleetSummaryResponse:
 
 
 def worst_first(fleet: Fleet, slots: Slots) -> tuple[int, int]:
-    """Sorts by how many are not ready, and then by how many there are."""
+    """Return a sort key: the most workers that are not ready first, then the most workers."""
     return slots.intersection_cardinality(fleet.workers.ready) - len(slots), -len(slots)
 
 
 def tally(fleet: Fleet, slots: Slots, pool: str = "") -> pb.WorkerTally:
-    ready, room = slots & fleet.workers.ready, fleet.capacity
+    ready, capacity = slots & fleet.workers.ready, fleet.capacity
 
-    def in_state(state: int) -> int:
+    def count_in(state: int) -> int:
         return slots.intersection_cardinality(fleet.workers.by_state.of(state))
 
-    # Each worker's amounts fit a field, but their sum need not.
+    # Each worker's amount fits in an int64, but the sum may not.
     cpu, memory, gpus = (
         min(amounts.total(ready), 2**63 - 1)
-        for amounts in (room.cpu_millis, room.memory_bytes, room.gpu_count)
+        for amounts in (capacity.cpu_millis, capacity.memory_bytes, capacity.gpu_count)
     )
     return pb.WorkerTally(
         pool=pool,
         worker_count=len(slots),
         ready_count=len(ready),
-        draining_count=in_state(pb.WORKER_STATE_DRAINING),
-        unhealthy_count=in_state(pb.WORKER_STATE_UNHEALTHY),
-        lost_count=in_state(pb.WORKER_STATE_LOST),
+        draining_count=count_in(pb.WORKER_STATE_DRAINING),
+        unhealthy_count=count_in(pb.WORKER_STATE_UNHEALTHY),
+        lost_count=count_in(pb.WORKER_STATE_LOST),
         free_cpu_millis=cpu,
         free_memory_bytes=memory,
         free_gpu_count=gpus,
     )
 
 
-def offered(fleet: Fleet, after: str) -> Iterator[tuple[str, pb.OfferedRuntime]]:
-    """The workers' runtimes, in the order of their ids."""
+def iter_runtimes(fleet: Fleet, after: str) -> Iterator[tuple[str, pb.OfferedRuntime]]:
+    """Yield the workers' runtimes whose ids come after `after`, in order."""
     index = fleet.runtimes
-    for runtime_id in sorted(each for each in index.by_id if each > after):
+    for runtime_id in sorted(key for key in index.by_id if key > after):
         slots = index.offering[runtime_id]
         lineup = fleet.workers.by_slot[slots.min()].runtimes
-        named = next(each for each in lineup if each.runtime.id == runtime_id)
+        named = next(named for named in lineup if named.runtime.id == runtime_id)
         entry = pb.OfferedRuntime(
             runtime_id=runtime_id,
             runtime=named.to_proto(),

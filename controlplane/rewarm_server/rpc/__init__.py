@@ -1,1 +1,1 @@
-"""What happens once for every gRPC call: shedding, auth, validation and audit."""
+"""The steps that every gRPC call goes through: load shedding, auth, validation and audit."""

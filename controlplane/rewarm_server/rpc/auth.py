@@ -1,4 +1,4 @@
-"""From a call's headers to its caller and namespace, or a refusal."""
+"""Authentication and authorisation: finds a call's caller and namespace from its headers."""
 
 from collections.abc import Mapping
 
@@ -16,42 +16,52 @@ from rewarm_server.store.mirror import Mirror
 
 class Authenticator:
     def __init__(
-        self, directory: Mirror[Directory], from_files: Mapping[bytes, Caller] | None, only: str
+        self, directory: Mirror[Directory], file_tokens: Mapping[bytes, Caller] | None, only: str
     ) -> None:
-        """No `from_files` turns authentication off. `only` confines the server to a namespace."""
+        """`file_tokens=None` turns auth off. A non-empty `only` is the one namespace served."""
         self._directory = directory
-        self._from_files = from_files
+        self._file_tokens = file_tokens
         self._only = only
 
     async def admit(self, headers: Headers, rpc: str) -> tuple[Caller, str]:
-        caller = await self._identify(_header(headers, "authorization"))
+        """Return the caller and its namespace. Raise unless its token may call the RPC."""
+        caller = await self._identify(_get_header(headers, "authorization"))
         rule = RULES.get(rpc)
         if rule is None or (caller.role != pb.ROLE_ADMIN and caller.role not in rule.roles):
             message = f"a token of the role {caller.role_name} may not call {rpc}"
             raise PermissionDenied("ROLE_NOT_ALLOWED", message)
-        return caller, namespace_of(caller, _header(headers, NAMESPACE_HEADER), self._only)
+        return caller, self._resolve_namespace(caller, _get_header(headers, NAMESPACE_HEADER))
+
+    def _resolve_namespace(self, caller: Caller, requested: str) -> str:
+        if requested:
+            validation.check_id(NAMESPACE_HEADER, requested)
+        name = caller.namespace or requested or self._only or DEFAULT_NAMESPACE
+        if requested not in ("", name):
+            raise PermissionDenied("NOT_YOUR_NAMESPACE", f'this token is for namespace "{name}"')
+        if self._only not in ("", name):
+            raise PermissionDenied("NAMESPACE_NOT_SERVED", f'this server does not serve "{name}"')
+        return name
 
     def recheck(self, headers: Headers) -> None:
-        """Raise if an admitted token is known to have ended. This never waits for the store."""
-        if self._from_files is not None:
-            digest = tokens.digest(_secret(_header(headers, "authorization")))
-            if digest not in self._from_files:
-                self._issued(digest)
+        """Raise if the token is known to be revoked or expired. This never waits for the store."""
+        if self._file_tokens is not None:
+            digest = tokens.digest(_parse_bearer(_get_header(headers, "authorization")))
+            if digest not in self._file_tokens:
+                self._find_issued(digest)
 
     async def _identify(self, credentials: str) -> Caller:
-        if self._from_files is None:
+        if self._file_tokens is None:
             return ANONYMOUS
-        digest = tokens.digest(secret := _secret(credentials))
-        if caller := self._from_files.get(digest):
+        digest = tokens.digest(secret := _parse_bearer(credentials))
+        if caller := self._file_tokens.get(digest):
             return caller
-        if digest not in (await self._directory.recent()).callers and tokens.could_be_issued(
-            secret
-        ):
-            # Another replica may have issued it a moment ago.
+        directory = await self._directory.recent()
+        if digest not in directory.callers and tokens.could_be_issued(secret):
+            # Another replica may have issued the token a moment ago.
             await self._directory.latest()
-        return self._issued(digest)
+        return self._find_issued(digest)
 
-    def _issued(self, digest: bytes) -> Caller:
+    def _find_issued(self, digest: bytes) -> Caller:
         caller = self._directory.view.callers.get(digest)
         if caller is None:
             raise Unauthenticated("TOKEN_UNKNOWN", "the token is unknown, or has been revoked")
@@ -60,15 +70,11 @@ class Authenticator:
         return caller
 
 
-def _header(headers: Headers, name: str) -> str:
-    found = ""
-    for key, value in headers:
-        if key == name:
-            found = str(value)
-    return found
+def _get_header(headers: Headers, name: str) -> str:
+    return str(dict(headers).get(name, ""))
 
 
-def _secret(credentials: str) -> str:
+def _parse_bearer(credentials: str) -> str:
     scheme, _, secret = credentials.partition(" ")
     if scheme.lower() != "bearer" or not (secret := secret.strip()):
         message = (
@@ -77,14 +83,3 @@ def _secret(credentials: str) -> str:
         )
         raise Unauthenticated("TOKEN_MISSING", message)
     return secret
-
-
-def namespace_of(caller: Caller, wanted: str, only: str) -> str:
-    if wanted:
-        validation.check_id(NAMESPACE_HEADER, wanted)
-    name = caller.namespace or wanted or only or DEFAULT_NAMESPACE
-    if wanted not in ("", name):
-        raise PermissionDenied("NOT_YOUR_NAMESPACE", f'this token belongs to namespace "{name}"')
-    if only not in ("", name):
-        raise PermissionDenied("NAMESPACE_NOT_SERVED", f'this server does not serve "{name}"')
-    return name

@@ -1,10 +1,9 @@
-"""What a handler gets besides its request."""
+"""The context that a handler receives with its request."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from rewarm_server.access.caller import Caller
-from rewarm_server.access.directory import Directory
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.operations.context import Namespace
@@ -20,7 +19,3 @@ class Call(NamedTuple):
     @property
     def mirror(self) -> Mirror[Fleet]:
         return self.namespace.mirror
-
-    @property
-    def directory(self) -> Mirror[Directory]:
-        return self.namespaces.directory

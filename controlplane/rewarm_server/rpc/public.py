@@ -1,4 +1,4 @@
-"""gRPC's own services, health and reflection. They need no token, so their callers get little."""
+"""gRPC's health and reflection services. They need no token, so their limits are tight."""
 
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
@@ -14,50 +14,48 @@ from rewarm.errors import InvalidArgument, RewarmError
 from rewarm_server.rpc.streams import MAX_STREAMS, StreamLimit
 
 MAX_REQUEST_BYTES = 1024
-# Stands in for such a request, since gRPC would log a traceback if a decoder raised.
+# The decoder returns this for an oversized request. If it raised, gRPC would log a traceback.
 _TOO_LARGE = object()
 
 
 def add_health(server: grpc.aio.Server, status: health.aio.HealthServicer) -> None:
-    _add(server, health_pb2.DESCRIPTOR.services_by_name["Health"], status)
+    _add_service(server, health_pb2.DESCRIPTOR.services_by_name["Health"], status)
 
 
 def add_reflection(server: grpc.aio.Server, services: Iterable[str]) -> None:
     names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    described = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
-    _add(server, described, reflection.aio.ReflectionServicer(names))
+    service = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
+    _add_service(server, service, reflection.aio.ReflectionServicer(names))
 
 
-def _add(server: grpc.aio.Server, service: Any, servicer: object) -> None:
+def _add_service(server: grpc.aio.Server, service: Any, servicer: object) -> None:
     limit = StreamLimit(MAX_STREAMS)
-    handlers = {
-        each.name: _handler(each, getattr(servicer, each.name), limit) for each in service.methods
-    }
+    handlers = {rpc.name: _wrap(rpc, getattr(servicer, rpc.name), limit) for rpc in service.methods}
     generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
     server.add_generic_rpc_handlers([generic])
     server.add_registered_method_handlers(service.full_name, handlers)
 
 
-def _handler(
-    method: MethodDescriptor, handle: Any, limit: StreamLimit
+def _wrap(
+    method: MethodDescriptor, handler: Any, limit: StreamLimit
 ) -> "grpc.RpcMethodHandler[Any, Any]":
-    kind = GetMessageClass(method.input_type)
+    request_type = GetMessageClass(method.input_type)
 
     def decode(encoded: bytes) -> Any:
-        return kind.FromString(encoded) if len(encoded) <= MAX_REQUEST_BYTES else _TOO_LARGE
+        return request_type.FromString(encoded) if len(encoded) <= MAX_REQUEST_BYTES else _TOO_LARGE
 
-    async def answer(request: Any, context: Any) -> Any:
+    async def unary(request: Any, context: Any) -> Any:
         if request is _TOO_LARGE:
             await abort(context, method.name, _too_large())
-        return await handle(request, context)
+        return await handler(request, context)
 
-    async def stream(given: Any, context: Any) -> None:
+    async def stream(request: Any, context: Any) -> None:
         try:
-            with limit.holding("", ""):
+            with limit.acquire("", ""):
                 if not method.client_streaming:
-                    await answer(given, context)
+                    await unary(request, context)
                     return
-                async for response in handle(_checked(given), context):
+                async for response in handler(_reject_oversized(request), context):
                     await context.write(response)
         except RewarmError as error:
             await abort(context, method.name, error)
@@ -67,10 +65,10 @@ def _handler(
         return grpc.stream_stream_rpc_method_handler(stream, decode, encode)
     if method.server_streaming:
         return grpc.unary_stream_rpc_method_handler(stream, decode, encode)
-    return grpc.unary_unary_rpc_method_handler(answer, decode, encode)
+    return grpc.unary_unary_rpc_method_handler(unary, decode, encode)
 
 
-async def _checked(requests: AsyncIterator[Any]) -> AsyncIterator[Any]:
+async def _reject_oversized(requests: AsyncIterator[Any]) -> AsyncIterator[Any]:
     async for request in requests:
         if request is _TOO_LARGE:
             raise _too_large()

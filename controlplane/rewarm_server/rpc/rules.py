@@ -1,4 +1,4 @@
-"""Which roles may call which RPC. An admin may call all; what is not listed, nobody may."""
+"""The roles that may call each RPC. An RPC that is not listed is refused, even to an admin."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ _WORKER, _AGENT = pb.ROLE_WORKER, pb.ROLE_AGENT
 
 class Rule(NamedTuple):
     roles: frozenset[int]
-    """Besides the admin."""
+    """The roles that may call the RPC, besides admin."""
     writes: bool = False
 
 
@@ -50,7 +50,7 @@ RULES = {
     "GetSandbox": _read(_VIEWER, _SCHEDULER),
     "ListSandboxes": _read(_VIEWER, _SCHEDULER),
     "ExecSandbox": _write(_SCHEDULER),
-    # What a sandbox prints can hold its secrets.
+    # Viewers are excluded because a sandbox's output can contain secrets.
     "StreamLogs": _read(_SCHEDULER),
     "CheckpointSandbox": _write(_SCHEDULER),
     "StopSandbox": _write(_SCHEDULER),
@@ -82,7 +82,7 @@ RULES = {
     "GetMachine": _read(_VIEWER, _SCHEDULER),
     "ListMachines": _read(_VIEWER, _SCHEDULER),
     "DeleteMachine": _write(_AGENT),
-    # An export changes nothing, but is worth its audit line.
+    # An export changes nothing, but counts as a write so that it is audited.
     "ExportStore": _write(),
     "ImportStore": _write(),
     "IssueToken": _write(),

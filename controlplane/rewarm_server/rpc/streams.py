@@ -1,4 +1,4 @@
-"""Limits on open streams, each of which holds memory for as long as its caller likes."""
+"""Limits on open streams. A stream uses memory for as long as its caller keeps it open."""
 
 import contextlib
 from collections import Counter
@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 from rewarm.errors import OVERLOADED, ResourceExhausted
 
-# One token gets a third of each.
-MAX_STREAMS, MAX_HEARTBEAT_STREAMS = 6000, 360_000
-# A call whose request has yet to arrive is an open stream too.
+# One token can use a third of each limit, and one namespace half.
+MAX_STREAMS = 6000
+MAX_HEARTBEAT_STREAMS = 360_000
+# This limits calls whose request has not arrived yet, which are open streams too.
 MAX_UNREAD = 30_000
-# A stream counts once more for each such part of its request, which it keeps.
-_BYTES_OF_A_STREAM = 256 * 2**10
+# A stream keeps its request in memory, so it counts once more per 256 KiB of request.
+_BYTES_PER_STREAM = 256 * 2**10
 
 
 class StreamLimit:
@@ -22,21 +23,21 @@ class StreamLimit:
         self._open = Counter[tuple[str, ...]]()
 
     @contextlib.contextmanager
-    def holding(self, namespace: str, token_id: str, request_bytes: int = 0) -> Iterator[None]:
-        """Count a stream for all callers, again for its namespace, and again for its token."""
-        holders = (), (namespace,), (namespace, token_id)
-        if sum(self._open[each] for each in holders) >= self._limit:
+    def acquire(self, namespace: str, token_id: str, request_bytes: int = 0) -> Iterator[None]:
+        """Count an open stream three times: in total, for its namespace and for its token."""
+        scopes = (), (namespace,), (namespace, token_id)
+        if sum(self._open[scope] for scope in scopes) >= self._limit:
             message = (
-                f"this replica has too many open streams, {self._open[holders[-1]]:,} of them "
-                "with this token; close some, or try again with backoff"
+                f"this replica has too many open streams, {self._open[scopes[-1]]:,} of them "
+                "with this token; close some, or retry with backoff"
             )
             raise ResourceExhausted(OVERLOADED, message)
-        weight = 1 + request_bytes // _BYTES_OF_A_STREAM
-        self._open.update(dict.fromkeys(holders, weight))
+        weight = 1 + request_bytes // _BYTES_PER_STREAM
+        self._open.update(dict.fromkeys(scopes, weight))
         try:
             yield
         finally:
-            for each in holders:
-                self._open[each] -= weight
-                if not self._open[each]:
-                    del self._open[each]
+            for scope in scopes:
+                self._open[scope] -= weight
+                if not self._open[scope]:
+                    del self._open[scope]

@@ -1,7 +1,7 @@
-"""Which connections may see the status page, and the metrics of namespaces.
+"""Decides which connections may see the status page and the metrics of namespaces.
 
-These checks come before the gate, so that a browser is never asked for a token that it would send
-in the clear.
+These checks run before authentication, so that a browser is never asked for a token that it would
+send unencrypted.
 """
 
 import base64
@@ -16,28 +16,24 @@ def check_connection(
 ) -> None:
     is_local = Address(peer, 0).is_loopback
     if settings.no_auth:
-        # Any site can point its own name at 127.0.0.1, and have its visitors' browsers read this.
-        if not (is_local and _names_loopback(host_header)):
+        # DNS rebinding: a site that resolves its name to 127.0.0.1 could otherwise read the page.
+        if not (is_local and _is_loopback_host(host_header)):
             message = "under --no-auth the page is served on loopback only, as localhost or by IP"
             raise PermissionDenied("LOOPBACK_ONLY", message)
-    elif has_tls or settings.allow_plaintext:
-        return
-    elif settings.tls_client_ca:
-        raise PermissionDenied(
-            "TLS_REQUIRED",
-            "this server demands client certificates, and this port has no TLS; "
-            "come through the port of --https-listen",
-        )
-    elif not is_local:
-        raise PermissionDenied(
-            "TLS_REQUIRED",
-            "a token would cross the network in the clear; come through the port of "
-            "--https-listen, or a tunnel to the server's loopback, such as kubectl port-forward",
-        )
+    elif not (has_tls or settings.allow_plaintext):
+        if settings.tls_client_ca:
+            message = "this server requires client certificates; use the port of --https-listen"
+            raise PermissionDenied("TLS_REQUIRED", message)
+        if not is_local:
+            message = (
+                "the token would cross the network unencrypted; use the port of --https-listen, "
+                "or a tunnel to the server's loopback, such as kubectl port-forward"
+            )
+            raise PermissionDenied("TLS_REQUIRED", message)
 
 
-def as_bearer(authorization: str) -> str:
-    """A browser sends the token as a password. What cannot be a token counts as none."""
+def to_bearer(authorization: str) -> str:
+    """Convert basic auth, whose password is the token, to a bearer header, or "" if invalid."""
     scheme, _, encoded = authorization.partition(" ")
     if scheme.lower() != "basic":
         return authorization if authorization.isascii() else ""
@@ -47,6 +43,6 @@ def as_bearer(authorization: str) -> str:
         return ""
 
 
-def _names_loopback(host_header: str) -> bool:
+def _is_loopback_host(host_header: str) -> bool:
     name, colon, port = host_header.rpartition(":")
     return Address((name if colon and port.isdecimal() else host_header).strip("[]"), 0).is_loopback

@@ -1,4 +1,4 @@
-"""How the fleet covers the snapshots. Counting reads all 256 shards, so no scrape waits for it."""
+"""Caches snapshot coverage. Computing it reads all 256 shards, so a scrape never waits for it."""
 
 import asyncio
 import time
@@ -12,64 +12,68 @@ from rewarm_server.planning import coverage
 from rewarm_server.snapshots.entries import SnapshotCounts
 from rewarm_server.time_slicing import TimeSlicer
 
-# Between rounds it rests this many times as long as a round takes, within these bounds.
-_REST_FACTOR, INTERVAL, _LONGEST_REST = 20, 5.0, 300.0
-# What is counted this quickly is counted anew for each page.
-_QUICK = 0.25
+# The pause between refreshes is this multiple of a refresh's duration, within the next two bounds.
+_PAUSE_FACTOR = 20
+INTERVAL = 5.0
+_MAX_PAUSE = 300.0
+# Coverage that takes no longer than this to compute is recomputed for each page view.
+_MAX_INLINE_SECONDS = 0.25
 
 
-class Covered(NamedTuple):
+class CoverageRow(NamedTuple):
     counts: SnapshotCounts
     coverage: pb.RuntimeCoverage
     local_only: int
 
 
-class Count(NamedTuple):
-    runtimes: list[Covered]
-    """Those that snapshots need, the worst covered first."""
+class Coverage(NamedTuple):
+    runtimes: list[CoverageRow]
+    """The runtimes that snapshots need, the worst covered first."""
     snapshots: int
     stranded: int
-    on_one_worker: int
-    began: float
-    took: float
+    single_worker: int
+    start_time: float
+    duration: float
 
     @property
     def age(self) -> float:
-        return time.monotonic() - self.began
+        return time.monotonic() - self.start_time
 
 
 class CoverageCache:
     def __init__(self, namespaces: Namespaces) -> None:
-        self.latest = WeakKeyDictionary[Namespace, Count]()
+        self.latest = WeakKeyDictionary[Namespace, Coverage]()
         self._namespaces = namespaces
 
-    async def make_a_round(self) -> None:
-        began = time.monotonic()
+    async def refresh_all(self) -> None:
+        start_time = time.monotonic()
         for namespace in list(self._namespaces):
-            await self._count(namespace)
-        rest = min((time.monotonic() - began) * _REST_FACTOR, _LONGEST_REST)
-        await asyncio.sleep(rest - INTERVAL)
+            await self._refresh(namespace)
+        pause = min((time.monotonic() - start_time) * _PAUSE_FACTOR, _MAX_PAUSE)
+        await asyncio.sleep(pause - INTERVAL)
 
-    async def recent(self, namespace: Namespace) -> Count:
-        last = self.latest.get(namespace)
-        return last if last and last.took > _QUICK else await self._count(namespace)
+    async def recent(self, namespace: Namespace) -> Coverage:
+        cached = self.latest.get(namespace)
+        if cached and cached.duration > _MAX_INLINE_SECONDS:
+            return cached
+        return await self._refresh(namespace)
 
-    async def _count(self, namespace: Namespace) -> Count:
-        began = time.monotonic()
+    async def _refresh(self, namespace: Namespace) -> Coverage:
+        start_time = time.monotonic()
         snapshot_counts = await namespace.catalog.snapshot_counts()
         await namespace.mirror.latest()
-        slicer, found = TimeSlicer(), []
+        slicer, rows = TimeSlicer(), []
         for counts in snapshot_counts:
             await slicer.pause()
-            row = coverage.of_runtime(namespace.mirror.view, counts)
+            covered = coverage.of_runtime(namespace.mirror.view, counts)
             local_only = sum(n for storage, n in counts.by_storage.items() if storage.local_only)
-            found.append(Covered(counts, row, local_only))
-        count = self.latest[namespace] = Count(
-            runtimes=sorted(found, key=lambda each: coverage.worst_first(each.coverage)),
-            snapshots=sum(each.coverage.snapshot_count for each in found),
-            stranded=sum(each.coverage.stranded_count for each in found),
-            on_one_worker=sum(each.coverage.single_worker_count for each in found),
-            began=began,
-            took=time.monotonic() - began,
+            rows.append(CoverageRow(counts, covered, local_only))
+        result = self.latest[namespace] = Coverage(
+            runtimes=sorted(rows, key=lambda row: coverage.worst_first(row.coverage)),
+            snapshots=sum(row.coverage.snapshot_count for row in rows),
+            stranded=sum(row.coverage.stranded_count for row in rows),
+            single_worker=sum(row.coverage.single_worker_count for row in rows),
+            start_time=start_time,
+            duration=time.monotonic() - start_time,
         )
-        return count
+        return result

@@ -1,4 +1,4 @@
-"""The metrics that are read from memory at each scrape. Every replica has the same ones."""
+"""The gauges, which are read from memory at each scrape. Every replica reports all of them."""
 
 from collections.abc import Iterator, Mapping
 
@@ -19,11 +19,11 @@ class Gauges(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         workers = _gauge("workers", "Registered workers.", "state")
-        lag = _gauge("index_lag_seconds", "Since this replica last caught up with the store.")
-        revoking = _gauge("pending_revocations", "Enrollments that Thunder has yet to forget.")
+        lag = _gauge("index_lag_seconds", "Time since this replica caught up with the store.")
+        revoking = _gauge("pending_revocations", "Enrollments not yet revoked in Thunder.")
         snapshots = _gauge("snapshots", "Snapshots in the catalogue.")
         stranded = _gauge("stranded_snapshots", "Snapshots that no ready worker can restore.")
-        age = _gauge("snapshot_count_age_seconds", "Since this replica last counted snapshots.")
+        age = _gauge("snapshot_count_age_seconds", "Time since snapshots were last counted.")
         for namespace in self._namespaces:
             fleet, labels = namespace.mirror.view, [namespace.name]
             for state in pb.WorkerState.values()[1:]:
@@ -31,30 +31,30 @@ class Gauges(Collector):
                 workers.add_metric([*labels, word], len(fleet.workers.by_state.of(state)))
             lag.add_metric(labels, namespace.mirror.lag)
             revoking.add_metric(labels, len(fleet.thunder.revoking))
-            if count := self._coverage_cache.latest.get(namespace):
-                snapshots.add_metric(labels, count.snapshots)
-                stranded.add_metric(labels, count.stranded)
-                age.add_metric(labels, count.age)
+            if coverage := self._coverage_cache.latest.get(namespace):
+                snapshots.add_metric(labels, coverage.snapshots)
+                stranded.add_metric(labels, coverage.stranded)
+                age.add_metric(labels, coverage.age)
         yield from (workers, lag, revoking, snapshots, stranded, age)
 
 
-class Visible(Collector):
-    """The series that a caller may see. With no caller, those that name no namespace."""
+class NamespaceFilter(Collector):
+    """Hides the series of namespaces that the caller may not read. Anonymous callers read none."""
 
-    def __init__(self, everything: Collector, caller: Caller | None) -> None:
-        self._everything = everything
+    def __init__(self, source: Collector, caller: Caller | None) -> None:
+        self._source = source
         self._caller = caller
 
     def collect(self) -> Iterator[Metric]:
-        for family in self._everything.collect():
-            family.samples = [each for each in family.samples if self._shows(each.labels)]
+        for family in self._source.collect():
+            family.samples = [sample for sample in family.samples if self._allows(sample.labels)]
             yield family
 
-    def _shows(self, labels: Mapping[str, str]) -> bool:
+    def _allows(self, labels: Mapping[str, str]) -> bool:
         if "namespace" not in labels:
             return True
         return self._caller is not None and self._caller.namespace in ("", labels["namespace"])
 
 
-def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-    return GaugeMetricFamily(f"rewarm_{name}", meaning, labels=["namespace", *labels])
+def _gauge(name: str, description: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"rewarm_{name}", description, labels=["namespace", *labels])

@@ -1,4 +1,4 @@
-"""Which snapshot runtimes fit which groups of workers. The scheduler's own code fills each cell."""
+"""The status page's grid of worker groups by snapshot runtimes. It uses the scheduler's code."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from rewarm_server.scheduling.selection import Query
 from rewarm_server.snapshots.entries import SnapshotCounts
 from rewarm_server.time_slicing import TimeSlicer
 
-_WORKERS_AT_A_TIME = 500
+_WORKERS_PER_BATCH = 500
 
 
 class Group(NamedTuple):
@@ -33,24 +33,24 @@ class Column(NamedTuple):
     """The snapshots of one runtime, whose files can be in different places."""
 
     runtime: Runtime
-    commonest: Query
-    """The query for the place that has most of them."""
-    reading_any: Slots
-    reading_all: Slots
+    most_common: Query
+    """The query for the place that has the most snapshots."""
+    can_read_any: Slots
+    can_read_all: Slots
 
 
 class Cell(NamedTuple):
     fitting: int
-    """The workers that are candidates for at least one of the snapshots."""
+    """How many workers are candidates for at least one of the snapshots."""
     partial: int
-    """Those of them that are not candidates for all."""
+    """How many of those are not candidates for every snapshot."""
     against: list[pb.Rejection]
-    """Why the others do not fit, the commonest first."""
+    """Why the other workers do not fit, the most common reason first."""
 
     @property
     def is_compatible(self) -> bool:
-        """The runtimes match, whatever else stands in the way."""
-        return all(each.reason > pb.REJECTION_REASON_CPU_FEATURES for each in self.against)
+        """Whether the runtimes match, even if the workers are rejected for another reason."""
+        return all(miss.reason > pb.REJECTION_REASON_CPU_FEATURES for miss in self.against)
 
 
 class Row(NamedTuple):
@@ -62,60 +62,62 @@ class Row(NamedTuple):
 async def groups(
     fleet: Fleet, pool: str, nearest_to: Runtime | None, slicer: TimeSlicer
 ) -> list[Group]:
-    """The worst first; or, given a runtime, those that come nearest to fitting it."""
+    """Return the worker groups: the worst first, or the closest to fitting `nearest_to` first."""
     workers, lineups = fleet.workers, fleet.runtimes.lineups
     members = defaultdict[tuple[str, str], BitMap](BitMap)
     examples: dict[tuple[str, str], Worker] = {}
-    left = iter(BitMap(workers.by_pool.of(pool) if pool else workers.everyone))
-    while slots := list(islice(left, _WORKERS_AT_A_TIME)):
+    remaining = iter(BitMap(workers.by_pool.of(pool) if pool else workers.everyone))
+    while slots := list(islice(remaining, _WORKERS_PER_BATCH)):
         for slot in slots:
             if worker := workers.by_slot.get(slot):
                 key = worker.pool, lineups[slot]
                 members[key].add(slot)
                 examples.setdefault(key, worker)
         await slicer.pause()
-    # Kept in order as it grows, since one sort of very many groups could not pause.
+    # Insert in order, since a single sort of very many groups would block the event loop.
     ranked: SortedList[tuple[tuple[int, ...], tuple[str, str], Group]] = SortedList()
-    for key, slots_of_group in members.items():
+    for key, group_slots in members.items():
         await slicer.pause()
-        group = Group(examples[key], slots_of_group)
+        group = Group(examples[key], group_slots)
         ranked.add((_rank(fleet, group, nearest_to), key, group))
     return [group for _, _, group in ranked]
 
 
 async def column(fleet: Fleet, counts: SnapshotCounts, slicer: TimeSlicer) -> Column:
-    reading_any, reading_all = BitMap(), BitMap(fleet.workers.everyone)
+    can_read_any, can_read_all = BitMap(), BitMap(fleet.workers.everyone)
     for storage in counts.by_storage:
         await slicer.pause()
         query = queries.from_storage(counts.runtime, storage)
         readers = selection.readers(fleet, query, fleet.workers.everyone)
-        reading_any |= readers
-        reading_all &= readers
-    ((commonest, _),) = counts.by_storage.most_common(1)
-    query = queries.from_storage(counts.runtime, commonest)
-    return Column(counts.runtime, query, reading_any, reading_all)
+        can_read_any |= readers
+        can_read_all &= readers
+    ((most_common, _),) = counts.by_storage.most_common(1)
+    query = queries.from_storage(counts.runtime, most_common)
+    return Column(counts.runtime, query, can_read_any, can_read_all)
 
 
-async def row(fleet: Fleet, group: Group, columns: Sequence[Column], slicer: TimeSlicer) -> Row:
+async def build_row(
+    fleet: Fleet, group: Group, columns: Sequence[Column], slicer: TimeSlicer
+) -> Row:
     cells = []
-    for each in columns:
+    for snapshots in columns:
         await slicer.pause()
-        cells.append(cell(fleet, group, each))
-    return Row(group.example, summary.tally(fleet, _still_in(fleet, group)), cells)
+        cells.append(cell(fleet, group, snapshots))
+    return Row(group.example, summary.tally(fleet, _current_slots(fleet, group)), cells)
 
 
 def cell(fleet: Fleet, group: Group, snapshots: Column) -> Cell:
-    """What FindRestoreCandidates says of these workers, when asked for no resources."""
-    query, slots = Query(snapshots.runtime), _still_in(fleet, group)
-    suited = selection.fitting(fleet, query, selection.compatible_workers(fleet, query))
-    fitting = slots & suited & snapshots.reading_any
-    against = rejections.among(fleet, snapshots.commonest, slots - fitting, group.example)
-    against.sort(key=lambda each: -each.worker_count)
-    return Cell(len(fitting), len(fitting - snapshots.reading_all), against)
+    """Return what FindRestoreCandidates would say of the group, for a query with no resources."""
+    query, slots = Query(snapshots.runtime), _current_slots(fleet, group)
+    compatible = selection.fitting(fleet, query, selection.compatible_workers(fleet, query))
+    fitting = slots & compatible & snapshots.can_read_any
+    against = rejections.among(fleet, snapshots.most_common, slots - fitting, group.example)
+    against.sort(key=lambda rejection: -rejection.worker_count)
+    return Cell(len(fitting), len(fitting - snapshots.can_read_all), against)
 
 
-def _still_in(fleet: Fleet, group: Group) -> Slots:
-    """Since it was formed, a slot may have been emptied, or have gone to another worker."""
+def _current_slots(fleet: Fleet, group: Group) -> Slots:
+    """Return the group's slots, except those freed or reused since the group was built."""
     slots = group.slots & fleet.workers.by_pool.of(group.example.pool)
     for named in group.example.runtimes:
         slots = slots & fleet.runtimes.offering.of(named.runtime.id)
@@ -126,5 +128,5 @@ def _rank(fleet: Fleet, group: Group, need: Runtime | None) -> tuple[int, ...]:
     if need is None:
         return summary.worst_first(fleet, group.slots)
     ready = group.slots.intersection_cardinality(fleet.workers.ready)
-    miss = rejections.closest(need, (each.runtime for each in group.example.runtimes))
+    miss = rejections.closest(need, (named.runtime for named in group.example.runtimes))
     return (1, *miss.distance, -ready) if miss else (0, -ready)

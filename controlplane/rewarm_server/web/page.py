@@ -1,4 +1,4 @@
-"""The status page: what it is asked for, what it shows, and its HTML."""
+"""The status page: its query string, its data and its HTML."""
 
 import base64
 import hashlib
@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from datetime import UTC, datetime
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
 
 import jinja2
@@ -26,10 +26,11 @@ from rewarm_server.rpc import redaction
 from rewarm_server.scheduling import rejections
 from rewarm_server.time_slicing import TimeSlicer
 from rewarm_server.web import grid
-from rewarm_server.web.coverage_cache import Count
+from rewarm_server.web.coverage_cache import Coverage
 
-POOLS, GROUPS, RUNTIMES = 10, 25, 6
-"""On one page."""
+POOLS_PER_PAGE = 10
+GROUPS_PER_PAGE = 25
+RUNTIMES_PER_PAGE = 6
 
 _DIGEST = re.compile("([0-9a-f]{8})[0-9a-f]{32,}")
 
@@ -37,7 +38,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Params:
     """The page's query string. Pages count from 1."""
 
     namespace: str = ""
@@ -48,79 +49,66 @@ class Wanted:
     runtimes_page: int = 1
 
     @classmethod
-    def parse(cls, query: Mapping[str, str]) -> "Wanted":
-        def name(key: str) -> str:
-            given = query.get(key, "").strip()
-            return given and validation.check_id(key, given)
-
-        def page(key: str) -> int:
-            given = query.get(key, "1")
-            if not (given.isdecimal() and len(given) < 10 and int(given)):
-                raise InvalidArgument.of([(key, f"{text.quote(given)} is not a page's number")])
-            return int(given)
-
-        return cls(
-            namespace=name("namespace"),
-            pool=name("pool"),
-            runtime=name("runtime"),
-            pools_page=page("pools_page"),
-            groups_page=page("groups_page"),
-            runtimes_page=page("runtimes_page"),
-        )
+    def parse(cls, query: Mapping[str, str]) -> "Params":
+        values: dict[str, Any] = {}
+        for key in (field.name for field in fields(cls) if field.name in query):
+            value = query[key]
+            if not key.endswith("_page"):
+                values[key] = value.strip() and validation.check_id(key, value.strip())
+            elif value.isdecimal() and len(value) < 10 and int(value):
+                values[key] = int(value)
+            else:
+                raise InvalidArgument.of([(key, f"{text.quote(value)} is not a page number")])
+        return cls(**values)
 
     def link(self, **changes: str | int) -> str:
-        """Relative, so that it works behind a proxy's prefix."""
+        """Return a link with these changes. It is relative, so it works behind a proxy's prefix."""
         values = asdict(self) | changes
-        changed = (each.name for each in fields(self) if values[each.name] != each.default)
+        changed = (field.name for field in fields(self) if values[field.name] != field.default)
         return "?" + urlencode({name: values[name] for name in changed})
 
 
-class Part(Generic[T]):
+class Page(Generic[T]):
     """One page of a list. A list can shrink, so a page beyond its end is the last one."""
 
-    def __init__(self, everything: Sequence[T], number: int, size: int) -> None:
-        self.total = len(everything)
+    def __init__(self, items: Sequence[T], number: int, size: int) -> None:
+        self.total = len(items)
         self.pages = max(1, math.ceil(self.total / size))
         self.number = min(number, self.pages)
         self.start = (self.number - 1) * size
-        self.shown = everything[self.start : self.start + size]
+        self.shown = items[self.start : self.start + size]
 
 
-async def status(
-    namespace: Namespace,
-    count: Count,
-    wanted: Wanted,
-    other_namespaces: Sequence[str],
-    *,
-    is_viewer: bool,
+async def render(
+    namespace: Namespace, coverage: Coverage, params: Params, others: list[str], *, is_viewer: bool
 ) -> str:
     fleet, slicer = await namespace.mirror.latest(), TimeSlicer()
-    needed = [each for each in count.runtimes if each.counts.runtime.id.startswith(wanted.runtime)]
-    columns = Part(needed, wanted.runtimes_page, RUNTIMES)
-    focus = needed[0].counts.runtime if wanted.runtime and len(needed) == 1 else None
-    groups = Part(await grid.groups(fleet, wanted.pool, focus, slicer), wanted.groups_page, GROUPS)
-    needs = [await grid.column(fleet, each.counts, slicer) for each in columns.shown]
-    rows = [await grid.row(fleet, group, needs, slicer) for group in groups.shown]
+    needed = [row for row in coverage.runtimes if row.counts.runtime.id.startswith(params.runtime)]
+    runtimes = Page(needed, params.runtimes_page, RUNTIMES_PER_PAGE)
+    focus = needed[0].counts.runtime if params.runtime and len(needed) == 1 else None
+    all_groups = await grid.groups(fleet, params.pool, focus, slicer)
+    groups = Page(all_groups, params.groups_page, GROUPS_PER_PAGE)
+    columns = [await grid.column(fleet, row.counts, slicer) for row in runtimes.shown]
+    rows = [await grid.build_row(fleet, group, columns, slicer) for group in groups.shown]
     if is_viewer:
-        for rejection in (each for row in rows for cell in row.cells for each in cell.against):
+        for rejection in (miss for row in rows for cell in row.cells for miss in cell.against):
             redaction.redact(rejection)
-    pools = Part(await _pools(fleet, slicer), wanted.pools_page, POOLS)
+    pools = Page(await _rank_pools(fleet, slicer), params.pools_page, POOLS_PER_PAGE)
     await slicer.pause()
+    by_pool = fleet.workers.by_pool
     return _templates.get_template("status.html").render(
-        wanted=wanted,
+        params=params,
         name=namespace.name,
-        other_namespaces=other_namespaces,
+        other_namespaces=others,
         now=datetime.now(UTC),
-        count=count,
+        coverage=coverage,
         fleet=fleet,
         total=summary.tally(fleet, fleet.workers.everyone),
         is_purge_paused=LOST_IN_MASS_LOSS in fleet.workers.by_status,
         pools=pools,
-        tallies=[
-            summary.tally(fleet, fleet.workers.by_pool.of(each), each) for each in pools.shown
-        ],
-        columns=columns,
-        names={each.runtime.id: _name(fleet, each.runtime) for each in needs},
+        tallies=[summary.tally(fleet, by_pool.of(pool), pool) for pool in pools.shown],
+        columns=runtimes,
+        names={column.runtime.id: _runtime_name(fleet, column.runtime) for column in columns},
         focus=focus,
         groups=groups,
         rows=rows,
@@ -128,16 +116,16 @@ async def status(
 
 
 def compile_templates() -> None:
-    """Before any call waits, since this cannot pause."""
+    """Compile the templates at start-up, since compiling blocks the event loop."""
     for name in _templates.list_templates(["html"]):
         _templates.get_template(name)
 
 
-def refusal(error: RewarmError, request_id: str) -> str:
-    return _templates.get_template("refusal.html").render(error=error, request_id=request_id)
+def render_error(error: RewarmError, request_id: str) -> str:
+    return _templates.get_template("error.html").render(error=error, request_id=request_id)
 
 
-async def _pools(fleet: Fleet, slicer: TimeSlicer) -> list[str]:
+async def _rank_pools(fleet: Fleet, slicer: TimeSlicer) -> list[str]:
     ranked: SortedList[tuple[tuple[int, int], str]] = SortedList()
     for pool in list(fleet.workers.by_pool):
         await slicer.pause()
@@ -145,22 +133,22 @@ async def _pools(fleet: Fleet, slicer: TimeSlicer) -> list[str]:
     return [pool for _, pool in ranked]
 
 
-def _name(fleet: Fleet, runtime: Runtime) -> str:
-    """The counts of snapshots hold no names, but a worker with the same runtime may have one."""
+def _runtime_name(fleet: Fleet, runtime: Runtime) -> str:
+    """Return a worker's name for the runtime, or "". Snapshot counts do not record names."""
     for worker in fleet.workers.among(fleet.runtimes.offering.of(runtime.id)):
-        return next(each.name for each in worker.runtimes if each.runtime == runtime)
+        return next(named.name for named in worker.runtimes if named.runtime == runtime)
     return ""
 
 
-def _brief(detail: str) -> str:
-    """A reason for a cell, with its digests cut short, unless two would then look alike."""
-    starts = _DIGEST.findall(detail)
-    cut = _DIGEST.sub(r"\1…", detail) if len(set(starts)) == len(starts) else detail
-    return text.shorten(cut, 300)
+def _abbreviate(detail: str) -> str:
+    """Shorten a rejection's detail. Digests are abbreviated, unless two would look the same."""
+    prefixes = _DIGEST.findall(detail)
+    abbreviated = _DIGEST.sub(r"\1…", detail) if len(set(prefixes)) == len(prefixes) else detail
+    return text.shorten(abbreviated, 300)
 
 
-def _as_text(value: object) -> object:
-    """Escaping stops markup. This stops what would reorder or hide the text around it."""
+def _escape_unprintable(value: object) -> object:
+    """Escape characters that could reorder or hide nearby text. HTML escaping leaves them."""
     return text.printable(value) if type(value) is str else value
 
 
@@ -168,7 +156,7 @@ _loader = jinja2.PackageLoader(__package__)
 _templates = jinja2.Environment(
     loader=_loader,
     autoescape=True,
-    finalize=_as_text,
+    finalize=_escape_unprintable,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
@@ -176,9 +164,9 @@ _templates = jinja2.Environment(
 )
 _templates.filters |= {
     "number": "{:,}".format,
-    "of": text.count,
+    "count_of": text.count,
     "shorten": text.shorten,
-    "brief": _brief,
+    "abbreviate": _abbreviate,
     "bytes": units.format_bytes,
     "word": rejections.word,
 }
@@ -186,7 +174,7 @@ _STYLE = _loader.get_source(_templates, "style.css")[0]
 _templates.globals["style"] = Markup(_STYLE)
 _STYLE_DIGEST = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
 HEADERS = {
-    # The one image is an empty icon, without which a browser would ask for its own.
+    # The only image is an empty icon, which stops browsers from requesting /favicon.ico.
     "Content-Security-Policy": f"default-src 'none'; style-src 'sha256-{_STYLE_DIGEST}'; "
     "img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     "Cache-Control": "no-store",

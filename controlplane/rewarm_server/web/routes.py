@@ -1,4 +1,4 @@
-"""The routes of --http-listen and --https-listen."""
+"""The HTTP routes that --http-listen and --https-listen serve."""
 
 import contextlib
 import logging
@@ -24,13 +24,13 @@ from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.rpc.auth import Authenticator
 from rewarm_server.settings import Settings
 from rewarm_server.web import auth, coverage_cache, page
-from rewarm_server.web.gauges import Gauges, Visible
+from rewarm_server.web.gauges import Gauges, NamespaceFilter
 
 log = structlog.get_logger()
 
-PAGES_AT_ONCE = 4
-# The page and the metrics tell nothing that those who may call this cannot find out.
-_AS_RPC = "GetFleetSummary"
+MAX_CONCURRENT_PAGES = 4
+# The page and the metrics are authorised as this RPC: its callers can already read all they show.
+_EQUIVALENT_RPC = "GetFleetSummary"
 _HTTP_STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
     StatusCode.UNAUTHENTICATED: 401,
@@ -49,7 +49,7 @@ class _Routes:
         self._settings = settings
         self._authenticator = authenticator
         self._namespaces = namespaces
-        self._pages = 0
+        self._rendering = 0
         self._registry = prometheus_client.CollectorRegistry()
         self._registry.register(metrics.REGISTRY)
         self._registry.register(Gauges(namespaces, self.coverage_cache))
@@ -66,15 +66,15 @@ class _Routes:
             if not self._settings.no_auth:
                 return web.Response(status=_HTTP_STATUSES[error.code], text=f"{error}\n")
         return web.Response(
-            body=prometheus_client.generate_latest(Visible(self._registry, caller)),
+            body=prometheus_client.generate_latest(NamespaceFilter(self._registry, caller)),
             headers={"Content-Type": prometheus_client.CONTENT_TYPE_PLAIN_0_0_4},
         )
 
-    async def is_alive(self, _: web.Request) -> web.Response:
+    async def healthz(self, _: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
-    async def is_ready(self, _: web.Request) -> web.Response:
-        # It needs no token, so the cause is for the log alone.
+    async def readyz(self, _: web.Request) -> web.Response:
+        # This route needs no token, so it does not reveal the cause.
         if self._namespaces.failure:
             return web.Response(status=503, text="not ready\n")
         return web.Response(text="ok\n")
@@ -82,38 +82,36 @@ class _Routes:
     async def status(self, request: web.Request) -> web.Response:
         with request_ids.Serving((key.lower(), value) for key, value in request.headers.items()):
             try:
-                status, html = 200, await self._page(request)
+                status, html = 200, await self._render_page(request)
             except Exception as failure:
                 error = failures.answerable("GET /", failure)
                 status = _HTTP_STATUSES.get(error.code, 500)
-                html = page.refusal(error, request_ids.current())
+                html = page.render_error(error, request_ids.current())
         headers = page.HEADERS | ({"WWW-Authenticate": _CHALLENGE} if status == 401 else {})
         return web.Response(status=status, text=html, content_type="text/html", headers=headers)
 
     async def _admit(self, request: web.Request, namespace: str) -> tuple[Caller, str]:
         peer, host = request.remote or "", request.headers.get("Host", "")
         auth.check_connection(self._settings, peer, host, has_tls=request.secure)
-        credentials = auth.as_bearer(request.headers.get("Authorization", ""))
+        credentials = auth.to_bearer(request.headers.get("Authorization", ""))
         headers = ("authorization", credentials), (NAMESPACE_HEADER, namespace)
-        return await self._authenticator.admit(headers, _AS_RPC)
+        return await self._authenticator.admit(headers, _EQUIVALENT_RPC)
 
-    async def _page(self, request: web.Request) -> str:
-        asked = request.query.get("namespace") or request.headers.get(NAMESPACE_HEADER, "")
-        caller, name = await self._admit(request, asked)
-        wanted, namespace = page.Wanted.parse(request.query), self._namespaces.get(name)
-        # No tenant learns of another.
-        others = [] if caller.namespace else sorted({e.name for e in self._namespaces} - {name})
-        if self._pages == PAGES_AT_ONCE:
-            raise ResourceExhausted(OVERLOADED, "too many pages are being drawn; load it again")
-        self._pages += 1
+    async def _render_page(self, request: web.Request) -> str:
+        requested = request.query.get("namespace") or request.headers.get(NAMESPACE_HEADER, "")
+        caller, name = await self._admit(request, requested)
+        params, namespace = page.Params.parse(request.query), self._namespaces.get(name)
+        # A tenant must not learn the names of other tenants.
+        others = [] if caller.namespace else sorted({n.name for n in self._namespaces} - {name})
+        if self._rendering == MAX_CONCURRENT_PAGES:
+            raise ResourceExhausted(OVERLOADED, "too many pages are being rendered; reload")
+        self._rendering += 1
         try:
-            count, is_viewer = (
-                await self.coverage_cache.recent(namespace),
-                caller.role == pb.ROLE_VIEWER,
-            )
-            return await page.status(namespace, count, wanted, others, is_viewer=is_viewer)
+            coverage = await self.coverage_cache.recent(namespace)
+            is_viewer = caller.role == pb.ROLE_VIEWER
+            return await page.render(namespace, coverage, params, others, is_viewer=is_viewer)
         finally:
-            self._pages -= 1
+            self._rendering -= 1
 
 
 @contextlib.asynccontextmanager
@@ -124,28 +122,27 @@ async def serving(
     routes, app = _Routes(settings, authenticator, namespaces), web.Application()
     app.router.add_get("/", routes.status)
     app.router.add_get("/metrics", routes.metrics)
-    app.router.add_get("/healthz", routes.is_alive)
-    app.router.add_get("/readyz", routes.is_ready)
-    # aiohttp would log a malformed request, and with it a token.
+    app.router.add_get("/healthz", routes.healthz)
+    app.router.add_get("/readyz", routes.readyz)
+    # aiohttp would log a malformed request, including its token.
     silent = logging.Logger(__name__, logging.CRITICAL)
     runner = web.AppRunner(app, access_log=None, logger=silent, shutdown_timeout=1)
     await runner.setup()
     async with contextlib.AsyncExitStack() as cleanup:
         cleanup.push_async_callback(runner.cleanup)
-        cleanup.push_async_callback(
-            Job(routes.coverage_cache.make_a_round, coverage_cache.INTERVAL).stop
-        )
+        refresher = Job(routes.coverage_cache.refresh_all, coverage_cache.INTERVAL)
+        cleanup.push_async_callback(refresher.stop)
         for scheme, listen in (("http", settings.http_listen), ("https", settings.https_listen)):
             if listen:
                 address = Address.parse(listen).check_free(f"--{scheme}-listen")
-                tls = _tls(settings) if scheme == "https" else None
+                tls = _tls_context(settings) if scheme == "https" else None
                 await web.TCPSite(runner, address.host, address.port, ssl_context=tls).start()
-                log.info("status page and metrics", url=f"{scheme}://{address}/")
+                log.info("serving the status page and metrics", url=f"{scheme}://{address}/")
         yield
 
 
-def _tls(settings: Settings) -> ssl.SSLContext:
-    """Use the API's certificate, and demand of clients what the API does."""
+def _tls_context(settings: Settings) -> ssl.SSLContext:
+    """Return a TLS context with the API's certificate, and its check of client certificates."""
     assert settings.tls_cert
     assert settings.tls_key
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

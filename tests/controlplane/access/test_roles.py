@@ -8,10 +8,10 @@ from rewarm_server.rpc.rules import RULES
 from rewarm_server.server import SERVICES
 from tests.support.builders import outcome, refused, runtime, states, worker
 
-API = {each.DESCRIPTOR.file for each in vars(pb).values() if isinstance(each, type)}
+PROTO_FILES = {value.DESCRIPTOR.file for value in vars(pb).values() if isinstance(value, type)}
 METHODS = [
     method
-    for file in API
+    for file in PROTO_FILES
     for service in file.services_by_name.values()
     for method in service.methods
 ]
@@ -19,15 +19,15 @@ RPCS = {method.name for method in METHODS}
 READS = {
     rpc for rpc in RPCS if rpc.startswith(("Get", "List", "Watch", "Find", "BatchFind", "Plan"))
 }
-CATALOGUE = {"CreateSnapshot", "UpdateSnapshotHolders", "ReportRestore"}
+SNAPSHOT_WRITES = {"CreateSnapshot", "UpdateSnapshotHolders", "ReportRestore"}
 ALLOWED = {
     pb.ROLE_ADMIN: RPCS,
     pb.ROLE_VIEWER: READS - {"ListTokens"},
     pb.ROLE_SCHEDULER: READS - {"ListTokens"}
-    | CATALOGUE
+    | SNAPSHOT_WRITES
     | {"Reserve", "Release", "DeleteSnapshot"}
     | {"CreateSandbox", "ExecSandbox", "StreamLogs", "CheckpointSandbox", "StopSandbox"},
-    pb.ROLE_WORKER: CATALOGUE
+    pb.ROLE_WORKER: SNAPSHOT_WRITES
     | {"SettleUpload", "FindNeededRuntimes"}
     | {"RegisterWorker", "Heartbeat", "StreamHeartbeats", "GetWorker", "DeleteWorker", "GetCaller"}
     | {"CreateClientEnrollment", "DeleteClientEnrollment", "ConfirmEnrollment"},
@@ -36,14 +36,20 @@ ALLOWED = {
 }
 
 
-def test_every_rpc_is_served_and_has_a_rule_and_a_client_method():
+def test_every_service_is_served():
     assert {method.containing_service.full_name for method in METHODS} == set(SERVICES)
+
+
+def test_every_rpc_has_a_rule():
     assert set(RULES) == RPCS
+
+
+def test_every_rpc_has_a_client_method():
     assert [rpc for rpc in RPCS if not hasattr(rewarm.Client, snake_case(rpc))] == []
 
 
-def answers(server, secret):
-    """Each RPC's code for bytes that are no request, so INVALID_ARGUMENT means "let in"."""
+def status_codes(server, secret):
+    """Return each RPC's code for a malformed request. INVALID_ARGUMENT means that auth passed."""
     codes = {}
     with grpc.insecure_channel(server.address) as channel:
         for method in METHODS:
@@ -56,69 +62,71 @@ def answers(server, secret):
 
 
 @pytest.mark.parametrize("role", set(pb.Role.values()) - {0}, ids=pb.Role.Name)
-def test_every_role_against_every_rpc(server, client, role):
+def test_a_role_may_call_only_its_allowed_rpcs(server, client, role):
     pool = "p" if role in (pb.ROLE_WORKER, pb.ROLE_AGENT) else ""
     secret = client.issue_token(role=role, pool=pool).secret
     expected = {
         rpc: "INVALID_ARGUMENT" if rpc in ALLOWED[role] else "PERMISSION_DENIED" for rpc in RPCS
     }
-    assert answers(server, secret) == expected
+    assert status_codes(server, secret) == expected
 
 
 @pytest.mark.parametrize("secret", [None, "wrong", "rewarm_" + "0" * 64])
-def test_no_valid_token_is_refused_before_all_else(server, secret):
-    assert set(answers(server, secret).values()) == {"UNAUTHENTICATED"}
+def test_a_call_without_a_valid_token_is_refused_before_validation(server, secret):
+    assert set(status_codes(server, secret).values()) == {"UNAUTHENTICATED"}
     assert server.health() == "SERVING"
 
 
 @pytest.mark.parametrize(
-    "confined", [{"pool": "ours"}, {"pool": "theirs", "subject_id": "mine"}], ids=str
+    "scope", [{"pool": "ours"}, {"pool": "theirs", "subject_id": "mine"}], ids=str
 )
-def test_a_workers_token_speaks_only_for_its_own(server, client, confined):
+def test_a_worker_token_acts_only_within_its_scope(server, client, scope):
     client.register_worker(worker("other", pool="theirs"))
     client.create_snapshot(snapshot_id="s", worker_id="other")
     client.reserve(sandbox_id="box", snapshot_id="s")
-    before = client.get_worker(worker_id="other"), client.get_snapshot(snapshot_id="s")
-    own = server.client(token=client.issue_token(role=pb.ROLE_WORKER, **confined).secret)
-    own.register_worker(worker("mine", pool=confined["pool"]))
-    own.create_snapshot(snapshot_id="mine", worker_id="mine")
+    worker_before = client.get_worker(worker_id="other")
+    snapshot_before = client.get_snapshot(snapshot_id="s")
+    scoped = server.client(token=client.issue_token(role=pb.ROLE_WORKER, **scope).secret)
+    scoped.register_worker(worker("mine", pool=scope["pool"]))
+    scoped.create_snapshot(snapshot_id="mine", worker_id="mine")
     attempts = [
-        outcome(own.register_worker, worker("mine", pool="third")),
-        outcome(own.register_worker, worker("other", pool=confined["pool"])),
-        outcome(own.heartbeat, worker_id="other", unhealthy_reason="x"),
-        outcome(own.get_worker, worker_id="other"),
-        outcome(own.delete_worker, worker_id="other"),
-        outcome(own.create_snapshot, snapshot_id="t", worker_id="other"),
-        outcome(own.create_snapshot, snapshot_id="t", runtime=runtime()),
+        outcome(scoped.register_worker, worker("mine", pool="third")),
+        outcome(scoped.register_worker, worker("other", pool=scope["pool"])),
+        outcome(scoped.heartbeat, worker_id="other", unhealthy_reason="x"),
+        outcome(scoped.get_worker, worker_id="other"),
+        outcome(scoped.delete_worker, worker_id="other"),
+        outcome(scoped.create_snapshot, snapshot_id="t", worker_id="other"),
+        outcome(scoped.create_snapshot, snapshot_id="t", runtime=runtime()),
         outcome(
-            own.create_snapshot, snapshot_id="t", worker_id="mine", holder_worker_ids=["other"]
+            scoped.create_snapshot, snapshot_id="t", worker_id="mine", holder_worker_ids=["other"]
         ),
-        outcome(own.update_snapshot_holders, snapshot_id="s", remove_worker_ids=["other"]),
-        outcome(own.report_restore, sandbox_id="box", outcome=pb.RESTORE_OUTCOME_FAILED),
+        outcome(scoped.update_snapshot_holders, snapshot_id="s", remove_worker_ids=["other"]),
+        outcome(scoped.report_restore, sandbox_id="box", outcome=pb.RESTORE_OUTCOME_FAILED),
     ]
     assert attempts == ["PERMISSION_DENIED"] * len(attempts)
-    assert (client.get_worker(worker_id="other"), client.get_snapshot(snapshot_id="s")) == before
-    assert own.delete_worker(worker_id="mine").deleted
+    assert client.get_worker(worker_id="other") == worker_before
+    assert client.get_snapshot(snapshot_id="s") == snapshot_before
+    assert scoped.delete_worker(worker_id="mine").deleted
     assert list(states(client)) == ["other"]
 
 
 @pytest.mark.parametrize(
-    "asked", [{"role": pb.ROLE_WORKER}, {"role": pb.ROLE_VIEWER, "pool": "p"}, {}]
+    "fields", [{"role": pb.ROLE_WORKER}, {"role": pb.ROLE_VIEWER, "pool": "p"}, {}]
 )
-def test_a_token_cannot_seem_more_confined_than_it_is(client, asked):
+def test_a_token_needs_a_role_and_a_pool_that_suits_the_role(client, fields):
     with refused("INVALID_ARGUMENT"):
-        client.issue_token(**asked)
+        client.issue_token(**fields)
 
 
-def test_a_workers_token_neither_reads_nor_takes_another_pools_snapshot(server, client):
+def test_a_worker_token_cannot_read_or_claim_another_pools_snapshot(server, client):
     for pool in ("ours", "theirs"):
         client.register_worker(worker(pool, pool=pool))
     for snapshot_id in ("shared", "local"):
         client.create_snapshot(
             snapshot_id=snapshot_id, worker_id="theirs", local_only=snapshot_id == "local"
         )
-    own = server.client(token=client.issue_token(role=pb.ROLE_WORKER, pool="ours").secret)
-    answer = own.update_snapshot_holders(snapshot_id="shared", add_worker_ids=["ours"])
-    assert answer.snapshot == pb.Snapshot(snapshot_id="shared")
+    scoped = server.client(token=client.issue_token(role=pb.ROLE_WORKER, pool="ours").secret)
+    response = scoped.update_snapshot_holders(snapshot_id="shared", add_worker_ids=["ours"])
+    assert response.snapshot == pb.Snapshot(snapshot_id="shared")
     with refused("PERMISSION_DENIED"):
-        own.update_snapshot_holders(snapshot_id="local", add_worker_ids=["ours"])
+        scoped.update_snapshot_holders(snapshot_id="local", add_worker_ids=["ours"])

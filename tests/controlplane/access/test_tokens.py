@@ -17,7 +17,7 @@ from tests.support.processes import eventually
 SECRET = "a-long-enough-secret"
 
 
-def test_a_token_works_on_every_replica_until_revoked_and_its_streams_end(start_server, redis):
+def test_revoking_a_token_ends_its_calls_and_streams_on_every_replica(start_server, redis):
     one, other = (start_server(redis_url=redis.url, auth=True) for _ in range(2))
     issued = one.client().issue_token(role=pb.ROLE_VIEWER)
     viewer = other.client(token=issued.secret)
@@ -31,13 +31,15 @@ def test_a_token_works_on_every_replica_until_revoked_and_its_streams_end(start_
 
 
 def test_a_token_expires(server, client):
-    holder = server.client(token=client.issue_token(role=pb.ROLE_VIEWER, ttl={"seconds": 1}).secret)
-    eventually(lambda: outcome(holder.list_workers) != "OK")
+    viewer = server.client(token=client.issue_token(role=pb.ROLE_VIEWER, ttl={"seconds": 1}).secret)
+    eventually(lambda: outcome(viewer.list_workers) != "OK")
     with refused("UNAUTHENTICATED", "TOKEN_EXPIRED"):
-        holder.list_workers()
+        viewer.list_workers()
 
 
-def test_the_fleet_comes_back_after_redis_is_lost(start_server, start_worker, redis, tmp_path):
+def test_losing_redis_keeps_static_tokens_and_loses_issued_ones(
+    start_server, start_worker, redis, tmp_path
+):
     digest = hashlib.sha256(SECRET.encode()).hexdigest()
     (tmp_path / "tokens.toml").write_text(
         f'[[tokens]]\nrole="worker"\npool="default"\nsecret_sha256="{digest}"'
@@ -63,7 +65,7 @@ def test_the_fleet_comes_back_after_redis_is_lost(start_server, start_worker, re
     eventually(lambda: states(admin) == {"issued": "READY", "static": "READY"})
 
 
-def test_no_secret_in_logs_errors_ps_or_redis(start_server, start_worker, start_redis):
+def test_no_secret_appears_in_logs_errors_ps_or_redis(start_server, start_worker, start_redis):
     redis = start_redis(password="redis-password")
     url = redis.url.replace("//", "//:redis-password@")
     server = start_server("--log-level", "debug", redis_url=url, auth=True)
@@ -71,18 +73,17 @@ def test_no_secret_in_logs_errors_ps_or_redis(start_server, start_worker, start_
     secret = admin.issue_token(role=pb.ROLE_WORKER, pool="default").secret
     process = start_worker(server, "--log-level", "debug", env={"REWARM_TOKEN": secret})
     process.wait_for_log('"registered"')
-    seen = [str(admin.list_tokens()), redis.contents().decode()]
+    outputs = [str(admin.list_tokens()), redis.contents().decode()]
     for client, fields in ((server.client(token=secret + "x"), {}), (admin, {"token_id": secret})):
         with pytest.raises(RewarmError, match="token") as caught:
             client.revoke_token(**fields)
-        seen.append(str(statuses.encode(caught.value)))
-    seen += [str(psutil.Process(each.popen.pid).cmdline()) + each.log for each in (server, process)]
+        outputs.append(str(statuses.encode(caught.value)))
+    outputs += [str(psutil.Process(p.popen.pid).cmdline()) + p.log for p in (server, process)]
     assert "refused" in server.log
-    assert [
-        each
-        for each in (secret[7:], server.admin_token[7:], "redis-password")
-        if each in "".join(seen)
-    ] == []
+    text = "".join(outputs)
+    assert secret[7:] not in text
+    assert server.admin_token[7:] not in text
+    assert "redis-password" not in text
     assert stat.S_IMODE((server.data_dir / "admin.token").stat().st_mode) == 0o600
 
 
@@ -95,8 +96,8 @@ def test_each_change_by_an_admin_leaves_an_audit_line_at_any_log_level(start_ser
     admin.drain_worker(worker_id="w1", reason='two\n"lines"')
     outcome(admin.drain_worker, worker_id="unknown")
     admin.reconcile_pool(pool="default", allow_empty=True)
-    lines = [each for each in map(json.loads, server.log.splitlines()) if each["event"] == "audit"]
-    assert [(each["rpc"], each["token_id"], each["code"]) for each in lines] == [
+    lines = [line for line in map(json.loads, server.log.splitlines()) if line["event"] == "audit"]
+    assert [(line["rpc"], line["token_id"], line["code"]) for line in lines] == [
         ("IssueToken", "root", "OK"),
         ("DrainWorker", "root", "OK"),
         ("DrainWorker", "root", "NOT_FOUND"),
@@ -108,10 +109,12 @@ def test_each_change_by_an_admin_leaves_an_audit_line_at_any_log_level(start_ser
 
 
 @pytest.mark.parametrize("mutual", [False, True])
-def test_tls(start_server, start_worker, tmp_path, mutual):
+def test_tls_checks_the_server_and_optionally_the_client(
+    start_server, start_worker, tmp_path, mutual
+):
     authority, ca = trustme.CA(), tmp_path / "ca.pem"
     authority.cert_pem.write_to_path(ca)
-    for name, issuer in (("server", authority), ("client", authority), ("stranger", trustme.CA())):
+    for name, issuer in (("server", authority), ("client", authority), ("untrusted", trustme.CA())):
         pair = issuer.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.bytes()
         (tmp_path / name).write_bytes(b"\xef\xbb\xbf" + pair.replace(b"\n", b"\r\n"))
     flags = ["--tls-cert", tmp_path / "server", "--tls-key", tmp_path / "server"]
@@ -121,20 +124,14 @@ def test_tls(start_server, start_worker, tmp_path, mutual):
         return outcome(server.client(tls=tls, retry=False).list_workers)
 
     assert attempt(Tls(ca, tmp_path / "client", tmp_path / "client")) == "OK"
-    assert attempt(None) == attempt(Tls()) == "UNAVAILABLE"
-    without = {attempt(Tls(ca)), attempt(Tls(ca, tmp_path / "stranger", tmp_path / "stranger"))}
-    assert without == {"UNAVAILABLE" if mutual else "OK"}
-    own = [
-        "--ca-cert",
-        ca,
-        "--client-cert",
-        tmp_path / "client",
-        "--client-key",
-        tmp_path / "client",
-    ]
-    start_worker(server, *own, env={"REWARM_TOKEN": server.admin_token}).wait_for_log(
-        '"registered"'
-    )
+    assert attempt(None) == "UNAVAILABLE"
+    assert attempt(Tls()) == "UNAVAILABLE"
+    expected = "UNAVAILABLE" if mutual else "OK"
+    assert attempt(Tls(ca)) == expected
+    assert attempt(Tls(ca, tmp_path / "untrusted", tmp_path / "untrusted")) == expected
+    cert, env = tmp_path / "client", {"REWARM_TOKEN": server.admin_token}
+    tls_flags = "--ca-cert", ca, "--client-cert", cert, "--client-key", cert
+    start_worker(server, *tls_flags, env=env).wait_for_log('"registered"')
 
 
 @pytest.mark.parametrize(
@@ -145,7 +142,7 @@ def test_tls(start_server, start_worker, tmp_path, mutual):
         (f'[[tokens]]\nrole = "viewer"\nsecrets = "{SECRET}"', 'unknown key "secrets"'),
         (f'[[tokens]]\nrole = "viewer"\nnamespace = ""\nsecret = "{SECRET}"', "namespace"),
         ('[[tokens]]\nrole = "viewer"\nsecret = "short"', "16 to 1,024"),
-        ('[[tokens]]\nrole = "viewer"', "needs one of"),
+        ('[[tokens]]\nrole = "viewer"', "needs exactly one of"),
         (f'role = "viewer"\nsecret = "{SECRET}"', "only [[tokens]]"),
         (SECRET, "not valid TOML"),
     ],

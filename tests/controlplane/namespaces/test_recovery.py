@@ -16,18 +16,18 @@ RUNNING = {"sandbox_id": "box", "state": pb.SANDBOX_STATE_RUNNING, "launch_id": 
 RUNNING["create_time"] = {"seconds": 1}
 
 
-def build(name):
+def build_attribute(name):
     return {"key": "gvisor_asset_hash", "value": name}
 
 
 @pytest.fixture
 def redis(start_redis):
-    """It has only the saves that a test asks for."""
+    """Start a Redis that persists only when a test calls SAVE."""
     return start_redis("--appendonly", "no")
 
 
 @pytest.fixture
-def replica(start_server, redis):
+def start_replica(start_server, redis):
     return lambda: start_server("--redis-disposable", redis_url=redis.url, auth=True)
 
 
@@ -36,8 +36,8 @@ def roll_back(redis):
     redis.start()
 
 
-def test_a_revoked_token_stays_revoked(replica, redis):
-    admin = (server := replica()).client()
+def test_a_revoked_token_stays_revoked(start_replica, redis):
+    admin = (server := start_replica()).client()
     issued = admin.issue_token(role=pb.ROLE_VIEWER)
     redis.client.save()
     admin.revoke_token(token_id=issued.token.token_id)
@@ -45,11 +45,11 @@ def test_a_revoked_token_stays_revoked(replica, redis):
     assert list(admin.iter_tokens()) == []
     assert outcome(server.client(token=issued.secret).list_workers) == "UNAUTHENTICATED"
     server.stop()
-    assert outcome(replica().client(token=issued.secret).list_workers) == "UNAUTHENTICATED"
+    assert outcome(start_replica().client(token=issued.secret).list_workers) == "UNAUTHENTICATED"
 
 
-def test_so_it_does_when_an_emptied_redis_is_filled_from_a_backup(replica, redis):
-    admin = replica().client()
+def test_a_revoked_token_stays_revoked_after_importing_an_older_backup(start_replica, redis):
+    admin = start_replica().client()
     issued = admin.issue_token(role=pb.ROLE_VIEWER)
     admin.create_snapshot(snapshot_id="s", runtime=worker().default_runtime)
     backup = list(admin.export_store())
@@ -61,23 +61,23 @@ def test_so_it_does_when_an_emptied_redis_is_filled_from_a_backup(replica, redis
     assert list(admin.iter_tokens()) == []
 
 
-def test_blocks_stay_as_they_were_last_set(replica, redis):
-    admin = replica().client()
-    admin.block_runtime(attribute=build("lifted"))
+def test_blocks_stay_as_they_were_last_set(start_replica, redis):
+    admin = start_replica().client()
+    admin.block_runtime(attribute=build_attribute("lifted"))
     redis.client.save()
-    admin.unblock_runtime(attribute=build("lifted"))
-    added = admin.block_runtime(attribute=build("added")).block
+    admin.unblock_runtime(attribute=build_attribute("lifted"))
+    added = admin.block_runtime(attribute=build_attribute("added")).block
     roll_back(redis)
     assert admin.list_runtime_blocks().blocks == [added]
-    assert replica().client().list_runtime_blocks().blocks == [added]
+    assert start_replica().client().list_runtime_blocks().blocks == [added]
 
 
-@pytest.mark.parametrize("comes_back", ["older", "empty"])
-def test_a_pending_stop_stays_pending(replica, redis, comes_back):
-    admin = replica().client()
+@pytest.mark.parametrize("redis_state", ["older", "empty"])
+def test_a_pending_stop_stays_pending(start_replica, redis, redis_state):
+    admin = start_replica().client()
     admin.register_worker(worker(report_sequence=1, sandbox_details=[RUNNING]))
     admin.delete_worker(worker_id="w1")
-    if comes_back == "older":
+    if redis_state == "older":
         redis.client.save()
     admin.stop_sandbox(sandbox_id="box")
     roll_back(redis)
@@ -89,8 +89,8 @@ def test_a_pending_stop_stays_pending(replica, redis, comes_back):
     assert admin.get_sandbox(sandbox_id="box").sandbox.state == pb.SANDBOX_STATE_STOPPING
 
 
-def test_so_does_the_stop_of_an_id_that_no_worker_has_reported(replica, redis):
-    admin = replica().client()
+def test_the_stop_of_an_unreported_id_stays_pending(start_replica, redis):
+    admin = start_replica().client()
     admin.stop_sandbox(sandbox_id="box")
     roll_back(redis)
     running = {"sandboxes": [{"sandbox_id": "box"}], "sandbox_details": [RUNNING]}
@@ -98,24 +98,26 @@ def test_so_does_the_stop_of_an_id_that_no_worker_has_reported(replica, redis):
     assert admin.get_sandbox(sandbox_id="box").sandbox.state == pb.SANDBOX_STATE_STOPPING
 
 
-def test_a_launch_that_is_reported_before_the_write_back_is_stopped_too():
+def test_a_launch_that_is_reported_before_recovery_is_stopped():
     old, new = Core(), Core()
     old.decide(ownership.request_stop, "box", 0, old.now)
     new.register(worker(report_sequence=1, sandbox_details=[RUNNING]))
-    for edit in recovery.of_fleet(old.fleet, new.fleet, new.now):
+    for edit in recovery.recover_fleet(old.fleet, new.fleet, new.now):
         new.commit(edit)
-    assert [each.is_final for each in new.fleet.stops.of_sandbox("box")] == [True]
+    assert [stop.is_final for stop in new.fleet.stops.of_sandbox("box")] == [True]
 
 
-def test_a_replica_that_was_behind_takes_back_no_later_change_of_blocks():
+def test_a_lagging_replica_does_not_undo_a_later_change_of_blocks():
     behind, current = Core(), Core()
     for core in (behind, current):
-        core.decide(blocks.block, pb.BlockRuntimeRequest(attribute=build("a")), core.now)
-    current.decide(blocks.unblock, pb.UnblockRuntimeRequest(attribute=build("a")), current.now)
-    assert recovery.of_fleet(behind.fleet, current.fleet, current.now) == []
+        core.decide(blocks.block, pb.BlockRuntimeRequest(attribute=build_attribute("a")), core.now)
+    current.decide(
+        blocks.unblock, pb.UnblockRuntimeRequest(attribute=build_attribute("a")), current.now
+    )
+    assert recovery.recover_fleet(behind.fleet, current.fleet, current.now) == []
 
 
-def test_the_oldest_revocations_make_room(monkeypatch):
+def test_the_oldest_revocations_over_the_limit_are_dropped(monkeypatch):
     monkeypatch.setattr(directory, "MAX_REVOCATIONS", 2)
     view = directory.Directory()
     for key, when in (("a/x", 3), ("a/y", 1), ("a/z", 2), ("b/x", 0.5)):

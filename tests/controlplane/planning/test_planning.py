@@ -16,7 +16,8 @@ def rollout(client):
     client.register_worker(worker("c", NEW, pool="q"))
     snapshots = [{"runtime": OLD}] * 2 + [{"runtime": NEW}] * 3 + [{"runtime": GONE}]
     snapshots += [
-        {"worker_id": "b", "local_only": True, "holder_worker_ids": more} for more in ([], ["c"])
+        {"worker_id": "b", "local_only": True, "holder_worker_ids": holders}
+        for holders in ([], ["c"])
     ]
     for number, fields in enumerate(snapshots):
         client.create_snapshot(snapshot_id=f"s{number}", **fields)
@@ -24,7 +25,7 @@ def rollout(client):
 
 
 def test_coverage_puts_the_worst_first(rollout):
-    found = rollout.get_coverage()
+    coverage = rollout.get_coverage()
     rows = [
         (
             row.runtime_id,
@@ -33,13 +34,12 @@ def test_coverage_puts_the_worst_first(rollout):
             row.stranded_count,
             row.single_worker_count,
         )
-        for row in found.runtimes
+        for row in coverage.runtimes
     ]
     assert rows == [(GONE_ID, 1, 0, 1, 0), (OLD_ID, 2, 1, 0, 2), (NEW_ID, 5, 3, 0, 1)]
-    assert found.snapshot_count == 8
-    assert found.stranded_count == 1
-    assert found.single_worker_count == 3
-    assert rollout.get_runtime(runtime_id=GONE_ID).runtime == GONE
+    assert coverage.snapshot_count == 8
+    assert coverage.stranded_count == 1
+    assert coverage.single_worker_count == 3
 
 
 @pytest.mark.parametrize(
@@ -55,14 +55,14 @@ def test_coverage_puts_the_worst_first(rollout):
     ],
     ids=str,
 )
-def test_plans(rollout, change, stranded):
-    before = rollout.list_workers(), rollout.get_coverage()
+def test_a_plan_counts_stranded_snapshots_and_changes_nothing(rollout, change, stranded):
+    workers, coverage = rollout.list_workers(), rollout.get_coverage()
     plan = rollout.plan_change(**change)
-    assert {
-        row.runtime_id: row.stranded_count for row in plan.runtimes if row.stranded_count
-    } == stranded
+    rows = (row for row in plan.runtimes if row.stranded_count)
+    assert {row.runtime_id: row.stranded_count for row in rows} == stranded
     assert plan.stranded_count == sum(stranded.values())
-    assert (rollout.list_workers(), rollout.get_coverage()) == before
+    assert rollout.list_workers() == workers
+    assert rollout.get_coverage() == coverage
 
 
 def test_draining_first_does_not_make_a_removal_look_safe(rollout):
@@ -72,13 +72,17 @@ def test_draining_first_does_not_make_a_removal_look_safe(rollout):
     assert row.last_holder_worker_ids == ["b"]
 
 
-def test_a_typo_is_no_safe_plan(rollout):
-    typos = [
-        {"remove_worker_ids": ["x"]},
-        {"remove_pools": ["x"]},
-        {"retire_runtime_ids": ["0" * 20]},
-    ]
-    assert {outcome(rollout.plan_change, **typo) for typo in typos} == {"NOT_FOUND"}
+def test_a_runtime_that_only_snapshots_need_can_be_looked_up(rollout):
+    assert rollout.get_runtime(runtime_id=GONE_ID).runtime == GONE
+
+
+@pytest.mark.parametrize(
+    "typo",
+    [{"remove_worker_ids": ["x"]}, {"remove_pools": ["x"]}, {"retire_runtime_ids": ["0" * 20]}],
+    ids=str,
+)
+def test_a_plan_with_an_unknown_name_is_refused(rollout, typo):
+    assert outcome(rollout.plan_change, **typo) == "NOT_FOUND"
 
 
 def test_a_blocked_runtime_gets_no_warm_or_cold_start(client):
@@ -91,11 +95,9 @@ def test_a_blocked_runtime_gets_no_warm_or_cold_start(client):
         assert "blocked: a flaw" in error.value.message
     assert reasons(client.find_restore_candidates(runtime=NEW).rejections) == {"BLOCKED": 1}
     assert candidates(client, OLD) == ["w1"]
-    assert [each.reason for each in client.list_runtime_blocks().blocks] == ["a flaw"]
-    assert [client.unblock_runtime(attribute=attribute).unblocked for _ in range(2)] == [
-        True,
-        False,
-    ]
+    assert [block.reason for block in client.list_runtime_blocks().blocks] == ["a flaw"]
+    assert client.unblock_runtime(attribute=attribute).unblocked
+    assert not client.unblock_runtime(attribute=attribute).unblocked
     assert candidates(client, NEW) == ["w1"]
 
 
@@ -105,7 +107,7 @@ def test_a_block_is_normalised_as_runtimes_are(client):
     assert candidates(client) == []
 
 
-def test_the_baseline_is_per_build_and_sees_through_a_mask(client):
+def test_the_baseline_is_per_build_and_uses_unmasked_features(client):
     def add(worker_id, model, *runtimes):
         client.register_worker(
             worker(worker_id, runtimes[0], runtimes[1:], labels={labels.CPU_MODEL: model})
@@ -118,7 +120,7 @@ def test_the_baseline_is_per_build_and_sees_through_a_mask(client):
     assert new.gvisor_asset_hash == "new"
     assert new.cpu_features == ["avx", "erms"]
     assert old.cpu_features == ["avx", "sha_ni"]
-    assert {each.name: each.lost_features for each in new.models} == {
+    assert {model.name: model.lost_features for model in new.models} == {
         "icelake": ["sha_ni", "vnni"],
         "skylake": ["mpx"],
     }
@@ -135,7 +137,7 @@ def test_events_explain_a_drop_in_the_warm_rate(client):
     assert first.orphaned_runtime_ids == []
     assert last.orphaned_runtime_ids == [OLD_ID]
     groups = client.list_events(group_by_pool=True, group_by_attribute=True).groups
-    assert [(each.kind, each.pool, each.attribute, each.event_count) for each in groups] == [
+    assert [(group.kind, group.pool, group.attribute, group.event_count) for group in groups] == [
         (pb.EVENT_KIND_COLD_START, "p", "gvisor_asset_hash", 3),
         (pb.EVENT_KIND_RUNTIME_CHANGED, "p", "gvisor_asset_hash", 2),
     ]

@@ -1,4 +1,4 @@
-"""Which sandboxes a plan lists."""
+"""The sandboxes that a plan lists as affected."""
 
 import pytest
 
@@ -12,11 +12,11 @@ OLD, WIDER, NEW = runtime("avx", "old"), runtime("avx,avx2", "old"), runtime()
 
 
 def retiring(*runtimes):
-    return {"retire_runtime_ids": [compat.runtime_id(each) for each in runtimes]}
+    return {"retire_runtime_ids": [compat.runtime_id(retired) for retired in runtimes]}
 
 
 def listed(plan):
-    return [(each.worker_id, each.sandbox_id) for each in plan.sandboxes]
+    return [(impact.worker_id, impact.sandbox_id) for impact in plan.sandboxes]
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_reported_and_launching_sandboxes_are_stuck(client, change):
     client.heartbeat(worker_id="a", sandboxes=[sandbox("reported"), sandbox("both")])
     plan = client.plan_change(**change)
     assert listed(plan) == [("a", "both"), ("a", "launching"), ("a", "reported")]
-    assert {each.outcome for each in plan.sandboxes} == {pb.PLAN_OUTCOME_STUCK}
+    assert {impact.outcome for impact in plan.sandboxes} == {pb.PLAN_OUTCOME_STUCK}
     assert plan.stuck_count == 3
 
 
@@ -62,14 +62,14 @@ def test_a_sandbox_is_listed_though_its_worker_has_dropped_its_runtime_already(c
     assert listed(client.plan_change(**retiring(NEW))) == []
 
 
-def test_a_sandbox_under_an_unknown_runtime_is_hit_if_its_worker_loses_any(client):
+def test_a_sandbox_with_an_unknown_runtime_is_listed_if_its_worker_loses_any(client):
     client.register_worker(worker("a", WIDER, sandboxes=[sandbox("box", compat.runtime_id(OLD))]))
     client.register_worker(worker("b", NEW))
     assert listed(client.plan_change(**retiring(WIDER))) == [("a", "box")]
     assert listed(client.plan_change(**retiring(NEW))) == []
 
 
-def test_a_lost_workers_sandboxes_may_still_run():
+def test_a_lost_workers_sandboxes_are_listed():
     core = Core()
     core.register(worker("a", sandboxes=[sandbox("box")]))
     core.pass_time(POLICY.lease + 1)
@@ -78,7 +78,7 @@ def test_a_lost_workers_sandboxes_may_still_run():
     assert listed(sandboxes.plan(sandboxes.hits(core.fleet, change))) == [("a", "box")]
 
 
-def test_the_list_is_cut_and_the_count_is_not(client):
+def test_the_list_is_truncated_but_the_count_is_complete(client):
     running = [sandbox(f"s{number}") for number in range(sandboxes.MAX_LISTED + 1)]
     client.register_worker(worker("a", sandboxes=running))
     plan = client.plan_change(remove_worker_ids=["a"])

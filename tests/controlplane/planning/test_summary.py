@@ -8,7 +8,7 @@ from tests.support.builders import refused, runtime, worker
 OLD = runtime(build="old")
 
 
-def test_the_summary_counts_states_and_the_room_of_ready_workers(client):
+def test_the_summary_counts_states_and_the_free_capacity_of_ready_workers(client):
     for name, pool in (("a", "big"), ("b", "big"), ("c", "big"), ("d", "sick"), ("e", "sick")):
         capacity = pb.Capacity(cpu_millis=1500, memory_bytes=2**30 + 1, gpu_count=2, gpu_type="t4")
         request = worker(name, pool=pool)
@@ -18,61 +18,61 @@ def test_the_summary_counts_states_and_the_room_of_ready_workers(client):
     client.drain_worker(worker_id="d")
     client.reserve(sandbox_id="box", worker_id="a", resources=pb.Resources(cpu_millis=700))
     summary = client.get_fleet_summary()
-    room = {"free_cpu_millis": 3800, "free_memory_bytes": 3 * 2**30 + 3, "free_gpu_count": 6}
+    free = {"free_cpu_millis": 3800, "free_memory_bytes": 3 * 2**30 + 3, "free_gpu_count": 6}
     unready = {"draining_count": 1, "unhealthy_count": 1}
-    assert summary.total == pb.WorkerTally(worker_count=5, ready_count=3, **unready, **room)
+    assert summary.total == pb.WorkerTally(worker_count=5, ready_count=3, **unready, **free)
     assert list(summary.pools) == [
         pb.WorkerTally(pool="sick", worker_count=2, **unready),
-        pb.WorkerTally(pool="big", worker_count=3, ready_count=3, **room),
+        pb.WorkerTally(pool="big", worker_count=3, ready_count=3, **free),
     ]
     assert summary.pool_count == 2
     assert summary.runtime_count == 1
     assert summary.drain_count == 1
 
 
-def test_runtimes_are_listed_with_who_has_them(client):
+def test_runtimes_are_listed_with_their_worker_counts(client):
     client.register_worker(worker("a", restorable=[OLD]))
     client.register_worker(worker("b"))
     listed = {
-        each.runtime_id: (
-            compat.runtime_id(each.runtime),
-            each.worker_count,
-            each.default_worker_count,
+        entry.runtime_id: (
+            compat.runtime_id(entry.runtime),
+            entry.worker_count,
+            entry.default_worker_count,
         )
-        for each in client.iter_runtimes(page_size=1)
+        for entry in client.iter_runtimes(page_size=1)
     }
     old, new = compat.runtime_id(OLD), compat.runtime_id(runtime())
     assert listed == {old: (old, 1, 0), new: (new, 2, 2)}
 
 
-def test_a_query_can_be_about_one_worker(client):
+def test_a_query_can_be_limited_to_one_worker(client):
     client.register_worker(worker("fits", OLD))
     client.register_worker(worker("newer"))
     fits, newer, unknown = (
-        client.find_restore_candidates(runtime=OLD, worker_id=each, explain=True)
-        for each in ("fits", "newer", "unknown")
+        client.find_restore_candidates(runtime=OLD, worker_id=worker_id, explain=True)
+        for worker_id in ("fits", "newer", "unknown")
     )
-    assert [each.worker_id for each in fits.candidates] == ["fits"]
+    assert [candidate.worker_id for candidate in fits.candidates] == ["fits"]
     assert len(fits.rejections) == 0
-    assert [(each.attribute, each.worker_ids) for each in newer.rejections] == [
+    assert [(rejection.attribute, rejection.worker_ids) for rejection in newer.rejections] == [
         ("gvisor_asset_hash", ["newer"])
     ]
     assert len(newer.candidates) == 0
     assert unknown == pb.FindRestoreCandidatesResponse()
 
 
-def test_one_machine(client):
+def test_get_machine_returns_only_a_reported_machine(client):
     client.report_machine(machine_id="m", pool="p", unhealthy_reason="disk")
     assert client.get_machine(machine_id="m").machine.unhealthy_reason == "disk"
     with refused("NOT_FOUND", "MACHINE_NOT_FOUND"):
         client.get_machine(machine_id="other")
 
 
-def test_a_caller_can_ask_what_its_token_is(server, client):
+def test_get_caller_describes_the_token_and_the_server(server, client):
     issued = client.issue_token(role=pb.ROLE_AGENT, pool="p", subject_id="m", ttl={"seconds": 600})
     before = time.time()
-    answer = server.client(token=issued.secret).get_caller()
+    response = server.client(token=issued.secret).get_caller()
     issued.token.ClearField("create_time")
-    assert answer.token == issued.token
-    assert answer.server_version == rewarm.__version__
-    assert before - 30 < answer.server_time.seconds < time.time() + 30
+    assert response.token == issued.token
+    assert response.server_version == rewarm.__version__
+    assert before - 30 < response.server_time.seconds < time.time() + 30

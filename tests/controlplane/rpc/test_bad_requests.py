@@ -10,12 +10,12 @@ from rewarm_server.api.paging import Pager
 from tests.support.builders import refused, runtime, sandbox, states, worker
 
 
-def v1(attributes, **more):
-    return compat.build("gvisor", "v1", attributes, **more)
+def v1_runtime(attributes, **fields):
+    return compat.build("gvisor", "v1", attributes, **fields)
 
 
 def attributes(count):
-    return v1({f"k{number}": "v" for number in range(count)})
+    return v1_runtime({f"k{number}": "v" for number in range(count)})
 
 
 def restorable(count):
@@ -23,22 +23,28 @@ def restorable(count):
 
 
 ATTRIBUTES = "default_runtime.compat_version.attributes"
-EDGES = {
+LIMIT_CASES = {
     "32 attributes": (worker(default=attributes(32)), None),
     "33 attributes": (worker(default=attributes(33)), ATTRIBUTES),
     "no attributes": (worker(default=attributes(0)), ATTRIBUTES),
     "32 restorable": (worker(restorable=restorable(32)), None),
     "33 restorable": (worker(restorable=restorable(33)), "restorable_runtimes"),
-    "a bad one among them": (
-        worker(restorable=[*restorable(17), v1({"a": ""}), *restorable(14)]),
+    "one bad restorable runtime": (
+        worker(restorable=[*restorable(17), v1_runtime({"a": ""}), *restorable(14)]),
         "restorable_runtimes[17].compat_version.attributes[0].value",
     ),
-    "a repeated key": (worker(default=v1([("a", "1"), ("a", "1")])), f"{ATTRIBUTES}[1].key"),
-    "an empty key": (worker(default=v1({"": "1"})), f"{ATTRIBUTES}[0].key"),
-    "8,192 characters": (worker(default=v1({"a": "x" * 8192})), None),
-    "8,193 characters": (worker(default=v1({"a": "x" * 8193})), f"{ATTRIBUTES}[0].value"),
-    "16 KiB": (worker(default=v1({"a": "x" * 8191, "b": "x" * 8191})), None),
-    "a byte more": (worker(default=v1({"a": "x" * 8191, "b": "x" * 8190 + "é"})), ATTRIBUTES),
+    "a repeated key": (
+        worker(default=v1_runtime([("a", "1"), ("a", "1")])),
+        f"{ATTRIBUTES}[1].key",
+    ),
+    "an empty key": (worker(default=v1_runtime({"": "1"})), f"{ATTRIBUTES}[0].key"),
+    "8,192 characters": (worker(default=v1_runtime({"a": "x" * 8192})), None),
+    "8,193 characters": (worker(default=v1_runtime({"a": "x" * 8193})), f"{ATTRIBUTES}[0].value"),
+    "16 KiB": (worker(default=v1_runtime({"a": "x" * 8191, "b": "x" * 8191})), None),
+    "16 KiB and a byte": (
+        worker(default=v1_runtime({"a": "x" * 8191, "b": "x" * 8190 + "é"})),
+        ATTRIBUTES,
+    ),
     "v2 without features": (
         worker(default=compat.build("gvisor", "v2", {"architecture": "amd64"})),
         ATTRIBUTES,
@@ -76,8 +82,11 @@ EDGES = {
         pb.FindRestoreCandidatesRequest(runtime=attributes(33)),
         "runtime.compat_version.attributes",
     ),
-    "nothing to find": (pb.FindRestoreCandidatesRequest(), ""),
-    "two things to find": (pb.FindRestoreCandidatesRequest(snapshot_id="s", runtime=runtime()), ""),
+    "neither snapshot nor runtime": (pb.FindRestoreCandidatesRequest(), ""),
+    "both snapshot and runtime": (
+        pb.FindRestoreCandidatesRequest(snapshot_id="s", runtime=runtime()),
+        "",
+    ),
     "1,001 queries": (
         pb.BatchFindRestoreCandidatesRequest(requests=[{"snapshot_id": "s"}] * 1001),
         "requests",
@@ -96,27 +105,27 @@ EDGES = {
 }
 
 
-@pytest.mark.parametrize(("request_", "field"), EDGES.values(), ids=EDGES)
-def test_each_limit_at_its_edge(request_, field):
+@pytest.mark.parametrize(("request_", "field"), LIMIT_CASES.values(), ids=LIMIT_CASES)
+def test_each_limit_accepts_its_boundary_and_refuses_beyond_it(request_, field):
     fields = []
     try:
         validation.check(request_)
     except InvalidArgument as error:
-        fields = [each.field for each in error.details[0].field_violations]
+        fields = [violation.field for violation in error.details[0].field_violations]
     assert fields == ([] if field is None else [field])
 
 
-def test_an_error_names_each_bad_field_and_harms_nothing(client):
+def test_an_error_names_each_bad_field_and_changes_nothing(client):
     stored = client.register_worker(worker()).worker
     with refused("INVALID_ARGUMENT", "INVALID_REQUEST") as error:
         client.register_worker(worker(pool="a b", default=runtime(","), address="x" * 513))
-    fields = [each.field for each in error.value.details[0].field_violations]
+    fields = [violation.field for violation in error.value.details[0].field_violations]
     assert fields == ["pool", "address", f"{ATTRIBUTES}[1].value"]
     assert all(field in error.value.message for field in fields)
     assert client.get_worker(worker_id="w1").worker == stored
 
 
-def test_a_request_with_thousands_of_faults_gets_a_short_answer(client):
+def test_a_request_with_thousands_of_faults_gets_a_short_error(client):
     with refused("INVALID_ARGUMENT") as error:
         client.register_worker(
             worker(labels={f"{number} " + "é" * 300: "" for number in range(5000)})
@@ -124,13 +133,13 @@ def test_a_request_with_thousands_of_faults_gets_a_short_answer(client):
     assert "labels" in error.value.message
 
 
-def test_an_oversized_message_is_refused_and_the_server_lives(client):
+def test_an_oversized_message_is_refused_and_the_server_keeps_serving(client):
     with refused("RESOURCE_EXHAUSTED"):
         client.register_worker(worker(address="x" * 21 * 2**20))
     assert states(client) == {}
 
 
-def test_a_page_token_is_good_only_for_its_own_list(client, server):
+def test_a_page_token_is_valid_only_for_its_own_list(client, server):
     for worker_id in "ab":
         client.register_worker(worker(worker_id))
     token = client.list_workers(page_size=1).next_page_token
@@ -146,12 +155,12 @@ def test_a_page_token_is_good_only_for_its_own_list(client, server):
 
 
 @given(st.text(min_size=1) | st.from_regex(r"M[A-Za-z0-9_=-]{8,30}", fullmatch=True))
-def test_any_other_page_token_is_a_clear_error(text):
+def test_an_arbitrary_page_token_is_refused(text):
     with pytest.raises(InvalidArgument):
         Pager(pb.ListWorkersRequest(page_token=text), "default")
 
 
-def test_unknown_fields_are_dropped_before_anything_can_keep_them():
+def test_parsing_drops_unknown_fields():
     request = pb.FindRestoreCandidatesRequest(runtime=runtime())
     clean = request.SerializeToString()
     request.runtime.MergeFromString(

@@ -1,4 +1,4 @@
-"""What callers can make a replica hold."""
+"""Limits on the memory that callers can make a replica use."""
 
 import asyncio
 import contextlib
@@ -57,69 +57,74 @@ def test_large_requests_that_need_no_token_are_not_kept(server, path):
 
 
 def test_a_caller_is_refused_before_its_request_is_read(server):
-    is_over = threading.Event()
+    done = threading.Event()
     with grpc.insecure_channel(server.address) as channel:
         call = channel.stream_unary("/rewarm.v1.WorkerService/ListWorkers")
         with pytest.raises(grpc.RpcError) as caught:
-            call(iter(is_over.wait, True), timeout=30)
-        is_over.set()
+            call(iter(done.wait, True), timeout=30)
+        done.set()
     assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 async def test_one_token_cannot_take_all_streams(start_server):
     server = start_server(auth=True)
     other = server.client().issue_token(role=pb.ROLE_VIEWER).secret
-    async with server.async_client() as greedy, server.async_client(token=other) as modest:
+    async with server.async_client() as greedy, server.async_client(token=other) as second:
         watches = [greedy.watch_workers() for _ in range(streams.MAX_STREAMS // 3)]
         for start in range(0, len(watches), 50):
             await asyncio.gather(*map(anext, watches[start : start + 50]))
         with refused("RESOURCE_EXHAUSTED", "OVERLOADED"):
             await anext(greedy.watch_workers())
-        assert (await anext(modest.watch_workers())).synced
+        assert (await anext(second.watch_workers())).synced
         for watch in watches:
             await watch.aclose()
     eventually(lambda: outcome(next, server.client().watch_workers()) == "OK")
 
 
-def fill(limit, held, namespace, token_id, request_bytes=0):
-    """Open streams until one is refused, and give their number."""
+def open_until_refused(limit, stack, namespace, token_id, request_bytes=0):
+    """Open streams until one is refused, and return how many were opened."""
     count = 0
     with contextlib.suppress(ResourceExhausted):
         while True:
-            held.enter_context(limit.holding(namespace, token_id, request_bytes))
+            stack.enter_context(limit.acquire(namespace, token_id, request_bytes))
             count += 1
     return count
 
 
 def test_the_heartbeats_of_the_largest_fleet_fit_under_one_token():
-    with contextlib.ExitStack() as held:
-        assert fill(streams.StreamLimit(streams.MAX_HEARTBEAT_STREAMS), held, "a", "t") > 100_000
+    with contextlib.ExitStack() as stack:
+        assert (
+            open_until_refused(streams.StreamLimit(streams.MAX_HEARTBEAT_STREAMS), stack, "a", "t")
+            > 100_000
+        )
 
 
 def test_a_namespace_gets_at_most_half_however_many_tokens_it_has():
     limit = streams.StreamLimit(600)
-    with contextlib.ExitStack() as held:
-        assert sum(fill(limit, held, "a", str(token)) for token in range(100)) == 300
-        assert fill(limit, held, "b", "t") == 100
+    with contextlib.ExitStack() as stack:
+        assert sum(open_until_refused(limit, stack, "a", str(token)) for token in range(100)) == 300
+        assert open_until_refused(limit, stack, "b", "t") == 100
 
 
-def test_a_stream_with_a_large_request_counts_for_more():
-    with contextlib.ExitStack() as held:
-        assert fill(streams.StreamLimit(600), held, "a", "t", MIB) == 40
+def test_a_stream_with_a_large_request_counts_as_several():
+    with contextlib.ExitStack() as stack:
+        assert open_until_refused(streams.StreamLimit(600), stack, "a", "t", MIB) == 40
 
 
-async def test_calls_that_send_no_request_crowd_out_only_their_own_token(start_server, tmp_path):
-    lowered = (
+async def test_calls_that_send_no_request_exhaust_only_their_own_tokens_limit(
+    start_server, tmp_path
+):
+    lower_limits = (
         "from rewarm_server.rpc import shedding, streams\n"
         "shedding.MAX_CALLS, streams.MAX_UNREAD = 20, 90"
     )
-    (tmp_path / "sitecustomize.py").write_text(lowered)
+    (tmp_path / "sitecustomize.py").write_text(lower_limits)
     server = start_server(auth=True, env={"PYTHONPATH": str(tmp_path)})
     token = server.client(namespace="other").issue_token(role=pb.ROLE_VIEWER).secret
     viewer, calls = server.client(token=token, retry=False), []
     async with grpc.aio.insecure_channel(str(server.address)) as channel:
-        mute = channel.stream_unary("/rewarm.v1.WorkerService/ListWorkers")
+        send_nothing = channel.stream_unary("/rewarm.v1.WorkerService/ListWorkers")
         while len(calls) < 100 and await asyncio.to_thread(outcome, viewer.list_pools) == "OK":
-            calls.append(mute(metadata=(("authorization", f"Bearer {token}"),)))
+            calls.append(send_nothing(metadata=(("authorization", f"Bearer {token}"),)))
         assert 30 <= len(calls) < 100
         assert await asyncio.to_thread(outcome, server.client(retry=False).list_pools) == "OK"

@@ -12,12 +12,12 @@ from tests.support.builders import refused
 from tests.support.processes import free_port
 
 
-def lines_of(process, request_id):
+def log_lines(process, request_id):
     return [json.loads(line) for line in process.log.splitlines() if request_id in line]
 
 
-def raw_refusal(server, namespace, *headers):
-    """The code and the RequestInfo, as a client other than ours gets them."""
+def fail_raw_call(server, namespace, *headers):
+    """Make a failing call with plain gRPC, and return its status code and request id."""
     headers += ("authorization", f"Bearer {server.admin_token}"), ("rewarm-namespace", namespace)
     with grpc.insecure_channel(server.address) as channel, pytest.raises(grpc.RpcError) as caught:
         channel.unary_unary("/rewarm.v1.WorkerService/GetWorker")(
@@ -28,49 +28,54 @@ def raw_refusal(server, namespace, *headers):
     return caught.value.code().name, info.request_id
 
 
-def test_an_errors_id_finds_its_audit_line_and_its_refusal(server, client):
+def test_an_errors_request_id_is_in_its_audit_and_refusal_log_lines(server, client):
     with refused("NOT_FOUND") as caught:
         client.drain_worker(worker_id="unknown")
-    audit, refusal = lines_of(server, caught.value.request_id)
+    audit, refusal = log_lines(server, caught.value.request_id)
     assert audit["event"] == "audit"
     assert audit["rpc"] == "DrainWorker"
     assert refusal["reason"] == caught.value.reason
     assert refusal["error"] == str(caught.value)
 
 
-def test_a_caller_may_give_its_own_or_none(server, namespace):
-    assert raw_refusal(server, namespace, ("x-request-id", "mine")) == ("NOT_FOUND", "mine")
-    made = {raw_refusal(server, namespace)[1] for _ in range(2)}
-    assert [len(each) for each in made] == [32, 32]
+def test_a_caller_may_set_the_request_id(server, namespace):
+    code, request_id = fail_raw_call(server, namespace, ("x-request-id", "mine"))
+    assert code == "NOT_FOUND"
+    assert request_id == "mine"
+
+
+def test_a_call_without_a_request_id_gets_a_unique_one(server, namespace):
+    request_ids = {fail_raw_call(server, namespace)[1] for _ in range(2)}
+    assert [len(request_id) for request_id in request_ids] == [32, 32]
 
 
 @pytest.mark.parametrize("malformed", ["two words", "x" * 254])
-def test_a_malformed_one_is_refused_under_another(server, namespace, malformed):
-    code, request_id = raw_refusal(server, namespace, ("x-request-id", malformed))
+def test_a_malformed_request_id_is_refused_and_logged_under_a_new_one(server, namespace, malformed):
+    code, request_id = fail_raw_call(server, namespace, ("x-request-id", malformed))
     assert code == "INVALID_ARGUMENT"
-    assert lines_of(server, request_id)[0]["error"].startswith("x-request-id: must be")
+    assert log_lines(server, request_id)[0]["error"].startswith("x-request-id: must be")
     assert malformed not in server.log
 
 
 def test_the_attempts_of_a_call_share_an_id_and_two_calls_do_not():
-    seen = []
+    received = []
 
     def fail_twice(_, context):
-        seen.append(dict(context.invocation_metadata())["x-request-id"])
+        received.append(dict(context.invocation_metadata())["x-request-id"])
         codes = grpc.StatusCode
-        context.abort(codes.UNAVAILABLE if len(seen) < 3 else codes.NOT_FOUND, "planted")
+        context.abort(codes.UNAVAILABLE if len(received) < 3 else codes.NOT_FOUND, "planted")
 
     handlers = {"GetWorker": grpc.unary_unary_rpc_method_handler(fail_twice)}
     generic = grpc.method_handlers_generic_handler("rewarm.v1.WorkerService", handlers)
     flaky = grpc.server(ThreadPoolExecutor(1), [generic])
     flaky.add_insecure_port(address := f"127.0.0.1:{free_port()}")
     flaky.start()
-    told = []
+    reported = []
     with rewarm.Client(address, timeout=60) as client:
         for _ in range(2):
             with refused("NOT_FOUND") as caught:
                 client.get_worker(worker_id="w1")
-            told.append(caught.value.request_id)
+            reported.append(caught.value.request_id)
     flaky.stop(None)
-    assert seen == [told[0]] * 3 + [told[1]]
-    assert told[0] != told[1]
+    assert received == [reported[0]] * 3 + [reported[1]]
+    assert reported[0] != reported[1]

@@ -1,4 +1,4 @@
-"""Who gets the status page and the metrics, and over which connections."""
+"""Who may read the status page and the metrics, and over which connections."""
 
 import signal
 import socket
@@ -16,7 +16,7 @@ from rewarm.errors import SetupError
 from rewarm_server.rpc import token_files
 from rewarm_server.settings import Settings
 from rewarm_server.web import auth
-from rewarm_server.web.routes import PAGES_AT_ONCE
+from rewarm_server.web.routes import MAX_CONCURRENT_PAGES
 from tests.support.builders import outcome, worker
 from tests.support.processes import BIN, Process, eventually, free_port
 from tests.support.sandboxes import Namespaces
@@ -31,7 +31,7 @@ def bearer(token):
     ("role", "status"),
     [("VIEWER", 200), ("SCHEDULER", 200), ("ADMIN", 200), ("WORKER", 403), ("AGENT", 403)],
 )
-def test_the_roles_are_those_of_grpc(server, client, role, status):
+def test_the_page_allows_the_same_roles_as_grpc(server, client, role, status):
     issued = client.issue_token(role=f"ROLE_{role}", pool="p" if status == 403 else "")
     assert server.get(headers=bearer(issued.secret)).status_code == status
     assert server.get(auth=("anyone", issued.secret)).status_code == status
@@ -42,37 +42,37 @@ def test_the_roles_are_those_of_grpc(server, client, role, status):
 @pytest.mark.parametrize(
     "credentials", [b"", b"Bearer wrong", b"Basic", b"Basic !", b"Basic Ov8=", b"Bearer \xff"]
 )
-def test_without_a_token_there_is_a_challenge_and_nothing_else(server, credentials):
-    answer = server.get("/?pool=bad!", headers={"authorization": credentials})
-    assert answer.status_code == 401
-    assert answer.headers["www-authenticate"].startswith("Basic ")
-    assert "<table" not in answer.text
+def test_a_request_without_a_valid_token_gets_only_a_challenge(server, credentials):
+    response = server.get("/?pool=bad!", headers={"authorization": credentials})
+    assert response.status_code == 401
+    assert response.headers["www-authenticate"].startswith("Basic ")
+    assert "<table" not in response.text
 
 
 def test_a_tenant_sees_nothing_of_another(server, client, namespace):
-    client.register_worker(worker(pool="theirs"))
+    client.register_worker(worker(pool="private"))
     token = server.client(namespace=f"other{namespace[4:]}").issue_token(role=pb.ROLE_VIEWER).secret
-    own = server.get(headers=bearer(token)).text
-    assert namespace not in own
-    assert "theirs" not in own
+    html = server.get(headers=bearer(token)).text
+    assert namespace not in html
+    assert "private" not in html
     assert server.get(params={"namespace": namespace}, headers=bearer(token)).status_code == 403
     root = bearer(server.admin_token)
-    assert "theirs" in server.get(params={"namespace": namespace}, headers=root).text
-    assert "theirs" in server.get(headers=root | {"rewarm-namespace": namespace}).text
+    assert "private" in server.get(params={"namespace": namespace}, headers=root).text
+    assert "private" in server.get(headers=root | {"rewarm-namespace": namespace}).text
 
 
 def test_metrics_name_a_tenant_only_to_those_who_may_read_it(server, client, namespace):
-    client.register_worker(worker(pool="theirs"))
+    client.register_worker(worker(pool="private"))
     client.reserve(sandbox_id="box")
-    stranger = server.client(namespace=f"other{namespace[4:]}").issue_token(role=pb.ROLE_VIEWER)
+    outsider = server.client(namespace=f"other{namespace[4:]}").issue_token(role=pb.ROLE_VIEWER)
     assert "rewarm_rpc_duration_seconds_count" in server.metrics(None)
     assert "namespace=" not in server.metrics(None)
-    assert f'"{namespace}"' not in server.metrics(stranger.secret)
-    assert '"theirs"' in server.metrics(client.issue_token(role=pb.ROLE_VIEWER).secret)
-    assert '"theirs"' in server.metrics(server.admin_token)
+    assert f'"{namespace}"' not in server.metrics(outsider.secret)
+    assert '"private"' in server.metrics(client.issue_token(role=pb.ROLE_VIEWER).secret)
+    assert '"private"' in server.metrics(server.admin_token)
     assert server.get("/metrics", headers=bearer("wrong")).status_code == 401
-    workers = client.issue_token(role=pb.ROLE_WORKER, pool="theirs").secret
-    assert server.get("/metrics", headers=bearer(workers)).status_code == 403
+    worker_token = client.issue_token(role=pb.ROLE_WORKER, pool="private").secret
+    assert server.get("/metrics", headers=bearer(worker_token)).status_code == 403
 
 
 def test_a_viewer_of_all_namespaces_scrapes_them_and_changes_nothing(running, tmp_path):
@@ -82,29 +82,33 @@ def test_a_viewer_of_all_namespaces_scrapes_them_and_changes_nothing(running, tm
     server.client(namespace="tenant").register_worker(worker())
     assert 'namespace="tenant"' in server.metrics(secret)
     assert outcome(server.client(token=secret).import_store) == "PERMISSION_DENIED"
-    path.write_text(path.read_text().replace("viewer", "admin"))
+
+
+def test_only_a_viewer_may_have_all_namespaces(tmp_path):
+    path = tmp_path / "tokens.toml"
+    path.write_text('[[tokens]]\nrole = "admin"\nnamespace = "*"\nsecret = "for-prometheus-alone"')
     with pytest.raises(SetupError, match="only a viewer"):
         token_files.static_tokens([path], "default")
 
 
-def test_the_https_port_demands_what_the_api_does(running, tmp_path):
+def test_the_https_port_requires_a_client_certificate_if_the_api_does(running, tmp_path):
     authority, port = trustme.CA(), free_port()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     issued = authority.issue_cert("127.0.0.1")
     issued.private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "server.pem")
     flags = "--tls-cert", pem, "--tls-key", pem, "--tls-client-ca", tmp_path / "ca.pem"
     server = running(WebServer(tmp_path, *flags, f"--https-listen=127.0.0.1:{port}", auth=True))
-    token, trusting = bearer(server.admin_token), ssl.create_default_context()
-    authority.configure_trust(trusting)
+    token, context = bearer(server.admin_token), ssl.create_default_context()
+    authority.configure_trust(context)
 
     def scrape():
         url = f"https://127.0.0.1:{port}/metrics"
-        return httpx.get(url, headers=token, verify=trusting, trust_env=False).text
+        return httpx.get(url, headers=token, verify=context, trust_env=False).text
 
     assert server.get("/metrics", headers=token).status_code == 403
     with pytest.raises(httpx.TransportError):
         scrape()
-    issued.configure_cert(trusting)
+    issued.configure_cert(context)
     assert 'namespace="default"' in scrape()
 
 
@@ -113,9 +117,9 @@ def test_the_https_port_demands_what_the_api_does(running, tmp_path):
     ["pool=<b>", "runtime=%00", "groups_page=0", "pools_page=x", "runtimes_page=" + "9" * 5000],
 )
 def test_a_bad_query_names_its_field(server, query):
-    answer = server.get(f"/?{query}", headers=bearer(server.admin_token))
-    assert answer.status_code == 400
-    assert f"<p>{query.partition('=')[0]}: " in answer.text
+    response = server.get(f"/?{query}", headers=bearer(server.admin_token))
+    assert response.status_code == 400
+    assert f"<p>{query.partition('=')[0]}: " in response.text
 
 
 def test_a_malformed_request_leaves_no_token_in_the_log(server):
@@ -147,27 +151,29 @@ PLAIN = {"allow_plaintext": True}
         (NO_AUTH | PLAIN, "192.0.2.1", "localhost", False),
     ],
 )
-def test_the_connections_that_get_the_page(flags, peer, host, is_served):
+def test_the_page_is_served_only_over_safe_connections(flags, peer, host, is_served):
     code = outcome(auth.check_connection, Settings(**flags), peer, host)
     assert code == ("OK" if is_served else "PERMISSION_DENIED")
 
 
-def test_without_auth_another_sites_name_gets_no_page(running, tmp_path):
+def test_without_auth_a_foreign_host_header_is_refused(running, tmp_path):
     server, rebound = running(WebServer(tmp_path)), {"host": "rebound.example"}
     assert server.get().status_code == 200
     assert server.get(headers=rebound).status_code == 403
     assert "namespace=" not in server.get("/metrics", headers=rebound).text
 
 
-def test_while_the_store_hangs_pages_fail_or_are_shed_and_scrapes_go_on(running, tmp_path, redis):
+def test_while_the_store_hangs_pages_fail_and_scrapes_succeed(running, tmp_path, redis):
     server = running(WebServer(tmp_path, redis_url=redis.url))
     eventually(lambda: server.samples("rewarm_stranded_snapshots"))
     redis.send(signal.SIGSTOP)
-    browsers = [HTTPConnection("127.0.0.1", server.http_port) for _ in range(PAGES_AT_ONCE + 1)]
-    for each in browsers:
-        each.request("GET", "/")
-    statuses = sorted(each.getresponse().status for each in browsers)
-    assert statuses == [429, *[503] * PAGES_AT_ONCE]
+    browsers = [
+        HTTPConnection("127.0.0.1", server.http_port) for _ in range(MAX_CONCURRENT_PAGES + 1)
+    ]
+    for browser in browsers:
+        browser.request("GET", "/")
+    statuses = sorted(browser.getresponse().status for browser in browsers)
+    assert statuses == [429, *[503] * MAX_CONCURRENT_PAGES]
     assert server.samples("rewarm_stranded_snapshots") == {"": 0}
     redis.send(signal.SIGCONT)
     eventually(lambda: server.get().is_success)
@@ -179,12 +185,12 @@ def test_off_loopback_probes_are_served_and_no_token_is_asked_for(running, tmp_p
     assert private.run("ip address add 192.0.2.1/32 dev lo").returncode == 0
     command = [BIN / "rewarm-server", "--http-listen", "0.0.0.0:7414", "--data-dir", tmp_path / "d"]
     running(Process([*private.prefix, *command], tmp_path, "server")).wait_for_log('"serving"')
-    (tmp_path / "ask.py").write_text(
+    (tmp_path / "probe.py").write_text(
         "from http.client import HTTPConnection\n"
         "for host in '192.0.2.1', '127.0.0.1':\n"
         "    for path in '/', '/metrics', '/healthz', '/readyz':\n"
         "        (connection := HTTPConnection(host, 7414)).request('GET', path)\n"
         "        print(connection.getresponse().status)\n"
     )
-    statuses = private.run(f"{sys.executable} {tmp_path}/ask.py").stdout.split()
+    statuses = private.run(f"{sys.executable} {tmp_path}/probe.py").stdout.split()
     assert statuses == ["403", "200", "200", "200", "401", "200", "200", "200"]

@@ -14,14 +14,14 @@ from tests.support.builders import reasons, runtime, sandbox, worker
 from tests.support.core import Core
 
 
-async def column(core, need):
+async def column_for(core, need):
     counts = SnapshotCounts(Runtime.from_proto(need), Counter([ANYWHERE]))
     return await grid.column(core.fleet, counts, TimeSlicer())
 
 
-def troubled_fleet(seed):
-    chance, core = random.Random(seed), Core()
-    troubles = [{}] * 4 + [
+def mixed_fleet(seed):
+    rng, core = random.Random(seed), Core()
+    conditions = [{}] * 4 + [
         {"unhealthy_reason": "hot"},
         {"cold_only_reason": "rootless"},
         {"capacity": {"max_sandboxes": 1}, "sandboxes": [sandbox("s")], "report_sequence": 1},
@@ -29,33 +29,33 @@ def troubled_fleet(seed):
     for number in range(120):
         if number == 20:
             core.pass_time(31)
-        request = simulated.worker(chance.randrange(20))
-        request.MergeFrom(pb.RegisterWorkerRequest(**chance.choice(troubles)))
-        request.worker_id, request.pool = f"w{number}", chance.choice("pq")
+        request = simulated.worker(rng.randrange(20))
+        request.MergeFrom(pb.RegisterWorkerRequest(**rng.choice(conditions)))
+        request.worker_id, request.pool = f"w{number}", rng.choice("pq")
         core.register(request)
     blocked = simulated.worker(seed).default_runtime.compat_version.attributes[2]
     core.decide(blocks.block, pb.BlockRuntimeRequest(attribute=blocked), core.now)
     return core
 
 
-async def test_the_cells_say_what_find_restore_candidates_says_of_each_worker():
+async def test_the_cells_agree_with_find_restore_candidates():
     seen = set()
     for seed in (0, 1):
-        core = troubled_fleet(seed)
+        core = mixed_fleet(seed)
         groups = await grid.groups(core.fleet, "", None, TimeSlicer())
         assert sum(len(group.slots) for group in groups) == 120
         for need in (simulated.worker(number).default_runtime for number in range(8)):
-            ask = pb.FindRestoreCandidatesRequest(runtime=need, limit=1000, explain=True)
-            whole, added = core.find(ask), Counter()
-            fitting = {each.worker_id for each in whole.candidates}
+            request = pb.FindRestoreCandidatesRequest(runtime=need, limit=1000, explain=True)
+            response, totals = core.find(request), Counter()
+            fitting = {candidate.worker_id for candidate in response.candidates}
             for group in groups:
-                cell = grid.cell(core.fleet, group, await column(core, need))
-                members = {each.id for each in core.fleet.workers.among(group.slots)}
+                cell = grid.cell(core.fleet, group, await column_for(core, need))
+                members = {member.id for member in core.fleet.workers.among(group.slots)}
                 assert cell.fitting == len(members & fitting)
                 assert cell.fitting + sum(reasons(cell.against).values()) == len(members)
-                added.update(reasons(cell.against))
-            assert added == reasons(whole.rejections)
-            seen |= added.keys()
+                totals.update(reasons(cell.against))
+            assert totals == reasons(response.rejections)
+            seen |= totals.keys()
     assert seen >= {"CPU_FEATURES", "BLOCKED", "COLD_ONLY", "LOST", "UNHEALTHY", "NO_ROOM"}
 
 
@@ -71,15 +71,17 @@ async def test_groups_come_worst_first_or_nearest_first(nearest_to, order):
     for number in range(2):
         core.register(worker(f"arm{number}", arm))
     need = nearest_to and Runtime.from_proto(nearest_to)
-    assert [
-        each.example.id for each in await grid.groups(core.fleet, "", need, TimeSlicer())
-    ] == order
+    groups = await grid.groups(core.fleet, "", need, TimeSlicer())
+    assert [group.example.id for group in groups] == order
 
 
-async def test_a_worker_that_takes_over_a_slot_meanwhile_is_not_of_its_group():
+async def test_a_worker_that_reuses_a_slot_is_not_counted_in_the_old_group():
     core = Core()
     core.register(worker("gone"))
     (group,) = await grid.groups(core.fleet, "", None, TimeSlicer())
     core.delete("gone")
     core.register(worker("other", other := runtime(build="other")))
-    assert grid.cell(core.fleet, group, await column(core, other)) == (0, 0, [])
+    cell = grid.cell(core.fleet, group, await column_for(core, other))
+    assert cell.fitting == 0
+    assert cell.partial == 0
+    assert cell.against == []

@@ -20,11 +20,11 @@ def starts(server, namespace):
     return lambda: server.samples("rewarm_starts_total", *labels, namespace=namespace)
 
 
-def promtool(*words, stdin=""):
-    done = subprocess.run(
-        [program("promtool"), *words], input=stdin, capture_output=True, text=True, cwd=RULES
+def promtool(*args, stdin=""):
+    result = subprocess.run(
+        [program("promtool"), *args], input=stdin, capture_output=True, text=True, cwd=RULES
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_a_start_counts_once_and_a_refusal_not_at_all(client, starts):
@@ -36,25 +36,26 @@ def test_a_start_counts_once_and_a_refusal_not_at_all(client, starts):
     assert starts() == {"p warm fits": 1, "p cold no-snapshot": 1}
 
 
-def test_a_fall_back_has_the_reason_of_the_nearest_worker_that_was_asked_for(client, starts):
-    def fall_back(need, **fields):
+def test_a_cold_fallback_is_labelled_with_the_closest_requested_workers_reason(client, starts):
+    def start_cold(needed, **fields):
         before = starts()
-        client.reserve(sandbox_id="s", runtime=need, allow_cold_start=True, **fields)
+        client.reserve(sandbox_id="s", runtime=needed, allow_cold_start=True, **fields)
         client.release(sandbox_id="s")
         ((name, _),) = starts().items() - before.items()
         return name
 
     old, small = runtime(build="old"), {"cpu_millis": 100}
     client.register_worker(worker("new", pool="p"))
-    assert fall_back(runtime("avx,sve")) == "p cold cpu-features"
-    assert fall_back(old) == "p cold attribute"
+    assert start_cold(runtime("avx,sve")) == "p cold cpu-features"
+    assert start_cold(old) == "p cold attribute"
     client.register_worker(worker("old", old, pool="q", capacity=small))
-    assert fall_back(old, resources={"cpu_millis": 200}) == "p cold no-room"
+    assert start_cold(old, resources={"cpu_millis": 200}) == "p cold no-room"
     client.drain_worker(worker_id="old")
-    assert fall_back(old) == "p cold draining"
-    assert fall_back(old, pool="p") == fall_back(old, worker_id="new") == "p cold attribute"
+    assert start_cold(old) == "p cold draining"
+    assert start_cold(old, pool="p") == "p cold attribute"
+    assert start_cold(old, worker_id="new") == "p cold attribute"
     client.block_runtime(attribute={"key": "gvisor_asset_hash", "value": "old"})
-    assert fall_back(old) == "p cold blocked"
+    assert start_cold(old) == "p cold blocked"
 
 
 def test_a_failed_restore_counts_once_however_it_is_reported(server, namespace, client, starts):
@@ -79,19 +80,25 @@ def test_pools_beyond_the_limit_share_a_label(namespace):
     last = metrics.MAX_POOLS - 1
     for number in (*range(last + 3), last):
         metrics.count_start(namespace, f"p{number}", "warm", "fits")
-    assert [counted(each) for each in (f"p{last}", f"p{last + 1}", "(other)")] == [2, None, 2]
+    assert counted(f"p{last}") == 2
+    assert counted(f"p{last + 1}") is None
+    assert counted("(other)") == 2
 
 
 def test_streams_are_counted_by_their_code(server, client):
     assert outcome(list, client.stream_logs(sandbox_id="unknown")) == "NOT_FOUND"
-    stranger = server.client(token="wrong")
-    assert outcome(list, stranger.stream_heartbeats(iter(()))) == "UNAUTHENTICATED"
+    unauthenticated = server.client(token="wrong")
+    assert outcome(list, unauthenticated.stream_heartbeats(iter(()))) == "UNAUTHENTICATED"
     watch = client.watch_workers()
     next(watch)
     watch.close()
-    wanted = {"StreamLogs NOT_FOUND", "StreamHeartbeats UNAUTHENTICATED", "WatchWorkers CANCELLED"}
+    expected = {
+        "StreamLogs NOT_FOUND",
+        "StreamHeartbeats UNAUTHENTICATED",
+        "WatchWorkers CANCELLED",
+    }
     eventually(
-        lambda: {(each, 1) for each in wanted} <= server.samples(CALLS, "rpc", "code").items()
+        lambda: {(labels, 1) for labels in expected} <= server.samples(CALLS, "rpc", "code").items()
     )
 
 
@@ -109,7 +116,7 @@ def test_stranded_snapshots_are_counted_in_the_background(server, namespace, cli
     eventually(lambda: counted() == [4, 3], timeout=120)
 
 
-def test_the_alerts_name_only_what_is_served(server, client):
+def test_the_alerts_use_only_metrics_and_labels_that_are_served(server, client):
     client.register_worker(worker())
     client.reserve(sandbox_id="cold")
     client.find_restore_candidates(runtime=runtime())
@@ -118,7 +125,9 @@ def test_the_alerts_name_only_what_is_served(server, client):
     promtool("check", "metrics", stdin=served)
     names = set(re.findall(r"^(\w+)[{ ]", served, re.M))
     assert all(name.startswith(("rewarm_", "process_")) for name in names)
-    assert set() < set(re.findall(r"\brewarm_\w+", rules)) <= names
+    used = set(re.findall(r"\brewarm_\w+", rules))
+    assert used
+    assert used <= names
     for label, values in re.findall(r'\b(rpc|state|start|reason)[=!~]+"(.*?)"', rules):
         assert all(f'{label}="{value}"' in served for value in values.split("|"))
 

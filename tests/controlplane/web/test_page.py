@@ -5,7 +5,7 @@ from playwright.sync_api import sync_playwright
 
 from rewarm import compat
 from rewarm import v1 as pb
-from rewarm_server.web.page import GROUPS, POOLS, RUNTIMES
+from rewarm_server.web.page import GROUPS_PER_PAGE, POOLS_PER_PAGE, RUNTIMES_PER_PAGE
 from tests.conftest import program
 from tests.support.builders import hosting, location, runtime, worker
 
@@ -24,26 +24,26 @@ def browser():
 
 @pytest.fixture
 def visit(browser, server, client):
-    """As a scheduler. The page may ask for nothing but itself, nor break its own policy."""
-    asked, complaints = [], []
+    """Open the page, as a scheduler by default. Fail on other requests, and on console errors."""
+    requests, console = [], []
 
     def open_page(token=None, **options):
         token = token or client.issue_token(role=pb.ROLE_SCHEDULER).secret
         page = browser.new_page(http_credentials={"username": "", "password": token}, **options)
-        page.on("request", lambda request: asked.append((request.resource_type, request.url)))
-        page.on("console", lambda message: complaints.append(message.text))
+        page.on("request", lambda request: requests.append((request.resource_type, request.url)))
+        page.on("console", lambda message: console.append(message.text))
         page.goto(server.url)
         return page
 
     yield open_page
     for context in browser.contexts:
         context.close()
-    assert {(kind, url.split("?")[0]) for kind, url in asked} == {("document", f"{server.url}/")}
-    assert [each for each in complaints if "401" not in each] == []
+    assert {(kind, url.split("?")[0]) for kind, url in requests} == {("document", f"{server.url}/")}
+    assert [message for message in console if "401" not in message] == []
 
 
 def cells(page):
-    """By the name of the row's runtime."""
+    """Return the text of the grid's cells, by the name of each row's runtime."""
     return {
         row.locator("th b").inner_text(): [
             " ".join(text.split()) for text in row.locator("td").all_inner_texts()
@@ -52,11 +52,11 @@ def cells(page):
     }
 
 
-def test_a_browser_with_a_wrong_token_is_told_what_to_do(visit):
+def test_a_wrong_token_shows_instructions(visit):
     assert "needs a viewer's token" in visit("wrong").inner_text("main")
 
 
-def test_an_empty_fleet(visit):
+def test_an_empty_fleet_is_described_as_empty(visit):
     text = visit().inner_text("main")
     assert "No worker is registered" in text
     assert "no snapshots yet" in text
@@ -108,7 +108,7 @@ def test_a_worker_fits_only_the_snapshots_whose_files_it_can_read(client, namesp
     assert page.locator(".flag").all_inner_texts() == ["1 stranded", "1 with one worker"]
 
 
-def test_users_text_stays_text(client, visit):
+def test_text_from_users_is_escaped(client, visit):
     offered = runtime(name=HOSTILE, **{HOSTILE: "\u202eevil"})
     client.register_worker(worker("a", offered, unhealthy_reason=f"{HOSTILE}\u202e"))
     client.create_snapshot(snapshot_id="same", runtime=offered)
@@ -124,34 +124,34 @@ def test_users_text_stays_text(client, visit):
     assert "\u202e" not in page.content()
 
 
-def test_what_is_left_out_is_said_and_can_be_reached(client, visit):
-    for number in range(GROUPS + 2):
+def test_long_lists_are_paged_and_can_be_filtered(client, visit):
+    for number in range(GROUPS_PER_PAGE + 2):
         offered = runtime(build=str(number), name=f"build {number}")
         client.register_worker(worker(f"w{number}", offered, pool=f"pool-{number}"))
-        if number <= RUNTIMES:
+        if number <= RUNTIMES_PER_PAGE:
             client.create_snapshot(snapshot_id=f"s{number}", runtime=offered)
     page = visit()
 
     def shape():
         page.wait_for_load_state()
-        parts = ".pools tbody tr", ".grid tbody tr", ".grid th[scope=col]"
-        return [page.locator(each).count() for each in parts]
+        selectors = ".pools tbody tr", ".grid tbody tr", ".grid th[scope=col]"
+        return [page.locator(selector).count() for selector in selectors]
 
-    assert shape() == [POOLS, GROUPS, RUNTIMES]
+    assert shape() == [POOLS_PER_PAGE, GROUPS_PER_PAGE, RUNTIMES_PER_PAGE]
     for noun in ("groups", "runtimes"):
         page.get_by_label(f"Pages of {noun}").get_by_role("link", name="Next").click()
         page.wait_for_url(f"**{noun}_page=2*")
-    assert shape() == [POOLS, 2, 1]
-    assert f"of {GROUPS + 2}" in page.get_by_label("Pages of groups").inner_text()
+    assert shape() == [POOLS_PER_PAGE, 2, 1]
+    assert f"of {GROUPS_PER_PAGE + 2}" in page.get_by_label("Pages of groups").inner_text()
     page.get_by_label("Pool", exact=True).fill("pool-3")
     page.get_by_role("button", name="Filter").click()
     page.wait_for_url("**pool=pool-3*")
-    assert shape() == [POOLS, 1, RUNTIMES]
+    assert shape() == [POOLS_PER_PAGE, 1, RUNTIMES_PER_PAGE]
     assert list(cells(page)) == ["build 3"]
 
 
 @pytest.mark.parametrize(("scheme", "is_dark"), [("light", False), ("dark", True)])
-def test_it_is_styled_and_fits_a_narrow_window(client, visit, scheme, is_dark):
+def test_the_page_is_styled_and_fits_a_narrow_window(client, visit, scheme, is_dark):
     client.register_worker(worker(default=runtime(name="n" * 253), pool="p" * 253))
     client.create_snapshot(snapshot_id="s", runtime=runtime(build="x" * 8000))
     page = visit(color_scheme=scheme, viewport={"width": 360, "height": 700})

@@ -1,4 +1,4 @@
-"""A viewer reads no command and no program's output, through any RPC or the status page."""
+"""A viewer cannot read commands or programs' output, through any RPC or the status page."""
 
 import pytest
 
@@ -22,12 +22,12 @@ REQUESTS = {
     "BatchFindRestoreCandidates": {"requests": [QUERY]},
     "PlanChange": {"remove_worker_ids": ["other"]},
 }
-# These need Thunder, or answer only with runtimes.
-UNASKED = {"ListZones", "ListEnrollments", "GetRuntime", "FindNeededRuntimes"}
+# These RPCs need Thunder, or return only runtimes.
+SKIPPED = {"ListZones", "ListEnrollments", "GetRuntime", "FindNeededRuntimes"}
 
 
 @pytest.fixture
-def scene(client):
+def fleet_with_secrets(client):
     client.report_machine(
         machine_id="m",
         pool="default",
@@ -50,28 +50,28 @@ def scene(client):
     )
 
 
-def telling(server, token):
-    """Find the RPCs that viewers may call, and whose answers to this token have the secret."""
-    caller, answers = server.client(token=token), {}
+def rpcs_with_secret(server, token):
+    """Call every RPC that viewers may call, and return those whose response has the secret."""
+    caller, responses = server.client(token=token), {}
     for rpc, rule in RULES.items():
-        if pb.ROLE_VIEWER in rule.roles and rpc not in UNASKED:
-            answer = getattr(caller, snake_case(rpc))(**REQUESTS.get(rpc, {}))
-            answers[rpc] = str(next(answer) if rpc.startswith("Watch") else answer)
-    answers["page"] = server.get(auth=("", token)).raise_for_status().text
-    return {rpc for rpc, text in answers.items() if SECRET in text}
+        if pb.ROLE_VIEWER in rule.roles and rpc not in SKIPPED:
+            response = getattr(caller, snake_case(rpc))(**REQUESTS.get(rpc, {}))
+            responses[rpc] = str(next(response) if rpc.startswith("Watch") else response)
+    responses["page"] = server.get(auth=("", token)).raise_for_status().text
+    return {rpc for rpc, text in responses.items() if SECRET in text}
 
 
-@pytest.mark.usefixtures("scene")
-def test_a_viewer_reads_none_of_what_a_scheduler_does(server, client):
-    assert telling(server, client.issue_token(role=pb.ROLE_VIEWER).secret) == set()
-    assert telling(server, client.issue_token(role=pb.ROLE_SCHEDULER).secret) == {
+@pytest.mark.usefixtures("fleet_with_secrets")
+def test_a_viewer_cannot_read_the_secrets_that_a_scheduler_can(server, client):
+    assert rpcs_with_secret(server, client.issue_token(role=pb.ROLE_VIEWER).secret) == set()
+    assert rpcs_with_secret(server, client.issue_token(role=pb.ROLE_SCHEDULER).secret) == {
         *("GetWorker", "ListWorkers", "WatchWorkers", "GetMachine", "ListMachines"),
         *("GetSandbox", "ListSandboxes", "FindRestoreCandidates", "BatchFindRestoreCandidates"),
         *("ListEvents", "page"),
     }
 
 
-def test_the_reason_for_a_cold_start_loses_the_error_of_a_restore():
+def test_the_restore_error_in_a_cold_reason_is_redacted():
     failures = [LaunchFailure(pb.Sandbox(worker_id="w1"), ValueError(f"it died:\n{SECRET}"))]
     redaction.redact(
         sandbox := pb.Sandbox(cold_reason=LaunchPlan(None, None, failures).describe_failures())
@@ -79,6 +79,6 @@ def test_the_reason_for_a_cold_start_loses_the_error_of_a_restore():
     assert sandbox.cold_reason == f'on worker "w1": {redaction.HIDDEN}'
 
 
-def test_the_event_of_a_superseded_launch_loses_the_error_of_its_checkpoint():
+def test_the_checkpoint_error_in_a_superseded_event_is_redacted():
     redaction.redact(event := pb.Event(detail=f"its work could not be saved: {SECRET}"))
     assert event.detail == f"its work could not be saved: {redaction.HIDDEN}"
