@@ -1,4 +1,4 @@
-"""The control plane's calls to rewarm-worker."""
+"""Clients for the control plane's calls to rewarm-worker."""
 
 import contextlib
 import time
@@ -30,17 +30,17 @@ Response = TypeVar("Response", bound=Message)
 log = structlog.get_logger()
 
 _PING_SECONDS = 3
-# For each namespace. Some networks drop a connection that is silent for longer, and tell nobody.
+# These limits are per namespace. Some networks silently drop a connection that idles longer.
 MAX_CHANNELS, IDLE_SECONDS = 256, 120
-# These are too frequent to log, unless they fail.
-_ROUTINE = ("Ping", "Inspect", "Sweep")
+# These RPCs are so frequent that their successes are logged only at debug level.
+_FREQUENT_RPCS = ("Ping", "Inspect", "Sweep")
 _OPTIONS = (
     ("grpc.ssl_target_name_override", protocol.TLS_NAME),
     ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", False),
-    # A launch has no deadline, so only pings can tell that its worker's machine has died.
+    # A launch has no deadline, so only pings can detect that its worker's host has died.
     *PINGS,
-    # gRPC would read 4 MiB ahead for each stream, however slowly our own caller takes it.
+    # By default gRPC reads 4 MiB ahead on each stream, however slow our own caller is.
     ("grpc.http2.lookahead_bytes", 64 * 2**10),
     ("grpc.http2.bdp_probe", 0),
     ("grpc.use_local_subchannel_pool", True),
@@ -48,7 +48,7 @@ _OPTIONS = (
 
 
 class WorkerUnreachable(Unavailable):
-    """The call may or may not have arrived."""
+    """A call failed in transit. The worker may or may not have received it."""
 
     def __init__(self, worker: Worker, cause: str) -> None:
         message = (
@@ -63,7 +63,7 @@ class WorkerClient:
         self._worker = worker
         self._channel = channel
         self._streams: list[grpc.aio.UnaryStreamCall[bytes, Any]] = []
-        # Background work has no caller, and gets an id of its own.
+        # Background work has no caller's request id, so it gets a new one.
         self._request_id = request_ids.current() or request_ids.new()
         self._headers = (
             ("authorization", f"Bearer {secret}"),
@@ -71,16 +71,15 @@ class WorkerClient:
         )
 
     async def call(
-        self, request: Message, response: type[Response], seconds: float | None = None
+        self, request: Message, response: type[Response], timeout_seconds: float | None = None
     ) -> Response:
         try:
-            with self._logged(request), self._errors():
-                answer: Response = await self._start(
-                    self._channel.unary_unary, request, response, seconds
-                )
-                return answer
+            with self._logged(request), self._translated_errors():
+                bind = self._channel.unary_unary
+                result: Response = await self._start(bind, request, response, timeout_seconds)
+                return result
         except RewarmError as error:
-            # They hold gRPC's call, which keeps its socket open even once the channel is closed.
+            # A traceback holds the gRPC call, whose socket stays open after the channel closes.
             failures.drop_tracebacks(error)
             raise
 
@@ -88,24 +87,24 @@ class WorkerClient:
         index = len(self._streams)
         self._streams.append(self._start(self._channel.unary_stream, request, response, None))
         try:
-            with self._logged(request), self._errors():
-                # Not `async for`, whose iterator and call keep each other alive.
-                while isinstance(answer := await self._streams[index].read(), response):
-                    yield answer
+            with self._logged(request), self._translated_errors():
+                # Avoid `async for`: its iterator and the call form a reference cycle.
+                while isinstance(result := await self._streams[index].read(), response):
+                    yield result
         except RewarmError as error:
             failures.drop_tracebacks(error)
             raise
 
     def close(self) -> None:
-        """End its streams, which the worker would otherwise go on serving."""
+        """Cancel the open streams, which the worker would otherwise keep serving."""
         while self._streams:
             self._streams.pop().cancel()
 
     def _start(
-        self, kind: Any, request: Message, response: type[Message], timeout: float | None
+        self, bind: Any, request: Message, response: type[Message], timeout: float | None
     ) -> Any:
-        method = kind(f"/rewarm.host.v1.HostService/{_rpc(request)}", None, response.FromString)
-        return method(request.SerializeToString(), timeout=timeout, metadata=self._headers)
+        stub = bind(f"/rewarm.host.v1.HostService/{_rpc_name(request)}", None, response.FromString)
+        return stub(request.SerializeToString(), timeout=timeout, metadata=self._headers)
 
     @contextlib.contextmanager
     def _logged(self, request: Message) -> Iterator[None]:
@@ -116,9 +115,10 @@ class WorkerClient:
             code = failures.code_of(error)
             raise
         finally:
-            (log.debug if code == "OK" and _rpc(request) in _ROUTINE else log.info)(
+            rpc = _rpc_name(request)
+            (log.debug if code == "OK" and rpc in _FREQUENT_RPCS else log.info)(
                 "called a worker",
-                rpc=_rpc(request),
+                rpc=rpc,
                 worker_id=self._worker.id,
                 code=code,
                 seconds=round(time.monotonic() - start, 3),
@@ -126,18 +126,18 @@ class WorkerClient:
             )
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
         try:
             with statuses.typed_errors("it", self._request_id):
                 yield
         except RewarmError as error:
-            # gRPC's own errors have no reason of ours. A wrong secret is not our caller's fault.
+            # gRPC's own errors carry no Rewarm reason. A wrong secret is not the caller's fault.
             if error.reason in (error.code.name, "SECRET_WRONG"):
                 raise WorkerUnreachable(self._worker, error.message.rpartition(": ")[2]) from None
             raise
 
 
-def _rpc(request: Message) -> str:
+def _rpc_name(request: Message) -> str:
     return request.DESCRIPTOR.name.removesuffix("Request")
 
 
@@ -149,35 +149,35 @@ class _Connection:
     used_at: float = 0
 
 
-def _registration(worker: Worker) -> tuple[object, ...]:
+def _registration_key(worker: Worker) -> tuple[object, ...]:
     return worker.address, worker.access_digest, worker.register_time
 
 
 class WorkerClients:
-    """Keeps a channel open to each of the workers that were called last."""
+    """A cache of open channels to the most recently called workers."""
 
     def __init__(self, store: Store, partition: Partition) -> None:
         self._store = store
         self._partition = partition
-        # By worker id, the least recently used first.
+        # The keys are worker ids, with the least recently used first.
         self._connections: dict[str, _Connection] = {}
 
     @contextlib.asynccontextmanager
     async def connect(self, worker: Worker) -> AsyncIterator[WorkerClient]:
-        """Give a worker that has just answered. So a launch that fails here was never sent."""
+        """Ping the worker and yield a client. If the ping fails, no request has been sent."""
         connection = await self._get_connection(worker)
         with (
             connection.channel.using() as channel,
-            contextlib.closing(WorkerClient(worker, channel, connection.secret)) as reached,
+            contextlib.closing(WorkerClient(worker, channel, connection.secret)) as client,
         ):
             try:
-                await reached.call(calls.PingRequest(), calls.PingResponse, _PING_SECONDS)
+                await client.call(calls.PingRequest(), calls.PingResponse, _PING_SECONDS)
             except WorkerUnreachable:
-                # gRPC would fail the next call too, until its backoff is over.
+                # Drop the channel, or gRPC would fail every call until its backoff ends.
                 if self._connections.get(worker.id) is connection:
                     self._drop(worker.id)
                 raise
-            yield reached
+            yield client
 
     def for_sandbox(
         self, fleet: Fleet, sandbox: pb.Sandbox
@@ -189,10 +189,10 @@ class WorkerClients:
         raise FailedPrecondition("WORKER_GONE", f"{where}, which is gone")
 
     def drop_unused(self, fleet: Fleet) -> None:
-        """Close the channels that are idle, or whose workers have gone or registered anew."""
+        """Close the channels that are idle, or whose workers are gone or have registered again."""
         for worker_id, connection in list(self._connections.items()):
             worker = fleet.workers.get(worker_id)
-            is_current = worker and _registration(worker) == connection.registration
+            is_current = worker and _registration_key(worker) == connection.registration
             if not is_current or time.monotonic() - connection.used_at > IDLE_SECONDS:
                 self._drop(worker_id)
 
@@ -201,21 +201,22 @@ class WorkerClients:
             self._drop(worker_id)
 
     async def _get_connection(self, worker: Worker) -> _Connection:
-        if (connection := self._kept(worker)) is None:
+        if (connection := self._cached(worker)) is None:
             (stored,) = await self._store.get([(self._partition, keys.ACCESS + worker.id)])
             if stored is None:
                 raise WorkerUnreachable(worker, "it has registered without host_access")
             # Another call may have connected meanwhile.
-            connection = self._kept(worker) or _open(worker, pb.HostAccess.FromString(stored.value))
+            connection = self._cached(worker) or _open(worker, stored.value)
         self._connections.pop(worker.id, None)
-        self._connections[worker.id], connection.used_at = connection, time.monotonic()
+        self._connections[worker.id] = connection
+        connection.used_at = time.monotonic()
         if len(self._connections) > MAX_CHANNELS:
             self._drop(next(iter(self._connections)))
         return connection
 
-    def _kept(self, worker: Worker) -> _Connection | None:
-        kept = self._connections.get(worker.id)
-        if kept and kept.registration != _registration(worker):
+    def _cached(self, worker: Worker) -> _Connection | None:
+        cached = self._connections.get(worker.id)
+        if cached and cached.registration != _registration_key(worker):
             self._drop(worker.id)
         return self._connections.get(worker.id)
 
@@ -223,11 +224,12 @@ class WorkerClients:
         self._connections.pop(worker_id).channel.retire()
 
 
-def _open(worker: Worker, access: pb.HostAccess) -> _Connection:
+def _open(worker: Worker, host_access: bytes) -> _Connection:
     try:
         address = Address.parse(worker.address)
     except SetupError:
         raise WorkerUnreachable(worker, "that is not HOST:PORT") from None
-    trust = grpc.ssl_channel_credentials(access.certificate.encode())
-    connect = partial(grpc.aio.secure_channel, f"dns:///{address}", trust, _OPTIONS)
-    return _Connection(_registration(worker), RenewableChannel(connect), access.secret)
+    access = pb.HostAccess.FromString(host_access)
+    credentials = grpc.ssl_channel_credentials(access.certificate.encode())
+    connect = partial(grpc.aio.secure_channel, f"dns:///{address}", credentials, _OPTIONS)
+    return _Connection(_registration_key(worker), RenewableChannel(connect), access.secret)

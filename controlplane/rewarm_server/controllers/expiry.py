@@ -1,4 +1,4 @@
-"""The leader's decisions: what to do about each lease that has run out."""
+"""The leader's decisions about expired leases, and the election of the leader."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.workers import liveness
 from rewarm_server.workers.liveness import LeasePolicy, LossTimes
 
-# Another replica takes over this long after the leader's last sign of life.
+# Another replica takes over this many seconds after the leader's last renewal.
 LEADER_LEASE = 2.0
 
 
@@ -31,52 +31,47 @@ def campaign(fleet: Fleet, replica: str) -> Edit:
 def sweep(
     fleet: Fleet, due: Sequence[str], clock: Clock, policy: LeasePolicy
 ) -> tuple[list[Edit], str]:
-    """The edits, and a notice if purging pauses now.
+    """Return the edits for these expired leases, and a notice if this sweep pauses purging.
 
-    Each edit rests on the leader's record and on its lease still being due. So one from a leader
-    that was paused and replaced is refused, as is one that a heartbeat has overtaken.
+    An edit commits only if the leader is unchanged and its lease is still expired. So the store
+    refuses the edits of a leader that was replaced, and those that a heartbeat has overtaken.
     """
-    this = _Sweep(fleet, clock, policy)
-    edits = [this.expire(key).if_due(key) for key in due if key != keys.LEADER]
-    notice = liveness.pause_notice(fleet, this.overdue_workers, this.worker_silence)
-    if history_edit := _tend_history(fleet, notice, clock.now):
-        edits.append(history_edit)
-    return [edit.read(keys.LEADER).essential() for edit in edits], notice
+    worker_losses = LossTimes.of_workers(fleet, policy)
+    machine_losses = machines.silence(fleet, policy)
+    expired_workers: list[Worker] = []
 
+    def extend_after_outage(key: str, lease: float) -> Edit | None:
+        left = clock.grace_left(lease)
+        return Edit().lease(key, left) if left > 0 else None
 
-class _Sweep:
-    def __init__(self, fleet: Fleet, clock: Clock, policy: LeasePolicy) -> None:
-        self._fleet, self._clock, self._policy = fleet, clock, policy
-        self._machine_silence = machines.silence(fleet, policy)
-        self.worker_silence = LossTimes.of_workers(fleet, policy)
-        self.overdue_workers: list[Worker] = []
-
-    def expire(self, key: str) -> Edit:
-        fleet, policy, now = self._fleet, self._policy, self._clock.now
+    def expire(key: str) -> Edit:
         table, name = keys.split(key)
         if table == keys.WORKERS and (worker := fleet.workers.get(name)):
-            if grace := self._grace(key, policy.of(worker.lost_time)):
-                return grace
-            self.overdue_workers.append(worker)
-            return liveness.expire(fleet, worker, self.worker_silence, policy, now)
+            if extension := extend_after_outage(key, policy.current_lease(worker.lost_time)):
+                return extension
+            expired_workers.append(worker)
+            return liveness.expire(fleet, worker, worker_losses, policy, clock.now)
         if table == keys.MACHINES and (machine := fleet.machines.get(name)):
-            grace = self._grace(key, policy.of(machine.lost_time))
-            return grace or machines.expire(fleet, machine, self._machine_silence, policy, now)
+            extension = extend_after_outage(key, policy.current_lease(machine.lost_time))
+            return extension or machines.expire(fleet, machine, machine_losses, policy, clock.now)
         if table == keys.RESERVATIONS and (reservation := fleet.reservations.get(name)):
-            return self._grace(key, reservation.ttl) or reservations.expire(fleet, reservation)
+            extension = extend_after_outage(key, reservation.ttl)
+            return extension or reservations.expire(fleet, reservation)
         if table == keys.SANDBOXES and (record := fleet.sandboxes.get(name)):
             return sandboxes.expire(fleet, record)
         return Edit().delete(key).lease(key, None)
 
-    def _grace(self, key: str, term: float) -> Edit | None:
-        left = self._clock.grace_left(term)
-        return Edit().lease(key, left) if left > 0 else None
+    edits = [expire(key).if_due(key) for key in due if key != keys.LEADER]
+    notice = liveness.pause_notice(fleet, expired_workers, worker_losses)
+    if (history_edit := _update_history(fleet, notice, clock.now)).writes:
+        edits.append(history_edit)
+    return [edit.read(keys.LEADER).essential() for edit in edits], notice
 
 
-def _tend_history(fleet: Fleet, notice: str, now: float) -> Edit | None:
+def _update_history(fleet: Fleet, notice: str, now: float) -> Edit:
     edit = Edit()
     for key in fleet.history.excess() + fleet.sandboxes.excess():
         edit.delete(key)
     if notice:
         history.record(edit, now, pb.Event(kind=pb.EVENT_KIND_PURGE_PAUSED, detail=notice))
-    return edit if edit.writes else None
+    return edit

@@ -23,7 +23,7 @@ _LEASES_PER_SWEEP = 500
 
 
 class ControllerManager:
-    """Starts the jobs as it is created. While one of them fails, the replica is not serving."""
+    """Starts the jobs when it is created. While any job is failing, the replica is not serving."""
 
     def __init__(self, namespace: Namespace, replica: str) -> None:
         self.namespace = namespace
@@ -53,7 +53,7 @@ class ControllerManager:
         if self.namespace.broker:
             await self.namespace.broker.stop()
         if self.is_leader():
-            # Resign, so that the next leader need not wait for the lease to run out.
+            # Resign, so that the next leader need not wait for the lease to expire.
             with contextlib.suppress(Unavailable, TimeoutError):
                 async with asyncio.timeout(0.5):
                     await self._mirror.submit(Edit().delete(keys.LEADER))
@@ -70,14 +70,14 @@ class ControllerManager:
             pass
 
     async def _sweep(self) -> int:
-        """Campaign, and as the leader expire the leases that are due. Return how many were."""
-        namespace, mirror, fleet = self.namespace, self._mirror, await self._mirror.recent()
+        """Campaign and, if this replica leads, handle expired leases. Return their number."""
+        namespace, mirror = self.namespace, self._mirror
+        fleet = await mirror.recent()
         was_leader = self.is_leader()
         campaign = mirror.submit(expiry.campaign(fleet, self._replica))
-        due, _ = await asyncio.gather(
-            namespace.store.due(mirror.partition, _LEASES_PER_SWEEP), campaign
-        )
-        # The clock is read last, so that it includes any outage in which those leases ran out.
+        read_due = namespace.store.due(mirror.partition, _LEASES_PER_SWEEP)
+        due, _ = await asyncio.gather(read_due, campaign)
+        # Read the clock last, so that it reflects any outage during which those leases expired.
         clock = await namespace.read_clock()
         if not self.is_leader():
             return 0

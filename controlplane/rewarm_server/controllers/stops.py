@@ -19,47 +19,46 @@ from rewarm_server.v1.records_pb2 import StopRecord
 log = structlog.get_logger()
 
 INTERVAL = 0.25
-_RETRY_SECONDS, _STOPS_AT_ONCE = 1.0, 1000
+_RETRY_SECONDS, _MAX_CONCURRENT_STOPS = 1.0, 1000
 
 
 class StopController:
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._mirror = namespace.mirror
-        self._under_way: dict[str, asyncio.Task[None]] = {}
-        # By worker, so that one which cannot be reached does not take every turn.
-        self._resting_until: dict[str, float] = {}
+        self._running: dict[str, asyncio.Task[None]] = {}
+        # Backoff is per worker, so that an unreachable one cannot starve the others.
+        self._backoff_until: dict[str, float] = {}
 
     async def reconcile(self) -> None:
-        """Begin each stop whose worker is alive."""
+        """Start an attempt for each pending stop whose worker is alive."""
         fleet, now = await self._mirror.recent(), time.monotonic()
-        self._resting_until = {key: end for key, end in self._resting_until.items() if end > now}
+        self._backoff_until = {key: end for key, end in self._backoff_until.items() if end > now}
         for worker_id, pending in fleet.stops.by_worker.items():
             worker = fleet.workers.get(worker_id)
-            if not worker or worker.lost_time or worker_id in self._resting_until:
+            if not worker or worker.lost_time or worker_id in self._backoff_until:
                 continue
-            for key in pending - self._under_way.keys():
-                if len(self._under_way) < _STOPS_AT_ONCE:
-                    self._under_way[key] = asyncio.create_task(self._attempt(key, worker_id))
-        await asyncio.gather(
-            *map(self._mirror.submit, ownership.supersede_for_external_workers(fleet))
-        )
+            for key in pending - self._running.keys():
+                if len(self._running) < _MAX_CONCURRENT_STOPS:
+                    self._running[key] = asyncio.create_task(self._attempt(key, worker_id))
+        edits = ownership.supersede_for_external_workers(fleet)
+        await asyncio.gather(*map(self._mirror.submit, edits))
 
     async def close(self) -> None:
-        await cancel_all(self._under_way.values())
+        await cancel_all(self._running.values())
 
     async def _attempt(self, key: str, worker_id: str) -> None:
         try:
-            # Most stops are confirmed by then, to the replica that took them.
+            # Wait first: the replica that took the call usually completes the stop itself.
             await asyncio.sleep(_RETRY_SECONDS)
             fleet = await self._mirror.latest()
             if stop := fleet.stops.get(key):
                 await self._advance(fleet, stop)
         except RewarmError as error:
-            log.debug("a stop stays pending", key=key, error=str(error))
-            self._resting_until[worker_id] = time.monotonic() + _RETRY_SECONDS
+            log.debug("could not complete a stop; will retry", key=key, error=str(error))
+            self._backoff_until[worker_id] = time.monotonic() + _RETRY_SECONDS
         finally:
-            del self._under_way[key]
+            del self._running[key]
 
     async def _advance(self, fleet: Fleet, stop: StopRecord) -> None:
         launch, step = stop.sandbox, ownership.next_step(fleet, stop)

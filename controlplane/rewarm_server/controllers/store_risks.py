@@ -1,4 +1,4 @@
-"""Checks how the store is set up: before the server starts, and for as long as it runs."""
+"""Checks the store's configuration for risks, at startup and periodically afterwards."""
 
 import structlog
 
@@ -23,8 +23,8 @@ class RiskMonitor:
         """Raise if the server must not start. Call this before anything is written."""
         fatal = {RiskKind.EVICTION, RiskKind.PLAINTEXT}
         partitions = SYSTEM, keys.partition(namespace)
-        # An installation that is under way starts all the same: a replica may only be away.
-        if not any([(await self._store.changes(each, None)).head for each in partitions]):
+        # A store that already has data may lack durability: a Redis replica may just be down.
+        if not any([(await self._store.changes(partition, None)).head for partition in partitions]):
             fatal.add(RiskKind.DURABILITY)
         for risk in (risks := await self._find()):
             if risk.kind in fatal:
@@ -35,11 +35,11 @@ class RiskMonitor:
         self._publish(await self._find())
 
     async def _find(self) -> list[Risk]:
-        return [each for each in await self._store.risks() if each.kind not in self._accepted]
+        return [risk for risk in await self._store.risks() if risk.kind not in self._accepted]
 
     def _publish(self, risks: list[Risk]) -> None:
         for kind in RiskKind:
-            metrics.STORE_RISKS.labels(kind).set(sum(each.kind == kind for each in risks))
+            metrics.STORE_RISKS.labels(kind).set(sum(risk.kind == kind for risk in risks))
         for risk in risks:
             if risk not in self._logged:
                 log.warning("the store is at risk", risk=risk.kind, detail=risk.message)

@@ -1,6 +1,6 @@
-"""Has one worker of each snapshot store clear away the uploads that dead workers have left.
+"""Has one worker of each snapshot store delete the uploads that dead workers left unfinished.
 
-A store is swept when one of its workers comes or goes, and every hour besides.
+A snapshot store is swept every hour, and whenever one of its workers joins or leaves.
 """
 
 import asyncio
@@ -20,10 +20,11 @@ from rewarm_server.worker_clients import WorkerClients
 
 log = structlog.get_logger()
 
-_HOURLY, _REST_SECONDS, _CALL_SECONDS, _STORES_AT_ONCE = 3600, 5, 600, 32
+_FULL_SWEEP_INTERVAL, _COOLDOWN_SECONDS, _CALL_TIMEOUT = 3600, 5, 600
+_MAX_CONCURRENT_SWEEPS = 32
 
-# A snapshot store's URL and id.
-StoreName = tuple[str, str]
+# A snapshot store is identified by its URL and its id.
+SnapshotStoreKey = tuple[str, str]
 
 
 class UploadSweeper:
@@ -31,17 +32,17 @@ class UploadSweeper:
         self._namespace = namespace
         self._worker_clients = worker_clients
         self._alive = BitMap()
-        self._store_by_slot: dict[int, StoreName] = {}
-        self._next_full_round = 0.0
-        self._due: set[StoreName] = set()
-        self._under_way: dict[StoreName, asyncio.Task[None]] = {}
+        self._store_by_slot: dict[int, SnapshotStoreKey] = {}
+        self._next_full_sweep = 0.0
+        self._due: set[SnapshotStoreKey] = set()
+        self._running: dict[SnapshotStoreKey, asyncio.Task[None]] = {}
 
     def sweep_due(self, fleet: Fleet) -> None:
         workers = fleet.workers
         alive = BitMap(workers.by_capability.of(protocol.DELETION_MARKERS) - workers.lost)
         changed, self._alive = alive ^ self._alive, alive
-        if time.monotonic() >= self._next_full_round:
-            self._next_full_round = time.monotonic() + _HOURLY
+        if time.monotonic() >= self._next_full_sweep:
+            self._next_full_sweep = time.monotonic() + _FULL_SWEEP_INTERVAL
             changed |= alive
         for slot in changed:
             if store := self._store_by_slot.pop(slot, None):
@@ -49,23 +50,23 @@ class UploadSweeper:
             if slot in alive and (worker := workers.by_slot[slot]).snapshot_store:
                 self._store_by_slot[slot] = worker.snapshot_store, worker.snapshot_store_id
                 self._due.add(self._store_by_slot[slot])
-        free_turns = _STORES_AT_ONCE - len(self._under_way)
-        for store in list(self._due - self._under_way.keys())[:free_turns]:
+        limit = _MAX_CONCURRENT_SWEEPS - len(self._running)
+        for store in list(self._due - self._running.keys())[:limit]:
             self._due.remove(store)
-            if able := workers.with_store(*store) & alive:
-                worker = workers.by_slot[able[random.randrange(len(able))]]
-                self._under_way[store] = asyncio.create_task(self._sweep(store, worker))
+            if candidates := workers.with_store(*store) & alive:
+                worker = workers.by_slot[candidates[random.randrange(len(candidates))]]
+                self._running[store] = asyncio.create_task(self._sweep(store, worker))
 
     async def stop(self) -> None:
-        await cancel_all(self._under_way.values())
+        await cancel_all(self._running.values())
 
-    async def _sweep(self, store: StoreName, worker: Worker) -> None:
+    async def _sweep(self, store: SnapshotStoreKey, worker: Worker) -> None:
         try:
-            async with self._worker_clients.connect(worker) as reached:
+            async with self._worker_clients.connect(worker) as client:
                 request = calls.SweepRequest(namespace=self._namespace)
-                await reached.call(request, calls.SweepResponse, _CALL_SECONDS)
+                await client.call(request, calls.SweepResponse, _CALL_TIMEOUT)
         except RewarmError as error:
             log.warning("could not sweep a snapshot store", store=store[0], error=str(error))
             self._due.add(store)
-        await asyncio.sleep(_REST_SECONDS)
-        del self._under_way[store]
+        await asyncio.sleep(_COOLDOWN_SECONDS)
+        del self._running[store]

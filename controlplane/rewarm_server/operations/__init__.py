@@ -1,1 +1,1 @@
-"""Work that edits several nouns or takes several steps. Handlers and controllers share it."""
+"""Work that spans several kinds of record or several steps, for handlers and controllers."""

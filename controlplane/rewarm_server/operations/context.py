@@ -15,8 +15,8 @@ from rewarm_server.worker_clients import WorkerClients
 from rewarm_server.workers.liveness import LeasePolicy
 from rewarm_server.workers.renewals import RenewalBatcher
 
-# At shutdown, this is enough for a placed launch to reach its worker, which then continues alone.
-_LAUNCH_GRACE = 1.0
+# At shutdown, a placed launch gets this long to reach its worker, which then continues alone.
+_LAUNCH_GRACE_SECONDS = 1.0
 
 
 class Namespace:
@@ -45,7 +45,7 @@ class Namespace:
 
     @property
     def policy(self) -> LeasePolicy:
-        """The lease policy for the fleet's present size."""
+        """Return the lease policy, scaled to the fleet's current size."""
         return self._policy.scaled_to(len(self.mirror.view.workers))
 
     async def find_runtime(self, runtime_id: str) -> Runtime | None:
@@ -55,11 +55,11 @@ class Namespace:
 
     async def read_clock(self) -> Clock:
         """Read the store's clock with its last outage, and record that a replica is up."""
-        outage = min(1.0, self.policy.lease * 0.6)
-        return await self.store.tick(self.mirror.partition, outage)
+        shortest_outage = min(1.0, self.policy.lease * 0.6)
+        return await self.store.tick(self.mirror.partition, shortest_outage)
 
     async def close(self) -> None:
-        await self.launches.stop(_LAUNCH_GRACE)
+        await self.launches.stop(_LAUNCH_GRACE_SECONDS)
         await self.snapshot_gc.stop()
         self.worker_clients.close()
         await self.catalog.stop()

@@ -1,4 +1,4 @@
-"""Launches a sandbox: reserve a worker, call it, and after a failure try the next."""
+"""Launches a sandbox: reserves a worker, calls it, and tries another worker after a failure."""
 
 from random import random
 
@@ -23,7 +23,7 @@ async def launch_sandbox(namespace: Namespace, request: pb.CreateSandboxRequest)
     capacity and never start.
     """
     if request.spec.sandbox_class == "microvm":
-        raise _does_not_run()
+        raise _microvm_error()
     return await namespace.launches.run(_launch(namespace, request))
 
 
@@ -54,26 +54,27 @@ async def _launch(namespace: Namespace, request: pb.CreateSandboxRequest) -> pb.
 
 
 async def _find_source(namespace: Namespace, snapshot_id: str) -> RestoreSource:
-    stored = await namespace.catalog.entries([snapshot_id])
-    if (need := (await namespace.catalog.requirements_of(stored)).get(snapshot_id)) is None:
+    entry, requirements = await namespace.catalog.lookup(snapshot_id)
+    if not (entry and requirements):
         raise not_found(snapshot_id)
-    if need.stamp.runtime.sandbox_class == "microvm":
-        raise _does_not_run()
-    snapshot = stored[snapshot_id].record.snapshot
+    if requirements.stamp.runtime.sandbox_class == "microvm":
+        raise _microvm_error()
+    snapshot = entry.record.snapshot
     if location := Location.of(snapshot.location, namespace.name, snapshot_id):
-        return RestoreSource(need, location, snapshot.resources)
+        return RestoreSource(requirements, location, snapshot.resources)
     raise FailedPrecondition(
         "SNAPSHOT_HAS_NO_FILES",
         f'snapshot "{snapshot_id}" was not taken by CheckpointSandbox, so no worker has its '
-        "manifest; use Reserve, and restore it your own way",
+        "manifest; use Reserve, and restore it yourself",
     )
 
 
 async def _call_worker(
     namespace: Namespace, plan: LaunchPlan, launch: Launch
 ) -> pb.Sandbox | LaunchFailure:
-    """Send the launch to its worker. Raise if it may have started, since a retry would copy it."""
-    sandbox, was_sent = launch.sandbox, not launch.is_new
+    """Send the launch to its worker. Raise if it may have started: a retry could run it twice."""
+    sandbox = launch.sandbox
+    was_sent = not launch.is_new
     try:
         worker = namespace.mirror.view.worker(sandbox.worker_id)
         async with namespace.worker_clients.connect(worker) as client:
@@ -94,9 +95,9 @@ async def _call_worker(
 
 
 async def _abandon(namespace: Namespace, failure: LaunchFailure) -> None:
-    mirror, why = namespace.mirror, str(failure.error)
+    mirror, reason = namespace.mirror, str(failure.error)
     await mirror.transact(
-        lambda fleet: (launch_plan.abandon(fleet, failure.launch, why, mirror.now()), None)
+        lambda fleet: (launch_plan.abandon(fleet, failure.launch, reason, mirror.now()), None)
     )
 
 
@@ -112,14 +113,12 @@ async def _report_restore(
         outcome=pb.RESTORE_OUTCOME_FAILED if failure else pb.RESTORE_OUTCOME_SUCCEEDED,
         detail=str(failure.error) if failure else "",
     )
-    blames = failure is not None and plan.blames_worker(failure)
-    await placement.report_restore(
-        namespace, report, ROOT, sandbox.snapshot_id, blames_worker=blames
-    )
+    demote = failure is not None and plan.is_workers_fault(failure)
+    await placement.report_restore(namespace, report, ROOT, sandbox.snapshot_id, demote=demote)
 
 
-def _does_not_run() -> FailedPrecondition:
+def _microvm_error() -> FailedPrecondition:
     return FailedPrecondition(
         "CLASS_DOES_NOT_RUN",
-        "the class microvm registers and matches only; use Reserve, and run it your own way",
+        "Rewarm schedules the class microvm but does not run it; use Reserve, and run it yourself",
     )

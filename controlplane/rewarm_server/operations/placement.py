@@ -1,4 +1,4 @@
-"""The one placement loop, for Reserve and for every launch, and the outcome of a restore."""
+"""The placement loop, which Reserve and every launch share, and the reporting of restores."""
 
 from collections.abc import Callable
 from random import random
@@ -19,19 +19,19 @@ T = TypeVar("T")
 
 
 async def place(namespace: Namespace, decide: Callable[[Fleet, str], Placement[T]]) -> Placement[T]:
-    """Decide on a worker and commit, until the decision holds.
+    """Choose a worker and commit the placement, retrying after each conflict.
 
-    `decide` gets the fleet, and the id of a worker to prefer or "".
+    `decide` takes the fleet and the id of a preferred worker, which may be empty.
     """
     mirror = namespace.mirror
 
     async def attempt() -> Placement[T]:
         placement = await mirror.decide(lambda fleet: decide(fleet, ""))
         if placement.start and placement.start.is_fallback:
-            # Like a refusal, a fallback to a cold start must rest on the latest state.
+            # Like a refusal, a fallback to a cold start must be based on the latest state.
             placement = decide(await mirror.latest(), "")
         worker_id = placement.worker_id
-        # Placements on one worker conflict, so within a replica they queue for it.
+        # Placements on one worker conflict, so a replica commits them one at a time.
         async with namespace.placement_locks.acquire(worker_id) as waited:
             if waited:
                 placement = await mirror.decide(lambda fleet: decide(fleet, worker_id))
@@ -61,19 +61,17 @@ async def report_restore(
     caller: Caller,
     snapshot_id: str = "",
     *,
-    blames_worker: bool = True,
+    demote: bool = True,
 ) -> None:
-    """Record how a restore went. A failure lowers the worker's rank, if it `blames_worker`."""
+    """Record a restore's outcome. With `demote`, a failure lowers the worker's rank."""
     mirror = namespace.mirror
-    news = await mirror.transact(
-        lambda fleet: outcomes.report(
-            fleet, request, caller, mirror.now(), snapshot_id, blames_worker=blames_worker
-        )
+    changes = await mirror.transact(
+        lambda fleet: outcomes.record(fleet, request, caller, mirror.now(), snapshot_id, demote)
     )
-    if news.has_failed:
-        metrics.count_failed_restore(namespace.name, news.pool)
-    if news.has_started_cold:
-        count_start(namespace, Start(news.pool, starts.RESTORE_FAILED))
+    if changes.has_failed:
+        metrics.count_failed_restore(namespace.name, changes.pool)
+    if changes.has_started_cold:
+        count_start(namespace, Start(changes.pool, starts.RESTORE_FAILED))
 
 
 def count_start(namespace: Namespace, start: Start | None) -> None:

@@ -1,13 +1,12 @@
-"""Deletes the registrations of a pool's workers that its orchestrator no longer knows."""
+"""Reconciles a pool with its orchestrator's list of workers, by deleting stale registrations."""
 
 import asyncio
+from itertools import compress
 
 from rewarm import v1 as pb
 from rewarm_server.fleet import keys
-from rewarm_server.fleet.model import Worker
-from rewarm_server.fleet.state import Fleet
 from rewarm_server.operations.context import Namespace
-from rewarm_server.pools import ghosts
+from rewarm_server.pools import stale
 from rewarm_server.store.base import GRACE_FACTOR
 from rewarm_server.store.edit import Conflict, retry_on_conflict
 from rewarm_server.workers import registration
@@ -16,40 +15,37 @@ from rewarm_server.workers import registration
 async def reconcile_pool(
     namespace: Namespace, request: pb.ReconcilePoolRequest
 ) -> pb.ReconcilePoolResponse:
-    mirror, deleted, spared = namespace.mirror, list[str](), set[str]()
-
-    def find(fleet: Fleet) -> list[Worker]:
-        template = fleet.pools.get(request.pool, pb.Pool()).hostname_template
-        return ghosts.select(fleet.workers.in_order(request.pool), template, request)
-
+    mirror = namespace.mirror
+    deleted, spared = list[str](), set[str]()
     fleet = await mirror.latest()
-    ghosts.check_matches(list(fleet.workers.in_order(request.pool)), request)
-    found = find(fleet)
-    found = ghosts.not_repeated(
-        found, await mirror.deadlines([keys.REPEATS + each.id for each in found]), request
-    )
-    # A worker that registers while this runs is newer than any list, whatever list_time says.
-    suspects = {(worker.id, worker.register_time) for worker in found}
+    stale.check_list_matches(fleet, request)
+    unlisted = stale.find_unlisted(fleet, request)
+    repeats = await mirror.deadlines([keys.REPEATS + worker.id for worker in unlisted])
+    # A worker that registers during this call is newer than the list, whatever list_time says.
+    suspects = {
+        worker.id: worker.register_time
+        for worker, deadline in zip(unlisted, repeats, strict=True)
+        if not stale.has_registered_again(deadline, request)
+    }
 
     async def attempt() -> None:
-        # A heartbeat changes no record, so no commit can rest on it. It is read last instead.
+        # A heartbeat changes no record, so a commit cannot depend on it. Read heartbeats last.
         if not request.force:
-            spared.update(await _beating(namespace, [each for each, _ in suspects]))
+            spared.update(await _with_recent_heartbeat(namespace, list(suspects)))
         fleet = mirror.view
-        doomed = [
-            each
-            for each in find(fleet)
-            if (each.id, each.register_time) in suspects and each.id not in spared
+        workers = [
+            worker
+            for worker in stale.find_unlisted(fleet, request)
+            if suspects.get(worker.id) == worker.register_time and worker.id not in spared
         ]
         if request.dry_run:
-            deleted.extend(each.id for each in doomed)
+            deleted.extend(worker.id for worker in workers)
             return
-        edits = (
-            registration.remove(fleet, each).read(keys.POOLS + request.pool) for each in doomed
-        )
-        done = await asyncio.gather(*map(mirror.submit, edits))
-        deleted.extend(worker.id for worker, ok in zip(doomed, done, strict=True) if ok)
-        if not all(done):
+        pool_key = keys.POOLS + request.pool
+        edits = (registration.remove(fleet, worker).read(pool_key) for worker in workers)
+        committed = await asyncio.gather(*map(mirror.submit, edits))
+        deleted.extend(worker.id for worker in compress(workers, committed))
+        if not all(committed):
             raise Conflict
 
     await retry_on_conflict(attempt)
@@ -58,17 +54,17 @@ async def reconcile_pool(
     )
 
 
-async def _beating(namespace: Namespace, worker_ids: list[str]) -> list[str]:
-    """Those of the workers that have sent a heartbeat within their last interval."""
+async def _with_recent_heartbeat(namespace: Namespace, worker_ids: list[str]) -> list[str]:
+    """Return the ids of the workers that have sent a heartbeat within the last interval."""
     policy, clock = namespace.policy, await namespace.read_clock()
-    interval, now = policy.heartbeat_interval, clock.now
-    # No heartbeat could arrive during an outage, so the last one before it counts.
+    now = clock.now
+    # No heartbeat can arrive during an outage, so measure from the start of a recent one.
     if clock.grace_left(policy.lease) > 0:
         outage = (clock.grace_until - clock.up_since) / GRACE_FACTOR
         now = clock.up_since - outage
-    deadlines = await namespace.mirror.deadlines([keys.HEARTBEATS + each for each in worker_ids])
+    deadlines = await namespace.mirror.deadlines([keys.HEARTBEATS + key for key in worker_ids])
     return [
         worker_id
         for worker_id, deadline in zip(worker_ids, deadlines, strict=True)
-        if ghosts.has_recent_heartbeat(deadline, interval, now)
+        if stale.has_recent_heartbeat(deadline, policy.heartbeat_interval, now)
     ]

@@ -1,4 +1,4 @@
-"""Rebuilding the catalogue from the manifests that workers can read."""
+"""Rebuilds the catalogue from the manifests that workers can read."""
 
 import asyncio
 import contextlib
@@ -16,10 +16,10 @@ from rewarm_server import validation
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.operations.context import Namespace
-from rewarm_server.snapshots import entries, stamping, uploads
+from rewarm_server.snapshots import entries, stamping
 from rewarm_server.store.edit import retry_on_conflict
 
-_WORKERS_AT_ONCE, _PROBLEMS = 32, 100
+_MAX_CONCURRENT_WORKERS, _MAX_PROBLEMS = 32, 100
 
 
 class Reindexing:
@@ -33,91 +33,83 @@ class Reindexing:
         fleet = await self._namespace.mirror.latest()
         workers = list(fleet.workers.among(fleet.workers.hosting))
         self._result.worker_count = len(workers)
-        # Each store is read once, by the first of its workers that can. The newest see the most.
+        # One worker reads each snapshot store. Prefer a live one that reads the most formats.
         stores_read = set()
-        for worker in sorted(
-            workers, key=lambda each: (each.lost_time, -len(each.snapshot_formats))
-        ):
+        for worker in sorted(workers, key=lambda w: (w.lost_time, -len(w.snapshot_formats))):
             store = worker.snapshot_store, worker.snapshot_store_id
-            if store[0] and store not in stores_read and await self._visit(worker, True):
+            if store[0] and store not in stores_read and await self._read_manifests(worker, True):
                 stores_read.add(store)
         pending = iter(workers)
 
-        async def visit_some() -> None:
+        async def read_pending() -> None:
             for worker in pending:
-                await self._visit(worker, include_store=False)
+                await self._read_manifests(worker, include_store=False)
 
-        await asyncio.gather(*(visit_some() for _ in range(_WORKERS_AT_ONCE)))
+        await asyncio.gather(*(read_pending() for _ in range(_MAX_CONCURRENT_WORKERS)))
         self._result.added_count = len(self._added)
         return self._result
 
-    async def _visit(self, worker: Worker, include_store: bool) -> bool:
+    async def _read_manifests(self, worker: Worker, include_store: bool) -> bool:
         namespace = self._namespace
         request = calls.ManifestsRequest(
             namespace=namespace.name, include_store=include_store, include_deleted=True
         )
-        with self._noting_problems(worker):
-            async with namespace.worker_clients.connect(worker) as host:
-                async for manifest in host.stream(request, calls.ManifestsResponse):
-                    step = self._remove if manifest.deleted_location else self._enter
-                    with self._noting_problems(worker):
+        with self._recording_problems(worker):
+            async with namespace.worker_clients.connect(worker) as client:
+                async for manifest in client.stream(request, calls.ManifestsResponse):
+                    step = self._remove if manifest.deleted_location else self._index
+                    with self._recording_problems(worker):
                         await retry_on_conflict(partial(step, worker, manifest))
             return True
         return False
 
     @contextlib.contextmanager
-    def _noting_problems(self, worker: Worker) -> Iterator[None]:
+    def _recording_problems(self, worker: Worker) -> Iterator[None]:
         try:
             yield
         except RewarmError as error:
             if error.reason == "STORE_UNAVAILABLE":
                 raise
             problem, problems = shorten(f"{worker.id}: {error}", 1024), self._result.problems
-            if len(problems) < _PROBLEMS and problem not in problems:
+            if len(problems) < _MAX_PROBLEMS and problem not in problems:
                 problems.append(problem)
 
     async def _remove(self, worker: Worker, marker: calls.ManifestsResponse) -> None:
-        """Remove a snapshot that was deleted, and is back since the store was rolled back."""
+        """Remove a deleted snapshot that a rollback of the store has brought back."""
         if (location := Location.parse(marker.deleted_location)) is None:
             return
-        entry = (await self._catalog.entries([location.snapshot_id])).get(location.snapshot_id)
+        entry = await self._catalog.get_entry(location.snapshot_id)
         if entry and entry.record.snapshot.location == marker.deleted_location:
             is_holder = worker.id in entry.record.snapshot.holder_worker_ids
             if location.store == worker.snapshot_store if location.store else is_holder:
                 self._namespace.snapshot_gc.collect(await self._catalog.remove(entry))
                 self._result.removed_count += 1
 
-    async def _enter(self, worker: Worker, manifest: calls.ManifestsResponse) -> None:
-        request, location = _checked(manifest, worker, self._namespace.name)
+    async def _index(self, worker: Worker, manifest: calls.ManifestsResponse) -> None:
+        request, location = _parse_manifest(manifest, worker, self._namespace.name)
         snapshot_id = request.snapshot_id
-        old = (await self._catalog.entries([snapshot_id])).get(snapshot_id)
+        old = await self._catalog.get_entry(snapshot_id)
         if old and old.record.snapshot.location == request.location:
-            new, holders = copy(old.record), old.record.snapshot.holder_worker_ids
-            new.snapshot.holder_worker_ids[:] = stamping.holders(
-                [*holders, *request.holder_worker_ids]
-            )
-            # The files are in this worker's store, whatever id that had when they were written.
+            new = copy(old.record)
+            holders = [*new.snapshot.holder_worker_ids, *request.holder_worker_ids]
+            new.snapshot.holder_worker_ids[:] = stamping.sorted_holders(holders)
+            # The files are in this worker's snapshot store, even if its id has changed since.
             new.snapshot.store_id = request.store_id or new.snapshot.store_id
             if new != old.record:
-                await self._catalog.commit(
-                    snapshot_id, entries.replacement(self._namespace.name, old, new)
-                )
+                await self._catalog.replace(old, new)
         elif await self._catalog.has(snapshot_id, entries.garbage_key(location)):
             return
         elif old is None:
             await self._add(request, manifest)
         else:
-            left_out, kept = request.location, old.record.snapshot
-            # Of two manifests under one id the later counts, in whichever order they are read.
-            if snapshot_id in self._added and seconds(kept.create_time) < seconds(
-                manifest.create_time
-            ):
-                await self._catalog.commit(
-                    snapshot_id, entries.replacement(self._namespace.name, old, None)
-                )
+            skipped, existing = request.location, old.record.snapshot
+            # If two manifests have the same id, the later one wins, whichever is read first.
+            is_later = seconds(manifest.create_time) > seconds(existing.create_time)
+            if snapshot_id in self._added and is_later:
+                await self._catalog.replace(old, None)
                 await self._add(request, manifest)
-                left_out = kept.location
-            message = f"{left_out} is left out, since another snapshot has its id"
+                skipped = existing.location
+            message = f"{skipped} was skipped, since another snapshot has its id"
             raise AlreadyExists("SNAPSHOT_EXISTS", message)
 
     async def _add(
@@ -126,27 +118,27 @@ class Reindexing:
         stamp = NamedRuntime.from_proto(request.runtime)
         record = stamping.new_record(request, stamp, seconds(manifest.create_time))
         record.snapshot.worker_id = manifest.worker_id[:253]
-        record.snapshot.sandbox_id, ttl = manifest.sandbox_id[:253], 0.0
+        record.snapshot.sandbox_id = manifest.sandbox_id[:253]
+        ttl = 0.0
         if manifest.HasField("expire_time"):
-            # One that has expired meanwhile is entered too, so that its files are deleted.
+            # An expired snapshot is added too, so that its files get deleted.
             record.snapshot.expire_time.CopyFrom(manifest.expire_time)
             ttl = max(seconds(manifest.expire_time) - self._namespace.mirror.now(), 0.001)
-        creation = entries.creation(self._namespace.name, record, stamp.runtime, ttl)
-        await uploads.guard(creation, record.snapshot, self._catalog)
-        await self._catalog.commit(request.snapshot_id, creation)
+        await self._catalog.add(record, stamp.runtime, ttl)
         self._added.add(request.snapshot_id)
 
 
-def _checked(
+def _parse_manifest(
     manifest: calls.ManifestsResponse, worker: Worker, namespace: str
 ) -> tuple[pb.CreateSnapshotRequest, Location]:
-    """A worker speaks of no other holder than itself."""
+    """Validate a manifest, in which a worker may name no holder but itself."""
     if manifest.problem:
         raise InvalidArgument("SNAPSHOT_DAMAGED", manifest.problem)
     request = manifest.snapshot
     validation.check(request)
     location = Location.of(request.location, namespace, request.snapshot_id)
-    foreign = request.worker_id or set(request.holder_worker_ids) - {worker.id}
-    if location is None or foreign:
-        raise InvalidArgument("SNAPSHOT_DAMAGED", f"{request.snapshot_id} has a foreign manifest")
+    names_others = request.worker_id or set(request.holder_worker_ids) - {worker.id}
+    if location is None or names_others:
+        message = f"the manifest of {request.snapshot_id} names another location or worker"
+        raise InvalidArgument("SNAPSHOT_DAMAGED", message)
     return request, location

@@ -1,4 +1,4 @@
-"""Takes a registration or a heartbeat, with its report of the launches that the worker runs.
+"""Handles a registration or a heartbeat, with its report of the launches that the worker runs.
 
 One edit changes the worker's record, its report, reservations, sandboxes and enrollments.
 """
@@ -20,7 +20,7 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.workers import registration
 from rewarm_server.workers.registration import Heartbeat
 
-Reporting = pb.RegisterWorkerRequest | Heartbeat
+_Request = pb.RegisterWorkerRequest | Heartbeat
 
 
 async def register_worker(
@@ -53,10 +53,10 @@ def on_register(
 ) -> tuple[Edit, Worker]:
     edit, worker = registration.register(fleet, request, caller, lease, now)
     if _has_report(request):
-        _accept(edit, fleet, worker, request, now)
+        _apply_report(edit, fleet, worker, request, now)
     else:
-        # A new process numbers its reports from the start. Until its first, the last one stands.
-        _store(edit, fleet, worker, fleet.report(worker.id)._replace(sequence=0))
+        # A new process restarts its sequence. The stored report stays until it sends one.
+        _put_report(edit, fleet, worker, fleet.report(worker.id)._replace(sequence=0))
     return edit, worker
 
 
@@ -64,42 +64,42 @@ def on_heartbeat(
     fleet: Fleet, request: Heartbeat, caller: Caller, lease: float, now: float
 ) -> tuple[Edit, Worker]:
     edit, worker = registration.heartbeat(fleet, request, caller, lease)
-    # Calls can overtake each other. Reports without a sequence number are taken as they come.
+    # Calls can arrive out of order. A report without a sequence number is always accepted.
     is_outdated = 0 < request.report_sequence <= fleet.report(worker.id).sequence
     if _has_report(request) and not is_outdated:
-        _accept(edit, fleet, worker, request, now)
+        _apply_report(edit, fleet, worker, request, now)
     return edit, worker
 
 
-def _has_report(request: Reporting) -> bool:
+def _has_report(request: _Request) -> bool:
     return bool(request.report_sequence or request.sandboxes)
 
 
-def _accept(edit: Edit, fleet: Fleet, worker: Worker, request: Reporting, now: float) -> None:
+def _apply_report(edit: Edit, fleet: Fleet, worker: Worker, request: _Request, now: float) -> None:
     """Store a report, and free the reservations of the sandboxes that have ended."""
     old = fleet.report(worker.id)
-    known = {named.runtime.id: named for named in reversed(worker.runtimes)} | dict(old.runtimes)
+    by_id = {named.runtime.id: named for named in reversed(worker.runtimes)} | dict(old.runtimes)
     sandboxes, runtimes = {}, {}
     for entry in request.sandboxes:
-        runtime_id, earlier = entry.runtime_id, old.sandboxes.get(entry.sandbox_id)
+        runtime_id, previous = entry.runtime_id, old.sandboxes.get(entry.sandbox_id)
         if reservation := fleet.reservation_on(worker.id, entry.sandbox_id):
             runtime_id = reservation.runs_under.runtime.id
-            known[runtime_id] = reservation.runs_under
+            by_id[runtime_id] = reservation.runs_under
         elif not runtime_id:
-            runtime_id = earlier.runtime_id if earlier else worker.default_runtime.id
-        if runtime_id in known:
-            runtimes[runtime_id] = known[runtime_id]
+            runtime_id = previous.runtime_id if previous else worker.default_runtime.id
+        if runtime_id in by_id:
+            runtimes[runtime_id] = by_id[runtime_id]
         elif runtime_id in fleet.runtimes.by_id:
             runtimes[runtime_id] = NamedRuntime(fleet.runtimes.by_id[runtime_id], "")
-        claimed = seconds(entry.create_time)
+        reported_time = seconds(entry.create_time)
         sandboxes[entry.sandbox_id] = ReportedSandbox(
             Resources.from_proto(entry.resources),
             runtime_id,
-            since=claimed or (earlier.since if earlier else now),
-            # The store's clock counts before the worker's word.
+            since=reported_time or (previous.since if previous else now),
+            # Prefer the store's clock to the time that the worker reports.
             launch_time=(reservation.create_time if reservation else 0)
-            or claimed
-            or (earlier.launch_time if earlier else 0),
+            or reported_time
+            or (previous.launch_time if previous else 0),
         )
     for sandbox_id in sandboxes.keys() ^ old.sandboxes.keys():
         edit.read(keys.RESERVATIONS + sandbox_id)
@@ -108,42 +108,42 @@ def _accept(edit: Edit, fleet: Fleet, worker: Worker, request: Reporting, now: f
         elif not fleet.reservation_on(worker.id, sandbox_id):
             edit.touch(keys.mark("sandbox", sandbox_id))
     for detail in request.sandbox_details:
-        _accept_detail(edit, fleet, worker, detail, now, is_listed=detail.sandbox_id in sandboxes)
-    # Every registration starts the count anew, even one whose list has no number.
-    unnumbered = 0 if isinstance(request, pb.RegisterWorkerRequest) else old.sequence
-    sequence = request.report_sequence or unnumbered
-    _store(edit, fleet, worker, Report(sequence, sandboxes, runtimes, _withheld(worker, request)))
+        _apply_detail(edit, fleet, worker, detail, now, is_listed=detail.sandbox_id in sandboxes)
+    # Every registration resets the sequence, even if its report has no number.
+    default_sequence = 0 if isinstance(request, pb.RegisterWorkerRequest) else old.sequence
+    sequence = request.report_sequence or default_sequence
+    report = Report(sequence, sandboxes, runtimes, _withheld(worker, request))
+    _put_report(edit, fleet, worker, report)
 
 
-def _accept_detail(
+def _apply_detail(
     edit: Edit, fleet: Fleet, worker: Worker, detail: pb.Sandbox, now: float, *, is_listed: bool
 ) -> None:
-    ownership.take_report(edit, fleet, worker, detail, now)
-    # One that began and ended between two reports was never listed, and yet holds a reservation.
+    ownership.apply_report(edit, fleet, worker, detail, now)
+    # A launch that began and ended between two reports was never listed, but has a reservation.
     stored = fleet.sandboxes.get(detail.sandbox_id)
-    was_live = (
-        stored
-        and stored.sandbox.launch_id == detail.launch_id
-        and records.is_live(fleet, stored.sandbox)
-    )
-    if was_live and has_ended(detail) and not is_listed:
+    if is_listed or not stored or stored.sandbox.launch_id != detail.launch_id:
+        return
+    if has_ended(detail) and records.is_live(fleet, stored.sandbox):
         edit.read(keys.RESERVATIONS + detail.sandbox_id)
         reservations.free_sandbox(edit, fleet, worker.id, detail.sandbox_id)
 
 
-def _withheld(worker: Worker, request: Reporting) -> Resources:
-    """What is neither free nor taken by its own sandboxes."""
+def _withheld(worker: Worker, request: _Request) -> Resources:
+    """Return the capacity that is neither free nor used by the worker's own sandboxes."""
     if not request.HasField("free"):
         return Resources()
     capacity, free = worker.capacity, request.free
-    own = [Usage.of(Resources.from_proto(each.resources)) for each in request.sandboxes]
+    used = [Usage.of(Resources.from_proto(sandbox.resources)) for sandbox in request.sandboxes]
     return Resources(
-        max(0, capacity.cpu_millis - free.cpu_millis - sum(it.cpu_millis for it in own)),
-        max(0, capacity.memory_bytes - free.memory_bytes - sum(it.memory_bytes for it in own)),
-        max(0, capacity.gpu_count - free.gpu_count - sum(it.gpu_count for it in own)),
+        max(0, capacity.cpu_millis - free.cpu_millis - sum(usage.cpu_millis for usage in used)),
+        max(
+            0, capacity.memory_bytes - free.memory_bytes - sum(usage.memory_bytes for usage in used)
+        ),
+        max(0, capacity.gpu_count - free.gpu_count - sum(usage.gpu_count for usage in used)),
     )
 
 
-def _store(edit: Edit, fleet: Fleet, worker: Worker, report: Report) -> None:
+def _put_report(edit: Edit, fleet: Fleet, worker: Worker, report: Report) -> None:
     if report != fleet.report(worker.id):
         edit.put(keys.REPORTS + worker.id, report.to_record())

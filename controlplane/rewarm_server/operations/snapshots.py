@@ -11,7 +11,7 @@ from rewarm.errors import AlreadyExists, FailedPrecondition
 from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.operations.context import Namespace
 from rewarm_server.sandboxes import records
-from rewarm_server.snapshots import entries, stamping, uploads
+from rewarm_server.snapshots import entries, stamping
 from rewarm_server.snapshots.entries import Entry
 from rewarm_server.store.base import Transaction
 from rewarm_server.store.edit import retry_on_conflict
@@ -23,11 +23,11 @@ _DELETION_WAIT_SECONDS = 2
 async def checkpoint_sandbox(
     namespace: Namespace, request: pb.CheckpointSandboxRequest
 ) -> pb.Snapshot:
-    """Have the sandbox's worker take a snapshot, which the worker then enters with `create`."""
+    """Have the sandbox's worker take a snapshot. The worker records it by calling `create`."""
     mirror, snapshot_id = namespace.mirror, request.snapshot_id
     sandbox = records.find(await mirror.latest(), request.sandbox_id)
-    ended_with = sandbox.state == pb.SANDBOX_STATE_CHECKPOINTED and sandbox.last_snapshot_id
-    if ended_with != snapshot_id:
+    final_snapshot_id = sandbox.state == pb.SANDBOX_STATE_CHECKPOINTED and sandbox.last_snapshot_id
+    if final_snapshot_id != snapshot_id:
         if await namespace.catalog.requirements([snapshot_id]):
             message = f'snapshot "{snapshot_id}" exists; delete it first, or use another id'
             raise AlreadyExists("SNAPSHOT_EXISTS", message)
@@ -42,22 +42,20 @@ async def create(namespace: Namespace, request: pb.CreateSnapshotRequest) -> pb.
         old, stamp = await _read(namespace, request.snapshot_id)
         if old and stamp:
             if old.record.request_digest == stamping.digest(request):
-                # With nothing to write, this still waits for any replicas of the store.
+                # An empty commit still waits for the store's replicas.
                 await namespace.catalog.commit(request.snapshot_id, Transaction())
-                return _whole(old.record, stamp)
+                return _to_api(old.record, stamp)
             raise AlreadyExists(
                 "SNAPSHOT_EXISTS",
                 f'snapshot "{request.snapshot_id}" was created by a different request, and a stamp '
                 "never changes; delete it first, or use another id",
             )
-        stamp = await _stamp(namespace, request)
+        stamp = await _resolve_stamp(namespace, request)
         if old:
             await namespace.catalog.remove(old)
         record = stamping.new_record(request, stamp, namespace.mirror.now())
-        creation = entries.creation(namespace.name, record, stamp.runtime, seconds(request.ttl))
-        await uploads.guard(creation, record.snapshot, namespace.catalog)
-        await namespace.catalog.commit(request.snapshot_id, creation)
-        return _whole(record, stamp)
+        await namespace.catalog.add(record, stamp.runtime, seconds(request.ttl))
+        return _to_api(record, stamp)
 
     return await retry_on_conflict(attempt)
 
@@ -66,14 +64,14 @@ async def get(namespace: Namespace, snapshot_id: str) -> pb.Snapshot:
     entry, stamp = await _read(namespace, snapshot_id)
     if not (entry and stamp):
         raise entries.not_found(snapshot_id)
-    return _whole(entry.record, stamp)
+    return _to_api(entry.record, stamp)
 
 
 async def delete(namespace: Namespace, snapshot_id: str) -> bool:
     async def attempt() -> bool:
         entry, stamp = await _read(namespace, snapshot_id)
         garbage = await namespace.catalog.remove(entry) if entry else []
-        # The leader would see to it within seconds, but most callers expect it done.
+        # The leader would delete the files within seconds, but most callers expect them gone.
         if deleting := namespace.snapshot_gc.collect(garbage):
             await asyncio.wait(deleting, timeout=_DELETION_WAIT_SECONDS)
         return stamp is not None
@@ -84,7 +82,7 @@ async def delete(namespace: Namespace, snapshot_id: str) -> bool:
 async def update_holders(
     namespace: Namespace, request: pb.UpdateSnapshotHoldersRequest, pool: str
 ) -> pb.Snapshot:
-    """Add and remove holders. `pool` is the one that the caller's token is confined to, if any."""
+    """Add and remove holders. `pool` is the pool that the caller's token is limited to, if any."""
 
     async def attempt() -> pb.Snapshot:
         old, stamp = await _read(namespace, request.snapshot_id)
@@ -94,27 +92,26 @@ async def update_holders(
             stamping.check_may_copy(namespace.mirror.view, old.record.snapshot, pool)
         new = copy.copy(old.record)
         holders = {*new.snapshot.holder_worker_ids, *request.add_worker_ids}
-        new.snapshot.holder_worker_ids[:] = stamping.holders(holders - {*request.remove_worker_ids})
+        holders.difference_update(request.remove_worker_ids)
+        new.snapshot.holder_worker_ids[:] = stamping.sorted_holders(holders)
         if new != old.record:
-            change = entries.replacement(namespace.name, old, new)
-            await namespace.catalog.commit(request.snapshot_id, change)
-        return _whole(new, stamp)
+            await namespace.catalog.replace(old, new)
+        return _to_api(new, stamp)
 
     return await retry_on_conflict(attempt)
 
 
 async def _read(namespace: Namespace, snapshot_id: str) -> tuple[Entry | None, NamedRuntime | None]:
-    """The stored entry, and its stamp unless it has expired."""
+    """Return the snapshot's entry, and its stamp unless the snapshot has expired."""
     await namespace.mirror.recent()
-    stored = await namespace.catalog.entries([snapshot_id])
-    need = (await namespace.catalog.requirements_of(stored)).get(snapshot_id)
-    return stored.get(snapshot_id), need.stamp if need else None
+    entry, requirements = await namespace.catalog.lookup(snapshot_id)
+    return entry, requirements.stamp if requirements else None
 
 
-async def _stamp(namespace: Namespace, request: pb.CreateSnapshotRequest) -> NamedRuntime:
+async def _resolve_stamp(namespace: Namespace, request: pb.CreateSnapshotRequest) -> NamedRuntime:
     if request.HasField("runtime"):
         return NamedRuntime.from_proto(request.runtime)
-    stamp = stamping.stamp(await namespace.mirror.latest(), request)
+    stamp = stamping.choose_stamp(await namespace.mirror.latest(), request)
     if isinstance(stamp, NamedRuntime):
         return stamp
     if (offered := NamedRuntime.from_proto(request.sandbox_runtime)).runtime.id == stamp:
@@ -128,7 +125,7 @@ async def _stamp(namespace: Namespace, request: pb.CreateSnapshotRequest) -> Nam
     )
 
 
-def _whole(record: SnapshotRecord, stamp: NamedRuntime) -> pb.Snapshot:
+def _to_api(record: SnapshotRecord, stamp: NamedRuntime) -> pb.Snapshot:
     snapshot = copy.copy(record.snapshot)
     snapshot.runtime.CopyFrom(stamp.to_proto())
     return snapshot

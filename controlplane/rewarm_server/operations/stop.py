@@ -1,4 +1,4 @@
-"""Stops a sandbox: record the stop, then call the worker. The leader retries what is left."""
+"""Stops a sandbox: records the stop, then calls the worker. The leader retries failed calls."""
 
 from rewarm import v1 as pb
 from rewarm._host import v1 as calls
@@ -11,23 +11,22 @@ from rewarm_server.store.mirror import Mirror
 from rewarm_server.v1.records_pb2 import SandboxRecord, StopRecord
 from rewarm_server.worker_clients import WorkerClient, WorkerUnreachable
 
-# A superseded launch runs beside the later one for as long as its checkpoint is tried.
+# A superseded launch keeps running beside the later one while its checkpoint is retried.
 _CHECKPOINT_RETRY_SECONDS = 60
-_TRANSIENT_FAILURES = frozenset(
-    {
-        "CHECKPOINT_FAILED",
-        "EXEC_RUNNING",
-        "SANDBOX_NOT_RUNNING",
-        "SNAPSHOT_EXISTS",
-        "UPLOAD_ABANDONED",
-        "SNAPSHOT_UNREACHABLE",
-    }
-)
+_TRANSIENT_FAILURES = {
+    "CHECKPOINT_FAILED",
+    "EXEC_RUNNING",
+    "SANDBOX_NOT_RUNNING",
+    "SNAPSHOT_EXISTS",
+    "UPLOAD_ABANDONED",
+    "SNAPSHOT_UNREACHABLE",
+}
 
 
 async def stop_sandbox(namespace: Namespace, sandbox_id: str, grace: float) -> pb.Sandbox | None:
-    """Stop a sandbox, and return it as it then stands. Return None if the id is unknown."""
-    mirror, ended = namespace.mirror, None
+    """Stop a sandbox and return its resulting status, or None if the id is unknown."""
+    mirror = namespace.mirror
+    ended = None
     stop = await mirror.transact(
         lambda fleet: ownership.request_stop(fleet, sandbox_id, grace, mirror.now())
     )
@@ -36,18 +35,19 @@ async def stop_sandbox(namespace: Namespace, sandbox_id: str, grace: float) -> p
         try:
             ended = await end_launch(namespace, stop)
         except WorkerUnreachable as error:
-            message = f"{error} The stop is remembered, and carried out when the worker is back"
+            message = f"{error} The stop is recorded, and will be retried when the worker is back"
             raise Unavailable(error.reason, message) from None
     record = SandboxRecord(sandbox=ended) if ended else mirror.view.sandboxes.get(sandbox_id)
     return records.to_api(mirror.view, record)
 
 
 async def end_launch(namespace: Namespace, stop: StopRecord) -> pb.Sandbox | None:
-    """Carry out a recorded stop. Return the ended launch, or None if its worker never had it."""
-    launch, mirror, ended = stop.sandbox, namespace.mirror, None
+    """Execute a recorded stop. Return the ended launch, or None if its worker never had it."""
+    launch, mirror = stop.sandbox, namespace.mirror
+    ended = None
     async with namespace.worker_clients.connect(mirror.view.worker(launch.worker_id)) as client:
         if stop.is_superseded:
-            await _save_superseded(mirror, client, stop)
+            await _checkpoint_superseded(mirror, client, stop)
         request = calls.StopRequest(launch_id=launch.launch_id, grace_seconds=stop.grace_seconds)
         try:
             ended = (await client.call(request, calls.StopResponse)).sandbox
@@ -56,18 +56,20 @@ async def end_launch(namespace: Namespace, stop: StopRecord) -> pb.Sandbox | Non
             pass  # The worker will refuse the launch if it still arrives.
 
     def confirm(fleet: Fleet) -> tuple[Edit, None]:
-        why, now = "it was stopped before it started", mirror.now()
-        edit = Edit() if ended else launch_plan.abandon(fleet, launch, why, now)
+        reason, now = "it was stopped before it started", mirror.now()
+        edit = Edit() if ended else launch_plan.abandon(fleet, launch, reason, now)
         return ownership.confirm_end(edit, fleet, ended or launch, now), None
 
     await mirror.transact(confirm)
     return ended
 
 
-async def _save_superseded(mirror: Mirror[Fleet], client: WorkerClient, stop: StopRecord) -> None:
+async def _checkpoint_superseded(
+    mirror: Mirror[Fleet], client: WorkerClient, stop: StopRecord
+) -> None:
     """Checkpoint a superseded launch. Raise if that fails and is worth another try."""
     launch = stop.sandbox
-    # An attempt that was cut off may have left a snapshot, so the id changes with each failure.
+    # An interrupted attempt may have left a snapshot, so the id changes after each failure.
     suffix = f"{launch.launch_id[:16]}-{stop.failure_count + 1}"
     request = pb.CheckpointSandboxRequest(
         sandbox_id=launch.sandbox_id, snapshot_id=f"{launch.sandbox_id[:200]}.superseded.{suffix}"
@@ -80,9 +82,9 @@ async def _save_superseded(mirror: Mirror[Fleet], client: WorkerClient, stop: St
     except WorkerUnreachable:
         raise
     except RewarmError as error:
-        why = str(error)
+        reason = str(error)
         failing_for = await mirror.transact(
-            lambda fleet: ownership.record_failed_checkpoint(fleet, launch, why, mirror.now())
+            lambda fleet: ownership.record_failed_checkpoint(fleet, launch, reason, mirror.now())
         )
         if error.reason in _TRANSIENT_FAILURES and failing_for < _CHECKPOINT_RETRY_SECONDS:
             raise

@@ -1,1 +1,1 @@
-"""Pool settings, and finding registrations whose workers are gone."""
+"""Pool settings, and the search for stale registrations."""

@@ -1,4 +1,4 @@
-"""A pool's settings."""
+"""Stores a pool's settings, and describes a pool for the API."""
 
 import copy
 
@@ -11,17 +11,16 @@ from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
 
 
-def apply(fleet: Fleet, wanted: pb.Pool) -> Edit:
-    pool = copy.copy(wanted)
+def apply(fleet: Fleet, requested: pb.Pool) -> Edit:
+    pool = copy.copy(requested)
     pool.worker_count = pool.ready_worker_count = 0
     index = fleet.runtimes
-    foreign = (
-        each for each in index.by_id.values() if pool.sandbox_class not in ("", each.sandbox_class)
+    of_other_class = union(
+        index.offering[runtime.id]
+        for runtime in index.by_id.values()
+        if pool.sandbox_class not in ("", runtime.sandbox_class)
     )
-    misfits = fleet.workers.by_pool.of(pool.name) & union(
-        index.offering[each.id] for each in foreign
-    )
-    if misfits:
+    if misfits := fleet.workers.by_pool.of(pool.name) & of_other_class:
         raise FailedPrecondition(
             "POOL_CLASS_MISMATCH",
             f'pool "{pool.name}" cannot be of class {pool.sandbox_class} while these workers have '

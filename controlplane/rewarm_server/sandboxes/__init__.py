@@ -1,1 +1,1 @@
-"""Sandbox records: where a launch goes, and which launch owns an id."""
+"""Sandbox records and specs, the placement of launches, and which launch owns an id."""

@@ -1,30 +1,31 @@
-"""Decides who keeps a sandbox that two workers report: the one whose launch was asked for last."""
+"""Decides which worker keeps a sandbox that several report. The latest requested launch wins."""
 
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet
 
 
 def to_stop(fleet: Fleet, worker: Worker) -> list[str]:
-    """List the sandboxes that this worker must stop, since another keeps them.
+    """Return the ids of the sandboxes that this worker must stop, since another keeps them.
 
-    A rewarm-worker gets none: the leader checkpoints its sandboxes before it ends them.
+    The list is empty for a rewarm-worker: the leader checkpoints and stops its duplicates.
     """
     if not fleet.duplicated or worker.access_digest:
         return []
-    own = fleet.duplicated.intersection(fleet.report(worker.id).sandboxes)
-    return sorted(each for each in own if keeper(fleet, each) not in (None, worker))
+    duplicated = fleet.duplicated.intersection(fleet.report(worker.id).sandboxes)
+    return sorted(key for key in duplicated if keeper(fleet, key) not in (None, worker))
 
 
 def keeper(fleet: Fleet, sandbox_id: str) -> Worker | None:
-    """Choose among the reporters that are alive, and first those in the pool that has the id."""
+    """Return the live worker that keeps the sandbox, preferring the current launch's pool."""
     record, reservation = fleet.sandboxes.get(sandbox_id), fleet.reservations.get(sandbox_id)
-    holder_id = reservation.worker_id if reservation else record.sandbox.worker_id if record else ""
-    holder = fleet.workers.get(holder_id)
+    owner_id = reservation.worker_id if reservation else record.sandbox.worker_id if record else ""
+    owner = fleet.workers.get(owner_id)
 
     def rank(worker: Worker) -> tuple[bool, float, float, str]:
-        is_outsider = holder is not None and holder.pool != worker.pool
+        is_in_other_pool = owner is not None and owner.pool != worker.pool
         running = fleet.report(worker.id).sandboxes[sandbox_id]
-        return is_outsider, -running.launch_time, running.since, worker.id
+        return is_in_other_pool, -running.launch_time, running.since, worker.id
 
     reporters = map(fleet.workers.get, fleet.reporters[sandbox_id])
-    return min((each for each in reporters if each and not each.lost_time), key=rank, default=None)
+    live = (worker for worker in reporters if worker and not worker.lost_time)
+    return min(live, key=rank, default=None)

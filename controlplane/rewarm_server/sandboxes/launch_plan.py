@@ -1,4 +1,4 @@
-"""Where a sandbox is tried next, given the workers on which it has already failed."""
+"""Decides where to launch a sandbox next, given the workers on which it has already failed."""
 
 import shlex
 from typing import NamedTuple
@@ -10,31 +10,23 @@ from rewarm._host.locations import Location
 from rewarm._rpc import statuses
 from rewarm._values.text import shorten
 from rewarm._values.times import timestamp
-from rewarm.errors import (
-    AlreadyExists,
-    FailedPrecondition,
-    ResourceExhausted,
-    RewarmError,
-)
+from rewarm.errors import AlreadyExists, FailedPrecondition, ResourceExhausted, RewarmError
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.sandboxes import ownership, records, specs
 from rewarm_server.scheduling import reservations, starts
-from rewarm_server.scheduling.selection import LaunchRequirements
 from rewarm_server.scheduling.starts import Placement
 from rewarm_server.snapshots.entries import RestoreRequirements
 from rewarm_server.store.edit import Edit
 from rewarm_server.v1.records_pb2 import SandboxRecord
 
 MAX_ATTEMPTS = 10
-# A start that fails on this many hosts for no clear reason is taken for the request's own fault.
+# After this many failures without a clear cause, the request itself is assumed to be at fault.
 MAX_UNCLEAR_FAILURES = 3
 
 
 class RestoreSource(NamedTuple):
-    """A snapshot to restore."""
-
-    need: RestoreRequirements
+    requirements: RestoreRequirements
     location: Location
     resources: pb.Resources
 
@@ -44,16 +36,10 @@ class LaunchFailure(NamedTuple):
     error: RewarmError
 
     @property
-    def worker_id(self) -> str:
-        return self.launch.worker_id
-
-    @property
     def is_restore_failure(self) -> bool:
-        """The worker may still start the sandbox cold."""
-        return (
-            self.launch.start == pb.START_KIND_WARM
-            and self.error.reason in protocol.RESTORE_FAILURES
-        )
+        """Return whether only the restore failed, so the worker may still start it cold."""
+        is_warm = self.launch.start == pb.START_KIND_WARM
+        return is_warm and self.error.reason in protocol.RESTORE_FAILURES
 
 
 class Launch(NamedTuple):
@@ -62,7 +48,7 @@ class Launch(NamedTuple):
     sandbox: pb.Sandbox
     runtime_id: str
     is_new: bool
-    """False if an earlier call has placed it."""
+    """This is False if an earlier call placed the sandbox."""
 
 
 class LaunchPlan(NamedTuple):
@@ -84,51 +70,53 @@ class LaunchPlan(NamedTuple):
 
     @property
     def should_give_up(self) -> bool:
-        """No other worker is likely to do better than those that have failed."""
-        reasons = [each.error.reason for each in self.failures]
-        passing = protocol.HOST_REFUSALS | protocol.RESTORE_FAILURES | {"WORKER_UNREACHABLE"}
+        """Return whether to stop trying, since another worker is unlikely to succeed."""
+        reasons = [failure.error.reason for failure in self.failures]
+        unclear = sum(reason in protocol.UNCLEAR_FAILURES for reason in reasons)
+        retryable = protocol.HOST_REFUSALS | protocol.RESTORE_FAILURES | {"WORKER_UNREACHABLE"}
         return (
-            reasons[-1] not in passing | protocol.UNCLEAR_FAILURES
-            or sum(each in protocol.UNCLEAR_FAILURES for each in reasons) == MAX_UNCLEAR_FAILURES
+            reasons[-1] not in retryable | protocol.UNCLEAR_FAILURES
+            or unclear == MAX_UNCLEAR_FAILURES
             or len(reasons) == MAX_ATTEMPTS
         )
 
-    def blames_worker(self, failure: LaunchFailure) -> bool:
-        """Say whether a failed restore should lower its worker's rank.
+    def is_workers_fault(self, failure: LaunchFailure) -> bool:
+        """Return whether a failed restore should lower its worker's rank.
 
-        Damaged files fail on any worker, and so may limits below those that the snapshot had.
+        Damaged files fail on any worker, and so may limits below the snapshot's original ones.
         """
-        had, given = self.source.resources if self.source else None, failure.launch.resources
-        is_cramped = had and (
-            given.memory_bytes < had.memory_bytes or given.cpu_millis < had.cpu_millis
+        limits = failure.launch.resources
+        original = self.source.resources if self.source else limits
+        return (
+            failure.error.reason == "RESTORE_FAILED"
+            and limits.memory_bytes >= original.memory_bytes
+            and limits.cpu_millis >= original.cpu_millis
         )
-        return failure.error.reason == "RESTORE_FAILED" and not is_cramped
 
     def final_error(self) -> RewarmError:
-        """The kind of the last failure, and the story of all."""
+        """Return an error of the last failure's type, whose message describes every failure."""
         return statuses.retold(self.failures[-1].error, self.describe_failures())
 
     def describe_failures(self) -> str:
-        told = dict.fromkeys(
-            f'on worker "{each.worker_id}": {each.error}' for each in reversed(self.failures)
-        )
-        return "; and ".join(told)
+        parts = [f'on worker "{launch.worker_id}": {error}' for launch, error in self.failures]
+        return "; and ".join(dict.fromkeys(reversed(parts)))
 
 
 def place(
-    fleet: Fleet, plan: LaunchPlan, now: float, chance: float, prefer: str = ""
+    fleet: Fleet, plan: LaunchPlan, now: float, tie_breaker: float, prefer: str = ""
 ) -> Placement[Launch]:
-    """Reserve a worker and record the sandbox, unless this very request has done so."""
-    request, previous = plan.request, plan.failures[-1].launch if plan.failures else None
+    """Reserve a worker and record the sandbox, unless an identical request already has."""
+    request = plan.request
+    previous = plan.failures[-1].launch if plan.failures else None
     if old := fleet.sandboxes.get(request.sandbox_id):
         if previous and records.is_stopped(old, previous):
             raise FailedPrecondition("SANDBOX_NOT_RUNNING", "it was stopped before it started")
-        if joined := _join(fleet, old, plan):
+        if existing := _find_existing(fleet, old, plan):
             edit = Edit(keys.SANDBOXES + request.sandbox_id)
-            return Placement(edit, joined.sandbox.worker_id, None, joined)
-    order, now = _reserve_spec(plan), records.next_time(old, now)
+            return Placement(edit, existing.sandbox.worker_id, None, existing)
+    spec, now = _reserve_spec(plan), records.next_time(old, now)
     try:
-        edit, reservation = reservations.reserve(fleet, order, now, chance, prefer)
+        edit, reservation = reservations.reserve(fleet, spec, now, tie_breaker, prefer)
     except (FailedPrecondition, ResourceExhausted):
         if plan.failures:
             raise plan.final_error() from None
@@ -152,19 +140,19 @@ def place(
     record = SandboxRecord(
         sandbox=sandbox, request_digest=specs.digest(request), request_id=request.request_id
     )
-    start = starts.classify(fleet, order, reservation)
+    start = starts.classify(fleet, spec, reservation)
     launch = Launch(sandbox, reservation.runtime_id, is_new=True)
     return Placement(ownership.replace(edit, fleet, old, record), sandbox.worker_id, start, launch)
 
 
-def abandon(fleet: Fleet, placed: pb.Sandbox, why: str, now: float) -> Edit:
-    """The launch is known to be dead. Its room goes, unless the id has been placed anew."""
+def abandon(fleet: Fleet, placed: pb.Sandbox, reason: str, now: float) -> Edit:
+    """Mark a dead launch as failed and free its capacity, unless the id has a newer launch."""
     edit, record = Edit(keys.SANDBOXES + placed.sandbox_id), fleet.sandboxes.get(placed.sandbox_id)
     if record is None or record.sandbox.launch_id != placed.launch_id:
         return edit
     sandbox = record.sandbox
     if sandbox.state == pb.SANDBOX_STATE_STARTING:
-        sandbox.state, sandbox.state_reason = pb.SANDBOX_STATE_FAILED, shorten(why, 2048)
+        sandbox.state, sandbox.state_reason = pb.SANDBOX_STATE_FAILED, shorten(reason, 2048)
         sandbox.end_time.CopyFrom(timestamp(now))
         records.put(edit, record)
     edit.read(keys.RESERVATIONS + sandbox.sandbox_id)
@@ -173,45 +161,47 @@ def abandon(fleet: Fleet, placed: pb.Sandbox, why: str, now: float) -> Edit:
     return reservations.free_sandbox(edit, fleet, sandbox.worker_id, sandbox.sandbox_id)
 
 
-def _join(fleet: Fleet, old: SandboxRecord, plan: LaunchPlan) -> Launch | None:
+def _find_existing(fleet: Fleet, old: SandboxRecord, plan: LaunchPlan) -> Launch | None:
     request, sandbox = plan.request, old.sandbox
-    same = old.request_digest == specs.digest(request)
+    is_same_request = old.request_digest == specs.digest(request)
     if records.is_live(fleet, sandbox):
         if records.is_stopped(old, sandbox):
-            raise _taken(sandbox, "and is being stopped; wait for its end")
-        if not same:
-            raise _taken(sandbox, "from a different request; stop it first")
-        held = records.reservation_of(fleet, sandbox)
-        return Launch(sandbox, held.runtime_id if held else "", is_new=False)
-    ran = sandbox.state not in (pb.SANDBOX_STATE_STARTING, pb.SANDBOX_STATE_FAILED)
-    if same and ran and request.request_id and request.request_id == old.request_id:
+            raise _exists_error(sandbox, "and is being stopped; wait for its end")
+        if not is_same_request:
+            raise _exists_error(sandbox, "from a different request; stop it first")
+        reservation = records.reservation_of(fleet, sandbox)
+        return Launch(sandbox, reservation.runtime_id if reservation else "", is_new=False)
+    has_run = sandbox.state not in (pb.SANDBOX_STATE_STARTING, pb.SANDBOX_STATE_FAILED)
+    if is_same_request and has_run and request.request_id and request.request_id == old.request_id:
         return Launch(records.find(fleet, request.sandbox_id), "", is_new=False)
     return None
 
 
-def _taken(sandbox: pb.Sandbox, advice: str) -> AlreadyExists:
+def _exists_error(sandbox: pb.Sandbox, advice: str) -> AlreadyExists:
     where = f'sandbox "{sandbox.sandbox_id}" is on worker "{sandbox.worker_id}"'
     return AlreadyExists("SANDBOX_EXISTS", f"{where}, {advice}, or use another id")
 
 
 def _reserve_spec(plan: LaunchPlan) -> reservations.ReserveSpec:
     request, source, failures = plan
-    unrestoring = [each.worker_id for each in failures if each.is_restore_failure]
-    refusing = [each.worker_id for each in failures if not each.is_restore_failure]
+    excluded = [failure.launch.worker_id for failure in failures if not failure.is_restore_failure]
+    cold_only = [failure.launch.worker_id for failure in failures if failure.is_restore_failure]
     reserve = pb.ReserveRequest(
         sandbox_id=request.sandbox_id,
         snapshot_id=request.snapshot_id,
         resources=specs.resources_for(request, source.resources if source else pb.Resources()),
         pool=request.pool,
         labels=request.labels,
-        exclude_worker_ids=[*request.exclude_worker_ids, *refusing],
+        exclude_worker_ids=[*request.exclude_worker_ids, *excluded],
         worker_id=request.worker_id,
         sandbox_class="" if source else request.spec.sandbox_class or "gvisor",
         allow_cold_start=request.allow_cold_start,
     )
-    hosting = LaunchRequirements(specs.capabilities(request.spec))
-    if source is None:
-        return reservations.ReserveSpec(reserve, None, hosting)
     return reservations.ReserveSpec(
-        reserve, source.need, hosting, unrestoring, plan.describe_failures()
+        reserve,
+        source.requirements if source else None,
+        is_launch=True,
+        capabilities=specs.capabilities(request.spec),
+        cold_only_worker_ids=cold_only,
+        failure_summary=plan.describe_failures() if source else "",
     )

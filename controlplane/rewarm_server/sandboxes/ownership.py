@@ -1,8 +1,8 @@
-"""Decides which launch has a sandbox's id, and which launches must end. No I/O.
+"""Decides which launch of a sandbox is the current one, and which launches must end.
 
 The server owns the sandbox, and a worker owns only the launch that it runs:
 
-- Of two launches under one id, the one that was asked for last has the record, unless it never ran.
+- Of two launches with one id, the one requested last gets the record, unless it never ran.
 - Every other launch that may still run has a StopRecord, until its worker confirms its end.
 - An emptied store is rebuilt from reports, by the same rules.
 """
@@ -22,12 +22,12 @@ from rewarm_server.sandboxes import duplicates, records
 from rewarm_server.store.edit import Edit
 from rewarm_server.v1.records_pb2 import SandboxRecord, StopRecord
 
-# A worker that is away for longer is taken to be gone for good.
-STOP_REMEMBERED_FOR = 90 * 86_400
+# A stop is kept this long. A worker that is away for longer is assumed to be gone for good.
+STOP_TTL = 90 * 86_400
 
 
 class Step(enum.Enum):
-    """What to do about a StopRecord whose worker is alive."""
+    """The next action for a StopRecord whose worker is alive."""
 
     END = enum.auto()
     WAIT = enum.auto()
@@ -38,9 +38,9 @@ class Step(enum.Enum):
 def request_stop(
     fleet: Fleet, sandbox_id: str, grace: float, now: float
 ) -> tuple[Edit, StopRecord | None]:
-    """Stop every launch that was asked for under this id so far, known to the server or not.
+    """Stop every launch requested under this id so far, including any that are unknown here.
 
-    Gives the stop of the record's own launch, unless that has ended.
+    Return the edit and the stop of the current launch, or None if that launch has ended.
     """
     # After a loss of the store, a launch may run that no worker has reported yet.
     record = fleet.sandboxes.get(sandbox_id) or records.unknown(sandbox_id, now)
@@ -56,28 +56,27 @@ def request_stop(
 
 
 def replace(edit: Edit, fleet: Fleet, old: SandboxRecord | None, new: SandboxRecord) -> Edit:
-    """Give the id to another launch. The one that had it must end, if it may still run."""
+    """Make another launch the current one, and stop the previous one if it may still run."""
     if old:
         new.stop_time = old.stop_time
-        # A later one gives way only if it has not arrived. It wins if it does after all.
+        # A later launch is replaced only if it has not arrived. Should it arrive, it wins.
         if not (has_ended(old.sandbox) or _is_later(old.sandbox, new.sandbox)):
             _supersede(edit, fleet, old.sandbox, old)
     return records.put(edit, new)
 
 
-def take_report(edit: Edit, fleet: Fleet, worker: Worker, reported: pb.Sandbox, now: float) -> None:
-    """Bring the record and the stops in line with what a worker says of one launch."""
-    launch = copy(reported)
+def apply_report(edit: Edit, fleet: Fleet, worker: Worker, detail: pb.Sandbox, now: float) -> None:
+    """Update the record and the stops from a worker's report of one launch."""
+    launch = copy(detail)
     launch.worker_id = worker.id
     launch.ClearField("progress")
     key = keys.SANDBOXES + launch.sandbox_id
-    # One report can tell of several launches under an id.
+    # One report can include several launches with the same id.
     written = edit.read(key, _stop_key(launch)).writes.get(key)
-    record = (
-        SandboxRecord.FromString(written) if written else fleet.sandboxes.get(launch.sandbox_id)
-    )
+    stored = fleet.sandboxes.get(launch.sandbox_id)
+    record = SandboxRecord.FromString(written) if written else stored
     if record and _is_same(record.sandbox, launch):
-        # A worker of release 0.1 drops these.
+        # A worker of release 0.1 does not report these fields.
         launch.uid, launch.generation = record.sandbox.uid, record.sandbox.generation
         if launch != record.sandbox:
             record.sandbox.CopyFrom(launch)
@@ -95,7 +94,7 @@ def take_report(edit: Edit, fleet: Fleet, worker: Worker, reported: pb.Sandbox, 
 
 
 def confirm_end(edit: Edit, fleet: Fleet, launch: pb.Sandbox, now: float) -> Edit:
-    """Forget the launch's stop. If it was ended for a later launch, say where its work is."""
+    """Delete the launch's stop. If it was superseded, record an event that names its snapshot."""
     stop = fleet.stops.of_launch(launch)
     is_saved = launch.state == pb.SANDBOX_STATE_CHECKPOINTED
     if stop and stop.is_superseded and (is_saved or launch.state == pb.SANDBOX_STATE_STOPPED):
@@ -105,7 +104,7 @@ def confirm_end(edit: Edit, fleet: Fleet, launch: pb.Sandbox, now: float) -> Edi
         event = pb.Event(
             kind=pb.EVENT_KIND_SANDBOX_SUPERSEDED,
             worker_id=launch.worker_id,
-            pool=_pool(fleet, launch),
+            pool=_pool_of(fleet, launch),
             sandbox_id=launch.sandbox_id,
             snapshot_id=launch.last_snapshot_id if is_saved else "",
             detail=f"it was ended, since a later launch has its id; {work}",
@@ -115,14 +114,14 @@ def confirm_end(edit: Edit, fleet: Fleet, launch: pb.Sandbox, now: float) -> Edi
 
 
 def record_failed_checkpoint(
-    fleet: Fleet, launch: pb.Sandbox, why: str, now: float
+    fleet: Fleet, launch: pb.Sandbox, error: str, now: float
 ) -> tuple[Edit, float]:
-    """Keep the error with the launch's stop, and return the seconds since the first one."""
+    """Record the error in the launch's stop, and return the seconds since its first failure."""
     if (stop := fleet.stops.of_launch(launch)) is None:
         return Edit(), 0
     stop.first_failure_time = stop.first_failure_time or now
     stop.failure_count += 1
-    stop.checkpoint_error = shorten(why, 800)
+    stop.checkpoint_error = shorten(error, 800)
     return put_stop(Edit(), stop), now - stop.first_failure_time
 
 
@@ -134,7 +133,7 @@ def next_step(fleet: Fleet, stop: StopRecord) -> Step:
         return Step.REINSTATE
     if _is_same(record.sandbox, launch):
         return Step.END
-    if _outranks(fleet, launch, _pool(fleet, launch), record):
+    if _outranks(fleet, launch, _pool_of(fleet, launch), record):
         return Step.REINSTATE
     return Step.WAIT if record.sandbox.state == pb.SANDBOX_STATE_STARTING else Step.END
 
@@ -146,39 +145,39 @@ def reinstate(fleet: Fleet, launch: pb.Sandbox) -> Edit:
 
 
 def supersede_for_external_workers(fleet: Fleet) -> Iterator[Edit]:
-    """Supersede each launch whose id a worker of someone else's keeps. That one has no record."""
+    """Supersede each launch that loses its id to a sandbox on an external worker."""
     for sandbox_id in fleet.duplicated:
-        record, keeper = fleet.sandboxes.get(sandbox_id), duplicates.keeper(fleet, sandbox_id)
-        if not (record and keeper) or keeper.access_digest or fleet.stops.of_launch(record.sandbox):
+        record, winner = fleet.sandboxes.get(sandbox_id), duplicates.keeper(fleet, sandbox_id)
+        if not (record and winner) or winner.access_digest or fleet.stops.of_launch(record.sandbox):
             continue
         if records.is_live(fleet, record.sandbox):
-            edit = Edit(keys.SANDBOXES + sandbox_id, keys.REPORTS + keeper.id)
+            edit = Edit(keys.SANDBOXES + sandbox_id, keys.REPORTS + winner.id)
             _supersede(edit, fleet, record.sandbox, record)
             if edit.writes:
                 yield edit
 
 
 def put_stopped(edit: Edit, record: SandboxRecord) -> Edit:
-    """Store a record whose id was stopped. With no launch known, it lasts as long as a stop."""
+    """Store the record of a stopped id. If it has no launch, keep it as long as a stop."""
     records.put(edit, record)
     if not record.sandbox.worker_id:
-        edit.lease(keys.SANDBOXES + record.sandbox.sandbox_id, STOP_REMEMBERED_FOR)
+        edit.lease(keys.SANDBOXES + record.sandbox.sandbox_id, STOP_TTL)
     return edit
 
 
 def put_stop(edit: Edit, stop: StopRecord) -> Edit:
     key = _stop_key(stop.sandbox)
-    return edit.put(key, stop).lease(key, STOP_REMEMBERED_FOR)
+    return edit.put(key, stop).lease(key, STOP_TTL)
 
 
 def _outranks(fleet: Fleet, launch: pb.Sandbox, pool: str, record: SandboxRecord) -> bool:
-    """Say whether this launch, in this pool, gets the id from the one that has the record."""
+    """Return whether this launch, which runs in `pool`, should replace the current one."""
     current, stop = record.sandbox, fleet.stops.of_launch(launch)
     if _is_later(launch, current):
         if has_ended(launch):
             return has_ended(current) or _ends_earlier_launches(fleet, launch)
-        # A time that the server has not signed counts only within its pool, the trust boundary.
-        is_trusted = fleet.launch_ids.is_signed(launch) or _pool(fleet, current) == pool
+        # An unsigned create_time is trusted only within its pool, which is the trust boundary.
+        is_trusted = fleet.launch_ids.is_signed(launch) or _pool_of(fleet, current) == pool
         return is_trusted or not records.is_live(fleet, current)
     if has_ended(launch) or records.is_stopped(record, launch) or (stop and stop.is_final):
         return False
@@ -188,14 +187,17 @@ def _outranks(fleet: Fleet, launch: pb.Sandbox, pool: str, record: SandboxRecord
 
 
 def _ends_earlier_launches(fleet: Fleet, ended: pb.Sandbox) -> bool:
-    """A failed launch never ran. An unsigned one may be a duplicate that release 0.1 stopped."""
+    """Return whether this ended launch supersedes earlier ones.
+
+    A failed launch never ran, and an unsigned one may be a duplicate that release 0.1 stopped.
+    """
     return ended.state != pb.SANDBOX_STATE_FAILED and fleet.launch_ids.is_signed(ended)
 
 
 def _reinstate(
     edit: Edit, fleet: Fleet, launch: pb.Sandbox, old: SandboxRecord | None
 ) -> SandboxRecord:
-    """Give the id to a launch that its worker reports, and lift a stop that only a rival caused."""
+    """Make a reported launch the current one, and cancel its stop unless a user asked for it."""
     replace(edit, fleet, old, new := SandboxRecord(sandbox=launch))
     if (stop := fleet.stops.of_launch(launch)) and not stop.is_final:
         edit.delete(_stop_key(launch))
@@ -204,7 +206,7 @@ def _reinstate(
 
 def _supersede(edit: Edit, fleet: Fleet, launch: pb.Sandbox, record: SandboxRecord) -> None:
     worker = fleet.workers.get(launch.worker_id)
-    # A worker of someone else's takes no calls. Its heartbeats tell it of duplicates.
+    # An external worker takes no calls. It learns of duplicates from heartbeat responses.
     if worker is None or worker.access_digest:
         stop = fleet.stops.of_launch(launch) or StopRecord(is_superseded=True)
         stop.sandbox.CopyFrom(launch)
@@ -220,7 +222,7 @@ def _is_same(one: pb.Sandbox, other: pb.Sandbox) -> bool:
     return (one.worker_id, one.launch_id) == (other.worker_id, other.launch_id)
 
 
-def _pool(fleet: Fleet, launch: pb.Sandbox) -> str:
+def _pool_of(fleet: Fleet, launch: pb.Sandbox) -> str:
     worker = fleet.workers.get(launch.worker_id)
     return worker.pool if worker else ""
 

@@ -1,4 +1,4 @@
-"""A sandbox's record: how it is shown, and when it goes."""
+"""Reads, writes and expires sandbox records."""
 
 from copy import copy
 
@@ -20,11 +20,11 @@ def find(fleet: Fleet, sandbox_id: str) -> pb.Sandbox:
 
 
 def to_api(fleet: Fleet, record: SandboxRecord | None) -> pb.Sandbox | None:
-    """Give the sandbox with what its worker cannot say itself, or None if there never was one."""
+    """Return the sandbox as the API shows it, or None if the record has no launch."""
     if record is None or not record.sandbox.worker_id:
         return None
     sandbox = copy(record.sandbox)
-    # Release 0.1 stored neither, and each of its sandboxes had one launch.
+    # Release 0.1 stored neither field, and each of its sandboxes had one launch.
     sandbox.uid, sandbox.generation = sandbox.uid or sandbox.launch_id, sandbox.generation or 1
     if has_ended(sandbox):
         return sandbox
@@ -37,12 +37,12 @@ def to_api(fleet: Fleet, record: SandboxRecord | None) -> pb.Sandbox | None:
     if is_stopped(record, sandbox):
         sandbox.state = pb.SANDBOX_STATE_STOPPING
     if (worker := fleet.workers.get(sandbox.worker_id)) and worker.lost_time:
-        sandbox.warnings.append("its worker is LOST, so this is only the last that was heard")
+        sandbox.warnings.append("its worker is LOST, so this status may be out of date")
     return sandbox
 
 
 def is_live(fleet: Fleet, launch: pb.Sandbox) -> bool:
-    """Say whether the launch holds room: its worker reports it, or it has its reservation."""
+    """Return whether the launch uses capacity: its worker reports it, or it has a reservation."""
     return not has_ended(launch) and bool(
         launch.sandbox_id in fleet.report(launch.worker_id).sandboxes
         or reservation_of(fleet, launch)
@@ -50,24 +50,24 @@ def is_live(fleet: Fleet, launch: pb.Sandbox) -> bool:
 
 
 def reservation_of(fleet: Fleet, launch: pb.Sandbox) -> Reservation | None:
-    """Find the launch's own reservation. A later one under its id is for another launch."""
-    held = fleet.reservation_on(launch.worker_id, launch.sandbox_id)
-    return held if held and held.create_time <= seconds(launch.create_time) else None
+    """Return the launch's own reservation. A later one with the same id is another launch's."""
+    found = fleet.reservation_on(launch.worker_id, launch.sandbox_id)
+    return found if found and found.create_time <= seconds(launch.create_time) else None
 
 
 def is_stopped(record: SandboxRecord, launch: pb.Sandbox) -> bool:
-    """Say whether the record's id has been stopped since this launch was asked for."""
+    """Return whether the id was stopped after this launch was requested."""
     return seconds(launch.create_time) < record.stop_time
 
 
 def next_time(record: SandboxRecord | None, now: float) -> float:
-    """Give a time later than all in the record. Replicas read the store's clock a little apart."""
+    """Return a time after every time in the record, since replicas' clocks differ slightly."""
     last = max(seconds(record.sandbox.create_time), record.stop_time) if record else 0
     return max(now, last + 0.001)
 
 
 def unknown(sandbox_id: str, now: float) -> SandboxRecord:
-    """Make a record to hold the stop of an id of which no launch is known."""
+    """Return a placeholder record, to store the stop of an id that has no known launch."""
     ended = pb.Sandbox(
         sandbox_id=sandbox_id, state=pb.SANDBOX_STATE_STOPPED, end_time=timestamp(now)
     )

@@ -1,4 +1,4 @@
-"""The rules of a request to run something that span its fields, and its defaults."""
+"""Validates a sandbox spec across its fields, and fills in its defaults."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,27 +14,24 @@ from rewarm._values.text import quote
 Fault = tuple[str, str]
 
 MAX_TEXT_BYTES = 2**20
-# Linux passes no longer argument or variable to a program.
+# Linux limits each argument and environment variable to 128 KiB.
 MAX_STRING_BYTES = 128 * 2**10 - 256
-# Below these, the kernel refuses the quota, and no runtime starts.
+# Below these limits, the kernel refuses the CPU quota and no runtime can start.
 MIN_CPU_MILLIS, MIN_MEMORY_BYTES = 10, 16 * 2**20
 
 
 def faults(request: pb.CreateSandboxRequest) -> Iterator[Fault]:
     spec, resources = request.spec, request.spec.resources
-    for field, least in (("cpu_millis", MIN_CPU_MILLIS), ("memory_bytes", MIN_MEMORY_BYTES)):
-        if 0 < getattr(resources, field) < least:
-            yield f"spec.resources.{field}", f"must be at least {least}"
+    for field, minimum in (("cpu_millis", MIN_CPU_MILLIS), ("memory_bytes", MIN_MEMORY_BYTES)):
+        if 0 < getattr(resources, field) < minimum:
+            yield f"spec.resources.{field}", f"must be at least {minimum}"
     yield from _egress_faults(spec.egress)
     if request.snapshot_id:
-        given = [f"spec.{field.name}" for field, _ in spec.ListFields()]
-        given += [f"spec.resources.{field.name}" for field, _ in resources.ListFields()]
-        for field in given:
-            if not field.endswith(("resources", "cpu_millis", "memory_bytes", "egress")):
-                yield (
-                    field,
-                    "comes from the snapshot; a restore may set only CPU, memory and egress",
-                )
+        rule = "comes from the snapshot; a restore may set only CPU, memory and egress"
+        for prefix, message in (("spec", spec), ("spec.resources", resources)):
+            for descriptor, _ in message.ListFields():
+                if descriptor.name not in ("resources", "cpu_millis", "memory_bytes", "egress"):
+                    yield f"{prefix}.{descriptor.name}", rule
     elif not request.HasField("spec"):
         yield "spec", "give a spec or a snapshot_id"
     else:
@@ -44,9 +41,9 @@ def faults(request: pb.CreateSandboxRequest) -> Iterator[Fault]:
 def command_faults(field: str, command: Sequence[str], env: Iterable[str] = ()) -> Iterator[Fault]:
     if command and not command[0]:
         yield f"{field}[0]", "must name a program"
-    for index, word in enumerate(command):
-        yield from _string_faults(f"{field}[{index}]", word)
-    if sum(len(each.encode()) for each in (*command, *env)) > MAX_TEXT_BYTES:
+    for index, argument in enumerate(command):
+        yield from _string_faults(f"{field}[{index}]", argument)
+    if sum(len(text.encode()) for text in (*command, *env)) > MAX_TEXT_BYTES:
         yield field, "takes more than 1 MiB, together with any env"
 
 
@@ -59,7 +56,7 @@ def resources_for(request: pb.CreateSandboxRequest, inherited: pb.Resources) -> 
 
 
 def capabilities(spec: pb.SandboxSpec) -> list[str]:
-    """List what a worker must have registered, or it would run this spec less safely."""
+    """Return the capabilities that a worker needs to enforce this spec."""
     needs = {
         protocol.EGRESS: spec.network or spec.ports or spec.HasField("egress"),
         protocol.PROCESS_LIMITS: bool(spec.max_processes),
@@ -69,12 +66,12 @@ def capabilities(spec: pb.SandboxSpec) -> list[str]:
 
 
 def digest(request: pb.CreateSandboxRequest) -> bytes:
-    """The same for a retry. A hash could give away a short secret, so the worker compares env."""
-    public = copy(request)
-    public.request_id = ""
-    for name in public.spec.env:
-        public.spec.env[name] = ""
-    return hashlib.sha256(public.SerializeToString(deterministic=True)).digest()[:16]
+    """Hash the request to recognise retries. Only the worker compares env, which may be secret."""
+    redacted = copy(request)
+    redacted.request_id = ""
+    for name in redacted.spec.env:
+        redacted.spec.env[name] = ""
+    return hashlib.sha256(redacted.SerializeToString(deterministic=True)).digest()[:16]
 
 
 def _spec_faults(spec: pb.SandboxSpec) -> Iterator[Fault]:
@@ -89,10 +86,10 @@ def _spec_faults(spec: pb.SandboxSpec) -> Iterator[Fault]:
         if path := getattr(spec, field):
             yield from _path_faults(f"spec.{field}", path)
     yield from _mount_faults(spec.mounts)
-    gpus = spec.resources
-    if (gpus.gpu_type or gpus.gpu_virtualized) and not gpus.gpu_count:
+    resources = spec.resources
+    if (resources.gpu_type or resources.gpu_virtualized) and not resources.gpu_count:
         yield "spec.resources.gpu_count", "is required with gpu_type or gpu_virtualized"
-    if gpus.gpu_virtualized and not gpus.gpu_type.strip():
+    if resources.gpu_virtualized and not resources.gpu_type.strip():
         yield "spec.resources.gpu_type", "is required with gpu_virtualized"
 
 
@@ -105,11 +102,11 @@ def _egress_faults(egress: pb.Egress) -> Iterator[Fault]:
 
 def _range_problem(text: str) -> str:
     try:
-        meant = IPv4Network(text, strict=False)
+        network = IPv4Network(text, strict=False)
     except ValueError:
         return "must be an IPv4 range, such as 10.1.0.0/16; names and IPv6 are not supported"
-    if str(meant) not in (text, f"{text}/32"):
-        return f"must be a range's first address and its prefix length, as in {meant}"
+    if str(network) not in (text, f"{text}/32"):
+        return f"must be a range's first address and its prefix length, as in {network}"
     return ""
 
 
@@ -131,6 +128,6 @@ def _path_faults(field: str, path: str) -> Iterator[Fault]:
 
 def _string_faults(field: str, text: str) -> Iterator[Fault]:
     if "\0" in text:
-        yield field, "must not hold a NUL"
+        yield field, "must not contain a NUL"
     if len(text.encode()) > MAX_STRING_BYTES:
         yield field, f"must be at most {MAX_STRING_BYTES:,} bytes"

@@ -1,1 +1,1 @@
-"""Restore candidates, the reasons against other workers, and reservations."""
+"""Finds restore candidates, explains why other workers are rejected, and makes reservations."""

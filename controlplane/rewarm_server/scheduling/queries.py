@@ -1,4 +1,4 @@
-"""From a request to a query, and from a query to its answer."""
+"""Builds a query from a request, and answers it with candidates and rejections."""
 
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
@@ -13,17 +13,17 @@ DEFAULT_LIMIT = 10
 Asking = pb.FindRestoreCandidatesRequest | pb.ReserveRequest
 
 
-def from_request(request: Asking, need: RestoreRequirements | None) -> Query:
+def from_request(request: Asking, requirements: RestoreRequirements | None) -> Query:
     labels = request.labels
     return Query(
-        need.stamp.runtime if need else None,
+        requirements.stamp.runtime if requirements else None,
         Resources.from_proto(request.resources),
         request.pool,
         sorted([(key, labels[key]) for key in labels]) if labels else (),
         request.exclude_worker_ids,
-        need.holders if need else (),
-        need.local_only if need else False,
-        need.files if need else None,
+        requirements.holders if requirements else (),
+        requirements.local_only if requirements else False,
+        requirements.files if requirements else None,
         worker_id=request.worker_id,
     )
 
@@ -37,17 +37,17 @@ def from_storage(runtime: Runtime, storage: Storage) -> Query:
 def answer(
     fleet: Fleet,
     request: pb.FindRestoreCandidatesRequest,
-    need: RestoreRequirements,
-    chance: float,
-    into: pb.FindRestoreCandidatesResponse | pb.QueryResult,
+    requirements: RestoreRequirements,
+    tie_breaker: float,
+    response: pb.FindRestoreCandidatesResponse | pb.QueryResult,
 ) -> int:
-    """Fill in the answer, and give its size in bytes."""
-    query = from_request(request, need)
-    reach = selection.compatible_workers(fleet, query)
-    slots = selection.fitting(fleet, query, reach)
-    best = selection.ranked(fleet, query, slots, request.limit or DEFAULT_LIMIT, chance)
-    size = into.MergeFromString(fleet.candidates.encode(best, reach))
+    """Fill in the response, and return its size in bytes."""
+    query = from_request(request, requirements)
+    compatible = selection.compatible_workers(fleet, query)
+    slots = selection.fitting(fleet, query, compatible)
+    best = selection.rank(fleet, query, slots, request.limit or DEFAULT_LIMIT, tie_breaker)
+    size = response.MergeFromString(fleet.candidates.encode(best, compatible))
     if best and not request.explain:
         return size
-    into.rejections.extend(rejections.explain(fleet, query, reach))
-    return into.ByteSize()
+    response.rejections.extend(rejections.explain(fleet, query, compatible))
+    return response.ByteSize()

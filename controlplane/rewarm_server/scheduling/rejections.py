@@ -1,4 +1,4 @@
-"""Why not: each worker that does not fit, counted once under the first reason that applies."""
+"""Explains why workers do not fit. Each is counted once, under the first reason that applies."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -15,7 +15,7 @@ from rewarm_server.fleet.state import Fleet
 from rewarm_server.scheduling.selection import Query, compatible_workers, filters
 
 CAUSES_PER_REASON = 5
-_STATES = {
+_REASON_BY_STATE = {
     pb.WORKER_STATE_LOST: pb.REJECTION_REASON_LOST,
     pb.WORKER_STATE_DRAINING: pb.REJECTION_REASON_DRAINING,
     pb.WORKER_STATE_UNHEALTHY: pb.REJECTION_REASON_UNHEALTHY,
@@ -30,27 +30,28 @@ class _Cause(NamedTuple):
     attribute: str = ""
 
 
-def explain(fleet: Fleet, query: Query, reach: CompatibleWorkers) -> list[pb.Rejection]:
+def explain(fleet: Fleet, query: Query, compatible: CompatibleWorkers) -> list[pb.Rejection]:
     workers = fleet.workers
     if not workers:
-        return [
-            pb.Rejection(reason=pb.REJECTION_REASON_EMPTY_FLEET, detail="no worker is registered")
-        ]
+        detail = "no worker is registered"
+        return [pb.Rejection(reason=pb.REJECTION_REASON_EMPTY_FLEET, detail=detail)]
     if query.worker_id:
         worker = workers.get(query.worker_id)
         return among(fleet, query, workers.named([worker.id]), worker) if worker else []
-    if reach.rejections is None:
+    if compatible.rejections is None:
         offered = fleet.runtimes.by_id.values()
-        causes = _runtime_causes(fleet, query, reach, workers.everyone, offered)
-        reach.rejections = _condense(fleet, causes)
-    return reach.rejections + _condense(fleet, _other_causes(fleet, query, reach.workers))
+        causes = _runtime_causes(fleet, query, workers.everyone, offered)
+        compatible.rejections = _merge_causes(fleet, causes)
+    causes = _other_causes(fleet, query, compatible.workers)
+    return compatible.rejections + _merge_causes(fleet, causes)
 
 
 def among(fleet: Fleet, query: Query, scope: Slots, example: Worker) -> list[pb.Rejection]:
-    """For some of the workers. Of the runtimes that do not match, only the example's are told."""
-    reach, offered = compatible_workers(fleet, query), (each.runtime for each in example.runtimes)
-    unsuited = _condense(fleet, _runtime_causes(fleet, query, reach, scope, offered))
-    return unsuited + _condense(fleet, _other_causes(fleet, query, scope & reach.workers))
+    """Explain the rejections within `scope`, comparing only the example's runtimes."""
+    offered = (named.runtime for named in example.runtimes)
+    mismatched = _merge_causes(fleet, _runtime_causes(fleet, query, scope, offered))
+    compatible = scope & compatible_workers(fleet, query).workers
+    return mismatched + _merge_causes(fleet, _other_causes(fleet, query, compatible))
 
 
 def word(reason: pb.RejectionReason.ValueType) -> str:
@@ -58,84 +59,84 @@ def word(reason: pb.RejectionReason.ValueType) -> str:
 
 
 def summarise(rejections: Sequence[pb.Rejection]) -> str:
-    """One line, with the workers that came nearest first."""
+    """Summarise the rejections in one line, starting with the workers that came closest."""
     parts = []
-    for each in sorted(rejections, key=lambda each: (-each.reason, -each.worker_count))[:3]:
-        who = f"{count(each.worker_count, 'worker')} ({word(each.reason)}): "
-        parts.append((who if each.worker_count else "") + shorten(each.detail, 300))
+    for entry in sorted(rejections, key=lambda entry: (-entry.reason, -entry.worker_count))[:3]:
+        prefix = f"{count(entry.worker_count, 'worker')} ({word(entry.reason)}): "
+        parts.append((prefix if entry.worker_count else "") + shorten(entry.detail, 300))
     return "; ".join(parts) + ("; and more" if len(rejections) > len(parts) else "")
 
 
-def closest(need: Runtime, offered: Iterable[Runtime]) -> Mismatch | None:
-    """What keeps the nearest of a worker's runtimes from matching, or None if one matches."""
-    misses = [_mismatch(need, runtime) for runtime in offered]
-    return min(filter(None, misses), key=lambda miss: miss.distance) if all(misses) else None
+def closest(required: Runtime, offered: Iterable[Runtime]) -> Mismatch | None:
+    """Return the mismatch of the closest offered runtime, or None if any of them matches."""
+    results = [_mismatch(required, runtime) for runtime in offered]
+    return min(filter(None, results), key=lambda miss: miss.distance) if all(results) else None
 
 
 def _runtime_causes(
-    fleet: Fleet, query: Query, reach: CompatibleWorkers, scope: Slots, offered: Iterable[Runtime]
+    fleet: Fleet, query: Query, scope: Slots, offered: Iterable[Runtime]
 ) -> Iterator[_Cause]:
-    left = scope - reach.workers
-    for (key, value), slots in reach.blocked.items():
-        why = fleet.runtimes.blocks[key, value].reason
-        detail = f"runtimes with {key}={quote(value)} are blocked" + (f": {why}" if why else "")
-        yield _Cause(pb.REJECTION_REASON_BLOCKED, detail, left & slots, key)
-        left -= slots
-    for why, slots in reach.cold_only.items():
-        yield _Cause(pb.REJECTION_REASON_COLD_ONLY, why, left & slots)
-        left -= slots
-    # Nearest first, so that each worker is claimed by the closest of its runtimes.
-    for miss, slots in sorted(
-        _misses(fleet, query, offered), key=lambda each: (each[0].distance, each[0].detail)
-    ):
-        yield _Cause(miss.reason, miss.detail, left & slots, miss.attribute)
-        left -= slots
+    compatible = compatible_workers(fleet, query)
+    remaining = scope - compatible.workers
+    for (key, value), slots in compatible.blocked.items():
+        reason = fleet.runtimes.blocks[key, value].reason
+        suffix = f": {reason}" if reason else ""
+        detail = f"runtimes with {key}={quote(value)} are blocked{suffix}"
+        yield _Cause(pb.REJECTION_REASON_BLOCKED, detail, remaining & slots, key)
+        remaining -= slots
+    for reason, slots in compatible.cold_only.items():
+        yield _Cause(pb.REJECTION_REASON_COLD_ONLY, reason, remaining & slots)
+        remaining -= slots
+    # Sort by distance, so that each worker is counted under the closest of its runtimes.
+    mismatches = _mismatches(fleet, query, offered)
+    for mismatch, slots in sorted(mismatches, key=lambda pair: (pair[0].distance, pair[0].detail)):
+        yield _Cause(mismatch.reason, mismatch.detail, remaining & slots, mismatch.attribute)
+        remaining -= slots
 
 
-def _misses(
+def _mismatches(
     fleet: Fleet, query: Query, offered: Iterable[Runtime]
 ) -> Iterator[tuple[Mismatch, Slots]]:
     index = fleet.runtimes
     for runtime in offered:
-        if query.need:
-            if miss := _mismatch(query.need, runtime):
-                yield miss, index.offering.of(runtime.id)
+        if query.runtime:
+            if mismatch := _mismatch(query.runtime, runtime):
+                yield mismatch, index.offering.of(runtime.id)
         elif query.sandbox_class not in ("", runtime.sandbox_class):
             detail = (
                 f'sandbox_class: "{query.sandbox_class}" wanted, '
                 f'and the default runtime is "{runtime.sandbox_class}"'
             )
-            yield (
-                Mismatch(pb.REJECTION_REASON_SANDBOX_CLASS, detail),
-                index.defaulting.of(runtime.id),
-            )
+            slots = index.defaulting.of(runtime.id)
+            yield Mismatch(pb.REJECTION_REASON_SANDBOX_CLASS, detail), slots
 
 
-def _other_causes(fleet: Fleet, query: Query, suited: Slots) -> Iterator[_Cause]:
+def _other_causes(fleet: Fleet, query: Query, compatible: Slots) -> Iterator[_Cause]:
     workers = fleet.workers
-    if unready := suited - workers.ready:
+    if unready := compatible - workers.ready:
         for status, slots in workers.by_status.items():
             if unready.intersect(slots):
-                yield _Cause(_STATES[status.state], status.reason, unready & slots)
-    left = suited & workers.ready
-    for reason, passing, describe in filters(fleet, query):
-        if failing := left - passing:
-            yield _Cause(reason, describe(workers.by_slot[failing.min()]), failing)
-            left &= passing
+                yield _Cause(_REASON_BY_STATE[status.state], status.reason, unready & slots)
+    remaining = compatible & workers.ready
+    for reason, passing, detail in filters(fleet, query):
+        if failing := remaining - passing:
+            example = workers.by_slot[failing.min()]
+            yield _Cause(reason, detail if isinstance(detail, str) else detail(example), failing)
+            remaining &= passing
 
 
-def _condense(fleet: Fleet, causes: Iterable[_Cause]) -> list[pb.Rejection]:
+def _merge_causes(fleet: Fleet, causes: Iterable[_Cause]) -> list[pb.Rejection]:
     """Merge equal causes, and fold each reason's rarest ones into one entry."""
     by_reason: dict[pb.RejectionReason.ValueType, dict[str, _Cause]] = {}
     for cause in causes:
         if cause.slots:
-            alike = by_reason.setdefault(cause.reason, {})
-            if same := alike.get(cause.detail):
-                cause = cause._replace(slots=same.slots | cause.slots)
-            alike[cause.detail] = cause
+            by_detail = by_reason.setdefault(cause.reason, {})
+            if existing := by_detail.get(cause.detail):
+                cause = cause._replace(slots=existing.slots | cause.slots)
+            by_detail[cause.detail] = cause
     rejections = []
-    for reason, alike in sorted(by_reason.items()):
-        shown = sorted(alike.values(), key=lambda cause: -len(cause.slots))
+    for reason, by_detail in sorted(by_reason.items()):
+        shown = sorted(by_detail.values(), key=lambda cause: -len(cause.slots))
         if len(rest := shown[CAUSES_PER_REASON:]) > 1:
             slots = union(cause.slots for cause in rest)
             shown[CAUSES_PER_REASON:] = [_Cause(reason, count(len(rest), "other cause"), slots)]

@@ -1,4 +1,4 @@
-"""What Reserve and Release change."""
+"""Decides what Reserve, Release and the expiry of a reservation change."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,75 +6,71 @@ from typing import NamedTuple
 
 from rewarm import v1 as pb
 from rewarm._values.times import seconds
-from rewarm.errors import (
-    AlreadyExists,
-    FailedPrecondition,
-    InvalidArgument,
-    ResourceExhausted,
-    RewarmError,
-)
+from rewarm.errors import AlreadyExists, FailedPrecondition, InvalidArgument, ResourceExhausted
 from rewarm_server.fleet import history, keys, runtimes
 from rewarm_server.fleet.model import Reservation, Worker
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.scheduling import queries, rejections, selection
-from rewarm_server.scheduling.selection import LaunchRequirements, Query
+from rewarm_server.scheduling.selection import Query
 from rewarm_server.snapshots.entries import RestoreRequirements, not_found
 from rewarm_server.store.edit import Edit
 from rewarm_server.thunder import enrollments
 
 DEFAULT_TTL = 60.0
+# A choice is a worker, and the id of its runtime that will run the sandbox.
+_Choice = tuple[Worker, str]
 
 
 class ReserveSpec(NamedTuple):
-    """A Reserve request, and what it needs: None for a cold start or an unknown snapshot."""
-
     request: pb.ReserveRequest
-    need: RestoreRequirements | None
-    hosting: LaunchRequirements | None = None
-    failed_on: Sequence[str] = ()
-    """Workers on which the restore has failed, and which may only start it cold."""
-    failures: str = ""
-    """What has gone wrong so far."""
+    requirements: RestoreRequirements | None
+    """This is None for a cold start or an unknown snapshot."""
+    is_launch: bool = False
+    capabilities: Sequence[str] = ()
+    cold_only_worker_ids: Sequence[str] = ()
+    """The restore has failed on these workers, so they may only start the sandbox cold."""
+    failure_summary: str = ""
 
     @property
     def ttl(self) -> float:
         return seconds(self.request.ttl) or DEFAULT_TTL
 
     def query(self) -> Query:
-        request, need = self.request, self.need
-        return queries.from_request(request, need)._replace(
-            sandbox_class=need.stamp.runtime.sandbox_class if need else request.sandbox_class,
-            excluded=[*request.exclude_worker_ids, *self.failed_on],
-            hosting=self.hosting,
+        request, restore = self.request, self.requirements
+        return queries.from_request(request, restore)._replace(
+            sandbox_class=restore.stamp.runtime.sandbox_class if restore else request.sandbox_class,
+            excluded=[*request.exclude_worker_ids, *self.cold_only_worker_ids],
+            is_launch=self.is_launch,
+            capabilities=self.capabilities,
         )
 
     def digest(self) -> bytes:
-        """The same for a retry, whatever its order of attributes and ids, or its ttl."""
+        """Hash the request to recognise retries, ignoring its ttl and the order of its lists."""
         request = self.request
         runtime_id = runtimes.parse(request.runtime).id if request.HasField("runtime") else ""
         query = queries.from_request(request, None)
-        meaning = (
+        fields = (
             *(request.snapshot_id, runtime_id, request.worker_id, request.sandbox_class),
             *(request.allow_cold_start, *query.resources, query.pool),
-            *(list(query.labels), sorted({*query.excluded, *self.failed_on})),
+            *(list(query.labels), sorted({*query.excluded, *self.cold_only_worker_ids})),
         )
-        return hashlib.sha256(ascii(meaning).encode()).digest()[:16]
+        return hashlib.sha256(ascii(fields).encode()).digest()[:16]
 
 
 def reserve(
-    fleet: Fleet, order: ReserveSpec, now: float, chance: float, prefer: str = ""
+    fleet: Fleet, spec: ReserveSpec, now: float, tie_breaker: float, prefer: str = ""
 ) -> tuple[Edit, Reservation]:
     """Place a sandbox, on the worker `prefer` if that one fits, or renew its reservation."""
-    request, need = order.request, order.need
+    request, restore = spec.request, spec.requirements
     key = keys.RESERVATIONS + request.sandbox_id
     if existing := fleet.reservations.get(request.sandbox_id):
-        return _renew(existing, order)
-    _check_order(fleet, order)
-    query, edit = order.query(), Edit()
-    cold_reason = "" if need else "the request names no snapshot or runtime"
-    if (choice := _choose(fleet, query, chance, prefer)) is None:
-        choice, cold_reason = _fall_back(fleet, query, order, chance, prefer)
-        history.record(edit, now, _cold_start(request, query, choice[0], cold_reason))
+        return _renew(existing, spec)
+    _check_spec(fleet, spec)
+    query, edit = spec.query(), Edit()
+    cold_reason = "" if restore else "the request names no snapshot or runtime"
+    if (choice := _choose(fleet, query, tie_breaker, prefer)) is None:
+        choice, cold_reason = _fall_back(fleet, query, spec, tie_breaker, prefer)
+        history.record(edit, now, _cold_start_event(spec, query, choice[0], cold_reason))
     worker, runtime_id = choice
     reservation = Reservation(
         sandbox_id=request.sandbox_id,
@@ -84,28 +80,30 @@ def reserve(
         cold_reason=cold_reason,
         resources=query.resources,
         snapshot_id=request.snapshot_id,
-        request_digest=order.digest(),
-        runs_under=need.stamp if need and not cold_reason else worker.runtimes[0],
-        ttl=order.ttl,
+        request_digest=spec.digest(),
+        runs_under=restore.stamp if restore and not cold_reason else worker.runtimes[0],
+        ttl=spec.ttl,
         create_time=now,
     )
     edit.read(keys.WORKERS + worker.id, keys.REPORTS + worker.id, keys.BLOCKS)
     edit.read(keys.drain(worker_id=worker.id), keys.drain(pool=worker.pool))
     edit.read(keys.mark("sandbox", request.sandbox_id))
+    # Each reservation rewrites one record of its worker, so that concurrent ones conflict.
     edit.put(keys.TURNS + worker.id, b"").put(key, reservation.to_record())
     return edit.lease(key, reservation.ttl), reservation
 
 
 def release(fleet: Fleet, sandbox_id: str) -> tuple[Edit, bool]:
-    edit, held = Edit(keys.RESERVATIONS + sandbox_id), fleet.reservations.get(sandbox_id)
-    # After the store was lost, only its worker's report tells where a sandbox is.
-    for worker_id in [held.worker_id] if held else fleet.reporters.get(sandbox_id, ()):
+    edit = Edit(keys.RESERVATIONS + sandbox_id)
+    existing = fleet.reservations.get(sandbox_id)
+    # After a loss of the store, only the workers' reports show where a sandbox is.
+    for worker_id in [existing.worker_id] if existing else fleet.reporters.get(sandbox_id, ()):
         free_sandbox(edit, fleet, worker_id, sandbox_id)
-    return edit, held is not None
+    return edit, existing is not None
 
 
 def expire(fleet: Fleet, reservation: Reservation) -> Edit:
-    """Its ttl is up. Once reported, it lasts until the sandbox ends."""
+    """Free an expired reservation. If its sandbox is reported, keep it until that ends."""
     key = keys.RESERVATIONS + reservation.sandbox_id
     edit = Edit(keys.REPORTS + reservation.worker_id)
     if reservation.sandbox_id in fleet.report(reservation.worker_id).sandboxes:
@@ -121,81 +119,80 @@ def free_sandbox(edit: Edit, fleet: Fleet, worker_id: str, sandbox_id: str) -> E
     return edit
 
 
-def _renew(existing: Reservation, order: ReserveSpec) -> tuple[Edit, Reservation]:
-    if existing.request_digest != order.digest():
+def _renew(existing: Reservation, spec: ReserveSpec) -> tuple[Edit, Reservation]:
+    if existing.request_digest != spec.digest():
         raise AlreadyExists(
             "SANDBOX_ALREADY_RESERVED",
             f'sandbox "{existing.sandbox_id}" is reserved on worker "{existing.worker_id}" by a '
             "different request; release it first, or use another id",
         )
     key = keys.RESERVATIONS + existing.sandbox_id
-    edit = Edit(key).lease(key, order.ttl)
-    if order.ttl != existing.ttl:
-        edit.put(key, existing._replace(ttl=order.ttl).to_record())
+    edit = Edit(key).lease(key, spec.ttl)
+    if spec.ttl != existing.ttl:
+        edit.put(key, existing._replace(ttl=spec.ttl).to_record())
     return edit, existing
 
 
-def _check_order(fleet: Fleet, order: ReserveSpec) -> None:
-    request, need = order.request, order.need
+def _check_spec(fleet: Fleet, spec: ReserveSpec) -> None:
+    request, restore = spec.request, spec.requirements
     if reporters := fleet.reporters.get(request.sandbox_id):
         raise AlreadyExists(
             "SANDBOX_RUNNING",
             f'worker "{reporters[0]}" reports sandbox "{request.sandbox_id}" as running; '
             "stop it first, or use another id",
         )
-    if request.snapshot_id and not need:
+    if request.snapshot_id and not restore:
         raise not_found(request.snapshot_id)
-    if need and request.sandbox_class not in ("", needed := need.stamp.runtime.sandbox_class):
+    if restore and request.sandbox_class not in ("", needed := restore.stamp.runtime.sandbox_class):
         fault = f"is {request.sandbox_class}, but the runtime to restore is {needed}"
         raise InvalidArgument.of([("sandbox_class", fault)])
     if request.worker_id:
         fleet.worker(request.worker_id)
 
 
-def _choose(fleet: Fleet, query: Query, chance: float, prefer: str) -> tuple[Worker, str] | None:
-    reach = selection.compatible_workers(fleet, query)
-    slots = selection.fitting(fleet, query, reach)
+def _choose(fleet: Fleet, query: Query, tie_breaker: float, prefer: str) -> _Choice | None:
+    compatible = selection.compatible_workers(fleet, query)
+    slots = selection.fitting(fleet, query, compatible)
     if prefer:
         slots = slots & fleet.workers.named([prefer]) or slots
-    for slot in selection.ranked(fleet, query, slots, 1, chance):
-        return fleet.workers.by_slot[slot], reach.matched[fleet.runtimes.lineups[slot]].decode()
+    for slot in selection.rank(fleet, query, slots, 1, tie_breaker):
+        runtime_id = compatible.matched[fleet.runtimes.lineups[slot]].decode()
+        return fleet.workers.by_slot[slot], runtime_id
     return None
 
 
 def _fall_back(
-    fleet: Fleet, query: Query, order: ReserveSpec, chance: float, prefer: str
-) -> tuple[tuple[Worker, str], str]:
-    """Nothing fits. Gives a worker for a cold start and the reason for it, or raises."""
-    against = rejections.explain(fleet, query, selection.compatible_workers(fleet, query))
-    verb = "restore" if query.need else "start"
-    why = f"no worker can {verb} it now: {order.failures or rejections.summarise(against)}"
-    if not (order.request.allow_cold_start and query.need):
-        raise _refusal(why, against, against)
-    cold = query._replace(need=None, excluded=order.request.exclude_worker_ids)
-    # A rewarm-worker reads the spec from the snapshot's manifest. Another scheduler has its own.
-    if not query.hosting:
-        cold = cold._replace(holders=(), local_only=False, files=None)
-    if choice := _choose(fleet, cold, chance, prefer):
-        return choice, why
-    against_cold = rejections.explain(fleet, cold, selection.compatible_workers(fleet, cold))
-    why += f". Nor can one start it cold: {rejections.summarise(against_cold)}"
-    raise _refusal(why, against, against + against_cold)
+    fleet: Fleet, query: Query, spec: ReserveSpec, tie_breaker: float, prefer: str
+) -> tuple[_Choice, str]:
+    """Return a worker for a cold start and the reason for it, or raise if none is possible."""
+    rejected = rejections.explain(fleet, query, selection.compatible_workers(fleet, query))
+    verb = "restore" if query.runtime else "start"
+    summary = spec.failure_summary or rejections.summarise(rejected)
+    message = f"no worker can {verb} it now: {summary}"
+    rejected_cold = []
+    if spec.request.allow_cold_start and query.runtime:
+        cold = query._replace(runtime=None, excluded=spec.request.exclude_worker_ids)
+        # A launch reads its spec from the snapshot's manifest, so even a cold one needs the files.
+        if not query.is_launch:
+            cold = cold._replace(holders=(), local_only=False, files=None)
+        if choice := _choose(fleet, cold, tie_breaker, prefer):
+            return choice, message
+        rejected_cold = rejections.explain(fleet, cold, selection.compatible_workers(fleet, cold))
+        message += f". Nor can one start it cold: {rejections.summarise(rejected_cold)}"
+    if any(cause.reason == pb.REJECTION_REASON_NO_ROOM for cause in rejected + rejected_cold):
+        raise ResourceExhausted("NO_ROOM", message, rejected)
+    raise FailedPrecondition("NO_COMPATIBLE_WORKER", message, rejected)
 
 
-def _refusal(why: str, details: list[pb.Rejection], every: list[pb.Rejection]) -> RewarmError:
-    if any(each.reason == pb.REJECTION_REASON_NO_ROOM for each in every):
-        return ResourceExhausted("NO_ROOM", why, details)
-    return FailedPrecondition("NO_COMPATIBLE_WORKER", why, details)
-
-
-def _cold_start(request: pb.ReserveRequest, query: Query, worker: Worker, why: str) -> pb.Event:
-    miss = query.need and rejections.closest(query.need, (each.runtime for each in worker.runtimes))
+def _cold_start_event(spec: ReserveSpec, query: Query, worker: Worker, reason: str) -> pb.Event:
+    offered = (named.runtime for named in worker.runtimes)
+    mismatch = query.runtime and rejections.closest(query.runtime, offered)
     return pb.Event(
         kind=pb.EVENT_KIND_COLD_START,
         worker_id=worker.id,
         pool=worker.pool,
-        sandbox_id=request.sandbox_id,
-        snapshot_id=request.snapshot_id,
-        attributes=[miss.attribute] if miss and miss.attribute else [],
-        detail=why,
+        sandbox_id=spec.request.sandbox_id,
+        snapshot_id=spec.request.snapshot_id,
+        attributes=[mismatch.attribute] if mismatch and mismatch.attribute else [],
+        detail=reason,
     )

@@ -1,4 +1,4 @@
-"""Which workers fit a query, and in what order."""
+"""Selects the workers that fit a query, and ranks them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
@@ -14,16 +14,9 @@ from rewarm_server.fleet.runtime_index import CompatibleWorkers
 from rewarm_server.fleet.state import Fleet
 
 
-class LaunchRequirements(NamedTuple):
-    """The control plane itself will call the worker."""
-
-    capabilities: Sequence[str] = ()
-    """Those that the spec needs."""
-
-
 class Query(NamedTuple):
-    need: Runtime | None
-    """None asks for a cold start."""
+    runtime: Runtime | None
+    """This is the runtime to restore, or None for a cold start."""
     resources: Resources = Resources()
     pool: str = ""
     labels: Sequence[tuple[str, str]] = ()
@@ -32,32 +25,34 @@ class Query(NamedTuple):
     local_only: bool = False
     files: SnapshotFiles | None = None
     sandbox_class: str = ""
-    """Of a cold start; empty for any."""
+    """This is the class for a cold start, or empty for any class."""
     worker_id: str = ""
-    """The only worker to consider, if the caller has chosen."""
-    hosting: LaunchRequirements | None = None
+    """If this is set, no other worker is considered."""
+    is_launch: bool = False
+    """The control plane will call the worker, which must be a rewarm-worker."""
+    capabilities: Sequence[str] = ()
 
 
-# One test of a query: its reason, who passes it, and how to tell of one who does not.
-Filter = tuple[pb.RejectionReason.ValueType, Slots, Callable[[Worker], str]]
+# A filter has a rejection reason, the workers that pass, and a detail for those that fail.
+# A detail that is costly to format, or that names the worker, is a function of the worker.
+Filter = tuple[pb.RejectionReason.ValueType, Slots, str | Callable[[Worker], str]]
 
 
 def compatible_workers(fleet: Fleet, query: Query) -> CompatibleWorkers:
-    return (
-        fleet.runtimes.warm(query.need) if query.need else fleet.runtimes.cold(query.sandbox_class)
-    )
+    index = fleet.runtimes
+    return index.warm(query.runtime) if query.runtime else index.cold(query.sandbox_class)
 
 
-def fitting(fleet: Fleet, query: Query, reach: CompatibleWorkers) -> Slots:
+def fitting(fleet: Fleet, query: Query, compatible: CompatibleWorkers) -> Slots:
     slots = fleet.workers.ready
     if query.worker_id:
         slots = slots & fleet.workers.named([query.worker_id])
-    everyone = len(fleet.workers)
+    fleet_size = len(fleet.workers)
     for _, passing, _ in filters(fleet, query):
-        if len(passing) < everyone:
+        if len(passing) < fleet_size:
             slots = slots & passing
-    # Last, since two dense sets intersect several times faster than a sparse and a dense one.
-    return slots & reach.workers
+    # Do this last: dense sets intersect several times faster than a sparse and a dense one.
+    return slots & compatible.workers
 
 
 def readers(fleet: Fleet, query: Query, slots: Slots) -> Slots:
@@ -67,8 +62,8 @@ def readers(fleet: Fleet, query: Query, slots: Slots) -> Slots:
     return slots
 
 
-def ranked(fleet: Fleet, query: Query, slots: Slots, limit: int, chance: float) -> list[int]:
-    """Holders first and failing workers last. `chance`, from 0 to 1, says where ties start."""
+def rank(fleet: Fleet, query: Query, slots: Slots, limit: int, tie_breaker: float) -> list[int]:
+    """Rank holders first and failing workers last. `tie_breaker`, in [0, 1), rotates ties."""
     tiers = [slots - fleet.failing, slots & fleet.failing] if fleet.failing else [slots]
     if query.holders:
         holders = fleet.workers.named(query.holders)
@@ -76,38 +71,34 @@ def ranked(fleet: Fleet, query: Query, slots: Slots, limit: int, chance: float) 
     chosen: list[int] = []
     for tier in tiers:
         if tier and len(chosen) < limit:
-            start = tier.iter_equal_or_larger(tier[int(chance * len(tier))])
+            start = tier.iter_equal_or_larger(tier[int(tie_breaker * len(tier))])
             chosen += islice(chain(start, tier), min(limit - len(chosen), len(tier)))
     return chosen
 
 
 def filters(fleet: Fleet, query: Query) -> Iterator[Filter]:
-    """What a ready worker with the right runtime has yet to pass, in the order of the reasons."""
-    workers = fleet.workers
+    """Yield the filters that a ready, compatible worker must pass, in the order of reasons."""
+    workers, selector = fleet.workers, pb.REJECTION_REASON_SELECTOR
     if query.pool:
-        yield (
-            pb.REJECTION_REASON_SELECTOR,
-            workers.by_pool.of(query.pool),
-            lambda _: f'not in pool "{query.pool}"',
-        )
+        yield selector, workers.by_pool.of(query.pool), f'not in pool "{query.pool}"'
     for label in query.labels:
-        yield pb.REJECTION_REASON_SELECTOR, workers.by_label.of(label), _lacks_label(*label)
-    if query.hosting:
-        why = "takes no calls from the control plane: it is no rewarm-worker that runs sandboxes"
-        yield pb.REJECTION_REASON_SELECTOR, workers.hosting, lambda _: why
+        yield selector, workers.by_label.of(label), _lacks_label(*label)
+    if query.is_launch:
+        detail = "takes no calls from the control plane, so Rewarm cannot run sandboxes on it"
+        yield selector, workers.hosting, detail
     if query.local_only or query.files:
         yield from _file_filters(fleet, query)
-    for capability in query.hosting.capabilities if query.hosting else ():
+    for capability in query.capabilities:
         passing = workers.by_capability.of(capability)
-        yield pb.REJECTION_REASON_CAPABILITY, passing, _too_old(f"lacks {capability}")
+        yield pb.REJECTION_REASON_CAPABILITY, passing, f"lacks {capability}; upgrade rewarm-worker"
     if query.excluded:
         others = workers.everyone - workers.named(query.excluded)
-        yield pb.REJECTION_REASON_EXCLUDED, others, lambda _: "excluded by the request"
+        yield pb.REJECTION_REASON_EXCLUDED, others, "excluded by the request"
     yield from _capacity_filters(fleet, query.resources)
 
 
 def _file_filters(fleet: Fleet, query: Query) -> Iterator[Filter]:
-    """Test who can read the snapshot. A worker of someone else's is trusted to fetch the files."""
+    """Yield the filters on access to the snapshot's files. External workers fetch their own."""
     workers, files, reason = fleet.workers, query.files, pb.REJECTION_REASON_NOT_HOLDER
     if query.local_only:
         local_store_id = files.store_id if files and not files.store else ""
@@ -119,8 +110,8 @@ def _file_filters(fleet: Fleet, query: Query) -> Iterator[Filter]:
         for folder in files.mount_roots:
             yield reason, workers.foreign | workers.allowing(folder), _not_allowed(folder)
         passing = workers.foreign | workers.by_snapshot_format.of(files.format)
-        lack = f"does not read snapshots of format {files.format}"
-        yield pb.REJECTION_REASON_CAPABILITY, passing, _too_old(lack)
+        detail = f"does not read snapshots of format {files.format}; upgrade rewarm-worker"
+        yield pb.REJECTION_REASON_CAPABILITY, passing, detail
 
 
 def _not_holder(holders: Sequence[str]) -> Callable[[Worker], str]:
@@ -140,47 +131,33 @@ def _not_allowed(folder: str) -> Callable[[Worker], str]:
     return lambda _: f"the snapshot has a mount in {quote(folder)}, which its --allow-path lacks"
 
 
-def _too_old(lack: str) -> Callable[[Worker], str]:
-    return lambda _: f"{lack}; upgrade rewarm-worker"
-
-
-def _capacity_filters(fleet: Fleet, wanted: Resources) -> Iterator[Filter]:
-    room, reason = fleet.capacity, pb.REJECTION_REASON_NO_ROOM
-    if wanted.gpu_virtualized:
-        yield reason, room.virtual_gpus, lambda _: "gpu_virtualized: cannot attach virtual GPUs"
+def _capacity_filters(fleet: Fleet, request: Resources) -> Iterator[Filter]:
+    free, reason = fleet.capacity, pb.REJECTION_REASON_NO_ROOM
+    if request.gpu_virtualized:
+        yield reason, free.virtual_gpus, "gpu_virtualized: cannot attach virtual GPUs"
     else:
-        if wanted.gpu_type:
-            passing = room.by_gpu_model.of(gpu_model(wanted.gpu_type))
-            yield (
-                reason,
-                passing,
-                lambda _: f"gpu_type: has no GPUs of type {quote(wanted.gpu_type)}",
-            )
-        if wanted.gpu_count:
-            yield (
-                reason,
-                room.gpu_count.at_least(wanted.gpu_count),
-                _short(fleet, wanted, "gpu_count"),
-            )
-    if wanted.cpu_millis:
-        yield (
-            reason,
-            room.cpu_millis.at_least(wanted.cpu_millis),
-            _short(fleet, wanted, "cpu_millis"),
-        )
-    if wanted.memory_bytes:
-        passing = room.memory_bytes.at_least(wanted.memory_bytes)
-        yield reason, passing, _short(fleet, wanted, "memory_bytes")
-    yield reason, room.with_free_slot, _no_slot
+        if gpu_type := request.gpu_type:
+            passing = free.by_gpu_model.of(gpu_model(gpu_type))
+            yield reason, passing, lambda _: f"gpu_type: has no GPUs of type {quote(gpu_type)}"
+        if request.gpu_count:
+            passing = free.gpu_count.at_least(request.gpu_count)
+            yield reason, passing, _insufficient(fleet, request, "gpu_count")
+    if request.cpu_millis:
+        passing = free.cpu_millis.at_least(request.cpu_millis)
+        yield reason, passing, _insufficient(fleet, request, "cpu_millis")
+    if request.memory_bytes:
+        passing = free.memory_bytes.at_least(request.memory_bytes)
+        yield reason, passing, _insufficient(fleet, request, "memory_bytes")
+    yield reason, free.with_free_slot, _no_slot
 
 
 def _lacks_label(key: str, value: str) -> Callable[[Worker], str]:
     return lambda _: f"lacks the label {key}={quote(value)}"
 
 
-def _short(fleet: Fleet, wanted: Resources, field: str) -> Callable[[Worker], str]:
+def _insufficient(fleet: Fleet, request: Resources, field: str) -> Callable[[Worker], str]:
     return lambda worker: (
-        f"{field}: {getattr(wanted, field)} wanted, "
+        f"{field}: {getattr(request, field)} wanted, "
         f"and {worker.id} has {getattr(fleet.capacity.free(worker), field)} free"
     )
 

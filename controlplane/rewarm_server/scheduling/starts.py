@@ -1,4 +1,4 @@
-"""Why a start is warm or cold, in one of a few words that a metric can carry."""
+"""Classifies a start as warm or cold, with a short reason that can be a metric's label."""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -17,7 +17,7 @@ FITS, NO_SNAPSHOT, RESTORE_FAILED = "fits", "no-snapshot", "restore-failed"
 class Start(NamedTuple):
     pool: str
     reason: str
-    """One of the three above, or the word for a RejectionReason."""
+    """This is one of the three constants above, or the name of a RejectionReason."""
 
     @property
     def kind(self) -> str:
@@ -25,7 +25,7 @@ class Start(NamedTuple):
 
     @property
     def is_fallback(self) -> bool:
-        """Whether the sandbox starts cold although a restore was asked for."""
+        """Return whether the sandbox starts cold although a restore was requested."""
         return self.reason not in (FITS, NO_SNAPSHOT)
 
 
@@ -35,26 +35,26 @@ class Placement(NamedTuple, Generic[T]):
     edit: Edit
     worker_id: str
     start: Start | None
-    """None if an earlier call has made the reservation."""
+    """This is None if an earlier call made the reservation."""
     result: T
 
 
-def classify(fleet: Fleet, order: ReserveSpec, reservation: Reservation) -> Start | None:
-    """`fleet` is what the reservation was decided on. None if that only renews it."""
+def classify(fleet: Fleet, spec: ReserveSpec, reservation: Reservation) -> Start | None:
+    """Classify a new reservation, or return None for a renewal. `fleet` is the state before it."""
     if reservation.sandbox_id in fleet.reservations:
         return None
     worker = fleet.worker(reservation.worker_id)
     if not reservation.cold_reason:
         return Start(worker.pool, FITS)
-    if not order.need:
+    if not spec.requirements:
         return Start(worker.pool, NO_SNAPSHOT)
-    if order.failed_on:
+    if spec.cold_only_worker_ids:
         return Start(worker.pool, RESTORE_FAILED)
-    # Whoever came nearest, of those that were asked for. Another pool's troubles are no reason.
-    query = order.query()
-    asked = fleet.workers.named([query.worker_id]) if query.worker_id else fleet.workers.everyone
+    # Use the closest miss among the selected workers. Those of other pools are irrelevant.
+    query = spec.query()
+    scope = fleet.workers.named([query.worker_id]) if query.worker_id else fleet.workers.everyone
     for reason, passing, _ in selection.filters(fleet, query):
         if reason == pb.REJECTION_REASON_SELECTOR:
-            asked = asked & passing
-    against = rejections.among(fleet, query, asked, worker)
-    return Start(worker.pool, rejections.word(max(each.reason for each in against)))
+            scope = scope & passing
+    rejected = rejections.among(fleet, query, scope, worker)
+    return Start(worker.pool, rejections.word(max(cause.reason for cause in rejected)))

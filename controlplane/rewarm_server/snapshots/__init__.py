@@ -1,1 +1,1 @@
-"""The catalogue of snapshots, and the runtimes stamped on them."""
+"""The catalogue of snapshots, the runtimes stamped on them, and the deletion of their files."""

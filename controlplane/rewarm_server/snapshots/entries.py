@@ -1,10 +1,10 @@
-"""A snapshot's records in its shard, and the transactions that keep them in step.
+"""A snapshot's records in its shard, and the transactions that keep them consistent.
 
 snapshots/ID            SnapshotRecord; lease: until it expires
 by-runtime/RUNTIME/ID   empty, for lists
 runtimes/RUNTIME        the runtime, and a count of its snapshots; both go with the last of them
 storage/RUNTIME/JSON    a count only: the snapshots with this Storage, unless that is ANYWHERE
-formats/2               a count only: the snapshots that are counted so; see migration.py
+formats/2               a count only: the snapshots that are counted by Storage; see migration.py
 local/RUNTIME/HOLDERS   a count only, until they are migrated: the local_only snapshots of format 1
 garbage/ID/DIGEST       GarbageRecord; lease: until the next attempt to delete its files
 abandoned/ID/DIGEST     empty; lease: for as long as a late CreateSnapshot could still arrive
@@ -34,18 +34,19 @@ STORAGE = "storage/"
 FORMATS = "formats/"
 GARBAGE = "garbage/"
 ABANDONED = "abandoned/"
-# The last of the store's formats that changed how a snapshot is counted.
+# This is the latest store format that changed how snapshots are counted.
 _FORMAT = 2
+_FENCE_SECONDS = 86_400
 
 
 class RestoreRequirements(NamedTuple):
-    """What a restore asks of a worker."""
+    """The conditions that a worker must meet to restore a snapshot."""
 
     stamp: NamedRuntime
     holders: Sequence[str] = ()
     local_only: bool = False
     files: SnapshotFiles | None = None
-    """None unless rewarm-worker took it."""
+    """This is None unless a rewarm-worker took the snapshot."""
 
 
 class Entry(NamedTuple):
@@ -57,17 +58,17 @@ class Entry(NamedTuple):
         return cls(stored.revision, SnapshotRecord.FromString(stored.value))
 
     def has_expired(self, now: float) -> bool:
-        """The sweep may be seconds away, and until then readers pass over the record."""
+        """Return whether the snapshot has expired. Its record stays until the next sweep."""
         snapshot = self.record.snapshot
         return snapshot.HasField("expire_time") and seconds(snapshot.expire_time) <= now
 
 
 class Storage(NamedTuple):
-    """Where a snapshot's files are. With its runtime, this decides who can restore it."""
+    """The location of a snapshot's files. With the runtime, it decides who can restore it."""
 
     local_only: bool = False
     holders: tuple[str, ...] = ()
-    """Empty unless it is local_only: other holders only rank first."""
+    """This is empty unless the snapshot is local_only: other holders affect only the ranking."""
     files: SnapshotFiles | None = None
 
     def encode(self) -> str:
@@ -76,18 +77,15 @@ class Storage(NamedTuple):
     @classmethod
     def decode(cls, text: str) -> "Storage":
         local_only, holders, files = json.loads(text)
-        return cls(
-            local_only,
-            tuple(holders),
-            files and SnapshotFiles(*files)._replace(mount_roots=tuple(files[-1])),
-        )
+        files = files and SnapshotFiles(*files)._replace(mount_roots=tuple(files[-1]))
+        return cls(local_only, tuple(holders), files)
 
 
 ANYWHERE = Storage()
 
 
 class SnapshotCounts(NamedTuple):
-    """The snapshots of one runtime, as counts."""
+    """The number of snapshots of one runtime, for each Storage."""
 
     runtime: Runtime
     by_storage: Counter[Storage]
@@ -115,13 +113,13 @@ def removal(namespace: str, old: Entry) -> Transaction:
     snapshot = old.record.snapshot
     transaction = replacement(namespace, old, None)
     if location := Location.of(snapshot.location, namespace, snapshot.snapshot_id):
-        files = GarbageRecord(
+        garbage = GarbageRecord(
             location=snapshot.location,
             holder_worker_ids=snapshot.holder_worker_ids,
             store_id=snapshot.store_id,
             format=snapshot.format,
         )
-        transaction.writes[garbage_key(location)] = files.SerializeToString()
+        transaction.writes[garbage_key(location)] = garbage.SerializeToString()
         transaction.leases[garbage_key(location)] = 0
     return transaction
 
@@ -130,8 +128,18 @@ def garbage_key(location: Location) -> str:
     return f"{GARBAGE}{location.snapshot_id}/{location.digest}"
 
 
+def fence_key(location: Location) -> str:
+    return f"{ABANDONED}{location.snapshot_id}/{location.digest}"
+
+
+def add_fence(transaction: Transaction, location: Location) -> Transaction:
+    transaction.writes[fence_key(location)] = b""
+    transaction.leases[fence_key(location)] = _FENCE_SECONDS
+    return transaction
+
+
 def replacement(namespace: str, old: Entry | None, new: SnapshotRecord | None) -> Transaction:
-    """Take the old record out of the counts that it is in, and write the new in today's format."""
+    """Build the transaction that replaces a record, in the current format, and its counts."""
     transaction, counts = Transaction(), Counter[str]()
     if old:
         key = SNAPSHOTS + old.record.snapshot.snapshot_id
@@ -159,15 +167,15 @@ def read_counts(shards: Sequence[Mapping[str, int]]) -> dict[str, Counter[Storag
     totals = Counter[str]()
     for counts in shards:
         totals.update(counts)
-    found = defaultdict[str, Counter[Storage]](Counter)
+    by_runtime = defaultdict[str, Counter[Storage]](Counter)
     for name, amount in totals.items():
         if name.startswith(RUNTIMES):
-            found[name.removeprefix(RUNTIMES)][ANYWHERE] += amount
+            by_runtime[name.removeprefix(RUNTIMES)][ANYWHERE] += amount
         elif name.startswith(STORAGE):
             _, runtime_id, storage = name.split("/", 2)
-            found[runtime_id][Storage.decode(storage)] = amount
-            found[runtime_id][ANYWHERE] -= amount
-    return {runtime_id: +by_storage for runtime_id, by_storage in found.items()}
+            by_runtime[runtime_id][Storage.decode(storage)] = amount
+            by_runtime[runtime_id][ANYWHERE] -= amount
+    return {runtime_id: +by_storage for runtime_id, by_storage in by_runtime.items()}
 
 
 def _index_key(snapshot: pb.Snapshot) -> str:

@@ -1,10 +1,11 @@
-"""Has workers delete the files of snapshots that have left the catalogue.
+"""Has workers delete the files of snapshots that were removed from the catalogue.
 
-The write that removes a snapshot also records its garbage, which is then due until it is gone.
+The write that removes a snapshot also adds a garbage record, which stays until the files are gone.
 """
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from random import random
 
 import structlog
@@ -16,7 +17,7 @@ from rewarm.errors import RewarmError
 from rewarm_server.fleet.bitmaps import NOBODY, Slots
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.jobs import cancel_all
-from rewarm_server.snapshots import uploads
+from rewarm_server.snapshots import entries
 from rewarm_server.store.base import Partition, Record, Store, Transaction
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.v1.records_pb2 import GarbageRecord
@@ -25,9 +26,9 @@ from rewarm_server.worker_clients import WorkerClients
 log = structlog.get_logger()
 
 GIVE_UP_SECONDS = 7 * 86_400
-_SHORTEST_WAIT, _LONGEST_WAIT = 2, 300
-_CALL_SECONDS = 60
-_CALLS_AT_ONCE, _UNDER_WAY = 32, 1000
+_MIN_BACKOFF, _MAX_BACKOFF = 2, 300
+_CALL_TIMEOUT = 60
+_MAX_CONCURRENT_CALLS, _MAX_TASKS = 32, 1000
 
 
 class SnapshotGc:
@@ -35,32 +36,32 @@ class SnapshotGc:
         self._store = store
         self._mirror = mirror
         self._worker_clients = worker_clients
-        self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
-        self._under_way: dict[str, asyncio.Task[None]] = {}
-        # What is left for a later attempt, and the workers that the last one could ask.
+        self._calls = asyncio.Semaphore(_MAX_CONCURRENT_CALLS)
+        self._running: dict[str, asyncio.Task[None]] = {}
+        # Garbage that awaits a retry is kept here, with the workers that were available last time.
         self._postponed: dict[str, tuple[Partition, GarbageRecord, Slots]] = {}
 
     def collect(self, garbage: Iterable[tuple[Partition, str]]) -> Sequence[asyncio.Task[None]]:
-        """In the background, since a worker can be slow. What finds no turn now stays due."""
+        """Start deleting in the background. Garbage beyond the limit stays due for a later call."""
         tasks = []
         for shard, key in garbage:
-            if key not in self._under_way and len(self._under_way) < _UNDER_WAY:
-                self._under_way[key] = asyncio.create_task(self._collect(shard, key))
-            if key in self._under_way:
-                tasks.append(self._under_way[key])
+            if key not in self._running and len(self._running) < _MAX_TASKS:
+                self._running[key] = asyncio.create_task(self._collect(shard, key))
+            if key in self._running:
+                tasks.append(self._running[key])
         return tasks
 
     def retry_for_returned_workers(self) -> None:
-        """Do not wait out a backoff: until a worker has marked it, a deletion is in Redis alone."""
+        """Skip the backoff when a worker returns: an unmarked deletion exists only in the store."""
         fleet = self._mirror.view
         self.collect(
             (shard, key)
             for key, (shard, record, tried) in self._postponed.items()
-            if not _able(fleet, record) <= tried
+            if not _available_workers(fleet, record) <= tried
         )
 
     async def stop(self) -> None:
-        await cancel_all(self._under_way.values())
+        await cancel_all(self._running.values())
 
     async def _collect(self, shard: Partition, key: str) -> None:
         try:
@@ -68,72 +69,72 @@ class SnapshotGc:
             self._postponed.pop(key, None)
             if stored:
                 record = GarbageRecord.FromString(stored.value)
-                able = _able(await self._mirror.recent(), record)
+                available = _available_workers(await self._mirror.recent(), record)
                 await self._delete(record)
-                progress = _progress(stored, record, self._mirror.now())
-                if key in progress.leases and len(self._postponed) < _UNDER_WAY:
-                    self._postponed[key] = shard, record, able
+                progress = _record_progress(stored, record, self._mirror.now())
+                if key in progress.leases and len(self._postponed) < _MAX_TASKS:
+                    self._postponed[key] = shard, record, available
                 await self._store.commit(shard, [progress])
         except RewarmError as error:
-            log.debug("garbage stays due", key=key, error=str(error))
+            log.debug("could not collect garbage; will retry", key=key, error=str(error))
         finally:
-            del self._under_way[key]
+            del self._running[key]
 
     async def _delete(self, record: GarbageRecord) -> None:
-        """Notes in the record what is done."""
+        """Ask workers to delete the files, and update `record` with the copies that remain."""
         fleet, location = await self._mirror.recent(), Location.parse(record.location)
-        store, holders = location.store if location else "", list(record.holder_worker_ids)
-        sharing = _sharing(fleet, record)
-        asked = set(holders)
-        if store and sharing and not record.store_is_clean:
-            asked.add(fleet.workers.by_slot[sharing[int(random() * len(sharing))]].id)
-        outcomes = await asyncio.gather(*(self._ask(each, record.location) for each in asked))
-        done = {each for each, succeeded in zip(asked, outcomes, strict=True) if succeeded}
-        record.store_is_clean |= not store or bool(fleet.workers.named(done) & sharing)
-        # A cache forgets by itself, but the only copy must wait for its worker's return.
+        store = location.store if location else ""
+        holders = list(record.holder_worker_ids)
+        store_workers = _store_workers(fleet, record)
+        targets = set(holders)
+        if store and store_workers and not record.store_is_clean:
+            targets.add(fleet.workers.by_slot[store_workers[int(random() * len(store_workers))]].id)
+        succeeded = await asyncio.gather(*(self._discard(key, record.location) for key in targets))
+        done = set(compress(targets, succeeded))
+        record.store_is_clean |= not store or bool(fleet.workers.named(done) & store_workers)
+        # A cached copy is evicted eventually, but a local snapshot must wait for its holder.
         record.holder_worker_ids[:] = [
-            each for each in holders if each not in done and (not store or fleet.workers.get(each))
+            key for key in holders if key not in done and (not store or fleet.workers.get(key))
         ]
 
-    async def _ask(self, worker_id: str, location: str) -> bool:
+    async def _discard(self, worker_id: str, location: str) -> bool:
+        request = calls.DiscardRequest(location=location)
         try:
-            async with (
-                self._calls,
-                self._worker_clients.connect(self._mirror.view.worker(worker_id)) as reached,
-            ):
-                request = calls.DiscardRequest(location=location)
-                await reached.call(request, calls.DiscardResponse, _CALL_SECONDS)
+            async with self._calls:
+                worker = self._mirror.view.worker(worker_id)
+                async with self._worker_clients.connect(worker) as client:
+                    await client.call(request, calls.DiscardResponse, _CALL_TIMEOUT)
         except RewarmError as error:
             log.warning("could not delete a snapshot's files", location=location, error=str(error))
             return False
         return True
 
 
-def _sharing(fleet: Fleet, record: GarbageRecord) -> Slots:
-    """Find the live workers that can delete the copy in the store, and mark it if any can."""
+def _store_workers(fleet: Fleet, record: GarbageRecord) -> Slots:
+    """Return the live workers that can delete the shared copy, preferring those that mark it."""
     workers, location = fleet.workers, Location.parse(record.location)
     if not (location and location.store):
         return NOBODY
-    sharing = workers.with_store(location.store, record.store_id) - workers.lost
-    sharing &= workers.by_snapshot_format.of(record.format or 1)
-    return sharing & workers.by_capability.of(protocol.DELETION_MARKERS) or sharing
+    slots = workers.with_store(location.store, record.store_id) - workers.lost
+    slots &= workers.by_snapshot_format.of(record.format or 1)
+    return slots & workers.by_capability.of(protocol.DELETION_MARKERS) or slots
 
 
-def _able(fleet: Fleet, record: GarbageRecord) -> Slots:
+def _available_workers(fleet: Fleet, record: GarbageRecord) -> Slots:
     holders = fleet.workers.named(record.holder_worker_ids) - fleet.workers.lost
-    return holders | _sharing(fleet, record)
+    return holders | _store_workers(fleet, record)
 
 
-def _progress(stored: Record, record: GarbageRecord, now: float) -> Transaction:
+def _record_progress(stored: Record, record: GarbageRecord, now: float) -> Transaction:
     transaction = Transaction(expect={stored.key: stored.revision}, writes={stored.key: None})
     if record.store_is_clean and not record.holder_worker_ids:
-        # A reindex that is under way may have read the manifest already.
+        # Fence the location off, since a running reindex may have read the manifest already.
         location = Location.parse(record.location)
-        return uploads.add_fence(transaction, location) if location else transaction
+        return entries.add_fence(transaction, location) if location else transaction
     record.first_failure_time = record.first_failure_time or now
     if (waited := now - record.first_failure_time) > GIVE_UP_SECONDS:
         log.error("gave up deleting a snapshot's files", location=record.location)
         return transaction
     transaction.writes[stored.key] = record.SerializeToString()
-    transaction.leases[stored.key] = min(max(_SHORTEST_WAIT, waited / 2), _LONGEST_WAIT)
+    transaction.leases[stored.key] = min(max(_MIN_BACKOFF, waited / 2), _MAX_BACKOFF)
     return transaction

@@ -12,13 +12,14 @@ from collections.abc import Sequence
 
 import structlog
 
+from rewarm_server.jobs import cancel_all
 from rewarm_server.snapshots import entries
 from rewarm_server.snapshots.entries import SNAPSHOTS, Entry
 from rewarm_server.store.base import Partition, Store
 
 log = structlog.get_logger()
 
-# A script call holds up Redis, and this many records take it a few milliseconds.
+# A script call blocks Redis, and this many records take a few milliseconds.
 _RECORDS_PER_COMMIT = 200
 # A caller waits this long, which is well within the client's default deadline.
 _WAIT_SECONDS = 3
@@ -31,9 +32,9 @@ class Migration:
         self._task: asyncio.Task[None] | None = None
 
     async def advance(self, shards: Sequence[Partition]) -> None:
-        """Start migrating these shards unless that is under way, and wait a little for the end."""
+        """Start migrating these shards unless a migration is running, and wait briefly for it."""
         if self._task is None or self._task.done():
-            # It outlives the call that has started it.
+            # The task outlives the call that starts it, so it gets an empty context.
             self._task = asyncio.create_task(self._run(shards), context=contextvars.Context())
             self._task.add_done_callback(self._log_end)
         done, _ = await asyncio.wait([self._task], timeout=_WAIT_SECONDS)
@@ -42,12 +43,11 @@ class Migration:
 
     async def stop(self) -> None:
         if self._task:
-            self._task.cancel()
-            await asyncio.gather(self._task, return_exceptions=True)
+            await cancel_all([self._task])
 
     async def _run(self, shards: Sequence[Partition]) -> None:
         log.info("migrating snapshots", namespace=self._namespace, shards=len(shards))
-        # In random order, so that replicas share the work.
+        # A random order lets replicas share the work.
         for shard in random.sample(shards, len(shards)):
             await self._migrate(shard)
 

@@ -1,4 +1,4 @@
-"""Which runtime a new snapshot needs, and its record."""
+"""Chooses the runtime to stamp on a new snapshot, and builds the snapshot's record."""
 
 import hashlib
 from collections.abc import Iterable
@@ -16,11 +16,11 @@ from rewarm_server.v1.records_pb2 import SnapshotRecord
 MAX_HOLDERS = 1000
 
 
-def stamp(fleet: Fleet, request: pb.CreateSnapshotRequest) -> NamedRuntime | str:
-    """The runtime, or only its id if the worker has reported one that the fleet does not have.
+def choose_stamp(fleet: Fleet, request: pb.CreateSnapshotRequest) -> NamedRuntime | str:
+    """Return the runtime to stamp, or only its id if the fleet does not have the reported one.
 
-    A restored sandbox keeps the CPU features that it was born with. Stamping the worker's default
-    on its next snapshot would narrow its choice of workers with every hop.
+    A restored sandbox keeps the CPU features that it first started with. Stamping the worker's
+    default on its next snapshot would leave fewer compatible workers after every move.
     """
     worker = fleet.worker(request.worker_id)
     if not request.sandbox_id:
@@ -28,8 +28,8 @@ def stamp(fleet: Fleet, request: pb.CreateSnapshotRequest) -> NamedRuntime | str
     if reservation := fleet.reservation_on(worker.id, request.sandbox_id):
         return reservation.runs_under
     report = fleet.report(worker.id)
-    if running := report.sandboxes.get(request.sandbox_id):
-        return report.runtimes.get(running.runtime_id, running.runtime_id)
+    if reported := report.sandboxes.get(request.sandbox_id):
+        return report.runtimes.get(reported.runtime_id, reported.runtime_id)
     raise NotFound(
         "SANDBOX_NOT_FOUND",
         f'sandbox "{request.sandbox_id}" is neither reserved on worker "{worker.id}" '
@@ -38,16 +38,15 @@ def stamp(fleet: Fleet, request: pb.CreateSnapshotRequest) -> NamedRuntime | str
 
 
 def new_record(
-    request: pb.CreateSnapshotRequest, named: NamedRuntime, now: float
+    request: pb.CreateSnapshotRequest, stamp: NamedRuntime, now: float
 ) -> SnapshotRecord:
-    if named.runtime.sandbox_class == "container":
-        raise FailedPrecondition(
-            "CLASS_TAKES_NO_SNAPSHOTS", "the class container takes no snapshots"
-        )
+    if stamp.runtime.sandbox_class == "container":
+        message = "the class container takes no snapshots"
+        raise FailedPrecondition("CLASS_TAKES_NO_SNAPSHOTS", message)
     snapshot = pb.Snapshot(
         snapshot_id=request.snapshot_id,
-        runtime_id=named.runtime.id,
-        holder_worker_ids=holders([request.worker_id, *request.holder_worker_ids]),
+        runtime_id=stamp.runtime.id,
+        holder_worker_ids=sorted_holders([request.worker_id, *request.holder_worker_ids]),
         local_only=request.local_only,
         size_bytes=request.size_bytes,
         labels=request.labels,
@@ -62,33 +61,32 @@ def new_record(
         expire_time=timestamp(now + seconds(request.ttl)) if request.HasField("ttl") else None,
     )
     return SnapshotRecord(
-        snapshot=snapshot, request_digest=digest(request), runtime_name=named.name
+        snapshot=snapshot, request_digest=digest(request), runtime_name=stamp.name
     )
 
 
 def digest(request: pb.CreateSnapshotRequest) -> bytes:
-    """The same for a retry, even if the worker has been upgraded in between."""
+    """Hash the request to recognise retries, even if the worker was upgraded in between."""
     runtime_id = runtimes.parse(request.runtime).id if request.HasField("runtime") else ""
-    meaning = (
+    fields = (
         *(request.worker_id, request.sandbox_id, runtime_id, request.local_only),
         *(seconds(request.ttl), request.size_bytes, request.location),
         *Resources.from_proto(request.resources),
-        *(sorted(request.labels.items()), holders([request.worker_id, *request.holder_worker_ids])),
+        sorted(request.labels.items()),
+        sorted_holders([request.worker_id, *request.holder_worker_ids]),
     )
-    return hashlib.sha256(ascii(meaning).encode()).digest()[:16]
+    return hashlib.sha256(ascii(fields).encode()).digest()[:16]
 
 
 def check_may_copy(fleet: Fleet, snapshot: pb.Snapshot, pool: str) -> None:
-    """A pool's token cannot draw another pool's local_only snapshot onto its own workers."""
-    held_in_pool = fleet.workers.named(snapshot.holder_worker_ids) & fleet.workers.by_pool.of(pool)
-    if snapshot.local_only and not held_in_pool:
-        message = (
-            f'snapshot "{snapshot.snapshot_id}" is local_only, and has no holder in pool "{pool}"'
-        )
+    """Raise if a pool's token tries to add holders to another pool's local_only snapshot."""
+    holders = fleet.workers.named(snapshot.holder_worker_ids)
+    if snapshot.local_only and not holders & fleet.workers.by_pool.of(pool):
+        message = f'local_only snapshot "{snapshot.snapshot_id}" has no holder in pool "{pool}"'
         raise PermissionDenied("NOT_YOUR_POOL", message)
 
 
-def holders(worker_ids: Iterable[str]) -> list[str]:
+def sorted_holders(worker_ids: Iterable[str]) -> list[str]:
     distinct = sorted(set(worker_ids) - {""})
     if len(distinct) > MAX_HOLDERS:
         message = f"the snapshot would have {len(distinct):,} holders; at most {MAX_HOLDERS:,}"

@@ -1,4 +1,4 @@
-"""Drains are records of their own, so nothing that a worker does can lift one."""
+"""Drains and resumes workers. A drain is a separate record, so a worker cannot remove it."""
 
 from rewarm import v1 as pb
 from rewarm._values.times import timestamp

@@ -1,4 +1,4 @@
-"""What becomes of a worker whose lease has run out: first it is LOST, and later purged."""
+"""Handles a worker whose lease has expired: it is first marked LOST, and later purged."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
@@ -13,16 +13,16 @@ from rewarm_server.fleet.worker_index import LOST_IN_MASS_LOSS
 from rewarm_server.store.edit import Edit
 from rewarm_server.workers import registration
 
-# When this many fall silent together, a broken network is likelier than so many dead machines.
-CROWD_SHARE = 1 / 3
-CROWD_WORKERS = 5
-# A larger fleet gets a longer lease, so that its heartbeats come no more often than this one's.
+# When this many are lost together, a network failure is likelier than so many dead hosts.
+MASS_LOSS_SHARE = 1 / 3
+MASS_LOSS_MINIMUM = 5
+# Above this many workers the lease grows, so that the total heartbeat rate stays constant.
 LEASE_SCALING_THRESHOLD = 20_000
 
 
 @dataclass(frozen=True)
 class LeasePolicy:
-    """In seconds."""
+    """The seconds until a silent worker is LOST, and from then until it is purged."""
 
     lease: float
     purge_after: float
@@ -37,12 +37,12 @@ class LeasePolicy:
         lease = self.lease * workers / LEASE_SCALING_THRESHOLD
         return LeasePolicy(lease, max(self.purge_after, lease))
 
-    def of(self, lost_time: float) -> float:
+    def current_lease(self, lost_time: float) -> float:
         return self.purge_after if lost_time else self.lease
 
 
 class LossTimes:
-    """When those of a population that are lost fell silent. The times are read only if needed."""
+    """The times at which workers or machines were lost. They are read only when needed."""
 
     def __init__(self, lost_times: Iterable[float], population: int, policy: LeasePolicy) -> None:
         self._lost_times = lost_times
@@ -59,15 +59,16 @@ class LossTimes:
         return sorted(self._lost_times)
 
     def mass_loss_size(self, lost_time: float) -> int:
-        """How many were lost within a lease of this time, or 0 if they are no large share."""
+        """Return how many were lost within a lease of this time, or 0 if that is no mass loss."""
         first = bisect_left(self._times, lost_time - self.window)
         size = bisect_right(self._times, lost_time + self.window) - first
-        # Those lost earlier were no part of the fleet that fell silent.
-        return size if size >= max(CROWD_WORKERS, CROWD_SHARE * (self._population - first)) else 0
+        # Those that were lost earlier do not count towards the population.
+        threshold = max(MASS_LOSS_MINIMUM, MASS_LOSS_SHARE * (self._population - first))
+        return size if size >= threshold else 0
 
 
 def expire(
-    fleet: Fleet, worker: Worker, silence: LossTimes, policy: LeasePolicy, now: float
+    fleet: Fleet, worker: Worker, losses: LossTimes, policy: LeasePolicy, now: float
 ) -> Edit:
     key = keys.WORKERS + worker.id
     if not worker.lost_time:
@@ -78,7 +79,7 @@ def expire(
         )
         history.record(edit, now, event)
         return edit.lease(key, policy.purge_after)
-    if not silence.mass_loss_size(worker.lost_time):
+    if not losses.mass_loss_size(worker.lost_time):
         return registration.remove(fleet, worker)
     edit = Edit().lease(key, policy.purge_after)
     if not worker.purge_paused:
@@ -86,14 +87,14 @@ def expire(
     return edit
 
 
-def pause_notice(fleet: Fleet, due: list[Worker], silence: LossTimes) -> str:
-    """What to say if these are the first of their crowd to be spared, or else nothing."""
-    fresh = (each.lost_time for each in due if each.lost_time and not each.purge_paused)
-    crowd, lost_time = max(((silence.mass_loss_size(each), each) for each in fresh), default=(0, 0))
+def pause_notice(fleet: Fleet, due: list[Worker], losses: LossTimes) -> str:
+    """Return a notice if these workers are the first of a mass loss to be spared from purging."""
+    times = (worker.lost_time for worker in due if worker.lost_time and not worker.purge_paused)
+    size, lost_time = max(((losses.mass_loss_size(time), time) for time in times), default=(0, 0))
     spared = fleet.workers.among(fleet.workers.by_status.of(LOST_IN_MASS_LOSS))
-    if not crowd or any(abs(each.lost_time - lost_time) <= silence.window for each in spared):
+    if not size or any(abs(worker.lost_time - lost_time) <= losses.window for worker in spared):
         return ""
     return (
-        f"{crowd:,} of {len(fleet.workers):,} workers fell silent at once, so purging them is "
+        f"{size:,} of {len(fleet.workers):,} workers were lost at once, so purging them is "
         "paused; if they are really gone, delete them or reconcile their pools"
     )

@@ -1,4 +1,4 @@
-"""What a registration, a heartbeat and a deregistration change."""
+"""Decides how a registration, a heartbeat and a deregistration change a worker's record."""
 
 import hashlib
 from dataclasses import replace
@@ -18,12 +18,10 @@ from rewarm_server.workers import runtime_changes
 
 Heartbeat = pb.HeartbeatRequest | pb.StreamHeartbeatsRequest
 
-# Clones beyond this many are forgotten, and can then take the id once more.
-REMEMBERED_INSTANCES = 256
-# Longer than any list of live workers is old, and than any restart takes.
-REPEATS_REMEMBERED_FOR, DEPARTURES_REMEMBERED_FOR = 86_400, 3600
-# Longer than any heartbeat interval.
-HEARTBEATS_REMEMBERED_FOR = 7 * 86_400
+# Only this many superseded instances are remembered. An older one can take the id again.
+MAX_SUPERSEDED = 256
+# These exceed the age of any list of live workers, any restart, and any heartbeat interval.
+REPEAT_TTL, DEPARTURE_TTL, HEARTBEAT_TTL = 86_400, 3600, 7 * 86_400
 
 
 def register(
@@ -37,8 +35,8 @@ def register(
     access = request.host_access.SerializeToString()
     worker = Worker(
         id=request.worker_id,
-        superseded=_superseded(old, request.instance_id),
-        sandbox_class=_bound_class(old, fleet.pools.get(pool), request),
+        superseded=_superseded_instances(old, request.instance_id),
+        sandbox_class=_resolve_class(old, fleet.pools.get(pool), request),
         runtimes=_runtimes(request),
         capacity=Resources.from_proto(request.capacity),
         max_sandboxes=request.capacity.max_sandboxes,
@@ -61,7 +59,7 @@ def register(
     key = keys.WORKERS + worker.id
     edit = Edit(key, keys.POOLS + pool, keys.REPORTS + worker.id).lease(key, lease)
     if worker == old:
-        edit.lease(keys.REPEATS + worker.id, REPEATS_REMEMBERED_FOR)
+        edit.lease(keys.REPEATS + worker.id, REPEAT_TTL)
     else:
         edit.put(key, worker.to_record())
         if access:
@@ -70,7 +68,7 @@ def register(
             edit.delete(keys.ACCESS + worker.id)
     if old is None or (old.pool, old.runtimes) != (worker.pool, worker.runtimes):
         edit.touch(keys.mark("pool", pool))
-        _note_runtime_change(edit, fleet, old, worker, now)
+        _record_runtime_change(edit, fleet, old, worker, now)
     return edit, worker
 
 
@@ -79,28 +77,28 @@ def heartbeat(
 ) -> tuple[Edit, Worker]:
     worker = fleet.workers.get(request.worker_id)
     caller.check_worker(request.worker_id, worker.pool if worker else None)
-    stranger = worker and request.instance_id and request.instance_id != worker.instance_id
-    if worker is None or (stranger and worker.lost_time):
+    is_other = worker and request.instance_id and request.instance_id != worker.instance_id
+    if worker is None or (is_other and worker.lost_time):
         message = f'worker "{request.worker_id}" is not registered; register again'
         raise NotFound("WORKER_NOT_FOUND", message)
-    if stranger:
-        raise _taken(worker)
+    if is_other:
+        raise _superseded_error(worker)
     if fleet.report(worker.id).sequence < request.base_report_sequence:
         message = f'the store has lost reports of worker "{worker.id}"; register again'
         raise NotFound("WORKER_NOT_FOUND", message)
     key = keys.WORKERS + worker.id
     edit = renew(Edit(keys.REPORTS + worker.id), worker, lease)
     if worker.lost_time or worker.unhealthy_reason != request.unhealthy_reason:
-        health = request.unhealthy_reason
-        worker = replace(worker, lost_time=0, purge_paused=False, unhealthy_reason=health)
+        reason = request.unhealthy_reason
+        worker = replace(worker, lost_time=0, purge_paused=False, unhealthy_reason=reason)
         edit.put(key, worker.to_record())
     return edit, worker
 
 
 def renew(edit: Edit, worker: Worker, lease: float) -> Edit:
-    """Renew a worker's lease for a heartbeat, and note when that came."""
+    """Renew a worker's lease, and record the time of the heartbeat."""
     key = keys.WORKERS + worker.id
-    edit.lease(keys.HEARTBEATS + worker.id, HEARTBEATS_REMEMBERED_FOR)
+    edit.lease(keys.HEARTBEATS + worker.id, HEARTBEAT_TTL)
     return edit.read(key).lease(key, lease)
 
 
@@ -113,11 +111,11 @@ def deregister(fleet: Fleet, request: pb.DeleteWorkerRequest, caller: Caller) ->
     runtimes = WorkerRecord(
         default_runtime=record.default_runtime, restorable_runtimes=record.restorable_runtimes
     )
-    return remove(fleet, worker).put(key, runtimes).lease(key, DEPARTURES_REMEMBERED_FOR), True
+    return remove(fleet, worker).put(key, runtimes).lease(key, DEPARTURE_TTL), True
 
 
 def remove(fleet: Fleet, worker: Worker) -> Edit:
-    """Everything of a worker but its drain, which is an admin's."""
+    """Delete all of a worker's records except its drain, which only an admin removes."""
     edit = Edit().lease(keys.REPEATS + worker.id, None).lease(keys.HEARTBEATS + worker.id, None)
     for table in (keys.WORKERS, keys.ACCESS, keys.REPORTS, keys.TURNS, keys.FAILURES):
         edit.delete(table + worker.id)
@@ -127,15 +125,15 @@ def remove(fleet: Fleet, worker: Worker) -> Edit:
 
 
 def _runtimes(request: pb.RegisterWorkerRequest) -> tuple[NamedRuntime, ...]:
-    """The default, then the others by id. Of repeats, the same name wins in any order."""
+    """Return the default runtime, then the others sorted and without duplicates."""
     others = map(NamedRuntime.from_proto, request.restorable_runtimes)
     distinct: dict[str, NamedRuntime] = {}
-    for named in sorted(others, key=lambda each: (each.runtime.id, each.name)):
+    for named in sorted(others, key=lambda named: (named.runtime.id, named.name)):
         distinct.setdefault(named.runtime.id, named)
     return NamedRuntime.from_proto(request.default_runtime), *distinct.values()
 
 
-def _bound_class(
+def _resolve_class(
     old: Worker | None, pool: pb.Pool | None, request: pb.RegisterWorkerRequest
 ) -> str:
     classes = {
@@ -145,10 +143,10 @@ def _bound_class(
     for index, runtime in enumerate(request.restorable_runtimes):
         classes[f"restorable_runtimes[{index}]"] = runtime.sandbox_class
 
-    def require(wanted: str, reason: str, owner: str, remedy: str) -> None:
-        for field, found in classes.items():
-            if wanted and found and found != wanted:
-                message = f"{owner} is of class {wanted}, but {field} is {found}; {remedy}"
+    def require(required: str, reason: str, owner: str, remedy: str) -> None:
+        for field, actual in classes.items():
+            if required and actual and actual != required:
+                message = f"{owner} is of class {required}, but {field} is {actual}; {remedy}"
                 raise FailedPrecondition(reason, message)
 
     stored = old.sandbox_class if old else ""
@@ -156,25 +154,24 @@ def _bound_class(
     remedy = "delete the worker to change its class" if stored else "leave sandbox_class out to mix"
     require(bound, "SANDBOX_CLASS_MISMATCH", f'worker "{request.worker_id}"', remedy)
     if pool:
-        require(
-            pool.sandbox_class, "POOL_CLASS_MISMATCH", f'pool "{pool.name}"', "use another pool"
-        )
+        owner = f'pool "{pool.name}"'
+        require(pool.sandbox_class, "POOL_CLASS_MISMATCH", owner, "use another pool")
     return bound
 
 
-def _superseded(old: Worker | None, instance_id: str) -> tuple[str, ...]:
-    """A new instance takes the id at once; an earlier owner, only from a LOST one."""
+def _superseded_instances(old: Worker | None, instance_id: str) -> tuple[str, ...]:
+    """Return the worker's earlier instances. Raise if one returns while the owner is alive."""
     if old is None:
         return ()
     if instance_id == old.instance_id:
         return old.superseded
     if instance_id in old.superseded and not old.lost_time:
-        raise _taken(old)
-    earlier = [each for each in (*old.superseded, old.instance_id) if each not in ("", instance_id)]
-    return tuple(earlier[-REMEMBERED_INSTANCES:])
+        raise _superseded_error(old)
+    earlier = [key for key in (*old.superseded, old.instance_id) if key not in ("", instance_id)]
+    return tuple(earlier[-MAX_SUPERSEDED:])
 
 
-def _taken(owner: Worker) -> FailedPrecondition:
+def _superseded_error(owner: Worker) -> FailedPrecondition:
     where = f" on machine {owner.machine_id}" if owner.machine_id else ""
     return FailedPrecondition(
         "INSTANCE_SUPERSEDED",
@@ -183,10 +180,10 @@ def _taken(owner: Worker) -> FailedPrecondition:
     )
 
 
-def _note_runtime_change(
+def _record_runtime_change(
     edit: Edit, fleet: Fleet, old: Worker | None, new: Worker, now: float
 ) -> None:
-    """An upgrade is a clean stop and a start, so the old runtimes are often a departed worker's."""
+    """Record an event if the runtimes changed, even across a deregistration, as in an upgrade."""
     key = keys.departed(new.id)
     edit.delete(key)
     before = old.runtimes if old else fleet.departed.get(key)

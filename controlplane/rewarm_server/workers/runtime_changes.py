@@ -1,4 +1,4 @@
-"""The event for a worker that registers with other runtimes than it had."""
+"""Builds the event for a worker that registers with different runtimes than before."""
 
 from collections.abc import Sequence
 
@@ -11,24 +11,24 @@ from rewarm_server.fleet.state import Fleet
 
 
 def describe(fleet: Fleet, old: Sequence[NamedRuntime], new: Worker) -> pb.Event | None:
-    before, after = ({named.runtime for named in each} for each in (old, new.runtimes))
-    was, default = old[0].runtime, new.default_runtime
-    if before == after and was == default:
+    before, after = ({named.runtime for named in runtimes} for runtimes in (old, new.runtimes))
+    old_default, default = old[0].runtime, new.default_runtime
+    if before == after and old_default == default:
         return None
-    others_gone = fleet.workers.lost | fleet.workers.named([new.id])
+    unavailable = fleet.workers.lost | fleet.workers.named([new.id])
     orphaned = sorted(
         dropped.id
         for dropped in before - after
         if not any(kept.restores(dropped) for kept in after)
-        and fleet.runtimes.warm(dropped).workers <= others_gone
+        and fleet.runtimes.warm(dropped).workers <= unavailable
     )
     attributes = set()
-    for runtime in {was, *(before ^ after)}:
+    for runtime in {old_default, *(before ^ after)}:
         attributes.update(compat.differing_keys(runtime.attributes, default.attributes))
-    parts = [f"default {was.id} became {default.id}"] if was != default else []
+    parts = [f"default {old_default.id} became {default.id}"] if old_default != default else []
     for verb, ids in (
-        ("added", sorted(each.id for each in after - before - {default})),
-        ("dropped", sorted(each.id for each in before - after)),
+        ("added", sorted(runtime.id for runtime in after - before - {default})),
+        ("dropped", sorted(runtime.id for runtime in before - after)),
         ("no live worker is left to restore", orphaned),
     ):
         parts += [f"{verb} {some(ids, 5)}"] if ids else []

@@ -1,4 +1,4 @@
-"""A worker as the API shows it."""
+"""Converts a worker to its API message, at three levels of detail."""
 
 from rewarm import v1 as pb
 from rewarm._values.times import timestamp
@@ -34,23 +34,21 @@ def watched(worker: Worker, status: Status) -> pb.Worker:
 
 
 def listed(fleet: Fleet, worker: Worker) -> pb.Worker:
-    shown = watched(worker, fleet.workers.status(worker.id))
-    shown.free.CopyFrom(fleet.capacity.free(worker).to_proto())
-    shown.sandbox_count = fleet.capacity.used(worker.id).sandboxes
-    return shown
+    message = watched(worker, fleet.workers.status(worker.id))
+    message.free.CopyFrom(fleet.capacity.free(worker).to_proto())
+    message.sandbox_count = fleet.capacity.used(worker.id).sandboxes
+    return message
 
 
 def full(fleet: Fleet, worker: Worker) -> pb.Worker:
-    shown = listed(fleet, worker)
-    shown.default_runtime.CopyFrom(worker.runtimes[0].to_proto())
-    shown.restorable_runtimes.extend(named.to_proto() for named in worker.runtimes[1:])
-    for sandbox_id, (resources, runtime_id, since, _) in sorted(
-        fleet.report(worker.id).sandboxes.items()
-    ):
-        shown.sandboxes.add(
+    message = listed(fleet, worker)
+    message.default_runtime.CopyFrom(worker.runtimes[0].to_proto())
+    message.restorable_runtimes.extend(named.to_proto() for named in worker.runtimes[1:])
+    for sandbox_id, reported in sorted(fleet.report(worker.id).sandboxes.items()):
+        message.sandboxes.add(
             sandbox_id=sandbox_id,
-            resources=resources.to_proto(),
-            runtime_id=runtime_id,
-            create_time=timestamp(since),
+            resources=reported.resources.to_proto(),
+            runtime_id=reported.runtime_id,
+            create_time=timestamp(reported.since),
         )
-    return shown
+    return message

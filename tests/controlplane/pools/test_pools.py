@@ -6,7 +6,7 @@ from rewarm import BackgroundRegistration
 from rewarm import v1 as pb
 from rewarm_server.access.caller import ROOT
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.pools import ghosts, settings
+from rewarm_server.pools import settings, stale
 from rewarm_server.store.base import Partition
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.store.redis import RedisStore
@@ -52,7 +52,7 @@ def test_a_pool_fixes_its_workers_class(client):
     ],
 )
 def test_hostname_templates(template, worker_id, follows):
-    assert ghosts.follows(template, worker_id) is follows
+    assert stale.matches_template(template, worker_id) is follows
 
 
 def test_reconciling_deletes_only_the_pools_ghosts(client):
