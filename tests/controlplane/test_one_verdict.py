@@ -1,4 +1,4 @@
-"""On random fleets, all that says where a snapshot restores agrees with a plain oracle."""
+"""On random fleets, every answer about where a snapshot restores agrees with a simple oracle."""
 
 import random
 from collections import Counter
@@ -48,23 +48,25 @@ class Worker:
     pool: str
     runtimes: list
     store: tuple | None
-    """None for a worker of someone else's."""
+    """This is None for an external worker."""
     formats: list
-    trouble: str
+    condition: str
     sandboxes: dict
 
     @classmethod
-    def random(cls, chance, worker_id):
-        runtimes = chance.sample(RUNTIMES, chance.randint(1, 3))
-        running = [each for each in RUNTIMES if any(restores(it, each) for it in runtimes)]
+    def random(cls, rng, worker_id):
+        runtimes = rng.sample(RUNTIMES, rng.randint(1, 3))
+        running = [
+            needed for needed in RUNTIMES if any(restores(offered, needed) for offered in runtimes)
+        ]
         return cls(
             worker_id,
-            chance.choice("pq"),
+            rng.choice("pq"),
             runtimes,
-            chance.choice([None, *STORES]),
-            chance.choice([[], [1, 2], [1, 2], [2]]),
-            chance.choice([""] * 7 + ["lost", "drained", "unhealthy", "cold-only"]),
-            {f"{worker_id}-{n}": chance.choice(running) for n in range(chance.randrange(3))},
+            rng.choice([None, *STORES]),
+            rng.choice([[], [1, 2], [1, 2], [2]]),
+            rng.choice([""] * 7 + ["lost", "drained", "unhealthy", "cold-only"]),
+            {f"{worker_id}-{n}": rng.choice(running) for n in range(rng.randrange(3))},
         )
 
     def request(self):
@@ -75,8 +77,8 @@ class Worker:
             restorable,
             pool=self.pool,
             snapshot_formats=self.formats,
-            unhealthy_reason="hot" if self.trouble == "unhealthy" else "",
-            cold_only_reason="rootless" if self.trouble == "cold-only" else "",
+            unhealthy_reason="hot" if self.condition == "unhealthy" else "",
+            cold_only_reason="rootless" if self.condition == "cold-only" else "",
             sandboxes=[sandbox(key, id_of(each)) for key, each in self.sandboxes.items()],
             **(hosting(*self.store) if self.store else {}),
         )
@@ -87,17 +89,17 @@ class Snapshot:
     id: str
     runtime: tuple
     store: tuple | None
-    """None unless rewarm-worker took it."""
+    """This is None unless a rewarm-worker took the snapshot."""
     format: int
     holders: list
     local_only: bool
 
     @classmethod
-    def random(cls, chance, snapshot_id):
-        store, holders = chance.choice([None, *STORES]), chance.sample(WORKER_IDS, 2)
-        local_only = chance.random() < (0.5 if store and not store[0] else 0.2)
-        needed = chance.choice(RUNTIMES)
-        return cls(snapshot_id, needed, store, chance.randrange(3), holders, local_only)
+    def random(cls, rng, snapshot_id):
+        store, holders = rng.choice([None, *STORES]), rng.sample(WORKER_IDS, 2)
+        local_only = rng.random() < (0.5 if store and not store[0] else 0.2)
+        needed = rng.choice(RUNTIMES)
+        return cls(snapshot_id, needed, store, rng.randrange(3), holders, local_only)
 
     def request(self):
         return pb.CreateSnapshotRequest(
@@ -110,10 +112,12 @@ class Snapshot:
         )
 
 
-def suits(worker, snapshot, blocked):
-    """The oracle: whether the worker could restore the snapshot if it were ready."""
-    usable = [each for each in worker.runtimes if each[0] != blocked]
-    if worker.trouble == "cold-only" or not any(restores(it, snapshot.runtime) for it in usable):
+def can_restore(worker, snapshot, blocked):
+    """Return whether the worker could restore the snapshot if it were ready. This is the oracle."""
+    usable = [offered for offered in worker.runtimes if offered[0] != blocked]
+    if worker.condition == "cold-only" or not any(
+        restores(offered, snapshot.runtime) for offered in usable
+    ):
         return False
     if snapshot.local_only and worker.id not in snapshot.holders:
         return False
@@ -131,47 +135,49 @@ class World:
     def __init__(self, workers, snapshots, blocked):
         self.workers, self.snapshots, self.blocked = workers, snapshots, blocked
         core = Core()
-        for each in workers:
-            core.register(each.request())
+        for member in workers:
+            core.register(member.request())
         core.now += POLICY.lease + 1
-        for each in workers:
-            if each.trouble != "lost":
-                core.heartbeat(each.id, unhealthy_reason=each.request().unhealthy_reason)
-            if each.trouble == "drained":
-                core.decide(drains.drain, pb.DrainWorkerRequest(worker_id=each.id), core.now)
+        for member in workers:
+            if member.condition != "lost":
+                core.heartbeat(member.id, unhealthy_reason=member.request().unhealthy_reason)
+            if member.condition == "drained":
+                core.decide(drains.drain, pb.DrainWorkerRequest(worker_id=member.id), core.now)
         core.pass_time(0)
         attribute = {"key": "gvisor_asset_hash", "value": blocked}
         core.decide(blocks.block, pb.BlockRuntimeRequest(attribute=attribute), core.now)
         self.fleet = core.fleet
 
     def expected(self, snapshot):
-        ready = (each for each in self.workers if not each.trouble)
-        return {each.id for each in ready if suits(each, snapshot, self.blocked)}
+        ready = (member for member in self.workers if not member.condition)
+        return {member.id for member in ready if can_restore(member, snapshot, self.blocked)}
 
-    def find(self, need, **fields):
-        answer, request = pb.FindRestoreCandidatesResponse(), pb.FindRestoreCandidatesRequest
-        queries.answer(self.fleet, request(limit=100, explain=True, **fields), need, 0, answer)
-        return answer
+    def find(self, requirements, **fields):
+        response, request = pb.FindRestoreCandidatesResponse(), pb.FindRestoreCandidatesRequest
+        queries.answer(
+            self.fleet, request(limit=100, explain=True, **fields), requirements, 0, response
+        )
+        return response
 
-    def candidates(self, need, **fields):
-        return {each.worker_id for each in self.find(need, **fields).candidates}
+    def candidates(self, requirements, **fields):
+        return {candidate.worker_id for candidate in self.find(requirements, **fields).candidates}
 
     def accepted_by(self, decide):
-        """The workers for which a decision that names them is no refusal."""
+        """Return the ids of the workers for which `decide` does not raise FailedPrecondition."""
         accepted = set()
-        for each in self.workers:
+        for member in self.workers:
             try:
-                decide(each.id)
-                accepted.add(each.id)
+                decide(member.id)
+                accepted.add(member.id)
             except FailedPrecondition:
                 pass
         return accepted
 
 
-def check_placements(world, snapshot, need):
+def check_placements(world, snapshot, requirements):
     def reserve(worker_id):
         request = pb.ReserveRequest(sandbox_id="new", snapshot_id=snapshot.id, worker_id=worker_id)
-        reservations.reserve(world.fleet, reservations.ReserveSpec(request, need), 0, 0)
+        reservations.reserve(world.fleet, reservations.ReserveSpec(request, requirements), 0, 0)
 
     def create(worker_id):
         request = pb.CreateSandboxRequest(
@@ -179,72 +185,84 @@ def check_placements(world, snapshot, need):
         )
         files = Location.parse(snapshot.request().location)
         plan = launch_plan.LaunchPlan(
-            request, launch_plan.RestoreSource(need, files, pb.Resources()), []
+            request, launch_plan.RestoreSource(requirements, files, pb.Resources()), []
         )
         launch_plan.place(world.fleet, plan, 0, 0)
 
     expected = world.expected(snapshot)
-    assert world.candidates(need) == expected
-    assert sum(reasons(world.find(need).rejections).values()) == len(world.workers) - len(expected)
-    # As `rewarm explain` asks.
-    assert {each for each in WORKER_IDS if world.candidates(need, worker_id=each)} == expected
+    assert world.candidates(requirements) == expected
+    assert sum(reasons(world.find(requirements).rejections).values()) == len(world.workers) - len(
+        expected
+    )
+    # `rewarm explain` asks about one worker at a time.
+    assert {
+        worker_id for worker_id in WORKER_IDS if world.candidates(requirements, worker_id=worker_id)
+    } == expected
     assert world.accepted_by(reserve) == expected
     if snapshot.store:
-        callable_ids = {each.id for each in world.workers if each.store}
+        callable_ids = {member.id for member in world.workers if member.store}
         assert world.accepted_by(create) == expected & callable_ids
 
 
 async def check_overviews(world, counts):
     """Check coverage, which also gives the page's counts and the metrics, and the page's grid."""
-    ours = [each for each in world.snapshots if id_of(each.runtime) == counts.runtime.id]
-    expected = [world.expected(each) for each in ours]
+    snapshots = [
+        snapshot for snapshot in world.snapshots if id_of(snapshot.runtime) == counts.runtime.id
+    ]
+    expected = [world.expected(snapshot) for snapshot in snapshots]
     for_any, for_all = set.union(*expected), set.intersection(*expected)
     row = coverage.of_runtime(world.fleet, counts)
-    assert row.snapshot_count == len(ours)
+    assert row.snapshot_count == len(snapshots)
     assert row.worker_count == len(for_any)
     assert row.stranded_count == sum(len(each) == 0 for each in expected)
     assert row.single_worker_count == sum(len(each) == 1 for each in expected)
     column = await grid.column(world.fleet, counts, TimeSlicer())
     for group in await grid.groups(world.fleet, "", None, TimeSlicer()):
-        members = {each.id for each in world.fleet.workers.among(group.slots)}
+        members = {member.id for member in world.fleet.workers.among(group.slots)}
         cell = grid.cell(world.fleet, group, column)
         assert cell.fitting == len(members & for_any)
         assert cell.partial == len(members & for_any - for_all)
         assert sum(reasons(cell.against).values()) == len(members - for_any)
 
 
-def check_plan(world, needs, snapshot_counts, chance):
-    """Compare a plan with the candidates of a fleet that has really been changed so."""
-    gone = chance.sample(WORKER_IDS, chance.randrange(3))
-    pools = chance.choice([[], [], [world.workers[0].pool]])
-    retired = chance.sample(chance.choice(world.workers).runtimes, chance.randrange(2))
+def check_plan(world, requirements_by_id, snapshot_counts, rng):
+    """Compare a plan with the candidates in a fleet to which the change was really applied."""
+    removed = rng.sample(WORKER_IDS, rng.randrange(3))
+    pools = rng.choice([[], [], [world.workers[0].pool]])
+    retired = rng.sample(rng.choice(world.workers).runtimes, rng.randrange(2))
     change = pb.PlanChangeRequest(
-        remove_worker_ids=gone, remove_pools=pools, retire_runtime_ids=map(id_of, retired)
+        remove_worker_ids=removed, remove_pools=pools, retire_runtime_ids=map(id_of, retired)
     )
     left = {
-        each.id: replace(each, runtimes=kept)
-        for each in world.workers
-        if (kept := [it for it in each.runtimes if it not in retired])
-        and not (each.id in gone or each.pool in pools)
+        member.id: replace(member, runtimes=kept)
+        for member in world.workers
+        if (kept := [offered for offered in member.runtimes if offered not in retired])
+        and not (member.id in removed or member.pool in pools)
     }
     after = World(list(left.values()), world.snapshots, world.blocked)
 
     def live(fleet, snapshot):
-        found = (each for each in fleet.workers if each.trouble != "lost")
+        found = (member for member in fleet.workers if member.condition != "lost")
         return {
-            each.id for each in found if suits(replace(each, trouble=""), snapshot, fleet.blocked)
+            member.id
+            for member in found
+            if can_restore(replace(member, condition=""), snapshot, fleet.blocked)
         }
 
     stranded = Counter(
-        id_of(each.runtime)
-        for each in world.snapshots
-        if live(world, each) - live(after, each) and not after.candidates(needs[each.id])
+        id_of(snapshot.runtime)
+        for snapshot in world.snapshots
+        if live(world, snapshot) - live(after, snapshot)
+        and not after.candidates(requirements_by_id[snapshot.id])
     )
     plan = coverage.plan(coverage.impacts(world.fleet, snapshot_counts, change))
     assert Counter({row.runtime_id: row.stranded_count for row in plan.runtimes}) == stranded
     assert plan.stranded_count == stranded.total()
     before, then = (
-        {it.runtime.id: coverage.of_runtime(each.fleet, it).worker_count for it in snapshot_counts}
+        {
+            counts.runtime.id: coverage.of_runtime(each.fleet, counts).worker_count
+            for counts in snapshot_counts
+        }
         for each in (world, after)
     )
     for row in plan.runtimes:
@@ -253,16 +271,17 @@ def check_plan(world, needs, snapshot_counts, chance):
 
     stuck = {
         sandbox_id
-        for each in world.workers
-        for sandbox_id, needed in each.sandboxes.items()
-        if each.id not in left or not any(restores(it, needed) for it in left[each.id].runtimes)
+        for member in world.workers
+        for sandbox_id, needed in member.sandboxes.items()
+        if member.id not in left
+        or not any(restores(offered, needed) for offered in left[member.id].runtimes)
     }
     hits = sandboxes.hits(world.fleet, change)
-    listed = {each.sandbox_id for each in sandboxes.plan(hits).sandboxes}
-    # Of a runtime that no worker has, the server knows only the id, and errs towards listing.
-    known = {runtime for each in world.workers for runtime in each.runtimes}
+    listed = {entry.sandbox_id for entry in sandboxes.plan(hits).sandboxes}
+    # The server knows only the id of a runtime that no worker has, so it may list too much.
+    known = {runtime for member in world.workers for runtime in member.runtimes}
     unknown = {
-        key for each in world.workers for key, it in each.sandboxes.items() if it not in known
+        key for member in world.workers for key, it in member.sandboxes.items() if it not in known
     }
     assert listed >= stuck
     assert listed - unknown == stuck - unknown
@@ -276,26 +295,26 @@ async def catalog(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(40))
-async def test_every_answer_is_the_oracles(seed, catalog):
-    chance = random.Random(seed)
-    workers = [Worker.random(chance, each) for each in WORKER_IDS]
-    snapshots = [Snapshot.random(chance, f"s{number}") for number in range(chance.randint(2, 16))]
-    world = World(workers, snapshots, blocked=chance.choice(["old", "none", "none"]))
-    for each in snapshots:
-        stamp = NamedRuntime.from_proto(as_proto(each.runtime))
-        record = stamping.new_record(each.request(), stamp, 0)
-        await catalog.commit(each.id, entries.creation("default", record, stamp.runtime, 0))
-    needs, snapshot_counts = (
-        await catalog.requirements([each.id for each in snapshots]),
+async def test_every_answer_matches_the_oracle(seed, catalog):
+    rng = random.Random(seed)
+    workers = [Worker.random(rng, worker_id) for worker_id in WORKER_IDS]
+    snapshots = [Snapshot.random(rng, f"s{number}") for number in range(rng.randint(2, 16))]
+    world = World(workers, snapshots, blocked=rng.choice(["old", "none", "none"]))
+    for snapshot in snapshots:
+        stamp = NamedRuntime.from_proto(as_proto(snapshot.runtime))
+        record = stamping.new_record(snapshot.request(), stamp, 0)
+        await catalog.commit(snapshot.id, entries.creation("default", record, stamp.runtime, 0))
+    requirements_by_id, snapshot_counts = (
+        await catalog.requirements([snapshot.id for snapshot in snapshots]),
         await catalog.snapshot_counts(),
     )
 
-    assert {each.runtime.id for each in snapshot_counts} == {
-        id_of(each.runtime) for each in snapshots
+    assert {counts.runtime.id for counts in snapshot_counts} == {
+        id_of(snapshot.runtime) for snapshot in snapshots
     }
-    for each in snapshots:
-        check_placements(world, each, needs[each.id])
+    for snapshot in snapshots:
+        check_placements(world, snapshot, requirements_by_id[snapshot.id])
     for counts in snapshot_counts:
         await check_overviews(world, counts)
     for _ in range(5):
-        check_plan(world, needs, snapshot_counts, chance)
+        check_plan(world, requirements_by_id, snapshot_counts, rng)

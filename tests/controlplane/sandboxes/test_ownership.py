@@ -1,4 +1,4 @@
-"""Which launch has an id, on the pure core."""
+"""Which launch of a sandbox is the current one, tested without I/O."""
 
 import itertools
 
@@ -19,9 +19,9 @@ def core():
     return Core()
 
 
-def report(core, worker_id, asked_at, state=RUNNING, is_signed=True, **fields):
+def report(core, worker_id, requested_at, state=RUNNING, is_signed=True, **fields):
     """Register a rewarm-worker that has one launch of "box"."""
-    when = {"seconds": asked_at}
+    when = {"seconds": requested_at}
     detail = pb.Sandbox(sandbox_id="box", launch_id=worker_id, state=state, create_time=when)
     detail.worker_id = worker_id
     if is_signed:
@@ -31,21 +31,21 @@ def report(core, worker_id, asked_at, state=RUNNING, is_signed=True, **fields):
     core.register(worker(worker_id, host_access=ACCESS, **fields))
 
 
-def holder(core):
+def current_worker(core):
     return records.find(core.fleet, "box").worker_id
 
 
 def steps(core):
     pending = core.fleet.stops.of_sandbox("box")
-    return {each.sandbox.worker_id: ownership.next_step(core.fleet, each) for each in pending}
+    return {stop.sandbox.worker_id: ownership.next_step(core.fleet, stop) for stop in pending}
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations([("a", 1), ("b", 2), ("c", 3)])))
 def test_the_latest_launch_wins_in_whichever_order_they_are_reported(core, order):
-    for worker_id, asked_at in order:
-        report(core, worker_id, asked_at)
+    for worker_id, requested_at in order:
+        report(core, worker_id, requested_at)
     core.restart()
-    assert holder(core) == "c"
+    assert current_worker(core) == "c"
     assert steps(core) == {"a": Step.END, "b": Step.END}
 
 
@@ -57,7 +57,7 @@ def test_the_earlier_launch_waits_for_the_later_to_start_or_fail(core):
     assert steps(core) == {"a": Step.REINSTATE}
     (stop,) = core.fleet.stops.of_sandbox("box")
     core.commit(ownership.reinstate(core.fleet, stop.sandbox))
-    assert holder(core) == "a"
+    assert current_worker(core) == "a"
     assert steps(core) == {}
 
 
@@ -73,10 +73,10 @@ def test_a_stop_of_the_id_also_ends_a_launch_that_was_waiting(core):
     "order", list(itertools.permutations([("a", 1), ("b", 2, pb.SANDBOX_STATE_STOPPED)]))
 )
 def test_an_ended_launch_that_never_replaced_a_running_one_does_not_end_it(core, order):
-    """As release 0.1 left a duplicate, of which it stopped the later."""
+    """Release 0.1 leaves this state, since it stopped the later of two duplicates."""
     for launch in order:
         report(core, *launch, is_signed=False)
-    assert holder(core) == "a"
+    assert current_worker(core) == "a"
     assert steps(core) == {}
 
 
@@ -87,34 +87,34 @@ def test_an_ended_launch_that_never_replaced_a_running_one_does_not_end_it(core,
 )
 def test_a_later_launch_that_has_run_wins_in_any_pool_and_state(core, first, state, winner):
     launches = {"a": (1, RUNNING), "b": (2, pb.SandboxState.Value(f"SANDBOX_STATE_{state}"))}
-    for worker_id in sorted(launches, key=lambda each: each != first):
+    for worker_id in sorted(launches, key=lambda worker_id: worker_id != first):
         report(core, worker_id, *launches[worker_id], pool=f"pool-{worker_id}")
-    assert holder(core) == winner
+    assert current_worker(core) == winner
     assert steps(core) == ({"a": Step.END} if winner == "b" else {})
 
 
-def test_a_launch_that_never_arrived_gives_way_until_it_does(core):
+def test_a_later_launch_wins_only_once_it_has_reached_its_worker(core):
     report(core, "b", 2, STARTING)
     core.heartbeat("b", report_sequence=2)
     report(core, "a", 1)
-    assert holder(core) == "a"
+    assert current_worker(core) == "a"
     assert steps(core) == {}
     report(core, "b", 2)
-    assert holder(core) == "b"
+    assert current_worker(core) == "b"
     assert steps(core) == {"a": Step.END}
 
 
-def test_a_stop_of_a_forgotten_sandbox_is_remembered(core):
+def test_a_stop_of_an_unknown_id_applies_to_a_launch_that_is_reported_later(core):
     core.decide(ownership.request_stop, "box", 0, core.now)
     core.pass_time(30 * 86_400)
     report(core, "a", 1)
     assert steps(core) == {"a": Step.END}
 
 
-def test_another_pools_unsigned_word_takes_no_id(core):
+def test_an_unsigned_launch_in_another_pool_does_not_take_the_id(core):
     report(core, "ours", 1)
     report(core, "theirs", 2, pool="other", is_signed=False)
-    assert holder(core) == "ours"
+    assert current_worker(core) == "ours"
     assert steps(core) == {"theirs": Step.END}
 
 
@@ -130,30 +130,33 @@ def test_a_stop_outlasts_its_worker_and_the_record(core):
     assert steps(core) == {}
 
 
-def test_a_stop_spares_a_launch_that_is_asked_for_later(core):
+def test_a_stop_does_not_affect_a_launch_that_is_requested_later(core):
     core.decide(ownership.request_stop, "box", 0, core.now)
     report(core, "a", round(core.now) + 1)
     assert steps(core) == {}
 
 
-def test_a_foreign_workers_later_launch_wins_too(core):
+def test_a_later_sandbox_on_an_external_worker_wins_too(core):
     report(core, "a", 1)
     core.delete("a")
-    core.register(worker("foreign"))
+    core.register(worker("external"))
     core.reserve(pb.ReserveRequest(sandbox_id="box"))
-    core.heartbeat("foreign", sandboxes=[sandbox("box")])
+    core.heartbeat("external", sandboxes=[sandbox("box")])
     report(core, "a", 1)
     for edit in list(ownership.supersede_for_external_workers(core.fleet)):
         core.commit(edit)
     assert steps(core) == {"a": Step.END}
-    assert duplicates.to_stop(core.fleet, core.fleet.worker("foreign")) == []
+    assert duplicates.to_stop(core.fleet, core.fleet.worker("external")) == []
 
 
-def test_a_foreign_worker_that_returns_without_a_stamp_loses_to_a_reservation(core):
+def test_an_external_worker_that_reports_no_create_time_loses_to_a_reservation(core):
     core.register(worker("b"))
     core.reserve(pb.ReserveRequest(sandbox_id="box"))
     core.heartbeat("b", sandboxes=[sandbox("box")])
     core.pass_time(1)
     core.register(worker("a", sandboxes=[sandbox("box")]))
-    told = {each: duplicates.to_stop(core.fleet, core.fleet.worker(each)) for each in "ab"}
-    assert told == {"a": ["box"], "b": []}
+    to_stop = {
+        worker_id: duplicates.to_stop(core.fleet, core.fleet.worker(worker_id))
+        for worker_id in "ab"
+    }
+    assert to_stop == {"a": ["box"], "b": []}

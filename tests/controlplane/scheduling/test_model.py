@@ -20,16 +20,16 @@ class Scheduling(RuleBasedStateMachine):
         super().__init__()
         self.core = Core()
         self.workers = {}  # id: (build, CPUs)
-        self.heard = {}  # id: when
+        self.last_heartbeat = {}  # id: when
         self.running = {}  # worker id: {sandbox id: CPUs}
-        self.held = {}  # sandbox id: (worker id, build, CPUs)
+        self.reserved = {}  # sandbox id: (worker id, build, CPUs)
         self.renewed = {}  # sandbox id: when
         self.sequence = 0
 
     def used(self, worker_id):
         amounts = dict(self.running[worker_id])
-        for sandbox_id, (holder, _, amount) in self.held.items():
-            if holder == worker_id:
+        for sandbox_id, (reserved_on, _, amount) in self.reserved.items():
+            if reserved_on == worker_id:
                 amounts[sandbox_id] = max(amount, amounts.get(sandbox_id, 0))
         return sum(amounts.values())
 
@@ -41,23 +41,25 @@ class Scheduling(RuleBasedStateMachine):
     @rule(worker_id=workers, build=builds, size=st.integers(2, 5))
     def register(self, worker_id, build, size):
         self.core.register(worker(worker_id, runtime(build=build), capacity={"cpu_millis": size}))
-        self.workers[worker_id], self.heard[worker_id] = (build, size), self.core.now
+        self.workers[worker_id], self.last_heartbeat[worker_id] = (build, size), self.core.now
         self.running.setdefault(worker_id, {})
 
     @rule(worker_id=workers)
     def delete(self, worker_id):
         assert self.core.delete(worker_id) == (self.workers.pop(worker_id, None) is not None)
         self.running.pop(worker_id, None)
-        self.held = {key: each for key, each in self.held.items() if each[0] != worker_id}
+        self.reserved = {key: each for key, each in self.reserved.items() if each[0] != worker_id}
 
-    @rule(sandbox_id=sandboxes, build=builds, amount=cpus, chance=st.floats(0, 0.99))
-    def reserve(self, sandbox_id, build, amount, chance):
-        live = [key for key in self.workers if self.core.now - self.heard[key] < POLICY.lease]
-        suited = [key for key in live if self.workers[key][0] == build]
-        allowed = [key for key in suited if self.used(key) + amount <= self.workers[key][1]]
-        if held := self.held.get(sandbox_id):
-            allowed = [held[0] if held[1:] == (build, amount) else "ALREADY_EXISTS"]
-        elif any(sandbox_id in each for each in self.running.values()):
+    @rule(sandbox_id=sandboxes, build=builds, amount=cpus, tie_breaker=st.floats(0, 0.99))
+    def reserve(self, sandbox_id, build, amount, tie_breaker):
+        live = [
+            key for key in self.workers if self.core.now - self.last_heartbeat[key] < POLICY.lease
+        ]
+        compatible = [key for key in live if self.workers[key][0] == build]
+        allowed = [key for key in compatible if self.used(key) + amount <= self.workers[key][1]]
+        if reserved := self.reserved.get(sandbox_id):
+            allowed = [reserved[0] if reserved[1:] == (build, amount) else "ALREADY_EXISTS"]
+        elif any(sandbox_id in reported for reported in self.running.values()):
             allowed = ["ALREADY_EXISTS"]
         request = pb.ReserveRequest(
             sandbox_id=sandbox_id,
@@ -66,15 +68,20 @@ class Scheduling(RuleBasedStateMachine):
             ttl={"seconds": TTL},
         )
         try:
-            result = self.core.reserve(request, chance).worker_id
-            self.held[sandbox_id], self.renewed[sandbox_id] = (result, build, amount), self.core.now
+            result = self.core.reserve(request, tie_breaker).worker_id
+            self.reserved[sandbox_id], self.renewed[sandbox_id] = (
+                (result, build, amount),
+                self.core.now,
+            )
         except RewarmError as error:
             result = error.code.name
-        assert result in (allowed or ["RESOURCE_EXHAUSTED" if suited else "FAILED_PRECONDITION"])
+        assert result in (
+            allowed or ["RESOURCE_EXHAUSTED" if compatible else "FAILED_PRECONDITION"]
+        )
 
     @rule(sandbox_id=sandboxes)
     def release(self, sandbox_id):
-        expected = self.held.pop(sandbox_id, None) is not None
+        expected = self.reserved.pop(sandbox_id, None) is not None
         assert self.core.decide(reservations.release, sandbox_id) == expected
 
     @rule(worker_id=workers, running=st.dictionaries(sandboxes, cpus, max_size=2))
@@ -84,32 +91,34 @@ class Scheduling(RuleBasedStateMachine):
             entries = [sandbox(key, cpu_millis=amount) for key, amount in running.items()]
             self.core.heartbeat(worker_id, sandboxes=entries, report_sequence=self.sequence)
             for ended in self.running[worker_id].keys() - running.keys():
-                if ended in self.held and self.held[ended][0] == worker_id:
-                    del self.held[ended]
-            self.running[worker_id], self.heard[worker_id] = running, self.core.now
+                if ended in self.reserved and self.reserved[ended][0] == worker_id:
+                    del self.reserved[ended]
+            self.running[worker_id], self.last_heartbeat[worker_id] = running, self.core.now
 
     @rule(seconds=st.integers(5, 10))
     def expire(self, seconds):
         self.core.pass_time(seconds)
-        for key, (worker_id, _, _) in list(self.held.items()):
+        for key, (worker_id, _, _) in list(self.reserved.items()):
             if self.core.now - self.renewed[key] >= TTL and key not in self.running[worker_id]:
-                del self.held[key]
+                del self.reserved[key]
 
     @rule(backwards=st.booleans())
     def restart(self, backwards):
         self.core.restart(lambda keys: sorted(keys, reverse=backwards))
 
     @invariant()
-    def the_accounts_agree(self):
+    def reservations_and_free_capacity_match_the_model(self):
         fleet = self.core.fleet
         found = {key: each.worker_id for key, each in fleet.reservations.items()}
-        assert found == {key: each[0] for key, each in self.held.items()}
-        free = {each.id: fleet.capacity.free(each).cpu_millis for each in fleet.workers.in_order()}
+        assert found == {key: each[0] for key, each in self.reserved.items()}
+        free = {
+            member.id: fleet.capacity.free(member).cpu_millis for member in fleet.workers.in_order()
+        }
         assert free == {
             key: max(0, size - self.used(key)) for key, (_, size) in self.workers.items()
         }
 
 
 TestScheduling = Scheduling.TestCase
-# Too few steps for any worker to be purged.
+# These are too few steps for any worker to be purged.
 TestScheduling.settings = settings(max_examples=300, stateful_step_count=30)

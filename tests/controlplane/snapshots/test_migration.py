@@ -1,4 +1,4 @@
-"""Snapshots that release 0.1 has stored come to be counted by where their files are."""
+"""The migration that counts release 0.1's snapshots by where their files are."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ from tests.support.processes import Server, eventually
 
 RUNTIME, OURS = runtimes.parse(runtime()), "s3://ours"
 SHARD = catalogs.shards("default")[0]
-# All in one shard, where they share their counts.
+# These ids are all in one shard, so they share their counts.
 _IDS = (f"s{number}" for number in count() if catalogs.shard_number(f"s{number}") == 0)
 SHARED, TWIN, LOCAL, OPAQUE = islice(_IDS, 4)
 FIELDS = {
@@ -67,17 +67,17 @@ async def store_as_format_1(store):
 
 
 class Interrupted:
-    """A real store, with something that happens before its nth commit."""
+    """Wraps a real store, and awaits `interrupt` before its nth commit."""
 
-    def __init__(self, store, nth, happening):
-        self._store, self._commits, self._happening = store, count(-nth), happening
+    def __init__(self, store, nth, interrupt):
+        self._store, self._commits, self._interrupt = store, count(-nth), interrupt
 
     def __getattr__(self, name):
         return getattr(self._store, name)
 
     async def commit(self, *args):
         if next(self._commits) == 0:
-            await self._happening()
+            await self._interrupt()
         return await self._store.commit(*args)
 
 
@@ -85,7 +85,7 @@ def catalog_on(store):
     return Catalog(store, "default", lambda: 0)
 
 
-async def counted(store):
+async def read_counts(store):
     (counts,) = await catalog_on(store).snapshot_counts()
     return counts.by_storage
 
@@ -111,53 +111,55 @@ async def store(request, tmp_path, monkeypatch):
 
 
 async def test_replicas_that_migrate_at_once_count_each_snapshot_once(store):
-    assert await asyncio.gather(counted(store), counted(store)) == [all_but()] * 2
+    assert await asyncio.gather(read_counts(store), read_counts(store)) == [all_but()] * 2
 
 
 @pytest.mark.parametrize("deleted", FIELDS)
-async def test_a_deletion_before_it_leaves_no_count_behind(store, deleted):
+async def test_a_deletion_before_the_migration_leaves_no_count_behind(store, deleted):
     await delete(store, deleted)
     assert min((await store.counts(SHARD)).values()) > 0
-    assert await counted(store) == all_but(deleted)
-    for each in FIELDS.keys() - {deleted}:
-        await delete(store, each)
+    assert await read_counts(store) == all_but(deleted)
+    for snapshot_id in FIELDS.keys() - {deleted}:
+        await delete(store, snapshot_id)
     assert await store.counts(SHARD) == {}
 
 
 @pytest.mark.parametrize("nth", range(len(FIELDS)))
-async def test_a_deletion_during_it(store, nth):
-    assert await counted(Interrupted(store, nth, lambda: delete(store, LOCAL))) == all_but(LOCAL)
+async def test_a_deletion_during_the_migration_keeps_the_counts_right(store, nth):
+    assert await read_counts(Interrupted(store, nth, lambda: delete(store, LOCAL))) == all_but(
+        LOCAL
+    )
     assert min((await store.counts(SHARD)).values()) > 0
 
 
-async def test_a_change_of_holders_before_it(store):
+async def test_a_change_of_holders_before_the_migration_is_counted_once(store):
     old = (await catalog_on(store).entries([LOCAL]))[LOCAL]
     new = SnapshotRecord.FromString(old_record(LOCAL))
     new.snapshot.holder_worker_ids.append("w1")
     await store.commit(SHARD, [entries.replacement("default", old, new)])
     moved = STORAGES[LOCAL]._replace(holders=("w0", "w1"))
-    assert await counted(store) == all_but(LOCAL) + Counter([moved])
+    assert await read_counts(store) == all_but(LOCAL) + Counter([moved])
 
 
-async def test_it_resumes_after_a_crash(store):
+async def test_the_migration_resumes_after_a_crash(store):
     async def crash():
         raise StoreUnavailable("crashed")
 
     with pytest.raises(StoreUnavailable):
-        await counted(Interrupted(store, 2, crash))
+        await read_counts(Interrupted(store, 2, crash))
     assert entries.unmigrated(await store.counts(SHARD)) == 2
-    assert await counted(store) == all_but()
+    assert await read_counts(store) == all_but()
 
 
-async def test_no_counts_are_given_until_it_has_ended(store, monkeypatch):
-    go_on = asyncio.Event()
-    catalog = catalog_on(Interrupted(store, 0, go_on.wait))
+async def test_counts_are_unavailable_until_the_migration_ends(store, monkeypatch):
+    resume = asyncio.Event()
+    catalog = catalog_on(Interrupted(store, 0, resume.wait))
     with monkeypatch.context() as patch:
         patch.setattr(migration, "_WAIT_SECONDS", 0)
         with pytest.raises(Unavailable, match="4 snapshots to go"):
             await catalog.snapshot_counts()
-    go_on.set()
-    assert [each.by_storage for each in await catalog.snapshot_counts()] == [all_but()]
+    resume.set()
+    assert [counts.by_storage for counts in await catalog.snapshot_counts()] == [all_but()]
 
 
 def check_plans(client):
@@ -199,14 +201,16 @@ def test_an_export_of_format_1_is_counted_as_it_is_imported(start_server):
 
 
 @pytest.mark.parametrize("partition", ["system", "default/fleet"])
-def test_a_server_shuts_earlier_ones_out_of_redis(redis, start_server, partition):
+def test_a_server_raises_the_format_in_redis_to_exclude_older_servers(
+    redis, start_server, partition
+):
     states.load_redis(states.FOLDER / "0.1.0", redis.client)
     start_server(redis_url=redis.url)
     meta = f"rewarm:{{{partition}}}:meta"
     eventually(lambda: int(redis.client.hget(meta, "format")) == base.FORMAT > 1)
 
 
-async def test_a_server_shuts_earlier_ones_out_of_the_embedded_store(tmp_path):
+async def test_opening_the_embedded_store_raises_its_format_to_exclude_older_servers(tmp_path):
     path = states.load_sqlite(states.FOLDER / "0.1.0", tmp_path / "data")
     await SqliteStore(path).close()
     with contextlib.closing(sqlite3.connect(path)) as db:

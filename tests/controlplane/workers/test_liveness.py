@@ -1,4 +1,4 @@
-"""Leases, with real processes."""
+"""Worker leases, tested with real processes."""
 
 import signal
 import time
@@ -14,19 +14,19 @@ def lost_events(client):
     return [event.worker_id for event in client.iter_events(kind=pb.EVENT_KIND_WORKER_LOST)]
 
 
-def test_a_killed_worker_is_lost_and_then_leaves_nothing(start_server, start_worker, redis):
+def test_a_killed_worker_is_lost_and_then_purged(start_server, start_worker, redis):
     server = start_server("--lease-ttl", 2, "--purge-after", 2, redis_url=redis.url)
     client = server.client()
     process = start_worker(server, "--label", "mark=xyzzy", worker_id="doomed")
     process.wait_for_log('"registered"')
-    need = client.get_worker(worker_id="doomed").worker.default_runtime
-    client.reserve(sandbox_id="xyzzy", runtime=need)
+    default_runtime = client.get_worker(worker_id="doomed").worker.default_runtime
+    client.reserve(sandbox_id="xyzzy", runtime=default_runtime)
     assert b"xyzzy" in redis.contents(":log")
     process.kill()
     eventually(lambda: states(client) == {"doomed": "LOST"})
-    assert candidates(client, need) == []
+    assert candidates(client, default_runtime) == []
     eventually(lambda: states(client) == {})
-    # The log forgets it within two minutes, and the history keeps one event.
+    # The log is trimmed within two minutes, and the history keeps one event.
     left = redis.contents(":log")
     assert left.count(b"xyzzy") == 0
     assert left.count(b"doomed") == 1
@@ -58,32 +58,32 @@ def test_clones_do_not_flap_and_the_survivor_takes_over(start_server, start_work
     eventually(lambda: client.get_worker(worker_id="w1").worker.instance_id == original)
 
 
-@pytest.mark.parametrize("away", ["server", "redis"])
+@pytest.mark.parametrize("outage_of", ["server", "redis"])
 def test_500_workers_outlast_an_outage_longer_than_the_lease(
-    start_server, redis, running, tmp_path, away
+    start_server, redis, running, tmp_path, outage_of
 ):
     server = start_server("--lease-ttl", 12, redis_url=redis.url)
     client = server.client()
     command = [BIN / "rewarm", "simulate", "fleet", "--workers", 500, "--server", server.address]
     running(Process(command, tmp_path, "fleet")).wait_for_log("500 simulated workers")
     client.reserve(sandbox_id="box", ttl={"seconds": 3600})
-    before = {each.worker_id: each.revision for each in client.iter_workers(page_size=1000)}
+    before = {member.worker_id: member.revision for member in client.iter_workers(page_size=1000)}
     client.register_worker(worker("dead"))
     leases = redis.client.zrange("rewarm:{default/fleet}:leases", 0, -1, withscores=True)
     last_deadline = max(deadline for key, deadline in leases if key.startswith(b"workers/")) / 1e6
-    gone = server if away == "server" else redis
-    gone.kill()
+    process = server if outage_of == "server" else redis
+    process.kill()
     eventually(lambda: time.time() > last_deadline + 1)
-    gone.start()
-    # Once the one dead worker is LOST, the others' term of grace is over too.
+    process.start()
+    # Once the dead worker is LOST, the other workers' grace period is over too.
     eventually(lambda: lost_events(client), timeout=60)
-    after = {each.worker_id: each.revision for each in client.iter_workers(page_size=1000)}
+    after = {member.worker_id: member.revision for member in client.iter_workers(page_size=1000)}
     assert lost_events(client) == ["dead"]
     assert after == before | {"dead": after["dead"]}
     assert client.release(sandbox_id="box").released
 
 
-def test_purging_says_that_it_pauses(start_server, run):
+def test_a_pause_of_purging_is_logged_recorded_and_shown(start_server, run):
     server = start_server("--lease-ttl", 1, "--purge-after", 2)
     client = server.client()
     for number in range(6):
@@ -97,7 +97,9 @@ def test_purging_says_that_it_pauses(start_server, run):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda each: each.name)
-def test_background_work_moves_when_the_leader_goes(start_server, start_worker, redis, fault):
+def test_background_work_moves_when_the_leader_dies_or_hangs(
+    start_server, start_worker, redis, fault
+):
     def leader_pid():
         record = redis.client.hget("rewarm:{default/fleet}:records", "leader")
         return record and int(record.split(b"/")[1])

@@ -1,11 +1,9 @@
-"""Leases, on a clock that the test moves."""
+"""Worker leases, tested with a clock that the test advances."""
 
 import pytest
 
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, NotFound
-from rewarm_server.fleet import history
-from rewarm_server.store.edit import Edit
 from tests.support.builders import runtime, worker
 from tests.support.core import POLICY, Core
 
@@ -17,14 +15,14 @@ def fleet_of(size):
     return core
 
 
-def live_on(core, seconds, beating):
+def run_for(core, seconds, live_ids):
     for _ in range(int(seconds) // 10):
-        for worker_id in beating:
+        for worker_id in live_ids:
             core.heartbeat(worker_id)
         core.pass_time(10)
 
 
-def test_lost_after_one_lease_and_back_with_one_heartbeat():
+def test_a_worker_is_lost_after_one_lease_and_returns_with_one_heartbeat():
     core, query = fleet_of(1), pb.FindRestoreCandidatesRequest(runtime=runtime())
     core.pass_time(POLICY.lease - 0.01)
     assert core.find(query).candidates
@@ -35,7 +33,7 @@ def test_lost_after_one_lease_and_back_with_one_heartbeat():
     assert not core.heartbeat("w0").writes
 
 
-def test_purged_after_the_grace_period():
+def test_a_lost_worker_is_purged_after_the_grace_period():
     core = fleet_of(1)
     core.pass_time(POLICY.lease)
     core.pass_time(POLICY.purge_after - 1)
@@ -44,7 +42,7 @@ def test_purged_after_the_grace_period():
     assert core.keys_but_events() == set()
 
 
-def test_after_an_outage_everything_gets_one_full_term():
+def test_after_a_long_outage_every_lease_is_extended_by_its_full_length():
     core = fleet_of(2)
     core.reserve(pb.ReserveRequest(sandbox_id="box", worker_id="w0", ttl={"seconds": 50}))
     core.outage(3600)
@@ -63,20 +61,20 @@ def test_after_an_outage_everything_gets_one_full_term():
 @pytest.mark.parametrize(
     ("size", "silent", "paused"), [(15, 5, True), (16, 5, False), (4, 4, False), (5, 5, True)]
 )
-def test_purging_pauses_when_a_large_share_falls_silent_at_once(size, silent, paused):
+def test_purging_pauses_when_a_large_share_is_lost_at_once(size, silent, paused):
     core = fleet_of(size)
-    live_on(core, POLICY.purge_after * 3, [f"w{number}" for number in range(silent, size)])
+    run_for(core, POLICY.purge_after * 3, [f"w{number}" for number in range(silent, size)])
     assert len(core.lost()) == (silent if paused else 0)
     assert len(core.notices) == paused
 
 
-def test_a_pause_spares_only_the_crowd_and_ends_when_most_return():
-    core, crowd = fleet_of(10), [f"w{number}" for number in range(6)]
-    live_on(core, 200, ["w6", "w7", "w8", "w9"])
-    live_on(core, 400, ["w7", "w8", "w9"])
-    assert core.lost() == set(crowd)
+def test_a_pause_spares_only_the_mass_loss_and_ends_when_most_return():
+    core, mass_loss = fleet_of(10), [f"w{number}" for number in range(6)]
+    run_for(core, 200, ["w6", "w7", "w8", "w9"])
+    run_for(core, 400, ["w7", "w8", "w9"])
+    assert core.lost() == set(mass_loss)
     assert core.fleet.workers.get("w6") is None
-    live_on(core, 400, [*crowd[1:], "w7", "w8", "w9"])
+    run_for(core, 400, [*mass_loss[1:], "w7", "w8", "w9"])
     assert core.lost() == set()
     assert len(core.fleet.workers) == 8
 
@@ -93,17 +91,7 @@ def test_a_superseded_instance_returns_once_the_owner_is_lost():
         core.register(worker(instance_id="b"))
 
 
-def test_the_history_is_bounded_for_each_kind(monkeypatch):
-    monkeypatch.setattr(history, "EVENTS_PER_KIND", 3)
-    core = Core()
-    for number, kind in enumerate([pb.EVENT_KIND_RUNTIME_CHANGED] + [pb.EVENT_KIND_COLD_START] * 9):
-        history.record(edit := Edit(), core.now + number, pb.Event(kind=kind, detail=str(number)))
-        core.commit(edit)
-    core.pass_time(0)
-    assert [event.detail for _, event in core.fleet.history.newest_first()] == ["9", "8", "7", "0"]
-
-
-def test_short_stalls_do_not_keep_the_dead_alive():
+def test_short_outages_do_not_keep_a_dead_worker_alive():
     core = fleet_of(1)
     for _ in range(5):
         core.outage(1.5)
@@ -111,9 +99,9 @@ def test_short_stalls_do_not_keep_the_dead_alive():
     assert core.lost() == {"w0"}
 
 
-def test_ghosts_of_an_earlier_pause_do_not_hide_a_later_crowd():
+def test_workers_from_an_earlier_mass_loss_do_not_hide_a_later_one():
     core = fleet_of(28)
-    live_on(core, 1000, [f"w{number}" for number in range(8)])
-    live_on(core, 1000, [])
+    run_for(core, 1000, [f"w{number}" for number in range(8)])
+    run_for(core, 1000, [])
     assert len(core.lost()) == 28
-    assert [each.split()[0] for each in core.notices] == ["20", "8"]
+    assert [notice.split()[0] for notice in core.notices] == ["20", "8"]

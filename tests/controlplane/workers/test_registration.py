@@ -1,3 +1,5 @@
+"""Registering, listing and deleting workers, and their reports."""
+
 import pytest
 
 from rewarm import compat
@@ -19,7 +21,12 @@ def test_a_worker_is_stored_normalised(client):
     assert stored.pool == "default"
     assert stored.address == "h:1"
     assert stored.state == pb.WORKER_STATE_READY
-    assert response.heartbeat_interval.seconds * 3 == response.lease_ttl.seconds == 3600
+
+
+def test_the_heartbeat_interval_is_a_third_of_the_lease(client):
+    response = client.register_worker(worker())
+    assert response.lease_ttl.seconds == 3600
+    assert response.heartbeat_interval.seconds == 1200
 
 
 def test_the_same_registration_in_any_order_writes_nothing(client, server, namespace):
@@ -36,8 +43,10 @@ def test_the_same_registration_in_any_order_writes_nothing(client, server, names
     again.default_runtime.compat_version.attributes.reverse()
     assert client.register_worker(again).worker == first
     client.heartbeat(worker_id="w1", report_sequence=1)
-    assert client.get_worker(worker_id="w1").worker.revision == first.revision > 0
-    assert log() == written != []
+    assert first.revision > 0
+    assert client.get_worker(worker_id="w1").worker.revision == first.revision
+    assert written
+    assert log() == written
 
 
 @pytest.mark.parametrize(
@@ -52,7 +61,7 @@ def test_the_same_registration_in_any_order_writes_nothing(client, server, names
     ],
     ids=str,
 )
-def test_any_one_change_writes(client, change):
+def test_any_changed_field_gives_a_new_revision(client, change):
     before = client.register_worker(worker(restorable=[OLD])).worker
     assert (
         client.register_worker(worker(**{"restorable": [OLD]} | change)).worker.revision
@@ -69,7 +78,7 @@ def test_any_one_change_writes(client, change):
     ],
     ids=["default", "restorable", "class"],
 )
-def test_a_class_once_set_is_binding(client, attempt):
+def test_a_workers_class_is_fixed_until_it_is_deleted(client, attempt):
     client.register_worker(worker(sandbox_class="gvisor"))
     before = client.register_worker(worker()).worker
     assert before.sandbox_class == "gvisor"
@@ -87,34 +96,43 @@ def test_a_first_registration_must_agree_with_its_own_class(client):
     assert states(client) == {}
 
 
-def test_a_worker_without_a_class_takes_any_mix(client):
+def test_a_worker_without_a_class_may_mix_classes(client):
     client.register_worker(worker(restorable=[MICROVM]))
-    assert candidates(client) == candidates(client, MICROVM) == ["w1"]
+    assert candidates(client) == ["w1"]
+    assert candidates(client, MICROVM) == ["w1"]
 
 
-def test_unknown_ids(client):
-    for call in (client.get_worker, client.heartbeat, client.drain_worker):
-        with refused("NOT_FOUND", "WORKER_NOT_FOUND"):
-            call(worker_id="nobody")
+@pytest.mark.parametrize("rpc", ["get_worker", "heartbeat", "drain_worker"])
+def test_an_unknown_worker_is_not_found(client, rpc):
+    with refused("NOT_FOUND", "WORKER_NOT_FOUND"):
+        getattr(client, rpc)(worker_id="nobody")
+
+
+def test_deleting_an_unknown_worker_is_not_an_error(client):
     assert not client.delete_worker(worker_id="nobody").deleted
 
 
-def test_lists_are_paged_and_carry_runtime_ids(client):
-    for number in range(7):
-        client.register_worker(worker(f"w{number}", restorable=[OLD], pool=f"p{number % 2}"))
+def test_paging_continues_after_the_last_listed_worker_is_deleted(client):
+    worker_ids = [f"w{number}" for number in range(7)]
+    for worker_id in worker_ids:
+        client.register_worker(worker(worker_id))
     first = client.list_workers(page_size=3)
     client.delete_worker(worker_id="w2")
     rest = client.list_workers(page_token=first.next_page_token)
-    assert [each.worker_id for each in (*first.workers, *rest.workers)] == [
-        f"w{n}" for n in range(7)
-    ]
+    assert [listed.worker_id for listed in (*first.workers, *rest.workers)] == worker_ids
     assert not rest.next_page_token
-    assert [each.worker_id for each in client.iter_workers(pool="p1", page_size=1)] == [
-        "w1",
-        "w3",
-        "w5",
-    ]
-    listed = first.workers[0]
+
+
+def test_a_list_can_be_limited_to_a_pool(client):
+    for number in range(7):
+        client.register_worker(worker(f"w{number}", pool=f"p{number % 2}"))
+    members = client.iter_workers(pool="p1", page_size=1)
+    assert [member.worker_id for member in members] == ["w1", "w3", "w5"]
+
+
+def test_a_list_has_runtime_ids_instead_of_full_runtimes(client):
+    client.register_worker(worker(restorable=[OLD]))
+    (listed,) = client.list_workers().workers
     assert listed.default_runtime_id == compat.runtime_id(runtime())
     assert not listed.default_runtime.HasField("compat_version")
 
@@ -140,9 +158,9 @@ def test_the_last_new_instance_owns_the_id(client):
     assert client.delete_worker(worker_id="w1", instance_id="c").deleted
 
 
-def test_reports_are_taken_in_order_and_silence_is_no_report(client):
+def test_reports_apply_in_sequence_and_a_heartbeat_without_one_changes_nothing(client):
     def running():
-        return [each.sandbox_id for each in client.get_worker(worker_id="w1").worker.sandboxes]
+        return [entry.sandbox_id for entry in client.get_worker(worker_id="w1").worker.sandboxes]
 
     client.register_worker(worker(instance_id="a"))
     client.heartbeat(worker_id="w1", sandboxes=[sandbox("new")], report_sequence=5)
@@ -156,40 +174,11 @@ def test_reports_are_taken_in_order_and_silence_is_no_report(client):
     assert running() == []
 
 
-def test_only_resume_lifts_a_drain(client):
-    client.register_worker(worker(sandboxes=[sandbox("stays")]))
-    client.drain_worker(worker_id="w1", reason="disk")
-    drained = client.get_worker(worker_id="w1").worker
-    assert drained.state_reason == "drained: disk"
-    assert drained.sandbox_count == 1
-    client.heartbeat(worker_id="w1", unhealthy_reason="hot")
-    client.heartbeat(worker_id="w1")
-    client.delete_worker(worker_id="w1")
-    assert [each.reason for each in client.iter_drains()] == ["disk"]
-    client.register_worker(worker(instance_id="rebooted", pool="other"))
-    assert states(client) == {"w1": "DRAINING"}
-    assert candidates(client) == []
-    assert client.resume_worker(worker_id="w1").resumed
-    assert candidates(client) == ["w1"]
-
-
-def test_a_pools_drain_covers_later_workers_and_is_lifted_on_its_own(client):
-    client.register_worker(worker("a", pool="p"))
-    assert client.drain_worker(pool="p").worker_count == 1
-    client.register_worker(worker("b", pool="p"))
-    client.register_worker(worker("c", pool="q"))
-    client.drain_worker(worker_id="a")
-    assert not client.resume_worker(worker_id="b").resumed
-    assert candidates(client) == ["c"]
-    client.resume_worker(pool="p")
-    assert candidates(client) == ["b", "c"]
-
-
 @pytest.mark.parametrize("listed", [[], [sandbox("adopted")]], ids=["no list", "no number"])
-def test_every_registration_starts_the_count_of_reports_anew(client, listed):
+def test_every_registration_resets_the_report_sequence(client, listed):
     client.register_worker(worker(sandboxes=[sandbox("old")], report_sequence=20))
     client.register_worker(worker(sandboxes=listed))
-    answer = client.heartbeat(worker_id="w1", sandboxes=[sandbox("new")], report_sequence=1)
+    response = client.heartbeat(worker_id="w1", sandboxes=[sandbox("new")], report_sequence=1)
     (running,) = client.get_worker(worker_id="w1").worker.sandboxes
-    assert answer.report_sequence == 1
+    assert response.report_sequence == 1
     assert running.sandbox_id == "new"

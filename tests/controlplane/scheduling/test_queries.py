@@ -1,3 +1,5 @@
+"""FindRestoreCandidates and its batch form."""
+
 from collections import Counter
 
 import pytest
@@ -36,7 +38,7 @@ FLEET = {
     ],
     ids=str,
 )
-def test_filters(client, filters, expected, detail):
+def test_each_filter_selects_its_workers_and_explains_the_rest(client, filters, expected, detail):
     for worker_id, fields in FLEET.items():
         client.register_worker(worker(worker_id, **fields))
     assert candidates(client, **filters) == expected
@@ -44,19 +46,19 @@ def test_filters(client, filters, expected, detail):
         runtime=runtime(), explain=True, **filters
     ).rejections
     assert sum(reasons(rejections).values()) == len(FLEET) - len(expected)
-    assert any(detail in each.detail for each in rejections)
+    assert any(detail in rejection.detail for rejection in rejections)
 
 
 def test_the_matching_runtime_is_named_and_the_default_wins_a_tie(client):
     default, wider = runtime("avx,a"), runtime("avx,a,b")
     client.register_worker(worker(default=default, restorable=[wider], address="host:1"))
-    for need, match in ((runtime("avx"), default), (runtime("b"), wider)):
-        answer = client.find_restore_candidates(runtime=need)
+    for required, match in ((runtime("avx"), default), (runtime("b"), wider)):
+        response = client.find_restore_candidates(runtime=required)
         expected = pb.Candidate(
             worker_id="w1", address="host:1", runtime_id=compat.runtime_id(match)
         )
-        assert list(answer.candidates) == [expected]
-        assert list(answer.rejections) == []
+        assert list(response.candidates) == [expected]
+        assert list(response.rejections) == []
 
 
 def test_holders_rank_first_and_ties_are_spread(client):
@@ -64,7 +66,9 @@ def test_holders_rank_first_and_ties_are_spread(client):
         client.register_worker(worker(f"w{number}"))
     client.create_snapshot(snapshot_id="s", worker_id="w7", holder_worker_ids=["w3", "gone"])
     batch = client.batch_find_restore_candidates(requests=[{"snapshot_id": "s"}] * 1000)
-    rankings = [[each.worker_id for each in result.candidates] for result in batch.results]
+    rankings = [
+        [candidate.worker_id for candidate in result.candidates] for result in batch.results
+    ]
     assert all(len(set(ranking)) == 10 and set(ranking[:2]) == {"w3", "w7"} for ranking in rankings)
     third = Counter(ranking[2] for ranking in rankings)
     assert len(third) == 18
@@ -84,7 +88,7 @@ def test_the_detail_comes_from_the_closest_runtime(client):
     assert features.detail == "the worker lacks CPU features: mpx"
 
 
-def test_many_causes_are_folded_and_still_add_up(client):
+def test_rare_causes_are_merged_and_the_counts_still_add_up(client):
     for number in range(30):
         client.register_worker(worker(f"w{number}", runtime(build=f"b{number}")))
     rejections = client.find_restore_candidates(runtime=runtime()).rejections
@@ -92,7 +96,7 @@ def test_many_causes_are_folded_and_still_add_up(client):
     assert reasons(rejections) == {"ATTRIBUTE": 30}
 
 
-def test_an_empty_fleet_reads_differently(client):
+def test_an_empty_fleet_has_its_own_rejection_reason(client):
     assert reasons(client.find_restore_candidates(runtime=runtime()).rejections) == {
         "EMPTY_FLEET": 0
     }
@@ -101,9 +105,9 @@ def test_an_empty_fleet_reads_differently(client):
 def test_a_batch_answers_in_order_and_one_unknown_snapshot_fails_alone(client):
     client.register_worker(worker())
     client.create_snapshot(snapshot_id="s", worker_id="w1")
-    asked = [{"snapshot_id": "s"}, {"snapshot_id": "unknown"}, {"runtime": runtime(build="old")}]
-    fits, unknown, misses = client.batch_find_restore_candidates(requests=asked).results
-    assert [each.worker_id for each in fits.candidates] == ["w1"]
+    requests = [{"snapshot_id": "s"}, {"snapshot_id": "unknown"}, {"runtime": runtime(build="old")}]
+    fits, unknown, misses = client.batch_find_restore_candidates(requests=requests).results
+    assert [candidate.worker_id for candidate in fits.candidates] == ["w1"]
     assert unknown.error.code == 5
     assert unknown.error.reason == "SNAPSHOT_NOT_FOUND"
     assert reasons(misses.rejections) == {"ATTRIBUTE": 1}
@@ -111,7 +115,7 @@ def test_a_batch_answers_in_order_and_one_unknown_snapshot_fails_alone(client):
         client.find_restore_candidates(snapshot_id="unknown")
 
 
-def test_a_batch_stops_growing_at_its_limit(client):
+def test_results_beyond_a_batchs_size_limit_are_errors(client):
     for number in range(30):
         client.register_worker(worker(f"{number:0253}", address="a" * 512))
     results = client.batch_find_restore_candidates(

@@ -1,3 +1,5 @@
+"""Creating, stamping, listing and deleting snapshots."""
+
 import zlib
 
 import pytest
@@ -39,7 +41,7 @@ def test_a_stamp_never_changes(client):
     assert client.get_snapshot(snapshot_id="s").snapshot == first.snapshot
 
 
-def test_no_hop_narrows_a_warm_sandboxs_choice(client):
+def test_a_warm_sandboxs_next_snapshot_keeps_the_original_runtime(client):
     client.register_worker(worker("narrow", NARROW))
     client.register_worker(worker("wide", WIDE))
     client.create_snapshot(snapshot_id="first", worker_id="narrow")
@@ -53,7 +55,7 @@ def test_no_hop_narrows_a_warm_sandboxs_choice(client):
 
 
 @pytest.mark.parametrize("known_by", ["reservation", "report"])
-def test_a_cold_sandbox_keeps_the_default_of_its_moment(client, known_by):
+def test_a_cold_sandbox_keeps_the_default_runtime_that_it_started_with(client, known_by):
     reported = {"sandboxes": [sandbox("box")]} if known_by == "report" else {}
     client.register_worker(worker(default=WIDE, **reported))
     if not reported:
@@ -62,7 +64,7 @@ def test_a_cold_sandbox_keeps_the_default_of_its_moment(client, known_by):
     assert stamp(client, "s", worker_id="w1", sandbox_id="box") == WIDE
 
 
-def test_a_restore_that_ended_in_a_cold_start_needs_the_default(client):
+def test_a_restore_that_fell_back_to_a_cold_start_is_stamped_with_the_default(client):
     client.register_worker(worker(default=WIDE))
     client.reserve(sandbox_id="box", runtime=NARROW)
     client.heartbeat(worker_id="w1", sandboxes=[sandbox("box")], report_sequence=1)
@@ -114,11 +116,9 @@ def test_expired_and_deleted_snapshots_leave_nothing(client, server, namespace):
     client.create_snapshot(snapshot_id="expires", ttl={"nanos": 1000}, **local)
     client.create_snapshot(snapshot_id="deleted", **local)
     eventually(lambda: outcome(client.get_snapshot, snapshot_id="expires") == "NOT_FOUND")
-    assert [each.snapshot_id for each in client.iter_snapshots()] == ["deleted"]
-    assert [client.delete_snapshot(snapshot_id="deleted").deleted for _ in range(2)] == [
-        True,
-        False,
-    ]
+    assert [snapshot.snapshot_id for snapshot in client.iter_snapshots()] == ["deleted"]
+    assert client.delete_snapshot(snapshot_id="deleted").deleted
+    assert not client.delete_snapshot(snapshot_id="deleted").deleted
     eventually(lambda: client.get_coverage().snapshot_count == 0)
     left = server.redis.client.keys(f"rewarm:{{{namespace}/snapshots/*")
     assert {key.rsplit(b":")[-1] for key in left} == {b"meta"}
@@ -128,20 +128,20 @@ def test_an_expired_id_can_be_used_again(client):
     client.create_snapshot(snapshot_id="s", runtime=NARROW, ttl={"nanos": 1000})
     eventually(lambda: outcome(client.get_snapshot, snapshot_id="s") == "NOT_FOUND")
     assert stamp(client, "s", runtime=WIDE) == WIDE
-    assert [each.runtime_id for each in client.get_coverage().runtimes] == [compat.runtime_id(WIDE)]
+    assert [row.runtime_id for row in client.get_coverage().runtimes] == [compat.runtime_id(WIDE)]
 
 
 def test_lists_are_in_order_even_when_one_shard_holds_many(client):
-    crowded = [
+    in_one_shard = [
         key for number in range(9000) if zlib.crc32((key := f"a{number}").encode()) % 256 == 7
     ]
-    ids = sorted(crowded + [f"s{number}" for number in range(100)])
+    ids = sorted(in_one_shard + [f"s{number}" for number in range(100)])
     for number, snapshot_id in enumerate(ids):
         client.create_snapshot(snapshot_id=snapshot_id, runtime=WIDE if number % 3 else NARROW)
-    assert len(crowded) > 20
-    assert [each.snapshot_id for each in client.iter_snapshots(page_size=30)] == ids
+    assert len(in_one_shard) > 20
+    assert [snapshot.snapshot_id for snapshot in client.iter_snapshots(page_size=30)] == ids
     narrowed = client.iter_snapshots(runtime_id=compat.runtime_id(NARROW), page_size=30)
-    assert [each.snapshot_id for each in narrowed] == ids[::3]
+    assert [snapshot.snapshot_id for snapshot in narrowed] == ids[::3]
 
 
 def test_a_container_takes_no_snapshot(client):

@@ -1,3 +1,5 @@
+"""The WatchWorkers stream."""
+
 import pytest
 
 from rewarm import v1 as pb
@@ -30,10 +32,10 @@ def test_a_watch_sends_the_fleet_and_then_every_change(client):
     assert [next(seen) for _ in expected] == expected
 
 
-def test_a_reader_that_stalls_holds_up_nobody_and_misses_nothing(client):
+def test_a_stalled_reader_blocks_no_calls_and_misses_no_changes(client):
     stalled = client.watch_workers()
     assert next(stalled).synced
-    # Far more than gRPC's buffers hold.
+    # This is far more than gRPC's buffers hold.
     labels = {f"key{number}": "x" * 1024 for number in range(200)}
     for number in range(100):
         client.register_worker(worker(labels=labels, address=str(number)))
@@ -44,7 +46,7 @@ def test_a_reader_that_stalls_holds_up_nobody_and_misses_nothing(client):
     assert addresses == [str(number) for number in range(100)]
 
 
-async def test_a_reader_that_falls_too_far_behind_is_told_to_list_again():
+async def test_a_reader_that_falls_too_far_behind_is_aborted():
     changes = feed.Feed()
     with changes.subscribe() as position:
         for number in range(feed.BUFFERED_CHANGES):
@@ -55,7 +57,9 @@ async def test_a_reader_that_falls_too_far_behind_is_told_to_list_again():
             await changes.read(position)
 
 
-def test_a_watch_ends_openly_when_the_store_is_emptied_or_the_server_stops(start_server, redis):
+def test_a_watch_ends_with_an_error_when_the_store_is_emptied_or_the_server_stops(
+    start_server, redis
+):
     server = start_server(redis_url=redis.url)
     client = server.client()
     client.register_worker(worker())
