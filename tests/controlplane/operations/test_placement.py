@@ -86,9 +86,8 @@ async def test_concurrent_retries_get_one_worker(replicas):
     for number in range(10):
         client.register_worker(worker(f"w{number}"))
     (winner,) = set(await race(replicas, ["box"] * 30))
-    assert [member.worker_id for member in client.iter_workers() if member.sandbox_count] == [
-        winner
-    ]
+    in_use = [member.worker_id for member in client.iter_workers() if member.sandbox_count]
+    assert in_use == [winner]
 
 
 async def test_a_server_killed_during_reserves_leaks_no_capacity(replicas, redis):
@@ -105,9 +104,8 @@ async def test_a_server_killed_during_reserves_leaks_no_capacity(replicas, redis
     assert "UNAVAILABLE" in before
     after = await race(others, ids)
     assert Counter(after) == {"w0": 200, "w1": 200, "w2": 200}
-    assert all(
-        first in (second, "UNAVAILABLE") for first, second in zip(before, after, strict=True)
-    )
+    pairs = zip(before, after, strict=True)
+    assert [(old, new) for old, new in pairs if old not in (new, "UNAVAILABLE")] == []
 
 
 def test_a_lagging_replica_does_not_place_a_sandbox_that_runs_elsewhere(replicas):
