@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from benchmarks.figures import Figures
-from rewarm._app.program import walk
+from rewarm._app.settings import walk
 from rewarm.cli.main import app
 from tests.support.processes import BIN
 

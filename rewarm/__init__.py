@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0.dev0"
+from rewarm._version import __version__ as __version__
+
 __all__ = ["AsyncClient", "BackgroundRegistration", "Client", "Registration", "RewarmError", "Tls"]
 
 if TYPE_CHECKING:

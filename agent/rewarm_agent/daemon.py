@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 from urllib.parse import quote
 
-from rewarm import AsyncClient
 from rewarm._app import logs
 from rewarm._system import files, tasks
 from rewarm._system.machine import host_id
+from rewarm.client.clients import AsyncClient
 from rewarm_agent import health
 from rewarm_agent.memory import Memory, exclusively
 from rewarm_agent.node import NodeKeeper

@@ -8,10 +8,6 @@ from cyclopts import Parameter, Token, validators
 from rewarm._setup_errors import SetupError
 from rewarm._values import units
 
-# For a flag that says what a change hits or stores. REWARM_POOL on a worker's host must not drain
-# that pool, nor a ttl that is meant for reservations make snapshots expire.
-EXPLICIT = Parameter(show_env_var=False)
-
 
 def _amount(metavar: str, parse: Callable[[str], float], show: Callable[..., str]) -> Parameter:
     def convert(_: type, tokens: Sequence[Token]) -> float:

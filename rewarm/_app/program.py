@@ -10,17 +10,16 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import cyclopts
-from cyclopts import App, ArgumentCollection, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter
 
-import rewarm
-from rewarm._app import help_pages
+from rewarm._app import settings
 from rewarm._setup_errors import SetupError, UsageError
 from rewarm._values.text import printable, quote, without_credentials
+from rewarm._version import __version__
 
 
 class Exit(enum.IntEnum):
@@ -44,67 +43,42 @@ _EXITS = {
 }
 
 
-def new_app(name: str, summary: str | None = None, *, usage: str | None = None) -> App:
-    """Flags beat REWARM_* variables, which beat the --config file, which beats the defaults.
+class _App(App):
+    def help_print(self, *args: Any, **kwargs: Any) -> None:
+        """Print help unwrapped, so that an example can be pasted and grep finds a whole flag."""
+        from rich.console import Console
 
-    Giving `usage` spares --help a whole pass over the flags, which shows when there are dozens.
+        # Choosing the formatter imports it, which would cost every other command 10 ms.
+        self.help_formatter = "plain"
+        kwargs["console"] = Console(width=10_000, emoji=False, highlight=False)
+        super().help_print(*args, **kwargs)
+
+
+def new_app(
+    name: str, summary: str | None = None, *, usage: str | None = None, is_daemon: bool = True
+) -> App:
+    """Create a program's root command.
+
+    Every flag of a daemon is a setting. In the CLI, only those marked with `SETTING` are.
+    Passing `usage` saves --help a pass over the flags, which is slow when there are dozens.
     """
-
-    def environment(_: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
-        cyclopts.config.Env("REWARM_", command=False)(app, commands, _inheriting(arguments))
-
-    def config_file(_: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
-        if named := [each for each in arguments if each.name == "--config" and each.tokens]:
-            from rewarm._app import config_files
-
-            path = Path(named[0].tokens[-1].value)
-            values = config_files.read(path, app, _inheriting(arguments))
-            source = cyclopts.config.Dict(values, use_commands_as_keys=False, source=str(path))
-            source(App(), commands, arguments)
-
-    app = App(
+    app = _App(
         name=name,
         help=summary,
         usage=usage and f"{name} {usage}",
-        version=rewarm.__version__,
-        config=[environment, config_file, _fold_choices],
-        default_parameter=Parameter(negative=(), show_default=_shown_default),
+        version=__version__,
+        default_parameter=Parameter(
+            negative=(), show_default=_show_default, show_env_var=is_daemon
+        ),
         help_format="plaintext",
-        help_formatter=help_pages.Layout(),
-        help_epilogue="A flag is also a variable (--some-flag is REWARM_SOME_FLAG) and a key in "
-        "the --config file, unless it says what a change hits or stores.",
+        help_epilogue=settings.DAEMON_HELP if is_daemon else settings.CLI_HELP,
     )
+    app.config = [lambda _, commands, arguments: settings.load(app, commands, arguments)]
     return app
 
 
-def walk(app: App, *path: str) -> Iterator[tuple[tuple[str, ...], App]]:
-    """The app and each noun and verb under it, with its words after `path`. Loads them all."""
-    yield path, app
-    for name in app:
-        if not name.startswith("-"):
-            yield from walk(app[name], *path, name)
-
-
-def _fold_choices(_: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
-    """REWARM_LOG_LEVEL=INFO means info."""
-    for each in arguments:
-        if each.tokens and each.get_choices():
-            each.tokens = [token.evolve(value=token.value.strip().lower()) for token in each.tokens]
-
-
-def _shown_default(value: object) -> str | None:
+def _show_default(value: object) -> str | None:
     return str(value) if isinstance(value, str | int | float | Path) and value else None
-
-
-def _inheriting(arguments: ArgumentCollection) -> ArgumentCollection:
-    """Flags only. With REWARM_WORKER_ID set, a bare `worker delete` must not mean that worker."""
-    kept = arguments.copy()
-    kept[:] = [
-        each
-        for each in arguments
-        if each.parameter.show_env_var is not False and not each.field_info.is_positional_only
-    ]
-    return kept
 
 
 def run(app: App) -> NoReturn:
@@ -137,9 +111,16 @@ def run(app: App) -> NoReturn:
             sys.exit(Exit.PIPE_CLOSED)
         fail(error, Exit.FAILED)
     except Exception as error:
-        if not isinstance(error, rewarm.RewarmError):
+        from rewarm.errors import RewarmError
+
+        if not isinstance(error, RewarmError):
             raise
-        fail(f"{error}{_advice(error)}", _EXITS.get(error.code.name, Exit.FAILED))
+        # The reason UNAVAILABLE is gRPC's own, and means that the call reached no server.
+        hints = {
+            "INTERNAL": f" (request id {error.request_id})",
+            "UNAVAILABLE": "; `rewarm doctor` may say why",
+        }
+        fail(f"{error}{hints.get(error.reason, '')}", _EXITS.get(error.code.name, Exit.FAILED))
     sys.exit(0)
 
 
@@ -148,8 +129,7 @@ def hide_password(flag: str, url: str | None) -> None:
     if url and without_credentials(url) != url:
         words = [each for each in sys.orig_argv if each not in (flag, url, f"{flag}={url}")]
         if words != sys.orig_argv:
-            name = "REWARM_" + flag.lstrip("-").replace("-", "_").upper()
-            os.execve(sys.executable, words, os.environ | {name: url})
+            os.execve(sys.executable, words, os.environ | {settings.variable_name(flag): url})
 
 
 def _settle_in() -> None:
@@ -175,10 +155,3 @@ def _reworded(error: Exception) -> str:
         is_wrapping = tuple(error.command_chain) in {("sandbox", "run"), ("sandbox", "exec")}
         return str(error) + " The sandbox's own command goes after --." * is_wrapping
     return str(error)
-
-
-def _advice(error: "rewarm.RewarmError") -> str:
-    if error.reason == "INTERNAL":
-        return f" (request id {error.request_id})"
-    # This is gRPC's own error: the call has reached no server.
-    return "; `rewarm doctor` may say why" if error.reason == "UNAVAILABLE" else ""

@@ -2,8 +2,10 @@
 
 import sys
 from pathlib import Path
+from typing import Annotated
 
 from rewarm._app.program import Exit
+from rewarm._app.settings import SETTING
 from rewarm._values.text import count
 from rewarm.cli import output
 from rewarm.cli.common import Common
@@ -13,7 +15,10 @@ _STYLES: dict[str, output.Style] = {"ok": "good", "warning": "doubtful", "failed
 
 
 def doctor(
-    *, runsc: Path | None = None, no_worker: bool = False, common: Common = Common()
+    *,
+    runsc: Annotated[Path | None, SETTING] = None,
+    no_worker: bool = False,
+    common: Common = Common(),
 ) -> None:
     """Check this host, and say how to mend what is wrong.
 
@@ -23,7 +28,7 @@ def doctor(
     $ rewarm doctor --no-worker --server rewarm.example:7411 --tls
 
     Args:
-        runsc: The worker's runsc. Default: the one on PATH.
+        runsc: The worker's runsc. Default: the worker's setting REWARM_RUNSC, or the one on PATH.
         no_worker: This host runs no gvisor worker: check only the server, the token and the clock.
     """
     from rewarm.cli.checks import host, server

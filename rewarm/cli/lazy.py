@@ -3,10 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["clients", "compat", "errors", "files", "json_format", "pb", "tabulate", "times"]
+__all__ = ["clients", "compat", "errors", "files", "json_format", "pb", "times"]
 
 if TYPE_CHECKING:
-    import tabulate
     from google.protobuf import json_format
 
     from rewarm import compat, errors
@@ -29,5 +28,4 @@ else:
     files = _Module("rewarm._system.files")
     json_format = _Module("google.protobuf.json_format")
     pb = _Module("rewarm.v1")
-    tabulate = _Module("tabulate")
     times = _Module("rewarm._values.times")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from cyclopts import Group
 
-from rewarm._app import program
+from rewarm._app import program, settings
 from rewarm.cli import doctor, events, explain, planning, scheduling, status, up
 
 _SUMMARY = """Which workers can warm-restore a snapshot, and why others cannot.
@@ -52,7 +52,7 @@ _COMMANDS = {
     "Schedule by hand": (scheduling.reserve, scheduling.release, scheduling.report_restore),
 }
 
-app = program.new_app("rewarm", _SUMMARY)
+app = program.new_app("rewarm", _SUMMARY, is_daemon=False)
 _manage = Group("Manage", sort_key=1.5)
 for place, (noun, (module, summary)) in enumerate(_NOUNS.items()):
     app.command(f"rewarm.cli.{module}:app", name=noun, help=summary, group=_manage, sort_key=place)
@@ -60,6 +60,7 @@ for order, (title, commands) in enumerate(_COMMANDS.items()):
     group = Group(title, sort_key=order)
     for place, command in enumerate(commands):
         app.command(command, group=group, sort_key=place)
+app["up"].help_epilogue = settings.DAEMON_HELP
 app["--help"].group = app["--version"].group = Group("About", sort_key=len(_COMMANDS))
 
 

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC
+from itertools import zip_longest
+from shutil import get_terminal_size
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from rewarm._values.text import enum_word, printable, some
-from rewarm.cli.lazy import json_format, pb, tabulate
+from rewarm.cli.lazy import json_format, pb
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
     from google.protobuf.timestamp_pb2 import Timestamp
 
 Style = Literal["", "bold", "good", "doubtful", "bad"]
-_CODES = {"bold": "1", "good": "32", "doubtful": "33", "bad": "1;31"}
-_GAP, _NARROWEST_WRAP = 2, 20
+_RICH_STYLES = {"bold": "bold", "good": "green", "doubtful": "yellow", "bad": "bold red"}
+_GAP, _MIN_WRAP_WIDTH = "  ", 20
 
 
 class Styled(NamedTuple):
@@ -42,7 +43,7 @@ def as_json(value: Message | dict[str, Any], *, one_line: bool = False) -> None:
 
 
 def say(*parts: Cell) -> None:
-    print(" ".join(map(_painted, parts)), flush=True)
+    print(" ".join(_paint(_text(part), part) for part in parts), flush=True)
 
 
 def warn(line: str) -> None:
@@ -75,41 +76,64 @@ def fields(values: Iterable[tuple[str, Cell]]) -> None:
 
 
 def lines(rows: Sequence[Sequence[Cell]], *, wrap: int = 0) -> list[str]:
-    text = tabulate.tabulate(
-        [[_painted(cell) if _plain(cell) else "-" for cell in row] for row in rows],
-        tablefmt="plain",
-        disable_numparse=True,
-        preserve_whitespace=True,
-        maxcolwidths=_limits(widths(rows), wrap) if wrap and sys.stdout.isatty() else None,
-    )
-    return [line.rstrip() for line in text.splitlines()]
+    """Align the rows in columns.
+
+    rich measures, wraps and colours the cells. Its Table would take a minute for 100,000 rows.
+    """
+    from rich.cells import cell_len
+
+    limits, result = _fit_terminal(widths(rows), wrap), []
+    for row in rows:
+        wrapped = [
+            [text] if cell_len(text := _text(cell) or "-") <= limit else _wrap(text, limit)
+            for cell, limit in zip(row, limits, strict=True)
+        ]
+        for texts in zip_longest(*wrapped, fillvalue=""):
+            padded = (
+                _paint(text, cell) + " " * (limit - cell_len(text))
+                for text, cell, limit in zip(texts, row, limits, strict=True)
+            )
+            result.append(_GAP.join(padded).rstrip())
+    return result
 
 
 def widths(rows: Sequence[Sequence[Cell]]) -> list[int]:
-    return [max(len(_plain(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    from rich.cells import cell_len
+
+    return [max(1, *map(cell_len, map(_text, column))) for column in zip(*rows, strict=True)]
 
 
-def _limits(natural: list[int], wrap: int) -> list[int | None] | None:
-    fixed = natural[:-wrap]
-    room = shutil.get_terminal_size().columns - sum(fixed) - _GAP * (len(natural) - 1)
-    if sum(natural[-wrap:]) <= room:
-        return None
-    return [*[None] * len(fixed), *[max(room // wrap, _NARROWEST_WRAP)] * wrap]
+def _fit_terminal(natural: list[int], wrap: int) -> list[int]:
+    """Narrow the last `wrap` columns if the table is too wide for the terminal."""
+    fixed, flexible = natural[:-wrap], natural[-wrap:]
+    available = get_terminal_size().columns - sum(fixed) - len(_GAP) * (len(natural) - 1)
+    if not wrap or not sys.stdout.isatty() or sum(flexible) <= available:
+        return natural
+    return fixed + [min(width, max(available // wrap, _MIN_WRAP_WIDTH)) for width in flexible]
 
 
-def _plain(cell: Cell) -> str:
+def _wrap(text: str, width: int) -> list[str]:
+    from rich import get_console
+    from rich.text import Text
+
+    return [line.plain for line in Text(text).wrap(get_console(), width)]
+
+
+def _text(cell: Cell) -> str:
     return printable(str(cell.text if isinstance(cell, Styled) else cell))
 
 
-def _painted(cell: Cell) -> str:
-    if isinstance(cell, Styled) and cell.style and _has_colour():
-        return f"\x1b[{_CODES[cell.style]}m{_plain(cell)}\x1b[0m"
-    return _plain(cell)
+def _paint(text: str, cell: Cell) -> str:
+    if not (isinstance(cell, Styled) and cell.style and _has_colour()):
+        return text
+    from rich import style
+
+    return style.Style.parse(_RICH_STYLES[cell.style]).render(text)
 
 
 def _has_colour() -> bool:
-    refused = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return not refused and sys.stdout.isatty()
+    is_disabled = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return not is_disabled and sys.stdout.isatty()
 
 
 def time(stamp: Timestamp) -> str:

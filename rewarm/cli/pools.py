@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
-from typing import Annotated, Literal
+from typing import Literal
 
-from rewarm._app.flags import EXPLICIT, SandboxClass
+from rewarm._app.flags import SandboxClass
 from rewarm._setup_errors import SetupError, UsageError
 from rewarm._values.text import count, some
 from rewarm.cli import inputs, output
@@ -23,10 +23,10 @@ def apply(
     pool: str,
     /,
     *,
-    sandbox_class: Annotated[SandboxClass | None, EXPLICIT] = None,
-    hostname_template: Annotated[str | None, EXPLICIT] = None,
-    thunder_zone: Annotated[str | None, EXPLICIT] = None,
-    clear: Annotated[tuple[Setting, ...], EXPLICIT] = (),
+    sandbox_class: SandboxClass | None = None,
+    hostname_template: str | None = None,
+    thunder_zone: str | None = None,
+    clear: tuple[Setting, ...] = (),
     common: Common = Common(),
 ) -> None:
     """Change a pool's settings. Those left out stay as they are.
@@ -104,8 +104,8 @@ def reconcile(
     *,
     list_time: str | None = None,
     dry_run: bool = False,
-    allow_empty: Annotated[bool, EXPLICIT] = False,
-    force: Annotated[bool, EXPLICIT] = False,
+    allow_empty: bool = False,
+    force: bool = False,
     common: Common = Common(),
 ) -> None:
     """Delete the pool's workers that are not in a list of live ones.

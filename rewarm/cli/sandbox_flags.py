@@ -11,7 +11,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rewarm._app.flags import EXPLICIT, Bytes, Count, CpuMillis, SandboxClass
+from rewarm._app.flags import Bytes, Count, CpuMillis, SandboxClass
 from rewarm._setup_errors import SetupError, UsageError
 from rewarm._values.text import quote
 from rewarm.cli import inputs
@@ -91,10 +91,9 @@ class Limits:
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Egress:
-    # Not from the environment, where REWARM_ALLOW_EGRESS is the worker's.
-    allow_egress: Annotated[tuple[str, ...], EXPLICIT] = ()
+    allow_egress: tuple[str, ...] = ()
     """Open this IPv4 range to it, such as 10.1.0.0/16. Repeatable."""
-    deny_egress: Annotated[tuple[str, ...], EXPLICIT] = ()
+    deny_egress: tuple[str, ...] = ()
     """Close this range; the longest prefix wins. Repeatable. In a restore, either flag replaces
     both of the snapshot's lists."""
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rewarm._app.flags import EXPLICIT, Pairs, Retention, Seconds
+from rewarm._app.flags import Pairs, Retention, Seconds
 from rewarm._values import units
 from rewarm._values.text import enum_word
 from rewarm.cli import inputs, output, progress
@@ -89,8 +89,8 @@ def checkpoint(
     /,
     *,
     leave_running: bool = False,
-    ttl: Annotated[Retention | None, EXPLICIT] = None,
-    label: Annotated[Pairs, EXPLICIT] = (),
+    ttl: Retention | None = None,
+    label: Pairs = (),
     common: Common = Common(),
 ) -> None:
     """Save a sandbox as a snapshot. It ends once that is stored.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter, validators
 
 from rewarm._app.flags import Pairs, Seconds
+from rewarm._app.settings import DAEMON_HELP, SETTING
 from rewarm._setup_errors import SetupError
 from rewarm._values.addresses import Address
 from rewarm._values.text import count
@@ -59,7 +60,7 @@ def fleet(
     tasks.run_until_stopped(run)
 
 
-@app.command
+@app.command(default_parameter=SETTING, help_epilogue=DAEMON_HELP)
 def thunder(
     *,
     listen: str = "127.0.0.1:7420",

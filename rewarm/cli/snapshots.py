@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from itertools import islice
-from typing import Annotated
 
-from rewarm._app.flags import EXPLICIT, Bytes, Count, Pairs, Retention
+from rewarm._app.flags import Bytes, Count, Pairs, Retention
 from rewarm._setup_errors import SetupError
 from rewarm._values import units
 from rewarm._values.text import count, some
@@ -30,8 +29,8 @@ def create(
     local_only: bool = False,
     size: Bytes = 0,
     location: str = "",
-    label: Annotated[Pairs, EXPLICIT] = (),
-    ttl: Annotated[Retention | None, EXPLICIT] = None,
+    label: Pairs = (),
+    ttl: Retention | None = None,
     common: Common = Common(),
 ) -> None:
     """Record a snapshot, stamped by the worker that took it or with an explicit runtime.
@@ -139,8 +138,8 @@ def holders(
     snapshot_id: str,
     /,
     *,
-    add: Annotated[tuple[str, ...], EXPLICIT] = (),
-    remove: Annotated[tuple[str, ...], EXPLICIT] = (),
+    add: tuple[str, ...] = (),
+    remove: tuple[str, ...] = (),
     common: Common = Common(),
 ) -> None:
     """Change which workers hold a copy.

@@ -8,9 +8,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
 
-from rewarm._app.flags import EXPLICIT
 from rewarm._setup_errors import SetupError
 from rewarm._values.text import count
 from rewarm.cli import output
@@ -24,9 +22,7 @@ app = noun("store")
 
 
 @app.command
-def export(
-    file: Path, /, *, force: Annotated[bool, EXPLICIT] = False, common: Common = Common()
-) -> None:
+def export(file: Path, /, *, force: bool = False, common: Common = Common()) -> None:
     """Write all that is stored, in every namespace, to a file. It holds secrets.
 
     $ rewarm store export backup.jsonl.gz
@@ -50,9 +46,7 @@ def export(
 
 
 @app.command(name="import")
-def import_store(
-    file: Path, /, *, force: Annotated[bool, EXPLICIT] = False, common: Common = Common()
-) -> None:
+def import_store(file: Path, /, *, force: bool = False, common: Common = Common()) -> None:
     """Add an export's records to the store. It overwrites nothing, and is safe to repeat.
 
     $ rewarm store import backup.jsonl.gz --server new.example:7411

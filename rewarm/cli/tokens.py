@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from rewarm._app.flags import EXPLICIT, Seconds
+from rewarm._app.flags import Seconds
 from rewarm._setup_errors import SetupError
 from rewarm._values.text import enum_word
 from rewarm.cli import inputs, output
@@ -21,10 +21,10 @@ def issue(
     role: Literal["admin", "viewer", "scheduler", "worker", "agent"],
     /,
     *,
-    pool: Annotated[str, EXPLICIT] = "",
-    subject_id: Annotated[str, EXPLICIT] = "",
+    pool: str = "",
+    subject_id: str = "",
     description: str = "",
-    ttl: Annotated[Seconds | None, EXPLICIT] = None,
+    ttl: Seconds | None = None,
     out: Path | None = None,
     common: Common = Common(),
 ) -> None:

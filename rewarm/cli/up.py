@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from cyclopts import Parameter
 
 from rewarm._app import program
 from rewarm._app.flags import Seconds
+from rewarm._app.settings import SETTING
 from rewarm._values.addresses import DEFAULT_ADDRESS
 
 
@@ -43,7 +45,7 @@ class Settings:
     """A TOML file of settings."""
 
 
-def up(*, settings: Settings = Settings()) -> None:
+def up(*, settings: Annotated[Settings, SETTING] = Settings()) -> None:
     """Run a server and this host's worker, until Ctrl-C.
 
     $ rewarm up --demo --http-listen 127.0.0.1:7414

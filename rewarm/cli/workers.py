@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Annotated
 
-from rewarm._app.flags import EXPLICIT
 from rewarm._setup_errors import UsageError
 from rewarm._values.text import count, enum_word
 from rewarm._values.units import format_bytes, format_cpus
@@ -97,7 +95,7 @@ def drain(
     worker_id: str = "",
     /,
     *,
-    pool: Annotated[str, EXPLICIT] = "",
+    pool: str = "",
     reason: str | None = None,
     common: Common = Common(),
 ) -> None:
@@ -126,7 +124,7 @@ def resume(
     worker_id: str = "",
     /,
     *,
-    pool: Annotated[str, EXPLICIT] = "",
+    pool: str = "",
     reason: str = "",
     common: Common = Common(),
 ) -> None:

@@ -7,33 +7,34 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
+from rewarm._app.settings import SETTING
 from rewarm._values.addresses import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
     from rewarm.client.channel import Options
 
-_GROUPED = Parameter(group=Group("Connection", sort_key=1))
+_CONNECTION = Parameter.combine(SETTING, Parameter(group=Group("Connection", sort_key=1)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Connection:
-    server: Annotated[str, _GROUPED, Parameter(metavar="HOST:PORT")] = DEFAULT_ADDRESS
+    server: Annotated[str, _CONNECTION, Parameter(metavar="HOST:PORT")] = DEFAULT_ADDRESS
     """The control plane. Several replicas take commas between."""
-    token_file: Annotated[Path | None, _GROUPED] = None
+    token_file: Annotated[Path | None, _CONNECTION] = None
     """A file that holds the token. Or set REWARM_TOKEN: no flag takes a secret."""
-    namespace: Annotated[str | None, _GROUPED] = None
+    namespace: Annotated[str | None, _CONNECTION] = None
     """The namespace. Only the root admin has a choice; other tokens belong to one."""
-    tls: Annotated[bool, _GROUPED] = False
+    tls: Annotated[bool, _CONNECTION] = False
     """Use TLS, and trust the usual authorities."""
-    ca_cert: Annotated[Path | None, _GROUPED] = None
+    ca_cert: Annotated[Path | None, _CONNECTION] = None
     """Use TLS, and trust the authorities in this PEM file."""
-    client_cert: Annotated[Path | None, _GROUPED] = None
+    client_cert: Annotated[Path | None, _CONNECTION] = None
     """The PEM certificate to present, for mutual TLS."""
-    client_key: Annotated[Path | None, _GROUPED] = None
+    client_key: Annotated[Path | None, _CONNECTION] = None
     """Its PEM key."""
-    allow_plaintext: Annotated[bool, _GROUPED] = False
+    allow_plaintext: Annotated[bool, _CONNECTION] = False
     """Go without TLS although the server is not on loopback."""
-    config: Annotated[Path | None, _GROUPED] = None
+    config: Annotated[Path | None, _CONNECTION] = None
     """A TOML file of settings."""
 
     @property

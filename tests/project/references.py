@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
-from rewarm._app.program import walk
+from rewarm._app.settings import walk
 from rewarm.cli.main import app as cli
 from rewarm_agent.main import app as agent
 from rewarm_server.main import app as server

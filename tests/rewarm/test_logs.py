@@ -17,7 +17,8 @@ from rewarm.errors import NotFound, Unavailable
 HOSTILE = "\x1b[2J\nforged"
 SCRIPT = f"""
 import structlog
-from rewarm import logs, request_ids
+from rewarm._app import logs
+from rewarm._rpc import request_ids
 logs.configure("info")
 with request_ids.Serving([("x-request-id", "mine")]):
     structlog.get_logger().info("drained", reason={HOSTILE!r})

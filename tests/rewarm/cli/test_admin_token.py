@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from tests.conftest import unmet
 from tests.support.processes import BIN, Process, free_port
 from tests.support.sandboxes import Namespaces
 
@@ -82,7 +83,7 @@ def test_localhost_means_the_address_that_the_server_has(serve, stranger, status
     try:
         other = stranger(f"[::1]:{port}")
     except RuntimeError:
-        pytest.skip("this host has no IPv6 loopback")
+        unmet("this host has no IPv6 loopback")
     assert status(f"localhost:{port}") == 0
     assert other.calls == []
 

@@ -182,9 +182,10 @@ def test_tokens(cli, tmp_path):
     assert "revoked" in cli("worker list --token-file viewer.token", status=5)
 
 
-def test_one_config_file_serves_every_command(cli, client, tmp_path):
+def test_one_config_file_serves_every_command(cli, client, settings, tmp_path):
     client.register_worker(worker())
-    (tmp_path / "rewarm.toml").write_text('pool = "other"\nlease_ttl = 5')
+    (tmp_path / "rewarm.toml").write_text('namespace = "other"\nlease_ttl = 5')
+    del settings["REWARM_NAMESPACE"]
     assert "No workers" in cli("worker list --config rewarm.toml")
     assert "No snapshots" in cli("coverage --config rewarm.toml")
 

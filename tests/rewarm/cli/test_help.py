@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from rewarm._app.program import walk
+from rewarm._app.settings import walk
 from rewarm.cli.main import app as cli
 from rewarm_agent.main import app as agent
 from rewarm_server.main import app as server
@@ -93,10 +93,15 @@ print(*sys.modules, file=sys.stderr)
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert done.stdout.count("\nExamples:\n") == len(COMMANDS)
+    assert done.stdout.count("\n\n$ ") == len(COMMANDS)
     assert "\x1b" not in done.stdout
-    slow = {"grpc", "google.protobuf", "asyncio", "structlog", "tabulate", "rich.markdown", "ssl"}
+    slow = {"grpc", "google.protobuf", "asyncio", "structlog", "rich.markdown", "ssl"}
     assert slow & set(done.stderr.split()) == set()
+
+
+def test_help_keeps_an_example_on_one_line_however_narrow_the_terminal(run):
+    lines = run("rewarm", "sandbox", "run", "--help", env={"COLUMNS": 40}).stdout.splitlines()
+    assert "$ rewarm sandbox run web --image python --port 8000 -- python -m http.server" in lines
 
 
 def test_bash_completes_nouns_verbs_and_flags():
