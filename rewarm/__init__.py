@@ -8,15 +8,16 @@ from rewarm._version import __version__ as __version__
 __all__ = ["AsyncClient", "BackgroundRegistration", "Client", "Registration", "RewarmError", "Tls"]
 
 if TYPE_CHECKING:
+    from rewarm.client.background import BackgroundRegistration
     from rewarm.client.channel import Tls
     from rewarm.client.clients import AsyncClient, Client
-    from rewarm.client.registration import BackgroundRegistration, Registration
+    from rewarm.client.registration import Registration
     from rewarm.errors import RewarmError
 else:
-    # Loaded on first use, since every program's --help passes through here and needs no gRPC.
-    _HOMES = {
+    # These load on first use, so that a program's --help does not have to import gRPC.
+    _MODULES = {
         "AsyncClient": "client.clients",
-        "BackgroundRegistration": "client.registration",
+        "BackgroundRegistration": "client.background",
         "Client": "client.clients",
         "Registration": "client.registration",
         "RewarmError": "errors",
@@ -24,8 +25,8 @@ else:
     }
 
     def __getattr__(name):
-        if name in _HOMES:
-            return getattr(importlib.import_module(f"rewarm.{_HOMES[name]}"), name)
+        if name in _MODULES:
+            return getattr(importlib.import_module(f"rewarm.{_MODULES[name]}"), name)
         if name in ("compat", "errors", "v1"):
             return importlib.import_module(f"rewarm.{name}")
         raise AttributeError(f"module 'rewarm' has no attribute {name!r}")

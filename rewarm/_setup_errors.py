@@ -1,4 +1,4 @@
-"""Errors that arise before any call. Apart from `errors`, so that --help need not load gRPC."""
+"""Errors raised before any RPC. They are outside `errors` so that --help need not load gRPC."""
 
 
 class SetupError(Exception):

@@ -1,4 +1,4 @@
-"""When a snapshot's runtime matches a worker's. Pure functions, shared with the server.
+"""The rules for matching a snapshot's runtime with a worker's, as the server applies them.
 
 >>> from rewarm import compat
 >>> old = compat.build("gvisor", "v2", {"architecture": "x86_64", "cpu_features": "avx"})
@@ -18,7 +18,7 @@ from functools import lru_cache
 from rewarm import v1 as pb
 from rewarm._values.text import quote, some
 
-# What other programs may rely on. The rest serves Rewarm's own.
+# These names are public. The others are for Rewarm's own programs.
 __all__ = [
     "ARCHITECTURE",
     "CPU_FEATURES",
@@ -46,7 +46,7 @@ class Runtime:
     sandbox_class: str = field(compare=False)
     schema_version: str = field(compare=False)
     attributes: tuple[tuple[str, str], ...] = field(compare=False)
-    # The attributes that must be equal, and the features that may be a subset.
+    # `exact` must be equal on both sides. A worker may have more `cpu_features` than a snapshot.
     exact: tuple[tuple[str, str], ...] = field(compare=False, repr=False)
     cpu_features: frozenset[str] = field(compare=False, repr=False)
 
@@ -63,7 +63,7 @@ class Runtime:
         if version == "v2":
             exact = tuple(pair for pair in attributes if pair[0] != CPU_FEATURES)
             features = parse_features(dict(attributes).get(CPU_FEATURES, ""))
-        # JSON, since protobuf promises no stable encoding and ids are stored.
+        # The digest is over JSON, since ids are stored and protobuf has no stable encoding.
         canonical = json.dumps([runtime.sandbox_class, version, attributes])
         digest = hashlib.sha256(canonical.encode()).hexdigest()[:20]
         return cls(digest, runtime.sandbox_class, version, attributes, exact, features)
@@ -75,7 +75,7 @@ class Runtime:
         return dict(self.attributes).get(key, "")
 
     def restores(self, snapshot: "Runtime") -> bool:
-        """The whole rule: whether a worker with this runtime can restore the snapshot."""
+        """Return whether a worker with this runtime can restore a snapshot with that one."""
         return (
             self.exact == snapshot.exact
             and self.sandbox_class == snapshot.sandbox_class
@@ -86,42 +86,42 @@ class Runtime:
 
 @dataclass(frozen=True, slots=True)
 class Mismatch:
-    """The first thing that keeps two runtimes apart."""
+    """The first reason why a worker's runtime does not match a snapshot's."""
 
     reason: pb.RejectionReason.ValueType
     detail: str
     attribute: str = ""
-    # How many attributes differ, or how many features are missing.
+    # The number of attributes that differ, or of features that are missing.
     differences: int = 1
 
     @property
     def distance(self) -> tuple[int, int]:
-        """Sorts nearer misses first: features, then attributes, then schema, then class."""
+        """A sort key that puts the closest first: features, attributes, schema, then class."""
         return -self.reason, self.differences
 
 
 def matches(snapshot: pb.SandboxRuntime | Runtime, worker: pb.SandboxRuntime | Runtime) -> bool:
-    """Whether a worker with one runtime can restore a snapshot that needs the other."""
-    return _parsed(worker).restores(_parsed(snapshot))
+    """Return whether a worker with the runtime `worker` can restore the snapshot's runtime."""
+    return _parse(worker).restores(_parse(snapshot))
 
 
 def mismatch(
     snapshot: pb.SandboxRuntime | Runtime, worker: pb.SandboxRuntime | Runtime
 ) -> Mismatch | None:
-    """Why the two do not match, or None if they do."""
-    need, have = _parsed(snapshot), _parsed(worker)
+    """Return why the runtimes do not match, or None if they do."""
+    need, have = _parse(snapshot), _parse(worker)
     if have.restores(need):
         return None
     if need.sandbox_class != have.sandbox_class:
-        detail = _both("sandbox_class", need.sandbox_class, have.sandbox_class)
+        detail = _describe_difference("sandbox_class", need.sandbox_class, have.sandbox_class)
         return Mismatch(pb.REJECTION_REASON_SANDBOX_CLASS, detail)
     if need.schema_version != have.schema_version or not need.schema_version:
-        detail = _both("schema_version", need.schema_version, have.schema_version)
+        detail = _describe_difference("schema_version", need.schema_version, have.schema_version)
         return Mismatch(pb.REJECTION_REASON_SCHEMA_VERSION, detail)
     if need.exact != have.exact:
-        # Only a repeated entry, which the server refuses, leaves no key that differs.
+        # No key differs only if an entry is repeated, which the server rejects.
         keys = differing_keys(need.exact, have.exact) or [need.exact[0][0]]
-        detail = _both(keys[0], need.attribute(keys[0]), have.attribute(keys[0]))
+        detail = _describe_difference(keys[0], need.attribute(keys[0]), have.attribute(keys[0]))
         if len(keys) > 1:
             detail += f"; also different: {some(keys[1:], 5)}"
         return Mismatch(pb.REJECTION_REASON_ATTRIBUTE, detail, keys[0], len(keys))
@@ -131,13 +131,13 @@ def mismatch(
 
 
 def matching_runtime(snapshot: pb.SandboxRuntime, worker: pb.Worker) -> pb.SandboxRuntime | None:
-    """The runtime that a worker from GetWorker would restore with. The default wins a tie."""
+    """Return the worker's first runtime that matches the snapshot's, trying the default first."""
     offered = (worker.default_runtime, *worker.restorable_runtimes)
     return next((runtime for runtime in offered if matches(snapshot, runtime)), None)
 
 
 def normalise(runtime: pb.SandboxRuntime) -> pb.SandboxRuntime:
-    """The runtime as the server stores it."""
+    """Return the runtime in the form that the server stores."""
     return Runtime.from_proto(runtime).to_proto(runtime.name)
 
 
@@ -157,7 +157,7 @@ def parse_features(text: str) -> frozenset[str]:
 
 
 def runtime_id(runtime: pb.SandboxRuntime) -> str:
-    """A short digest of the normalised runtime, name left out."""
+    """Return a short digest of the normalised runtime. Its name does not count."""
     return Runtime.from_proto(runtime).id
 
 
@@ -172,7 +172,7 @@ def build(
     *,
     name: str = "",
 ) -> pb.SandboxRuntime:
-    """A SandboxRuntime from plain values."""
+    """Build a SandboxRuntime from plain values."""
     pairs = attributes.items() if isinstance(attributes, Mapping) else attributes
     entries = [pb.AttributeEntry(key=key, value=value) for key, value in pairs]
     compat = pb.VersionedSandboxCompat(schema_version=schema_version, attributes=entries)
@@ -180,7 +180,7 @@ def build(
 
 
 def violations(compat: pb.VersionedSandboxCompat) -> Iterator[tuple[str, str]]:
-    """The field and the fault for each rule that spans attributes; the proto holds the others."""
+    """Yield (field, problem) for each broken rule that the proto's own rules cannot express."""
     seen, size = set(), 0
     for index, entry in enumerate(compat.attributes):
         if entry.key in seen:
@@ -196,10 +196,10 @@ def violations(compat: pb.VersionedSandboxCompat) -> Iterator[tuple[str, str]]:
             yield "attributes", f"schema v2 requires the key {key}"
 
 
-def _parsed(runtime: pb.SandboxRuntime | Runtime) -> Runtime:
+def _parse(runtime: pb.SandboxRuntime | Runtime) -> Runtime:
     return runtime if isinstance(runtime, Runtime) else Runtime.from_proto(runtime)
 
 
-def _both(what: str, need: str, have: str) -> str:
+def _describe_difference(what: str, need: str, have: str) -> str:
     needed, offered = (quote(value) if value else "none" for value in (need, have))
     return f"{what}: the snapshot has {needed}, the worker has {offered}"

@@ -11,12 +11,12 @@ from rewarm import v1 as pb
 from rewarm._setup_errors import SetupError as SetupError
 
 DOMAIN = "rewarm"
-# The reason of the one RESOURCE_EXHAUSTED that is worth retrying as it is.
+# This reason marks the only RESOURCE_EXHAUSTED that is worth retrying unchanged.
 OVERLOADED = "OVERLOADED"
 
 
 class RewarmError(Exception):
-    """A call failed. `code` says how; `reason` is a stable word for programs to test."""
+    """A call failed. `code` is the gRPC status, and `reason` a stable word to branch on."""
 
     code: ClassVar[StatusCode] = StatusCode.UNKNOWN
 
@@ -26,14 +26,14 @@ class RewarmError(Exception):
         self.message = message
         self.details = details
         self.request_id = ""
-        """What to look for in the logs of the server and the worker. The client fills it in."""
+        """The id to search for in the server's and the worker's logs. The client sets it."""
 
     def __str__(self) -> str:
         return self.message
 
     @property
     def rejections(self) -> list[pb.Rejection]:
-        """Why Reserve turned each worker away."""
+        """The reasons why Reserve rejected the workers."""
         return [detail for detail in self.details if isinstance(detail, pb.Rejection)]
 
 
@@ -43,12 +43,12 @@ class InvalidArgument(RewarmError):
     code = StatusCode.INVALID_ARGUMENT
 
     @classmethod
-    def of(cls, faults: Sequence[tuple[str, str]]) -> "InvalidArgument":
-        """From pairs of a field, or "" for the whole request, and what is wrong with it."""
+    def of(cls, violations: Sequence[tuple[str, str]]) -> "InvalidArgument":
+        """Build the error from (field, problem) pairs. The field "" means the whole request."""
         details = error_details_pb2.BadRequest()
-        for field, fault in faults:
-            details.field_violations.add(field=field, description=fault)
-        message = "; ".join(f"{field}: {fault}" if field else fault for field, fault in faults)
+        for field, problem in violations:
+            details.field_violations.add(field=field, description=problem)
+        message = "; ".join(f"{field}: {text}" if field else text for field, text in violations)
         return cls("INVALID_REQUEST", message, [details])
 
 
@@ -71,7 +71,7 @@ class AlreadyExists(RewarmError):
 
 
 class ResourceExhausted(RewarmError):
-    """There is no room now, or a limit has been reached."""
+    """There is no free capacity, or a limit has been reached."""
 
     code = StatusCode.RESOURCE_EXHAUSTED
 
@@ -101,12 +101,12 @@ class Unavailable(RewarmError):
 
 
 class DeadlineExceeded(RewarmError):
-    """No answer came in time. The call may or may not have taken effect."""
+    """No response came in time. The call may or may not have taken effect."""
 
     code = StatusCode.DEADLINE_EXCEEDED
 
 
 class Internal(RewarmError):
-    """A fault in the server, whose log has the details."""
+    """The server failed unexpectedly. Its log has the details."""
 
     code = StatusCode.INTERNAL

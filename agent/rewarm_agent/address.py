@@ -16,32 +16,31 @@ _TAILSCALE_TIMEOUT = 10
 
 
 async def find() -> str:
-    # Asked of Tailscale itself, since in userspace mode it has no interface.
+    # Ask Tailscale itself, since in userspace mode it has no interface.
+    """Return Tailscale's IPv4 address if it is running, or else the default route's."""
     tailscale = await programs.run(["tailscale", "status", "--json"], _TAILSCALE_TIMEOUT)
-    if found := from_tailscale(tailscale.stdout):
-        return found
+    if address := from_tailscale(tailscale.stdout):
+        return address
     interface = default_interface(files.read_text(Path("/proc/net/route"), "the routing table"))
     addresses = psutil.net_if_addrs().get(interface, [])
-    if found := _reachable(each.address for each in addresses if each.family == socket.AF_INET):
-        return found
-    raise SetupError(
-        "neither Tailscale nor a default route gives an address; set --thunder-address"
-    )
+    if address := _first_reachable(ip.address for ip in addresses if ip.family == socket.AF_INET):
+        return address
+    raise SetupError("no address from Tailscale or a default route; set --thunder-address")
 
 
 def from_tailscale(status_json: str) -> str:
-    """A stopped Tailscale still knows its addresses, though nobody can reach them."""
+    """Return Tailscale's address, or "" if it is stopped, when it still lists addresses."""
     try:
         status = json.loads(status_json)
         if status.get("BackendState", "Running") != "Running":
             return ""
-        return _reachable(status.get("TailscaleIPs") or status["Self"]["TailscaleIPs"])
+        return _first_reachable(status.get("TailscaleIPs") or status["Self"]["TailscaleIPs"])
     except (ValueError, AttributeError, KeyError, TypeError):
         return ""
 
 
 def default_interface(routing_table: str) -> str:
-    """The one with the lowest metric."""
+    """Return the interface of the default route with the lowest metric."""
     rows = (line.split() for line in routing_table.splitlines()[1:])
     defaults = [
         (int(row[6]), row[0]) for row in rows if len(row) > 7 and row[1] == row[7] == "00000000"
@@ -49,7 +48,7 @@ def default_interface(routing_table: str) -> str:
     return min(defaults)[1] if defaults else ""
 
 
-def _reachable(candidates: Iterable[str]) -> str:
+def _first_reachable(candidates: Iterable[str]) -> str:
     for address in map(ipaddress.ip_address, candidates):
         if address.version == 4 and not (address.is_loopback or address.is_link_local):
             return str(address)

@@ -1,4 +1,4 @@
-"""The agent's parts, put together."""
+"""The agent's main loop, which wires its parts together."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,49 +9,49 @@ from rewarm._system import files, tasks
 from rewarm._system.machine import host_id
 from rewarm.client.clients import AsyncClient
 from rewarm_agent import health
-from rewarm_agent.memory import Memory, exclusively
-from rewarm_agent.node import NodeKeeper
+from rewarm_agent.memory import Memory, lock_state
+from rewarm_agent.node import NodeManager
 from rewarm_agent.reloading import Reloader
 from rewarm_agent.reporter import Reporter
 from rewarm_agent.settings import Settings
 
 
-async def serve(first: Settings, read_again: Callable[[], Settings], stop: asyncio.Event) -> None:
-    _accept(first)
-    machine_id = host_id() if first.machine_id is None else first.machine_id
-    data_dir = first.data_dir or files.state_dir() / f"agent-{quote(machine_id, safe='')}"
-    with exclusively(files.make_data_dir(data_dir)) as memory:
-        reloader = Reloader(first, lambda: _accept(read_again()))
-        await _follow(reloader, Reporter(machine_id, first.pool), memory, stop)
+async def serve(initial: Settings, reload: Callable[[], Settings], stop: asyncio.Event) -> None:
+    _apply(initial)
+    machine_id = host_id() if initial.machine_id is None else initial.machine_id
+    data_dir = initial.data_dir or files.state_dir() / f"agent-{quote(machine_id, safe='')}"
+    with lock_state(files.make_data_dir(data_dir)) as state:
+        reloader = Reloader(initial, lambda: _apply(reload()))
+        await _run_with_reloads(reloader, Reporter(machine_id, initial.pool), state, stop)
 
 
-def _accept(settings: Settings) -> Settings:
+def _apply(settings: Settings) -> Settings:
     settings.check()
     logs.configure(settings.log_level)
     return settings
 
 
-async def _follow(
-    reloader: Reloader, reporter: Reporter, memory: Memory, stop: asyncio.Event
+async def _run_with_reloads(
+    reloader: Reloader, reporter: Reporter, state: Memory, stop: asyncio.Event
 ) -> None:
-    """Start afresh with each new set of settings."""
+    """Run the agent's tasks, and restart them whenever the settings are reloaded."""
     while not stop.is_set():
         settings = reloader.settings
         async with AsyncClient(settings.server, **settings.options()) as client:
-            keeper = NodeKeeper(settings, memory, reporter, client)
-            tending = _tend(settings, memory, reporter, keeper)
-            await tasks.until_set(stop, reloader.reloaded(), reporter.run(client), tending)
+            node = NodeManager(settings, state, reporter, client)
+            managing = _manage_machine(settings, state, reporter, node)
+            await tasks.until_set(stop, reloader.wait_for_reload(), reporter.run(client), managing)
             if stop.is_set() and not settings.thunder_keep_node:
-                await keeper.unenroll()
+                await node.unenroll()
 
 
-async def _tend(settings: Settings, memory: Memory, reporter: Reporter, keeper: NodeKeeper) -> None:
-    if not await health.initialise(settings, memory, reporter):
+async def _manage_machine(
+    settings: Settings, state: Memory, reporter: Reporter, node: NodeManager
+) -> None:
+    if not await health.run_init_scripts(settings, state, reporter):
         # A script that has failed is run again only after a reload or a restart.
         await asyncio.Event().wait()
-    if settings.thunder_installer:
-        await tasks.first_of(
-            health.watch(settings, reporter), keeper.run(settings.thunder_installer)
-        )
+    if url := settings.thunder_installer:
+        await tasks.first_of(health.run_checks(settings, reporter), node.run(url))
     reporter.set_thunder("")
-    await health.watch(settings, reporter)
+    await health.run_checks(settings, reporter)

@@ -1,4 +1,4 @@
-"""rewarm-agent."""
+"""The rewarm-agent command."""
 
 from functools import partial
 
@@ -15,14 +15,14 @@ def run(*, settings: Settings | None = None) -> None:
     $ rewarm-agent --pool gpu --token-file agent.token
     $ rewarm-agent --health-check /etc/rewarm/check-disks --health-interval 90s
     """
-    # Only now, so that --help need not wait for them.
+    # These imports are slow, and --help does not need them.
     from rewarm._system import tasks
     from rewarm_agent.daemon import serve
 
-    tasks.run_until_stopped(partial(serve, settings or Settings(), _read_again))
+    tasks.run_until_stopped(partial(serve, settings or Settings(), _reload_settings))
 
 
-def _read_again() -> Settings:
+def _reload_settings() -> Settings:
     _, arguments, _ = app.parse_args(exit_on_error=False, print_error=False)
     return arguments.arguments.get("settings") or Settings()
 

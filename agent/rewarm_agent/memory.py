@@ -1,4 +1,4 @@
-"""What the agent remembers across its own restarts. It holds no secret."""
+"""The state that the agent keeps across restarts. It holds no secret."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ class Node:
 class Memory:
     path: Path
     scripts_done: list[str] = field(default_factory=list)
-    """In this boot."""
+    """The init scripts that have succeeded since the host booted."""
     node: Node | None = None
 
     @classmethod
@@ -38,14 +38,15 @@ class Memory:
         try:
             stored = json.loads(files.read_text(path, "the agent's state"))
             match stored:
-                case {"format": int(found)} if found > FORMAT:
-                    fault = f"has format {found}, and this agent reads up to {FORMAT}"
-                    raise SetupError(f"{path} {fault}: upgrade Rewarm")
+                case {"format": int(version)} if version > FORMAT:
+                    problem = f"has format {version}, and this agent reads up to {FORMAT}"
+                    raise SetupError(f"{path} {problem}: upgrade Rewarm")
                 case {"format": 1, "boot_id": str(boot), "scripts_done": list(done), "node": node}:
-                    return cls(path, _texts(done) if boot == boot_id() else [], _node(node))
+                    scripts = _check_strings(done) if boot == boot_id() else []
+                    return cls(path, scripts, _parse_node(node))
         except (ValueError, TypeError, RecursionError):
             pass
-        raise SetupError(f"{path} is damaged; delete it to start afresh")
+        raise SetupError(f"{path} is damaged; delete it to start with an empty state")
 
     def save(self) -> None:
         stored = {"format": FORMAT, "boot_id": boot_id(), "scripts_done": self.scripts_done}
@@ -53,23 +54,23 @@ class Memory:
         files.write_text(self.path, text + "\n", files.PLAIN)
 
 
-def _node(stored: Any) -> Node | None:
+def _parse_node(stored: Any) -> Node | None:
     if stored is None:
         return None
     node = Node(**stored)
-    _texts([node.enrollment_token_id, node.name, node.zone, node.address])
-    _texts([] if node.pool is None else [node.pool])
+    _check_strings([node.enrollment_token_id, node.name, node.zone, node.address])
+    _check_strings([] if node.pool is None else [node.pool])
     return node
 
 
-def _texts(values: list[Any]) -> list[str]:
-    if not all(isinstance(each, str) for each in values):
+def _check_strings(values: list[Any]) -> list[str]:
+    if not all(isinstance(value, str) for value in values):
         raise TypeError
     return values
 
 
 @contextlib.contextmanager
-def exclusively(data_dir: Path) -> Iterator[Memory]:
-    """Two agents would run the init scripts twice, and replace each other's node."""
+def lock_state(data_dir: Path) -> Iterator[Memory]:
+    """Lock and load the state. Two agents would repeat scripts and replace each other's node."""
     with locks.held(data_dir / "agent.lock", f"another agent is using {data_dir}"):
         yield Memory.load(data_dir)

@@ -1,4 +1,4 @@
-"""What `thunder status` says, and what to do about it."""
+"""Parsing `thunder status`, and deciding what to do about it."""
 
 import enum
 import json
@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from rewarm._system.commands import NOT_FOUND, Outcome
 
 # Reinstalling spends a token and cuts off the node's clients, so it comes last.
-BAD_LOOKS, RESTARTS, STARTING_LOOKS = 3, 2, 30
-FIRST_HOLD_OFF, MOST_HOLD_OFF = 10, 360
+MAX_FAILED_POLLS, MAX_RESTARTS, MAX_STARTING_POLLS = 3, 2, 30
+MIN_INSTALL_DELAY, MAX_INSTALL_DELAY = 10, 360
 
 
 class Status(enum.Enum):
@@ -26,16 +26,16 @@ class Step(enum.Enum):
     ENROLL = enum.auto()
 
 
-def parse(outcome: Outcome) -> Status:
-    """The exit status tells only whether it is installed: a valid answer can come with any."""
-    if outcome.status == NOT_FOUND:
+def parse(result: Outcome) -> Status:
+    """Parse the status. The exit code shows only whether Thunder is installed."""
+    if result.status == NOT_FOUND:
         return Status.ABSENT
     try:
-        said = json.loads(outcome.stdout)
-        config, api, service = (said.get(key) or {} for key in ("config", "localApi", "service"))
+        report = json.loads(result.stdout)
+        config, api, service = (report.get(key) or {} for key in ("config", "localApi", "service"))
         enrolled = config.get("authTokenConfigured")
-        # A node in a transient systemd unit works, and yet never calls itself healthy.
-        if said.get("healthy") is True or (enrolled and api.get("healthy")):
+        # A node in a transient systemd unit works, but never reports itself healthy.
+        if report.get("healthy") is True or (enrolled and api.get("healthy")):
             return Status.HEALTHY
         if service.get("active") in ("activating", "deactivating", "reloading"):
             return Status.STARTING
@@ -47,24 +47,28 @@ def parse(outcome: Outcome) -> Status:
 
 
 @dataclass(frozen=True)
-class Patience:
-    bad_looks: int = 0
+class RestartBackoff:
+    failed_polls: int = 0
     restarts: int = 0
-    hold_off: int = 0
-    """The bad looks before another install. It doubles with each one that does not help."""
+    install_delay: int = 0
+    """The failed polls before another install. It doubles with each install that does not help."""
 
 
-def next_step(status: Status, so_far: Patience, *, is_ours: bool) -> tuple[Step, Patience]:
+def next_step(
+    status: Status, backoff: RestartBackoff, *, is_ours: bool
+) -> tuple[Step, RestartBackoff]:
     if status is Status.HEALTHY:
-        return Step.CONFIRM, Patience()
-    waiting = replace(so_far, bad_looks=so_far.bad_looks + 1)
+        return Step.CONFIRM, RestartBackoff()
+    waiting = replace(backoff, failed_polls=backoff.failed_polls + 1)
     if status is not Status.ABSENT:
         if not is_ours:
-            return Step.WAIT, so_far
-        if waiting.bad_looks < (STARTING_LOOKS if status is Status.STARTING else BAD_LOOKS):
+            return Step.WAIT, backoff
+        limit = MAX_STARTING_POLLS if status is Status.STARTING else MAX_FAILED_POLLS
+        if waiting.failed_polls < limit:
             return Step.WAIT, waiting
-        if so_far.restarts < RESTARTS:
-            return Step.RESTART, replace(so_far, bad_looks=0, restarts=so_far.restarts + 1)
-    if waiting.bad_looks < so_far.hold_off:
+        if backoff.restarts < MAX_RESTARTS:
+            return Step.RESTART, replace(backoff, failed_polls=0, restarts=backoff.restarts + 1)
+    if waiting.failed_polls < backoff.install_delay:
         return Step.WAIT, waiting
-    return Step.ENROLL, Patience(hold_off=min(2 * so_far.hold_off or FIRST_HOLD_OFF, MOST_HOLD_OFF))
+    delay = min(2 * backoff.install_delay or MIN_INSTALL_DELAY, MAX_INSTALL_DELAY)
+    return Step.ENROLL, RestartBackoff(install_delay=delay)

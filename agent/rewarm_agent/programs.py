@@ -1,4 +1,4 @@
-"""Nothing that the agent waits for may outlive it, or its restart would run a second at once."""
+"""Running programs that die with the agent, so that its restart never runs a second copy."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""When to read the settings again: on SIGHUP, or once the config file says something new."""
+"""Reloading the settings, on SIGHUP or when the config file's contents change."""
 
 import asyncio
 import contextlib
@@ -15,28 +15,27 @@ from rewarm_agent.settings import Settings
 
 log = structlog.get_logger()
 
-_LOOK_INTERVAL = 0.5
-_FIXED = ("machine_id", "pool", "data_dir")
+_POLL_INTERVAL = 0.5
+_NOT_RELOADABLE = ("machine_id", "pool", "data_dir")
 
 
 class Reloader:
     def __init__(self, settings: Settings, read: Callable[[], Settings]) -> None:
         self.settings = settings
         self._read = read
-        self._loaded = _contents(settings.config)
+        self._loaded = _read_bytes(settings.config)
         self._hangup = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._hangup.set)
 
-    async def reloaded(self) -> None:
-        """Returns once `settings` has been read anew. Bad ones are reported, and not taken."""
+    async def wait_for_reload(self) -> None:
+        """Return once `settings` has been reloaded. Invalid settings are logged and ignored."""
         while True:
-            await self._trigger()
+            await self._wait_for_change()
             try:
                 fresh = self._read()
-                if moved := [
-                    key for key in _FIXED if getattr(fresh, key) != getattr(self.settings, key)
-                ]:
-                    raise SetupError(f"a change of {moved[0]} needs a restart")
+                for key in _NOT_RELOADABLE:
+                    if getattr(fresh, key) != getattr(self.settings, key):
+                        raise SetupError(f"a change of {key} needs a restart")
             except (SetupError, CycloptsError) as error:
                 log.error("not reloaded; the old settings stay", error=str(error))
                 continue
@@ -44,21 +43,21 @@ class Reloader:
             log.info("reloaded")
             return
 
-    async def _trigger(self) -> None:
+    async def _wait_for_change(self) -> None:
         seen = self._loaded
         while not self._hangup.is_set():
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_INTERVAL):
+                async with asyncio.timeout(_POLL_INTERVAL):
                     await self._hangup.wait()
-            # The same twice, so that a file is not read while an editor is halfway through it.
-            last, seen = seen, _contents(self.settings.config)
+            # Wait for two equal reads, so that a half-written file is not loaded.
+            last, seen = seen, _read_bytes(self.settings.config)
             if seen == last != self._loaded:
                 break
         self._hangup.clear()
-        self._loaded = _contents(self.settings.config)
+        self._loaded = _read_bytes(self.settings.config)
 
 
-def _contents(path: Path | None) -> bytes | None:
+def _read_bytes(path: Path | None) -> bytes | None:
     try:
         return expanded(path).read_bytes() if path else None
     except OSError:

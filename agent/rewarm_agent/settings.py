@@ -22,34 +22,34 @@ class Settings(Connection):
     machine_id: str | None = None
     """This machine's id, which its workers must share. Default: the host's name."""
     pool: str = "default"
-    """Its pool."""
+    """The machine's pool."""
     data_dir: Path | None = None
-    """Where the agent remembers what it has done. Default: in your state folder."""
+    """The folder for the agent's state. Default: in your state folder."""
     init_script: tuple[Path, ...] = ()
     """A program to run once per boot, before the machine is ready. Repeatable, and run in order."""
     init_timeout: Period = 600
-    """The time that each init script may take."""
+    """The timeout for each init script."""
     health_check: Path | None = None
-    """A program to run now and then. While it fails, the machine's workers are no candidates."""
+    """A program to run periodically. While it fails, the machine's workers take no sandboxes."""
     health_interval: Period = 60
     """The time between health checks."""
     health_timeout: Period = 20
-    """The time that one may take."""
+    """The timeout for one health check."""
     thunder_installer: str | None = None
     """The URL of Thunder's install.sh. Giving it makes this machine a Thunder node."""
     thunder_address: str | None = None
-    """The IPv4 address that clients reach it on. Default: Tailscale's, or the default route's."""
+    """The node's IPv4 address for clients. Default: Tailscale's, or the default route's."""
     thunder_install_timeout: Period = 600
-    """The time that the installer may take."""
+    """The timeout for Thunder's installer."""
     thunder_interval: Period = 10
-    """The time between looks at `thunder status`."""
+    """The time between polls of `thunder status`."""
     thunder_keep_node: bool = False
-    """Leave the node enrolled on shutdown, as through an upgrade of the agent."""
+    """Leave the node enrolled on shutdown, for example to upgrade the agent."""
     log_level: LogLevel = "info"
-    """The least level that is logged."""
+    """The lowest level to log."""
 
     def check(self) -> None:
-        """A reload must find every fault before it lets go of the old settings."""
+        """Raise if a setting is invalid, so that a reload fails before it drops the old ones."""
         from rewarm.client.channel import credentials
 
         for address in Address.parse_list(self.server):

@@ -1,1 +1,1 @@
-"""What the four programs share: flags, config files, help pages and logs."""
+"""What the four programs share: flags, settings, exit statuses and logs."""

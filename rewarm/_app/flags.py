@@ -1,4 +1,4 @@
-"""The types of flags that several programs take."""
+"""Flag types that several programs use."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
@@ -14,13 +14,13 @@ def _amount(metavar: str, parse: Callable[[str], float], show: Callable[..., str
         try:
             return parse(tokens[-1].value)
         except SetupError as error:
-            # cyclopts adds the flag, or the variable or the file that it came from.
+            # cyclopts adds the flag, variable or file that the value came from.
             raise ValueError(str(error)) from None
 
-    def shown(default: float | None) -> str | None:
+    def show_default(default: float | None) -> str | None:
         return show(default) if default else None
 
-    return Parameter(converter=convert, metavar=metavar, show_default=shown)
+    return Parameter(converter=convert, metavar=metavar, show_default=show_default)
 
 
 Seconds = Annotated[float, _amount("DURATION", units.parse_seconds, units.format_seconds)]

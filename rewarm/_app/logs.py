@@ -13,7 +13,7 @@ from rewarm._rpc import request_ids
 
 
 class _Stderr:
-    """Drops a line that cannot be written, so that a full disk fails no call that only logs."""
+    """A logger that drops lines it cannot write, so that a full disk does not fail calls."""
 
     def msg(self, line: str) -> None:
         with contextlib.suppress(OSError):
@@ -26,7 +26,7 @@ class _Stderr:
 def configure(level: LogLevel) -> None:
     renderer: structlog.typing.Processor = structlog.processors.JSONRenderer()
     if sys.stderr.isatty():
-        # Plain tracebacks, since rich's would print local variables, and with them secrets.
+        # rich's tracebacks would print local variables, which can hold secrets.
         renderer = structlog.dev.ConsoleRenderer(
             colors=not os.environ.get("NO_COLOR"),
             repr_native_str=True,
@@ -54,8 +54,8 @@ def _add_request_id(
 
 
 def library_logger() -> Any:
-    """In a program that has not set up structlog, the standard library's logger "rewarm"."""
+    """Return structlog's logger if it is configured, or else the stdlib logger "rewarm"."""
     if structlog.is_configured():
         return structlog.get_logger()
-    plain = [structlog.processors.KeyValueRenderer(key_order=["event"])]
-    return structlog.wrap_logger(logging.getLogger("rewarm"), plain)
+    processors = [structlog.processors.KeyValueRenderer(key_order=["event"])]
+    return structlog.wrap_logger(logging.getLogger("rewarm"), processors)

@@ -1,4 +1,4 @@
-"""What every program shares: settings from three sources, plain errors, and exit statuses.
+"""The entry point that every program shares: help pages, one-line errors and exit statuses.
 
 Whatever --help loads must be quick to import, which gRPC, protobuf and asyncio are not.
 """
@@ -33,7 +33,7 @@ class Exit(enum.IntEnum):
     PIPE_CLOSED = 128 + signal.SIGPIPE
 
 
-_EXITS = {
+_EXIT_STATUSES = {
     "INVALID_ARGUMENT": Exit.USAGE,
     "NOT_FOUND": Exit.NOT_FOUND,
     "UNAUTHENTICATED": Exit.NOT_ALLOWED,
@@ -62,41 +62,40 @@ def new_app(
     Every flag of a daemon is a setting. In the CLI, only those marked with `SETTING` are.
     Passing `usage` saves --help a pass over the flags, which is slow when there are dozens.
     """
+    defaults = Parameter(negative=(), show_default=_format_default, show_env_var=is_daemon)
     app = _App(
         name=name,
         help=summary,
         usage=usage and f"{name} {usage}",
         version=__version__,
-        default_parameter=Parameter(
-            negative=(), show_default=_show_default, show_env_var=is_daemon
-        ),
+        default_parameter=defaults,
         help_format="plaintext",
         help_epilogue=settings.DAEMON_HELP if is_daemon else settings.CLI_HELP,
     )
-    app.config = [lambda _, commands, arguments: settings.load(app, commands, arguments)]
+    app.config = [lambda _, *args: settings.load(app, *args), settings.fold_choices]
     return app
 
 
-def _show_default(value: object) -> str | None:
+def _format_default(value: object) -> str | None:
     return str(value) if isinstance(value, str | int | float | Path) and value else None
 
 
 def run(app: App) -> NoReturn:
-    """Run a program. A user's mistake gets one line, and never a traceback."""
+    """Run a program and exit. A user's mistake is reported in one line, without a traceback."""
 
     def fail(error: object, status: Exit) -> NoReturn:
         print(f"{app.name[0]}: {printable(without_credentials(str(error)))}", file=sys.stderr)
         sys.exit(status)
 
-    _settle_in()
-    # What is loaded by now stays, so Python need not search it for cycles; nor anything at exit.
+    _prepare_process()
+    # Freezing spares the garbage collector from scanning the loaded modules, now and at exit.
     gc.freeze()
     atexit.register(gc.freeze)
     try:
         app(exit_on_error=False, print_error=False, result_action="return_none")
         sys.stdout.flush()
     except (CycloptsError, UsageError) as error:
-        fail(_reworded(error), Exit.USAGE)
+        fail(_describe_usage_error(error), Exit.USAGE)
     except SetupError as error:
         fail(error, Exit.FAILED)
     except UnicodeEncodeError as error:
@@ -104,10 +103,10 @@ def run(app: App) -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(Exit.INTERRUPTED)
     except OSError as error:
-        # Python would flush what is left, and complain again, at exit.
+        # Otherwise Python would flush the rest at exit, and report the error again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
-            # The reader, such as `head`, has had enough.
+            # The reader, such as `head`, has closed the pipe.
             sys.exit(Exit.PIPE_CLOSED)
         fail(error, Exit.FAILED)
     except Exception as error:
@@ -120,24 +119,27 @@ def run(app: App) -> NoReturn:
             "INTERNAL": f" (request id {error.request_id})",
             "UNAVAILABLE": "; `rewarm doctor` may say why",
         }
-        fail(f"{error}{hints.get(error.reason, '')}", _EXITS.get(error.code.name, Exit.FAILED))
+        fail(
+            f"{error}{hints.get(error.reason, '')}",
+            _EXIT_STATUSES.get(error.code.name, Exit.FAILED),
+        )
     sys.exit(0)
 
 
 def hide_password(flag: str, url: str | None) -> None:
-    """Start again with the URL in the environment, if `ps` would show its password."""
+    """Re-execute with the URL in the environment, if `ps` would show its password."""
     if url and without_credentials(url) != url:
-        words = [each for each in sys.orig_argv if each not in (flag, url, f"{flag}={url}")]
+        words = [word for word in sys.orig_argv if word not in (flag, url, f"{flag}={url}")]
         if words != sys.orig_argv:
             os.execve(sys.executable, words, os.environ | {settings.variable_name(flag): url})
 
 
-def _settle_in() -> None:
+def _prepare_process() -> None:
     # Compose files and systemd's EnvironmentFile leave variables empty to mean that they are unset.
     for name, value in list(os.environ.items()):
         if name.startswith("REWARM_") and not value.strip():
             del os.environ[name]
-    # gRPC's core would add lines of its own to the errors that we report.
+    # gRPC's core would print its own lines next to our errors.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
@@ -146,12 +148,12 @@ def _settle_in() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def _reworded(error: Exception) -> str:
+def _describe_usage_error(error: Exception) -> str:
     if isinstance(error, cyclopts.UnknownCommandError):
         word = (error.unused_tokens or [""])[0].partition("=")[0]
         if word.startswith("-"):
-            return f"{quote(word)} is no command; flags go after the command"
+            return f"{quote(word)} is not a command; flags go after the command"
     if isinstance(error, cyclopts.UnknownOptionError) and error.command_chain:
-        is_wrapping = tuple(error.command_chain) in {("sandbox", "run"), ("sandbox", "exec")}
-        return str(error) + " The sandbox's own command goes after --." * is_wrapping
+        takes_command = tuple(error.command_chain) in {("sandbox", "run"), ("sandbox", "exec")}
+        return str(error) + " The sandbox's own command goes after --." * takes_command
     return str(error)

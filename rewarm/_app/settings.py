@@ -33,24 +33,27 @@ def load(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> 
     settings[:] = [flag for flag in flags if flag.parameter.show_env_var]
     config.Env("REWARM_", command=False)(app, commands, settings)
     values: dict[str, object] = {}
-    if paths := [
-        flag.tokens[-1].value for flag in flags if flag.name == "--config" and flag.tokens
-    ]:
-        values = _read_config(Path(paths[0]), app, {flag.name for flag in flags})
+    tokens = [token for flag in flags if flag.name == "--config" for token in flag.tokens]
+    if tokens:
+        path = tokens[-1].value
+        values = _read_config(Path(path), app, {flag.name for flag in flags})
         names = {flag.name for flag in settings}
         allowed = {key: value for key, value in values.items() if f"--{key}" in names}
-        config.Dict(allowed, use_commands_as_keys=False, source=paths[0])(
-            App(), commands, arguments
-        )
+        source = config.Dict(allowed, use_commands_as_keys=False, source=path)
+        source(App(), commands, arguments)
     for flag in flags:
-        if flag.tokens and flag.get_choices():
-            # REWARM_LOG_LEVEL=INFO means info.
-            flag.tokens = [token.evolve(value=token.value.strip().lower()) for token in flag.tokens]
-        elif not flag.tokens and not flag.parameter.show_env_var:
+        if not flag.tokens and not flag.parameter.show_env_var:
             if (variable := variable_name(flag.name)) in os.environ:
                 _report_ignored(app, flag.name, variable)
             elif (key := flag.name.removeprefix("--")) in values:
-                _report_ignored(app, flag.name, f"{key.replace('-', '_')} in {paths[0]}")
+                _report_ignored(app, flag.name, f"{key.replace('-', '_')} in {path}")
+
+
+def fold_choices(_: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    """Accept a choice in any case, as in REWARM_LOG_LEVEL=INFO."""
+    for arg in arguments:
+        if arg.tokens and arg.get_choices():
+            arg.tokens = [token.evolve(value=token.value.strip().lower()) for token in arg.tokens]
 
 
 def variable_name(flag: str) -> str:

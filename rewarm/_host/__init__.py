@@ -1,1 +1,1 @@
-"""What the control plane and rewarm-worker agree on between themselves."""
+"""The private protocol between the control plane and rewarm-worker."""

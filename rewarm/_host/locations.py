@@ -1,4 +1,4 @@
-"""Where the files of a snapshot are that rewarm-worker has taken."""
+"""The location of the files of a snapshot that rewarm-worker has taken."""
 
 import re
 from typing import NamedTuple
@@ -13,28 +13,28 @@ _LOCAL = "local:"
 
 class Location(NamedTuple):
     store: str
-    """A URL, or empty for a snapshot that only its holders have."""
+    """The snapshot store's URL, or empty for a snapshot that only its holders have."""
     namespace: str
     snapshot_id: str
     digest: str
-    """Of its manifest. So an id that is used again gets other files, which no late delete hits."""
+    """The manifest's digest. A reused id thus gets new files, which a late delete cannot hit."""
 
     @classmethod
     def parse(cls, text: str) -> "Location | None":
-        """None for any other location: those are opaque."""
-        if found := _LOCATION.fullmatch(text):
-            return cls("" if found[1] == _LOCAL else found[1], found[2], found[3], found[4])
+        """Parse one of rewarm-worker's locations. Return None for any other, which is opaque."""
+        if match := _LOCATION.fullmatch(text):
+            return cls("" if match[1] == _LOCAL else match[1], match[2], match[3], match[4])
         return None
 
     @classmethod
     def of(cls, text: str, namespace: str, snapshot_id: str) -> "Location | None":
-        """Anyone may write any location on a snapshot, but gets no hold on another's files."""
-        found = cls.parse(text)
-        return found if found and found[1:3] == (namespace, snapshot_id) else None
+        """Parse a location only if it is this snapshot's, since callers can store any location."""
+        location = cls.parse(text)
+        return location if location and location[1:3] == (namespace, snapshot_id) else None
 
     @property
     def prefix(self) -> str:
-        """Within its store."""
+        """The path of the files within the snapshot store."""
         return f"{self.namespace}/{self.snapshot_id}/{self.digest}"
 
     def __str__(self) -> str:

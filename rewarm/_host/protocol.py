@@ -1,25 +1,19 @@
 """Constants of the protocol between the control plane and rewarm-worker."""
 
-# The name in every worker's certificate. Only that worker's own is trusted, so it need not differ.
+# Every worker's certificate has this name. The server trusts only that worker's certificate.
 TLS_NAME = "rewarm-worker"
-# A launch can carry a megabyte of env, and its mounts.
+# A launch can carry a megabyte of environment variables, plus its mounts.
 MAX_MESSAGE_BYTES = 8 * 2**20
 
-# The reasons for a failed launch after which another worker may do better.
+# A launch that fails for one of these reasons may succeed on another worker.
 HOST_REFUSALS = frozenset(
     {
-        *(
-            "DISK_FULL",
-            "HOST_FULL",
-            "HOST_TOO_SMALL",
-            "HOST_UNFIT",
-            "PATH_NOT_ALLOWED",
-            "PATH_NOT_FOUND",
-        ),
-        *("LIMIT_NOT_ENFORCEABLE", "NETWORK_UNAVAILABLE", "SNAPSHOT_UNREACHABLE", "MOUNT_IN_USE"),
+        *("DISK_FULL", "HOST_FULL", "HOST_TOO_SMALL", "HOST_UNFIT", "LIMIT_NOT_ENFORCEABLE"),
+        *("PATH_NOT_ALLOWED", "PATH_NOT_FOUND", "MOUNT_IN_USE"),
+        *("NETWORK_UNAVAILABLE", "SNAPSHOT_UNREACHABLE"),
     }
 )
-# These may be the host's fault, or the request's.
+# These failures may be caused by the host or by the request.
 UNCLEAR_FAILURES = frozenset(
     {"ENGINE_UNAVAILABLE", "GPU_SETUP_FAILED", "IMAGE_PULL_FAILED", "WORKER_BUG", "START_FAILED"}
 )
@@ -27,10 +21,10 @@ RESTORE_FAILURES = frozenset({"RESTORE_FAILED", "ROOTFS_DIFFERS", "SNAPSHOT_DAMA
 
 # The capabilities that a worker registers.
 SHARED_MOUNTS = "shared-mounts"
-"""It knows Mount.shared."""
+"""The worker supports Mount.shared."""
 PROCESS_LIMITS = "process-limits"
-"""It knows SandboxSpec.max_processes."""
+"""The worker supports SandboxSpec.max_processes."""
 EGRESS = "egress"
-"""It knows SandboxSpec.egress, and closes private ranges by default."""
+"""The worker supports SandboxSpec.egress, and blocks private ranges by default."""
 DELETION_MARKERS = "deletion-markers"
-"""It marks what it deletes in its snapshot store, and takes Sweep."""
+"""The worker marks what it deletes in its snapshot store, and supports Sweep."""

@@ -1,4 +1,4 @@
-"""How a daemon fails a call: what it logs, and what its caller is told."""
+"""How a daemon fails a call: what it logs, and what the caller receives."""
 
 import time
 from collections import Counter
@@ -15,41 +15,41 @@ from rewarm.errors import Internal, InvalidArgument, RewarmError
 
 # Clients drop trailers of more than 8 KiB, and with them the whole error.
 _TRAILER_BYTES, _MESSAGE_BYTES = 7000, 1400
-# For each RPC and code. An outage fails every call, and must not also fill the disk.
-REFUSALS_LOGGED_A_SECOND = 5
+# The limit is per RPC and code. An outage fails every call, and must not also fill the disk.
+MAX_LINES_PER_SECOND = 5
 
 log = structlog.get_logger()
 
 
-class Refusals:
-    """The log lines of calls that failed. Past the limit they are for the level debug alone."""
+class FailureLog:
+    """Logs failed calls. Past the rate limit, it logs them at debug level only."""
 
     def __init__(self) -> None:
         self._second = 0
         self._logged = Counter[tuple[str, str]]()
         self._skipped = Counter[tuple[str, str]]()
 
-    def note(self, rpc: str, error: RewarmError, now: float) -> None:
+    def record(self, rpc: str, error: RewarmError, now: float) -> None:
         if int(now) != self._second:
             self._second = int(now)
             self._logged.clear()
-        kind = rpc, error.code.name
+        key = rpc, error.code.name
         line = {"rpc": rpc, "code": error.code.name, "reason": error.reason}
-        if self._logged[kind] == REFUSALS_LOGGED_A_SECOND:
-            self._skipped[kind] += 1
+        if self._logged[key] == MAX_LINES_PER_SECOND:
+            self._skipped[key] += 1
             log.debug("refused", **line)
             return
-        self._logged[kind] += 1
-        skipped = {"skipped_before": self._skipped.pop(kind)} if kind in self._skipped else {}
-        told = shorten(without_credentials(error.message[:_MESSAGE_BYTES]), 500)
-        log.info("refused", **line, error=told, **skipped)
+        self._logged[key] += 1
+        skipped = {"skipped_before": self._skipped.pop(key)} if key in self._skipped else {}
+        message = shorten(without_credentials(error.message[:_MESSAGE_BYTES]), 500)
+        log.info("refused", **line, error=message, **skipped)
 
 
-_refusals = Refusals()
+_failure_log = FailureLog()
 
 
 def code_of(error: BaseException | None) -> str:
-    """The name of the status code of a call that ends so."""
+    """Return the name of the status code for a call that ended with this error, or none."""
     if error is None:
         return "OK"
     if isinstance(error, RewarmError):
@@ -58,18 +58,18 @@ def code_of(error: BaseException | None) -> str:
 
 
 def answerable(rpc: str, error: Exception) -> RewarmError:
-    """Log a call's failure, and give what its caller may be told."""
+    """Log a call's failure, and return the error that is safe to send to the caller."""
     if not isinstance(error, RewarmError):
         log.error("a call failed unexpectedly", rpc=rpc, exc_info=error)
         error = Internal("INTERNAL", "an internal error; the daemon's log has the details")
-    _refusals.note(rpc, error, time.monotonic())
+    _failure_log.record(rpc, error, time.monotonic())
     return error
 
 
 async def read_request(context: "grpc.aio.ServicerContext[bytes, Any]") -> bytes:
-    """Read a call's one request. Until then, gRPC takes in only its first few KiB.
+    """Read a call's single request. Until then, gRPC buffers only its first few KiB.
 
-    The handler must be registered as one that takes a stream, which is the same on the wire.
+    The handler must be registered as client-streaming, which is the same on the wire.
     """
     if not isinstance(encoded := await context.read(), bytes):
         raise InvalidArgument.of([("", "the call has no request")])
@@ -96,10 +96,9 @@ async def abort(
     status = statuses.encode(error)
     status.details.add().Pack(error_details_pb2.RequestInfo(request_id=request_ids.current()))
     status.message = status.message.encode()[:_MESSAGE_BYTES].decode(errors="ignore")
-    room = _TRAILER_BYTES - len(percent_encode(status.message, safe=" "))
-    while status.ByteSize() > room and len(status.details) > 2:
-        # The ErrorInfo and the RequestInfo stay. Rejections come least telling first.
+    budget = _TRAILER_BYTES - len(percent_encode(status.message, safe=" "))
+    while status.ByteSize() > budget and len(status.details) > 2:
+        # The ErrorInfo and the RequestInfo stay. The least informative rejections come first.
         del status.details[1]
-    await context.abort(
-        error.code, status.message, ((statuses.TRAILER, status.SerializeToString()),)
-    )
+    trailer = statuses.TRAILER, status.SerializeToString()
+    await context.abort(error.code, status.message, (trailer,))

@@ -1,4 +1,4 @@
-"""A RewarmError as a google.rpc.Status, and back."""
+"""Conversion between RewarmError and google.rpc.Status."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from rewarm import v1 as pb
 from rewarm.errors import DOMAIN, RewarmError
 
 TRAILER = "grpc-status-details-bin"
-# What gRPC says before it comes to the cause.
+# gRPC puts this before the cause of a failed connection.
 _PREAMBLE = re.compile(r"^failed to connect to all addresses; last error: [A-Z_]+: (ipv[46]:\S+ )?")
 
 
@@ -26,20 +26,20 @@ def encode(error: RewarmError) -> status_pb2.Status:
 
 
 def decode(status: status_pb2.Status) -> RewarmError:
-    kinds = {kind.code.value[0]: kind for kind in RewarmError.__subclasses__()}
-    kind = kinds.get(status.code, RewarmError)
+    classes = {cls.code.value[0]: cls for cls in RewarmError.__subclasses__()}
+    error_class = classes.get(status.code, RewarmError)
     # gRPC's own errors carry no ErrorInfo, and so keep their code's name as the reason.
-    info = error_details_pb2.ErrorInfo(reason=kind.code.name)
+    info = error_details_pb2.ErrorInfo(reason=error_class.code.name)
     details: list[Message] = []
     for packed in status.details:
         packed.Unpack(info)
-        known = (pb.Rejection(), error_details_pb2.BadRequest())
-        details += [detail for detail in known if packed.Unpack(detail)]
-    return kind(info.reason, status.message, details)
+        candidates = (pb.Rejection(), error_details_pb2.BadRequest())
+        details += [detail for detail in candidates if packed.Unpack(detail)]
+    return error_class(info.reason, status.message, details)
 
 
 def retold(error: RewarmError, message: str) -> RewarmError:
-    """The same code and reason, in other words."""
+    """Return an error with the same code, reason and details, and another message."""
     status = encode(error)
     status.message = message
     return decode(status)
@@ -47,7 +47,7 @@ def retold(error: RewarmError, message: str) -> RewarmError:
 
 @contextmanager
 def typed_errors(peer: object, request_id: str) -> Iterator[None]:
-    """`request_id` is the one sent, so that even a call that got no answer can be looked up."""
+    """Raise gRPC's errors as RewarmErrors with `request_id`, even if no response came."""
     try:
         yield
     except grpc.RpcError as error:
@@ -56,9 +56,9 @@ def typed_errors(peer: object, request_id: str) -> Iterator[None]:
             status = status_pb2.Status.FromString(encoded)
         else:
             message = f"the call to {peer} failed: {_PREAMBLE.sub('', error.details() or '')}"
-            # We cancel no call that we still wait for: a server that is stopping has dropped it.
-            dropped = error.code() == grpc.StatusCode.CANCELLED
-            code = grpc.StatusCode.UNAVAILABLE if dropped else error.code()
+            # We never cancel a call that we are waiting for, so a stopping server has dropped it.
+            is_dropped = error.code() == grpc.StatusCode.CANCELLED
+            code = grpc.StatusCode.UNAVAILABLE if is_dropped else error.code()
             status = status_pb2.Status(code=code.value[0], message=message)
         typed = decode(status)
         typed.request_id = request_id

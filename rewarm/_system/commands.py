@@ -1,4 +1,4 @@
-"""Running other people's programs: with a time limit, and without our own secrets. Linux only."""
+"""Running external programs, with a timeout and without our secrets. Linux only."""
 
 import asyncio
 import contextlib
@@ -14,27 +14,27 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, NamedTuple
 
-NOT_FOUND = 127
-_KEPT_BYTES, _SHOWN_CHARACTERS = 2**20, 800
+_CANNOT_EXECUTE, NOT_FOUND = 126, 127
+_MAX_OUTPUT_BYTES, _SHOWN_CHARACTERS = 2**20, 800
 _LIBC, _SYS_PIDFD_OPEN = ctypes.CDLL(None, use_errno=True), 434
-# The second read ends only when the pipe closes, which is when we have died.
-_GUARD = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'
+# The second read returns only when the pipe closes, which happens when this process dies.
+_GUARD_SCRIPT = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'
 
 
 class Outcome(NamedTuple):
     status: int | None
-    """None if the time ran out."""
+    """The exit status, or None after a timeout."""
     stdout: str
     stderr: str = ""
 
-    def problem(self, what: str, secret: str = "") -> str:
-        """What went wrong, with the end of the output; or nothing."""
+    def problem(self, name: str, secret: str = "") -> str:
+        """Describe the failure, with the end of the output. Return "" after a success."""
         if self.status == 0:
             return ""
         output = self.stdout + self.stderr
-        said = " ".join((output.replace(secret, "***") if secret else output).split())
-        how = "ran out of time" if self.status is None else f"exited with {self.status}"
-        return f"{what[-150:]} {how}" + (f": {said[-_SHOWN_CHARACTERS:]}" if said else "")
+        text = " ".join((output.replace(secret, "***") if secret else output).split())
+        ending = "ran out of time" if self.status is None else f"exited with {self.status}"
+        return f"{name[-150:]} {ending}" + (f": {text[-_SHOWN_CHARACTERS:]}" if text else "")
 
 
 def environment() -> dict[str, str]:
@@ -51,20 +51,20 @@ async def run(
     stdin: str = "",
     tethered: bool = False,
 ) -> Outcome:
-    """A `tethered` program that is still running when we are killed is killed too."""
-    # Files, since a daemon that the program leaves running would hold a pipe open for ever.
+    """Run a program for at most `limit` seconds. If `tethered`, it dies with this process."""
+    # Files replace pipes, which a daemon that the program leaves running would hold open.
     with (
-        TemporaryFile() as given,
+        TemporaryFile() as input_file,
         TemporaryFile() as stdout,
         TemporaryFile() as stderr,
         _guard() if tethered else contextlib.nullcontext() as guard,
     ):
-        os.pwrite(given.fileno(), stdin.encode(), 0)
+        os.pwrite(input_file.fileno(), stdin.encode(), 0)
         try:
-            # Not asyncio's own, which copies this whole process first.
+            # asyncio's subprocess would copy this whole process first.
             process = subprocess.Popen(  # noqa: ASYNC220
                 command,
-                stdin=given,
+                stdin=input_file,
                 stdout=stdout,
                 stderr=stderr,
                 cwd=cwd,
@@ -73,9 +73,8 @@ async def run(
                 start_new_session=True,
             )
         except OSError as error:
-            return Outcome(
-                NOT_FOUND if isinstance(error, FileNotFoundError) else 126, "", str(error)
-            )
+            code = NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
+            return Outcome(code, "", str(error))
         status = None
         try:
             if guard:
@@ -85,14 +84,14 @@ async def run(
                     status = await ended(process)
         finally:
             if status is None:
-                # The whole group, or a hanging program's children would live on.
+                # Kill the whole group, or a hanging program's children would survive.
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         return Outcome(status, _tail(stdout), _tail(stderr))
 
 
 async def ended(process: "subprocess.Popen[bytes]") -> int:
-    """Its status. If the wait is cancelled, the process is still reaped once it has ended."""
+    """Wait for the exit status. If the wait is cancelled, the process is still reaped."""
     loop, descriptor = asyncio.get_running_loop(), _open_pidfd(process.pid)
     status: asyncio.Future[int] = loop.create_future()
 
@@ -115,13 +114,13 @@ async def readable(descriptor: int) -> None:
 
 
 class Watched:
-    """A process that need not be our child. Raises ProcessLookupError if there is none."""
+    """A pidfd for any process, child or not. Raises ProcessLookupError if there is none."""
 
     def __init__(self, pid: int) -> None:
         try:
             self.descriptor = _open_pidfd(pid)
         except OSError as error:
-            # These are for a number that a thread has by now.
+            # These errors mean that the pid has been reused for a thread.
             if error.errno in (errno.EINVAL, errno.ENOENT):
                 raise ProcessLookupError from None
             raise
@@ -129,11 +128,11 @@ class Watched:
 
 
 def have_ended(processes: Iterable[Watched]) -> set[Watched]:
-    """Find those that have ended, in one system call. One that only waits to be reaped has."""
-    ending, by_descriptor = select.poll(), {each.descriptor: each for each in processes}
+    """Return the processes that have exited, zombies included, in one system call."""
+    poller, by_descriptor = select.poll(), {process.descriptor: process for process in processes}
     for descriptor in by_descriptor:
-        ending.register(descriptor, select.POLLIN)
-    return {by_descriptor[descriptor] for descriptor, _ in ending.poll(0)}
+        poller.register(descriptor, select.POLLIN)
+    return {by_descriptor[descriptor] for descriptor, _ in poller.poll(0)}
 
 
 def is_running(pid: int) -> bool:
@@ -144,7 +143,7 @@ def is_running(pid: int) -> bool:
 
 
 def _open_pidfd(pid: int) -> int:
-    """Pythons that are built for old systems, such as conda's, lack os.pidfd_open."""
+    """Call pidfd_open directly: Pythons built for old systems, such as conda's, lack it."""
     if (descriptor := int(_LIBC.syscall(_SYS_PIDFD_OPEN, pid, 0))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
@@ -152,9 +151,13 @@ def _open_pidfd(pid: int) -> int:
 
 @contextlib.contextmanager
 def _guard() -> Iterator[IO[bytes] | None]:
-    """Takes the id of a group to kill if we die. PR_SET_PDEATHSIG would spare its children."""
+    """Yield a pipe for the id of a group to kill if we die. PR_SET_PDEATHSIG spares children."""
     with subprocess.Popen(
-        ["/bin/sh", "-c", _GUARD], bufsize=0, stdin=subprocess.PIPE, env={}, start_new_session=True
+        ["/bin/sh", "-c", _GUARD_SCRIPT],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        env={},
+        start_new_session=True,
     ) as guard:
         try:
             yield guard.stdin
@@ -163,5 +166,5 @@ def _guard() -> Iterator[IO[bytes] | None]:
 
 
 def _tail(stream: IO[bytes]) -> str:
-    stream.seek(max(0, os.fstat(stream.fileno()).st_size - _KEPT_BYTES))
-    return stream.read(_KEPT_BYTES).decode(errors="replace")
+    stream.seek(max(0, os.fstat(stream.fileno()).st_size - _MAX_OUTPUT_BYTES))
+    return stream.read(_MAX_OUTPUT_BYTES).decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Downloads that are whole, bounded, and never open to the network."""
+"""Downloads with limits on size and time, over HTTPS or loopback only."""
 
 import asyncio
 from typing import Any
@@ -11,16 +11,15 @@ from rewarm.errors import SetupError
 
 
 def http_client(url: str, **options: Any) -> httpx.AsyncClient:
-    """A client for this URL. Loopback may be plain HTTP, so it never goes through a proxy."""
+    """Create a client for this URL. Loopback bypasses proxies, since it may be plain HTTP."""
     hosts = (httpx.URL(url).host, "localhost", "127.0.0.1", "::1")
-    direct = (
-        f"[{host}]" if ":" in host else host for host in hosts if Address(host, 0).is_loopback
-    )
+    loopback = (host for host in hosts if Address(host, 0).is_loopback)
+    direct = (f"[{host}]" if ":" in host else host for host in loopback)
     return httpx.AsyncClient(mounts={f"all://{host}": None for host in direct}, **options)
 
 
 async def download(url: str, what: str, max_bytes: int, seconds: float) -> bytes:
-    async def stay_safe(request: httpx.Request) -> None:
+    async def check_url(request: httpx.Request) -> None:
         checked_web_url(f"the address of {what}, and any redirect,", str(request.url))
 
     body = bytearray()
@@ -28,7 +27,7 @@ async def download(url: str, what: str, max_bytes: int, seconds: float) -> bytes
         async with (
             asyncio.timeout(seconds),
             http_client(
-                url, follow_redirects=True, timeout=None, event_hooks={"request": [stay_safe]}
+                url, follow_redirects=True, timeout=None, event_hooks={"request": [check_url]}
             ) as http,
             http.stream("GET", url) as response,
         ):
@@ -44,8 +43,8 @@ async def download(url: str, what: str, max_bytes: int, seconds: float) -> bytes
 
 
 async def thunder_installer(url: str) -> bytes:
-    """Whole, before any of it is used. Piped into a shell, a failed download looks like success."""
+    """Download the whole installer first. Piped into a shell, a failure looks like success."""
     script = await download(url, "the installer", max_bytes=2**20, seconds=60)
     if not script.strip() or script.lstrip().startswith(b"<"):
-        raise SetupError("the installer's download is no script")
+        raise SetupError("the installer's download is not a script")
     return script

@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing them whole."""
+"""Reading text files in common encodings, and writing files atomically."""
 
 import codecs
 import contextlib
@@ -18,26 +18,26 @@ SECRET, PLAIN = 0o600, 0o644
 
 
 def state_dir() -> Path:
-    """Where the programs keep their data unless told otherwise."""
+    """Return the default folder for the programs' data."""
     return platformdirs.user_state_path("rewarm")
 
 
 def expanded(path: Path) -> Path:
-    """With ~ as the home folder. `Path.expanduser` would raise for an unknown user."""
+    """Expand ~ to the home folder. `Path.expanduser` would raise for an unknown user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_stream(stream: BinaryIO, name: str) -> str:
-    """Text in UTF-8 or, as PowerShell writes it, UTF-16; without a BOM, and with plain newlines."""
+    """Read UTF-8 or, as PowerShell writes, UTF-16. Strip the BOM and normalise newlines."""
     data = bytearray()
-    # In pieces, since files under /proc/sys refuse one large read.
-    while piece := stream.read(2**16):
-        data += piece
+    # Read in chunks, since files under /proc/sys refuse one large read.
+    while chunk := stream.read(2**16):
+        data += chunk
         if len(data) > MAX_FILE_BYTES:
             raise SetupError(f"{name} is larger than {MAX_FILE_BYTES // 2**20} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise SetupError(f"{name} is not UTF-8 text (byte {error.start})") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -66,36 +66,36 @@ def read_toml(path: Path, what: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def writing(path: Path, mode: int, *, keep_existing: bool = False) -> Iterator[BinaryIO]:
-    """Write a file in one step, so that nobody sees it half written or with a wider mode."""
+def open_atomic(path: Path, mode: int, *, keep_existing: bool = False) -> Iterator[BinaryIO]:
+    """Write a file atomically, so that nobody sees it half written or with a wider mode."""
     try:
         # Renaming over a link, a pipe or /dev/null would replace that, and not write to it.
-        if (given := expanded(path)).exists() and not given.is_file():
+        if (named := expanded(path)).exists() and not named.is_file():
             raise SetupError(f"cannot write {path}: it is not a regular file")
-        target = Path(os.path.realpath(given))
+        target = Path(os.path.realpath(named))
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, "draft")
-            with draft.open("wb") as stream:
+            temporary = Path(folder, "draft")
+            with temporary.open("wb") as stream:
                 os.fchmod(stream.fileno(), mode)
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
             if keep_existing:
                 with contextlib.suppress(FileExistsError):
-                    target.hardlink_to(draft)
+                    target.hardlink_to(temporary)
             else:
-                draft.replace(target)
+                temporary.replace(target)
     except OSError as error:
         raise SetupError(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_text(path: Path, text: str, mode: int, *, keep_existing: bool = False) -> None:
-    with writing(path, mode, keep_existing=keep_existing) as stream:
+    with open_atomic(path, mode, keep_existing=keep_existing) as stream:
         stream.write(text.encode())
 
 
 def make_data_dir(path: Path, flag: str = "--data-dir") -> Path:
-    """Create the folder if need be, and prove that it can be written."""
+    """Create the folder if it is missing, and check that it can be written."""
     try:
         path = expanded(path).resolve()
         path.mkdir(mode=0o700, parents=True, exist_ok=True)

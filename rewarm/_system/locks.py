@@ -1,4 +1,4 @@
-"""Keeping a second daemon out of a folder."""
+"""File locks that keep a second daemon out of a folder."""
 
 import contextlib
 import fcntl
@@ -10,7 +10,7 @@ from rewarm.errors import SetupError
 
 @contextlib.contextmanager
 def held(path: Path, refusal: str) -> Iterator[None]:
-    """Hold a lock that ends with the process, or refuse at once if another holds it."""
+    """Hold a lock that ends with the process. Raise `refusal` at once if it has an owner."""
     with path.open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""What this machine is called, and which boot it is in."""
+"""This host's name and boot id."""
 
 import re
 import socket
@@ -8,7 +8,7 @@ from rewarm._system.files import read_text
 
 
 def host_id() -> str:
-    """This host's name, as a valid id."""
+    """Return this host's name as a valid id."""
     return re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-") or "localhost"
 
 

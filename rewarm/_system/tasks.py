@@ -1,4 +1,4 @@
-"""Running coroutines side by side, and stopping them cleanly."""
+"""Running coroutines concurrently, and stopping them cleanly."""
 
 import asyncio
 import signal
@@ -24,7 +24,7 @@ async def until_set(stop: asyncio.Event, *jobs: Awaitable[object]) -> None:
 
 
 async def first_of(*jobs: Awaitable[object]) -> None:
-    """Run the jobs until one ends, cancel the others, and raise that one's error if it had one."""
+    """Run the jobs until one ends, then cancel the others. Raise its error if it failed."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

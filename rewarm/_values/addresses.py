@@ -21,14 +21,14 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        found = _ADDRESS.fullmatch(text.strip())
-        if not found or int(found[3]) > 65535:
+        match = _ADDRESS.fullmatch(text.strip())
+        if not match or int(match[3]) > 65535:
             raise UsageError(f"the address {quote(text)} is not HOST:PORT, as in {DEFAULT_ADDRESS}")
-        return cls(found[1] or found[2], int(found[3]))
+        return cls(match[1] or match[2], int(match[3]))
 
     @classmethod
     def parse_list(cls, text: str) -> list["Address"]:
-        """Separated by commas."""
+        """Parse comma-separated addresses, without duplicates."""
         return list(dict.fromkeys(map(cls.parse, text.strip(" ,").split(","))))
 
     def __str__(self) -> str:
@@ -42,10 +42,10 @@ class Address:
             return self.host.lower() == "localhost"
 
     def check_free(self, flag: str = "--listen") -> "Address":
-        """This address, with port 0 made a real one. gRPC would not say why it cannot bind."""
+        """Raise if the address cannot be bound, as gRPC would not say why. Resolve port 0."""
         try:
-            family, _, _, _, where = socket.getaddrinfo(self.host, self.port)[0]
-            with socket.create_server(where, family=family) as probe:
+            family, _, _, _, socket_address = socket.getaddrinfo(self.host, self.port)[0]
+            with socket.create_server(socket_address, family=family) as probe:
                 return replace(self, port=probe.getsockname()[1])
         except (OSError, UnicodeError) as error:
             cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
@@ -55,16 +55,13 @@ class Address:
 
 
 def checked_web_url(setting: str, url: str) -> str:
-    """What travels to or from it, a secret or a script, must not be open to the network."""
+    """Return the URL if it is HTTPS or on loopback, since it carries secrets or scripts."""
     try:
         parts = urlsplit(url)
-        where = Address(parts.hostname or "", parts.port or 0)
-        plain = url.isascii() and url.isprintable() and " " not in url and not parts.username
-        if (
-            plain
-            and where.host
-            and parts.scheme in (("https", "http") if where.is_loopback else ("https",))
-        ):
+        address = Address(parts.hostname or "", parts.port or 0)
+        schemes = ("https", "http") if address.is_loopback else ("https",)
+        is_plain = url.isascii() and url.isprintable() and " " not in url and not parts.username
+        if is_plain and address.host and parts.scheme in schemes:
             return url
     except ValueError:
         pass

@@ -1,4 +1,4 @@
-"""What an id is: of a worker, a pool, a sandbox or anything else."""
+"""The syntax of ids, which is the same for workers, pools, sandboxes and everything else."""
 
 import re
 

@@ -1,5 +1,5 @@
 """The labels that Rewarm's own programs put on workers."""
 
-# gVisor's restore does not depend on the CPU's model, so that is no attribute of its runtime.
+# The CPU model is a label and not a runtime attribute, since gVisor's restore ignores it.
 CPU_MODEL = "rewarm/cpu-model"
 SIMULATED = "rewarm/simulated"

@@ -1,4 +1,4 @@
-"""What holds for every sandbox, wherever it is looked at."""
+"""Sandbox defaults and limits that the server, the worker and the client share."""
 
 from rewarm import v1 as pb
 
@@ -6,7 +6,7 @@ DEFAULT_CPU_MILLIS, DEFAULT_MEMORY_BYTES = 500, 512 * 2**20
 DEFAULT_SHM_BYTES = 64 * 2**20
 DEFAULT_MAX_PROCESSES = 2048
 DEFAULT_GRACE_SECONDS = 10.0
-# An ended sandbox, with its logs and exit code, is kept this long. A worker keeps this many.
+# An ended sandbox's logs and exit code are kept this long, for at most this many per worker.
 KEPT_SECONDS, KEPT_ENDED = 86_400, 1000
 
 

@@ -1,4 +1,4 @@
-"""Other people's text, made safe and short enough for messages and terminals."""
+"""Untrusted text, made safe and short enough for messages and terminals."""
 
 import json
 import re
@@ -13,25 +13,25 @@ def shorten(text: str, limit: int) -> str:
 
 
 def quote(text: str) -> str:
-    """In quotes, escaped, and cut where even a prefixed SHA-256 has fitted whole."""
+    """Quote, escape and shorten text. The limit leaves a prefixed SHA-256 digest whole."""
     return printable(json.dumps(shorten(text, 100), ensure_ascii=False))
 
 
 def some(items: Sequence[str], limit: int) -> str:
-    """The first few of a list, and how many are left out."""
+    """Join the first `limit` items, and say how many are left out."""
     shown = ", ".join(shorten(item, 100) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that none can steer a terminal."""
+    """Escape control characters, so that the text cannot control a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def without_credentials(text: str) -> str:
-    return _CREDENTIALS.sub(lambda found: "***@" if found[0].endswith("@") else "***", text)
+    return _CREDENTIALS.sub(lambda match: "***@" if match[0].endswith("@") else "***", text)
 
 
 def count(number: int, noun: str) -> str:
@@ -40,7 +40,7 @@ def count(number: int, noun: str) -> str:
 
 
 def enum_word(kind: Any, value: int) -> str:
-    """WORKER_STATE_READY of the enum WorkerState as "ready"."""
+    """Format an enum value without its prefix: WORKER_STATE_READY becomes "ready"."""
     name: str = kind.Name(value).lower()
     return name.removeprefix(f"{snake_case(kind.DESCRIPTOR.name)}_").replace("_", "-")
 

@@ -1,4 +1,4 @@
-"""Between protobuf's time types and plain seconds."""
+"""Conversion between protobuf's time types and seconds."""
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp

@@ -4,7 +4,7 @@ import hashlib
 import secrets
 
 ADMIN_TOKEN_FILE = "admin.token"
-# Lets secret scanners, and people, tell what it is.
+# The prefix lets secret scanners and people recognise a token.
 _PREFIX = "rewarm_"
 
 
@@ -17,5 +17,5 @@ def could_be_issued(secret: str) -> bool:
 
 
 def digest(secret: str) -> bytes:
-    """A fast hash will do, since 256 random bits cannot be guessed."""
+    """Hash a secret. A fast hash is enough, since 256 random bits cannot be guessed."""
     return hashlib.sha256(secret.encode()).digest()

@@ -18,24 +18,24 @@ _SECONDS |= {"d": 86_400, "sec": 1, "min": 60, "w": 7 * 86_400}
 
 
 def parse_cpu_millis(text: str) -> int:
-    return _whole(_parse(text, {"": 1000, "m": 1}, "a number of CPUs, such as 2, 0.5 or 500m"))
+    return _round_up(_parse(text, {"": 1000, "m": 1}, "a number of CPUs, such as 2, 0.5 or 500m"))
 
 
 def parse_bytes(text: str) -> int:
-    return _whole(_parse(text, _BYTES, "a size, such as 512Mi, 2G or 1048576"))
+    return _round_up(_parse(text, _BYTES, "a size, such as 512Mi, 2G or 1048576"))
 
 
 def parse_seconds(text: str) -> float:
-    """A bare number is seconds. Parts add up, as in 1h30m, if each has its unit."""
+    """Parse a duration. A bare number is seconds, and parts with units add up, as in 1h30m."""
     expected = "a duration, such as 90s, 15m, 1h30m or 7d"
     if len(text) > 100 or not re.fullmatch(r"([0-9.]+\s*[a-zA-Z]+\s*){2,}", text.strip()):
         return float(_parse(text, _SECONDS, expected))
     parts = re.findall(r"[0-9.]+\s*[a-zA-Z]+", text)
-    return float(_within_range(text, sum(_parse(part, _SECONDS, expected) for part in parts)))
+    return float(_check_range(text, sum(_parse(part, _SECONDS, expected) for part in parts)))
 
 
 def parse_retention(text: str) -> float:
-    """A duration after which data is deleted. It needs its unit, since 7 may well mean days."""
+    """Parse the time until data is deleted. A unit is required, since 7 may be meant as days."""
     seconds = parse_seconds(text)
     if not text.strip()[-1].isalpha():
         raise UsageError(f"{quote(text)} needs a unit, as in 90s, 12h or 7d")
@@ -43,14 +43,14 @@ def parse_retention(text: str) -> float:
 
 
 def parse_pairs(flag: str, pairs: Iterable[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
+    result: dict[str, str] = {}
     for pair in pairs:
         key, equals, value = (part.strip() for part in pair.partition("="))
         if not key or not equals:
             raise UsageError(f"{flag} takes KEY=VALUE, not {quote(pair)}")
-        if found.setdefault(key, value) != value:
+        if result.setdefault(key, value) != value:
             raise UsageError(f"{flag} has two values for {quote(key)}")
-    return found
+    return result
 
 
 def format_cpus(millis: int) -> str:
@@ -63,25 +63,25 @@ def format_bytes(size: int) -> str:
 
 
 def format_seconds(seconds: float) -> str:
-    """In the largest unit that leaves no fraction."""
-    unit = next((each for each in "dhm" if seconds and not seconds % int(_SECONDS[each])), "s")
+    """Format a duration in the largest unit that leaves no fraction."""
+    unit = next((name for name in "dhm" if seconds and not seconds % int(_SECONDS[name])), "s")
     return f"{seconds / int(_SECONDS[unit]):.12g}{unit}"
 
 
 def _parse(text: str, units: Mapping[str, int | Decimal], expected: str) -> Decimal:
-    found = re.fullmatch(_NUMBER, text.strip())
-    # A capital M would be mega, or a month, to whoever wrote it.
-    if not found or found[2].lower() not in units or (found[2] == "M" and units is not _BYTES):
+    match = re.fullmatch(_NUMBER, text.strip())
+    # A capital M is rejected except in sizes, since its writer may mean mega or months.
+    if not match or match[2].lower() not in units or (match[2] == "M" and units is not _BYTES):
         raise UsageError(f"{quote(text)} is not {expected}")
-    return _within_range(text, Decimal(found[1]) * units[found[2].lower()])
+    return _check_range(text, Decimal(match[1]) * units[match[2].lower()])
 
 
-def _within_range(text: str, amount: Decimal | int) -> Decimal:
-    # Short of 2**63 by enough that rounding up cannot reach it.
+def _check_range(text: str, amount: Decimal | int) -> Decimal:
+    # The margin below 2**63 keeps rounding up from overflowing.
     if amount >= 2**63 - 2**10:
         raise UsageError(f"{quote(text)} is too large")
     return Decimal(amount)
 
 
-def _whole(amount: Decimal) -> int:
+def _round_up(amount: Decimal) -> int:
     return int(amount.to_integral_value(ROUND_CEILING))

@@ -18,7 +18,7 @@ from rewarm.errors import SetupError
 _STOP_SECONDS = 10
 # On Linux, a child gets SIGTERM even if `up` is killed outright.
 _PR_SET_PDEATHSIG = 1
-_END_WITH_PARENT = (
+_EXIT_WITH_PARENT = (
     partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
     if sys.platform == "linux"
     else None
@@ -31,35 +31,35 @@ class Child:
     log: Path
     log_start: int
 
-    async def logs(self, event: str) -> bool:
-        """Wait until it has logged the event. False if it ends first."""
+    async def wait_for_event(self, event: str) -> bool:
+        """Wait until the daemon has logged the event. Return False if it exits first."""
         while self.process.returncode is None:
-            if self.entries(event):
+            if self.find_events(event):
                 return True
             await asyncio.sleep(0.02)
         return False
 
-    def entries(self, event: str) -> list[dict[str, object]]:
-        lines = (line for line in self._lines() if f'"event": "{event}"' in line)
+    def find_events(self, event: str) -> list[dict[str, object]]:
+        lines = (line for line in self._read_lines() if f'"event": "{event}"' in line)
         return [json.loads(line) for line in lines if line.endswith("}")]
 
-    def _lines(self) -> list[str]:
+    def _read_lines(self) -> list[str]:
         with self.log.open("rb") as stream:
             stream.seek(self.log_start)
             return stream.read().decode(errors="replace").splitlines()
 
-    async def last_words(self) -> str:
-        """Wait for it to end, and give the reason."""
-        status, lines = await self.process.wait(), self._lines()
-        said = lines[-1].partition(": ")[2] if lines and lines[-1].startswith("rewarm-") else ""
-        return said or f"it ended with status {status}; see {self.log}"
+    async def wait_for_exit(self) -> str:
+        """Wait for the daemon to exit, and return the reason."""
+        status, lines = await self.process.wait(), self._read_lines()
+        message = lines[-1].partition(": ")[2] if lines and lines[-1].startswith("rewarm-") else ""
+        return message or f"it ended with status {status}; see {self.log}"
 
 
 @contextlib.asynccontextmanager
-async def daemon(
+async def run_daemon(
     name: str, settings: Mapping[str, object], log_dir: Path, *flags: str
 ) -> AsyncIterator[Child]:
-    """Settings travel in the environment, since a Redis URL can hold a password."""
+    """Run a daemon. Settings go in its environment, since a Redis URL can hold a password."""
     env = {key: value for key, value in os.environ.items() if not key.startswith("REWARM_")}
     if name != "server":
         env.pop("THUNDER_API_TOKEN", None)
@@ -76,9 +76,9 @@ async def daemon(
                 stdin=subprocess.DEVNULL,
                 stdout=stream,
                 stderr=stream,
-                # Ctrl-C reaches only `up`, which stops the worker while the server still hears it.
+                # Ctrl-C reaches only `up`, which then stops the worker before the server.
                 start_new_session=True,
-                preexec_fn=_END_WITH_PARENT,
+                preexec_fn=_EXIT_WITH_PARENT,
             )
     except OSError as error:
         raise SetupError(f"cannot start the {name} with the log {log}: {error.strerror}") from None

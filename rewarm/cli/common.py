@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import math
 import os
 from dataclasses import dataclass, replace
@@ -13,17 +14,17 @@ from rewarm._values.addresses import Address
 from rewarm.cli.lazy import clients, files
 from rewarm.client.connection import Connection
 
-# Coverage of a large catalogue, or deleting a pool's ghosts, takes more than an ordinary call.
+# Coverage of a large catalogue, or reconciling a large pool, outlasts an ordinary timeout.
 _TIMEOUT = 60
 
 
 def noun(name: str) -> App:
-    """The verbs of one noun. `main` has its summary."""
+    """Create the group of commands for one noun. Its summary is in `main`."""
     return App(name, version_flags=())
 
 
 def data_dir_link(address: Address) -> Path:
-    """Where `rewarm up` leaves a link to the data folder of the server on this port."""
+    """Return the path at which `rewarm up` links the data folder of the server on this port."""
     return files.state_dir() / "servers" / str(address.port)
 
 
@@ -36,41 +37,43 @@ class Common(Connection):
     def token(self) -> str | None:
         from rewarm._values.tokens import ADMIN_TOKEN_FILE
 
-        if given := super().token():
-            return given
-        data_dir, own = self._own_servers()
-        # Asked before each call, so a server that has gone takes its token with it.
-        if data_dir and own == Address.parse_list(self.server):
+        if explicit := super().token():
+            return explicit
+        data_dir, local = self._find_local_servers()
+        # This is checked before each call, so the token is not sent once its server has gone.
+        if data_dir and local == Address.parse_list(self.server):
             return files.read_secret(data_dir / ADMIN_TOKEN_FILE, "the admin token")
         return None
 
     def pinned(self) -> Common:
-        """Keep only the addresses that may be sent the admin token, if that is to be used."""
-        if super().token() or not (own := self._own_servers()[1]):
+        """Drop the addresses that must not get the local admin token, if that is to be used."""
+        if super().token() or not (local := self._find_local_servers()[1]):
             return self
-        return replace(self, server=",".join(map(str, own)))
+        return replace(self, server=",".join(map(str, local)))
 
     def connect(self) -> clients.Client:
+        """Create a client, which is closed when the program exits."""
         pinned = self.pinned()
         client = clients.Client(pinned.server, **pinned.options())
-        # Someone at a terminal would rather hear at once that the server is away.
+        atexit.register(client.close)
+        # An interactive user should hear at once that the server is down, so nothing is retried.
         return client.with_options(timeout=_TIMEOUT, stream_timeout=math.inf, retry=False)
 
-    def _own_servers(self) -> tuple[Path | None, list[Address]]:
-        """Find a data folder whose token is readable, and those of --server that it serves."""
+    def _find_local_servers(self) -> tuple[Path | None, list[Address]]:
+        """Find a data folder with a readable token, and the --server addresses that it serves."""
         from rewarm._system import listeners
         from rewarm._values.tokens import ADMIN_TOKEN_FILE
 
         addresses = Address.parse_list(self.server)
-        folders = [Path(os.path.realpath(data_dir_link(each))) for each in addresses]
+        folders = [Path(os.path.realpath(data_dir_link(address))) for address in addresses]
         folders.append(files.expanded(Path(os.environ.get("REWARM_DATA_DIR") or files.state_dir())))
         for folder in folders:
-            # Another program can have the other address of `localhost`. TLS checks the name itself.
-            own = [
-                each if self.uses_tls else found
-                for each in addresses
-                if (found := listeners.find(folder, each))
+            # Another program can hold `localhost`'s other IP address. TLS verifies the name itself.
+            local = [
+                address if self.uses_tls else resolved
+                for address in addresses
+                if (resolved := listeners.find(folder, address))
             ]
-            if own and os.access(folder / ADMIN_TOKEN_FILE, os.R_OK):
-                return folder, list(dict.fromkeys(own))
+            if local and os.access(folder / ADMIN_TOKEN_FILE, os.R_OK):
+                return folder, list(dict.fromkeys(local))
         return None, []

@@ -11,7 +11,7 @@ from rewarm.cli import output
 from rewarm.cli.common import Common
 from rewarm.cli.output import Cell, Styled
 
-_STYLES: dict[str, output.Style] = {"ok": "good", "warning": "doubtful", "failed": "bad"}
+_STYLES: dict[str, output.Style] = {"ok": "good", "warning": "warning", "failed": "bad"}
 
 
 def doctor(
@@ -20,31 +20,30 @@ def doctor(
     no_worker: bool = False,
     common: Common = Common(),
 ) -> None:
-    """Check this host, and say how to mend what is wrong.
+    """Check this host, and say how to fix what is wrong.
 
-    Run it as the user, and with the token, that the worker has. It exits with 1 if a check fails.
+    Run it as the worker's user, and with the worker's token. It exits with 1 if a check fails.
 
     $ rewarm doctor --token-file worker.token
     $ rewarm doctor --no-worker --server rewarm.example:7411 --tls
 
     Args:
-        runsc: The worker's runsc. Default: the worker's setting REWARM_RUNSC, or the one on PATH.
-        no_worker: This host runs no gvisor worker: check only the server, the token and the clock.
+        runsc: The worker's runsc. Default: REWARM_RUNSC, as for the worker, or the one on PATH.
+        no_worker: Check only the server, the token and the clock, on a host with no gvisor worker.
     """
     from rewarm.cli.checks import host, server
 
     findings = [*([] if no_worker else host.run(runsc)), *server.run(common)]
-    failed = sum(each.result == "failed" for each in findings)
+    failed = sum(finding.result == "failed" for finding in findings)
     if common.json:
-        output.as_json({"ok": not failed, "checks": [each._asdict() for each in findings]})
+        output.print_json({"ok": not failed, "checks": [finding._asdict() for finding in findings]})
     else:
         rows: list[tuple[Cell, ...]] = []
-        for each in findings:
-            rows.append(
-                (each.check, Styled(each.result, _STYLES.get(each.result, "")), each.detail)
-            )
-            if each.remedy:
-                rows.append((" ", Styled("to mend", "bold"), each.remedy))
+        for finding in findings:
+            result = Styled(finding.result, _STYLES.get(finding.result, ""))
+            rows.append((finding.check, result, finding.detail))
+            if finding.remedy:
+                rows.append((" ", Styled("to fix", "bold"), finding.remedy))
         output.table(("CHECK", "RESULT", "DETAIL"), rows)
     if failed:
         output.warn(f"{count(failed, 'check')} failed.")

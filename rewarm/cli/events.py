@@ -23,7 +23,7 @@ Kind = Literal[
     "purge-paused",
     "sandbox-superseded",
 ]
-# An event is stamped before it is stored, so one can appear behind a later one.
+# An event's time is set before it is stored, so it can appear after a later event.
 _LATE_SECONDS = 10
 
 
@@ -46,16 +46,16 @@ def events(
     $ rewarm events --kind cold-start --watch
 
     Args:
-        kind: Only this kind.
-        pool: Only this pool's.
-        since: Only since this time, or this long ago, such as 2h.
-        group_by: Count them by kind and by pool, attribute or both.
-        limit: The most to list; 0 for all.
+        kind: Only events of this kind.
+        pool: Only events of this pool.
+        since: Only events since this time, or since this long ago, such as 2h.
+        group_by: Count the events by kind, and by pool, attribute or both.
+        limit: The most events to list; 0 for all.
     """
     request = pb.ListEventsRequest(
         kind=pb.EventKind.Value(f"EVENT_KIND_{(kind or 'unspecified').upper().replace('-', '_')}"),
         pool=pool,
-        since_time=inputs.moment(since, time.time()),
+        since_time=inputs.parse_time(since, time.time()),
         group_by_pool="pool" in group_by,
         group_by_attribute="attribute" in group_by,
         page_size=limit or PAGE_SIZE,
@@ -66,15 +66,15 @@ def events(
 
     def fetch(client: clients.Client) -> list[pb.Event]:
         nonlocal limit
-        found = list(islice(client.iter_events(request), limit or None))
+        fetched = list(islice(client.iter_events(request), limit or None))
         if not flags.watch:
-            return found
-        if found:
-            # From now on, all that has come since.
-            overlap = found[0].time.ToNanoseconds() - _LATE_SECONDS * 10**9
-            request.since_time.FromNanoseconds(max(overlap, found[-1].time.ToNanoseconds()))
+            return fetched
+        if fetched:
+            # Later polls fetch every event since these.
+            overlap = fetched[0].time.ToNanoseconds() - _LATE_SECONDS * 10**9
+            request.since_time.FromNanoseconds(max(overlap, fetched[-1].time.ToNanoseconds()))
         limit, request.page_size = 0, PAGE_SIZE
-        return found[::-1]
+        return fetched[::-1]
 
     _EVENTS.show(flags, fetch)
 
@@ -85,13 +85,13 @@ def _kind(kind: pb.EventKind.ValueType) -> str:
 
 def _row(event: pb.Event) -> tuple[Cell, ...]:
     detail = f"sandbox {event.sandbox_id}: {event.detail}" if event.sandbox_id else event.detail
-    shown = output.Styled(detail, "bad" if event.orphaned_runtime_ids else "")
-    where = event.pool, event.worker_id, event.snapshot_id, some(event.attributes, 3)
-    return output.time(event.time), _kind(event.kind), *where, shown
+    styled = output.Styled(detail, "bad" if event.orphaned_runtime_ids else "")
+    subjects = event.pool, event.worker_id, event.snapshot_id, some(event.attributes, 3)
+    return output.format_time(event.time), _kind(event.kind), *subjects, styled
 
 
 def _group_row(group: pb.EventGroup) -> tuple[Cell, ...]:
-    span = output.time(group.first_time), output.time(group.last_time)
+    span = output.format_time(group.first_time), output.format_time(group.last_time)
     return _kind(group.kind), group.pool, group.attribute, group.event_count, *span
 
 
@@ -99,13 +99,13 @@ _EVENTS = Listing(
     "events",
     ("TIME", "KIND", "POOL", "WORKER", "SNAPSHOT", "ATTRIBUTES", "DETAIL"),
     _row,
-    lambda each: each.SerializeToString(),
-    only_grows=True,
+    lambda event: event.SerializeToString(),
+    append_only=True,
 )
 _GROUPS = Listing(
     "groups",
     ("KIND", "POOL", "ATTRIBUTE", "EVENTS", "FIRST", "LAST"),
     _group_row,
-    lambda each: (each.kind, each.pool, each.attribute),
+    lambda group: (group.kind, group.pool, group.attribute),
     "No events.",
 )

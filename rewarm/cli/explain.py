@@ -28,25 +28,25 @@ def explain(snapshot_id: str, worker_id: str, /, *, common: Common = Common()) -
 
     $ rewarm explain web-warm gpu-3
     """
-    with common.connect() as client:
-        snapshot = client.get_snapshot(snapshot_id=snapshot_id).snapshot
-        worker = client.get_worker(worker_id=worker_id).worker
-        # The verdict is the server's, which also knows of blocks, states, holders and room.
-        answer = client.find_restore_candidates(
-            snapshot_id=snapshot_id, worker_id=worker_id, resources=snapshot.resources
-        )
-    chosen = {each.runtime_id for each in answer.candidates}
+    client = common.connect()
+    snapshot = client.get_snapshot(snapshot_id=snapshot_id).snapshot
+    worker = client.get_worker(worker_id=worker_id).worker
+    # The server decides, since it also knows about blocks, states, holders and capacity.
+    response = client.find_restore_candidates(
+        snapshot_id=snapshot_id, worker_id=worker_id, resources=snapshot.resources
+    )
+    chosen = {candidate.runtime_id for candidate in response.candidates}
     offered = _nearest(snapshot.runtime, worker, chosen)
     need, have = map(compat.Runtime.from_proto, (snapshot.runtime, offered))
     comparisons = list(compare(need, have))
     if common.json:
-        output.as_json(
+        output.print_json(
             {
-                "fits": bool(answer.candidates),
-                "rejection": next(iter(answer.rejections), None),
+                "fits": bool(response.candidates),
+                "rejection": next(iter(response.rejections), None),
                 "snapshot": {"runtime_id": need.id, "runtime": snapshot.runtime},
                 "worker": {"runtime_id": have.id, "runtime": offered},
-                "comparisons": [each._asdict() for each in comparisons],
+                "comparisons": [comparison._asdict() for comparison in comparisons],
             }
         )
     else:
@@ -54,13 +54,13 @@ def explain(snapshot_id: str, worker_id: str, /, *, common: Common = Common()) -
         rows: list[tuple[Cell, ...]] = [
             ("runtime", " ", need.id, f"{have.id} ({role})"),
             ("name", " ", snapshot.runtime.name, offered.name),
-            *(_row(each, need, have) for each in comparisons),
+            *(_row(comparison, need, have) for comparison in comparisons),
         ]
         headers = (" ", "MATCH", f"SNAPSHOT {snapshot_id}", f"WORKER {worker_id}")
         output.table(headers, rows, wrap=2)
-        output.say()
-        output.say(*_verdict(answer, worker, snapshot_id))
-    if not answer.candidates:
+        output.echo()
+        output.echo(*_verdict(response, worker, snapshot_id))
+    if not response.candidates:
         sys.exit(Exit.ANSWER_IS_NO)
 
 
@@ -70,13 +70,13 @@ def compare(need: compat.Runtime, have: compat.Runtime) -> Iterator[Comparison]:
         yield Comparison(key, needed, offered, needed == offered)
     for key in sorted({key for key, _ in (*need.attributes, *have.attributes)}):
         needed, offered = need.attribute(key), have.attribute(key)
-        is_set = _is_set(key, need, have)
+        is_set = _is_feature_set(key, need, have)
         matches = need.cpu_features <= have.cpu_features if is_set else needed == offered
         yield Comparison(key, needed, offered, matches)
 
 
 def _nearest(need: pb.SandboxRuntime, worker: pb.Worker, chosen: set[str]) -> pb.SandboxRuntime:
-    """The one that the server has chosen, or one that matches, or the one that comes closest."""
+    """Return the runtime that the server chose, or else one that matches, or the closest."""
 
     def distance(runtime: pb.SandboxRuntime) -> tuple[int, ...]:
         miss = compat.mismatch(need, runtime)
@@ -85,26 +85,26 @@ def _nearest(need: pb.SandboxRuntime, worker: pb.Worker, chosen: set[str]) -> pb
     return min((worker.default_runtime, *worker.restorable_runtimes), key=distance)
 
 
-def _is_set(key: str, need: compat.Runtime, have: compat.Runtime) -> bool:
+def _is_feature_set(key: str, need: compat.Runtime, have: compat.Runtime) -> bool:
     return key == compat.CPU_FEATURES and bool(need.cpu_features and have.cpu_features)
 
 
-def _row(each: Comparison, need: compat.Runtime, have: compat.Runtime) -> tuple[Cell, ...]:
-    needed, offered = each.snapshot, each.worker
-    if _is_set(each.key, need, have):
-        # A hundred names would hide the one that matters.
+def _row(item: Comparison, need: compat.Runtime, have: compat.Runtime) -> tuple[Cell, ...]:
+    needed, offered = item.snapshot, item.worker
+    if _is_feature_set(item.key, need, have):
+        # Show only the missing features, since a hundred names would hide them.
         needed = count(len(need.cpu_features), "feature")
         missing = " ".join(sorted(need.cpu_features - have.cpu_features))
-        spare = len(have.cpu_features - need.cpu_features)
-        offered = f"all of those, and {spare} more" if spare else "the same"
+        extra = len(have.cpu_features - need.cpu_features)
+        offered = f"all of those, and {extra} more" if extra else "the same"
         offered = f"lacks {missing}" if missing else offered
-    return each.key, Styled("yes", "good") if each.matches else Styled("NO", "bad"), needed, offered
+    return item.key, Styled("yes", "good") if item.matches else Styled("NO", "bad"), needed, offered
 
 
 def _verdict(
-    answer: pb.FindRestoreCandidatesResponse, worker: pb.Worker, snapshot_id: str
+    response: pb.FindRestoreCandidatesResponse, worker: pb.Worker, snapshot_id: str
 ) -> tuple[Cell, str]:
-    if answer.candidates:
+    if response.candidates:
         return Styled("Fits:", "good"), f"{worker.worker_id} can restore {snapshot_id} warm."
-    why = (f"({output.reason(each)}): {each.detail}" for each in answer.rejections)
-    return Styled("Does not fit", "bad"), next(why, "(gone): the worker has just left")
+    reasons = (f"({output.format_reason(item)}): {item.detail}" for item in response.rejections)
+    return Styled("Does not fit", "bad"), next(reasons, "(gone): the worker has just left")

@@ -17,7 +17,7 @@ from rewarm._setup_errors import SetupError, UsageError
 from rewarm._values import units
 from rewarm._values.text import quote
 from rewarm.cli.lazy import clients, files, json_format, pb, times
-from rewarm.cli.selectors import Selectors
+from rewarm.cli.selectors import SelectorFlags
 
 if TYPE_CHECKING:
     from google.protobuf.duration_pb2 import Duration
@@ -28,26 +28,24 @@ STDIN = Path("-")
 _LISTED_ID = re.compile(r"(?:[\w.]+/)?([A-Za-z0-9][A-Za-z0-9._-]{0,252})", re.ASCII)
 
 
-def _check_is_no_flag(_: type, path: Path | None) -> None:
-    """Letting "-" through would also let a misspelt --dry-run pass for a file."""
+def _check_not_flag(_: type, path: Path | None) -> None:
+    """Reject a misspelt flag, which allowing a leading "-" would otherwise turn into a file."""
     if path != STDIN and str(path).startswith("-"):
-        raise ValueError(
-            "That is no flag of this command. For a file so named, give its whole path."
-        )
+        raise ValueError("That is not a flag of this command. If it is a file, give its full path.")
 
 
-InputFile = Annotated[Path, Parameter(allow_leading_hyphen=True, validator=_check_is_no_flag)]
+InputFile = Annotated[Path, Parameter(allow_leading_hyphen=True, validator=_check_not_flag)]
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class RuntimeChoice:
+class RuntimeFlags:
     runtime: InputFile | None = None
     """A SandboxRuntime in a JSON file, or - for standard input."""
     runtime_id: str | None = None
-    """A runtime that a worker has, or a snapshot needs."""
+    """The id of a runtime that a worker has, or a snapshot needs."""
     like_worker: str | None = None
-    """This worker's default runtime."""
+    """Use this worker's default runtime."""
 
     def resolve(self, client: clients.Client) -> pb.SandboxRuntime | None:
         if sum(map(bool, (self.runtime, self.runtime_id, self.like_worker))) > 1:
@@ -61,7 +59,7 @@ class RuntimeChoice:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Filters(Selectors):
+class FilterFlags(SelectorFlags):
     cpu: CpuMillis = 0
     """CPUs that must be free: 2, 0.5 or 500m."""
     memory: Bytes = 0
@@ -69,20 +67,20 @@ class Filters(Selectors):
     gpus: Count = 0
     """GPUs that must be free."""
     gpu_type: str = ""
-    """Their model."""
+    """The GPU model."""
     virtual_gpus: bool = False
-    """The GPUs are virtual."""
+    """Ask for virtual GPUs."""
 
     def apply_to(self, request: pb.FindRestoreCandidatesRequest | pb.ReserveRequest) -> None:
         resources = request.resources
         resources.cpu_millis, resources.memory_bytes = self.cpu, self.memory
         resources.gpu_count, resources.gpu_type = self.gpus, self.gpu_type
         resources.gpu_virtualized = self.virtual_gpus
-        self.select(request)
+        self.apply_selectors(request)
 
 
 def read(path: Path, what: str) -> tuple[str, str]:
-    """A file's text, or with "-" that of standard input; and its name for errors."""
+    """Return the text of a file, or of standard input for "-", and its name for errors."""
     if path == STDIN:
         return files.read_stream(sys.stdin.buffer, "standard input"), "standard input"
     return files.read_text(path, what), f"{what} {path}"
@@ -99,27 +97,27 @@ def parse_runtime(text: str, source: str) -> pb.SandboxRuntime:
 
 
 def parse_ids(text: str, source: str) -> list[str]:
-    """One id a line. Anything else is refused: an error message must not pass for a list."""
-    found = set()
+    """Parse one id per line. Reject other text, so that an error is never taken for a list."""
+    ids = set()
     for number, line in enumerate(text.splitlines(), 1):
         for item in re.split("[,;]", line.partition("#")[0]):
             if item := item.strip().strip("\"'").strip():
-                if not (listed := _LISTED_ID.fullmatch(item)):
+                if not (match := _LISTED_ID.fullmatch(item)):
                     raise SetupError(
                         f"line {number} of {source} is {quote(line)}, not one worker id; "
                         "list them as `kubectl get nodes -o name` or `sinfo -N -h -o %N` do"
                     )
-                found.add(listed[1])
-    # A header over no rows is an empty list.
-    return sorted(found) if found - {"NAME", "NODELIST", "HOSTNAMES"} else []
+                ids.add(match[1])
+    # A header with no rows is an empty list.
+    return sorted(ids) if ids - {"NAME", "NODELIST", "HOSTNAMES"} else []
 
 
 def duration(seconds: float | None) -> Duration | None:
     return None if seconds is None else times.duration(seconds)
 
 
-def moment(text: str | None, now: float) -> Timestamp | None:
-    """A time in RFC 3339, or a duration such as 90s, which means that long ago."""
+def parse_time(text: str | None, now: float) -> Timestamp | None:
+    """Parse a time in RFC 3339, or a duration such as 90s, which means that long ago."""
     if text is None:
         return None
     if text.strip().isdigit():

@@ -1,4 +1,4 @@
-"""Modules that are slow to import, and which --help does not need. Each loads when first used."""
+"""Slow imports that --help does not need. Each module loads when it is first used."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -22,118 +22,125 @@ Item = TypeVar("Item", bound="Message")
 PAGE_SIZE = 1000
 _POLL_SECONDS = 1.0
 # A list that is slow to fetch is fetched less often, so that a watch never keeps a server busy.
-_REST_FACTOR = 5
+_POLL_BACKOFF_FACTOR = 5
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class ListFlags(Common):
     watch: Annotated[bool, Parameter(alias="-w")] = False
-    """Go on, and print each entry that is added, changed or removed, until Ctrl-C."""
+    """Keep running, and print each entry that is added, changed or removed, until Ctrl-C."""
 
 
 class Update(NamedTuple, Generic[Item]):
     present: Sequence[Item]
     removed: Sequence[Item] | None = None
-    """None if `present` is the whole list."""
+    """The removed entries, or None if `present` is the whole list."""
 
 
 @dataclass(frozen=True)
 class Listing(Generic[Item]):
     field: str
-    """Its key in JSON, as in the API's response."""
+    """The list's key in JSON, as in the API's response."""
     headers: Sequence[str]
     row: Callable[[Item], Sequence[Cell]]
     key: Callable[[Item], Hashable]
     empty: str = ""
-    only_grows: bool = False
-    """An entry that drops out has merely become too old to list."""
+    append_only: bool = False
+    """If set, an entry that drops out is just too old to list, and is not shown as removed."""
 
     def show(self, flags: ListFlags, fetch: Callable[[clients.Client], Iterable[Item]]) -> None:
         if flags.watch:
-            self.watch(flags, lambda client: polled(lambda: fetch(client)))
+            self.watch(flags, lambda client: poll(lambda: fetch(client)))
             return
-        with flags.connect() as client:
-            self.print(list(fetch(client)), json=flags.json)
+        client = flags.connect()
+        self.print(list(fetch(client)), json=flags.json)
 
     def print(self, items: Sequence[Item], *, json: bool = False) -> None:
         if json:
-            output.as_json({self.field: items})
+            output.print_json({self.field: items})
         else:
             output.table(self.headers, map(self.row, items), self.empty or f"No {self.field}.")
+
+    def print_one(self, response: Message, item: Item, *, json: bool) -> None:
+        values = zip(map(str.lower, self.headers), self.row(item), strict=True)
+        output.details(response, values, json=json)
 
     def watch(
         self, flags: ListFlags, follow: Callable[[clients.Client], Iterator[Update[Item]]]
     ) -> None:
-        """Once it has begun, it outlasts the server's restarts, and tells what it has missed."""
+        """Print changes until interrupted. After an outage, reconnect and print what was missed."""
         import tenacity
 
-        known: dict[Hashable, Item] = {}
-        growing, has_begun, is_in_touch = _GrowingTable(("CHANGE", *self.headers)), False, False
+        entries: dict[Hashable, Item] = {}
+        table = _StreamingTable(("CHANGE", *self.headers))
+        has_started = is_connected = False
 
         def attempt(client: clients.Client) -> None:
-            nonlocal has_begun, is_in_touch
+            nonlocal has_started, is_connected
             for update in follow(client):
-                changes = self.absorb(known, update)
+                changes = self.apply_update(entries, update)
                 if flags.json:
-                    for word, item in changes:
-                        output.as_json({"change": word, "object": item}, one_line=True)
+                    for change, item in changes:
+                        output.print_json({"change": change, "object": item}, one_line=True)
                 elif changes:
-                    growing.add([(word, *self.row(item)) for word, item in changes])
-                elif not has_begun:
+                    table.add([(change, *self.row(item)) for change, item in changes])
+                elif not has_started:
                     output.warn(self.empty or f"No {self.field} yet.")
-                has_begun = is_in_touch = True
+                has_started = is_connected = True
 
-        def note_trouble(state: tenacity.RetryCallState) -> None:
-            nonlocal is_in_touch
-            if is_in_touch and state.outcome:
+        def warn_once(state: tenacity.RetryCallState) -> None:
+            nonlocal is_connected
+            if is_connected and state.outcome:
                 output.warn(f"Trying again: {state.outcome.exception()}")
-            is_in_touch = False
+            is_connected = False
 
-        with flags.connect() as client:
-            tenacity.Retrying(
-                retry=tenacity.retry_if_exception(lambda error: has_begun and _may_pass(error)),
-                wait=tenacity.wait_fixed(_POLL_SECONDS),
-                before_sleep=note_trouble,
-            )(attempt, client)
+        client = flags.connect()
+        tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: has_started and _is_transient(error)),
+            wait=tenacity.wait_fixed(_POLL_SECONDS),
+            before_sleep=warn_once,
+        )(attempt, client)
 
-    def absorb(self, known: dict[Hashable, Item], update: Update[Item]) -> list[tuple[str, Item]]:
-        """Bring `known` up to date, and give what that took."""
+    def apply_update(
+        self, entries: dict[Hashable, Item], update: Update[Item]
+    ) -> list[tuple[str, Item]]:
+        """Apply an update to `entries`, and return the changes."""
         present, changes = {self.key(item): item for item in update.present}, []
-        gone = known.keys() - present if update.removed is None else map(self.key, update.removed)
-        for key in gone:
-            if (item := known.pop(key, None)) is not None and not self.only_grows:
+        keys = entries.keys() - present if update.removed is None else map(self.key, update.removed)
+        for key in keys:
+            if (item := entries.pop(key, None)) is not None and not self.append_only:
                 changes.append(("removed", item))
         for key, item in present.items():
-            if known.get(key) != item:
-                changes.append(("changed" if key in known else "added", item))
-        known |= present
+            if entries.get(key) != item:
+                changes.append(("changed" if key in entries else "added", item))
+        entries |= present
         return changes
 
 
-def polled(fetch: Callable[[], Iterable[Item]]) -> Iterator[Update[Item]]:
+def poll(fetch: Callable[[], Iterable[Item]]) -> Iterator[Update[Item]]:
     while True:
         start = time.monotonic()
         items = list(fetch())
-        took = time.monotonic() - start
+        elapsed = time.monotonic() - start
         yield Update(items)
-        time.sleep(max(_POLL_SECONDS, took * _REST_FACTOR))
+        time.sleep(max(_POLL_SECONDS, elapsed * _POLL_BACKOFF_FACTOR))
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     from rewarm.client.replicas import is_the_replicas_fault
 
     return isinstance(error, errors.Aborted) or is_the_replicas_fault(error)
 
 
-class _GrowingTable:
-    """Later rows keep to the columns of earlier ones."""
+class _StreamingTable:
+    """A table that is printed in batches. Later rows align with earlier ones."""
 
     def __init__(self, headers: Sequence[str]) -> None:
-        self._unprinted: list[Sequence[Cell]] = [[output.Styled(each, "bold") for each in headers]]
+        self._unprinted: list[Sequence[Cell]] = [output.header_row(headers)]
         self._ruler = ["-" * len("removed"), *headers[1:]]
 
     def add(self, rows: Sequence[Sequence[Cell]]) -> None:
-        every, self._unprinted = [self._ruler, *self._unprinted, *rows], []
-        print("\n".join(output.lines(every)[1:]), flush=True)
-        self._ruler = ["-" * width for width in output.widths(every)]
+        batch, self._unprinted = [self._ruler, *self._unprinted, *rows], []
+        print("\n".join(output.format_rows(batch)[1:]), flush=True)
+        self._ruler = ["-" * width for width in output.column_widths(batch)]

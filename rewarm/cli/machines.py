@@ -26,37 +26,28 @@ def get(machine_id: str, /, *, common: Common = Common()) -> None:
 
     $ rewarm machine get gpu-3
     """
-    with common.connect() as client:
-        response = client.get_machine(machine_id=machine_id)
-    if common.json:
-        output.as_json(response)
-    else:
-        output.fields(zip(map(str.lower, _MACHINES.headers), _row(response.machine), strict=True))
+    response = common.connect().get_machine(machine_id=machine_id)
+    _MACHINES.print_one(response, response.machine, json=common.json)
 
 
 @app.command
 def delete(machine_id: str, /, *, common: Common = Common()) -> None:
     """Remove a machine, and revoke its Thunder node.
 
-    An agent that still runs reports it again.
+    If its agent is still running, the machine will reappear.
 
     $ rewarm machine delete gpu-3
     """
-    with common.connect() as client:
-        response = client.delete_machine(machine_id=machine_id)
+    response = common.connect().delete_machine(machine_id=machine_id)
     line = f"Deleted machine {machine_id}." if response.deleted else f"No machine {machine_id}."
     output.result(response, line, json=common.json)
 
 
 def _row(machine: pb.Machine) -> tuple[Cell, ...]:
-    state = Styled("unhealthy", "doubtful") if machine.unhealthy_reason else Styled("ready", "good")
+    state = Styled("unhealthy", "warning") if machine.unhealthy_reason else Styled("ready", "good")
     state = Styled("lost", "bad") if machine.lost else state
     return machine.machine_id, state, machine.pool, machine.thunder_status, machine.unhealthy_reason
 
 
-_MACHINES = Listing(
-    "machines",
-    ("MACHINE", "STATE", "POOL", "THUNDER", "REASON"),
-    _row,
-    lambda each: each.machine_id,
-)
+_HEADERS = ("MACHINE", "STATE", "POOL", "THUNDER", "REASON")
+_MACHINES = Listing("machines", _HEADERS, _row, lambda machine: machine.machine_id)

@@ -7,29 +7,29 @@ from cyclopts import Group
 from rewarm._app import program, settings
 from rewarm.cli import doctor, events, explain, planning, scheduling, status, up
 
-_SUMMARY = """Which workers can warm-restore a snapshot, and why others cannot.
+_SUMMARY = """Find which workers can warm-restore a snapshot, and why others cannot.
 
 $ rewarm up --demo
 $ rewarm status
 $ rewarm candidates sim-notebook --explain
 """
-# Each is loaded only when it is named.
+# A noun's module is imported only when the command line names it.
 _NOUNS = {
     "sandbox": ("sandboxes", "Run, checkpoint and restore sandboxes."),
-    "snapshot": ("snapshots", "Keep the catalogue of snapshots."),
+    "snapshot": ("snapshots", "Record, list and delete snapshots."),
     "worker": ("workers", "List, inspect, drain and delete workers."),
     "runtime": ("runtimes", "List, inspect, block and unblock runtimes."),
-    "pool": ("pools", "Set up pools, and clear them of ghosts."),
+    "pool": ("pools", "Configure pools, and delete their stale workers."),
     "machine": ("machines", "List and delete the machines that agents report."),
-    "thunder": ("thunder", "See virtual GPUs, and check the settings for them."),
+    "thunder": ("thunder", "List virtual GPUs, and check the Thunder settings."),
     "token": ("tokens", "Issue, list and revoke access tokens."),
     "store": ("store", "Back up the store, or move it."),
-    "simulate": ("simulate", "Run stand-ins against the real API."),
+    "simulate": ("simulate", "Simulate a fleet of workers, or Thunder Compute."),
 }
 
 
 def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
-    """Print a shell's script for completing commands and flags.
+    """Print a shell completion script.
 
     $ rewarm completion bash > ~/.local/share/bash-completion/completions/rewarm
     $ rewarm completion zsh > "${fpath[1]}/_rewarm"
@@ -40,7 +40,7 @@ def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
 
 _COMMANDS = {
     "This host": (up.up, doctor.doctor, completion),
-    "Ask the fleet": (
+    "Query the fleet": (
         status.status,
         scheduling.candidates,
         explain.explain,
@@ -49,17 +49,17 @@ _COMMANDS = {
         planning.baseline,
         events.events,
     ),
-    "Schedule by hand": (scheduling.reserve, scheduling.release, scheduling.report_restore),
+    "Schedule manually": (scheduling.reserve, scheduling.release, scheduling.report_restore),
 }
 
 app = program.new_app("rewarm", _SUMMARY, is_daemon=False)
 _manage = Group("Manage", sort_key=1.5)
-for place, (noun, (module, summary)) in enumerate(_NOUNS.items()):
-    app.command(f"rewarm.cli.{module}:app", name=noun, help=summary, group=_manage, sort_key=place)
+for index, (noun, (module, summary)) in enumerate(_NOUNS.items()):
+    app.command(f"rewarm.cli.{module}:app", name=noun, help=summary, group=_manage, sort_key=index)
 for order, (title, commands) in enumerate(_COMMANDS.items()):
     group = Group(title, sort_key=order)
-    for place, command in enumerate(commands):
-        app.command(command, group=group, sort_key=place)
+    for index, command in enumerate(commands):
+        app.command(command, group=group, sort_key=index)
 app["up"].help_epilogue = settings.DAEMON_HELP
 app["--help"].group = app["--version"].group = Group("About", sort_key=len(_COMMANDS))
 

@@ -1,4 +1,4 @@
-"""Tables for people, and JSON for scripts. Users' text never steers a terminal."""
+"""Tables for people, and JSON for scripts. Control characters in users' text are escaped."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from google.protobuf.message import Message
     from google.protobuf.timestamp_pb2 import Timestamp
 
-Style = Literal["", "bold", "good", "doubtful", "bad"]
-_RICH_STYLES = {"bold": "bold", "good": "green", "doubtful": "yellow", "bad": "bold red"}
+Style = Literal["", "bold", "good", "warning", "bad"]
+_RICH_STYLES = {"bold": "bold", "good": "green", "warning": "yellow", "bad": "bold red"}
 _GAP, _MIN_WRAP_WIDTH = "  ", 20
 
 
@@ -31,58 +31,74 @@ class Styled(NamedTuple):
 Cell = str | int | Styled
 
 
-def as_dict(message: Message) -> dict[str, Any]:
+def highlight(number: int, style: Style) -> Styled:
+    """Style a count unless it is zero."""
+    return Styled(number, style if number else "")
+
+
+def to_dict(message: Message) -> dict[str, Any]:
     return json_format.MessageToDict(
         message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
 
 
-def as_json(value: Message | dict[str, Any], *, one_line: bool = False) -> None:
-    """Messages may stand anywhere in it."""
-    print(json.dumps(value, default=as_dict, indent=None if one_line else 2), flush=True)
+def print_json(value: Message | dict[str, Any], *, one_line: bool = False) -> None:
+    """Print a value as JSON. It may contain protobuf messages at any depth."""
+    print(json.dumps(value, default=to_dict, indent=None if one_line else 2), flush=True)
 
 
-def say(*parts: Cell) -> None:
+def echo(*parts: Cell) -> None:
     print(" ".join(_paint(_text(part), part) for part in parts), flush=True)
 
 
 def warn(line: str) -> None:
-    """For people only, so that a pipe carries nothing but data."""
+    """Print a note on standard error, so that a pipe carries only data."""
     print(printable(line), file=sys.stderr, flush=True)
 
 
 def result(message: Message | dict[str, Any], line: str, *, json: bool) -> None:
-    """The answer to a change."""
+    """Print the result of a change, as JSON or as one line."""
     if json:
-        as_json(message)
+        print_json(message)
     else:
-        say(line)
+        echo(line)
 
 
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[Cell]], empty: str = "", *, wrap: int = 1
 ) -> None:
-    """On a terminal the last `wrap` columns are folded to fit. In a pipe a row is one line."""
-    if not (listed := list(rows)):
+    """Print a table. On a terminal the last `wrap` columns wrap; in a pipe a row is one line."""
+    if not (body := list(rows)):
         warn(empty)
         return
-    head = [[Styled(each, "bold") for each in headers]] if headers else []
-    print("\n".join(lines([*head, *listed], wrap=wrap)), flush=True)
+    head = [header_row(headers)] if headers else []
+    print("\n".join(format_rows([*head, *body], wrap=wrap)), flush=True)
+
+
+def header_row(headers: Sequence[str]) -> list[Cell]:
+    return [Styled(title, "bold") for title in headers]
 
 
 def fields(values: Iterable[tuple[str, Cell]]) -> None:
-    """One thing, a field a line. Empty fields are left out."""
+    """Print one object, a field per line. Empty fields are left out."""
     table((), [(Styled(name, "bold"), value) for name, value in values if value != ""])
 
 
-def lines(rows: Sequence[Sequence[Cell]], *, wrap: int = 0) -> list[str]:
+def details(message: Message, values: Iterable[tuple[str, Cell]], *, json: bool) -> None:
+    if json:
+        print_json(message)
+    else:
+        fields(values)
+
+
+def format_rows(rows: Sequence[Sequence[Cell]], *, wrap: int = 0) -> list[str]:
     """Align the rows in columns.
 
     rich measures, wraps and colours the cells. Its Table would take a minute for 100,000 rows.
     """
     from rich.cells import cell_len
 
-    limits, result = _fit_terminal(widths(rows), wrap), []
+    limits, result = _fit_terminal(column_widths(rows), wrap), []
     for row in rows:
         wrapped = [
             [text] if cell_len(text := _text(cell) or "-") <= limit else _wrap(text, limit)
@@ -97,7 +113,7 @@ def lines(rows: Sequence[Sequence[Cell]], *, wrap: int = 0) -> list[str]:
     return result
 
 
-def widths(rows: Sequence[Sequence[Cell]]) -> list[int]:
+def column_widths(rows: Sequence[Sequence[Cell]]) -> list[int]:
     from rich.cells import cell_len
 
     return [max(1, *map(cell_len, map(_text, column))) for column in zip(*rows, strict=True)]
@@ -136,38 +152,34 @@ def _has_colour() -> bool:
     return not is_disabled and sys.stdout.isatty()
 
 
-def time(stamp: Timestamp) -> str:
-    return f"{stamp.ToDatetime(UTC):%Y-%m-%dT%H:%M:%SZ}" if stamp.seconds else ""
+def format_time(timestamp: Timestamp) -> str:
+    return f"{timestamp.ToDatetime(UTC):%Y-%m-%dT%H:%M:%SZ}" if timestamp.seconds else ""
 
 
-def expiry(snapshot: pb.Snapshot) -> str:
-    """A sentence to append to an answer, if the snapshot expires."""
-    when = time(snapshot.expire_time)
+def describe_expiry(snapshot: pb.Snapshot) -> str:
+    """Return a sentence that says when the snapshot expires, or "" if it never does."""
+    when = format_time(snapshot.expire_time)
     return f" It expires at {when}." if when else ""
 
 
-def pairs(labels: Mapping[str, str]) -> str:
+def format_labels(labels: Mapping[str, str]) -> str:
     return ", ".join(f"{key}={value}" for key, value in sorted(labels.items()))
 
 
 def runtime_fields(runtime: pb.SandboxRuntime) -> list[tuple[str, Cell]]:
     compat = runtime.compat_version
-    head = [
-        ("name", runtime.name),
-        ("class", runtime.sandbox_class),
-        ("schema", compat.schema_version),
-    ]
-    every = head + [(entry.key, entry.value) for entry in compat.attributes]
-    return [(f"  {name}", value) for name, value in every]
+    head = {"name": runtime.name, "class": runtime.sandbox_class, "schema": compat.schema_version}
+    values = [*head.items(), *((entry.key, entry.value) for entry in compat.attributes)]
+    return [(f"  {name}", value) for name, value in values]
 
 
-def reason(rejection: pb.Rejection) -> str:
+def format_reason(rejection: pb.Rejection) -> str:
     return enum_word(pb.RejectionReason, rejection.reason)
 
 
-def rejections(found: Sequence[pb.Rejection]) -> None:
+def rejections(items: Sequence[pb.Rejection]) -> None:
     rows = (
-        (reason(each), each.worker_count, some(each.worker_ids[:3], 3), each.detail)
-        for each in found
+        (format_reason(item), item.worker_count, some(item.worker_ids[:3], 3), item.detail)
+        for item in items
     )
-    table(("WHY NOT", "WORKERS", "SUCH AS", "DETAIL"), rows, "No worker was turned away.")
+    table(("WHY NOT", "WORKERS", "SUCH AS", "DETAIL"), rows, "No worker was rejected.")

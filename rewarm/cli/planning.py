@@ -15,23 +15,22 @@ from rewarm.cli.output import Cell
 
 
 def coverage(*, flags: ListFlags = ListFlags()) -> None:
-    """Count each runtime's snapshots, and who can restore them.
+    """Count each runtime's snapshots, and the workers that can restore them.
 
     $ rewarm coverage --watch
     """
     headers = ("RUNTIME", "CLASS", "SNAPSHOTS", "WORKERS", "RISK")
-    listing = Listing("runtimes", headers, _row, lambda each: each.runtime_id, "No snapshots.")
+    listing = Listing("runtimes", headers, _row, lambda row: row.runtime_id, "No snapshots.")
     if flags.watch:
         listing.show(flags, lambda client: client.get_coverage().runtimes)
         return
-    with flags.connect() as client:
-        response = client.get_coverage()
+    response = flags.connect().get_coverage()
     if flags.json:
-        output.as_json(response)
+        output.print_json(response)
         return
     listing.print(response.runtimes)
     if response.snapshot_count:
-        output.say(
+        output.echo(
             f"{count(response.snapshot_count, 'snapshot')}: {response.stranded_count:,} stranded, "
             f"{response.single_worker_count:,} down to one worker."
         )
@@ -44,7 +43,7 @@ def _row(row: pb.RuntimeCoverage) -> tuple[Cell, ...]:
 def _risk(row: pb.RuntimeCoverage) -> Cell:
     counts = {"STRANDED": row.stranded_count, "ON ONE WORKER": row.single_worker_count}
     words = ", ".join(f"{number:,} {word}" for word, number in counts.items() if number)
-    return output.Styled(words, "bad" if row.stranded_count else "doubtful")
+    return output.Styled(words, "bad" if row.stranded_count else "warning")
 
 
 def plan(
@@ -54,27 +53,26 @@ def plan(
     retire_runtime: tuple[str, ...] = (),
     common: Common = Common(),
 ) -> None:
-    """Say which snapshots a change would strand, and which sandboxes are in its way.
+    """Show which snapshots a change would strand, and which sandboxes would block it.
 
     It changes nothing, and exits with 3 if there are any.
 
     $ rewarm plan --remove-pool old --remove-worker gpu-3
 
     Args:
-        remove_worker: A worker that would go. Repeatable.
-        remove_pool: A pool that would go. Repeatable.
+        remove_worker: A worker to remove. Repeatable.
+        remove_pool: A pool to remove. Repeatable.
         retire_runtime: The id of a runtime that every worker would drop. Repeatable.
     """
     if not (remove_worker or remove_pool or retire_runtime):
         raise UsageError("give --remove-worker, --remove-pool or --retire-runtime")
-    with common.connect() as client:
-        response = client.plan_change(
-            remove_worker_ids=remove_worker,
-            remove_pools=remove_pool,
-            retire_runtime_ids=retire_runtime,
-        )
+    response = common.connect().plan_change(
+        remove_worker_ids=remove_worker,
+        remove_pools=remove_pool,
+        retire_runtime_ids=retire_runtime,
+    )
     if common.json:
-        output.as_json(response)
+        output.print_json(response)
     else:
         _show_plan(response)
     if response.stranded_count or response.stuck_count:
@@ -84,33 +82,34 @@ def plan(
 def _show_plan(response: pb.PlanChangeResponse) -> None:
     rows = (
         (
-            each.runtime_id,
-            each.snapshot_count,
-            f"{each.workers_before} -> {each.workers_after}",
-            output.Styled(each.stranded_count, "bad" if each.stranded_count else ""),
-            some(each.last_holder_worker_ids, 5),
+            impact.runtime_id,
+            impact.snapshot_count,
+            f"{impact.workers_before} -> {impact.workers_after}",
+            output.highlight(impact.stranded_count, "bad"),
+            some(impact.last_holder_worker_ids, 5),
         )
-        for each in response.runtimes
+        for impact in response.runtimes
     )
     headers = ("RUNTIME", "SNAPSHOTS", "WORKERS", "STRANDED", "LAST HOLDERS")
     output.table(headers, rows, "No snapshot would lose a worker.")
     if response.sandboxes:
-        output.say()
-        output.table(("SANDBOX", "WORKER", "OUTCOME", "REASON"), map(_impact, response.sandboxes))
+        output.echo()
+        columns = ("SANDBOX", "WORKER", "OUTCOME", "REASON")
+        output.table(columns, map(_sandbox_row, response.sandboxes))
     if response.stranded_count:
         stranded = count(response.stranded_count, "snapshot")
-        output.say(f"Not safe: {stranded} would be stranded; see `snapshot list --runtime-id`.")
+        output.echo(f"Not safe: {stranded} would be stranded; see `snapshot list --runtime-id`.")
     if response.stuck_count:
         stuck, listed = count(response.stuck_count, "sandbox"), len(response.sandboxes)
-        cut = f"; {listed:,} are listed" if listed < response.stuck_count else ""
-        output.say(f"Not safe: {stuck} would be stuck{cut}.")
+        note = f"; {listed:,} are listed" if listed < response.stuck_count else ""
+        output.echo(f"Not safe: {stuck} would be stuck{note}.")
     if not (response.stranded_count or response.stuck_count):
-        output.say("Safe: no snapshot would be stranded, and no sandbox stuck.")
+        output.echo("Safe: no snapshot would be stranded, and no sandbox stuck.")
 
 
-def _impact(each: pb.SandboxImpact) -> tuple[Cell, ...]:
-    outcome = enum_word(pb.PlanOutcome, each.outcome).upper()
-    return each.sandbox_id, each.worker_id, output.Styled(outcome, "bad"), each.reason
+def _sandbox_row(impact: pb.SandboxImpact) -> tuple[Cell, ...]:
+    outcome = enum_word(pb.PlanOutcome, impact.outcome).upper()
+    return impact.sandbox_id, impact.worker_id, output.Styled(outcome, "bad"), impact.reason
 
 
 def baseline(pool: str = "default", /, *, common: Common = Common()) -> None:
@@ -121,22 +120,21 @@ def baseline(pool: str = "default", /, *, common: Common = Common()) -> None:
     Args:
         pool: The pool.
     """
-    with common.connect() as client:
-        response = client.get_cpu_baseline(pool=pool)
+    response = common.connect().get_cpu_baseline(pool=pool)
     if common.json:
-        output.as_json(response)
+        output.print_json(response)
         return
     if not response.baselines:
         output.warn(f"Pool {pool} has no live gvisor workers that report CPU features.")
-    for found in response.baselines:
-        output.say(
-            f"runsc {found.gvisor_asset_hash} on {found.architecture}: "
-            f"{count(found.worker_count, 'worker')} share {len(found.cpu_features)} features"
+    for group in response.baselines:
+        output.echo(
+            f"runsc {group.gvisor_asset_hash} on {group.architecture}: "
+            f"{count(group.worker_count, 'worker')} share {len(group.cpu_features)} features"
         )
-        output.say(",".join(found.cpu_features))
+        output.echo(",".join(group.cpu_features))
         rows = (
-            (each.name or some(each.worker_ids, 3), each.worker_count, " ".join(each.lost_features))
-            for each in found.models
+            (cpu.name or some(cpu.worker_ids, 3), cpu.worker_count, " ".join(cpu.lost_features))
+            for cpu in group.models
         )
         output.table(("CPU", "WORKERS", "GIVES UP"), rows)
-        output.say("")
+        output.echo()

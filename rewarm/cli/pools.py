@@ -29,15 +29,15 @@ def apply(
     clear: tuple[Setting, ...] = (),
     common: Common = Common(),
 ) -> None:
-    """Change a pool's settings. Those left out stay as they are.
+    """Change a pool's settings. Settings that are left out keep their values.
 
     $ rewarm pool apply gpu --sandbox-class gvisor --hostname-template gpu-
     $ rewarm pool apply gpu --clear thunder-zone
 
     Args:
-        sandbox_class: The only class that its workers may have.
-        hostname_template: Reconcile only ids that are this text and an ordinal, as with gpu-.
-        thunder_zone: Share this zone at Thunder with the pools that name it, or are named so.
+        sandbox_class: The only sandbox class that the pool's workers may have.
+        hostname_template: Reconcile only ids that are this prefix and a number, as with gpu-.
+        thunder_zone: The Thunder zone, shared with pools that have this zone or this name.
         clear: Remove this setting. Repeatable.
     """
     changes: dict[Setting, str | None] = {
@@ -49,15 +49,15 @@ def apply(
         if changes[name]:
             raise UsageError(f"give either --{name} or --clear {name}")
         changes[name] = ""
-    with common.connect() as client:
-        try:
-            settings = client.get_pool(name=pool).pool
-        except errors.NotFound:
-            settings = pb.Pool(name=pool)
-        for name, value in changes.items():
-            if value is not None:
-                setattr(settings, name.replace("-", "_"), value)
-        response = client.apply_pool(pool=settings)
+    client = common.connect()
+    try:
+        settings = client.get_pool(name=pool).pool
+    except errors.NotFound:
+        settings = pb.Pool(name=pool)
+    for name, value in changes.items():
+        if value is not None:
+            setattr(settings, name.replace("-", "_"), value)
+    response = client.apply_pool(pool=settings)
     output.result(response, f"Applied pool {pool}.", json=common.json)
 
 
@@ -67,12 +67,8 @@ def get(pool: str, /, *, common: Common = Common()) -> None:
 
     $ rewarm pool get gpu
     """
-    with common.connect() as client:
-        response = client.get_pool(name=pool)
-    if common.json:
-        output.as_json(response)
-    else:
-        output.fields(zip(map(str.lower, _POOLS.headers), _row(response.pool), strict=True))
+    response = common.connect().get_pool(name=pool)
+    _POOLS.print_one(response, response.pool, json=common.json)
 
 
 @app.command(name="list")
@@ -90,8 +86,7 @@ def delete(pool: str, /, *, common: Common = Common()) -> None:
 
     $ rewarm pool delete gpu
     """
-    with common.connect() as client:
-        response = client.delete_pool(name=pool)
+    response = common.connect().delete_pool(name=pool)
     line = f"Deleted the settings of {pool}." if response.deleted else f"No settings for {pool}."
     output.result(response, line, json=common.json)
 
@@ -119,37 +114,34 @@ def reconcile(
         pool: The pool.
         file: The live ids, one a line, or - for standard input.
         list_time: When the list was taken, or how long ago. Later registrations are spared.
-        dry_run: Only say what would be deleted.
-        allow_empty: Accept an empty list, which means that all are gone.
-        force: Accept a list that matches no worker, and delete those that send heartbeats too.
+        dry_run: Only print what would be deleted.
+        allow_empty: Accept an empty list, which deletes all of the pool's workers.
+        force: Accept a list that matches no worker, and also delete workers that send heartbeats.
     """
-    listed_at = inputs.moment(list_time, time.time())
+    listed_at = inputs.parse_time(list_time, time.time())
     text, source = inputs.read(file, "the list")
     live = inputs.parse_ids(text, source)
     if not live and not allow_empty:
-        raise SetupError(
-            f"{source} has no ids; to delete all of the pool's workers, say --allow-empty"
-        )
-    with common.connect() as client:
-        response = client.reconcile_pool(
-            pool=pool,
-            live_worker_ids=live,
-            list_time=listed_at,
-            dry_run=dry_run,
-            allow_empty=allow_empty,
-            force=force,
-        )
+        raise SetupError(f"{source} has no ids; to empty the pool, pass --allow-empty")
+    response = common.connect().reconcile_pool(
+        pool=pool,
+        live_worker_ids=live,
+        list_time=listed_at,
+        dry_run=dry_run,
+        allow_empty=allow_empty,
+        force=force,
+    )
     if common.json:
-        output.as_json(response)
+        output.print_json(response)
         return
     for worker_id in response.deleted_worker_ids:
-        output.say(worker_id)
-    ghosts = count(len(response.deleted_worker_ids), "worker")
-    output.warn(f"Would delete {ghosts}." if dry_run else f"Deleted {ghosts}.")
+        output.echo(worker_id)
+    deleted = count(len(response.deleted_worker_ids), "worker")
+    output.warn(f"Would delete {deleted}." if dry_run else f"Deleted {deleted}.")
     if spared := response.spared_worker_ids:
         output.warn(
             f"Spared {count(len(spared), 'worker')} for a recent heartbeat: {some(spared, 20)}. "
-            "Check the list; --force overrules this."
+            "Check the list; --force deletes them too."
         )
 
 
@@ -159,4 +151,4 @@ def _row(pool: pb.Pool) -> tuple[output.Cell, ...]:
 
 
 _HEADERS = ("POOL", "CLASS", "HOSTNAME TEMPLATE", "THUNDER ZONE", "WORKERS", "READY")
-_POOLS = Listing("pools", _HEADERS, _row, lambda each: each.name)
+_POOLS = Listing("pools", _HEADERS, _row, lambda pool: pool.name)

@@ -1,4 +1,4 @@
-"""How far a sandbox has come, while a slow call waits for it."""
+"""A sandbox's progress, shown while a slow call waits for it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _INTERVAL = 0.5
 
 
 @contextlib.contextmanager
-def showing(client: clients.Client, sandbox_id: str) -> Iterator[None]:
-    """On a terminal as one moving line, and otherwise as a line for each step."""
+def show(client: clients.Client, sandbox_id: str) -> Iterator[None]:
+    """Show progress: as a spinner on a terminal, and otherwise as a line for each step."""
     from rich.console import Console
     from rich.text import Text
 
@@ -45,7 +45,6 @@ def showing(client: clients.Client, sandbox_id: str) -> Iterator[None]:
 
 def describe(progress: pb.Progress) -> str:
     done, total = map(units.format_bytes, (progress.done_bytes, progress.total_bytes))
-    amounts = (
-        f": {done} of {total}" if progress.total_bytes else f": {done}" * bool(progress.done_bytes)
-    )
-    return progress.step + amounts
+    if progress.total_bytes:
+        return f"{progress.step}: {done} of {total}"
+    return f"{progress.step}: {done}" if progress.done_bytes else progress.step

@@ -14,28 +14,24 @@ app = noun("runtime")
 
 @app.command(name="list")
 def list_runtimes(*, flags: ListFlags = ListFlags()) -> None:
-    """List the runtimes that workers have. `rewarm coverage` has those that snapshots need.
+    """List the runtimes that workers have. `rewarm coverage` lists those that snapshots need.
 
     $ rewarm runtime list
     """
     headers = ("RUNTIME", "CLASS", "SCHEMA", "WORKERS", "DEFAULT OF", "NAME")
-    Listing("runtimes", headers, _row, lambda each: each.runtime_id).show(
-        flags, lambda client: client.iter_runtimes(page_size=PAGE_SIZE)
-    )
+    listing = Listing("runtimes", headers, _row, lambda offered: offered.runtime_id)
+    listing.show(flags, lambda client: client.iter_runtimes(page_size=PAGE_SIZE))
 
 
 @app.command
 def get(runtime_id: str, /, *, common: Common = Common()) -> None:
-    """Show the runtime behind an id. Its JSON is what --runtime reads.
+    """Show one runtime. Its JSON can be passed to --runtime.
 
     $ rewarm runtime get 3f9a0c1d2e4b5a697887 --json > runtime.json
     """
-    with common.connect() as client:
-        runtime = client.get_runtime(runtime_id=runtime_id).runtime
-    if common.json:
-        output.as_json(runtime)
-        return
-    output.fields([("runtime", runtime_id), *output.runtime_fields(runtime)])
+    runtime = common.connect().get_runtime(runtime_id=runtime_id).runtime
+    values = [("runtime", runtime_id), *output.runtime_fields(runtime)]
+    output.details(runtime, values, json=common.json)
 
 
 @app.command
@@ -46,43 +42,41 @@ def block(attribute: str, /, *, reason: str | None = None, common: Common = Comm
 
     Args:
         attribute: KEY=VALUE, such as gvisor_asset_hash=DIGEST.
-        reason: Why; shown with each rejection. Default: that of the block in force.
+        reason: The reason, shown with each rejection. Default: the existing block's.
     """
-    entry = _entry(attribute)
-    with common.connect() as client:
-        if reason is None:
-            reasons = {_blocked(each): each.reason for each in client.list_runtime_blocks().blocks}
-            value = compat.normalise_value("v1", entry.key, entry.value)
-            reason = reasons.get(f"{entry.key}={value}", "")
-        response = client.block_runtime(attribute=entry, reason=reason)
+    entry = _parse_attribute(attribute)
+    client = common.connect()
+    if reason is None:
+        reasons = {_attribute(item): item.reason for item in client.list_runtime_blocks().blocks}
+        value = compat.normalise_value("v1", entry.key, entry.value)
+        reason = reasons.get(f"{entry.key}={value}", "")
+    response = client.block_runtime(attribute=entry, reason=reason)
     line = f"Blocked {attribute}, which affects {count(response.worker_count, 'worker')}."
     output.result(response, line, json=common.json)
 
 
 @app.command
 def unblock(attribute: str, /, *, common: Common = Common()) -> None:
-    """Lift a block.
+    """Remove a block.
 
     $ rewarm runtime unblock platform=kvm
 
     Args:
-        attribute: Its KEY=VALUE.
+        attribute: The block's KEY=VALUE.
     """
-    with common.connect() as client:
-        response = client.unblock_runtime(attribute=_entry(attribute))
+    response = common.connect().unblock_runtime(attribute=_parse_attribute(attribute))
     line = f"Unblocked {attribute}." if response.unblocked else f"No block on {attribute}."
     output.result(response, line, json=common.json)
 
 
 @app.command
 def blocks(*, flags: ListFlags = ListFlags()) -> None:
-    """List the blocks in force.
+    """List the active blocks.
 
     $ rewarm runtime blocks
     """
-    Listing("blocks", ("ATTRIBUTE", "SINCE", "REASON"), _block_row, _blocked).show(
-        flags, lambda client: client.list_runtime_blocks().blocks
-    )
+    listing = Listing("blocks", ("ATTRIBUTE", "SINCE", "REASON"), _block_row, _attribute)
+    listing.show(flags, lambda client: client.list_runtime_blocks().blocks)
 
 
 def _row(offered: pb.OfferedRuntime) -> tuple[output.Cell, ...]:
@@ -92,13 +86,13 @@ def _row(offered: pb.OfferedRuntime) -> tuple[output.Cell, ...]:
 
 
 def _block_row(block: pb.RuntimeBlock) -> tuple[str, ...]:
-    return _blocked(block), output.time(block.create_time), block.reason
+    return _attribute(block), output.format_time(block.create_time), block.reason
 
 
-def _blocked(block: pb.RuntimeBlock) -> str:
+def _attribute(block: pb.RuntimeBlock) -> str:
     return f"{block.attribute.key}={block.attribute.value}"
 
 
-def _entry(attribute: str) -> pb.AttributeEntry:
+def _parse_attribute(attribute: str) -> pb.AttributeEntry:
     ((key, value),) = units.parse_pairs("the attribute", [attribute]).items()
     return pb.AttributeEntry(key=key, value=value)

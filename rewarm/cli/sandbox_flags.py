@@ -16,42 +16,42 @@ from rewarm._setup_errors import SetupError, UsageError
 from rewarm._values.text import quote
 from rewarm.cli import inputs
 from rewarm.cli.lazy import pb
-from rewarm.cli.selectors import Selectors
+from rewarm.cli.selectors import SelectorFlags
 
 _MOUNT_MODES: tuple[list[str], ...] = [], ["ro"], ["rw"], ["shared"]
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Running:
+class SpecFlags:
     image: str = ""
     """An OCI image, such as python:3.13."""
     rootfs: Path | None = None
-    """Or a folder on the worker, under its --allow-path."""
+    """A root folder to use instead of an image. It must be under the worker's --allow-path."""
     sandbox_class: SandboxClass = "gvisor"
-    """The kind of sandbox."""
+    """The sandbox class."""
     env: Annotated[tuple[str, ...], Parameter(alias="-e")] = ()
-    """NAME passes that variable on; NAME=VALUE is for values that are no secret. Repeatable."""
+    """NAME passes your variable on. Use NAME=VALUE only if the value is no secret. Repeatable."""
     env_file: inputs.InputFile | None = None
     """A .env file of NAME=VALUE lines, or - for standard input."""
     mount: tuple[str, ...] = ()
-    """SOURCE:TARGET, from the worker. Add :ro, or :shared for a second writer. Repeatable."""
+    """Mount the worker's SOURCE:TARGET. Add :ro, or :shared for several writers. Repeatable."""
     workdir: str = ""
-    """Where the command runs."""
+    """The command's working directory."""
     shm_size: Bytes = 0
     """The size of /dev/shm. Default: 64Mi."""
     max_processes: Count = 0
-    """The most processes and threads at once. Default: 2048."""
+    """The maximum number of processes and threads. Default: 2048."""
     network: bool = False
-    """Open the public internet to it."""
+    """Give the sandbox access to the public internet."""
     port: tuple[Count, ...] = ()
     """Publish this TCP port, which needs no --network. Repeatable."""
     gpus: Count = 0
-    """Its number of GPUs."""
+    """The number of GPUs."""
     gpu_type: str = ""
-    """Their model."""
+    """The GPU model."""
     virtual_gpus: bool = False
-    """They are Thunder's virtual ones."""
+    """Use Thunder's virtual GPUs."""
 
     def spec(self, command: Sequence[str]) -> pb.SandboxSpec:
         env = parse_env(*inputs.read(self.env_file, "the env file")) if self.env_file else {}
@@ -60,11 +60,11 @@ class Running:
             rootfs=os.path.abspath(self.rootfs) if self.rootfs else "",  # noqa: PTH100
             command=command,
             sandbox_class=self.sandbox_class,
-            env=env | dict(map(_variable, self.env)),
+            env=env | dict(map(_parse_variable, self.env)),
             resources=pb.Resources(
                 gpu_count=self.gpus, gpu_type=self.gpu_type, gpu_virtualized=self.virtual_gpus
             ),
-            mounts=map(_mount, self.mount),
+            mounts=map(_parse_mount, self.mount),
             shm_size_bytes=self.shm_size,
             max_processes=self.max_processes,
             working_dir=self.workdir,
@@ -75,11 +75,11 @@ class Running:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class ResourceFlags:
     cpu: CpuMillis = 0
-    """Its CPUs: 2, 0.5 or 500m. Default: 0.5, or its snapshot's."""
+    """The sandbox's CPUs: 2, 0.5 or 500m. Default: 0.5, or its snapshot's."""
     memory: Bytes = 0
-    """Its memory: 512Mi or 2G. Default: 512Mi, or its snapshot's."""
+    """The sandbox's memory: 512Mi or 2G. Default: 512Mi, or its snapshot's."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
         if self.cpu:
@@ -90,12 +90,11 @@ class Limits:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Egress:
+class EgressFlags:
     allow_egress: tuple[str, ...] = ()
-    """Open this IPv4 range to it, such as 10.1.0.0/16. Repeatable."""
+    """Allow this IPv4 range, such as 10.1.0.0/16. Repeatable."""
     deny_egress: tuple[str, ...] = ()
-    """Close this range; the longest prefix wins. Repeatable. In a restore, either flag replaces
-    both of the snapshot's lists."""
+    """Deny this range; longest prefix wins. Repeatable. Either flag replaces a snapshot's lists."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
         if self.allow_egress or self.deny_egress:
@@ -104,17 +103,17 @@ class Egress:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Placing(Selectors):
+class PlacementFlags(SelectorFlags):
     worker: str = ""
-    """Only this worker."""
+    """Use only this worker."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
-        self.select(request)
+        self.apply_selectors(request)
         request.worker_id = self.worker
 
 
 def parse_env(text: str, source: str) -> dict[str, str]:
-    """A .env file, with its quotes and comments. Nothing in a value is expanded."""
+    """Parse a .env file, with its quotes and comments. Nothing in a value is expanded."""
     from dotenv.parser import parse_stream
 
     env = {}
@@ -128,24 +127,22 @@ def parse_env(text: str, source: str) -> dict[str, str]:
     return env
 
 
-def _variable(given: str) -> tuple[str, str]:
-    name, equals, value = given.partition("=")
+def _parse_variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
     if not equals and name not in os.environ:
         raise UsageError("--env names a variable that is not set here")
     value = value if equals else os.environ[name]
     if any("\ud800" <= char <= "\udfff" for char in value):
-        # The general error for that would quote it, and it may be a secret.
+        # The generic encoding error would quote the value, which may be a secret.
         raise UsageError(f"the value of {quote(name)} is not valid UTF-8")
     return name, value
 
 
-def _mount(given: str) -> pb.Mount:
-    match given.split(":"):
+def _parse_mount(text: str) -> pb.Mount:
+    match text.split(":"):
         case [source, target, *mode] if source and target and mode in _MOUNT_MODES:
             source = os.path.abspath(source)  # noqa: PTH100
             return pb.Mount(
                 source=source, target=target, read_only=mode == ["ro"], shared=mode == ["shared"]
             )
-    raise UsageError(
-        f"--mount takes SOURCE:TARGET, then perhaps :ro or :shared, not {quote(given)}"
-    )
+    raise UsageError(f"--mount takes SOURCE:TARGET[:ro|:rw|:shared], not {quote(text)}")

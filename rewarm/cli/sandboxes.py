@@ -16,9 +16,10 @@ from rewarm.cli import inputs, output, progress
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
-from rewarm.cli.sandbox_flags import Egress, Limits, Placing, Running
+from rewarm.cli.sandbox_flags import EgressFlags, PlacementFlags, ResourceFlags, SpecFlags
 
 app = noun("sandbox")
+_LaunchFlags = ResourceFlags | EgressFlags | PlacementFlags
 
 
 @app.command(usage="rewarm sandbox run [OPTIONS] SANDBOX_ID [-- COMMAND...]")
@@ -26,10 +27,10 @@ def run(
     sandbox_id: str,
     /,
     *command: str,
-    running: Running = Running(),
-    limits: Limits = Limits(),
-    egress: Egress = Egress(),
-    placing: Placing = Placing(),
+    spec: SpecFlags = SpecFlags(),
+    resources: ResourceFlags = ResourceFlags(),
+    egress: EgressFlags = EgressFlags(),
+    placement: PlacementFlags = PlacementFlags(),
     attach: bool = False,
     common: Common = Common(),
 ) -> None:
@@ -39,14 +40,11 @@ def run(
     $ rewarm sandbox run job --image alpine --cpu 0.5 --memory 2G --attach -- date
 
     Args:
-        command: After --: what to run in place of the image's entrypoint.
-        attach: Print its output until it ends, and exit as it does.
+        command: The command to run instead of the image's entrypoint. Put it after --.
+        attach: Print the sandbox's output until it ends, and exit with its status.
     """
-    request = pb.CreateSandboxRequest(sandbox_id=sandbox_id, spec=running.spec(command))
-    limits.apply_to(request)
-    egress.apply_to(request)
-    placing.apply_to(request)
-    _create(request, attach, common)
+    request = pb.CreateSandboxRequest(sandbox_id=sandbox_id, spec=spec.spec(command))
+    _create(request, (resources, egress, placement), attach, common)
 
 
 @app.command(usage="rewarm sandbox restore [OPTIONS] SNAPSHOT_ID [SANDBOX_ID]")
@@ -56,9 +54,9 @@ def restore(
     /,
     *,
     allow_cold_start: bool = False,
-    limits: Limits = Limits(),
-    egress: Egress = Egress(),
-    placing: Placing = Placing(),
+    resources: ResourceFlags = ResourceFlags(),
+    egress: EgressFlags = EgressFlags(),
+    placement: PlacementFlags = PlacementFlags(),
     attach: bool = False,
     common: Common = Common(),
 ) -> None:
@@ -68,18 +66,15 @@ def restore(
 
     Args:
         sandbox_id: The new sandbox's id. Default: one made from the snapshot's.
-        allow_cold_start: Start it afresh if no worker can restore it.
-        attach: Print its output until it ends, and exit as it does.
+        allow_cold_start: Start cold if no worker can restore the snapshot.
+        attach: Print the sandbox's output until it ends, and exit with its status.
     """
     request = pb.CreateSandboxRequest(
         sandbox_id=sandbox_id or f"{snapshot_id[:240]}-{os.urandom(3).hex()}",
         snapshot_id=snapshot_id,
         allow_cold_start=allow_cold_start,
     )
-    limits.apply_to(request)
-    egress.apply_to(request)
-    placing.apply_to(request)
-    _create(request, attach, common)
+    _create(request, (resources, egress, placement), attach, common)
 
 
 @app.command
@@ -93,16 +88,16 @@ def checkpoint(
     label: Pairs = (),
     common: Common = Common(),
 ) -> None:
-    """Save a sandbox as a snapshot. It ends once that is stored.
+    """Save a sandbox as a snapshot. The sandbox ends once the snapshot is stored.
 
     $ rewarm sandbox checkpoint web web-warm --ttl 7d
 
     Args:
-        leave_running: Let it carry on afterwards.
+        leave_running: Keep the sandbox running afterwards.
         ttl: How long to keep the snapshot, with a unit, such as 7d. Default: for ever.
         label: A label for the snapshot. Repeatable.
     """
-    with common.connect() as client, progress.showing(client, sandbox_id):
+    with common.connect() as client, progress.show(client, sandbox_id):
         response = client.with_options(timeout=clients.SLOW_TIMEOUT).checkpoint_sandbox(
             sandbox_id=sandbox_id,
             snapshot_id=snapshot_id,
@@ -113,23 +108,22 @@ def checkpoint(
     snapshot = response.snapshot
     where = f"on {snapshot.worker_id} alone" if snapshot.local_only else f"at {snapshot.location}"
     line = f"Snapshot {snapshot_id} ({units.format_bytes(snapshot.size_bytes)}) is {where}."
-    output.result(response, line + output.expiry(snapshot), json=common.json)
+    output.result(response, line + output.describe_expiry(snapshot), json=common.json)
 
 
 @app.command(name="exec", usage="rewarm sandbox exec [OPTIONS] SANDBOX_ID -- COMMAND...")
 def execute(sandbox_id: str, /, *command: str, common: Common = Common()) -> None:
-    """Run a command in a sandbox, and exit as it does.
+    """Run a command in a sandbox, and exit with its status.
 
     $ rewarm sandbox exec web -- ls -l /tmp
 
     Args:
-        command: After --: what to run. It gets no input, and no terminal.
+        command: The command to run, after --. It gets no input and no terminal.
     """
-    with common.connect() as client:
-        for answer in client.exec_sandbox(sandbox_id=sandbox_id, command=command):
-            _print([answer], common.json)
-            if answer.exit_code:
-                sys.exit(answer.exit_code)
+    for chunk in common.connect().exec_sandbox(sandbox_id=sandbox_id, command=command):
+        _print_output([chunk], common.json)
+        if chunk.exit_code:
+            sys.exit(chunk.exit_code)
 
 
 @app.command
@@ -140,38 +134,35 @@ def logs(
     follow: Annotated[bool, Parameter(alias="-f")] = False,
     common: Common = Common(),
 ) -> None:
-    """Print what a sandbox has written.
+    """Print a sandbox's output.
 
     $ rewarm sandbox logs web --follow
 
     Args:
-        follow: Go on until it ends.
+        follow: Keep printing until the sandbox ends.
     """
-    with common.connect() as client:
-        _print(client.stream_logs(sandbox_id=sandbox_id, follow=follow), common.json)
+    _print_output(common.connect().stream_logs(sandbox_id=sandbox_id, follow=follow), common.json)
 
 
 @app.command
 def stop(
     sandbox_id: str, /, *, grace_period: Seconds | None = None, common: Common = Common()
 ) -> None:
-    """End a sandbox.
+    """Stop a sandbox.
 
     $ rewarm sandbox stop web --grace-period 90s
 
     Args:
         grace_period: The time between SIGTERM and SIGKILL. Default: 10s.
     """
-    with common.connect() as client:
-        response = client.with_options(timeout=clients.SLOW_TIMEOUT).stop_sandbox(
-            sandbox_id=sandbox_id, grace_period=inputs.duration(grace_period)
-        )
-    known = response.HasField("sandbox")
-    line = (
-        f"Sandbox {sandbox_id}: {_state(response.sandbox)}."
-        if known
-        else f"No sandbox {sandbox_id}."
+    response = (
+        common.connect()
+        .with_options(timeout=clients.SLOW_TIMEOUT)
+        .stop_sandbox(sandbox_id=sandbox_id, grace_period=inputs.duration(grace_period))
     )
+    line = f"No sandbox {sandbox_id}."
+    if response.HasField("sandbox"):
+        line = f"Sandbox {sandbox_id}: {_state(response.sandbox)}."
     output.result(response, line, json=common.json)
 
 
@@ -181,36 +172,31 @@ def get(sandbox_id: str, /, *, common: Common = Common()) -> None:
 
     $ rewarm sandbox get web
     """
-    with common.connect() as client:
-        response = client.get_sandbox(sandbox_id=sandbox_id)
-    if common.json:
-        output.as_json(response)
-        return
+    response = common.connect().get_sandbox(sandbox_id=sandbox_id)
     sandbox = response.sandbox
-    output.fields(
-        [
-            ("sandbox", sandbox.sandbox_id),
-            ("uid", sandbox.uid),
-            ("generation", sandbox.generation or ""),
-            ("state", _state(sandbox)),
-            ("reason", sandbox.state_reason),
-            ("progress", progress.describe(sandbox.progress)),
-            ("worker", sandbox.worker_id),
-            ("start", _start(sandbox)),
-            ("restored from", sandbox.snapshot_id),
-            ("last snapshot", sandbox.last_snapshot_id),
-            ("source", sandbox.source),
-            ("command", sandbox.command_line),
-            ("cpus", units.format_cpus(sandbox.resources.cpu_millis)),
-            ("memory", units.format_bytes(sandbox.resources.memory_bytes)),
-            ("gpus", ", ".join(sandbox.gpu_ids) or sandbox.resources.gpu_count or ""),
-            ("ports", _ports(sandbox)),
-            ("runtime", sandbox.runtime_id),
-            ("created", output.time(sandbox.create_time)),
-            ("ended", output.time(sandbox.end_time)),
-            *(("warning", each) for each in sandbox.warnings),
-        ]
-    )
+    values: list[tuple[str, output.Cell]] = [
+        ("sandbox", sandbox.sandbox_id),
+        ("uid", sandbox.uid),
+        ("generation", sandbox.generation or ""),
+        ("state", _state(sandbox)),
+        ("reason", sandbox.state_reason),
+        ("progress", progress.describe(sandbox.progress)),
+        ("worker", sandbox.worker_id),
+        ("start", _describe_start(sandbox)),
+        ("restored from", sandbox.snapshot_id),
+        ("last snapshot", sandbox.last_snapshot_id),
+        ("source", sandbox.source),
+        ("command", sandbox.command_line),
+        ("cpus", units.format_cpus(sandbox.resources.cpu_millis)),
+        ("memory", units.format_bytes(sandbox.resources.memory_bytes)),
+        ("gpus", ", ".join(sandbox.gpu_ids) or sandbox.resources.gpu_count or ""),
+        ("ports", _ports(sandbox)),
+        ("runtime", sandbox.runtime_id),
+        ("created", output.format_time(sandbox.create_time)),
+        ("ended", output.format_time(sandbox.end_time)),
+        *(("warning", warning) for warning in sandbox.warnings),
+    ]
+    output.details(response, values, json=common.json)
 
 
 @app.command(name="list")
@@ -225,12 +211,12 @@ def list_sandboxes(
     $ rewarm sandbox list --worker gpu-3 --all --watch
 
     Args:
-        worker: Only this worker's.
-        include_ended: Also those that have ended.
+        worker: Only this worker's sandboxes.
+        include_ended: Include sandboxes that have ended.
     """
     headers = ("SANDBOX", "STATE", "WORKER", "START", "SOURCE", "PORTS", "NOTE")
     empty = "" if include_ended else "No sandboxes; try --all."
-    Listing("sandboxes", headers, _row, lambda each: each.sandbox_id, empty).show(
+    Listing("sandboxes", headers, _row, lambda sandbox: sandbox.sandbox_id, empty).show(
         flags,
         lambda client: client.iter_sandboxes(
             worker_id=worker, include_ended=include_ended, page_size=PAGE_SIZE
@@ -245,38 +231,44 @@ def _row(sandbox: pb.Sandbox) -> tuple[str, ...]:
     return sandbox.sandbox_id, _state(sandbox), *where, note
 
 
-def _create(request: pb.CreateSandboxRequest, attach: bool, common: Common) -> None:
-    with common.connect() as client:
-        with progress.showing(client, request.sandbox_id):
-            response = client.with_options(timeout=clients.SLOW_TIMEOUT).create_sandbox(request)
-        sandbox = response.sandbox
-        for warning in sandbox.warnings:
-            output.warn(f"Warning: {warning}.")
-        line = f"Started {sandbox.sandbox_id} on {sandbox.worker_id}: {_start(sandbox)}."
-        line += f" Ports: {_ports(sandbox)}" if sandbox.endpoints else ""
-        if not attach:
-            output.result(response, line, json=common.json)
-            return
-        output.warn(line)
-        try:
-            _print(client.stream_logs(sandbox_id=sandbox.sandbox_id, follow=True), common.json)
-        except KeyboardInterrupt:
-            output.warn(f"It runs on; `rewarm sandbox stop {sandbox.sandbox_id}` ends it.")
-            raise
-        ended = client.get_sandbox(sandbox_id=sandbox.sandbox_id).sandbox
+def _create(
+    request: pb.CreateSandboxRequest, flags: Iterable[_LaunchFlags], attach: bool, common: Common
+) -> None:
+    for group in flags:
+        group.apply_to(request)
+    client = common.connect()
+    with progress.show(client, request.sandbox_id):
+        response = client.with_options(timeout=clients.SLOW_TIMEOUT).create_sandbox(request)
+    sandbox = response.sandbox
+    for warning in sandbox.warnings:
+        output.warn(f"Warning: {warning}.")
+    line = f"Started {sandbox.sandbox_id} on {sandbox.worker_id}: {_describe_start(sandbox)}."
+    line += f" Ports: {_ports(sandbox)}" if sandbox.endpoints else ""
+    if not attach:
+        output.result(response, line, json=common.json)
+        return
+    output.warn(line)
+    try:
+        _print_output(client.stream_logs(sandbox_id=sandbox.sandbox_id, follow=True), common.json)
+    except KeyboardInterrupt:
+        output.warn(f"Still running; `rewarm sandbox stop {sandbox.sandbox_id}` stops it.")
+        raise
+    ended = client.get_sandbox(sandbox_id=sandbox.sandbox_id).sandbox
     if ended.state != pb.SANDBOX_STATE_EXITED or ended.state_reason:
         output.warn(f"Sandbox {ended.sandbox_id}: {_state(ended)}. {ended.state_reason}".strip())
     sys.exit(ended.exit_code if ended.HasField("exit_code") else 1)
 
 
-def _print(pieces: Iterable[pb.StreamLogsResponse | pb.ExecSandboxResponse], json: bool) -> None:
-    for piece in pieces:
+def _print_output(
+    chunks: Iterable[pb.StreamLogsResponse | pb.ExecSandboxResponse], json: bool
+) -> None:
+    for chunk in chunks:
         if json:
-            output.as_json(piece, one_line=True)
+            output.print_json(chunk, one_line=True)
             continue
-        if lost := getattr(piece, "lost_bytes", 0):
+        if lost := getattr(chunk, "lost_bytes", 0):
             output.warn(f"[{lost:,} bytes of output are missing here: the log did not keep them]")
-        for stream, content in ((sys.stdout, piece.stdout), (sys.stderr, piece.stderr)):
+        for stream, content in ((sys.stdout, chunk.stdout), (sys.stderr, chunk.stderr)):
             stream.buffer.write(content)
             stream.flush()
 
@@ -286,11 +278,11 @@ def _state(sandbox: pb.Sandbox) -> str:
     return f"{word} ({sandbox.exit_code})" if sandbox.HasField("exit_code") else word
 
 
-def _start(sandbox: pb.Sandbox) -> str:
+def _describe_start(sandbox: pb.Sandbox) -> str:
     if sandbox.cold_reason:
         return f"cold, because {sandbox.cold_reason}"
     return enum_word(pb.StartKind, sandbox.start)
 
 
 def _ports(sandbox: pb.Sandbox) -> str:
-    return ", ".join(f"{each.port} at {each.address}" for each in sandbox.endpoints)
+    return ", ".join(f"{endpoint.port} at {endpoint.address}" for endpoint in sandbox.endpoints)

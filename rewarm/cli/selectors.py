@@ -1,6 +1,6 @@
-"""The flags that narrow down the workers, in a query and in a launch alike."""
+"""The flags that select workers, in both queries and launches."""
 
-# No `from __future__ import annotations`: a subclass's module would have to resolve the fields.
+# `from __future__ import annotations` would make a subclass's module resolve these fields.
 from dataclasses import dataclass
 
 from rewarm._app.flags import Pairs
@@ -9,15 +9,15 @@ from rewarm.cli.lazy import pb
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selectors:
+class SelectorFlags:
     pool: str = ""
     """Only this pool's workers."""
     label: Pairs = ()
     """Only workers with this label. Repeatable."""
     exclude: tuple[str, ...] = ()
-    """Never this worker. Repeatable."""
+    """Exclude this worker. Repeatable."""
 
-    def select(
+    def apply_selectors(
         self,
         request: "pb.FindRestoreCandidatesRequest | pb.ReserveRequest | pb.CreateSandboxRequest",
     ) -> None:

@@ -36,21 +36,20 @@ def fleet(
     $ rewarm simulate fleet --workers 500
 
     Args:
-        workers: How many.
-        prefix: What their ids and pools start with.
+        workers: The number of workers.
+        prefix: The prefix of their ids and pools.
     """
     from rewarm._app import logs
     from rewarm._system import tasks
     from rewarm.simulate import fleet as simulated
 
     logs.configure("error")
-    with common.connect() as client:
-        # The workers would wait quietly for a server that is not there.
-        client.list_pools(page_size=1)
+    # Fail here if the server is down, since the workers would retry silently.
+    common.connect().list_pools(page_size=1)
     common = common.pinned()
 
     async def announce() -> None:
-        output.say(f"{count(workers, 'simulated worker')} registered. Ctrl-C removes them.")
+        output.echo(f"{count(workers, 'simulated worker')} registered. Ctrl-C removes them.")
 
     async def run(stop: asyncio.Event) -> None:
         requests = (simulated.worker(number, prefix) for number in range(workers))
@@ -70,18 +69,18 @@ def thunder(
     seed: int = 0,
     config: Path | None = None,
 ) -> None:
-    """Serve a stand-in for Thunder Compute's API and installer, until Ctrl-C.
+    """Simulate Thunder Compute's API and installer, until Ctrl-C.
 
-    It accepts the token in THUNDER_API_TOKEN, or else makes one up.
+    It accepts the token in THUNDER_API_TOKEN, or else generates one.
 
     $ rewarm simulate thunder --latency 200ms --fault-rate 0.2
 
     Args:
-        listen: A loopback address.
-        switch: A position for a behaviour that is unknown or can go wrong. Repeatable.
+        listen: The loopback address to listen on.
+        switch: Set the switch for an unknown behaviour or a failure. Repeatable.
         fault_rate: The share of API calls that fail, half of them after taking effect.
-        latency: The time before each answer.
-        seed: For the faults.
+        latency: The delay before each response.
+        seed: The random seed for the faults.
         config: A TOML file of settings.
     """
     from rewarm._system import tasks
@@ -89,19 +88,20 @@ def thunder(
 
     address = Address.parse(listen)
     if not address.is_loopback:
-        raise SetupError(f"{address} is not on loopback, and anyone could steer the simulator")
-    address, given = address.check_free(), os.environ.get("THUNDER_API_TOKEN", "").strip()
-    state = model.Thunder(given or f"tcapi_{os.urandom(8).hex()}", parse_pairs("--switch", switch))
+        raise SetupError(f"{address} is not on loopback, and anyone could control the simulator")
+    address, api_token = address.check_free(), os.environ.get("THUNDER_API_TOKEN", "").strip()
+    switches = parse_pairs("--switch", switch)
+    state = model.Thunder(api_token or f"tcapi_{os.urandom(8).hex()}", switches)
     url = f"http://{address}"
     simulator = server.Simulator(state, url, latency=latency, seed=seed)
     simulator.faults.replace(faults.random_faults(fault_rate), state.now())
 
     async def run(stop: asyncio.Event) -> None:
         async with server.serving(simulator, address):
-            token = "" if given else f" THUNDER_API_TOKEN={state.api_token}"
-            output.say("A simulated Thunder is serving. It has no real GPUs. Ctrl-C stops it.")
-            output.say(f"  For the server:  export THUNDER_API_URL={url}{token}")
-            output.say(f"  For an agent:    --thunder-installer {url}/install.sh")
+            token = "" if api_token else f" THUNDER_API_TOKEN={state.api_token}"
+            output.echo("A simulated Thunder is serving. It has no real GPUs. Ctrl-C stops it.")
+            output.echo(f"  For the server:  export THUNDER_API_URL={url}{token}")
+            output.echo(f"  For an agent:    --thunder-installer {url}/install.sh")
             await stop.wait()
 
     tasks.run_until_stopped(run)

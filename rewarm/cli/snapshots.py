@@ -10,7 +10,7 @@ from rewarm._values import units
 from rewarm._values.text import count, some
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common, noun
-from rewarm.cli.inputs import RuntimeChoice
+from rewarm.cli.inputs import RuntimeFlags
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 
@@ -24,7 +24,7 @@ def create(
     *,
     worker: str = "",
     sandbox: str = "",
-    choice: RuntimeChoice = RuntimeChoice(),
+    runtime_flags: RuntimeFlags = RuntimeFlags(),
     holder: tuple[str, ...] = (),
     local_only: bool = False,
     size: Bytes = 0,
@@ -40,29 +40,29 @@ def create(
 
     Args:
         worker: The worker that took it.
-        sandbox: The sandbox that it was taken of, whose own runtime is then the stamp.
+        sandbox: The sandbox that it was taken of. The snapshot is stamped with that one's runtime.
         holder: Another worker that holds a copy. Repeatable.
-        local_only: Only its holders can restore it.
-        size: Its size, such as 160Mi.
-        location: Where its files are.
-        label: A label. Repeatable.
-        ttl: How long to keep it, with a unit, such as 7d. Default: for ever.
+        local_only: Only the snapshot's holders can restore it.
+        size: The snapshot's size, such as 160Mi.
+        location: The location of the snapshot's files.
+        label: A label for the snapshot. Repeatable.
+        ttl: How long to keep the snapshot, with a unit, such as 7d. Default: for ever.
     """
-    with common.connect() as client:
-        response = client.create_snapshot(
-            snapshot_id=snapshot_id,
-            worker_id=worker,
-            sandbox_id=sandbox,
-            runtime=choice.resolve(client),
-            holder_worker_ids=holder,
-            local_only=local_only,
-            size_bytes=size,
-            location=location,
-            labels=units.parse_pairs("--label", label),
-            ttl=inputs.duration(ttl),
-        )
+    client = common.connect()
+    response = client.create_snapshot(
+        snapshot_id=snapshot_id,
+        worker_id=worker,
+        sandbox_id=sandbox,
+        runtime=runtime_flags.resolve(client),
+        holder_worker_ids=holder,
+        local_only=local_only,
+        size_bytes=size,
+        location=location,
+        labels=units.parse_pairs("--label", label),
+        ttl=inputs.duration(ttl),
+    )
     line = f"Snapshot {snapshot_id} needs runtime {response.snapshot.runtime_id}."
-    output.result(response, line + output.expiry(response.snapshot), json=common.json)
+    output.result(response, line + output.describe_expiry(response.snapshot), json=common.json)
 
 
 @app.command
@@ -71,27 +71,22 @@ def get(snapshot_id: str, /, *, common: Common = Common()) -> None:
 
     $ rewarm snapshot get web-warm
     """
-    with common.connect() as client:
-        response = client.get_snapshot(snapshot_id=snapshot_id)
-    if common.json:
-        output.as_json(response)
-        return
+    response = common.connect().get_snapshot(snapshot_id=snapshot_id)
     snapshot = response.snapshot
-    output.fields(
-        [
-            ("snapshot", snapshot.snapshot_id),
-            ("size", units.format_bytes(snapshot.size_bytes)),
-            ("location", snapshot.location),
-            ("holders", _holders(snapshot, 1000)),
-            ("taken by", snapshot.worker_id),
-            ("taken of", snapshot.sandbox_id),
-            ("labels", output.pairs(snapshot.labels)),
-            ("created", output.time(snapshot.create_time)),
-            ("expires", output.time(snapshot.expire_time)),
-            ("runtime", snapshot.runtime_id),
-            *output.runtime_fields(snapshot.runtime),
-        ]
-    )
+    values = [
+        ("snapshot", snapshot.snapshot_id),
+        ("size", units.format_bytes(snapshot.size_bytes)),
+        ("location", snapshot.location),
+        ("holders", _holders(snapshot, 1000)),
+        ("taken by", snapshot.worker_id),
+        ("taken of", snapshot.sandbox_id),
+        ("labels", output.format_labels(snapshot.labels)),
+        ("created", output.format_time(snapshot.create_time)),
+        ("expires", output.format_time(snapshot.expire_time)),
+        ("runtime", snapshot.runtime_id),
+        *output.runtime_fields(snapshot.runtime),
+    ]
+    output.details(response, values, json=common.json)
 
 
 @app.command(name="list")
@@ -103,32 +98,31 @@ def list_snapshots(
     $ rewarm snapshot list --runtime-id 3f9a0c1d2e4b5a697887 --limit 0
 
     Args:
-        runtime_id: Only those that need this runtime.
-        limit: The most to list; 0 for all.
+        runtime_id: Only snapshots that need this runtime.
+        limit: The most snapshots to list; 0 for all.
     """
 
     def fetch(client: clients.Client) -> list[pb.Snapshot]:
-        every = client.iter_snapshots(runtime_id=runtime_id, page_size=PAGE_SIZE)
-        found = list(islice(every, limit or None))
-        if next(every, None):
+        snapshots = client.iter_snapshots(runtime_id=runtime_id, page_size=PAGE_SIZE)
+        listed = list(islice(snapshots, limit or None))
+        if next(snapshots, None):
             if flags.watch:
-                # One that a newcomer pushed past the limit would pass for removed.
+                # A snapshot that a new one pushed past the limit would be shown as removed.
                 raise SetupError(f"there are more than {limit:,} to watch; raise --limit")
             output.warn(f"Only the first {limit:,} are listed; --limit 0 lists all.")
-        return found
+        return listed
 
     headers = ("SNAPSHOT", "RUNTIME", "SIZE", "HOLDERS", "CREATED", "EXPIRES")
-    Listing("snapshots", headers, _row, lambda each: each.snapshot_id).show(flags, fetch)
+    Listing("snapshots", headers, _row, lambda item: item.snapshot_id).show(flags, fetch)
 
 
 @app.command
 def delete(snapshot_id: str, /, *, common: Common = Common()) -> None:
-    """Remove a snapshot from the catalogue, and delete the files that a worker took.
+    """Remove a snapshot from the catalogue, and delete its files if a worker took it.
 
     $ rewarm snapshot delete web-warm
     """
-    with common.connect() as client:
-        response = client.delete_snapshot(snapshot_id=snapshot_id)
+    response = common.connect().delete_snapshot(snapshot_id=snapshot_id)
     line = f"Deleted snapshot {snapshot_id}." if response.deleted else f"No snapshot {snapshot_id}."
     output.result(response, line, json=common.json)
 
@@ -147,29 +141,27 @@ def holders(
     $ rewarm snapshot holders web-warm --add gpu-4 --remove gpu-3
 
     Args:
-        add: A worker that now does. Repeatable.
-        remove: One that no longer does. Repeatable.
+        add: A worker that has gained a copy. Repeatable.
+        remove: A worker that has lost its copy. Repeatable.
     """
-    with common.connect() as client:
-        response = client.update_snapshot_holders(
-            snapshot_id=snapshot_id, add_worker_ids=add, remove_worker_ids=remove
-        )
+    response = common.connect().update_snapshot_holders(
+        snapshot_id=snapshot_id, add_worker_ids=add, remove_worker_ids=remove
+    )
     line = f"Holders of {snapshot_id}: {_holders(response.snapshot, 20) or 'none'}."
     output.result(response, line, json=common.json)
 
 
 @app.command
 def reindex(*, common: Common = Common()) -> None:
-    """Rebuild the catalogue from the manifests that workers can read, as after a lost Redis.
+    """Rebuild the catalogue from the manifests that workers can read, after Redis has lost it.
 
     It also removes the snapshots whose files are marked as deleted.
 
     $ rewarm snapshot reindex
     """
-    with common.connect() as client:
-        response = client.with_options(timeout=clients.SLOW_TIMEOUT).reindex_snapshots()
-    added, asked = count(response.added_count, "snapshot"), count(response.worker_count, "worker")
-    line = f"Entered {added} and removed {response.removed_count:,}, from {asked}."
+    response = common.connect().with_options(timeout=clients.SLOW_TIMEOUT).reindex_snapshots()
+    added, workers = count(response.added_count, "snapshot"), count(response.worker_count, "worker")
+    line = f"Entered {added} and removed {response.removed_count:,}, from {workers}."
     output.result(response, line, json=common.json)
     for problem in response.problems:
         output.warn(problem)
@@ -179,8 +171,8 @@ def reindex(*, common: Common = Common()) -> None:
 
 def _row(snapshot: pb.Snapshot) -> tuple[str, ...]:
     size = units.format_bytes(snapshot.size_bytes)
-    life = output.time(snapshot.create_time), output.time(snapshot.expire_time)
-    return snapshot.snapshot_id, snapshot.runtime_id, size, _holders(snapshot, 3), *life
+    times = output.format_time(snapshot.create_time), output.format_time(snapshot.expire_time)
+    return snapshot.snapshot_id, snapshot.runtime_id, size, _holders(snapshot, 3), *times
 
 
 def _holders(snapshot: pb.Snapshot, limit: int) -> str:

@@ -1,4 +1,4 @@
-"""rewarm store. An export is gzipped lines of JSON: a StoredRecords each, and then their count."""
+"""rewarm store. An export is gzipped JSON lines: StoredRecords messages, then the record count."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from rewarm.cli import output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import files, json_format, pb
 
-# The last of the store's formats that changed the fields of StoredRecords.
+# This is the last store format that changed the fields of StoredRecords.
 _FORMAT = 2
 
 app = noun("store")
@@ -23,7 +23,7 @@ app = noun("store")
 
 @app.command
 def export(file: Path, /, *, force: bool = False, common: Common = Common()) -> None:
-    """Write all that is stored, in every namespace, to a file. It holds secrets.
+    """Export the whole store, with every namespace, to a file. The file holds secrets.
 
     $ rewarm store export backup.jsonl.gz
 
@@ -31,16 +31,16 @@ def export(file: Path, /, *, force: bool = False, common: Common = Common()) -> 
         force: Overwrite the file if it exists.
     """
     if not force and os.path.isfile(files.expanded(file)):  # noqa: PTH113
-        raise SetupError(f"{file} exists; name another file, or say --force to overwrite it")
+        raise SetupError(f"{file} exists; name another file, or pass --force to overwrite it")
     total = 0
     with (
         common.connect() as client,
-        files.writing(file, files.SECRET) as raw,
+        files.open_atomic(file, files.SECRET) as raw,
         gzip.open(raw, "wt", compresslevel=1) as stream,
     ):
-        for answer in client.export_store():
-            print(json.dumps(output.as_dict(answer.records)), file=stream)
-            total += len(answer.records.records)
+        for response in client.export_store():
+            print(json.dumps(output.to_dict(response.records)), file=stream)
+            total += len(response.records.records)
         print(total, file=stream)
     output.result({"record_count": total}, f"Exported {count(total, 'record')}.", json=common.json)
 
@@ -54,21 +54,18 @@ def import_store(file: Path, /, *, force: bool = False, common: Common = Common(
     Args:
         force: Also add what this store has deleted since the export, except revoked tokens.
     """
-    # Read through once first, so that a damaged file changes nothing.
+    # Read the whole file first, so that a damaged one changes nothing.
     for _ in _read(file):
         pass
     total = pb.ImportStoreResponse()
-    with common.connect() as client:
-        for records in _read(file):
-            if force:
-                records.ClearField("export_id")
-            answer = client.with_options(retry=True).import_store(records=records)
-            total.added_count += answer.added_count
-            total.skipped_count += answer.skipped_count
+    for records in _read(file):
+        if force:
+            records.ClearField("export_id")
+        response = common.connect().with_options(retry=True).import_store(records=records)
+        total.added_count += response.added_count
+        total.skipped_count += response.skipped_count
     added = count(total.added_count, "record")
-    line = (
-        f"Imported {added}; {total.skipped_count:,} were there already, or have been deleted since."
-    )
+    line = f"Imported {added}; {total.skipped_count:,} were there already, or were deleted since."
     output.result(total, line, json=common.json)
 
 
@@ -89,11 +86,11 @@ def _read(file: Path) -> Iterator[pb.StoredRecords]:
 
 
 def _parse(fields: dict[str, object], file: Path) -> pb.StoredRecords:
-    """The server judges the format, but would never see the fields that are unknown here."""
+    """Parse one line. A newer format is reported here, as its fields cannot reach the server."""
     try:
         return json_format.ParseDict(fields, pb.StoredRecords())
     except json_format.ParseError:
-        if isinstance(found := fields.get("format"), int) and found > _FORMAT:
-            message = f"{file} has format {found}, and this program reads up to {_FORMAT}"
+        if isinstance(version := fields.get("format"), int) and version > _FORMAT:
+            message = f"{file} has format {version}, and this program reads up to {_FORMAT}"
             raise SetupError(f"{message}: upgrade Rewarm") from None
         raise

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from rewarm._values.text import count, enum_word, some
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
@@ -11,13 +9,14 @@ from rewarm.cli.lazy import errors, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 
 app = noun("thunder")
+_ZONE_HEADERS = ("ZONE", "ID", "HOSTS", "CLIENTS", "GPUS IN USE", "UNACCOUNTED")
 
 
 @app.command(name="list")
 def list_all(*, flags: ListFlags = ListFlags()) -> None:
     """Show each zone's GPUs, the enrollments, and the pending revocations.
 
-    A watch follows the enrollments alone, and so never calls Thunder.
+    --watch shows only the enrollments, and never calls Thunder.
 
     $ rewarm thunder list
     """
@@ -26,48 +25,34 @@ def list_all(*, flags: ListFlags = ListFlags()) -> None:
     if flags.watch:
         listing.show(flags, lambda client: client.iter_enrollments(page_size=PAGE_SIZE))
         return
-    with flags.connect() as client:
-        enrollments = list(client.iter_enrollments(page_size=PAGE_SIZE))
-        zones, failure = pb.ListZonesResponse(), None
-        try:
-            zones = client.with_options(timeout=10).list_zones()
-        except errors.RewarmError as error:
-            # When Thunder is failing, the pending revocations are what one has come to see.
-            failure = error
+    client = flags.connect()
+    enrollments = list(client.iter_enrollments(page_size=PAGE_SIZE))
+    zones, failure = pb.ListZonesResponse(), None
+    try:
+        zones = client.with_options(timeout=10).list_zones()
+    except errors.RewarmError as error:
+        # Still list the enrollments: pending revocations matter most when Thunder is failing.
+        failure = error
     if flags.json:
-        output.as_json(output.as_dict(zones) | {"enrollments": enrollments})
+        output.print_json(output.to_dict(zones) | {"enrollments": enrollments})
     else:
         if not failure:
-            _show_zones(zones.zones)
+            output.table(_ZONE_HEADERS, map(_zone_row, zones.zones), "No zones.")
+            output.echo()
         listing.print(enrollments)
-        if pending := sum(each.state == pb.ENROLLMENT_STATE_REVOKING for each in enrollments):
+        if pending := sum(item.state == pb.ENROLLMENT_STATE_REVOKING for item in enrollments):
             output.warn(f"{count(pending, 'revocation')} pending.")
     if failure:
         raise failure
 
 
-def _show_zones(zones: Sequence[pb.Zone]) -> None:
-    def gpus(zone: pb.Zone) -> str:
-        types = sorted({*zone.gpus, *zone.gpus_in_use})
-        return ", ".join(
-            f"{zone.gpus_in_use.get(each, 0)}/{zone.gpus.get(each, 0)} {each}" for each in types
-        )
-
-    rows = (
-        (
-            each.name,
-            each.zone_id,
-            each.host_count,
-            each.client_count,
-            gpus(each),
-            some(each.unaccounted_ids, 5),
-        )
-        for each in zones
+def _zone_row(zone: pb.Zone) -> tuple[output.Cell, ...]:
+    gpus = ", ".join(
+        f"{zone.gpus_in_use.get(model, 0)}/{zone.gpus.get(model, 0)} {model}"
+        for model in sorted({*zone.gpus, *zone.gpus_in_use})
     )
-    output.table(
-        ("ZONE", "ID", "HOSTS", "CLIENTS", "GPUS IN USE", "UNACCOUNTED"), rows, "No zones."
-    )
-    output.say("")
+    unaccounted = some(zone.unaccounted_ids, 5)
+    return zone.name, zone.zone_id, zone.host_count, zone.client_count, gpus, unaccounted
 
 
 def _row(enrollment: pb.Enrollment) -> tuple[str, ...]:
@@ -84,26 +69,23 @@ def _owner(enrollment: pb.Enrollment) -> str:
 
 
 def _key(enrollment: pb.Enrollment) -> tuple[str, ...]:
-    """A stray that is being revoked may have no token, or no owner."""
+    """Identify an enrollment. An orphan that is being revoked may lack a token or an owner."""
     return _owner(enrollment), enrollment.enrollment_token_id, enrollment.member_id
 
 
 @app.command
 def check(*, common: Common = Common()) -> None:
-    """Try the server's API token and its scopes against Thunder. Creates nothing.
+    """Check the server's API token and its scopes against Thunder. This creates nothing.
 
     $ rewarm thunder check
     """
-    with common.connect() as client:
-        response = client.check_thunder()
+    response = common.connect().check_thunder()
     if common.json:
-        output.as_json(response)
+        output.print_json(response)
     else:
-        output.table(
-            ("SCOPE", "RESULT"), ((each.scope, each.problem or "ok") for each in response.checks)
-        )
-        output.warn("zones:create cannot be tried without making a zone.")
-    if failed := sum(bool(each.problem) for each in response.checks):
-        raise errors.FailedPrecondition(
-            "CHECK_FAILED", f"{count(failed, 'check')} failed at {response.central_url}"
-        )
+        rows = ((item.scope, item.problem or "ok") for item in response.checks)
+        output.table(("SCOPE", "RESULT"), rows)
+        output.warn("zones:create cannot be checked without creating a zone.")
+    if failed := sum(bool(item.problem) for item in response.checks):
+        message = f"{count(failed, 'check')} failed at {response.central_url}"
+        raise errors.FailedPrecondition("CHECK_FAILED", message)

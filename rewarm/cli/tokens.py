@@ -28,40 +28,40 @@ def issue(
     out: Path | None = None,
     common: Common = Common(),
 ) -> None:
-    """Make a token, and print its secret. It cannot be had again.
+    """Issue a token, and print its secret. The secret cannot be shown again.
 
     $ rewarm token issue viewer --ttl 30d
     $ rewarm token issue worker --pool gpu --out worker.token
 
     Args:
-        role: What it may do.
+        role: The token's role.
         pool: The pool that a worker or agent token is confined to.
-        subject_id: The one worker or machine id that it is confined to.
-        description: What it is for.
-        ttl: How long it works, such as 30d. Default: for ever.
+        subject_id: The one worker or machine id that the token is confined to.
+        description: A note on what the token is for.
+        ttl: How long the token is valid, such as 30d. Default: for ever.
         out: Write the secret to this file, with mode 0600, instead.
     """
-    with common.connect() as client:
-        response = client.issue_token(
-            role=pb.Role.Value(f"ROLE_{role.upper()}"),
-            pool=pool,
-            subject_id=subject_id,
-            description=description,
-            ttl=inputs.duration(ttl),
-        )
-        if out:
-            try:
-                files.write_text(out, response.secret + "\n", files.SECRET)
-            except SetupError:
-                client.revoke_token(token_id=response.token.token_id)
-                raise
-            response.secret = ""
+    client = common.connect()
+    response = client.issue_token(
+        role=pb.Role.Value(f"ROLE_{role.upper()}"),
+        pool=pool,
+        subject_id=subject_id,
+        description=description,
+        ttl=inputs.duration(ttl),
+    )
+    if out:
+        try:
+            files.write_text(out, response.secret + "\n", files.SECRET)
+        except SetupError:
+            client.revoke_token(token_id=response.token.token_id)
+            raise
+        response.secret = ""
     if common.json:
-        output.as_json(response)
+        output.print_json(response)
         return
     output.warn(f"Issued {role} token {response.token.token_id}.")
     if not out:
-        output.say(response.secret)
+        output.echo(response.secret)
 
 
 @app.command(name="list")
@@ -71,23 +71,21 @@ def list_tokens(*, flags: ListFlags = ListFlags()) -> None:
     $ rewarm token list
     """
     headers = ("TOKEN", "ROLE", "POOL", "SUBJECT", "EXPIRES", "DESCRIPTION")
-    Listing("tokens", headers, _row, lambda each: each.token_id).show(
-        flags, lambda client: client.iter_tokens(page_size=PAGE_SIZE)
-    )
+    listing = Listing("tokens", headers, _row, lambda token: token.token_id)
+    listing.show(flags, lambda client: client.iter_tokens(page_size=PAGE_SIZE))
 
 
 @app.command
 def revoke(token_id: str, /, *, common: Common = Common()) -> None:
-    """End a token, and its open streams.
+    """Revoke a token, and end its open streams.
 
     $ rewarm token revoke 5d41402abc4b2a76
     """
-    with common.connect() as client:
-        response = client.revoke_token(token_id=token_id)
+    response = common.connect().revoke_token(token_id=token_id)
     line = f"Revoked token {token_id}." if response.revoked else f"No token {token_id}."
     output.result(response, line, json=common.json)
 
 
 def _row(token: pb.Token) -> tuple[str, ...]:
-    role, expiry = enum_word(pb.Role, token.role), output.time(token.expire_time)
+    role, expiry = enum_word(pb.Role, token.role), output.format_time(token.expire_time)
     return token.token_id, role, token.pool, token.subject_id, expiry, token.description

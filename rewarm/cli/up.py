@@ -16,9 +16,9 @@ from rewarm._values.addresses import DEFAULT_ADDRESS
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     listen: str = DEFAULT_ADDRESS
-    """A loopback address for the server."""
+    """The server's loopback address."""
     http_listen: str | None = None
-    """A loopback address for its status page and metrics."""
+    """A loopback address for the status page and metrics."""
     data_dir: Path | None = None
     """The folder for the store, the tokens and the logs. Default: your state folder."""
     demo: bool = False
@@ -28,7 +28,7 @@ class Settings:
     redis_disposable: bool = False
     """Accept a Redis with neither an append-only file nor a replica, whose data may be lost."""
     allow_plaintext: bool = False
-    """Go without TLS although that Redis is not on loopback."""
+    """Allow plaintext although Redis is not on loopback."""
     lease_ttl: Seconds | None = None
     """The time without a heartbeat before a worker is LOST. Default: 30s."""
     runsc: Path | None = None
@@ -38,9 +38,9 @@ class Settings:
     snapshot_store: str | None = None
     """file:///FOLDER or s3://BUCKET/PREFIX. Default: snapshots stay on the worker."""
     deployment: str | None = None
-    """A name that no other installation on its Thunder account has. Required with Thunder."""
+    """A name that is unique among the installations on a Thunder account. Required with Thunder."""
     no_auth: bool = False
-    """Need no tokens."""
+    """Turn off authentication."""
     config: Path | None = None
     """A TOML file of settings."""
 
@@ -52,6 +52,6 @@ def up(*, settings: Annotated[Settings, SETTING] = Settings()) -> None:
     $ rewarm up --allow-path /srv/rootfs
     """
     program.hide_password("--redis-url", settings.redis_url)
-    from rewarm.cli import site
+    from rewarm.cli import supervisor
 
-    site.run(settings)
+    supervisor.run(settings)

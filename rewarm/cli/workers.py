@@ -15,32 +15,33 @@ from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing, Update
 from rewarm.cli.output import Cell
 
 app = noun("worker")
+_STATE_STYLES: dict[str, output.Style] = {"ready": "good", "lost": "bad"}
 
 
 @app.command(name="list")
 def list_workers(*, pool: str = "", flags: ListFlags = ListFlags()) -> None:
-    """List workers, with their free room.
+    """List workers, with their free capacity.
 
-    A watch shows why a worker is not ready instead, since room changes with every sandbox.
+    --watch shows why a worker is not ready instead, since capacity changes with every sandbox.
 
     $ rewarm worker list --pool gpu
     $ rewarm worker list --watch --json
 
     Args:
-        pool: Only this pool's.
+        pool: Only this pool's workers.
     """
     headers, key = ("WORKER", "STATE", "POOL", "CLASS", "RUNTIME"), attrgetter("worker_id")
     if flags.watch:
         listing = Listing("workers", (*headers, "REASON"), _watched_row, key)
-        listing.watch(flags, lambda client: _updates(client, pool))
+        listing.watch(flags, lambda client: _stream_updates(client, pool))
         return
-    with flags.connect() as client:
-        workers = list(client.iter_workers(pool=pool, page_size=PAGE_SIZE))
-        is_paused = client.get_fleet_summary().purge_paused
+    client = flags.connect()
+    workers = list(client.iter_workers(pool=pool, page_size=PAGE_SIZE))
+    is_paused = client.get_fleet_summary().purge_paused
     listing = Listing("workers", (*headers, "FREE CPUS", "FREE MEMORY", "SANDBOXES"), _row, key)
     listing.print(workers, json=flags.json)
     if is_paused:
-        output.warn("Purging is paused, since much of the fleet fell silent at once.")
+        output.warn("Purging is paused, since many workers stopped sending heartbeats at once.")
 
 
 @app.command
@@ -49,13 +50,9 @@ def get(worker_id: str, /, *, common: Common = Common()) -> None:
 
     $ rewarm worker get gpu-3
     """
-    with common.connect() as client:
-        response = client.get_worker(worker_id=worker_id)
-    if common.json:
-        output.as_json(response)
-        return
+    response = common.connect().get_worker(worker_id=worker_id)
     worker = response.worker
-    shown: list[tuple[str, Cell]] = [
+    values: list[tuple[str, Cell]] = [
         ("worker", worker.worker_id),
         ("state", _state(worker)),
         ("reason", _reason(worker)),
@@ -64,28 +61,27 @@ def get(worker_id: str, /, *, common: Common = Common()) -> None:
         ("address", worker.address),
         ("machine", worker.machine_id),
         ("instance", worker.instance_id),
-        ("registered", output.time(worker.register_time)),
+        ("registered", output.format_time(worker.register_time)),
         ("revision", worker.revision),
-        ("labels", output.pairs(worker.labels)),
-        *zip(("free CPUs", "free memory", "sandboxes"), _room(worker), strict=True),
+        ("labels", output.format_labels(worker.labels)),
+        *zip(("free CPUs", "free memory", "sandboxes"), _capacity(worker), strict=True),
         ("free GPUs", _gpus(worker)),
         ("default runtime", worker.default_runtime_id),
         *output.runtime_fields(worker.default_runtime),
     ]
     restorable = zip(worker.restorable_runtime_ids, worker.restorable_runtimes, strict=True)
     for runtime_id, runtime in restorable:
-        shown += [("restorable runtime", runtime_id), *output.runtime_fields(runtime)]
-    output.fields(shown)
+        values += [("restorable runtime", runtime_id), *output.runtime_fields(runtime)]
+    output.details(response, values, json=common.json)
 
 
 @app.command
 def delete(worker_id: str, /, *, common: Common = Common()) -> None:
-    """Remove a worker and its reservations. One that still runs registers again.
+    """Remove a worker and its reservations. If it is still running, it registers again.
 
     $ rewarm worker delete gpu-3
     """
-    with common.connect() as client:
-        response = client.delete_worker(worker_id=worker_id)
+    response = common.connect().delete_worker(worker_id=worker_id)
     line = f"Deleted worker {worker_id}." if response.deleted else f"No worker {worker_id}."
     output.result(response, line, json=common.json)
 
@@ -99,24 +95,24 @@ def drain(
     reason: str | None = None,
     common: Common = Common(),
 ) -> None:
-    """Place nothing more on a worker or a pool. Running sandboxes stay.
+    """Stop placing sandboxes on a worker or a pool. Running sandboxes stay.
 
     $ rewarm worker drain gpu-3 --reason "new disk"
     $ rewarm worker drain --pool gpu
 
     Args:
         pool: Drain this pool instead of one worker.
-        reason: Why; shown with each rejection. Default: that of the drain in force.
+        reason: The reason, shown with each rejection. Default: the existing drain's.
     """
-    _check_one(worker_id, pool)
-    with common.connect() as client:
-        if reason is None:
-            in_force = client.iter_drains(page_size=PAGE_SIZE)
-            reasons = {(each.worker_id, each.pool): each.reason for each in in_force}
-            reason = reasons.get((worker_id, pool), "")
-        response = client.drain_worker(worker_id=worker_id, pool=pool, reason=reason)
-    what = f"pool {pool} ({count(response.worker_count, 'worker')})" if pool else worker_id
-    output.result(response, f"Drained {what}.", json=common.json)
+    _check_target(worker_id, pool)
+    client = common.connect()
+    if reason is None:
+        existing = client.iter_drains(page_size=PAGE_SIZE)
+        reasons = {(item.worker_id, item.pool): item.reason for item in existing}
+        reason = reasons.get((worker_id, pool), "")
+    response = client.drain_worker(worker_id=worker_id, pool=pool, reason=reason)
+    target = f"pool {pool} ({count(response.worker_count, 'worker')})" if pool else worker_id
+    output.result(response, f"Drained {target}.", json=common.json)
 
 
 @app.command
@@ -128,58 +124,56 @@ def resume(
     reason: str = "",
     common: Common = Common(),
 ) -> None:
-    """Lift the drain of a worker or a pool.
+    """Remove the drain from a worker or a pool.
 
     $ rewarm worker resume gpu-3
 
     Args:
         pool: Resume this pool instead of one worker.
-        reason: Why, for the audit log.
+        reason: The reason, for the audit log.
     """
-    _check_one(worker_id, pool)
-    with common.connect() as client:
-        response = client.resume_worker(worker_id=worker_id, pool=pool, reason=reason)
-    what = f"pool {pool}" if pool else worker_id
-    absent = f"No drain of its own on {what}; see `rewarm worker drains`."
-    output.result(response, f"Resumed {what}." if response.resumed else absent, json=common.json)
+    _check_target(worker_id, pool)
+    response = common.connect().resume_worker(worker_id=worker_id, pool=pool, reason=reason)
+    target = f"pool {pool}" if pool else worker_id
+    absent = f"No drain of its own on {target}; see `rewarm worker drains`."
+    output.result(response, f"Resumed {target}." if response.resumed else absent, json=common.json)
 
 
 @app.command
 def drains(*, flags: ListFlags = ListFlags()) -> None:
-    """List the drains in force.
+    """List the active drains.
 
     $ rewarm worker drains
     """
     headers = ("WORKER", "POOL", "SINCE", "REASON")
-    Listing("drains", headers, _drain_row, attrgetter("worker_id", "pool")).show(
-        flags, lambda client: client.iter_drains(page_size=PAGE_SIZE)
-    )
+    listing = Listing("drains", headers, _drain_row, attrgetter("worker_id", "pool"))
+    listing.show(flags, lambda client: client.iter_drains(page_size=PAGE_SIZE))
 
 
-def _check_one(worker_id: str, pool: str) -> None:
+def _check_target(worker_id: str, pool: str) -> None:
     if bool(worker_id) == bool(pool):
         raise UsageError("name either a worker, or a pool with --pool")
 
 
-def _updates(client: clients.Client, pool: str) -> Iterator[Update[pb.Worker]]:
-    """From the server's own watch, since a large fleet is too much to fetch again and again."""
+def _stream_updates(client: clients.Client, pool: str) -> Iterator[Update[pb.Worker]]:
+    """Yield updates from the server's stream, since a large fleet is too costly to poll."""
 
     def is_listed(change: pb.WorkerChange) -> bool:
         return not change.deleted and pool in ("", change.worker.pool)
 
-    stream, first = client.watch_workers(), list[pb.Worker]()
+    stream, initial = client.watch_workers(), list[pb.Worker]()
     for message in stream:
-        first += (change.worker for change in message.changes if is_listed(change))
+        initial += (change.worker for change in message.changes if is_listed(change))
         if message.synced:
             break
-    yield Update(first)
+    yield Update(initial)
     for message in stream:
         for change in message.changes:
             yield Update([change.worker], []) if is_listed(change) else Update([], [change.worker])
 
 
 def _row(worker: pb.Worker) -> tuple[Cell, ...]:
-    return *_identity(worker), *_room(worker)
+    return *_identity(worker), *_capacity(worker)
 
 
 def _watched_row(worker: pb.Worker) -> tuple[Cell, ...]:
@@ -187,7 +181,7 @@ def _watched_row(worker: pb.Worker) -> tuple[Cell, ...]:
 
 
 def _drain_row(drain: pb.Drain) -> tuple[Cell, ...]:
-    return drain.worker_id, drain.pool, output.time(drain.create_time), drain.reason
+    return drain.worker_id, drain.pool, output.format_time(drain.create_time), drain.reason
 
 
 def _identity(worker: pb.Worker) -> tuple[Cell, ...]:
@@ -202,12 +196,10 @@ def _reason(worker: pb.Worker) -> str:
 
 def _state(worker: pb.Worker) -> Cell:
     word = enum_word(pb.WorkerState, worker.state)
-    return output.Styled(
-        word, "good" if word == "ready" else "bad" if word == "lost" else "doubtful"
-    )
+    return output.Styled(word, _STATE_STYLES.get(word, "warning"))
 
 
-def _room(worker: pb.Worker) -> tuple[str, str, str]:
+def _capacity(worker: pb.Worker) -> tuple[str, str, str]:
     free, total = worker.free, worker.capacity
     return (
         f"{format_cpus(free.cpu_millis)}/{format_cpus(total.cpu_millis)}",
@@ -218,5 +210,7 @@ def _room(worker: pb.Worker) -> tuple[str, str, str]:
 
 def _gpus(worker: pb.Worker) -> str:
     total = worker.capacity
-    own = [f"{worker.free.gpu_count}/{total.gpu_count} {total.gpu_type}"] if total.gpu_count else []
-    return ", ".join(own + ["can attach virtual ones"] * total.gpu_virtualized)
+    physical = f"{worker.free.gpu_count}/{total.gpu_count} {total.gpu_type}"
+    return ", ".join(
+        [physical] * bool(total.gpu_count) + ["can attach virtual GPUs"] * total.gpu_virtualized
+    )

@@ -1,24 +1,24 @@
-"""The API as methods. The protos document each RPC and field."""
+"""One method for each RPC. The protos document the RPCs and their fields."""
 
 from rewarm import v1 as pb
-from rewarm.client.methods import Conversation, Items, Stream, Unary
+from rewarm.client.methods import BidiStream, Paginated, Stream, Unary
 
 
 class Api:
-    """What `Client` and `AsyncClient` both offer."""
+    """The methods that `Client` and `AsyncClient` share."""
 
     register_worker = Unary(pb.RegisterWorkerRequest, pb.RegisterWorkerResponse)
     heartbeat = Unary(pb.HeartbeatRequest, pb.HeartbeatResponse)
-    stream_heartbeats = Conversation(pb.StreamHeartbeatsRequest, pb.StreamHeartbeatsResponse)
+    stream_heartbeats = BidiStream(pb.StreamHeartbeatsRequest, pb.StreamHeartbeatsResponse)
     get_worker = Unary(pb.GetWorkerRequest, pb.GetWorkerResponse)
     list_workers = Unary(pb.ListWorkersRequest, pb.ListWorkersResponse)
-    iter_workers = Items(list_workers, pb.Worker)
+    iter_workers = Paginated(list_workers, pb.Worker)
     delete_worker = Unary(pb.DeleteWorkerRequest, pb.DeleteWorkerResponse)
     watch_workers = Stream(pb.WatchWorkersRequest, pb.WatchWorkersResponse)
     drain_worker = Unary(pb.DrainWorkerRequest, pb.DrainWorkerResponse)
     resume_worker = Unary(pb.ResumeWorkerRequest, pb.ResumeWorkerResponse)
     list_drains = Unary(pb.ListDrainsRequest, pb.ListDrainsResponse)
-    iter_drains = Items(list_drains, pb.Drain)
+    iter_drains = Paginated(list_drains, pb.Drain)
 
     find_restore_candidates = Unary(
         pb.FindRestoreCandidatesRequest, pb.FindRestoreCandidatesResponse
@@ -33,7 +33,7 @@ class Api:
     create_snapshot = Unary(pb.CreateSnapshotRequest, pb.CreateSnapshotResponse)
     get_snapshot = Unary(pb.GetSnapshotRequest, pb.GetSnapshotResponse)
     list_snapshots = Unary(pb.ListSnapshotsRequest, pb.ListSnapshotsResponse)
-    iter_snapshots = Items(list_snapshots, pb.Snapshot)
+    iter_snapshots = Paginated(list_snapshots, pb.Snapshot)
     delete_snapshot = Unary(pb.DeleteSnapshotRequest, pb.DeleteSnapshotResponse)
     update_snapshot_holders = Unary(
         pb.UpdateSnapshotHoldersRequest, pb.UpdateSnapshotHoldersResponse
@@ -44,7 +44,7 @@ class Api:
     create_sandbox = Unary(pb.CreateSandboxRequest, pb.CreateSandboxResponse)
     get_sandbox = Unary(pb.GetSandboxRequest, pb.GetSandboxResponse)
     list_sandboxes = Unary(pb.ListSandboxesRequest, pb.ListSandboxesResponse)
-    iter_sandboxes = Items(list_sandboxes, pb.Sandbox)
+    iter_sandboxes = Paginated(list_sandboxes, pb.Sandbox)
     exec_sandbox = Stream(pb.ExecSandboxRequest, pb.ExecSandboxResponse)
     stream_logs = Stream(pb.StreamLogsRequest, pb.StreamLogsResponse)
     checkpoint_sandbox = Unary(pb.CheckpointSandboxRequest, pb.CheckpointSandboxResponse)
@@ -56,18 +56,18 @@ class Api:
     get_cpu_baseline = Unary(pb.GetCpuBaselineRequest, pb.GetCpuBaselineResponse)
     get_runtime = Unary(pb.GetRuntimeRequest, pb.GetRuntimeResponse)
     list_runtimes = Unary(pb.ListRuntimesRequest, pb.ListRuntimesResponse)
-    iter_runtimes = Items(list_runtimes, pb.OfferedRuntime)
+    iter_runtimes = Paginated(list_runtimes, pb.OfferedRuntime)
     find_needed_runtimes = Unary(pb.FindNeededRuntimesRequest, pb.FindNeededRuntimesResponse)
     block_runtime = Unary(pb.BlockRuntimeRequest, pb.BlockRuntimeResponse)
     unblock_runtime = Unary(pb.UnblockRuntimeRequest, pb.UnblockRuntimeResponse)
     list_runtime_blocks = Unary(pb.ListRuntimeBlocksRequest, pb.ListRuntimeBlocksResponse)
     list_events = Unary(pb.ListEventsRequest, pb.ListEventsResponse)
-    iter_events = Items(list_events, pb.Event)
+    iter_events = Paginated(list_events, pb.Event)
 
     apply_pool = Unary(pb.ApplyPoolRequest, pb.ApplyPoolResponse)
     get_pool = Unary(pb.GetPoolRequest, pb.GetPoolResponse)
     list_pools = Unary(pb.ListPoolsRequest, pb.ListPoolsResponse)
-    iter_pools = Items(list_pools, pb.Pool)
+    iter_pools = Paginated(list_pools, pb.Pool)
     delete_pool = Unary(pb.DeletePoolRequest, pb.DeletePoolResponse)
     reconcile_pool = Unary(pb.ReconcilePoolRequest, pb.ReconcilePoolResponse)
 
@@ -81,19 +81,19 @@ class Api:
     delete_node_enrollment = Unary(pb.DeleteNodeEnrollmentRequest, pb.DeleteNodeEnrollmentResponse)
     confirm_enrollment = Unary(pb.ConfirmEnrollmentRequest, pb.ConfirmEnrollmentResponse)
     list_enrollments = Unary(pb.ListEnrollmentsRequest, pb.ListEnrollmentsResponse)
-    iter_enrollments = Items(list_enrollments, pb.Enrollment)
+    iter_enrollments = Paginated(list_enrollments, pb.Enrollment)
     list_zones = Unary(pb.ListZonesRequest, pb.ListZonesResponse)
     check_thunder = Unary(pb.CheckThunderRequest, pb.CheckThunderResponse)
 
     report_machine = Unary(pb.ReportMachineRequest, pb.ReportMachineResponse)
     get_machine = Unary(pb.GetMachineRequest, pb.GetMachineResponse)
     list_machines = Unary(pb.ListMachinesRequest, pb.ListMachinesResponse)
-    iter_machines = Items(list_machines, pb.Machine)
+    iter_machines = Paginated(list_machines, pb.Machine)
     delete_machine = Unary(pb.DeleteMachineRequest, pb.DeleteMachineResponse)
 
     issue_token = Unary(pb.IssueTokenRequest, pb.IssueTokenResponse)
     list_tokens = Unary(pb.ListTokensRequest, pb.ListTokensResponse)
-    iter_tokens = Items(list_tokens, pb.Token)
+    iter_tokens = Paginated(list_tokens, pb.Token)
     revoke_token = Unary(pb.RevokeTokenRequest, pb.RevokeTokenResponse)
     get_caller = Unary(pb.GetCallerRequest, pb.GetCallerResponse)
 

@@ -28,7 +28,7 @@ PINGS = (
 
 @dataclass(frozen=True)
 class Tls:
-    """PEM files. With no `ca_cert`, the usual authorities are trusted."""
+    """The PEM files for TLS. With no `ca_cert`, the default authorities are trusted."""
 
     ca_cert: Path | None = None
     client_cert: Path | None = None
@@ -37,9 +37,8 @@ class Tls:
     def credentials(self) -> grpc.ChannelCredentials:
         roots = read_authorities(self.ca_cert) if self.ca_cert else None
         if self.client_cert and self.client_key:
-            return grpc.ssl_channel_credentials(
-                roots, *read_key_pair(self.client_key, self.client_cert)
-            )
+            key, cert = read_key_pair(self.client_key, self.client_cert)
+            return grpc.ssl_channel_credentials(roots, key, cert)
         if self.client_cert or self.client_key:
             raise SetupError("mutual TLS needs both a client certificate and its key")
         return grpc.ssl_channel_credentials(roots)
@@ -47,15 +46,15 @@ class Tls:
 
 class Options(TypedDict, total=False):
     token: str | Callable[[], str | None] | None
-    """The secret, or a function that is asked for it before each call."""
+    """The secret, or a function that returns it and is called before each RPC."""
     namespace: str | None
-    """The root admin's choice of namespace."""
+    """The namespace to act in. Only the root admin can choose one."""
     tls: Tls | None
-    """None means plaintext."""
+    """The TLS files, or None for plaintext."""
     allow_plaintext: bool
-    """Go without TLS although the server is not on loopback. Default: False."""
+    """Allow plaintext although the server is not on loopback. Default: False."""
     timeout: float
-    """Seconds for one call, its retries included. Default: 10, or an hour for a sandbox's."""
+    """Seconds for a call, with its retries. Default: 10, or an hour for slow sandbox calls."""
     stream_timeout: float
     """Seconds for a whole stream, or `math.inf`. Default: `timeout` if that is set, or no limit."""
     retry: bool
@@ -70,24 +69,21 @@ def credentials(address: Address, options: Options) -> grpc.ChannelCredentials |
     if not address.is_loopback and not options.get("allow_plaintext"):
         raise SetupError(
             f"{address} is not on loopback, so the token would cross the network in the clear; "
-            "use TLS (--tls or --ca-cert), or say --allow-plaintext"
+            "use TLS (--tls or --ca-cert), or pass --allow-plaintext"
         )
     return None
 
 
 def channel_settings(address: Address, options: Options) -> list[tuple[str, int | str]]:
-    policy = (
-        {"pick_first": {"shuffleAddressList": True}}
-        if options.get("sticky")
-        else {"round_robin": {}}
-    )
+    pick_first = {"pick_first": {"shuffleAddressList": True}}
+    policy = pick_first if options.get("sticky") else {"round_robin": {}}
     return [
         ("grpc.service_config", json.dumps({"loadBalancingConfig": [policy]})),
-        # gRPC would look a name up at most twice a minute: slower than pods are replaced.
+        # By default gRPC resolves a name at most twice a minute, and pods change faster.
         ("grpc.dns_min_time_between_resolutions_ms", 1000),
-        # A batch's answer can pass gRPC's default of 4 MiB.
+        # A batch's response can exceed gRPC's default of 4 MiB.
         ("grpc.max_receive_message_length", 64 * 2**20),
-        # gRPC would wait up to two minutes to reconnect: longer than a lease.
+        # By default gRPC waits up to two minutes to reconnect, which is longer than a lease.
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 400),
         *PINGS,
@@ -97,14 +93,14 @@ def channel_settings(address: Address, options: Options) -> list[tuple[str, int 
 
 
 def headers(options: Options, request_id: str) -> tuple[tuple[str, str], ...]:
-    found = [(request_ids.HEADER, request_id)]
+    result = [(request_ids.HEADER, request_id)]
     token = options.get("token")
     if token := token() if callable(token) else token:
         if not _HEADER_VALUE.fullmatch(token := token.strip()):
             raise SetupError("the token must be one word of ASCII characters")
-        found.append(("authorization", f"Bearer {token}"))
+        result.append(("authorization", f"Bearer {token}"))
     if namespace := options.get("namespace"):
         if not _HEADER_VALUE.fullmatch(namespace):
             raise SetupError(f"the namespace {quote(namespace)} is not one word of ASCII")
-        found.append((NAMESPACE_HEADER, namespace))
-    return tuple(found)
+        result.append((NAMESPACE_HEADER, namespace))
+    return tuple(result)

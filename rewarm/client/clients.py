@@ -1,9 +1,9 @@
 """The blocking and the async client.
 
 with rewarm.Client("127.0.0.1:7411", token=secret) as client:
-    answer = client.find_restore_candidates(snapshot_id="nightly", limit=3)
+    response = client.find_restore_candidates(snapshot_id="nightly", limit=3)
 
-The address can be several, with commas between, or a name that has several behind it.
+The address can be a comma-separated list of replicas, or a name that resolves to several.
 """
 
 import copy
@@ -22,11 +22,11 @@ from rewarm._values.addresses import DEFAULT_ADDRESS
 from rewarm.client import channel
 from rewarm.client.api import Api
 from rewarm.client.channel import Options
-from rewarm.client.methods import Items, Method
+from rewarm.client.methods import Method, Paginated
 from rewarm.client.replicas import Replica, Replicas, is_the_replicas_fault
 
 DEFAULT_TIMEOUT = 10.0
-# Every other RPC is idempotent. A second token would be one that nobody knows of.
+# Every other RPC is idempotent. Retrying this one could issue a token that nobody knows of.
 _NEVER_RETRIED = {"IssueToken"}
 # These wait for pulls, uploads and grace periods.
 _SLOW = {"CreateSandbox", "CheckpointSandbox", "StopSandbox", "ReindexSnapshots"}
@@ -38,7 +38,7 @@ AnyMethod = Method[Any, Any, Any]
 
 
 def _request_id(request: object) -> str:
-    """One for all of a call's attempts. A daemon passes on that of the call that it is serving."""
+    """Choose one id for all of a call's attempts. A daemon passes on its current call's id."""
     own = getattr(request, "request_id", "")
     return request_ids.current() or (own if request_ids.is_valid(own) else request_ids.new())
 
@@ -55,7 +55,7 @@ class _Base(Api):
         stream_timeout: float | None = None,
         retry: bool | None = None,
     ) -> Self:
-        """A client on the same connection, with other timeouts or another retry setting."""
+        """Return a client on the same connections, with other timeouts or retry setting."""
         other = copy.copy(self)
         other._options = self._options.copy()
         if timeout is not None:
@@ -71,38 +71,39 @@ class _Base(Api):
             replica.reconnect()
 
     def _stream_time_left(self) -> Callable[[], float | None]:
-        """Start a stream's clock. The function gives None if it has no timeout."""
+        """Return a function that gives a stream's remaining seconds, or None for no limit."""
         seconds = self._options.get("stream_timeout", self._options.get("timeout", math.inf))
         deadline = time.monotonic() + seconds
         return lambda: None if math.isinf(seconds) else deadline - time.monotonic()
 
-    def _plan(self, method: AnyMethod) -> tuple[Callable[[], float], dict[str, Any]]:
-        """What gives each attempt's timeout, and tenacity's settings for the call."""
+    def _retry_policy(self, method: AnyMethod) -> tuple[Callable[[], float], dict[str, Any]]:
+        """Return a function that gives each attempt's timeout, and tenacity's settings."""
         timeout, replicas = self._options.get("timeout", DEFAULT_TIMEOUT), len(self._replicas.all)
-        is_slow, may_repeat = method.name in _SLOW, method.name not in _NEVER_RETRIED
-        whole = SLOW_TIMEOUT if is_slow and "timeout" not in self._options else timeout
-        deadline = time.monotonic() + whole
-        # A replica that hangs must leave time for another.
-        share = whole / min(replicas, 3) if may_repeat and not is_slow else whole
+        is_slow, may_retry = method.name in _SLOW, method.name not in _NEVER_RETRIED
+        total = SLOW_TIMEOUT if is_slow and "timeout" not in self._options else timeout
+        deadline = time.monotonic() + total
+        # Each attempt gets a share of the time, so that a hung replica leaves some for another.
+        per_attempt = total / min(replicas, 3) if may_retry and not is_slow else total
         # Without retries, each address is still tried once.
         attempts = sys.maxsize if self._options.get("retry", True) else replicas
         backoff = tenacity.wait_random_exponential(multiplier=0.1, max=2)
         # A last attempt with no time left would hide the cause behind DEADLINE_EXCEEDED.
         out_of_time: tenacity.stop.stop_base = tenacity.stop_before_delay(timeout * 0.9)
-        if whole > timeout:
-            # A replica that goes in the midst of a long call is owed a second attempt too.
+        if total > timeout:
+            # A slow call gets a second attempt even if its replica fails late.
             out_of_time &= tenacity.stop_after_attempt(2)
-        return lambda: min(share, deadline - time.monotonic()), {
-            "retry": tenacity.retry_if_exception(lambda e: may_repeat and is_the_replicas_fault(e)),
+        return lambda: min(per_attempt, deadline - time.monotonic()), {
+            "retry": tenacity.retry_if_exception(lambda e: may_retry and is_the_replicas_fault(e)),
             "wait": lambda state: 0 if state.attempt_number < replicas else backoff(state),
             "stop": out_of_time | tenacity.stop_after_attempt(attempts),
             "reraise": True,
         }
 
     def _start(
-        self, kind: Any, method: AnyMethod, request: Any, request_id: str, timeout: float | None
+        self, opened: Any, method: AnyMethod, request: Any, request_id: str, timeout: float | None
     ) -> Any:
-        call = kind(method.path, method.encode, method.response.FromString)
+        encode, decode = method.request.SerializeToString, method.response.FromString
+        call = getattr(opened, method.kind)(method.path, encode, decode)
         return call(request, timeout=timeout, metadata=channel.headers(self._options, request_id))
 
 
@@ -123,34 +124,34 @@ class Client(_Base):
         self.close()
 
     def _unary(self, method: AnyMethod, request: Message) -> Any:
-        timeout, retrying = self._plan(method)
+        timeout, retrying = self._retry_policy(method)
         request_id = _request_id(request)
 
         def attempt() -> Any:
-            with self._replicas.next().calling(request_id) as connected:
-                return self._start(connected.unary_unary, method, request, request_id, timeout())
+            with self._replicas.next().connect(request_id) as opened:
+                return self._start(opened, method, request, request_id, timeout())
 
         return tenacity.Retrying(**retrying)(attempt)
 
     def _stream(self, method: AnyMethod, request: Any) -> Iterator[Any]:
-        def reach() -> Replica:
-            with (replica := self._replicas.next()).calling(request_id) as connected:
-                connected.unary_unary(_HEALTH_CHECK)(b"", timeout=timeout())
+        def probe() -> Replica:
+            with (replica := self._replicas.next()).connect(request_id) as opened:
+                opened.unary_unary(_HEALTH_CHECK)(b"", timeout=timeout())
             return replica
 
-        # A stream is never repeated, so it starts on a replica that has just answered.
-        timeout, retrying = self._plan(method)
-        request_id, left = _request_id(request), self._stream_time_left()
+        # A stream is never retried, so it starts on a replica that has just responded.
+        timeout, retrying = self._retry_policy(method)
+        request_id, time_left = _request_id(request), self._stream_time_left()
         has_choice = len(self._replicas.all) > 1
-        replica = tenacity.Retrying(**retrying)(reach) if has_choice else self._replicas.next()
-        with replica.calling(request_id, is_stream=True) as connected:
-            call = self._start(getattr(connected, method.kind), method, request, request_id, left())
+        replica = tenacity.Retrying(**retrying)(probe) if has_choice else self._replicas.next()
+        with replica.connect(request_id, is_stream=True) as opened:
+            call = self._start(opened, method, request, request_id, time_left())
             try:
                 yield from call
             finally:
                 call.cancel()
 
-    def _items(self, method: Items[Any, Any, Any, Any], request: Any) -> Iterator[Any]:
+    def _items(self, method: Paginated[Any, Any, Any, Any], request: Any) -> Iterator[Any]:
         request = copy.copy(request)
         while True:
             page = self._unary(method, request)
@@ -177,38 +178,38 @@ class AsyncClient(_Base):
         await self.close()
 
     async def _unary(self, method: AnyMethod, request: Message) -> Any:
-        timeout, retrying = self._plan(method)
+        timeout, retrying = self._retry_policy(method)
         request_id = _request_id(request)
 
         async def attempt() -> Any:
-            with self._replicas.next().calling(request_id) as connected:
-                return await self._start(
-                    connected.unary_unary, method, request, request_id, timeout()
-                )
+            with self._replicas.next().connect(request_id) as opened:
+                return await self._start(opened, method, request, request_id, timeout())
 
         return await tenacity.AsyncRetrying(**retrying)(attempt)
 
     async def _stream(self, method: AnyMethod, request: Any) -> AsyncIterator[Any]:
-        async def reach() -> Replica:
-            with (replica := self._replicas.next()).calling(request_id) as connected:
-                await connected.unary_unary(_HEALTH_CHECK)(b"", timeout=timeout())
+        async def probe() -> Replica:
+            with (replica := self._replicas.next()).connect(request_id) as opened:
+                await opened.unary_unary(_HEALTH_CHECK)(b"", timeout=timeout())
             return replica
 
-        timeout, retrying = self._plan(method)
-        request_id, left = _request_id(request), self._stream_time_left()
+        timeout, retrying = self._retry_policy(method)
+        request_id, time_left = _request_id(request), self._stream_time_left()
         if len(self._replicas.all) > 1:
-            replica: Replica = await tenacity.AsyncRetrying(**retrying)(reach)
+            replica: Replica = await tenacity.AsyncRetrying(**retrying)(probe)
         else:
             replica = self._replicas.next()
-        with replica.calling(request_id, is_stream=True) as connected:
-            call = self._start(getattr(connected, method.kind), method, request, request_id, left())
+        with replica.connect(request_id, is_stream=True) as opened:
+            call = self._start(opened, method, request, request_id, time_left())
             try:
                 async for response in call:
                     yield response
             finally:
                 call.cancel()
 
-    async def _items(self, method: Items[Any, Any, Any, Any], request: Any) -> AsyncIterator[Any]:
+    async def _items(
+        self, method: Paginated[Any, Any, Any, Any], request: Any
+    ) -> AsyncIterator[Any]:
         request = copy.copy(request)
         while True:
             page = await self._unary(method, request)

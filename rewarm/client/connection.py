@@ -1,4 +1,4 @@
-"""The flags with which a program reaches the control plane."""
+"""The flags that connect a program to the control plane."""
 
 import os
 from dataclasses import dataclass
@@ -19,21 +19,21 @@ _CONNECTION = Parameter.combine(SETTING, Parameter(group=Group("Connection", sor
 @dataclass(frozen=True, kw_only=True)
 class Connection:
     server: Annotated[str, _CONNECTION, Parameter(metavar="HOST:PORT")] = DEFAULT_ADDRESS
-    """The control plane. Several replicas take commas between."""
+    """The control plane's address. Separate several replicas with commas."""
     token_file: Annotated[Path | None, _CONNECTION] = None
-    """A file that holds the token. Or set REWARM_TOKEN: no flag takes a secret."""
+    """A file with the token. Or set REWARM_TOKEN; no flag takes a secret."""
     namespace: Annotated[str | None, _CONNECTION] = None
-    """The namespace. Only the root admin has a choice; other tokens belong to one."""
+    """The namespace to act in. Only the root admin can choose; other tokens belong to one."""
     tls: Annotated[bool, _CONNECTION] = False
-    """Use TLS, and trust the usual authorities."""
+    """Use TLS, and trust the default authorities."""
     ca_cert: Annotated[Path | None, _CONNECTION] = None
     """Use TLS, and trust the authorities in this PEM file."""
     client_cert: Annotated[Path | None, _CONNECTION] = None
     """The PEM certificate to present, for mutual TLS."""
     client_key: Annotated[Path | None, _CONNECTION] = None
-    """Its PEM key."""
+    """The client certificate's PEM key."""
     allow_plaintext: Annotated[bool, _CONNECTION] = False
-    """Go without TLS although the server is not on loopback."""
+    """Allow plaintext although the server is not on loopback."""
     config: Annotated[Path | None, _CONNECTION] = None
     """A TOML file of settings."""
 
@@ -52,7 +52,7 @@ class Connection:
         from rewarm.client.channel import Options, Tls
 
         return Options(
-            # Read for each call, so that a daemon picks up a replaced token file.
+            # The token is read for each call, so that a daemon picks up a replaced token file.
             token=self.token,
             namespace=self.namespace,
             tls=Tls(self.ca_cert, self.client_cert, self.client_key) if self.uses_tls else None,

@@ -30,19 +30,15 @@ class Call(Protocol[Fields, Request_contra, Result_co]):
 
 
 class Method(Generic[Fields, Request, Response]):
-    kind = "unary_stream"
+    kind = "unary_unary"
 
     def __init__(self, request: Callable[Fields, Request], response: type[Response]) -> None:
-        self.request: Callable[..., Request] = request
+        self.request: Any = request
         self.response = response
-        # Each file has one service, whose RPC X answers with XResponse.
+        # Each proto file has one service, whose RPC X returns XResponse.
         (service,) = response.DESCRIPTOR.file.services_by_name.values()
         self.name = response.DESCRIPTOR.name.removesuffix("Response")
         self.path = f"/{service.full_name}/{self.name}"
-
-    @staticmethod
-    def encode(request: Message) -> bytes:
-        return request.SerializeToString()
 
     def _bind(self, send: Callable[..., Any]) -> Any:
         def call(request: Request | None = None, /, **fields: Any) -> Any:
@@ -51,7 +47,7 @@ class Method(Generic[Fields, Request, Response]):
             elif fields or type(request) is not self.request:
                 raise TypeError(f"{self.name} takes keywords, or one {self.name}Request")
             if getattr(request, "request_id", None) == "":
-                # The same for each retry of this call, and for no other call.
+                # Every retry of this call has this id, and no other call does.
                 request = copy.copy(request)
                 setattr(request, "request_id", request_ids.new())  # noqa: B010
             return send(self, request)
@@ -71,6 +67,8 @@ class Unary(Method[Fields, Request, Response]):
 
 
 class Stream(Method[Fields, Request, Response]):
+    kind = "unary_stream"
+
     @overload
     def __get__(
         self, client: "Client", owner: type
@@ -83,8 +81,8 @@ class Stream(Method[Fields, Request, Response]):
         return self if client is None else self._bind(client._stream)
 
 
-class Conversation(Method[Fields, Request, Response]):
-    """It takes the requests as they come, and gives one response for each."""
+class BidiStream(Method[Fields, Request, Response]):
+    """A bidirectional stream, which takes an iterator and yields a response for each request."""
 
     kind = "stream_stream"
 
@@ -103,13 +101,13 @@ class Conversation(Method[Fields, Request, Response]):
 Item = TypeVar("Item", bound=Message)
 
 
-class Items(Method[Fields, Request, Response], Generic[Fields, Request, Response, Item]):
-    """Every entry of a paged list, fetched a page at a time."""
+class Paginated(Method[Fields, Request, Response], Generic[Fields, Request, Response, Item]):
+    """An iterator over every entry of a paged list, fetched a page at a time."""
 
     def __init__(self, page: Method[Fields, Request, Response], item: type[Item]) -> None:
         super().__init__(page.request, page.response)
         fields = page.response.DESCRIPTOR.fields
-        self.field = next(each.name for each in fields if each.message_type is item.DESCRIPTOR)
+        self.field = next(field.name for field in fields if field.message_type is item.DESCRIPTOR)
 
     @overload
     def __get__(self, client: "Client", owner: type) -> Call[Fields, Request, Iterator[Item]]: ...

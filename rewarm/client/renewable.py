@@ -11,18 +11,18 @@ _closing: set[asyncio.Task[None]] = set()
 
 
 class RenewableChannel:
-    """Blocking or async. An earlier channel is closed when its last call has ended."""
+    """A blocking or async channel. A replaced one is closed when its last call ends."""
 
     def __init__(self, open_channel: Callable[[], Any]) -> None:
         self._open = open_channel
         self._current = open_channel()
         self._calls = {self._current: 0}
-        # Reentrant, since the garbage collector can end an abandoned stream at any point.
+        # The lock is reentrant, since the garbage collector can end an abandoned stream anywhere.
         self._lock = threading.RLock()
 
     @property
     def channels(self) -> list[Any]:
-        """All that are open."""
+        """The channels that are still open."""
         return list(self._calls)
 
     @contextlib.contextmanager
@@ -37,13 +37,13 @@ class RenewableChannel:
                 self._close_if_unused(channel)
 
     def renew(self) -> None:
-        """Have later calls make a new connection."""
+        """Open a new channel for later calls."""
         with self._lock:
             self._calls[channel := self._open()] = 0
             self._replace(channel)
 
     def retire(self) -> None:
-        """Close it once its calls have ended. It takes no new ones."""
+        """Close the channel once its calls have ended. It takes no new ones."""
         with self._lock:
             self._replace(None)
 

@@ -1,4 +1,4 @@
-"""A client's channels, one for each address, and whose turn it is."""
+"""A client's channels, one for each address, and the choice among them."""
 
 import contextlib
 import itertools
@@ -16,9 +16,9 @@ from rewarm.client.channel import Options
 from rewarm.client.renewable import RenewableChannel
 from rewarm.errors import OVERLOADED, DeadlineExceeded, RewarmError, Unavailable
 
-# One that has failed is passed over for this long, unless all have.
-_REST_SECONDS = 10
-# More often, and a caller whose timeout is shorter than a handshake would never be connected.
+# A replica that has failed is skipped for this long, unless all have failed.
+_COOLDOWN_SECONDS = 10
+# If it reconnected more often, a caller whose timeout is shorter than a handshake would starve.
 _RECONNECT_SECONDS = 10
 
 
@@ -30,12 +30,12 @@ class Replica:
     _reconnected_at: float = float("-inf")
 
     @contextlib.contextmanager
-    def calling(self, request_id: str, *, is_stream: bool = False) -> Iterator[Any]:
+    def connect(self, request_id: str, *, is_stream: bool = False) -> Iterator[Any]:
         try:
-            with typed_errors(self.address, request_id), self.channel.using() as connected:
-                yield connected
+            with typed_errors(self.address, request_id), self.channel.using() as opened:
+                yield opened
         except DeadlineExceeded:
-            # A stream that outlasts its timeout says nothing about the replica.
+            # A stream's timeout says nothing about the replica's health.
             if not is_stream:
                 self.failed_at = time.monotonic()
                 self.reconnect()
@@ -46,41 +46,45 @@ class Replica:
             raise
 
     def reconnect(self) -> None:
-        """Leave a connection that may hang. Behind one name, a new one finds a server that runs."""
+        """Replace a connection that may hang. A new one can reach another server of that name."""
         if time.monotonic() - self._reconnected_at > _RECONNECT_SECONDS:
             self._reconnected_at = time.monotonic()
             self.channel.renew()
 
 
 class Replicas:
-    """gRPC itself balances over the addresses behind one name."""
+    """One replica for each address. gRPC itself balances over the IPs behind one name."""
 
     def __init__(self, addresses: str, options: Options, library: Any) -> None:
         self.all: list[Replica] = []
         for address in Address.parse_list(addresses):
             target, settings = f"dns:///{address}", channel.channel_settings(address, options)
             if credentials := channel.credentials(address, options):
-                connect = partial(library.secure_channel, target, credentials, settings)
+                open_channel = partial(library.secure_channel, target, credentials, settings)
             else:
-                connect = partial(library.insecure_channel, target, settings)
-            self.all.append(Replica(address, RenewableChannel(connect)))
+                open_channel = partial(library.insecure_channel, target, settings)
+            self.all.append(Replica(address, RenewableChannel(open_channel)))
         random.shuffle(self.all)
         self._is_sticky, self._turns = options.get("sticky"), itertools.count()
 
     def channels(self) -> list[Any]:
-        return [opened for each in self.all for opened in each.channel.channels]
+        return [opened for replica in self.all for opened in replica.channel.channels]
 
     def next(self) -> Replica:
         if len(self.all) == 1:
             return self.all[0]
-        rested = [each for each in self.all if time.monotonic() - each.failed_at > _REST_SECONDS]
-        if rested and not self._is_sticky:
-            return rested[next(self._turns) % len(rested)]
-        return min(self.all, key=lambda each: each.failed_at)
+        healthy = [
+            replica
+            for replica in self.all
+            if time.monotonic() - replica.failed_at > _COOLDOWN_SECONDS
+        ]
+        if healthy and not self._is_sticky:
+            return healthy[next(self._turns) % len(healthy)]
+        return min(self.all, key=lambda replica: replica.failed_at)
 
 
 def is_the_replicas_fault(error: BaseException) -> bool:
-    """Another replica, or the same one later, may well answer."""
+    """Return whether another replica, or the same one later, may succeed."""
     if isinstance(error, Unavailable | DeadlineExceeded):
         return True
     return isinstance(error, RewarmError) and error.reason == OVERLOADED

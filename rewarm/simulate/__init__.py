@@ -1,1 +1,1 @@
-"""Stand-ins that drive the real API, for trials and benchmarks."""
+"""Simulators that use the real API, for demos and benchmarks."""

@@ -12,7 +12,7 @@ from rewarm.client.clients import AsyncClient
 from rewarm.client.registration import Registration
 
 _X86 = "fpu sse sse2 ssse3 sse4_1 sse4_2 popcnt aes avx avx2 fma bmi1 bmi2 xsave rdrand hypervisor"
-# Newer is not a superset: Ice Lake dropped mpx, and Rome lacks erms.
+# A newer CPU's features are not a superset: Ice Lake dropped mpx, and Rome lacks erms.
 _CPUS = {
     "skylake": ("amd64", f"{_X86} erms mpx avx512f avx512bw"),
     "icelake": ("amd64", f"{_X86} erms avx512f avx512bw avx512_vnni sha_ni"),
@@ -20,7 +20,7 @@ _CPUS = {
     "rome": ("amd64", f"{_X86} sha_ni sse4a"),
     "graviton3": ("arm64", "fp asimd aes sha2 crc32 atomics sve"),
 }
-_BOOTING_AT_ONCE = 200
+_CONCURRENT_STARTS = 200
 
 
 def _digest(name: str) -> str:
@@ -43,7 +43,7 @@ def _runtime(sandbox_class: str, cpu: str, build: str) -> pb.SandboxRuntime:
 
 
 def worker(number: int, prefix: str = "sim") -> pb.RegisterWorkerRequest:
-    """The same number always gives the same worker. The gvisor ones are in mid-rollout."""
+    """Build a worker, always the same for one number. The gvisor ones are mid-rollout."""
     cpu = list(_CPUS)[number % len(_CPUS)]
     kind = ("old", "upgraded", "upgraded", "microvm")[number % 4]
     if kind == "microvm":
@@ -70,8 +70,8 @@ def worker(number: int, prefix: str = "sim") -> pb.RegisterWorkerRequest:
     )
 
 
-def snapshots(prefix: str = "sim") -> list[pb.CreateSnapshotRequest]:
-    """Some that fit widely, one with a single worker, and one that is stranded."""
+def build_snapshots(prefix: str = "sim") -> list[pb.CreateSnapshotRequest]:
+    """Build the demo's snapshots: two that fit widely, one local, and one stranded."""
     cases = {
         "notebook": pb.CreateSnapshotRequest(runtime=_runtime("gvisor", "icelake", "runsc-old")),
         "browser": pb.CreateSnapshotRequest(runtime=_runtime("gvisor", "skylake", "runsc-new")),
@@ -87,18 +87,18 @@ def snapshots(prefix: str = "sim") -> list[pb.CreateSnapshotRequest]:
 async def keep_alive(
     client: AsyncClient,
     requests: Iterable[pb.RegisterWorkerRequest],
-    when_registered: Callable[[], Awaitable[None]],
+    on_registered: Callable[[], Awaitable[None]],
 ) -> None:
     """Run each worker's real loop until cancelled, which deregisters them."""
     registrations = [Registration(client, request) for request in requests]
     try:
-        async with asyncio.TaskGroup() as running:
+        async with asyncio.TaskGroup() as group:
             for number, registration in enumerate(registrations):
-                running.create_task(registration.run())
-                if number >= _BOOTING_AT_ONCE:
-                    await registrations[number - _BOOTING_AT_ONCE].registered.wait()
+                group.create_task(registration.run())
+                if number >= _CONCURRENT_STARTS:
+                    await registrations[number - _CONCURRENT_STARTS].registered.wait()
             for registration in registrations:
                 await registration.registered.wait()
-            await when_registered()
+            await on_registered()
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None

@@ -23,7 +23,7 @@ def client(client):
 
 @pytest.fixture
 def env(server, namespace):
-    """What leads a program to the test's namespace."""
+    """The variables that point a program at the test's namespace."""
     return {
         "REWARM_SERVER": server.address,
         "REWARM_TOKEN": server.admin_token,
@@ -41,13 +41,13 @@ def test_init_scripts_run_in_order_once_per_boot_before_the_machine_is_ready(
 ):
     ran = tmp_path / "ran"
     first = script("first", "echo first$REWARM_TOKEN >>ran")
-    second = script("second", "echo second >>ran; [ -e mended ] || { echo no disk; exit 3; }")
+    second = script("second", "echo second >>ran; [ -e fixed ] || { echo no disk; exit 3; }")
     flags = [
-        f"--init-script={each}" for each in (first, second, script("third", "echo third >>ran"))
+        f"--init-script={path}" for path in (first, second, script("third", "echo third >>ran"))
     ]
     agent = start_agent(*flags)
     eventually(lambda: reason(client).endswith("exited with 3: no disk"))
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     agent.send(signal.SIGHUP)
     eventually(lambda: candidates(client) == ["w1"])
     agent.kill()
@@ -55,13 +55,13 @@ def test_init_scripts_run_in_order_once_per_boot_before_the_machine_is_ready(
     assert ran.read_text().split() == ["first", "second", "second", "third"]
 
     agent.kill()
-    memory = tmp_path / "state/rewarm/agent-m1/agent.json"
-    memory.write_text(json.dumps(json.loads(memory.read_text()) | {"boot_id": "the boot before"}))
+    state = tmp_path / "state/rewarm/agent-m1/agent.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"boot_id": "the boot before"}))
     agent.start().wait_for_log('"ready"', times=3)
     assert ran.read_text().split()[4:] == ["first", "second", "third"]
 
 
-def test_a_failing_check_takes_out_the_machines_workers_and_recovery_lifts_no_drain(
+def test_a_failing_check_makes_the_workers_unhealthy_and_recovery_keeps_drains(
     client, start_agent, script, tmp_path
 ):
     for worker_id, machine_id in (("drained", "m1"), ("elsewhere", "m2")):
@@ -78,7 +78,7 @@ def test_a_failing_check_takes_out_the_machines_workers_and_recovery_lifts_no_dr
     )
 
 
-def test_a_hanging_check_fails_and_its_children_are_ended(client, start_agent, script, tmp_path):
+def test_a_hanging_check_fails_and_its_children_are_killed(client, start_agent, script, tmp_path):
     check = script("check", "sleep 3600 & echo $! >child.pid; wait")
     start_agent("--health-check", check, "--health-timeout", 1)
     eventually(lambda: "ran out of time" in reason(client))
@@ -160,9 +160,9 @@ def test_a_bad_setting_is_a_clear_error(env, run, tmp_path, flags, cause):
     for folder, text in (("later", '{"format": 2}'), ("damaged", "{")):
         Path(tmp_path, folder).mkdir()
         Path(tmp_path, folder, "agent.json").write_text(text)
-    done = run("rewarm-agent", *flags, env=env)
-    assert done.returncode != 0
-    assert cause in done.stderr.splitlines()[-1]
+    result = run("rewarm-agent", *flags, env=env)
+    assert result.returncode != 0
+    assert cause in result.stderr.splitlines()[-1]
 
 
 def test_a_second_agent_on_one_data_folder_is_refused(env, start_agent, script, run, tmp_path):

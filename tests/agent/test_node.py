@@ -1,14 +1,9 @@
 """The agent, a real server, and the simulator's stand-in installer."""
 
-import json
-
 import psutil
 import pytest
 
 from rewarm import v1 as pb
-from rewarm._system.commands import Outcome
-from rewarm_agent import address, node_status
-from rewarm_agent.node_status import Patience, Status, Step
 from tests.conftest import program
 from tests.support.processes import eventually, free_port, has_ended
 
@@ -31,8 +26,8 @@ def start_node(server, thunder, start_agent):
     return start
 
 
-def looks(thunder, count=8):
-    """Wait until the agent has asked the node this many more times."""
+def wait_for_polls(thunder, count=8):
+    """Wait until the agent has polled the node this many more times."""
     wanted = len(thunder.calls("node-command")) + count
     eventually(lambda: len(thunder.calls("node-command")) >= wanted)
 
@@ -55,7 +50,7 @@ def test_one_token_serves_through_a_crash_a_lost_redis_and_an_upgrade(
     agent.kill()
     redis.client.flushall()
     agent.start().wait_for_log(ENROLLED, times=2)
-    assert [each.state for each in client.iter_enrollments()] == [pb.ENROLLMENT_STATE_CONFIRMED]
+    assert [item.state for item in client.iter_enrollments()] == [pb.ENROLLMENT_STATE_CONFIRMED]
     assert agent.stop() == 0
     agent.command.remove("--thunder-keep-node")
     agent.start().wait_for_log(ENROLLED, times=3)
@@ -68,7 +63,7 @@ def test_one_token_serves_through_a_crash_a_lost_redis_and_an_upgrade(
 
 
 @pytest.mark.parametrize(
-    ("mishap", "told"),
+    ("failure", "message"),
     [
         ("fails-before", "no NVIDIA driver"),
         ("fails-after", "did not start"),
@@ -77,18 +72,18 @@ def test_one_token_serves_through_a_crash_a_lost_redis_and_an_upgrade(
     ],
 )
 def test_a_failed_install_is_cleaned_up_reported_and_retried(
-    server, thunder, start_node, mishap, told
+    server, thunder, start_node, failure, message
 ):
-    thunder.control(switches={"installer": mishap, "values": "awkward"})
+    thunder.control(switches={"installer": failure, "values": "awkward"})
     client, agent = server.client(), start_node("--thunder-install-timeout", 3)
-    if mishap == "hangs":
+    if failure == "hangs":
         eventually((agent.folder / "node/child.pid").exists)
         children = psutil.Process(agent.popen.pid).children(recursive=True)
-        assert "tr_" not in str([each.cmdline() for each in children]).replace(
+        assert "tr_" not in str([item.cmdline() for item in children]).replace(
             str(agent.folder), ""
         )
-        eventually(lambda: all(has_ended(each.pid) for each in children))
-    eventually(lambda: told in reported(client))
+        eventually(lambda: all(has_ended(item.pid) for item in children))
+    eventually(lambda: message in reported(client))
     thunder.control(switches={"installer": "prompts"})
     agent.wait_for_log(ENROLLED)
     eventually(lambda: not thunder.state()["redeemable"])
@@ -107,8 +102,8 @@ def test_a_failed_download_is_a_failure_and_spends_no_token(server, thunder, sta
 
 def test_loopback_never_goes_through_a_proxy(start_server, start_agent, thunder):
     program("curl")
-    nobody = f"http://127.0.0.1:{free_port()}"
-    env = {"http_proxy": nobody, "all_proxy": nobody, "no_proxy": "", "NO_PROXY": ""}
+    dead_proxy = f"http://127.0.0.1:{free_port()}"
+    env = {"http_proxy": dead_proxy, "all_proxy": dead_proxy, "no_proxy": "", "NO_PROXY": ""}
     server = start_server(env=thunder.settings | env)
     flags = "--thunder-installer", f"{thunder.url}/install.sh", "--thunder-address", "192.0.2.7"
     start_agent(server, *flags, env=env).wait_for_log(ENROLLED)
@@ -119,7 +114,7 @@ def test_a_node_is_reinstalled_only_when_nothing_else_helps(thunder, start_node)
     agent.wait_for_log(ENROLLED)
     for harmless in ("transient", "exit-1", "stopped"):
         thunder.control(switches={"status": harmless})
-        looks(thunder)
+        wait_for_polls(thunder)
     assert len(thunder.calls("mint")) == 1
     assert agent.log.count("restarted the node") == 1
     (revoked,) = thunder.live()
@@ -128,14 +123,16 @@ def test_a_node_is_reinstalled_only_when_nothing_else_helps(thunder, start_node)
     assert len(thunder.calls("mint")) == 2
 
 
-def test_someone_elses_node_is_left_alone_whatever_it_says(server, thunder, start_node, tmp_path):
+def test_someone_elses_node_is_left_alone_whatever_its_status(
+    server, thunder, start_node, tmp_path
+):
     first = start_node()
     first.wait_for_log(ENROLLED)
     first.kill()
     hosts = thunder.live()
     thunder.control(switches={"status": "garbage"})
     agent = start_node("--data-dir", tmp_path / "another")
-    looks(thunder, 15)
+    wait_for_polls(thunder, 15)
     assert "someone else's" in reported(server.client())
     assert thunder.live() == hosts
     assert len(thunder.calls("mint")) == 1
@@ -146,8 +143,8 @@ def test_reinstalls_that_do_not_help_grow_rarer(thunder, start_node):
     thunder.control(switches={"status": "garbage"})
     start_node()
     eventually(lambda: len(thunder.calls("mint")) == 3, timeout=60)
-    routes = " ".join(each["route"] for each in thunder.state()["requests"])
-    first, second = (each.count("node-command") for each in routes.split("mint")[1:3])
+    routes = " ".join(item["route"] for item in thunder.state()["requests"])
+    first, second = (item.count("node-command") for item in routes.split("mint")[1:3])
     assert second >= first + 10
 
 
@@ -161,13 +158,13 @@ def test_a_node_that_recovers_between_attempts_is_kept(thunder, start_node):
     assert len(thunder.calls("mint")) == 1
 
 
-def test_a_list_that_is_not_found_costs_no_node(server, thunder, redis, start_node):
+def test_a_404_for_the_host_list_does_not_replace_the_node(server, thunder, redis, start_node):
     client = server.client()
     start_node().wait_for_log(ENROLLED)
     hosts = thunder.live()
     thunder.fail("list-hosts", status=404, times=None)
     redis.client.flushall()
-    eventually(lambda: sum(bool(each["fault"]) for each in thunder.calls("list-hosts")) > 5)
+    eventually(lambda: sum(bool(item["fault"]) for item in thunder.calls("list-hosts")) > 5)
     thunder.control(faults=[])
     eventually(lambda: list(client.iter_enrollments()))
     assert thunder.live() == hosts
@@ -193,61 +190,3 @@ def test_a_host_that_never_appears_is_enrolled_again(thunder, start_node):
     start_node().wait_for_log(ENROLLED)
     thunder.control(switches={"installer": "works"})
     assert len(eventually(thunder.live)) == 1
-
-
-@pytest.mark.parametrize(
-    ("status", "steps"),
-    [
-        (
-            Status.STOPPED,
-            [Step.WAIT, Step.WAIT, Step.RESTART] * 2 + [Step.WAIT, Step.WAIT, Step.ENROLL],
-        ),
-        (Status.STARTING, [Step.WAIT] * 29 + [Step.RESTART]),
-        (
-            Status.ABSENT,
-            [Step.ENROLL, *[Step.WAIT] * 9, Step.ENROLL, *[Step.WAIT] * 19, Step.ENROLL],
-        ),
-    ],
-)
-def test_patience(status, steps):
-    so_far = Patience()
-    for expected in steps:
-        step, so_far = node_status.next_step(status, so_far, is_ours=True)
-        assert step is expected
-
-
-@pytest.mark.parametrize(
-    ("outcome", "status"),
-    [
-        (Outcome(127, ""), Status.ABSENT),
-        (Outcome(1, '{"config": {"authTokenConfigured": false}}'), Status.ABSENT),
-        (Outcome(1, '{"service": {"active": "activating"}}'), Status.STARTING),
-        *((Outcome(0, text), Status.UNREADABLE) for text in ("panic", "[]", "{}", '{"config": 1}')),
-        (Outcome(None, ""), Status.UNREADABLE),
-    ],
-)
-def test_reading_the_status(outcome, status):
-    assert node_status.parse(outcome) is status
-
-
-@pytest.mark.parametrize(
-    ("status", "found"),
-    [
-        ({"BackendState": "Running", "Self": {"TailscaleIPs": ["100.64.0.9"]}}, "100.64.0.9"),
-        ({"BackendState": "Stopped", "TailscaleIPs": ["100.64.0.9"]}, ""),
-        ({"BackendState": "Running", "TailscaleIPs": None, "Self": None}, ""),
-        ("failed to connect", ""),
-    ],
-)
-def test_tailscales_address(status, found):
-    assert address.from_tailscale(json.dumps(status)) == found
-
-
-def test_the_default_route_with_the_lowest_metric():
-    rows = [
-        "vpn 00000000 0 3 0 0 0 00000080",
-        "wlan0 00000000 1 3 0 0 600 00000000",
-        "eth0 00000000 1 3 0 0 100 00000000",
-    ]
-    assert address.default_interface("\n".join(["Iface Destination", *rows])) == "eth0"
-    assert address.default_interface("Iface Destination") == ""

@@ -25,8 +25,8 @@ CASES = {
     "no compat on the snapshot": (NO_COMPAT, v1(a="1"), "SCHEMA_VERSION"),
     "no compat on the worker": (v1(a="1"), NO_COMPAT, "SCHEMA_VERSION"),
     "no compat on both": (NO_COMPAT, NO_COMPAT, "SCHEMA_VERSION"),
-    "a key more": (v1(a="1"), v1(a="1", b="2"), "ATTRIBUTE"),
-    "a key fewer": (v1(a="1", b="2"), v1(a="1"), "ATTRIBUTE"),
+    "an extra key": (v1(a="1"), v1(a="1", b="2"), "ATTRIBUTE"),
+    "a missing key": (v1(a="1", b="2"), v1(a="1"), "ATTRIBUTE"),
     "a value": (v1(a="1"), v1(a="2"), "ATTRIBUTE"),
     "values are opaque": (v1(a="X"), v1(a="x"), "ATTRIBUTE"),
     "x86_64 is amd64": (v1(architecture="x86_64"), v1(architecture="amd64"), None),
@@ -45,22 +45,22 @@ CASES = {
     "v2 compares names, not text": (runtime("avx"), runtime("avx2"), "CPU_FEATURES"),
     "v2 spelling": (runtime(" AVX2 ,,avx\tavx\n"), runtime("avx,avx2"), None),
     "v2 other keys are exact": (runtime(build="old"), runtime("avx,avx2"), "ATTRIBUTE"),
-    "v2 a key more": (runtime(), runtime(platform="kvm"), "ATTRIBUTE"),
+    "v2 an extra key": (runtime(), runtime(platform="kvm"), "ATTRIBUTE"),
 }
 
 
 @pytest.mark.parametrize(("snapshot", "worker", "reason"), CASES.values(), ids=CASES)
-def test_the_rule(snapshot, worker, reason):
+def test_runtimes_match_or_give_the_reason(snapshot, worker, reason):
     assert compat.matches(snapshot, worker) is (reason is None)
-    miss = compat.mismatch(snapshot, worker)
-    assert (miss and pb.RejectionReason.Name(miss.reason)) == (
+    mismatch = compat.mismatch(snapshot, worker)
+    assert (mismatch and pb.RejectionReason.Name(mismatch.reason)) == (
         reason and f"REJECTION_REASON_{reason}"
     )
 
 
 def test_a_mismatch_names_the_attribute_and_both_values():
-    miss = compat.mismatch(runtime(build="old"), runtime(build="new"))
-    assert miss.detail == 'gvisor_asset_hash: the snapshot has "old", the worker has "new"'
+    mismatch = compat.mismatch(runtime(build="old"), runtime(build="new"))
+    assert mismatch.detail == 'gvisor_asset_hash: the snapshot has "old", the worker has "new"'
 
 
 @pytest.mark.parametrize("other", [[], [("a", "1")]])
@@ -69,7 +69,7 @@ def test_repeated_entries_are_a_mismatch_and_no_crash(other):
     assert compat.mismatch(twice, once).attribute == compat.mismatch(once, twice).attribute == "a"
 
 
-def test_normalising():
+def test_normalising_folds_only_the_architecture_and_cpu_features():
     messy = compat.build(
         "gvisor", "v2", {"z": " A ", "cpu_features": "B a,,b", "architecture": "x86_64"}
     )
@@ -80,7 +80,7 @@ def test_normalising():
 
 
 def test_runtime_ids_never_change():
-    # Snapshots are stored under these.
+    # Snapshots are stored under these ids.
     assert compat.runtime_id(runtime(name="ignored")) == "93a2551c47b6948c618d"
 
 
@@ -98,5 +98,5 @@ def test_normalising_twice_changes_nothing(attributes):
     assert compat.normalise(once) == once
 
 
-def test_the_example_in_the_docstring():
+def test_the_docstrings_example_runs():
     assert doctest.testmod(compat) == (0, 5)

@@ -1,1 +1,1 @@
-"""A stand-in for Thunder Compute: its API, its installer, and the ways in which they can fail."""
+"""A simulator of Thunder Compute: its API, its installer, and the ways in which they can fail."""

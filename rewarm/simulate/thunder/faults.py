@@ -1,4 +1,4 @@
-"""Faults, chosen by route, by count, period or chance, and before or after the state change."""
+"""Fault injection: by route, by count, period or chance, and before or after the state change."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ Kind = Literal[
     "error", "error-empty", "error-html", "error-echo", "reset", "hang", "slow", "redirect",
     "empty", "truncated", "not-json", "oversized", "without", "nulls",
 ]  # fmt: skip
+_BODY_FAULTS = ("empty", "truncated", "not-json", "oversized", "without", "nulls")
 
 
 def is_number(value: Any) -> bool:
@@ -39,36 +40,29 @@ class Fault:
     route: str = "*"
     """A route's name, as in the request log, or * for every route of the API."""
     containing: str = ""
-    """Only requests whose path and query hold this, such as one zone's id."""
+    """Hit only requests whose path and query contain this, such as one zone's id."""
     after: bool = False
-    """Apply the request first, and spoil only its answer. Kinds that alter an answer always do."""
+    """Apply the request, and break only its response. The kinds that alter a body always do."""
     times: int | None = 1
-    """How many requests to hit, or None for all."""
+    """The number of requests to hit, or None for all."""
     seconds: float | None = None
-    """For how long."""
+    """The time for which the fault is active."""
     chance: float = 1
     status: int = 503
     retry_after: int | None = None
     delay: float = 1
     field: str = ""
-    """What "without" leaves out."""
+    """The field that the kind "without" leaves out."""
 
     def __post_init__(self) -> None:
-        for name, (rule, holds) in _RULES.items():
-            if not holds(value := getattr(self, name)):
+        for name, (rule, is_valid) in _RULES.items():
+            if not is_valid(value := getattr(self, name)):
                 raise ValueError(f"a fault's {name} must be {rule}, not {value!r}")
-        self.after |= self.kind in (
-            "empty",
-            "truncated",
-            "not-json",
-            "oversized",
-            "without",
-            "nulls",
-        )
+        self.after |= self.kind in _BODY_FAULTS
 
 
 def random_faults(rate: float) -> list[Fault]:
-    """Passing faults that together hit this share of requests, half of them after the change."""
+    """Build transient faults that together hit this share of requests, half after the change."""
     kinds: dict[Kind, int] = {"error": 500, "error-html": 502, "error-echo": 429, "reset": 500}
     chance = 1 - (1 - rate) ** (1 / (2 * len(kinds)))
     return [
@@ -78,7 +72,7 @@ def random_faults(rate: float) -> list[Fault]:
     ]
 
 
-class Faults:
+class FaultSchedule:
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
         self._active: list[tuple[Fault, float]] = []
@@ -89,16 +83,16 @@ class Faults:
     def draw(self, route: str, target: str, now: float, *, by_wildcard: bool) -> Fault | None:
         names = (route, "*") if by_wildcard else (route,)
         for fault, until in self._active:
-            chosen = fault.route in names and fault.times != 0 and now < until
-            if chosen and fault.containing in target and self._random.random() < fault.chance:
+            applies = fault.route in names and fault.times != 0 and now < until
+            if applies and fault.containing in target and self._random.random() < fault.chance:
                 fault.times = fault.times and fault.times - 1
                 return fault
         return None
 
 
-async def spoil(fault: Fault, request: web.Request, answer: web.Response | None) -> web.Response:
-    """What is sent in place of the answer, which there is only after the change."""
-    text = (answer and answer.text) or ""
+async def inject(fault: Fault, request: web.Request, response: web.Response | None) -> web.Response:
+    """Return the faulty response. `response` is the real one, if the request was applied."""
+    text = (response and response.text) or ""
     match fault.kind:
         case "hang":
             await asyncio.Event().wait()
@@ -106,8 +100,8 @@ async def spoil(fault: Fault, request: web.Request, answer: web.Response | None)
             request.transport.abort()
         case "redirect":
             return web.Response(status=307, headers={"Location": "/elsewhere"})
-        case "empty" | "truncated" | "not-json" | "oversized" | "without" | "nulls":
-            return web.Response(text=_damaged(fault, text), content_type="application/json")
+        case kind if kind in _BODY_FAULTS:
+            return web.Response(text=_corrupt(fault, text), content_type="application/json")
     bodies = {
         "error-empty": "",
         "error-html": "<html><h1>Bad Gateway</h1></html>",
@@ -118,7 +112,7 @@ async def spoil(fault: Fault, request: web.Request, answer: web.Response | None)
     return web.Response(status=fault.status, text=body, headers=headers)
 
 
-def _damaged(fault: Fault, text: str) -> str:
+def _corrupt(fault: Fault, text: str) -> str:
     if fault.kind in ("without", "nulls"):
         kept = {key: value or None for key, value in json.loads(text).items() if key != fault.field}
         return json.dumps(kept | {"aFieldFromTheFuture": None})

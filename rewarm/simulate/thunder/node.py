@@ -1,4 +1,4 @@
-"""The downloads, and what the stand-in `thunder` command asks of the simulator."""
+"""The simulator's side of a node: its downloads, and the stand-in `thunder` command."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ def library(thunder: Thunder) -> bytes:
 
 
 def command(thunder: Thunder, credential: str, verb: str) -> str:
-    """An exit status, a newline, and the command's output."""
+    """Run a `thunder` command. Return its exit status, a newline, and its output."""
     host_id = thunder.credentials.get(credential, "")
     if verb == "uninstall" and host_id in thunder.live("host"):
         thunder.revoke("host", host_id)
@@ -35,15 +35,14 @@ def command(thunder: Thunder, credential: str, verb: str) -> str:
 
 
 def _status(position: str) -> str:
-    """Whether a real node notices that it was revoked is unknown, so this one never does."""
+    """Return the result of `thunder status`. It ignores revocation, as a real node might."""
     if position in ("not-installed", "garbage"):
         return "127\n" if position == "not-installed" else "0\npanic: runtime error"
     running = position not in ("stopped", "activating")
+    state = {"stopped": "inactive", "activating": "activating"}.get(position, "active")
     status = {
         "healthy": running and position != "transient",
-        "service": {
-            "active": {"stopped": "inactive", "activating": "activating"}.get(position, "active")
-        },
+        "service": {"active": state},
         "localApi": {"healthy": running, "error": ""},
         "config": {"authTokenConfigured": True},
     }

@@ -11,10 +11,28 @@ from aiohttp import web
 from rewarm._values.addresses import Address
 from rewarm.errors import SetupError
 from rewarm.simulate.thunder import faults, node, switches
-from rewarm.simulate.thunder.faults import Fault, Faults
-from rewarm.simulate.thunder.model import SCOPES, Json, Refusal, Thunder, kind_of
+from rewarm.simulate.thunder.faults import Fault, FaultSchedule
+from rewarm.simulate.thunder.model import SCOPES, ApiError, Json, Thunder, kind_of
 
 _LOGGED_REQUESTS = 100_000
+# Each route has the scope that it needs, or "" if it is public or its handler checks the bearer.
+_ROUTES = {
+    "list-zones": ("GET /api/v1/zones", "zones:read"),
+    "ensure-zone": ("POST /api/v1/zones/ensure", "zones:create"),
+    "create-zone": ("POST /api/v1/zones", "zones:create"),
+    "delete-zone": ("DELETE /api/v1/zones/{id}", "zones:delete"),
+    "mint": ("POST /api/v1/enrollment-tokens", ""),
+    "redeem": ("POST /api/v1/enrollment-tokens/enroll", ""),
+    "delete-token": ("DELETE /api/v1/enrollment-tokens/{id}/node", ""),
+    "list-clients": ("GET /api/v1/clients", "clients:read"),
+    "list-hosts": ("GET /api/v1/hosts", "hosts:read"),
+    "revoke-client": ("POST /api/v1/clients/{id}/revoke", "clients:revoke"),
+    "revoke-host": ("POST /api/v1/hosts/{id}/revoke", "hosts:revoke"),
+    "installer": ("GET /install.sh", ""),
+    "library": ("GET /artifacts/libthunder.so", ""),
+    "redeem-node": ("POST /sim/node/enroll", ""),
+    "node-command": ("POST /sim/node/{id}", ""),
+}
 
 
 class Call(NamedTuple):
@@ -26,91 +44,54 @@ class Call(NamedTuple):
     def id(self) -> str:
         return self.request.match_info["id"]
 
-
-Handler = Callable[[Call], Json | str | bytes]
+    def text(self, key: str) -> str:
+        return str(self.body.get(key, ""))
 
 
 class Simulator:
     def __init__(self, thunder: Thunder, url: str, *, latency: float = 0, seed: int = 0) -> None:
         self.thunder = thunder
-        self.faults = Faults(seed)
+        self.faults = FaultSchedule(seed)
         self._url = url
         self._latency = latency
         self._requests: deque[Json] = deque(maxlen=_LOGGED_REQUESTS)
 
     def app(self) -> web.Application:
         app = web.Application()
-        for name, (route, handler) in self._routes().items():
+        for name, (route, _) in _ROUTES.items():
             method, path = route.split()
-            app.router.add_route(method, path, self._serve(name, handler))
+            app.router.add_route(method, path, self._serve(name))
         app.router.add_post("/sim/control", self._control)
         app.router.add_get("/sim/state", self._state)
         return app
 
-    def _routes(self) -> dict[str, tuple[str, Handler]]:
-        thunder = self.thunder
-
-        def scoped(scope: str, handler: Handler) -> Handler:
-            def checked(call: Call) -> Json | str | bytes:
-                thunder.authorise(call.bearer, scope)
-                return handler(call)
-
-            return checked
-
-        def create_zone(route: str) -> Handler:
-            return scoped(
-                "zones:create",
-                lambda call: thunder.create_zone(route, str(call.body.get("displayName", ""))),
-            )
-
-        def listing(kind: str) -> Handler:
-            return scoped(
-                f"{kind}s:read",
-                lambda call: thunder.list_members(kind, call.request.query.get("zoneId", "")),
-            )
-
-        def revoking(kind: str) -> Handler:
-            return scoped(f"{kind}s:revoke", lambda call: thunder.revoke(kind, call.id))
-
-        return {
-            "list-zones": (
-                "GET /api/v1/zones",
-                scoped("zones:read", lambda _: thunder.list_zones()),
-            ),
-            "ensure-zone": ("POST /api/v1/zones/ensure", create_zone("ensure")),
-            "create-zone": ("POST /api/v1/zones", create_zone("plain")),
-            "delete-zone": (
-                "DELETE /api/v1/zones/{id}",
-                scoped("zones:delete", lambda call: thunder.delete_zone(call.id)),
-            ),
-            "mint": ("POST /api/v1/enrollment-tokens", self._mint),
-            "redeem": (
-                "POST /api/v1/enrollment-tokens/enroll",
-                lambda call: thunder.redeem_client(call.bearer, str(call.body.get("hostname", ""))),
-            ),
-            "delete-token": ("DELETE /api/v1/enrollment-tokens/{id}/node", self._delete_token),
-            "list-clients": ("GET /api/v1/clients", listing("client")),
-            "list-hosts": ("GET /api/v1/hosts", listing("host")),
-            "revoke-client": ("POST /api/v1/clients/{id}/revoke", revoking("client")),
-            "revoke-host": ("POST /api/v1/hosts/{id}/revoke", revoking("host")),
-            "installer": ("GET /install.sh", lambda _: node.installer(thunder, self._url)),
-            "library": ("GET /artifacts/libthunder.so", lambda _: node.library(thunder)),
-            "redeem-node": (
-                "POST /sim/node/enroll",
-                lambda call: thunder.redeem_node(
-                    call.bearer, call.body.get("name", ""), call.body.get("address", "")
-                ),
-            ),
-            "node-command": (
-                "POST /sim/node/{id}",
-                lambda call: node.command(thunder, call.bearer, call.id),
-            ),
+    def _handle(self, name: str, call: Call) -> Json | str | bytes:
+        thunder, zone_id = self.thunder, call.request.query.get("zoneId", "")
+        handlers: dict[str, Callable[[], Json | str | bytes]] = {
+            "list-zones": thunder.list_zones,
+            "ensure-zone": lambda: thunder.create_zone("ensure", call.text("displayName")),
+            "create-zone": lambda: thunder.create_zone("plain", call.text("displayName")),
+            "delete-zone": lambda: thunder.delete_zone(call.id),
+            "mint": lambda: self._mint(call),
+            "redeem": lambda: thunder.redeem_client(call.bearer, call.text("hostname")),
+            "delete-token": lambda: self._delete_token(call),
+            "list-clients": lambda: thunder.list_members("client", zone_id),
+            "list-hosts": lambda: thunder.list_members("host", zone_id),
+            "revoke-client": lambda: thunder.revoke("client", call.id),
+            "revoke-host": lambda: thunder.revoke("host", call.id),
+            "installer": lambda: node.installer(thunder, self._url),
+            "library": lambda: node.library(thunder),
+            "redeem-node": lambda: thunder.redeem_node(call.bearer, call.body),
+            "node-command": lambda: node.command(thunder, call.bearer, call.id),
         }
+        if scope := _ROUTES[name][1]:
+            thunder.authorise(call.bearer, scope)
+        return handlers[name]()
 
     def _mint(self, call: Call) -> Json:
         role = call.body.get("role")
-        known = role in ("client", "server")
-        self.thunder.authorise(call.bearer, f"{role}_enrollment_tokens:create" if known else None)
+        scope = f"{role}_enrollment_tokens:create" if role in ("client", "server") else None
+        self.thunder.authorise(call.bearer, scope)
         return self.thunder.mint(call.body)
 
     def _delete_token(self, call: Call) -> Json:
@@ -118,53 +99,50 @@ class Simulator:
         self.thunder.authorise(call.bearer, f"{kind_of(token)}s:revoke" if token else None)
         return self.thunder.delete_token(call.id)
 
-    def _serve(
-        self, name: str, handler: Handler
-    ) -> Callable[[web.Request], Awaitable[web.Response]]:
+    def _serve(self, name: str) -> Callable[[web.Request], Awaitable[web.Response]]:
         async def serve(request: web.Request) -> web.Response:
             is_api = request.path.startswith("/api/")
             fault = self.faults.draw(name, request.path_qs, self.thunder.now(), by_wildcard=is_api)
             entry: Json = {"route": name, "fault": fault and fault.kind, "time": self.thunder.now()}
             self._requests.append(entry)
-            slow = fault.delay if fault and fault.kind == "slow" else 0
-            if fault and not fault.after and not slow:
-                return await faults.spoil(fault, request, None)
-            await asyncio.sleep(0 if fault and fault.after else slow)
-            answer = await self._answer(name, handler, request, entry)
-            await asyncio.sleep(self._latency + (slow if fault and fault.after else 0))
-            return await faults.spoil(fault, request, answer) if fault and not slow else answer
+            delay = fault.delay if fault and fault.kind == "slow" else 0
+            if fault and not fault.after and not delay:
+                return await faults.inject(fault, request, None)
+            await asyncio.sleep(0 if fault and fault.after else delay)
+            response = await self._respond(name, request, entry)
+            await asyncio.sleep(self._latency + (delay if fault and fault.after else 0))
+            if fault and not delay:
+                return await faults.inject(fault, request, response)
+            return response
 
         return serve
 
-    async def _answer(
-        self, name: str, handler: Handler, request: web.Request, entry: Json
-    ) -> web.Response:
+    async def _respond(self, name: str, request: web.Request, entry: Json) -> web.Response:
         try:
             bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
-            entry["body"] = await _body(request)
-            result = handler(Call(request, bearer, entry["body"]))
-        except Refusal as refusal:
-            error = {"error": "refused", "message": str(refusal), "code": refusal.status}
-            return web.json_response(error, status=refusal.status)
+            entry["body"] = await _read_body(request)
+            result = self._handle(name, Call(request, bearer, entry["body"]))
+        except ApiError as error:
+            body = {"error": "refused", "message": str(error), "code": error.status}
+            return web.json_response(body, status=error.status)
         if not isinstance(result, dict):
             return web.Response(body=result.encode() if isinstance(result, str) else result)
         creates = name in ("mint", "ensure-zone", "create-zone")
-        return web.json_response(
-            result, status=int(self.thunder.switch["create-status"]) if creates else 200
-        )
+        status = int(self.thunder.switch["create-status"]) if creates else 200
+        return web.json_response(result, status=status)
 
     async def _control(self, request: web.Request) -> web.Response:
-        """docs/thunder.md lists the keys."""
+        """Change the simulator's behaviour. docs/thunder.md lists the keys."""
         thunder = self.thunder
         try:
-            for key, value in (await _body(request)).items():
+            for key, value in (await _read_body(request)).items():
                 match key:
                     case "switches":
-                        thunder.switch |= switches.checked(value)
+                        thunder.switch |= switches.validate(value)
                     case "faults":
-                        self.faults.replace(self._checked_faults(value), thunder.now())
+                        self.faults.replace(self._parse_faults(value), thunder.now())
                     case "scopes":
-                        thunder.scopes = _checked_scopes(value)
+                        thunder.scopes = _parse_scopes(value)
                     case "api_token":
                         thunder.api_token = str(value)
                     case "advance_clock":
@@ -172,23 +150,22 @@ class Simulator:
                             raise ValueError("advance_clock must be a number of seconds")
                         thunder.clock_offset += value
                     case "add_client" | "add_host":
-                        thunder.add_member(
-                            key[4:], value["zoneId"], value.get("displayName", ""), value
-                        )
+                        kind, name = key.removeprefix("add_"), value.get("displayName", "")
+                        thunder.add_member(kind, value["zoneId"], name, value)
                     case _:
                         raise ValueError(f"unknown key {key!r}")
-        except (Refusal, SetupError, AttributeError, KeyError, TypeError, ValueError) as error:
+        except (ApiError, SetupError, AttributeError, KeyError, TypeError, ValueError) as error:
             return web.json_response({"error": str(error)}, status=400)
         return web.json_response({})
 
-    def _checked_faults(self, given: object) -> list[Fault]:
-        if not isinstance(given, list):
+    def _parse_faults(self, value: object) -> list[Fault]:
+        if not isinstance(value, list):
             raise ValueError("faults must be a list")
-        wanted, routes = [Fault(**each) for each in given], ("*", *self._routes())
-        for fault in wanted:
+        parsed, routes = [Fault(**fields) for fields in value], ("*", *_ROUTES)
+        for fault in parsed:
             if fault.route not in routes:
                 raise ValueError(f"no route {fault.route!r}; there are {', '.join(routes)}")
-        return wanted
+        return parsed
 
     async def _state(self, request: web.Request) -> web.Response:
         thunder = self.thunder
@@ -197,19 +174,19 @@ class Simulator:
             "zones": thunder.zones,
             "clients": thunder.live("client"),
             "hosts": thunder.live("host"),
+            "redeemable": redeemable,
+            "requests": list(self._requests),
         }
-        return web.json_response(
-            state | {"redeemable": redeemable, "requests": list(self._requests)}
-        )
+        return web.json_response(state)
 
 
-def _checked_scopes(given: object) -> set[str]:
-    if not isinstance(given, list) or not set(given) <= set(SCOPES):
+def _parse_scopes(value: object) -> set[str]:
+    if not isinstance(value, list) or not set(value) <= set(SCOPES):
         raise ValueError(f"scopes must be a list out of {', '.join(SCOPES)}")
-    return set(given)
+    return set(value)
 
 
-async def _body(request: web.Request) -> Json:
+async def _read_body(request: web.Request) -> Json:
     if request.path.startswith("/sim/node/"):
         return {key: str(value) for key, value in (await request.post()).items()}
     try:
@@ -217,7 +194,7 @@ async def _body(request: web.Request) -> Json:
     except ValueError:
         body = None
     if not isinstance(body, dict):
-        raise Refusal(400, "the body is not a JSON object")
+        raise ApiError(400, "the body is not a JSON object")
     return body
 
 

@@ -1,4 +1,4 @@
-"""Where Thunder's behaviour is unknown, or can go wrong. The first position is the default."""
+"""Switches for Thunder's unknown behaviours and failures. The first position is the default."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ UNKNOWNS = {
     "new-zone": ("listed", "missing-once"),
     "values": ("plain", "awkward"),
 }
-MISHAPS = {
+FAILURES = {
     "jwt": ("right", "malformed", "missing-field", "wrong-gpus"),
     "library": ("right", "no-digest", "wrong-digest", "truncated", "changing"),
     "installer": (
@@ -33,13 +33,13 @@ MISHAPS = {
     ),
     "status": ("right", "not-installed", "exit-1", "garbage", "transient", "stopped", "activating"),
 }
-POSITIONS = UNKNOWNS | MISHAPS
+POSITIONS = UNKNOWNS | FAILURES
 
 
-def checked(wanted: Mapping[str, str]) -> Mapping[str, str]:
-    for name, position in wanted.items():
+def validate(positions: Mapping[str, str]) -> Mapping[str, str]:
+    for name, position in positions.items():
         if name not in POSITIONS:
             raise SetupError(f"no switch {quote(name)}; there are {', '.join(POSITIONS)}")
         if position not in POSITIONS[name]:
             raise SetupError(f"the switch {name} has the positions {', '.join(POSITIONS[name])}")
-    return wanted
+    return positions

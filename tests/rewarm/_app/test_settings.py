@@ -32,12 +32,12 @@ def settings(app, path, text, encoding="utf-8"):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_as_people_save_it(tmp_path, encoding):
+def test_a_config_file_may_have_a_bom_crlf_and_loose_spelling(tmp_path, encoding):
     text = 'Sandbox-Class = " GVisor "\r\nimage_cache_size = "2G" \r\nallocatable_cpu = 0.5\r\n'
-    found = settings(worker, tmp_path / "f", text, encoding)
-    assert found.sandbox_class == "gvisor"
-    assert found.image_cache_size == 2 * 10**9
-    assert found.allocatable_cpu == 500
+    parsed = settings(worker, tmp_path / "f", text, encoding)
+    assert parsed.sandbox_class == "gvisor"
+    assert parsed.image_cache_size == 2 * 10**9
+    assert parsed.allocatable_cpu == 500
 
 
 @pytest.mark.parametrize("value", ["90", '"90s"', '"1m30s"', "90.0"])
@@ -98,7 +98,7 @@ def test_the_config_file_sets_the_connection_and_nothing_else(tmp_path, capsys):
     (path := tmp_path / "f").write_text('namespace = "team"\nnetwork = true\nmount = ["/:/host"]')
     arguments = parse(f"{RUN} --config {path}")
     assert arguments["common"].namespace == "team"
-    assert arguments["running"] == parse(RUN)["running"]
+    assert arguments["spec"] == parse(RUN)["spec"]
     assert f"ignoring network in {path}: --network is read only" in capsys.readouterr().err
 
 
@@ -139,3 +139,7 @@ def test_the_commands_that_run_or_check_a_daemon_read_its_settings(monkeypatch):
     assert parse("up")["settings"].listen == "127.0.0.1:0"
     assert parse("simulate thunder")["listen"] == "127.0.0.1:0"
     assert parse("doctor")["runsc"].name == "other-runsc"
+
+
+def test_a_choice_may_be_in_any_case():
+    assert parse("token issue Viewer")["role"] == "viewer"

@@ -17,10 +17,10 @@ def settings(server, namespace):
 @pytest.fixture
 def cli(run, settings):
     def call(line, *more, status=0, stdin=b""):
-        done = run("rewarm", *line.split(), *more, stdin=stdin, env=settings)
-        assert done.returncode == status, done.stdout + done.stderr
-        assert "\x1b" not in done.stdout + done.stderr
-        return json.loads(done.stdout) if "--json" in line else done.stdout + done.stderr
+        result = run("rewarm", *line.split(), *more, stdin=stdin, env=settings)
+        assert result.returncode == status, result.stdout + result.stderr
+        assert "\x1b" not in result.stdout + result.stderr
+        return json.loads(result.stdout) if "--json" in line else result.stdout + result.stderr
 
     return call
 

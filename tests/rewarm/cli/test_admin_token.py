@@ -11,8 +11,8 @@ from tests.support.processes import BIN, Process, free_port
 from tests.support.sandboxes import Namespaces
 
 
-class Stranger(grpc.GenericRpcHandler):
-    """Another program, which keeps the headers of each call."""
+class OtherServer(grpc.GenericRpcHandler):
+    """An unrelated gRPC server, which records the headers of each call."""
 
     def __init__(self, address):
         self.calls, self.server = [], grpc.server(ThreadPoolExecutor(1), [self])
@@ -24,15 +24,15 @@ class Stranger(grpc.GenericRpcHandler):
 
     @property
     def tokens(self):
-        return {each.get("authorization") for each in self.calls}
+        return {headers.get("authorization") for headers in self.calls}
 
 
 @pytest.fixture
-def stranger():
+def start_other():
     with contextlib.ExitStack() as stack:
 
         def start(address):
-            stack.callback((started := Stranger(address)).server.stop, None)
+            stack.callback((started := OtherServer(address)).server.stop, None)
             return started
 
         yield start
@@ -40,7 +40,7 @@ def stranger():
 
 @pytest.fixture
 def serve(running, tmp_path):
-    """Starts a server on the default data folder."""
+    """Start a server on the default data folder."""
 
     def start(address):
         command = [BIN / "rewarm-server", "--listen", address]
@@ -56,52 +56,54 @@ def status(run):
 
 
 @pytest.mark.parametrize("listen", ["127.0.0.1", "localhost"])
-def test_its_own_server_gets_it_by_either_name(serve, status, listen):
+def test_the_folders_server_gets_the_token_by_either_name(serve, status, listen):
     serve(f"{listen}:{(port := free_port())}")
     assert status(f"127.0.0.1:{port}") == 0
     assert status(f"localhost:{port}") == 0
 
 
-def test_a_program_on_another_port_does_not(serve, stranger, status):
+def test_a_program_on_another_port_gets_no_token(serve, start_other, status):
     serve(own := f"127.0.0.1:{free_port()}")
-    other = stranger(address := f"127.0.0.1:{free_port()}")
+    other = start_other(address := f"127.0.0.1:{free_port()}")
     status(address)
     assert other.tokens == {None}
     assert status(f"{address},{own}") == 0
     assert other.tokens == {None}
 
 
-def test_nor_one_on_another_address_with_the_same_port(serve, stranger, status):
+def test_a_program_on_another_address_with_the_same_port_gets_no_token(serve, start_other, status):
     serve(f"127.0.0.2:{(port := free_port())}")
-    other = stranger(f"127.0.0.1:{port}")
+    other = start_other(f"127.0.0.1:{port}")
     status(f"localhost:{port}")
     assert other.tokens == {None}
 
 
-def test_localhost_means_the_address_that_the_server_has(serve, stranger, status):
+def test_localhost_resolves_to_the_address_that_the_server_listens_on(serve, start_other, status):
     serve(f"127.0.0.1:{(port := free_port())}")
     try:
-        other = stranger(f"[::1]:{port}")
+        other = start_other(f"[::1]:{port}")
     except RuntimeError:
         unmet("this host has no IPv6 loopback")
     assert status(f"localhost:{port}") == 0
     assert other.calls == []
 
 
-def test_nor_one_that_has_the_port_after_the_server_was_killed(serve, stranger, status):
+def test_a_program_that_takes_a_killed_servers_port_gets_no_token(serve, start_other, status):
     serve(address := f"127.0.0.1:{free_port()}").kill()
-    other = stranger(address)
+    other = start_other(address)
     status(address)
     assert other.tokens == {None}
 
 
 @pytest.mark.usefixtures("root")
-def test_each_network_namespace_has_a_loopback_of_its_own(running, stranger, status, tmp_path):
+def test_the_same_port_in_another_network_namespace_gets_no_token(
+    running, start_other, status, tmp_path
+):
     private, port = running(Namespaces(tmp_path)), free_port()
     command = [BIN / "rewarm-server", f"--listen=0.0.0.0:{port}", "--allow-plaintext"]
     running(Process([*private.prefix, *command], tmp_path, "server")).wait_for_log('"serving"')
     command = [BIN / "rewarm", "status", f"--server=localhost:{port}"]
     assert running(Process([*private.prefix, *command], tmp_path, "cli")).popen.wait() == 0
-    other = stranger(f"127.0.0.1:{port}")
+    other = start_other(f"127.0.0.1:{port}")
     status(f"127.0.0.1:{port}")
     assert other.tokens == {None}

@@ -17,12 +17,12 @@ from tests.support.processes import BIN, environment, free_port
 OLD = runtime(build="old")
 
 
-def test_workers(cli, client):
+def test_a_worker_can_be_listed_shown_drained_and_deleted(cli, client):
     client.register_worker(worker(labels={"note": "[bold]x\x1b[2J"}, restorable=[OLD]))
     assert cli("worker list").splitlines()[1].split()[:4] == ["w1", "ready", "default", "gvisor"]
-    shown = cli("worker get w1")
-    assert "note=[bold]x\\x1b[2J" in shown
-    assert compat.runtime_id(OLD) in shown
+    printed = cli("worker get w1")
+    assert "note=[bold]x\\x1b[2J" in printed
+    assert compat.runtime_id(OLD) in printed
     assert len(cli("runtime list").splitlines()) == 3
     cli("worker drain w1 --reason disk")
     assert "disk" in cli("worker drains")
@@ -32,7 +32,7 @@ def test_workers(cli, client):
     assert cli("worker get w1", status=4) == 'rewarm: worker "w1" is not registered\n'
 
 
-def test_scheduling(cli, client):
+def test_a_snapshot_can_be_recorded_queried_reserved_and_deleted(cli, client):
     client.register_worker(worker())
     as_json = json.dumps(cli(f"runtime get {compat.runtime_id(runtime())} --json"))
     cli("snapshot create s --runtime - --size 1Gi --ttl 1h", stdin=as_json.encode("utf-16"))
@@ -41,7 +41,7 @@ def test_scheduling(cli, client):
     assert "gvisor_asset_hash" in cli("snapshot get s")
     assert cli("candidates s --json")["candidates"][0]["worker_id"] == "w1"
     assert "cpu_millis: 4500 wanted" in cli("candidates --like-worker w1 --cpu 4.5")
-    assert "no answer for unknown" in cli("candidates s unknown", status=4)
+    assert "no result for unknown" in cli("candidates s unknown", status=4)
     assert "on w1" in cli("reserve box --snapshot s --memory 512Mi")
     cli("report-restore box failed --detail boom")
     failure = cli("events --since 1h --kind restore-failed").splitlines()[1]
@@ -52,12 +52,12 @@ def test_scheduling(cli, client):
 
 
 @pytest.mark.parametrize("store", ["s3://other", ""])
-def test_a_worker_without_the_snapshots_store_counts_nowhere(cli, client, namespace, store):
+def test_a_worker_with_another_snapshot_store_is_never_a_candidate(cli, client, namespace, store):
     client.register_worker(worker("w0", **hosting("s3://ours")))
     client.register_worker(worker("w1", **hosting(store)))
     files = location("s3://ours", "s", namespace)
     client.create_snapshot(snapshot_id="s", worker_id="w0", location=files)
-    assert [each["worker_id"] for each in cli("candidates s --json")["candidates"]] == ["w0"]
+    assert [item["worker_id"] for item in cli("candidates s --json")["candidates"]] == ["w0"]
     assert "Fits" in cli("explain s w0")
     assert '--snapshot-store is not "s3://ours"' in cli("explain s w1", status=3)
     assert "1 ON ONE WORKER" in cli("coverage")
@@ -68,32 +68,32 @@ def test_a_worker_without_the_snapshots_store_counts_nowhere(cli, client, namesp
 @pytest.mark.parametrize(
     "change", ["--remove-worker a", "--remove-pool p", f"--retire-runtime {compat.runtime_id(OLD)}"]
 )
-def test_a_plan_lists_the_sandboxes_in_its_way(cli, client, change):
+def test_a_plan_lists_the_sandboxes_that_block_it(cli, client, change):
     running = [sandbox("one"), sandbox("two")]
     client.register_worker(worker("a", OLD, pool="p", sandboxes=running, **hosting()))
     client.register_worker(worker("b", sandboxes=[sandbox("elsewhere")], **hosting()))
-    shown = cli(f"plan {change}", status=3)
-    rows = [line.split()[:3] for line in shown.splitlines() if "STUCK" in line]
+    printed = cli(f"plan {change}", status=3)
+    rows = [line.split()[:3] for line in printed.splitlines() if "STUCK" in line]
     assert rows == [["one", "a", "STUCK"], ["two", "a", "STUCK"]]
-    assert "Not safe: 2 sandboxes would be stuck." in shown
-    assert "Safe" not in shown
+    assert "Not safe: 2 sandboxes would be stuck." in printed
+    assert "Safe" not in printed
 
 
-def test_the_answer_shows_when_a_snapshot_expires(cli, client):
+def test_snapshot_create_prints_the_expiry(cli, client):
     client.register_worker(worker())
-    answer = cli("snapshot create s --worker w1 --ttl 7d")
+    printed = cli("snapshot create s --worker w1 --ttl 7d")
     expiry = client.get_snapshot(snapshot_id="s").snapshot.expire_time.ToDatetime()
-    assert answer.endswith(f" It expires at {expiry:%Y-%m-%dT%H:%M:%S}Z.\n")
+    assert printed.endswith(f" It expires at {expiry:%Y-%m-%dT%H:%M:%S}Z.\n")
     assert "expires" not in cli("snapshot create kept --worker w1")
 
 
-def test_events_take_every_kind(cli):
-    every = {enum_word(pb.EventKind, each) for each in pb.EventKind.values() if each}
-    assert set(typing.get_args(events.Kind)) == every
+def test_events_accepts_every_kind_of_the_api(cli):
+    kinds = {enum_word(pb.EventKind, item) for item in pb.EventKind.values() if item}
+    assert set(typing.get_args(events.Kind)) == kinds
     assert cli("events --kind sandbox-superseded --json") == {"events": []}
 
 
-def test_planning(cli, client):
+def test_coverage_and_plans_follow_runtimes_and_blocks(cli, client):
     client.register_worker(worker("a", restorable=[OLD]))
     client.register_worker(worker("b", runtime("avx,mpx")))
     client.create_snapshot(snapshot_id="s", runtime=OLD)
@@ -109,7 +109,7 @@ def test_planning(cli, client):
     assert cli("runtime unblock gvisor_asset_hash=old --json") == {"unblocked": True}
 
 
-def test_pools(cli, client, tmp_path):
+def test_a_pool_can_be_applied_reconciled_and_deleted(cli, client, tmp_path):
     for number in range(3):
         client.register_worker(worker(f"gpu-{number}", pool="gpu"))
     cli("pool apply gpu --hostname-template gpu-")
@@ -163,13 +163,13 @@ def test_a_wrong_list_deletes_no_live_worker_unless_forced(cli, client, settings
     assert list(states(client)) == ["node-1"]
 
 
-def test_machines(cli, client):
+def test_a_machine_is_shown_with_its_health(cli, client):
     client.report_machine(machine_id="m", pool="p", unhealthy_reason="a full disk")
     assert cli("machine list").splitlines()[1].split()[:3] == ["m", "unhealthy", "p"]
     assert "reason   a full disk" in cli("machine get m")
 
 
-def test_tokens(cli, tmp_path):
+def test_a_token_can_be_issued_to_a_file_and_revoked(cli, tmp_path):
     issued = cli("token issue viewer --ttl 1d --out viewer.token --json")
     assert issued["secret"] == ""
     assert stat.S_IMODE((tmp_path / "viewer.token").stat().st_mode) == 0o600
@@ -203,9 +203,9 @@ def test_one_config_file_serves_every_command(cli, client, settings, tmp_path):
         ("sandbox checkpoint c s --ttl 7", 2, '--ttl: "7" needs a unit'),
         ("sandbox checkpoint c s --ttl 7.", 2, '--ttl: "7." needs a unit'),
         ("worker get \udcff", 2, "UTF-8"),
-        ("pool reconcile gpu --dry-runn", 2, "no flag of this command"),
+        ("pool reconcile gpu --dry-runn", 2, "not a flag of this command"),
         ("pool apply p --thunder-zone a --clear thunder-zone", 2, "either --thunder-zone or"),
-        ("sandbox run box --image x --mount /a:/b:share", 2, ":ro or :shared"),
+        ("sandbox run box --image x --mount /a:/b:share", 2, "SOURCE:TARGET[:ro|:rw|:shared]"),
         ("sandbox exec box ls -l", 2, "goes after --"),
         ("worker list --version", 2, "--version"),
         ("status --token-file ~no-such-user/token", 1, "cannot read the token file"),
@@ -221,19 +221,19 @@ def test_a_mistake_is_one_clear_line(cli, line, status, cause):
     assert cause in message
 
 
-def test_a_server_that_is_away_has_a_status_of_its_own(cli):
+def test_an_unreachable_server_exits_with_6(cli):
     assert "rewarm doctor" in cli(f"status --server 127.0.0.1:{free_port()}", status=6)
 
 
-def test_a_simulated_fleet_lives_until_interrupted(start_cli, client):
+def test_a_simulated_fleet_stays_registered_until_interrupted(start_cli, client):
     fleet = start_cli("simulate fleet --workers 20")
     fleet.wait_for_log("20 simulated workers")
-    assert len({each.default_runtime_id for each in client.iter_workers()}) > 5
+    assert len({item.default_runtime_id for item in client.iter_workers()}) > 5
     assert fleet.stop(signal.SIGINT) == 0
     assert states(client) == {}
 
 
-def test_what_a_change_hits_is_never_taken_from_the_environment(cli, client, settings):
+def test_the_target_of_a_change_is_never_taken_from_the_environment(cli, client, settings):
     client.register_worker(worker())
     settings |= {"REWARM_POOL": "default", "REWARM_ALLOW_EMPTY": "true", "REWARM_WORKER_ID": "w1"}
     cli("worker delete", status=2)
@@ -250,7 +250,7 @@ def test_a_secret_is_neither_echoed_nor_left_behind(cli, server, tmp_path):
     assert server.admin_token not in cli("worker list --token-file", server.admin_token, status=1)
     (tmp_path / "keys/folder").mkdir(parents=True)
     cli("token issue viewer --out keys/folder", status=1)
-    assert [each.name for each in (tmp_path / "keys").rglob("*")] == ["folder"]
+    assert [item.name for item in (tmp_path / "keys").rglob("*")] == ["folder"]
 
 
 def test_only_a_regular_file_is_written_and_a_link_is_followed(cli, tmp_path):
@@ -264,16 +264,20 @@ def test_only_a_regular_file_is_written_and_a_link_is_followed(cli, tmp_path):
     assert (tmp_path / "target").read_text().startswith("rewarm_")
 
 
-def test_an_empty_variable_is_unset_and_any_encoding_will_do(cli, client, settings):
-    client.drain_worker(pool="p", reason="磁盘")
+def test_an_empty_variable_counts_as_unset(cli, settings):
     settings |= dict.fromkeys(("REWARM_TOKEN_FILE", "REWARM_CONFIG", "REWARM_JSON"), "")
+    assert cli("worker drains") == "No drains.\n"
+
+
+def test_text_that_stdout_cannot_encode_is_escaped(cli, client, settings):
+    client.drain_worker(pool="p", reason="磁盘")
     settings["PYTHONIOENCODING"] = "ascii"
     assert "\\u78c1\\u76d8" in cli("worker drains")
 
 
 @pytest.mark.parametrize(("redirect", "status"), [(">/dev/full", 1), (">&- <&-", 0)])
-def test_output_that_cannot_be_written(settings, tmp_path, redirect, status):
+def test_a_full_stdout_fails_and_a_closed_one_does_not(settings, tmp_path, redirect, status):
     command = ["sh", "-c", f'"$0" pool list --json {redirect}', BIN / "rewarm"]
-    done = subprocess.run(command, env=environment(tmp_path, **settings), capture_output=True)
-    assert done.returncode == status
-    assert len(done.stderr.splitlines()) == status
+    result = subprocess.run(command, env=environment(tmp_path, **settings), capture_output=True)
+    assert result.returncode == status
+    assert len(result.stderr.splitlines()) == status

@@ -1,4 +1,4 @@
-"""Every command of every program, held to the same habits."""
+"""The conventions that every command of every program follows."""
 
 import inspect
 import shlex
@@ -29,33 +29,37 @@ COMMANDS = {
 
 
 def flags_of(app):
-    return {each.name: each for each in app.assemble_argument_collection(parse_docstring=True)}
+    return {item.name: item for item in app.assemble_argument_collection(parse_docstring=True)}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_command_has_examples_that_parse_and_the_usual_flags(name):
+def test_a_command_has_examples_that_parse(name):
     root, app = COMMANDS[name]
     lines = inspect.getdoc(app.default_command).splitlines()
     examples = [
-        shlex.split(each.partition(" > ")[0].split("| ")[-1]) for each in lines if each[:2] == "$ "
+        shlex.split(item.partition(" > ")[0].split("| ")[-1]) for item in lines if item[:2] == "$ "
     ]
     assert examples
     for words in examples:
         arguments = words[words.index(root.name[0]) + 1 :]
         command, _, _ = root.parse_args(arguments, exit_on_error=False)
         assert command is app.default_command
-    flags, verb = flags_of(app), name.split()[-1]
-    # An argument that could also be a flag would be filled from the environment.
-    assert [flag for flag, each in flags.items() if each.index is not None and "--" in flag] == []
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_has_the_usual_flags_and_documents_them(name):
+    flags, verb = flags_of(COMMANDS[name][1]), name.split()[-1]
+    # No argument is both positional and a flag.
+    assert [flag for flag, item in flags.items() if item.index is not None and "--" in flag] == []
     assert "--json" in flags or verb not in READS
     assert ("--watch" in flags) == (verb in LISTS)
     assert [
-        flag for flag, each in flags.items() if flag[:2] == "--" and not each.parameter.help
+        flag for flag, item in flags.items() if flag[:2] == "--" and not item.parameter.help
     ] == []
 
 
-def test_a_flag_has_one_type_wherever_it_stands():
-    kinds = {}
+def test_a_flag_has_the_same_type_in_every_command():
+    metavars = {}
     for _, app in COMMANDS.values():
         for flag, argument in flags_of(app).items():
             if flag in (
@@ -67,8 +71,8 @@ def test_a_flag_has_one_type_wherever_it_stands():
                 "--limit",
                 "--gpus",
             ):
-                kinds.setdefault(flag, set()).add(argument.parameter.metavar)
-    assert kinds == {
+                metavars.setdefault(flag, set()).add(argument.parameter.metavar)
+    assert metavars == {
         "--cpu": {"CPUS"},
         "--memory": {"SIZE"},
         "--ttl": {"DURATION"},
@@ -80,7 +84,7 @@ def test_a_flag_has_one_type_wherever_it_stands():
 
 
 def test_help_loads_nothing_that_is_slow():
-    """What keeps it under its 0.3 s, which the benchmarks measure."""
+    """This keeps --help under the 0.3 s that the benchmarks allow."""
     script = f"""
 import sys
 import rewarm.cli.main, rewarm_agent.main, rewarm_server.main, rewarm_worker.main
@@ -90,13 +94,13 @@ for name in {list(COMMANDS)}:
     module.app([*words, "--help"], result_action="return_none")
 print(*sys.modules, file=sys.stderr)
 """
-    done = subprocess.run(
+    result = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert done.stdout.count("\n\n$ ") == len(COMMANDS)
-    assert "\x1b" not in done.stdout
+    assert result.stdout.count("\n\n$ ") == len(COMMANDS)
+    assert "\x1b" not in result.stdout
     slow = {"grpc", "google.protobuf", "asyncio", "structlog", "rich.markdown", "ssl"}
-    assert slow & set(done.stderr.split()) == set()
+    assert slow & set(result.stderr.split()) == set()
 
 
 def test_help_keeps_an_example_on_one_line_however_narrow_the_terminal(run):
@@ -111,5 +115,5 @@ function=$(complete -p rewarm | sed 's/.*-F \\([^ ]*\\).*/\\1/')
 tab() {{ COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); $function; echo "${{COMPREPLY[@]}}"; }}
 tab rewarm sna; tab rewarm worker res; tab rewarm sandbox list --wa
 """
-    done = subprocess.run([program("bash"), "-c", script], capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["snapshot", "resume", "--watch"], done.stderr
+    result = subprocess.run([program("bash"), "-c", script], capture_output=True, text=True)
+    assert result.stdout.splitlines() == ["snapshot", "resume", "--watch"], result.stderr

@@ -18,30 +18,30 @@ OLD = runtime("avx,mpx", build="old")
 @pytest.fixture
 def on_terminal(settings, tmp_path):
     def call(line, **env):
-        ours, theirs = pty.openpty()
+        primary, secondary = pty.openpty()
         env = environment(
             tmp_path, **settings | {"COLUMNS": 80, "TERM": "xterm", "NO_COLOR": ""} | env
         )
-        shown = b""
-        with subprocess.Popen([BIN / "rewarm", *line.split()], stdout=theirs, env=env):
-            os.close(theirs)
+        printed = b""
+        with subprocess.Popen([BIN / "rewarm", *line.split()], stdout=secondary, env=env):
+            os.close(secondary)
             # Linux reports the other end's closing as an error.
             with contextlib.suppress(OSError):
-                while piece := os.read(ours, 4096):
-                    shown += piece
-        os.close(ours)
-        return shown.decode()
+                while chunk := os.read(primary, 4096):
+                    printed += chunk
+        os.close(primary)
+        return printed.decode()
 
     return call
 
 
-def test_status_of_an_empty_fleet_and_of_a_sound_one(cli, client):
+def test_status_tells_an_empty_fleet_from_a_healthy_one(cli, client):
     assert "no worker is registered" in cli("status")
     client.register_worker(worker())
-    shown = cli("status")
-    assert "1 of 1 ready, in 1 pool, with 1 runtime" in shown
-    assert "4 CPUs, 8Gi of memory" in shown
-    assert shown.endswith("Nothing needs a look.\n")
+    printed = cli("status")
+    assert "1 of 1 ready, in 1 pool, with 1 runtime" in printed
+    assert "4 CPUs, 8Gi of memory" in printed
+    assert printed.endswith("Nothing needs attention.\n")
 
 
 def test_status_fits_one_screen_however_much_is_wrong(cli, client, on_terminal):
@@ -64,10 +64,10 @@ def test_status_fits_one_screen_however_much_is_wrong(cli, client, on_terminal):
     assert "\x1b[1;31m1 snapshot stranded" in coloured
     assert "1 unwanted cold start in the last hour" in coloured
     assert "\x1b" not in on_terminal("status", NO_COLOR=1)
-    answer = cli("status --json")
-    assert answer["last_hour"] == {"cold-start": 1, "restore-failed": 1}
-    assert len(answer["fleet"]["pools"]) == 31
-    assert answer["snapshots"]["stranded_count"] == "1"
+    response = cli("status --json")
+    assert response["last_hour"] == {"cold-start": 1, "restore-failed": 1}
+    assert len(response["fleet"]["pools"]) == 31
+    assert response["snapshots"]["stranded_count"] == "1"
 
 
 def test_explain_compares_the_nearest_runtime(cli, client, on_terminal):
@@ -85,13 +85,13 @@ def test_explain_compares_the_nearest_runtime(cli, client, on_terminal):
     assert max(map(len, on_terminal("explain s w1", NO_COLOR=1).splitlines())) <= 80
 
 
-def test_explains_verdict_is_the_servers(cli, client):
+def test_explain_takes_its_verdict_from_the_server(cli, client):
     client.register_worker(worker(default=runtime("avx,mpx,sse", build="old")))
     client.create_snapshot(snapshot_id="s", runtime=OLD)
     assert cli("explain s w1").endswith("Fits: w1 can restore s warm.\n")
     client.drain_worker(worker_id="w1", reason="disk")
-    answer = cli("explain s w1 --json", status=3)
-    assert all(each["matches"] for each in answer["comparisons"])
-    assert not answer["fits"]
-    assert answer["rejection"]["detail"] == "drained: disk"
+    response = cli("explain s w1 --json", status=3)
+    assert all(comparison["matches"] for comparison in response["comparisons"])
+    assert not response["fits"]
+    assert response["rejection"]["detail"] == "drained: disk"
     assert "is not registered" in cli("explain s unknown", status=4)

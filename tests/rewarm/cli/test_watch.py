@@ -8,20 +8,22 @@ from tests.support.builders import runtime, worker
 
 def changes(process):
     lines = [json.loads(line) for line in process.log.splitlines() if line.endswith("}")]
-    return [(each["change"], each["object"]) for each in lines]
+    return [(item["change"], item["object"]) for item in lines]
 
 
-def test_what_an_update_changes():
-    listing, known = Listing("pools", (), tuple, lambda each: each.name), {}
+def test_an_update_yields_what_was_added_changed_and_removed():
+    listing, entries = Listing("pools", (), tuple, lambda item: item.name), {}
     a, b, grown = pb.Pool(name="a"), pb.Pool(name="b"), pb.Pool(name="a", worker_count=1)
-    assert listing.absorb(known, Update([a, b])) == [("added", a), ("added", b)]
-    assert listing.absorb(known, Update([a, b])) == []
-    assert listing.absorb(known, Update([grown], [])) == [("changed", grown)]
-    assert listing.absorb(known, Update([], [b, pb.Pool(name="unseen")])) == [("removed", b)]
-    assert listing.absorb(known, Update([])) == [("removed", grown)]
+    assert listing.apply_update(entries, Update([a, b])) == [("added", a), ("added", b)]
+    assert listing.apply_update(entries, Update([a, b])) == []
+    assert listing.apply_update(entries, Update([grown], [])) == [("changed", grown)]
+    assert listing.apply_update(entries, Update([], [b, pb.Pool(name="unseen")])) == [
+        ("removed", b)
+    ]
+    assert listing.apply_update(entries, Update([])) == [("removed", grown)]
 
 
-def test_later_rows_keep_to_the_tables_columns(start_cli, client):
+def test_later_rows_align_with_earlier_ones(start_cli, client):
     client.register_worker(worker("a-long-name", pool="p"))
     client.register_worker(worker("elsewhere"))
     watch = start_cli("worker list --watch --pool p")
@@ -49,15 +51,15 @@ def test_events_come_oldest_first_and_once_each(start_cli, client):
     for build in "efg":
         change(build)
     watch.wait_until(lambda: len(changes(watch)) >= 5)
-    stored = [each.time.ToJsonString() for each in client.iter_events()]
-    assert [each["time"] for _, each in changes(watch)] == stored[:5][::-1]
+    stored = [item.time.ToJsonString() for item in client.iter_events()]
+    assert [item["time"] for _, item in changes(watch)] == stored[:5][::-1]
 
 
-def test_a_watch_outlasts_its_server_and_tells_what_it_missed(start_server, start_cli):
+def test_a_watch_survives_a_server_restart_and_prints_what_it_missed(start_server, start_cli):
     server = start_server()
     server.client().register_worker(worker("gone"))
-    own = {"REWARM_SERVER": server.address, "REWARM_NAMESPACE": "default"}
-    watches = [start_cli(f"{noun} list --watch --json", **own) for noun in ("worker", "pool")]
+    env = {"REWARM_SERVER": server.address, "REWARM_NAMESPACE": "default"}
+    watches = [start_cli(f"{noun} list --watch --json", **env) for noun in ("worker", "pool")]
     for watch in watches:
         watch.wait_for_log("added")
     server.kill()

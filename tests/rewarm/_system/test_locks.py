@@ -4,7 +4,7 @@ from rewarm._system import locks
 from rewarm.errors import SetupError
 
 
-def test_a_lock_refuses_a_second_holder_until_it_is_released(tmp_path):
+def test_a_lock_refuses_a_second_owner_until_it_is_released(tmp_path):
     path = tmp_path / "daemon.lock"
     for _ in range(2):
         with (

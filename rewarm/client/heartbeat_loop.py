@@ -1,4 +1,4 @@
-"""How a daemon stays in touch with a control plane that comes and goes."""
+"""The loop that keeps a daemon reporting to the control plane, through outages."""
 
 import asyncio
 import contextlib
@@ -20,12 +20,12 @@ from rewarm.errors import (
 )
 
 CALL_TIMEOUT = 5.0
-# Until the server has named its interval.
+# This applies until the server has sent its own interval.
 _FIRST_INTERVAL = 5.0
 
 
-class Pulse:
-    """Repeats a call, which gives the seconds until the next, and at once after a change."""
+class HeartbeatLoop:
+    """Repeats a call that returns the seconds until the next one. `wake` repeats it at once."""
 
     def __init__(self, log: Any) -> None:
         self.accepted = asyncio.Event()
@@ -33,13 +33,13 @@ class Pulse:
         self._log = log
         self._changed = asyncio.Event()
         self._interval = _FIRST_INTERVAL
-        self._trouble = ""
+        self._failure_reason = ""
 
-    def hurry(self) -> None:
+    def wake(self) -> None:
         self._changed.set()
 
     async def run(self, call: Callable[[], Awaitable[float]]) -> None:
-        """Raises a `RewarmError` if the server refuses in a way that will not pass."""
+        """Loop until cancelled. Raise a `RewarmError` if the server refuses permanently."""
 
         async def attempt() -> float:
             self._changed.clear()
@@ -47,33 +47,32 @@ class Pulse:
 
         while True:
             self._interval = await tenacity.AsyncRetrying(
-                retry=tenacity.retry_if_exception(self._may_pass),
-                # Full jitter, so that a fleet returns from an outage spread over a whole interval.
+                retry=tenacity.retry_if_exception(self._is_transient),
+                # Full jitter spreads a fleet's return from an outage over a whole interval.
                 wait=tenacity.wait_random_exponential(multiplier=0.25, max=self._interval),
-                before_sleep=self._note_trouble,
+                before_sleep=self._log_failure,
             )(attempt)
             self.accepted.set()
-            if self._trouble:
-                self._trouble = ""
-                self._log.info("in touch with the control plane again")
+            if self._failure_reason:
+                self._failure_reason = ""
+                self._log.info("reconnected to the control plane")
             with contextlib.suppress(TimeoutError):
                 # Jitter keeps daemons that booted together from staying in step.
                 async with asyncio.timeout(self._interval * random.uniform(0.75, 1)):
                     await self._changed.wait()
 
-    def _may_pass(self, error: BaseException) -> bool:
+    def _is_transient(self, error: BaseException) -> bool:
         if isinstance(error, Unauthenticated | SetupError):
-            # At boot a bad token is a mistake. Later, someone may yet replace the token file.
+            # At boot a bad token is a mistake. Later, someone may still replace the token file.
             return self.accepted.is_set()
         if isinstance(error, FailedPrecondition):
             return error.reason == "INSTANCE_SUPERSEDED"
-        final = InvalidArgument | PermissionDenied | ResourceExhausted
-        return isinstance(error, RewarmError) and (
-            error.reason == OVERLOADED or not isinstance(error, final)
-        )
+        if isinstance(error, InvalidArgument | PermissionDenied | ResourceExhausted):
+            return error.reason == OVERLOADED
+        return isinstance(error, RewarmError)
 
-    def _note_trouble(self, state: tenacity.RetryCallState) -> None:
+    def _log_failure(self, state: tenacity.RetryCallState) -> None:
         error = state.outcome.exception() if state.outcome else None
-        if (trouble := getattr(error, "reason", "SETUP")) != self._trouble:
-            self._trouble = trouble
-            self._log.warning("not accepted; will keep trying", reason=trouble, error=str(error))
+        if (reason := getattr(error, "reason", "SETUP")) != self._failure_reason:
+            self._failure_reason = reason
+            self._log.warning("report failed; retrying", reason=reason, error=str(error))

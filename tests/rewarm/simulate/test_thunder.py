@@ -1,4 +1,4 @@
-"""What the broker's tests do not already make the simulator play."""
+"""The simulator's behaviours that the broker's tests do not already cover."""
 
 import hashlib
 
@@ -26,20 +26,21 @@ def redeem(thunder, minted):
     )
 
 
-def test_bad_requests(thunder, mint):
+def test_a_malformed_or_unauthenticated_request_is_refused(thunder, mint):
     bad = [
         {"role": "boss"},
         CLIENT | {"gpuCount": 0},
         CLIENT | {"gpuType": ""},
         CLIENT | {"expiresInSeconds": 0},
     ]
-    assert [mint(**body).status_code for body in bad] == [400] * 4
+    for body in bad:
+        assert mint(**body).status_code == 400, body
     assert thunder.api("POST", "/enrollment-tokens", content=b"{").status_code == 400
     assert thunder.api("GET", "/zones", mint(**CLIENT).json()["enrollmentToken"]).status_code == 401
     assert thunder.api("POST", "/enrollment-tokens/enroll", json={}).status_code == 401
 
 
-def test_bad_controls_are_refused_and_spoil_nothing(thunder):
+def test_a_bad_control_is_refused_and_changes_nothing(thunder):
     faults = [
         *({"kind": "x"}, {"route": "mnit"}, {"chance": "0.5"}, {"chance": 1.1}, {"seconds": 0}),
         *({"times": 0}, {"times": 1.5}, {"status": 99}, {"after": "no"}, {"delay": -1}, {"x": 1}),
@@ -48,7 +49,7 @@ def test_bad_controls_are_refused_and_spoil_nothing(thunder):
         *({"switches": {"jwt": "x"}}, {"faults": {}}, {"scopes": "zones:read"}),
         *({"advance_clock": "1"}, {"x": 1}),
     ]
-    for control in (*({"faults": [each]} for each in faults), *others):
+    for control in (*({"faults": [item]} for item in faults), *others):
         assert thunder.http.post("/sim/control", json=control).status_code == 400, control
     assert thunder.api("GET", "/zones").status_code == 200
 
@@ -56,13 +57,15 @@ def test_bad_controls_are_refused_and_spoil_nothing(thunder):
 def test_a_token_is_redeemed_once_in_time_and_by_its_own_kind(thunder, mint):
     once, late, node = mint(**CLIENT), mint(expiresInSeconds=60, **CLIENT), mint(role="server")
     thunder.control(advance_clock=61, switches={"no-expiry": "never"})
-    assert [redeem(thunder, each).status_code for each in (once, once, late, node)] == [
-        200,
-        403,
-        403,
-        403,
-    ]
+    assert redeem(thunder, once).status_code == 200
+    assert redeem(thunder, once).status_code == 403
+    assert redeem(thunder, late).status_code == 403
+    assert redeem(thunder, node).status_code == 403
     assert "expiresAt" not in mint(**CLIENT).json()
+
+
+def test_a_zone_with_members_is_deleted_only_if_the_switch_allows(thunder, mint):
+    redeem(thunder, mint(**CLIENT))
     (zone_id,) = thunder.state()["zones"]
     assert thunder.api("DELETE", f"/zones/{zone_id}").status_code == 409
     thunder.control(switches={"zone-with-members-delete": "removes"})
@@ -70,7 +73,7 @@ def test_a_token_is_redeemed_once_in_time_and_by_its_own_kind(thunder, mint):
     assert thunder.live() == set()
 
 
-def test_damaged_credentials_and_downloads(thunder, mint):
+def test_the_library_switch_breaks_its_digest(thunder, mint):
     def library_is_right():
         script, library = (
             thunder.http.get(path).content for path in ("/install.sh", "/artifacts/libthunder.so")
@@ -81,6 +84,9 @@ def test_damaged_credentials_and_downloads(thunder, mint):
     for position in ("no-digest", "wrong-digest", "truncated", "changing"):
         thunder.control(switches={"library": position})
         assert not library_is_right()
+
+
+def test_the_jwt_switch_breaks_the_credential(thunder, mint):
     for position in ("malformed", "missing-field"):
         thunder.control(switches={"jwt": position})
         with pytest.raises(LookupError):

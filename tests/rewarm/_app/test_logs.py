@@ -9,10 +9,8 @@ import subprocess
 import sys
 
 import pytest
-from structlog.testing import capture_logs
 
-from rewarm._rpc import failures, request_ids
-from rewarm.errors import NotFound, Unavailable
+from rewarm._rpc import request_ids
 
 HOSTILE = "\x1b[2J\nforged"
 SCRIPT = f"""
@@ -26,24 +24,24 @@ with request_ids.Serving([("x-request-id", "mine")]):
 
 
 def on_a_terminal(**env):
-    ours, theirs = pty.openpty()
+    primary, secondary = pty.openpty()
     env = os.environ | {"NO_COLOR": ""} | env
-    subprocess.run([sys.executable, "-c", SCRIPT], stderr=theirs, env=env, check=True)
+    subprocess.run([sys.executable, "-c", SCRIPT], stderr=secondary, env=env, check=True)
     try:
-        return os.read(ours, 4096).decode()
+        return os.read(primary, 4096).decode()
     finally:
-        os.close(ours)
-        os.close(theirs)
+        os.close(primary)
+        os.close(secondary)
 
 
 def test_logs_are_json_in_a_pipe():
-    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, check=True)
-    line = json.loads(done.stderr)
+    result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, check=True)
+    line = json.loads(result.stderr)
     assert line.pop("timestamp")
     assert line == {"event": "drained", "level": "info", "reason": HOSTILE, "request_id": "mine"}
 
 
-def test_logs_are_readable_on_a_terminal_which_no_value_steers():
+def test_logs_on_a_terminal_are_readable_and_escape_control_characters():
     coloured, plain = on_a_terminal(), on_a_terminal(NO_COLOR="1")
     assert "\x1b[0m" in coloured
     assert "\x1b[2J" not in coloured
@@ -101,16 +99,3 @@ async def test_a_task_with_errands_works_for_whoever_waits_for_it():
                 assert await ask() == "stop"
             assert await ask() == "checkpoint"
         assert await ask() == ""
-
-
-def test_a_flood_of_one_refusal_is_counted_and_hides_no_other():
-    refusals, limit = failures.Refusals(), failures.REFUSALS_LOGGED_A_SECOND
-    with capture_logs() as lines:
-        for _ in range(limit + 7):
-            refusals.note("Heartbeat", Unavailable("STORE_UNAVAILABLE", "away"), now=1.1)
-        refusals.note("Heartbeat", NotFound("WORKER_NOT_FOUND", "unknown"), now=1.9)
-        refusals.note("Heartbeat", Unavailable("STORE_UNAVAILABLE", "away"), now=2.0)
-    shown = [
-        (each["code"], each.get("skipped_before")) for each in lines if each["log_level"] == "info"
-    ]
-    assert shown == [*[("UNAVAILABLE", None)] * limit, ("NOT_FOUND", None), ("UNAVAILABLE", 7)]

@@ -1,0 +1,188 @@
+"""The implementation of `rewarm up`: run the daemons, and print how to use them."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rewarm._app import logs
+from rewarm._system import files, tasks
+from rewarm._system.machine import host_id
+from rewarm._values import tokens
+from rewarm._values.addresses import DEFAULT_ADDRESS, Address
+from rewarm.cli.children import Child, run_daemon
+from rewarm.cli.common import data_dir_link
+from rewarm.cli.output import echo
+from rewarm.cli.up import Settings
+from rewarm.client.clients import AsyncClient
+from rewarm.errors import RewarmError, SetupError
+from rewarm.simulate import fleet as simulated
+
+_DEMO_WORKERS = 12
+
+
+@dataclass(frozen=True)
+class _Setup:
+    settings: Settings
+    address: Address
+    http: Address | None
+    data_dir: Path
+
+    @property
+    def admin_token(self) -> Path | None:
+        return None if self.settings.no_auth else self.data_dir / tokens.ADMIN_TOKEN_FILE
+
+
+def run(settings: Settings) -> None:
+    logs.configure("error")
+    address = _parse_loopback(settings.listen, "--listen")
+    http = _parse_loopback(settings.http_listen, "--http-listen") if settings.http_listen else None
+    data_dir = settings.data_dir or files.state_dir()
+    setup = _Setup(settings, address, http, files.make_data_dir(data_dir))
+
+    async def main(stop: asyncio.Event) -> None:
+        # The children have their own sessions, so they would outlive a closed terminal.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stop.set)
+        await tasks.until_set(stop, _serve(setup))
+
+    tasks.run_until_stopped(main)
+
+
+def _parse_loopback(text: str, flag: str) -> Address:
+    if not (address := Address.parse(text)).is_loopback:
+        message = f"{address} is not on loopback; to serve other machines, run rewarm-server"
+        raise SetupError(message)
+    return address.check_free(flag)
+
+
+async def _serve(setup: _Setup) -> None:
+    worker_secret, grant = _grant_worker(setup.data_dir)
+    server_settings = {
+        "listen": setup.address,
+        "http_listen": setup.http,
+        "data_dir": setup.data_dir,
+        "redis_url": setup.settings.redis_url,
+        "redis_disposable": setup.settings.redis_disposable,
+        "allow_plaintext": setup.settings.allow_plaintext,
+        "lease_ttl": setup.settings.lease_ttl,
+        "deployment": setup.settings.deployment,
+        "no_auth": setup.settings.no_auth,
+    }
+    worker_settings = {
+        "server": setup.address,
+        "sandbox_class": "gvisor",
+        "data_dir": setup.data_dir / "worker",
+        "runsc": setup.settings.runsc,
+        "snapshot_store": setup.settings.snapshot_store,
+        "host_dir": os.environ.get("REWARM_HOST_DIR"),
+        "token": worker_secret,
+    }
+    allowed = [f"--allow-path={path}" for path in setup.settings.allow_path]
+    static_tokens = f"--static-tokens={grant}"
+    async with run_daemon("server", server_settings, setup.data_dir, static_tokens) as server:
+        if await server.wait_for_event("serving"):
+            async with run_daemon("worker", worker_settings, setup.data_dir, *allowed) as worker:
+                with _link_data_dir(setup):
+                    await tasks.first_of(server.process.wait(), _supervise(setup, worker))
+        raise SetupError(f"the server has stopped: {await server.wait_for_exit()}")
+
+
+async def _supervise(setup: _Setup, worker: Child) -> None:
+    if has_worker := await worker.wait_for_event("registered"):
+        echo(f"Worker {host_id()} has registered this host's runtime.")
+        for entry in worker.find_events("taking cold starts only"):
+            echo(f"It takes cold starts only: {entry['reason']}.")
+    else:
+        echo(f"This host has no worker: {await worker.wait_for_exit()}")
+
+    async def watch_worker() -> None:
+        if has_worker:
+            echo(f"The worker has stopped: {await worker.wait_for_exit()}")
+        await asyncio.Event().wait()
+
+    guide = partial(_print_guide, setup, has_worker)
+    if setup.settings.demo:
+        await tasks.first_of(watch_worker(), _run_demo(setup, guide))
+    else:
+        guide()
+        await watch_worker()
+
+
+async def _run_demo(setup: _Setup, on_ready: Callable[[], None]) -> None:
+    secret = files.read_secret(setup.admin_token, "the admin token") if setup.admin_token else None
+    async with AsyncClient(str(setup.address), token=secret, timeout=3) as client:
+
+        async def add_snapshots() -> None:
+            for request in simulated.build_snapshots():
+                await client.create_snapshot(request)
+            echo(f"Demo: {_DEMO_WORKERS} simulated workers and a few snapshots, all named sim-*.")
+            on_ready()
+
+        try:
+            workers = map(simulated.worker, range(_DEMO_WORKERS))
+            await simulated.keep_alive(client, workers, add_snapshots)
+        finally:
+            with contextlib.suppress(RewarmError):
+                for request in simulated.build_snapshots():
+                    await client.delete_snapshot(snapshot_id=request.snapshot_id)
+
+
+def _grant_worker(data_dir: Path) -> tuple[str, Path]:
+    """Create a token for this host's worker. Return it, and the server's file with its hash."""
+    secret, path = tokens.new_secret(), data_dir / "up-tokens.toml"
+    grant = f'role = "worker"\npool = "default"\nsubject_id = "{host_id()}"'
+    digest = tokens.digest(secret).hex()
+    files.write_text(path, f'[[tokens]]\n{grant}\nsecret_sha256 = "{digest}"\n', files.PLAIN)
+    return secret, path
+
+
+@contextlib.contextmanager
+def _link_data_dir(setup: _Setup) -> Iterator[None]:
+    """Link the data folder where the CLI looks for its token. A read-only home is ignored."""
+    link = data_dir_link(setup.address)
+    with contextlib.suppress(OSError):
+        link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(setup.data_dir)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            link.unlink()
+
+
+def _print_guide(setup: _Setup, has_worker: bool) -> None:
+    # Print full paths, since `make run` has a PATH that the user's other terminal lacks.
+    grpcurl = f"{shlex.quote(shutil.which('grpcurl') or 'grpcurl')} -plaintext"
+    if setup.admin_token:
+        # grpcurl fills in the header itself, which keeps the token out of `ps`.
+        token = f"REWARM_TOKEN=$(cat {shlex.quote(str(setup.admin_token))})"
+        grpcurl = f"{token} {grpcurl} -expand-headers -H 'authorization: Bearer ${{REWARM_TOKEN}}'"
+    address = shlex.quote(str(setup.address))
+    commands = ["status", "worker list"]
+    commands += [f"candidates --like-worker {host_id()}"] if has_worker else []
+    commands += ["candidates sim-notebook --explain", "coverage"] if setup.settings.demo else []
+    rewarm = shlex.quote(str(Path(sys.argv[0]).absolute()))
+    server = "" if address == DEFAULT_ADDRESS else f" --server {address}"
+    lines = [
+        f"Rewarm is serving on {setup.address}, with its data and logs in {setup.data_dir}",
+        "",
+        f"  {grpcurl} {address} rewarm.v1.WorkerService/ListWorkers",
+        *(f"  {rewarm} {command}{server}" for command in commands),
+        "",
+        *_describe_status_page(setup),
+        "Ctrl-C stops it. Sandboxes keep running until they are stopped.",
+    ]
+    print("\n".join(lines), flush=True)
+
+
+def _describe_status_page(setup: _Setup) -> list[str]:
+    password = f", with the token in {setup.admin_token} as password" if setup.admin_token else ""
+    return [f"Its status page is at http://{setup.http}{password}"] if setup.http else []

@@ -1,0 +1,99 @@
+"""Worker registration for programs without asyncio."""
+
+import asyncio
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Self, Unpack
+
+from rewarm import v1 as pb
+from rewarm.client.channel import Options
+from rewarm.client.clients import AsyncClient
+from rewarm.client.registration import Registration
+
+
+class BackgroundRegistration:
+    """A `Registration` that runs on a thread of its own.
+
+    Entering the `with` block waits for the first registration. If the server later refuses the
+    worker permanently, the next report or the end of the block raises that error. The loop has
+    its own timing, so the options `timeout` and `retry` have no effect.
+    """
+
+    def __init__(
+        self, address: str, request: pb.RegisterWorkerRequest, **options: Unpack[Options]
+    ) -> None:
+        self._address, self._request, self._options = address, request, options
+        self._loop = asyncio.new_event_loop()
+        self._task = self._loop.create_task(self._run())
+        self._thread = threading.Thread(target=self._run_loop, name="rewarm", daemon=True)
+        self._started: Future[Registration] = Future()
+        self._error: Exception | None = None
+
+    @property
+    def times_registered(self) -> int:
+        return self._started.result().times_registered
+
+    @property
+    def duplicate_sandbox_ids(self) -> Sequence[str]:
+        return self._started.result().duplicate_sandbox_ids
+
+    def report(
+        self, sandboxes: Iterable[pb.ReportedSandbox], *, free: pb.Resources | None = None
+    ) -> None:
+        self._raise_if_failed()
+        # Build the message here, so that a wrong argument raises in the caller's thread.
+        request = pb.RegisterWorkerRequest(sandboxes=sandboxes, free=free)
+        send = partial(self._started.result().report, free=request.free if free else None)
+        self._loop.call_soon_threadsafe(send, request.sandboxes)
+
+    def report_health(self, unhealthy_reason: str) -> None:
+        self._raise_if_failed()
+        self._loop.call_soon_threadsafe(self._started.result().report_health, unhealthy_reason)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        try:
+            self._started.result()
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        self._raise_if_failed()
+
+    def _raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
+    def _stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._task.cancel)
+        self._thread.join()
+        self._loop.close()
+
+    def _run_loop(self) -> None:
+        try:
+            self._loop.run_until_complete(self._task)
+        except asyncio.CancelledError:
+            pass
+        except Exception as error:
+            self._error = error
+            if not self._started.done():
+                self._started.set_exception(error)
+
+    async def _run(self) -> None:
+        async with AsyncClient(self._address, **self._options) as client:
+            registration = Registration(client, self._request)
+
+            async def announce() -> None:
+                await registration.registered.wait()
+                self._started.set_result(registration)
+
+            announcing = asyncio.create_task(announce())
+            try:
+                await registration.run()
+            finally:
+                announcing.cancel()

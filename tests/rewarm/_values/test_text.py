@@ -1,0 +1,14 @@
+import pytest
+
+from rewarm._values.text import printable, without_credentials
+
+
+def test_control_characters_cannot_reach_a_terminal():
+    assert printable("é\x1b[2J\n") == "é\\x1b[2J\\n"
+
+
+@pytest.mark.parametrize(
+    "url", ["redis://u:hunter2@h:1", "redis://:hunter2@x@h", "unix:///s?password=hunter2"]
+)
+def test_passwords_are_scrubbed(url):
+    assert "hunter2" not in without_credentials(f"cannot use '{url}'")
