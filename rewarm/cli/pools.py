@@ -139,10 +139,9 @@ def reconcile(
     deleted = count(len(response.deleted_worker_ids), "worker")
     output.warn(f"Would delete {deleted}." if dry_run else f"Deleted {deleted}.")
     if spared := response.spared_worker_ids:
-        output.warn(
-            f"Spared {count(len(spared), 'worker')} for a recent heartbeat: {some(spared, 20)}. "
-            "Check the list; --force deletes them too."
-        )
+        workers, ids = count(len(spared), "worker"), some(spared, 20)
+        advice = "Check the list; --force deletes them too."
+        output.warn(f"Spared {workers} for a recent heartbeat: {ids}. {advice}")
 
 
 def _row(pool: pb.Pool) -> tuple[output.Cell, ...]:
