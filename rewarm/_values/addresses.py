@@ -2,7 +2,6 @@
 
 import ipaddress
 import re
-import socket
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
@@ -43,6 +42,8 @@ class Address:
 
     def check_free(self, flag: str = "--listen") -> "Address":
         """Raise if the address cannot be bound, as gRPC would not say why. Resolve port 0."""
+        import socket  # Slow to import, and --help does not need it.
+
         try:
             family, _, _, _, socket_address = socket.getaddrinfo(self.host, self.port)[0]
             with socket.create_server(socket_address, family=family) as probe:

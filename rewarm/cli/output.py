@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC
 from itertools import zip_longest
-from shutil import get_terminal_size
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from rewarm._values.text import enum_word, printable, some
@@ -121,6 +120,8 @@ def column_widths(rows: Sequence[Sequence[Cell]]) -> list[int]:
 
 def _fit_terminal(natural: list[int], wrap: int) -> list[int]:
     """Narrow the last `wrap` columns if the table is too wide for the terminal."""
+    from shutil import get_terminal_size
+
     fixed, flexible = natural[:-wrap], natural[-wrap:]
     available = get_terminal_size().columns - sum(fixed) - len(_GAP) * (len(natural) - 1)
     if not wrap or not sys.stdout.isatty() or sum(flexible) <= available:
