@@ -1,1 +1,1 @@
-"""What each machine's agent reports."""
+"""Machines, as their agents report them."""

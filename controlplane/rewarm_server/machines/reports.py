@@ -1,4 +1,4 @@
-"""What a machine's report changes, and what its silence does."""
+"""Edits for a machine's report, its deletion and the expiry of its lease."""
 
 import copy
 
@@ -19,7 +19,7 @@ def report(fleet: Fleet, request: pb.ReportMachineRequest, caller: Caller, lease
         unhealthy_reason=request.unhealthy_reason,
         thunder_status=request.thunder_status,
     )
-    old = _owned(fleet, request.machine_id, request.pool, caller)
+    old = _authorized_record(fleet, request.machine_id, request.pool, caller)
     new = MachineRecord(machine=machine, confined=bool(caller.pool))
     key = keys.MACHINES + request.machine_id
     edit = Edit(key).lease(key, lease)
@@ -27,7 +27,7 @@ def report(fleet: Fleet, request: pb.ReportMachineRequest, caller: Caller, lease
 
 
 def renew(fleet: Fleet, machine_id: str, pool: str, caller: Caller, lease: float) -> Edit:
-    """A node's enrollment must have a machine whose silence can end it, even before any report."""
+    """Renew or create a machine, so that its node's enrollment has a lease to expire with."""
     last = fleet.machines.get(machine_id, MachineRecord()).machine
     request = pb.ReportMachineRequest(
         machine_id=machine_id,
@@ -39,37 +39,36 @@ def renew(fleet: Fleet, machine_id: str, pool: str, caller: Caller, lease: float
 
 
 def delete(fleet: Fleet, machine_id: str, caller: Caller) -> tuple[Edit, bool]:
-    old = _owned(fleet, machine_id, None, caller)
-    return _remove(fleet, machine_id), old is not None
+    existed = _authorized_record(fleet, machine_id, None, caller) is not None
+    return _remove(fleet, machine_id), existed
 
 
 def silence(fleet: Fleet, policy: LeasePolicy) -> LossTimes:
-    lost_times = (each.lost_time for each in fleet.machines.values() if each.lost_time)
+    lost_times = (record.lost_time for record in fleet.machines.values() if record.lost_time)
     return LossTimes(lost_times, len(fleet.machines), policy)
 
 
 def expire(
-    fleet: Fleet, record: MachineRecord, others: LossTimes, policy: LeasePolicy, now: float
+    fleet: Fleet, record: MachineRecord, loss_times: LossTimes, policy: LeasePolicy, now: float
 ) -> Edit:
-    """A revocation is for good, and cuts off the node's clients, so it waits for the purge."""
+    """Mark a machine as lost, or purge it. Only the purge revokes its node, which is final."""
     key = keys.MACHINES + record.machine.machine_id
     edit = Edit().lease(key, policy.purge_after)
     if not record.lost_time:
         lost = copy.copy(record)
         lost.lost_time, lost.machine.lost = now, True
         return edit.put(key, lost)
-    return (
-        edit
-        if others.mass_loss_size(record.lost_time)
-        else _remove(fleet, record.machine.machine_id)
-    )
+    is_mass_loss = loss_times.mass_loss_size(record.lost_time)
+    return edit if is_mass_loss else _remove(fleet, record.machine.machine_id)
 
 
-def _owned(fleet: Fleet, machine_id: str, pool: str | None, caller: Caller) -> MachineRecord | None:
+def _authorized_record(
+    fleet: Fleet, machine_id: str, pool: str | None, caller: Caller
+) -> MachineRecord | None:
     caller.check_machine(machine_id, pool)
-    if old := fleet.machines.get(machine_id):
-        caller.check_machine(machine_id, old.machine.pool)
-    return old
+    if record := fleet.machines.get(machine_id):
+        caller.check_machine(machine_id, record.machine.pool)
+    return record
 
 
 def _remove(fleet: Fleet, machine_id: str) -> Edit:

@@ -1,1 +1,1 @@
-"""Enrollment tokens for virtual GPUs, and the revocation of each."""
+"""Thunder Compute's virtual GPUs: minting enrollment tokens, and revoking them."""

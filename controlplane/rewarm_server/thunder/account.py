@@ -1,4 +1,4 @@
-"""The organisation's account at Thunder, and how this installation uses it."""
+"""The organisation's Thunder account, and this installation's settings for it."""
 
 import os
 import re
@@ -23,13 +23,13 @@ class Account:
     token_ttl: int
     reap_interval: float
 
-    def gpu_type(self, ours: str) -> str:
-        return self.aliases.get(gpu_model(ours), gpu_model(ours))
+    def thunder_gpu_type(self, gpu_type: str) -> str:
+        return self.aliases.get(gpu_model(gpu_type), gpu_model(gpu_type))
 
 
 def from_environment(settings: Settings) -> Account | None:
-    pairs = units.parse_pairs("--thunder-gpu-alias", map(str.lower, settings.thunder_gpu_alias))
-    if not all(pairs.values()):
+    aliases = units.parse_pairs("--thunder-gpu-alias", map(str.lower, settings.thunder_gpu_alias))
+    if not all(aliases.values()):
         raise SetupError("--thunder-gpu-alias takes OURS=THEIRS, and both must be given")
     if not (token := os.environ.get("THUNDER_API_TOKEN", "").strip()):
         return None
@@ -38,10 +38,10 @@ def from_environment(settings: Settings) -> Account | None:
     if settings.deployment is None:
         raise SetupError(
             "THUNDER_API_TOKEN needs --deployment: a name that no other installation on the "
-            "account has, or each would revoke the other's clients; one that has run without "
-            "a name keeps its zones with --deployment rewarm"
+            "account uses, or they would revoke each other's clients; if this one has run without "
+            "a name, use --deployment rewarm to keep its zones"
         )
     url = os.environ.get("THUNDER_API_URL", "").strip().rstrip("/") or DEFAULT_API_URL
     api = ThunderApi(checked_web_url("THUNDER_API_URL", url), token)
-    timing = round(settings.thunder_token_ttl), settings.thunder_reap_interval
-    return Account(api, settings.deployment, pairs, *timing)
+    token_ttl = round(settings.thunder_token_ttl)
+    return Account(api, settings.deployment, aliases, token_ttl, settings.thunder_reap_interval)

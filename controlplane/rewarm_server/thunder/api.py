@@ -1,20 +1,20 @@
-"""Thunder Compute's routes and answers. Each method makes one attempt."""
+"""A client for Thunder Compute's HTTP API. Each method makes one attempt."""
 
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
-from rewarm_server.thunder.failures import Rejected, ThunderUnavailable
+from rewarm_server.thunder.errors import ThunderRejected, ThunderUnavailable
 
 Kind = Literal["client", "host"]
 
 _GONE = (404, 410)
-_USABLE = ("active", "online", "ready", "healthy", "")
+_USABLE_STATES = ("active", "online", "ready", "healthy", "")
 
 
 class Zone(NamedTuple):
     id: str
     name: str
-    members: int
+    member_count: int
 
 
 class Member(NamedTuple):
@@ -28,7 +28,7 @@ class Member(NamedTuple):
     usable: bool = True
 
 
-class Minted(NamedTuple):
+class MintedToken(NamedTuple):
     token_id: str
     secret: str
 
@@ -42,114 +42,115 @@ class ThunderApi:
         transport = Transport(url, token)
         self._call, self.close = transport.call, transport.close
 
-    async def zones(self) -> list[Zone]:
-        answer = await self._call("GET", "/zones", "list zones", "zones:read")
+    async def list_zones(self) -> list[Zone]:
+        reply = await self._call("GET", "/zones", "list zones", "zones:read")
         return [
             Zone(
-                _required(each, "zoneId"),
-                _text(each, "displayName"),
-                _number(each, "nodeCount") + _number(each, "clientCount"),
+                _require_text(zone, "zoneId"),
+                _get_text(zone, "displayName"),
+                _get_count(zone, "nodeCount") + _get_count(zone, "clientCount"),
             )
-            for each in _entries(answer, "zones")
+            for zone in _get_list(reply, "zones")
         ]
 
     async def create_zone(self, name: str) -> str:
-        """Its id, or "" if Thunder says that the name is taken."""
+        """Create a zone and return its id, or "" if Thunder says that the name is taken."""
+        body = {"displayName": name}
         for path in ("/zones/ensure", "/zones"):
             try:
-                body = {"displayName": name}
-                return _required(
-                    await self._call("POST", path, "create a zone", "zones:create", body), "zoneId"
-                )
-            except Rejected as refusal:
-                if refusal.status == 409:
+                reply = await self._call("POST", path, "create a zone", "zones:create", body)
+                return _require_text(reply, "zoneId")
+            except ThunderRejected as error:
+                if error.status == 409:
                     break
-                # An older service has only the second route.
-                if refusal.status not in (404, 405) or path == "/zones":
+                # Older versions of the service have only the second route.
+                if error.status not in (404, 405) or path == "/zones":
                     raise
         return ""
 
-    async def mint(self, zone_id: str, ttl: int, gpu_type: str = "", gpu_count: int = 0) -> Minted:
-        """A client's token if it has GPUs, or else a server's. The secret can be missing."""
+    async def mint(
+        self, zone_id: str, ttl: int, gpu_type: str = "", gpu_count: int = 0
+    ) -> MintedToken:
+        """Mint a client's token if `gpu_count` is set, else a node's. The secret may be empty."""
         role, action = "server", "mint a node's token"
         body: dict[str, object] = {"zoneId": zone_id, "expiresInSeconds": ttl}
         if gpu_count:
             role, action = "client", f"mint a token for {gpu_count} GPUs of type {gpu_type!r}"
             body |= {"gpuType": gpu_type, "gpuCount": gpu_count}
         scope = f"{role}_enrollment_tokens:create"
-        answer = await self._call(
-            "POST", "/enrollment-tokens", action, scope, body | {"role": role}
+        body["role"] = role
+        reply = await self._call("POST", "/enrollment-tokens", action, scope, body)
+        return MintedToken(
+            _require_text(reply, "enrollmentTokenId"), _get_text(reply, "enrollmentToken")
         )
-        return Minted(_required(answer, "enrollmentTokenId"), _text(answer, "enrollmentToken"))
 
-    async def unenroll(self, kind: Kind, token_id: str) -> str:
-        """Delete by token id. Gives the client or host that came of it, if Thunder says."""
-        path = f"/enrollment-tokens/{_segment(token_id)}/node"
-        answer = await self._call("DELETE", path, "delete a token", f"{kind}s:revoke", fine=_GONE)
-        return _text(answer, f"{kind}Id")
+    async def delete_token(self, kind: Kind, token_id: str) -> str:
+        """Delete a token. Return the id of the member that redeemed it, if Thunder reports one."""
+        path = f"/enrollment-tokens/{_escape(token_id)}/node"
+        reply = await self._call("DELETE", path, "delete a token", f"{kind}s:revoke", ignore=_GONE)
+        return _get_text(reply, f"{kind}Id")
 
     async def revoke(self, kind: Kind, member_id: str) -> None:
-        path = f"/{kind}s/{_segment(member_id)}/revoke"
-        await self._call("POST", path, f"revoke a {kind}", f"{kind}s:revoke", fine=_GONE)
+        path = f"/{kind}s/{_escape(member_id)}/revoke"
+        await self._call("POST", path, f"revoke a {kind}", f"{kind}s:revoke", ignore=_GONE)
 
-    async def members(self, kind: Kind, zone_id: str) -> list[Member]:
-        """The live ones. Revoked ones can stay in the list, with a mark."""
-        path = f"/{kind}s?zoneId={_segment(zone_id)}"
+    async def list_members(self, kind: Kind, zone_id: str) -> list[Member]:
+        """List a zone's live clients or hosts. Thunder can also list revoked ones, with a mark."""
+        path = f"/{kind}s?zoneId={_escape(zone_id)}"
         try:
-            answer = await self._call("GET", path, f"list {kind}s", f"{kind}s:read")
-        except Rejected as refusal:
-            if refusal.status not in _GONE:
+            reply = await self._call("GET", path, f"list {kind}s", f"{kind}s:read")
+        except ThunderRejected as error:
+            if error.status not in _GONE:
                 raise
-            # A gateway can say this too. It means "empty" only if the zone is really gone.
-            if any(zone.id == zone_id for zone in await self.zones()):
-                raise ThunderUnavailable(
-                    f"failed to list {kind}s (HTTP {refusal.status})"
-                ) from None
+            # A proxy can also return 404, so the list is empty only if the zone is gone.
+            if any(zone.id == zone_id for zone in await self.list_zones()):
+                cause = f"failed to list {kind}s (HTTP {error.status})"
+                raise ThunderUnavailable(cause) from None
             return []
         return [
-            _member(kind, each)
-            for each in _entries(answer, f"{kind}s")
-            if not (each.get("decommissionedAt") or each.get("revokedAt"))
-            and _text(each, "zoneId") in ("", zone_id)
+            _parse_member(kind, entry)
+            for entry in _get_list(reply, f"{kind}s")
+            if not (entry.get("decommissionedAt") or entry.get("revokedAt"))
+            and _get_text(entry, "zoneId") in ("", zone_id)
         ]
 
 
-def _segment(opaque_id: str) -> str:
+def _escape(opaque_id: str) -> str:
     return quote(opaque_id, safe="").replace(".", "%2E")
 
 
-def _text(entry: object, key: str) -> str:
+def _get_text(entry: object, key: str) -> str:
     value = entry.get(key) if isinstance(entry, dict) else None
     return value if isinstance(value, str) else ""
 
 
-def _number(entry: dict[str, Any], key: str) -> int:
+def _get_count(entry: dict[str, Any], key: str) -> int:
     value = entry.get(key)
     return value if isinstance(value, int) and 0 <= value < 2**31 else 0
 
 
-def _required(entry: object, key: str) -> str:
-    if value := _text(entry, key):
+def _require_text(entry: object, key: str) -> str:
+    if value := _get_text(entry, key):
         return value
-    raise ThunderUnavailable(f"sent an answer without {key}")
+    raise ThunderUnavailable(f"sent a response without {key}")
 
 
-def _entries(answer: object, key: str) -> list[dict[str, Any]]:
-    """An absent or null array is empty. A damaged answer is not: it must never read as "gone"."""
-    entries = (answer.get(key) or []) if isinstance(answer, dict) else None
-    if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
-        raise ThunderUnavailable(f"sent a damaged list of {key}")
+def _get_list(reply: object, key: str) -> list[dict[str, Any]]:
+    """Return an array, or [] if it is absent or null. A malformed reply must not read as empty."""
+    entries = (reply.get(key) or []) if isinstance(reply, dict) else None
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise ThunderUnavailable(f"sent a malformed list of {key}")
     return entries
 
 
-def _member(kind: Kind, entry: dict[str, Any]) -> Member:
+def _parse_member(kind: Kind, entry: dict[str, Any]) -> Member:
     settings = entry.get("configurations")
     cordoned = isinstance(settings, dict) and settings.get("cordoned")
     return Member(
         kind,
-        _required(entry, f"{kind}Id"),
-        frozenset({_text(entry, "displayName"), _text(entry, "hostname")} - {""}),
-        _text(entry, "gpuType").strip().lower(),
-        _number(entry, "gpuCount"),
-        usable=_text(entry, "status").lower() in _USABLE and not cordoned,
+        _require_text(entry, f"{kind}Id"),
+        frozenset({_get_text(entry, "displayName"), _get_text(entry, "hostname")} - {""}),
+        _get_text(entry, "gpuType").strip().lower(),
+        _get_count(entry, "gpuCount"),
+        usable=_get_text(entry, "status").lower() in _USABLE_STATES and not cordoned,
     )

@@ -1,4 +1,4 @@
-"""One namespace's dealings with Thunder. No lock is held across a call."""
+"""Mints and confirms a namespace's enrollments. No lock is held across a call to Thunder."""
 
 import asyncio
 import contextlib
@@ -15,18 +15,19 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.thunder import enrollments, orphans
 from rewarm_server.thunder.account import Account
-from rewarm_server.thunder.api import Minted, Zone
-from rewarm_server.thunder.failures import Rejected, ThunderUnavailable, with_retries
+from rewarm_server.thunder.api import MintedToken, Zone
+from rewarm_server.thunder.errors import ThunderRejected, ThunderUnavailable, with_retries
 from rewarm_server.thunder.orphans import ZoneListing
 from rewarm_server.thunder.reaper import Reaper
 from rewarm_server.thunder.revoker import Revoker
 from rewarm_server.thunder.zones import Zones
 
-# What an owner may have, and an edit that commits only while that is still so. Or it raises.
+# Returns what an owner may have, and an edit that commits only while that holds; or raises.
 Entitlement = Callable[[Fleet], tuple[Edit, pb.Enrollment]]
 
-_TEND_INTERVAL = 0.1
-_UNDO_SECONDS, _SURVEY_SECONDS = 30, 9
+_RECONCILE_INTERVAL = 0.1
+_UNDO_SECONDS = 30
+_LIST_SECONDS = 9
 
 
 class Broker:
@@ -35,11 +36,11 @@ class Broker:
         self.zones = Zones(account, namespace, mirror)
         self.reaper = Reaper(account.api, self.zones, mirror)
         self._mirror = mirror
-        # After the store is lost, every owner confirms at once. They share Thunder's lists.
-        self._recent_lists = Batcher(self._list_for_all, limit=100_000)
-        self._revoker = Revoker(account, mirror, lambda: self._recent_lists.submit(None))
+        # After a loss of the store every owner confirms at once, so they share one listing.
+        self._listings = Batcher(self._list_zones_once, limit=100_000)
+        self._revoker = Revoker(account, mirror, lambda: self._listings.submit(None))
         self._jobs: list[Job] = []
-        self._undoing: set[asyncio.Task[None]] = set()
+        self._undo_tasks: set[asyncio.Task[None]] = set()
 
     def start(self, is_leader: Callable[[], bool]) -> None:
         async def reap() -> None:
@@ -47,7 +48,7 @@ class Broker:
                 await self.reaper.reap()
 
         self._jobs = [
-            Job(lambda: self._revoker.reconcile(is_leader()), _TEND_INTERVAL),
+            Job(lambda: self._revoker.reconcile(is_leader()), _RECONCILE_INTERVAL),
             Job(reap, self.account.reap_interval),
         ]
 
@@ -59,10 +60,10 @@ class Broker:
     async def enroll(
         self, entitlement: Entitlement, retry_seconds: float
     ) -> tuple[pb.Enrollment, str]:
-        """Mint a token and store its id. Only then may the secret, which is given too, leave.
+        """Mint a token and store its id, and only then return the enrollment and its secret.
 
-        A crash before that leaves a token whose secret nobody has, and which soon expires. Writing
-        an intent first would not help: Thunder cannot be asked which tokens exist.
+        A crash in between leaves a token whose secret nobody has, and which soon expires. Storing
+        an intent first would not help, because Thunder cannot list tokens.
         """
         _, wanted = entitlement(await self._mirror.latest())
         enrollment, secret = await with_retries(retry_seconds, lambda: self._mint(wanted))
@@ -83,16 +84,16 @@ class Broker:
     async def confirm(
         self, owner: Entitlement, token_id: str, member_id: str, retry_seconds: float
     ) -> pb.Enrollment:
-        """Record that a token has been used, even if the store has lost its enrollment."""
+        """Record that a token has been redeemed, even if the store has lost its enrollment."""
         fleet = await self._mirror.latest()
         _, claimed = owner(fleet)
         claimed.enrollment_token_id, claimed.member_id = token_id, member_id
-        claimed.gpu_type = self.account.gpu_type(claimed.gpu_type)
-        stored, zone = enrollments.on_record(fleet, claimed), None
+        claimed.gpu_type = self.account.thunder_gpu_type(claimed.gpu_type)
+        stored, zone = enrollments.check_claim(fleet, claimed), None
         if stored and stored.enrollment_token_id == claimed.enrollment_token_id:
             claimed.zone_id = stored.zone_id
         else:
-            zone = await with_retries(retry_seconds, lambda: self._locate(claimed, stored))
+            zone = await with_retries(retry_seconds, lambda: self._find_zone(claimed, stored))
             claimed.zone_id = zone.id
 
         def decide(fleet: Fleet) -> tuple[Edit, pb.Enrollment]:
@@ -103,36 +104,32 @@ class Broker:
 
         return await self._mirror.transact(decide)
 
-    async def _locate(self, claimed: pb.Enrollment, stored: pb.Enrollment | None) -> Zone:
-        """The zone in which a confirmed member lives, when the store has no record, or another.
-
-        Its pool does not say: a lost store has lost the pools' thunder_zone too.
-        """
+    async def _find_zone(self, claimed: pb.Enrollment, stored: pb.Enrollment | None) -> Zone:
+        """Find a claimed member's zone in the lists: a lost store has lost its thunder_zone too."""
         kind = enrollments.kind_of(claimed)
-        if zone := orphans.home_of(claimed, stored, await self._recent_lists.submit(None)):
+        if zone := orphans.find_zone(claimed, stored, await self._listings.submit(None)):
             return zone
         message = f"this enrollment's {kind} has been replaced or revoked; create a new one"
         raise FailedPrecondition("ENROLLMENT_REVOKED", message)
 
-    async def _list_for_all(self, waiting: list[None]) -> list[ZoneListing]:
-        return [await self.reaper.survey(_SURVEY_SECONDS)] * len(waiting)
+    async def _list_zones_once(self, waiting: list[None]) -> list[ZoneListing]:
+        return [await self.reaper.survey(_LIST_SECONDS)] * len(waiting)
 
     async def _mint(self, wanted: pb.Enrollment) -> tuple[pb.Enrollment, str]:
         account, name = self.account, self.zones.name_for(wanted.pool)
         enrollment = pb.Enrollment(state=pb.ENROLLMENT_STATE_ISSUED)
         enrollment.MergeFrom(wanted)
-        enrollment.gpu_type = account.gpu_type(wanted.gpu_type)
+        enrollment.gpu_type = account.thunder_gpu_type(wanted.gpu_type)
 
-        async def mint_in(zone_id: str) -> Minted:
+        async def mint_in(zone_id: str) -> MintedToken:
             enrollment.zone_id = zone_id
-            return await account.api.mint(
-                zone_id, account.token_ttl, enrollment.gpu_type, wanted.gpu_count
-            )
+            gpus = enrollment.gpu_type, enrollment.gpu_count
+            return await account.api.mint(zone_id, account.token_ttl, *gpus)
 
         try:
-            minted = await mint_in(await self.zones.id_of(name))
-        except Rejected:
-            zone_id = await self.zones.id_of(name, doubted=enrollment.zone_id)
+            minted = await mint_in(await self.zones.resolve_id(name))
+        except ThunderRejected:
+            zone_id = await self.zones.resolve_id(name, rejected_id=enrollment.zone_id)
             if zone_id == enrollment.zone_id:
                 raise
             minted = await mint_in(zone_id)
@@ -144,19 +141,17 @@ class Broker:
         return enrollment, minted.secret
 
     def _abandon(self, enrollment: pb.Enrollment) -> None:
-        """In a task of its own, since the caller's may be the very thing that was cancelled."""
+        """Revoke an undelivered token in a task of its own, since the caller may be cancelled."""
         api = self.account.api
 
         async def undo() -> None:
             try:
-                await self._mirror.transact(
-                    lambda fleet: (enrollments.abandon(fleet, enrollment), None)
-                )
+                await self._mirror.transact(lambda fleet: enrollments.abandon(fleet, enrollment))
             except RewarmError:
-                # With the store away, this is all that can be done. The token expires in any case.
+                # The store is unavailable, so delete the token directly. It also expires by itself.
                 kind, token_id = enrollments.kind_of(enrollment), enrollment.enrollment_token_id
                 with contextlib.suppress(RewarmError):
-                    await with_retries(_UNDO_SECONDS, lambda: api.unenroll(kind, token_id))
+                    await with_retries(_UNDO_SECONDS, lambda: api.delete_token(kind, token_id))
 
-        self._undoing.add(task := asyncio.create_task(undo()))
-        task.add_done_callback(self._undoing.discard)
+        self._undo_tasks.add(task := asyncio.create_task(undo()))
+        task.add_done_callback(self._undo_tasks.discard)

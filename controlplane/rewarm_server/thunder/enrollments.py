@@ -1,6 +1,6 @@
-"""What creating, confirming and ending an enrollment changes.
+"""Edits that create, confirm and end enrollments.
 
-An enrollment is never just deleted: the edit that ends it also writes its revocation.
+An enrollment is never just deleted: the edit that ends it also stores its pending revocation.
 """
 
 import copy
@@ -27,20 +27,14 @@ def key_of(enrollment: pb.Enrollment) -> str:
 def for_sandbox(
     fleet: Fleet, request: pb.CreateClientEnrollmentRequest, caller: Caller
 ) -> tuple[Edit, pb.Enrollment]:
-    """What the sandbox is entitled to, and an edit that holds only for as long as it is."""
+    """Return what a sandbox is entitled to, and an edit that commits only while that holds."""
     edit, wanted = sandbox_owner(fleet, request.worker_id, request.sandbox_id, caller)
-    reservation = fleet.reservation_on(request.worker_id, request.sandbox_id)
-    if reservation is None:
-        message = f'sandbox "{request.sandbox_id}" is not reserved on worker "{request.worker_id}"'
-        raise FailedPrecondition("SANDBOX_NOT_RESERVED", message)
+    if not (reservation := fleet.reservation_on(request.worker_id, request.sandbox_id)):
+        raise _not_reserved_error(request.worker_id, request.sandbox_id)
     gpus = reservation.resources
     if not (gpus.gpu_virtualized and gpus.gpu_type.strip() and gpus.gpu_count):
-        raise FailedPrecondition(
-            "NO_VIRTUAL_GPUS",
-            f'sandbox "{request.sandbox_id}" must be reserved with gpu_virtualized, a gpu_type '
-            "and a gpu_count",
-        )
-    wanted.gpu_type, wanted.gpu_count = gpus.gpu_type, gpus.gpu_count
+        rule = "must be reserved with gpu_virtualized, a gpu_type and a gpu_count"
+        raise FailedPrecondition("NO_VIRTUAL_GPUS", f'sandbox "{request.sandbox_id}" {rule}')
     return edit, wanted
 
 
@@ -50,60 +44,53 @@ def sandbox_owner(
     caller.check_worker(worker_id, None)
     worker = fleet.worker(worker_id)
     caller.check_worker(worker_id, worker.pool)
-    held = fleet.reservation_on(worker_id, sandbox_id) or fleet.report(worker_id).sandboxes.get(
-        sandbox_id
-    )
-    if not held:
-        message = f'sandbox "{sandbox_id}" is not reserved on worker "{worker_id}"'
-        raise FailedPrecondition("SANDBOX_NOT_RESERVED", message)
+    reported = fleet.report(worker_id).sandboxes
+    if not (sandbox := fleet.reservation_on(worker_id, sandbox_id) or reported.get(sandbox_id)):
+        raise _not_reserved_error(worker_id, sandbox_id)
     edit = Edit(keys.WORKERS + worker_id, keys.REPORTS + worker_id, keys.RESERVATIONS + sandbox_id)
     return edit, pb.Enrollment(
         worker_id=worker_id,
         sandbox_id=sandbox_id,
         pool=worker.pool,
-        gpu_type=held.resources.gpu_type,
-        gpu_count=held.resources.gpu_count,
+        gpu_type=sandbox.resources.gpu_type,
+        gpu_count=sandbox.resources.gpu_count,
     )
 
 
 def install(edit: Edit, fleet: Fleet, enrollment: pb.Enrollment) -> Edit:
-    """Make this the owner's enrollment, in place of any other."""
+    """Store an owner's enrollment, and end the one that it replaces."""
     key = key_of(enrollment)
     end(edit, fleet, key)
     return edit.put(key, EnrollmentRecord(enrollment=enrollment))
 
 
-def abandon(fleet: Fleet, enrollment: pb.Enrollment) -> Edit:
-    """Its secret never left the server, though its record may have been written."""
+def abandon(fleet: Fleet, enrollment: pb.Enrollment) -> tuple[Edit, None]:
+    """Revoke a token whose secret never left the server, whether or not its record was stored."""
     edit, key = Edit(), key_of(enrollment)
     if not end(edit, fleet, key, enrollment.enrollment_token_id):
-        revoke(edit, EnrollmentRecord(enrollment=enrollment))
-    return edit
+        _add_revocation(edit, EnrollmentRecord(enrollment=enrollment))
+    return edit, None
 
 
-def on_record(fleet: Fleet, claimed: pb.Enrollment) -> pb.Enrollment | None:
-    """The owner's stored enrollment. Raises if the records alone rule out the claimed one."""
+def check_claim(fleet: Fleet, claimed: pb.Enrollment) -> pb.Enrollment | None:
+    """Raise if the store rules out the claimed enrollment, else return the owner's stored one."""
     record = fleet.thunder.records.get(key_of(claimed))
     stored = record.enrollment if record else None
-    if _is_revoking(fleet, claimed):
-        raise _revoked()
-    # It has no member yet, and so Thunder's lists would not protect it.
-    if (
-        stored
-        and stored.worker_id != claimed.worker_id
-        and stored.state == pb.ENROLLMENT_STATE_ISSUED
-    ):
-        raise _revoked()
+    # Another worker's unconfirmed enrollment has no member yet, so no listing would protect it.
+    is_issued = stored and stored.state == pb.ENROLLMENT_STATE_ISSUED
+    is_taken = stored and is_issued and stored.worker_id != claimed.worker_id
+    if is_taken or _is_revoking(fleet, claimed):
+        raise _revoked_error()
     return stored
 
 
 def confirm(
     edit: Edit, fleet: Fleet, claimed: pb.Enrollment, outdated: pb.Enrollment | None
 ) -> pb.Enrollment:
-    """`claimed` is all that is known if the store has lost the record, or has an `outdated` one."""
+    """Confirm an enrollment. Rebuild it from `claimed` if its record is lost or `outdated`."""
     key = key_of(claimed)
     edit.read(key, *_revocation_keys(claimed))
-    current = on_record(fleet, claimed)
+    current = check_claim(fleet, claimed)
     old = fleet.thunder.records.get(key)
     if current and outdated and current.enrollment_token_id == outdated.enrollment_token_id:
         end(edit, fleet, key)
@@ -115,7 +102,7 @@ def confirm(
         or stored.worker_id != claimed.worker_id
         or stored.state == pb.ENROLLMENT_STATE_MISSING
     ):
-        raise _revoked()
+        raise _revoked_error()
     if set(fleet.thunder.claims.get(claimed.member_id, ())) - {key}:
         raise FailedPrecondition("CLIENT_NOT_YOURS", "client_id belongs to another enrollment")
     stored.state = pb.ENROLLMENT_STATE_CONFIRMED
@@ -128,17 +115,15 @@ def confirm(
 def delete_client(
     fleet: Fleet, request: pb.DeleteClientEnrollmentRequest, caller: Caller
 ) -> tuple[Edit, bool]:
-    worker = fleet.workers.get(request.worker_id)
-    caller.check_worker(request.worker_id, worker.pool if worker else None)
-    edit = Edit(keys.WORKERS + request.worker_id)
-    named = pb.Enrollment(
-        worker_id=request.worker_id,
-        sandbox_id=request.sandbox_id,
-        enrollment_token_id=request.enrollment_token_id,
-    )
-    ended = end_client(edit, fleet, named.worker_id, named.sandbox_id, named.enrollment_token_id)
-    if not ended and (worker or _needs_no_pool(caller)):
-        _revoke_by_name(edit, fleet, named)
+    worker_id, sandbox_id = request.worker_id, request.sandbox_id
+    token_id = request.enrollment_token_id
+    worker = fleet.workers.get(worker_id)
+    caller.check_worker(worker_id, worker.pool if worker else None)
+    edit = Edit(keys.WORKERS + worker_id)
+    ended = end_client(edit, fleet, worker_id, sandbox_id, token_id)
+    if not ended and (worker or _is_pool_independent(caller)):
+        owner = pb.Enrollment(worker_id=worker_id, sandbox_id=sandbox_id)
+        _revoke_by_name(edit, fleet, owner, token_id)
     return edit, ended
 
 
@@ -147,67 +132,64 @@ def delete_node(
 ) -> tuple[Edit, bool]:
     key = keys.enrollment(machine_id=request.machine_id)
     edit = Edit(key, keys.MACHINES + request.machine_id)
-    record, known = fleet.thunder.records.get(key), fleet.machines.get(request.machine_id)
-    pool = record.enrollment.pool if record else known.machine.pool if known else None
+    record, machine = fleet.thunder.records.get(key), fleet.machines.get(request.machine_id)
+    pool = record.enrollment.pool if record else machine.machine.pool if machine else None
     caller.check_machine(request.machine_id, request.pool or None)
     if pool and request.pool not in ("", pool):
         return edit, False
     caller.check_machine(request.machine_id, pool)
     token_id = request.enrollment_token_id
     ended = end(edit, fleet, key, token_id)
-    if not ended and (pool or _needs_no_pool(caller)):
-        named = pb.Enrollment(machine_id=request.machine_id, enrollment_token_id=token_id)
-        _revoke_by_name(edit, fleet, named)
+    if not ended and (pool or _is_pool_independent(caller)):
+        _revoke_by_name(edit, fleet, pb.Enrollment(machine_id=request.machine_id), token_id)
     return edit, ended
 
 
 def end_client(
     edit: Edit, fleet: Fleet, worker_id: str, sandbox_id: str, token_id: str = ""
 ) -> bool:
-    """The same sandbox id on another worker is someone else's."""
+    """End a sandbox's enrollment, unless it belongs to the same sandbox id on another worker."""
     key = keys.enrollment(sandbox_id=sandbox_id)
     record = fleet.thunder.records.get(key)
     edit.read(key)
-    return bool(record and record.enrollment.worker_id == worker_id) and end(
-        edit, fleet, key, token_id
-    )
+    is_on_worker = record is not None and record.enrollment.worker_id == worker_id
+    return is_on_worker and end(edit, fleet, key, token_id)
 
 
 def end(edit: Edit, fleet: Fleet, key: str, token_id: str = "") -> bool:
-    """End an owner's enrollment, unless it has another token than the one named."""
+    """End an owner's enrollment, unless `token_id` names another. Return whether it ended."""
     edit.read(key)
     record = fleet.thunder.records.get(key)
     if record is None or token_id not in ("", record.enrollment.enrollment_token_id):
         return False
-    revoke(edit.delete(key), record)
+    _add_revocation(edit.delete(key), record)
     return True
 
 
-def revoke(edit: Edit, record: EnrollmentRecord) -> Edit:
+def _add_revocation(edit: Edit, record: EnrollmentRecord) -> Edit:
     pending = copy.copy(record)
     pending.enrollment.state = pb.ENROLLMENT_STATE_REVOKING
     return edit.put(keys.revocation(pending.enrollment.enrollment_token_id), pending)
 
 
-def _revoke_by_name(edit: Edit, fleet: Fleet, named: pb.Enrollment) -> None:
-    """For a token whose record the store may have lost. It has no zone, which marks it as such.
+def _revoke_by_name(edit: Edit, fleet: Fleet, owner: pb.Enrollment, token_id: str) -> None:
+    """Store a revocation for a token whose record may be lost. An empty zone marks this case.
 
-    The token id may be anyone's, so only the name counts, which holds the owner's id as well.
+    The token id may be anyone's, so the member is matched by its name, which covers the owner's id.
     """
-    by_token, by_name = _revocation_keys(named)
-    if named.enrollment_token_id and not _is_revoking(fleet, named):
-        pending = EnrollmentRecord(enrollment=named, rebuilt=True)
-        pending.enrollment.state = pb.ENROLLMENT_STATE_REVOKING
-        edit.read(by_token).put(by_name, pending)
+    owner.enrollment_token_id, owner.state = token_id, pb.ENROLLMENT_STATE_REVOKING
+    if token_id and not _is_revoking(fleet, owner):
+        by_token, by_name = _revocation_keys(owner)
+        edit.read(by_token).put(by_name, EnrollmentRecord(enrollment=owner, rebuilt=True))
 
 
-def _needs_no_pool(caller: Caller) -> bool:
-    """Whether its right to speak for an owner is plain even when the owner's pool is unknown."""
+def _is_pool_independent(caller: Caller) -> bool:
+    """Return whether the caller may act for an owner whose pool is unknown."""
     return bool(caller.subject_id or not caller.pool)
 
 
 def _revocation_keys(enrollment: pb.Enrollment) -> tuple[str, str]:
-    """By token, and by name: one owner's word must not displace another's revocation."""
+    """Return the keys by token and by name, so that no owner can overwrite another's revocation."""
     by_token = keys.revocation(enrollment.enrollment_token_id)
     return by_token, keys.revocation(names.member(enrollment))
 
@@ -216,6 +198,11 @@ def _is_revoking(fleet: Fleet, enrollment: pb.Enrollment) -> bool:
     return not fleet.thunder.revoking.isdisjoint(_revocation_keys(enrollment))
 
 
-def _revoked() -> FailedPrecondition:
+def _not_reserved_error(worker_id: str, sandbox_id: str) -> FailedPrecondition:
+    message = f'sandbox "{sandbox_id}" is not reserved on worker "{worker_id}"'
+    return FailedPrecondition("SANDBOX_NOT_RESERVED", message)
+
+
+def _revoked_error() -> FailedPrecondition:
     message = "this enrollment has been replaced or revoked; create a new one"
     return FailedPrecondition("ENROLLMENT_REVOKED", message)

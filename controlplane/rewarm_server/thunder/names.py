@@ -1,6 +1,6 @@
-"""Names at Thunder. They need no store, so they tell what is ours even after Redis is lost.
+"""Names of zones and members at Thunder. They identify what is ours even if the store is lost.
 
-Each starts with something for people, and ends in digests, which keep tenants and owners apart.
+Each has a readable prefix, and ends in digests that keep tenants and owners apart.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ def digest(*parts: str) -> str:
 
 
 def zone(deployment: str, namespace: str, label: str) -> str:
-    """`label` is a pool's thunder_zone, or else its name."""
+    """Return a zone's name. `label` is the pool's thunder_zone, or else the pool's name."""
     return f"{deployment[:18]}-{label[:18]}-{digest(deployment, namespace)}{digest(label)}"
 
 
@@ -25,19 +25,20 @@ def is_our_zone(deployment: str, namespace: str, name: str) -> bool:
 
 
 def member(enrollment: pb.Enrollment) -> str:
-    """The name that an owner enrolls under. Thunder's lists hold no token ids."""
+    """Return the name that an owner enrolls under, since Thunder's lists have no token ids."""
     owner = enrollment.sandbox_id or enrollment.machine_id
     digests = digest(enrollment.worker_id), digest(owner), digest(enrollment.enrollment_token_id)
     return f"{owner[:22]}-rw{''.join(digests)}"
 
 
 class Origin(NamedTuple):
-    """Digests of the ids that a member's name was made of."""
+    """The digests of the worker id and the owner id in a member's name."""
 
     worker: str
     owner: str
 
 
-def origin(name: str) -> Origin | None:
-    found = re.fullmatch(r".*-rw([0-9a-f]{12})([0-9a-f]{12})[0-9a-f]{12}", name)
-    return Origin(found[1], found[2]) if found else None
+def parse_origin(*names: str) -> Origin | None:
+    """Parse the first of these names that `member` generated, or return None."""
+    matches = (re.fullmatch(r".*-rw([0-9a-f]{12})([0-9a-f]{12})[0-9a-f]{12}", n) for n in names)
+    return next((Origin(*match.groups()) for match in matches if match), None)

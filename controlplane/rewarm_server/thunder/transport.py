@@ -1,7 +1,7 @@
-"""One HTTP call to Thunder, bounded in time and size.
+"""One HTTP call to Thunder, limited in time and size.
 
-No text of Thunder's ever reaches an error or a log. It can echo a secret, and secrets have no
-shape by which they could be told from the rest.
+Text from Thunder never reaches an error or a log, because it can echo a secret, and secrets have no
+recognisable format to redact.
 """
 
 import asyncio
@@ -12,11 +12,11 @@ import httpx
 
 from rewarm._system.downloads import http_client
 from rewarm.errors import FailedPrecondition
-from rewarm_server.thunder.failures import Rejected, ThunderUnavailable
+from rewarm_server.thunder.errors import ThunderRejected, ThunderUnavailable
 
-# With the longest wait between attempts, this keeps retries less than 20 s apart.
+# Together with the longest backoff, this keeps attempts less than 20 s apart.
 ATTEMPT_SECONDS = 10.0
-_MAX_ANSWER_BYTES = 10 * 2**20
+_MAX_RESPONSE_BYTES = 10 * 2**20
 
 
 class Transport:
@@ -30,7 +30,7 @@ class Transport:
                 "Accept": "application/json",
                 "User-Agent": f"rewarm/{version('rewarm')}",
             },
-            # No call waits for another's connection. httpx walks all idle ones for each request.
+            # Calls never queue for a connection. httpx scans the idle ones on each request.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=8),
             timeout=None,
         )
@@ -45,34 +45,29 @@ class Transport:
         action: str,
         scope: str,
         body: object = None,
-        fine: tuple[int, ...] = (),
+        ignore: tuple[int, ...] = (),
     ) -> object:
-        """The answer's JSON: an empty object for a `fine` status, and None if it is not JSON."""
+        """Return the response's JSON: {} for a status in `ignore`, and None if it is not JSON."""
+        content = bytearray()
         try:
             async with (
                 asyncio.timeout(ATTEMPT_SECONDS),
                 self._http.stream(method, path, json=body) as response,
             ):
-                content = await _read(response)
+                async for chunk in response.aiter_bytes():
+                    content += chunk
+                    if len(content) > _MAX_RESPONSE_BYTES:
+                        raise ThunderUnavailable("sent a response of more than 10 MiB")
         except (httpx.HTTPError, TimeoutError) as error:
             cause = f"at {self._url} could not be reached to {action} ({type(error).__name__})"
             raise ThunderUnavailable(cause) from None
-        if response.status_code in fine:
+        if response.status_code in ignore:
             return {}
         _check_status(response, action, scope)
         try:
             return json.loads(content)
         except (ValueError, RecursionError):
             return None
-
-
-async def _read(response: httpx.Response) -> bytes:
-    content = bytearray()
-    async for chunk in response.aiter_bytes():
-        content += chunk
-        if len(content) > _MAX_ANSWER_BYTES:
-            raise ThunderUnavailable("sent an answer of more than 10 MiB")
-    return bytes(content)
 
 
 def _check_status(response: httpx.Response, action: str, scope: str) -> None:
@@ -84,9 +79,9 @@ def _check_status(response: httpx.Response, action: str, scope: str) -> None:
         message = f"to {action}, the server's THUNDER_API_TOKEN needs the scope {scope} (HTTP 403)"
         raise FailedPrecondition("THUNDER_SCOPE_MISSING", message)
     if response.is_client_error and status not in (408, 429):
-        raise Rejected(action, status)
-    # Redirects too: following one could hand the API token to another host.
+        raise ThunderRejected(action, status)
+    # A redirect also fails, because following it could send the API token to another host.
     if not response.is_success:
-        retry_after = response.headers.get("Retry-After", "")
-        pause = min(int(retry_after[:4]), 5) if retry_after.isdecimal() else 0
-        raise ThunderUnavailable(f"failed to {action} (HTTP {status})", pause)
+        header = response.headers.get("Retry-After", "")
+        retry_after = min(int(header[:4]), 5) if header.isdecimal() else 0
+        raise ThunderUnavailable(f"failed to {action} (HTTP {status})", retry_after)

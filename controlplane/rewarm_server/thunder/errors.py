@@ -1,4 +1,4 @@
-"""How a call to Thunder fails, and the retries for what may pass."""
+"""Errors from calls to Thunder, and retries for the transient ones."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,15 +12,15 @@ T = TypeVar("T")
 
 
 class ThunderUnavailable(Unavailable):
-    """A fault that may pass."""
+    """A transient failure."""
 
     def __init__(self, cause: str, retry_after: float = 0) -> None:
         super().__init__("THUNDER_UNAVAILABLE", f"Thunder {cause}")
         self.retry_after = retry_after
 
 
-class Rejected(FailedPrecondition):
-    """Thunder accepted the API token, and refused the request."""
+class ThunderRejected(FailedPrecondition):
+    """Thunder accepted the API token, but rejected the request."""
 
     def __init__(self, action: str, status: int) -> None:
         super().__init__("THUNDER_REJECTED", f"Thunder refused to {action} (HTTP {status})")
@@ -28,7 +28,7 @@ class Rejected(FailedPrecondition):
 
 
 async def with_retries(seconds: float, attempt: Callable[[], Awaitable[T]]) -> T:
-    """Retry what may pass, with jitter, and give up with the last cause when the time is up."""
+    """Retry transient failures with jitter. After `seconds`, raise the last one."""
     backoff = tenacity.wait_random_exponential(multiplier=0.2, max=4)
     last = ThunderUnavailable(f"did not answer within {seconds:.1f} s")
 
@@ -38,12 +38,13 @@ async def with_retries(seconds: float, attempt: Callable[[], Awaitable[T]]) -> T
             last = error
         return last.retry_after + backoff(state)
 
+    # tenacity awaits only coroutine functions, and `attempt` may be a lambda.
     async def once() -> T:
         return await attempt()
 
+    retry = tenacity.retry_if_exception_type(ThunderUnavailable)
     try:
         async with asyncio.timeout(seconds):
-            retry = tenacity.retry_if_exception_type(ThunderUnavailable)
             return await tenacity.AsyncRetrying(retry=retry, wait=wait)(once)
     except TimeoutError:
         raise last from None
