@@ -1,4 +1,4 @@
-"""Measure the figures of docs/benchmarks.md."""
+"""Measures the figures in docs/benchmarks.md."""
 
 import asyncio
 import tempfile
@@ -44,13 +44,13 @@ def main(
     qemu: bool = False,
     chart: Path = Path("docs/benchmarks.svg"),
 ) -> None:
-    """Run nothing else meanwhile. Those with sandboxes need root.
+    """Run the benchmarks. Keep the machine otherwise idle. Suites with sandboxes need root.
 
     Args:
-        suites: Default: all.
+        suites: The suites to run. Default: all.
         workers: The size of the large fleet.
         snapshots: The size of the large catalogue.
-        sandboxes: How many the soak runs.
+        sandboxes: The number of sandboxes that the soak runs.
         qemu: Add three emulated CPU models to the verdicts, which is slow.
         chart: Where the suite "scale" draws its chart.
     """
@@ -74,7 +74,7 @@ def main(
             runners[suite](Path(name))
     output.table(("FIGURE", "MEASURED", "GOAL"), figures.rows)
     if figures.costs:
-        rows = ((name, *(f"{each:,.0f}" for each in numbers)) for name, *numbers in figures.costs)
+        rows = ((name, *(f"{value:,.0f}" for value in numbers)) for name, *numbers in figures.costs)
         output.table(("OPERATION", "CALLERS", "P50 µs", "P99 µs", "CPU µs"), rows)
         figures.draw(chart)
 

@@ -1,4 +1,4 @@
-"""Whether admission slows down as a host fills with real sandboxes."""
+"""Measures whether admission slows down as a host fills with real sandboxes."""
 
 import contextlib
 import json

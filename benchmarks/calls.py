@@ -1,4 +1,4 @@
-"""Sending calls to real processes, and what those cost them."""
+"""Sends calls to real processes, and measures the CPU that they use."""
 
 import abc
 import asyncio
@@ -15,7 +15,7 @@ _STREAMED = ("StreamHeartbeatsRequest", "LeaseKeepAliveRequest")
 
 
 class Cost(NamedTuple):
-    """Of one round. Times are microseconds for one call."""
+    """The cost of one round. Times are in microseconds per call."""
 
     server: float
     store: float
@@ -24,7 +24,7 @@ class Cost(NamedTuple):
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of all its threads. Linux's clock for a process is exact, where its tick counts are not."""
+    """Return a process's CPU time. On Linux, use its clock, since tick counts are inexact."""
     if psutil.LINUX:
         return time.clock_gettime(~pid << 3 | 2)
     return sum(psutil.Process(pid).cpu_times()[:2])
@@ -38,10 +38,10 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def route(self, request: Message) -> tuple[str, tuple[tuple[str, str], ...]]:
-        """Its path, and its headers."""
+        """Return a request's method path and headers."""
 
     async def call(self, request: Message, caller: int = 0) -> bytes:
-        """Any error ends the run: a refused call would be a cheap one."""
+        """Send one request. An error ends the run, because a refused call would look cheap."""
         path, headers = self.route(request)
         if request.DESCRIPTOR.name not in _STREAMED:
             return await self.channel.unary_unary(path)(
@@ -56,9 +56,9 @@ class Target(abc.ABC):
         pending, latencies = iter(requests), []
 
         async def caller(number: int) -> None:
-            for given in pending:
-                # A function gives each caller a request of its own, as each worker has its stream.
-                request = given(number) if callable(given) else given
+            for item in pending:
+                # A callable builds a request for each caller, since each worker has its own stream.
+                request = item(number) if callable(item) else item
                 start = time.perf_counter()
                 await self.call(request, number)
                 latencies.append((time.perf_counter() - start) * 1e6)
@@ -90,17 +90,17 @@ Load = tuple[Target, Callable[[], Sequence[Message]]]
 async def compare(
     loads: Mapping[str, Load], callers: int, warm_up: int = WARM_UP
 ) -> dict[str, list[Cost]]:
-    """Short rounds in which the loads take turns, so that a slow moment hits them all alike."""
+    """Measure the loads in short, alternating rounds, so that noise affects them all alike."""
     costs = {name: [] for name in loads}
     for _ in range(warm_up + ROUNDS):
-        for name, (where, make) in loads.items():
-            costs[name].append(await where.cost(make(), callers))
-    return {name: each[warm_up:] for name, each in costs.items()}
+        for name, (target, make) in loads.items():
+            costs[name].append(await target.cost(make(), callers))
+    return {name: rounds[warm_up:] for name, rounds in costs.items()}
 
 
-def server(rounds: Sequence[Cost], queries_in_each: int = 1) -> list[float]:
-    return [each.server / queries_in_each for each in rounds]
+def server_cpu(rounds: Sequence[Cost], queries_per_call: int = 1) -> list[float]:
+    return [cost.server / queries_per_call for cost in rounds]
 
 
-def with_store(rounds: Sequence[Cost]) -> list[float]:
-    return [each.server + each.store for each in rounds]
+def total_cpu(rounds: Sequence[Cost]) -> list[float]:
+    return [cost.server + cost.store for cost in rounds]

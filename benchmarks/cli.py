@@ -1,4 +1,4 @@
-"""How long the programs keep a person waiting."""
+"""Measures how long the programs take to start."""
 
 import subprocess
 import time
@@ -14,7 +14,7 @@ ROUNDS = 7
 
 
 def seconds(words: Sequence[str], rounds: int, env: Mapping[str, str] | None = None) -> float:
-    """The median, from the start of the process to its end."""
+    """Return a command's median wall time."""
     times = []
     for _ in range(rounds):
         start = time.monotonic()
@@ -25,10 +25,10 @@ def seconds(words: Sequence[str], rounds: int, env: Mapping[str, str] | None = N
 
 def measure(figures: Figures) -> None:
     daemons = [(f"rewarm-{name}",) for name in ("server", "worker", "agent")]
-    every = [*(words for words, _ in walk(app, "rewarm")), *daemons]
-    # In turns, so that a slow moment hits them all alike.
-    rounds = [[seconds([*words, "--help"], 1) for words in every] for _ in range(ROUNDS)]
-    times = dict(zip(map(" ".join, every), map(median, zip(*rounds, strict=True)), strict=True))
+    commands = [*(words for words, _ in walk(app, "rewarm")), *daemons]
+    # Alternate between the commands, so that noise affects them all alike.
+    rounds = [[seconds([*words, "--help"], 1) for words in commands] for _ in range(ROUNDS)]
+    times = dict(zip(map(" ".join, commands), map(median, zip(*rounds, strict=True)), strict=True))
     for name in ("rewarm", max(times, key=times.__getitem__)):
         figures.add(f"{name} --help", f"{times[name]:.2f} s", 0.3, times[name])
     figures.add(f"The median of all {len(times)}", f"{median(times.values()):.2f} s")

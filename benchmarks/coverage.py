@@ -1,4 +1,4 @@
-"""Coverage and plans over runtimes that differ only in CPU features."""
+"""Measures coverage and plans over runtimes that differ only in CPU features."""
 
 import asyncio
 import random
@@ -16,9 +16,9 @@ ROUNDS, FEW, MANY = 7, 100, 1000
 
 
 def _runtime(number: int) -> pb.SandboxRuntime:
-    """A hundred common features, and some of another forty."""
-    chance = random.Random(number)
-    features = [f"feature{each}" for each in range(140) if each < 100 or chance.random() < 0.8]
+    """Return a runtime with 100 common features, and a random subset of 40 more."""
+    rng = random.Random(number)
+    features = [f"feature{n}" for n in range(140) if n < 100 or rng.random() < 0.8]
     attributes = {"architecture": "amd64", "cpu_features": ",".join(features)}
     return compat.build("gvisor", "v2", attributes)
 
@@ -29,32 +29,32 @@ def _worker(number: int) -> pb.RegisterWorkerRequest:
     )
 
 
-async def _round(filled: Site, request, number: int) -> tuple[float, float]:
-    """Give the server's CPU for the call, and the longest that another waited meanwhile, in ms."""
+async def _round(target: Site, request, number: int) -> tuple[float, float]:
+    """Return the server's CPU for the call, and the longest wait of a concurrent call, in ms."""
     costs, waits = [], []
     for is_watched in (False, True):
         # A changed runtime empties the index's caches.
         changed = _worker(MANY + 2 * number + is_watched)
         changed.worker_id = "changing"
-        await filled.call(changed)
-        before = cpu_seconds(filled.server.popen.pid)
-        asking = asyncio.create_task(filled.call(request))
-        while is_watched and not asking.done():
-            waits += await filled.send([EMPTY], 1)
-        await asking
-        costs.append(cpu_seconds(filled.server.popen.pid) - before)
+        await target.call(changed)
+        before = cpu_seconds(target.server.popen.pid)
+        task = asyncio.create_task(target.call(request))
+        while is_watched and not task.done():
+            waits += await target.send([EMPTY], 1)
+        await task
+        costs.append(cpu_seconds(target.server.popen.pid) - before)
     return costs[0] * 1000, max(waits) / 1000
 
 
 async def measure(figures: Figures, folder: Path) -> None:
     async with site(folder / "few", 0) as few, site(folder / "many", 0) as many:
-        for each, count in ((few, FEW), (many, MANY)):
-            await each.register(map(_worker, range(count)))
+        for target, count in ((few, FEW), (many, MANY)):
+            await target.register(map(_worker, range(count)))
             snapshots = (
                 pb.CreateSnapshotRequest(snapshot_id=f"s-{number}", runtime=_runtime(number))
                 for number in range(count)
             )
-            await each.send(snapshots, 64)
+            await target.send(snapshots, 64)
         for what, request in (
             ("Coverage", pb.GetCoverageRequest()),
             ("A plan", pb.PlanChangeRequest(remove_pools=[fleet.POOL])),
@@ -63,6 +63,6 @@ async def measure(figures: Figures, folder: Path) -> None:
                 (*await _round(many, request, number), *await _round(few, request, number))
                 for number in range(ROUNDS)
             ]
-            costs, waits, beside, _ = zip(*rounds, strict=True)
-            figures.ratio(f"{what}: {MANY:,} runtimes / {FEW}", costs, beside, 10, unit="ms")
+            costs, waits, baseline, _ = zip(*rounds, strict=True)
+            figures.ratio(f"{what}: {MANY:,} runtimes / {FEW}", costs, baseline, 10, unit="ms")
             figures.add(f"{what}: the longest wait of another call", f"{median(waits):,.0f} ms")

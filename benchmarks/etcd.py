@@ -1,4 +1,4 @@
-"""A real etcd, for the same work as other control planes do it."""
+"""A real etcd, as a baseline for control planes that are built on it."""
 
 import contextlib
 import itertools
@@ -23,8 +23,8 @@ class Etcd(Target):
 
     async def fill(self, values: Iterable[bytes]) -> None:
         puts = (
-            {"request_put": {"key": b"workers/%d" % n, "value": each}}
-            for n, each in enumerate(values)
+            {"request_put": {"key": b"workers/%d" % n, "value": value}}
+            for n, value in enumerate(values)
         )
         chunks = iter(lambda: list(itertools.islice(puts, 128)), [])
         await self.send((api.TxnRequest(success=chunk) for chunk in chunks), 4)
@@ -32,7 +32,7 @@ class Etcd(Target):
 
     async def read_workers(self) -> list[bytes]:
         encoded = await self.call(api.RangeRequest(key=b"workers/", range_end=b"workers0"))
-        return [each.value for each in api.RangeResponse.FromString(encoded).kvs]
+        return [entry.value for entry in api.RangeResponse.FromString(encoded).kvs]
 
 
 @contextlib.asynccontextmanager

@@ -1,4 +1,4 @@
-"""The results, each beside its goal."""
+"""Collects the results, and compares each with its goal."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,13 +7,13 @@ from statistics import median, quantiles
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.calls import Cost, with_store
+from benchmarks.calls import Cost, total_cpu
 from rewarm.cli import output
 
 
-def ratio(costs: Sequence[float], beside: Sequence[float]) -> float:
-    """Round by round, so that a slow moment counts against neither."""
-    return median(one / other for one, other in zip(costs, beside, strict=True))
+def ratio(costs: Sequence[float], baseline: Sequence[float]) -> float:
+    """Return the median of the rounds' ratios, so that noise affects both sides alike."""
+    return median(cost / base for cost, base in zip(costs, baseline, strict=True))
 
 
 class Figures:
@@ -21,23 +21,23 @@ class Figures:
         self.rows, self.costs = [], []
 
     def operations(self, rounds_by_name: Mapping[str, Sequence[Cost]], callers: int) -> None:
-        """Microseconds for each: p50, p99, and the CPU of server and store together."""
+        """Record each operation's p50, p99 and total CPU, in microseconds."""
         for name, rounds in rounds_by_name.items():
-            cuts = quantiles(
-                [each for one in rounds for each in one.latencies], n=100, method="inclusive"
-            )
-            self.costs.append((name, callers, cuts[49], cuts[98], median(with_store(rounds))))
+            latencies = [latency for cost in rounds for latency in cost.latencies]
+            percentiles = quantiles(latencies, n=100, method="inclusive")
+            p50, p99 = percentiles[49], percentiles[98]
+            self.costs.append((name, callers, p50, p99, median(total_cpu(rounds))))
 
     def draw(self, path: Path) -> None:
         matplotlib.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "rewarm"}
         names = [f"{name} ({callers})" for name, callers, *_ in self.costs]
-        ours = ["etcd" not in name and "Scan" not in name for name in names]
+        rewarm_rows = ["etcd" not in name and "Scan" not in name for name in names]
         figure = Figure(figsize=(8, 4), layout="constrained")
         axes = figure.subplots()
         bars = axes.barh(
             names,
-            [each[-1] for each in self.costs],
-            color=["C0" if each else "C7" for each in ours],
+            [cost[-1] for cost in self.costs],
+            color=["C0" if is_rewarm else "C7" for is_rewarm in rewarm_rows],
         )
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
         axes.set(
@@ -50,22 +50,22 @@ class Figures:
 
     def ratio(
         self,
-        what: str,
+        title: str,
         costs: Sequence[float],
-        beside: Sequence[float],
+        baseline: Sequence[float],
         goal: float | None = None,
         *,
         unit: str = "µs",
         at_least: bool = False,
     ) -> None:
-        value = ratio(costs, beside)
-        shown = f"{value:,.2f} ({median(costs):,.0f} / {median(beside):,.0f} {unit})"
-        self.add(what, shown, goal, value, at_least=at_least)
+        value = ratio(costs, baseline)
+        text = f"{value:,.2f} ({median(costs):,.0f} / {median(baseline):,.0f} {unit})"
+        self.add(title, text, goal, value, at_least=at_least)
 
     def add(
         self,
-        what: str,
-        shown: str,
+        title: str,
+        text: str,
         goal: float | None = None,
         value: float = 0,
         *,
@@ -75,5 +75,5 @@ class Figures:
         if goal is not None:
             is_met = value >= goal if at_least else value <= goal
             verdict = f"{'>=' if at_least else '<='} {goal:g}: {'met' if is_met else 'MISSED'}"
-        self.rows.append((what, shown, verdict))
+        self.rows.append((title, text, verdict))
         output.warn("  ".join(self.rows[-1]))

@@ -1,4 +1,4 @@
-"""Looking at a large, varied fleet: the status page, a scrape, and the CLI."""
+"""Measures the status page, a scrape and the CLI on a large, varied fleet."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ import httpx
 
 from benchmarks import cli, fleet
 from benchmarks.figures import Figures
-from benchmarks.scheduling import chance
+from benchmarks.scheduling import rng
 from benchmarks.site import Site, site
 from rewarm import compat
 from rewarm import v1 as pb
@@ -19,8 +19,8 @@ SNAPSHOTS_OF_EACH = 4
 
 
 async def _load(figures: Figures, large: Site, what: str, path: str) -> None:
-    """While one caller keeps asking, for a runtime that it has asked for before."""
-    query, times, waits = fleet.query(chance), [], []
+    """Measure loads of a page, and the latency of a repeated query meanwhile."""
+    query, times, waits = fleet.query(rng), [], []
     await large.call(query)
     async with httpx.AsyncClient(
         auth=("", large.server.admin_token), trust_env=False, timeout=600
@@ -50,7 +50,7 @@ async def measure(figures: Figures, folder: Path, workers: int) -> None:
             for number, runtime in enumerate(runtimes * SNAPSHOTS_OF_EACH)
         )
         await large.send(snapshots, 64)
-        # The page shows the last count, so wait for one that has them all.
+        # The page shows a cached count, so wait until it includes all the snapshots.
         while large.server.samples("rewarm_snapshots").get("") != len(runtimes) * SNAPSHOTS_OF_EACH:  # noqa: ASYNC110
             await asyncio.sleep(1)
         await _load(figures, large, "The status page", "/")

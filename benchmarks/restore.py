@@ -1,4 +1,4 @@
-"""A warm restore of Python with numpy, pandas and scipy: against bare runsc, and a cold start."""
+"""Compares a warm restore of Python with numpy, pandas and scipy to bare runsc and a cold start."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ RESOURCES = {"cpu_millis": 2000, "memory_bytes": 2**30}
 
 
 def _build_image(folder: Path) -> str:
-    """This very Python, with the libraries that it links to, and everything compiled beforehand."""
+    """Build an image of this Python, with its shared libraries and precompiled modules."""
     root, stdlib = folder / "root", Path(sysconfig.get_path("stdlib"))
     library = root / "python/lib" / stdlib.name
     shutil.copytree(
@@ -68,9 +68,9 @@ def _timed(milliseconds: list[float]):
 
 
 def _bare_bundle(folder: Path, spec_file: Path) -> Path:
-    """The worker's own spec, under the same limits."""
+    """Write a bundle for bare runsc, with the worker's OCI spec and the same limits."""
     spec = json.loads(spec_file.read_text())
-    # The overlay is the sandbox's alone. Bare runsc gets a copy of the tree to write in.
+    # The worker's overlay belongs to its sandbox, so bare runsc gets a writable copy of the tree.
     spec["root"]["path"] = str(
         shutil.copytree(spec_file.with_name("lower"), folder.with_name("bare-root"), symlinks=True)
     )

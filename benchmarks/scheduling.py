@@ -1,4 +1,4 @@
-"""What a query costs the server, as the fleet and the catalogue change."""
+"""Measures a query's cost to the server as the fleet and the catalogue change."""
 
 import contextlib
 import itertools
@@ -9,13 +9,13 @@ from pathlib import Path
 from google.protobuf.message import Message
 
 from benchmarks import fleet
-from benchmarks.calls import CALLS, compare, server, with_store
+from benchmarks.calls import CALLS, compare, server_cpu, total_cpu
 from benchmarks.figures import Figures, ratio
 from benchmarks.site import EMPTY, Site, site
 from rewarm import v1 as pb
 
 BATCH = 1000
-chance = random.Random(1)
+rng = random.Random(1)
 sandbox_numbers = itertools.count()
 
 
@@ -24,13 +24,13 @@ def empty_calls() -> list[Message]:
 
 
 def queries(**fields) -> Callable[[], list[Message]]:
-    return lambda: [fleet.query(chance, **fields) for _ in range(CALLS)]
+    return lambda: [fleet.query(rng, **fields) for _ in range(CALLS)]
 
 
 def batches(**fields) -> Callable[[], list[Message]]:
     def batch() -> Message:
-        asked = [fleet.query(chance, **fields) for _ in range(BATCH)]
-        return pb.BatchFindRestoreCandidatesRequest(requests=asked)
+        requests = [fleet.query(rng, **fields) for _ in range(BATCH)]
+        return pb.BatchFindRestoreCandidatesRequest(requests=requests)
 
     return lambda: [batch() for _ in range(2)]
 
@@ -39,8 +39,8 @@ def reserves(snapshots: int) -> Callable[[], list[Message]]:
     def reserve() -> Message:
         return pb.ReserveRequest(
             sandbox_id=f"sandbox-{next(sandbox_numbers)}",
-            snapshot_id=fleet.snapshot(chance.randrange(snapshots)).snapshot_id,
-            resources=fleet.resources(chance),
+            snapshot_id=fleet.snapshot(rng.randrange(snapshots)).snapshot_id,
+            resources=fleet.resources(rng),
             ttl={"seconds": 86_400},
         )
 
@@ -48,25 +48,25 @@ def reserves(snapshots: int) -> Callable[[], list[Message]]:
 
 
 async def measure_queries(
-    figures: Figures, small: Site, large: Site, open_: Site, callers: int
+    figures: Figures, small: Site, large: Site, no_auth: Site, callers: int
 ) -> None:
     loads = {
         "empty": (large, empty_calls),
         "small": (small, queries()),
         "large": (large, queries()),
-        "no auth": (open_, queries()),
+        "no auth": (no_auth, queries()),
         "rare": (large, queries(labels={"rare": "True"})),
         "batch": (large, batches()),
     }
-    cpu = {name: server(rounds) for name, rounds in (await compare(loads, callers)).items()}
-    note = f" ({callers} calling)"
-    figures.ratio("Query: large fleet / small fleet" + note, cpu["large"], cpu["small"], 1.3)
-    figures.ratio("Query / empty call" + note, cpu["large"], cpu["empty"], 1.5)
-    figures.ratio("Query: with a token / --no-auth" + note, cpu["small"], cpu["no auth"], 1.1)
-    figures.ratio("Query: rare label / usual" + note, cpu["rare"], cpu["large"], 2)
+    cpu = {name: server_cpu(rounds) for name, rounds in (await compare(loads, callers)).items()}
+    suffix = f" ({callers} calling)"
+    figures.ratio("Query: large fleet / small fleet" + suffix, cpu["large"], cpu["small"], 1.3)
+    figures.ratio("Query / empty call" + suffix, cpu["large"], cpu["empty"], 1.5)
+    figures.ratio("Query: with a token / --no-auth" + suffix, cpu["small"], cpu["no auth"], 1.1)
+    figures.ratio("Query: rare label / usual" + suffix, cpu["rare"], cpu["large"], 2)
     figures.ratio(
-        "Batched query / empty call" + note,
-        [each / BATCH for each in cpu["batch"]],
+        "Batched query / empty call" + suffix,
+        [batch_cpu / BATCH for batch_cpu in cpu["batch"]],
         cpu["empty"],
         0.2,
     )
@@ -79,23 +79,23 @@ async def measure_snapshots(figures: Figures, few: Site, many: Site, snapshots: 
     cost = await compare(loads, 1)
     figures.ratio(
         "Query by snapshot, with Redis: many / 1,000",
-        with_store(cost["many"]),
-        with_store(cost["few"]),
+        total_cpu(cost["many"]),
+        total_cpu(cost["few"]),
         1.1,
     )
     cost = await compare(
         {"empty": (many, empty_calls), "batch": (many, batches(snapshots=snapshots))}, 1
     )
-    what = "Batched query by snapshot / empty call (1 calling)"
-    figures.ratio(what, server(cost["batch"], BATCH), server(cost["empty"]), 0.2)
+    title = "Batched query by snapshot / empty call (1 calling)"
+    figures.ratio(title, server_cpu(cost["batch"], BATCH), server_cpu(cost["empty"]), 0.2)
 
 
 async def measure_full_fleet(figures: Figures, large: Site, workers: int) -> None:
-    """The two cannot take turns, so each is measured in empty calls of its own moment."""
+    """Compare a full fleet with the usual. They cannot alternate, so the unit is an empty call."""
 
     async def in_empty_calls() -> float:
         cost = await compare({"empty": (large, empty_calls), "query": (large, queries())}, 1)
-        return ratio(server(cost["query"]), server(cost["empty"]))
+        return ratio(server_cpu(cost["query"]), server_cpu(cost["empty"]))
 
     usual = await in_empty_calls()
     await large.register(fleet.worker(number, full=True) for number in range(workers))
@@ -107,12 +107,12 @@ async def measure_full_fleet(figures: Figures, large: Site, workers: int) -> Non
 async def measure(figures: Figures, folder: Path, workers: int, snapshots: int) -> None:
     async with contextlib.AsyncExitStack() as running:
         small = await running.enter_async_context(site(folder / "small", 1000))
-        open_ = await running.enter_async_context(site(folder / "open", 1000, auth=False))
+        no_auth = await running.enter_async_context(site(folder / "open", 1000, auth=False))
         large = await running.enter_async_context(site(folder / "large", workers))
         memory = large.resident_mib
         figures.add(f"Server's memory with {workers:,} workers", f"{memory:.0f} MiB", 500, memory)
         for callers in (1, 64):
-            await measure_queries(figures, small, large, open_, callers)
+            await measure_queries(figures, small, large, no_auth, callers)
         await measure_full_fleet(figures, large, workers)
         many = await running.enter_async_context(site(folder / "many", 1000))
         await measure_snapshots(figures, small, many, snapshots)

@@ -38,9 +38,9 @@ class Site(Target):
 
     def route(self, request: Message) -> tuple[str, tuple[tuple[str, str], ...]]:
         (service,) = request.DESCRIPTOR.file.services_by_name.values()
-        method = next(each for each in service.methods if each.input_type is request.DESCRIPTOR)
+        method = next(rpc for rpc in service.methods if rpc.input_type is request.DESCRIPTOR)
         headers = self._worker if service.name == "WorkerService" else self._scheduler
-        # As the Python client does.
+        # Send a request id, as the Python client does.
         headers += ((request_ids.HEADER, request_ids.new()),)
         return f"/{service.full_name}/{method.name}", () if request is EMPTY else headers
 
@@ -52,7 +52,7 @@ class Site(Target):
         return self.server.resident_bytes / 2**20
 
     async def add_snapshots(self, numbers: range) -> None:
-        """Straight into the store, through the server's own code: a million calls would be slow."""
+        """Write snapshots directly with the server's code, since a million calls would be slow."""
         store = RedisStore(self.redis.url)
         catalog = Catalog(store, "default", time.time)
         for start in numbers[::20_000]:
@@ -69,7 +69,7 @@ class Site(Target):
 
 @contextlib.asynccontextmanager
 async def site(folder: Path, workers: int, *, auth: bool = True) -> AsyncIterator[Site]:
-    """Its workers never send a heartbeat, and so get the longest lease."""
+    """Start a server with registered workers. They send no heartbeats, so the lease is a day."""
     async with contextlib.AsyncExitStack() as running:
         redis = Redis(folder, "--auto-aof-rewrite-percentage", "0").start()
         running.callback(redis.kill)

@@ -1,4 +1,4 @@
-"""Whether a worker and a server stay the same size, and as fast, while sandboxes come and go."""
+"""Measures whether a worker and a server grow or slow down as sandboxes come and go."""
 
 import contextlib
 import shutil
@@ -17,13 +17,13 @@ from rewarm.errors import FailedPrecondition
 from tests.support.processes import Process, Redis, Server
 from tests.support.sandboxes import NEW, SMALL, Worker, make_rootfs
 
-# The run has this many equal stretches. The last is compared with the one that ends at 30%.
-STRETCHES, SETTLED = 10, 3
-FLAT = 1.1
+# The run has this many equal phases. The last is compared with the one that ends at 30%.
+PHASES, BASELINE_PHASE = 10, 3
+MAX_GROWTH = 1.1
 
 
 def _cycle(client: Client, rootfs: Path, number: int) -> float:
-    """Start a sandbox, read its log and stop it. Gives the milliseconds that the start took."""
+    """Start a sandbox, read its log and stop it. Return the start's duration in milliseconds."""
     sandbox_id, spec = f"box-{number}", {"rootfs": str(rootfs), "resources": SMALL}
     start = time.perf_counter()
     client.create_sandbox(sandbox_id=sandbox_id, spec=spec | {"command": ["echo", "hello"]})
@@ -36,19 +36,19 @@ def _cycle(client: Client, rootfs: Path, number: int) -> float:
     return took * 1000
 
 
-def _stretch(
+def _run_phase(
     client: Client, rootfs: Path, numbers: range, daemons: dict[str, Process]
 ) -> dict[tuple[str, str], float]:
-    """Run some sandboxes, and give each figure by its name and unit."""
-    before = {name: cpu_seconds(each.popen.pid) for name, each in daemons.items()}
-    found = {("A start", "ms"): median(_cycle(client, rootfs, number) for number in numbers)}
-    for name, each in daemons.items():
-        spent = cpu_seconds(each.popen.pid) - before[name]
-        found[f"{name}'s CPU for a sandbox", "ms"] = spent / len(numbers) * 1000
-        found[f"{name}'s memory", "MiB"] = each.resident_bytes / 2**20
-        found[f"{name}'s descriptors", "open"] = psutil.Process(each.popen.pid).num_fds()
+    """Run some sandboxes, and return the figures by name and unit."""
+    before = {name: cpu_seconds(daemon.popen.pid) for name, daemon in daemons.items()}
+    results = {("A start", "ms"): median(_cycle(client, rootfs, number) for number in numbers)}
+    for name, daemon in daemons.items():
+        spent = cpu_seconds(daemon.popen.pid) - before[name]
+        results[f"{name}'s CPU for a sandbox", "ms"] = spent / len(numbers) * 1000
+        results[f"{name}'s memory", "MiB"] = daemon.resident_bytes / 2**20
+        results[f"{name}'s descriptors", "open"] = psutil.Process(daemon.popen.pid).num_fds()
     used = subprocess.check_output(["du", "-sk", daemons["The worker"].own], text=True)
-    return found | {("The worker's folder", "MiB"): int(used.split()[0]) / 1024}
+    return results | {("The worker's folder", "MiB"): int(used.split()[0]) / 1024}
 
 
 def measure(figures: Figures, folder: Path, sandboxes: int) -> None:
@@ -67,15 +67,18 @@ def measure(figures: Figures, folder: Path, sandboxes: int) -> None:
         )
         worker.wait_for_log('"registered"')
         client, daemons = server.client(), {"The worker": worker, "The server": server}
-        length, stretches, stored = sandboxes // STRETCHES, [], []
-        for first in range(0, length * STRETCHES, length):
-            stretches.append(_stretch(client, rootfs, range(first, first + length), daemons))
+        length, phases, stored = sandboxes // PHASES, [], []
+        for first in range(0, length * PHASES, length):
+            phases.append(_run_phase(client, rootfs, range(first, first + length), daemons))
             stored.append(redis.client.info("memory")["used_memory"])
-            shown = ", ".join(f"{name} {value:,.1f}" for (name, _), value in stretches[-1].items())
+            shown = ", ".join(f"{name} {value:,.1f}" for (name, _), value in phases[-1].items())
             output.warn(f"After {first + length:,}: {shown}")
-    settled, between = stretches[SETTLED - 1], f"{length * STRETCHES:,} / {length * SETTLED:,}"
-    for (name, unit), last in stretches[-1].items():
-        figures.ratio(f"{name}: {between}", [last], [settled[name, unit]], FLAT, unit=unit)
+    baseline, between = (
+        phases[BASELINE_PHASE - 1],
+        f"{length * PHASES:,} / {length * BASELINE_PHASE:,}",
+    )
+    for (name, unit), last in phases[-1].items():
+        figures.ratio(f"{name}: {between}", [last], [baseline[name, unit]], MAX_GROWTH, unit=unit)
     # The records of ended sandboxes are kept by design, for a day or up to 100,000.
-    each = (stored[-1] - stored[SETTLED - 1]) / (length * (STRETCHES - SETTLED))
-    figures.add("Redis's growth for each sandbox", f"{each:,.0f} bytes")
+    growth = (stored[-1] - stored[BASELINE_PHASE - 1]) / (length * (PHASES - BASELINE_PHASE))
+    figures.add("Redis's growth for each sandbox", f"{growth:,.0f} bytes")

@@ -1,4 +1,4 @@
-"""Whether enrollments wait for each other."""
+"""Measures whether concurrent enrollments wait for each other."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ async def _burst(client: AsyncClient, name: str, size: int) -> float:
 
 
 async def _enrollment_seconds(folder: Path) -> tuple[float, float]:
-    """For one, and for a hundred at once, in a pool whose zone exists."""
+    """Time one enrollment, and a hundred at once, in a pool whose zone exists."""
     async with contextlib.AsyncExitStack() as running:
         thunder = Thunder(folder, "--latency", 0.2).start()
         running.callback(thunder.stop)

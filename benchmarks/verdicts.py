@@ -1,4 +1,4 @@
-"""Rewarm's verdict on every pair of runtimes, against a real restore."""
+"""Compares Rewarm's verdict on every pair of runtimes with a real restore."""
 
 import base64
 import io
@@ -48,7 +48,7 @@ def _lay_out(folder: Path) -> None:
 
 
 def _kernel(folder: Path) -> Path:
-    """Debian's cloud kernel, from the machine's own sources."""
+    """Download Debian's cloud kernel from the machine's apt sources."""
     folder.mkdir()
     needs = subprocess.check_output(["apt-cache", "depends", "linux-image-cloud-amd64"], text=True)
     subprocess.run(
@@ -68,7 +68,7 @@ def _on_host(folder: Path, *words: str) -> str:
 def _in_guest(folder: Path, kernel: Path, model: str, verb: str) -> str:
     (folder / "init").write_text(INIT.format(verb=verb, model=model))
     (folder / "init").chmod(0o755)
-    initrd, said = kernel.with_name("initrd"), kernel.with_name("said")
+    initrd, serial_log = kernel.with_name("initrd"), kernel.with_name("said")
     subprocess.run(
         f"find . | rootfs/bin/cpio -o -H newc >{initrd} 2>/dev/null",
         shell=True,
@@ -77,9 +77,10 @@ def _in_guest(folder: Path, kernel: Path, model: str, verb: str) -> str:
     )
     command = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", model, "-m", "2G", "-nic", "none"]
     command += ["-display", "none", "-no-reboot", "-kernel", kernel, "-initrd", initrd]
-    command += ["-append", "console=ttyS0 panic=-1", "-serial", "null", "-serial", f"file:{said}"]
+    command += ["-append", "console=ttyS0 panic=-1"]
+    command += ["-serial", "null", "-serial", f"file:{serial_log}"]
     subprocess.run(command, check=True, stderr=subprocess.DEVNULL, timeout=3600)
-    return said.read_text()
+    return serial_log.read_text()
 
 
 def _field(name: str, output: str) -> bytes:
@@ -103,23 +104,24 @@ def measure(figures: Figures, scratch: Path, qemu: bool) -> None:
     _lay_out(folder)
     kernel = _kernel(scratch / "kernel") if qemu else None
     assert _on_host(folder, "take", "host").count("TAKEN") == len(RUNTIMES)
-    known = _runtimes("host", Path("/proc/cpuinfo").read_text())
+    by_name = _runtimes("host", Path("/proc/cpuinfo").read_text())
     for model in models:
         output = _in_guest(folder, kernel, model, "take")
         assert output.count("TAKEN") == len(RUNTIMES), output[:1000]
         with tarfile.open(fileobj=io.BytesIO(_field("IMAGES", output))) as images:
             images.extractall(folder, filter="data")
-        known |= _runtimes(model, _field("CPUINFO", output).decode())
+        by_name |= _runtimes(model, _field("CPUINFO", output).decode())
     outputs = {"host": _on_host(folder, "restore")}
     outputs |= {model: _in_guest(folder, kernel, model, "restore") for model in models}
-    works = {
+    restores = {
         (image, f"{machine}:{runtime}"): outcome == "ok"
         for machine, output in outputs.items()
         for image, runtime, outcome in re.findall(r"RESULT (\S+) (\S+) (\w+)", output)
     }
-    assert works.keys() == set(itertools.product(known, known))
+    assert restores.keys() == set(itertools.product(by_name, by_name))
     figures.add(
-        "Pairs of runtimes, and those that really restore", f"{len(works)}, {sum(works.values())}"
+        "Pairs of runtimes, and those that really restore",
+        f"{len(restores)}, {sum(restores.values())}",
     )
     for rule, fits in (
         ("Rewarm", compat.matches),
@@ -129,7 +131,9 @@ def measure(figures: Figures, scratch: Path, qemu: bool) -> None:
         ),
         ("All equal", lambda a, b: a == b),
     ):
-        wrong = {pair: real for pair, real in works.items() if fits(*map(known.get, pair)) != real}
+        wrong = {
+            pair: real for pair, real in restores.items() if fits(*map(by_name.get, pair)) != real
+        }
         false_fits, refusals = len(wrong) - sum(wrong.values()), sum(wrong.values())
         goal = 0 if rule == "Rewarm" else None
         figures.add(

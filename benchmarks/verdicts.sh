@@ -1,12 +1,12 @@
 # Runs under busybox, on the host or in a guest, in the folder that verdicts.py has laid out.
-# `take MACHINE` checkpoints a counter under each runtime. `restore` tries every image under each.
+# `take MACHINE` checkpoints a counter under each runtime. `restore` tries each checkpoint under each.
 set -u
 mkdir -p images
 for runtime in 20221219-ptrace 20240729-ptrace 20240729-systrap; do
   runsc="./runsc-${runtime%-*} --root=state --platform=${runtime#*-} --network=none --ignore-cgroups"
   runsc="$runsc --overlay2=none"
 
-  # Whether the sandbox prints a few more lines, which no exit status can promise.
+  # Succeeds if the sandbox prints a few more lines, which an exit status would not prove.
   counts() {
     while [ "$(grep -ac '^tick' out)" -lt 3 ]; do
       kill -0 $! 2>/dev/null || return 1

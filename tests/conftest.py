@@ -1,4 +1,4 @@
-"""Fixtures that start real parts."""
+"""Fixtures that start real processes."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ from tests.support.thunder import Thunder
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 _numbers = itertools.count()
-# A shell's background jobs ignore SIGINT, and so would the programs that the tests interrupt.
+# A shell's background job ignores SIGINT, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
@@ -30,15 +30,15 @@ def pytest_configure(config):
         config.pluginmanager.register(Leftovers())
 
 
-def unmet(need):
-    """Skips the test, except in CI."""
+def unmet(reason):
+    """Skip the test for a missing requirement, or fail it in CI."""
     if os.environ.get("CI"):
-        pytest.fail(need)
-    pytest.skip(need)
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 def program(name):
-    """Its path."""
+    """Return a program's path. If it is missing, skip the test, or fail it in CI."""
     return shutil.which(name) or unmet(f"{name} is missing: `make tools` fetches it where it can")
 
 
@@ -67,7 +67,7 @@ def grpcurl():
 
 @pytest.fixture
 def running():
-    """Starts a process, and ends it with the test."""
+    """Return a function that starts a process, which is stopped when the test ends."""
     with contextlib.ExitStack() as stack:
 
         def start(process):
@@ -80,8 +80,8 @@ def running():
 @pytest.fixture
 def start_redis(running, tmp_path):
     program("redis-server")
-    return lambda *options, **more: running(
-        Redis(tmp_path / f"r{next(_numbers)}", *options, **more)
+    return lambda *options, **settings: running(
+        Redis(tmp_path / f"r{next(_numbers)}", *options, **settings)
     )
 
 
@@ -92,7 +92,9 @@ def redis(start_redis):
 
 @pytest.fixture
 def start_server(running, tmp_path):
-    return lambda *flags, **more: running(Server(tmp_path / f"s{next(_numbers)}", *flags, **more))
+    return lambda *flags, **settings: running(
+        Server(tmp_path / f"s{next(_numbers)}", *flags, **settings)
+    )
 
 
 @pytest.fixture
@@ -107,9 +109,9 @@ def start_worker(running, tmp_path, runsc):
 
 
 class _SharedServer:
-    """A server follows each namespace for good, at over 1% of a core. So it is often replaced."""
+    """A server that is replaced often, because each namespace that it serves costs 1% of a core."""
 
-    # The idle namespaces have by then cost as much as a new server does.
+    # After this many namespace-seconds, idle namespaces have cost as much as a restart.
     _NAMESPACE_SECONDS = 80
 
     def __init__(self):
@@ -117,8 +119,9 @@ class _SharedServer:
 
     def __call__(self):
         now = time.monotonic()
-        # A server takes 100 namespaces, and each test uses one or two.
-        if sum(now - each for each in self._uses) > self._NAMESPACE_SECONDS or len(self._uses) > 30:
+        # A server allows 100 namespaces, and each test uses one or two.
+        age = sum(now - used_at for used_at in self._uses)
+        if age > self._NAMESPACE_SECONDS or len(self._uses) > 30:
             self.stop()
         if self._server is None:
             self.redis.client.flushall()
@@ -140,9 +143,9 @@ _shared_server = _SharedServer()
 
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory):
-    """Gives a server on Redis, with authentication on, for the tests that leave it running.
+    """Yield a function that returns a server on Redis, with authentication. Do not stop it.
 
-    It lasts until the next call, or the end of the module.
+    The server lasts until the function's next call, or the end of the module.
     """
     program("redis-server")
     _shared_server.redis = Redis(tmp_path_factory.mktemp("shared")).start()
@@ -168,18 +171,18 @@ def namespace():
 
 @pytest.fixture
 def client(server, namespace):
-    """The root admin, in a namespace of the test's own."""
+    """A client with the root admin's token, in the test's own namespace."""
     with server.client(namespace=namespace) as connected:
         yield connected
 
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs one of our programs to its end. No mistake may give a traceback."""
+    """Return a function that runs one of our programs, and asserts that it prints no traceback."""
 
-    def run_program(name, *words, stdin=b"", env=None):
-        done = subprocess.run(
-            [BIN / name, *map(str, words)],
+    def run_program(name, *args, stdin=b"", env=None):
+        result = subprocess.run(
+            [BIN / name, *map(str, args)],
             input=stdin,
             capture_output=True,
             cwd=tmp_path,
@@ -187,9 +190,9 @@ def run(tmp_path):
             timeout=90,
             check=False,
         )
-        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
-        assert "Traceback" not in done.stderr, done.stderr
-        return done
+        result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+        assert "Traceback" not in result.stderr, result.stderr
+        return result
 
     return run_program
 

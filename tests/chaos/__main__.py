@@ -1,4 +1,4 @@
-"""python -m tests.chaos --seed 1 --seconds 120"""
+"""The chaos test's command line: python -m tests.chaos --seed 1 --seconds 120"""
 
 import asyncio
 import logging
@@ -13,9 +13,9 @@ from typing import Literal, get_args
 
 import cyclopts
 
-from tests.chaos import checker, effort, run
+from tests.chaos import checker, minimums, run
 from tests.chaos.real import checker as real_checker
-from tests.chaos.real import effort as real_effort
+from tests.chaos.real import minimums as real_minimums
 from tests.chaos.real import run as real_run
 from tests.support.sandboxes import make_rootfs
 
@@ -42,9 +42,9 @@ def main(
     plant
         A bug to patch into the servers, from planted/sitecustomize.py. Repeatable.
     act
-        Play only this act. Repeatable.
+        Run only this act. Repeatable.
     """
-    # The workers would warn of each fault, and SIGTERM must clear up as Ctrl-C does.
+    # Silence the workers' warnings about each fault, and clean up on SIGTERM as on Ctrl-C.
     logging.getLogger("rewarm").setLevel(logging.ERROR)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     folder = Path(tempfile.mkdtemp(prefix="rewarm-chaos-"))
@@ -52,41 +52,41 @@ def main(
     passed = True
     for name in act:
         if name != "redis" and os.geteuid():
-            print(f'\nThe act "{name}" was NOT played: it needs root.')
+            print(f'\nThe act "{name}" was NOT run: it needs root.')
             passed &= not os.environ.get("CI")
         else:
-            passed &= _play(name, folder / name, seed, seconds, plant)
+            passed &= _run_act(name, folder / name, seed, seconds, plant)
     if passed:
         shutil.rmtree(folder)
     return int(not passed)
 
 
-def _play(name, folder, seed, seconds, planted):
+def _run_act(name, folder, seed, seconds, planted):
     if name == "workers":
         rootfs = make_rootfs(folder / "rootfs", shutil.which("busybox-static"))
         history = asyncio.run(real_run.on_redis(folder, rootfs, seed, seconds, planted))
-        return _judge(name, history, real_effort.tally(history), real_checker.check(history))
+        return _report(name, history, real_minimums.tally(history), real_checker.check(history))
     if name == "redis":
         history = asyncio.run(run.on_redis(folder, seed, seconds, planted))
     else:
         history = asyncio.run(run.on_a_small_disk(folder, seed, seconds / 10, planted))
     times = checker.recovery_times(history)
-    return _judge(name, history, effort.tally(history), checker.check(history), list(times))
+    return _report(name, history, minimums.tally(history), checker.check(history), list(times))
 
 
-def _judge(name, history, tallied, violations, recovery_times=()):
+def _report(name, history, counts, violations, recovery_times=()):
     print(f"\n{name}: {len(history):,} events in {history[-1].end - history[0].end:.0f} s")
-    for what, (count, _) in tallied.items():
+    for what, (count, _) in counts.items():
         print(f"{count:>8,} {what}")
     if recovery_times:
-        print(f"{max(recovery_times):>8.1f} s until the fleet was whole, at worst")
-    shown = Counter()
-    for kind, detail in violations + effort.shortfalls(tallied):
-        shown[kind] += 1
-        if shown[kind] <= 3:
+        print(f"{max(recovery_times):>8.1f} s until the fleet had recovered, at worst")
+    totals = Counter()
+    for kind, detail in violations + minimums.shortfalls(counts):
+        totals[kind] += 1
+        if totals[kind] <= 3:
             print(f"{kind}: {detail}")
-    print(f"FAILED: {dict(shown)}" if shown else "Passed.", flush=True)
-    return not shown
+    print(f"FAILED: {dict(totals)}" if totals else "Passed.", flush=True)
+    return not totals
 
 
 if __name__ == "__main__":

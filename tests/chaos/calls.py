@@ -1,4 +1,4 @@
-"""Calls to the replicas. The client's own retries are off, so that each attempt is on record."""
+"""Recorded calls to the replicas. The client's retries are off, so every attempt is recorded."""
 
 import asyncio
 import inspect
@@ -13,36 +13,36 @@ from tests.chaos.history import Event
 _STREAM_SECONDS = 5
 
 
-def plain(message):
+def to_dict(message):
     return MessageToDict(message, preserving_proto_field_name=True)
 
 
-async def _answer(call):
+async def _read_response(call):
     if inspect.isawaitable(call):
-        return plain(await call)
+        return to_dict(await call)
     # The client gives a stream no deadline.
     async with asyncio.timeout(_STREAM_SECONDS):
-        return {"stream": [plain(each) async for each in call]}
+        return {"stream": [to_dict(message) async for message in call]}
 
 
 class Calls:
-    def __init__(self, servers, history, chance, timeout=2):
-        self.clients = [each.async_client(timeout=timeout, retry=False) for each in servers]
-        self._history, self._chance = history, chance
+    def __init__(self, servers, history, rng, timeout=2):
+        self.clients = [server.async_client(timeout=timeout, retry=False) for server in servers]
+        self._history, self._rng = history, rng
 
-    async def once(self, name, replica=None, *, within=None, **fields):
-        """Any replica may get it, however broken. Gives the event.
+    async def once(self, name, replica=None, *, seconds=None, **fields):
+        """Make one attempt and return its event. The default replica is random, and may be down.
 
-        `within` is a deadline of its own. A stream's answer has its messages under "stream".
+        `seconds` overrides the default deadline. A stream's messages are under "stream".
         """
         if replica is None:
-            replica = self._chance.randrange(len(self.clients))
+            replica = self._rng.randrange(len(self.clients))
         client = self.clients[replica]
-        method = getattr(client.with_options(timeout=within) if within else client, name)
+        method = getattr(client.with_options(timeout=seconds) if seconds else client, name)
         request = getattr(pb, name.title().replace("_", "") + "Request")(**fields)
-        event = Event(name, time.monotonic(), 0, plain(request), replica=replica)
+        event = Event(name, time.monotonic(), 0, to_dict(request), replica=replica)
         try:
-            event.answer = await _answer(method(request))
+            event.response = await _read_response(method(request))
         except RewarmError as error:
             event.outcome, event.reason, event.message = error.code.name, error.reason, str(error)
         except TimeoutError:
@@ -51,19 +51,19 @@ class Calls:
         self._history.append(event)
         return event
 
-    async def settled(self, name, replica=None, **fields):
-        """Until there is a definite answer."""
+    async def until_definite(self, name, replica=None, **fields):
+        """Retry until the outcome is known."""
         return await self.until(lambda event: not event.is_unknown, name, replica, **fields)
 
-    async def granted(self, name, replica=None, **fields):
+    async def until_ok(self, name, replica=None, **fields):
         return await self.until(lambda event: event.outcome == "OK", name, replica, **fields)
 
-    async def until(self, will_do, name, replica=None, **fields):
+    async def until(self, is_acceptable, name, replica=None, **fields):
         deadline = time.monotonic() + 90
-        while not will_do(event := await self.once(name, replica, **fields)):
+        while not is_acceptable(event := await self.once(name, replica, **fields)):
             assert time.monotonic() < deadline, f"gave up on {event}"
             await asyncio.sleep(0.1)
         return event
 
     async def close(self):
-        await asyncio.gather(*(each.close() for each in self.clients))
+        await asyncio.gather(*(client.close() for client in self.clients))

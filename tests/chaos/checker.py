@@ -1,7 +1,7 @@
-"""What a history must never show. Pure, and it shares no rule with the product.
+"""Finds violations in a history. It is pure, and shares no code with the product.
 
 A call takes effect at some moment between its start and its end. One with an unknown outcome may
-take effect at any later time, or never. So it proves nothing, and excuses what it could explain.
+take effect at any later time, or never, so it proves nothing and excuses whatever it could explain.
 """
 
 from itertools import combinations
@@ -17,14 +17,14 @@ class Violation(NamedTuple):
 
 
 class Span(NamedTuple):
-    """For all of which a sandbox certainly had room on a worker."""
+    """An interval throughout which a sandbox certainly held capacity on a worker."""
 
     sandbox_id: str
     worker_id: str
     resources: dict
     start: float
     end: float
-    why: str = ""
+    reason: str = ""
 
 
 def check(history):
@@ -45,11 +45,11 @@ def check(history):
 
 
 def _restores(have, need):
-    """As docs/matching.md has it, for runtimes that are already in their normal form."""
+    """Apply the rule of docs/matching.md to runtimes that are already normalised."""
 
     def parts(runtime):
         version = runtime["compat_version"]
-        exact = {each["key"]: each["value"] for each in version["attributes"]}
+        exact = {attribute["key"]: attribute["value"] for attribute in version["attributes"]}
         features = exact.pop("cpu_features") if version["schema_version"] == "v2" else ""
         return (runtime["sandbox_class"], version["schema_version"], exact), {*features.split(",")}
 
@@ -58,37 +58,37 @@ def _restores(have, need):
 
 
 def _incompatible(history):
-    stamps = {each["snapshot_id"]: each["runtime"] for each in history.named("create_snapshot")}
+    stamps = {event["snapshot_id"]: event["runtime"] for event in history.named("create_snapshot")}
     offers = {
-        each["worker_id"]: [each["default_runtime"], *each.facts.get("restorable_runtimes", ())]
-        for each in history.named("worker")
+        event["worker_id"]: [event["default_runtime"], *event.fields.get("restorable_runtimes", ())]
+        for event in history.named("worker")
     }
-    for call in history.done("find_restore_candidates", "reserve"):
-        need = call.facts.get("runtime") or stamps.get(call.facts.get("snapshot_id"))
-        given = [call.answer["reservation"]] if call.name == "reserve" else []
-        for each in call.answer.get("candidates", given) if need else ():
-            if not any(_restores(have, need) for have in offers[each["worker_id"]]):
-                yield f"{call.name} gave {each['worker_id']} for {need}"
+    for call in history.succeeded("find_restore_candidates", "reserve"):
+        need = call.fields.get("runtime") or stamps.get(call.fields.get("snapshot_id"))
+        reserved = [call.response["reservation"]] if call.name == "reserve" else []
+        for candidate in call.response.get("candidates", reserved) if need else ():
+            if not any(_restores(have, need) for have in offers[candidate["worker_id"]]):
+                yield f"{call.name} gave {candidate['worker_id']} for {need}"
 
 
 def _kept_until(losses, call):
-    """When the store may first have lost what this call wrote."""
+    """Return the earliest time at which the store may have lost this call's write."""
     return min((loss.start for loss in losses if loss.end >= call.start), default=inf)
 
 
 def _lost_snapshots(history):
     losses, listings = history.named("loss"), history.named("catalogue")
-    listed = [(each, set(each["snapshot_ids"])) for each in listings]
-    deletes = history.by("snapshot_id", "delete_snapshot")
-    gets = history.by("snapshot_id", "get_snapshot")
-    for name, creates in history.by("snapshot_id", "create_snapshot").items():
-        reads = [(it, it.outcome == "OK") for it in gets.get(name, ()) if not it.is_unknown]
+    listed = [(event, set(event["snapshot_ids"])) for event in listings]
+    deletes = history.group_by("snapshot_id", "delete_snapshot")
+    gets = history.group_by("snapshot_id", "get_snapshot")
+    for name, creates in history.group_by("snapshot_id", "create_snapshot").items():
+        reads = [(get, get.outcome == "OK") for get in gets.get(name, ()) if not get.is_unknown]
         reads += [(listing, name in names) for listing, names in listed]
         removals = deletes.get(name, ())
-        first_removal = min((each.start for each in removals), default=inf)
-        writes = [(each, True, first_removal) for each in creates]
-        if not any(each.is_unknown for each in creates):
-            writes += [(each, False, inf) for each in removals]
+        first_removal = min((event.start for event in removals), default=inf)
+        writes = [(event, True, first_removal) for event in creates]
+        if not any(event.is_unknown for event in creates):
+            writes += [(event, False, inf) for event in removals]
         for write, exists, undone in writes:
             end = min(undone, _kept_until(losses, write))
             for read, found in reads if write.outcome == "OK" else ():
@@ -96,83 +96,86 @@ def _lost_snapshots(history):
                     yield f"{read.name} at {read.start:.2f} missed {write.name} of {name}"
 
 
+def _earliest_expiry(reserve):
+    return reserve.start + float(reserve.fields.get("ttl", "60s")[:-1])
+
+
 def _holds(history):
-    """From a reservation's answer until anything began that could end it."""
-    losses, endings = history.named("loss"), history.by("sandbox_id", "release", "stop")
+    """Return the spans from each reservation's response until the first thing that could end it."""
+    losses, endings = history.named("loss"), history.group_by("sandbox_id", "release", "stop")
     holds = []
-    for name, calls in history.by("sandbox_id", "reserve").items():
-        # A repeat only renews, and its lease may have been set long before its answer came.
-        lapse = min(it.start + float(it.facts.get("ttl", "60s")[:-1]) for it in calls)
-        end = min([lapse, *(each.start for each in endings.get(name, ()))])
+    for name, calls in history.group_by("sandbox_id", "reserve").items():
+        # A repeated Reserve only renews, and its lease may have begun long before its response.
+        expiry = min(map(_earliest_expiry, calls))
+        end = min([expiry, *(ending.start for ending in endings.get(name, ()))])
         for call in calls:
             if call.outcome == "OK" and call.end < (until := min(end, _kept_until(losses, call))):
-                worker_id = call.answer["reservation"]["worker_id"]
+                worker_id = call.response["reservation"]["worker_id"]
                 holds.append(Span(name, worker_id, call["resources"], call.end, until))
     return holds
 
 
 def _lost_reservations(history, holds):
-    """The only Release of a sandbox that never ran, well within its ttl, must find it."""
-    losses, releases = history.named("loss"), history.by("sandbox_id", "release")
-    reserves = history.by("sandbox_id", "reserve")
+    """Yield each sole Release that found no reservation, although its ttl had not passed."""
+    losses, releases = history.named("loss"), history.group_by("sandbox_id", "release")
+    reserves = history.group_by("sandbox_id", "reserve")
     for hold in holds:
         first, *others = releases.get(hold.sandbox_id, [None])
-        if first and not others and first.start == hold.end and first.answer == {}:
-            asked = min(reserves[hold.sandbox_id], key=lambda each: each.start)
-            lapse = asked.start + float(asked.facts.get("ttl", "60s")[:-1])
-            if first.end < min(lapse, _kept_until(losses, asked)):
+        if first and not others and first.start == hold.end and first.response == {}:
+            earliest = min(reserves[hold.sandbox_id], key=lambda call: call.start)
+            if first.end < min(_earliest_expiry(earliest), _kept_until(losses, earliest)):
                 yield f"Release found nothing of {hold}"
 
 
 def runs_in(history):
-    runs, going = [], {}
+    runs, active = [], {}
     for event in history.named("launch", "stop"):
         key = event["sandbox_id"], event["worker_id"]
         if event.name == "launch":
-            going[key] = Span(*key, event["resources"], event.end, max(event.end, history[-1].end))
+            active[key] = Span(*key, event["resources"], event.end, max(event.end, history[-1].end))
         else:
-            runs.append(going.pop(key)._replace(end=event.end, why=event["why"]))
-    return runs + list(going.values())
+            runs.append(active.pop(key)._replace(end=event.end, reason=event["reason"]))
+    return runs + list(active.values())
 
 
 def _above_capacity(history, spans):
     for worker in history.named("worker"):
-        own, going = [each for each in spans if each.worker_id == worker["worker_id"]], []
-        for span in sorted(own, key=lambda each: each.start):
-            going = [each for each in going if each.end > span.start] + [span]
-            taken = {each.sandbox_id: each.resources for each in going}
+        on_worker, active = [other for other in spans if other.worker_id == worker["worker_id"]], []
+        for span in sorted(on_worker, key=lambda other: other.start):
+            active = [other for other in active if other.end > span.start] + [span]
+            used = {other.sandbox_id: other.resources for other in active}
             for amount in _AMOUNTS:
-                total = sum(int(each.get(amount, 0)) for each in taken.values())
+                total = sum(int(resources.get(amount, 0)) for resources in used.values())
                 if total > int(worker["capacity"][amount]):
-                    yield f"{span.worker_id} had {total} {amount} at {span.start:.2f}: {[*taken]}"
+                    yield f"{span.worker_id} had {total} {amount} at {span.start:.2f}: {[*used]}"
 
 
 def on_two_workers(spans):
-    """The pairs that overlap, the earlier first."""
+    """Return the overlapping spans of one id on different workers, the earlier first."""
     by_id = {}
-    for span in sorted(spans, key=lambda each: each.start):
+    for span in sorted(spans, key=lambda span: span.start):
         by_id.setdefault(span.sandbox_id, []).append(span)
     pairs = (pair for same in by_id.values() for pair in combinations(same, 2))
     return [(a, b) for a, b in pairs if a.worker_id != b.worker_id and b.start < a.end]
 
 
 def _leaked(history):
-    created = history.done("create_client_enrollment")
-    owners = {each.answer["display_name"]: each["sandbox_id"] for each in created}
-    over = {each["sandbox_id"]: each.end for each in history.named("over")}
+    created = history.succeeded("create_client_enrollment")
+    owners = {event.response["display_name"]: event["sandbox_id"] for event in created}
+    finished = {event["sandbox_id"]: event.end for event in history.named("finished")}
     for audit in history.named("thunder"):
         for name in audit["live"]:
-            if name not in owners or over.get(owners[name], inf) < audit.start:
+            if name not in owners or finished.get(owners[name], inf) < audit.start:
                 yield f"{name} was still live at {audit.end:.2f}"
 
 
 def _cut_off(history):
-    """Revoking everything would leak nothing. A create that came late may replace a client."""
-    creates = history.by("sandbox_id", "create_client_enrollment")
+    """Yield residents that lost their client, unless a late create may have replaced it."""
+    creates = history.group_by("sandbox_id", "create_client_enrollment")
     for resident in history.named("resident"):
         first, *others = creates[resident["sandbox_id"]]
-        for audit in history.named("thunder") if first.answer and not others else ():
-            if first.answer["display_name"] not in audit["live"]:
+        for audit in history.named("thunder") if first.response and not others else ():
+            if first.response["display_name"] not in audit["live"]:
                 yield f"{resident['sandbox_id']} had no client at {audit.end:.2f}"
 
 
@@ -187,42 +190,43 @@ def _duplicates_left(history, runs):
 
 
 def _wrongly_stopped(history, runs):
-    reserves, pairs = history.by("sandbox_id", "reserve"), on_two_workers(runs)
+    reserves, pairs = history.group_by("sandbox_id", "reserve"), on_two_workers(runs)
 
-    def asked_for(run):
-        """The earliest and the latest that its reservation can have been made."""
+    def reserved_between(run):
+        """Return the earliest and the latest time at which a run can have been reserved."""
         starts, ends = [], []
         for call in reserves[run.sandbox_id]:
-            named = call.answer["reservation"] if call.answer else call.facts
-            if named.get("worker_id") in (None, run.worker_id) and (call.answer or call.is_unknown):
+            target = call.response["reservation"] if call.response else call.fields
+            is_on_worker = target.get("worker_id") in (None, run.worker_id)
+            if is_on_worker and (call.response or call.is_unknown):
                 starts.append(call.start)
                 ends.append(inf if call.is_unknown else call.end)
         return min(starts), max(ends)
 
-    for run in (each for each in runs if each.why == "duplicate"):
-        rivals = [each for pair in pairs if run in pair for each in pair if each != run]
-        if all(asked_for(each)[1] < asked_for(run)[0] for each in rivals):
+    for run in (other for other in runs if other.reason == "duplicate"):
+        rivals = [other for pair in pairs if run in pair for other in pair if other != run]
+        if all(reserved_between(other)[1] < reserved_between(run)[0] for other in rivals):
             yield f"{run} was stopped, though no other worker ran a later launch"
 
 
 def recovery_times(history):
-    """For each loss, the seconds until each replica had shown each worker ready and reporting."""
-    looks = history.done("get_worker")
+    """Yield, for each loss, the seconds until every replica showed every worker as recovered."""
+    polls = history.succeeded("get_worker")
     replicas = range(history.named("plan")[0]["replicas"])
-    everyone = [(each["worker_id"], n) for each in history.named("worker") for n in replicas]
+    pairs = [(event["worker_id"], n) for event in history.named("worker") for n in replicas]
     for loss in history.named("loss"):
-        back = {}
-        for look in looks:
-            worker = look.answer["worker"]
-            running = [each["sandbox_id"] for each in worker.get("sandboxes", ())]
-            marker = loss["markers"][look["worker_id"]]
-            is_whole = worker["state"] == "WORKER_STATE_READY" and marker in running
-            if is_whole and look.start > loss.end:
-                back.setdefault((look["worker_id"], look.replica), look.end - loss.end)
-        yield max(back.get(each, inf) for each in everyone)
+        recovered = {}
+        for poll in polls:
+            worker = poll.response["worker"]
+            running = [sandbox["sandbox_id"] for sandbox in worker.get("sandboxes", ())]
+            marker = loss["markers"][poll["worker_id"]]
+            is_recovered = worker["state"] == "WORKER_STATE_READY" and marker in running
+            if is_recovered and poll.start > loss.end:
+                recovered.setdefault((poll["worker_id"], poll.replica), poll.end - loss.end)
+        yield max(recovered.get(pair, inf) for pair in pairs)
 
 
 def _slow_recoveries(history):
     for number, seconds in enumerate(recovery_times(history)):
         if seconds > _two_intervals(history):
-            yield f"the fleet took {seconds:.1f} s to be whole after loss {number}"
+            yield f"the fleet took {seconds:.1f} s to recover after loss {number}"

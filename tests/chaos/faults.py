@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 
-from tests.chaos import stages
+from tests.chaos import deployments
 from tests.chaos.waiting import until
 
 
@@ -25,23 +25,26 @@ async def pause_follower(run):
 
 
 async def partition(run):
-    number = await run.chance.choice([_leader, _follower])(run)
-    run.stage.links[number].cut()
-    await _go_on_without(run, number)
-    run.stage.links[number].mend()
+    replica = await run.rng.choice([_leader, _follower])(run)
+    run.deployment.proxies[replica].cut()
+    await _wait_for_takeover(run, replica)
+    run.deployment.proxies[replica].heal()
 
 
 async def fail_over(run):
-    store = run.stage.store
+    store = run.deployment.store
     (old,) = store.masters()
     (new,) = set(store.nodes) - {old}
     old.kill()
-    stages.set_patience(store, 1000)
+    deployments.set_down_after(store, 1000)
     switched = f"+switch-master main 127.0.0.1 {old.port} 127.0.0.1 {new.port}"
     times = store.sentinels[0].log.count(switched)
-    await until("a failover", lambda: all(it.log.count(switched) > times for it in store.sentinels))
-    stages.set_patience(store, stages.CALM_MILLIS)
-    # Writes need a second copy. The Sentinels would take ten seconds to demote the old master.
+    await until(
+        "a failover",
+        lambda: all(sentinel.log.count(switched) > times for sentinel in store.sentinels),
+    )
+    deployments.set_down_after(store, deployments.DEFAULT_DOWN_AFTER_MILLIS)
+    # Writes need a Redis replica, and the Sentinels would take 10 s to demote the old master.
     if "--replicaof" not in old.command:
         old.command += ["--replicaof", "127.0.0.1", str(new.port)]
     await asyncio.to_thread(old.start)
@@ -54,7 +57,7 @@ async def fill_disk(run):
 
 
 async def kill_on_full_disk(run):
-    (server,) = run.stage.servers
+    (server,) = run.deployment.servers
     async with _full_disk(run):
         server.kill()
     await asyncio.to_thread(server.start)
@@ -64,53 +67,58 @@ REPLICATED = [kill_leader, kill_follower, pause_leader, pause_follower, partitio
 EMBEDDED = [fill_disk, kill_on_full_disk]
 
 
-async def _kill(run, number):
-    run.stage.servers[number].kill()
-    await _go_on_without(run, number)
-    await asyncio.to_thread(run.stage.servers[number].start)
+async def _kill(run, replica):
+    run.deployment.servers[replica].kill()
+    await _wait_for_takeover(run, replica)
+    await asyncio.to_thread(run.deployment.servers[replica].start)
 
 
-async def _pause(run, number):
-    run.stage.servers[number].send(signal.SIGSTOP)
-    await _go_on_without(run, number)
-    run.stage.servers[number].send(signal.SIGCONT)
+async def _pause(run, replica):
+    run.deployment.servers[replica].send(signal.SIGSTOP)
+    await _wait_for_takeover(run, replica)
+    run.deployment.servers[replica].send(signal.SIGCONT)
 
 
-async def _go_on_without(run, number):
-    """Until a call to it has failed, another leads, and the others have taken writes."""
+async def _wait_for_takeover(run, replica):
+    """Wait until a call to the replica has failed, another leads, and writes succeed."""
     mark = len(run.history)
-    await until("a call fails", lambda: _failures(run, mark, number))
-    await until("another replica leads", lambda: _leading(run) not in (None, number))
-    await run.progress(since=mark)
-    # Long runs also outlast the store's timeout and the age at which a replica stops answering.
-    await asyncio.sleep(run.chance.uniform(0, run.linger))
+    await until("a call fails", lambda: _failures(run, mark, replica))
+    await until("another replica leads", lambda: _current_leader(run) not in (None, replica))
+    await run.wait_for_progress(since=mark)
+    # In long runs the fault also outlasts the store's timeout and a replica's staleness limit.
+    await asyncio.sleep(run.rng.uniform(0, run.extra_fault_seconds))
 
 
 def _failures(run, mark, replica):
-    return [each for each in run.history[mark:] if each.is_unknown and each.replica == replica]
+    return [event for event in run.history[mark:] if event.is_unknown and event.replica == replica]
 
 
-def _leading(run):
-    """The replica that the store names, found by the name that it logged when it was elected."""
-    (master,) = run.stage.store.masters()
+def _current_leader(run):
+    """Return the leader's index, by finding the store's leader record in the replicas' logs."""
+    (master,) = run.deployment.store.masters()
     record = master.client.hget("rewarm:{default/fleet}:records", "leader")
-    logs = (each.log for each in run.stage.servers)
+    logs = (server.log for server in run.deployment.servers)
     return next((n for n, log in enumerate(logs) if record and record[16:].decode() in log), None)
 
 
 async def _leader(run):
     found = []
-    await until("there is a leader", lambda: found.append(_leading(run)) or found[-1] is not None)
+
+    def is_elected():
+        found.append(_current_leader(run))
+        return found[-1] is not None
+
+    await until("there is a leader", is_elected)
     return found[-1]
 
 
 async def _follower(run):
-    return (await _leader(run) + run.chance.choice([1, 2])) % 3
+    return (await _leader(run) + run.rng.choice([1, 2])) % 3
 
 
 @contextlib.asynccontextmanager
 async def _full_disk(run):
-    folder = run.stage.servers[0].data_dir
+    folder = run.deployment.servers[0].data_dir
     assert folder.is_mount(), "only the run's own tmpfs may be filled"
     ballast, mark = folder / "ballast", len(run.history)
     with ballast.open("wb", buffering=0) as file, contextlib.suppress(OSError):
@@ -118,9 +126,9 @@ async def _full_disk(run):
             pass
 
     def refused():
-        return [each for each in _failures(run, mark, 0) if each.outcome == "UNAVAILABLE"]
+        return [event for event in _failures(run, mark, 0) if event.outcome == "UNAVAILABLE"]
 
     await until("writes fail", lambda: len(refused()) >= 20)
-    await asyncio.sleep(run.chance.uniform(0, run.linger))
+    await asyncio.sleep(run.rng.uniform(0, run.extra_fault_seconds))
     yield
     ballast.unlink()

@@ -1,11 +1,11 @@
-"""The workers of a run, and the runtimes that are asked of them."""
+"""The simulated workers, and the runtimes that the load requests."""
 
 from tests.support.builders import GIB, runtime, worker
 
 LEASE = 9
 CAPACITY = {"cpu_millis": 4000, "memory_bytes": 8 * GIB}
 
-# Near misses of each other, in features, build, class, architecture and keys.
+# These differ slightly from each other in features, build, class, architecture or keys.
 NEEDS = [
     runtime("avx"),
     runtime("avx,avx2"),
@@ -19,13 +19,13 @@ NEEDS = [
 _BUSY = [[NEEDS[0]], [NEEDS[1], NEEDS[4]], [NEEDS[2]], [NEEDS[3]], [NEEDS[5]], [NEEDS[1]]]
 
 BUSY = [f"busy{number}" for number in range(len(_BUSY))]
-# The load never lands on these, so only their own heartbeats can bring them back after a loss.
+# The load never uses these, so only their own heartbeats can restore them after a loss.
 IDLE = [f"idle{number}" for number in range(4)]
 
 
 def registrations():
-    lineups = [*_BUSY, *([runtime("avx", build="idle")] for _ in IDLE)]
+    runtimes = [*_BUSY, *([runtime("avx", build="idle")] for _ in IDLE)]
     return [
         worker(name, default, restorable, capacity=CAPACITY | {"gpu_virtualized": True})
-        for name, (default, *restorable) in zip(BUSY + IDLE, lineups, strict=True)
+        for name, (default, *restorable) in zip(BUSY + IDLE, runtimes, strict=True)
     ]

@@ -1,23 +1,26 @@
-"""What happened in a run: each attempt at a call, and what the workers and the faults did."""
+"""The record of a run: every attempt at a call, and every action of a worker or a fault."""
 
 import json
 import time
 from dataclasses import asdict, dataclass
 
-# Any other failure may have taken effect, or may yet: a paused replica still has the request.
+# Any other failure may have taken effect, or still may: a paused replica keeps the request.
 _DEFINITE = {"OK", "NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED"}
 
 
 @dataclass
 class Event:
-    """A call is named for its method, and has its request as `facts`. Times are monotonic."""
+    """A call or an action. A call has its method as `name` and its request as `fields`.
+
+    Times are from the monotonic clock.
+    """
 
     name: str
     start: float
     end: float
-    facts: dict
+    fields: dict
     outcome: str = "OK"
-    answer: dict | None = None
+    response: dict | None = None
     replica: int | None = None
     reason: str = ""
     message: str = ""
@@ -27,32 +30,32 @@ class Event:
         return self.outcome not in _DEFINITE
 
     @property
-    def is_taken(self):
-        """Whether a stop is in the store. It is written before its worker is called."""
+    def is_stop_stored(self):
+        """Whether a stop reached the store, which happens before its worker is called."""
         return self.outcome == "OK" or self.reason == "WORKER_UNREACHABLE"
 
     def __getitem__(self, key):
-        return self.facts[key]
+        return self.fields[key]
 
 
 class History(list):
     """Events, in the order in which they ended."""
 
-    def note(self, name, /, start=None, **facts):
+    def record(self, name, /, start=None, **fields):
         now = time.monotonic()
-        self.append(Event(name, start or now, now, facts))
+        self.append(Event(name, start or now, now, fields))
 
     def named(self, *names):
-        return [each for each in self if each.name in names]
+        return [event for event in self if event.name in names]
 
-    def done(self, *names):
-        return [each for each in self.named(*names) if each.outcome == "OK"]
+    def succeeded(self, *names):
+        return [event for event in self.named(*names) if event.outcome == "OK"]
 
-    def by(self, key, *names):
+    def group_by(self, key, *names):
         groups = {}
-        for each in self.named(*names):
-            groups.setdefault(each.facts.get(key), []).append(each)
+        for event in self.named(*names):
+            groups.setdefault(event.fields.get(key), []).append(event)
         return groups
 
     def save(self, path):
-        path.write_text("".join(json.dumps(asdict(each)) + "\n" for each in self))
+        path.write_text("".join(json.dumps(asdict(event)) + "\n" for event in self))

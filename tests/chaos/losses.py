@@ -1,4 +1,4 @@
-"""Faults that lose writes, each timed so that what was lost matters."""
+"""Faults that lose writes. Each is timed so that the lost writes matter."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import time
 from tests.chaos.fleet import BUSY, CAPACITY, IDLE, LEASE
 from tests.chaos.waiting import within
 
-# Longer than the checker allows, so that it has something to judge.
+# Longer than the checker allows, so that a slow recovery shows in the history.
 _WATCH_SECONDS = LEASE
 _DUMP = """
 local all = {}
@@ -17,14 +17,14 @@ return all
 
 
 async def flush(run):
-    (master,) = run.stage.store.masters()
+    (master,) = run.deployment.store.masters()
     await _lose(run, master.client.flushall)
 
 
 async def rewind(run):
-    """As after a failover to a replica that was behind."""
-    restore = back_up(run.stage.store)
-    await run.progress()
+    """Roll Redis back, as a failover to a lagging replica would."""
+    restore = back_up(run.deployment.store)
+    await run.wait_for_progress()
     await _lose(run, restore)
 
 
@@ -32,7 +32,7 @@ ALL = [flush, rewind]
 
 
 def back_up(store):
-    """Copies all of Redis, and gives a function that puts the copy back."""
+    """Copy all of Redis, and return a function that restores the copy."""
     (master,) = store.masters()
     restore = master.client.pipeline(transaction=True).flushall()
     for key, value in master.client.eval(_DUMP, 0):
@@ -40,42 +40,42 @@ def back_up(store):
     return restore.execute
 
 
-async def _lose(run, forget):
-    """Reservations are lost before their launches, and so the store grants them again."""
+async def _lose(run, lose_writes):
+    """Lose reservations before their launches, so that the store grants them again."""
     tag = f"loss{len(run.history.named('loss'))}"
     twins = [f"{tag}-twin{n}" for n in range(2)]
-    # Only a report that comes after the loss can tell the store of these.
-    markers = {each: f"{tag}-{each}" for each in run.workers}
-    first, second = (run.workers[each] for each in run.chance.sample(BUSY, 2))
-    crowded = run.workers[IDLE[0]]
+    # The store can learn of these only from a report that arrives after the loss.
+    markers = {worker_id: f"{tag}-{worker_id}" for worker_id in run.workers}
+    first, second = (run.workers[worker_id] for worker_id in run.rng.sample(BUSY, 2))
+    overbooked = run.workers[IDLE[0]]
     for worker in run.workers.values():
         worker.launch(markers[worker.id], {})
     async with asyncio.timeout(60):
-        await asyncio.gather(*(each.registration.delivered() for each in run.workers.values()))
+        await asyncio.gather(*(worker.registration.delivered() for worker in run.workers.values()))
     earlier = [await _reserve(run, name, first, {}) for name in twins]
-    await _reserve(run, f"{tag}-big0", crowded, CAPACITY)
+    await _reserve(run, f"{tag}-big0", overbooked, CAPACITY)
 
     start = time.monotonic()
-    forget()
-    run.history.note("loss", start, markers=markers)
+    lose_writes()
+    run.history.record("loss", start, markers=markers)
 
     await asyncio.gather(
         _duplicate(run, twins[0], earlier[0], second, [first, second]),
         _duplicate(run, twins[1], earlier[1], second, [second, first]),
-        _crowd(run, tag, crowded),
-        *(_watch_return(run, *each) for each in markers.items()),
+        _overbook(run, tag, overbooked),
+        *(_watch_recovery(run, *pair) for pair in markers.items()),
     )
     for worker_id, marker in markers.items():
         run.workers[worker_id].stop(marker)
     for name in (*twins, f"{tag}-big0", f"{tag}-big1"):
         for worker in run.workers.values():
             worker.stop(name)
-        await run.calls.settled("release", sandbox_id=name)
+        await run.calls.until_definite("release", sandbox_id=name)
 
 
 async def _reserve(run, name, worker, resources):
-    asked = {"sandbox_id": name, "worker_id": worker.id, "resources": resources}
-    return (await run.calls.granted("reserve", **asked)).answer
+    request = {"sandbox_id": name, "worker_id": worker.id, "resources": resources}
+    return (await run.calls.until_ok("reserve", **request)).response
 
 
 async def _duplicate(run, name, earlier, reserved_on, launchers):
@@ -83,22 +83,22 @@ async def _duplicate(run, name, earlier, reserved_on, launchers):
     for worker in launchers:
         worker.launch(name, {}, later if worker is reserved_on else earlier)
         await asyncio.sleep(0.01)
-    await within(_WATCH_SECONDS, lambda: not all(name in each.running for each in launchers))
+    await within(_WATCH_SECONDS, lambda: not all(name in worker.running for worker in launchers))
 
 
-async def _crowd(run, tag, worker):
+async def _overbook(run, tag, worker):
     await _reserve(run, f"{tag}-big1", worker, CAPACITY)
     for number in range(2):
         worker.launch(f"{tag}-big{number}", CAPACITY)
 
 
-async def _watch_return(run, worker_id, marker):
-    """Only reads, until each replica shows the worker with what it runs."""
+async def _watch_recovery(run, worker_id, marker):
+    """Poll until every replica shows the worker as ready, with its marker sandbox."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_WATCH_SECONDS):
-            for replica in range(len(run.stage.servers)):
+            for replica in range(len(run.deployment.servers)):
                 while True:
-                    seen = await run.calls.once("get_worker", replica, worker_id=worker_id)
-                    if marker in str(seen.answer) and "WORKER_STATE_READY" in str(seen.answer):
+                    call = await run.calls.once("get_worker", replica, worker_id=worker_id)
+                    if marker in str(call.response) and "WORKER_STATE_READY" in str(call.response):
                         break
                     await asyncio.sleep(0.2)

@@ -1,11 +1,11 @@
-"""The acts with simulated workers, whose load is heavy enough to race."""
+"""The acts with simulated workers, whose load is heavy enough to cause races."""
 
 import asyncio
 import time
 
 import httpx
 
-from tests.chaos import faults, fleet, losses, stages
+from tests.chaos import deployments, faults, fleet, losses
 from tests.chaos.act import Act
 from tests.chaos.load import Load
 from tests.chaos.worker import Worker
@@ -16,43 +16,43 @@ REVOCATION_SECONDS = 40
 
 
 async def on_redis(folder, seed, seconds, planted=()):
-    async with stages.replicated(folder, planted) as stage:
-        return await Run(stage, seed, seconds, faults.REPLICATED, losses.ALL).play(folder)
+    async with deployments.replicated(folder, planted) as deployment:
+        return await Run(deployment, seed, seconds, faults.REPLICATED, losses.ALL).play(folder)
 
 
 async def on_a_small_disk(folder, seed, seconds, planted=()):
-    async with stages.embedded(folder, planted) as stage:
-        return await Run(stage, seed, seconds, faults.EMBEDDED).play(folder)
+    async with deployments.embedded(folder, planted) as deployment:
+        return await Run(deployment, seed, seconds, faults.EMBEDDED).play(folder)
 
 
 class Run(Act):
-    def __init__(self, stage, seed, seconds, keeping, losing=(), patience=REVOCATION_SECONDS):
-        super().__init__(stage, seed, seconds, keeping, losing)
-        self._patience = patience
+    def __init__(self, deployment, seed, seconds, lossless, lossy=(), timeout=REVOCATION_SECONDS):
+        super().__init__(deployment, seed, seconds, lossless, lossy)
+        self._timeout = timeout
         self._http = httpx.AsyncClient(
-            base_url=stage.thunder.url,
+            base_url=deployment.thunder.url,
             limits=httpx.Limits(max_keepalive_connections=0),
             **PLAIN_HTTP,
         )
-        self.history.note(
+        self.history.record(
             "plan",
-            replicas=len(stage.servers),
+            replicas=len(deployment.servers),
             heartbeat_interval=fleet.LEASE / 3,
             faults=self.planned,
         )
 
     async def play(self, folder):
-        addresses = ",".join(each.address for each in self.stage.servers)
+        addresses = ",".join(server.address for server in self.deployment.servers)
         for request in fleet.registrations():
             worker = Worker(request, addresses, self.history, self.calls, self._http)
             self.workers[worker.id] = worker
         load = Load(self.history, self.calls, self.workers, self._seed)
         try:
             async with self._http, asyncio.TaskGroup() as group:
-                tasks = [group.create_task(each.run()) for each in self.workers.values()]
-                await load.settle_residents()
+                tasks = [group.create_task(worker.run()) for worker in self.workers.values()]
+                await load.start_residents()
                 tasks.append(group.create_task(load.run()))
-                await self.rounds()
+                await self.run_rounds()
                 for task in tasks:
                     task.cancel()
         finally:
@@ -61,15 +61,15 @@ class Run(Act):
         return self.history
 
     async def audit(self):
-        """Notes each snapshot, and Thunder's clients once those of ended sandboxes have gone."""
-        await self.note_catalogue()
-        start, over = time.monotonic(), self.history.by("sandbox_id", "over")
+        """Record all snapshots, and Thunder's clients once those of ended sandboxes are revoked."""
+        await self.record_catalogue()
+        start, finished = time.monotonic(), self.history.group_by("sandbox_id", "finished")
         redeemed = self.history.named("redeemed")
-        ended = {each["display_name"] for each in redeemed if each["sandbox_id"] in over}
+        ended = {event["display_name"] for event in redeemed if event["sandbox_id"] in finished}
         while True:
             clients = (await self._http.get("/sim/state")).json()["clients"]
-            live = [each["displayName"] for each in clients.values()]
-            if ended.isdisjoint(live) or time.monotonic() > start + self._patience:
+            live = [client["displayName"] for client in clients.values()]
+            if ended.isdisjoint(live) or time.monotonic() > start + self._timeout:
                 break
             await asyncio.sleep(0.5)
-        self.history.note("thunder", start, live=live)
+        self.history.record("thunder", start, live=live)

@@ -1,9 +1,9 @@
-"""What the checker must excuse, beside the nearest history that it must not."""
+"""Histories that the checker must accept, each next to a similar one that it must reject."""
 
 import pytest
 
 from tests.chaos import checker
-from tests.chaos.calls import plain
+from tests.chaos.calls import to_dict
 from tests.chaos.history import Event, History
 from tests.support.builders import runtime, worker
 
@@ -11,9 +11,9 @@ UNKNOWN = "DEADLINE_EXCEEDED"
 
 
 def reserve(at, name, worker_id="w1", outcome="OK", took=1):
-    facts = {"sandbox_id": name, "resources": {"cpu_millis": "3000"}, "ttl": "20s"}
-    answer = {"reservation": {"worker_id": worker_id}} if outcome == "OK" else None
-    return Event("reserve", at, at + took, facts, outcome, answer)
+    fields = {"sandbox_id": name, "resources": {"cpu_millis": "3000"}, "ttl": "20s"}
+    response = {"reservation": {"worker_id": worker_id}} if outcome == "OK" else None
+    return Event("reserve", at, at + took, fields, outcome, response)
 
 
 def release(at, name, outcome):
@@ -21,8 +21,8 @@ def release(at, name, outcome):
 
 
 def snapshot(verb, at, outcome="OK", took=1):
-    facts = {"snapshot_id": "s", "runtime": plain(runtime())}
-    return Event(f"{verb}_snapshot", at, at + took, facts, outcome)
+    fields = {"snapshot_id": "s", "runtime": to_dict(runtime())}
+    return Event(f"{verb}_snapshot", at, at + took, fields, outcome)
 
 
 def loss(at):
@@ -59,9 +59,9 @@ CASES = {
 
 
 @pytest.mark.parametrize(("events", "expected"), CASES.values(), ids=CASES)
-def test_only_what_is_certain_counts(events, expected):
+def test_only_certain_violations_are_reported(events, expected):
     plan = Event("plan", 0, 0, {"replicas": 1, "heartbeat_interval": 3})
-    workers = [Event("worker", 0, 0, plain(worker(name))) for name in ("w1", "w2")]
-    # Nobody watches these workers return.
-    found = {each.kind for each in checker.check(History([plan, *workers, *events]))}
+    workers = [Event("worker", 0, 0, to_dict(worker(name))) for name in ("w1", "w2")]
+    # These histories have no polls of the workers, so ignore slow recoveries.
+    found = {violation.kind for violation in checker.check(History([plan, *workers, *events]))}
     assert found - {"slow-recovery"} == {expected} - {None}

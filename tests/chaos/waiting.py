@@ -1,11 +1,11 @@
-"""Waiting for a condition, without holding up the load on the same event loop."""
+"""Waits for a condition without blocking the load, which runs on the same event loop."""
 
 import asyncio
 import time
 
 
 async def within(seconds, condition):
-    """Whether it came true. The checker, not the caller, judges one that did not."""
+    """Return whether the condition became true in time. The checker judges a timeout."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

@@ -7,7 +7,7 @@ from rewarm import v1 as pb
 from rewarm.errors import AlreadyExists, ResourceExhausted
 from rewarm_worker.accounts import claims
 from rewarm_worker.v1 import Claim
-from tests.chaos.calls import plain
+from tests.chaos.calls import to_dict
 from tests.support.thunder import client_id_in
 
 
@@ -20,7 +20,7 @@ class Worker:
         self._room = claims.Room(request.capacity.cpu_millis, request.capacity.memory_bytes)
         self._history, self._calls, self._http = history, calls, thunder_http
         self._enrolled = {}
-        history.note("worker", **plain(request))
+        history.record("worker", **to_dict(request))
         self._report()
 
     async def run(self):
@@ -33,34 +33,36 @@ class Worker:
                 if confirmed_at != self.registration.times_registered:
                     confirmed_at = self.registration.times_registered
                     for enrollment in self._enrolled.values():
-                        group.create_task(self._calls.settled("confirm_enrollment", **enrollment))
+                        group.create_task(
+                            self._calls.until_definite("confirm_enrollment", **enrollment)
+                        )
                 await asyncio.sleep(0.05)
 
     def launch(self, sandbox_id, resources, reserved=None):
-        """Whether it was admitted. `reserved` is the answer of its Reserve."""
-        facts = self._owner(sandbox_id) | {"resources": resources}
+        """Return whether the sandbox was admitted. `reserved` is the response to its Reserve."""
+        fields = self._owner(sandbox_id) | {"resources": resources}
         wanted = Claim(sandbox_id=sandbox_id, resources=resources)
         if reserved:
             wanted.create_time.FromJsonString(reserved["reservation"]["create_time"])
         try:
             granted = claims.admit(self._room, 0, wanted, claims.Accounts(self.running))
         except (ResourceExhausted, AlreadyExists) as error:
-            self._history.note("refusal", reason=error.reason, **facts)
+            self._history.record("refusal", reason=error.reason, **fields)
             return False
         self.running[sandbox_id] = granted
-        self._history.note("launch", **facts)
+        self._history.record("launch", **fields)
         self._report()
         return True
 
-    def stop(self, sandbox_id, why="finished"):
+    def stop(self, sandbox_id, reason="finished"):
         self._enrolled.pop(sandbox_id, None)
         if self.running.pop(sandbox_id, None):
-            self._history.note("stop", why=why, **self._owner(sandbox_id))
+            self._history.record("stop", reason=reason, **self._owner(sandbox_id))
             self._report()
 
     async def enroll(self, sandbox_id, confirm=True):
         owner = self._owner(sandbox_id)
-        created = (await self._calls.settled("create_client_enrollment", **owner)).answer
+        created = (await self._calls.until_definite("create_client_enrollment", **owner)).response
         if created is None:
             return
         redeemed = await self._http.post(
@@ -70,19 +72,21 @@ class Worker:
         )
         if not redeemed.is_success:
             return
-        self._history.note("redeemed", display_name=created["display_name"], **owner)
+        self._history.record("redeemed", display_name=created["display_name"], **owner)
         if confirm:
             self._enrolled[sandbox_id] = enrollment = owner | {
                 "enrollment_token_id": created["enrollment_token_id"],
                 "client_id": client_id_in(redeemed.json()["jwt"]),
             }
-            await self._calls.settled("confirm_enrollment", **enrollment)
+            await self._calls.until_definite("confirm_enrollment", **enrollment)
 
     def _owner(self, sandbox_id):
         return {"worker_id": self.id, "sandbox_id": sandbox_id}
 
     def _report(self):
         self.registration.report(
-            pb.ReportedSandbox(sandbox_id=name, resources=it.resources, create_time=it.create_time)
-            for name, it in self.running.items()
+            pb.ReportedSandbox(
+                sandbox_id=name, resources=claim.resources, create_time=claim.create_time
+            )
+            for name, claim in self.running.items()
         )

@@ -1,4 +1,4 @@
-"""For a long run on new examples: pytest tests/fuzz --hypothesis-profile thorough"""
+"""Adds a profile for long runs on new examples: pytest tests/fuzz --hypothesis-profile thorough"""
 
 import hypothesis
 

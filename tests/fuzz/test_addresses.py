@@ -1,4 +1,4 @@
-"""HOST:PORT, Redis URLs, snapshots' locations and lists of ids."""
+"""Fuzzes the parsers of addresses, Redis URLs, snapshot locations and lists of ids."""
 
 import re
 from urllib.parse import quote
@@ -17,7 +17,7 @@ from tests.fuzz.strategies import blanks, ids, mistyped, outcome
 hosts = st.sampled_from(["127.0.0.1", "::1", "2001:db8::7", "localhost", "redis-0.example"])
 addresses = st.builds(Address, hosts, st.integers(1, 65535))
 stores = st.sampled_from(["", "file:///var/a b", "s3://bucket", f"s3://b/a/b/b3-{'0' * 32}"])
-digests = st.binary(min_size=16, max_size=16).map(lambda each: f"b3-{each.hex()}")
+digests = st.binary(min_size=16, max_size=16).map(lambda digest: f"b3-{digest.hex()}")
 locations = st.builds(Location, stores, ids, ids, digests)
 REDIS_URLS = [
     "redis://:hunter2@one:1,two:10/0",
@@ -28,14 +28,14 @@ REDIS_URLS = [
 
 
 @given(st.lists(addresses, min_size=1, max_size=3, unique=True), blanks)
-def test_addresses_read_back_as_they_are_shown(several, gap):
-    assert Address.parse_list(f",{gap}".join(map(str, several))) == several
+def test_addresses_round_trip(address_list, gap):
+    assert Address.parse_list(f",{gap}".join(map(str, address_list))) == address_list
 
 
 @given(mistyped(addresses.map(str)))
 @example("2001:db8::7")
 @example("one two:1")
-def test_a_mistyped_address_is_refused_or_read_as_it_stands(text):
+def test_a_mistyped_address_is_refused_or_parsed_literally(text):
     if address := outcome(SetupError, Address.parse, text):
         assert re.fullmatch(r"[\w.:%-]+", address.host)
         assert ":" not in address.host or f"[{address.host}]" in text
@@ -49,11 +49,11 @@ def test_a_mistyped_address_is_refused_or_read_as_it_stands(text):
     st.integers(0, 15),
     st.sampled_from(["redis", "rediss"]),
 )
-def test_a_redis_url_reads_back_as_its_parts(seeds, password, master, db, scheme):
+def test_a_redis_url_is_parsed_into_its_parts(seeds, password, master, db, scheme):
     start = f"{scheme}{'+sentinel' if master else ''}://:{quote(password, safe='')}@"
     name = f"/{quote(master, safe='')}" if master else ""
     url = redis_url.parse(f"{start}{','.join(map(str, seeds))}{name}/{db}")
-    assert url.seeds == [(each.host, each.port) for each in seeds]
+    assert url.seeds == [(seed.host, seed.port) for seed in seeds]
     assert url.master_name == master
     assert url.connection["password"] == password
     assert url.connection["db"] == db
@@ -66,12 +66,12 @@ def test_a_redis_url_reads_back_as_its_parts(seeds, password, master, db, scheme
 @example("redis://one?db=-1")
 @example("unix://run/redis.sock")
 @example("rediss://one?ssl_ca_certs=%00")
-def test_a_mistyped_redis_url_is_refused_or_names_what_it_says(text):
+def test_a_mistyped_redis_url_is_refused_or_parsed_literally(text):
     try:
-        url, said = redis_url.parse(text), ""
+        url, message = redis_url.parse(text), ""
     except SetupError as error:
-        url, said = None, str(error)
-    assert "hunter2" not in said
+        url, message = None, str(error)
+    assert "hunter2" not in message
     if url and text.lstrip().startswith("unix"):
         ((path, _),) = url.seeds
         assert (
@@ -84,7 +84,7 @@ def test_a_mistyped_redis_url_is_refused_or_names_what_it_says(text):
 
 
 @given(locations)
-def test_a_location_reads_back_as_it_was(location):
+def test_a_location_round_trips(location):
     assert Location.parse(str(location)) == location
 
 
@@ -92,13 +92,13 @@ def test_a_location_reads_back_as_it_was(location):
 def test_no_location_reaches_outside_its_snapshots_folder(text):
     if location := Location.parse(text):
         assert str(location) == text
-        assert [is_id(each) for each in location.prefix.split("/")] == [True] * 3
+        assert [is_id(part) for part in location.prefix.split("/")] == [True] * 3
 
 
 @given(
     st.sets(ids.filter(str.islower)), st.sampled_from(["{}\n", "pod/{}\r\n", '"{}", ', "{} #\n"])
 )
-def test_a_list_of_ids_loses_none(names, line):
+def test_every_id_in_a_list_is_parsed(names, line):
     assert parse_ids("".join(map(line.format, names)), "it") == sorted(names)
 
 

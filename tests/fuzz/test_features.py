@@ -17,15 +17,15 @@ features = st.frozensets(st.sampled_from(NAMES), min_size=1)
 
 @st.composite
 def spelled(draw):
-    """A set of features, and one way to write it: in any order and case, and with repeats."""
+    """Draw a set of features, and a spelling of it in any order and case, with repeats."""
     names = sorted(draw(features))
     words = draw(st.permutations(names + draw(st.lists(st.sampled_from(names), max_size=2))))
     gaps, cases = st.text(", \t\r\n\xa0", min_size=1, max_size=3), [str.upper, str.lower]
-    return set(names), "".join(draw(st.sampled_from(cases))(each) + draw(gaps) for each in words)
+    return set(names), "".join(draw(st.sampled_from(cases))(word) + draw(gaps) for word in words)
 
 
 @given(spelled(), spelled())
-def test_only_the_set_counts(snapshots, workers):
+def test_order_case_and_repeats_of_features_do_not_matter(snapshots, workers):
     (needed, need), (offered, offer) = snapshots, workers
     assert compat.parse_features(need) == needed
     assert compat.matches(runtime(need), runtime(offer)) == (needed <= offered)
@@ -34,7 +34,7 @@ def test_only_the_set_counts(snapshots, workers):
 
 
 @given(st.text() | mistyped(st.just("AVX,avx2 İß")))
-def test_what_is_stored_reads_back_as_the_same_set(text):
+def test_normalising_features_keeps_the_same_set(text):
     stored = compat.normalise_value("v2", compat.CPU_FEATURES, text)
     assert compat.parse_features(stored) == compat.parse_features(text)
     assert "" not in compat.parse_features(text)
@@ -42,18 +42,18 @@ def test_what_is_stored_reads_back_as_the_same_set(text):
 
 def cpuinfo(cores, key="flags"):
     return "".join(
-        f"processor\t: 0\nvmx flags\t: ept\n{key}\t\t: {' '.join(each)}\nbugs\t\t: spectre\n\n"
-        for each in cores
+        f"processor\t: 0\nvmx flags\t: ept\n{key}\t\t: {' '.join(flags)}\nbugs\t\t: spectre\n\n"
+        for flags in cores
     )
 
 
 @given(st.lists(features, min_size=1, max_size=4), st.sampled_from(["flags", "Features"]))
-def test_a_host_has_the_features_of_all_its_cores(cores, key):
+def test_a_host_has_only_the_features_that_all_its_cores_have(cores, key):
     assert parse_cpuinfo(cpuinfo(cores, key)).features == frozenset.intersection(*cores)
 
 
 @given(mistyped(st.just(cpuinfo([["avx"]]))))
-def test_a_strange_cpuinfo_is_never_read_from_another_line(text):
+def test_a_mistyped_cpuinfo_never_yields_the_flags_of_another_line(text):
     cpu = outcome(SetupError, parse_cpuinfo, text)
     assert cpu is None or "ept" not in cpu.features
 

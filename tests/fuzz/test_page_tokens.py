@@ -16,28 +16,28 @@ lists = st.tuples(
 WORKERS = pb.ListWorkersRequest, "", "default"
 
 
-def pager(of, **fields):
-    kind, pool, namespace = of
+def pager(listing, **fields):
+    kind, pool, namespace = listing
     return Pager(kind(pool=pool, **fields), namespace)
 
 
-def resumed(of, token):
-    return pager(of, page_token=token).after
+def start_key(listing, token):
+    return pager(listing, page_token=token).after
 
 
 @given(st.sets(keys, max_size=8), st.data())
 def test_pages_of_any_sizes_give_each_entry_once(names, data):
-    entries, seen, token = SortedDict({each: pb.Worker(worker_id=each) for each in names}), [], ""
+    entries, seen, token = SortedDict({name: pb.Worker(worker_id=name) for name in names}), [], ""
     while token or not seen:
         size = data.draw(st.integers(1, 4))
         page, token = pager(WORKERS, page_size=size, page_token=token).take_sorted(entries)
-        seen.append([each.worker_id for each in page])
+        seen.append([worker.worker_id for worker in page])
     assert [name for page in seen for name in page] == sorted(names)
 
 
 @given(keys, lists, lists)
-def test_a_token_works_for_its_own_list_alone(key, issuer, user):
-    after = outcome(InvalidArgument, resumed, user, pager(issuer).token(key))
+def test_a_token_works_only_for_the_list_that_issued_it(key, issuer, user):
+    after = outcome(InvalidArgument, start_key, user, pager(issuer).token(key))
     assert after == (key if user == issuer else None)
 
 
@@ -45,6 +45,6 @@ def test_a_token_works_for_its_own_list_alone(key, issuer, user):
 def test_a_mistyped_token_is_refused(key, data):
     token = pager(WORKERS).token(key)
     given_token = data.draw(mistyped(st.just(token)) | st.text(min_size=1))
-    assert outcome(InvalidArgument, resumed, WORKERS, given_token) == (
+    assert outcome(InvalidArgument, start_key, WORKERS, given_token) == (
         key if given_token == token else None
     )

@@ -20,6 +20,7 @@ KINDS = [
 numbers = st.builds(
     "{}{}".format, st.integers(0, 10**6), st.sampled_from(["", ".5", ".001", ".07"])
 )
+duration_parts = st.lists(st.tuples(numbers, st.sampled_from("dhms")), min_size=2, max_size=4)
 
 
 @pytest.mark.parametrize(("parse", "scales", "rounded"), KINDS)
@@ -30,7 +31,7 @@ def test_an_amount_is_read_exactly(parse, scales, rounded, number, before, after
 
 
 @given(mistyped(st.builds(str.__add__, numbers, st.sampled_from([*SIZES, "m", "s", "h"]))))
-def test_no_sign_or_separator_is_passed_over(text):
+def test_no_sign_or_separator_is_ignored(text):
     """1,5G is neither 1G nor 15G, and -1 is not 1."""
     for parse, _, _ in KINDS:
         if (amount := outcome(SetupError, parse, text)) is not None:
@@ -39,7 +40,7 @@ def test_no_sign_or_separator_is_passed_over(text):
 
 
 @given(st.integers(0, 10**6))
-def test_cpus_are_shown_as_they_can_be_given(millis):
+def test_cpus_round_trip(millis):
     assert units.parse_cpu_millis(units.format_cpus(millis)) == millis
 
 
@@ -49,21 +50,25 @@ def test_a_size_is_shown_to_a_tenth_of_its_unit(size):
 
 
 @given(st.lists(mistyped(st.just("key=value")), max_size=3))
-def test_pairs_lose_nothing(pairs):
-    if (found := outcome(SetupError, units.parse_pairs, "--label", pairs)) is not None:
-        assert {re.sub(r"\s", "", f"{key}={value}") for key, value in found.items()} == {
-            re.sub(r"\s", "", each) for each in pairs
+def test_parsing_pairs_drops_only_whitespace(pairs):
+    if (parsed := outcome(SetupError, units.parse_pairs, "--label", pairs)) is not None:
+        assert {re.sub(r"\s", "", f"{key}={value}") for key, value in parsed.items()} == {
+            re.sub(r"\s", "", pair) for pair in pairs
         }
 
 
-@given(st.lists(st.tuples(numbers, st.sampled_from("dhms")), min_size=2, max_size=4), blanks)
+@given(duration_parts, blanks)
 def test_the_parts_of_a_duration_add_up(parts, gap):
     total = sum(Fraction(number) * TIMES[unit] for number, unit in parts)
     assert units.parse_seconds(gap.join(map("".join, parts))) == float(total)
+
+
+@given(duration_parts, blanks)
+def test_a_part_of_a_duration_needs_a_unit(parts, gap):
     with pytest.raises(SetupError):
         units.parse_seconds(gap.join(map("".join, parts)) + "30")
 
 
 @given(st.integers(0, 10**10))
-def test_a_duration_is_shown_as_it_can_be_given(millis):
+def test_a_duration_round_trips(millis):
     assert units.parse_seconds(units.format_seconds(millis / 1000)) == millis / 1000

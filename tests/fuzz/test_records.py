@@ -1,4 +1,4 @@
-"""The ledger's claims, manifests, sandboxes' records and the agent's memory."""
+"""Fuzzes stored records: the ledger's claims, manifests, sandbox records and the agent's state."""
 
 import json
 import tempfile
@@ -61,7 +61,7 @@ def test_a_claim_reads_back_as_it_was_and_no_torn_one_reads_at_all(claim):
     ],
 )
 @given(data=st.data())
-def test_a_damaged_record_is_refused_or_read_as_it_stands(kind, pattern, data):
+def test_a_damaged_record_is_refused_or_parsed_literally(kind, pattern, data):
     text = data.draw(damaged(recorded(pattern)))
     if (record := outcome(stored.Unreadable, stored.loads, kind, text)) is not None:
         assert stored.loads(kind, stored.dumps(record)) == record
@@ -78,7 +78,7 @@ def test_what_protobuf_alone_would_accept(slip):
 
 
 def assert_no_object_is_made_up(read, written):
-    """As when "" passes for an empty message, and so for a claim on nothing."""
+    """Assert that no scalar was read as a message, as when "" becomes an empty claim."""
     if isinstance(read, dict):
         assert isinstance(written, dict)
         for key in read.keys() & written.keys():
@@ -125,21 +125,21 @@ def test_a_manifest_that_is_accepted_is_safe_to_act_on(text):
 
 
 @given(mistyped(st.just(json.dumps(MANIFEST))))
-def test_a_manifest_is_accepted_under_its_own_digest_alone(text):
+def test_a_manifest_is_accepted_only_under_its_own_digest(text):
     location = Location("", "default", "first", manifests.digest(json.dumps(MANIFEST).encode()))
     accepted = outcome(FailedPrecondition, manifests.parse, location, text.encode()) is not None
     assert accepted == (text == json.dumps(MANIFEST))
 
 
 @given(st.dictionaries(ids, st.text(st.characters(codec="utf-8", exclude_characters="\0"))))
-def test_a_sandboxs_env_reads_back_as_it_was(env):
+def test_a_sandboxs_env_round_trips(env):
     with tempfile.TemporaryDirectory() as path:
         (folder := Folder(Path(path), records.SandboxRecord())).save_env(env)
         assert folder.env == env
 
 
 @given(damaged(recorded("agent.json")))
-def test_a_damaged_memory_is_refused_or_holds_only_text(text):
+def test_a_damaged_agent_state_is_refused_or_holds_only_text(text):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "agent.json").write_text(text)
         memory = outcome(SetupError, Memory.load, Path(folder))

@@ -1,4 +1,4 @@
-"""Short ways to say a runtime, a worker and an expected error."""
+"""Builders for requests, and helpers that summarise responses and errors."""
 
 import contextlib
 
@@ -10,9 +10,9 @@ from rewarm import v1 as pb
 GIB = 2**30
 
 
-def runtime(features="avx", build="new", sandbox_class="gvisor", name="", **more):
+def runtime(features="avx", build="new", sandbox_class="gvisor", name="", **extra):
     attributes = {"architecture": "amd64", "cpu_features": features, "gvisor_asset_hash": build}
-    return compat.build(sandbox_class, "v2", attributes | more, name=name)
+    return compat.build(sandbox_class, "v2", attributes | extra, name=name)
 
 
 def worker(worker_id="w1", default=None, restorable=(), **fields):
@@ -25,13 +25,13 @@ def worker(worker_id="w1", default=None, restorable=(), **fields):
 
 
 def hosting(store="", store_id=""):
-    """The fields that make a worker a rewarm-worker. It has no address, so it is never called."""
+    """Return the fields that mark a worker as a rewarm-worker, without an address to call."""
     access = {"secret": "not-a-secret-" * 3, "certificate": "none"}
     return {"host_access": access | {"snapshot_store": store, "snapshot_store_id": store_id}}
 
 
 def location(store, snapshot_id, namespace="default"):
-    """Where rewarm-worker would keep that snapshot."""
+    """Return the location that rewarm-worker would give this snapshot."""
     return f"{store or 'local:'}/{namespace}/{snapshot_id}/b3-{'0' * 32}"
 
 
@@ -40,31 +40,33 @@ def sandbox(sandbox_id, runtime_id="", **resources):
 
 
 def candidates(client, need=None, **fields):
-    """The sorted ids of all candidates."""
+    """Return the sorted ids of all restore candidates."""
     if "snapshot_id" not in fields:
         fields["runtime"] = need or runtime()
-    answer = client.find_restore_candidates(limit=1000, **fields)
-    return sorted(candidate.worker_id for candidate in answer.candidates)
+    response = client.find_restore_candidates(limit=1000, **fields)
+    return sorted(candidate.worker_id for candidate in response.candidates)
 
 
 def reasons(rejections):
-    """How many workers each reason has."""
+    """Count the rejected workers by reason."""
     counts = {}
-    for each in rejections:
-        name = pb.RejectionReason.Name(each.reason).removeprefix("REJECTION_REASON_")
-        counts[name] = counts.get(name, 0) + each.worker_count
+    for rejection in rejections:
+        name = pb.RejectionReason.Name(rejection.reason).removeprefix("REJECTION_REASON_")
+        counts[name] = counts.get(name, 0) + rejection.worker_count
     return counts
 
 
 def states(client):
+    """Return each worker's state, by its id."""
     return {
-        each.worker_id: pb.WorkerState.Name(each.state).removeprefix("WORKER_STATE_")
-        for each in client.iter_workers(page_size=1000)
+        entry.worker_id: pb.WorkerState.Name(entry.state).removeprefix("WORKER_STATE_")
+        for entry in client.iter_workers(page_size=1000)
     }
 
 
 @contextlib.contextmanager
 def refused(code, reason=None):
+    """Assert that the block raises an error with this status code and reason."""
     with pytest.raises(RewarmError) as caught:
         yield caught
     assert caught.value.code.name == code, caught.value
@@ -72,7 +74,7 @@ def refused(code, reason=None):
 
 
 def outcome(call, *args, **fields):
-    """The name of a call's status code."""
+    """Make a call, and return the name of its status code."""
     try:
         call(*args, **fields)
     except RewarmError as error:

@@ -1,4 +1,4 @@
-"""The pure core on a table: edits go straight into a Fleet, and the test moves the clock."""
+"""The control plane's pure core in memory: edits apply directly, and the test moves the clock."""
 
 from rewarm import v1 as pb
 from rewarm_server.access.caller import ROOT
@@ -30,10 +30,10 @@ class Core:
             if value is None:
                 del self.records[key]
                 self.deadlines.pop(key, None)
-        for key, term in edit.leases.items():
+        for key, ttl in edit.leases.items():
             self.deadlines.pop(key, None)
-            if term is not None:
-                self.deadlines[key] = self.now + term
+            if ttl is not None:
+                self.deadlines[key] = self.now + ttl
         return edit
 
     def decide(self, decision, *args):
@@ -79,7 +79,7 @@ class Core:
         return answer
 
     def pass_time(self, seconds):
-        """Move the clock, and sweep once."""
+        """Advance the clock, and run one expiry sweep."""
         self.now += seconds
         due = [key for key, deadline in self.deadlines.items() if deadline <= self.now]
         edits, notice = expiry.sweep(

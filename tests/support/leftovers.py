@@ -1,11 +1,11 @@
 """A pytest plugin that fails a run which leaves a process, mount, cgroup, link or nft table behind.
 
-Others may use the machine meanwhile, so only what is this run's counts, and nothing is removed:
+Others may be using the machine, so nothing is removed, and only this run's leftovers count:
 
-- A process carries the run's mark.
-- A mount, cgroup, network namespace or link names the run's temporary folder, or one of the
-  launches that are recorded there.
-- The worker's nft table is new, and one of those launches had a network on the machine's own.
+- A process that has the run's mark.
+- A mount, cgroup, network namespace or link that names the run's temporary folder, or a launch
+  that is recorded there.
+- The worker's nft table, if it is new and one of those launches used the machine's own network.
 """
 
 import contextlib
@@ -22,14 +22,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-# The log of a process that holds a test's own network namespace has this name.
+# The name of the log of a process that keeps a test's network namespace open.
 OWN_NETWORK = "network-namespace"
-# The mark is a limit that Linux no longer applies. Unlike the env or the parent, it stays with a
-# process that runsc or podman has started.
+# The mark is an rlimit that Linux ignores. Unlike the environment or the parent's pid, it survives
+# in a process that runsc or podman starts.
 _RLIMIT_LOCKS = 10
 _LAUNCH_ID = re.compile("[0-9a-f]{16}")
 _TABLE = "table inet rewarm"
-# For what has been killed, and has yet to go.
+# Time for killed processes to exit.
 _GRACE_SECONDS = 5
 
 
@@ -42,7 +42,7 @@ class Leftovers:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session):
-        """Last, when every fixture is torn down and xdist has ended its processes."""
+        """Search for leftovers, after all fixtures and xdist's processes have ended."""
         folder = session.config._tmp_path_factory.getbasetemp()
         launches, deadline = _launches(folder), time.monotonic() + _GRACE_SECONDS
         while (found := self._find(folder, launches)) and time.monotonic() < deadline:
@@ -58,9 +58,9 @@ class Leftovers:
 
     def _find(self, folder, launches):
         lines = [
-            *(f"mount {each}" for each in Path("/proc/self/mountinfo").read_text().splitlines()),
-            *(f"cgroup {each}" for each in cgroups()),
-            *(f"link {each}" for each in _output("ip", "-oneline", "link").splitlines()),
+            *(f"mount {line}" for line in Path("/proc/self/mountinfo").read_text().splitlines()),
+            *(f"cgroup {path}" for path in cgroups()),
+            *(f"link {line}" for line in _output("ip", "-oneline", "link").splitlines()),
         ]
         found = [
             line
@@ -68,7 +68,7 @@ class Leftovers:
             if f"{folder}/" in line or not launches.keys().isdisjoint(_LAUNCH_ID.findall(line))
         ]
         is_new = not self._had_table and _has_table()
-        if is_new and any(_used_the_machines_network(each, folder) for each in launches.values()):
+        if is_new and any(_used_the_machines_network(path, folder) for path in launches.values()):
             found.append(f"nft {_TABLE}")
         return [*self._processes(), *found]
 
@@ -81,16 +81,16 @@ class Leftovers:
 
 
 def cgroups():
-    """Those of any worker's sandboxes, each after the ones within it."""
+    """Return the cgroups of all workers' sandboxes, children before their parents."""
     root = Path("/sys/fs/cgroup")
     # Version 1 has a hierarchy for each controller.
-    hierarchies = [each for each in root.glob("*") if os.path.ismount(each)]
-    tops = [top for each in (root, *hierarchies) for top in each.glob("rewarm-*")]
+    hierarchies = [path for path in root.glob("*") if os.path.ismount(path)]
+    tops = [top for path in (root, *hierarchies) for top in path.glob("rewarm-*")]
     return [Path(path) for top in tops for path, _, _ in os.walk(top, topdown=False)]
 
 
 def _launches(folder):
-    """The folders of the run's sandboxes, by launch id."""
+    """Return the folders of this run's launches, by launch id."""
     found = {}
     for parent, names, _ in os.walk(folder):
         if Path(parent).name in ("sandboxes", "trial"):

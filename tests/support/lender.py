@@ -1,4 +1,4 @@
-"""Workers that one test after another borrows, since starting one costs more than most tests do."""
+"""Workers that tests share one after another, since starting one costs more than most tests do."""
 
 import contextlib
 
@@ -7,15 +7,15 @@ from tests.support.sandboxes import Worker
 
 
 class Lender:
-    """A server of its own, and workers on one snapshot store. Those not lent out are drained."""
+    """A server, and workers that share one snapshot store. Idle workers are kept drained."""
 
     namespace = "lent"
 
-    def __init__(self, folder, allowed):
+    def __init__(self, folder, allowed_path):
         self._folder = folder
-        self._allowed = allowed
-        self._kinds = {}
-        self._lent = []
+        self._allowed_path = allowed_path
+        self._workers_by_flags = {}
+        self._in_use = []
         self.store = f"file://{folder}/store"
 
     def __enter__(self):
@@ -33,22 +33,22 @@ class Lender:
         self._stack.close()
 
     def lend(self, *flags):
-        """A worker with these flags that runs nothing, on a host of its own."""
-        of_kind = self._kinds.setdefault(flags, [])
-        worker = next((each for each in of_kind if each not in self._lent), None)
+        """Return an idle worker with these flags and its own host folder. Start one if needed."""
+        matching = self._workers_by_flags.setdefault(flags, [])
+        worker = next((idle for idle in matching if idle not in self._in_use), None)
         if worker is None:
-            of_kind.append(worker := self._start(flags))
-        self._lent.append(worker)
+            matching.append(worker := self._start(flags))
+        self._in_use.append(worker)
         self._client.resume_worker(worker_id=worker.id)
         return worker
 
     def take_back(self):
-        """Leaves no sandbox that runs, no snapshot, and no worker but its own."""
-        client, lent, self._lent = self._client, self._lent, []
-        ours = {worker.id for worker in self._workers()}
-        for other in {each.worker_id for each in client.iter_workers()} - ours:
-            client.delete_worker(worker_id=other)
-        for worker in lent:
+        """Stop all sandboxes, and delete all snapshots and the workers that the test registered."""
+        client, in_use, self._in_use = self._client, self._in_use, []
+        shared_ids = {worker.id for worker in self._workers()}
+        for worker_id in {entry.worker_id for entry in client.iter_workers()} - shared_ids:
+            client.delete_worker(worker_id=worker_id)
+        for worker in in_use:
             if worker.popen.poll() is not None:
                 worker.restart()
             client.drain_worker(worker_id=worker.id)
@@ -58,11 +58,11 @@ class Lender:
             client.delete_snapshot(snapshot_id=snapshot.snapshot_id)
 
     def _workers(self):
-        return [worker for of_kind in self._kinds.values() for worker in of_kind]
+        return [worker for matching in self._workers_by_flags.values() for worker in matching]
 
     def _start(self, flags):
         worker_id = f"lent{len(self._workers())}"
-        flags += "--allow-path", self._allowed, "--snapshot-store", self.store
+        flags += "--allow-path", self._allowed_path, "--snapshot-store", self.store
         env = {
             "REWARM_TOKEN": self.server.admin_token,
             "REWARM_NAMESPACE": self.namespace,

@@ -1,4 +1,4 @@
-"""Callers that keep writing while a test breaks something."""
+"""Background writes for tests that inject a fault."""
 
 import contextlib
 import itertools
@@ -12,7 +12,7 @@ from tests.support.processes import eventually
 
 @contextlib.contextmanager
 def writing(client, prefix="load", callers=3):
-    """Records a snapshot, reserves and releases, over and over. A failed call fails the block."""
+    """Create snapshots, reserve and release in a loop. A failed call fails the block."""
     written, numbers, done = [], itertools.count(), threading.Event()
 
     def call():
@@ -23,15 +23,15 @@ def writing(client, prefix="load", callers=3):
             client.reserve(sandbox_id=name, runtime=runtime())
             client.release(sandbox_id=name)
 
-    def wait_for(more):
-        goal = len(written) + more
-        eventually(lambda: len(written) >= goal or any(each.done() for each in calling), 90)
+    def wait_for(count):
+        target = len(written) + count
+        eventually(lambda: len(written) >= target or any(future.done() for future in futures), 90)
 
     with ThreadPoolExecutor(callers) as pool:
-        calling = [pool.submit(call) for _ in range(callers)]
+        futures = [pool.submit(call) for _ in range(callers)]
         try:
             yield SimpleNamespace(written=written, wait_for=wait_for)
         finally:
             done.set()
-    for each in calling:
-        each.result()
+    for future in futures:
+        future.result()

@@ -1,4 +1,4 @@
-"""The README and the docs, taken apart: blocks, inline code, links and headings."""
+"""Parses the README and the docs into blocks, inline code, links and headings."""
 
 import re
 import shlex
@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 @dataclass(frozen=True)
 class Block:
     line: int
-    """That of its opening fence."""
+    """The line of its opening fence."""
     language: str
     text: str
 
@@ -33,8 +33,8 @@ class Page:
 
     @property
     def blocks(self):
-        found = (each for each in self._tokens if each.type in ("fence", "code_block"))
-        return [Block(each.map[0] + 1, each.info.strip(), each.content) for each in found]
+        tokens = (token for token in self._tokens if token.type in ("fence", "code_block"))
+        return [Block(token.map[0] + 1, token.info.strip(), token.content) for token in tokens]
 
     @property
     def code(self):
@@ -47,7 +47,7 @@ class Page:
 
     @property
     def anchors(self):
-        """As GitHub makes them of the headings."""
+        """The headings' anchors, as GitHub generates them."""
         titles = (
             "".join(span.content for span in text.children)
             for opening, text in zip(self._tokens, self._tokens[1:], strict=False)
@@ -61,7 +61,7 @@ def every_page(root=ROOT):
 
 
 def commands(script):
-    """The words of each simple command, without variables before it or redirections after it."""
+    """Yield the words of each simple command, without variable assignments or redirections."""
     script = re.sub(r"(^|\s)#.*", "", script, flags=re.M).replace("\\\n", " ")
     lexer = shlex.shlex(script, posix=True, punctuation_chars="();<>|&\n")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""

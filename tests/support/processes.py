@@ -19,18 +19,18 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import rewarm
 
 BIN = Path(sys.executable).parent
-# For httpx on loopback: no proxy, and no twentieth of a second spent on reading authorities.
+# Options for httpx on loopback: skip proxies, and the 50 ms that loading CA certificates takes.
 PLAIN_HTTP = {"trust_env": False, "verify": False, "timeout": 60}
-_ports, _claims = iter(range(10_000 + os.getpid() % 50 * 300, 32_000)), deque()
+_ports, _port_locks = iter(range(10_000 + os.getpid() % 50 * 300, 32_000)), deque()
 
 
 def eventually(condition, timeout=30):
-    """Wait until the condition gives something true, and return that."""
+    """Poll until the condition returns a true value, and return that value."""
     start = time.monotonic()
     while not (result := condition()):
         waited = time.monotonic() - start
-        assert waited < timeout, f"still not so after {timeout} s"
-        # A look is often a call, whose cost holds up the very thing that is awaited.
+        assert waited < timeout, f"the condition was still false after {timeout} s"
+        # Back off, because a poll is often a call that slows down the process being waited for.
         time.sleep(min(max(0.02, waited / 10), 0.2))
     return result
 
@@ -43,19 +43,19 @@ def has_ended(pid):
 
 
 def free_port():
-    """Below the kernel's ephemeral range, so no outgoing connection takes it during a restart.
+    """Return a port below the ephemeral range, so no outgoing connection takes it in a restart.
 
-    Holding the UDP port of the same number keeps it from parallel test processes.
+    Binding the UDP port of the same number locks it against parallel test processes.
     """
     for port in _ports:
         with socket.socket() as probe, contextlib.suppress(OSError):
-            _claims.append(socket.socket(type=socket.SOCK_DGRAM))
-            for each in (_claims[-1], probe):
-                each.bind(("127.0.0.1", port))
-            if len(_claims) > 200:
-                _claims.popleft().close()
+            _port_locks.append(socket.socket(type=socket.SOCK_DGRAM))
+            for sock in (_port_locks[-1], probe):
+                sock.bind(("127.0.0.1", port))
+            if len(_port_locks) > 200:
+                _port_locks.popleft().close()
             return port
-        _claims.pop().close()
+        _port_locks.pop().close()
     raise AssertionError("no free port")
 
 
@@ -65,14 +65,18 @@ def _is_listening(port):
 
 
 def environment(folder, **extra):
-    """The caller's own settings and state folder stay out of it."""
-    clean = {
+    """Return an environment without the user's own Rewarm settings and state folder."""
+    inherited = {
         key: value
         for key, value in os.environ.items()
         if not key.startswith(("REWARM_", "THUNDER", "AWS_"))
     }
-    own = {"XDG_STATE_HOME": folder / "state", "HOME": folder, "REWARM_HOST_DIR": folder / "host"}
-    return clean | {key: str(value) for key, value in (own | extra).items()}
+    isolated = {
+        "XDG_STATE_HOME": folder / "state",
+        "HOME": folder,
+        "REWARM_HOST_DIR": folder / "host",
+    }
+    return inherited | {key: str(value) for key, value in (isolated | extra).items()}
 
 
 class Process:
@@ -114,15 +118,15 @@ class Process:
     def wait_for_log(self, text, times=1):
         self.wait_until(lambda: self.log.count(text) >= times)
 
-    def send(self, number):
-        self.popen.send_signal(number)
+    def send(self, signum):
+        self.popen.send_signal(signum)
 
     def kill(self):
         self.popen.kill()
         self.popen.wait()
 
-    def stop(self, number=signal.SIGTERM):
-        self.send(number)
+    def stop(self, signum=signal.SIGTERM):
+        self.send(signum)
         self.send(signal.SIGCONT)
         try:
             return self.popen.wait(30)
@@ -131,7 +135,7 @@ class Process:
 
 
 class Redis(Process):
-    """Its data survives `kill` and `start`."""
+    """A redis-server whose data survives `kill` and `start`."""
 
     def __init__(self, folder, *options, password=None, tls=False, program="redis-server"):
         self.port = free_port()
@@ -148,7 +152,7 @@ class Redis(Process):
         return self
 
     def contents(self, *skipped_suffixes):
-        """Every key with all that it holds, as bytes to search."""
+        """Return all keys and values as bytes, for searching."""
         readers = {
             b"hash": self.client.hgetall,
             b"zset": lambda key: self.client.zrange(key, 0, -1),
@@ -174,11 +178,11 @@ class Server(Process):
 
     def start(self):
         super().start()
-        # Its ports open one after another.
-        others = re.findall(
+        # The server opens its ports one after another, so wait for all of them.
+        other_ports = re.findall(
             r"--(?:http|health)-listen[ =]127\.0\.0\.1:(\d+)", " ".join(self.command)
         )
-        self.wait_until(lambda: all(map(_is_listening, (self.port, *map(int, others)))))
+        self.wait_until(lambda: all(map(_is_listening, (self.port, *map(int, other_ports)))))
         return self
 
     @property
@@ -194,15 +198,15 @@ class Server(Process):
 
     def health(self):
         with grpc.insecure_channel(self.address) as channel:
-            answer = health_pb2_grpc.HealthStub(channel).Check(
+            response = health_pb2_grpc.HealthStub(channel).Check(
                 health_pb2.HealthCheckRequest(), timeout=10
             )
-        return health_pb2.HealthCheckResponse.ServingStatus.Name(answer.status)
+        return health_pb2.HealthCheckResponse.ServingStatus.Name(response.status)
 
-    def stop(self, number=signal.SIGTERM):
+    def stop(self, signum=signal.SIGTERM):
         while self._clients:
             self._clients.pop().close()
-        return super().stop(number)
+        return super().stop(signum)
 
 
 class Registry(Process):
@@ -220,7 +224,7 @@ class Registry(Process):
         return self
 
     def push(self, layout, *flags):
-        """Gives the image's name."""
+        """Push an OCI layout, and return the image's name."""
         self.image = f"{self.address}/tools/busybox:v1"
         command = ["skopeo", "copy", "--dest-tls-verify=false", *flags, f"oci:{layout}"]
         subprocess.run([*command, f"docker://{self.image}"], check=True, capture_output=True)

@@ -1,4 +1,4 @@
-"""A real Sentinel set, and a real Cluster."""
+"""Real Redis deployments: one with Sentinels, and a Cluster."""
 
 import contextlib
 import subprocess
@@ -16,7 +16,7 @@ def _role(node):
     return None
 
 
-class _Set:
+class _Deployment:
     def stop(self, *_):
         for process in self.processes:
             if process.popen:
@@ -27,14 +27,14 @@ class _Set:
 
     def wait_for_replicas(self):
         def are_linked():
-            replicas = [each for each in self.nodes if _role(each) == "slave"]
-            links = [each.client.info("replication")["master_link_status"] for each in replicas]
+            replicas = [node for node in self.nodes if _role(node) == "slave"]
+            links = [node.client.info("replication")["master_link_status"] for node in replicas]
             return links == ["up"] * (len(self.nodes) // 2)
 
         eventually(are_linked)
 
 
-class Sentinels(_Set):
+class Sentinels(_Deployment):
     """A master, a replica, and three Sentinels that fail over within seconds."""
 
     def __init__(self, folder):
@@ -69,7 +69,7 @@ class Sentinels(_Set):
         return self
 
 
-class Cluster(_Set):
+class Cluster(_Deployment):
     """Three masters, each with a replica."""
 
     def __init__(self, folder):
@@ -94,21 +94,21 @@ class Cluster(_Set):
 
     def cli(self, *words):
         command = ["redis-cli", "--cluster", *map(str, words), "--cluster-yes"]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
 
     def move_slot(self, tag, target):
-        """The slot of one hash tag, key by key, as `reshard` moves each of its own."""
+        """Move one hash tag's slot to `target` key by key, as `reshard` does."""
         slot = target.client.cluster("keyslot", tag)
         source = next(
-            each for each in self.masters() if each.client.cluster("countkeysinslot", slot)
+            node for node in self.masters() if node.client.cluster("countkeysinslot", slot)
         )
         if source is target:
             return
-        ids = {each: each.client.cluster("myid") for each in (source, target)}
+        ids = {node: node.client.cluster("myid") for node in (source, target)}
         target.client.cluster("setslot", slot, "importing", ids[source])
         source.client.cluster("setslot", slot, "migrating", ids[target])
         for key in source.client.cluster("getkeysinslot", slot, 100):
             source.client.migrate("127.0.0.1", target.port, [key], 0, 5000)
-        for each in (target, source):
-            each.client.cluster("setslot", slot, "node", ids[target])
+        for node in (target, source):
+            node.client.cluster("setslot", slot, "node", ids[target])

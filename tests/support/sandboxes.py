@@ -1,4 +1,4 @@
-"""Real workers with real sandboxes, and what it takes to leave nothing of them behind."""
+"""Real workers with real sandboxes, their cleanup, and helpers that inspect a sandbox."""
 
 import contextlib
 import json
@@ -17,8 +17,8 @@ from tests.support.processes import BIN, Process, eventually
 
 OLD, NEW = "runsc-20221219", "runsc-20240729"
 SMALL = {"cpu_millis": 500, "memory_bytes": 256 * 2**20}
-# Its number exists in its memory alone. It prints that every tenth of a second, with a count.
-# It waits in `read`, since starting a `sleep` each time would cost a tenth of a core.
+# Prints a random number, which exists only in memory, and a count, ten times a second. It waits in
+# `read`, because starting a `sleep` each time would cost a tenth of a core.
 COUNTER = (
     'n=$RANDOM$RANDOM; i=0; sleep 9999 | while :; do i=$((i+1)); echo "$n $i"; read -t 0.1 _; done'
 )
@@ -54,7 +54,7 @@ def _own_podman(folder):
 
 
 def tripwire(*patterns):
-    """The env in which a worker kills itself at one step. See tripwire/sitecustomize.py."""
+    """Return an env that makes a worker kill itself at one step. See tripwire/sitecustomize.py."""
     return {
         "PYTHONPATH": str(Path(__file__).with_name("tripwire")),
         "TRIPWIRE": "\n".join(patterns),
@@ -72,11 +72,11 @@ class Worker(Process):
         self.host_dir = Path(self.env["REWARM_HOST_DIR"])
 
     def tripped(self):
-        """Wait until its `tripwire` has killed it."""
+        """Wait until the worker's `tripwire` has killed it."""
         assert self.popen.wait(60) == -signal.SIGKILL
 
     def restart(self, wait=True):
-        """Or start, if it does not run."""
+        """Start the worker, after killing it if it runs."""
         if self.popen:
             self.kill()
         times = self.log.count('"registered"') + 1 if self.popen else 1
@@ -93,27 +93,27 @@ class Worker(Process):
         return found
 
     def run(self, *command):
-        """In the worker's own namespaces, and with its settings."""
+        """Run a command in the worker's namespaces and environment, and return its output."""
         words = [*self.prefix, *map(str, command)]
-        done = subprocess.run(words, env=self.env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        result = subprocess.run(words, env=self.env, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
 
     def leftovers(self):
-        """Processes and cgroups of its launches."""
+        """Return the processes and cgroups of the worker's launches."""
         launches = [
-            each.name for kind in ("sandboxes", "trial") for each in self.own.glob(f"{kind}/*")
+            path.name for kind in ("sandboxes", "trial") for path in self.own.glob(f"{kind}/*")
         ]
-        groups = [each for each in cgroups() if any(name in str(each) for name in launches)]
+        groups = [path for path in cgroups() if any(name in str(path) for name in launches)]
         processes = [
-            each
-            for each in psutil.process_iter(["cmdline"])
-            if any(name in " ".join(each.info["cmdline"] or ()) for name in launches)
+            process
+            for process in psutil.process_iter(["cmdline"])
+            if any(name in " ".join(process.info["cmdline"] or ()) for name in launches)
         ]
         return processes, groups
 
     def stop(self, *args):
-        """Sandboxes outlive their worker, but not the test."""
+        """Stop the worker and kill its sandboxes, which would otherwise outlive it."""
         status = super().stop(*args)
         if (self.host_dir / "engines/podman.json").exists():
             self.run("podman", "rm", "--all", "--force", "--time=0")
@@ -134,7 +134,7 @@ class Worker(Process):
 
 
 class Namespaces(Process):
-    """A network and a mount namespace of the test's own, which end with this process."""
+    """Private mount and network namespaces, which end with this process."""
 
     def __init__(self, folder, network=True):
         self.kinds = ["--mount", "--net"] if network else ["--mount"]
@@ -158,34 +158,34 @@ def state(client, sandbox_id):
 
 
 def ended(client, sandbox_id):
-    """Waits for that, and gives the sandbox."""
+    """Wait until a sandbox has ended, and return it."""
     eventually(lambda: client.get_sandbox(sandbox_id=sandbox_id).sandbox.HasField("end_time"), 60)
     return client.get_sandbox(sandbox_id=sandbox_id).sandbox
 
 
 def logs(client, sandbox_id, **fields):
     return b"".join(
-        each.stdout for each in client.stream_logs(sandbox_id=sandbox_id, **fields)
+        chunk.stdout for chunk in client.stream_logs(sandbox_id=sandbox_id, **fields)
     ).decode()
 
 
 def counted(client, sandbox_id, beyond=0):
-    """Waits for a COUNTER's next line, and gives its number and its count."""
+    """Wait until a COUNTER has counted past `beyond`, and return its number and its count."""
 
-    said = b""
-    with contextlib.closing(client.stream_logs(sandbox_id=sandbox_id, follow=True)) as pieces:
-        for piece in pieces:
-            said += piece.stdout
-            lines = [line.split() for line in said.decode().split("\n")[:-1]]
+    output = b""
+    with contextlib.closing(client.stream_logs(sandbox_id=sandbox_id, follow=True)) as chunks:
+        for chunk in chunks:
+            output += chunk.stdout
+            lines = [line.split() for line in output.decode().split("\n")[:-1]]
             if lines and int(lines[-1][1]) > beyond:
                 return lines[-1][0], int(lines[-1][1])
     raise AssertionError(f"{sandbox_id} has ended before it counted beyond {beyond}")
 
 
 def execute(client, sandbox_id, script):
-    """Its output, and its exit code."""
-    answers = list(client.exec_sandbox(sandbox_id=sandbox_id, command=["sh", "-c", script]))
-    return b"".join(each.stdout + each.stderr for each in answers).decode(), answers[-1].exit_code
+    """Run a script in a sandbox, and return its output and its exit code."""
+    chunks = list(client.exec_sandbox(sandbox_id=sandbox_id, command=["sh", "-c", script]))
+    return b"".join(chunk.stdout + chunk.stderr for chunk in chunks).decode(), chunks[-1].exit_code
 
 
 def free(client, worker_id):
@@ -195,4 +195,4 @@ def free(client, worker_id):
 def is_all_free(client, worker_id):
     worker = client.get_worker(worker_id=worker_id).worker
     amounts = ("cpu_millis", "memory_bytes", "gpu_count")
-    return all(getattr(worker.free, each) == getattr(worker.capacity, each) for each in amounts)
+    return all(getattr(worker.free, name) == getattr(worker.capacity, name) for name in amounts)

@@ -1,4 +1,4 @@
-"""Short ways to take and restore a snapshot, and to look into a store that is a folder."""
+"""Helpers that take and restore snapshots, and inspect a file:// snapshot store."""
 
 import contextlib
 import os
@@ -27,11 +27,11 @@ def flip_a_byte(path):
 
 
 def stored_files(store):
-    """The names of all that a store holds, but for its id and its markers."""
+    """Return the file names in a snapshot store, except its id and its markers."""
     folder = Path(str(store).removeprefix("file://"))
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    kept = {".rewarm-store", ".deleted", ".abandoned"}
-    names = (path.name for path in paths if kept.isdisjoint(path.parts))
+    ignored = {".rewarm-store", ".deleted", ".abandoned"}
+    names = (path.name for path in paths if ignored.isdisjoint(path.parts))
     return sorted(name for name in names if not name.startswith("store-"))
 
 

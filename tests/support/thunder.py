@@ -1,4 +1,4 @@
-"""The simulated Thunder on a real socket, and an owner's side of an enrollment."""
+"""The Thunder simulator on a real socket, and helpers that enroll as a worker would."""
 
 import asyncio
 import base64
@@ -37,23 +37,25 @@ class _Controls:
         return self.http.get("/sim/state").json()
 
     def live(self):
-        """The ids of the live clients and hosts."""
+        """Return the ids of the live clients and hosts."""
         state = self.state()
         return {*state["clients"], *state["hosts"]}
 
     def calls(self, route):
-        return [each for each in self.state()["requests"] if each["route"] == route]
+        return [call for call in self.state()["requests"] if call["route"] == route]
 
-    def api(self, method, path, bearer=API_TOKEN, **more):
+    def api(self, method, path, bearer=API_TOKEN, **options):
         return self.http.request(
-            method, f"/api/v1{path}", headers={"Authorization": f"Bearer {bearer}"}, **more
+            method, f"/api/v1{path}", headers={"Authorization": f"Bearer {bearer}"}, **options
         )
 
     def redeem(self, created, hostname=None):
-        """Gives the client's id."""
+        """Redeem a client's token, and return the client's id."""
         body = {"hostname": created.display_name if hostname is None else hostname}
-        answer = self.api("POST", "/enrollment-tokens/enroll", created.enrollment_token, json=body)
-        return client_id_in(answer.raise_for_status().json()["jwt"])
+        response = self.api(
+            "POST", "/enrollment-tokens/enroll", created.enrollment_token, json=body
+        )
+        return client_id_in(response.raise_for_status().json()["jwt"])
 
     def redeem_node(self, created):
         headers = {"Authorization": f"Bearer {created.enrollment_token}"}
@@ -63,7 +65,7 @@ class _Controls:
 
 
 class Thunder(_Controls, Process):
-    """`rewarm simulate thunder`."""
+    """The simulator as a `rewarm simulate thunder` process."""
 
     def __init__(self, folder, *flags, **switches):
         _Controls.__init__(self, switches)
@@ -77,7 +79,7 @@ class Thunder(_Controls, Process):
 
 
 class ThunderThread(_Controls):
-    """The same server on a thread, which spares a test the start of one more Python."""
+    """The simulator on a thread, which is quicker to start than a process."""
 
     popen = True
 
@@ -133,7 +135,7 @@ def confirm(client, created, client_id, sandbox_id="box", worker_id="w1"):
 
 
 def enroll(client, thunder, sandbox_id="box", worker_id="w1"):
-    """Reserve, create, redeem and confirm."""
+    """Reserve a sandbox, and create, redeem and confirm its enrollment."""
     created = create(client, sandbox_id, worker_id)
     client_id = thunder.redeem(created)
     confirm(client, created, client_id, sandbox_id, worker_id)
@@ -141,6 +143,7 @@ def enroll(client, thunder, sandbox_id="box", worker_id="w1"):
 
 
 def pending(client):
+    """Return the enrollments that are being revoked."""
     return [
-        each for each in client.iter_enrollments() if each.state == pb.ENROLLMENT_STATE_REVOKING
+        entry for entry in client.iter_enrollments() if entry.state == pb.ENROLLMENT_STATE_REVOKING
     ]

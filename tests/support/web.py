@@ -20,7 +20,7 @@ class WebServer(Server):
         return self.get("/metrics", headers=headers).raise_for_status().text
 
     def samples(self, name, *by, **labels):
-        """The values of those with these labels, by the values of the labels in `by`."""
+        """Return a metric's values that match `labels`, keyed by their `by` labels' values."""
         return {
             " ".join(sample.labels[key] for key in by): sample.value
             for family in text_string_to_metric_families(self.metrics(self.admin_token))

@@ -75,13 +75,13 @@ def wrong_one_stopped():
 
 
 def slow_recovery():
-    """One worker is turned away for seven seconds, each time that it has to register."""
+    """One worker is rejected for seven seconds whenever it has to register."""
     real, since = workers.register_worker, []
 
     async def register(request, call):
         if request.worker_id == "idle3":
             if since and time.monotonic() - since[-1] > 6:
-                # Another replica let it in, and this is a new occasion.
+                # Another replica accepted it meanwhile, so this is a new registration.
                 since.clear()
             since.append(time.monotonic())
             if since[-1] - since[0] < 7:

@@ -1,4 +1,4 @@
-"""What a user does with a sandbox, as calls on record."""
+"""A user's operations on sandboxes, as recorded calls."""
 
 import base64
 import itertools
@@ -7,55 +7,61 @@ _RESOURCES = {"cpu_millis": 250, "memory_bytes": 128 * 2**20}
 
 
 class Sandboxes:
-    """A mark is a line in a file in the sandbox's memory. It tells which state a launch has."""
+    """A mark is a line in a file in a sandbox's memory, which identifies a launch's state."""
 
     def __init__(self, calls, history, rootfs):
         self._calls, self._history = calls, history
         self._spec = {"rootfs": str(rootfs), "command": ["sleep", "86400"], "resources": _RESOURCES}
         self._numbers = itertools.count()
 
-    def request(self, sandbox_id, snapshot_id="", **more):
+    def request(self, sandbox_id, snapshot_id="", **fields):
         origin = {"snapshot_id": snapshot_id} if snapshot_id else {"spec": self._spec}
-        return {"sandbox_id": sandbox_id, "request_id": f"r{next(self._numbers)}", **origin, **more}
+        ids = {"sandbox_id": sandbox_id, "request_id": f"r{next(self._numbers)}"}
+        return ids | origin | fields
 
-    async def create(self, sandbox_id, snapshot_id="", **more):
-        request = self.request(sandbox_id, snapshot_id, **more)
-        return await self._calls.settled("create_sandbox", **request)
+    async def create(self, sandbox_id, snapshot_id="", **fields):
+        request = self.request(sandbox_id, snapshot_id, **fields)
+        return await self._calls.until_definite("create_sandbox", **request)
 
-    async def insist(self, sandbox_id, snapshot_id="", **more):
-        """Creates it, however long that is refused. Gives the sandbox."""
-        request = self.request(sandbox_id, snapshot_id, **more)
-        return (await self._calls.granted("create_sandbox", **request)).answer["sandbox"]
+    async def create_until_ok(self, sandbox_id, snapshot_id="", **fields):
+        """Retry a create until it succeeds, and return the sandbox."""
+        request = self.request(sandbox_id, snapshot_id, **fields)
+        return (await self._calls.until_ok("create_sandbox", **request)).response["sandbox"]
 
     async def checkpoint(self, sandbox_id, snapshot_id, leave_running):
-        """Tries once, after a new mark."""
+        """Write a new mark, and then try one checkpoint."""
         await self.mark(sandbox_id)
         names = {"sandbox_id": sandbox_id, "snapshot_id": snapshot_id}
         return await self._calls.once("checkpoint_sandbox", leave_running=leave_running, **names)
 
     async def stop(self, sandbox_id):
-        """Until the control plane has taken the stop, though the worker may not have."""
+        """Retry until the stop is in the store, although the worker may not have received it."""
         await self._calls.until(
-            lambda event: event.is_taken, "stop_sandbox", sandbox_id=sandbox_id, grace_period={}
+            lambda event: event.is_stop_stored,
+            "stop_sandbox",
+            sandbox_id=sandbox_id,
+            grace_period={},
         )
 
     async def mark(self, sandbox_id):
-        """Gives the mark, if it was certainly written."""
+        """Write a new mark. Return it if it was certainly written, and otherwise None."""
         mark = f"m{next(self._numbers)}"
         command = ["sh", "-c", f"echo {mark} >>/tmp/marks && echo written"]
         call = await self._calls.once("exec_sandbox", sandbox_id=sandbox_id, command=command)
         if _words(call) != ["written"]:
             return None
-        self._history.note("mark", sandbox_id=sandbox_id, mark=mark)
+        self._history.record("mark", sandbox_id=sandbox_id, mark=mark)
         return mark
 
     async def marks(self, sandbox_id):
-        """Gives None unless the sandbox runs a command."""
+        """Return a sandbox's marks, or None if it cannot run a command."""
         command = ["sh", "-c", "echo marks; cat /tmp/marks"]
-        call = await self._calls.settled("exec_sandbox", sandbox_id=sandbox_id, command=command)
+        call = await self._calls.until_definite(
+            "exec_sandbox", sandbox_id=sandbox_id, command=command
+        )
         return _words(call)[1:] if _words(call) else None
 
 
 def _words(call):
-    pieces = call.answer["stream"] if call.answer else ()
-    return b"".join(base64.b64decode(each.get("stdout", "")) for each in pieces).decode().split()
+    chunks = call.response["stream"] if call.response else ()
+    return b"".join(base64.b64decode(chunk.get("stdout", "")) for chunk in chunks).decode().split()

@@ -10,17 +10,17 @@ def start_thunder(running):
 
 @pytest.fixture
 def start_broker(start_server):
-    def start(thunder, *flags, **more):
-        usual = {"REWARM_LEASE_TTL": "3600", "REWARM_THUNDER_REAP_INTERVAL": "1"}
+    def start(thunder, *flags, **options):
+        defaults = {"REWARM_LEASE_TTL": "3600", "REWARM_THUNDER_REAP_INTERVAL": "1"}
         alias = "--thunder-gpu-alias=A100-80=a100xl"
-        return start_server(alias, *flags, env=thunder.settings | usual, **more)
+        return start_server(alias, *flags, env=thunder.settings | defaults, **options)
 
     return start
 
 
 @pytest.fixture
 def client(start_broker, thunder):
-    """In place of the shared server's: one with Thunder, and a worker that can attach GPUs."""
+    """A client of a server that has Thunder, and one worker that can attach virtual GPUs."""
     connected = start_broker(thunder).client(timeout=30)
     connected.register_worker(gpu_worker())
     return connected

@@ -10,12 +10,12 @@ from tests.support.builders import outcome, refused, sandbox
 from tests.support.processes import eventually
 from tests.support.thunder import GPUS, confirm, create, enroll, gpu_worker, pending
 
-# Each run moves every switch, so that three runs cover every position.
-POSITIONS = [
-    {name: each[number % len(each)] for name, each in UNKNOWNS.items()} for number in range(3)
+# Each run changes every switch of the simulator, so three runs cover all values.
+SWITCH_SETTINGS = [
+    {name: values[run % len(values)] for name, values in UNKNOWNS.items()} for run in range(3)
 ]
-# These decide together what a revocation must do, so each combination is tried.
-DELETES = [
+# These switches together decide what a revocation must do, so every combination is tested.
+DELETE_BEHAVIOURS = [
     {"used-token-delete": used, "unused-token-delete": unused, "repeated-delete": repeated}
     for used in UNKNOWNS["used-token-delete"]
     for unused in UNKNOWNS["unused-token-delete"]
@@ -23,8 +23,8 @@ DELETES = [
 ]
 
 
-@pytest.mark.parametrize("switches", POSITIONS, ids=range(3))
-def test_a_whole_life_in_every_position_of_every_switch(start_thunder, start_broker, switches):
+@pytest.mark.parametrize("switches", SWITCH_SETTINGS, ids=range(3))
+def test_enrollments_work_with_every_value_of_every_switch(start_thunder, start_broker, switches):
     thunder = start_thunder(**switches)
     client = start_broker(thunder, "--thunder-token-ttl", 3).client(timeout=30)
     client.register_worker(gpu_worker())
@@ -44,11 +44,11 @@ def test_a_whole_life_in_every_position_of_every_switch(start_thunder, start_bro
 
     thunder.api("DELETE", f"/zones/{quote(zone.zone_id, safe='')}").raise_for_status()
     assert client.create_node_enrollment(machine_id="m1", pool="default").zone_name == zone.name
-    assert [each["displayName"] for each in thunder.state()["zones"].values()] == [zone.name]
+    assert [entry["displayName"] for entry in thunder.state()["zones"].values()] == [zone.name]
 
 
-def test_no_client_outlives_its_sandbox_whatever_a_delete_does(client, thunder):
-    for number, switches in enumerate(DELETES):
+def test_no_client_outlives_its_sandbox_whatever_deleting_its_token_does(client, thunder):
+    for number, switches in enumerate(DELETE_BEHAVIOURS):
         thunder.control(
             switches=switches,
             faults=[{"route": "delete-token", "kind": "reset", "after": True, "times": 2}],
@@ -61,7 +61,7 @@ def test_no_client_outlives_its_sandbox_whatever_a_delete_does(client, thunder):
         eventually(lambda: not thunder.live())
 
 
-def test_a_token_that_is_redeemed_after_its_delete_is_caught(client, thunder):
+def test_a_client_that_redeems_a_deleted_token_is_revoked(client, thunder):
     thunder.control(
         switches={"unused-token-delete": "404-redeemable", "used-token-delete": "leaves-live"}
     )
@@ -81,7 +81,7 @@ def test_a_client_is_revoked_though_its_token_cannot_be_deleted(client, thunder)
     eventually(lambda: "HTTP 503" in pending(client)[0].last_error)
 
 
-def test_a_replaced_client_under_the_bare_id_is_watched_until_its_sandbox_ends(
+def test_a_replaced_client_named_after_its_sandbox_is_revoked_when_the_sandbox_ends(
     start_thunder, start_broker
 ):
     thunder = start_thunder(used_token_delete="leaves-live")
@@ -98,7 +98,7 @@ def test_a_replaced_client_under_the_bare_id_is_watched_until_its_sandbox_ends(
     eventually(lambda: not thunder.live() and not pending(client))
 
 
-def test_type_and_count_come_from_the_reservation(client, thunder):
+def test_gpu_type_and_count_come_from_the_reservation(client, thunder):
     client.reserve(
         sandbox_id="box",
         resources={"gpu_count": 3, "gpu_type": " A100-80", "gpu_virtualized": True},
@@ -117,7 +117,7 @@ def test_type_and_count_come_from_the_reservation(client, thunder):
     assert created.expire_time.seconds == pytest.approx(mint["time"] + 600, abs=30)
 
 
-def test_only_a_sandbox_with_virtual_gpus_reserved_on_that_worker_is_served(client, thunder):
+def test_only_a_sandbox_with_virtual_gpus_reserved_on_that_worker_can_enroll(client, thunder):
     client.register_worker(gpu_worker("w2", running=["unreserved"]))
     client.reserve(sandbox_id="plain", worker_id="w2")
     client.reserve(sandbox_id="elsewhere", worker_id="w1", resources=GPUS)
@@ -127,18 +127,18 @@ def test_only_a_sandbox_with_virtual_gpus_reserved_on_that_worker_is_served(clie
     assert not thunder.calls("mint")
 
 
-def test_without_an_api_token_it_says_so(server):
+def test_enrolling_without_an_api_token_is_refused(server):
     with refused("FAILED_PRECONDITION", "THUNDER_NOT_CONFIGURED"):
         server.client().create_node_enrollment(machine_id="m", pool="p")
 
 
-def test_tokens_reach_only_their_own(start_broker, thunder):
+def test_a_token_cannot_touch_another_pools_enrollments(start_broker, thunder):
     server = start_broker(thunder, auth=True)
     admin = server.client()
     admin.register_worker(gpu_worker(pool="theirs"))
     created, client_id = enroll(admin, thunder)
     admin.create_node_enrollment(machine_id="m1", pool="theirs")
-    worker, agent, their_agent = (
+    worker, agent, other_agent = (
         server.client(token=admin.issue_token(role=role, pool=pool).secret)
         for role, pool in (
             (pb.ROLE_WORKER, "ours"),
@@ -150,7 +150,7 @@ def test_tokens_reach_only_their_own(start_broker, thunder):
         outcome(worker.create_client_enrollment, worker_id="w1", sandbox_id="box"),
         outcome(worker.delete_client_enrollment, worker_id="w1", sandbox_id="box"),
         outcome(worker.confirm_enrollment, machine_id="m2", pool="ours", enrollment_token_id="e"),
-        outcome(confirm, their_agent, created, client_id),
+        outcome(confirm, other_agent, created, client_id),
         outcome(agent.create_node_enrollment, machine_id="m2", pool="theirs"),
         outcome(agent.create_node_enrollment, machine_id="m1", pool="ours"),
         outcome(agent.delete_node_enrollment, machine_id="m1"),
@@ -165,7 +165,7 @@ def test_tokens_reach_only_their_own(start_broker, thunder):
     assert not pending(admin)
 
 
-def test_a_replacement_works_while_revoking_fails_and_a_late_delete_spares_it(client, thunder):
+def test_a_replacement_works_while_revoking_fails_and_survives_a_late_delete(client, thunder):
     old, old_client = enroll(client, thunder)
     thunder.fail("delete-token", times=None)
     new, new_client = enroll(client, thunder)
@@ -178,7 +178,8 @@ def test_a_replacement_works_while_revoking_fails_and_a_late_delete_spares_it(cl
     eventually(lambda: not pending(client))
     assert thunder.live() == {new_client}
     late["enrollment_token_id"] = new.enrollment_token_id
-    assert [client.delete_client_enrollment(**late).deleted for _ in range(2)] == [True, False]
+    assert client.delete_client_enrollment(**late).deleted
+    assert not client.delete_client_enrollment(**late).deleted
 
 
 def test_a_revocation_survives_sigkill(start_broker, thunder):
@@ -197,16 +198,16 @@ def test_a_revocation_survives_sigkill(start_broker, thunder):
     assert not thunder.live()
 
 
-def test_every_end_of_an_owner_revokes(start_broker, thunder):
+def test_an_enrollment_is_revoked_however_its_owner_ends(start_broker, thunder):
     client = start_broker(thunder, "--lease-ttl", 4, "--purge-after", 4).client()
     client.register_worker(gpu_worker())
-    ids = {name: enroll(client, thunder, name)[1] for name in ("ends", "lapses", "purged")}
+    ids = {name: enroll(client, thunder, name)[1] for name in ("ends", "expires", "purged")}
     thunder.redeem_node(client.create_node_enrollment(machine_id="silent", pool="default"))
     client.heartbeat(
         worker_id="w1", sandboxes=[sandbox("ends"), sandbox("purged")], report_sequence=1
     )
     client.heartbeat(worker_id="w1", sandboxes=[sandbox("purged")], report_sequence=2)
-    client.reserve(sandbox_id="lapses", worker_id="w1", resources=GPUS, ttl={"nanos": 1000})
+    client.reserve(sandbox_id="expires", worker_id="w1", resources=GPUS, ttl={"nanos": 1000})
 
     def clients_left():
         client.heartbeat(worker_id="w1")
@@ -227,13 +228,18 @@ def test_zones_are_per_pool_and_tenant_unless_shared(start_broker, thunder):
     tenant = (
         server.client(namespace="b").create_node_enrollment(machine_id="m", pool="gpu").zone_name
     )
-    assert gpu == cpu == names.zone("rewarm", "default", "gpu")
-    assert len({gpu, other, tenant}) == len(thunder.state()["zones"]) == 3
+    assert gpu == names.zone("rewarm", "default", "gpu")
+    assert cpu == gpu
+    assert len({gpu, other, tenant}) == 3
+    assert len(thunder.state()["zones"]) == 3
     assert {zone.name for zone in client.list_zones().zones} == {gpu, other}
 
 
-def test_zone_names_never_change_and_cannot_collide():
+def test_zone_names_are_stable():
     assert names.zone("rewarm", "default", "gpu") == "rewarm-gpu-38a6499f1872ed5d35ccdfdd"
+
+
+def test_zone_names_of_different_tenants_cannot_collide():
     assert not names.is_our_zone("a", "b-c", names.zone("a-b", "c", "p"))
 
 
@@ -249,5 +255,5 @@ async def test_racing_replicas_agree_on_a_zone(start_thunder, start_broker, redi
             for number in range(20)
         )
     )
-    assert len({each["body"]["zoneId"] for each in thunder.calls("mint")}) == 1
+    assert len({call["body"]["zoneId"] for call in thunder.calls("mint")}) == 1
     await asyncio.gather(*(client.close() for client in clients))

@@ -13,7 +13,7 @@ from tests.support.builders import candidates, refused
 from tests.support.processes import eventually
 from tests.support.thunder import API_TOKEN, create, gpu_worker, pending
 
-PASSING = [
+TRANSIENT_FAULTS = [
     {"status": 429, "retry_after": 1},
     {"status": 500, "kind": "error-empty", "times": 3},
     {"status": 502, "kind": "error-html", "after": True},
@@ -26,44 +26,47 @@ PASSING = [
 ]
 
 
-def test_passing_faults_are_retried(client, thunder):
-    for number, fault in enumerate(PASSING):
+def test_transient_faults_are_retried(client, thunder):
+    for number, fault in enumerate(TRANSIENT_FAULTS):
         thunder.control(faults=[{"route": route} | fault for route in ("ensure-zone", "mint")])
         created = client.with_options(retry=False).create_node_enrollment(
             machine_id=f"m{number}", pool=f"p{number}"
         )
         thunder.redeem_node(created)
-    assert len(thunder.live()) == len(thunder.state()["zones"]) == len(PASSING)
+    assert len(thunder.live()) == len(TRANSIENT_FAULTS)
+    assert len(thunder.state()["zones"]) == len(TRANSIENT_FAULTS)
 
 
-def test_an_id_that_came_without_its_secret_is_revoked(client, thunder):
+def test_a_token_that_arrives_without_its_secret_is_revoked(client, thunder):
     thunder.fail("mint", kind="without", field="enrollmentToken")
     created = create(client)
     eventually(lambda: thunder.state()["redeemable"] == [created.enrollment_token_id])
 
 
 @pytest.mark.parametrize("fault", [{"status": 503}, {"kind": "hang"}], ids=str)
-def test_a_lasting_fault_is_unavailable_within_the_callers_deadline(client, thunder, fault):
+def test_a_persistent_fault_is_reported_as_unavailable_within_the_callers_deadline(
+    client, thunder, fault
+):
     thunder.fail("mint", times=None, **fault)
     with refused("UNAVAILABLE", "THUNDER_UNAVAILABLE"):
         client.with_options(timeout=5, retry=False).create_node_enrollment(machine_id="m", pool="p")
 
 
 def test_refusals_name_the_scope_or_setting_and_are_not_retried(client, thunder, run):
-    def mistake():
+    def refusal_message():
         with refused("FAILED_PRECONDITION") as error:
             create(client)
         return error.value.message
 
-    thunder.control(scopes=[each for each in SCOPES if each != "client_enrollment_tokens:create"])
-    assert "client_enrollment_tokens:create" in mistake()
-    assert [each.scope for each in client.check_thunder().checks if each.problem] == [
+    thunder.control(scopes=[name for name in SCOPES if name != "client_enrollment_tokens:create"])
+    assert "client_enrollment_tokens:create" in refusal_message()
+    assert [check.scope for check in client.check_thunder().checks if check.problem] == [
         "client_enrollment_tokens:create"
     ]
     thunder.control(scopes=SCOPES, faults=[{"route": "mint", "status": 400}])
-    assert "GPUs of type 'l40s'" in mistake()
+    assert "GPUs of type 'l40s'" in refusal_message()
     thunder.control(api_token="withdrawn")
-    assert "THUNDER_API_TOKEN" in mistake()
+    assert "THUNDER_API_TOKEN" in refusal_message()
     assert len(thunder.calls("mint")) == 3 + 2
     assert thunder.state()["redeemable"] == []
 
@@ -79,13 +82,13 @@ async def test_one_hanging_call_delays_nothing_else(client, thunder, route):
         else (lambda: create(client, "stuck"))
     )
     stuck = asyncio.create_task(asyncio.to_thread(action))
-    await asyncio.to_thread(eventually, lambda: any(each["fault"] for each in thunder.calls(route)))
+    await asyncio.to_thread(eventually, lambda: any(call["fault"] for call in thunder.calls(route)))
     other = thunder.redeem(create(client, "other"))
     client.register_worker(gpu_worker("w2"))
     assert candidates(client) == ["w1", "w2"]
     client.release(sandbox_id="other")
     eventually(lambda: other not in thunder.live())
-    # All that happened while the first attempt still hung, or it would have been tried again.
+    # All of this happened while the first attempt still hung, since there was no retry yet.
     assert len(thunder.calls(route)) == 2 or route == "ensure-zone"
     await stuck
 
@@ -96,14 +99,16 @@ def test_hanging_revocations_do_not_keep_the_others_waiting(client, thunder):
     thunder.fail("delete-token", kind="hang", times=None)
     client.delete_worker(worker_id="w1")
     eventually(lambda: len(thunder.calls("delete-token")) >= 150)
-    times = [each["time"] for each in thunder.calls("delete-token")]
+    times = [call["time"] for call in thunder.calls("delete-token")]
     assert times[149] - times[0] < ATTEMPT_SECONDS
 
 
-def test_a_burst_of_revocations_shares_its_lists_and_outlasts_one_that_hangs(start_broker, thunder):
+def test_a_burst_of_revocations_shares_list_calls_and_survives_one_that_hangs(
+    start_broker, thunder
+):
     client = start_broker(thunder, "--thunder-reap-interval", 3600).client(timeout=30)
     client.register_worker(gpu_worker())
-    # An unconfirmed client that a delete neither names nor ends can be found only in the list.
+    # Deleting the token neither revokes nor names these clients, so only the list can find them.
     for number in range(40):
         thunder.redeem(create(client, f"box{number}"))
     thunder.control(
@@ -167,6 +172,6 @@ def test_no_secret_is_stored_or_logged_even_if_thunder_echoes_it(start_broker, t
 @pytest.mark.parametrize(
     "url", ["http://thunder.invalid", "thunder.invalid", "https://", "https://a:b@h", "https://h:x"]
 )
-def test_an_api_url_must_keep_the_token_safe(url):
+def test_a_malformed_or_insecure_api_url_is_refused(url):
     with pytest.raises(SetupError, match="THUNDER_API_URL"):
         checked_web_url("THUNDER_API_URL", url)

@@ -8,13 +8,13 @@ from tests.support.processes import eventually
 from tests.support.thunder import confirm, create, enroll, gpu_worker, pending
 
 
-def passes(thunder, count=3):
-    """Wait until the reaper has looked this many more times."""
+def wait_for_passes(thunder, count=3):
+    """Wait until the reaper has completed `count` more passes."""
     wanted = len(thunder.calls("list-zones")) + count + 1
     eventually(lambda: len(thunder.calls("list-zones")) >= wanted)
 
 
-def test_an_emptied_redis_cuts_off_nothing_that_runs(start_broker, thunder, redis):
+def test_an_emptied_redis_revokes_nothing_that_runs(start_broker, thunder, redis):
     server = start_broker(thunder, redis_url=redis.url)
     client = server.client()
     client.apply_pool(pool={"name": "default", "thunder_zone": "shared"})
@@ -24,22 +24,22 @@ def test_an_emptied_redis_cuts_off_nothing_that_runs(start_broker, thunder, redi
     away = enroll(client, thunder, "away", "never-back")
     node = client.create_node_enrollment(machine_id="m", pool="default")
     thunder.redeem_node(node)
-    everyone = thunder.live()
+    all_members = thunder.live()
 
     redis.client.flushall()
     client.register_worker(gpu_worker())
-    passes(thunder)
-    assert thunder.live() == everyone
+    wait_for_passes(thunder)
+    assert thunder.live() == all_members
 
-    # Only the worker's own list proves that a sandbox has ended.
+    # Only the worker's own report proves that a sandbox has ended.
     client.register_worker(gpu_worker(running=["runs", "silent"]))
     confirm(client, *runs, "runs")
     client.confirm_enrollment(
         machine_id="m", pool="default", enrollment_token_id=node.enrollment_token_id
     )
     eventually(lambda: ended[1] not in thunder.live())
-    passes(thunder)
-    assert thunder.live() == everyone - {ended[1]}
+    wait_for_passes(thunder)
+    assert thunder.live() == all_members - {ended[1]}
     assert client.list_zones().zones[0].unaccounted_ids == sorted([silent[1], away[1]])
 
     client.release(sandbox_id="runs")
@@ -50,7 +50,7 @@ def test_an_emptied_redis_cuts_off_nothing_that_runs(start_broker, thunder, redi
     assert len(thunder.state()["zones"]) == 1
 
 
-def test_what_is_not_ours_is_reported_and_left_alone(start_broker, thunder):
+def test_foreign_members_are_logged_but_not_revoked(start_broker, thunder):
     ours, other_deployment = start_broker(thunder), start_broker(thunder, "--deployment", "other")
     for server in (ours, other_deployment):
         server.client().register_worker(gpu_worker(running=[]))
@@ -72,16 +72,14 @@ def test_what_is_not_ours_is_reported_and_left_alone(start_broker, thunder):
     with refused("FAILED_PRECONDITION", "ENROLLMENT_REVOKED"):
         confirm(client, *foreign)
     client.delete_worker(worker_id="w1")
-    passes(thunder, 6)
+    wait_for_passes(thunder, 6)
     (zone,) = client.list_zones().zones
     assert len(thunder.live()) == 3
     assert len(zone.unaccounted_ids) == 2
     assert zone.gpus == {}
 
 
-def test_a_client_revoked_from_the_console_is_noticed_but_a_damaged_list_means_nothing(
-    client, thunder
-):
+def test_a_client_is_missing_once_revoked_at_thunder_but_not_after_a_failed_list(client, thunder):
     def state():
         return next(client.iter_enrollments()).state
 
@@ -93,7 +91,7 @@ def test_a_client_revoked_from_the_console_is_noticed_but_a_damaged_list_means_n
         ]
     )
     eventually(
-        lambda: sum(bool(each["fault"]) for each in thunder.calls("list-clients")) == 6, timeout=60
+        lambda: sum(bool(call["fault"]) for call in thunder.calls("list-clients")) == 6, timeout=60
     )
     assert state() == pb.ENROLLMENT_STATE_CONFIRMED
     thunder.api("POST", f"/clients/{client_id}/revoke").raise_for_status()
@@ -103,7 +101,7 @@ def test_a_client_revoked_from_the_console_is_noticed_but_a_damaged_list_means_n
 
 
 @pytest.mark.parametrize("was_confirmed", [True, False])
-def test_an_older_redis_cuts_off_nothing_that_runs(start_broker, thunder, redis, was_confirmed):
+def test_an_older_redis_revokes_nothing_that_runs(start_broker, thunder, redis, was_confirmed):
     client = start_broker(thunder, redis_url=redis.url).client(timeout=30)
     client.register_worker(gpu_worker())
     if was_confirmed:
@@ -123,15 +121,15 @@ def test_an_older_redis_cuts_off_nothing_that_runs(start_broker, thunder, redis,
     redis.start()
     client.register_worker(gpu_worker(running=["box"]))
     assert next(client.iter_enrollments()).enrollment_token_id != created.enrollment_token_id
-    passes(thunder)
+    wait_for_passes(thunder)
     assert confirm(client, created, client_id).enrollment.member_id == client_id
-    passes(thunder)
+    wait_for_passes(thunder)
     assert thunder.live() == {client_id}
     client.delete_worker(worker_id="w1")
     eventually(lambda: not thunder.live())
 
 
-def test_a_failing_zone_or_revoke_spares_no_other_orphan(start_broker, thunder, redis):
+def test_a_failing_zone_or_revoke_does_not_block_other_orphans(start_broker, thunder, redis):
     client = start_broker(thunder, redis_url=redis.url).client(timeout=30)
     client.create_node_enrollment(machine_id="m", pool="broken")
     (broken,) = thunder.state()["zones"]
@@ -155,7 +153,7 @@ def test_a_delete_without_a_record_revokes_only_the_callers_own(start_broker, th
     bare = thunder.redeem(create(client, "bare"), hostname="bare")
     node = client.create_node_enrollment(machine_id="m", pool="default")
     thunder.redeem_node(node)
-    everyone = thunder.live()
+    all_members = thunder.live()
     redis.client.flushall()
 
     clients_token = {"enrollment_token_id": created.enrollment_token_id}
@@ -164,7 +162,7 @@ def test_a_delete_without_a_record_revokes_only_the_callers_own(start_broker, th
         client.delete_client_enrollment(worker_id="w2", sandbox_id=sandbox_id, **clients_token)
     client.delete_node_enrollment(machine_id="other", **nodes_token)
     eventually(lambda: not pending(client))
-    assert thunder.live() == everyone
+    assert thunder.live() == all_members
 
     client.delete_client_enrollment(worker_id="w1", sandbox_id="box", **clients_token)
     client.delete_node_enrollment(machine_id="m", **nodes_token)

@@ -1,4 +1,4 @@
-"""A thousand enrollments on two replicas, with a fifth of Thunder's calls failing, and SIGKILLs."""
+"""1,000 enrollments on two replicas that get SIGKILL, while a fifth of calls to Thunder fail."""
 
 import asyncio
 import random
@@ -12,86 +12,88 @@ from rewarm.client.replicas import is_the_replicas_fault
 from tests.support.processes import PLAIN_HTTP, eventually
 from tests.support.thunder import API_TOKEN, GPUS, Thunder, client_id_in, gpu_worker, pending
 
-ENROLLMENTS, AT_ONCE, KILL_EVERY, TOKEN_TTL = 1000, 50, 220, 15
+ENROLLMENTS, CONCURRENCY, KILL_EVERY, TOKEN_TTL = 1000, 50, 220, 15
 
 
 class Owners:
-    """Each sandbox or machine meets one of the fates that a real one can."""
+    """Takes each sandbox or machine through one randomly chosen scenario."""
 
     def __init__(self, clients, http):
         self.clients, self.http = clients, http
-        self.kept, self.said, self.started = set(), [], 0
+        self.kept, self.responses, self.started = set(), [], 0
 
-    async def call(self, chance, name, **fields):
+    async def call(self, rng, name, **fields):
         async def attempt():
             try:
-                response = await getattr(chance.choice(self.clients), name)(**fields)
+                response = await getattr(rng.choice(self.clients), name)(**fields)
             except Exception as error:
-                self.said.append(str(error))
+                self.responses.append(str(error))
                 raise
-            self.said.append(str(response))
+            self.responses.append(str(response))
             return response
 
         retry = tenacity.retry_if_exception(is_the_replicas_fault)
         return await tenacity.AsyncRetrying(retry=retry, wait=tenacity.wait_random(0, 0.2))(attempt)
 
     async def redeem(self, created):
-        """None if the answer is lost, though a client may have come of it."""
+        """Return the client's id, or None on a failure, after which the client may still exist."""
         headers = {"Authorization": f"Bearer {created.enrollment_token}"}
         try:
             body = {"hostname": created.display_name}
-            answer = await self.http.post(
+            response = await self.http.post(
                 "/api/v1/enrollment-tokens/enroll", headers=headers, json=body
             )
         except httpx.HTTPError:
             return None
-        return client_id_in(answer.json()["jwt"]) if answer.is_success else None
+        return client_id_in(response.json()["jwt"]) if response.is_success else None
 
-    async def sandbox(self, number, chance):
+    async def sandbox(self, number, rng):
         owner = {"worker_id": f"w{number % 5}", "sandbox_id": f"box{number}"}
-        fate = chance.choice(
+        scenario = rng.choice(
             ["kept", "released", "deleted", "replaced", "unredeemed", "unconfirmed"]
         )
-        await self.call(chance, "reserve", resources=GPUS, ttl={"seconds": 3600}, **owner)
-        client_id, wanted = None, 1 + (fate == "replaced")
+        await self.call(rng, "reserve", resources=GPUS, ttl={"seconds": 3600}, **owner)
+        client_id, wanted = None, 1 + (scenario == "replaced")
         while wanted:
-            created = await self.call(chance, "create_client_enrollment", **owner)
-            client_id = fate == "unredeemed" or await self.redeem(created)
+            created = await self.call(rng, "create_client_enrollment", **owner)
+            client_id = scenario == "unredeemed" or await self.redeem(created)
             wanted -= bool(client_id)
         token = {"enrollment_token_id": created.enrollment_token_id}
-        if not fate.startswith("un"):
-            await self.call(chance, "confirm_enrollment", client_id=client_id, **owner, **token)
-        if fate in ("kept", "replaced"):
+        if not scenario.startswith("un"):
+            await self.call(rng, "confirm_enrollment", client_id=client_id, **owner, **token)
+        if scenario in ("kept", "replaced"):
             self.kept.add(created.display_name)
-        elif fate == "deleted":
-            await self.call(chance, "delete_client_enrollment", **owner, **token)
+        elif scenario == "deleted":
+            await self.call(rng, "delete_client_enrollment", **owner, **token)
         else:
-            await self.call(chance, "release", sandbox_id=owner["sandbox_id"])
+            await self.call(rng, "release", sandbox_id=owner["sandbox_id"])
 
-    async def machine(self, number, chance):
+    async def machine(self, number, rng):
         created = await self.call(
-            chance, "create_node_enrollment", machine_id=f"m{number}", pool="default"
+            rng, "create_node_enrollment", machine_id=f"m{number}", pool="default"
         )
         headers = {"Authorization": f"Bearer {created.enrollment_token}"}
         await self.http.post(
             "/sim/node/enroll", headers=headers, data={"name": created.display_name}
         )
-        if chance.random() < 0.5:
+        if rng.random() < 0.5:
             self.kept.add(created.display_name)
         else:
-            await self.call(chance, "delete_machine", machine_id=f"m{number}")
+            await self.call(rng, "delete_machine", machine_id=f"m{number}")
 
-    async def live(self, numbers):
+    async def run(self, numbers):
         for number in numbers:
             self.started += 1
             await (self.sandbox if number % 10 else self.machine)(number, random.Random(number))
 
 
 @pytest.mark.timeout(600)
-async def test_nothing_leaks_whatever_crashes(running, start_broker, redis, tmp_path):
-    awkward = {"used_token_delete": "leaves-live", "unused_token_delete": "404-redeemable"}
+async def test_no_enrollment_or_secret_leaks_despite_faults_and_crashes(
+    running, start_broker, redis, tmp_path
+):
+    switches = {"used_token_delete": "leaves-live", "unused_token_delete": "404-redeemable"}
     faults = "--fault-rate", 0.2, "--seed", 7
-    thunder = running(Thunder(tmp_path, *faults, known_zone_name="second", **awkward))
+    thunder = running(Thunder(tmp_path, *faults, known_zone_name="second", **switches))
     flags = "--thunder-token-ttl", TOKEN_TTL, "--log-level", "debug"
     replicas = [
         start_broker(thunder, *flags, "--thunder-reap-interval", 10, redis_url=redis.url)
@@ -104,9 +106,9 @@ async def test_nothing_leaks_whatever_crashes(running, start_broker, redis, tmp_
     async with httpx.AsyncClient(
         base_url=thunder.url, limits=httpx.Limits(max_keepalive_connections=0), **PLAIN_HTTP
     ) as http:
-        owners = Owners([each.async_client(timeout=60, retry=False) for each in replicas], http)
+        owners = Owners([server.async_client(timeout=60, retry=False) for server in replicas], http)
         numbers = iter(range(ENROLLMENTS))
-        working = asyncio.gather(*(owners.live(numbers) for _ in range(AT_ONCE)))
+        working = asyncio.gather(*(owners.run(numbers) for _ in range(CONCURRENCY)))
         for kill in range(1, ENROLLMENTS // KILL_EVERY + 1):
             await asyncio.to_thread(
                 eventually,
@@ -119,21 +121,20 @@ async def test_nothing_leaks_whatever_crashes(running, start_broker, redis, tmp_
         await asyncio.gather(*(client.close() for client in owners.clients))
 
     eventually(lambda: not pending(admin), timeout=180)
-    # Tokens whose ids were lost with an answer, or with a server, can only expire.
+    # A token whose id was lost with a response or a server cannot be deleted, only expire.
     thunder.control(advance_clock=TOKEN_TTL)
     state = thunder.state()
-    live = sorted(
-        each["displayName"] for each in (*state["clients"].values(), *state["hosts"].values())
-    )
+    members = *state["clients"].values(), *state["hosts"].values()
+    live = sorted(member["displayName"] for member in members)
     assert live == sorted(owners.kept)
     assert state["redeemable"] == []
-    calls = [each for each in state["requests"] if each["route"] != "redeem-node"]
-    assert 0.15 < sum(bool(each["fault"]) for each in calls) / len(calls) < 0.25
+    calls = [call for call in state["requests"] if call["route"] != "redeem-node"]
+    assert 0.15 < sum(bool(call["fault"]) for call in calls) / len(calls) < 0.25
     assert len(live) > 250
-    outside = [
-        *owners.said,
+    exposed_text = [
+        *owners.responses,
         redis.contents().decode(),
-        *(each.log for each in (*replicas, thunder)),
+        *(process.log for process in (*replicas, thunder)),
     ]
-    outside += [str(psutil.Process(each.popen.pid).cmdline()) for each in replicas]
-    assert API_TOKEN not in "".join(outside)
+    exposed_text += [str(psutil.Process(process.popen.pid).cmdline()) for process in replicas]
+    assert API_TOKEN not in "".join(exposed_text)

@@ -1,8 +1,8 @@
-"""Sends a worker SIGKILL at an exact step, which no watcher outside could hit on a busy machine.
+"""Sends a worker SIGKILL at an exact step, which another process could not time reliably.
 
-Python imports this at its start if this folder is on PYTHONPATH. TRIPWIRE has a pattern a line,
-which must match Python's audit events in that order, such as `os.rename ('from', 'to', -1, -1)`.
-An event comes before its action, so the last one never takes place.
+Python imports this at startup if its folder is on PYTHONPATH. TRIPWIRE has one pattern on each
+line, to match Python's audit events in order, such as `os.rename ('from', 'to', -1, -1)`.
+An event precedes its action, so the last action never happens.
 """
 
 import os
@@ -10,7 +10,7 @@ import re
 import signal
 import sys
 
-# Popped, or it would be in the event of every process that is started, and match itself.
+# Remove the variable, or the patterns would match themselves in every subprocess's audit event.
 _patterns = os.environ.pop("TRIPWIRE", "").splitlines()
 
 

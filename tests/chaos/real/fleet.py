@@ -1,4 +1,4 @@
-"""Real rewarm-workers, and what the machine itself shows of their sandboxes and snapshots."""
+"""Real rewarm-workers, and their sandboxes and snapshots as /proc and the disk show them."""
 
 import contextlib
 import json
@@ -6,41 +6,41 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.chaos import stages
+from tests.chaos import deployments
 from tests.support.sandboxes import Worker
 
-# Short, since most faults last until a worker is purged.
-TERMS = "--lease-ttl", 3, "--purge-after", 3
+# The lease is short, because most faults last until a worker is purged.
+LEASE_FLAGS = "--lease-ttl", 3, "--purge-after", 3
 SHARING = ["a", "b", "c"]
 _STORES = dict.fromkeys(SHARING, "shared") | {"apart": "other", "storeless": None}
 # The command line of gVisor's kernel, which is the sandbox.
 _KERNEL = re.compile(r"\0boot\0.*?--bundle=([^\0]+)")
 
 
-class Hosts:
+class RealFleet:
     def __init__(self, folder, servers, rootfs):
         self.rootfs, self.workers = rootfs, {}
         self._folder, self._names = folder, {}
-        everyone = SimpleNamespace(address=",".join(each.address for each in servers))
+        all_replicas = SimpleNamespace(address=",".join(server.address for server in servers))
         for name, store in _STORES.items():
             flags = ["--allow-path", rootfs]
             flags += ["--snapshot-store", f"file://{folder}/stores/{store}"] if store else []
-            self.workers[name] = Worker(folder / name, everyone, name, *flags)
-        self._bundles = {each.own / "sandboxes" for each in self.workers.values()}
+            self.workers[name] = Worker(folder / name, all_replicas, name, *flags)
+        self._bundles = {worker.own / "sandboxes" for worker in self.workers.values()}
 
     @contextlib.asynccontextmanager
     async def running(self):
-        """Leaving it ends the workers, and their sandboxes."""
+        """Start the workers. On exit, stop them and their sandboxes."""
         for store in filter(None, _STORES.values()):
             (self._folder / "stores" / store).mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             for worker in self.workers.values():
                 stack.callback(lambda worker=worker: worker.popen and worker.stop())
-            await stages.start(stack, *self.workers.values())
+            await deployments.start(stack, *self.workers.values())
             yield self
 
     def launches(self):
-        """The sandbox id of each launch whose kernel is a live process. No Rewarm is asked."""
+        """Return the sandbox id of each launch whose kernel is running, without asking Rewarm."""
         found = {}
         for path in Path("/proc").glob("[0-9]*/cmdline"):
             with contextlib.suppress(OSError):
@@ -50,8 +50,8 @@ class Hosts:
         return found
 
     def stored(self):
-        """The ids of the snapshots that have files in a store, or on the worker without one."""
-        found = {each.parts[-3] for each in self._folder.glob("stores/*/default/[!.]*/b3-*/*")}
+        """Return the ids of snapshots with files in a snapshot store or on the storeless worker."""
+        found = {path.parts[-3] for path in self._folder.glob("stores/*/default/[!.]*/b3-*/*")}
         for manifest in self.workers["storeless"].own.glob("snapshots/*/manifest.json"):
             with contextlib.suppress(OSError):
                 found.add(json.loads(manifest.read_text())["snapshot_id"])
