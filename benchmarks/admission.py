@@ -12,16 +12,17 @@ from pathlib import Path
 from benchmarks.figures import Figures
 from rewarm import v1 as pb
 from rewarm._system.machine import boot_id
-from rewarm_worker import stored
-from rewarm_worker.accounts import claims
-from rewarm_worker.accounts.ledger import Ledger
-from rewarm_worker.drivers import oci
-from rewarm_worker.drivers.base import Plan, Root
+from rewarm_worker.admission import claims
+from rewarm_worker.admission.ledger import Ledger
+from rewarm_worker.daemon import open_ledger
+from rewarm_worker.driver import RootFs, SandboxConfig
+from rewarm_worker.drivers.gvisor import oci
+from rewarm_worker.system import records
 from rewarm_worker.v1 import Claim
 from tests.support.sandboxes import NEW, make_rootfs
 
 ROUNDS = 301
-HOST = claims.Room(10**6, 2**40)
+HOST = claims.Capacity(10**6, 2**40)
 QUIET = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
 
 
@@ -33,21 +34,22 @@ def _claim() -> Claim:
 
 def _filled(folder: Path, rootfs: Path, sandboxes: int, cleanup: contextlib.ExitStack) -> Ledger:
     """Started by runsc alone, since this host's own worker would rightly refuse so many."""
-    ledger = Ledger(folder)
+    ledger = open_ledger(folder)
     # An idle sandbox under systrap takes over 1% of a CPU, and 220 of them would take this host.
     runsc = [
         NEW,
         "--platform=ptrace",
-        f"--root={ledger.runsc.path}",
+        f"--root={folder / 'runsc'}",
         "--network=none",
         "--ignore-cgroups",
         "--overlay2=none",
     ]
-    spec = oci.TEMPLATES["1"](
-        pb.SandboxSpec(command=["/bin/sleep", "3600"]), Plan(Root(rootfs), {}), False
+    config = SandboxConfig(
+        folder, pb.SandboxSpec(command=["/bin/sleep", "3600"]), RootFs(rootfs), {}
     )
+    spec = oci.SPEC_BUILDERS["1"](config, False)
     for claim in (_claim() for _ in range(sandboxes)):
-        spec["annotations"] = {claims.LABEL: stored.dumps(claim)}
+        spec["annotations"] = {claims.LABEL: records.dumps(claim)}
         (folder / "config.json").write_text(json.dumps(spec))
         cleanup.callback(subprocess.run, [*runsc, "kill", claim.launch_id, "KILL"], **QUIET)
         subprocess.run(
@@ -61,7 +63,7 @@ def _microseconds(ledger: Ledger) -> float:
     decide, start = partial(claims.admit, HOST, 0, _claim()), time.perf_counter()
     intent = ledger.admit(decide)
     took = time.perf_counter() - start
-    intent.settle()
+    intent.release()
     return took * 1e6
 
 

@@ -14,9 +14,9 @@ from benchmarks.figures import Figures
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
-from rewarm_worker.drivers import oci
-from rewarm_worker.drivers.base import Plan, Root
-from rewarm_worker.probe import host, runsc, runtimes
+from rewarm_worker.driver import RootFs, SandboxConfig
+from rewarm_worker.drivers.gvisor import oci, runsc, runtimes
+from rewarm_worker.system import host
 from tests.support.sandboxes import NEW, OLD, make_rootfs
 
 MODELS = ("SandyBridge", "Haswell", "EPYC-Rome")
@@ -43,8 +43,8 @@ def _lay_out(folder: Path) -> None:
         shutil.copy(shutil.which(name), folder / name)
     shutil.copy(Path(__file__).with_suffix(".sh"), folder)
     spec = pb.SandboxSpec(command=["sh", "-c", "while :; do echo tick; sleep 0.2; done"])
-    plan = Plan(Root(Path("rootfs")), {"PATH": "/bin"})
-    (folder / "config.json").write_text(json.dumps(oci.TEMPLATES["1"](spec, plan, False)))
+    config = SandboxConfig(folder, spec, RootFs(Path("rootfs")), {"PATH": "/bin"})
+    (folder / "config.json").write_text(json.dumps(oci.SPEC_BUILDERS["1"](config, False)))
 
 
 def _kernel(folder: Path) -> Path:
@@ -92,7 +92,7 @@ def _runtimes(machine: str, cpuinfo: str) -> dict[str, Runtime]:
     found, there = {}, host.Host("x86_64", "", host.parse_cpuinfo(cpuinfo), 0, 0)
     for name in RUNTIMES:
         version, platform = name.split("-")
-        (offer,) = runtimes.gvisor(
+        (offer,) = runtimes.list_offers(
             there, [runsc.probe(Path(f"runsc-{version}"))], platform, frozenset()
         )
         found[f"{machine}:{name}"] = Runtime.from_proto(offer.runtime)

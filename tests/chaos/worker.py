@@ -5,7 +5,7 @@ import asyncio
 import rewarm
 from rewarm import v1 as pb
 from rewarm.errors import AlreadyExists, ResourceExhausted
-from rewarm_worker.accounts import claims
+from rewarm_worker.admission import claims
 from rewarm_worker.v1 import Claim
 from tests.chaos.calls import to_dict
 from tests.support.thunder import client_id_in
@@ -17,7 +17,7 @@ class Worker:
         self.running = {}
         self._client = rewarm.AsyncClient(addresses, sticky=True)
         self.registration = rewarm.Registration(self._client, request)
-        self._room = claims.Room(request.capacity.cpu_millis, request.capacity.memory_bytes)
+        self._room = claims.Capacity(request.capacity.cpu_millis, request.capacity.memory_bytes)
         self._history, self._calls, self._http = history, calls, thunder_http
         self._enrolled = {}
         history.record("worker", **to_dict(request))
@@ -45,7 +45,7 @@ class Worker:
         if reserved:
             wanted.create_time.FromJsonString(reserved["reservation"]["create_time"])
         try:
-            granted = claims.admit(self._room, 0, wanted, claims.Accounts(self.running))
+            granted = claims.admit(self._room, 0, wanted, claims.HostUsage(self.running))
         except (ResourceExhausted, AlreadyExists) as error:
             self._history.record("refusal", reason=error.reason, **fields)
             return False

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from rewarm import compat
 from rewarm.errors import SetupError
-from rewarm_worker.probe import runtimes
-from rewarm_worker.probe.host import Host, parse_cpuinfo
-from rewarm_worker.probe.runsc import Runsc
+from rewarm_worker.drivers.gvisor import runtimes
+from rewarm_worker.drivers.gvisor.runsc import Runsc
+from rewarm_worker.system.host import Host, parse_cpuinfo
 from tests.fuzz.strategies import mistyped, outcome
 from tests.support.builders import runtime
 
@@ -63,7 +63,9 @@ def test_a_mask_never_claims_what_the_host_lacks(present, spelling):
     (mask, flag), cpu = spelling, parse_cpuinfo(cpuinfo([present]))
     host = Host("x86_64", "6.1", cpu, 1000, 2**30)
     build = Runsc(Path("runsc"), "20250820", "digest", "systrap", present, True, True, True)
-    offers = outcome(SetupError, runtimes.gvisor, host, [build], None, compat.parse_features(flag))
+    offers = outcome(
+        SetupError, runtimes.list_offers, host, [build], None, compat.parse_features(flag)
+    )
     assert (offers is not None) == (mask <= present)
     if offers:
         assert compat.Runtime.from_proto(offers[0].runtime).cpu_features == mask

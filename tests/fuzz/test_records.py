@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from rewarm._host.locations import Location
 from rewarm.errors import FailedPrecondition, SetupError
 from rewarm_agent.memory import Memory
-from rewarm_worker import stored
-from rewarm_worker import v1 as records
-from rewarm_worker.accounts import claims
-from rewarm_worker.accounts.ledger import Ledger
-from rewarm_worker.sandboxes.folder import Folder
+from rewarm_worker import v1
+from rewarm_worker.admission import claims
+from rewarm_worker.daemon import open_ledger
 from rewarm_worker.snapshots import manifests
+from rewarm_worker.system import records
+from rewarm_worker.system.sandbox_dir import SandboxDir
 from tests.fuzz.strategies import ids, mistyped, outcome, tampered
 from tests.promises import states
 
@@ -29,7 +29,7 @@ def recorded(pattern):
 CLAIM, MANIFEST = recorded("intents/*.json"), recorded("manifest.json")
 amounts = st.integers(0, 2**63 - 1)
 any_claim = st.builds(
-    records.Claim,
+    v1.Claim,
     launch_id=ids,
     sandbox_id=ids,
     owner=st.text(),
@@ -44,36 +44,36 @@ def damaged(document):
 
 @given(any_claim)
 def test_a_claim_reads_back_as_it_was_and_no_torn_one_reads_at_all(claim):
-    text = stored.dumps(claim)
+    text = records.dumps(claim)
     assert claims.parse(text) == claim
     assert text.isascii(), "it must pass as a label"
     assert text.isprintable(), "it must pass as a label"
     for end in range(0, len(text), 7):
-        assert outcome(stored.Unreadable, claims.parse, text[:end]) is None
+        assert outcome(records.Unreadable, claims.parse, text[:end]) is None
 
 
 @pytest.mark.parametrize(
     ("kind", "pattern"),
     [
-        (records.Claim, "intents/*.json"),
-        (records.Manifest, "manifest.json"),
-        (records.SandboxRecord, "record.json"),
+        (v1.Claim, "intents/*.json"),
+        (v1.Manifest, "manifest.json"),
+        (v1.SandboxRecord, "record.json"),
     ],
 )
 @given(data=st.data())
 def test_a_damaged_record_is_refused_or_parsed_literally(kind, pattern, data):
     text = data.draw(damaged(recorded(pattern)))
-    if (record := outcome(stored.Unreadable, stored.loads, kind, text)) is not None:
-        assert stored.loads(kind, stored.dumps(record)) == record
+    if (record := outcome(records.Unreadable, records.loads, kind, text)) is not None:
+        assert records.loads(kind, records.dumps(record)) == record
         written = json.loads(text)
-        assert written.pop("format") in range(1, stored.FORMATS[kind.__name__] + 1)
+        assert written.pop("format") in range(1, records.FORMATS[kind.__name__] + 1)
         read = json_format.MessageToDict(record, preserving_proto_field_name=True)
         assert_no_object_is_made_up(read, written)
 
 
 @pytest.mark.parametrize("slip", [{"resources": ""}, {"resources": []}, {"format": 0}])
 def test_what_protobuf_alone_would_accept(slip):
-    with pytest.raises(stored.Unreadable, match="is damaged"):
+    with pytest.raises(records.Unreadable, match="is damaged"):
         claims.parse(json.dumps(CLAIM | slip))
 
 
@@ -91,16 +91,18 @@ def assert_no_object_is_made_up(read, written):
 @given(damaged(CLAIM).map(str.encode) | st.binary())
 @example(b"[" * 100_000)
 def test_whatever_lies_in_the_ledger_counts_or_stops_admission(content):
-    host = claims.Room(4000, 2**33)
+    host = claims.Capacity(4000, 2**33)
     with tempfile.TemporaryDirectory() as folder:
-        ledger = Ledger(Path(folder))
+        ledger = open_ledger(Path(folder))
         intent = ledger.admit(lambda _: claims.parse(json.dumps(CLAIM)))
         (path,) = Path(folder).glob("intents/*")
         path.write_bytes(content)
         accounts = ledger.read()
-        intent.settle()
-    left = claims.free(host, accounts)
-    assert len(accounts.claims) == 1 or (str(path) in accounts.trouble and left == claims.Room())
+        intent.release()
+    left = claims.free_capacity(host, accounts)
+    assert len(accounts.claims) == 1 or (
+        str(path) in accounts.problem and left == claims.Capacity()
+    )
     assert left.cpu_millis <= host.cpu_millis
     assert left.memory_bytes <= host.memory_bytes
 
@@ -134,7 +136,7 @@ def test_a_manifest_is_accepted_only_under_its_own_digest(text):
 @given(st.dictionaries(ids, st.text(st.characters(codec="utf-8", exclude_characters="\0"))))
 def test_a_sandboxs_env_round_trips(env):
     with tempfile.TemporaryDirectory() as path:
-        (folder := Folder(Path(path), records.SandboxRecord())).save_env(env)
+        (folder := SandboxDir(Path(path), v1.SandboxRecord())).save_env(env)
         assert folder.env == env
 
 

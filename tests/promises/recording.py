@@ -16,8 +16,8 @@ import tempfile
 from pathlib import Path
 
 import rewarm
-from rewarm_worker.snapshots.store import Store
-from rewarm_worker.snapshots.uploads import Note
+from rewarm_worker.snapshots.object_store import ObjectStore
+from rewarm_worker.snapshots.uploads import UploadEntry
 from rewarm_worker.v1 import Upload
 from tests.promises import seed, states
 from tests.promises.states import HOST
@@ -107,7 +107,7 @@ def _record_host(state, start):
         _run_sandboxes(server.client(), rootfs, silent_registry)
         worker.kill()
     # A worker that dies early in a checkpoint leaves such a record of its upload.
-    note = Note(Store(f"file://{HOST}/store"), "default", "w1", "0" * 16)
+    note = UploadEntry(ObjectStore(f"file://{HOST}/store"), "default", "w1", "0" * 16)
     asyncio.run(note.write(Upload(tree_digest=f"b3-{'0' * 32}")))
     for part in ("agent", "ledger", "store", "worker/data"):
         shutil.copytree(HOST / part, state / "host" / part, ignore=_EXCLUDED)

@@ -18,12 +18,12 @@ from rewarm_server.fleet import keys
 from rewarm_server.snapshots import entries
 from rewarm_server.store import base, redis
 from rewarm_server.store.sqlite import SqliteStore
-from rewarm_worker import stored
-from rewarm_worker import v1 as records
-from rewarm_worker.accounts import claims
-from rewarm_worker.accounts.ledger import Ledger
-from rewarm_worker.drivers import trees
-from rewarm_worker.sandboxes.folder import Folder
+from rewarm_worker.system import records
+from rewarm_worker import v1
+from rewarm_worker.admission import claims
+from rewarm_worker.daemon import open_ledger
+from rewarm_worker.images import trees
+from rewarm_worker.system.sandbox_dir import SandboxDir
 from rewarm_worker.snapshots import manifests
 from tests.promises import states
 from tests.promises.newer_format import REFUSAL, raise_format, raise_format_of_files
@@ -35,14 +35,14 @@ RECORD_AGAIN = "record a new state: see docs/compatibility.md#changing-a-format"
 
 def test_an_engine_record_is_read(state):
     (engine,) = state.glob("host/ledger/engines/*")
-    assert stored.loads(records.Engine, engine.read_bytes()).path.endswith("/podman")
+    assert records.loads(v1.Engine, engine.read_bytes()).path.endswith("/podman")
 
 
 def test_the_ledger_counts_an_intent_only_while_it_is_locked(state, tmp_path):
     folder = shutil.copytree(state / "host/ledger", tmp_path / "ledger")
     shutil.rmtree(folder / "engines")
-    ledger, (intent,) = Ledger(folder), folder.glob("intents/*")
-    assert ledger.read() == claims.Accounts()
+    ledger, (intent,) = open_ledger(folder), folder.glob("intents/*")
+    assert ledger.read() == claims.HostUsage()
     with intent.open() as stream:
         fcntl.flock(stream, fcntl.LOCK_EX)
         (claim,) = ledger.read().claims.values()
@@ -52,7 +52,7 @@ def test_the_ledger_counts_an_intent_only_while_it_is_locked(state, tmp_path):
 
 def test_sandbox_records_are_read(state):
     """A real worker would drop these as too old, or as another machine's."""
-    folders = map(Folder.load, state.glob("host/worker/data/workers/*/sandboxes/*"))
+    folders = map(SandboxDir.load, state.glob("host/worker/data/workers/*/sandboxes/*"))
     by_id = {folder.record.sandbox.sandbox_id: folder for folder in folders}
     job, web = by_id["job"].record, by_id["web"]
     assert job.sandbox.exit_code == 3
@@ -64,7 +64,7 @@ def test_sandbox_records_are_read(state):
 
 def test_a_workers_identity_is_read(state):
     (identity,) = state.glob("host/worker/data/workers/*/identity.json")
-    assert stored.loads(records.Identity, identity.read_bytes()).port
+    assert records.loads(v1.Identity, identity.read_bytes()).port
 
 
 def test_the_digest_of_a_rootfs_never_changes(tmp_path):
@@ -94,8 +94,8 @@ def test_the_newest_state_has_todays_formats():
     }
     assert recorded == {
         "store": base.FORMAT,
-        "host dir": stored.HOST_LAYOUT,
-        "worker": stored.WORKER_LAYOUT,
+        "host dir": records.HOST_LAYOUT,
+        "worker": records.WORKER_LAYOUT,
         "agent": memory.FORMAT,
     }, RECORD_AGAIN
 
@@ -141,22 +141,22 @@ def test_the_newest_state_has_every_kind_of_worker_record():
         "SandboxRecord": "record.json",
         "Upload": ".uploads/*/*",
     }
-    messages = records.Claim.DESCRIPTOR.file.message_types_by_name
+    messages = v1.Claim.DESCRIPTOR.file.message_types_by_name
     versioned = {name for name, message in messages.items() if "format" in message.fields_by_name}
     assert examples.keys() == versioned
     written = {
         name: max(json.loads(path.read_text())["format"] for path in NEWEST.rglob(pattern))
         for name, pattern in examples.items()
     }
-    assert written == stored.FORMATS, RECORD_AGAIN
+    assert written == records.FORMATS, RECORD_AGAIN
 
 
 @pytest.mark.parametrize("pattern", ["intents/*", "engines/*"])
 def test_the_ledger_admits_nothing_beside_a_newer_record(host, pattern):
-    ledger, is_unchanged = Ledger(host / "ledger"), raise_format_of_files(host / "ledger", pattern)
+    ledger, is_unchanged = open_ledger(host / "ledger"), raise_format_of_files(host / "ledger", pattern)
 
     def refuse(accounts):
-        raise FailedPrecondition("HOST_UNFIT", accounts.trouble)
+        raise FailedPrecondition("HOST_UNFIT", accounts.problem)
 
     with pytest.raises(FailedPrecondition, match=REFUSAL):
         ledger.admit(refuse)

@@ -33,15 +33,15 @@ def make_rootfs(folder, busybox):
     return folder
 
 
-def _podman_run_folder(folder):
+def podman_run_folder(folder):
     """podman takes at most 50 characters for it."""
     return Path(tempfile.gettempdir(), f"rewarm-{zlib.crc32(bytes(folder)):x}")
 
 
-def _own_podman(folder):
+def own_podman(folder):
     """The machine's own images and containers stay out of it. vfs leaves no mounts."""
     folder.mkdir(parents=True, exist_ok=True)
-    run = _podman_run_folder(folder)
+    run = podman_run_folder(folder)
     storage = f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/podman"\nrunroot = "{run}"\n'
     engine = f'[engine]\ntmp_dir = "{run}/tmp"\nlock_type = "file"\nevents_logger = "none"\n'
     engine += 'cgroup_manager = "cgroupfs"\n'
@@ -67,7 +67,7 @@ class Worker(Process):
         self.prefix = list(map(str, prefix))
         command = [*prefix, BIN / "rewarm-worker", "--server", server.address]
         command += ["--worker-id", worker_id, "--data-dir", folder / "data", *flags]
-        own = {"REWARM_SANDBOX_CLASS": "gvisor"} | _own_podman(folder.parent)
+        own = {"REWARM_SANDBOX_CLASS": "gvisor"} | own_podman(folder.parent)
         super().__init__(command, folder, "worker", own | (env or {}))
         self.host_dir = Path(self.env["REWARM_HOST_DIR"])
 
@@ -129,7 +129,7 @@ class Worker(Process):
             return not (processes or groups)
 
         eventually(is_clear)
-        shutil.rmtree(_podman_run_folder(self.folder.parent), ignore_errors=True)
+        shutil.rmtree(podman_run_folder(self.folder.parent), ignore_errors=True)
         return status
 
 

@@ -1,4 +1,4 @@
-"""The worker's parts, put together."""
+"""Wires the worker's parts together. This is the only module that names the drivers."""
 
 import asyncio
 import contextlib
@@ -18,28 +18,35 @@ from rewarm._system import files, locks, tasks
 from rewarm._system.machine import host_id
 from rewarm._values import labels, units
 from rewarm._values.addresses import Address
-from rewarm_worker import stored
-from rewarm_worker.accounts.claims import Room
-from rewarm_worker.accounts.ledger import Ledger
-from rewarm_worker.disk import Disk
-from rewarm_worker.gpus.thunder import Thunder
+from rewarm.errors import SetupError
+from rewarm_worker.admission.claims import Capacity
+from rewarm_worker.admission.ledger import Ledger
+from rewarm_worker.api.handlers import HostService
+from rewarm_worker.api.reporter import Reporter
+from rewarm_worker.api.restorable import RestorableRuntimes
+from rewarm_worker.api.server import HostServer
+from rewarm_worker.driver import Driver
+from rewarm_worker.drivers import microvm
+from rewarm_worker.drivers.container.driver import ContainerDriver
+from rewarm_worker.drivers.container.engine import EngineInventory
+from rewarm_worker.drivers.gvisor.driver import GvisorDriver
+from rewarm_worker.drivers.gvisor.inventory import RunscRoot
+from rewarm_worker.gpus import physical, thunder_files
+from rewarm_worker.gpus.thunder import ThunderGpus
+from rewarm_worker.images.cache import ImageCache
 from rewarm_worker.network import Network
-from rewarm_worker.port import Port
-from rewarm_worker.probe import equipment, host
-from rewarm_worker.probe.builds import BuildCopies
-from rewarm_worker.probe.host import Host
-from rewarm_worker.reporter import Reporter
-from rewarm_worker.restorable import RestorableRuntimes
-from rewarm_worker.sandboxes.paths import AllowedPaths
-from rewarm_worker.sandboxes.roster import Roster
-from rewarm_worker.sandboxes.works import Works
-from rewarm_worker.service import Service
+from rewarm_worker.sandboxes.allowed_paths import AllowedPaths
+from rewarm_worker.sandboxes.context import WorkerContext
+from rewarm_worker.sandboxes.manager import SandboxManager
 from rewarm_worker.settings import Settings
 from rewarm_worker.snapshots.gc import SnapshotGc
-from rewarm_worker.snapshots.holders import Holders
-from rewarm_worker.snapshots.library import Library
-from rewarm_worker.snapshots.store import Store
-from rewarm_worker.snapshots.uploads import Uploads
+from rewarm_worker.snapshots.holders import HolderUpdater
+from rewarm_worker.snapshots.manager import SnapshotManager
+from rewarm_worker.snapshots.object_store import ObjectStore
+from rewarm_worker.snapshots.uploads import UploadTracker
+from rewarm_worker.system import records
+from rewarm_worker.system.disk import Disk
+from rewarm_worker.system.host import Host, instance_id, probe_host
 
 log = structlog.get_logger()
 
@@ -49,149 +56,181 @@ _THREADS = 256
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
     settings.check()
-    machine = host.probe()
+    host = probe_host()
     data_dir = files.make_data_dir(settings.data_dir or files.state_dir() / "worker")
-    request = _registration(settings, machine, data_dir)
+    request = _base_request(settings, host, data_dir)
     async with AsyncClient(settings.server, **settings.options()) as client:
         if settings.sandbox_class == "microvm":
-            request.default_runtime.CopyFrom(equipment.microvm(settings, machine).runtime)
+            request.default_runtime.CopyFrom(microvm.probe_runtime(settings, host))
+            _add_attributes(request.default_runtime, settings)
             await tasks.until_set(stop, Registration(client, request).run())
             return
         _prepare_process()
-        with _own_folder(data_dir, request.worker_id) as folder:
+        with _lock_worker_dir(data_dir, request.worker_id) as folder:
             while not stop.is_set():
-                await tasks.until_set(stop, _host(settings, machine, folder, copy(request), client))
+                worker = _run_worker(settings, host, folder, copy(request), client)
+                await tasks.until_set(stop, worker)
 
 
-def _registration(settings: Settings, machine: Host, data_dir: Path) -> pb.RegisterWorkerRequest:
-    cpu_millis, memory_bytes = settings.allocatable(machine.cpu_millis, machine.memory_bytes)
+def _base_request(settings: Settings, host: Host, data_dir: Path) -> pb.RegisterWorkerRequest:
+    cpu_millis, memory_bytes = settings.allocatable(host.cpu_millis, host.memory_bytes)
     return pb.RegisterWorkerRequest(
         worker_id=host_id() if settings.worker_id is None else settings.worker_id,
         machine_id=settings.machine_id or host_id(),
-        instance_id=host.instance_id(data_dir),
+        instance_id=instance_id(data_dir),
         pool=settings.pool,
         sandbox_class=settings.sandbox_class,
-        labels={labels.CPU_MODEL: machine.cpu.name} | units.parse_pairs("--label", settings.label),
+        labels={labels.CPU_MODEL: host.cpu.name} | units.parse_pairs("--label", settings.label),
         capacity=pb.Capacity(
             cpu_millis=cpu_millis, memory_bytes=memory_bytes, max_sandboxes=settings.max_sandboxes
         ),
     )
 
 
-async def _host(
+def open_ledger(host_dir: Path) -> Ledger:
+    """Open the ledger with every driver's inventory, since workers of all classes share a host."""
+    return Ledger(host_dir, [RunscRoot, EngineInventory])
+
+
+async def open_driver(
+    settings: Settings, host: Host, folder: Path, host_dir: Path, disk: Disk, images: ImageCache
+) -> Driver:
+    if settings.sandbox_class == "gvisor":
+        return GvisorDriver(settings, host, folder, host_dir, images)
+    return await ContainerDriver.open(settings, host, folder, host_dir, disk)
+
+
+async def _run_worker(
     settings: Settings,
-    machine: Host,
+    host: Host,
     folder: Path,
     request: pb.RegisterWorkerRequest,
     client: AsyncClient,
 ) -> None:
-    """Run sandboxes, until cancelled. It returns only to be started anew."""
+    """Run sandboxes until cancelled. Return if the worker must be set up again."""
     default_host_dir = files.state_dir() / "host" if os.geteuid() else Path("/run/rewarm")
-    ledger = Ledger(settings.host_dir or default_host_dir)
-    store = Store(settings.snapshot_store) if settings.snapshot_store else None
+    ledger = open_ledger(settings.host_dir or default_host_dir)
+    store = ObjectStore(settings.snapshot_store) if settings.snapshot_store else None
     if store:
         store.identify(folder)
     private = [folder, ledger.folder, *([store.folder] if store and store.folder else [])]
-    paths = AllowedPaths(settings.allow_path, private)
-    port = Port(Address.parse(settings.listen), folder, request.instance_id)
-    advertised = settings.advertised(port.address)
-    network = Network(settings, port.address)
-    holders = Holders(client, request.worker_id)
+    allowed_paths = AllowedPaths(settings.allow_path, private)
+    server = HostServer(Address.parse(settings.listen), folder, request.instance_id)
+    network = Network(settings, server.address)
+    holders = HolderUpdater(client, request.worker_id)
     disk = Disk(folder)
-    library = Library(folder, store, settings.snapshot_cache_size, disk, holders.announce)
-    found = await equipment.equip(settings, machine, ledger, folder, disk)
-    # A trial that has failed on a full disk says nothing, so it is repeated once there is room.
-    was_full = disk.trouble if found.verdict.cannot_restore else ""
-    thunder_files = await equipment.thunder(settings, folder)
+    snapshots = SnapshotManager(folder, store, settings.snapshot_cache_size, disk, holders.update)
+    images = ImageCache(folder / "images", settings.image_cache_size, disk)
+    driver = await open_driver(settings, host, folder, ledger.folder, disk, images)
+    fingerprint = await driver.fingerprint()
+    for offer in fingerprint.all_offers:
+        _add_attributes(offer.runtime, settings)
+    if fingerprint.why_cannot_restore:
+        log.warning("taking cold starts only", reason=fingerprint.why_cannot_restore)
+    # A self-test that failed on a full disk proves nothing, so it is repeated once there is space.
+    disk_problem = disk.problem if fingerprint.why_cannot_restore else ""
+    gpus = physical.find_devices()
+    if gpus.ids and driver.capabilities.why_no_gpus:
+        log.warning("offering no GPUs", reason=driver.capabilities.why_no_gpus)
+        gpus = physical.GpuDevices()
+    thunder_mounts = await thunder_files.prepare(settings, folder)
 
     request.MergeFrom(
         pb.RegisterWorkerRequest(
-            default_runtime=found.offers[0].runtime,
+            default_runtime=fingerprint.offers[0].runtime,
             capacity=pb.Capacity(
-                gpu_count=len(found.cards.ids),
-                gpu_type=found.cards.model,
-                gpu_virtualized=bool(thunder_files),
+                gpu_count=len(gpus.ids), gpu_type=gpus.model, gpu_virtualized=bool(thunder_mounts)
             ),
-            address=str(advertised),
-            host_access=port.access(),
+            address=str(settings.advertised(server.address)),
+            host_access=server.access(),
             capabilities=[DELETION_MARKERS, EGRESS, PROCESS_LIMITS, SHARED_MOUNTS],
-            snapshot_formats=range(1, stored.FORMATS["Manifest"] + 1),
+            snapshot_formats=range(1, records.FORMATS["Manifest"] + 1),
         )
     )
-    request.host_access.MergeFrom(
-        pb.HostAccess(
-            snapshot_store=library.store_url,
-            snapshot_store_id=store.id if store else "",
-            local_store_id=library.own_store.id,
-            allowed_paths=paths.names,
-        )
-    )
-    if found.verdict.cannot_restore:
-        log.warning("taking cold starts only", reason=found.verdict.cannot_restore)
-    registration, capacity = Registration(client, request), request.capacity
-    works = Works(
+    request.host_access.snapshot_store = snapshots.store_url
+    request.host_access.snapshot_store_id = store.id if store else ""
+    request.host_access.local_store_id = snapshots.local_store.id
+    request.host_access.allowed_paths[:] = allowed_paths.names
+    context = WorkerContext(
         worker_id=request.worker_id,
         server=settings.server,
         client=client,
-        folder=files.make_data_dir(folder / "sandboxes"),
-        room=Room(capacity.cpu_millis, capacity.memory_bytes, found.cards.ids),
+        registration=Registration(client, request),
+        sandboxes_dir=files.make_data_dir(folder / "sandboxes"),
+        capacity=Capacity(request.capacity.cpu_millis, request.capacity.memory_bytes, gpus.ids),
         max_sandboxes=settings.max_sandboxes,
         ledger=ledger,
         disk=disk,
-        offers=[*found.offers, *found.earlier],
-        driver=found.driver,
-        cannot_restore=found.verdict.cannot_restore,
-        paths=paths,
+        driver=driver,
+        fingerprint=fingerprint,
+        images=images,
+        allowed_paths=allowed_paths,
         network=network,
-        library=library,
-        uploads=Uploads(library, client, request.worker_id),
-        thunder=Thunder(client, request.worker_id, thunder_files),
-        changed=lambda: reporter.changed(),
-        reported=lambda: reporter.reported(),
+        snapshots=snapshots,
+        uploads=UploadTracker(snapshots, client, request.worker_id),
+        thunder=ThunderGpus(client, request.worker_id, thunder_mounts),
     )
-    roster = Roster(works)
-    disk.add_source(roster.evictable_logs)
-    reporter: Reporter = Reporter(works, roster, registration, was_full or found.verdict.cannot_run)
-    restorable = RestorableRuntimes(works, roster, registration, found, BuildCopies(folder))
-    snapshot_gc = SnapshotGc(library, works.uploads, client)
+    await _run_loops(context, server, holders, disk_problem)
+
+
+async def _run_loops(
+    context: WorkerContext, server: HostServer, holders: HolderUpdater, disk_problem: str
+) -> None:
+    """Adopt the existing sandboxes, and then serve calls and run the background loops."""
+    manager = SandboxManager(context)
+    context.disk.add_source(manager.evictable_logs)
+    reporter = Reporter(context, manager, disk_problem or context.fingerprint.why_cannot_run)
+    restorable = RestorableRuntimes(context, manager)
+    gc = SnapshotGc(context.snapshots, context.uploads, context.client)
     try:
-        # Before the first registration, so that a busy worker never looks free.
-        roster.adopt_all()
-        await reporter.look()
+        # Adopt before the first registration, so that a busy worker never looks free.
+        manager.adopt_all()
+        await reporter.poll_ledger()
         await restorable.report()
-        async with port.serving(Service(works, roster, snapshot_gc)):
+        async with server.serving(HostService(context, manager, reporter, gc)):
             await tasks.first_of(
-                registration.run(),
+                context.registration.run(),
                 holders.run(),
-                network.watch([each.folder for each in roster.living()]),
-                reporter.watch_host(),
+                context.network.watch([sandbox.folder for sandbox in manager.admitted()]),
+                reporter.watch_ledger(),
                 reporter.watch_sandboxes(),
                 restorable.run(),
-                disk.watch(),
-                snapshot_gc.run(registration.registered),
-                *([_has_room(disk)] if was_full else []),
+                context.disk.watch(),
+                gc.run(context.registration.registered),
+                *([_wait_for_space(context.disk)] if disk_problem else []),
             )
     finally:
-        await roster.let_go()
+        await manager.detach()
 
 
-async def _has_room(disk: Disk) -> None:
-    while disk.trouble:  # noqa: ASYNC110
+def _add_attributes(runtime: pb.SandboxRuntime, settings: Settings) -> None:
+    """Add each --attribute. An operator may narrow what matches, but not override a probe."""
+    probed = {entry.key for entry in runtime.compat_version.attributes}
+    for key, value in units.parse_pairs("--attribute", settings.attribute).items():
+        if key in probed:
+            raise SetupError(f"--attribute cannot set {key}, which the worker finds out itself")
+        if not value:
+            raise SetupError(f"--attribute {key} needs a value")
+        runtime.compat_version.attributes.add(key=key, value=value)
+
+
+async def _wait_for_space(disk: Disk) -> None:
+    while disk.problem:  # noqa: ASYNC110
         await asyncio.sleep(1)
 
 
 def _prepare_process() -> None:
-    # Nearly every file that it writes can hold a secret.
+    # Nearly every file that the worker writes can hold a secret.
     os.umask(0o077)
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
 
 
 @contextlib.contextmanager
-def _own_folder(data_dir: Path, worker_id: str) -> Iterator[Path]:
-    """Two processes under one id would each take the other's sandboxes for their own."""
+def _lock_worker_dir(data_dir: Path, worker_id: str) -> Iterator[Path]:
+    """Lock the worker's folder: two processes with one id would adopt each other's sandboxes."""
     folder = files.make_data_dir(data_dir / "workers" / worker_id)
     with locks.held(folder / "worker.lock", f"another worker with this id is using {data_dir}"):
-        stored.stamp(folder, stored.WORKER_LAYOUT)
+        records.ensure_layout(folder, records.WORKER_LAYOUT)
         yield folder

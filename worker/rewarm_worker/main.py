@@ -16,9 +16,9 @@ def run(*, settings: Settings) -> None:
     $ rewarm-worker --sandbox-class gvisor --token-file worker.token
     $ rewarm-worker --sandbox-class gvisor --runsc ./new --restorable-runsc ./old
     """
-    # Children exec at once, so gRPC need not stop its threads for each.
+    # Child processes exec at once, so gRPC need not stop its threads for each fork.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    # Only now, so that --help need not wait for them.
+    # These are imported late, so that --help stays fast.
     from rewarm._app import logs
     from rewarm._system import tasks
     from rewarm_worker.daemon import serve

@@ -93,16 +93,6 @@ async def test_a_task_that_outlives_its_call_loses_the_id():
         assert await ask() == ""
 
 
-async def test_a_task_with_errands_works_for_whoever_waits_for_it():
-    errands = request_ids.Errands()
-    async with long_lived(errands.start) as ask:
-        with serving("checkpoint"), errands.for_this_call():
-            with serving("stop"), errands.for_this_call():
-                assert await ask() == "stop"
-            assert await ask() == "checkpoint"
-        assert await ask() == ""
-
-
 def test_a_flood_of_one_failure_is_rate_limited_and_hides_no_other():
     failure_log, limit = failures.FailureLog(), failures.MAX_LINES_PER_SECOND
     with capture_logs() as lines:

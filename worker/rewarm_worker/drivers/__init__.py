@@ -1,1 +1,1 @@
-"""Running a sandbox: one small interface, over runsc and over podman or Docker."""
+"""The drivers. Each runs one class of sandbox, behind the interface in `rewarm_worker.driver`."""

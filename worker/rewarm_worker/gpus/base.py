@@ -1,21 +1,21 @@
-"""What a sandbox's life needs of a kind of GPU."""
+"""The interface to a kind of GPU."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from rewarm_worker.drivers.base import Bind
-from rewarm_worker.sandboxes.folder import Folder
+from rewarm_worker.driver import BindMount
+from rewarm_worker.system.sandbox_dir import SandboxDir
 
 
-class Attachment(NamedTuple):
+class GpuAttachment(NamedTuple):
     env: Mapping[str, str]
     """It overrules the image's and the request's."""
-    binds: Sequence[Bind] = ()
+    binds: Sequence[BindMount] = ()
 
 
-class Gpus(Protocol):
-    async def attach(self, folder: Folder, env: Mapping[str, str]) -> Attachment:
+class GpuProvider(Protocol):
+    async def attach(self, folder: SandboxDir, env: Mapping[str, str]) -> GpuAttachment:
         """Before the sandbox is created. `env` is what it would have otherwise."""
 
-    async def release(self, folder: Folder) -> None:
+    async def release(self, folder: SandboxDir) -> None:
         """However far `attach` came. It raises if it must be tried again."""

@@ -6,29 +6,29 @@ from typing import NamedTuple
 import pynvml
 import structlog
 
-from rewarm_worker.gpus.base import Attachment
-from rewarm_worker.sandboxes.folder import Folder
+from rewarm_worker.gpus.base import GpuAttachment
+from rewarm_worker.system.sandbox_dir import SandboxDir
 
 log = structlog.get_logger()
 
 
-class Cards(NamedTuple):
+class GpuDevices(NamedTuple):
     model: str = ""
     ids: tuple[str, ...] = ()
 
 
-class Physical:
-    async def attach(self, folder: Folder, env: Mapping[str, str]) -> Attachment:
+class PhysicalGpus:
+    async def attach(self, folder: SandboxDir, env: Mapping[str, str]) -> GpuAttachment:
         """CUDA images ask for all GPUs, and NVIDIA's runtime would give them."""
         if own := folder.record.claim.gpu_ids:
-            return Attachment({"NVIDIA_VISIBLE_DEVICES": ",".join(own)})
-        return Attachment({"NVIDIA_VISIBLE_DEVICES": "void", "CUDA_VISIBLE_DEVICES": ""})
+            return GpuAttachment({"NVIDIA_VISIBLE_DEVICES": ",".join(own)})
+        return GpuAttachment({"NVIDIA_VISIBLE_DEVICES": "void", "CUDA_VISIBLE_DEVICES": ""})
 
-    async def release(self, folder: Folder) -> None:
+    async def release(self, folder: SandboxDir) -> None:
         """They are free once no claim names them."""
 
 
-def find_cards() -> Cards:
+def find_devices() -> GpuDevices:
     """A worker has one gpu_type, so of several models it offers the commonest."""
     by_name: dict[str, list[str]] = {}
     try:
@@ -41,11 +41,11 @@ def find_cards() -> Cards:
     except pynvml.NVMLError as error:
         if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             log.warning("offering no GPUs, since NVML fails", error=str(error))
-        return Cards()
+        return GpuDevices()
     name = max(by_name, key=lambda each: len(by_name[each]), default="")
     if len(by_name) > 1:
         log.warning("offering one model of GPU only", offered=name, found=sorted(by_name))
-    return Cards(model_name(name), tuple(by_name.get(name, ())))
+    return GpuDevices(model_name(name), tuple(by_name.get(name, ())))
 
 
 def model_name(name: str) -> str:

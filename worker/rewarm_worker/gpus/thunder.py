@@ -14,11 +14,11 @@ from rewarm import AsyncClient
 from rewarm import v1 as pb
 from rewarm._system.downloads import http_client
 from rewarm.errors import FailedPrecondition, RewarmError, Unavailable
-from rewarm_worker import stored
-from rewarm_worker.drivers.base import Bind
+from rewarm_worker.driver import BindMount
 from rewarm_worker.gpus import thunder_files
-from rewarm_worker.gpus.base import Attachment
-from rewarm_worker.sandboxes.folder import Folder
+from rewarm_worker.gpus.base import GpuAttachment
+from rewarm_worker.system import records
+from rewarm_worker.system.sandbox_dir import SandboxDir
 
 log = structlog.get_logger()
 
@@ -27,14 +27,14 @@ _TELEMETRY = "https://telemetry.thundercompute.com:2096"
 _MINT_SECONDS, _REDEEM_SECONDS, _CALL_SECONDS, _PATIENCE_SECONDS = 40, 15, 5, 90
 
 
-class Thunder:
-    def __init__(self, client: AsyncClient, worker_id: str, files: Sequence[Bind]) -> None:
+class ThunderGpus:
+    def __init__(self, client: AsyncClient, worker_id: str, files: Sequence[BindMount]) -> None:
         """Without `files` it attaches nothing, but still looks after what was attached before."""
         self._client = client
         self._worker_id = worker_id
         self._files = files
 
-    async def attach(self, folder: Folder, env: Mapping[str, str]) -> Attachment:
+    async def attach(self, folder: SandboxDir, env: Mapping[str, str]) -> GpuAttachment:
         if not self._files:
             raise FailedPrecondition("HOST_UNFIT", "the worker lacks the files for virtual GPUs")
         try:
@@ -47,15 +47,15 @@ class Thunder:
             await self.confirm(folder)
         except RewarmError as error:
             raise FailedPrecondition("GPU_SETUP_FAILED", f"no virtual GPUs: {error}") from None
-        stored.replace(path := folder.path / "thunder.json", json.dumps(config).encode())
+        records.replace(path := folder.path / "thunder.json", json.dumps(config).encode())
         # For whichever user the image runs as. On the host, the folder keeps it private.
         path.chmod(0o644)
-        binds = [*self._files, Bind(path, _CONFIG)]
+        binds = [*self._files, BindMount(path, _CONFIG)]
         if _AUTHORITIES.is_file():
-            binds.append(Bind(_AUTHORITIES, "/etc/thunder/ca-certificates.crt"))
-        return Attachment(environment(env), binds)
+            binds.append(BindMount(_AUTHORITIES, "/etc/thunder/ca-certificates.crt"))
+        return GpuAttachment(environment(env), binds)
 
-    async def confirm(self, folder: Folder) -> None:
+    async def confirm(self, folder: SandboxDir) -> None:
         """After each registration too, which rebuilds the record if the store has lost it."""
         await self._client.with_options(timeout=_MINT_SECONDS).confirm_enrollment(
             worker_id=self._worker_id,
@@ -64,7 +64,7 @@ class Thunder:
             client_id=folder.record.client_id,
         )
 
-    async def release(self, folder: Folder) -> None:
+    async def release(self, folder: SandboxDir) -> None:
         """Once the control plane has written the revocation down, it is that one's to finish."""
         if token_id := folder.record.enrollment_token_id:
             await self._client.with_options(
@@ -76,7 +76,7 @@ class Thunder:
             )
             folder.record.enrollment_token_id = folder.record.client_id = ""
 
-    async def _enroll(self, folder: Folder) -> dict[str, object]:
+    async def _enroll(self, folder: SandboxDir) -> dict[str, object]:
         """Each attempt has a token of its own: a lost answer has spent the last one."""
         record = folder.record
         minted = await self._client.with_options(

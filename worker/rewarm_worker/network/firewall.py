@@ -22,9 +22,9 @@ import structlog
 
 from rewarm._system import commands
 from rewarm.errors import FailedPrecondition
-from rewarm_worker import stored
 from rewarm_worker.network import forwarding, netlink, ruleset
 from rewarm_worker.network.ruleset import VETH_PREFIX, Policy
+from rewarm_worker.system import records
 
 log = structlog.get_logger()
 
@@ -74,12 +74,12 @@ class Firewall:
             forwarding.change(forwarding.read(switches), forwarding.OURS, forwarding.OFF)
             script, switches = list(ruleset.DELETE_TABLE), _switches()
         elif is_intact and known.isdisjoint(added) and len(gone) == len(known - veths):
-            script = [line for each in gone.items() for line in ruleset.removal(*each)]
-            script += [line for each in added.items() for line in ruleset.addition(*each)]
+            script = [line for each in gone.items() for line in ruleset.remove_sandbox(*each)]
+            script += [line for each in added.items() for line in ruleset.add_sandbox(*each)]
         else:
-            script = list(ruleset.whole(self._policies(known & veths) | added, switches))
+            script = list(ruleset.replace_table(self._policies(known & veths) | added, switches))
             log.info("writing the firewall's table anew", sandboxes=len(veths))
-        await run(["nft", "-f", "-"], *script)
+        await run_batch(["nft", "-f", "-"], *script)
         for veth in known - veths:
             (self._folder / veth).unlink()
         for veth, policy in added.items():
@@ -107,7 +107,7 @@ class Firewall:
         return None
 
     def _save(self, name: str, value: object) -> None:
-        stored.replace(self._folder / name, json.dumps(value).encode())
+        records.replace(self._folder / name, json.dumps(value).encode())
 
     @contextlib.asynccontextmanager
     async def _locked(self) -> AsyncIterator[None]:
@@ -136,7 +136,7 @@ def _switches() -> dict[str, str]:
     return forwarding.read(["default", *names])
 
 
-async def run(command: list[str], *lines: str) -> None:
+async def run_batch(command: list[str], *lines: str) -> None:
     outcome = await commands.run(command, COMMAND_SECONDS, stdin="\n".join([*lines, ""]))
     if problem := outcome.problem(command[0]):
         raise unavailable(problem)

@@ -19,10 +19,10 @@ from rewarm._system import commands
 from rewarm._values.addresses import Address
 from rewarm.errors import RewarmError, SetupError
 from rewarm_worker.network import egress, forwarding
-from rewarm_worker.network.firewall import COMMAND_SECONDS, Firewall, run, unavailable
+from rewarm_worker.network.firewall import COMMAND_SECONDS, Firewall, run_batch, unavailable
 from rewarm_worker.network.ruleset import VETH_PREFIX, WILDCARD, Policy
-from rewarm_worker.sandboxes.folder import Folder
 from rewarm_worker.settings import Settings
+from rewarm_worker.system.sandbox_dir import SandboxDir
 
 log = structlog.get_logger()
 
@@ -31,7 +31,7 @@ _RESOLVER_FILES = (Path("/etc/resolv.conf"), Path("/run/systemd/resolve/resolv.c
 _RETRY_SECONDS = 2
 
 
-def is_wanted(spec: pb.SandboxSpec) -> bool:
+def is_requested(spec: pb.SandboxSpec) -> bool:
     return bool(spec.network or spec.ports or spec.egress.allow)
 
 
@@ -81,18 +81,18 @@ class Network:
             descriptors.append(holder.fileno())
         return descriptors
 
-    def resolver_file(self, folder: Path) -> Path:
+    def write_resolv_conf(self, folder: Path) -> Path:
         lines = [f"nameserver {each}\n" for each in self._nameservers(folder)]
         (path := folder / "resolv.conf").write_text("".join(lines))
         path.chmod(0o644)
         return path
 
-    async def attach(self, folder: Folder) -> None:
+    async def attach(self, folder: SandboxDir) -> None:
         address, name = IPv4Address(folder.record.address), namespace_path(folder.launch_id).name
         veth, policy = _veth(address), await asyncio.to_thread(self._policy, folder)
         if folder.record.sandbox.endpoints and not policy.ports:
             raise unavailable("a published port needs an IPv4 address in --listen or --advertise")
-        await run(
+        await run_batch(
             ["ip", "-batch", "-"],
             f"netns add {name}",
             f"link add {veth} type veth peer name eth0 netns {name}",
@@ -102,7 +102,7 @@ class Network:
         await self._firewall.sync({veth: policy})
         if any(host == WILDCARD or IPv4Address(host).is_loopback for host, *_ in policy.ports):
             forwarding.route_loopback(veth)
-        await run(
+        await run_batch(
             ["ip", "-netns", name, "-batch", "-"],
             "link set lo up",
             "link set eth0 addrgenmode none up",
@@ -115,13 +115,13 @@ class Network:
         if not (namespace := namespace_path(launch_id)).exists():
             return
         if await _veth_of(launch_id):
-            await run(["ip", "-netns", namespace.name, "link", "delete", "eth0"])
-        await run(["ip", "netns", "delete", namespace.name])
+            await run_batch(["ip", "-netns", namespace.name, "link", "delete", "eth0"])
+        await run_batch(["ip", "netns", "delete", namespace.name])
         # A firewall that cannot be written must not hold up the teardown. Any later sync does this.
         with contextlib.suppress(RewarmError):
             await self._firewall.sync()
 
-    async def watch(self, adopted: Sequence[Folder]) -> NoReturn:
+    async def watch(self, adopted: Sequence[SandboxDir]) -> NoReturn:
         """Put the adopted sandboxes under today's rules, and then keep the firewall in repair."""
         if os.geteuid():
             await asyncio.Event().wait()
@@ -134,7 +134,7 @@ class Network:
                 log.error("could not repair the firewall; will keep trying", error=str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _adopt(self, folders: Sequence[Folder]) -> None:
+    async def _adopt(self, folders: Sequence[SandboxDir]) -> None:
         policies = {}
         for folder in folders:
             if folder.record.address and (veth := await _veth_of(folder.launch_id)):
@@ -145,7 +145,7 @@ class Network:
         if policies:
             await self._firewall.sync(policies)
 
-    def _policy(self, folder: Folder) -> Policy:
+    def _policy(self, folder: SandboxDir) -> Policy:
         record = folder.record
         published = {each.port: Address.parse(each.address) for each in record.sandbox.endpoints}
         hosts = {host: self._publishing(host) for host in {it.host for it in published.values()}}

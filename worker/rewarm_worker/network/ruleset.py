@@ -25,16 +25,16 @@ class Policy(NamedTuple):
     """An address of the host or WILDCARD, a port there, and the sandbox's port."""
 
 
-def whole(policies: Mapping[str, Policy], switches: Mapping[str, str]) -> Iterator[str]:
+def replace_table(policies: Mapping[str, Policy], switches: Mapping[str, str]) -> Iterator[str]:
     """Replace the table. `switches` are those of the host's interfaces; none for a router."""
     yield from (*DELETE_TABLE, _SHARED)
     for rule in _transit(switches) if switches else ():
         yield f"add rule {_IN} transit {rule}"
     for veth, policy in policies.items():
-        yield from addition(veth, policy)
+        yield from add_sandbox(veth, policy)
 
 
-def addition(veth: str, policy: Policy) -> Iterator[str]:
+def add_sandbox(veth: str, policy: Policy) -> Iterator[str]:
     rules = [
         f"ip daddr {each} {protocol} dport 53 accept"
         for each in policy.resolvers
@@ -51,7 +51,7 @@ def addition(veth: str, policy: Policy) -> Iterator[str]:
         yield f"add element {_IN} {name} {{ {key} : {value} }}"
 
 
-def removal(veth: str, policy: Policy) -> Iterator[str]:
+def remove_sandbox(veth: str, policy: Policy) -> Iterator[str]:
     for name, key, _ in _elements(veth, policy):
         yield f"delete element {_IN} {name} {{ {key} }}"
     yield from (f"flush chain {_IN} {veth}", f"delete chain {_IN} {veth}")

@@ -1,1 +1,1 @@
-"""The life of each sandbox, from its launch to its teardown."""
+"""Runs each sandbox from its launch to its teardown, through whichever driver the worker has."""

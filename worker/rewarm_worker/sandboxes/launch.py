@@ -1,9 +1,10 @@
-"""From a request to a sandbox that runs. Each step is noted first, so a teardown can undo it."""
+"""Turns a request into a running sandbox. Each step is recorded first, so teardown can undo it."""
 
 import asyncio
 import contextlib
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from copy import copy
 from functools import partial
 
 from rewarm import compat
@@ -15,163 +16,170 @@ from rewarm._values.sandboxes import DEFAULT_MAX_PROCESSES
 from rewarm._values.text import shorten
 from rewarm.errors import FailedPrecondition, InvalidArgument
 from rewarm_worker import network
-from rewarm_worker.accounts import claims
-from rewarm_worker.accounts.ledger import Intent
-from rewarm_worker.drivers.base import DEFAULT_PATH, Bind, Plan, Root
-from rewarm_worker.drivers.gvisor import checkpointer
-from rewarm_worker.probe.runtimes import Offer
-from rewarm_worker.sandboxes import waits
-from rewarm_worker.sandboxes.folder import Folder
-from rewarm_worker.sandboxes.works import Works
-from rewarm_worker.v1 import Claim, Manifest, Recipe, WritableMount
+from rewarm_worker.admission import claims
+from rewarm_worker.admission.ledger import Intent
+from rewarm_worker.driver import DEFAULT_PATH, BindMount, RootFs, RuntimeOffer, SandboxConfig
+from rewarm_worker.sandboxes import rootfs
+from rewarm_worker.sandboxes.context import WorkerContext
+from rewarm_worker.sandboxes.sandbox import Sandbox
+from rewarm_worker.snapshots.manager import LoadedSnapshot
+from rewarm_worker.system import records
+from rewarm_worker.v1 import Claim, Recipe, WritableMount
 
 
 class Launch:
     def __init__(
-        self, works: Works, folder: Folder, request: calls.LaunchRequest, progress: pb.Progress
+        self, context: WorkerContext, sandbox: Sandbox, request: calls.LaunchRequest
     ) -> None:
-        self._works = works
-        self._folder = folder
+        self._context = context
+        self._sandbox = sandbox
+        self._folder = sandbox.folder
+        self._status = sandbox.status
         self._request = request
-        self._progress = progress
-        self._sandbox = folder.record.sandbox
         self._is_warm = request.sandbox.start == pb.START_KIND_WARM
-        self._location = Location.parse(request.location)
-        self._manifest: Manifest | None = None
-        self._env = dict(request.spec.env)
-        self._binds: list[Bind] = []
+        self._snapshot: LoadedSnapshot | None = None
+        self._binds: list[BindMount] = []
 
-    async def read_recipe(self) -> None:
-        """Settle what is to run. It comes before admission, which must know the mounts."""
-        record, offer, spec = self._folder.record, self._offer(), self._request.spec
-        if self._location:
-            self._manifest, self._env = await self._works.library.read(self._location)
-            spec = self._manifest.recipe.spec
-        record.recipe.CopyFrom(Recipe(spec=spec, runtime=offer.runtime, cpu_mask=offer.cpu_mask))
-        record.recipe.spec.max_processes = spec.max_processes or DEFAULT_MAX_PROCESSES
-        if self._manifest and self._is_warm:
-            # The catalogue's stamp is anyone's word. The manifest's is the one that counts.
-            if miss := compat.mismatch(self._manifest.recipe.runtime, offer.runtime):
-                message = f"the manifest does not fit: {miss.detail}"
+    async def resolve_recipe(self) -> None:
+        """Decide what is to run. This comes before admission, which needs the mounts."""
+        recipe, offer, spec = self._folder.record.recipe, self._find_offer(), self._request.spec
+        if location := Location.parse(self._request.location):
+            self._snapshot = await self._context.snapshots.read(location)
+            spec = self._snapshot.manifest.recipe.spec
+        recipe.CopyFrom(Recipe(spec=spec, runtime=offer.runtime, cpu_mask=offer.cpu_mask))
+        recipe.spec.max_processes = spec.max_processes or DEFAULT_MAX_PROCESSES
+        if self._snapshot and self._is_warm:
+            recipe.CopyFrom(self._snapshot.manifest.recipe)
+            # Any client can set the stamp in the catalogue, so check the manifest's own.
+            if mismatch := compat.mismatch(recipe.runtime, offer.runtime):
+                message = f"the manifest does not fit: {mismatch.detail}"
                 raise FailedPrecondition("RESTORE_FAILED", message)
-            record.recipe.CopyFrom(self._manifest.recipe)
-        record.recipe.spec.ClearField("env")
-        self._settle_network()
-        record.recipe.spec.resources.CopyFrom(self._sandbox.resources)
-        self._sandbox.runtime_id = compat.runtime_id(record.recipe.runtime)
-        self._sandbox.source = spec.image or spec.rootfs
+            if not self._context.driver.capabilities.can_checkpoint:
+                message = f"the class {offer.runtime.sandbox_class} restores no snapshots"
+                raise FailedPrecondition("CLASS_TAKES_NO_SNAPSHOTS", message)
+        recipe.spec.ClearField("env")
+        self._resolve_network()
+        recipe.spec.resources.CopyFrom(self._status.resources)
+        self._status.runtime_id = compat.runtime_id(recipe.runtime)
+        self._status.source = spec.image or spec.rootfs
+        resolve = partial(self._context.allowed_paths.resolve, "spec.mounts")
         self._binds = [
-            Bind(self._works.paths.resolve("spec.mounts", each.source), each.target, each.read_only)
-            for each in spec.mounts
+            BindMount(resolve(mount.source), mount.target, mount.read_only) for mount in spec.mounts
         ]
 
     async def admit(self) -> Intent:
-        """Claim its room, before any pull, which would otherwise be done for nothing."""
-        works, sandbox = self._works, self._sandbox
-        await works.disk.make_room()
-        if why := works.disk.trouble:
+        """Claim capacity on the host. This comes before any pull, which a refusal would waste."""
+        context, status = self._context, self._status
+        await context.disk.reclaim()
+        if why := context.disk.problem:
             raise FailedPrecondition("DISK_FULL", why)
-        if why := works.driver.unenforceable:
+        if why := context.driver.capabilities.why_no_limits:
             if self._request.limits_required:
                 raise FailedPrecondition("LIMIT_NOT_ENFORCEABLE", f"no limit would hold: {why}")
-            sandbox.warnings.append(f"its default limits are counted, but not enforced: {why}")
-        wanted = Claim(
-            launch_id=sandbox.launch_id,
-            sandbox_id=sandbox.sandbox_id,
-            scope=f"{works.server}/{self._request.namespace}",
-            owner=str(works.folder),
-            resources=sandbox.resources,
-            create_time=sandbox.create_time,
+            status.warnings.append(f"its default limits are counted, but not enforced: {why}")
+        claim = Claim(
+            launch_id=status.launch_id,
+            sandbox_id=status.sandbox_id,
+            scope=f"{context.server}/{self._request.namespace}",
+            owner=str(context.sandboxes_dir),
+            resources=status.resources,
+            create_time=status.create_time,
             boot_id=boot_id(),
             writable_mounts=self._writable_mounts(),
         )
-        claims.check_size(works.room, wanted)
-        decide = partial(claims.admit, works.room, works.max_sandboxes, wanted)
-        return await asyncio.to_thread(works.ledger.admit, decide)
+        claims.check_size(context.capacity, claim)
+        decide = partial(claims.admit, context.capacity, context.max_sandboxes, claim)
+        return await asyncio.to_thread(context.ledger.admit, decide)
 
-    async def run(self, intent: Intent) -> None:
-        works, folder = self._works, self._folder
-        manifest, location, binds = self._manifest, self._location, self._binds
-        spec = folder.record.recipe.spec
-        folder.save_env(self._env)
+    async def start(self, intent: Intent) -> None:
+        """Fetch the files, attach GPUs and the network, and have the driver start the sandbox."""
+        context, folder, snapshot = self._context, self._folder, self._snapshot
+        recipe, spec = folder.record.recipe, folder.record.recipe.spec
+        progress, restore_from = self._sandbox.progress, None
+        folder.save_env(snapshot.env if snapshot else self._request.spec.env)
         root = await self._fetch_root()
-        image = None
-        if manifest and location and self._is_warm:
-            image = await works.library.image(location, manifest, folder.launch_id, self._progress)
+        if snapshot and self._is_warm:
+            restore_from = await context.snapshots.fetch_files(snapshot, folder.launch_id, progress)
         env = {"PATH": DEFAULT_PATH, **root.env, **folder.env}
-        self._progress.CopyFrom(pb.Progress(step="setting up"))
-        gpus = await works.gpus(spec.resources).attach(folder, env)
-        with contextlib.ExitStack() as ports:
-            held, namespace = [intent.descriptor], None
-            if folder.record.recipe.has_network:
-                held += await self._connect(binds, ports)
+        progress.CopyFrom(pb.Progress(step="setting up"))
+        gpus = await context.gpu_provider(spec.resources).attach(folder, env)
+        with contextlib.ExitStack() as sockets:
+            ports, namespace = [], None
+            if recipe.has_network:
+                ports = await self._attach_network(sockets)
                 namespace = network.namespace_path(folder.launch_id)
             if spec.resources.gpu_virtualized and not (spec.network or spec.egress.allow):
-                self._sandbox.warnings.append("it has no network, which virtual GPUs need")
+                self._status.warnings.append("it has no network, which virtual GPUs need")
             folder.save()
-            plan = Plan(root, env | dict(gpus.env), [*binds, *gpus.binds], namespace)
-            command = await works.driver.create(folder, plan)
-            if image:
-                command = checkpointer(works.driver).restore_command(folder, image)
-            self._progress.step = "restoring" if image else "starting"
-            await folder.process.start(command, held)
-        await waits.started(works.driver, folder, is_restore=self._is_warm)
+            config = SandboxConfig(
+                folder=folder.path,
+                spec=copy(spec),
+                root=root,
+                env={**env, **gpus.env},
+                binds=(*self._binds, *gpus.binds),
+                network_namespace=namespace,
+                runtime=copy(recipe.runtime),
+                cpu_mask=recipe.cpu_mask,
+                gpu_ids=tuple(intent.claim.gpu_ids),
+                claim_label=records.dumps(intent.claim),
+                held_descriptors=(intent.descriptor, *ports),
+            )
+            progress.step = "restoring" if restore_from else "starting"
+            self._sandbox.handle = await context.driver.create(config, restore_from)
+        await self._sandbox.handle.wait_ready()
 
-    def _settle_network(self) -> None:
+    def _find_offer(self) -> RuntimeOffer:
+        for offer in self._context.fingerprint.all_offers:
+            if compat.runtime_id(offer.runtime) == self._request.runtime_id:
+                return offer
+        raise FailedPrecondition("HOST_UNFIT", "the worker no longer has the runtime that matched")
+
+    def _resolve_network(self) -> None:
         """Apply a restore's own egress. A warm sandbox cannot gain or lose its interface."""
         recipe = self._folder.record.recipe
-        recipe.has_network |= network.is_wanted(recipe.spec)
+        recipe.has_network |= network.is_requested(recipe.spec)
         if self._request.HasField("egress"):
             if self._request.egress.allow and not recipe.has_network:
-                fault = "cannot give a network to a snapshot that was taken without one"
-                raise InvalidArgument.of([("spec.egress.allow", fault)])
+                rule = "cannot give a network to a snapshot that was taken without one"
+                raise InvalidArgument.of([("spec.egress.allow", rule)])
             recipe.spec.egress.CopyFrom(self._request.egress)
 
     def _writable_mounts(self) -> Iterator[WritableMount]:
         for mount, bind in zip(self._folder.record.recipe.spec.mounts, self._binds, strict=True):
             if not mount.read_only:
-                found = bind.source.stat()
+                info = bind.source.stat()
                 yield WritableMount(
                     path=str(bind.source),
-                    file_id=f"{found.st_dev}:{found.st_ino}",
+                    file_id=f"{info.st_dev}:{info.st_ino}",
                     shared=mount.shared,
-                    has_host_locks=self._works.driver.has_host_locks,
+                    has_host_locks=self._context.driver.capabilities.has_host_locks,
                 )
 
-    def _offer(self) -> Offer:
-        for offer in self._works.offers:
-            if compat.runtime_id(offer.runtime) == self._request.runtime_id:
-                return offer
-        raise FailedPrecondition("HOST_UNFIT", "the worker no longer has the runtime that matched")
-
-    async def _fetch_root(self) -> Root:
-        recipe = self._folder.record.recipe
-        works, spec = self._works, recipe.spec
-        if self._location and self._manifest and recipe.HasField("root"):
-            download = partial(
-                works.library.download_root, self._location, self._manifest, self._progress
-            )
-            root = await checkpointer(works.driver).fetch_saved(self._folder, download)
+    async def _fetch_root(self) -> RootFs:
+        context, folder, progress = self._context, self._folder, self._sandbox.progress
+        recipe, spec = folder.record.recipe, folder.record.recipe.spec
+        if self._snapshot and recipe.HasField("root"):
+            root = await rootfs.fetch_from_snapshot(context, folder, self._snapshot, progress)
         else:
-            rootfs = works.paths.resolve("spec.rootfs", spec.rootfs) if spec.rootfs else None
-            if rootfs and not rootfs.is_dir():
+            path = (
+                context.allowed_paths.resolve("spec.rootfs", spec.rootfs) if spec.rootfs else None
+            )
+            if path and not path.is_dir():
                 raise FailedPrecondition("PATH_NOT_FOUND", "spec.rootfs: is a file, not a folder")
-            root = await works.driver.fetch(self._folder, rootfs, self._progress)
-        if root.tree_digest:
-            recipe.root.CopyFrom(root.to_record(root.tree_digest))
+            root = await rootfs.fetch_from_spec(context, folder, path, progress)
         if not (spec.command or root.command):
             raise InvalidArgument.of([("spec.command", "is required, since the image has none")])
         recipe.rootfs_digest, spec.image = root.digest, root.pinned_image or spec.image
-        self._sandbox.command_line = shorten(shlex.join(spec.command or root.command), 256)
+        self._status.command_line = shorten(shlex.join(spec.command or root.command), 256)
         return root
 
-    async def _connect(self, binds: list[Bind], ports: contextlib.ExitStack) -> Sequence[int]:
-        """Gives the descriptors that hold its published ports."""
-        folder, record, net = self._folder, self._folder.record, self._works.network
+    async def _attach_network(self, sockets: contextlib.ExitStack) -> list[int]:
+        """Set up the sandbox's network, and return the descriptors that hold its ports."""
+        folder, record, net = self._folder, self._folder.record, self._context.network
         record.address = net.choose_address()
-        held = net.bind_ports(record.sandbox, record.recipe.spec.ports, ports)
+        descriptors = net.bind_ports(record.sandbox, record.recipe.spec.ports, sockets)
         folder.save()
         await net.attach(folder)
-        if not any(bind.target == "/etc/resolv.conf" for bind in binds):
-            binds.append(Bind(net.resolver_file(folder.path), "/etc/resolv.conf"))
-        return held
+        if not any(bind.target == "/etc/resolv.conf" for bind in self._binds):
+            self._binds.append(BindMount(net.write_resolv_conf(folder.path), "/etc/resolv.conf"))
+        return descriptors

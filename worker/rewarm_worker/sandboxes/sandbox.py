@@ -1,144 +1,182 @@
-"""One sandbox as calls see it: what they can wait for, and what they can ask. Its `Life` acts."""
+"""One sandbox's state, and the calls that wait on it. Its `SandboxRunner` does the work."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import structlog
 
 from rewarm import v1 as pb
 from rewarm._system import tasks
+from rewarm._system.machine import boot_id
 from rewarm._values.sandboxes import has_ended
 from rewarm._values.text import enum_word
 from rewarm.errors import FailedPrecondition, RewarmError
-from rewarm_worker.sandboxes import checkpoint, execs
-from rewarm_worker.sandboxes.folder import Folder
-from rewarm_worker.sandboxes.orders import CheckpointOrder, StopOrder
-from rewarm_worker.sandboxes.works import Works
+from rewarm_worker.driver import Handle, RecoveryState, SandboxGone
+from rewarm_worker.sandboxes import checkpoint, states
+from rewarm_worker.sandboxes.context import WorkerContext
+from rewarm_worker.sandboxes.states import Event, Phase, State
+from rewarm_worker.system.sandbox_dir import SandboxDir
 
 MAX_EXECS = 256
-# From the death of a sandbox until its state says so.
-_ENDING_SECONDS = 5
+# The longest wait between a sandbox's death and its final status.
+_END_SECONDS = 5
+
+
+class PendingCheckpoint(NamedTuple):
+    request: pb.CheckpointSandboxRequest
+    outcome: asyncio.Future[RewarmError | None]
+
+    def respond(self, failure: RewarmError | None) -> None:
+        """Set the outcome, unless it is already set."""
+        if not self.outcome.done():
+            self.outcome.set_result(failure)
 
 
 class Sandbox:
-    def __init__(self, works: Works, folder: Folder) -> None:
+    def __init__(self, context: WorkerContext, folder: SandboxDir) -> None:
         self.folder = folder
+        self.launch_id = folder.launch_id
         self.status = folder.record.sandbox
+        self.state = states.initial_state(self.status)
         self.progress = pb.Progress()
-        self.log = structlog.get_logger().bind(
-            sandbox_id=self.status.sandbox_id, launch_id=folder.launch_id
-        )
         self.failure: RewarmError | None = None
-        """Why it has ended, or is about to, as FAILED."""
-        self.has_started = asyncio.Event()
-        self.survives_kill = asyncio.Event()
-        self.is_gone = asyncio.Event()
-        """It has ended, and has given up its room."""
-        if has_ended(self.status):
-            self.is_gone.set()
-        self.stop_order = StopOrder()
-        self.checkpoint_order: CheckpointOrder | None = None
-        """The one that is under way. There is never a second."""
-        self.has_checkpoint_order = asyncio.Event()
-        self._works = works
+        """Why the sandbox has ended, or is about to, as FAILED."""
+        self.pending_checkpoint: PendingCheckpoint | None = None
+        ids = {"sandbox_id": self.status.sandbox_id, "launch_id": self.launch_id}
+        self.log = structlog.get_logger().bind(**ids)
+        self._context = context
+        self._state_changed = asyncio.Event()
         self._execs = 0
+
+    @cached_property
+    def handle(self) -> Handle:
+        """The driver's handle. Unless a launch has set it, it is recovered on first use."""
+        record = self.folder.record
+        state = RecoveryState(
+            runtime=record.recipe.runtime,
+            image_digest=record.recipe.rootfs_digest,
+            memory_bytes=record.recipe.spec.resources.memory_bytes,
+            has_network=bool(record.address),
+            has_gpus=bool(record.claim.gpu_ids),
+            is_restore=self.status.start == pb.START_KIND_WARM,
+            is_from_this_boot=record.claim.boot_id == boot_id(),
+        )
+        return self._context.driver.recover(self.folder.path, state)
+
+    @property
+    def is_gone(self) -> bool:
+        return self.state.phase is Phase.GONE
 
     @property
     def state_word(self) -> str:
         return enum_word(pb.SandboxState, self.status.state)
 
-    async def started(self) -> None:
-        """Wait until its command may run. Every waiter hears of an aborted start."""
-        await tasks.first_of(self.has_started.wait(), self.is_gone.wait())
-        if not self.has_started.is_set() and self.status.state != pb.SANDBOX_STATE_EXITED:
+    def apply(self, event: Event) -> None:
+        """Advance the state, and wake everything that waits on it."""
+        self.state = states.advance(self.state, event)
+        self._state_changed.set()
+        self._state_changed.clear()
+
+    async def wait_until(self, condition: Callable[[State], bool]) -> None:
+        while not condition(self.state):
+            await self._state_changed.wait()
+
+    async def wait_for(self, *phases: Phase) -> None:
+        await self.wait_until(lambda state: state.phase in phases)
+
+    async def wait_started(self) -> None:
+        """Wait until the command runs or has run. Raise if the start failed or was stopped."""
+        await self.wait_until(lambda state: state.has_started or state.phase is Phase.GONE)
+        if not self.state.has_started and self.status.state != pb.SANDBOX_STATE_EXITED:
             raise self.failure or self._not_running()
 
-    async def execute(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
-        await self.started()
+    async def exec(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
+        await self.wait_started()
         self._check_running()
         if self._execs == MAX_EXECS:
-            raise FailedPrecondition("TOO_MANY_EXECS", f"{MAX_EXECS} execs are running in it")
+            message = f"the sandbox already runs {MAX_EXECS} execs; wait for one to end"
+            raise FailedPrecondition("TOO_MANY_EXECS", message)
         self._execs += 1
         try:
-            async with (
-                self._works.driver.exec_command(self.folder, command) as on_host,
-                contextlib.aclosing(execs.run(on_host, self.folder.path)) as outputs,
-            ):
+            async with contextlib.aclosing(self.handle.exec(command)) as outputs:
                 async for output in outputs:
-                    at = self._works.driver.lost_sandbox_at(output.stderr)
-                    if at is not None and output.stderr.endswith(b": try again\n"):
-                        message = "it has as many processes as its max_processes allows"
-                        raise FailedPrecondition("TOO_MANY_PROCESSES", message)
-                    if at is not None and await self._is_ending():
-                        if at:
-                            yield pb.ExecSandboxResponse(stderr=output.stderr[:at])
-                        raise self._not_running()
                     yield output
+        except SandboxGone:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_END_SECONDS):
+                    await self.wait_for(Phase.GONE)
+            raise self._not_running() from None
         finally:
             self._execs -= 1
 
     async def checkpoint(self, request: pb.CheckpointSandboxRequest) -> None:
-        """The same request again waits for the same checkpoint."""
-        await self.started()
-        if self.checkpoint_order is None:
-            self._check_checkpoint()
-            await checkpoint.make_room(self._works, self.folder)
-        order = self.checkpoint_order
-        if order is None or order.request != request:
-            self._check_checkpoint()
-            order = self.checkpoint_order = CheckpointOrder(request)
-            self.has_checkpoint_order.set()
-        await tasks.first_of(order.is_answered.wait(), self.is_gone.wait())
-        if not order.is_answered.is_set():
+        """Request a checkpoint and wait for it. A repeated request waits for the same one."""
+        await self.wait_started()
+        if self.pending_checkpoint is None:
+            self._check_can_checkpoint()
+            await checkpoint.reclaim_disk(self._context, self.handle)
+        pending = self.pending_checkpoint
+        if pending is None or pending.request != request:
+            self._check_can_checkpoint()
+            pending = self.pending_checkpoint = PendingCheckpoint(request, asyncio.Future())
+            self.apply(Event.CHECKPOINT_REQUESTED)
+        await tasks.first_of(asyncio.shield(pending.outcome), self.wait_for(Phase.GONE))
+        if not pending.outcome.done():
             raise self._not_running()
-        if order.failure:
-            raise order.failure
+        if failure := pending.outcome.result():
+            raise failure
         if not request.leave_running:
-            await tasks.first_of(self.is_gone.wait(), self.survives_kill.wait())
+            await self.wait_for(Phase.GONE, Phase.UNKILLABLE)
 
-    async def stop(self, grace: float) -> None:
-        self.stop_order.give(grace)
-        await tasks.first_of(self.is_gone.wait(), self.survives_kill.wait())
-        if not self.is_gone.is_set():
-            message = "it has survived SIGKILL, so it keeps its room, and its worker is unhealthy"
-            raise FailedPrecondition("SANDBOX_UNKILLABLE", message)
+    def request_stop(self, grace_seconds: float) -> None:
+        """Begin a stop. Of several grace periods, the one that expires first counts."""
+        self.apply(Event.STOP_REQUESTED)
+        if grace_seconds:
+            asyncio.get_running_loop().call_later(grace_seconds, self.apply, Event.GRACE_EXPIRED)
+        else:
+            self.apply(Event.GRACE_EXPIRED)
 
-    def enter(self, state: pb.SandboxState.ValueType, reason: str = "") -> None:
+    async def stop(self, grace_seconds: float) -> None:
+        self.request_stop(grace_seconds)
+        await self.wait_for(Phase.GONE, Phase.UNKILLABLE)
+        if not self.is_gone:
+            message = "the sandbox has survived SIGKILL, so it keeps its capacity"
+            raise FailedPrecondition("SANDBOX_UNKILLABLE", f"{message} and its worker is unhealthy")
+
+    def set_status(self, state: pb.SandboxState.ValueType, reason: str = "") -> None:
+        """Set the state that users see, save it, and have it reported."""
         self.progress.Clear()
         self.status.state = state
-        # A message keeps every string that it was ever given, and a retry repeats its reason.
+        # A message never frees a string that it was given, and a retry repeats its reason.
         if reason != self.status.state_reason:
             self.status.state_reason = reason
-        self.save()
-        self._works.changed()
+        self.try_save()
+        self._context.status_changed.set()
 
-    def save(self) -> None:
-        """A full disk must not keep a sandbox from ending."""
+    def try_save(self) -> None:
+        """Save the record, and only log a failure: a full disk must not block a sandbox's end."""
         try:
             self.folder.save()
         except OSError as error:
             self.log.error("could not save its record", error=error.strerror)
 
-    async def _is_ending(self) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_ENDING_SECONDS):
-                await self.is_gone.wait()
-        return self.is_gone.is_set() or has_ended(self.status)
-
-    def _check_checkpoint(self) -> None:
+    def _check_can_checkpoint(self) -> None:
         self._check_running()
         if self._execs:
-            raise FailedPrecondition("EXEC_RUNNING", "an exec is running in it; wait for that")
-        checkpoint.check_possible(self._works, self.folder)
+            message = "an exec is running in the sandbox; wait for it to end"
+            raise FailedPrecondition("EXEC_RUNNING", message)
+        checkpoint.check_possible(self._context, self.folder, self.handle)
 
     def _check_running(self) -> None:
-        if self.status.state != pb.SANDBOX_STATE_RUNNING or self.checkpoint_order:
+        if self.status.state != pb.SANDBOX_STATE_RUNNING or self.pending_checkpoint:
             raise self._not_running()
 
     def _not_running(self) -> FailedPrecondition:
-        is_ordered = self.checkpoint_order and not has_ended(self.status)
-        state = "checkpointing" if is_ordered else self.state_word
+        is_checkpointing = self.pending_checkpoint and not has_ended(self.status)
+        state = "checkpointing" if is_checkpointing else self.state_word
         why = f": {self.status.state_reason}" if self.status.state_reason else ""
         message = f'sandbox "{self.status.sandbox_id}" is not running, but {state}{why}'
         return FailedPrecondition("SANDBOX_NOT_RUNNING", message)

@@ -10,8 +10,8 @@ import structlog
 from rewarm import AsyncClient
 from rewarm.errors import RewarmError, SetupError
 from rewarm_worker.snapshots import markers
-from rewarm_worker.snapshots.library import Library
-from rewarm_worker.snapshots.uploads import Uploads
+from rewarm_worker.snapshots.manager import SnapshotManager
+from rewarm_worker.snapshots.uploads import UploadTracker
 
 log = structlog.get_logger()
 
@@ -19,8 +19,10 @@ _HOUR, _SHORTEST_PAUSE, _LONGEST_PAUSE = 3600, 0.5, 10
 
 
 class SnapshotGc:
-    def __init__(self, library: Library, uploads: Uploads, client: AsyncClient) -> None:
-        self._library = library
+    def __init__(
+        self, snapshots: SnapshotManager, uploads: UploadTracker, client: AsyncClient
+    ) -> None:
+        self._snapshots = snapshots
         self._uploads = uploads
         self._client = client
         self._markers_expired_at = float("-inf")
@@ -47,15 +49,15 @@ class SnapshotGc:
 
     async def sweep(self, namespace: str) -> None:
         """Clean up the shared store on behalf of all its workers."""
-        await self._uploads.settle_all(self._library.store, namespace)
+        await self._uploads.settle_all(self._snapshots.store, namespace)
         if time.monotonic() - self._markers_expired_at > _HOUR / 2:
-            await markers.expire(self._library.store, namespace)
+            await markers.expire(self._snapshots.store, namespace)
             self._markers_expired_at = time.monotonic()
 
     async def _collect(self) -> None:
-        library = self._library
+        snapshots = self._snapshots
         namespace = (await self._client.get_caller()).token.namespace
-        for store in dict.fromkeys([library.own_store, library.store]):
+        for store in dict.fromkeys([snapshots.local_store, snapshots.store]):
             await self._uploads.settle_own(store, namespace)
-        await markers.expire(library.own_store, namespace)
-        await library.drop_deleted_copies(namespace)
+        await markers.expire(snapshots.local_store, namespace)
+        await snapshots.drop_deleted_copies(namespace)

@@ -11,7 +11,7 @@ from rewarm.errors import RewarmError, SetupError
 log = structlog.get_logger()
 
 
-class Holders:
+class HolderUpdater:
     """In order, and in the background. A lost word costs a worse rank, and never a restore."""
 
     def __init__(self, client: AsyncClient, worker_id: str) -> None:
@@ -19,7 +19,7 @@ class Holders:
         self._worker_id = worker_id
         self._news: asyncio.Queue[tuple[str, bool]] = asyncio.Queue()
 
-    def announce(self, snapshot_id: str, has_copy: bool) -> None:
+    def update(self, snapshot_id: str, has_copy: bool) -> None:
         self._news.put_nowait((snapshot_id, has_copy))
 
     async def run(self) -> NoReturn:

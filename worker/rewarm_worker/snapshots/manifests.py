@@ -9,8 +9,7 @@ from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm._values.times import duration, seconds
 from rewarm.errors import FailedPrecondition
-from rewarm_worker import stored
-from rewarm_worker.sandboxes.folder import ENVIRONMENT
+from rewarm_worker.system import env_file, records
 from rewarm_worker.v1 import File, Manifest
 
 NAME = "manifest.json"
@@ -36,15 +35,15 @@ def parse(location: Location, encoded: bytes) -> Manifest:
     if digest(encoded) != location.digest:
         raise damaged(location, "its manifest is damaged (it has another digest)")
     try:
-        manifest = stored.loads(Manifest, encoded)
-    except stored.Unreadable as error:
+        manifest = records.loads(Manifest, encoded)
+    except records.Unreadable as error:
         raise damaged(location, f"its manifest {error}") from None
     spec, names = manifest.recipe.spec, [each.name for each in manifest.files]
     if not (spec.image or (spec.rootfs and spec.command)) or not manifest.recipe.HasField(
         "runtime"
     ):
         raise damaged(location, "its manifest has no spec, or no runtime")
-    if ENVIRONMENT not in names or NAME in names or not all(map(_FILE_NAME.fullmatch, names)):
+    if env_file.NAME not in names or NAME in names or not all(map(_FILE_NAME.fullmatch, names)):
         raise damaged(location, "its manifest has no proper list of files")
     names_in_keys = manifest.upload_id, manifest.recipe.root.tree_digest
     if any(names_in_keys) and not all(map(_FILE_NAME.fullmatch, names_in_keys)):
@@ -58,7 +57,7 @@ def parse(location: Location, encoded: bytes) -> Manifest:
 
 
 def check_files(location: Location, manifest: Manifest, folder: Path) -> None:
-    """It blocks. runsc would restore wrong memory from a flipped byte, and exit with 0."""
+    """Raise if a file is damaged, since a restore would not notice a flipped byte. Blocks."""
     for expected in manifest.files:
         if not (path := folder / expected.name).is_file():
             raise damaged(location, f"{expected.name} is missing")
@@ -67,9 +66,9 @@ def check_files(location: Location, manifest: Manifest, folder: Path) -> None:
 
 
 def check_environment(location: Location, manifest: Manifest, encoded: bytes) -> None:
-    expected = next(each for each in manifest.files if each.name == ENVIRONMENT)
+    expected = next(each for each in manifest.files if each.name == env_file.NAME)
     if blake3(encoded).hexdigest() != expected.blake3:
-        raise damaged(location, f"{ENVIRONMENT} is damaged (it has another digest)")
+        raise damaged(location, f"{env_file.NAME} is damaged (it has another digest)")
 
 
 def catalogue_entry(

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator
 
 from rewarm._host.locations import Location
-from rewarm_worker.snapshots.store import Store
+from rewarm_worker.snapshots.object_store import ObjectStore
 
 KEPT_SECONDS = 7 * 86_400
 
@@ -21,14 +21,14 @@ def abandoned(namespace: str, upload_id: str) -> str:
     return f"{namespace}/.abandoned/{upload_id}"
 
 
-async def list_deleted(store: Store, url: str, namespace: str) -> AsyncIterator[Location]:
+async def list_deleted(store: ObjectStore, url: str, namespace: str) -> AsyncIterator[Location]:
     """`url` is the store as locations name it."""
     async for name, _ in store.list(f"{namespace}/.deleted"):
         snapshot_id, digest = name.rpartition("/")[::2]
         yield Location(url, namespace, snapshot_id, digest)
 
 
-async def expire(store: Store, namespace: str) -> None:
+async def expire(store: ObjectStore, namespace: str) -> None:
     oldest = time.time() - KEPT_SECONDS
     for prefix in (f"{namespace}/.deleted", f"{namespace}/.abandoned"):
         for name in [name async for name, written in store.list(prefix) if written < oldest]:

@@ -15,15 +15,15 @@ from pathlib import Path
 
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition
-from rewarm_worker.cache import remove_tree
-from rewarm_worker.drivers import trees
-from rewarm_worker.snapshots.store import Store
+from rewarm_worker.images import trees
+from rewarm_worker.snapshots.object_store import ObjectStore
+from rewarm_worker.system.cache import remove_tree
 
 _ARCHIVE = "root.tar.zst"
 
 
 class StoredRoot:
-    def __init__(self, store: Store, namespace: str, digest: str) -> None:
+    def __init__(self, store: ObjectStore, namespace: str, digest: str) -> None:
         self._store = store
         self._digest = digest
         self._prefix = f"{namespace}/.roots/{digest}"

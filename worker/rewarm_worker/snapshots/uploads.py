@@ -21,20 +21,20 @@ from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm._values.ids import is_id
 from rewarm.errors import FailedPrecondition
-from rewarm_worker import stored
 from rewarm_worker.snapshots import markers
-from rewarm_worker.snapshots.library import Library
+from rewarm_worker.snapshots.manager import SnapshotManager
+from rewarm_worker.snapshots.object_store import ObjectStore
 from rewarm_worker.snapshots.roots import StoredRoot
-from rewarm_worker.snapshots.store import Store
+from rewarm_worker.system import records
 from rewarm_worker.v1 import Upload
 
 _CALL_SECONDS = 10
 
 
-class Note(NamedTuple):
+class UploadEntry(NamedTuple):
     """Where an upload is noted."""
 
-    store: Store
+    store: ObjectStore
     namespace: str
     worker_id: str
     upload_id: str
@@ -49,16 +49,16 @@ class Note(NamedTuple):
 
     async def read(self) -> Upload | None:
         """None if it is gone, or a later release has written it."""
-        with contextlib.suppress(stored.Unreadable):
-            return stored.loads(Upload, await self.store.read(self.key) or b"")
+        with contextlib.suppress(records.Unreadable):
+            return records.loads(Upload, await self.store.read(self.key) or b"")
         return None
 
     async def write(self, upload: Upload) -> None:
-        await self.store.put(self.key, stored.dumps(upload).encode())
+        await self.store.put(self.key, records.dumps(upload).encode())
 
 
 class OpenUpload:
-    def __init__(self, note: Note, tree_digest: str) -> None:
+    def __init__(self, note: UploadEntry, tree_digest: str) -> None:
         self.id = note.upload_id
         self._note = note
         self.record = Upload(tree_digest=tree_digest)
@@ -74,16 +74,16 @@ class OpenUpload:
             raise FailedPrecondition("CHECKPOINT_FAILED", message)
 
 
-class Uploads:
-    def __init__(self, library: Library, client: AsyncClient, worker_id: str) -> None:
+class UploadTracker:
+    def __init__(self, snapshots: SnapshotManager, client: AsyncClient, worker_id: str) -> None:
         self.has_failed = asyncio.Event()
         """Set whenever an upload of this worker's is left to be settled."""
-        self._library = library
+        self._snapshots = snapshots
         self._client = client.with_options(timeout=_CALL_SECONDS, retry=False)
         self._worker_id = worker_id
         self._open: set[str] = set()
         # Those of this worker's that have failed, and whose notes may be missing.
-        self._failed: dict[Note, Upload] = {}
+        self._failed: dict[UploadEntry, Upload] = {}
         self._pinning: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @contextlib.asynccontextmanager
@@ -91,7 +91,7 @@ class Uploads:
         self, namespace: str, tree: Path, tree_digest: str, scratch: Path, progress: pb.Progress
     ) -> AsyncIterator[OpenUpload]:
         """Store the root file system. The upload succeeds if the block ends without an error."""
-        note = Note(self._library.store, namespace, self._worker_id, secrets.token_hex(8))
+        note = UploadEntry(self._snapshots.store, namespace, self._worker_id, secrets.token_hex(8))
         upload, root = OpenUpload(note, tree_digest), StoredRoot(note.store, namespace, tree_digest)
         self._open.add(upload.id)
         try:
@@ -111,17 +111,17 @@ class Uploads:
 
     def adopt(self, location: Location) -> None:
         """Take over an upload of release 0.1, which noted it in the sandbox's record."""
-        if store := self._library.store_of(location):
-            note = Note(store, location.namespace, self._worker_id, secrets.token_hex(8))
+        if store := self._snapshots.find_store(location):
+            note = UploadEntry(store, location.namespace, self._worker_id, secrets.token_hex(8))
             self._failed[note] = Upload(location=str(location))
             self.has_failed.set()
 
-    async def unfinished(self, store: Store, namespace: str) -> set[str]:
+    async def list_unfinished(self, store: ObjectStore, namespace: str) -> set[str]:
         """List the locations of the snapshots that are not known to have succeeded."""
         uploads = [await note.read() for note in await _notes(store, namespace)]
         return {upload.location for upload in uploads if upload}
 
-    async def settle_own(self, store: Store, namespace: str) -> None:
+    async def settle_own(self, store: ObjectStore, namespace: str) -> None:
         for note, upload in list(self._failed.items()):
             if note.store is store:
                 await note.write(upload)
@@ -129,12 +129,12 @@ class Uploads:
         for note in await _notes(store, namespace, self._worker_id):
             await self._settle(note)
 
-    async def settle_all(self, store: Store, namespace: str) -> None:
+    async def settle_all(self, store: ObjectStore, namespace: str) -> None:
         """Settle the uploads of dead workers too."""
         for note in await _notes(store, namespace):
             await self._settle(note)
 
-    async def _settle(self, note: Note) -> None:
+    async def _settle(self, note: UploadEntry) -> None:
         """Keep the files if the catalogue has the snapshot, and else delete them."""
         if note.upload_id in self._open or (upload := await note.read()) is None:
             return
@@ -148,7 +148,7 @@ class Uploads:
             if await note.read() != upload:
                 return
             if location := Location.parse(upload.location):
-                await self._library.discard(location)
+                await self._snapshots.discard(location)
             if upload.tree_digest:
                 await StoredRoot(note.store, note.namespace, upload.tree_digest).unpin(
                     note.upload_id
@@ -156,8 +156,10 @@ class Uploads:
         await note.store.delete(note.key)
 
 
-async def _notes(store: Store, namespace: str, worker_id: str = "") -> list[Note]:
+async def _notes(store: ObjectStore, namespace: str, worker_id: str = "") -> list[UploadEntry]:
     listing = store.list(f"{namespace}/.uploads/{worker_id}".removesuffix("/"))
     names = [name.rpartition("/") async for name, _ in listing]
-    found = (Note(store, namespace, worker_id or owner, upload) for owner, _, upload in names)
+    found = (
+        UploadEntry(store, namespace, worker_id or owner, upload) for owner, _, upload in names
+    )
     return [each for each in found if is_id(each.worker_id) and is_id(each.upload_id)]

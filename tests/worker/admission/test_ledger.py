@@ -1,0 +1,194 @@
+"""The host's own accounts, with real workers, real runsc and real podman."""
+
+import itertools
+import json
+import secrets
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from rewarm_worker.admission import claims
+from rewarm_worker.daemon import open_ledger
+from rewarm_worker.v1 import Claim
+from tests.support.builders import outcome, refused, states
+from tests.support.processes import Process, eventually
+from tests.support.sandboxes import free, is_all_free, state, tripwire
+
+ONE_CPU = "--allocatable-cpu", "1", "--allocatable-memory", "2Gi"
+CONTAINER = "--sandbox-class", "container"
+
+
+def claim(sandbox_id="box", launch_id=None, **resources):
+    return Claim(
+        launch_id=launch_id or secrets.token_hex(8),
+        sandbox_id=sandbox_id,
+        resources={"cpu_millis": 100} | resources,
+    )
+
+
+# Four processes want 40 GPUs of 13, and hold what they get until their parent has ended.
+RACE = """
+import functools, os, pathlib, secrets, signal, sys
+from rewarm import RewarmError
+from rewarm_worker.accounts import claims
+from rewarm_worker.admission.ledger import Ledger
+from rewarm_worker.v1 import Claim
+
+room = claims.Capacity(0, 0, tuple("abcdefghijklm"))
+(go, going), (end, ending) = os.pipe(), os.pipe()
+if all(os.fork() for _ in range(4)):
+    os.close(going)
+    signal.pause()
+for each in (going, ending):
+    os.close(each)
+ledger = Ledger(pathlib.Path(sys.argv[1]), [])
+os.read(go, 1)
+for _ in range(10):
+    name = secrets.token_hex(8)
+    wanted = Claim(launch_id=name, sandbox_id=name, resources={"gpu_count": 1})
+    try:
+        granted = ledger.admit(functools.partial(claims.admit, room, 0, wanted)).claim.gpu_ids[0]
+    except RewarmError:
+        granted = ""
+    os.write(1, f"{granted}\\n".encode())
+os.read(end, 1)
+"""
+
+
+def test_processes_that_race_never_oversell_and_the_dead_hold_nothing(running, tmp_path):
+    ledger = open_ledger(tmp_path / "host")
+    race = running(Process([sys.executable, "-c", RACE, ledger.folder], tmp_path, "race"))
+    race.wait_for_log("\n", times=40)
+    assert "".join(sorted(race.log.split())) == "abcdefghijklm"
+    assert len(ledger.read().claims) == 13
+
+    def files():
+        return {path: path.stat().st_ctime_ns for path in ledger.folder.rglob("*")}
+
+    before = files()
+    race.kill()
+    eventually(lambda: not ledger.read().claims)
+    assert files() == before
+    ledger.admit(lambda _: claim())
+    assert len(list(ledger.folder.glob("intents/*"))) == 1
+
+
+def test_workers_of_both_classes_race_for_one_host(client, hosting, create, tmp_path):
+    shared = {"REWARM_HOST_DIR": tmp_path / "host"}
+    for worker_id, flags in (("g1", ()), ("g2", ()), ("c1", CONTAINER)):
+        hosting(worker_id, *ONE_CPU, *flags, env=shared)
+
+    def attempt(number):
+        sandbox_class = ("gvisor", "container")[number % 3 == 0]
+        return outcome(
+            create,
+            f"box{number}",
+            "sleep 600",
+            sandbox_class=sandbox_class,
+            resources={"cpu_millis": 300},
+        )
+
+    with ThreadPoolExecutor(9) as pool:
+        assert sorted(pool.map(attempt, range(9))) == ["OK"] * 3 + ["RESOURCE_EXHAUSTED"] * 6
+    eventually(lambda: [free(client, each).cpu_millis for each in ("g1", "g2", "c1")] == [100] * 3)
+    for sandbox in client.iter_sandboxes():
+        client.stop_sandbox(sandbox_id=sandbox.sandbox_id, grace_period={})
+    eventually(lambda: all(is_all_free(client, each) for each in ("g1", "g2", "c1")))
+
+
+def test_when_a_host_refuses_the_next_worker_is_tried(client, borrow, create):
+    stale, other = borrow(), borrow()
+    whole = client.get_worker(worker_id=stale.id).worker.capacity.cpu_millis
+    with refused("RESOURCE_EXHAUSTED"):
+        create("huge", resources={"cpu_millis": whole + 1})
+    client.drain_worker(worker_id=other.id)
+    launches = []
+
+    def overtake(_):
+        """The ledger is locked meanwhile, so the worker cannot know."""
+        launches.append(ThreadPoolExecutor().submit(create, "overtaken"))
+        eventually(lambda: [each.worker_id for each in client.iter_sandboxes()] == [stale.id])
+        client.resume_worker(worker_id=other.id)
+        return claim("unheard-of", cpu_millis=whole)
+
+    intent = open_ledger(stale.host_dir).admit(overtake)
+    try:
+        assert launches[0].result(60).worker_id == other.id
+    finally:
+        intent.release()
+    assert "too little free" in stale.log
+    eventually(lambda: is_all_free(client, stale.id))
+
+
+ADMITTED = r"os.rename .*/intents/"
+# The last step that a launch has taken when its worker is killed, and whether it then runs.
+STEPS = {
+    "intent": ((ADMITTED, r"os.mkdir .*/sandboxes/"), False),
+    "record": ((ADMITTED, r"os.rename .*/environment"), False),
+    "created": ((ADMITTED, r"subprocess.Popen .*/shim.py"), False),
+    "shim": ((ADMITTED, r"subprocess.Popen .*/shim.py", r"open .*/alive"), True),
+    "running": ((ADMITTED, r"os.remove .*/intents/", r"os.rename .*/record.json"), True),
+}
+
+
+@pytest.mark.parametrize("sandbox_class", ["gvisor", "container"])
+def test_sigkill_at_each_step_of_a_launch(client, hosting, create, sandbox_class, monkeypatch):
+    process = hosting("w1", "--sandbox-class", sandbox_class, env=tripwire(*STEPS["intent"][0]))
+    for name in ("CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF"):
+        monkeypatch.setenv(name, process.env[name])
+    start = partial(create, sandbox_class=sandbox_class, via=client.with_options(retry=False))
+    for step, following in itertools.pairwise([*STEPS, None]):
+        with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
+            start(step, "sleep 600")
+        process.tripped()
+        process.env |= tripwire(*STEPS[following][0] if following else ())
+        process.restart()
+        if step == "intent":
+            # Its reservation would lapse by itself, in a minute.
+            client.stop_sandbox(sandbox_id=step)
+
+        runs = STEPS[step][1]
+        settled = eventually(lambda step=step: {state(client, step)} - {"STARTING"})
+        assert settled == {"RUNNING" if runs else "FAILED"}, step
+        eventually(lambda runs=runs: len(open_ledger(process.host_dir).read().claims) == runs)
+        eventually(lambda runs=runs: is_all_free(client, "w1") != runs)
+        eventually(lambda runs=runs: [bool(each) for each in process.leftovers()] == [runs, runs])
+        client.stop_sandbox(sandbox_id=step, grace_period={})
+
+
+def refusal(client, create, worker_id="w1"):
+    """Waits until the worker is unhealthy, and gives the reason."""
+    eventually(lambda: states(client)[worker_id] == "UNHEALTHY")
+    with refused("FAILED_PRECONDITION"):
+        create("refused")
+    assert free(client, worker_id).cpu_millis == 0
+    return client.get_worker(worker_id=worker_id).worker.state_reason
+
+
+def test_what_cannot_be_read_admits_nothing_and_says_how_to_repair_it(client, hosting, create):
+    process = hosting()
+    sandbox = create()
+    for path, content, remedy in (
+        ("intents/torn.json", '{"format": 1, "launch', "delete it"),
+        ("intents/later.json", '{"format": 99}', "upgrade Rewarm"),
+        ("engines/gone.json", '{"format": 1, "path": "/bin/false"}', "if the engine is gone"),
+        ("runsc/x_sandbox:x.state", "{", "counts as the whole host"),
+    ):
+        (process.host_dir / path).write_text(content)
+        reason = refusal(client, create)
+        assert remedy in reason
+        assert str(process.host_dir / path) in reason
+        (process.host_dir / path).unlink()
+        eventually(lambda: states(client) == {"w1": "READY"})
+
+    process.kill()
+    (state_file,) = process.host_dir.glob("runsc/*.state")
+    described = json.loads(state_file.read_text())
+    described["spec"]["annotations"][claims.LABEL] = "garbled"
+    state_file.write_text(json.dumps(described))
+    process.restart()
+    assert f"delete --force {sandbox.launch_id}" in refusal(client, create)
+    client.stop_sandbox(sandbox_id="box")
+    eventually(lambda: states(client) == {"w1": "READY"} and is_all_free(client, "w1"))

@@ -1,0 +1,49 @@
+"""A request id, from the client through the server to a real worker and its sandbox's own task."""
+
+import contextlib
+import json
+
+from rewarm import RewarmError
+from tests.support.builders import refused
+from tests.support.sandboxes import SMALL, ended, execute
+
+
+def lines_of(process, **fields):
+    lines = (json.loads(line) for line in process.log.splitlines() if line.startswith("{"))
+    return [each for each in lines if fields.items() <= each.items()]
+
+
+def events(process, request_id):
+    return [each["event"] for each in lines_of(process, request_id=request_id)]
+
+
+def test_an_id_follows_a_call_to_the_worker_and_no_further(
+    server, client, namespace, hosting, create, rootfs
+):
+    worker = hosting()
+    script = "until [ -e /tmp/done ]; do sleep 0.1; done"
+    spec = {"rootfs": str(rootfs), "command": ["sh", "-c", script], "resources": SMALL}
+    client.create_sandbox(sandbox_id="box", spec=spec, request_id=namespace)
+    assert events(server, namespace) == ["called a worker", "audit"]
+    assert events(worker, namespace) == ["launching", "started"]
+
+    # The sandbox may end before the exec has.
+    with contextlib.suppress(RewarmError):
+        execute(client, "box", "touch /tmp/done")
+    ended(client, "box")
+    (ending,) = lines_of(worker, event="ended", sandbox_id="box")
+    assert "request_id" not in ending
+
+    create("saved")
+    client.checkpoint_sandbox(sandbox_id="saved", snapshot_id="first")
+    (audit,) = lines_of(server, event="audit", namespace=namespace, rpc="CheckpointSandbox")
+    assert events(worker, audit["request_id"]) == ["checkpointing", "checkpointed"]
+    # The launch id leads from a call to the lines of the sandbox's own task.
+    (call,) = lines_of(worker, event="checkpointing", request_id=audit["request_id"])
+    launch_events = [line["event"] for line in lines_of(worker, launch_id=call["launch_id"])]
+    assert launch_events == ["launching", "started", "checkpointing", "ended", "checkpointed"]
+
+    with refused("FAILED_PRECONDITION", "PATH_NOT_ALLOWED") as caught:
+        create("bad", rootfs="/usr")
+    assert events(worker, caught.value.request_id) == ["launching", "ended", "refused"]
+    assert events(server, caught.value.request_id) == ["called a worker", "audit", "refused"]

@@ -1,0 +1,105 @@
+"""The worker keeps its own copy of each runsc, for as long as something needs it."""
+
+import os
+import shutil
+
+import pytest
+
+from rewarm import compat
+from rewarm_worker.drivers.gvisor import runsc as probing
+from rewarm_worker.drivers.gvisor.builds import BuildCopies
+from tests.conftest import program
+from tests.support.builders import candidates, states
+from tests.support.processes import eventually
+from tests.support.sandboxes import NEW, counted, execute
+from tests.support.snapshots import checkpoint, restore
+
+
+@pytest.fixture
+def installed(tmp_path):
+    (tmp_path / "bin").mkdir()
+    shutil.copy(program(NEW), tmp_path / "bin/runsc")
+    return tmp_path / "bin/runsc"
+
+
+def upgrade(runsc):
+    """Another build, which works as well."""
+    with runsc.open("ab") as stream:
+        stream.write(b"\0")
+
+
+def add_a_kernel(runsc, content="kernel"):
+    runsc.with_name("gvisor-bin").mkdir(exist_ok=True)
+    (runsc.with_name("gvisor-bin") / "gvisor_sentry").write_text(content)
+
+
+def builds(client):
+    """How many the worker offers."""
+    offered = client.get_worker(worker_id="w1").worker.restorable_runtimes
+    return len({compat.Runtime.from_proto(each).attribute("gvisor_asset_hash") for each in offered})
+
+
+def test_an_upgrade_of_runsc_strands_nothing(client, hosting, create, installed):
+    process = hosting(runsc=str(installed))
+    number, _ = counted(client, create().sandbox_id)
+    old = checkpoint(client, leave_running=True).runtime_id
+    upgrade(installed)
+    assert create("before-the-restart").runtime_id == old
+    process.restart()
+    assert builds(client) == 2
+    assert create("after-the-restart").runtime_id != old
+    assert execute(client, "box", "echo hello") == ("hello\n", 0)
+    checkpoint(client, "later")
+    for each in ("s", "later"):
+        assert counted(client, restore(client, each, each).sandbox_id)[0] == number
+
+
+def test_an_earlier_build_is_offered_only_while_it_is_needed(
+    start_server, redis, hosting, create, installed, namespace, store
+):
+    server = start_server("--lease-ttl", 6, redis_url=redis.url)
+    client = server.client(namespace=namespace)
+    # Without a copy of the snapshot, only the catalogue tells the worker that it is needed.
+    process = hosting("w1", *store, "--snapshot-cache-size", "1", runsc=str(installed), on=server)
+    create(via=client)
+    checkpoint(client)
+    upgrade(installed)
+    process.restart()
+    redis.client.flushall()
+    eventually(lambda: "w1" in states(client) and builds(client) == 1)
+    client.reindex_snapshots()
+    eventually(lambda: candidates(client, snapshot_id="s") == ["w1"])
+    client.delete_snapshot(snapshot_id="s")
+    eventually(lambda: builds(client) == 1, 60)
+    (mark,) = process.own.glob("runsc/*/unneeded")
+    os.utime(mark, (0, 0))
+    eventually(lambda: not mark.parent.exists(), 60)
+
+
+def test_the_digest_and_the_copy_cover_the_kernel_beside_runsc(installed, tmp_path):
+    (link := tmp_path / "link").symlink_to(installed)
+    digests = {probing.build_digest(link)}
+    for content in ("one", "another"):
+        add_a_kernel(installed, content)
+        kept = BuildCopies(tmp_path).keep(probing.probe(link))
+        assert (kept.path.with_name("gvisor-bin") / "gvisor_sentry").read_text() == content
+        digests.add(kept.digest)
+    assert len(digests) == 3
+
+
+def test_a_worker_of_0_1_keeps_the_digest_that_it_stamped(installed, tmp_path):
+    stamped = probing.build_digest(installed)
+    add_a_kernel(installed)
+    (tmp_path / "sandboxes").mkdir()
+    copies = BuildCopies(tmp_path)
+    current = copies.keep(probing.probe(installed))
+    assert [each.digest for each in copies.probe_others({current.digest})] == [stamped]
+
+
+def test_a_damaged_copy_is_never_offered(installed, tmp_path):
+    copies = BuildCopies(tmp_path)
+    upgrade(copies.keep(probing.probe(installed)).path)
+    assert copies.probe_others(()) == []
+    assert probing.build_digest(copies.keep(probing.probe(installed)).path) == probing.build_digest(
+        installed
+    )

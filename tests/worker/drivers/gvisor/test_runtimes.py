@@ -1,0 +1,112 @@
+"""What a worker offers: its boot trial, its spec versions, and its CPU mask."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from rewarm import compat
+from rewarm import v1 as pb
+from rewarm.errors import SetupError
+from rewarm_worker.driver import BindMount, RootFs, SandboxConfig
+from rewarm_worker.drivers.gvisor import oci, runtimes
+from rewarm_worker.drivers.gvisor.runsc import Runsc
+from rewarm_worker.system import host
+from tests.conftest import program
+from tests.support.builders import reasons, refused
+from tests.support.sandboxes import NEW, counted
+
+HOST = host.Host("x86_64", "6", host.Cpu("", "", "", frozenset({"avx", "sse"})), 1000, 2**30)
+BUILD = Runsc(
+    Path("runsc"),
+    "20250901",
+    "new",
+    "systrap",
+    frozenset({"avx", "sse", "ipt"}),
+    True,
+    True,
+    True,
+)
+
+
+def test_a_released_spec_version_never_changes():
+    spec = pb.SandboxSpec(command=["a"], shm_size_bytes=1)
+    config = SandboxConfig(
+        Path("/f"), spec, RootFs(Path("/r")), {"A": "1"}, [BindMount(Path("/s"), "/t")], Path("/n")
+    )
+    digests = {
+        version: hashlib.sha256(
+            json.dumps(
+                [build_spec(config, each) for each in (True, False)], sort_keys=True
+            ).encode()
+        ).hexdigest()[:12]
+        for version, build_spec in oci.SPEC_BUILDERS.items()
+    }
+    assert digests == {"1": "8a44d8fc413b", "2": "3df08d101c44"}
+
+
+def test_earlier_spec_versions_stay_restorable(monkeypatch):
+    builds = [BUILD, replace(BUILD, digest="old")]
+    before = runtimes.list_offers(HOST, builds, None, frozenset())
+    monkeypatch.setitem(oci.SPEC_BUILDERS, "3", oci.SPEC_BUILDERS["1"])
+    after = runtimes.list_offers(HOST, builds, None, frozenset())
+    assert compat.Runtime.from_proto(after[0].runtime).attribute("spec_version") == "3"
+    assert all(each in after[1:] for each in before)
+
+
+def test_a_mask_levels_the_default_and_keeps_the_whole_host_restorable():
+    masked, whole, _ = runtimes.list_offers(HOST, [BUILD], None, frozenset({"sse"}))
+    features = [compat.Runtime.from_proto(each.runtime).cpu_features for each in (masked, whole)]
+    assert features == [{"sse"}, BUILD.cpu_features]
+    assert masked.cpu_mask == "sse"
+    assert whole.cpu_mask == ""
+
+
+@pytest.mark.parametrize(
+    ("machine", "build", "cause"),
+    [
+        (HOST, replace(BUILD, cpu_features=frozenset()), "20250820 or later"),
+        (replace(HOST, architecture="aarch64"), BUILD, "needs x86-64"),
+        (HOST, replace(BUILD, cpu_features=frozenset({"avx"})), "lacks: sse"),
+    ],
+)
+def test_a_mask_that_cannot_hold_is_refused(machine, build, cause):
+    with pytest.raises(SetupError, match=cause):
+        runtimes.list_offers(machine, [build], None, frozenset({"sse"}))
+
+
+def test_a_worker_that_cannot_restore_takes_cold_starts_only(client, hosting, create, tmp_path):
+    wrapper = tmp_path / "runsc"
+    refusal = 'case "$*" in *" restore "*) echo no restores here >&2; exit 128;; esac'
+    wrapper.write_text(f'#!/bin/sh\n{refusal}\nexec {program(NEW)} "$@"\n')
+    wrapper.chmod(0o755)
+    process = hosting(runsc=str(wrapper))
+    assert "no restores here" in client.get_worker(worker_id="w1").worker.cold_only_reason
+    assert "taking cold starts only" in process.log
+    counted(client, create().sandbox_id)
+    with refused("FAILED_PRECONDITION", "COLD_ONLY"):
+        client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
+    client.create_snapshot(snapshot_id="s", worker_id="w1")
+    answer = client.find_restore_candidates(snapshot_id="s")
+    assert reasons(answer.rejections) == {"COLD_ONLY": 1}
+    assert client.get_coverage().stranded_count == 1
+    assert client.reserve(
+        sandbox_id="b", snapshot_id="s", allow_cold_start=True
+    ).reservation.cold_reason
+
+
+def test_a_limit_that_cannot_be_enforced_is_refused(client, hosting, create):
+    hidden = (
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o ro none /sys/fs/cgroup && exec "$@"',
+        "sh",
+    )
+    hosting(prefix=hidden)
+    with refused("FAILED_PRECONDITION", "LIMIT_NOT_ENFORCEABLE"):
+        create()
+    assert "not enforced" in create(resources={}).warnings[0]

@@ -1,0 +1,148 @@
+"""The host's folder, which every worker process on it shares.
+
+format              the version of this layout
+ledger.lock         held while the accounts are read, and an intent is added
+intents/ID.json     a Claim, from before a launch until its sandbox is seen
+
+Each driver's inventory keeps a folder there too.
+
+Whoever can still make a launch appear, the worker or the sandbox's shim, has its intent locked.
+The kernel drops that with the last of them, which proves the launch dead to any other process.
+"""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Protocol
+
+from rewarm._system import files
+from rewarm.errors import FailedPrecondition
+from rewarm_worker.admission import claims
+from rewarm_worker.admission.claims import HostUsage, ObservedSandbox
+from rewarm_worker.system import records
+from rewarm_worker.v1 import Claim
+
+
+class InventoryError(Exception):
+    """A driver cannot list its sandboxes. The message says what to repair."""
+
+
+class Inventory(Protocol):
+    def list_sandboxes(self) -> Iterable[ObservedSandbox]:
+        """List one driver's live sandboxes on this host, whichever worker started them."""
+
+
+class Intent:
+    def __init__(self, claim: Claim, path: Path, descriptor: int) -> None:
+        self.claim = claim
+        self.descriptor = descriptor
+        """A process that inherits it holds the room too."""
+        self._path = path
+
+    def release(self) -> None:
+        """Its sandbox has been seen, or can no longer appear."""
+        self._path.unlink(missing_ok=True)
+        os.close(self.descriptor)
+
+
+class Ledger:
+    """Every method blocks, and is safe on any thread."""
+
+    def __init__(self, folder: Path, inventories: Iterable[Callable[[Path], Inventory]]) -> None:
+        """Open the host's folder, and each driver's inventory in it."""
+        self.folder = files.make_data_dir(folder, "--host-dir")
+        records.ensure_layout(self.folder, records.HOST_LAYOUT)
+        self._intents = files.make_data_dir(self.folder / "intents", "--host-dir")
+        self._inventories = [open_inventory(self.folder) for open_inventory in inventories]
+        self._lock = self.folder / "ledger.lock"
+        os.close(os.open(self._lock, os.O_CREAT, 0o600))
+
+    def read(self) -> HostUsage:
+        """Writes nothing."""
+        try:
+            with self._locked(fcntl.LOCK_SH):
+                return self._survey()[0]
+        except OSError as error:
+            return HostUsage(problem=self._unusable(error))
+
+    def admit(self, decide: Callable[[HostUsage], Claim]) -> Intent:
+        """Make durable the claim that `decide` grants, unless it raises."""
+        try:
+            with self._locked(fcntl.LOCK_EX):
+                usage, dead = self._survey()
+                claim = decide(usage)
+                for path in dead:
+                    path.unlink(missing_ok=True)
+                return self._write(claim)
+        except OSError as error:
+            raise FailedPrecondition("HOST_UNFIT", self._unusable(error)) from None
+
+    def remove_intent(self, launch_id: str) -> None:
+        """Settle an intent that an earlier process wrote."""
+        (self._intents / f"{launch_id}.json").unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _locked(self, kind: int) -> Iterator[None]:
+        with self._lock.open("rb") as lock:
+            fcntl.flock(lock, kind)
+            yield
+
+    def _survey(self) -> tuple[HostUsage, list[Path]]:
+        """Also gives the intents of dead launches.
+
+        Intents come first: whatever one has become by the time it is gone, the inventory has it.
+        """
+        live, dead = [], []
+        for path in self._intents.iterdir():
+            try:
+                with contextlib.suppress(FileNotFoundError), path.open("rb") as stream:
+                    is_held = _is_held(stream.fileno())
+                    claim = claims.parse(stream.read())
+                    live.append(claim) if is_held else dead.append(path)
+            except records.Unreadable as error:
+                problem = describe_unreadable(path, error, "the accounts are rebuilt")
+                return HostUsage(problem=problem), []
+        try:
+            observed = (inventory.list_sandboxes() for inventory in self._inventories)
+            return claims.tally(live, chain.from_iterable(observed)), dead
+        except InventoryError as error:
+            return HostUsage(problem=str(error)), []
+
+    def _write(self, claim: Claim) -> Intent:
+        draft, path = self.folder / "intent.draft", self._intents / f"{claim.launch_id}.json"
+        with draft.open("w") as stream:
+            stream.write(records.dumps(claim))
+            stream.flush()
+            os.fsync(stream.fileno())
+        descriptor = os.open(draft, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            draft.replace(path)
+            records.sync(self._intents)
+        except OSError:
+            os.close(descriptor)
+            raise
+        return Intent(claim, path, descriptor)
+
+    def _unusable(self, error: OSError) -> str:
+        where = error.filename or self.folder
+        return (
+            f"the ledger's {where} is unusable ({error.strerror}); fix that, or restart the worker"
+        )
+
+
+def describe_unreadable(path: Path, error: records.Unreadable, then: str) -> str:
+    """What a later worker has written is sound, and must stay."""
+    remedy = "" if isinstance(error, records.NewerFormat) else f"; delete it, and {then}"
+    return f"the ledger's {path} {error}{remedy}"
+
+
+def _is_held(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False

@@ -1,0 +1,1 @@
+"""The worker's side of the control plane: the calls that it serves and its reports."""

@@ -1,0 +1,167 @@
+"""The handlers of HostService. Each is named after its RPC: `launch` serves Launch."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from copy import copy
+
+import structlog
+
+from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._host.locations import Location
+from rewarm.errors import InvalidArgument, NotFound, RewarmError
+from rewarm_worker.api.reporter import Reporter
+from rewarm_worker.sandboxes.context import WorkerContext
+from rewarm_worker.sandboxes.manager import SandboxManager
+from rewarm_worker.snapshots import manifests, markers
+from rewarm_worker.snapshots.gc import SnapshotGc
+from rewarm_worker.snapshots.object_store import ObjectStore
+from rewarm_worker.system import logs
+
+log = structlog.get_logger()
+
+
+class HostService:
+    def __init__(
+        self, context: WorkerContext, manager: SandboxManager, reporter: Reporter, gc: SnapshotGc
+    ) -> None:
+        self._context = context
+        self._manager = manager
+        self._reporter = reporter
+        self._gc = gc
+
+    async def ping(self, request: calls.PingRequest) -> calls.PingResponse:
+        return calls.PingResponse()
+
+    async def launch(self, request: calls.LaunchRequest) -> calls.LaunchResponse:
+        sandbox = self._manager.launch(request)
+        sandbox.log.info("launching")
+        async with self._report_after():
+            await sandbox.wait_started()
+        status = sandbox.status
+        is_warm = status.start == pb.START_KIND_WARM
+        sandbox.log.info(
+            "started", warm=is_warm, source=status.source, snapshot_id=status.snapshot_id
+        )
+        return calls.LaunchResponse(sandbox=status)
+
+    async def inspect(self, request: calls.InspectRequest) -> calls.InspectResponse:
+        sandbox = self._manager.find(request.launch_id)
+        status = copy(sandbox.status)
+        status.progress.CopyFrom(sandbox.progress)
+        return calls.InspectResponse(sandbox=status)
+
+    async def exec(self, request: calls.ExecRequest) -> AsyncGenerator[calls.ExecResponse]:
+        sandbox = await self._manager.wait_for_launch(request.launch_id)
+        # The command is not logged, since it can hold secrets.
+        sandbox.log.info("executing")
+        async with contextlib.aclosing(sandbox.exec(request.command)) as outputs:
+            async for output in outputs:
+                yield calls.ExecResponse(output=output)
+
+    async def logs(self, request: calls.LogsRequest) -> AsyncGenerator[calls.LogsResponse]:
+        sandbox = await self._manager.wait_for_launch(request.launch_id)
+        sandbox.log.info("reading its log")
+        pieces = logs.read(sandbox.folder.path, lambda: request.follow and not sandbox.is_gone)
+        async with contextlib.aclosing(pieces), self._report_after():
+            async for piece in pieces:
+                yield calls.LogsResponse(output=piece)
+
+    async def checkpoint(self, request: calls.CheckpointRequest) -> calls.CheckpointResponse:
+        async with self._report_after():
+            sandbox = self._manager.find(request.launch_id)
+            sandbox.log.info("checkpointing")
+            await sandbox.checkpoint(request.request)
+        sandbox.log.info("checkpointed", snapshot_id=request.request.snapshot_id)
+        return calls.CheckpointResponse()
+
+    async def stop(self, request: calls.StopRequest) -> calls.StopResponse:
+        try:
+            sandbox = self._manager.find(request.launch_id)
+        except NotFound:
+            self._manager.cancel_launch(request.launch_id)
+            raise
+        async with self._report_after():
+            sandbox.log.info("stopping")
+            await sandbox.stop(request.grace_seconds)
+        return calls.StopResponse(sandbox=sandbox.status)
+
+    async def discard(self, request: calls.DiscardRequest) -> calls.DiscardResponse:
+        if (location := Location.parse(request.location)) is None:
+            raise InvalidArgument.of(
+                [("location", "is not a location that rewarm-worker has written")]
+            )
+        await self._context.snapshots.discard(location)
+        log.info("discarded a snapshot's files", location=str(location))
+        return calls.DiscardResponse()
+
+    async def manifests(
+        self, request: calls.ManifestsRequest
+    ) -> AsyncGenerator[calls.ManifestsResponse]:
+        snapshots, namespace = self._context.snapshots, request.namespace
+        if request.include_store:
+            locations = await snapshots.list_stored(namespace)
+            responses = self._describe_all(request, snapshots.store, snapshots.store_url, locations)
+        else:
+            responses = self._describe_all(
+                request, snapshots.local_store, "", snapshots.list_local_only(namespace)
+            )
+        async for response in responses:
+            yield response
+        # These come last, so that local-only snapshots are found while the snapshot store is down.
+        if not request.include_store and (cached := await snapshots.list_cached(namespace)):
+            unfinished = await self._context.uploads.list_unfinished(snapshots.store, namespace)
+            for location in cached:
+                if str(location) not in unfinished:
+                    yield await self._describe(location)
+
+    async def sweep(self, request: calls.SweepRequest) -> calls.SweepResponse:
+        await self._gc.sweep(request.namespace)
+        return calls.SweepResponse()
+
+    async def _describe_all(
+        self,
+        request: calls.ManifestsRequest,
+        store: ObjectStore,
+        url: str,
+        locations: list[Location],
+    ) -> AsyncGenerator[calls.ManifestsResponse]:
+        """Yield the deletion markers, and then the snapshots that are complete and not deleted."""
+        unfinished = await self._context.uploads.list_unfinished(store, request.namespace)
+        deleted = {marked async for marked in markers.list_deleted(store, url, request.namespace)}
+        for location in deleted if request.include_deleted else ():
+            yield calls.ManifestsResponse(deleted_location=str(location))
+        for location in locations:
+            if location in deleted:
+                await self._context.snapshots.discard(location)
+            elif str(location) not in unfinished:
+                yield await self._describe(location)
+
+    async def _describe(self, location: Location) -> calls.ManifestsResponse:
+        try:
+            manifest = (await self._context.snapshots.read(location)).manifest
+        except RewarmError as error:
+            return calls.ManifestsResponse(problem=str(error))
+        store = self._context.snapshots.find_store(location)
+        entry = manifests.catalogue_entry(location, manifest, store.id if store else "")
+        entry.ClearField("ttl")
+        entry.runtime.CopyFrom(manifest.recipe.runtime)
+        if self._context.snapshots.has_copy(location):
+            entry.holder_worker_ids.append(self._context.worker_id)
+        return calls.ManifestsResponse(
+            snapshot=entry,
+            create_time=manifest.create_time,
+            expire_time=manifest.expire_time if manifest.HasField("expire_time") else None,
+            worker_id=manifest.worker_id,
+            sandbox_id=manifest.sandbox_id,
+        )
+
+    @contextlib.asynccontextmanager
+    async def _report_after(self) -> AsyncGenerator[None]:
+        """Report before responding, even with an error, so that the control plane agrees."""
+        try:
+            yield
+        except RewarmError:
+            await self._reporter.flush()
+            raise
+        await self._reporter.flush()

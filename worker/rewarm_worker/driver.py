@@ -1,0 +1,192 @@
+"""The interface between the worker and a driver, which runs one class of sandbox.
+
+A driver keeps what it knows of a sandbox in the sandbox's folder, whose name is the launch id. It
+logs the sandbox's output there too, in the shim's format. Sandboxes outlive the worker's process.
+Drivers raise RewarmError, with a message that is fit for the sandbox's owner.
+"""
+
+import signal
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from rewarm import v1 as pb
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+MAX_RESTORABLE_RUNTIMES = 32
+
+
+class Capabilities(NamedTuple):
+    can_checkpoint: bool
+    """Its handles have a checkpointer, and `create` accepts `restore_from`."""
+    has_host_locks: bool
+    """File locks on a mount are the host's, so that other sandboxes see them."""
+    why_no_limits: str = ""
+    """Why it cannot enforce CPU and memory limits on this host, if it cannot."""
+    why_no_gpus: str = ""
+    """Why it cannot pass the host's GPUs to a sandbox, if it cannot."""
+
+
+class RuntimeOffer(NamedTuple):
+    runtime: pb.SandboxRuntime
+    cpu_mask: str = ""
+
+
+class EarlierRuntimes(Protocol):
+    """Runtimes that no setting names any more, and that the driver keeps for old snapshots."""
+
+    offers: Sequence[RuntimeOffer]
+
+    def retain(self, needed: Iterable[pb.SandboxRuntime]) -> list[RuntimeOffer]:
+        """Return the offers that these runtimes need, and drop those that are long unneeded."""
+
+
+class Fingerprint(NamedTuple):
+    offers: Sequence[RuntimeOffer]
+    """The runtime for cold starts, and then the restorable ones."""
+    earlier: EarlierRuntimes | None = None
+    why_cannot_run: str = ""
+    why_cannot_restore: str = ""
+
+    @property
+    def all_offers(self) -> list[RuntimeOffer]:
+        return [*self.offers, *(self.earlier.offers if self.earlier else ())]
+
+
+class BindMount(NamedTuple):
+    source: Path
+    target: str
+    read_only: bool = True
+
+
+@dataclass(frozen=True)
+class RootFs:
+    """A root file system, and what its image says about running it."""
+
+    path: Path | None
+    """None for an image that the driver stores in its own way."""
+    digest: str = ""
+    pinned_image: str = ""
+    command: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    working_dir: str = "/"
+    user: Mapping[str, Any] = field(default_factory=lambda: {"uid": 0, "gid": 0})
+    tree_digest: str = ""
+    """The digest of its files, if that is already known."""
+
+
+@dataclass(frozen=True)
+class SandboxConfig:
+    """Everything that a driver needs to start one sandbox."""
+
+    folder: Path
+    spec: pb.SandboxSpec
+    root: RootFs
+    env: Mapping[str, str]
+    binds: Sequence[BindMount] = ()
+    network_namespace: Path | None = None
+    runtime: pb.SandboxRuntime = field(default_factory=pb.SandboxRuntime)
+    cpu_mask: str = ""
+    gpu_ids: Sequence[str] = ()
+    claim_label: str = ""
+    """Stored with the sandbox, so that the driver's inventory can report what it claims."""
+    held_descriptors: Sequence[int] = ()
+    """Kept open for as long as the sandbox runs. They hold its capacity and its ports."""
+
+
+@dataclass(frozen=True)
+class RecoveryState:
+    """What the worker remembers of a sandbox for its driver. The defaults mean a lost record."""
+
+    runtime: pb.SandboxRuntime = field(default_factory=pb.SandboxRuntime)
+    image_digest: str = ""
+    memory_bytes: int = 0
+    has_network: bool = False
+    has_gpus: bool = False
+    is_restore: bool = False
+    is_from_this_boot: bool = True
+
+
+class ExitResult(NamedTuple):
+    code: int | None = None
+    """None if the sandbox never ran, or its exit code was lost."""
+    was_oom_killed: bool = False
+
+
+class SandboxGone(Exception):
+    """The sandbox ended during an exec."""
+
+
+class Checkpointer(Protocol):
+    """Saves one sandbox. A checkpoint is `pause` and `save`, and then `resume` or a kill."""
+
+    def check(self) -> None:
+        """Raise if a checkpoint is known to fail, or to be impossible to restore."""
+
+    def estimate_size(self) -> int:
+        """Return the bytes of disk that a checkpoint may need."""
+
+    async def pause(self) -> None:
+        """Stop the sandbox from doing anything that a restore would do again."""
+
+    async def save(self, held_descriptors: Sequence[int]) -> Path:
+        """Write the checkpoint files, and return their folder. The write outlives the worker."""
+
+    async def resume(self, held_descriptors: Sequence[int], progress: pb.Progress) -> None:
+        """Run the sandbox again, however far the checkpoint got, and delete the files."""
+
+    async def cancel(self) -> None:
+        """Abort a checkpoint before a stop, so that the sandbox can receive SIGTERM."""
+
+
+class Handle(Protocol):
+    """One sandbox of a driver."""
+
+    checkpointer: Checkpointer | None
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether the sandbox is starting or running. This is cheap."""
+
+    async def wait_ready(self) -> None:
+        """Wait until the command runs, or has run. Raise if it never will."""
+
+    async def wait(self) -> None:
+        """Wait until the sandbox has ended."""
+
+    async def exit_result(self) -> ExitResult:
+        """Return how the sandbox ended. Call this before `destroy`."""
+
+    async def signal(self, number: signal.Signals) -> None:
+        """Send a signal to the sandbox, if it still exists."""
+
+    async def abort(self) -> None:
+        """Kill a start in progress, which could otherwise create the sandbox after a SIGKILL."""
+
+    def exec(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
+        """Run a command in the sandbox, and yield its output and exit code, or raise SandboxGone.
+
+        Closing the generator ends the command, where the driver can do that.
+        """
+
+
+class Driver(Protocol):
+    capabilities: Capabilities
+
+    async def fingerprint(self) -> Fingerprint:
+        """Find out which runtimes work on this host."""
+
+    async def fetch_root(
+        self, folder: Path, spec: pb.SandboxSpec, rootfs: Path | None, progress: pb.Progress
+    ) -> RootFs:
+        """Prepare `rootfs`, or else the spec's image, and keep it until `destroy`."""
+
+    async def create(self, config: SandboxConfig, restore_from: Path | None) -> Handle:
+        """Start a sandbox, from a folder of checkpoint files if one is given."""
+
+    def recover(self, folder: Path, state: RecoveryState) -> Handle:
+        """Return a handle on a sandbox, however far `create` got, in this process or another."""
+
+    async def destroy(self, folder: Path) -> None:
+        """Remove what an ended sandbox has left outside its folder. Safe to repeat."""

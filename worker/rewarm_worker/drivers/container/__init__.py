@@ -1,0 +1,1 @@
+"""The driver for the class container, which runs sandboxes with podman or Docker."""

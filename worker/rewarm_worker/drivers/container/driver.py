@@ -1,0 +1,190 @@
+"""Creates, recovers and destroys containers."""
+
+import csv
+import io
+import json
+import os
+import resource
+import shutil
+from pathlib import Path
+from typing import Any, Self
+
+from rewarm import compat
+from rewarm import v1 as pb
+from rewarm._system.commands import Outcome
+from rewarm._values.sandboxes import DEFAULT_SHM_BYTES
+from rewarm.errors import FailedPrecondition, InvalidArgument, SetupError, Unavailable
+from rewarm_worker import network
+from rewarm_worker.admission import claims
+from rewarm_worker.driver import (
+    BindMount,
+    Capabilities,
+    Fingerprint,
+    RecoveryState,
+    RootFs,
+    RuntimeOffer,
+    SandboxConfig,
+)
+from rewarm_worker.drivers.container.engine import NAME_PREFIX, Engine, EngineInventory
+from rewarm_worker.drivers.container.handle import ContainerHandle
+from rewarm_worker.drivers.container.images import EngineImages
+from rewarm_worker.settings import Settings
+from rewarm_worker.system import disk, records
+from rewarm_worker.system.cgroup import Cgroup
+from rewarm_worker.system.disk import Disk
+from rewarm_worker.system.host import Host
+
+_CREATE_SECONDS = 600
+# Both engines read an env file by lines of at most this length.
+_ENV_LINE_BYTES = 65_535
+
+
+class ContainerDriver:
+    def __init__(self, host: Host, engine: Engine, images: EngineImages, info: Any) -> None:
+        self._host = host
+        self._engine = engine
+        self._images = images
+        # podman's `info` has these under "host", and Docker's at the top.
+        podman = info.get("host", {})
+        has_limits = {"cpu", "memory"} <= set(podman.get("cgroupControllers") or ()) or (
+            info.get("MemoryLimit") and info.get("CpuCfsQuota")
+        )
+        why = "" if has_limits else f"{engine.path.name} has no cpu and memory cgroups here"
+        self.capabilities = Capabilities(
+            can_checkpoint=False, has_host_locks=True, why_no_limits=why
+        )
+        self._uses_cgroupfs = podman.get("cgroupManager") == "cgroupfs" and not os.geteuid()
+
+    @classmethod
+    async def open(
+        cls, settings: Settings, host: Host, worker_dir: Path, host_dir: Path, disk: Disk
+    ) -> Self:
+        """Find a working engine, and register it so that its containers count in the ledger."""
+        names = [settings.engine] if settings.engine else ["podman", "docker"]
+        if not (path := next(filter(None, map(shutil.which, names)), None)):
+            raise SetupError(f"the class container needs {' or '.join(names)} on PATH")
+        engine = Engine(Path(path).absolute(), host_dir)
+        outcome = await engine.run("info", "--format={{json .}}")
+        try:
+            info = json.loads(outcome.stdout)
+            if outcome.status or info.get("ServerErrors"):
+                raise ValueError
+        except ValueError:
+            why = Outcome(outcome.status or 1, "", outcome.stderr).problem(f"`{engine.path} info`")
+            raise SetupError(f"the class container needs a working engine, but {why}") from None
+        EngineInventory(host_dir).register(engine)
+        return cls(host, engine, EngineImages(engine, worker_dir / "engine-images", disk), info)
+
+    async def fingerprint(self) -> Fingerprint:
+        attributes = {compat.ARCHITECTURE: self._host.architecture}
+        runtime = compat.build("container", "v1", attributes, name=self._engine.path.name)
+        return Fingerprint([RuntimeOffer(runtime)])
+
+    async def fetch_root(
+        self, folder: Path, spec: pb.SandboxSpec, rootfs: Path | None, progress: pb.Progress
+    ) -> RootFs:
+        if not self._engine.is_podman and (rootfs or network.is_requested(spec)):
+            message = "rootfs, network and ports need podman, not Docker"
+            raise FailedPrecondition("HOST_UNFIT", message)
+        if rootfs:
+            return RootFs(rootfs)
+        return await self._images.fetch(spec.image, folder.name, progress)
+
+    async def create(self, config: SandboxConfig, restore_from: Path | None) -> ContainerHandle:
+        assert restore_from is None
+        engine, root, env_file = self._engine, config.root, config.folder / "env-file"
+        handle = ContainerHandle(engine, config.folder)
+        program, *arguments = config.spec.command or root.command
+        # podman takes a JSON list, and would otherwise look for one in the program's name.
+        entrypoint = json.dumps([program]) if engine.is_podman else program
+        words = [*self._runtime_flags(), "create", f"--name={handle.name}", *self._flags(config)]
+        words += [f"--env-file={env_file}", f"--entrypoint={entrypoint}"]
+        words += ["--rootfs", f"{root.path}:O"] if root.path else [root.digest]
+        records.replace(env_file, _format_env(config).encode())
+        try:
+            outcome = await engine.run(*words, *arguments, limit=_CREATE_SECONDS)
+        finally:
+            env_file.unlink()
+        if problem := outcome.problem(f"{engine.path.name} create"):
+            disk.check_output(problem, "create the container")
+            raise FailedPrecondition("START_FAILED", problem)
+        command = [str(engine.path), "start", "--attach", handle.name]
+        await handle.start(command, config.held_descriptors, is_restore=False)
+        return handle
+
+    def recover(self, folder: Path, state: RecoveryState) -> ContainerHandle:
+        self._images.hold(state.image_digest, folder.name)
+        return ContainerHandle(self._engine, folder)
+
+    async def destroy(self, folder: Path) -> None:
+        self._images.release(folder.name)
+        outcome = await self._engine.run("rm", "--force", "--volumes", NAME_PREFIX + folder.name)
+        if outcome.status != 0 and "no such container" not in outcome.stderr.lower():
+            raise Unavailable("ENGINE_UNAVAILABLE", outcome.problem(f"{self._engine.path.name} rm"))
+        if self._uses_cgroupfs:
+            await Cgroup(folder.name).remove()
+
+    def _flags(self, config: SandboxConfig) -> list[str]:
+        spec, namespace = config.spec, config.network_namespace
+        flags = ["--hostname=sandbox", "--pull=never", f"--label={self._engine.host_label}"]
+        flags += [f"--label={claims.LABEL}={config.claim_label}"]
+        # The shim keeps the log.
+        flags += ["--log-driver=none", "--security-opt=no-new-privileges"]
+        flags += [f"--network=ns:{namespace}" if namespace else "--network=none"]
+        flags += [f"--shm-size={spec.shm_size_bytes or DEFAULT_SHM_BYTES}"]
+        flags += [f"--workdir={spec.working_dir}"] if spec.working_dir else []
+        flags += [f"--mount={_format_mount(bind)}" for bind in config.binds]
+        flags += [f"--device=nvidia.com/gpu={gpu_id}" for gpu_id in config.gpu_ids]
+        if not self.capabilities.why_no_limits:
+            memory = spec.resources.memory_bytes
+            flags += [f"--cpus={spec.resources.cpu_millis / 1000}"]
+            flags += [f"--memory={memory}", f"--memory-swap={memory}"]
+            flags += [f"--pids-limit={spec.max_processes}"]
+        if self._uses_cgroupfs:
+            # podman would make a parent of its own, and one for conmon, and never remove them.
+            flags += [f"--cgroup-parent=/{Cgroup(config.folder.name).name}", "--cgroups=no-conmon"]
+        if self._engine.is_podman:
+            # podman would pass on the worker's proxy settings, and ask for rlimits above its own.
+            flags += ["--http-proxy=false"]
+            flags += [f"--ulimit={name}={limit}:{limit}" for name, limit in _max_rlimits().items()]
+        return flags
+
+    def _runtime_flags(self) -> list[str]:
+        """Prefer runc where both versions of cgroups are mounted, since crun refuses such hosts."""
+        is_hybrid = Path("/sys/fs/cgroup/unified").exists()
+        if self._engine.is_podman and is_hybrid and shutil.which("runc"):
+            return ["--runtime=runc"]
+        return []
+
+
+def _max_rlimits() -> dict[str, int]:
+    """Return our hard limits, capped at the kernel's ceilings as podman caps its own."""
+    limits = {}
+    for name, kind, ceiling in (
+        ("nofile", resource.RLIMIT_NOFILE, "fs/nr_open"),
+        ("nproc", resource.RLIMIT_NPROC, "kernel/pid_max"),
+    ):
+        limit, hard = int(Path("/proc/sys", ceiling).read_text()), resource.getrlimit(kind)[1]
+        limits[name] = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+    return limits
+
+
+def _format_env(config: SandboxConfig) -> str:
+    lines = []
+    for name, value in config.env.items():
+        if config.root.env.get(name) != value:
+            lines.append(line := f"{name}={value}\n")
+            if "\n" in value or "\r" in value or len(line.encode()) > _ENV_LINE_BYTES:
+                rule = "must be one line of under 64 KiB for the class container"
+                raise InvalidArgument.of([(f"spec.env.{name}", f"{rule}; mount a file instead")])
+    return "".join(lines)
+
+
+def _format_mount(bind: BindMount) -> str:
+    """Format a --mount as CSV, which both engines read, so that a path can hold a comma."""
+    fields = ["type=bind", f"source={bind.source}", f"target={bind.target}"]
+    if bind.read_only:
+        fields.append("readonly")
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(fields)
+    return line.getvalue()

@@ -1,0 +1,1 @@
+"""The driver for the class gvisor, which runs sandboxes with runsc."""

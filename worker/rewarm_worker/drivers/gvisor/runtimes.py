@@ -1,0 +1,56 @@
+"""The gVisor runtimes that a host offers. docs/matching.md says why each attribute is there.
+
+Adding an attribute here needs a new schema version, and strands snapshots unless the runtime is
+also offered as it was.
+"""
+
+from collections.abc import Sequence
+
+from rewarm import compat
+from rewarm import v1 as pb
+from rewarm._values.text import some
+from rewarm.errors import SetupError
+from rewarm_worker.driver import RuntimeOffer
+from rewarm_worker.drivers.gvisor import oci
+from rewarm_worker.drivers.gvisor.runsc import Runsc
+from rewarm_worker.system.host import Host
+
+
+def build_digest(runtime: pb.SandboxRuntime) -> str:
+    return compat.Runtime.from_proto(runtime).attribute("gvisor_asset_hash")
+
+
+def list_offers(
+    host: Host, builds: Sequence[Runsc], platform: str | None, mask: frozenset[str]
+) -> list[RuntimeOffer]:
+    """Return the default runtime, and then each build under each spec_version without a mask."""
+
+    def offer(build: Runsc, spec_version: str, mask: frozenset[str] = frozenset()) -> RuntimeOffer:
+        # Both sides of a match have the same runsc, so both use the same feature names.
+        features = ",".join(sorted(mask or build.cpu_features or host.cpu.features))
+        attributes = {
+            compat.ARCHITECTURE: host.architecture,
+            compat.CPU_FEATURES: features,
+            "gvisor_asset_hash": build.digest,
+            "platform": platform or build.default_platform,
+            "spec_version": spec_version,
+        }
+        runtime = compat.build("gvisor", "v2", attributes, name=f"runsc {build.version}"[:253])
+        return RuntimeOffer(runtime, features if mask else "")
+
+    versions = list(reversed(oci.SPEC_BUILDERS))
+    offers = [offer(build, version) for build in builds for version in versions]
+    if not mask:
+        return offers
+    _check_mask(host, builds[0], mask)
+    return [offer(builds[0], versions[0], mask), *offers]
+
+
+def _check_mask(host: Host, build: Runsc, mask: frozenset[str]) -> None:
+    if not build.cpu_features or host.architecture != "x86_64":
+        raise SetupError(
+            f"--cpu-mask needs x86-64 and a runsc of 20250820 or later, not {build.version} on "
+            f"{host.architecture}"
+        )
+    if missing := sorted(mask - build.cpu_features):
+        raise SetupError(f"--cpu-mask names features that this host lacks: {some(missing, 20)}")

@@ -1,0 +1,96 @@
+"""Runs, checkpoints and restores a tiny sandbox, to prove at startup that a runtime works."""
+
+import os
+import secrets
+import signal
+from pathlib import Path
+from typing import NamedTuple
+
+from rewarm import v1 as pb
+from rewarm._system.machine import boot_id
+from rewarm.errors import FailedPrecondition, RewarmError
+from rewarm_worker.driver import (
+    DEFAULT_PATH,
+    BindMount,
+    Driver,
+    RecoveryState,
+    RootFs,
+    RuntimeOffer,
+    SandboxConfig,
+)
+from rewarm_worker.system import logs, records
+from rewarm_worker.system.cache import remove_tree
+from rewarm_worker.system.shim_process import ShimProcess
+from rewarm_worker.v1 import Claim
+
+# The host's own `sleep` is the one program that is sure to be there.
+_HOST_FOLDERS = ("bin", "lib", "lib64", "usr", "nix")
+_LIMITS = pb.Resources(cpu_millis=2000, memory_bytes=512 * 2**20)
+
+
+class Result(NamedTuple):
+    why_cannot_run: str = ""
+    why_cannot_restore: str = ""
+
+
+async def run(driver: Driver, offer: RuntimeOffer, scratch: Path) -> Result:
+    scratch.mkdir(exist_ok=True)
+    await _clean_up(driver, scratch)
+    step = "run"
+    try:
+        handle = await driver.create(config := _prepare_config(offer, scratch), None)
+        await handle.wait_ready()
+        if not handle.is_alive:
+            error = logs.first_error_line(config.folder)
+            raise FailedPrecondition("START_FAILED", error or "it ended at once")
+        step = "restore"
+        if os.geteuid():
+            raise FailedPrecondition("RESTORE_FAILED", "runsc restores only as root")
+        assert handle.checkpointer
+        await handle.checkpointer.pause()
+        files = await handle.checkpointer.save(())
+        await handle.signal(signal.SIGKILL)
+        restored = await driver.create(_prepare_config(offer, scratch), files)
+        await restored.wait_ready()
+    except (RewarmError, OSError) as error:
+        why = f"{offer.runtime.name} could not {step} a trial sandbox: {error}"
+        return Result(why if step == "run" else "", why)
+    finally:
+        await _clean_up(driver, scratch)
+    return Result()
+
+
+def _prepare_config(offer: RuntimeOffer, scratch: Path) -> SandboxConfig:
+    folder, binds = scratch / secrets.token_hex(8), []
+    (root := folder / "rootfs").mkdir(mode=0o755, parents=True)
+    for path in (Path("/", name) for name in _HOST_FOLDERS):
+        if path.is_symlink():
+            (root / path.name).symlink_to(path.readlink())
+        elif path.is_dir():
+            binds.append(BindMount(path, str(path)))
+    claim = Claim(
+        launch_id=folder.name, sandbox_id="trial", resources=pb.Resources(), boot_id=boot_id()
+    )
+    return SandboxConfig(
+        folder=folder,
+        spec=pb.SandboxSpec(command=["sleep", "300"], resources=_LIMITS),
+        root=RootFs(root),
+        env={"PATH": DEFAULT_PATH},
+        binds=binds,
+        runtime=offer.runtime,
+        cpu_mask=offer.cpu_mask,
+        claim_label=records.dumps(claim),
+    )
+
+
+async def _clean_up(driver: Driver, scratch: Path) -> None:
+    """Remove the sandboxes of this self-test or an interrupted one, however far they got."""
+    for folder in list(scratch.iterdir()):
+        handle = driver.recover(folder, RecoveryState())
+        await handle.abort()
+        await ShimProcess(folder).wait()
+        await handle.signal(signal.SIGKILL)
+        assert handle.checkpointer
+        await handle.checkpointer.cancel()
+        await driver.destroy(folder)
+        remove_tree(folder)

@@ -1,0 +1,106 @@
+"""The part of a handle that all drivers share if they run a foreground command under the shim."""
+
+import abc
+import asyncio
+import contextlib
+import enum
+from collections.abc import Sequence
+from pathlib import Path
+
+from rewarm._system import tasks
+from rewarm.errors import FailedPrecondition, RewarmError
+from rewarm_worker.driver import Checkpointer, ExitResult
+from rewarm_worker.system import logs
+from rewarm_worker.system.shim_process import ShimProcess
+
+_START_SECONDS = 600
+_GONE_INTERVAL = 0.25
+
+
+class Status(enum.Enum):
+    GONE = enum.auto()
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+
+
+class ShimHandle(abc.ABC):
+    checkpointer: Checkpointer | None = None
+    poll_interval: float
+    """The seconds between polls of a starting sandbox, given what `_status` costs."""
+
+    def __init__(self, folder: Path, *, is_restore: bool = False) -> None:
+        self.folder = folder
+        self.shim = ShimProcess(folder)
+        self._is_restore = is_restore
+
+    async def start(self, command: Sequence[str], held: Sequence[int], *, is_restore: bool) -> None:
+        """Start the command that runs the sandbox, and that exits when the sandbox does."""
+        self._is_restore = is_restore
+        await self.shim.start(command, held)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.shim.is_alive
+
+    async def wait_ready(self) -> None:
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                await tasks.first_of(self._wait_running(), self.shim.wait())
+                if self.is_alive and (not self._is_restore or await self._is_responsive()):
+                    return
+                await self.shim.wait()
+        except TimeoutError:
+            problem = f"the sandbox did not start within {_START_SECONDS} s"
+        else:
+            problem = await self._why_start_failed()
+        if problem:
+            reason = "RESTORE_FAILED" if self._is_restore else "START_FAILED"
+            raise FailedPrecondition(reason, problem)
+
+    async def wait(self) -> None:
+        await self.shim.wait()
+        # A sandbox can outlive its shim. If the status cannot be read, it may still run.
+        while True:
+            with contextlib.suppress(RewarmError):
+                if await self._status() is Status.GONE:
+                    return
+            await asyncio.sleep(_GONE_INTERVAL)
+
+    async def exit_result(self) -> ExitResult:
+        code = self.shim.exit_code
+        return ExitResult(code, code != 0 and await self._was_oom_killed())
+
+    async def abort(self) -> None:
+        await self.shim.kill()
+
+    @abc.abstractmethod
+    async def _status(self) -> Status: ...
+
+    @abc.abstractmethod
+    async def _was_oom_killed(self) -> bool: ...
+
+    @abc.abstractmethod
+    async def _start_error(self) -> str:
+        """Return why the command never ran. Only valid if it was never seen running."""
+
+    async def _is_responsive(self) -> bool:
+        """Probe a restored sandbox, which can show as running and die at its first instruction."""
+        return True
+
+    async def _wait_running(self) -> None:
+        while await self._status() is not Status.RUNNING:  # noqa: ASYNC110
+            await asyncio.sleep(self.poll_interval)
+
+    async def _why_start_failed(self) -> str:
+        """Explain an exit during the start, or return "" if the command ran and exited."""
+        code, was_oom_killed = await self.exit_result()
+        if was_oom_killed:
+            return "the sandbox ran out of memory as it started"
+        if (error := await self._start_error()) or code is None:
+            return error or "the sandbox's launch was killed"
+        # A plain exit code is the command's own, and a retry would repeat what the command did.
+        line = logs.first_error_line(self.folder)
+        if self._is_restore and (code >= 128 or line.startswith(("panic:", "fatal error:"))):
+            message = f"the sandbox died with {code} as soon as it was restored"
+            return f"{message}: {line}" if line else message
+        return ""

@@ -1,0 +1,1 @@
+"""Root file systems: pulling images, copying folders, and caching both."""

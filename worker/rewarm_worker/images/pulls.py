@@ -1,0 +1,73 @@
+"""What pulling an image is like, whichever program does it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tenacity
+
+from rewarm import v1 as pb
+from rewarm._system import commands
+from rewarm._system.commands import Outcome
+from rewarm._values.addresses import Address
+from rewarm._values.text import without_credentials
+from rewarm.errors import FailedPrecondition
+from rewarm_worker.system import disk
+
+_PULL_SECONDS, _PATIENCE_SECONDS = 3600, 600
+_RATE_LIMITED = re.compile(r"too ?many ?requests|(status|code|http):? 429\b", re.IGNORECASE)
+# What follows these is the registry's own text, and a full disk in it is the registry's.
+_REGISTRY_SAYS = re.compile(r"reading (manifest|blob)|fetching blob")
+
+
+async def run(
+    command: Sequence[str], image: str, progress: pb.Progress, cwd: Path | None = None
+) -> str:
+    """Gives its output. While the registry answers 429, it backs off and tries again."""
+
+    async def attempt() -> Outcome:
+        progress.step = "pulling the image"
+        return await commands.run(command, _PULL_SECONDS, cwd=cwd)
+
+    def note_wait(_: tenacity.RetryCallState) -> None:
+        progress.step = "waiting, since the registry limits the rate of pulls"
+
+    outcome: Outcome = await tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_result(_was_rate_limited),
+        wait=tenacity.wait_random_exponential(multiplier=1, min=0.5, max=60),
+        stop=tenacity.stop_after_delay(_PATIENCE_SECONDS),
+        before_sleep=note_wait,
+        retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+    )(attempt)
+    check(outcome, command[0], f"pull {image}")
+    return outcome.stdout
+
+
+def check(outcome: Outcome, program: str, task: str) -> None:
+    if outcome.status == commands.NOT_FOUND:
+        raise FailedPrecondition("HOST_UNFIT", f"images need {program} on the worker's PATH")
+    if problem := outcome.problem(program):
+        if not _REGISTRY_SAYS.search(problem):
+            disk.check_output(problem, task)
+        message = f"cannot {task}: {without_credentials(problem)}"
+        raise FailedPrecondition("IMAGE_PULL_FAILED", message)
+
+
+def default_command(config: Mapping[str, Any]) -> list[str]:
+    return [*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())]
+
+
+def _was_rate_limited(outcome: Outcome) -> bool:
+    return bool(outcome.status and _RATE_LIMITED.search(outcome.stderr))
+
+
+def repository(image: str) -> str:
+    """Without its tag and digest."""
+    return re.sub(r":[^:/]+$", "", image.partition("@")[0])
+
+
+def is_on_loopback(image: str) -> bool:
+    """As with Docker, such a registry needs no TLS."""
+    registry, slash, _ = image.partition("/")
+    return bool(slash) and Address(registry.partition(":")[0], 0).is_loopback

@@ -1,1 +1,0 @@
-"""What this host is, and which runtimes it can offer."""

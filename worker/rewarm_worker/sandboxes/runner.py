@@ -1,0 +1,249 @@
+"""Runs one sandbox: launch or adopt it, supervise it, end it, and tear it down.
+
+The runner is a task of its own, so a caller that gives up does not cancel it. Only the worker's
+shutdown does, and that leaves the sandbox running for the next process to adopt.
+"""
+
+import asyncio
+import contextlib
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import tenacity
+
+from rewarm import v1 as pb
+from rewarm._host import v1 as calls
+from rewarm._host.locations import Location
+from rewarm._rpc import statuses
+from rewarm._system import tasks
+from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS
+from rewarm._values.times import timestamp
+from rewarm.errors import FailedPrecondition, Internal, RewarmError, SetupError
+from rewarm_worker.admission.ledger import Intent
+from rewarm_worker.driver import ExitResult
+from rewarm_worker.sandboxes import states
+from rewarm_worker.sandboxes.checkpoint import Checkpoint, require_checkpointer
+from rewarm_worker.sandboxes.context import WorkerContext
+from rewarm_worker.sandboxes.launch import Launch
+from rewarm_worker.sandboxes.sandbox import PendingCheckpoint, Sandbox
+from rewarm_worker.sandboxes.states import Event, Phase
+from rewarm_worker.system import disk
+
+_KILL_SECONDS = 5
+
+
+class SandboxRunner:
+    def __init__(self, context: WorkerContext, sandbox: Sandbox) -> None:
+        self._context = context
+        self._sandbox = sandbox
+        self._folder = sandbox.folder
+        self._status = sandbox.status
+        self._intent: Intent | None = None
+        self._stop_reason = ""
+
+    async def run(self, request: calls.LaunchRequest | None) -> None:
+        """Launch the sandbox, or adopt it if there is no request, and run it to its end."""
+        if not self._sandbox.is_gone:
+            try:
+                await (self._launch(request) if request else self._adopt())
+                await self._supervise()
+            except Exception as error:
+                self._sandbox.failure = self._to_user_error(error, "HOST_UNFIT")
+            await self._retry("end", self._end)
+        await self._retry("tear down", self._tear_down)
+
+    async def _launch(self, request: calls.LaunchRequest) -> None:
+        launch = Launch(self._context, self._sandbox, request)
+        await self._until_stopped(launch.resolve_recipe())
+        if self._sandbox.state.was_stopped:
+            return
+        self._intent = await launch.admit()
+        self._folder.record.claim.CopyFrom(self._intent.claim)
+        self._status.gpu_ids[:] = self._intent.claim.gpu_ids
+        self._folder.save()
+        self._context.status_changed.set()
+        await self._until_stopped(launch.start(self._intent))
+
+    async def _adopt(self) -> None:
+        sandbox, record, handle = self._sandbox, self._folder.record, self._sandbox.handle
+        self._context.images.hold(record.recipe, sandbox.launch_id)
+        if interrupted := Location.parse(record.pending_location):
+            self._context.uploads.adopt(interrupted)
+            record.pending_location = ""
+        sandbox.log.info("adopted", state=sandbox.state_word)
+        if self._status.state == pb.SANDBOX_STATE_STARTING:
+            if not handle.is_alive and (await handle.exit_result()).code is None:
+                raise FailedPrecondition("START_FAILED", "the worker was restarted as it launched")
+            await self._until_stopped(handle.wait_ready())
+        elif self._status.state == pb.SANDBOX_STATE_STOPPING:
+            self._stop_reason = self._status.state_reason
+            sandbox.request_stop(DEFAULT_GRACE_SECONDS)
+        elif self._status.state == pb.SANDBOX_STATE_CHECKPOINTING:
+            await self._retry("hold its capacity", self._hold_capacity)
+            await self._resume()
+
+    async def _supervise(self) -> None:
+        """Take the checkpoints that are requested, until the sandbox exits or must be ended."""
+        sandbox = self._sandbox
+        sandbox.apply(Event.READY)
+        while sandbox.state.phase is Phase.RUNNING:
+            # The sandbox is in its driver's inventory, which holds its capacity from here on.
+            self._release_intent()
+            sandbox.set_status(pb.SANDBOX_STATE_RUNNING)
+            await self._context.snapshots.release(sandbox.launch_id)
+            await self._until_stopped(sandbox.handle.wait(), sandbox.wait_for(Phase.CHECKPOINTING))
+            if sandbox.pending_checkpoint is None or sandbox.state.was_stopped:
+                return
+            await self._checkpoint(sandbox.pending_checkpoint)
+
+    async def _checkpoint(self, pending: PendingCheckpoint) -> None:
+        sandbox, request, failure = self._sandbox, pending.request, None
+        # Use a new message, since one never frees a string that it was given.
+        sandbox.progress = pb.Progress()
+        checkpoint = Checkpoint(self._context, self._folder, sandbox.handle, sandbox.progress)
+        try:
+            intent = await self._hold_capacity()
+            # This save must succeed, or a restarted worker would never resume the sandbox.
+            self._status.state = pb.SANDBOX_STATE_CHECKPOINTING
+            self._folder.save()
+            self._context.status_changed.set()
+            await self._until_stopped(checkpoint.take(request, intent))
+        except Exception as error:
+            failure = self._to_user_error(error, "CHECKPOINT_FAILED")
+            sandbox.log.warning(
+                "checkpoint failed", snapshot_id=request.snapshot_id, error=str(failure)
+            )
+        if sandbox.state.was_stopped:
+            await require_checkpointer(sandbox.handle).cancel()
+            return
+        if failure or request.leave_running:
+            await self._resume()
+            sandbox.set_status(pb.SANDBOX_STATE_RUNNING)
+            if failure and checkpoint.has_paused and not sandbox.handle.is_alive:
+                sandbox.failure = failure
+        else:
+            sandbox.apply(Event.CHECKPOINTED)
+        sandbox.pending_checkpoint = None
+        pending.respond(failure)
+
+    async def _resume(self) -> None:
+        """Retry until stopped: the checkpoint may be the only copy of the sandbox's state."""
+        sandbox, checkpointer = self._sandbox, require_checkpointer(self._sandbox.handle)
+
+        async def attempt(intent: Intent) -> None:
+            try:
+                await checkpointer.resume([intent.descriptor], sandbox.progress)
+            except RewarmError as error:
+                why = self._folder.redact(f"it cannot resume, and keeps trying: {error}")
+                sandbox.set_status(pb.SANDBOX_STATE_CHECKPOINTING, why)
+                if pending := sandbox.pending_checkpoint:
+                    pending.respond(FailedPrecondition("RESTORE_FAILED", why))
+                raise
+
+        if self._intent:
+            await self._until_stopped(self._retry("resume", partial(attempt, self._intent)))
+        sandbox.apply(Event.RESUMED)
+
+    async def _end(self) -> None:
+        sandbox, status, result = self._sandbox, self._status, ExitResult()
+        if self._folder.record.HasField("claim"):
+            await self._terminate()
+            result = await sandbox.handle.exit_result()
+        sandbox.apply(Event.FINISHED)
+        sandbox.apply(Event.DIED)
+        final = states.final_status(
+            sandbox.state, result, sandbox.failure, self._stop_reason, status.resources.memory_bytes
+        )
+        status.MergeFrom(final)
+        status.end_time.CopyFrom(timestamp(time.time()))
+        status.ClearField("endpoints")
+        status.ClearField("gpu_ids")
+        sandbox.set_status(final.state, final.state_reason)
+        code = final.exit_code if final.HasField("exit_code") else None
+        sandbox.log.info(
+            "ended", state=sandbox.state_word, exit_code=code, reason=final.state_reason
+        )
+
+    async def _terminate(self) -> None:
+        """Send SIGTERM if there is a grace period, and then SIGKILL until the sandbox is dead."""
+        sandbox, handle = self._sandbox, self._sandbox.handle
+        if sandbox.state.was_stopped:
+            sandbox.set_status(pb.SANDBOX_STATE_STOPPING, self._stop_reason)
+        if sandbox.state.phase is Phase.STOPPING:
+            # Signal in the background, since a sandbox that hangs blocks the signal too.
+            signalling = asyncio.ensure_future(handle.signal(signal.SIGTERM))
+            await tasks.first_of(sandbox.wait_for(Phase.KILLING), handle.wait())
+            signalling.cancel()
+        sandbox.apply(Event.FINISHED)
+        if not sandbox.state.has_started:
+            await handle.abort()
+        while True:
+            await handle.signal(signal.SIGKILL)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_KILL_SECONDS):
+                    return await handle.wait()
+            sandbox.apply(Event.SURVIVED_KILL)
+            sandbox.set_status(pb.SANDBOX_STATE_STOPPING, "it has survived SIGKILL")
+
+    async def _tear_down(self) -> None:
+        """Release all that the sandbox held. The record is marked only once all has succeeded."""
+        context, folder, record = self._context, self._folder, self._folder.record
+        was_admitted = record.HasField("claim")
+        try:
+            if was_admitted:
+                await context.driver.destroy(folder.path)
+                self._release_intent()
+                await context.images.release(folder.launch_id)
+                await context.snapshots.release(folder.launch_id)
+                await context.network.detach(folder.launch_id)
+                await asyncio.to_thread(folder.prune)
+        finally:
+            self._sandbox.apply(Event.RELEASED)
+            context.status_changed.set()
+        if was_admitted:
+            await context.gpu_provider(record.claim.resources).release(folder)
+        record.torn_down = True
+        self._sandbox.try_save()
+
+    async def _hold_capacity(self) -> Intent:
+        """Write an intent, since a sandbox can drop out of the inventory during a checkpoint."""
+        claim = self._folder.record.claim
+        self._intent = await asyncio.to_thread(self._context.ledger.admit, lambda _: claim)
+        return self._intent
+
+    def _release_intent(self) -> None:
+        if self._intent:
+            self._intent.release()
+            self._intent = None
+        else:
+            self._context.ledger.remove_intent(self._folder.launch_id)
+
+    async def _until_stopped(self, *jobs: Awaitable[object]) -> None:
+        await tasks.first_of(self._sandbox.wait_until(lambda state: state.was_stopped), *jobs)
+
+    async def _retry(self, action: str, step: Callable[[], Awaitable[object]]) -> None:
+        def log_failure(attempt: tenacity.RetryCallState) -> None:
+            error = self._folder.redact(str(attempt.outcome and attempt.outcome.exception()))
+            self._sandbox.log.warning(f"could not {action}; will keep trying", error=error)
+
+        async for attempt in tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(Exception),
+            wait=tenacity.wait_random_exponential(multiplier=0.25, max=30),
+            before_sleep=log_failure,
+        ):
+            with attempt:
+                await step()
+
+    def _to_user_error(self, error: Exception, default_reason: str) -> RewarmError:
+        """Convert any error to one that is safe to show to the sandbox's owner."""
+        if not isinstance(error, RewarmError | SetupError | OSError):
+            self._sandbox.log.error("failed unexpectedly", exc_info=error)
+            return Internal("WORKER_BUG", "an internal error; the worker's log has the details")
+        message = self._folder.redact(str(error))
+        if isinstance(error, RewarmError):
+            return statuses.retold(error, message)
+        if disk.is_full(error):
+            return disk.full_error("write the sandbox's files")
+        return FailedPrecondition(default_reason, message)

@@ -1,0 +1,274 @@
+"""The snapshots that this worker can get at: its own copies, and those in its store."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+
+from rewarm import v1 as pb
+from rewarm._host.locations import Location
+from rewarm.errors import FailedPrecondition
+from rewarm_worker.snapshots import manifests, markers
+from rewarm_worker.snapshots.object_store import ObjectStore
+from rewarm_worker.snapshots.roots import StoredRoot
+from rewarm_worker.system import env_file, records
+from rewarm_worker.system.cache import Cache
+from rewarm_worker.system.disk import Disk
+from rewarm_worker.v1 import Manifest
+
+log = structlog.get_logger()
+
+_LOCATION = ".location"
+
+
+class LoadedSnapshot(NamedTuple):
+    location: Location
+    manifest: Manifest
+    encoded_manifest: bytes
+    env: dict[str, str]
+
+
+class SnapshotManager:
+    def __init__(
+        self,
+        folder: Path,
+        store: ObjectStore | None,
+        limit: int,
+        disk: Disk,
+        update_holder: Callable[[str, bool], None],
+    ) -> None:
+        """`update_holder` hears a snapshot's id, and whether this worker now has a copy."""
+        self.store_url = store.url if store else ""
+        self.local_store = ObjectStore((folder / "store").as_uri())
+        """Holds the root file systems and markers of the snapshots that are in no shared store."""
+        self.local_store.identify(folder / "store")
+        self.store = store or self.local_store
+        """Where this worker's checkpoints go."""
+        self._runtimes: dict[str, pb.SandboxRuntime] = {}
+        self._update_holder = update_holder
+        self._cached = Cache(folder / "snapshot-cache", limit, disk, self._evicting)
+        # These are in no store, so none is ever evicted.
+        self._kept = Cache(folder / "snapshots", math.inf, disk)
+
+    async def why_unusable(self) -> str:
+        return await self.store.why_unusable()
+
+    def find_store(self, location: Location) -> ObjectStore | None:
+        """None if the snapshot is in a store that this worker does not have."""
+        if not location.store:
+            return self.local_store
+        return self.store if location.store == self.store_url else None
+
+    def locate(self, manifest: Manifest) -> Location:
+        digest = manifests.digest(records.dumps(manifest).encode())
+        return Location(self.store_url, manifest.namespace, manifest.snapshot_id, digest)
+
+    async def publish(self, manifest: Manifest, files: Path, progress: pb.Progress) -> None:
+        """The manifest goes last, and the local copy after that: neither shows a partial one."""
+        location, names = self.locate(manifest), [each.name for each in manifest.files]
+
+        async def fill(draft: Path) -> None:
+            for name in names:
+                (draft / name).hardlink_to(files / name)
+            (draft / manifests.NAME).write_text(records.dumps(manifest))
+            (draft / _LOCATION).write_text(str(location))
+            if not location.store:
+                await asyncio.to_thread(records.sync, *draft.iterdir(), draft)
+                return
+            progress.CopyFrom(
+                pb.Progress(step="uploading the snapshot", total_bytes=_size(manifest))
+            )
+            for name in (*names, manifests.NAME):
+                await self.store.upload(f"{location.prefix}/{name}", draft / name, progress)
+
+        try:
+            copy = await self._copies(location).get(location.digest, location.digest, fill)
+            await asyncio.to_thread(records.sync, copy.parent)
+        except BaseException:
+            await self.release(location.digest)
+            raise
+
+    async def read(self, location: Location) -> LoadedSnapshot:
+        """Read and check a snapshot's manifest and env, which is all that a cold start needs."""
+
+        def checked(encoded: bytes, env: bytes) -> LoadedSnapshot:
+            manifest = manifests.parse(location, encoded)
+            manifests.check_environment(location, manifest, env)
+            return LoadedSnapshot(location, manifest, encoded, env_file.decode(env))
+
+        names = manifests.NAME, env_file.NAME
+        if copy := self._copies(location).find(location.digest):
+            try:
+                return checked(*(_read(location, copy / name) for name in names))
+            except FailedPrecondition as error:
+                await self._drop_damaged(location, error)
+        return checked(*[await self._read_stored(location, name) for name in names])
+
+    async def fetch_files(
+        self, snapshot: LoadedSnapshot, owner: str, progress: pb.Progress
+    ) -> Path:
+        """Return a folder of the snapshot's checked files, held until the owner releases it."""
+        location, manifest = snapshot.location, snapshot.manifest
+        copies = self._copies(location)
+        copies.hold(location.digest, owner)
+        fill = partial(self._download, snapshot, progress)
+        if copies.find(location.digest):
+            copy = await copies.get(location.digest, owner, fill)
+            try:
+                await asyncio.to_thread(manifests.check_files, location, manifest, copy)
+                return copy
+            except FailedPrecondition as error:
+                await self._drop_damaged(location, error)
+        copy = await copies.get(location.digest, owner, fill)
+        self._update_holder(location.snapshot_id, True)
+        return copy
+
+    async def download_root(
+        self, snapshot: LoadedSnapshot, progress: pb.Progress, tree: Path
+    ) -> None:
+        location = snapshot.location
+        store = self._shared_store(location) if location.store else self.local_store
+        await _root(store, snapshot.manifest).download(progress, tree)
+
+    async def release(self, owner: str) -> None:
+        for copies in (self._cached, self._kept):
+            await copies.release(owner)
+
+    def has_copy(self, location: Location) -> bool:
+        return self._copies(location).find(location.digest) is not None
+
+    async def discard(self, location: Location) -> None:
+        """Mark the snapshot as deleted, and delete its files. Safe to repeat."""
+        store = self.find_store(location)
+        if location.store:
+            await self._drop_copy(location)
+        if store is None:
+            return
+        await store.put(markers.deleted(location))
+        # Unpin first, since only the manifest names the pin.
+        if (manifest := await self._find_manifest(location)) and manifest.upload_id:
+            await _root(store, manifest).unpin(manifest.upload_id)
+        await (store.delete_all(location.prefix) if location.store else self._drop_copy(location))
+
+    async def list_stored(self, namespace: str) -> list[Location]:
+        """List the snapshots in the shared store that have a manifest, and so are whole."""
+        keys = [name.rpartition("/") async for name, _ in self.store.list(namespace)]
+        prefixes = (prefix for prefix, _, name in keys if name == manifests.NAME)
+        found = (Location.parse(f"{self.store_url}/{namespace}/{prefix}") for prefix in prefixes)
+        return list(filter(None, found))
+
+    def list_local_only(self, namespace: str) -> list[Location]:
+        """List the snapshots that are on this worker, and in no shared store."""
+        return _locations(self._kept, namespace)
+
+    async def list_cached(self, namespace: str) -> list[Location]:
+        """List the copies of the snapshots that the shared store still has."""
+        await self.drop_deleted_copies(namespace)
+        return [
+            each
+            for each in _locations(self._cached, namespace)
+            if self.find_store(each) and await self.store.has(f"{each.prefix}/{manifests.NAME}")
+        ]
+
+    async def drop_deleted_copies(self, namespace: str) -> None:
+        """Drop the copies of snapshots that were deleted while this worker was away."""
+        for each in _locations(self._cached, namespace):
+            if self.find_store(each) and await self.store.has(markers.deleted(each)):
+                await self._drop_copy(each)
+
+    def list_runtimes(self) -> list[pb.SandboxRuntime]:
+        """List the runtimes that this worker's copies need. It blocks."""
+        known, self._runtimes = self._runtimes, {}
+        for copy in (*self._kept.entries(), *self._cached.entries()):
+            with contextlib.suppress(OSError, records.Unreadable):
+                self._runtimes[copy.name] = (
+                    known.get(copy.name)
+                    or records.loads(Manifest, (copy / manifests.NAME).read_bytes()).recipe.runtime
+                )
+        return list(self._runtimes.values())
+
+    async def _drop_copy(self, location: Location) -> None:
+        if (copy := self._copies(location).find(location.digest)) and _noted(copy) == location:
+            await self._copies(location).drop(location.digest)
+
+    async def _find_manifest(self, location: Location) -> Manifest | None:
+        """None if it is gone or damaged. A store that does not answer raises."""
+        encoded = None
+        if location.store:
+            encoded = await self.store.read(f"{location.prefix}/{manifests.NAME}")
+        elif (copy := self._kept.find(location.digest)) and (copy / manifests.NAME).exists():
+            encoded = (copy / manifests.NAME).read_bytes()
+        with contextlib.suppress(FailedPrecondition):
+            return manifests.parse(location, encoded or b"")
+        return None
+
+    async def _read_stored(self, location: Location, name: str) -> bytes:
+        found = await self._shared_store(location).read(f"{location.prefix}/{name}")
+        if found is None:
+            raise manifests.damaged(location, f"{name} is missing from {location.store}")
+        return found
+
+    async def _download(self, snapshot: LoadedSnapshot, progress: pb.Progress, draft: Path) -> None:
+        location, manifest = snapshot.location, snapshot.manifest
+        store = self._shared_store(location)
+        progress.CopyFrom(pb.Progress(step="downloading the snapshot", total_bytes=_size(manifest)))
+        (draft / manifests.NAME).write_bytes(snapshot.encoded_manifest)
+        (draft / _LOCATION).write_text(str(location))
+        for each in manifest.files:
+            await store.download(f"{location.prefix}/{each.name}", draft / each.name, progress)
+        await asyncio.to_thread(manifests.check_files, location, manifest, draft)
+
+    async def _drop_damaged(self, location: Location, error: FailedPrecondition) -> None:
+        """Raises, unless the store may have a sound copy."""
+        if not location.store:
+            raise error
+        log.warning("dropped a damaged copy", location=str(location), error=str(error))
+        await self._cached.drop(location.digest)
+        self._update_holder(location.snapshot_id, False)
+
+    def _copies(self, location: Location) -> Cache:
+        return self._cached if location.store else self._kept
+
+    def _shared_store(self, location: Location) -> ObjectStore:
+        if location.store and location.store == self.store_url:
+            return self.store
+        where = (
+            f"its --snapshot-store is not {location.store}"
+            if location.store
+            else "no store has one"
+        )
+        raise FailedPrecondition("SNAPSHOT_UNREACHABLE", f"the worker has no copy, and {where}")
+
+    def _evicting(self, copy: Path) -> None:
+        if location := _noted(copy):
+            self._update_holder(location.snapshot_id, False)
+
+
+def _root(store: ObjectStore, manifest: Manifest) -> StoredRoot:
+    return StoredRoot(store, manifest.namespace, manifest.recipe.root.tree_digest)
+
+
+def _locations(copies: Cache, namespace: str) -> list[Location]:
+    return [each for each in map(_noted, copies.entries()) if each and each.namespace == namespace]
+
+
+def _noted(copy: Path) -> Location | None:
+    with contextlib.suppress(OSError, ValueError):
+        return Location.parse((copy / _LOCATION).read_text())
+    return None
+
+
+def _read(location: Location, path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise manifests.damaged(location, f"{path.name} is missing") from None
+
+
+def _size(manifest: Manifest) -> int:
+    return sum(each.size_bytes for each in manifest.files)

@@ -1,0 +1,141 @@
+"""Folders by key, filled once, and evicted by last use when they pass a size or the disk fills."""
+
+import asyncio
+import contextlib
+import math
+import os
+import secrets
+import shutil
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from rewarm_worker.system.disk import Disk, Evictable, full_error, is_full
+
+_SIZE, _SCRAP = ".size", ".scrap-"
+
+
+class Cache:
+    def __init__(
+        self,
+        folder: Path,
+        limit: float,
+        disk: Disk,
+        evicting: Callable[[Path], None] = lambda _: None,
+    ) -> None:
+        """Without a limit, nothing is ever evicted."""
+        self._folder = folder
+        self._limit = limit
+        self._disk = disk
+        self._evicting = evicting
+        self._holds: dict[str, set[str]] = {}
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        folder.mkdir(mode=0o700, exist_ok=True)
+        for scrap in folder.glob(f"{_SCRAP}*"):
+            remove_tree(scrap)
+        if limit < math.inf:
+            disk.add_source(self._evictable)
+
+    def entries(self) -> list[Path]:
+        return [path for path in self._folder.iterdir() if not path.name.startswith(_SCRAP)]
+
+    def find(self, key: str) -> Path | None:
+        return path if (path := self._folder / key).exists() else None
+
+    def hold(self, key: str, owner: str) -> None:
+        """Keep the entry, whatever the limit, until the holder releases it."""
+        self._holds.setdefault(owner, set()).add(key)
+
+    async def release(self, owner: str) -> None:
+        if self._holds.pop(owner, None):
+            await self._trim()
+
+    async def get(self, key: str, owner: str, fill: Callable[[Path], Awaitable[None]]) -> Path:
+        """Only callers that want the same entry wait for each other. None sees it half filled."""
+        self.hold(key, owner)
+        path = self._folder / key
+        async with self._turns.setdefault(key, asyncio.Lock()):
+            if path.exists():
+                os.utime(path)
+                return path
+            while not await self._fill(path, fill):
+                pass
+        await self._trim()
+        return path
+
+    async def drop(self, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            await asyncio.to_thread(remove_tree, (self._folder / key).rename(self._scrap()))
+
+    async def _fill(self, path: Path, fill: Callable[[Path], Awaitable[None]]) -> bool:
+        """False if the disk was full, and has more room now. Nothing tells the size beforehand."""
+        draft = self._scrap()
+        try:
+            draft.mkdir()
+            await fill(draft)
+            (draft / _SIZE).write_text(str(await asyncio.to_thread(tree_size, draft)))
+            draft.rename(path)
+        except Exception as error:
+            # On a full disk umoci may crash, and never say why.
+            has_filled = is_full(error) or self._disk.problem
+            await asyncio.to_thread(remove_tree, draft)
+            if not has_filled:
+                raise
+            if await self._disk.reclaim_more():
+                return False
+            raise full_error("fetch its files") from None
+        finally:
+            await asyncio.to_thread(remove_tree, draft)
+        return True
+
+    async def _trim(self) -> None:
+        entries = sorted(self.entries(), key=lambda path: path.stat().st_mtime)
+        sizes = {path: _noted_size(path) for path in entries}
+        excess = sum(sizes.values()) - self._limit
+        for path, size in sizes.items():
+            if excess > 0 and not self._is_held(path.name):
+                excess -= size
+                await self._evict(path)
+
+    def _evictable(self) -> Iterator[Evictable]:
+        for path in self.entries():
+            if not self._is_held(path.name):
+                yield Evictable(path.stat().st_mtime, _noted_size(path), partial(self._evict, path))
+
+    async def _evict(self, path: Path) -> None:
+        if not self._is_held(path.name) and path.exists():
+            self._evicting(path)
+            await self.drop(path.name)
+
+    def _is_held(self, key: str) -> bool:
+        return any(key in keys for keys in self._holds.values())
+
+    def _scrap(self) -> Path:
+        return self._folder / f"{_SCRAP}{secrets.token_hex(8)}"
+
+
+def tree_size(folder: Path) -> int:
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                size += Path(parent, name).lstat().st_size
+    return size
+
+
+def remove_tree(folder: Path) -> None:
+    """An image can have folders that even their owner may not write."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for parent, folders, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in folders):
+            if not path.is_symlink():
+                path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _noted_size(entry: Path) -> int:
+    try:
+        return int((entry / _SIZE).read_text())
+    except (OSError, ValueError):
+        return tree_size(entry)

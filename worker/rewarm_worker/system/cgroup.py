@@ -1,0 +1,131 @@
+"""A sandbox's cgroup, in version 1 or 2.
+
+The worker creates it, and the sandbox only joins it. A cgroup of the runtime's own would go with
+the sandbox, and with it the only sign of a kill for memory.
+"""
+
+import contextlib
+import errno
+import secrets
+from pathlib import Path
+
+import tenacity
+
+from rewarm import v1 as pb
+
+_ROOT = Path("/sys/fs/cgroup")
+_PERIOD_MICROS = 100_000
+# The kernel's PID_MAX_LIMIT.
+_MOST_TASKS = 4 * 2**20
+
+
+class Cgroup:
+    def __init__(self, launch_id: str, root: Path = _ROOT) -> None:
+        self.name = f"rewarm-{launch_id}"
+        self._root = root
+        self._is_v2 = (root / "cgroup.controllers").exists()
+        self._cpu, self._memory, self._pids = (
+            root / ("" if self._is_v2 else controller) / self.name
+            for controller in ("cpu", "memory", "pids")
+        )
+        self._unlimited = self._memory.with_name(f"{self.name}-checkpoint")
+
+    def create(self, resources: pb.Resources) -> None:
+        quota = resources.cpu_millis * _PERIOD_MICROS // 1000
+        if self._is_v2:
+            (self._root / "cgroup.subtree_control").write_text("+cpu +memory")
+        for folder in (self._cpu, self._memory):
+            folder.mkdir(exist_ok=True)
+        if self._is_v2:
+            (self._cpu / "cpu.max").write_text(f"{quota} {_PERIOD_MICROS}")
+        else:
+            (self._cpu / "cpu.cfs_period_us").write_text(str(_PERIOD_MICROS))
+            (self._cpu / "cpu.cfs_quota_us").write_text(str(quota))
+        self._limit_memory(resources.memory_bytes)
+
+    def limit_tasks(self, most: int) -> None:
+        """Limit its threads on the host, where the kernel has that controller."""
+        with contextlib.suppress(FileNotFoundError):
+            if self._is_v2:
+                (self._root / "cgroup.subtree_control").write_text("+pids")
+            self._pids.mkdir(exist_ok=True)
+            (self._pids / "pids.max").write_text(str(min(most, _MOST_TASKS)))
+
+    def lift_memory_limit(self, pid: int) -> None:
+        """Charge what this process allocates from now on to a cgroup that has no limit.
+
+        A checkpoint's pages are charged to their writer, and on a tmpfs they cannot be reclaimed.
+        Raising the sandbox's own limit would leave them in its account afterwards.
+        """
+        self._unlimited.mkdir(exist_ok=True)
+        (self._unlimited / "cgroup.procs").write_text(str(pid))
+
+    def restore_memory_limit(self) -> None:
+        for pid in _members(self._unlimited):
+            with contextlib.suppress(ProcessLookupError):
+                (self._memory / "cgroup.procs").write_text(str(pid))
+        # If it is still busy, it goes with the sandbox.
+        with contextlib.suppress(OSError):
+            self._unlimited.rmdir()
+
+    def _limit_memory(self, size: int) -> None:
+        """Without swap, which would make the limit a mere slowdown."""
+        if self._is_v2:
+            limit, swap = "memory.max", "memory.swap.max"
+        else:
+            limit, swap = "memory.limit_in_bytes", "memory.swappiness"
+        (self._memory / limit).write_text(str(size))
+        if (self._memory / swap).exists():
+            (self._memory / swap).write_text("0")
+
+    @property
+    def memory_in_use(self) -> int:
+        name = "memory.current" if self._is_v2 else "memory.usage_in_bytes"
+        return int((self._memory / name).read_text())
+
+    @property
+    def was_oom_killed(self) -> bool:
+        events = self._memory / ("memory.events" if self._is_v2 else "memory.oom_control")
+        with contextlib.suppress(FileNotFoundError):
+            counts = dict(line.split() for line in events.read_text().splitlines())
+            return counts.get("oom_kill", "0") != "0"
+        return False
+
+    def pids(self) -> list[int]:
+        return _members(self._memory) + _members(self._unlimited)
+
+    @tenacity.retry(
+        # It stays busy for a moment after its last process.
+        retry=tenacity.retry_if_exception(lambda error: getattr(error, "errno", 0) == errno.EBUSY),
+        wait=tenacity.wait_fixed(0.02),
+        stop=tenacity.stop_after_delay(5),
+        reraise=True,
+    )
+    async def remove(self) -> None:
+        self.remove_now()
+
+    def remove_now(self) -> None:
+        """Remove the cgroup. Under version 1, a killed runtime leaves it in other controllers."""
+        groups = [self._memory] if self._is_v2 else self._root.glob(f"*/{self.name}")
+        for folder in (self._unlimited, *groups):
+            with contextlib.suppress(FileNotFoundError):
+                folder.rmdir()
+
+
+def _members(group: Path) -> list[int]:
+    with contextlib.suppress(FileNotFoundError):
+        return [int(pid) for pid in (group / "cgroup.procs").read_text().split()]
+    return []
+
+
+def why_unusable() -> str:
+    """Return why the worker cannot create cgroups, or "" if it can."""
+    trial = Cgroup(f"trial-{secrets.token_hex(8)}")
+    try:
+        trial.create(pb.Resources(cpu_millis=1000, memory_bytes=2**30))
+    except OSError as error:
+        return f"the worker cannot make cgroups ({error.strerror}); run it as root"
+    finally:
+        with contextlib.suppress(OSError):
+            trial.remove_now()
+    return ""

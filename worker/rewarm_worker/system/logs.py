@@ -1,0 +1,126 @@
+"""Reading what a shim has logged."""
+
+import asyncio
+import contextlib
+import os
+import re
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from rewarm import v1 as pb
+from rewarm_worker.system.shim import (
+    HEADER_BYTES,
+    LOG,
+    OLDER_LOG,
+    PIECE_BYTES,
+    POSITION,
+    PRINTED,
+    position_frame,
+    read_number,
+)
+
+_LOOK_INTERVAL = 0.05
+
+
+class _Position:
+    """How much of the command's output a reader has passed."""
+
+    passed = 0
+
+
+async def read(
+    folder: Path, more_may_come: Callable[[], bool]
+) -> AsyncGenerator[pb.StreamLogsResponse]:
+    with contextlib.ExitStack() as opened:
+        current, position = None, _Position()
+        while True:
+            is_last_look, printed = not more_may_come(), read_number(folder / PRINTED) or 0
+            # Opened before the old one is read to its end, so that a rotation loses nothing.
+            newer = _files_after(folder, current)
+            for stream in ([current] if current else []) + newer:
+                for piece in _pieces(stream, position):
+                    yield piece
+                if newer and stream is not newer[-1]:
+                    stream.close()
+            if newer:
+                opened.close()
+                current = opened.enter_context(newer[-1])
+            if printed > position.passed:
+                yield pb.StreamLogsResponse(lost_bytes=printed - position.passed)
+                position.passed = printed
+            if is_last_look:
+                return
+            await asyncio.sleep(_LOOK_INTERVAL)
+
+
+def first_error_line(folder: Path) -> str:
+    """The first line of its standard error. A dump of Go's stack may follow that."""
+    with contextlib.suppress(FileNotFoundError), (folder / LOG).open("rb") as stream:
+        said = b"".join(piece.stderr for piece in _pieces(stream, _Position()))
+        return re.split(r"\n|\\n", said[:1000].decode(errors="replace").strip())[0].removesuffix(
+            ":"
+        )
+    return ""
+
+
+def size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in (folder / LOG, folder / OLDER_LOG) if path.exists())
+
+
+def discard(folder: Path) -> None:
+    """Delete an ended sandbox's output, and leave only how much there was. It blocks."""
+    position = _Position()
+    for stream in _files_after(folder, None):
+        with stream:
+            deque(_pieces(stream, position), maxlen=0)
+    for name in (OLDER_LOG, LOG):
+        (folder / name).unlink(missing_ok=True)
+    (folder / LOG).write_bytes(position_frame(position.passed))
+
+
+def _files_after(folder: Path, current: BinaryIO | None) -> list[BinaryIO]:
+    """The oldest first."""
+    found: list[BinaryIO] = []
+    for name in (LOG, OLDER_LOG):
+        with contextlib.suppress(FileNotFoundError):
+            stream = (folder / name).open("rb", buffering=0)
+            if any(
+                os.path.sameopenfile(stream.fileno(), each.fileno())
+                for each in (*found, current)
+                if each
+            ):
+                stream.close()
+                break
+            found.insert(0, stream)
+    return found
+
+
+def _pieces(stream: BinaryIO, position: _Position) -> Iterator[pb.StreamLogsResponse]:
+    """Up to the file's present end. Neighbours of one kind are joined, and half a frame is left."""
+    end, kind, joined = os.fstat(stream.fileno()).st_size, 0, b""
+    while stream.tell() + HEADER_BYTES <= end:
+        header = stream.read(HEADER_BYTES)
+        if stream.tell() + (length := int.from_bytes(header[1:])) > end:
+            stream.seek(-HEADER_BYTES, os.SEEK_CUR)
+            break
+        if joined and (header[0] != kind or len(joined) >= PIECE_BYTES):
+            yield _message(kind, joined)
+            joined = b""
+        kind, content = header[0], stream.read(length)
+        if kind == POSITION:
+            lost, position.passed = (
+                int.from_bytes(content) - position.passed,
+                int.from_bytes(content),
+            )
+            if lost > 0:
+                yield pb.StreamLogsResponse(lost_bytes=lost)
+        else:
+            joined, position.passed = joined + content, position.passed + length
+    if joined:
+        yield _message(kind, joined)
+
+
+def _message(kind: int, piece: bytes) -> pb.StreamLogsResponse:
+    return pb.StreamLogsResponse(stdout=piece) if kind == 1 else pb.StreamLogsResponse(stderr=piece)

@@ -1,0 +1,121 @@
+"""The JSON in which the worker stores its records. Each carries its format."""
+
+import json
+import os
+from pathlib import Path
+from typing import TypeVar
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+
+from rewarm._system import files
+from rewarm._values.text import shorten
+from rewarm.errors import SetupError
+from rewarm_worker import v1
+
+# The latest format of each kind. A worker reads all formats up to these.
+FORMATS = {"Claim": 2, "Engine": 1, "Identity": 1, "Manifest": 2, "SandboxRecord": 2, "Upload": 1}
+HOST_LAYOUT, WORKER_LAYOUT = 1, 2
+
+Record = TypeVar(
+    "Record",
+    v1.Claim,
+    v1.Engine,
+    v1.Identity,
+    v1.Manifest,
+    v1.SandboxRecord,
+    v1.Upload,
+)
+
+
+class Unreadable(Exception):
+    """The message continues a sentence that has named the record."""
+
+
+class NewerFormat(Unreadable):
+    def __init__(self, found: int, latest: int) -> None:
+        super().__init__(
+            f"has format {found}, and this worker reads up to {latest}: upgrade Rewarm"
+        )
+
+
+def dumps(record: Record) -> str:
+    fields = json_format.MessageToDict(record, preserving_proto_field_name=True)
+    written = FORMATS[record.DESCRIPTOR.name]
+    # Workers of an earlier release may share the host, and they read every claim on it.
+    if isinstance(record, v1.Claim) and not record.writable_mounts:
+        written = 1
+    return json.dumps(fields | {"format": written}, sort_keys=True)
+
+
+def loads(kind: type[Record], text: str | bytes) -> Record:
+    try:
+        fields = json.loads(text)
+        _check_format(fields.pop("format"), FORMATS[kind.DESCRIPTOR.name])
+        record = json_format.ParseDict(fields, kind())
+        _check_objects(record, fields)
+        return record
+    except json_format.ParseError as error:
+        # Its first words name the field. The rest can quote a value.
+        raise Unreadable(f"is damaged ({shorten(str(error).partition(':')[0], 100)})") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, SystemError):
+        raise Unreadable("is damaged (it is no JSON object with a format)") from None
+
+
+def ensure_layout(folder: Path, layout: int) -> None:
+    """Version the folder's layout, and those of its files that carry no format themselves."""
+    path = folder / "format"
+    try:
+        if path.exists():
+            found = int(files.read_text(path, "the format in"))
+            if _check_format(found, layout) == layout:
+                return
+    except NewerFormat as error:
+        raise SetupError(f"{folder} {error}") from None
+    except ValueError:
+        raise SetupError(f"{path} is damaged (it holds no format); delete it") from None
+    files.write_text(path, f"{layout}\n", files.PLAIN)
+
+
+def _check_format(found: object, latest: int) -> int:
+    if type(found) is not int or found < 1:
+        raise ValueError
+    if found > latest:
+        raise NewerFormat(found, latest)
+    return found
+
+
+def _check_objects(message: Message, fields: object) -> None:
+    """protobuf takes "" or [] for an empty message, which would make a claim one on nothing."""
+    if not isinstance(fields, dict):
+        raise Unreadable(f"is damaged (its {message.DESCRIPTOR.name} is no JSON object)")
+    for field, value in message.ListFields():
+        kind = field.message_type
+        if kind and kind.file.package.startswith("rewarm") and not kind.GetOptions().map_entry:
+            given = fields[field.name if field.name in fields else field.json_name]
+            for pair in zip(value, given, strict=True) if field.is_repeated else [(value, given)]:
+                _check_objects(*pair)
+
+
+def replace(path: Path, content: bytes) -> None:
+    """In one step, so that a killed worker leaves the old content or the new."""
+    draft = path.with_name(f".{path.name}.draft")
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as stream:
+        stream.write(content)
+    draft.replace(path)
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    """Write nothing that is there already, so that a worker can start on a full disk."""
+    if not (path.exists() and path.read_bytes() == text.encode()):
+        files.write_text(path, text, files.SECRET)
+
+
+def sync(*paths: Path) -> None:
+    """Make files or folders last through a loss of power."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,73 @@
+"""One sandbox's folder, which is all that a restarted worker needs to adopt it.
+
+record.json   SandboxRecord
+environment   the env that it was given
+log, exit...  the shim's files
+
+Any other file is the driver's, the network's or a GPU provider's.
+"""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from rewarm._values.text import shorten
+from rewarm_worker.system import disk, env_file, records, shim
+from rewarm_worker.v1 import SandboxRecord
+
+RECORD = "record.json"
+# Replacing a shorter value would garble a message, and hide nothing.
+_SHORTEST_SECRET = 4
+# Enough for an exit code, an end time and a reason.
+_SPARE_BYTES = 2048
+
+
+class SandboxDir:
+    def __init__(self, path: Path, record: SandboxRecord) -> None:
+        self.path = path
+        self.record = record
+        self.launch_id = path.name
+
+    @classmethod
+    def load(cls, path: Path) -> "SandboxDir":
+        record = records.loads(SandboxRecord, (path / RECORD).read_bytes())
+        if record.sandbox.launch_id != path.name or not record.sandbox.sandbox_id:
+            raise records.Unreadable("is damaged (it lacks its ids)")
+        return cls(path, record)
+
+    def save(self) -> None:
+        """Write the record with padding, so that a full disk can take it in place."""
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        path, encoded = self.path / RECORD, records.dumps(self.record).encode()
+        try:
+            records.replace(path, encoded + b" " * _SPARE_BYTES)
+        except OSError as error:
+            if not (disk.is_full(error) and path.exists() and len(encoded) <= path.stat().st_size):
+                raise
+            with path.open("r+b", buffering=0) as stream:
+                stream.write(encoded.ljust(path.stat().st_size))
+
+    @property
+    def env(self) -> dict[str, str]:
+        try:
+            return env_file.decode((self.path / env_file.NAME).read_bytes())
+        except FileNotFoundError:
+            return {}
+
+    def save_env(self, env: Mapping[str, str]) -> None:
+        records.replace(self.path / env_file.NAME, env_file.encode(env))
+
+    def redact(self, message: str) -> str:
+        """Hide the env's values in a message, since another program's error can quote them."""
+        for value in sorted(self.env.values(), key=len, reverse=True):
+            if len(value) >= _SHORTEST_SECRET:
+                message = message.replace(value, "***")
+        return shorten(message, 1000)
+
+    def prune(self) -> None:
+        """Leave only the record and the log."""
+        for path in self.path.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path.name not in (RECORD, shim.LOG, shim.OLDER_LOG, shim.PRINTED):
+                path.unlink()

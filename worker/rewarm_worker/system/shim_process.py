@@ -1,0 +1,87 @@
+"""A command under a shim, as the worker that started it sees it, or a later one."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rewarm._system import commands
+from rewarm_worker.system import shim
+
+_PID_INTERVAL = 0.005
+
+
+class ShimProcess:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        # The shim holds this FIFO open. Unlike a pid, that can never mean another process.
+        self._sign_of_life = folder / "alive"
+
+    async def start(self, command: Sequence[str], held: Sequence[int]) -> None:
+        """The shim keeps the descriptors in `held` open for as long as it lives."""
+        for name in (shim.PID, shim.EXIT, self._sign_of_life.name):
+            (self.folder / name).unlink(missing_ok=True)
+        for name in (shim.PID, shim.EXIT, shim.PRINTED):
+            (self.folder / name).write_text(" " * 16)
+        os.mkfifo(self._sign_of_life)
+        alive = os.open(self._sign_of_life, os.O_RDWR)
+        try:
+            process = subprocess.Popen(  # noqa: ASYNC220
+                [sys.executable, "-I", "-S", shim.__file__, *command],
+                cwd=self.folder,
+                env=commands.environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=(alive, *held),
+                start_new_session=True,
+            )
+        finally:
+            os.close(alive)
+        await commands.ended(process)
+
+    @property
+    def is_alive(self) -> bool:
+        if (descriptor := self._watch()) is not None:
+            os.close(descriptor)
+        return descriptor is not None
+
+    async def wait(self) -> None:
+        if (descriptor := self._watch()) is not None:
+            try:
+                await commands.readable(descriptor)
+            finally:
+                os.close(descriptor)
+
+    @property
+    def exit_code(self) -> int | None:
+        """None while it runs, or if its shim was killed."""
+        return self._number(shim.EXIT)
+
+    async def kill(self) -> None:
+        """A shim that has only just been started has yet to say whom."""
+        while self.is_alive and self._number(shim.PID) is None:  # noqa: ASYNC110
+            await asyncio.sleep(_PID_INTERVAL)
+        if self.is_alive and self.exit_code is None and (pid := self._number(shim.PID)):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def _watch(self) -> int | None:
+        """A descriptor that becomes readable when the shim ends, or None if it has."""
+        try:
+            descriptor = os.open(self._sign_of_life, os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            return None
+        try:
+            os.read(descriptor, 1)
+        except BlockingIOError:
+            return descriptor
+        os.close(descriptor)
+        return None
+
+    def _number(self, name: str) -> int | None:
+        return shim.read_number(self.folder / name)
