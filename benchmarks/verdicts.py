@@ -15,7 +15,7 @@ from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
 from rewarm_worker.driver import RootFs, SandboxConfig
-from rewarm_worker.drivers.gvisor import oci, runsc, runtimes
+from rewarm_worker.drivers.gvisor import builds, oci, runtimes
 from rewarm_worker.system import host
 from tests.support.sandboxes import NEW, OLD, make_rootfs
 
@@ -93,7 +93,7 @@ def _runtimes(machine: str, cpuinfo: str) -> dict[str, Runtime]:
     for name in RUNTIMES:
         version, platform = name.split("-")
         (offer,) = runtimes.list_offers(
-            there, [runsc.probe(Path(f"runsc-{version}"))], platform, frozenset()
+            there, [builds.probe(Path(f"runsc-{version}"))], platform, frozenset()
         )
         found[f"{machine}:{name}"] = Runtime.from_proto(offer.runtime)
     return found

@@ -34,3 +34,13 @@ async def first_of(*jobs: Awaitable[object]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
+
+
+async def finishes_within(seconds: float, job: Awaitable[object]) -> bool:
+    """Await the job, cancel it if it takes longer, and return whether it finished."""
+    try:
+        async with asyncio.timeout(seconds):
+            await job
+    except TimeoutError:
+        return False
+    return True

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from rewarm import compat
 from rewarm.errors import SetupError
 from rewarm_worker.drivers.gvisor import runtimes
-from rewarm_worker.drivers.gvisor.runsc import Runsc
+from rewarm_worker.drivers.gvisor.builds import Runsc
 from rewarm_worker.system.host import Host, parse_cpuinfo
 from tests.fuzz.strategies import mistyped, outcome
 from tests.support.builders import runtime

@@ -23,7 +23,6 @@ from rewarm_worker.admission.claims import Capacity
 from rewarm_worker.admission.ledger import Ledger
 from rewarm_worker.api.handlers import HostService
 from rewarm_worker.api.reporter import Reporter
-from rewarm_worker.api.restorable import RestorableRuntimes
 from rewarm_worker.api.server import HostServer
 from rewarm_worker.driver import Driver
 from rewarm_worker.drivers import microvm
@@ -31,19 +30,16 @@ from rewarm_worker.drivers.container.driver import ContainerDriver
 from rewarm_worker.drivers.container.engine import EngineInventory
 from rewarm_worker.drivers.gvisor.driver import GvisorDriver
 from rewarm_worker.drivers.gvisor.inventory import RunscRoot
-from rewarm_worker.gpus import physical, thunder_files
-from rewarm_worker.gpus.thunder import ThunderGpus
+from rewarm_worker.gpus import physical, thunder
 from rewarm_worker.images.cache import ImageCache
 from rewarm_worker.network import Network
 from rewarm_worker.sandboxes.allowed_paths import AllowedPaths
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.manager import SandboxManager
 from rewarm_worker.settings import Settings
-from rewarm_worker.snapshots.gc import SnapshotGc
-from rewarm_worker.snapshots.holders import HolderUpdater
-from rewarm_worker.snapshots.manager import SnapshotManager
+from rewarm_worker.snapshots.manager import HolderUpdater, SnapshotManager
 from rewarm_worker.snapshots.object_store import ObjectStore
-from rewarm_worker.snapshots.uploads import UploadTracker
+from rewarm_worker.snapshots.uploads import SnapshotGc, UploadTracker
 from rewarm_worker.system import records
 from rewarm_worker.system.disk import Disk
 from rewarm_worker.system.host import Host, instance_id, probe_host
@@ -68,12 +64,11 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         _prepare_process()
         with _lock_worker_dir(data_dir, request.worker_id) as folder:
             while not stop.is_set():
-                worker = _run_worker(settings, host, folder, copy(request), client)
-                await tasks.until_set(stop, worker)
+                await tasks.until_set(stop, _run_worker(settings, folder, copy(request), client))
 
 
 def _base_request(settings: Settings, host: Host, data_dir: Path) -> pb.RegisterWorkerRequest:
-    cpu_millis, memory_bytes = settings.allocatable(host.cpu_millis, host.memory_bytes)
+    cpu, memory = settings.allocatable(host.cpu_millis, host.memory_bytes)
     return pb.RegisterWorkerRequest(
         worker_id=host_id() if settings.worker_id is None else settings.worker_id,
         machine_id=settings.machine_id or host_id(),
@@ -82,7 +77,7 @@ def _base_request(settings: Settings, host: Host, data_dir: Path) -> pb.Register
         sandbox_class=settings.sandbox_class,
         labels={labels.CPU_MODEL: host.cpu.name} | units.parse_pairs("--label", settings.label),
         capacity=pb.Capacity(
-            cpu_millis=cpu_millis, memory_bytes=memory_bytes, max_sandboxes=settings.max_sandboxes
+            cpu_millis=cpu, memory_bytes=memory, max_sandboxes=settings.max_sandboxes
         ),
     )
 
@@ -101,11 +96,7 @@ async def open_driver(
 
 
 async def _run_worker(
-    settings: Settings,
-    host: Host,
-    folder: Path,
-    request: pb.RegisterWorkerRequest,
-    client: AsyncClient,
+    settings: Settings, folder: Path, request: pb.RegisterWorkerRequest, client: AsyncClient
 ) -> None:
     """Run sandboxes until cancelled. Return if the worker must be set up again."""
     default_host_dir = files.state_dir() / "host" if os.geteuid() else Path("/run/rewarm")
@@ -119,9 +110,9 @@ async def _run_worker(
     network = Network(settings, server.address)
     holders = HolderUpdater(client, request.worker_id)
     disk = Disk(folder)
-    snapshots = SnapshotManager(folder, store, settings.snapshot_cache_size, disk, holders.update)
+    snapshots = SnapshotManager(folder, store, settings.snapshot_cache_size, disk, holders)
     images = ImageCache(folder / "images", settings.image_cache_size, disk)
-    driver = await open_driver(settings, host, folder, ledger.folder, disk, images)
+    driver = await open_driver(settings, probe_host(), folder, ledger.folder, disk, images)
     fingerprint = await driver.fingerprint()
     for offer in fingerprint.all_offers:
         _add_attributes(offer.runtime, settings)
@@ -133,32 +124,26 @@ async def _run_worker(
     if gpus.ids and driver.capabilities.why_no_gpus:
         log.warning("offering no GPUs", reason=driver.capabilities.why_no_gpus)
         gpus = physical.GpuDevices()
-    thunder_mounts = await thunder_files.prepare(settings, folder)
+    thunder_mounts = await thunder.prepare_mounts(settings, folder)
 
-    request.MergeFrom(
-        pb.RegisterWorkerRequest(
-            default_runtime=fingerprint.offers[0].runtime,
-            capacity=pb.Capacity(
-                gpu_count=len(gpus.ids), gpu_type=gpus.model, gpu_virtualized=bool(thunder_mounts)
-            ),
-            address=str(settings.advertised(server.address)),
-            host_access=server.access(),
-            capabilities=[DELETION_MARKERS, EGRESS, PROCESS_LIMITS, SHARED_MOUNTS],
-            snapshot_formats=range(1, records.FORMATS["Manifest"] + 1),
-        )
-    )
+    request.default_runtime.CopyFrom(fingerprint.offers[0].runtime)
+    request.capacity.gpu_count, request.capacity.gpu_type = len(gpus.ids), gpus.model
+    request.capacity.gpu_virtualized = bool(thunder_mounts)
+    request.address = str(settings.advertised(server.address))
+    request.capabilities[:] = DELETION_MARKERS, EGRESS, PROCESS_LIMITS, SHARED_MOUNTS
+    request.snapshot_formats[:] = range(1, records.FORMATS["Manifest"] + 1)
+    request.host_access.CopyFrom(server.access())
     request.host_access.snapshot_store = snapshots.store_url
     request.host_access.snapshot_store_id = store.id if store else ""
     request.host_access.local_store_id = snapshots.local_store.id
     request.host_access.allowed_paths[:] = allowed_paths.names
     context = WorkerContext(
         worker_id=request.worker_id,
-        server=settings.server,
+        settings=settings,
         client=client,
         registration=Registration(client, request),
         sandboxes_dir=files.make_data_dir(folder / "sandboxes"),
         capacity=Capacity(request.capacity.cpu_millis, request.capacity.memory_bytes, gpus.ids),
-        max_sandboxes=settings.max_sandboxes,
         ledger=ledger,
         disk=disk,
         driver=driver,
@@ -168,36 +153,33 @@ async def _run_worker(
         network=network,
         snapshots=snapshots,
         uploads=UploadTracker(snapshots, client, request.worker_id),
-        thunder=ThunderGpus(client, request.worker_id, thunder_mounts),
+        thunder=thunder.ThunderGpus(client, request.worker_id, thunder_mounts),
     )
-    await _run_loops(context, server, holders, disk_problem)
+    await _run_loops(context, server, disk_problem)
 
 
-async def _run_loops(
-    context: WorkerContext, server: HostServer, holders: HolderUpdater, disk_problem: str
-) -> None:
+async def _run_loops(context: WorkerContext, server: HostServer, disk_problem: str) -> None:
     """Adopt the existing sandboxes, and then serve calls and run the background loops."""
     manager = SandboxManager(context)
     context.disk.add_source(manager.evictable_logs)
     reporter = Reporter(context, manager, disk_problem or context.fingerprint.why_cannot_run)
-    restorable = RestorableRuntimes(context, manager)
-    gc = SnapshotGc(context.snapshots, context.uploads, context.client)
+    gc = SnapshotGc(context.uploads, context.client)
     try:
         # Adopt before the first registration, so that a busy worker never looks free.
         manager.adopt_all()
         await reporter.poll_ledger()
-        await restorable.report()
+        await reporter.report_restorable()
         async with server.serving(HostService(context, manager, reporter, gc)):
             await tasks.first_of(
                 context.registration.run(),
-                holders.run(),
+                context.snapshots.holders.run(),
                 context.network.watch([sandbox.folder for sandbox in manager.admitted()]),
                 reporter.watch_ledger(),
                 reporter.watch_sandboxes(),
-                restorable.run(),
+                reporter.watch_restorable(),
                 context.disk.watch(),
                 gc.run(context.registration.registered),
-                *([_wait_for_space(context.disk)] if disk_problem else []),
+                *([context.disk.wait_for_space()] if disk_problem else []),
             )
     finally:
         await manager.detach()
@@ -212,11 +194,6 @@ def _add_attributes(runtime: pb.SandboxRuntime, settings: Settings) -> None:
         if not value:
             raise SetupError(f"--attribute {key} needs a value")
         runtime.compat_version.attributes.add(key=key, value=value)
-
-
-async def _wait_for_space(disk: Disk) -> None:
-    while disk.problem:  # noqa: ASYNC110
-        await asyncio.sleep(1)
 
 
 def _prepare_process() -> None:

@@ -32,7 +32,7 @@ def claim(sandbox_id="box", launch_id=None, **resources):
 RACE = """
 import functools, os, pathlib, secrets, signal, sys
 from rewarm import RewarmError
-from rewarm_worker.accounts import claims
+from rewarm_worker.admission import claims
 from rewarm_worker.admission.ledger import Ledger
 from rewarm_worker.v1 import Claim
 

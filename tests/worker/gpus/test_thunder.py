@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from rewarm_worker.gpus import thunder_files
+from rewarm_worker.gpus.thunder import prepare_mounts
 from rewarm_worker.settings import Settings
 from tests.conftest import program
 from tests.support.builders import refused
@@ -158,9 +158,9 @@ async def test_a_library_that_cannot_be_trusted_is_not_used(
         nvidia_root=nvidia_root,
     )
     thunder.control(switches={"library": position})
-    assert await thunder_files.prepare(settings, tmp_path) == []
+    assert await prepare_mounts(settings, tmp_path) == []
     thunder.control(switches={"library": "right"})
-    assert await thunder_files.prepare(settings, tmp_path)
+    assert await prepare_mounts(settings, tmp_path)
 
 
 def test_no_virtual_gpus_are_offered_without_the_files(client, thunder_host, nvidia_root):

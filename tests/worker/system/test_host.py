@@ -1,7 +1,6 @@
 import pytest
 
 from rewarm_worker.system import host
-from rewarm_worker.system import host_limits as cgroups
 
 X86 = """processor : 0
 vendor_id : GenuineIntel
@@ -66,6 +65,6 @@ def test_the_tightest_cgroup_limit_applies(tmp_path, layout, limits, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert (
-        cgroups.cpu_millis_limit(tmp_path / "proc"),
-        cgroups.memory_limit(tmp_path / "proc"),
+        host.cpu_millis_limit(tmp_path / "proc"),
+        host.memory_limit(tmp_path / "proc"),
     ) == expected

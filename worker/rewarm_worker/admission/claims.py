@@ -130,11 +130,8 @@ def _check_mounts(wanted: Claim, others: Iterable[Claim]) -> None:
         for ours, theirs in product(exclusive, other.writable_mounts):
             if _overlap(ours, theirs) and not (ours.has_host_locks and theirs.has_host_locks):
                 # Another tenant's ids are not this one's to see.
-                name = (
-                    f'sandbox "{other.sandbox_id}"'
-                    if other.scope == wanted.scope
-                    else "another sandbox"
-                )
+                is_same_tenant = other.scope == wanted.scope
+                name = f'sandbox "{other.sandbox_id}"' if is_same_tenant else "another sandbox"
                 raise FailedPrecondition(
                     "MOUNT_IN_USE",
                     f"spec.mounts: {name} on this host can write to {quote(ours.path)}, and file "
@@ -145,9 +142,8 @@ def _check_mounts(wanted: Claim, others: Iterable[Claim]) -> None:
 
 def _overlap(one: WritableMount, other: WritableMount) -> bool:
     first, second = PurePosixPath(one.path), PurePosixPath(other.path)
-    return (
-        one.file_id == other.file_id or first.is_relative_to(second) or second.is_relative_to(first)
-    )
+    is_nested = first.is_relative_to(second) or second.is_relative_to(first)
+    return is_nested or one.file_id == other.file_id
 
 
 def _physical_gpus(claim: Claim) -> int:
@@ -157,9 +153,8 @@ def _physical_gpus(claim: Claim) -> int:
 def _shortage(capacity: Capacity, claim: Claim) -> str:
     wanted = claim.resources
     if wanted.cpu_millis > capacity.cpu_millis:
-        return (
-            f"{format_cpus(wanted.cpu_millis)} CPUs wanted, of {format_cpus(capacity.cpu_millis)}"
-        )
+        amounts = format_cpus(wanted.cpu_millis), format_cpus(capacity.cpu_millis)
+        return "{} CPUs wanted, of {}".format(*amounts)
     if wanted.memory_bytes > capacity.memory_bytes:
         amounts = format_bytes(wanted.memory_bytes), format_bytes(capacity.memory_bytes)
         return "{} of memory wanted, of {}".format(*amounts)

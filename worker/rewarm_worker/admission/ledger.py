@@ -16,12 +16,11 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rewarm._system import files
 from rewarm.errors import FailedPrecondition
 from rewarm_worker.admission import claims
-from rewarm_worker.admission.claims import HostUsage, ObservedSandbox
 from rewarm_worker.system import records
 from rewarm_worker.v1 import Claim
 
@@ -31,20 +30,19 @@ class InventoryError(Exception):
 
 
 class Inventory(Protocol):
-    def list_sandboxes(self) -> Iterable[ObservedSandbox]:
+    def list_sandboxes(self) -> Iterable[claims.ObservedSandbox]:
         """List one driver's live sandboxes on this host, whichever worker started them."""
 
 
-class Intent:
-    def __init__(self, claim: Claim, path: Path, descriptor: int) -> None:
-        self.claim = claim
-        self.descriptor = descriptor
-        """A process that inherits it holds the room too."""
-        self._path = path
+class Intent(NamedTuple):
+    claim: Claim
+    path: Path
+    descriptor: int
+    """A process that inherits this holds the capacity too."""
 
     def release(self) -> None:
         """Its sandbox has been seen, or can no longer appear."""
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
         os.close(self.descriptor)
 
 
@@ -60,15 +58,15 @@ class Ledger:
         self._lock = self.folder / "ledger.lock"
         os.close(os.open(self._lock, os.O_CREAT, 0o600))
 
-    def read(self) -> HostUsage:
+    def read(self) -> claims.HostUsage:
         """Writes nothing."""
         try:
             with self._locked(fcntl.LOCK_SH):
                 return self._survey()[0]
         except OSError as error:
-            return HostUsage(problem=self._unusable(error))
+            return claims.HostUsage(problem=self._unusable(error))
 
-    def admit(self, decide: Callable[[HostUsage], Claim]) -> Intent:
+    def admit(self, decide: Callable[[claims.HostUsage], Claim]) -> Intent:
         """Make durable the claim that `decide` grants, unless it raises."""
         try:
             with self._locked(fcntl.LOCK_EX):
@@ -90,7 +88,7 @@ class Ledger:
             fcntl.flock(lock, kind)
             yield
 
-    def _survey(self) -> tuple[HostUsage, list[Path]]:
+    def _survey(self) -> tuple[claims.HostUsage, list[Path]]:
         """Also gives the intents of dead launches.
 
         Intents come first: whatever one has become by the time it is gone, the inventory has it.
@@ -99,17 +97,17 @@ class Ledger:
         for path in self._intents.iterdir():
             try:
                 with contextlib.suppress(FileNotFoundError), path.open("rb") as stream:
-                    is_held = _is_held(stream.fileno())
+                    is_held = not records.try_lock(stream.fileno(), fcntl.LOCK_SH)
                     claim = claims.parse(stream.read())
                     live.append(claim) if is_held else dead.append(path)
             except records.Unreadable as error:
                 problem = describe_unreadable(path, error, "the accounts are rebuilt")
-                return HostUsage(problem=problem), []
+                return claims.HostUsage(problem=problem), []
         try:
             observed = (inventory.list_sandboxes() for inventory in self._inventories)
             return claims.tally(live, chain.from_iterable(observed)), dead
         except InventoryError as error:
-            return HostUsage(problem=str(error)), []
+            return claims.HostUsage(problem=str(error)), []
 
     def _write(self, claim: Claim) -> Intent:
         draft, path = self.folder / "intent.draft", self._intents / f"{claim.launch_id}.json"
@@ -128,21 +126,11 @@ class Ledger:
         return Intent(claim, path, descriptor)
 
     def _unusable(self, error: OSError) -> str:
-        where = error.filename or self.folder
-        return (
-            f"the ledger's {where} is unusable ({error.strerror}); fix that, or restart the worker"
-        )
+        problem = f"the ledger's {error.filename or self.folder} is unusable ({error.strerror})"
+        return f"{problem}; fix that, or restart the worker"
 
 
 def describe_unreadable(path: Path, error: records.Unreadable, then: str) -> str:
     """What a later worker has written is sound, and must stay."""
     remedy = "" if isinstance(error, records.NewerFormat) else f"; delete it, and {then}"
     return f"the ledger's {path} {error}{remedy}"
-
-
-def _is_held(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False

@@ -14,11 +14,12 @@ from rewarm_worker.api.reporter import Reporter
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.manager import SandboxManager
 from rewarm_worker.snapshots import manifests, markers
-from rewarm_worker.snapshots.gc import SnapshotGc
-from rewarm_worker.snapshots.object_store import ObjectStore
+from rewarm_worker.snapshots.uploads import SnapshotGc
 from rewarm_worker.system import logs
 
 log = structlog.get_logger()
+
+ManifestStream = AsyncGenerator[calls.ManifestsResponse]
 
 
 class HostService:
@@ -39,10 +40,8 @@ class HostService:
         async with self._report_after():
             await sandbox.wait_started()
         status = sandbox.status
-        is_warm = status.start == pb.START_KIND_WARM
-        sandbox.log.info(
-            "started", warm=is_warm, source=status.source, snapshot_id=status.snapshot_id
-        )
+        origin = {"source": status.source, "snapshot_id": status.snapshot_id}
+        sandbox.log.info("started", warm=status.start == pb.START_KIND_WARM, **origin)
         return calls.LaunchResponse(sandbox=status)
 
     async def inspect(self, request: calls.InspectRequest) -> calls.InspectResponse:
@@ -88,25 +87,14 @@ class HostService:
 
     async def discard(self, request: calls.DiscardRequest) -> calls.DiscardResponse:
         if (location := Location.parse(request.location)) is None:
-            raise InvalidArgument.of(
-                [("location", "is not a location that rewarm-worker has written")]
-            )
+            raise InvalidArgument.of([("location", "is not a snapshot's location")])
         await self._context.snapshots.discard(location)
         log.info("discarded a snapshot's files", location=str(location))
         return calls.DiscardResponse()
 
-    async def manifests(
-        self, request: calls.ManifestsRequest
-    ) -> AsyncGenerator[calls.ManifestsResponse]:
+    async def manifests(self, request: calls.ManifestsRequest) -> ManifestStream:
         snapshots, namespace = self._context.snapshots, request.namespace
-        if request.include_store:
-            locations = await snapshots.list_stored(namespace)
-            responses = self._describe_all(request, snapshots.store, snapshots.store_url, locations)
-        else:
-            responses = self._describe_all(
-                request, snapshots.local_store, "", snapshots.list_local_only(namespace)
-            )
-        async for response in responses:
+        async for response in self._describe_store(request):
             yield response
         # These come last, so that local-only snapshots are found while the snapshot store is down.
         if not request.include_store and (cached := await snapshots.list_cached(namespace)):
@@ -119,21 +107,22 @@ class HostService:
         await self._gc.sweep(request.namespace)
         return calls.SweepResponse()
 
-    async def _describe_all(
-        self,
-        request: calls.ManifestsRequest,
-        store: ObjectStore,
-        url: str,
-        locations: list[Location],
-    ) -> AsyncGenerator[calls.ManifestsResponse]:
+    async def _describe_store(self, request: calls.ManifestsRequest) -> ManifestStream:
         """Yield the deletion markers, and then the snapshots that are complete and not deleted."""
+        snapshots = self._context.snapshots
+        if request.include_store:
+            store, url = snapshots.store, snapshots.store_url
+            locations = await snapshots.list_stored(request.namespace)
+        else:
+            store, url = snapshots.local_store, ""
+            locations = snapshots.list_local_only(request.namespace)
         unfinished = await self._context.uploads.list_unfinished(store, request.namespace)
         deleted = {marked async for marked in markers.list_deleted(store, url, request.namespace)}
         for location in deleted if request.include_deleted else ():
             yield calls.ManifestsResponse(deleted_location=str(location))
         for location in locations:
             if location in deleted:
-                await self._context.snapshots.discard(location)
+                await snapshots.discard(location)
             elif str(location) not in unfinished:
                 yield await self._describe(location)
 

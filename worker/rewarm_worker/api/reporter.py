@@ -1,22 +1,69 @@
-"""Reports this worker's sandboxes, free capacity and health to the control plane."""
+"""Reports this worker's sandboxes, free capacity, health and restorable runtimes."""
 
 import asyncio
 import time
+from collections.abc import Iterable
 from typing import NoReturn
 
+import structlog
+
+from rewarm import compat
 from rewarm import v1 as pb
 from rewarm._values.sandboxes import has_ended
 from rewarm._values.text import some
+from rewarm.errors import FailedPrecondition, RewarmError, SetupError
 from rewarm_worker.admission import claims
-from rewarm_worker.admission.claims import HostUsage
-from rewarm_worker.api.enrollments import EnrollmentConfirmer
+from rewarm_worker.driver import EarlierRuntimes
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.manager import SandboxManager
 from rewarm_worker.sandboxes.sandbox import Sandbox
 from rewarm_worker.sandboxes.states import Phase
 
+log = structlog.get_logger()
+
 # Other workers on the host change what is free. Polling takes at most a fiftieth of the time.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL, _IDLE_FACTOR = 0.25, 5.0, 50
+_RUNTIMES_INTERVAL, _LONGEST_PAUSE, _CALL_SECONDS = 1.0, 30.0, 10
+_CONFIRM_RETRY_SECONDS = 5
+_REVOKED = "its virtual GPUs have been revoked"
+
+
+class EnrollmentConfirmer:
+    """Confirms each virtual GPU enrollment after every registration, in case the store lost it."""
+
+    def __init__(self, context: WorkerContext) -> None:
+        self._context = context
+        # By launch id: the number of the last registration after which it was confirmed.
+        self._confirmed: dict[str, int] = {}
+        self._in_progress: dict[str, asyncio.Task[None]] = {}
+
+    def confirm_all(self, sandboxes: Iterable[Sandbox], times_registered: int) -> None:
+        enrolled = {
+            sandbox.launch_id: sandbox
+            for sandbox in sandboxes
+            if sandbox.folder.record.client_id and sandbox.status.state == pb.SANDBOX_STATE_RUNNING
+        }
+        self._confirmed = {key: self._confirmed.get(key, 0) for key in enrolled}
+        for launch_id, sandbox in enrolled.items():
+            if self._confirmed[launch_id] < times_registered and launch_id not in self._in_progress:
+                confirming = self._confirm(sandbox, times_registered)
+                self._in_progress[launch_id] = asyncio.create_task(confirming)
+
+    async def _confirm(self, sandbox: Sandbox, times_registered: int) -> None:
+        launch_id = sandbox.launch_id
+        try:
+            await self._context.thunder.confirm(sandbox.folder)
+        except (RewarmError, SetupError) as error:
+            sandbox.log.warning("could not confirm its virtual GPUs", error=str(error))
+            if not (isinstance(error, FailedPrecondition) and error.reason == "ENROLLMENT_REVOKED"):
+                await asyncio.sleep(_CONFIRM_RETRY_SECONDS)
+                return
+            if _REVOKED not in sandbox.status.warnings:
+                sandbox.status.warnings.append(_REVOKED)
+                self._context.status_changed.set()
+        finally:
+            del self._in_progress[launch_id]
+        self._confirmed[launch_id] = times_registered
 
 
 class Reporter:
@@ -26,9 +73,12 @@ class Reporter:
         self._manager = manager
         self._registration = context.registration
         self._why_unfit = why_unfit
-        self._usage = HostUsage()
+        self._usage = claims.HostUsage()
         self._reported_free: pb.Resources | None = None
         self._enrollments = EnrollmentConfirmer(context)
+        self._earlier = context.fingerprint.earlier
+        # Until the control plane has answered, every earlier runtime may be needed.
+        self._needed = self._earlier.offers if self._earlier else ()
 
     async def flush(self) -> None:
         """Report at once, and wait briefly for the control plane to receive the report."""
@@ -58,6 +108,39 @@ class Reporter:
             await self._context.status_changed.wait()
             self._report()
 
+    async def report_restorable(self) -> None:
+        """Offer the restorable runtimes, or none while the snapshot store is unusable."""
+        fingerprint, store = self._context.fingerprint, self._context.snapshots.store
+        runtimes = (offer.runtime for offer in (*fingerprint.offers[1:], *self._needed))
+        why_not = fingerprint.why_cannot_restore or await store.why_unusable()
+        self._registration.report_restorable(runtimes, why_not)
+
+    async def watch_restorable(self) -> NoReturn:
+        """Keep offering an earlier runtime only while a snapshot or a sandbox needs it."""
+        pause, polled_at, times_registered = _RUNTIMES_INTERVAL, 0.0, 0
+        while True:
+            await asyncio.sleep(_RUNTIMES_INTERVAL)
+            # A new registration may mean that the catalogue was lost, so poll often again.
+            if times_registered != self._registration.times_registered:
+                pause, times_registered = _RUNTIMES_INTERVAL, self._registration.times_registered
+            if self._earlier and self._earlier.offers and time.monotonic() - polled_at >= pause:
+                pause, polled_at = min(pause * 1.5, _LONGEST_PAUSE), time.monotonic()
+                try:
+                    await self._retain_needed(self._earlier)
+                except (RewarmError, SetupError, OSError) as error:
+                    log.info("cannot tell which earlier runtimes are needed", error=str(error))
+            await self.report_restorable()
+
+    async def _retain_needed(self, earlier: EarlierRuntimes) -> None:
+        client = self._context.client.with_options(timeout=_CALL_SECONDS, retry=False)
+        runtimes = [offer.runtime for offer in earlier.offers]
+        needed_ids = (await client.find_needed_runtimes(runtimes=runtimes)).runtime_ids
+        needed = [runtime for runtime in runtimes if compat.runtime_id(runtime) in needed_ids]
+        # What is on this worker counts even if the catalogue has lost it.
+        needed += [sandbox.folder.record.recipe.runtime for sandbox in self._manager.admitted()]
+        needed += await asyncio.to_thread(self._context.snapshots.list_runtimes)
+        self._needed = earlier.retain(needed)
+
     def _report(self) -> None:
         admitted = self._manager.admitted()
         free = self._free_resources(admitted)
@@ -65,11 +148,10 @@ class Reporter:
             self._context.status_changed.clear()
             self._reported_free = free
             self._send(admitted, free)
-        survivors = [
-            each.status.sandbox_id for each in admitted if each.state.phase is Phase.UNKILLABLE
-        ]
-        stuck = f"sandboxes have survived SIGKILL: {some(survivors, 5)}" if survivors else ""
-        problem = self._context.disk.problem or self._why_unfit or self._usage.problem or stuck
+        stuck = (each for each in admitted if each.state.phase is Phase.UNKILLABLE)
+        ids = [each.status.sandbox_id for each in stuck]
+        unkillable = f"sandboxes have survived SIGKILL: {some(ids, 5)}" if ids else ""
+        problem = self._context.disk.problem or self._why_unfit or self._usage.problem or unkillable
         self._registration.report_health(problem)
 
     def _send(self, admitted: list[Sandbox], free: pb.Resources) -> None:
@@ -85,9 +167,8 @@ class Reporter:
         own = self._manager.sandboxes
         held = {key: claim for key, claim in self._usage.claims.items() if key not in own}
         held |= {each.launch_id: each.folder.record.claim for each in admitted}
-        cpu, memory, gpu_ids = claims.free_capacity(
-            self._context.capacity, HostUsage(held, self._usage.problem)
-        )
+        usage = claims.HostUsage(held, self._usage.problem)
+        cpu, memory, gpu_ids = claims.free_capacity(self._context.capacity, usage)
         return pb.Resources(cpu_millis=cpu, memory_bytes=memory, gpu_count=len(gpu_ids))
 
 

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from cryptography import x509
@@ -29,6 +29,7 @@ from rewarm_worker.system import disk, records
 from rewarm_worker.v1 import Identity
 
 Context = grpc.aio.ServicerContext[bytes, Message]
+Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
@@ -75,13 +76,9 @@ class HostServer:
         finally:
             await server.stop(None)
 
-    def _handler(
-        self, method: MethodDescriptor, service: HostService
-    ) -> "grpc.RpcMethodHandler[Any, Any]":
-        handle, request_type = (
-            getattr(service, snake_case(method.name)),
-            GetMessageClass(method.input_type),
-        )
+    def _handler(self, method: MethodDescriptor, service: HostService) -> Handler:
+        handle = getattr(service, snake_case(method.name))
+        request_type = GetMessageClass(method.input_type)
 
         async def respond(context: Context) -> Any:
             request = request_type.FromString(await failures.read_request(context))
@@ -98,10 +95,9 @@ class HostServer:
                     self._check_secret(context)
                     return await respond(context)
                 except Exception as error:
-                    is_disk_full = isinstance(error, OSError) and disk.is_full(error)
-                    await failures.abort(
-                        context, method.name, disk.full_error("write") if is_disk_full else error
-                    )
+                    if isinstance(error, OSError) and disk.is_full(error):
+                        error = disk.full_error("write")
+                    await failures.abort(context, method.name, error)
 
         encode = GetMessageClass(method.output_type).SerializeToString
         if method.server_streaming:
@@ -112,9 +108,7 @@ class HostServer:
         headers: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
         given, expected = str(headers.get("authorization")), f"Bearer {self._identity.secret}"
         if not hmac.compare_digest(given.encode(), expected.encode()):
-            raise Unauthenticated(
-                "SECRET_WRONG", "a worker takes calls from its control plane alone"
-            )
+            raise Unauthenticated("SECRET_WRONG", "a worker serves only its own control plane")
 
 
 def _load_identity(path: Path, instance_id: str) -> Identity | None:
@@ -131,19 +125,13 @@ def _new_identity(instance_id: str) -> Identity:
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, protocol.TLS_NAME)])
     valid = datetime.datetime(2000, 1, 1), datetime.datetime(9999, 12, 31)
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *valid)
-        .add_extension(
-            x509.SubjectAlternativeName([x509.DNSName(protocol.TLS_NAME)]), critical=False
-        )
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
+    serial, names = x509.random_serial_number(), [x509.DNSName(protocol.TLS_NAME)]
+    builder = x509.CertificateBuilder(name, name, key.public_key(), serial, *valid)
+    builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
+    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
     return Identity(
         secret=secrets.token_hex(32),
-        key=key.private_bytes(
-            pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        ).decode(),
-        certificate=certificate.public_bytes(pem).decode(),
+        key=key.private_bytes(pem, pkcs8, serialization.NoEncryption()).decode(),
+        certificate=builder.sign(key, hashes.SHA256()).public_bytes(pem).decode(),
         instance_id=instance_id,
     )

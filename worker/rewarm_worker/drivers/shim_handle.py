@@ -30,6 +30,7 @@ class ShimHandle(abc.ABC):
 
     def __init__(self, folder: Path, *, is_restore: bool = False) -> None:
         self.folder = folder
+        self.id = folder.name
         self.shim = ShimProcess(folder)
         self._is_restore = is_restore
 

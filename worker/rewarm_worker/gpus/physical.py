@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pynvml
 import structlog
 
-from rewarm_worker.gpus.base import GpuAttachment
+from rewarm_worker.gpus import GpuAttachment
 from rewarm_worker.system.sandbox_dir import SandboxDir
 
 log = structlog.get_logger()

@@ -1,6 +1,7 @@
 """Virtual GPUs: no devices and no pinning, but a credential and a preloaded library."""
 
 import base64
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -12,16 +13,25 @@ import tenacity
 
 from rewarm import AsyncClient
 from rewarm import v1 as pb
-from rewarm._system.downloads import http_client
-from rewarm.errors import FailedPrecondition, RewarmError, Unavailable
+from rewarm._system import downloads
+from rewarm._system.files import expanded
+from rewarm.errors import FailedPrecondition, RewarmError, SetupError, Unavailable
 from rewarm_worker.driver import BindMount
-from rewarm_worker.gpus import thunder_files
-from rewarm_worker.gpus.base import GpuAttachment
+from rewarm_worker.gpus import GpuAttachment
+from rewarm_worker.settings import Settings
 from rewarm_worker.system import records
 from rewarm_worker.system.sandbox_dir import SandboxDir
 
 log = structlog.get_logger()
 
+_LIBRARY = "/etc/thunder/libthunder.so"
+_PROGRAMS, _LIBRARIES = "/usr/bin", "/usr/lib/x86_64-linux-gnu"
+_NVIDIA_FILES = (
+    f"{_PROGRAMS}/nvidia-smi",
+    f"{_LIBRARIES}/libcuda.so.1",
+    f"{_LIBRARIES}/libnvidia-ml.so.1",
+)
+_MAX_BYTES, _DOWNLOAD_SECONDS = 512 * 2**20, 600
 _CONFIG, _AUTHORITIES = "/etc/thunder/config.json", Path("/etc/ssl/certs/ca-certificates.crt")
 _TELEMETRY = "https://telemetry.thundercompute.com:2096"
 _MINT_SECONDS, _REDEEM_SECONDS, _CALL_SECONDS, _PATIENCE_SECONDS = 40, 15, 5, 90
@@ -67,9 +77,8 @@ class ThunderGpus:
     async def release(self, folder: SandboxDir) -> None:
         """Once the control plane has written the revocation down, it is that one's to finish."""
         if token_id := folder.record.enrollment_token_id:
-            await self._client.with_options(
-                timeout=_CALL_SECONDS, retry=False
-            ).delete_client_enrollment(
+            client = self._client.with_options(timeout=_CALL_SECONDS, retry=False)
+            await client.delete_client_enrollment(
                 worker_id=self._worker_id,
                 sandbox_id=folder.record.sandbox.sandbox_id,
                 enrollment_token_id=token_id,
@@ -79,9 +88,10 @@ class ThunderGpus:
     async def _enroll(self, folder: SandboxDir) -> dict[str, object]:
         """Each attempt has a token of its own: a lost answer has spent the last one."""
         record = folder.record
-        minted = await self._client.with_options(
-            timeout=_MINT_SECONDS, retry=False
-        ).create_client_enrollment(worker_id=self._worker_id, sandbox_id=record.sandbox.sandbox_id)
+        client = self._client.with_options(timeout=_MINT_SECONDS, retry=False)
+        minted = await client.create_client_enrollment(
+            worker_id=self._worker_id, sandbox_id=record.sandbox.sandbox_id
+        )
         record.enrollment_token_id = minted.enrollment_token_id
         folder.save()
         config = client_config(minted.central_url, await _redeem(minted))
@@ -101,9 +111,9 @@ def environment(env: Mapping[str, str]) -> dict[str, str]:
         return ":".join(dict.fromkeys([*theirs, ours]))
 
     return {
-        "LD_PRELOAD": joined("LD_PRELOAD", thunder_files.LIBRARY, ": "),
-        "LD_LIBRARY_PATH": joined("LD_LIBRARY_PATH", thunder_files.LIBRARIES),
-        "PATH": joined("PATH", thunder_files.PROGRAMS),
+        "LD_PRELOAD": joined("LD_PRELOAD", _LIBRARY, ": "),
+        "LD_LIBRARY_PATH": joined("LD_LIBRARY_PATH", _LIBRARIES),
+        "PATH": joined("PATH", _PROGRAMS),
         "NVIDIA_VISIBLE_DEVICES": "void",
     }
 
@@ -131,7 +141,7 @@ def client_config(central_url: str, answer: bytes) -> dict[str, object]:
 async def _redeem(minted: pb.CreateClientEnrollmentResponse) -> bytes:
     """None of Thunder's text reaches an error, since it could echo the token."""
     try:
-        async with http_client(minted.central_url, timeout=_REDEEM_SECONDS) as http:
+        async with downloads.http_client(minted.central_url, timeout=_REDEEM_SECONDS) as http:
             answer = await http.post(
                 f"{minted.central_url.rstrip('/')}/api/v1/enrollment-tokens/enroll",
                 headers={"Authorization": f"Bearer {minted.enrollment_token}"},
@@ -146,3 +156,63 @@ async def _redeem(minted: pb.CreateClientEnrollmentResponse) -> bytes:
     if answer.status_code == 429 or answer.is_server_error:
         raise Unavailable("THUNDER_UNAVAILABLE", message)
     raise FailedPrecondition("THUNDER_REFUSED", message)
+
+
+async def prepare_mounts(settings: Settings, folder: Path) -> list[BindMount]:
+    """Return the mounts for virtual GPUs, or none if this worker cannot offer those."""
+    try:
+        if settings.thunder_library:
+            digest = settings.thunder_library_sha256 or ""
+            library = await _fetch_library(settings.thunder_library, digest, folder)
+        elif settings.thunder_installer:
+            library = await _fetch_installer_library(settings.thunder_installer, folder)
+        else:
+            return []
+        return [BindMount(library, _LIBRARY), *_find_nvidia_files(settings.nvidia_root)]
+    except SetupError as error:
+        log.error("offering no virtual GPUs", reason=str(error))
+        return []
+
+
+def _find_nvidia_files(root: Path) -> list[BindMount]:
+    binds = [BindMount((root / each.lstrip("/")).resolve(), each) for each in _NVIDIA_FILES]
+    if missing := [str(bind.source) for bind in binds if not bind.source.is_file()]:
+        raise SetupError(f"NVIDIA's files are missing ({', '.join(missing)}); see --nvidia-root")
+    return binds
+
+
+async def _fetch_installer_library(url: str, folder: Path) -> Path:
+    """The installer is only read, for the library's digest and address."""
+    script = (await downloads.thunder_installer(url)).decode(errors="replace")
+    digest = re.search(r'^\s*libthunder_sha256="([0-9a-f]{64})"', script, re.MULTILINE)
+    base = re.search(r"^\s*default_artifact_base_url='([^']+)'", script, re.MULTILINE)
+    if not (digest and base):
+        raise SetupError("the installer names no library and digest; give --thunder-library")
+    return await _fetch_library(f"{base[1].rstrip('/')}/libthunder.so", digest[1], folder)
+
+
+async def _fetch_library(source: str, digest: str, folder: Path) -> Path:
+    """From a URL or a path into a copy of our own, so that it stays as it was checked."""
+    digest = digest.strip().lower()
+    if not re.fullmatch("[0-9a-f]{64}", digest):
+        raise SetupError("--thunder-library needs --thunder-library-sha256, of 64 hex digits")
+    path = folder / f"libthunder-{digest}.so"
+    if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == digest:
+        return path
+    if "://" in source:
+        content = await downloads.download(source, "the library", _MAX_BYTES, _DOWNLOAD_SECONDS)
+    else:
+        content = _read_library(Path(source))
+    if (found := hashlib.sha256(content).hexdigest()) != digest:
+        raise SetupError(f"Thunder's library has the SHA-256 {found}, not {digest}")
+    records.replace(path, content)
+    path.chmod(0o755)
+    return path
+
+
+def _read_library(path: Path) -> bytes:
+    try:
+        with expanded(path).open("rb") as stream:
+            return stream.read(_MAX_BYTES)
+    except OSError as error:
+        raise SetupError(f"cannot read --thunder-library {path}: {error.strerror}") from None

@@ -128,10 +128,9 @@ async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
     copy = ["skopeo", "copy", "--quiet", "--remove-signatures", *_tls(image, "--src-")]
     copy += [f"docker://{image}", f"oci:{tagged}"]
     await tasks.first_of(pulls.run(copy, image, progress, draft), watch())
-    described = await pulls.run(
-        ["skopeo", "inspect", "--config", f"oci:{tagged}"], image, progress, draft
-    )
-    command = pulls.default_command(json.loads(described).get("config") or {})
+    inspect = ["skopeo", "inspect", "--config", f"oci:{tagged}"]
+    config = await pulls.run(inspect, image, progress, draft)
+    command = pulls.default_command(json.loads(config).get("config") or {})
     (draft / "command.json").write_text(json.dumps(command))
     progress.CopyFrom(pb.Progress(step="unpacking the image"))
     flags = ["--image", tagged, *(["--rootless"] if os.geteuid() else [])]

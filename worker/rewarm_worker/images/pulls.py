@@ -9,7 +9,6 @@ import tenacity
 
 from rewarm import v1 as pb
 from rewarm._system import commands
-from rewarm._system.commands import Outcome
 from rewarm._values.addresses import Address
 from rewarm._values.text import without_credentials
 from rewarm.errors import FailedPrecondition
@@ -26,14 +25,14 @@ async def run(
 ) -> str:
     """Gives its output. While the registry answers 429, it backs off and tries again."""
 
-    async def attempt() -> Outcome:
+    async def attempt() -> commands.Outcome:
         progress.step = "pulling the image"
         return await commands.run(command, _PULL_SECONDS, cwd=cwd)
 
     def note_wait(_: tenacity.RetryCallState) -> None:
         progress.step = "waiting, since the registry limits the rate of pulls"
 
-    outcome: Outcome = await tenacity.AsyncRetrying(
+    outcome: commands.Outcome = await tenacity.AsyncRetrying(
         retry=tenacity.retry_if_result(_was_rate_limited),
         wait=tenacity.wait_random_exponential(multiplier=1, min=0.5, max=60),
         stop=tenacity.stop_after_delay(_PATIENCE_SECONDS),
@@ -44,7 +43,7 @@ async def run(
     return outcome.stdout
 
 
-def check(outcome: Outcome, program: str, task: str) -> None:
+def check(outcome: commands.Outcome, program: str, task: str) -> None:
     if outcome.status == commands.NOT_FOUND:
         raise FailedPrecondition("HOST_UNFIT", f"images need {program} on the worker's PATH")
     if problem := outcome.problem(program):
@@ -58,7 +57,7 @@ def default_command(config: Mapping[str, Any]) -> list[str]:
     return [*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())]
 
 
-def _was_rate_limited(outcome: Outcome) -> bool:
+def _was_rate_limited(outcome: commands.Outcome) -> bool:
     return bool(outcome.status and _RATE_LIMITED.search(outcome.stderr))
 
 

@@ -26,13 +26,10 @@ def rules(spec: pb.SandboxSpec, worker_allows: Sequence[IPv4Network]) -> list[tu
     The longest prefix wins, and an allow wins a tie with a range that is closed by default. The
     worker's ranges only add to `spec.network`, and never open what the spec denies.
     """
-    allows, denies = (
-        [IPv4Network(each) for each in listed] for listed in (spec.egress.allow, spec.egress.deny)
-    )
+    allows = [IPv4Network(cidr) for cidr in spec.egress.allow]
+    denies = [IPv4Network(cidr) for cidr in spec.egress.deny]
     defaults = [_EVERYWHERE, *worker_allows] if spec.network else []
-    lists = [
-        [_prefix(each) for each in ranges] for ranges in (allows, denies, defaults, _NOT_PUBLIC)
-    ]
+    lists = [list(map(_prefix, ranges)) for ranges in (allows, denies, defaults, _NOT_PUBLIC)]
 
     def is_open(within: IPv4Network) -> bool:
         prefix = _prefix(within)

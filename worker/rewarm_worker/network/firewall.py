@@ -11,18 +11,20 @@ The folder belongs to the network namespace, as the table does, and not to a --h
 
 import asyncio
 import contextlib
+import errno
 import fcntl
 import json
 import socket
+import struct
 from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import NoReturn
 
 import structlog
 
-from rewarm._system import commands
+from rewarm._system import commands, tasks
 from rewarm.errors import FailedPrecondition
-from rewarm_worker.network import forwarding, netlink, ruleset
+from rewarm_worker.network import forwarding, ruleset
 from rewarm_worker.network.ruleset import VETH_PREFIX, Policy
 from rewarm_worker.system import records
 
@@ -31,6 +33,9 @@ log = structlog.get_logger()
 COMMAND_SECONDS = 30
 # Sysctls are polled. The pause bounds the cost of a fight with a program that undoes each repair.
 _POLL_SECONDS, _PAUSE_SECONDS, _LOCK_SECONDS = 1, 0.1, 0.005
+# Asking the kernel over netlink whether the ruleset has changed costs less than running nft.
+_NETLINK_NETFILTER, _NFNLGRP_NFTABLES, _NLM_F_REQUEST = 12, 7, 1
+_NFT_MSG_NEWGEN, _NFT_MSG_GETGEN = 0xA0F, 0xA10
 
 
 class Firewall:
@@ -51,12 +56,12 @@ class Firewall:
         # A host on which no sandbox has had a network is left alone.
         while not self._folder.exists():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
-        with netlink.subscribe() as events:
+        with _subscribe() as events:
             while True:
                 switches = _switches()
                 await self.sync()
                 await asyncio.sleep(_PAUSE_SECONDS)
-                while not await netlink.has_changed(events, ruleset.TABLE, _POLL_SECONDS):
+                while not await _has_changed(events, ruleset.TABLE, _POLL_SECONDS):
                     if switches != _switches():
                         break
                     await asyncio.sleep(_PAUSE_SECONDS)
@@ -65,7 +70,7 @@ class Firewall:
         veths = {name for _, name in socket.if_nameindex() if name.startswith(VETH_PREFIX)}
         known = {path.name for path in self._folder.glob(f"{VETH_PREFIX}*")}
         added = {veth: policy for veth, policy in added.items() if veth in veths}
-        generation, switches = netlink.generation(), _switches()
+        generation, switches = _read_generation(), _switches()
         is_intact = self._load("applied") == [generation, switches, bool(veths)]
         if is_intact and not added and known <= veths:
             return
@@ -115,17 +120,9 @@ class Firewall:
             self._folder.mkdir(parents=True, exist_ok=True)
             with (self._folder / "lock").open("w") as lock:
                 # Polled, since a thread that waited for it could not be cancelled.
-                while not _try_lock(lock.fileno()):  # noqa: ASYNC110
+                while not records.try_lock(lock.fileno(), fcntl.LOCK_EX):  # noqa: ASYNC110
                     await asyncio.sleep(_LOCK_SECONDS)
                 yield
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _switches() -> dict[str, str]:
@@ -144,3 +141,44 @@ async def run_batch(command: list[str], *lines: str) -> None:
 
 def unavailable(message: str) -> FailedPrecondition:
     return FailedPrecondition("NETWORK_UNAVAILABLE", message)
+
+
+def _read_generation() -> int:
+    """Give the number that each transaction on the ruleset raises by one."""
+    with _open_netlink() as link:
+        link.send(struct.pack("=IHH12x", 20, _NFT_MSG_GETGEN, _NLM_F_REQUEST))
+        answer = link.recv(4096)
+    if struct.unpack_from("=H", answer, 4)[0] != _NFT_MSG_NEWGEN:
+        raise OSError("the kernel has no nftables, or the worker lacks CAP_NET_ADMIN")
+    return int.from_bytes(answer[24:28])
+
+
+def _subscribe() -> socket.socket:
+    """Open a socket that receives every change of the ruleset."""
+    link = _open_netlink()
+    try:
+        link.bind((0, 1 << (_NFNLGRP_NFTABLES - 1)))
+    except OSError:
+        link.close()
+        raise
+    link.setblocking(False)
+    return link
+
+
+async def _has_changed(events: socket.socket, table: str, seconds: float) -> bool:
+    """Wait that long at most for changes, and say whether one may have been to this table."""
+    await tasks.finishes_within(seconds, commands.readable(events.fileno()))
+    is_named = False
+    while True:
+        try:
+            is_named |= f"{table}\0".encode() in events.recv(2**16)
+        except BlockingIOError:
+            return is_named
+        except OSError as error:
+            if error.errno != errno.ENOBUFS:
+                raise
+            is_named = True
+
+
+def _open_netlink() -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)

@@ -35,16 +35,12 @@ def replace_table(policies: Mapping[str, Policy], switches: Mapping[str, str]) -
 
 
 def add_sandbox(veth: str, policy: Policy) -> Iterator[str]:
-    rules = [
-        f"ip daddr {each} {protocol} dport 53 accept"
-        for each in policy.resolvers
-        for protocol in ("udp", "tcp")
-    ]
-    rules += ["fib daddr type != unicast goto refuse"]
-    rules += [
-        f"ip daddr {within} {'accept' if is_open else 'goto refuse'}"
-        for within, is_open in policy.egress
-    ]
+    rules = []
+    for resolver in policy.resolvers:
+        rules += [f"ip daddr {resolver} {protocol} dport 53 accept" for protocol in ("udp", "tcp")]
+    rules.append("fib daddr type != unicast goto refuse")
+    for within, is_open in policy.egress:
+        rules.append(f"ip daddr {within} {'accept' if is_open else 'goto refuse'}")
     yield f"add chain {_IN} {veth}"
     yield from (f"add rule {_IN} {veth} {rule}" for rule in rules)
     for name, key, value in _elements(veth, policy):

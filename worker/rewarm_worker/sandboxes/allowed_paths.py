@@ -23,11 +23,8 @@ class AllowedPaths:
 
     def find_roots(self, sources: Iterable[str]) -> list[str]:
         """Return the allowed folders that contain these paths, without resolving links."""
-        roots = (
-            next((root for root in self.names if Path(source).is_relative_to(root)), "")
-            for source in sources
-        )
-        return sorted(set(roots) - {""})
+        roots = {next(filter(Path(path).is_relative_to, self.names), "") for path in sources}
+        return sorted(roots - {""})
 
     def resolve(self, field: str, given: str) -> Path:
         """Return the real path, without links. Raise unless it exists and is allowed."""

@@ -1,21 +1,22 @@
 """The parts of a worker that its sandboxes share."""
 
 import asyncio
-import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rewarm import AsyncClient, Registration
 from rewarm import v1 as pb
+from rewarm._system import tasks
 from rewarm_worker.admission.claims import Capacity
 from rewarm_worker.admission.ledger import Ledger
 from rewarm_worker.driver import Driver, Fingerprint
-from rewarm_worker.gpus.base import GpuProvider
+from rewarm_worker.gpus import GpuProvider
 from rewarm_worker.gpus.physical import PhysicalGpus
 from rewarm_worker.gpus.thunder import ThunderGpus
 from rewarm_worker.images.cache import ImageCache
 from rewarm_worker.network import Network
 from rewarm_worker.sandboxes.allowed_paths import AllowedPaths
+from rewarm_worker.settings import Settings
 from rewarm_worker.snapshots.manager import SnapshotManager
 from rewarm_worker.snapshots.uploads import UploadTracker
 from rewarm_worker.system.disk import Disk
@@ -26,12 +27,11 @@ _REPORT_SECONDS = 3
 @dataclass(frozen=True, kw_only=True)
 class WorkerContext:
     worker_id: str
-    server: str
+    settings: Settings
     client: AsyncClient
     registration: Registration
     sandboxes_dir: Path
     capacity: Capacity
-    max_sandboxes: int
     ledger: Ledger
     disk: Disk
     driver: Driver
@@ -50,6 +50,4 @@ class WorkerContext:
 
     async def wait_reported(self) -> None:
         """Wait, for a few seconds at most, until the control plane has the latest report."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_REPORT_SECONDS):
-                await self.registration.delivered()
+        await tasks.finishes_within(_REPORT_SECONDS, self.registration.delivered())

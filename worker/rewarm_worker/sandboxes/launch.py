@@ -20,7 +20,6 @@ from rewarm_worker.admission import claims
 from rewarm_worker.admission.ledger import Intent
 from rewarm_worker.driver import DEFAULT_PATH, BindMount, RootFs, RuntimeOffer, SandboxConfig
 from rewarm_worker.sandboxes import rootfs
-from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.sandbox import Sandbox
 from rewarm_worker.snapshots.manager import LoadedSnapshot
 from rewarm_worker.system import records
@@ -28,10 +27,8 @@ from rewarm_worker.v1 import Claim, Recipe, WritableMount
 
 
 class Launch:
-    def __init__(
-        self, context: WorkerContext, sandbox: Sandbox, request: calls.LaunchRequest
-    ) -> None:
-        self._context = context
+    def __init__(self, sandbox: Sandbox, request: calls.LaunchRequest) -> None:
+        self._context = sandbox.context
         self._sandbox = sandbox
         self._folder = sandbox.folder
         self._status = sandbox.status
@@ -55,17 +52,15 @@ class Launch:
                 message = f"the manifest does not fit: {mismatch.detail}"
                 raise FailedPrecondition("RESTORE_FAILED", message)
             if not self._context.driver.capabilities.can_checkpoint:
-                message = f"the class {offer.runtime.sandbox_class} restores no snapshots"
-                raise FailedPrecondition("CLASS_TAKES_NO_SNAPSHOTS", message)
+                raise FailedPrecondition("CLASS_TAKES_NO_SNAPSHOTS", "the class has no snapshots")
         recipe.spec.ClearField("env")
         self._resolve_network()
         recipe.spec.resources.CopyFrom(self._status.resources)
         self._status.runtime_id = compat.runtime_id(recipe.runtime)
         self._status.source = spec.image or spec.rootfs
         resolve = partial(self._context.allowed_paths.resolve, "spec.mounts")
-        self._binds = [
-            BindMount(resolve(mount.source), mount.target, mount.read_only) for mount in spec.mounts
-        ]
+        for mount in spec.mounts:
+            self._binds.append(BindMount(resolve(mount.source), mount.target, mount.read_only))
 
     async def admit(self) -> Intent:
         """Claim capacity on the host. This comes before any pull, which a refusal would waste."""
@@ -80,7 +75,7 @@ class Launch:
         claim = Claim(
             launch_id=status.launch_id,
             sandbox_id=status.sandbox_id,
-            scope=f"{context.server}/{self._request.namespace}",
+            scope=f"{context.settings.server}/{self._request.namespace}",
             owner=str(context.sandboxes_dir),
             resources=status.resources,
             create_time=status.create_time,
@@ -88,7 +83,7 @@ class Launch:
             writable_mounts=self._writable_mounts(),
         )
         claims.check_size(context.capacity, claim)
-        decide = partial(claims.admit, context.capacity, context.max_sandboxes, claim)
+        decide = partial(claims.admit, context.capacity, context.settings.max_sandboxes, claim)
         return await asyncio.to_thread(context.ledger.admit, decide)
 
     async def start(self, intent: Intent) -> None:
@@ -156,17 +151,15 @@ class Launch:
                 )
 
     async def _fetch_root(self) -> RootFs:
-        context, folder, progress = self._context, self._folder, self._sandbox.progress
-        recipe, spec = folder.record.recipe, folder.record.recipe.spec
+        recipe, spec = self._folder.record.recipe, self._folder.record.recipe.spec
         if self._snapshot and recipe.HasField("root"):
-            root = await rootfs.fetch_from_snapshot(context, folder, self._snapshot, progress)
+            root = await rootfs.fetch_from_snapshot(self._sandbox, self._snapshot)
         else:
-            path = (
-                context.allowed_paths.resolve("spec.rootfs", spec.rootfs) if spec.rootfs else None
-            )
+            resolve = self._context.allowed_paths.resolve
+            path = resolve("spec.rootfs", spec.rootfs) if spec.rootfs else None
             if path and not path.is_dir():
                 raise FailedPrecondition("PATH_NOT_FOUND", "spec.rootfs: is a file, not a folder")
-            root = await rootfs.fetch_from_spec(context, folder, path, progress)
+            root = await rootfs.fetch_from_spec(self._sandbox, path)
         if not (spec.command or root.command):
             raise InvalidArgument.of([("spec.command", "is required, since the image has none")])
         recipe.rootfs_digest, spec.image = root.digest, root.pinned_image or spec.image

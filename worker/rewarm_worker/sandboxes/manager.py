@@ -13,20 +13,12 @@ from pathlib import Path
 
 import structlog
 
+from rewarm import errors
 from rewarm import v1 as pb
 from rewarm._host import v1 as calls
 from rewarm._values.sandboxes import KEPT_ENDED, KEPT_SECONDS, has_ended
 from rewarm._values.times import seconds
-from rewarm.errors import (
-    AlreadyExists,
-    FailedPrecondition,
-    InvalidArgument,
-    NotFound,
-    RewarmError,
-    SetupError,
-)
 from rewarm_worker.admission import claims
-from rewarm_worker.admission.claims import HostUsage
 from rewarm_worker.driver import RecoveryState
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.runner import SandboxRunner
@@ -49,9 +41,8 @@ _LAUNCH_ID = re.compile("[0-9a-f]{16}")
 class SandboxManager:
     def __init__(self, context: WorkerContext) -> None:
         self.sandboxes: dict[str, Sandbox] = {}
-        """By launch id."""
-        # Each sandbox is also in one of these two, so that a start or a stop never scans the
-        # ended ones. `_gone` is ordered by end time.
+        # All are by launch id. Each sandbox is also in one of these two, so that a start or a stop
+        # never scans the ended ones. `_gone` is ordered by end time.
         self._current: dict[str, Sandbox] = {}
         self._gone: dict[str, Sandbox] = {}
         self._context = context
@@ -66,7 +57,7 @@ class SandboxManager:
             try:
                 self._add(SandboxDir.load(path), None)
             except records.NewerFormat as error:
-                raise SetupError(f"the record of the sandbox in {path} {error}") from None
+                raise errors.SetupError(f"the record of the sandbox in {path} {error}") from None
             except (records.Unreadable, OSError) as error:
                 # If the sandbox still runs, `reconcile` adopts it from its claim label.
                 log.error("cannot read a sandbox's record", path=str(path), error=str(error))
@@ -78,13 +69,13 @@ class SandboxManager:
         """Start a sandbox, or return the existing one if the launch is repeated."""
         launch_id, env = request.sandbox.launch_id, dict(request.spec.env)
         if not _LAUNCH_ID.fullmatch(launch_id):
-            raise InvalidArgument.of([("sandbox.launch_id", "must be 16 hex digits")])
+            raise errors.InvalidArgument.of([("sandbox.launch_id", "must be 16 hex digits")])
         if launch_id in self._cancelled:
-            raise FailedPrecondition("SANDBOX_NOT_RUNNING", "it was stopped before it started")
+            raise errors.FailedPrecondition("SANDBOX_NOT_RUNNING", "the launch was stopped")
         if existing := self.sandboxes.get(launch_id):
             if request.HasField("spec") and existing.folder.env not in ({}, env):
                 message = f'sandbox "{existing.status.sandbox_id}" runs with another env'
-                raise AlreadyExists("SANDBOX_EXISTS", f"{message}; stop it first")
+                raise errors.AlreadyExists("SANDBOX_EXISTS", f"{message}; stop it first")
             return existing
         record = SandboxRecord(sandbox=request.sandbox, namespace=request.namespace)
         return self._add(SandboxDir(self._context.sandboxes_dir / launch_id, record), request)
@@ -92,8 +83,8 @@ class SandboxManager:
     def find(self, launch_id: str) -> Sandbox:
         if sandbox := self.sandboxes.get(launch_id):
             return sandbox
-        message = f'worker "{self._context.worker_id}" has no launch {launch_id} of this sandbox'
-        raise NotFound("SANDBOX_NOT_FOUND", f"{message}; ended sandboxes are kept for a day")
+        message = f'worker "{self._context.worker_id}" has no launch {launch_id}'
+        raise errors.NotFound("SANDBOX_NOT_FOUND", f"{message}; ended ones are kept for a day")
 
     async def wait_for_launch(self, launch_id: str) -> Sandbox:
         """Find a sandbox, waiting briefly: the control plane shows one before its Launch call."""
@@ -122,13 +113,11 @@ class SandboxManager:
             self._gone[sandbox.launch_id] = self._current.pop(sandbox.launch_id)
         return gone
 
-    def reconcile(self, usage: HostUsage, as_of: float) -> None:
+    def reconcile(self, usage: claims.HostUsage, as_of: float) -> None:
         """Adopt what the ledger shows to be ours and untracked, and check who owns each GPU."""
+        own_dir = str(self._context.sandboxes_dir)
         for claim in usage.claims.values():
-            if (
-                claim.owner == str(self._context.sandboxes_dir)
-                and claim.launch_id not in self._runners
-            ):
+            if claim.owner == own_dir and claim.launch_id not in self._runners:
                 self._adopt_claim(claim, as_of)
         claimants = claims.gpu_claimants(usage)
         for sandbox in self.admitted():
@@ -157,10 +146,7 @@ class SandboxManager:
                 yield Evictable(seconds(sandbox.status.end_time), size, discard)
 
     async def clean_up_orphans(self) -> None:
-        """Delete the folders without a record that `reconcile` has not adopted.
-
-        A loss of power leaves such folders, and they hold the sandbox's env.
-        """
+        """Delete unadopted folders without a record. A loss of power leaves them, with secrets."""
         for path, due in list(self._orphans.items()):
             is_adopted = path.name in self.sandboxes
             if is_adopted or (due <= time.monotonic() and await self._clean_up_orphan(path)):
@@ -175,7 +161,7 @@ class SandboxManager:
             await self._context.driver.destroy(path)
             await self._context.network.detach(path.name)
             await asyncio.to_thread(shutil.rmtree, path)
-        except (RewarmError, OSError) as error:
+        except (errors.RewarmError, OSError) as error:
             event = "could not clear a folder; will keep trying"
             log.warning(event, path=str(path), error=str(error))
             self._orphans[path] = time.monotonic() + _RETRY_SECONDS
@@ -195,7 +181,7 @@ class SandboxManager:
         if request is None:
             self._context.status_changed.set()
         if not folder.record.torn_down:
-            runner = asyncio.create_task(SandboxRunner(self._context, sandbox).run(request))
+            runner = asyncio.create_task(SandboxRunner(sandbox).run(request))
             self._runners[folder.launch_id] = runner
             runner.add_done_callback(lambda _: self._runners.pop(folder.launch_id))
         return sandbox
@@ -223,12 +209,11 @@ class SandboxManager:
 
     def _assign_gpus(self, sandbox: Sandbox, claimants: dict[str, list[Claim]]) -> None:
         """Give the sandbox the GPUs of which it is the oldest claimant, and warn of conflicts."""
-        status, launch_id = sandbox.status, sandbox.launch_id
+        status, launch_id, gpus = sandbox.status, sandbox.launch_id, self._context.capacity.gpu_ids
         claimed = {
             gpu_id: sharing
             for gpu_id, sharing in claimants.items()
-            if gpu_id in self._context.capacity.gpu_ids
-            and any(c.launch_id == launch_id for c in sharing)
+            if gpu_id in gpus and any(c.launch_id == launch_id for c in sharing)
         }
         owned = [key for key, (first, *_) in claimed.items() if first.launch_id == launch_id]
         conflicts = [

@@ -11,38 +11,33 @@ from rewarm_worker import v1
 from rewarm_worker.driver import RootFs
 from rewarm_worker.images import trees
 from rewarm_worker.images.cache import cached_digest
-from rewarm_worker.sandboxes.context import WorkerContext
+from rewarm_worker.sandboxes.sandbox import Sandbox
 from rewarm_worker.snapshots.manager import LoadedSnapshot
-from rewarm_worker.system.sandbox_dir import SandboxDir
 
 
-async def fetch_from_spec(
-    context: WorkerContext, folder: SandboxDir, rootfs: Path | None, progress: pb.Progress
-) -> RootFs:
+async def fetch_from_spec(sandbox: Sandbox, rootfs: Path | None) -> RootFs:
     """Have the driver prepare the folder `rootfs`, or else the spec's image."""
-    recipe = folder.record.recipe
+    recipe, driver = sandbox.folder.record.recipe, sandbox.context.driver
     # A recipe of format 1 has only a digest, so the user's folder must be unchanged.
     digest = recipe.rootfs_digest
     if rootfs and digest and digest != await asyncio.to_thread(trees.format_1_digest, rootfs):
         message = f"the files in {recipe.spec.rootfs} are not those that the sandbox started on"
         raise FailedPrecondition("ROOTFS_DIFFERS", message)
-    root = await context.driver.fetch_root(folder.path, recipe.spec, rootfs, progress)
+    root = await driver.fetch_root(sandbox.folder.path, recipe.spec, rootfs, sandbox.progress)
     if root.tree_digest:
         recipe.root.CopyFrom(_to_proto(root, root.tree_digest))
     return root
 
 
-async def fetch_from_snapshot(
-    context: WorkerContext, folder: SandboxDir, snapshot: LoadedSnapshot, progress: pb.Progress
-) -> RootFs:
+async def fetch_from_snapshot(sandbox: Sandbox, snapshot: LoadedSnapshot) -> RootFs:
     """Return the root file system that the snapshot was taken on, downloading it if necessary."""
-    recipe, root = folder.record.recipe, folder.record.recipe.root
-    download = partial(context.snapshots.download_root, snapshot, progress)
+    recipe, root = sandbox.folder.record.recipe, sandbox.folder.record.recipe.root
+    download = partial(sandbox.context.snapshots.fetch_root, snapshot, sandbox.progress)
     user: dict[str, Any] = {"uid": root.uid, "gid": root.gid}
     if root.additional_gids:
         user["additionalGids"] = list(root.additional_gids)
     return RootFs(
-        path=await context.images.find_tree(recipe, folder.launch_id, download),
+        path=await sandbox.context.images.find_tree(recipe, sandbox.launch_id, download),
         digest=recipe.rootfs_digest,
         command=list(root.command),
         env=dict(root.env),
@@ -51,15 +46,15 @@ async def fetch_from_snapshot(
     )
 
 
-async def find_tree(context: WorkerContext, folder: SandboxDir, progress: pb.Progress) -> Path:
+async def find_tree(sandbox: Sandbox) -> Path:
     """Return a running sandbox's cached tree, and enter it in the recipe if it is not there."""
-    recipe = folder.record.recipe
+    recipe = sandbox.folder.record.recipe
     if recipe.HasField("root"):
-        return await context.images.find_tree(recipe, folder.launch_id, _raise_evicted)
+        return await sandbox.context.images.find_tree(recipe, sandbox.launch_id, _raise_evicted)
     rootfs = Path(recipe.spec.rootfs).resolve() if recipe.spec.rootfs else None
-    root = await fetch_from_spec(context, folder, rootfs, progress)
+    root = await fetch_from_spec(sandbox, rootfs)
     assert root.path
-    progress.CopyFrom(pb.Progress(step="reading the root file system"))
+    sandbox.progress.CopyFrom(pb.Progress(step="reading the root file system"))
     recipe.root.CopyFrom(_to_proto(root, await cached_digest(root.path)))
     return root.path
 

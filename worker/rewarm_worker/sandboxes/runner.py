@@ -5,7 +5,6 @@ shutdown does, and that leaves the sandbox running for the next process to adopt
 """
 
 import asyncio
-import contextlib
 import signal
 import time
 from collections.abc import Awaitable, Callable
@@ -24,8 +23,7 @@ from rewarm.errors import FailedPrecondition, Internal, RewarmError, SetupError
 from rewarm_worker.admission.ledger import Intent
 from rewarm_worker.driver import ExitResult
 from rewarm_worker.sandboxes import states
-from rewarm_worker.sandboxes.checkpoint import Checkpoint, require_checkpointer
-from rewarm_worker.sandboxes.context import WorkerContext
+from rewarm_worker.sandboxes.checkpoint import Checkpoint
 from rewarm_worker.sandboxes.launch import Launch
 from rewarm_worker.sandboxes.sandbox import PendingCheckpoint, Sandbox
 from rewarm_worker.sandboxes.states import Event, Phase
@@ -35,8 +33,8 @@ _KILL_SECONDS = 5
 
 
 class SandboxRunner:
-    def __init__(self, context: WorkerContext, sandbox: Sandbox) -> None:
-        self._context = context
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._context = sandbox.context
         self._sandbox = sandbox
         self._folder = sandbox.folder
         self._status = sandbox.status
@@ -55,7 +53,7 @@ class SandboxRunner:
         await self._retry("tear down", self._tear_down)
 
     async def _launch(self, request: calls.LaunchRequest) -> None:
-        launch = Launch(self._context, self._sandbox, request)
+        launch = Launch(self._sandbox, request)
         await self._until_stopped(launch.resolve_recipe())
         if self._sandbox.state.was_stopped:
             return
@@ -102,21 +100,20 @@ class SandboxRunner:
         sandbox, request, failure = self._sandbox, pending.request, None
         # Use a new message, since one never frees a string that it was given.
         sandbox.progress = pb.Progress()
-        checkpoint = Checkpoint(self._context, self._folder, sandbox.handle, sandbox.progress)
+        checkpoint = Checkpoint(sandbox, request)
         try:
             intent = await self._hold_capacity()
             # This save must succeed, or a restarted worker would never resume the sandbox.
             self._status.state = pb.SANDBOX_STATE_CHECKPOINTING
             self._folder.save()
             self._context.status_changed.set()
-            await self._until_stopped(checkpoint.take(request, intent))
+            await self._until_stopped(checkpoint.take(intent))
         except Exception as error:
             failure = self._to_user_error(error, "CHECKPOINT_FAILED")
-            sandbox.log.warning(
-                "checkpoint failed", snapshot_id=request.snapshot_id, error=str(failure)
-            )
+            log = sandbox.log.bind(snapshot_id=request.snapshot_id)
+            log.warning("checkpoint failed", error=str(failure))
         if sandbox.state.was_stopped:
-            await require_checkpointer(sandbox.handle).cancel()
+            await sandbox.checkpointer.cancel()
             return
         if failure or request.leave_running:
             await self._resume()
@@ -130,11 +127,11 @@ class SandboxRunner:
 
     async def _resume(self) -> None:
         """Retry until stopped: the checkpoint may be the only copy of the sandbox's state."""
-        sandbox, checkpointer = self._sandbox, require_checkpointer(self._sandbox.handle)
+        sandbox = self._sandbox
 
         async def attempt(intent: Intent) -> None:
             try:
-                await checkpointer.resume([intent.descriptor], sandbox.progress)
+                await sandbox.checkpointer.resume([intent.descriptor], sandbox.progress)
             except RewarmError as error:
                 why = self._folder.redact(f"it cannot resume, and keeps trying: {error}")
                 sandbox.set_status(pb.SANDBOX_STATE_CHECKPOINTING, why)
@@ -153,18 +150,15 @@ class SandboxRunner:
             result = await sandbox.handle.exit_result()
         sandbox.apply(Event.FINISHED)
         sandbox.apply(Event.DIED)
-        final = states.final_status(
-            sandbox.state, result, sandbox.failure, self._stop_reason, status.resources.memory_bytes
-        )
+        reason, limit = self._stop_reason, status.resources.memory_bytes
+        final = states.final_status(sandbox.state, result, sandbox.failure, reason, limit)
         status.MergeFrom(final)
         status.end_time.CopyFrom(timestamp(time.time()))
         status.ClearField("endpoints")
         status.ClearField("gpu_ids")
-        sandbox.set_status(final.state, final.state_reason)
+        sandbox.set_status(final.state, reason := final.state_reason)
         code = final.exit_code if final.HasField("exit_code") else None
-        sandbox.log.info(
-            "ended", state=sandbox.state_word, exit_code=code, reason=final.state_reason
-        )
+        sandbox.log.info("ended", state=sandbox.state_word, exit_code=code, reason=reason)
 
     async def _terminate(self) -> None:
         """Send SIGTERM if there is a grace period, and then SIGKILL until the sandbox is dead."""
@@ -181,9 +175,8 @@ class SandboxRunner:
             await handle.abort()
         while True:
             await handle.signal(signal.SIGKILL)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_KILL_SECONDS):
-                    return await handle.wait()
+            if await tasks.finishes_within(_KILL_SECONDS, handle.wait()):
+                return
             sandbox.apply(Event.SURVIVED_KILL)
             sandbox.set_status(pb.SANDBOX_STATE_STOPPING, "it has survived SIGKILL")
 

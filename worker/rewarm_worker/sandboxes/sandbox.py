@@ -13,9 +13,10 @@ from rewarm._system import tasks
 from rewarm._system.machine import boot_id
 from rewarm._values.sandboxes import has_ended
 from rewarm._values.text import enum_word
+from rewarm._values.units import format_bytes
 from rewarm.errors import FailedPrecondition, RewarmError
-from rewarm_worker.driver import Handle, RecoveryState, SandboxGone
-from rewarm_worker.sandboxes import checkpoint, states
+from rewarm_worker.driver import Checkpointer, Handle, RecoveryState, SandboxGone
+from rewarm_worker.sandboxes import states
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.states import Event, Phase, State
 from rewarm_worker.system.sandbox_dir import SandboxDir
@@ -37,6 +38,7 @@ class PendingCheckpoint(NamedTuple):
 
 class Sandbox:
     def __init__(self, context: WorkerContext, folder: SandboxDir) -> None:
+        self.context = context
         self.folder = folder
         self.launch_id = folder.launch_id
         self.status = folder.record.sandbox
@@ -47,7 +49,6 @@ class Sandbox:
         self.pending_checkpoint: PendingCheckpoint | None = None
         ids = {"sandbox_id": self.status.sandbox_id, "launch_id": self.launch_id}
         self.log = structlog.get_logger().bind(**ids)
-        self._context = context
         self._state_changed = asyncio.Event()
         self._execs = 0
 
@@ -64,7 +65,14 @@ class Sandbox:
             is_restore=self.status.start == pb.START_KIND_WARM,
             is_from_this_boot=record.claim.boot_id == boot_id(),
         )
-        return self._context.driver.recover(self.folder.path, state)
+        return self.context.driver.recover(self.folder.path, state)
+
+    @property
+    def checkpointer(self) -> Checkpointer:
+        if checkpointer := self.handle.checkpointer:
+            return checkpointer
+        message = f"the class {self.context.settings.sandbox_class} takes no snapshots"
+        raise FailedPrecondition("CLASS_TAKES_NO_SNAPSHOTS", message)
 
     @property
     def is_gone(self) -> bool:
@@ -105,9 +113,7 @@ class Sandbox:
                 async for output in outputs:
                     yield output
         except SandboxGone:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_END_SECONDS):
-                    await self.wait_for(Phase.GONE)
+            await tasks.finishes_within(_END_SECONDS, self.wait_for(Phase.GONE))
             raise self._not_running() from None
         finally:
             self._execs -= 1
@@ -117,7 +123,7 @@ class Sandbox:
         await self.wait_started()
         if self.pending_checkpoint is None:
             self._check_can_checkpoint()
-            await checkpoint.reclaim_disk(self._context, self.handle)
+            await self._reclaim_disk(self.checkpointer.estimate_size())
         pending = self.pending_checkpoint
         if pending is None or pending.request != request:
             self._check_can_checkpoint()
@@ -154,7 +160,7 @@ class Sandbox:
         if reason != self.status.state_reason:
             self.status.state_reason = reason
         self.try_save()
-        self._context.status_changed.set()
+        self.context.status_changed.set()
 
     def try_save(self) -> None:
         """Save the record, and only log a failure: a full disk must not block a sandbox's end."""
@@ -168,7 +174,23 @@ class Sandbox:
         if self._execs:
             message = "an exec is running in the sandbox; wait for it to end"
             raise FailedPrecondition("EXEC_RUNNING", message)
-        checkpoint.check_possible(self._context, self.folder, self.handle)
+        checkpointer, record = self.checkpointer, self.folder.record
+        if not record.HasField("recipe"):
+            raise FailedPrecondition("RUNTIME_GONE", "the sandbox's record has been lost")
+        if record.claim.resources.gpu_count:
+            message = "a sandbox with GPUs takes no snapshots, which would lack the GPUs' memory"
+            raise FailedPrecondition("GPU_SANDBOX", message)
+        if why := self.context.fingerprint.why_cannot_restore:
+            message = f"the worker cannot restore snapshots, so it takes none: {why}"
+            raise FailedPrecondition("COLD_ONLY", message)
+        checkpointer.check()
+
+    async def _reclaim_disk(self, size: int) -> None:
+        await self.context.disk.reclaim(size)
+        if (free := self.context.disk.free) < size:
+            needed, available = format_bytes(size), format_bytes(free)
+            message = f"the snapshot may need {needed}, and the worker's disk has {available}"
+            raise FailedPrecondition("DISK_FULL", message)
 
     def _check_running(self) -> None:
         if self.status.state != pb.SANDBOX_STATE_RUNNING or self.pending_checkpoint:

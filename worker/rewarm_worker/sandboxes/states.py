@@ -94,10 +94,9 @@ def final_status(
         return pb.Sandbox(state=pb.SANDBOX_STATE_FAILED, state_reason=str(failure))
     if state.was_checkpointed:
         return pb.Sandbox(state=pb.SANDBOX_STATE_CHECKPOINTED)
-    if state.was_stopped and not state.has_started:
-        reason = "it was stopped before it started"
-        return pb.Sandbox(state=pb.SANDBOX_STATE_STOPPED, state_reason=reason)
     if state.was_stopped:
+        if not state.has_started:
+            stop_reason, code = "it was stopped before it started", None
         return pb.Sandbox(state=pb.SANDBOX_STATE_STOPPED, state_reason=stop_reason, exit_code=code)
     if result.was_oom_killed and memory:
         return pb.Sandbox(

@@ -3,16 +3,16 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import structlog
 
+from rewarm import AsyncClient
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
-from rewarm.errors import FailedPrecondition
+from rewarm.errors import FailedPrecondition, RewarmError, SetupError
 from rewarm_worker.snapshots import manifests, markers
 from rewarm_worker.snapshots.object_store import ObjectStore
 from rewarm_worker.snapshots.roots import StoredRoot
@@ -33,16 +33,38 @@ class LoadedSnapshot(NamedTuple):
     env: dict[str, str]
 
 
+class HolderUpdater:
+    """Tells the catalogue, in order and in the background, which snapshots this worker holds.
+
+    Best effort: if an update is lost, the scheduler just does not prefer this worker.
+    """
+
+    def __init__(self, client: AsyncClient, worker_id: str) -> None:
+        self._client = client
+        self._worker_id = worker_id
+        self._news: asyncio.Queue[tuple[str, bool]] = asyncio.Queue()
+
+    def update(self, snapshot_id: str, has_copy: bool) -> None:
+        self._news.put_nowait((snapshot_id, has_copy))
+
+    async def run(self) -> NoReturn:
+        while True:
+            snapshot_id, has_copy = await self._news.get()
+            ours = [self._worker_id]
+            try:
+                await self._client.update_snapshot_holders(
+                    snapshot_id=snapshot_id,
+                    add_worker_ids=ours if has_copy else (),
+                    remove_worker_ids=() if has_copy else ours,
+                )
+            except (RewarmError, SetupError) as error:
+                log.info("holders not updated", snapshot_id=snapshot_id, error=str(error))
+
+
 class SnapshotManager:
     def __init__(
-        self,
-        folder: Path,
-        store: ObjectStore | None,
-        limit: int,
-        disk: Disk,
-        update_holder: Callable[[str, bool], None],
+        self, folder: Path, store: ObjectStore | None, size: int, disk: Disk, holders: HolderUpdater
     ) -> None:
-        """`update_holder` hears a snapshot's id, and whether this worker now has a copy."""
         self.store_url = store.url if store else ""
         self.local_store = ObjectStore((folder / "store").as_uri())
         """Holds the root file systems and markers of the snapshots that are in no shared store."""
@@ -50,13 +72,10 @@ class SnapshotManager:
         self.store = store or self.local_store
         """Where this worker's checkpoints go."""
         self._runtimes: dict[str, pb.SandboxRuntime] = {}
-        self._update_holder = update_holder
-        self._cached = Cache(folder / "snapshot-cache", limit, disk, self._evicting)
+        self.holders = holders
+        self._cached = Cache(folder / "snapshot-cache", size, disk, self._evicting)
         # These are in no store, so none is ever evicted.
         self._kept = Cache(folder / "snapshots", math.inf, disk)
-
-    async def why_unusable(self) -> str:
-        return await self.store.why_unusable()
 
     def find_store(self, location: Location) -> ObjectStore | None:
         """None if the snapshot is in a store that this worker does not have."""
@@ -80,9 +99,8 @@ class SnapshotManager:
             if not location.store:
                 await asyncio.to_thread(records.sync, *draft.iterdir(), draft)
                 return
-            progress.CopyFrom(
-                pb.Progress(step="uploading the snapshot", total_bytes=_size(manifest))
-            )
+            size = _size(manifest)
+            progress.CopyFrom(pb.Progress(step="uploading the snapshot", total_bytes=size))
             for name in (*names, manifests.NAME):
                 await self.store.upload(f"{location.prefix}/{name}", draft / name, progress)
 
@@ -109,14 +127,12 @@ class SnapshotManager:
                 await self._drop_damaged(location, error)
         return checked(*[await self._read_stored(location, name) for name in names])
 
-    async def fetch_files(
-        self, snapshot: LoadedSnapshot, owner: str, progress: pb.Progress
-    ) -> Path:
+    async def fetch_files(self, loaded: LoadedSnapshot, owner: str, progress: pb.Progress) -> Path:
         """Return a folder of the snapshot's checked files, held until the owner releases it."""
-        location, manifest = snapshot.location, snapshot.manifest
+        location, manifest = loaded.location, loaded.manifest
         copies = self._copies(location)
         copies.hold(location.digest, owner)
-        fill = partial(self._download, snapshot, progress)
+        fill = partial(self._download, loaded, progress)
         if copies.find(location.digest):
             copy = await copies.get(location.digest, owner, fill)
             try:
@@ -125,15 +141,13 @@ class SnapshotManager:
             except FailedPrecondition as error:
                 await self._drop_damaged(location, error)
         copy = await copies.get(location.digest, owner, fill)
-        self._update_holder(location.snapshot_id, True)
+        self.holders.update(location.snapshot_id, True)
         return copy
 
-    async def download_root(
-        self, snapshot: LoadedSnapshot, progress: pb.Progress, tree: Path
-    ) -> None:
-        location = snapshot.location
+    async def fetch_root(self, loaded: LoadedSnapshot, progress: pb.Progress, tree: Path) -> None:
+        location = loaded.location
         store = self._shared_store(location) if location.store else self.local_store
-        await _root(store, snapshot.manifest).download(progress, tree)
+        await _root(store, loaded.manifest).download(progress, tree)
 
     async def release(self, owner: str) -> None:
         for copies in (self._cached, self._kept):
@@ -186,10 +200,10 @@ class SnapshotManager:
         known, self._runtimes = self._runtimes, {}
         for copy in (*self._kept.entries(), *self._cached.entries()):
             with contextlib.suppress(OSError, records.Unreadable):
-                self._runtimes[copy.name] = (
-                    known.get(copy.name)
-                    or records.loads(Manifest, (copy / manifests.NAME).read_bytes()).recipe.runtime
-                )
+                if (runtime := known.get(copy.name)) is None:
+                    encoded = (copy / manifests.NAME).read_bytes()
+                    runtime = records.loads(Manifest, encoded).recipe.runtime
+                self._runtimes[copy.name] = runtime
         return list(self._runtimes.values())
 
     async def _drop_copy(self, location: Location) -> None:
@@ -229,24 +243,20 @@ class SnapshotManager:
             raise error
         log.warning("dropped a damaged copy", location=str(location), error=str(error))
         await self._cached.drop(location.digest)
-        self._update_holder(location.snapshot_id, False)
+        self.holders.update(location.snapshot_id, False)
 
     def _copies(self, location: Location) -> Cache:
         return self._cached if location.store else self._kept
 
     def _shared_store(self, location: Location) -> ObjectStore:
-        if location.store and location.store == self.store_url:
+        if (url := location.store) and url == self.store_url:
             return self.store
-        where = (
-            f"its --snapshot-store is not {location.store}"
-            if location.store
-            else "no store has one"
-        )
-        raise FailedPrecondition("SNAPSHOT_UNREACHABLE", f"the worker has no copy, and {where}")
+        why = f"its --snapshot-store is not {url}" if url else "no store has one"
+        raise FailedPrecondition("SNAPSHOT_UNREACHABLE", f"the worker has no copy, and {why}")
 
     def _evicting(self, copy: Path) -> None:
         if location := _noted(copy):
-            self._update_holder(location.snapshot_id, False)
+            self.holders.update(location.snapshot_id, False)
 
 
 def _root(store: ObjectStore, manifest: Manifest) -> StoredRoot:

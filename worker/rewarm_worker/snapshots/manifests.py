@@ -39,9 +39,8 @@ def parse(location: Location, encoded: bytes) -> Manifest:
     except records.Unreadable as error:
         raise damaged(location, f"its manifest {error}") from None
     spec, names = manifest.recipe.spec, [each.name for each in manifest.files]
-    if not (spec.image or (spec.rootfs and spec.command)) or not manifest.recipe.HasField(
-        "runtime"
-    ):
+    has_source = spec.image or (spec.rootfs and spec.command)
+    if not (has_source and manifest.recipe.HasField("runtime")):
         raise damaged(location, "its manifest has no spec, or no runtime")
     if env_file.NAME not in names or NAME in names or not all(map(_FILE_NAME.fullmatch, names)):
         raise damaged(location, "its manifest has no proper list of files")

@@ -49,14 +49,12 @@ class ObjectStore:
                 self.folder = Path(unquote(parts.path))
                 self._objects = LocalStore(self.folder, mkdir=True, automatic_cleanup=True)
             elif parts.scheme == "s3" and parts.netloc:
-                endpoints = (
-                    value for key, value in os.environ.items() if key.startswith("AWS_ENDPOINT")
-                )
+                urls = [os.environ[key] for key in os.environ if key.startswith("AWS_ENDPOINT")]
                 self._objects = S3Store(
                     parts.netloc,
                     prefix=parts.path.strip("/") or None,
                     client_options={
-                        "allow_http": any(each.startswith("http://") for each in endpoints),
+                        "allow_http": any(each.startswith("http://") for each in urls),
                         # For one request. A download is one request, whatever its size.
                         "timeout": "1h",
                     },
@@ -71,9 +69,8 @@ class ObjectStore:
         if self.folder is None:
             return
         path = self.folder / _ID_FILE
-        self._remembered_id = (
-            remember_in / f"store-{hashlib.sha256(self.url.encode()).hexdigest()[:16]}"
-        )
+        url_digest = hashlib.sha256(self.url.encode()).hexdigest()[:16]
+        self._remembered_id = remember_in / f"store-{url_digest}"
         try:
             if not self._remembered_id.exists():
                 with contextlib.suppress(FileExistsError), path.open("x") as stream:

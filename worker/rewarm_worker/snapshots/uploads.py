@@ -10,17 +10,21 @@ note again. So files are never deleted under a checkpoint that was reported as t
 import asyncio
 import contextlib
 import secrets
+import time
 from collections.abc import AsyncIterator
 from copy import copy
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 from weakref import WeakValueDictionary
+
+import structlog
 
 from rewarm import AsyncClient
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
+from rewarm._system import tasks
 from rewarm._values.ids import is_id
-from rewarm.errors import FailedPrecondition
+from rewarm.errors import FailedPrecondition, RewarmError, SetupError
 from rewarm_worker.snapshots import markers
 from rewarm_worker.snapshots.manager import SnapshotManager
 from rewarm_worker.snapshots.object_store import ObjectStore
@@ -28,6 +32,9 @@ from rewarm_worker.snapshots.roots import StoredRoot
 from rewarm_worker.system import records
 from rewarm_worker.v1 import Upload
 
+log = structlog.get_logger()
+
+_HOUR, _SHORTEST_PAUSE, _LONGEST_PAUSE = 3600, 0.5, 10
 _CALL_SECONDS = 10
 
 
@@ -78,7 +85,7 @@ class UploadTracker:
     def __init__(self, snapshots: SnapshotManager, client: AsyncClient, worker_id: str) -> None:
         self.has_failed = asyncio.Event()
         """Set whenever an upload of this worker's is left to be settled."""
-        self._snapshots = snapshots
+        self.snapshots = snapshots
         self._client = client.with_options(timeout=_CALL_SECONDS, retry=False)
         self._worker_id = worker_id
         self._open: set[str] = set()
@@ -91,7 +98,7 @@ class UploadTracker:
         self, namespace: str, tree: Path, tree_digest: str, scratch: Path, progress: pb.Progress
     ) -> AsyncIterator[OpenUpload]:
         """Store the root file system. The upload succeeds if the block ends without an error."""
-        note = UploadEntry(self._snapshots.store, namespace, self._worker_id, secrets.token_hex(8))
+        note = UploadEntry(self.snapshots.store, namespace, self._worker_id, secrets.token_hex(8))
         upload, root = OpenUpload(note, tree_digest), StoredRoot(note.store, namespace, tree_digest)
         self._open.add(upload.id)
         try:
@@ -111,7 +118,7 @@ class UploadTracker:
 
     def adopt(self, location: Location) -> None:
         """Take over an upload of release 0.1, which noted it in the sandbox's record."""
-        if store := self._snapshots.find_store(location):
+        if store := self.snapshots.find_store(location):
             note = UploadEntry(store, location.namespace, self._worker_id, secrets.token_hex(8))
             self._failed[note] = Upload(location=str(location))
             self.has_failed.set()
@@ -148,18 +155,57 @@ class UploadTracker:
             if await note.read() != upload:
                 return
             if location := Location.parse(upload.location):
-                await self._snapshots.discard(location)
-            if upload.tree_digest:
-                await StoredRoot(note.store, note.namespace, upload.tree_digest).unpin(
-                    note.upload_id
-                )
+                await self.snapshots.discard(location)
+            if digest := upload.tree_digest:
+                await StoredRoot(note.store, note.namespace, digest).unpin(note.upload_id)
         await note.store.delete(note.key)
+
+
+class SnapshotGc:
+    """Deletes, in the background, what failed checkpoints and missed deletions have left."""
+
+    def __init__(self, uploads: UploadTracker, client: AsyncClient) -> None:
+        self._snapshots = uploads.snapshots
+        self._uploads = uploads
+        self._client = client
+        self._markers_expired_at = float("-inf")
+
+    async def run(self, registered: asyncio.Event) -> NoReturn:
+        """Collect at the start, after each failed checkpoint, and every hour."""
+        await registered.wait()
+        pause = _SHORTEST_PAUSE
+        while True:
+            self._uploads.has_failed.clear()
+            try:
+                await self._collect()
+            except (RewarmError, SetupError, OSError) as error:
+                level = log.warning if pause == _SHORTEST_PAUSE else log.debug
+                level("could not clean up snapshots; will keep trying", error=str(error))
+                pause = min(pause * 2, _LONGEST_PAUSE)
+            else:
+                pause = _SHORTEST_PAUSE
+                await tasks.finishes_within(_HOUR, self._uploads.has_failed.wait())
+            # This also lets a write that was cancelled land before its files are listed.
+            await asyncio.sleep(pause)
+
+    async def sweep(self, namespace: str) -> None:
+        """Clean up the shared store on behalf of all its workers."""
+        await self._uploads.settle_all(self._snapshots.store, namespace)
+        if time.monotonic() - self._markers_expired_at > _HOUR / 2:
+            await markers.expire(self._snapshots.store, namespace)
+            self._markers_expired_at = time.monotonic()
+
+    async def _collect(self) -> None:
+        snapshots = self._snapshots
+        namespace = (await self._client.get_caller()).token.namespace
+        for store in dict.fromkeys([snapshots.local_store, snapshots.store]):
+            await self._uploads.settle_own(store, namespace)
+        await markers.expire(snapshots.local_store, namespace)
+        await snapshots.drop_deleted_copies(namespace)
 
 
 async def _notes(store: ObjectStore, namespace: str, worker_id: str = "") -> list[UploadEntry]:
     listing = store.list(f"{namespace}/.uploads/{worker_id}".removesuffix("/"))
     names = [name.rpartition("/") async for name, _ in listing]
-    found = (
-        UploadEntry(store, namespace, worker_id or owner, upload) for owner, _, upload in names
-    )
+    found = (UploadEntry(store, namespace, worker_id or owner, key) for owner, _, key in names)
     return [each for each in found if is_id(each.worker_id) and is_id(each.upload_id)]

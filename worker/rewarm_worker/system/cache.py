@@ -18,17 +18,13 @@ _SIZE, _SCRAP = ".size", ".scrap-"
 
 class Cache:
     def __init__(
-        self,
-        folder: Path,
-        limit: float,
-        disk: Disk,
-        evicting: Callable[[Path], None] = lambda _: None,
+        self, folder: Path, limit: float, disk: Disk, on_evict: Callable[[Path], None] | None = None
     ) -> None:
         """Without a limit, nothing is ever evicted."""
         self._folder = folder
         self._limit = limit
         self._disk = disk
-        self._evicting = evicting
+        self._on_evict = on_evict
         self._holds: dict[str, set[str]] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -105,7 +101,8 @@ class Cache:
 
     async def _evict(self, path: Path) -> None:
         if not self._is_held(path.name) and path.exists():
-            self._evicting(path)
+            if self._on_evict:
+                self._on_evict(path)
             await self.drop(path.name)
 
     def _is_held(self, key: str) -> bool:

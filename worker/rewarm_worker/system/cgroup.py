@@ -24,10 +24,8 @@ class Cgroup:
         self.name = f"rewarm-{launch_id}"
         self._root = root
         self._is_v2 = (root / "cgroup.controllers").exists()
-        self._cpu, self._memory, self._pids = (
-            root / ("" if self._is_v2 else controller) / self.name
-            for controller in ("cpu", "memory", "pids")
-        )
+        parents = [root] * 3 if self._is_v2 else [root / "cpu", root / "memory", root / "pids"]
+        self._cpu, self._memory, self._pids = (parent / self.name for parent in parents)
         self._unlimited = self._memory.with_name(f"{self.name}-checkpoint")
 
     def create(self, resources: pb.Resources) -> None:

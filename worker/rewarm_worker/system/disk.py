@@ -51,10 +51,8 @@ class Disk:
         """Why nothing more can start here, or nothing."""
         if self.free >= self._least:
             return ""
-        return (
-            f"the disk of {self._folder} is full: it has less than {format_bytes(self._least)} "
-            "free, and nothing more can be evicted"
-        )
+        free = f"less than {format_bytes(self._least)} free"
+        return f"the disk of {self._folder} is full: it has {free}, and nothing more can be evicted"
 
     async def reclaim(self, size: int = 0) -> None:
         """Evict until this much can be written. Nothing goes if even all of it would not do."""
@@ -65,6 +63,10 @@ class Disk:
         """Evict for something of unknown size that did not fit. False if that gains nothing."""
         await self._evict(2 * ((before := self.free) + self._least), time.time())
         return self.free > before
+
+    async def wait_for_space(self) -> None:
+        while self.problem:  # noqa: ASYNC110
+            await asyncio.sleep(_INTERVAL)
 
     async def watch(self) -> NoReturn:
         while True:

@@ -10,24 +10,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rewarm import v1 as pb
-from rewarm_worker.system.shim import (
-    HEADER_BYTES,
-    LOG,
-    OLDER_LOG,
-    PIECE_BYTES,
-    POSITION,
-    PRINTED,
-    position_frame,
-    read_number,
-)
+from rewarm_worker.system import shim
 
-_LOOK_INTERVAL = 0.05
+_POLL_INTERVAL = 0.05
 
 
 class _Position:
-    """How much of the command's output a reader has passed."""
-
-    passed = 0
+    passed = 0  # The bytes of the command's output that a reader has passed.
 
 
 async def read(
@@ -36,7 +25,10 @@ async def read(
     with contextlib.ExitStack() as opened:
         current, position = None, _Position()
         while True:
-            is_last_look, printed = not more_may_come(), read_number(folder / PRINTED) or 0
+            is_last_poll, printed = (
+                not more_may_come(),
+                shim.read_number(folder / shim.PRINTED) or 0,
+            )
             # Opened before the old one is read to its end, so that a rotation loses nothing.
             newer = _files_after(folder, current)
             for stream in ([current] if current else []) + newer:
@@ -50,23 +42,23 @@ async def read(
             if printed > position.passed:
                 yield pb.StreamLogsResponse(lost_bytes=printed - position.passed)
                 position.passed = printed
-            if is_last_look:
+            if is_last_poll:
                 return
-            await asyncio.sleep(_LOOK_INTERVAL)
+            await asyncio.sleep(_POLL_INTERVAL)
 
 
 def first_error_line(folder: Path) -> str:
     """The first line of its standard error. A dump of Go's stack may follow that."""
-    with contextlib.suppress(FileNotFoundError), (folder / LOG).open("rb") as stream:
+    with contextlib.suppress(FileNotFoundError), (folder / shim.LOG).open("rb") as stream:
         said = b"".join(piece.stderr for piece in _pieces(stream, _Position()))
-        return re.split(r"\n|\\n", said[:1000].decode(errors="replace").strip())[0].removesuffix(
-            ":"
-        )
+        text = said[:1000].decode(errors="replace").strip()
+        return re.split(r"\n|\\n", text)[0].removesuffix(":")
     return ""
 
 
 def size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in (folder / LOG, folder / OLDER_LOG) if path.exists())
+    paths = folder / shim.LOG, folder / shim.OLDER_LOG
+    return sum(path.stat().st_size for path in paths if path.exists())
 
 
 def discard(folder: Path) -> None:
@@ -75,22 +67,19 @@ def discard(folder: Path) -> None:
     for stream in _files_after(folder, None):
         with stream:
             deque(_pieces(stream, position), maxlen=0)
-    for name in (OLDER_LOG, LOG):
+    for name in (shim.OLDER_LOG, shim.LOG):
         (folder / name).unlink(missing_ok=True)
-    (folder / LOG).write_bytes(position_frame(position.passed))
+    (folder / shim.LOG).write_bytes(shim.position_frame(position.passed))
 
 
 def _files_after(folder: Path, current: BinaryIO | None) -> list[BinaryIO]:
     """The oldest first."""
     found: list[BinaryIO] = []
-    for name in (LOG, OLDER_LOG):
+    for name in (shim.LOG, shim.OLDER_LOG):
         with contextlib.suppress(FileNotFoundError):
             stream = (folder / name).open("rb", buffering=0)
-            if any(
-                os.path.sameopenfile(stream.fileno(), each.fileno())
-                for each in (*found, current)
-                if each
-            ):
+            already_open = (each.fileno() for each in (*found, current) if each)
+            if any(os.path.sameopenfile(stream.fileno(), other) for other in already_open):
                 stream.close()
                 break
             found.insert(0, stream)
@@ -100,20 +89,18 @@ def _files_after(folder: Path, current: BinaryIO | None) -> list[BinaryIO]:
 def _pieces(stream: BinaryIO, position: _Position) -> Iterator[pb.StreamLogsResponse]:
     """Up to the file's present end. Neighbours of one kind are joined, and half a frame is left."""
     end, kind, joined = os.fstat(stream.fileno()).st_size, 0, b""
-    while stream.tell() + HEADER_BYTES <= end:
-        header = stream.read(HEADER_BYTES)
+    while stream.tell() + shim.HEADER_BYTES <= end:
+        header = stream.read(shim.HEADER_BYTES)
         if stream.tell() + (length := int.from_bytes(header[1:])) > end:
-            stream.seek(-HEADER_BYTES, os.SEEK_CUR)
+            stream.seek(-shim.HEADER_BYTES, os.SEEK_CUR)
             break
-        if joined and (header[0] != kind or len(joined) >= PIECE_BYTES):
+        if joined and (header[0] != kind or len(joined) >= shim.PIECE_BYTES):
             yield _message(kind, joined)
             joined = b""
         kind, content = header[0], stream.read(length)
-        if kind == POSITION:
-            lost, position.passed = (
-                int.from_bytes(content) - position.passed,
-                int.from_bytes(content),
-            )
+        if kind == shim.POSITION:
+            printed = int.from_bytes(content)
+            lost, position.passed = printed - position.passed, printed
             if lost > 0:
                 yield pb.StreamLogsResponse(lost_bytes=lost)
         else:

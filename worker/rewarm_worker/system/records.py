@@ -1,5 +1,6 @@
 """The JSON in which the worker stores its records. Each carries its format."""
 
+import fcntl
 import json
 import os
 from pathlib import Path
@@ -17,15 +18,7 @@ from rewarm_worker import v1
 FORMATS = {"Claim": 2, "Engine": 1, "Identity": 1, "Manifest": 2, "SandboxRecord": 2, "Upload": 1}
 HOST_LAYOUT, WORKER_LAYOUT = 1, 2
 
-Record = TypeVar(
-    "Record",
-    v1.Claim,
-    v1.Engine,
-    v1.Identity,
-    v1.Manifest,
-    v1.SandboxRecord,
-    v1.Upload,
-)
+Record = TypeVar("Record", bound=Message)
 
 
 class Unreadable(Exception):
@@ -33,10 +26,8 @@ class Unreadable(Exception):
 
 
 class NewerFormat(Unreadable):
-    def __init__(self, found: int, latest: int) -> None:
-        super().__init__(
-            f"has format {found}, and this worker reads up to {latest}: upgrade Rewarm"
-        )
+    def __init__(self, found: int, known: int) -> None:
+        super().__init__(f"has format {found}, and this worker reads up to {known}: upgrade Rewarm")
 
 
 def dumps(record: Record) -> str:
@@ -109,6 +100,14 @@ def write_if_changed(path: Path, text: str) -> None:
     """Write nothing that is there already, so that a worker can start on a full disk."""
     if not (path.exists() and path.read_bytes() == text.encode()):
         files.write_text(path, text, files.SECRET)
+
+
+def try_lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def sync(*paths: Path) -> None:

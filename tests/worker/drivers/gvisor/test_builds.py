@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from rewarm import compat
-from rewarm_worker.drivers.gvisor import runsc as probing
+from rewarm_worker.drivers.gvisor import builds as probing
 from rewarm_worker.drivers.gvisor.builds import BuildCopies
 from tests.conftest import program
 from tests.support.builders import candidates, states
@@ -103,3 +103,13 @@ def test_a_damaged_copy_is_never_offered(installed, tmp_path):
     assert probing.build_digest(copies.keep(probing.probe(installed)).path) == probing.build_digest(
         installed
     )
+
+
+def test_a_runsc_that_knows_its_cpu_features_is_believed(tmp_path):
+    # A script, since no build with `cpu-features` can be had from Debian.
+    script = tmp_path / "runsc"
+    script.write_text(
+        '#!/bin/sh\n[ "$1" = cpu-features ] && echo clfushopt,avx || echo runsc version 1\n'
+    )
+    script.chmod(0o755)
+    assert probing.probe(script).cpu_features == {"avx", "clfushopt"}

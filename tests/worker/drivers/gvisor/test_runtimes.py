@@ -12,7 +12,7 @@ from rewarm import v1 as pb
 from rewarm.errors import SetupError
 from rewarm_worker.driver import BindMount, RootFs, SandboxConfig
 from rewarm_worker.drivers.gvisor import oci, runtimes
-from rewarm_worker.drivers.gvisor.runsc import Runsc
+from rewarm_worker.drivers.gvisor.builds import Runsc
 from rewarm_worker.system import host
 from tests.conftest import program
 from tests.support.builders import reasons, refused

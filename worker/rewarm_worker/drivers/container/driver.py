@@ -1,42 +1,78 @@
-"""Creates, recovers and destroys containers."""
+"""Creates, recovers and destroys containers, and provides the handle on each."""
 
+import asyncio
 import csv
 import io
 import json
 import os
 import resource
 import shutil
+import signal
+from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from rewarm import compat
 from rewarm import v1 as pb
-from rewarm._system.commands import Outcome
 from rewarm._values.sandboxes import DEFAULT_SHM_BYTES
 from rewarm.errors import FailedPrecondition, InvalidArgument, SetupError, Unavailable
-from rewarm_worker import network
+from rewarm_worker import driver, network
 from rewarm_worker.admission import claims
-from rewarm_worker.driver import (
-    BindMount,
-    Capabilities,
-    Fingerprint,
-    RecoveryState,
-    RootFs,
-    RuntimeOffer,
-    SandboxConfig,
+from rewarm_worker.admission.ledger import InventoryError
+from rewarm_worker.drivers.container.engine import (
+    NAME_PREFIX,
+    Engine,
+    EngineImages,
+    EngineInventory,
 )
-from rewarm_worker.drivers.container.engine import NAME_PREFIX, Engine, EngineInventory
-from rewarm_worker.drivers.container.handle import ContainerHandle
-from rewarm_worker.drivers.container.images import EngineImages
+from rewarm_worker.drivers.shim_handle import ShimHandle, Status
 from rewarm_worker.settings import Settings
-from rewarm_worker.system import disk, records
+from rewarm_worker.system import disk, execs, logs, records
 from rewarm_worker.system.cgroup import Cgroup
-from rewarm_worker.system.disk import Disk
 from rewarm_worker.system.host import Host
 
 _CREATE_SECONDS = 600
 # Both engines read an env file by lines of at most this length.
 _ENV_LINE_BYTES = 65_535
+
+
+class ContainerHandle(ShimHandle):
+    poll_interval = 0.1
+
+    def __init__(self, engine: Engine, folder: Path) -> None:
+        super().__init__(folder)
+        self.name = NAME_PREFIX + folder.name
+        self._engine = engine
+
+    async def signal(self, number: signal.Signals) -> None:
+        await self._engine.run("kill", f"--signal={number.name}", self.name, limit=5)
+
+    def exec(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
+        return execs.run([str(self._engine.path), "exec", self.name, *command], self.folder)
+
+    async def _status(self) -> Status:
+        try:
+            containers = await asyncio.to_thread(self._engine.list_containers, f"name={self.name}")
+        except InventoryError as error:
+            raise Unavailable("ENGINE_UNAVAILABLE", str(error)) from None
+        status, _ = containers.get(self.id, ("exited", ""))
+        if status in ("created", "initialized"):
+            return Status.STARTING if self.is_alive else Status.GONE
+        return Status.GONE if status in ("exited", "dead") else Status.RUNNING
+
+    async def _was_oom_killed(self) -> bool:
+        # podman 4 reports it only with a file, which conmon writes in its working folder.
+        return bool((await self._inspect()).get("OOMKilled") or (self.folder / "oom").exists())
+
+    async def _start_error(self) -> str:
+        state = await self._inspect()
+        if not state.get("StartedAt", "0001").startswith("0001"):
+            return ""
+        error = state.get("Error") or logs.first_error_line(self.folder)
+        return error or "the engine did not start the container"
+
+    async def _inspect(self) -> Any:
+        return (await self._engine.inspect("container", self.name) or {}).get("State", {})
 
 
 class ContainerDriver:
@@ -46,18 +82,17 @@ class ContainerDriver:
         self._images = images
         # podman's `info` has these under "host", and Docker's at the top.
         podman = info.get("host", {})
-        has_limits = {"cpu", "memory"} <= set(podman.get("cgroupControllers") or ()) or (
-            info.get("MemoryLimit") and info.get("CpuCfsQuota")
-        )
+        has_limits = {"cpu", "memory"} <= set(podman.get("cgroupControllers") or ())
+        has_limits |= bool(info.get("MemoryLimit") and info.get("CpuCfsQuota"))
         why = "" if has_limits else f"{engine.path.name} has no cpu and memory cgroups here"
-        self.capabilities = Capabilities(
+        self.capabilities = driver.Capabilities(
             can_checkpoint=False, has_host_locks=True, why_no_limits=why
         )
         self._uses_cgroupfs = podman.get("cgroupManager") == "cgroupfs" and not os.geteuid()
 
     @classmethod
     async def open(
-        cls, settings: Settings, host: Host, worker_dir: Path, host_dir: Path, disk: Disk
+        cls, settings: Settings, host: Host, worker_dir: Path, host_dir: Path, space: disk.Disk
     ) -> Self:
         """Find a working engine, and register it so that its containers count in the ledger."""
         names = [settings.engine] if settings.engine else ["podman", "docker"]
@@ -70,27 +105,29 @@ class ContainerDriver:
             if outcome.status or info.get("ServerErrors"):
                 raise ValueError
         except ValueError:
-            why = Outcome(outcome.status or 1, "", outcome.stderr).problem(f"`{engine.path} info`")
+            why = outcome._replace(status=outcome.status or 1, stdout="").problem(f"`{path} info`")
             raise SetupError(f"the class container needs a working engine, but {why}") from None
         EngineInventory(host_dir).register(engine)
-        return cls(host, engine, EngineImages(engine, worker_dir / "engine-images", disk), info)
+        return cls(host, engine, EngineImages(engine, worker_dir / "engine-images", space), info)
 
-    async def fingerprint(self) -> Fingerprint:
+    async def fingerprint(self) -> driver.Fingerprint:
         attributes = {compat.ARCHITECTURE: self._host.architecture}
         runtime = compat.build("container", "v1", attributes, name=self._engine.path.name)
-        return Fingerprint([RuntimeOffer(runtime)])
+        return driver.Fingerprint([driver.RuntimeOffer(runtime)])
 
     async def fetch_root(
         self, folder: Path, spec: pb.SandboxSpec, rootfs: Path | None, progress: pb.Progress
-    ) -> RootFs:
+    ) -> driver.RootFs:
         if not self._engine.is_podman and (rootfs or network.is_requested(spec)):
             message = "rootfs, network and ports need podman, not Docker"
             raise FailedPrecondition("HOST_UNFIT", message)
         if rootfs:
-            return RootFs(rootfs)
+            return driver.RootFs(rootfs)
         return await self._images.fetch(spec.image, folder.name, progress)
 
-    async def create(self, config: SandboxConfig, restore_from: Path | None) -> ContainerHandle:
+    async def create(
+        self, config: driver.SandboxConfig, restore_from: Path | None
+    ) -> ContainerHandle:
         assert restore_from is None
         engine, root, env_file = self._engine, config.root, config.folder / "env-file"
         handle = ContainerHandle(engine, config.folder)
@@ -112,7 +149,7 @@ class ContainerDriver:
         await handle.start(command, config.held_descriptors, is_restore=False)
         return handle
 
-    def recover(self, folder: Path, state: RecoveryState) -> ContainerHandle:
+    def recover(self, folder: Path, state: driver.RecoveryState) -> ContainerHandle:
         self._images.hold(state.image_digest, folder.name)
         return ContainerHandle(self._engine, folder)
 
@@ -124,7 +161,7 @@ class ContainerDriver:
         if self._uses_cgroupfs:
             await Cgroup(folder.name).remove()
 
-    def _flags(self, config: SandboxConfig) -> list[str]:
+    def _flags(self, config: driver.SandboxConfig) -> list[str]:
         spec, namespace = config.spec, config.network_namespace
         flags = ["--hostname=sandbox", "--pull=never", f"--label={self._engine.host_label}"]
         flags += [f"--label={claims.LABEL}={config.claim_label}"]
@@ -151,10 +188,8 @@ class ContainerDriver:
 
     def _runtime_flags(self) -> list[str]:
         """Prefer runc where both versions of cgroups are mounted, since crun refuses such hosts."""
-        is_hybrid = Path("/sys/fs/cgroup/unified").exists()
-        if self._engine.is_podman and is_hybrid and shutil.which("runc"):
-            return ["--runtime=runc"]
-        return []
+        is_hybrid = self._engine.is_podman and Path("/sys/fs/cgroup/unified").exists()
+        return ["--runtime=runc"] if is_hybrid and shutil.which("runc") else []
 
 
 def _max_rlimits() -> dict[str, int]:
@@ -169,7 +204,7 @@ def _max_rlimits() -> dict[str, int]:
     return limits
 
 
-def _format_env(config: SandboxConfig) -> str:
+def _format_env(config: driver.SandboxConfig) -> str:
     lines = []
     for name, value in config.env.items():
         if config.root.env.get(name) != value:
@@ -180,11 +215,10 @@ def _format_env(config: SandboxConfig) -> str:
     return "".join(lines)
 
 
-def _format_mount(bind: BindMount) -> str:
+def _format_mount(bind: driver.BindMount) -> str:
     """Format a --mount as CSV, which both engines read, so that a path can hold a comma."""
     fields = ["type=bind", f"source={bind.source}", f"target={bind.target}"]
-    if bind.read_only:
-        fields.append("readonly")
+    fields += ["readonly"] if bind.read_only else []
     line = io.StringIO()
     csv.writer(line, lineterminator="").writerow(fields)
     return line.getvalue()

@@ -1,21 +1,28 @@
-"""The podman or Docker CLI, and the inventory of the containers of all workers on this host."""
+"""The podman or Docker engine: its CLI, its containers on this host, and its images."""
 
+import contextlib
 import json
+import os
 import subprocess
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rewarm import v1 as pb
 from rewarm._system import commands, files
 from rewarm._values.text import shorten
+from rewarm.errors import FailedPrecondition
 from rewarm_worker import v1
 from rewarm_worker.admission import claims
-from rewarm_worker.admission.claims import ObservedSandbox
 from rewarm_worker.admission.ledger import InventoryError, describe_unreadable
-from rewarm_worker.system import records
+from rewarm_worker.driver import RootFs
+from rewarm_worker.images import pulls
+from rewarm_worker.system import env_file, records
+from rewarm_worker.system.disk import Disk, Evictable
 
 NAME_PREFIX = "rewarm-"
-_COMMAND_SECONDS, _LIST_SECONDS = 60, 20
+_COMMAND_SECONDS, _LIST_SECONDS, _REMOVE_SECONDS = 60, 20, 600
 
 
 class Engine:
@@ -37,17 +44,13 @@ class Engine:
         label = f'index .Labels "{claims.LABEL}"' if self.is_podman else f'.Label "{claims.LABEL}"'
         command = [str(self.path), "ps", "--all"]
         command += [f"--filter={text}" for text in (f"label={self.host_label}", *filters)]
+        command += [f"--format={{{{.Names}}}}|{{{{.Status}}}}|{{{{json ({label})}}}}"]
         try:
-            result = subprocess.run(
-                [*command, f"--format={{{{.Names}}}}|{{{{.Status}}}}|{{{{json ({label})}}}}"],
-                capture_output=True,
-                text=True,
-                errors="replace",
-                env=commands.environment(),
-                timeout=_LIST_SECONDS,
-                check=True,
+            env = commands.environment()
+            output = subprocess.check_output(
+                command, stderr=subprocess.PIPE, errors="replace", env=env, timeout=_LIST_SECONDS
             )
-            rows = (line.split("|", 2) for line in result.stdout.splitlines())
+            rows = (line.split("|", 2) for line in output.splitlines())
             return {
                 name.removeprefix(NAME_PREFIX): (status.partition(" ")[0].lower(), json.loads(text))
                 for name, status, text in rows
@@ -68,7 +71,7 @@ class EngineInventory:
         text = records.dumps(v1.Engine(path=str(engine.path)))
         records.write_if_changed(self._folder / f"{engine.path.name}.json", text)
 
-    def list_sandboxes(self) -> Iterator[ObservedSandbox]:
+    def list_sandboxes(self) -> Iterator[claims.ObservedSandbox]:
         for path in self._folder.glob("*.json"):
             try:
                 program = Path(records.loads(v1.Engine, path.read_bytes()).path)
@@ -83,4 +86,54 @@ class EngineInventory:
                 # A container that is only created counts: a start that timed out may yet happen.
                 if status not in ("exited", "dead"):
                     remedy = f"{program} rm --force {NAME_PREFIX}{launch_id}"
-                    yield ObservedSandbox(launch_id, claims.parse_label(label), remedy)
+                    yield claims.ObservedSandbox(launch_id, claims.parse_label(label), remedy)
+
+
+class EngineImages:
+    """Evicts only the images that this worker pulled. Each has a marker file with its size."""
+
+    def __init__(self, engine: Engine, folder: Path, disk: Disk) -> None:
+        self._engine, self._folder = engine, folder
+        self._holds: dict[str, str] = {}
+        folder.mkdir(mode=0o700, exist_ok=True)
+        disk.add_source(self._evictable)
+
+    async def fetch(self, name: str, owner: str, progress: pb.Progress) -> RootFs:
+        """Pull the image unless the engine has it, and hold it for the owner."""
+        engine = self._engine
+        if (image := await engine.inspect("image", name)) is None:
+            pull = [str(engine.path), "pull", "--quiet"]
+            if engine.is_podman and pulls.is_on_loopback(name):
+                pull.append("--tls-verify=false")
+            # With its transport spelled out, no name can mean a path of the host.
+            pull.append(f"docker://{name}" if engine.is_podman else name)
+            await pulls.run(pull, name, progress)
+            if (image := await engine.inspect("image", name)) is None:
+                message = f"the engine has no image {name}, although it has pulled it"
+                raise FailedPrecondition("IMAGE_PULL_FAILED", message)
+            records.replace(self._folder / image["Id"], str(image["Size"]).encode())
+        self.hold(image["Id"], owner)
+        config = image.get("Config") or {}
+        command, env = pulls.default_command(config), env_file.parse(config.get("Env") or ())
+        return RootFs(path=None, digest=image["Id"], command=command, env=env)
+
+    def hold(self, image_id: str, owner: str) -> None:
+        self._holds[owner] = image_id
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(self._folder / image_id)
+
+    def release(self, owner: str) -> None:
+        self._holds.pop(owner, None)
+
+    def _evictable(self) -> Iterator[Evictable]:
+        for marker in self._folder.iterdir():
+            if marker.name not in self._holds.values():
+                with contextlib.suppress(ValueError):
+                    size = int(marker.read_text())
+                    yield Evictable(marker.stat().st_mtime, size, partial(self._evict, marker))
+
+    async def _evict(self, marker: Path) -> None:
+        if marker.name not in self._holds.values():
+            # The engine refuses if someone else has a container of the image, and it then stays.
+            await self._engine.run("image", "rm", marker.name, limit=_REMOVE_SECONDS)
+            marker.unlink()

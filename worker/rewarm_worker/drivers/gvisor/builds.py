@@ -1,22 +1,24 @@
-"""The worker's own copy of each runsc build, so that an upgrade of the host's strands nothing.
+"""Probes builds of runsc, and keeps a copy of each, so that upgrading runsc strands nothing.
 
 runsc/DIGEST/runsc        and gvisor-bin/, if the build has that
 runsc/DIGEST/unneeded     created when nothing needs the build any more
 """
 
+import hashlib
+import os
+import re
 import shutil
+import subprocess
 import time
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Container
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import structlog
 
-from rewarm import v1 as pb
+from rewarm._system import commands
+from rewarm.compat import parse_features
 from rewarm.errors import SetupError
-from rewarm_worker.driver import RuntimeOffer
-from rewarm_worker.drivers.gvisor import runsc, runtimes
-from rewarm_worker.drivers.gvisor.runsc import Runsc
 from rewarm_worker.system import records
 from rewarm_worker.system.host import file_digest
 
@@ -26,6 +28,96 @@ log = structlog.get_logger()
 KEPT_UNNEEDED_SECONDS = 7 * 86_400
 
 
+# Since July 2026, runsc runs its kernel from this folder if it finds one beside itself.
+SIDECARS = "gvisor-bin"
+_TIMEOUT = 20
+
+
+@dataclass(frozen=True)
+class Runsc:
+    path: Path
+    version: str
+    digest: str
+    default_platform: str
+    cpu_features: frozenset[str]
+    """gVisor's names for them. Builds before 20250820 can neither list nor mask features."""
+    keeps_running: bool
+    """A checkpoint leaves the sandbox alive, and holds its writes to the root filesystem."""
+    drops_connections: bool
+    """A checkpoint drops TCP connections. Otherwise any fails it, even one just closed."""
+    has_nvproxy: bool
+
+    @property
+    def misjudges_namespaces(self) -> bool:
+        """Whether, on newer kernels, it mistakes every network namespace for the root one."""
+        date = re.search(r"20\d{6}", self.version)
+        return not date or date[0] <= "20240731"
+
+
+def probe(configured: Path | None) -> Runsc:
+    if configured is None and not shutil.which("runsc"):
+        remedy = "install gVisor (`apt-get install runsc`), or give --runsc PATH"
+        raise SetupError(f"runsc is not on PATH: {remedy}")
+    path = _locate(configured or Path("runsc"))
+    digest = build_digest(path)
+    version = re.search(r"runsc version (\S+)", _output(path, "--version"))
+    if not version:
+        raise SetupError(f"{path} is not runsc: it does not answer --version as runsc does")
+    flags = _output(path, "flags")
+    platform = re.search(r'^\s*-platform .*\n.*\(default "(\w+)"\)', flags, re.M)
+    features = re.search(r"^[\w.-]+(,[\w.-]+)+$", _output(path, "cpu-features"), re.M)
+    return Runsc(
+        path=path,
+        version=version[1],
+        digest=digest,
+        # ptrace is the one platform that every build has.
+        default_platform=platform[1] if platform else "ptrace",
+        cpu_features=parse_features(features[0] if features else ""),
+        # This flag is newer than both abilities, and self-built binaries have no date to go by.
+        keeps_running="-exclude-committed-zero-pages" in _output(path, "checkpoint", "-h"),
+        drops_connections="-net-disconnect-ok" in flags,
+        has_nvproxy="-nvproxy" in flags,
+    )
+
+
+def list_sidecars(path: Path) -> list[Path]:
+    """List the other files of the build. runsc looks beside its real path, not beside a link."""
+    return sorted(file for file in path.resolve().with_name(SIDECARS).glob("*") if file.is_file())
+
+
+def build_digest(path: Path) -> str:
+    """Digest all files of the build. For runsc alone, it is that file's SHA-256."""
+    digest = file_digest(path, "runsc")
+    for file in list_sidecars(path):
+        digests = f"{digest} {file_digest(file, 'the part of runsc')} "
+        digest = hashlib.sha256(digests.encode() + os.fsencode(file.name)).hexdigest()
+    return digest
+
+
+def _locate(path: Path) -> Path:
+    """Look up a bare name on PATH, unless it is a file in the working folder."""
+    on_path = None if path.exists() else shutil.which(path)
+    return Path(on_path or path).absolute()
+
+
+def _output(path: Path, *arguments: str) -> str:
+    try:
+        result = subprocess.run(
+            [path, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=commands.environment(),
+            timeout=_TIMEOUT,
+        )
+    except OSError as error:
+        raise SetupError(f"cannot run runsc {path}: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        message = f"runsc {path} did not answer {arguments[0]} within {_TIMEOUT} s"
+        raise SetupError(message) from None
+    return result.stdout.decode(errors="replace")
+
+
 class BuildCopies:
     def __init__(self, worker_folder: Path) -> None:
         self._folder = worker_folder / "runsc"
@@ -33,7 +125,7 @@ class BuildCopies:
 
     def keep(self, build: Runsc) -> Runsc:
         """Copy the build unless it has a copy, and return it with the copy's path."""
-        if self._was_used_by_0_1 and runsc.sidecars(build.path):
+        if self._was_used_by_0_1 and list_sidecars(build.path):
             # Release 0.1 stamped its snapshots with the digest of the one file.
             self._copy(build.path, file_digest(build.path, "runsc"))
         return replace(build, path=self._copy(build.path, build.digest))
@@ -41,14 +133,13 @@ class BuildCopies:
     def probe_others(self, digests: Container[str]) -> list[Runsc]:
         """Probe the copies of all builds but these, the newest first."""
         builds = []
-        for copy in sorted(
-            self._folder.glob("[0-9a-f]*/runsc"), key=lambda path: -path.stat().st_mtime
-        ):
+        copies = self._folder.glob("[0-9a-f]*/runsc")
+        for copy in sorted(copies, key=lambda path: -path.stat().st_mtime):
             if (digest := copy.parent.name) in digests:
                 continue
             try:
                 _check_digest(copy, digest)
-                builds.append(replace(runsc.probe(copy), digest=digest))
+                builds.append(replace(probe(copy), digest=digest))
             except SetupError as error:
                 log.error("cannot use the copy of an earlier runsc", error=str(error))
         return builds
@@ -80,9 +171,7 @@ class BuildCopies:
         return copy
 
     def _write(self, source: Path, draft: Path) -> None:
-        parts = {
-            file: draft.with_name(runsc.SIDECARS) / file.name for file in runsc.sidecars(source)
-        }
+        parts = {file: draft.with_name(SIDECARS) / file.name for file in list_sidecars(source)}
         try:
             for original, target in ({source: draft} | parts).items():
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -93,25 +182,6 @@ class BuildCopies:
             raise SetupError(message) from None
 
 
-class EarlierBuilds:
-    """The offers of the copied builds that no flag names any more."""
-
-    def __init__(self, copies: BuildCopies, offers: Sequence[RuntimeOffer]) -> None:
-        self.offers = offers
-        self._copies = copies
-
-    def retain(self, needed: Iterable[pb.SandboxRuntime]) -> list[RuntimeOffer]:
-        digests = set(map(runtimes.build_digest, needed))
-        builds = [(runtimes.build_digest(offer.runtime), offer) for offer in self.offers]
-        kept = {
-            digest
-            for digest in dict(builds)
-            if self._copies.record_need(digest, is_needed=digest in digests)
-        }
-        self.offers = [offer for digest, offer in builds if digest in kept]
-        return [offer for digest, offer in builds if digest in digests]
-
-
 def _check_digest(copy: Path, digest: str) -> None:
-    if runsc.build_digest(copy) != digest and file_digest(copy, "runsc") != digest:
+    if build_digest(copy) != digest and file_digest(copy, "runsc") != digest:
         raise SetupError(f"{copy} is damaged, or runsc changed as it was copied")

@@ -10,11 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rewarm import v1 as pb
+from rewarm._system import tasks
 from rewarm.errors import FailedPrecondition, RewarmError
-from rewarm_worker.drivers.gvisor.cli import RunscCli
-from rewarm_worker.drivers.shim_handle import ShimHandle
+from rewarm_worker.drivers.gvisor.handle import GvisorHandle
 from rewarm_worker.system import disk, execs, logs
-from rewarm_worker.system.cgroup import Cgroup
 from rewarm_worker.system.shim_process import ShimProcess
 
 _SPARE_BYTES = 16 * 2**20
@@ -23,18 +22,16 @@ _EXIT_SECONDS = 2
 
 
 class GvisorCheckpointer:
-    def __init__(self, handle: ShimHandle, cli: RunscCli, *, allow_lossy: bool) -> None:
+    def __init__(self, handle: GvisorHandle, *, allow_lossy: bool) -> None:
         self._handle = handle
-        self._cli = cli
-        self._id = cli.launch_id
         self._allow_lossy = allow_lossy
         # `runsc checkpoint` has a shim of its own, so that it outlives the worker too.
-        self._writer = ShimProcess(cli.folder / "checkpoint")
+        self._writer = ShimProcess(handle.folder / "checkpoint")
         self._files = self._writer.folder / "image"
 
     def check(self) -> None:
-        self._cli.check_exact_build()
-        build = self._cli.build
+        self._handle.check_exact_build()
+        build = self._handle.build
         if not (build.keeps_running or self._allow_lossy):
             raise FailedPrecondition(
                 "RUNSC_TOO_OLD",
@@ -42,13 +39,13 @@ class GvisorCheckpointer:
                 "none; run new sandboxes under a later runsc, or accept the risk with the "
                 "worker's --allow-lossy-checkpoints",
             )
-        if self._cli.state.has_network and not (build.keeps_running or build.drops_connections):
+        if self._handle.state.has_network and not (build.keeps_running or build.drops_connections):
             raise FailedPrecondition(
                 "RUNSC_TOO_OLD",
                 f"runsc {build.version} cannot checkpoint a sandbox with a network: any TCP "
                 "connection of the last minute would fail the checkpoint, and end the sandbox",
             )
-        state = self._cli.root.read_state(self._id)
+        state = self._handle.read_state()
         open_files = _open_file_names(state.sandbox_pid) if state else ()
         if any(name.startswith(execs.STDIO_PREFIX) for name in open_files):
             raise FailedPrecondition(
@@ -58,23 +55,23 @@ class GvisorCheckpointer:
             )
 
     def estimate_size(self) -> int:
-        if self._cli.uses_cgroups:
-            return Cgroup(self._id).memory_in_use + _SPARE_BYTES
-        return self._cli.state.memory_bytes + _SPARE_BYTES
+        handle = self._handle
+        memory = handle.cgroup.memory_in_use if handle.uses_cgroups else handle.state.memory_bytes
+        return memory + _SPARE_BYTES
 
     async def pause(self) -> None:
-        if self._cli.build.keeps_running:
+        if self._handle.build.keeps_running:
             await self._run("pause", reason="CHECKPOINT_FAILED")
 
     async def save(self, held_descriptors: Sequence[int]) -> Path:
         self._files.mkdir(parents=True)
         flags = [f"--image-path={self._files}"]
-        if self._cli.build.keeps_running:
+        if self._handle.build.keeps_running:
             # Without compression, a restore is four times as fast.
             flags += ["--leave-running", "--compression=none"]
-        if self._cli.uses_cgroups and (state := self._cli.root.read_state(self._id)):
-            Cgroup(self._id).lift_memory_limit(state.sandbox_pid)
-        command = self._cli.command("checkpoint", *flags, self._id)
+        if self._handle.uses_cgroups and (state := self._handle.read_state()):
+            self._handle.cgroup.lift_memory_limit(state.sandbox_pid)
+        command = self._handle.command("checkpoint", *flags, self._handle.id)
         await self._writer.start(command, held_descriptors)
         await self._writer.wait()
         if self._writer.exit_code != 0:
@@ -85,14 +82,12 @@ class GvisorCheckpointer:
 
     async def resume(self, held_descriptors: Sequence[int], progress: pb.Progress) -> None:
         await self._writer.wait()
-        may_have_ended = self._writer.folder.exists() and not self._cli.build.keeps_running
-        if may_have_ended and self._cli.state.is_from_this_boot:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_EXIT_SECONDS):
-                    await self._handle.shim.wait()
+        may_have_ended = self._writer.folder.exists() and not self._handle.build.keeps_running
+        if may_have_ended and self._handle.state.is_from_this_boot:
+            await tasks.finishes_within(_EXIT_SECONDS, self._handle.shim.wait())
             if self._writer.exit_code == 0 and not self._handle.is_alive:
                 progress.CopyFrom(pb.Progress(step="resuming"))
-                command = self._cli.prepare_start(self._files)
+                command = self._handle.start_command(self._files)
                 await self._handle.start(command, held_descriptors, is_restore=True)
                 await self._handle.wait_ready()
         await self._unpause()
@@ -105,12 +100,12 @@ class GvisorCheckpointer:
             await self._unpause()
 
     async def _unpause(self) -> None:
-        Cgroup(self._id).restore_memory_limit()
-        if (state := self._cli.root.read_state(self._id)) and state.status == "paused":
+        self._handle.cgroup.restore_memory_limit()
+        if (state := self._handle.read_state()) and state.status == "paused":
             await self._run("resume", reason="RESTORE_FAILED")
 
     async def _run(self, verb: str, *, reason: str) -> None:
-        if problem := (await self._cli.run(verb, self._id)).problem(f"runsc {verb}"):
+        if problem := (await self._handle.run(verb, self._handle.id)).problem(f"runsc {verb}"):
             raise FailedPrecondition(reason, problem)
 
 

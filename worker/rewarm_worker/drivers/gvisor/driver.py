@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -12,20 +13,12 @@ import structlog
 from rewarm import v1 as pb
 from rewarm.compat import Runtime, parse_features
 from rewarm.errors import SetupError
+from rewarm_worker import driver
 from rewarm_worker.admission import claims
-from rewarm_worker.driver import (
-    MAX_RESTORABLE_RUNTIMES,
-    Capabilities,
-    Fingerprint,
-    RecoveryState,
-    RootFs,
-    RuntimeOffer,
-    SandboxConfig,
-)
-from rewarm_worker.drivers.gvisor import oci, overlay, runsc, runtimes, self_test
-from rewarm_worker.drivers.gvisor.builds import BuildCopies, EarlierBuilds
-from rewarm_worker.drivers.gvisor.cli import SPEC_FILE, RunscCli
-from rewarm_worker.drivers.gvisor.handle import GvisorHandle
+from rewarm_worker.drivers.gvisor import oci, overlay, runtimes, self_test
+from rewarm_worker.drivers.gvisor.builds import BuildCopies, Runsc, probe
+from rewarm_worker.drivers.gvisor.checkpointer import GvisorCheckpointer
+from rewarm_worker.drivers.gvisor.handle import SPEC_FILE, GvisorHandle
 from rewarm_worker.drivers.gvisor.inventory import RunscRoot
 from rewarm_worker.images.cache import ImageCache
 from rewarm_worker.settings import Settings
@@ -51,76 +44,77 @@ class GvisorDriver:
         self._self_test_dir = worker_dir / "trial"
         self._copies = BuildCopies(worker_dir)
         paths = settings.runsc, *settings.restorable_runsc
-        self._builds = [self._copies.keep(runsc.probe(path)) for path in paths]
+        self._builds = [self._copies.keep(probe(path)) for path in paths]
         self._earlier_builds = self._copies.probe_others({build.digest for build in self._builds})
         has_gpus = self._builds[0].has_nvproxy and shutil.which(_NVIDIA_HOOK)
-        self.capabilities = Capabilities(
+        self.capabilities = driver.Capabilities(
             can_checkpoint=True,
             has_host_locks=False,
             why_no_limits=why_unusable(),
             why_no_gpus="" if has_gpus else f"they need runsc's nvproxy and {_NVIDIA_HOOK}",
         )
 
-    async def fingerprint(self) -> Fingerprint:
+    async def fingerprint(self) -> driver.Fingerprint:
         """List the runtimes of every build, and self-test each build."""
         settings, default = self._settings, self._builds[0]
+        test = partial(self_test.run, self, self._self_test_dir)
         mask = parse_features(settings.cpu_mask or "")
         offers = runtimes.list_offers(self._host, self._builds, settings.platform, mask)
         if not (default.keeps_running or settings.allow_lossy_checkpoints):
             reason = f"runsc {default.version} ends a sandbox even when its checkpoint fails"
             log.warning("taking no checkpoints; upgrade runsc", reason=reason)
-        why_cannot_run, why_cannot_restore = await self._self_test(offers[0])
-        if why_cannot_restore:
-            return Fingerprint(offers, None, why_cannot_run, why_cannot_restore)
+        if (result := await test(offers[0])).why_cannot_restore:
+            return result._replace(offers=offers)
         tested = {default.digest}
         for offer in offers:
             if (digest := runtimes.build_digest(offer.runtime)) not in tested:
                 tested.add(digest)
-                if why := (await self._self_test(offer)).why_cannot_restore:
+                if why := (await test(offer)).why_cannot_restore:
                     raise SetupError(f"--restorable-runsc is of no use: {why}")
-        earlier: list[RuntimeOffer] = []
+        earlier: list[driver.RuntimeOffer] = []
         for build in self._earlier_builds:
             candidates = runtimes.list_offers(self._host, [build], settings.platform, frozenset())
-            if why := (await self._self_test(candidates[0])).why_cannot_restore:
+            if why := (await test(candidates[0])).why_cannot_restore:
                 log.error("not offering an earlier runsc", reason=why)
             else:
                 earlier += candidates
-        limit = max(0, MAX_RESTORABLE_RUNTIMES - len(offers[1:]))
-        return Fingerprint(offers, EarlierBuilds(self._copies, earlier[:limit]))
+        limit = max(0, driver.MAX_RESTORABLE_RUNTIMES - len(offers[1:]))
+        return driver.Fingerprint(offers, runtimes.EarlierBuilds(self._copies, earlier[:limit]))
 
     async def fetch_root(
         self, folder: Path, spec: pb.SandboxSpec, rootfs: Path | None, progress: pb.Progress
-    ) -> RootFs:
+    ) -> driver.RootFs:
         if rootfs is None:
             return await self._images.fetch(spec.image, folder.name, progress)
         # Without root there are no snapshots, and a copy would lose its files' owners.
         if os.geteuid():
-            return RootFs(rootfs)
+            return driver.RootFs(rootfs)
         return await self._images.copy(rootfs, folder.name, progress)
 
-    async def create(self, config: SandboxConfig, restore_from: Path | None) -> GvisorHandle:
-        state = RecoveryState(
+    async def create(self, config: driver.SandboxConfig, restore_from: Path | None) -> GvisorHandle:
+        state = driver.RecoveryState(
             runtime=config.runtime,
             memory_bytes=config.spec.resources.memory_bytes,
             has_network=bool(config.network_namespace),
             has_gpus=bool(config.gpu_ids),
         )
-        cli = self._cli(config.folder, state)
-        cli.check_exact_build()
-        spec = _prepare_spec(config, cli.build)
-        if cli.uses_cgroups:
-            spec["linux"]["cgroupsPath"] = f"/{_create_cgroup(config).name}"
+        handle = self._handle(config.folder, state)
+        handle.check_exact_build()
+        spec = _prepare_spec(config, handle.build)
+        if handle.uses_cgroups:
+            _limit_resources(handle.cgroup, config)
+            spec["linux"]["cgroupsPath"] = f"/{handle.cgroup.name}"
         records.replace(config.folder / SPEC_FILE, json.dumps(spec).encode())
-        handle, command = self._handle(cli), cli.prepare_start(restore_from)
+        command = handle.start_command(restore_from)
         await handle.start(command, config.held_descriptors, is_restore=bool(restore_from))
         return handle
 
-    def recover(self, folder: Path, state: RecoveryState) -> GvisorHandle:
+    def recover(self, folder: Path, state: driver.RecoveryState) -> GvisorHandle:
         # The spec names the sandbox's cached tree even if the worker's record is lost.
         with contextlib.suppress(OSError, ValueError, KeyError):
             root = json.loads((folder / SPEC_FILE).read_bytes())["root"]["path"]
             self._images.hold_tree(overlay.find_tree(folder) or Path(root), folder.name)
-        return self._handle(self._cli(folder, state))
+        return self._handle(folder, state)
 
     async def destroy(self, folder: Path) -> None:
         self._root.remove_files(folder.name)
@@ -128,30 +122,25 @@ class GvisorDriver:
             await Cgroup(folder.name).remove()
         await self._images.release(folder.name)
 
-    def _cli(self, folder: Path, state: RecoveryState) -> RunscCli:
+    def _handle(self, folder: Path, state: driver.RecoveryState) -> GvisorHandle:
         """Use the sandbox's own build, or else the default, which can usually signal and exec."""
         digest, builds = runtimes.build_digest(state.runtime), self._builds + self._earlier_builds
         build = next((build for build in builds if build.digest == digest), builds[0])
-        return RunscCli(build, self._root, folder, state, not self.capabilities.why_no_limits)
-
-    def _handle(self, cli: RunscCli) -> GvisorHandle:
-        return GvisorHandle(cli, allow_lossy_checkpoints=self._settings.allow_lossy_checkpoints)
-
-    async def _self_test(self, offer: RuntimeOffer) -> self_test.Result:
-        return await self_test.run(self, offer, self._self_test_dir)
+        handle = GvisorHandle(folder, state, build, self._root, not self.capabilities.why_no_limits)
+        allow_lossy = self._settings.allow_lossy_checkpoints
+        handle.checkpointer = GvisorCheckpointer(handle, allow_lossy=allow_lossy)
+        return handle
 
 
-def _prepare_spec(config: SandboxConfig, build: runsc.Runsc) -> oci.Spec:
+def _prepare_spec(config: driver.SandboxConfig, build: Runsc) -> oci.Spec:
     """Prepare the overlay and pin the user's mounts, and return the OCI spec that uses them."""
     assert config.root.path
     root = replace(config.root, path=overlay.prepare(config.folder, config.root.path))
     user_targets = {mount.target for mount in config.spec.mounts}
-    binds = [
-        bind._replace(source=overlay.pin(config.folder, bind.source))
-        if bind.target in user_targets
-        else bind
-        for bind in config.binds
-    ]
+    binds = list(config.binds)
+    for index, bind in enumerate(binds):
+        if bind.target in user_targets:
+            binds[index] = bind._replace(source=overlay.pin(config.folder, bind.source))
     build_spec = oci.SPEC_BUILDERS[Runtime.from_proto(config.runtime).attribute("spec_version")]
     spec = build_spec(replace(config, root=root, binds=binds), build.keeps_running)
     spec["annotations"] = {claims.LABEL: config.claim_label}
@@ -163,11 +152,9 @@ def _prepare_spec(config: SandboxConfig, build: runsc.Runsc) -> oci.Spec:
     return spec
 
 
-def _create_cgroup(config: SandboxConfig) -> Cgroup:
-    cgroup = Cgroup(config.folder.name)
+def _limit_resources(cgroup: Cgroup, config: driver.SandboxConfig) -> None:
     cgroup.create(config.spec.resources)
     if max_processes := config.spec.max_processes:
         # gVisor counts processes for each user, so only this stops a root that switches users.
         is_ptrace = Runtime.from_proto(config.runtime).attribute("platform") == "ptrace"
         cgroup.limit_tasks(max_processes * (16 if is_ptrace else 4) + _RUNSC_THREADS)
-    return cgroup

@@ -1,6 +1,5 @@
-"""The handle on one gVisor sandbox."""
+"""The handle on one gVisor sandbox, which builds and runs the runsc commands for it."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -8,13 +7,17 @@ import re
 import secrets
 import signal
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from pathlib import Path
 
 from rewarm import v1 as pb
+from rewarm._system import commands, tasks
+from rewarm.compat import Runtime
 from rewarm.errors import FailedPrecondition
-from rewarm_worker.driver import SandboxGone
-from rewarm_worker.drivers.gvisor import overlay
-from rewarm_worker.drivers.gvisor.checkpointer import GvisorCheckpointer
-from rewarm_worker.drivers.gvisor.cli import LOG_FILE, SPEC_FILE, RunscCli
+from rewarm_worker import network
+from rewarm_worker.driver import RecoveryState, SandboxGone
+from rewarm_worker.drivers.gvisor import overlay, runtimes
+from rewarm_worker.drivers.gvisor.builds import Runsc
+from rewarm_worker.drivers.gvisor.inventory import RunscRoot, RunscState
 from rewarm_worker.drivers.shim_handle import ShimHandle, Status
 from rewarm_worker.system import execs, logs, records
 from rewarm_worker.system.cgroup import Cgroup
@@ -23,24 +26,32 @@ from rewarm_worker.system.cgroup import Cgroup
 _EXEC_ERROR = re.compile(
     rb"(waiting on pid \d+|executing processes for container|loading container[^:]*): .*\n\Z"
 )
-_EXIT_SECONDS = 5
+# In the sandbox's folder: its OCI spec, and runsc's own log.
+SPEC_FILE, _LOG_FILE = "config.json", "runsc.log"
+_COMMAND_SECONDS, _EXIT_SECONDS = 30, 5
+# Old builds take a file that newer kernels show everywhere as a sign of the root namespace.
+_HIDE_NET_CORE = 'mount -t tmpfs none /proc/sys/net/core && exec "$@"'
 
 
 class GvisorHandle(ShimHandle):
     poll_interval = 0.004
 
-    def __init__(self, cli: RunscCli, *, allow_lossy_checkpoints: bool) -> None:
-        super().__init__(cli.folder, is_restore=cli.state.is_restore)
-        self.checkpointer = GvisorCheckpointer(self, cli, allow_lossy=allow_lossy_checkpoints)
-        self._cli = cli
-        self._id = cli.launch_id
+    def __init__(
+        self, folder: Path, state: RecoveryState, build: Runsc, root: RunscRoot, uses_cgroups: bool
+    ) -> None:
+        super().__init__(folder, is_restore=state.is_restore)
+        self.state = state
+        self.build = build
+        self.root = root
+        self.cgroup = Cgroup(self.id)
+        self.uses_cgroups = uses_cgroups
 
     async def signal(self, number: signal.Signals) -> None:
         if number != signal.SIGKILL:
-            await self._cli.run("kill", self._id, number.name)
+            await self.run("kill", self.id, number.name)
             return
         # Kill it from outside, since a sandbox that hangs would not answer runsc.
-        state, pids = self._cli.root.read_state(self._id), Cgroup(self._id).pids()
+        state, pids = self.read_state(), self.cgroup.pids()
         for pid in pids or ([state.sandbox_pid] if state else []):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
@@ -55,11 +66,54 @@ class GvisorHandle(ShimHandle):
                 if error and output.stderr.endswith(b": try again\n"):
                     message = "the sandbox has as many processes as its max_processes allows"
                     raise FailedPrecondition("TOO_MANY_PROCESSES", message)
-                if error and await self._is_exiting():
+                if error and await tasks.finishes_within(_EXIT_SECONDS, self.wait()):
                     if error.start():
                         yield pb.ExecSandboxResponse(stderr=output.stderr[: error.start()])
                     raise SandboxGone
                 yield output
+
+    def read_state(self) -> RunscState | None:
+        return self.root.read_state(self.id)
+
+    def check_exact_build(self) -> None:
+        """Raise if `build` only stands in for the sandbox's own, which the worker has lost."""
+        if self.build.digest != runtimes.build_digest(self.state.runtime):
+            message = "the worker no longer has this sandbox's runsc; give it as --restorable-runsc"
+            raise FailedPrecondition("RUNTIME_GONE", message)
+
+    def start_command(self, restore_from: Path | None) -> list[str]:
+        """Clear what an earlier start left, and return the command that runs the sandbox."""
+        self.root.remove_files(self.id)
+        (self.folder / _LOG_FILE).unlink(missing_ok=True)
+        words = [f"--log={self.folder / _LOG_FILE}", "--log-format=json"]
+        words += ["restore", f"--image-path={restore_from}"] if restore_from else ["run"]
+        words += [f"--bundle={self.folder}", self.id]
+        return overlay.wrap(self.folder, self.command(*words, starts=True))
+
+    async def run(self, *words: str) -> commands.Outcome:
+        return await commands.run(self.command(*words), _COMMAND_SECONDS)
+
+    def command(self, *words: str, starts: bool = False) -> list[str]:
+        build, has_network = self.build, self.state.has_network
+        platform = Runtime.from_proto(self.state.runtime).attribute("platform")
+        command = [str(build.path), f"--root={self.root.path}"]
+        command += [f"--network={'sandbox' if has_network else 'none'}"]
+        command += [f"--platform={platform or build.default_platform}"]
+        # The overlay is in memory, so writes count against the limit and never touch the image.
+        command += ["--overlay2=root:memory"] if build.keeps_running else []
+        command += [] if self.uses_cgroups else ["--ignore-cgroups"]
+        command += ["--rootless"] if os.geteuid() else []
+        command += ["--net-disconnect-ok"] if has_network and build.drops_connections else []
+        command += ["--nvproxy"] if self.state.has_gpus else []
+        if has_network and build.misjudges_namespaces:
+            # Later commands join the namespace too, since the oldest builds' sockets are abstract.
+            hiding = ["unshare", "--mount", "sh", "-c", _HIDE_NET_CORE, "sh"] if starts else []
+            namespace = network.namespace_path(self.id)
+            command = ["nsenter", f"--net={namespace}", *hiding, *command]
+        if starts and "TMPDIR" in os.environ:
+            # runsc builds its chroot in /tmp regardless, and old builds then fail to start.
+            command = ["env", "-u", "TMPDIR", *command]
+        return [*command, *words]
 
     @contextlib.asynccontextmanager
     async def _exec_command(self, command: Sequence[str]) -> AsyncIterator[list[str]]:
@@ -67,47 +121,40 @@ class GvisorHandle(ShimHandle):
         # Flags would show the env in `ps`. The file is in runsc's root, since the disk can be full.
         process = json.loads((self.folder / SPEC_FILE).read_bytes())["process"]
         process["args"] = list(command)
-        process_file = self._cli.root.path / f"{self._id}.exec-{secrets.token_hex(8)}.json"
+        process_file = self.root.path / f"{self.id}.exec-{secrets.token_hex(8)}.json"
         pid_file = process_file.with_suffix(".pid")
         records.replace(process_file, json.dumps(process).encode())
         flags = f"--process={process_file}", f"--internal-pid-file={pid_file}"
         try:
-            yield self._cli.command("exec", *flags, self._id)
+            yield self.command("exec", *flags, self.id)
         except BaseException:
             with contextlib.suppress(OSError):
-                await self._cli.run("kill", f"--pid={pid_file.read_text()}", self._id, "KILL")
+                await self.run("kill", f"--pid={pid_file.read_text()}", self.id, "KILL")
             raise
         finally:
             process_file.unlink(missing_ok=True)
             pid_file.unlink(missing_ok=True)
 
-    async def _is_exiting(self) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_EXIT_SECONDS):
-                await self.wait()
-            return True
-        return False
-
     async def _status(self) -> Status:
-        if (state := self._cli.root.read_state(self._id)) is None:
-            return Status.STARTING if Cgroup(self._id).pids() else Status.GONE
+        if (state := self.read_state()) is None:
+            return Status.STARTING if self.cgroup.pids() else Status.GONE
         with contextlib.suppress(FileNotFoundError):
             # The state file holds the spec, and so the env.
-            self._cli.root.state_file(self._id).chmod(0o600)
+            self.root.state_file(self.id).chmod(0o600)
         return Status.RUNNING if state.status in ("running", "paused") else Status.STARTING
 
     async def _is_responsive(self) -> bool:
-        return (await self._cli.run("ps", self._id)).status == 0
+        return (await self.run("ps", self.id)).status == 0
 
     async def _was_oom_killed(self) -> bool:
-        return Cgroup(self._id).was_oom_killed
+        return self.cgroup.was_oom_killed
 
     async def _start_error(self) -> str:
         error = ""
         if overlay.has_failed(self.folder):
             error = f"cannot mount the sandbox's files: {logs.first_error_line(self.folder)}"
         with contextlib.suppress(FileNotFoundError, ValueError):
-            for entry in map(json.loads, (self.folder / LOG_FILE).read_bytes().splitlines()):
+            for entry in map(json.loads, (self.folder / _LOG_FILE).read_bytes().splitlines()):
                 if entry.get("level") == "error":
                     error = str(entry.get("msg")).partition("\ngoroutine ")[0]
         return error

@@ -12,7 +12,6 @@ import tenacity
 from rewarm._system import commands, files
 from rewarm._system.machine import boot_id
 from rewarm_worker.admission import claims
-from rewarm_worker.admission.claims import ObservedSandbox
 from rewarm_worker.admission.ledger import InventoryError
 from rewarm_worker.system import records
 from rewarm_worker.v1 import Claim
@@ -31,7 +30,7 @@ class RunscRoot:
         self.path = files.make_data_dir(host_dir / "runsc", "--host-dir")
         self._boot_id = boot_id()
         # A running sandbox's label and pid never change, so each file is parsed once.
-        self._running: dict[str, tuple[commands.Watched, ObservedSandbox]] = {}
+        self._running: dict[str, tuple[commands.Watched, claims.ObservedSandbox]] = {}
 
     def state_file(self, launch_id: str) -> Path:
         return self.path / f"{launch_id}_sandbox:{launch_id}.state"
@@ -49,7 +48,7 @@ class RunscRoot:
         for path in self.path.glob(f"*{launch_id}[._]*"):
             path.unlink(missing_ok=True)
 
-    def list_sandboxes(self) -> list[ObservedSandbox]:
+    def list_sandboxes(self) -> list[claims.ObservedSandbox]:
         try:
             names = [name for name in os.listdir(self.path) if name.endswith(".state")]  # noqa: PTH208
         except OSError as error:
@@ -70,19 +69,19 @@ class RunscRoot:
         self._running = running
         return sandboxes
 
-    def _observe(self, name: str) -> tuple[int, ObservedSandbox] | None:
+    def _observe(self, name: str) -> tuple[int, claims.ObservedSandbox] | None:
         """Return a live sandbox and its pid, which is 0 if the file must be read again."""
         launch_id, path = name.partition("_sandbox:")[0], self.path / name
         try:
             state = _parse_state(path)
         except records.Unreadable:
             remedy = f"pkill -f {launch_id}; rm {shlex.quote(str(path))}"
-            return 0, ObservedSandbox(launch_id, None, remedy)
+            return 0, claims.ObservedSandbox(launch_id, None, remedy)
         if state is None or not self._is_alive(state):
             return None
         remedy = shlex.join(["runsc", f"--root={self.path}", "delete", "--force", launch_id])
         pid = state.sandbox_pid if state.claim else 0
-        return pid, ObservedSandbox(launch_id, state.claim, remedy)
+        return pid, claims.ObservedSandbox(launch_id, state.claim, remedy)
 
     def _is_alive(self, state: RunscState) -> bool:
         is_this_boot = state.claim is None or state.claim.boot_id == self._boot_id

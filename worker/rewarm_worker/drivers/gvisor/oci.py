@@ -71,7 +71,4 @@ def _mount(target: str, kind: str, source: str, *options: str) -> Spec:
 
 
 # Cold starts use the last version.
-SPEC_BUILDERS: dict[str, Callable[[SandboxConfig, bool], Spec]] = {
-    "1": _version_1,
-    "2": _version_2,
-}
+SPEC_BUILDERS: dict[str, Callable[[SandboxConfig, bool], Spec]] = {"1": _version_1, "2": _version_2}

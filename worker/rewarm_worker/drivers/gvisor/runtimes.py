@@ -4,7 +4,7 @@ Adding an attribute here needs a new schema version, and strands snapshots unles
 also offered as it was.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rewarm import compat
 from rewarm import v1 as pb
@@ -12,7 +12,7 @@ from rewarm._values.text import some
 from rewarm.errors import SetupError
 from rewarm_worker.driver import RuntimeOffer
 from rewarm_worker.drivers.gvisor import oci
-from rewarm_worker.drivers.gvisor.runsc import Runsc
+from rewarm_worker.drivers.gvisor.builds import BuildCopies, Runsc
 from rewarm_worker.system.host import Host
 
 
@@ -48,9 +48,26 @@ def list_offers(
 
 def _check_mask(host: Host, build: Runsc, mask: frozenset[str]) -> None:
     if not build.cpu_features or host.architecture != "x86_64":
-        raise SetupError(
-            f"--cpu-mask needs x86-64 and a runsc of 20250820 or later, not {build.version} on "
-            f"{host.architecture}"
-        )
+        found = f"{build.version} on {host.architecture}"
+        raise SetupError(f"--cpu-mask needs x86-64 and a runsc of 20250820 or later, not {found}")
     if missing := sorted(mask - build.cpu_features):
         raise SetupError(f"--cpu-mask names features that this host lacks: {some(missing, 20)}")
+
+
+class EarlierBuilds:
+    """The offers of the copied builds that no flag names any more."""
+
+    def __init__(self, copies: BuildCopies, offers: Sequence[RuntimeOffer]) -> None:
+        self.offers = offers
+        self._copies = copies
+
+    def retain(self, needed: Iterable[pb.SandboxRuntime]) -> list[RuntimeOffer]:
+        digests = set(map(build_digest, needed))
+        builds = [(build_digest(offer.runtime), offer) for offer in self.offers]
+        kept = {
+            digest
+            for digest in dict(builds)
+            if self._copies.record_need(digest, is_needed=digest in digests)
+        }
+        self.offers = [offer for digest, offer in builds if digest in kept]
+        return [offer for digest, offer in builds if digest in digests]

@@ -4,20 +4,12 @@ import os
 import secrets
 import signal
 from pathlib import Path
-from typing import NamedTuple
 
 from rewarm import v1 as pb
 from rewarm._system.machine import boot_id
 from rewarm.errors import FailedPrecondition, RewarmError
-from rewarm_worker.driver import (
-    DEFAULT_PATH,
-    BindMount,
-    Driver,
-    RecoveryState,
-    RootFs,
-    RuntimeOffer,
-    SandboxConfig,
-)
+from rewarm_worker import driver as interface
+from rewarm_worker.driver import Driver, Fingerprint
 from rewarm_worker.system import logs, records
 from rewarm_worker.system.cache import remove_tree
 from rewarm_worker.system.shim_process import ShimProcess
@@ -28,12 +20,8 @@ _HOST_FOLDERS = ("bin", "lib", "lib64", "usr", "nix")
 _LIMITS = pb.Resources(cpu_millis=2000, memory_bytes=512 * 2**20)
 
 
-class Result(NamedTuple):
-    why_cannot_run: str = ""
-    why_cannot_restore: str = ""
-
-
-async def run(driver: Driver, offer: RuntimeOffer, scratch: Path) -> Result:
+async def run(driver: Driver, scratch: Path, offer: interface.RuntimeOffer) -> Fingerprint:
+    """Return a fingerprint of this one runtime, which says what does not work."""
     scratch.mkdir(exist_ok=True)
     await _clean_up(driver, scratch)
     step = "run"
@@ -54,28 +42,27 @@ async def run(driver: Driver, offer: RuntimeOffer, scratch: Path) -> Result:
         await restored.wait_ready()
     except (RewarmError, OSError) as error:
         why = f"{offer.runtime.name} could not {step} a trial sandbox: {error}"
-        return Result(why if step == "run" else "", why)
+        return Fingerprint([offer], None, why if step == "run" else "", why)
     finally:
         await _clean_up(driver, scratch)
-    return Result()
+    return Fingerprint([offer])
 
 
-def _prepare_config(offer: RuntimeOffer, scratch: Path) -> SandboxConfig:
+def _prepare_config(offer: interface.RuntimeOffer, scratch: Path) -> interface.SandboxConfig:
     folder, binds = scratch / secrets.token_hex(8), []
     (root := folder / "rootfs").mkdir(mode=0o755, parents=True)
     for path in (Path("/", name) for name in _HOST_FOLDERS):
         if path.is_symlink():
             (root / path.name).symlink_to(path.readlink())
         elif path.is_dir():
-            binds.append(BindMount(path, str(path)))
-    claim = Claim(
-        launch_id=folder.name, sandbox_id="trial", resources=pb.Resources(), boot_id=boot_id()
-    )
-    return SandboxConfig(
+            binds.append(interface.BindMount(path, str(path)))
+    claim = Claim(launch_id=folder.name, sandbox_id="trial", boot_id=boot_id())
+    claim.resources.SetInParent()
+    return interface.SandboxConfig(
         folder=folder,
         spec=pb.SandboxSpec(command=["sleep", "300"], resources=_LIMITS),
-        root=RootFs(root),
-        env={"PATH": DEFAULT_PATH},
+        root=interface.RootFs(root),
+        env={"PATH": interface.DEFAULT_PATH},
         binds=binds,
         runtime=offer.runtime,
         cpu_mask=offer.cpu_mask,
@@ -86,7 +73,7 @@ def _prepare_config(offer: RuntimeOffer, scratch: Path) -> SandboxConfig:
 async def _clean_up(driver: Driver, scratch: Path) -> None:
     """Remove the sandboxes of this self-test or an interrupted one, however far they got."""
     for folder in list(scratch.iterdir()):
-        handle = driver.recover(folder, RecoveryState())
+        handle = driver.recover(folder, interface.RecoveryState())
         await handle.abort()
         await ShimProcess(folder).wait()
         await handle.signal(signal.SIGKILL)
