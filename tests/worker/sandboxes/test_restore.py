@@ -287,7 +287,7 @@ def test_a_failed_checkpoint_or_upload_loses_nothing(
     assert counted(client, "box")[0] == number
 
 
-WRITING = r"subprocess.Popen .*'checkpoint', .*/sandboxes/"
+WRITING = r"subprocess.Popen .*'checkpoint', .*/sandboxes/[0-9a-f]{16}"
 # Each snapshot is named for the step at which its worker is killed.
 STEPS = {
     "writing": (WRITING, r"open .*/checkpoint/alive"),

@@ -176,7 +176,7 @@ class Sandbox:
             raise FailedPrecondition("EXEC_RUNNING", message)
         checkpointer, record = self.checkpointer, self.folder.record
         if not record.HasField("recipe"):
-            raise FailedPrecondition("RUNTIME_GONE", "the sandbox's record has been lost")
+            raise FailedPrecondition("RUNTIME_GONE", "the sandbox's record was lost")
         if record.claim.resources.gpu_count:
             message = "a sandbox with GPUs takes no snapshots, which would lack the GPUs' memory"
             raise FailedPrecondition("GPU_SANDBOX", message)

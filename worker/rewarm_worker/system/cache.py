@@ -40,7 +40,7 @@ class Cache:
         return path if (path := self._folder / key).exists() else None
 
     def hold(self, key: str, owner: str) -> None:
-        """Keep the entry, whatever the limit, until the holder releases it."""
+        """Keep the entry, whatever the limit, until the owner releases it."""
         self._holds.setdefault(owner, set()).add(key)
 
     async def release(self, owner: str) -> None:

@@ -26,8 +26,6 @@ log = structlog.get_logger()
 
 # An emptied Redis makes every build look unneeded, until someone reindexes.
 KEPT_UNNEEDED_SECONDS = 7 * 86_400
-
-
 # Since July 2026, runsc runs its kernel from this folder if it finds one beside itself.
 SIDECARS = "gvisor-bin"
 _TIMEOUT = 20
