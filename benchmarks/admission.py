@@ -19,7 +19,7 @@ from rewarm_worker.driver import RootFs, SandboxConfig
 from rewarm_worker.drivers.gvisor import oci
 from rewarm_worker.system import records
 from rewarm_worker.v1 import Claim
-from tests.support.sandboxes import NEW, make_rootfs
+from tests.support.sandboxes import NEW_RUNSC, make_rootfs
 
 ROUNDS = 301
 HOST = claims.Capacity(10**6, 2**40)
@@ -33,11 +33,11 @@ def _claim() -> Claim:
 
 
 def _filled(folder: Path, rootfs: Path, sandboxes: int, cleanup: contextlib.ExitStack) -> Ledger:
-    """Started by runsc alone, since this host's own worker would rightly refuse so many."""
+    """Return a ledger of sandboxes that bare runsc starts: a worker would refuse so many."""
     ledger = open_ledger(folder)
-    # An idle sandbox under systrap takes over 1% of a CPU, and 220 of them would take this host.
+    # Use ptrace: under systrap, 220 idle sandboxes at over 1% of a CPU each would fill this host.
     runsc = [
-        NEW,
+        NEW_RUNSC,
         "--platform=ptrace",
         f"--root={folder / 'runsc'}",
         "--network=none",

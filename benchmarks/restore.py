@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.admission import QUIET
 from benchmarks.figures import Figures
 from tests.support.processes import BIN, Redis, Registry, Server
-from tests.support.sandboxes import NEW, Worker
+from tests.support.sandboxes import NEW_RUNSC, Worker
 
 ROUNDS = 21
 PACKAGES = ("numpy==2.3.*", "pandas==2.3.*", "scipy==1.16.*")
@@ -92,7 +92,7 @@ def measure(figures: Figures, folder: Path) -> None:
 
         image = started(Registry(folder / "registry")).push(_build_image(folder))
         server = started(Server(folder, redis_url=started(Redis(folder)).url, auth=True))
-        flags = "--runsc", shutil.which(NEW), "--snapshot-store", f"file://{folder}/store"
+        flags = "--runsc", shutil.which(NEW_RUNSC), "--snapshot-store", f"file://{folder}/store"
         worker = started(
             Worker(folder / "w", server, "w", *flags, env={"REWARM_TOKEN": server.admin_token})
         )
@@ -111,15 +111,16 @@ def measure(figures: Figures, folder: Path) -> None:
             return sandbox
 
         bundle = _bare_bundle(
-            folder / "bare", worker.own / "sandboxes" / start_cold().launch_id / "config.json"
+            folder / "bare",
+            worker.worker_dir / "sandboxes" / start_cold().launch_id / "config.json",
         )
         size = client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s").snapshot.size_bytes
-        runsc = [NEW, f"--root={bundle}/root", "--network=none", "--overlay2=root:memory"]
+        runsc = [NEW_RUNSC, f"--root={bundle}/root", "--network=none", "--overlay2=root:memory"]
         restore = [
             *runsc,
             "restore",
             "--detach",
-            f"--image-path={next(worker.own.glob('snapshot-cache/*'))}",
+            f"--image-path={next(worker.worker_dir.glob('snapshot-cache/*'))}",
         ]
         cold, warm, bare = [], [], []
         for _ in range(ROUNDS):

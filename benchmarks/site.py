@@ -60,7 +60,7 @@ class Site(Target):
             for request in map(fleet.snapshot, range(start, min(start + 20_000, numbers.stop))):
                 stamp = NamedRuntime.from_proto(request.runtime)
                 record = stamping.new_record(request, stamp, time.time())
-                creation = entries.creation("default", record, stamp.runtime, 0)
+                creation = entries.build_create("default", record, stamp.runtime, 0)
                 by_shard[catalog.shard(request.snapshot_id)].append(creation)
             for shard, creations in by_shard.items():
                 assert all(await store.commit(shard, creations))

@@ -15,7 +15,7 @@ from rewarm import Client
 from rewarm.cli import output
 from rewarm.errors import FailedPrecondition
 from tests.support.processes import Process, Redis, Server
-from tests.support.sandboxes import NEW, SMALL, Worker, make_rootfs
+from tests.support.sandboxes import NEW_RUNSC, SMALL_RESOURCES, Worker, make_rootfs
 
 # The run has this many equal phases. The last is compared with the one that ends at 30%.
 PHASES, BASELINE_PHASE = 10, 3
@@ -24,7 +24,7 @@ MAX_GROWTH = 1.1
 
 def _cycle(client: Client, rootfs: Path, number: int) -> float:
     """Start a sandbox, read its log and stop it. Return the start's duration in milliseconds."""
-    sandbox_id, spec = f"box-{number}", {"rootfs": str(rootfs), "resources": SMALL}
+    sandbox_id, spec = f"box-{number}", {"rootfs": str(rootfs), "resources": SMALL_RESOURCES}
     start = time.perf_counter()
     client.create_sandbox(sandbox_id=sandbox_id, spec=spec | {"command": ["echo", "hello"]})
     took = time.perf_counter() - start
@@ -47,7 +47,7 @@ def _run_phase(
         results[f"{name}'s CPU for a sandbox", "ms"] = spent / len(numbers) * 1000
         results[f"{name}'s memory", "MiB"] = daemon.resident_bytes / 2**20
         results[f"{name}'s descriptors", "open"] = psutil.Process(daemon.popen.pid).num_fds()
-    used = subprocess.check_output(["du", "-sk", daemons["The worker"].own], text=True)
+    used = subprocess.check_output(["du", "-sk", daemons["The worker"].worker_dir], text=True)
     return results | {("The worker's folder", "MiB"): int(used.split()[0]) / 1024}
 
 
@@ -61,7 +61,7 @@ def measure(figures: Figures, folder: Path, sandboxes: int) -> None:
 
         redis = started(Redis(folder))
         server = started(Server(folder, redis_url=redis.url, auth=True))
-        flags = "--runsc", shutil.which(NEW), "--allow-path", rootfs
+        flags = "--runsc", shutil.which(NEW_RUNSC), "--allow-path", rootfs
         worker = started(
             Worker(folder / "w", server, "w", *flags, env={"REWARM_TOKEN": server.admin_token})
         )

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from rewarm import v1 as pb
-from rewarm._values.text import quote, some
+from rewarm._values.text import format_list, quote
 
 # These names are public. The others are for Rewarm's own programs.
 __all__ = [
@@ -123,10 +123,10 @@ def mismatch(
         keys = differing_keys(need.exact, have.exact) or [need.exact[0][0]]
         detail = _describe_difference(keys[0], need.attribute(keys[0]), have.attribute(keys[0]))
         if len(keys) > 1:
-            detail += f"; also different: {some(keys[1:], 5)}"
+            detail += f"; also different: {format_list(keys[1:], 5)}"
         return Mismatch(pb.REJECTION_REASON_ATTRIBUTE, detail, keys[0], len(keys))
     missing = sorted(need.cpu_features - have.cpu_features)
-    detail = f"the worker lacks CPU features: {some(missing, 40)}"
+    detail = f"the worker lacks CPU features: {format_list(missing, 40)}"
     return Mismatch(pb.REJECTION_REASON_CPU_FEATURES, detail, CPU_FEATURES, len(missing))
 
 

@@ -30,43 +30,47 @@ def pytest_configure(config):
         config.pluginmanager.register(Leftovers())
 
 
-def unmet(reason):
+def skip_or_fail(reason):
     """Skip the test for a missing requirement, or fail it in CI."""
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
 
 
-def program(name):
+def require_program(name):
     """Return a program's path. If it is missing, skip the test, or fail it in CI."""
-    return shutil.which(name) or unmet(f"{name} is missing: `make tools` fetches it where it can")
+    return shutil.which(name) or skip_or_fail(
+        f"{name} is missing: `make tools` fetches it where it can"
+    )
 
 
 @pytest.fixture(scope="session")
 def runsc():
     if sys.platform != "linux":
-        unmet("runsc needs Linux")
-    return program("runsc")
+        skip_or_fail("runsc needs Linux")
+    return require_program("runsc")
 
 
 @pytest.fixture(scope="session")
 def root():
     if os.geteuid() or sys.platform != "linux":
-        unmet("restores, limits and namespaces need root on Linux")
+        skip_or_fail("restores, limits and namespaces need root on Linux")
 
 
 @pytest.fixture(scope="session")
 def rootfs(tmp_path_factory, root):
-    return make_rootfs(tmp_path_factory.mktemp("allowed") / "rootfs", program("busybox-static"))
+    return make_rootfs(
+        tmp_path_factory.mktemp("allowed") / "rootfs", require_program("busybox-static")
+    )
 
 
 @pytest.fixture(scope="session")
 def grpcurl():
-    return program("grpcurl")
+    return require_program("grpcurl")
 
 
 @pytest.fixture
-def running():
+def start_process():
     """Return a function that starts a process, which is stopped when the test ends."""
     with contextlib.ExitStack() as stack:
 
@@ -78,9 +82,9 @@ def running():
 
 
 @pytest.fixture
-def start_redis(running, tmp_path):
-    program("redis-server")
-    return lambda *options, **settings: running(
+def start_redis(start_process, tmp_path):
+    require_program("redis-server")
+    return lambda *options, **settings: start_process(
         Redis(tmp_path / f"r{next(_numbers)}", *options, **settings)
     )
 
@@ -91,19 +95,19 @@ def redis(start_redis):
 
 
 @pytest.fixture
-def start_server(running, tmp_path):
-    return lambda *flags, **settings: running(
+def start_server(start_process, tmp_path):
+    return lambda *flags, **settings: start_process(
         Server(tmp_path / f"s{next(_numbers)}", *flags, **settings)
     )
 
 
 @pytest.fixture
-def start_worker(running, tmp_path, runsc):
+def start_worker(start_process, tmp_path, runsc):
     def start(server, *flags, worker_id="w1", env=None):
         folder = tmp_path / f"w{next(_numbers)}"
         command = [BIN / "rewarm-worker", "--server", server.address, "--worker-id", worker_id]
         command += ["--sandbox-class", "gvisor", "--data-dir", folder / "data", *flags]
-        return running(Process(command, folder, "worker", env))
+        return start_process(Process(command, folder, "worker", env))
 
     return start
 
@@ -147,7 +151,7 @@ def shared_server(tmp_path_factory):
 
     The server lasts until the function's next call, or the end of the module.
     """
-    program("redis-server")
+    require_program("redis-server")
     _shared_server.redis = Redis(tmp_path_factory.mktemp("shared")).start()
     yield _shared_server
     _shared_server.redis.kill()
@@ -198,8 +202,8 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def start_thunder(running, tmp_path):
-    return lambda *flags, **switches: running(
+def start_thunder(start_process, tmp_path):
+    return lambda *flags, **switches: start_process(
         Thunder(tmp_path / f"t{next(_numbers)}", *flags, **switches)
     )
 

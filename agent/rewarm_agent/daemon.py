@@ -9,11 +9,11 @@ from rewarm._system import files, tasks
 from rewarm._system.machine import host_id
 from rewarm.client.clients import AsyncClient
 from rewarm_agent import health
-from rewarm_agent.memory import Memory, lock_state
 from rewarm_agent.node import NodeManager
 from rewarm_agent.reloading import Reloader
 from rewarm_agent.reporter import Reporter
 from rewarm_agent.settings import Settings
+from rewarm_agent.state_file import AgentState, lock_state
 
 
 async def serve(initial: Settings, reload: Callable[[], Settings], stop: asyncio.Event) -> None:
@@ -32,7 +32,7 @@ def _apply(settings: Settings) -> Settings:
 
 
 async def _run_with_reloads(
-    reloader: Reloader, reporter: Reporter, state: Memory, stop: asyncio.Event
+    reloader: Reloader, reporter: Reporter, state: AgentState, stop: asyncio.Event
 ) -> None:
     """Run the agent's tasks, and restart them whenever the settings are reloaded."""
     while not stop.is_set():
@@ -40,18 +40,18 @@ async def _run_with_reloads(
         async with AsyncClient(settings.server, **settings.options()) as client:
             node = NodeManager(settings, state, reporter, client)
             managing = _manage_machine(settings, state, reporter, node)
-            await tasks.until_set(stop, reloader.wait_for_reload(), reporter.run(client), managing)
+            await tasks.run_until(stop, reloader.wait_for_reload(), reporter.run(client), managing)
             if stop.is_set() and not settings.thunder_keep_node:
                 await node.unenroll()
 
 
 async def _manage_machine(
-    settings: Settings, state: Memory, reporter: Reporter, node: NodeManager
+    settings: Settings, state: AgentState, reporter: Reporter, node: NodeManager
 ) -> None:
     if not await health.run_init_scripts(settings, state, reporter):
         # A script that has failed is run again only after a reload or a restart.
         await asyncio.Event().wait()
     if url := settings.thunder_installer:
-        await tasks.first_of(health.run_checks(settings, reporter), node.run(url))
+        await tasks.race(health.run_checks(settings, reporter), node.run(url))
     reporter.set_thunder("")
     await health.run_checks(settings, reporter)

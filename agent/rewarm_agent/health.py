@@ -6,21 +6,21 @@ from typing import NoReturn
 import structlog
 
 from rewarm_agent import programs
-from rewarm_agent.memory import Memory
 from rewarm_agent.reporter import Reporter
 from rewarm_agent.settings import Settings
+from rewarm_agent.state_file import AgentState
 
 log = structlog.get_logger()
 
 
-async def run_init_scripts(settings: Settings, state: Memory, reporter: Reporter) -> bool:
+async def run_init_scripts(settings: Settings, state: AgentState, reporter: Reporter) -> bool:
     """Run the scripts that have not yet succeeded in this boot. A failure stops the rest."""
     for script in (str(path.absolute()) for path in settings.init_script):
         if script in state.scripts_done:
             continue
         reporter.set_health(f"the init script {script} is running")
         result = await programs.run([script], settings.init_timeout)
-        if problem := result.problem(f"the init script {script}"):
+        if problem := result.describe_error(f"the init script {script}"):
             reporter.set_health(problem)
             return False
         state.scripts_done.append(script)
@@ -34,6 +34,6 @@ async def run_checks(settings: Settings, reporter: Reporter) -> NoReturn:
         problem = ""
         if settings.health_check:
             result = await programs.run([settings.health_check.absolute()], settings.health_timeout)
-            problem = result.problem("the health check")
+            problem = result.describe_error("the health check")
         reporter.set_health(problem)
         await asyncio.sleep(settings.health_interval)

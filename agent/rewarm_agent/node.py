@@ -11,10 +11,10 @@ from rewarm._system import downloads
 from rewarm.client.clients import AsyncClient
 from rewarm.errors import FailedPrecondition, RewarmError, SetupError
 from rewarm_agent import address, node_status, programs
-from rewarm_agent.memory import Memory, Node
 from rewarm_agent.node_status import RestartBackoff, Status, Step
 from rewarm_agent.reporter import Reporter
 from rewarm_agent.settings import Settings
+from rewarm_agent.state_file import AgentState, Node
 
 log = structlog.get_logger()
 
@@ -25,7 +25,7 @@ _UNINSTALLER = "uninstall-thunder.sh"
 
 class NodeManager:
     def __init__(
-        self, settings: Settings, state: Memory, reporter: Reporter, client: AsyncClient
+        self, settings: Settings, state: AgentState, reporter: Reporter, client: AsyncClient
     ) -> None:
         self._settings = settings
         self._state = state
@@ -62,7 +62,7 @@ class NodeManager:
         result = await programs.run([_UNINSTALLER], _COMMAND_TIMEOUT, env)
         if await _read_status() is not Status.ABSENT:
             # Keep the record, so that the leftovers are not mistaken for someone else's node.
-            log.warning("could not uninstall", error=result.problem(_UNINSTALLER))
+            log.warning("could not uninstall", error=result.describe_error(_UNINSTALLER))
             return
         self._state.node = None
         self._state.save()
@@ -93,7 +93,7 @@ class NodeManager:
         if node := self._state.node:
             command += ["--ip", node.address, "--zone", node.zone, "--node-name", node.name]
         result = await programs.run(command, _COMMAND_TIMEOUT)
-        log.warning("restarted the node", error=result.problem("thunder up"))
+        log.warning("restarted the node", error=result.describe_error("thunder up"))
 
     async def _enroll_with_retries(self, installer_url: str) -> None:
         interval = self._settings.thunder_interval
@@ -107,7 +107,7 @@ class NodeManager:
         try:
             # Do these first, so that a failure spends no token and leaves a working node alone.
             ip = self._settings.thunder_address or await address.find()
-            script = await downloads.thunder_installer(installer_url)
+            script = await downloads.fetch_installer(installer_url)
             if await self._needs_enrolling():
                 await self.unenroll()
                 await self._install(script, ip)
@@ -145,7 +145,7 @@ class NodeManager:
             file.flush()
             timeout = self._settings.thunder_install_timeout
             result = await programs.run(["sh", file.name], timeout, env)
-        problem = result.problem("the installer", secret=token.enrollment_token)
+        problem = result.describe_error("the installer", secret=token.enrollment_token)
         if not problem and await _read_status() is Status.ABSENT:
             problem = "the installer succeeded, but no enrolled `thunder` is on PATH"
         if problem:

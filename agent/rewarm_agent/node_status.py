@@ -4,7 +4,7 @@ import enum
 import json
 from dataclasses import dataclass, replace
 
-from rewarm._system.commands import NOT_FOUND, Outcome
+from rewarm._system.commands import NOT_FOUND, CommandResult
 
 # Reinstalling spends a token and cuts off the node's clients, so it comes last.
 MAX_FAILED_POLLS, MAX_RESTARTS, MAX_STARTING_POLLS = 3, 2, 30
@@ -26,7 +26,7 @@ class Step(enum.Enum):
     ENROLL = enum.auto()
 
 
-def parse(result: Outcome) -> Status:
+def parse(result: CommandResult) -> Status:
     """Parse the status. The exit code shows only whether Thunder is installed."""
     if result.status == NOT_FOUND:
         return Status.ABSENT

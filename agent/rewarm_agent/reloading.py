@@ -9,7 +9,7 @@ from pathlib import Path
 import structlog
 from cyclopts import CycloptsError
 
-from rewarm._system.files import expanded
+from rewarm._system.files import expand_home
 from rewarm.errors import SetupError
 from rewarm_agent.settings import Settings
 
@@ -59,6 +59,6 @@ class Reloader:
 
 def _read_bytes(path: Path | None) -> bytes | None:
     try:
-        return expanded(path).read_bytes() if path else None
+        return expand_home(path).read_bytes() if path else None
     except OSError:
         return None

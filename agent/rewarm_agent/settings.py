@@ -10,7 +10,7 @@ from cyclopts import Parameter, validators
 
 from rewarm._app.flags import LogLevel, Seconds
 from rewarm._setup_errors import SetupError
-from rewarm._values.addresses import Address, checked_web_url
+from rewarm._values.addresses import Address, validate_web_url
 from rewarm.client.connection import Connection
 
 Period = Annotated[Seconds, Parameter(validator=validators.Number(gte=0.1, lte=86_400))]
@@ -55,7 +55,7 @@ class Settings(Connection):
         for address in Address.parse_list(self.server):
             credentials(address, self.options())
         if self.thunder_installer is not None:
-            checked_web_url("--thunder-installer", self.thunder_installer)
+            validate_web_url("--thunder-installer", self.thunder_installer)
         if self.thunder_address is not None:
             try:
                 ipaddress.IPv4Address(self.thunder_address)

@@ -36,7 +36,7 @@ _pools = defaultdict[str, set[str]](set)
 
 
 @cache
-def calls(rpc: str, code: str) -> Histogram:
+def rpc_duration(rpc: str, code: str) -> Histogram:
     return _RPC_DURATION.labels(rpc, code)
 
 

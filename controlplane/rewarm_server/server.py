@@ -17,7 +17,7 @@ from google.protobuf import descriptor_pool
 from grpc_health.v1 import health, health_pb2
 
 from rewarm._system import files, listeners, pem
-from rewarm._system.tasks import until_set
+from rewarm._system.tasks import run_until
 from rewarm._values.addresses import Address
 from rewarm.errors import SetupError
 from rewarm_server.access.caller import ROOT, Caller
@@ -77,7 +77,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         namespaces = Namespaces(store, policy, only, thunder, key)
         cleanup.push_async_callback(namespaces.stop)
         monitor = store_risks.RiskMonitor(store, is_disposable=settings.redis_disposable)
-        await until_set(stop, _load(store, monitor, namespaces))
+        await run_until(stop, _load(store, monitor, namespaces))
         if stop.is_set():
             return
 
@@ -112,11 +112,11 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         if not settings.no_auth:
             # Withdrawn before the port closes, so the CLI never sends the token to another process.
             addresses = _listening_addresses(address.port)
-            cleanup.enter_context(listeners.announced(_data_dir(settings), addresses))
+            cleanup.enter_context(listeners.announce(_data_dir(settings), addresses))
         probes = Job(partial(dispatcher.shedder.send_probes, probe_channel), PROBE_INTERVAL)
         cleanup.push_async_callback(probes.stop)
         log.info("serving", address=str(address), auth=not settings.no_auth, tls=bool(credentials))
-        await until_set(stop, _report_health(namespaces, servicer))
+        await run_until(stop, _report_health(namespaces, servicer))
     log.info("stopped")
 
 
@@ -147,15 +147,15 @@ def _read_file_tokens(settings: Settings) -> dict[bytes, Caller] | None:
     if settings.no_auth:
         return None
     namespace = settings.namespace or DEFAULT_NAMESPACE
-    static = token_files.static_tokens(settings.static_tokens, namespace)
-    return token_files.root_token(_data_dir(settings)) | static
+    static = token_files.load_static_tokens(settings.static_tokens, namespace)
+    return token_files.load_root_token(_data_dir(settings)) | static
 
 
 def _read_credentials(settings: Settings) -> grpc.ServerCredentials | None:
     if not (settings.tls_key and settings.tls_cert):
         return None
     pair = pem.read_key_pair(settings.tls_key, settings.tls_cert)
-    client_cas = pem.read_authorities(settings.tls_client_ca) if settings.tls_client_ca else None
+    client_cas = pem.read_ca_certs(settings.tls_client_ca) if settings.tls_client_ca else None
     return grpc.ssl_server_credentials([pair], client_cas, require_client_auth=bool(client_cas))
 
 
@@ -173,7 +173,9 @@ async def _load(store: Store, monitor: store_risks.RiskMonitor, namespaces: Name
 
 def _add_services(server: grpc.aio.Server, dispatcher: Dispatcher) -> health.aio.HealthServicer:
     for name, module in SERVICES.items():
-        handlers = dispatcher.handlers(descriptor_pool.Default().FindServiceByName(name), module)
+        handlers = dispatcher.build_handlers(
+            descriptor_pool.Default().FindServiceByName(name), module
+        )
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
         server.add_registered_method_handlers(name, handlers)
     servicer = health.aio.HealthServicer()

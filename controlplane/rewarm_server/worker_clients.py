@@ -17,7 +17,7 @@ from rewarm._host import v1 as calls
 from rewarm._rpc import failures, request_ids, statuses
 from rewarm._values.addresses import Address
 from rewarm._values.text import quote
-from rewarm.client.channel import PINGS
+from rewarm.client.channel import KEEPALIVE_OPTIONS
 from rewarm.client.renewable import RenewableChannel
 from rewarm.errors import FailedPrecondition, RewarmError, SetupError, Unavailable
 from rewarm_server.fleet import keys
@@ -39,7 +39,7 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", False),
     # A launch has no deadline, so only pings can detect that its worker's host has died.
-    *PINGS,
+    *KEEPALIVE_OPTIONS,
     # By default gRPC reads 4 MiB ahead on each stream, however slow our own caller is.
     ("grpc.http2.lookahead_bytes", 64 * 2**10),
     ("grpc.http2.bdp_probe", 0),
@@ -112,7 +112,7 @@ class WorkerClient:
         try:
             yield
         except BaseException as error:
-            code = failures.code_of(error)
+            code = failures.status_name(error)
             raise
         finally:
             rpc = _rpc_name(request)
@@ -128,7 +128,7 @@ class WorkerClient:
     @contextlib.contextmanager
     def _translated_errors(self) -> Iterator[None]:
         try:
-            with statuses.typed_errors("it", self._request_id):
+            with statuses.translate_errors("it", self._request_id):
                 yield
         except RewarmError as error:
             # gRPC's own errors carry no Rewarm reason. A wrong secret is not the caller's fault.

@@ -18,7 +18,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from rewarm._app import settings
 from rewarm._setup_errors import SetupError, UsageError
-from rewarm._values.text import printable, quote, without_credentials
+from rewarm._values.text import printable, quote, redact_secrets
 from rewarm._version import __version__
 
 
@@ -84,7 +84,7 @@ def run(app: App) -> NoReturn:
     """Run a program and exit. A user's mistake is reported in one line, without a traceback."""
 
     def fail(error: object, status: Exit) -> NoReturn:
-        print(f"{app.name[0]}: {printable(without_credentials(str(error)))}", file=sys.stderr)
+        print(f"{app.name[0]}: {printable(redact_secrets(str(error)))}", file=sys.stderr)
         sys.exit(status)
 
     _prepare_process()
@@ -128,7 +128,7 @@ def run(app: App) -> NoReturn:
 
 def hide_password(flag: str, url: str | None) -> None:
     """Re-execute with the URL in the environment, if `ps` would show its password."""
-    if url and without_credentials(url) != url:
+    if url and redact_secrets(url) != url:
         words = [word for word in sys.orig_argv if word not in (flag, url, f"{flag}={url}")]
         if words != sys.orig_argv:
             os.execve(sys.executable, words, os.environ | {settings.variable_name(flag): url})

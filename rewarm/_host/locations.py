@@ -12,7 +12,7 @@ _LOCAL = "local:"
 
 
 class Location(NamedTuple):
-    store: str
+    store_url: str
     """The snapshot store's URL, or empty for a snapshot that only its holders have."""
     namespace: str
     snapshot_id: str
@@ -27,7 +27,7 @@ class Location(NamedTuple):
         return None
 
     @classmethod
-    def of(cls, text: str, namespace: str, snapshot_id: str) -> "Location | None":
+    def parse_for(cls, text: str, namespace: str, snapshot_id: str) -> "Location | None":
         """Parse a location only if it is this snapshot's, since callers can store any location."""
         location = cls.parse(text)
         return location if location and location[1:3] == (namespace, snapshot_id) else None
@@ -38,4 +38,4 @@ class Location(NamedTuple):
         return f"{self.namespace}/{self.snapshot_id}/{self.digest}"
 
     def __str__(self) -> str:
-        return f"{self.store or _LOCAL}/{self.prefix}"
+        return f"{self.store_url or _LOCAL}/{self.prefix}"

@@ -14,7 +14,7 @@ HOST_REFUSALS = frozenset(
     }
 )
 # These failures may be caused by the host or by the request.
-UNCLEAR_FAILURES = frozenset(
+AMBIGUOUS_FAILURES = frozenset(
     {"ENGINE_UNAVAILABLE", "GPU_SETUP_FAILED", "IMAGE_PULL_FAILED", "WORKER_BUG", "START_FAILED"}
 )
 RESTORE_FAILURES = frozenset({"RESTORE_FAILED", "ROOTFS_DIFFERS", "SNAPSHOT_DAMAGED"})

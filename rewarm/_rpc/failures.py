@@ -10,7 +10,7 @@ import structlog
 from google.rpc import error_details_pb2
 
 from rewarm._rpc import request_ids, statuses
-from rewarm._values.text import shorten, without_credentials
+from rewarm._values.text import redact_secrets, shorten
 from rewarm.errors import Internal, InvalidArgument, RewarmError
 
 # Clients drop trailers of more than 8 KiB, and with them the whole error.
@@ -41,14 +41,14 @@ class FailureLog:
             return
         self._logged[key] += 1
         skipped = {"skipped_before": self._skipped.pop(key)} if key in self._skipped else {}
-        message = shorten(without_credentials(error.message[:_MESSAGE_BYTES]), 500)
+        message = shorten(redact_secrets(error.message[:_MESSAGE_BYTES]), 500)
         log.info("refused", **line, error=message, **skipped)
 
 
 _failure_log = FailureLog()
 
 
-def code_of(error: BaseException | None) -> str:
+def status_name(error: BaseException | None) -> str:
     """Return the name of the status code for a call that ended with this error, or none."""
     if error is None:
         return "OK"
@@ -57,7 +57,7 @@ def code_of(error: BaseException | None) -> str:
     return "INTERNAL" if isinstance(error, Exception) else "CANCELLED"
 
 
-def answerable(rpc: str, error: Exception) -> RewarmError:
+def to_public_error(rpc: str, error: Exception) -> RewarmError:
     """Log a call's failure, and return the error that is safe to send to the caller."""
     if not isinstance(error, RewarmError):
         log.error("a call failed unexpectedly", rpc=rpc, exc_info=error)
@@ -91,7 +91,7 @@ async def abort(
     context: "grpc.aio.ServicerContext[Any, Any]", rpc: str, error: Exception
 ) -> NoReturn:
     """End the call with this error. The caller's own frame must hold nothing large."""
-    raised, error = error, answerable(rpc, error)
+    raised, error = error, to_public_error(rpc, error)
     drop_tracebacks(raised)
     status = statuses.encode(error)
     status.details.add().Pack(error_details_pb2.RequestInfo(request_id=request_ids.current()))

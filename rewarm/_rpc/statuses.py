@@ -38,7 +38,7 @@ def decode(status: status_pb2.Status) -> RewarmError:
     return error_class(info.reason, status.message, details)
 
 
-def retold(error: RewarmError, message: str) -> RewarmError:
+def with_message(error: RewarmError, message: str) -> RewarmError:
     """Return an error with the same code, reason and details, and another message."""
     status = encode(error)
     status.message = message
@@ -46,7 +46,7 @@ def retold(error: RewarmError, message: str) -> RewarmError:
 
 
 @contextmanager
-def typed_errors(peer: object, request_id: str) -> Iterator[None]:
+def translate_errors(peer: object, request_id: str) -> Iterator[None]:
     """Raise gRPC's errors as RewarmErrors with `request_id`, even if no response came."""
     try:
         yield

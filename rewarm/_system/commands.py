@@ -21,13 +21,13 @@ _LIBC, _SYS_PIDFD_OPEN = ctypes.CDLL(None, use_errno=True), 434
 _GUARD_SCRIPT = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'
 
 
-class Outcome(NamedTuple):
+class CommandResult(NamedTuple):
     status: int | None
     """The exit status, or None after a timeout."""
     stdout: str
     stderr: str = ""
 
-    def problem(self, name: str, secret: str = "") -> str:
+    def describe_error(self, name: str, secret: str = "") -> str:
         """Describe the failure, with the end of the output. Return "" after a success."""
         if self.status == 0:
             return ""
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
         return f"{name[-150:]} {ending}" + (f": {text[-_SHOWN_CHARACTERS:]}" if text else "")
 
 
-def environment() -> dict[str, str]:
+def child_env() -> dict[str, str]:
     private = ("REWARM_", "THUNDER_API_TOKEN")
     return {key: value for key, value in os.environ.items() if not key.startswith(private)}
 
@@ -50,7 +50,7 @@ async def run(
     cwd: Path | None = None,
     stdin: str = "",
     tethered: bool = False,
-) -> Outcome:
+) -> CommandResult:
     """Run a program for at most `limit` seconds. If `tethered`, it dies with this process."""
     # Files replace pipes, which a daemon that the program leaves running would hold open.
     with (
@@ -68,29 +68,29 @@ async def run(
                 stdout=stdout,
                 stderr=stderr,
                 cwd=cwd,
-                env=environment() | dict(env or {}),
+                env=child_env() | dict(env or {}),
                 umask=0o022,
                 start_new_session=True,
             )
         except OSError as error:
             code = NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
-            return Outcome(code, "", str(error))
+            return CommandResult(code, "", str(error))
         status = None
         try:
             if guard:
                 guard.write(b"%d\n" % process.pid)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(limit):
-                    status = await ended(process)
+                    status = await wait_for_exit(process)
         finally:
             if status is None:
                 # Kill the whole group, or a hanging program's children would survive.
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-        return Outcome(status, _tail(stdout), _tail(stderr))
+        return CommandResult(status, _tail(stdout), _tail(stderr))
 
 
-async def ended(process: "subprocess.Popen[bytes]") -> int:
+async def wait_for_exit(process: "subprocess.Popen[bytes]") -> int:
     """Wait for the exit status. If the wait is cancelled, the process is still reaped."""
     loop, descriptor = asyncio.get_running_loop(), _open_pidfd(process.pid)
     status: asyncio.Future[int] = loop.create_future()
@@ -104,7 +104,7 @@ async def ended(process: "subprocess.Popen[bytes]") -> int:
     return await asyncio.shield(status)
 
 
-async def readable(descriptor: int) -> None:
+async def wait_readable(descriptor: int) -> None:
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(descriptor, ready.set)
     try:
@@ -113,7 +113,7 @@ async def readable(descriptor: int) -> None:
         loop.remove_reader(descriptor)
 
 
-class Watched:
+class ProcessHandle:
     """A pidfd for any process, child or not. Raises ProcessLookupError if there is none."""
 
     def __init__(self, pid: int) -> None:
@@ -127,7 +127,7 @@ class Watched:
         weakref.finalize(self, os.close, self.descriptor)
 
 
-def have_ended(processes: Iterable[Watched]) -> set[Watched]:
+def find_exited(processes: Iterable[ProcessHandle]) -> set[ProcessHandle]:
     """Return the processes that have exited, zombies included, in one system call."""
     poller, by_descriptor = select.poll(), {process.descriptor: process for process in processes}
     for descriptor in by_descriptor:
@@ -137,7 +137,7 @@ def have_ended(processes: Iterable[Watched]) -> set[Watched]:
 
 def is_running(pid: int) -> bool:
     try:
-        return not have_ended([Watched(pid)])
+        return not find_exited([ProcessHandle(pid)])
     except OSError as error:
         return not isinstance(error, ProcessLookupError)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import httpx
 
-from rewarm._values.addresses import Address, checked_web_url
+from rewarm._values.addresses import Address, validate_web_url
 from rewarm._values.units import format_bytes
 from rewarm.errors import SetupError
 
@@ -20,7 +20,7 @@ def http_client(url: str, **options: Any) -> httpx.AsyncClient:
 
 async def download(url: str, what: str, max_bytes: int, seconds: float) -> bytes:
     async def check_url(request: httpx.Request) -> None:
-        checked_web_url(f"the address of {what}, and any redirect,", str(request.url))
+        validate_web_url(f"the address of {what}, and any redirect,", str(request.url))
 
     body = bytearray()
     try:
@@ -42,7 +42,7 @@ async def download(url: str, what: str, max_bytes: int, seconds: float) -> bytes
     return bytes(body)
 
 
-async def thunder_installer(url: str) -> bytes:
+async def fetch_installer(url: str) -> bytes:
     """Download the whole installer first. Piped into a shell, a failure looks like success."""
     script = await download(url, "the installer", max_bytes=2**20, seconds=60)
     if not script.strip() or script.lstrip().startswith(b"<"):

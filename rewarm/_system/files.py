@@ -14,7 +14,7 @@ import platformdirs
 from rewarm._setup_errors import SetupError
 
 MAX_FILE_BYTES = 64 * 2**20
-SECRET, PLAIN = 0o600, 0o644
+SECRET_MODE, PUBLIC_MODE = 0o600, 0o644
 
 
 def state_dir() -> Path:
@@ -22,7 +22,7 @@ def state_dir() -> Path:
     return platformdirs.user_state_path("rewarm")
 
 
-def expanded(path: Path) -> Path:
+def expand_home(path: Path) -> Path:
     """Expand ~ to the home folder. `Path.expanduser` would raise for an unknown user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
@@ -45,7 +45,7 @@ def read_stream(stream: BinaryIO, name: str) -> str:
 
 def read_text(path: Path, what: str) -> str:
     try:
-        with expanded(path).open("rb") as stream:
+        with expand_home(path).open("rb") as stream:
             return read_stream(stream, f"{what} {path}")
     except OSError as error:
         raise SetupError(f"cannot read {what} {path}: {error.strerror}") from None
@@ -70,7 +70,7 @@ def open_atomic(path: Path, mode: int, *, keep_existing: bool = False) -> Iterat
     """Write a file atomically, so that nobody sees it half written or with a wider mode."""
     try:
         # Renaming over a link, a pipe or /dev/null would replace that, and not write to it.
-        if (named := expanded(path)).exists() and not named.is_file():
+        if (named := expand_home(path)).exists() and not named.is_file():
             raise SetupError(f"cannot write {path}: it is not a regular file")
         target = Path(os.path.realpath(named))
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
@@ -97,7 +97,7 @@ def write_text(path: Path, text: str, mode: int, *, keep_existing: bool = False)
 def make_data_dir(path: Path, flag: str = "--data-dir") -> Path:
     """Create the folder if it is missing, and check that it can be written."""
     try:
-        path = expanded(path).resolve()
+        path = expand_home(path).resolve()
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:

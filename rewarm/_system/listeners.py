@@ -17,7 +17,7 @@ _LOOPBACK_OF = {"0.0.0.0": ["127.0.0.1"], "::": ["127.0.0.1", "::1"]}
 
 
 @contextlib.contextmanager
-def announced(data_dir: Path, bound: Iterable[Address]) -> Iterator[None]:
+def announce(data_dir: Path, bound: Iterable[Address]) -> Iterator[None]:
     """Hold the locks for these listening sockets. Errors, such as a full disk, are ignored."""
     with contextlib.ExitStack() as stack:
         for host, port in {(item.host.removeprefix("::ffff:"), item.port) for item in bound}:

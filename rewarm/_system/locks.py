@@ -9,7 +9,7 @@ from rewarm.errors import SetupError
 
 
 @contextlib.contextmanager
-def held(path: Path, refusal: str) -> Iterator[None]:
+def acquire(path: Path, refusal: str) -> Iterator[None]:
     """Hold a lock that ends with the process. Raise `refusal` at once if it has an owner."""
     with path.open("w") as lock:
         try:

@@ -3,11 +3,11 @@
 import ssl
 from pathlib import Path
 
-from rewarm._system.files import expanded, read_text
+from rewarm._system.files import expand_home, read_text
 from rewarm.errors import SetupError
 
 
-def read_authorities(path: Path) -> bytes:
+def read_ca_certs(path: Path) -> bytes:
     text = read_text(path, "the CA file")
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -22,7 +22,7 @@ def read_key_pair(key_path: Path, cert_path: Path) -> tuple[bytes, bytes]:
     cert = read_text(cert_path, "the TLS certificate").encode()
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(expanded(cert_path), expanded(key_path), password=b"")
+        context.load_cert_chain(expand_home(cert_path), expand_home(key_path), password=b"")
     except ssl.SSLError:
         raise SetupError(
             f"{cert_path} and {key_path} are not a PEM certificate and its unencrypted key"

@@ -19,11 +19,11 @@ def run_until_stopped(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
     uvloop.run(with_signals())
 
 
-async def until_set(stop: asyncio.Event, *jobs: Awaitable[object]) -> None:
-    await first_of(stop.wait(), *jobs)
+async def run_until(stop: asyncio.Event, *jobs: Awaitable[object]) -> None:
+    await race(stop.wait(), *jobs)
 
 
-async def first_of(*jobs: Awaitable[object]) -> None:
+async def race(*jobs: Awaitable[object]) -> None:
     """Run the jobs until one ends, then cancel the others. Raise its error if it failed."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:

@@ -55,7 +55,7 @@ class Address:
             ) from None
 
 
-def checked_web_url(setting: str, url: str) -> str:
+def validate_web_url(setting: str, url: str) -> str:
     """Return the URL if it is HTTPS or on loopback, since it carries secrets or scripts."""
     try:
         parts = urlsplit(url)

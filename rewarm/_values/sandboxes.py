@@ -7,7 +7,7 @@ DEFAULT_SHM_BYTES = 64 * 2**20
 DEFAULT_MAX_PROCESSES = 2048
 DEFAULT_GRACE_SECONDS = 10.0
 # An ended sandbox's logs and exit code are kept this long, for at most this many per worker.
-KEPT_SECONDS, KEPT_ENDED = 86_400, 1000
+RETENTION_SECONDS, MAX_RETAINED = 86_400, 1000
 
 
 def has_ended(sandbox: pb.Sandbox) -> bool:

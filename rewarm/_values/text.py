@@ -17,7 +17,7 @@ def quote(text: str) -> str:
     return printable(json.dumps(shorten(text, 100), ensure_ascii=False))
 
 
-def some(items: Sequence[str], limit: int) -> str:
+def format_list(items: Sequence[str], limit: int) -> str:
     """Join the first `limit` items, and say how many are left out."""
     shown = ", ".join(shorten(item, 100) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
@@ -30,7 +30,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def without_credentials(text: str) -> str:
+def redact_secrets(text: str) -> str:
     return _CREDENTIALS.sub(lambda match: "***@" if match[0].endswith("@") else "***", text)
 
 
@@ -39,7 +39,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else plural}"
 
 
-def enum_word(kind: Any, value: int) -> str:
+def format_enum(kind: Any, value: int) -> str:
     """Format an enum value without its prefix: WORKER_STATE_READY becomes "ready"."""
     name: str = kind.Name(value).lower()
     return name.removeprefix(f"{snake_case(kind.DESCRIPTOR.name)}_").replace("_", "-")

@@ -12,7 +12,7 @@ def new_secret() -> str:
     return _PREFIX + secrets.token_hex(32)
 
 
-def could_be_issued(secret: str) -> bool:
+def has_token_prefix(secret: str) -> bool:
     return secret.startswith(_PREFIX)
 
 

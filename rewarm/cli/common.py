@@ -66,7 +66,9 @@ class Common(Connection):
 
         addresses = Address.parse_list(self.server)
         folders = [Path(os.path.realpath(data_dir_link(address))) for address in addresses]
-        folders.append(files.expanded(Path(os.environ.get("REWARM_DATA_DIR") or files.state_dir())))
+        folders.append(
+            files.expand_home(Path(os.environ.get("REWARM_DATA_DIR") or files.state_dir()))
+        )
         for folder in folders:
             # Another program can hold `localhost`'s other IP address. TLS verifies the name itself.
             local = [

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from rewarm._app.flags import Count
-from rewarm._values.text import enum_word, some
+from rewarm._values.text import format_enum, format_list
 from rewarm.cli import inputs, output
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
@@ -80,13 +80,13 @@ def events(
 
 
 def _kind(kind: pb.EventKind.ValueType) -> str:
-    return enum_word(pb.EventKind, kind)
+    return format_enum(pb.EventKind, kind)
 
 
 def _row(event: pb.Event) -> tuple[Cell, ...]:
     detail = f"sandbox {event.sandbox_id}: {event.detail}" if event.sandbox_id else event.detail
     styled = output.Styled(detail, "bad" if event.orphaned_runtime_ids else "")
-    subjects = event.pool, event.worker_id, event.snapshot_id, some(event.attributes, 3)
+    subjects = event.pool, event.worker_id, event.snapshot_id, format_list(event.attributes, 3)
     return output.format_time(event.time), _kind(event.kind), *subjects, styled
 
 

@@ -128,9 +128,9 @@ def poll(fetch: Callable[[], Iterable[Item]]) -> Iterator[Update[Item]]:
 
 
 def _is_transient(error: BaseException) -> bool:
-    from rewarm.client.replicas import is_the_replicas_fault
+    from rewarm.client.replicas import is_retryable
 
-    return isinstance(error, errors.Aborted) or is_the_replicas_fault(error)
+    return isinstance(error, errors.Aborted) or is_retryable(error)
 
 
 class _StreamingTable:

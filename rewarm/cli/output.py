@@ -10,7 +10,7 @@ from datetime import UTC
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from rewarm._values.text import enum_word, printable, some
+from rewarm._values.text import format_enum, format_list, printable
 from rewarm.cli.lazy import json_format, pb
 
 if TYPE_CHECKING:
@@ -175,12 +175,12 @@ def runtime_fields(runtime: pb.SandboxRuntime) -> list[tuple[str, Cell]]:
 
 
 def format_reason(rejection: pb.Rejection) -> str:
-    return enum_word(pb.RejectionReason, rejection.reason)
+    return format_enum(pb.RejectionReason, rejection.reason)
 
 
 def rejections(items: Sequence[pb.Rejection]) -> None:
     rows = (
-        (format_reason(item), item.worker_count, some(item.worker_ids[:3], 3), item.detail)
+        (format_reason(item), item.worker_count, format_list(item.worker_ids[:3], 3), item.detail)
         for item in items
     )
     table(("WHY NOT", "WORKERS", "SUCH AS", "DETAIL"), rows, "No worker was rejected.")

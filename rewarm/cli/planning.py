@@ -6,7 +6,7 @@ import sys
 
 from rewarm._app.program import Exit
 from rewarm._setup_errors import UsageError
-from rewarm._values.text import count, enum_word, some
+from rewarm._values.text import count, format_enum, format_list
 from rewarm.cli import output
 from rewarm.cli.common import Common
 from rewarm.cli.lazy import pb
@@ -86,7 +86,7 @@ def _show_plan(response: pb.PlanChangeResponse) -> None:
             impact.snapshot_count,
             f"{impact.workers_before} -> {impact.workers_after}",
             output.highlight(impact.stranded_count, "bad"),
-            some(impact.last_holder_worker_ids, 5),
+            format_list(impact.last_holder_worker_ids, 5),
         )
         for impact in response.runtimes
     )
@@ -108,7 +108,7 @@ def _show_plan(response: pb.PlanChangeResponse) -> None:
 
 
 def _sandbox_row(impact: pb.SandboxImpact) -> tuple[Cell, ...]:
-    outcome = enum_word(pb.PlanOutcome, impact.outcome).upper()
+    outcome = format_enum(pb.PlanOutcome, impact.outcome).upper()
     return impact.sandbox_id, impact.worker_id, output.Styled(outcome, "bad"), impact.reason
 
 
@@ -133,7 +133,11 @@ def baseline(pool: str = "default", /, *, common: Common = Common()) -> None:
         )
         output.echo(",".join(group.cpu_features))
         rows = (
-            (cpu.name or some(cpu.worker_ids, 3), cpu.worker_count, " ".join(cpu.lost_features))
+            (
+                cpu.name or format_list(cpu.worker_ids, 3),
+                cpu.worker_count,
+                " ".join(cpu.lost_features),
+            )
             for cpu in group.models
         )
         output.table(("CPU", "WORKERS", "GIVES UP"), rows)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from rewarm._app.flags import SandboxClass
 from rewarm._setup_errors import SetupError, UsageError
-from rewarm._values.text import count, some
+from rewarm._values.text import count, format_list
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.inputs import STDIN, InputFile
@@ -139,7 +139,7 @@ def reconcile(
     deleted = count(len(response.deleted_worker_ids), "worker")
     output.warn(f"Would delete {deleted}." if dry_run else f"Deleted {deleted}.")
     if spared := response.spared_worker_ids:
-        workers, ids = count(len(spared), "worker"), some(spared, 20)
+        workers, ids = count(len(spared), "worker"), format_list(spared, 20)
         advice = "Check the list; --force deletes them too."
         output.warn(f"Spared {workers} for a recent heartbeat: {ids}. {advice}")
 

@@ -11,7 +11,7 @@ from cyclopts import Parameter
 
 from rewarm._app.flags import Pairs, Retention, Seconds
 from rewarm._values import units
-from rewarm._values.text import enum_word
+from rewarm._values.text import format_enum
 from rewarm.cli import inputs, output, progress
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients, pb
@@ -225,7 +225,7 @@ def list_sandboxes(
 
 
 def _row(sandbox: pb.Sandbox) -> tuple[str, ...]:
-    start = enum_word(pb.StartKind, sandbox.start)
+    start = format_enum(pb.StartKind, sandbox.start)
     note = "; ".join(filter(None, [sandbox.state_reason, *sandbox.warnings]))
     where = sandbox.worker_id, start, sandbox.source, _ports(sandbox)
     return sandbox.sandbox_id, _state(sandbox), *where, note
@@ -274,14 +274,14 @@ def _print_output(
 
 
 def _state(sandbox: pb.Sandbox) -> str:
-    word = enum_word(pb.SandboxState, sandbox.state)
+    word = format_enum(pb.SandboxState, sandbox.state)
     return f"{word} ({sandbox.exit_code})" if sandbox.HasField("exit_code") else word
 
 
 def _describe_start(sandbox: pb.Sandbox) -> str:
     if sandbox.cold_reason:
         return f"cold, because {sandbox.cold_reason}"
-    return enum_word(pb.StartKind, sandbox.start)
+    return format_enum(pb.StartKind, sandbox.start)
 
 
 def _ports(sandbox: pb.Sandbox) -> str:

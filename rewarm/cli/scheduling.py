@@ -8,7 +8,7 @@ from cyclopts import Parameter, validators
 
 from rewarm._app.flags import Count, SandboxClass, Seconds
 from rewarm._setup_errors import UsageError
-from rewarm._values.text import some
+from rewarm._values.text import format_list
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
 from rewarm.cli.inputs import FilterFlags, RuntimeFlags
@@ -70,7 +70,7 @@ def candidates(
     if failed := [key for key, result in results.items() if result.HasField("error")]:
         reason = results[failed[0]].error.reason
         kind = errors.NotFound if reason == "SNAPSHOT_NOT_FOUND" else errors.ResourceExhausted
-        raise kind(reason, f"no result for {some(failed, 10)}")
+        raise kind(reason, f"no result for {format_list(failed, 10)}")
 
 
 def _print_candidates(response: pb.FindRestoreCandidatesResponse | pb.QueryResult) -> None:

@@ -52,9 +52,9 @@ def fleet(
         output.echo(f"{count(workers, 'simulated worker')} registered. Ctrl-C removes them.")
 
     async def run(stop: asyncio.Event) -> None:
-        requests = (simulated.worker(number, prefix) for number in range(workers))
+        requests = (simulated.build_worker(number, prefix) for number in range(workers))
         async with clients.AsyncClient(common.server, **common.options()) as client:
-            await tasks.until_set(stop, simulated.keep_alive(client, requests, announce))
+            await tasks.run_until(stop, simulated.keep_alive(client, requests, announce))
 
     tasks.run_until_stopped(run)
 

@@ -7,7 +7,7 @@ from itertools import islice
 from rewarm._app.flags import Bytes, Count, Pairs, Retention
 from rewarm._setup_errors import SetupError
 from rewarm._values import units
-from rewarm._values.text import count, some
+from rewarm._values.text import count, format_list
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.inputs import RuntimeFlags
@@ -176,5 +176,5 @@ def _row(snapshot: pb.Snapshot) -> tuple[str, ...]:
 
 
 def _holders(snapshot: pb.Snapshot, limit: int) -> str:
-    names = some(snapshot.holder_worker_ids, limit)
+    names = format_list(snapshot.holder_worker_ids, limit)
     return f"{names or 'none'} (local only)" if snapshot.local_only else names

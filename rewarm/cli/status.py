@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from rewarm._values.text import count, enum_word
+from rewarm._values.text import count, format_enum
 from rewarm._values.units import format_bytes, format_cpus
 from rewarm.cli import output
 from rewarm.cli.common import Common
@@ -30,7 +30,7 @@ def status(*, common: Common = Common()) -> None:
     groups = client.list_events(since_time=since, group_by_pool=True).groups
     recent = Counter[str]()
     for group in groups:
-        recent[enum_word(pb.EventKind, group.kind)] += group.event_count
+        recent[format_enum(pb.EventKind, group.kind)] += group.event_count
     if common.json:
         snapshots = output.to_dict(coverage)
         del snapshots["runtimes"]

@@ -30,12 +30,12 @@ def export(file: Path, /, *, force: bool = False, common: Common = Common()) -> 
     Args:
         force: Overwrite the file if it exists.
     """
-    if not force and os.path.isfile(files.expanded(file)):  # noqa: PTH113
+    if not force and os.path.isfile(files.expand_home(file)):  # noqa: PTH113
         raise SetupError(f"{file} exists; name another file, or pass --force to overwrite it")
     total = 0
     with (
         common.connect() as client,
-        files.open_atomic(file, files.SECRET) as raw,
+        files.open_atomic(file, files.SECRET_MODE) as raw,
         gzip.open(raw, "wt", compresslevel=1) as stream,
     ):
         for response in client.export_store():
@@ -72,7 +72,7 @@ def import_store(file: Path, /, *, force: bool = False, common: Common = Common(
 def _read(file: Path) -> Iterator[pb.StoredRecords]:
     total, last = 0, None
     try:
-        with gzip.open(files.expanded(file), "rt") as stream:
+        with gzip.open(files.expand_home(file), "rt") as stream:
             for last in map(json.loads, stream):
                 if isinstance(last, dict):
                     yield (records := _parse(last, file))

@@ -50,7 +50,7 @@ def run(settings: Settings) -> None:
     async def main(stop: asyncio.Event) -> None:
         # The children have their own sessions, so they would outlive a closed terminal.
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stop.set)
-        await tasks.until_set(stop, _serve(setup))
+        await tasks.run_until(stop, _serve(setup))
 
     tasks.run_until_stopped(main)
 
@@ -90,7 +90,7 @@ async def _serve(setup: _Setup) -> None:
         if await server.wait_for_event("serving"):
             async with run_daemon("worker", worker_settings, setup.data_dir, *allowed) as worker:
                 with _link_data_dir(setup):
-                    await tasks.first_of(server.process.wait(), _supervise(setup, worker))
+                    await tasks.race(server.process.wait(), _supervise(setup, worker))
         raise SetupError(f"the server has stopped: {await server.wait_for_exit()}")
 
 
@@ -109,7 +109,7 @@ async def _supervise(setup: _Setup, worker: Child) -> None:
 
     guide = partial(_print_guide, setup, has_worker)
     if setup.settings.demo:
-        await tasks.first_of(watch_worker(), _run_demo(setup, guide))
+        await tasks.race(watch_worker(), _run_demo(setup, guide))
     else:
         guide()
         await watch_worker()
@@ -126,7 +126,7 @@ async def _run_demo(setup: _Setup, on_ready: Callable[[], None]) -> None:
             on_ready()
 
         try:
-            workers = map(simulated.worker, range(_DEMO_WORKERS))
+            workers = map(simulated.build_worker, range(_DEMO_WORKERS))
             await simulated.keep_alive(client, workers, add_snapshots)
         finally:
             with contextlib.suppress(RewarmError):
@@ -139,7 +139,7 @@ def _grant_worker(data_dir: Path) -> tuple[str, Path]:
     secret, path = tokens.new_secret(), data_dir / "up-tokens.toml"
     grant = f'role = "worker"\npool = "default"\nsubject_id = "{host_id()}"'
     digest = tokens.digest(secret).hex()
-    files.write_text(path, f'[[tokens]]\n{grant}\nsecret_sha256 = "{digest}"\n', files.PLAIN)
+    files.write_text(path, f'[[tokens]]\n{grant}\nsecret_sha256 = "{digest}"\n', files.PUBLIC_MODE)
     return secret, path
 
 

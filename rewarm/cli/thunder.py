@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rewarm._values.text import count, enum_word, some
+from rewarm._values.text import count, format_enum, format_list
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import errors, pb
@@ -51,12 +51,12 @@ def _zone_row(zone: pb.Zone) -> tuple[output.Cell, ...]:
         f"{zone.gpus_in_use.get(model, 0)}/{zone.gpus.get(model, 0)} {model}"
         for model in sorted({*zone.gpus, *zone.gpus_in_use})
     )
-    unaccounted = some(zone.unaccounted_ids, 5)
+    unaccounted = format_list(zone.unaccounted_ids, 5)
     return zone.name, zone.zone_id, zone.host_count, zone.client_count, gpus, unaccounted
 
 
 def _row(enrollment: pb.Enrollment) -> tuple[str, ...]:
-    state = enum_word(pb.EnrollmentState, enrollment.state)
+    state = format_enum(pb.EnrollmentState, enrollment.state)
     gpus = f"{enrollment.gpu_count} {enrollment.gpu_type}" if enrollment.gpu_count else ""
     token_id = enrollment.enrollment_token_id
     return _owner(enrollment), state, enrollment.zone_id, gpus, token_id, enrollment.last_error

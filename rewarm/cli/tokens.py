@@ -7,7 +7,7 @@ from typing import Literal
 
 from rewarm._app.flags import Seconds
 from rewarm._setup_errors import SetupError
-from rewarm._values.text import enum_word
+from rewarm._values.text import format_enum
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import files, pb
@@ -51,7 +51,7 @@ def issue(
     )
     if out:
         try:
-            files.write_text(out, response.secret + "\n", files.SECRET)
+            files.write_text(out, response.secret + "\n", files.SECRET_MODE)
         except SetupError:
             client.revoke_token(token_id=response.token.token_id)
             raise
@@ -87,5 +87,5 @@ def revoke(token_id: str, /, *, common: Common = Common()) -> None:
 
 
 def _row(token: pb.Token) -> tuple[str, ...]:
-    role, expiry = enum_word(pb.Role, token.role), output.format_time(token.expire_time)
+    role, expiry = format_enum(pb.Role, token.role), output.format_time(token.expire_time)
     return token.token_id, role, token.pool, token.subject_id, expiry, token.description

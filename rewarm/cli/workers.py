@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from rewarm._setup_errors import UsageError
-from rewarm._values.text import count, enum_word
+from rewarm._values.text import count, format_enum
 from rewarm._values.units import format_bytes, format_cpus
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
@@ -195,7 +195,7 @@ def _reason(worker: pb.Worker) -> str:
 
 
 def _state(worker: pb.Worker) -> Cell:
-    word = enum_word(pb.WorkerState, worker.state)
+    word = format_enum(pb.WorkerState, worker.state)
     return output.Styled(word, _STATE_STYLES.get(word, "warning"))
 
 

@@ -10,7 +10,7 @@ from typing import TypedDict
 import grpc
 
 from rewarm._rpc import request_ids
-from rewarm._system.pem import read_authorities, read_key_pair
+from rewarm._system.pem import read_ca_certs, read_key_pair
 from rewarm._values.addresses import Address
 from rewarm._values.text import quote
 from rewarm.errors import SetupError
@@ -18,7 +18,7 @@ from rewarm.errors import SetupError
 NAMESPACE_HEADER = "rewarm-namespace"
 _HEADER_VALUE = re.compile(r"[!-~]+")
 # A call with no deadline ends 20 s after its peer hangs. keepalive_timeout_ms alone takes 70 s.
-PINGS = (
+KEEPALIVE_OPTIONS = (
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
@@ -35,7 +35,7 @@ class Tls:
     client_key: Path | None = None
 
     def credentials(self) -> grpc.ChannelCredentials:
-        roots = read_authorities(self.ca_cert) if self.ca_cert else None
+        roots = read_ca_certs(self.ca_cert) if self.ca_cert else None
         if self.client_cert and self.client_key:
             key, cert = read_key_pair(self.client_key, self.client_cert)
             return grpc.ssl_channel_credentials(roots, key, cert)
@@ -86,7 +86,7 @@ def channel_settings(address: Address, options: Options) -> list[tuple[str, int 
         # By default gRPC waits up to two minutes to reconnect, which is longer than a lease.
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 400),
-        *PINGS,
+        *KEEPALIVE_OPTIONS,
         ("grpc.enable_http_proxy", not address.is_loopback),
         ("grpc.use_local_subchannel_pool", True),
     ]

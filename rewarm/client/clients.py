@@ -23,7 +23,7 @@ from rewarm.client import channel
 from rewarm.client.api import Api
 from rewarm.client.channel import Options
 from rewarm.client.methods import Method, Paginated
-from rewarm.client.replicas import Replica, Replicas, is_the_replicas_fault
+from rewarm.client.replicas import Replica, Replicas, is_retryable
 
 DEFAULT_TIMEOUT = 10.0
 # Every other RPC is idempotent. Retrying this one could issue a token that nobody knows of.
@@ -93,7 +93,7 @@ class _Base(Api):
             # A slow call gets a second attempt even if its replica fails late.
             out_of_time &= tenacity.stop_after_attempt(2)
         return lambda: min(per_attempt, deadline - time.monotonic()), {
-            "retry": tenacity.retry_if_exception(lambda e: may_retry and is_the_replicas_fault(e)),
+            "retry": tenacity.retry_if_exception(lambda e: may_retry and is_retryable(e)),
             "wait": lambda state: 0 if state.attempt_number < replicas else backoff(state),
             "stop": out_of_time | tenacity.stop_after_attempt(attempts),
             "reraise": True,

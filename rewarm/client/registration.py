@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from rewarm import v1 as pb
 from rewarm._app import logs
-from rewarm._values.sandboxes import KEPT_ENDED, KEPT_SECONDS
+from rewarm._values.sandboxes import MAX_RETAINED, RETENTION_SECONDS
 from rewarm._values.text import shorten
 from rewarm._values.times import seconds
 from rewarm.client.clients import AsyncClient
@@ -117,12 +117,12 @@ class Registration:
         if seconds(existing.create_time) <= seconds(sandbox.create_time):
             self._ended.pop(sandbox.sandbox_id, None)
             self._ended[sandbox.sandbox_id] = sequence, sandbox
-        if len(self._ended) > KEPT_ENDED:
+        if len(self._ended) > MAX_RETAINED:
             del self._ended[next(iter(self._ended))]
 
     def _ended_since(self, sequence: int) -> list[pb.Sandbox]:
         later = takewhile(lambda entry: entry[0] > sequence, reversed(self._ended.values()))
-        oldest = time.time() - KEPT_SECONDS
+        oldest = time.time() - RETENTION_SECONDS
         return [sandbox for _, sandbox in later if seconds(sandbox.end_time) > oldest]
 
     async def _send(self) -> float:

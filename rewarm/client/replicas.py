@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rewarm._rpc.statuses import typed_errors
+from rewarm._rpc.statuses import translate_errors
 from rewarm._values.addresses import Address
 from rewarm.client import channel
 from rewarm.client.channel import Options
@@ -32,7 +32,7 @@ class Replica:
     @contextlib.contextmanager
     def connect(self, request_id: str, *, is_stream: bool = False) -> Iterator[Any]:
         try:
-            with typed_errors(self.address, request_id), self.channel.using() as opened:
+            with translate_errors(self.address, request_id), self.channel.using() as opened:
                 yield opened
         except DeadlineExceeded:
             # A stream's timeout says nothing about the replica's health.
@@ -41,7 +41,7 @@ class Replica:
                 self.reconnect()
             raise
         except RewarmError as error:
-            if is_the_replicas_fault(error):
+            if is_retryable(error):
                 self.failed_at = time.monotonic()
             raise
 
@@ -83,7 +83,7 @@ class Replicas:
         return min(self.all, key=lambda replica: replica.failed_at)
 
 
-def is_the_replicas_fault(error: BaseException) -> bool:
+def is_retryable(error: BaseException) -> bool:
     """Return whether another replica, or the same one later, may succeed."""
     if isinstance(error, Unavailable | DeadlineExceeded):
         return True

@@ -42,7 +42,7 @@ def _runtime(sandbox_class: str, cpu: str, build: str) -> pb.SandboxRuntime:
     return compat.build(sandbox_class, "v2", attributes, name=f"simulated {build} on {cpu}")
 
 
-def worker(number: int, prefix: str = "sim") -> pb.RegisterWorkerRequest:
+def build_worker(number: int, prefix: str = "sim") -> pb.RegisterWorkerRequest:
     """Build a worker, always the same for one number. The gvisor ones are mid-rollout."""
     cpu = list(_CPUS)[number % len(_CPUS)]
     kind = ("old", "upgraded", "upgraded", "microvm")[number % 4]

@@ -3,14 +3,14 @@ import sys
 
 import pytest
 
-from tests.conftest import unmet
+from tests.conftest import skip_or_fail
 from tests.support.processes import BIN, Process
 from tests.support.thunder import ThunderThread
 
 
 @pytest.fixture
-def thunder(running):
-    return running(ThunderThread())
+def thunder(start_process):
+    return start_process(ThunderThread())
 
 
 @pytest.fixture
@@ -26,9 +26,9 @@ def script(tmp_path):
 
 
 @pytest.fixture
-def start_agent(running, tmp_path):
+def start_agent(start_process, tmp_path):
     if sys.platform != "linux":
-        unmet("the agent needs Linux")
+        skip_or_fail("the agent needs Linux")
 
     def start(server, *flags, env=None):
         command = [BIN / "rewarm-agent", "--server", server.address, "--machine-id", "m1", *flags]
@@ -36,6 +36,6 @@ def start_agent(running, tmp_path):
             "THUNDER_SIM_ROOT": str(tmp_path / "node"),
             "PATH": f"{tmp_path}/node/bin:{os.environ['PATH']}",
         }
-        return running(Process(command, tmp_path, "agent", node | (env or {})))
+        return start_process(Process(command, tmp_path, "agent", node | (env or {})))
 
     return start

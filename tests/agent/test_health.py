@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rewarm import v1 as pb
-from tests.support.builders import candidates, states, worker
+from tests.support.builders import candidate_ids, worker, worker_states
 from tests.support.processes import eventually, has_ended
 
 
@@ -49,7 +49,7 @@ def test_init_scripts_run_in_order_once_per_boot_before_the_machine_is_ready(
     eventually(lambda: reason(client).endswith("exited with 3: no disk"))
     (tmp_path / "fixed").touch()
     agent.send(signal.SIGHUP)
-    eventually(lambda: candidates(client) == ["w1"])
+    eventually(lambda: candidate_ids(client) == ["w1"])
     agent.kill()
     agent.start().wait_for_log('"ready"', times=2)
     assert ran.read_text().split() == ["first", "second", "second", "third"]
@@ -70,11 +70,13 @@ def test_a_failing_check_makes_the_workers_unhealthy_and_recovery_keeps_drains(
     (tmp_path / "broken").touch()
     check = script("check", "[ ! -e broken ] || { echo GPU 3 fell off >&2; exit 1; }")
     start_agent("--health-check", check, "--health-interval", 0.1)
-    eventually(lambda: candidates(client) == ["elsewhere"])
+    eventually(lambda: candidate_ids(client) == ["elsewhere"])
     assert reason(client) == "machine m1: the health check exited with 1: GPU 3 fell off"
     (tmp_path / "broken").unlink()
     eventually(
-        lambda: states(client) == {"drained": "DRAINING", "elsewhere": "READY", "w1": "READY"}
+        lambda: (
+            worker_states(client) == {"drained": "DRAINING", "elsewhere": "READY", "w1": "READY"}
+        )
     )
 
 
@@ -107,7 +109,7 @@ def test_an_agents_token_reaches_only_the_workers_of_its_pool(server, namespace,
         admin.register_worker(worker(pool, pool=pool, machine_id="m1"))
     agent = server.client(token=admin.issue_token(role=pb.ROLE_AGENT, pool="ours").secret)
     agent.report_machine(machine_id="m1", pool="ours", unhealthy_reason="hot")
-    assert states(admin) == {"ours": "UNHEALTHY", "theirs": "READY"}
+    assert worker_states(admin) == {"ours": "UNHEALTHY", "theirs": "READY"}
     assert run("rewarm", "machine", "list", env=env).stdout.split()[-5:] == [
         "m1",
         "unhealthy",
@@ -116,7 +118,7 @@ def test_an_agents_token_reaches_only_the_workers_of_its_pool(server, namespace,
         "hot",
     ]
     run("rewarm", "machine", "delete", "m1", env=env)
-    assert candidates(admin) == ["ours", "theirs"]
+    assert candidate_ids(admin) == ["ours", "theirs"]
 
 
 def test_only_sighup_or_a_real_change_reloads(client, start_agent, script, tmp_path):

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from rewarm import v1 as pb
-from tests.conftest import program
+from tests.conftest import require_program
 from tests.support.processes import eventually, free_port, has_ended
 
 ENROLLED = '"enrolled at'
@@ -17,7 +17,7 @@ def server(start_server, thunder, redis):
 
 @pytest.fixture
 def start_node(server, thunder, start_agent):
-    program("curl")
+    require_program("curl")
 
     def start(*flags, where=("--thunder-address", "192.0.2.7")):
         installer = "--thunder-installer", f"{thunder.url}/install.sh"
@@ -101,7 +101,7 @@ def test_a_failed_download_is_a_failure_and_spends_no_token(server, thunder, sta
 
 
 def test_loopback_never_goes_through_a_proxy(start_server, start_agent, thunder):
-    program("curl")
+    require_program("curl")
     dead_proxy = f"http://127.0.0.1:{free_port()}"
     env = {"http_proxy": dead_proxy, "all_proxy": dead_proxy, "no_proxy": "", "NO_PROXY": ""}
     server = start_server(env=thunder.settings | env)

@@ -1,6 +1,6 @@
 import pytest
 
-from rewarm._system.commands import Outcome
+from rewarm._system.commands import CommandResult
 from rewarm_agent import node_status
 from rewarm_agent.node_status import RestartBackoff, Status, Step
 
@@ -29,11 +29,14 @@ def test_an_unhealthy_node_is_restarted_and_then_reinstalled_with_backoff(status
 @pytest.mark.parametrize(
     ("result", "status"),
     [
-        (Outcome(127, ""), Status.ABSENT),
-        (Outcome(1, '{"config": {"authTokenConfigured": false}}'), Status.ABSENT),
-        (Outcome(1, '{"service": {"active": "activating"}}'), Status.STARTING),
-        *((Outcome(0, text), Status.UNREADABLE) for text in ("panic", "[]", "{}", '{"config": 1}')),
-        (Outcome(None, ""), Status.UNREADABLE),
+        (CommandResult(127, ""), Status.ABSENT),
+        (CommandResult(1, '{"config": {"authTokenConfigured": false}}'), Status.ABSENT),
+        (CommandResult(1, '{"service": {"active": "activating"}}'), Status.STARTING),
+        *(
+            (CommandResult(0, text), Status.UNREADABLE)
+            for text in ("panic", "[]", "{}", '{"config": 1}')
+        ),
+        (CommandResult(None, ""), Status.UNREADABLE),
     ],
 )
 def test_the_output_of_thunder_status_is_classified(result, status):

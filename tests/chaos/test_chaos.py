@@ -7,7 +7,7 @@ import pytest
 
 from tests.chaos import checker, deployments, minimums, run, tampering
 from tests.chaos.history import History
-from tests.conftest import program, unmet
+from tests.conftest import require_program, skip_or_fail
 
 
 def kinds(violations):
@@ -17,7 +17,7 @@ def kinds(violations):
 # This is one test, because each test process would otherwise need its own run to tamper with.
 @pytest.mark.timeout(400)
 async def test_three_replicas_pass_and_tampered_histories_fail(tmp_path, subtests):
-    program("redis-server")
+    require_program("redis-server")
     history = await run.on_redis(tmp_path, seed=1, seconds=0)
     assert checker.check(history) == []
     assert minimums.shortfalls(minimums.tally(history)) == []
@@ -35,7 +35,7 @@ async def test_three_replicas_pass_and_tampered_histories_fail(tmp_path, subtest
 
 async def test_the_embedded_store_survives_a_full_disk(tmp_path):
     if os.geteuid():
-        unmet("a tmpfs needs root")
+        skip_or_fail("a tmpfs needs root")
     history = await run.on_a_small_disk(tmp_path, seed=1, seconds=0)
     assert checker.check(history) == []
     assert minimums.shortfalls(minimums.tally(history)) == []

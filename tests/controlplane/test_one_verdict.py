@@ -20,8 +20,15 @@ from rewarm_server.store.sqlite import SqliteStore
 from rewarm_server.time_slicing import TimeSlicer
 from rewarm_server.web import grid
 from rewarm_server.workers import drains
-from tests.support.builders import hosting, location, reasons, runtime, sandbox, worker
-from tests.support.core import POLICY, Core
+from tests.support.builders import (
+    count_rejections,
+    host_access_fields,
+    runtime,
+    sandbox,
+    snapshot_location,
+    worker,
+)
+from tests.support.core import POLICY, InMemoryCore
 
 # A runtime is a build and a string of one-letter CPU features.
 RUNTIMES = [(build, features) for build in ("old", "new") for features in ("a", "ab")]
@@ -80,7 +87,7 @@ class Worker:
             unhealthy_reason="hot" if self.condition == "unhealthy" else "",
             cold_only_reason="rootless" if self.condition == "cold-only" else "",
             sandboxes=[sandbox(key, id_of(each)) for key, each in self.sandboxes.items()],
-            **(hosting(*self.store) if self.store else {}),
+            **(host_access_fields(*self.store) if self.store else {}),
         )
 
 
@@ -106,7 +113,7 @@ class Snapshot:
             snapshot_id=self.id,
             holder_worker_ids=self.holders,
             local_only=self.local_only,
-            location=location(self.store[0], self.id) if self.store else "s3://b/opaque",
+            location=snapshot_location(self.store[0], self.id) if self.store else "s3://b/opaque",
             store_id=self.store[1] if self.store else "",
             format=self.format,
         )
@@ -134,7 +141,7 @@ class World:
 
     def __init__(self, workers, snapshots, blocked):
         self.workers, self.snapshots, self.blocked = workers, snapshots, blocked
-        core = Core()
+        core = InMemoryCore()
         for member in workers:
             core.register(member.request())
         core.now += POLICY.lease + 1
@@ -143,7 +150,7 @@ class World:
                 core.heartbeat(member.id, unhealthy_reason=member.request().unhealthy_reason)
             if member.condition == "drained":
                 core.decide(drains.drain, pb.DrainWorkerRequest(worker_id=member.id), core.now)
-        core.pass_time(0)
+        core.advance_clock(0)
         attribute = {"key": "gvisor_asset_hash", "value": blocked}
         core.decide(blocks.block, pb.BlockRuntimeRequest(attribute=attribute), core.now)
         self.fleet = core.fleet
@@ -154,7 +161,7 @@ class World:
 
     def find(self, requirements, **fields):
         response, request = pb.FindRestoreCandidatesResponse(), pb.FindRestoreCandidatesRequest
-        queries.answer(
+        queries.fill_response(
             self.fleet, request(limit=100, explain=True, **fields), requirements, 0, response
         )
         return response
@@ -191,9 +198,9 @@ def check_placements(world, snapshot, requirements):
 
     expected = world.expected(snapshot)
     assert world.candidates(requirements) == expected
-    assert sum(reasons(world.find(requirements).rejections).values()) == len(world.workers) - len(
-        expected
-    )
+    assert sum(count_rejections(world.find(requirements).rejections).values()) == len(
+        world.workers
+    ) - len(expected)
     # `rewarm explain` asks about one worker at a time.
     assert {
         worker_id for worker_id in WORKER_IDS if world.candidates(requirements, worker_id=worker_id)
@@ -211,18 +218,18 @@ async def check_overviews(world, counts):
     ]
     expected = [world.expected(snapshot) for snapshot in snapshots]
     for_any, for_all = set.union(*expected), set.intersection(*expected)
-    row = coverage.of_runtime(world.fleet, counts)
+    row = coverage.for_runtime(world.fleet, counts)
     assert row.snapshot_count == len(snapshots)
     assert row.worker_count == len(for_any)
     assert row.stranded_count == sum(len(each) == 0 for each in expected)
     assert row.single_worker_count == sum(len(each) == 1 for each in expected)
-    column = await grid.column(world.fleet, counts, TimeSlicer())
-    for group in await grid.groups(world.fleet, "", None, TimeSlicer()):
-        members = {member.id for member in world.fleet.workers.among(group.slots)}
-        cell = grid.cell(world.fleet, group, column)
+    column = await grid.build_column(world.fleet, counts, TimeSlicer())
+    for group in await grid.group_workers(world.fleet, "", None, TimeSlicer()):
+        members = {member.id for member in world.fleet.workers.in_slots(group.slots)}
+        cell = grid.build_cell(world.fleet, group, column)
         assert cell.fitting == len(members & for_any)
         assert cell.partial == len(members & for_any - for_all)
-        assert sum(reasons(cell.against).values()) == len(members - for_any)
+        assert sum(count_rejections(cell.rejections).values()) == len(members - for_any)
 
 
 def check_plan(world, requirements_by_id, snapshot_counts, rng):
@@ -255,12 +262,12 @@ def check_plan(world, requirements_by_id, snapshot_counts, rng):
         if live(world, snapshot) - live(after, snapshot)
         and not after.candidates(requirements_by_id[snapshot.id])
     )
-    plan = coverage.plan(coverage.impacts(world.fleet, snapshot_counts, change))
+    plan = coverage.summarise_impacts(coverage.iter_impacts(world.fleet, snapshot_counts, change))
     assert Counter({row.runtime_id: row.stranded_count for row in plan.runtimes}) == stranded
     assert plan.stranded_count == stranded.total()
     before, then = (
         {
-            counts.runtime.id: coverage.of_runtime(each.fleet, counts).worker_count
+            counts.runtime.id: coverage.for_runtime(each.fleet, counts).worker_count
             for counts in snapshot_counts
         }
         for each in (world, after)
@@ -276,8 +283,8 @@ def check_plan(world, requirements_by_id, snapshot_counts, rng):
         if member.id not in left
         or not any(restores(offered, needed) for offered in left[member.id].runtimes)
     }
-    hits = sandboxes.hits(world.fleet, change)
-    listed = {entry.sandbox_id for entry in sandboxes.plan(hits).sandboxes}
+    hits = sandboxes.iter_affected(world.fleet, change)
+    listed = {entry.sandbox_id for entry in sandboxes.summarise_affected(hits).sandboxes}
     # The server knows only the id of a runtime that no worker has, so it may list too much.
     known = {runtime for member in world.workers for runtime in member.runtimes}
     unknown = {
@@ -303,9 +310,9 @@ async def test_every_answer_matches_the_oracle(seed, catalog):
     for snapshot in snapshots:
         stamp = NamedRuntime.from_proto(as_proto(snapshot.runtime))
         record = stamping.new_record(snapshot.request(), stamp, 0)
-        await catalog.commit(snapshot.id, entries.creation("default", record, stamp.runtime, 0))
+        await catalog.commit(snapshot.id, entries.build_create("default", record, stamp.runtime, 0))
     requirements_by_id, snapshot_counts = (
-        await catalog.requirements([snapshot.id for snapshot in snapshots]),
+        await catalog.get_requirements([snapshot.id for snapshot in snapshots]),
         await catalog.snapshot_counts(),
     )
 

@@ -17,10 +17,10 @@ from rewarm import v1 as pb
 from rewarm.errors import ResourceExhausted
 from rewarm_server.rpc import shedding
 from rewarm_server.workers.liveness import LEASE_SCALING_THRESHOLD, LeasePolicy
-from tests.support.builders import refused, runtime, states, worker
-from tests.support.load import writing
+from tests.support.builders import refused, runtime, worker, worker_states
+from tests.support.load import background_writes
 from tests.support.processes import BIN, PLAIN_HTTP, Process, environment, eventually, free_port
-from tests.support.sandboxes import Namespaces
+from tests.support.sandboxes import LinuxNamespaces
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_calls_are_balanced_and_a_rolling_restart_fails_none(replicas):
     with (
         rewarm.Client(addresses, timeout=15) as client,
         rewarm.BackgroundRegistration(addresses, worker(), sticky=True),
-        writing(client) as load,
+        background_writes(client) as load,
     ):
         load.wait_for(30)
         assert all('code="OK",rpc="Reserve"' in each.metrics() for each in servers)
@@ -155,7 +155,7 @@ def test_a_store_outage_fails_readiness_probes_but_not_liveness_probes(start_ser
 
     healthy = {"grpc liveness": True, "grpc readiness": True, "healthz": True, "readyz": True}
     assert probe_results() == healthy
-    assert states(client) == {"w1": "READY"}
+    assert worker_states(client) == {"w1": "READY"}
     assert (
         'rewarm_workers{namespace="default",state="ready"} 1.0'
         in httpx.get(f"http://{http}/metrics", **PLAIN_HTTP).text
@@ -165,12 +165,12 @@ def test_a_store_outage_fails_readiness_probes_but_not_liveness_probes(start_ser
 
 
 @pytest.fixture
-def replicas_behind_one_name(root, running, tmp_path):
+def replicas_behind_one_name(root, start_process, tmp_path):
     """Return two servers behind the name "replicas", and a function to run a script beside them.
 
     Each server has its own store, so that a test can tell which one answered.
     """
-    private = running(Namespaces(tmp_path))
+    private = start_process(LinuxNamespaces(tmp_path))
     (tmp_path / "hosts").write_text("127.0.0.2 replicas\n127.0.0.3 replicas\n")
     assert private.run(f"mount --bind {tmp_path}/hosts /etc/hosts").returncode == 0
     servers = []
@@ -182,7 +182,7 @@ def replicas_behind_one_name(root, running, tmp_path):
             "--lease-ttl=9",
             f"--listen=127.0.0.{number}:7411",
         ]
-        servers.append(running(Process(command, tmp_path / str(number), "server")))
+        servers.append(start_process(Process(command, tmp_path / str(number), "server")))
         servers[-1].wait_for_log('"serving"')
 
     def run(script):

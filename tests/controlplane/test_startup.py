@@ -2,7 +2,7 @@ import pytest
 
 from rewarm.errors import SetupError
 from rewarm_server.settings import Settings
-from tests.support.builders import states, worker
+from tests.support.builders import worker, worker_states
 from tests.support.processes import free_port
 
 
@@ -63,7 +63,7 @@ def test_a_port_or_store_in_use_is_refused_without_disturbing_its_owner(start_se
     same_store = run("rewarm-server", "--listen", "127.0.0.1:0", "--data-dir", server.data_dir)
     assert "already in use" in same_port.stderr
     assert "another server is using" in same_store.stderr
-    assert states(server.client()) == {"w1": "READY"}
+    assert worker_states(server.client()) == {"w1": "READY"}
     assert server.stop() == 0
 
 

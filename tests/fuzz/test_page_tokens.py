@@ -37,13 +37,13 @@ def test_pages_of_any_sizes_give_each_entry_once(names, data):
 
 @given(keys, lists, lists)
 def test_a_token_works_only_for_the_list_that_issued_it(key, issuer, user):
-    after = outcome(InvalidArgument, start_key, user, pager(issuer).token(key))
+    after = outcome(InvalidArgument, start_key, user, pager(issuer).encode_token(key))
     assert after == (key if user == issuer else None)
 
 
 @given(keys, st.data())
 def test_a_mistyped_token_is_refused(key, data):
-    token = pager(WORKERS).token(key)
+    token = pager(WORKERS).encode_token(key)
     given_token = data.draw(mistyped(st.just(token)) | st.text(min_size=1))
     assert outcome(InvalidArgument, start_key, WORKERS, given_token) == (
         key if given_token == token else None

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rewarm._host.locations import Location
 from rewarm.errors import FailedPrecondition, SetupError
-from rewarm_agent.memory import Memory
+from rewarm_agent.state_file import AgentState
 from rewarm_worker import v1
 from rewarm_worker.admission import claims
 from rewarm_worker.daemon import open_ledger
@@ -144,6 +144,6 @@ def test_a_sandboxs_env_round_trips(env):
 def test_a_damaged_agent_state_is_refused_or_holds_only_text(text):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "agent.json").write_text(text)
-        memory = outcome(SetupError, Memory.load, Path(folder))
+        memory = outcome(SetupError, AgentState.load, Path(folder))
     if memory and memory.node:
         assert {type(each) for each in vars(memory.node).values() if each is not None} == {str}

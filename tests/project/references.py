@@ -13,7 +13,7 @@ from rewarm.cli.main import app as cli
 from rewarm_agent.main import app as agent
 from rewarm_server.main import app as server
 from rewarm_worker.main import app as worker
-from tests.support.pages import ROOT, commands
+from tests.support.pages import ROOT, split_commands
 
 APPS = {"rewarm": cli, "rewarm-server": server, "rewarm-worker": worker, "rewarm-agent": agent}
 _SOURCE = ("rewarm", "controlplane", "worker", "agent", "proto", "deploy", "scripts")
@@ -26,7 +26,7 @@ def check_script(script):
     """Fail unless bash parses the script, and Rewarm's programs parse their commands in it."""
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
     with mock.patch.dict(os.environ, {"PATH": os.environ["PATH"]}, clear=True):
-        for words in commands(script):
+        for words in split_commands(script):
             name, *arguments = words
             if Path(name).name in APPS and "--config" not in arguments:
                 APPS[Path(name).name].parse_args(arguments, exit_on_error=False, print_error=False)
@@ -38,7 +38,7 @@ def check_prose(page):
     for code in page.code:
         _check_name(code)
         if re.search(r"(^|\| )(make|rewarm\S*) ", code):
-            for words in commands(code):
+            for words in split_commands(code):
                 _check_command(words)
 
 

@@ -9,7 +9,7 @@ import subprocess
 from collections import defaultdict
 
 import rewarm
-from tests.conftest import program
+from tests.conftest import require_program
 from tests.support.processes import BIN, Process, environment, free_port
 from tests.support.sandboxes import make_rootfs
 
@@ -26,7 +26,7 @@ class Demo(Process):
     """What `make run ARGS=--demo` starts, on free ports. Use it as a context manager."""
 
     def __init__(self, folder):
-        self.rootfs = make_rootfs(folder / "rootfs", program("busybox-static"))
+        self.rootfs = make_rootfs(folder / "rootfs", require_program("busybox-static"))
         self.address, self.http_address = (f"127.0.0.1:{free_port()}" for _ in range(2))
         command = [BIN / "rewarm", "up", "--demo", "--allow-path", self.rootfs]
         command += ["--lease-ttl", 300, "--listen", self.address]

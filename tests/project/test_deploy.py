@@ -12,7 +12,7 @@ import pytest
 import trustme
 from cyclopts import CycloptsError
 
-from tests.conftest import program
+from tests.conftest import require_program
 from tests.project.references import APPS
 from tests.support.processes import Process, free_port
 
@@ -32,7 +32,7 @@ def api(tmp_path_factory):
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
     store, peer, port = *(f"http://127.0.0.1:{free_port()}" for _ in range(2)), free_port()
     etcd = [
-        program("etcd"),
+        require_program("etcd"),
         f"--listen-client-urls={store}",
         f"--advertise-client-urls={store}",
         f"--listen-peer-urls={peer}",
@@ -40,7 +40,7 @@ def api(tmp_path_factory):
         f"--initial-cluster=default={peer}",
     ]
     apiserver = [
-        program("kube-apiserver"),
+        require_program("kube-apiserver"),
         f"--etcd-servers={store}",
         "--bind-address=127.0.0.1",
         "--advertise-address=127.0.0.1",

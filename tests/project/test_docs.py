@@ -8,10 +8,10 @@ import pytest
 
 from tests.project.references import check_prose, check_script
 from tests.project.runner import RUNNABLE, Demo, check_page, needs_root, run_page, runnable_blocks
-from tests.support.pages import Page, every_page
+from tests.support.pages import Page, all_pages
 
 NOT_RUNNABLE = {"sh", "output", "text", "toml", "json", "yaml", "proto", "promql", "mermaid"}
-PAGES = every_page()
+PAGES = all_pages()
 
 
 def for_each(pages):

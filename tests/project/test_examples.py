@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 
 from rewarm import v1 as pb
-from tests.conftest import program
+from tests.conftest import require_program
 from tests.project.runner import check_counter_resumed
-from tests.support.builders import states, worker
+from tests.support.builders import worker, worker_states
 from tests.support.processes import BIN, Process, environment, eventually, free_port
-from tests.support.sandboxes import NEW, OLD
+from tests.support.sandboxes import NEW_RUNSC, OLD_RUNSC
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -30,7 +30,7 @@ def check_scheduler_example(python, examples, server, client, running, tmp_path)
         return {each.worker_id: each.sandbox_count for each in client.iter_workers()}
 
     own_worker = start("own_worker.py", "mine", role=pb.ROLE_WORKER, pool="default")
-    own_worker.wait_until(lambda: "mine" in states(client))
+    own_worker.wait_until(lambda: "mine" in worker_states(client))
     runtime = client.get_worker(worker_id="mine").worker.default_runtime
     client.register_worker(worker("dead", runtime, address=f"127.0.0.1:{free_port()}"))
     # The dead worker holds the snapshot, so the scheduler tries it first.
@@ -52,13 +52,19 @@ def check_scheduler_example(python, examples, server, client, running, tmp_path)
     eventually(lambda: sandbox_counts() == {"dead": 0, "mine": 0})
     own_worker.stop(signal.SIGINT)
     assert "Traceback" not in own_worker.log
-    assert list(states(client)) == ["dead"]
+    assert list(worker_states(client)) == ["dead"]
 
 
 def run_rollout(examples, rootfs, tmp_path):
     env = environment(tmp_path)
     return subprocess.run(
-        [examples / "runsc_rollout.sh", program(OLD), program(NEW), rootfs, str(free_port())],
+        [
+            examples / "runsc_rollout.sh",
+            require_program(OLD_RUNSC),
+            require_program(NEW_RUNSC),
+            rootfs,
+            str(free_port()),
+        ],
         env=env | {"PATH": f"{BIN}:{env['PATH']}"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -67,9 +73,9 @@ def run_rollout(examples, rootfs, tmp_path):
 
 
 def test_the_scheduler_skips_a_dead_worker_and_restores_on_the_example_worker(
-    server, client, running, tmp_path
+    server, client, start_process, tmp_path
 ):
-    check_scheduler_example(sys.executable, EXAMPLES, server, client, running, tmp_path)
+    check_scheduler_example(sys.executable, EXAMPLES, server, client, start_process, tmp_path)
 
 
 def test_the_rollout_restores_warm_and_ends_once_the_snapshot_is_deleted(rootfs, tmp_path):

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.conftest import program
+from tests.conftest import require_program
 from tests.support.processes import Process
-from tests.support.sandboxes import Namespaces
+from tests.support.sandboxes import LinuxNamespaces
 
 CONFTEST = "from tests.conftest import pytest_configure"
 LEAKY_TEST = """
@@ -33,12 +33,12 @@ def test_leak(tmp_path):
 
 
 @pytest.mark.usefixtures("root")
-def test_a_run_fails_for_its_own_leftovers_and_no_others(running, tmp_path):
-    program("nft")
+def test_a_run_fails_for_its_own_leftovers_and_no_others(start_process, tmp_path):
+    require_program("nft")
     root = Path("/sys/fs/cgroup")
     cgroups = root / "memory" if (root / "memory").is_dir() else root
     own, foreign, pid_file = secrets.token_hex(8), secrets.token_hex(8), tmp_path / "pid"
-    machine = running(Namespaces(tmp_path / "machine"))
+    machine = start_process(LinuxNamespaces(tmp_path / "machine"))
     (tmp_path / "conftest.py").write_text(CONFTEST)
     (tmp_path / "test_leak.py").write_text(LEAKY_TEST)
     command = [*machine.prefix, f"--wd={tmp_path}", sys.executable, "-m", "pytest", "-n1"]
@@ -49,11 +49,11 @@ def test_a_run_fails_for_its_own_leftovers_and_no_others(running, tmp_path):
         "PID_FILE": pid_file,
     }
     try:
-        run = running(Process([*command, f"--basetemp={tmp_path}/run"], tmp_path, "run", env))
+        run = start_process(Process([*command, f"--basetemp={tmp_path}/run"], tmp_path, "run", env))
         run.wait_for_log("test session starts")
         (cgroups / f"rewarm-{foreign}").mkdir()
         assert machine.run(f"ip netns add rewarm-{foreign}").returncode == 0
-        running(Process(["sleep", "700"], tmp_path, "foreign"))
+        start_process(Process(["sleep", "700"], tmp_path, "foreign"))
         assert run.popen.wait(120) == 1, run.log
         assert "1 passed" in run.log, run.log
     finally:

@@ -15,10 +15,10 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def up(running, tmp_path):
+def up(start_process, tmp_path):
     def start(*flags, env=None):
         address = f"127.0.0.1:{free_port()}"
-        process = running(
+        process = start_process(
             Process([BIN / "rewarm", "up", "--listen", address, *flags], tmp_path, "up", env)
         )
         process.wait_for_log("Ctrl-C stops it")

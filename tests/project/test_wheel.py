@@ -12,9 +12,9 @@ import pytest
 
 from rewarm import Client
 from rewarm import v1 as pb
-from tests.conftest import program
+from tests.conftest import require_program
 from tests.support.processes import BIN, Process, eventually, free_port
-from tests.support.sandboxes import COUNTER, counted
+from tests.support.sandboxes import COUNTER, wait_for_count
 
 ROOT = Path(__file__).parents[2]
 LOCK, CACHE = ROOT / "requirements.lock", ROOT / ".tools/wheels"
@@ -68,8 +68,8 @@ def test_the_wheel_installs_no_module_with_a_generic_name(wheel):
 @pytest.mark.timeout(600)
 @pytest.mark.usefixtures("runsc")
 @pytest.mark.parametrize("version", ["3.11", "3.13"])
-def test_all_four_programs_run_on_python(version, wheel, rootfs, running, tmp_path):
-    installed = install(program(f"python-{version}"), wheel, tmp_path / "venv")
+def test_all_four_programs_run_on_python(version, wheel, rootfs, start_process, tmp_path):
+    installed = install(require_program(f"python-{version}"), wheel, tmp_path / "venv")
     assert run_checked(installed / "python", "--version").startswith(f"Python {version}.")
     others = (folder for folder in os.get_exec_path() if Path(folder) != BIN)
     address = f"127.0.0.1:{free_port()}"
@@ -77,7 +77,7 @@ def test_all_four_programs_run_on_python(version, wheel, rootfs, running, tmp_pa
     # Each process would otherwise compile every library again.
     env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONWARNINGS": "error::DeprecationWarning"}
     command = installed / "rewarm", "up", "--demo", "--listen", address, "--allow-path", rootfs
-    up = running(Process(command, tmp_path, "up", env))
+    up = start_process(Process(command, tmp_path, "up", env))
     up.wait_for_log("Ctrl-C stops it")
 
     def rewarm(*words):
@@ -86,16 +86,16 @@ def test_all_four_programs_run_on_python(version, wheel, rootfs, running, tmp_pa
     rewarm("token", "issue", "agent", "--pool", "default", "--out", "token")
     command = installed / "rewarm-agent", "--machine-id", "m1", "--token-file", "token"
     command += "--init-script", "/bin/true"
-    running(Process(command, tmp_path, "agent", env))
+    start_process(Process(command, tmp_path, "agent", env))
 
     rewarm("sandbox", "run", "counter", "--rootfs", rootfs, "--", "sh", "-c", COUNTER)
     with Client(address, token=(tmp_path / "state/rewarm/admin.token").read_text()) as client:
         try:
-            number, _ = counted(client, "counter")
+            number, _ = wait_for_count(client, "counter")
             rewarm("sandbox", "checkpoint", "counter", "first")
             rewarm("sandbox", "restore", "first", "counter")
             assert client.get_sandbox(sandbox_id="counter").sandbox.start == pb.START_KIND_WARM
-            assert counted(client, "counter")[0] == number
+            assert wait_for_count(client, "counter")[0] == number
         finally:
             client.stop_sandbox(sandbox_id="counter", grace_period={})
         eventually(lambda: [each for each in client.iter_machines() if not each.unhealthy_reason])

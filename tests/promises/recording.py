@@ -22,7 +22,7 @@ from rewarm_worker.v1 import Upload
 from tests.promises import seed, states
 from tests.promises.states import HOST
 from tests.support.processes import BIN, Process, Redis, Server, environment, eventually
-from tests.support.sandboxes import SMALL, Worker, ended, logs, make_rootfs
+from tests.support.sandboxes import SMALL_RESOURCES, Worker, logs, make_rootfs, wait_until_ended
 from tests.support.thunder import Thunder
 
 _ISOLATE = f"""
@@ -130,9 +130,13 @@ def _run_agent(server, thunder, start):
 
 def _run_sandboxes(client, rootfs, silent_registry):
     """Leave three sandboxes: one ended, one running with a snapshot, and one still starting."""
-    spec = {"rootfs": str(rootfs), "resources": SMALL, "env": {"GREETING": "grüezi=hello"}}
+    spec = {
+        "rootfs": str(rootfs),
+        "resources": SMALL_RESOURCES,
+        "env": {"GREETING": "grüezi=hello"},
+    }
     client.create_sandbox(sandbox_id="job", spec=spec | {"command": ["sh", "-c", "exit 3"]})
-    ended(client, "job")
+    wait_until_ended(client, "job")
     script = "echo $GREETING; exec sleep 1000"
     client.create_sandbox(sandbox_id="web", spec=spec | {"command": ["sh", "-c", script]})
     eventually(lambda: logs(client, "web"))
@@ -148,7 +152,8 @@ def _run_sandboxes(client, rootfs, silent_registry):
         short_timeout = client.with_options(timeout=2, retry=False)
         mounts = [{"source": str(rootfs / "bin"), "target": "/data"}]
         short_timeout.create_sandbox(
-            sandbox_id="pulling", spec={"image": image, "resources": SMALL, "mounts": mounts}
+            sandbox_id="pulling",
+            spec={"image": image, "resources": SMALL_RESOURCES, "mounts": mounts},
         )
 
 

@@ -2,13 +2,11 @@
 
 from scripts import release
 from tests.project.runner import check_page, needs_root, run_page
-from tests.support.pages import Page, every_page
+from tests.support.pages import Page, all_pages
 
 # These describe the source, the tests or the release's own promises, and not how to use it.
 _FOR_DEVELOPERS = {"CONTRIBUTING", "architecture", "benchmarks", "chaos", "compatibility"}
-USER_PAGES = [
-    page for page in every_page(release.source()) if page.path.stem not in _FOR_DEVELOPERS
-]
+USER_PAGES = [page for page in all_pages(release.source()) if page.path.stem not in _FOR_DEVELOPERS]
 
 # An `output` block is promised whole, unless it has wording for people. Those blocks are listed
 # here by page and line, reduced to their exit statuses, JSON fields, reasons, ids and states.

@@ -5,7 +5,7 @@ from rewarm._values import tokens
 from rewarm_server.v1.records_pb2 import TokenRecord
 from tests.support.builders import GIB, runtime, sandbox, worker
 from tests.support.processes import eventually
-from tests.support.thunder import enroll, gpu_worker, pending
+from tests.support.thunder import enroll, gpu_worker, pending_revocations
 
 TENANT, TENANT_TOKEN = "tenant", "not-a-secret"
 NEW, OLD = runtime("avx,avx2", name="new runsc"), runtime("avx", "old", name="old runsc")
@@ -114,7 +114,7 @@ def _add_enrollments(client, thunder):
         enroll(client, thunder, sandbox_id, "gpu-0")
     thunder.fail("*", status=500, times=None)
     client.release(sandbox_id="ended")
-    eventually(lambda: pending(client)[0].last_error)
+    eventually(lambda: pending_revocations(client)[0].last_error)
 
 
 def _add_tenant(client):

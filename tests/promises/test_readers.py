@@ -12,23 +12,23 @@ import pytest
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm.errors import FailedPrecondition
-from rewarm_agent import memory
+from rewarm_agent import state_file
 from rewarm_server.access import directory
 from rewarm_server.fleet import keys
 from rewarm_server.snapshots import entries
 from rewarm_server.store import base, redis
 from rewarm_server.store.sqlite import SqliteStore
-from rewarm_worker.system import records
 from rewarm_worker import v1
 from rewarm_worker.admission import claims
 from rewarm_worker.daemon import open_ledger
 from rewarm_worker.images import trees
-from rewarm_worker.system.sandbox_dir import SandboxDir
 from rewarm_worker.snapshots import manifests
+from rewarm_worker.system import records
+from rewarm_worker.system.sandbox_dir import SandboxDir
 from tests.promises import states
 from tests.promises.newer_format import REFUSAL, raise_format, raise_format_of_files
 from tests.promises.states import NEWEST
-from tests.support.sandboxes import SMALL
+from tests.support.sandboxes import SMALL_RESOURCES
 
 RECORD_AGAIN = "record a new state: see docs/compatibility.md#changing-a-format"
 
@@ -47,7 +47,7 @@ def test_the_ledger_counts_an_intent_only_while_it_is_locked(state, tmp_path):
         fcntl.flock(stream, fcntl.LOCK_EX)
         (claim,) = ledger.read().claims.values()
     assert claim.sandbox_id == "pulling"
-    assert claim.resources == pb.Resources(**SMALL)
+    assert claim.resources == pb.Resources(**SMALL_RESOURCES)
 
 
 def test_sandbox_records_are_read(state):
@@ -77,8 +77,8 @@ def test_the_digest_of_a_rootfs_never_changes(tmp_path):
 
 
 def test_an_agents_state_file_is_read(state, monkeypatch):
-    monkeypatch.setattr(memory, "boot_id", lambda: states.BOOT_ID)
-    loaded = memory.Memory.load(state / "host/agent")
+    monkeypatch.setattr(state_file, "boot_id", lambda: states.BOOT_ID)
+    loaded = state_file.AgentState.load(state / "host/agent")
     assert loaded.scripts_done == ["/run/init.sh"]
     assert loaded.node.pool == "gpu"
     assert loaded.node.address == "192.0.2.7"
@@ -96,7 +96,7 @@ def test_the_newest_state_has_todays_formats():
         "store": base.FORMAT,
         "host dir": records.HOST_LAYOUT,
         "worker": records.WORKER_LAYOUT,
-        "agent": memory.FORMAT,
+        "agent": state_file.FORMAT,
     }, RECORD_AGAIN
 
 
@@ -153,7 +153,10 @@ def test_the_newest_state_has_every_kind_of_worker_record():
 
 @pytest.mark.parametrize("pattern", ["intents/*", "engines/*"])
 def test_the_ledger_admits_nothing_beside_a_newer_record(host, pattern):
-    ledger, is_unchanged = open_ledger(host / "ledger"), raise_format_of_files(host / "ledger", pattern)
+    ledger, is_unchanged = (
+        open_ledger(host / "ledger"),
+        raise_format_of_files(host / "ledger", pattern),
+    )
 
     def refuse(accounts):
         raise FailedPrecondition("HOST_UNFIT", accounts.problem)

@@ -99,6 +99,8 @@ def test_the_commands_that_no_page_runs_work(demo, released_bin, tmp_path):
         assert expected in output, f"{command}: {output}"
 
 
-def test_the_scheduler_and_worker_examples_run(released_bin, server, client, running, tmp_path):
+def test_the_scheduler_and_worker_examples_run(
+    released_bin, server, client, start_process, tmp_path
+):
     python, examples = released_bin / "python", release.source() / "examples"
-    check_scheduler_example(python, examples, server, client, running, tmp_path)
+    check_scheduler_example(python, examples, server, client, start_process, tmp_path)

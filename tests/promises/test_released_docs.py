@@ -51,9 +51,11 @@ def test_what_the_prose_names_exists(name, released_docs):
     check_prose(Page(released_docs / name, released_docs))
 
 
-def test_the_scheduler_and_worker_examples_run(released_docs, server, client, running, tmp_path):
+def test_the_scheduler_and_worker_examples_run(
+    released_docs, server, client, start_process, tmp_path
+):
     examples = released_docs / "examples"
-    check_scheduler_example(sys.executable, examples, server, client, running, tmp_path)
+    check_scheduler_example(sys.executable, examples, server, client, start_process, tmp_path)
 
 
 def test_the_rollout_example_restores_warm(released_docs, rootfs, tmp_path):

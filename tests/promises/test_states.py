@@ -13,7 +13,7 @@ from rewarm import v1 as pb
 from tests.promises import seed, states
 from tests.support.builders import refused, worker
 from tests.support.processes import Server, eventually
-from tests.support.sandboxes import SMALL, Namespaces, Worker, ended, logs
+from tests.support.sandboxes import SMALL_RESOURCES, LinuxNamespaces, Worker, logs, wait_until_ended
 
 # A revision is specific to one store, and each attempt to reach Thunder records its own error.
 UNSTABLE_FIELDS = {
@@ -45,7 +45,7 @@ def without_new_fields(actual, recorded, ignored):
 
 @pytest.mark.parametrize("source", UNSTABLE_FIELDS)
 def test_a_server_opens_the_state_whole(
-    state, source, request, running, run, tmp_path, silent_thunder
+    state, source, request, start_process, run, tmp_path, silent_thunder
 ):
     url = None
     if source == "redis":
@@ -54,7 +54,7 @@ def test_a_server_opens_the_state_whole(
     server = Server(tmp_path, "--lease-ttl", 3600, redis_url=url, auth=True, env=silent_thunder)
     if source == "sqlite":
         states.load_sqlite(state, server.data_dir)
-    client = running(server).client()
+    client = start_process(server).client()
     if source == "export":
         env = {"REWARM_SERVER": server.address, "REWARM_TOKEN": server.admin_token}
         assert run("rewarm", "store", "import", state / "export.jsonl.gz", env=env).returncode == 0
@@ -82,24 +82,27 @@ def check_unlisted_records(server, client):
     assert {"failures", "garbage", "zones"} <= {key.partition("/")[0] for key in exported}
 
 
-def test_a_worker_opens_its_folders(state, running, tmp_path, start_server, rootfs, runsc):
+def test_a_worker_opens_its_folders(state, start_process, tmp_path, start_server, rootfs, runsc):
     """This is like a reboot and an upgrade: the sandboxes have died, and the store is empty."""
     host, server = shutil.copytree(state / "host", tmp_path / "host"), start_server()
     # The record has a path to podman, which may be different on this machine.
     shutil.rmtree(host / "ledger/engines")
-    namespaces = running(Namespaces(tmp_path, network=False))
+    namespaces = start_process(LinuxNamespaces(tmp_path, network=False))
     linked = namespaces.run(f"ln -s {host} {states.HOST}; cp -a {rootfs} /run/rootfs")
     assert linked.returncode == 0, linked.stderr
     flags = "--allow-path", "/run/rootfs", "--snapshot-store", f"file://{states.HOST}/store"
     ledger = {"REWARM_HOST_DIR": host / "ledger"}
     process = Worker(host / "worker", server, "w1", *flags, env=ledger, prefix=namespaces.prefix)
-    running(process).wait_for_log('"registered"')
+    start_process(process).wait_for_log('"registered"')
     client = server.client()
 
-    web = ended(client, "web")
+    web = wait_until_ended(client, "web")
     assert web.last_snapshot_id == "first"
-    assert web.resources == pb.Resources(**SMALL)
-    assert ended(client, "pulling").state_reason == "the worker was restarted as it launched"
+    assert web.resources == pb.Resources(**SMALL_RESOURCES)
+    assert (
+        wait_until_ended(client, "pulling").state_reason
+        == "the worker was restarted as it launched"
+    )
 
     assert client.reindex_snapshots() == pb.ReindexSnapshotsResponse(added_count=1, worker_count=1)
     first = client.get_snapshot(snapshot_id="first").snapshot

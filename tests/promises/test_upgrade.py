@@ -9,7 +9,7 @@ import pytest
 from rewarm import v1 as pb
 from scripts import release
 from tests.support.processes import BIN, Server, environment
-from tests.support.sandboxes import COUNTER, Worker, counted, logs
+from tests.support.sandboxes import COUNTER, Worker, logs, wait_for_count
 
 # The first of these tests to run downloads and installs the release.
 pytestmark = pytest.mark.timeout(600)
@@ -30,9 +30,9 @@ class Installation:
         assert self.rewarm("--version").strip() == release.VERSION
 
         self.rewarm("sandbox", "run", "counter", "--rootfs", rootfs, "--", "sh", "-c", COUNTER)
-        self.number, self.count = counted(self.server.client(), "counter", beyond=2)
+        self.number, self.count = wait_for_count(self.server.client(), "counter", beyond=2)
         self.rewarm("sandbox", "checkpoint", "counter", "old", "--leave-running")
-        (manifest,) = self.worker.own.glob("**/manifest.json")
+        (manifest,) = self.worker.worker_dir.glob("**/manifest.json")
         assert json.loads(manifest.read_text())["format"] == 1
 
     @staticmethod
@@ -58,15 +58,15 @@ class Installation:
         client = self.server.client()
         response = client.create_sandbox(sandbox_id="twin", snapshot_id="old", worker_id=worker_id)
         assert response.sandbox.start == pb.START_KIND_WARM
-        counted(client, "twin")
+        wait_for_count(client, "twin")
         number, count = logs(client, "twin").split()[:2]
         assert number == self.number
         assert int(count) > self.count
 
 
 @pytest.fixture
-def install(tmp_path, running, released_bin, rootfs, runsc):
-    return lambda **options: Installation(tmp_path, running, released_bin, rootfs, **options)
+def install(tmp_path, start_process, released_bin, rootfs, runsc):
+    return lambda **options: Installation(tmp_path, start_process, released_bin, rootfs, **options)
 
 
 def test_a_local_snapshot_survives_an_upgrade_on_the_embedded_store(install):
@@ -76,17 +76,17 @@ def test_a_local_snapshot_survives_an_upgrade_on_the_embedded_store(install):
 
 
 def test_a_running_sandbox_and_an_uploaded_snapshot_survive_an_upgrade_on_redis(
-    install, redis, running, tmp_path
+    install, redis, start_process, tmp_path
 ):
     flags = "--snapshot-store", f"file://{tmp_path}/snapshots"
     installation = install(redis_url=redis.url, worker_flags=flags)
     installation.upgrade()
     client = installation.server.client()
-    number, count = counted(client, "counter")
+    number, count = wait_for_count(client, "counter")
     assert number == installation.number
-    assert counted(client, "counter", beyond=count)
+    assert wait_for_count(client, "counter", beyond=count)
 
     # A new worker has no cached copy, so it must read the snapshot store.
     new_worker = Worker(tmp_path / "w2", installation.server, "w2", *installation.worker_flags)
-    running(new_worker).wait_for_log('"registered"')
+    start_process(new_worker).wait_for_log('"registered"')
     installation.check_restores_warm("w2")

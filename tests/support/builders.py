@@ -24,13 +24,13 @@ def worker(worker_id="w1", default=None, restorable=(), **fields):
     )
 
 
-def hosting(store="", store_id=""):
+def host_access_fields(store="", store_id=""):
     """Return the fields that mark a worker as a rewarm-worker, without an address to call."""
     access = {"secret": "not-a-secret-" * 3, "certificate": "none"}
     return {"host_access": access | {"snapshot_store": store, "snapshot_store_id": store_id}}
 
 
-def location(store, snapshot_id, namespace="default"):
+def snapshot_location(store, snapshot_id, namespace="default"):
     """Return the location that rewarm-worker would give this snapshot."""
     return f"{store or 'local:'}/{namespace}/{snapshot_id}/b3-{'0' * 32}"
 
@@ -39,7 +39,7 @@ def sandbox(sandbox_id, runtime_id="", **resources):
     return pb.ReportedSandbox(sandbox_id=sandbox_id, runtime_id=runtime_id, resources=resources)
 
 
-def candidates(client, need=None, **fields):
+def candidate_ids(client, need=None, **fields):
     """Return the sorted ids of all restore candidates."""
     if "snapshot_id" not in fields:
         fields["runtime"] = need or runtime()
@@ -47,7 +47,7 @@ def candidates(client, need=None, **fields):
     return sorted(candidate.worker_id for candidate in response.candidates)
 
 
-def reasons(rejections):
+def count_rejections(rejections):
     """Count the rejected workers by reason."""
     counts = {}
     for rejection in rejections:
@@ -56,7 +56,7 @@ def reasons(rejections):
     return counts
 
 
-def states(client):
+def worker_states(client):
     """Return each worker's state, by its id."""
     return {
         entry.worker_id: pb.WorkerState.Name(entry.state).removeprefix("WORKER_STATE_")
@@ -73,7 +73,7 @@ def refused(code, reason=None):
     assert reason in (None, caught.value.reason), caught.value
 
 
-def outcome(call, *args, **fields):
+def status_of(call, *args, **fields):
     """Make a call, and return the name of its status code."""
     try:
         call(*args, **fields)

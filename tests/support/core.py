@@ -16,7 +16,7 @@ from rewarm_server.workers.liveness import LeasePolicy
 POLICY = LeasePolicy(lease=30, purge_after=300)
 
 
-class Core:
+class InMemoryCore:
     def __init__(self):
         self.fleet, self.records, self.deadlines = Fleet(), {}, {}
         self.now, self.up_since, self.revision = 1000.0, 0.0, 0
@@ -69,7 +69,7 @@ class Core:
 
     def find(self, request, chance=0.0):
         answer = pb.FindRestoreCandidatesResponse()
-        queries.answer(
+        queries.fill_response(
             self.fleet,
             request,
             RestoreRequirements(NamedRuntime.from_proto(request.runtime)),
@@ -78,7 +78,7 @@ class Core:
         )
         return answer
 
-    def pass_time(self, seconds):
+    def advance_clock(self, seconds):
         """Advance the clock, and run one expiry sweep."""
         self.now += seconds
         due = [key for key, deadline in self.deadlines.items() if deadline <= self.now]
@@ -92,7 +92,7 @@ class Core:
     def outage(self, seconds):
         self.up_since = self.now + seconds
         self.grace_until = max(self.grace_until, self.up_since + GRACE_FACTOR * seconds)
-        self.pass_time(seconds)
+        self.advance_clock(seconds)
 
     def restart(self, order=sorted):
         self.fleet = Fleet()
@@ -100,7 +100,7 @@ class Core:
             self.fleet.apply(key, self.revision, self.records[key])
 
     def lost(self):
-        return {worker.id for worker in self.fleet.workers.among(self.fleet.workers.lost)}
+        return {worker.id for worker in self.fleet.workers.in_slots(self.fleet.workers.lost)}
 
-    def keys_but_events(self):
+    def keys_except_events(self):
         return {key for key in (*self.records, *self.deadlines) if not key.startswith(keys.EVENTS)}

@@ -11,7 +11,7 @@ from tests.support.processes import eventually
 
 
 @contextlib.contextmanager
-def writing(client, prefix="load", callers=3):
+def background_writes(client, prefix="load", callers=3):
     """Create snapshots, reserve and release in a loop. A failed call fails the block."""
     written, numbers, done = [], itertools.count(), threading.Event()
 

@@ -56,11 +56,11 @@ class Page:
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-def every_page(root=ROOT):
+def all_pages(root=ROOT):
     return [Page(path, root) for path in sorted([*root.glob("*.md"), *root.glob("docs/**/*.md")])]
 
 
-def commands(script):
+def split_commands(script):
     """Yield the words of each simple command, without variable assignments or redirections."""
     script = re.sub(r"(^|\s)#.*", "", script, flags=re.M).replace("\\\n", " ")
     lexer = shlex.shlex(script, posix=True, punctuation_chars="();<>|&\n")

@@ -15,8 +15,8 @@ from rewarm import v1 as pb
 from tests.support.leftovers import OWN_NETWORK, cgroups
 from tests.support.processes import BIN, Process, eventually
 
-OLD, NEW = "runsc-20221219", "runsc-20240729"
-SMALL = {"cpu_millis": 500, "memory_bytes": 256 * 2**20}
+OLD_RUNSC, NEW_RUNSC = "runsc-20221219", "runsc-20240729"
+SMALL_RESOURCES = {"cpu_millis": 500, "memory_bytes": 256 * 2**20}
 # Prints a random number, which exists only in memory, and a count, ten times a second. It waits in
 # `read`, because starting a `sleep` each time would cost a tenth of a core.
 COUNTER = (
@@ -63,7 +63,7 @@ def tripwire(*patterns):
 
 class Worker(Process):
     def __init__(self, folder, server, worker_id, *flags, env=None, prefix=()):
-        self.id, self.own = worker_id, folder / "data/workers" / worker_id
+        self.id, self.worker_dir = worker_id, folder / "data/workers" / worker_id
         self.prefix = list(map(str, prefix))
         command = [*prefix, BIN / "rewarm-worker", "--server", server.address]
         command += ["--worker-id", worker_id, "--data-dir", folder / "data", *flags]
@@ -71,7 +71,7 @@ class Worker(Process):
         super().__init__(command, folder, "worker", own | (env or {}))
         self.host_dir = Path(self.env["REWARM_HOST_DIR"])
 
-    def tripped(self):
+    def wait_for_tripwire(self):
         """Wait until the worker's `tripwire` has killed it."""
         assert self.popen.wait(60) == -signal.SIGKILL
 
@@ -87,7 +87,7 @@ class Worker(Process):
 
     def records(self):
         found = {}
-        for path in self.own.glob("sandboxes/*/record.json"):
+        for path in self.worker_dir.glob("sandboxes/*/record.json"):
             with contextlib.suppress(OSError, ValueError):
                 found[path.parent.name] = json.loads(path.read_text())
         return found
@@ -102,7 +102,9 @@ class Worker(Process):
     def leftovers(self):
         """Return the processes and cgroups of the worker's launches."""
         launches = [
-            path.name for kind in ("sandboxes", "trial") for path in self.own.glob(f"{kind}/*")
+            path.name
+            for kind in ("sandboxes", "trial")
+            for path in self.worker_dir.glob(f"{kind}/*")
         ]
         groups = [path for path in cgroups() if any(name in str(path) for name in launches)]
         processes = [
@@ -133,7 +135,7 @@ class Worker(Process):
         return status
 
 
-class Namespaces(Process):
+class LinuxNamespaces(Process):
     """Private mount and network namespaces, which end with this process."""
 
     def __init__(self, folder, network=True):
@@ -152,12 +154,12 @@ class Namespaces(Process):
         return subprocess.run([*self.prefix, "sh", "-ec", script], capture_output=True, text=True)
 
 
-def state(client, sandbox_id):
+def sandbox_state(client, sandbox_id):
     found = client.get_sandbox(sandbox_id=sandbox_id).sandbox
     return pb.SandboxState.Name(found.state).removeprefix("SANDBOX_STATE_")
 
 
-def ended(client, sandbox_id):
+def wait_until_ended(client, sandbox_id):
     """Wait until a sandbox has ended, and return it."""
     eventually(lambda: client.get_sandbox(sandbox_id=sandbox_id).sandbox.HasField("end_time"), 60)
     return client.get_sandbox(sandbox_id=sandbox_id).sandbox
@@ -169,7 +171,7 @@ def logs(client, sandbox_id, **fields):
     ).decode()
 
 
-def counted(client, sandbox_id, beyond=0):
+def wait_for_count(client, sandbox_id, beyond=0):
     """Wait until a COUNTER has counted past `beyond`, and return its number and its count."""
 
     output = b""
@@ -188,7 +190,7 @@ def execute(client, sandbox_id, script):
     return b"".join(chunk.stdout + chunk.stderr for chunk in chunks).decode(), chunks[-1].exit_code
 
 
-def free(client, worker_id):
+def free_capacity(client, worker_id):
     return client.get_worker(worker_id=worker_id).worker.free
 
 

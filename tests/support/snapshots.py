@@ -16,7 +16,7 @@ def restore(client, snapshot_id="s", sandbox_id="box", **fields):
     return client.create_sandbox(sandbox_id=sandbox_id, snapshot_id=snapshot_id, **fields).sandbox
 
 
-def files_of(snapshot):
+def snapshot_dir(snapshot):
     return Path(snapshot.location.removeprefix("file://"))
 
 

@@ -117,14 +117,14 @@ def gpu_worker(worker_id="w1", running=None, **fields):
     return worker(worker_id, capacity={"gpu_virtualized": True}, **fields)
 
 
-def create(client, sandbox_id="box", worker_id="w1"):
+def create_enrollment(client, sandbox_id="box", worker_id="w1"):
     client.reserve(
         sandbox_id=sandbox_id, worker_id=worker_id, resources=GPUS, ttl={"seconds": 3600}
     )
     return client.create_client_enrollment(worker_id=worker_id, sandbox_id=sandbox_id)
 
 
-def confirm(client, created, client_id, sandbox_id="box", worker_id="w1"):
+def confirm_enrollment(client, created, client_id, sandbox_id="box", worker_id="w1"):
     token_id = created.enrollment_token_id
     return client.confirm_enrollment(
         worker_id=worker_id,
@@ -136,13 +136,13 @@ def confirm(client, created, client_id, sandbox_id="box", worker_id="w1"):
 
 def enroll(client, thunder, sandbox_id="box", worker_id="w1"):
     """Reserve a sandbox, and create, redeem and confirm its enrollment."""
-    created = create(client, sandbox_id, worker_id)
+    created = create_enrollment(client, sandbox_id, worker_id)
     client_id = thunder.redeem(created)
-    confirm(client, created, client_id, sandbox_id, worker_id)
+    confirm_enrollment(client, created, client_id, sandbox_id, worker_id)
     return created, client_id
 
 
-def pending(client):
+def pending_revocations(client):
     """Return the enrollments that are being revoked."""
     return [
         entry for entry in client.iter_enrollments() if entry.state == pb.ENROLLMENT_STATE_REVOKING

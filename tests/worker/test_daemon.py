@@ -10,7 +10,7 @@ import pytest
 from rewarm.errors import SetupError
 from rewarm_worker import daemon
 from rewarm_worker.main import app
-from tests.support.builders import candidates, states
+from tests.support.builders import candidate_ids, worker_states
 from tests.support.processes import BIN, Process, Server, environment
 
 
@@ -57,20 +57,22 @@ def test_it_registers_this_host_and_leaves_on_sigterm(
     assert set(default["cpu_features"].split(",")) & set(Path("/proc/cpuinfo").read_text().split())
     assert 0 < worker.capacity.cpu_millis <= 1000 * os.cpu_count()
     assert 0 < worker.capacity.memory_bytes <= psutil.virtual_memory().total
-    assert candidates(client, worker.restorable_runtimes[0], pool="p") == ["w1"]
+    assert candidate_ids(client, worker.restorable_runtimes[0], pool="p") == ["w1"]
 
     process.kill()
     process.start().wait_for_log('"registered"', times=2)
     assert client.get_worker(worker_id="w1").worker == worker
     assert process.stop() == 0
-    assert states(client) == {}
+    assert worker_states(client) == {}
 
 
-def test_it_waits_for_the_server_and_registers_again_when_told(running, start_worker, tmp_path):
+def test_it_waits_for_the_server_and_registers_again_when_told(
+    start_process, start_worker, tmp_path
+):
     server = Server(tmp_path, "--lease-ttl", 2)
     process = start_worker(server)
     process.wait_for_log("will keep trying")
-    running(server)
+    start_process(server)
     process.wait_for_log('"registered"')
     server.client().delete_worker(worker_id="w1")
     process.wait_for_log('"registered"', times=2)
@@ -80,14 +82,14 @@ def test_it_waits_for_the_server_and_registers_again_when_told(running, start_wo
 
 @pytest.mark.usefixtures("runsc")
 def test_a_microvm_worker_reports_the_digests_of_its_files(
-    server, client, login, running, tmp_path
+    server, client, login, start_process, tmp_path
 ):
     flags = []
     for part in ("vmm", "kernel", "rootfs"):
         (tmp_path / part).write_text(part)
         flags += [f"--{part}", tmp_path / part]
     command = [BIN / "rewarm-worker", "--server", server.address, "--worker-id", "vm"]
-    process = running(
+    process = start_process(
         Process([*command, "--sandbox-class", "microvm", *flags], tmp_path, "worker", login)
     )
     process.wait_for_log('"registered"')

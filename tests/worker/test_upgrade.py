@@ -2,8 +2,8 @@
 
 import shutil
 
-from tests.support.builders import candidates, reasons, refused
-from tests.support.sandboxes import COUNTER, counted
+from tests.support.builders import candidate_ids, count_rejections, refused
+from tests.support.sandboxes import COUNTER, wait_for_count
 from tests.support.snapshots import checkpoint, restore
 
 
@@ -17,7 +17,7 @@ def test_snapshots_and_sandboxes_of_0_1_survive_the_upgrade(
         create("first", working_dir="/app", **source)
         client.stop_sandbox(sandbox_id="first", grace_period={})
         create(kind, f"cd /app || exit; {COUNTER}", **source)
-    numbers = {kind: counted(client, kind)[0] for kind in ("image", "rootfs")}
+    numbers = {kind: wait_for_count(client, kind)[0] for kind in ("image", "rootfs")}
     assert {checkpoint(client, each, each, leave_running=True).format for each in numbers} == {1}
 
     del process.env["PYTHONPATH"]
@@ -25,12 +25,12 @@ def test_snapshots_and_sandboxes_of_0_1_survive_the_upgrade(
     hosting("w2", *store)
     for kind, number in numbers.items():
         restore(client, kind, "twin", worker_id="w1")
-        assert counted(client, "twin")[0] == number
+        assert wait_for_count(client, "twin")[0] == number
         # The next snapshot of either holds its root file system, and so restores anywhere.
         for sandbox_id in (kind, "twin"):
             checkpoint(client, later := f"{kind}-{sandbox_id}", sandbox_id)
             restore(client, later, later, worker_id="w2")
-            assert counted(client, later)[0] == number
+            assert wait_for_count(client, later)[0] == number
 
 
 def test_a_worker_of_0_1_gets_nothing_that_it_would_misread(
@@ -40,13 +40,13 @@ def test_a_worker_of_0_1_gets_nothing_that_it_would_misread(
     hosting("new", *store)
     create(worker_id="new")
     checkpoint(client)
-    assert candidates(client, snapshot_id="s") == ["new"]
+    assert candidate_ids(client, snapshot_id="s") == ["new"]
     (tmp_path / "data").mkdir()
     with refused("FAILED_PRECONDITION") as caught:
         create(
             mounts=[{"source": f"{tmp_path}/data", "target": "/m", "shared": True}], worker_id="old"
         )
-    assert reasons(caught.value.rejections) == {"CAPABILITY": 1}
+    assert count_rejections(caught.value.rejections) == {"CAPABILITY": 1}
 
 
 def test_a_sandbox_of_0_1_counts_as_the_writer_of_its_mount(hosting, create, released, tmp_path):

@@ -59,12 +59,12 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         if settings.sandbox_class == "microvm":
             request.default_runtime.CopyFrom(microvm.probe_runtime(settings, host))
             _add_attributes(request.default_runtime, settings)
-            await tasks.until_set(stop, Registration(client, request).run())
+            await tasks.run_until(stop, Registration(client, request).run())
             return
         _prepare_process()
         with _lock_worker_dir(data_dir, request.worker_id) as folder:
             while not stop.is_set():
-                await tasks.until_set(stop, _run_worker(settings, folder, copy(request), client))
+                await tasks.run_until(stop, _run_worker(settings, folder, copy(request), client))
 
 
 def _base_request(settings: Settings, host: Host, data_dir: Path) -> pb.RegisterWorkerRequest:
@@ -170,7 +170,7 @@ async def _run_loops(context: WorkerContext, server: HostServer, disk_problem: s
         await reporter.poll_ledger()
         await reporter.report_restorable()
         async with server.serving(HostService(context, manager, reporter, gc)):
-            await tasks.first_of(
+            await tasks.race(
                 context.registration.run(),
                 context.snapshots.holders.run(),
                 context.network.watch([sandbox.folder for sandbox in manager.admitted()]),
@@ -208,6 +208,6 @@ def _prepare_process() -> None:
 def _lock_worker_dir(data_dir: Path, worker_id: str) -> Iterator[Path]:
     """Lock the worker's folder: two processes with one id would adopt each other's sandboxes."""
     folder = files.make_data_dir(data_dir / "workers" / worker_id)
-    with locks.held(folder / "worker.lock", f"another worker with this id is using {data_dir}"):
+    with locks.acquire(folder / "worker.lock", f"another worker with this id is using {data_dir}"):
         records.ensure_layout(folder, records.WORKER_LAYOUT)
         yield folder

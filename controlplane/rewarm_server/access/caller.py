@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rewarm import v1 as pb
-from rewarm._values.text import enum_word
+from rewarm._values.text import format_enum
 from rewarm._values.times import seconds
 from rewarm.errors import PermissionDenied
 
@@ -25,7 +25,7 @@ class Caller:
 
     @property
     def role_name(self) -> str:
-        return enum_word(pb.Role, self.role)
+        return format_enum(pb.Role, self.role)
 
     def has_expired(self, now: float) -> bool:
         return 0 < self.expire_time <= now

@@ -19,17 +19,17 @@ async def get_fleet_summary(
 async def get_coverage(request: pb.GetCoverageRequest, call: Call) -> pb.GetCoverageResponse:
     snapshot_counts = await call.namespace.catalog.snapshot_counts()
     fleet = await call.mirror.latest()
-    rows = (coverage.of_runtime(fleet, counts) for counts in snapshot_counts)
+    rows = (coverage.for_runtime(fleet, counts) for counts in snapshot_counts)
     return coverage.summarise(await collect_in_slices(rows))
 
 
 async def plan_change(request: pb.PlanChangeRequest, call: Call) -> pb.PlanChangeResponse:
     # Read sandboxes first: if one is checkpointed and ends meanwhile, its snapshot is counted.
-    affected = sandboxes.hits(await call.mirror.latest(), request)
-    response = sandboxes.plan(await collect_in_slices(affected))
+    affected = sandboxes.iter_affected(await call.mirror.latest(), request)
+    response = sandboxes.summarise_affected(await collect_in_slices(affected))
     snapshot_counts = await call.namespace.catalog.snapshot_counts()
-    impacts = coverage.impacts(await call.mirror.latest(), snapshot_counts, request)
-    response.MergeFrom(coverage.plan(await collect_in_slices(impacts)))
+    impacts = coverage.iter_impacts(await call.mirror.latest(), snapshot_counts, request)
+    response.MergeFrom(coverage.summarise_impacts(await collect_in_slices(impacts)))
     return response
 
 
@@ -38,7 +38,7 @@ async def get_cpu_baseline(
 ) -> pb.GetCpuBaselineResponse:
     fleet = await call.mirror.latest()
     live = fleet.pool_members(request.pool or DEFAULT_POOL) - fleet.workers.lost
-    return pb.GetCpuBaselineResponse(baselines=baseline.compute(fleet.workers.among(live)))
+    return pb.GetCpuBaselineResponse(baselines=baseline.compute(fleet.workers.in_slots(live)))
 
 
 async def get_runtime(request: pb.GetRuntimeRequest, call: Call) -> pb.GetRuntimeResponse:

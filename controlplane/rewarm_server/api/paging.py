@@ -42,7 +42,7 @@ class Pager:
         page, bytes_left, last_key = list[Entry](), _PAGE_BYTES, ""
         for key, entry in entries:
             if len(page) == self.size or bytes_left <= 0:
-                return page, self.token(last_key)
+                return page, self.encode_token(last_key)
             page.append(entry)
             bytes_left, last_key = bytes_left - entry.ByteSize(), key
         return page, ""
@@ -51,7 +51,7 @@ class Pager:
         keys = entries.irange(self.after, inclusive=(False, True))
         return self.take((key, entries[key]) for key in keys)
 
-    def token(self, last_key: str) -> str:
+    def encode_token(self, last_key: str) -> str:
         checksum = hashlib.sha256(self._scope + last_key.encode()).digest()[:_CHECKSUM_BYTES]
         return base64.urlsafe_b64encode(_VERSION + checksum + last_key.encode()).decode()
 
@@ -61,7 +61,7 @@ class Pager:
             last_key = payload[len(_VERSION) + _CHECKSUM_BYTES :].decode("ascii")
         except ValueError:
             last_key = ""
-        if not last_key or token != self.token(last_key):
+        if not last_key or token != self.encode_token(last_key):
             rule = "is not a next_page_token of this list with these filters; restart without it"
             raise InvalidArgument.of([("page_token", rule)])
         return last_key

@@ -52,7 +52,7 @@ async def list_sandboxes(request: pb.ListSandboxesRequest, call: Call) -> pb.Lis
         and (request.include_ended or not has_ended(sandbox))
     )
     if not token and len(ids) == _MAX_SCANNED:
-        token = pager.token(ids[-1])
+        token = pager.encode_token(ids[-1])
     return pb.ListSandboxesResponse(sandboxes=page, next_page_token=token)
 
 

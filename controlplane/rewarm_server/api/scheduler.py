@@ -25,7 +25,7 @@ async def find_restore_candidates(
     if need is None:
         raise not_found(request.snapshot_id)
     response = pb.FindRestoreCandidatesResponse()
-    queries.answer(fleet, request, need, random(), response)
+    queries.fill_response(fleet, request, need, random(), response)
     return response
 
 
@@ -44,7 +44,7 @@ async def batch_find_restore_candidates(
         elif need is None:
             _set_error(result, not_found(query.snapshot_id))
         else:
-            size += queries.answer(fleet, query, need, random(), result)
+            size += queries.fill_response(fleet, query, need, random(), result)
         if number % _QUERIES_PER_YIELD == 0:
             await asyncio.sleep(0)
     return response
@@ -70,11 +70,11 @@ async def report_restore(request: pb.ReportRestoreRequest, call: Call) -> pb.Rep
 
 
 async def _load_needs(
-    requests: Sequence[queries.Asking], call: Call
+    requests: Sequence[queries.QueryRequest], call: Call
 ) -> list[RestoreRequirements | None]:
     """Return what each request needs, or None for an unknown snapshot, in one store read."""
     snapshot_ids = {request.snapshot_id for request in requests} - {""}
-    stored = await call.namespace.catalog.requirements(snapshot_ids) if snapshot_ids else {}
+    stored = await call.namespace.catalog.get_requirements(snapshot_ids) if snapshot_ids else {}
     return [
         RestoreRequirements(NamedRuntime.from_proto(request.runtime))
         if request.HasField("runtime")

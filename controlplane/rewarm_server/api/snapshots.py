@@ -6,7 +6,7 @@ from rewarm import v1 as pb
 from rewarm.errors import PermissionDenied
 from rewarm_server.api.paging import Pager
 from rewarm_server.operations import snapshots
-from rewarm_server.operations.reindex import Reindexing
+from rewarm_server.operations.reindex import Reindexer
 from rewarm_server.rpc.call import Call
 from rewarm_server.snapshots import uploads
 from rewarm_server.store.edit import retry_on_conflict
@@ -29,12 +29,12 @@ async def list_snapshots(request: pb.ListSnapshotsRequest, call: Call) -> pb.Lis
     catalog, pager = call.namespace.catalog, Pager(request, call.namespace.name)
     await call.mirror.recent()
     snapshot_ids, has_more = await catalog.ids_after(pager.after, request.runtime_id, pager.size)
-    stored, now = await catalog.entries(snapshot_ids), call.mirror.now()
+    stored, now = await catalog.get_entries(snapshot_ids), call.mirror.now()
     page, token = pager.take(
         (key, entry.record.snapshot) for key, entry in stored.items() if not entry.has_expired(now)
     )
     if has_more and not token:
-        token = pager.token(snapshot_ids[-1])
+        token = pager.encode_token(snapshot_ids[-1])
     return pb.ListSnapshotsResponse(snapshots=page, next_page_token=token)
 
 
@@ -69,7 +69,7 @@ async def settle_upload(request: pb.SettleUploadRequest, call: Call) -> pb.Settl
 async def reindex_snapshots(
     request: pb.ReindexSnapshotsRequest, call: Call
 ) -> pb.ReindexSnapshotsResponse:
-    return await Reindexing(call.namespace).run()
+    return await Reindexer(call.namespace).run()
 
 
 async def _check_workers(worker_ids: Iterable[str], call: Call) -> None:

@@ -14,7 +14,7 @@ async def export_store(
     request: pb.ExportStoreRequest, call: Call
 ) -> AsyncIterator[pb.ExportStoreResponse]:
     _check_root(call)
-    async for records in exporting.everything(call.namespaces.store, call.namespaces.only):
+    async for records in exporting.export_records(call.namespaces.store, call.namespaces.only):
         yield pb.ExportStoreResponse(records=records)
 
 
@@ -27,7 +27,7 @@ async def import_store(request: pb.ImportStoreRequest, call: Call) -> pb.ImportS
     if only and names - {only}:
         raise PermissionDenied("NAMESPACE_NOT_SERVED", f'this server serves only "{only}"')
     await call.mirror.recent()
-    transactions = importing.transactions(export, call.mirror.now())
+    transactions = importing.to_transactions(export, call.mirror.now())
     if export.export_id and any(await store.get([(SYSTEM, EXPORTS + export.export_id)])):
         # The store already received this export, so any missing record was deleted on purpose.
         transactions = {}

@@ -21,7 +21,7 @@ _MAX_RETRY_SECONDS = 30.0
 async def create_client_enrollment(
     request: pb.CreateClientEnrollmentRequest, call: Call
 ) -> pb.CreateClientEnrollmentResponse:
-    entitlement = partial(enrollments.for_sandbox, request=request, caller=call.caller)
+    entitlement = partial(enrollments.sandbox_entitlement, request=request, caller=call.caller)
     return await _enroll(entitlement, call, pb.CreateClientEnrollmentResponse)
 
 
@@ -81,7 +81,7 @@ async def list_enrollments(
 
 
 async def list_zones(request: pb.ListZonesRequest, call: Call) -> pb.ListZonesResponse:
-    survey = await _require_broker(call).reaper.survey(_retry_seconds(call))
+    survey = await _require_broker(call).reaper.list_zones(_retry_seconds(call))
     fleet = await call.mirror.latest()
     zones = (reaper.describe(fleet, zone, members, survey) for zone, members in survey)
     return pb.ListZonesResponse(zones=sorted(zones, key=lambda zone: zone.name))
@@ -89,7 +89,7 @@ async def list_zones(request: pb.ListZonesRequest, call: Call) -> pb.ListZonesRe
 
 async def check_thunder(request: pb.CheckThunderRequest, call: Call) -> pb.CheckThunderResponse:
     api = _require_broker(call).account.api
-    checks = await scopes.check_scopes(api, min(_retry_seconds(call), 5))
+    checks = await scopes.probe_scopes(api, min(_retry_seconds(call), 5))
     return pb.CheckThunderResponse(central_url=api.url, checks=checks)
 
 

@@ -27,7 +27,7 @@ async def register_worker(
     policy = call.namespace.policy
     worker = await reports.register_worker(call.namespace, request, call.caller)
     return pb.RegisterWorkerResponse(
-        worker=views.full(call.mirror.view, worker),
+        worker=views.for_get(call.mirror.view, worker),
         lease_ttl=duration(policy.lease),
         heartbeat_interval=duration(policy.heartbeat_interval),
     )
@@ -45,11 +45,11 @@ async def stream_heartbeats(
 
 async def _handle_heartbeat(request: Heartbeat, call: Call, response: Response) -> Response:
     policy, mirror = call.namespace.policy, call.mirror
-    worker = await reports.take_heartbeat(call.namespace, request, call.caller)
+    worker = await reports.handle_heartbeat(call.namespace, request, call.caller)
     response.MergeFromString(_encode_lease_fields(policy))
     response.report_sequence = mirror.view.report(worker.id).sequence
     response.register_time.CopyFrom(timestamp(worker.register_time))
-    response.duplicate_sandbox_ids.extend(duplicates.to_stop(mirror.view, worker))
+    response.duplicate_sandbox_ids.extend(duplicates.ids_to_stop(mirror.view, worker))
     return response
 
 
@@ -64,14 +64,14 @@ async def get_worker(request: pb.GetWorkerRequest, call: Call) -> pb.GetWorkerRe
     fleet = await call.mirror.latest()
     worker = fleet.worker(request.worker_id)
     call.caller.check_worker(worker.id, worker.pool)
-    return pb.GetWorkerResponse(worker=views.full(fleet, worker))
+    return pb.GetWorkerResponse(worker=views.for_get(fleet, worker))
 
 
 async def list_workers(request: pb.ListWorkersRequest, call: Call) -> pb.ListWorkersResponse:
     pager = Pager(request, call.namespace.name)
     fleet = await call.mirror.latest()
     workers = fleet.workers.in_order(request.pool, pager.after)
-    page, token = pager.take((worker.id, views.listed(fleet, worker)) for worker in workers)
+    page, token = pager.take((worker.id, views.for_list(fleet, worker)) for worker in workers)
     return pb.ListWorkersResponse(workers=page, next_page_token=token)
 
 
@@ -88,7 +88,7 @@ async def watch_workers(
     fleet = await call.mirror.latest()
     with fleet.feed.subscribe() as position:
         # There is no `await` between subscribing and this copy, so no change is missed or repeated.
-        initial = (Change(*entry) for entry in fleet.workers.snapshot_statuses())
+        initial = (Change(*entry) for entry in fleet.workers.copy_statuses())
         for message in _batches(initial, synced=True):
             yield message
         while True:
@@ -104,7 +104,7 @@ def _batches(changes: Iterable[Change], synced: bool = False) -> Iterator[pb.Wat
         if size > _WATCH_MESSAGE_BYTES:
             yield message
             message, size = pb.WatchWorkersResponse(), 0
-        change = message.changes.add(worker=views.watched(worker, status), deleted=deleted)
+        change = message.changes.add(worker=views.for_watch(worker, status), deleted=deleted)
         size += change.ByteSize()
     message.synced = synced
     yield message

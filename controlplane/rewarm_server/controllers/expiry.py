@@ -37,7 +37,7 @@ def sweep(
     refuses the edits of a leader that was replaced, and those that a heartbeat has overtaken.
     """
     worker_losses = LossTimes.of_workers(fleet, policy)
-    machine_losses = machines.silence(fleet, policy)
+    machine_losses = machines.machine_loss_times(fleet, policy)
     expired_workers: list[Worker] = []
 
     def extend_after_outage(key: str, lease: float) -> Edit | None:
@@ -70,7 +70,7 @@ def sweep(
 
 def _update_history(fleet: Fleet, notice: str, now: float) -> Edit:
     edit = Edit()
-    for key in fleet.history.excess() + fleet.sandboxes.excess():
+    for key in fleet.history.excess_keys() + fleet.sandboxes.excess_keys():
         edit.delete(key)
     if notice:
         history.record(edit, now, pb.Event(kind=pb.EVENT_KIND_PURGE_PAUSED, detail=notice))

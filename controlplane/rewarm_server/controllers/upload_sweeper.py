@@ -53,7 +53,7 @@ class UploadSweeper:
         limit = _MAX_CONCURRENT_SWEEPS - len(self._running)
         for store in list(self._due - self._running.keys())[:limit]:
             self._due.remove(store)
-            if candidates := workers.with_store(*store) & alive:
+            if candidates := workers.with_snapshot_store(*store) & alive:
                 worker = workers.by_slot[candidates[random.randrange(len(candidates))]]
                 self._running[store] = asyncio.create_task(self._sweep(store, worker))
 

@@ -11,14 +11,14 @@ from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 Slots = AbstractBitMap
 """A set of slots. A reader must neither change it nor keep it across an `await`."""
-NOBODY: Slots = FrozenBitMap()
+NO_SLOTS: Slots = FrozenBitMap()
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
 
 def union(sets: Iterable[Slots]) -> BitMap:
-    return BitMap().union(*sets, NOBODY)
+    return BitMap().union(*sets, NO_SLOTS)
 
 
 def assign(members: BitMap, slot: int, is_member: bool) -> None:
@@ -38,7 +38,7 @@ class Groups(dict[Key, BitMap]):
     """Sets of slots by key. A key is deleted with its last member."""
 
     def of(self, key: Key) -> Slots:
-        return self.get(key, NOBODY)
+        return self.get(key, NO_SLOTS)
 
     def move(self, slot: int, old: Iterable[Key], new: Iterable[Key]) -> None:
         before, after = set(old), set(new)
@@ -92,7 +92,7 @@ class BitSlicedIndex:
     def at_least(self, amount: int) -> Slots:
         """Return the slots whose number is at least `amount`, which must be above 0."""
         if amount.bit_length() > len(self._digits):
-            return NOBODY
+            return NO_SLOTS
         if amount not in self._cache:
             if len(self._cache) == self._CACHED_AMOUNTS:
                 del self._cache[next(iter(self._cache))]
@@ -102,7 +102,7 @@ class BitSlicedIndex:
     def _compare(self, amount: int) -> BitMap:
         """Compute `at_least` digit by digit, starting at the amount's lowest set bit."""
         lowest = (amount & -amount).bit_length() - 1
-        result = self._digits[lowest] | NOBODY
+        result = self._digits[lowest] | NO_SLOTS
         for digit in range(lowest + 1, len(self._digits)):
             if amount >> digit & 1:
                 result &= self._digits[digit]

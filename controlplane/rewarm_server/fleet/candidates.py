@@ -15,7 +15,7 @@ from rewarm_server.fleet.runtime_index import CompatibleWorkers, RuntimeIndex
 
 class Candidates:
     def __init__(self, runtimes: RuntimeIndex) -> None:
-        self._lineups = runtimes.lineups
+        self._id_lists = runtimes.runtime_lists
         self._prefixes = Column(b"")
 
     def set(self, slot: int, worker: Worker | None) -> None:
@@ -28,5 +28,5 @@ class Candidates:
 
     def encode(self, slots: Iterable[int], compatible: CompatibleWorkers) -> bytes:
         """Encode the `candidates` field of a FindRestoreCandidatesResponse or a QueryResult."""
-        prefixes, lineups, matched = self._prefixes, self._lineups, compatible.matched
-        return b"".join([prefixes[slot] + matched[lineups[slot]] for slot in slots])
+        prefixes, id_lists, choices = self._prefixes, self._id_lists, compatible.choices
+        return b"".join([prefixes[slot] + choices[id_lists[slot]] for slot in slots])

@@ -3,7 +3,7 @@
 from pyroaring import BitMap, FrozenBitMap
 
 from rewarm.compat import Runtime
-from rewarm_server.fleet.bitmaps import NOBODY, Groups, Slots, union
+from rewarm_server.fleet.bitmaps import NO_SLOTS, Groups, Slots, union
 
 Offers = Slots
 """A set of offers. An offer is one runtime of one worker, numbered by list position and slot."""
@@ -47,10 +47,10 @@ class Family:
         self.by_runtime.switch(number, runtime, None)
         self._all.discard(number)
 
-    def restoring(self, required: Runtime) -> Offers:
+    def compatible_offers(self, required: Runtime) -> Offers:
         """Return the offers for which `Runtime.restores` holds. `required` is in this family."""
         if not required.schema_version:
-            return NOBODY
+            return NO_SLOTS
         extra = map(self._having.of, required.cpu_features - self._common)
         lacking = map(self._lacking.of, required.cpu_features.intersection(self._lacking))
         return self._all.intersection(self._all, *extra) - union(lacking)

@@ -40,7 +40,7 @@ class History:
         names = self._events.irange(maximum=before or None, inclusive=(True, False), reverse=True)
         return ((name, self._events[name]) for name in names)
 
-    def excess(self) -> list[str]:
+    def excess_keys(self) -> list[str]:
         """Return the keys of the oldest events, which exceed the limit for their kind."""
         kinds = self._by_kind.values()
         return [keys.EVENTS + name for names in kinds for name in names[:-EVENTS_PER_KIND]]

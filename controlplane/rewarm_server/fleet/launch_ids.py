@@ -15,10 +15,10 @@ class LaunchIds(NamedTuple):
     """The digest of the admin token, which all replicas share. Empty without authentication."""
     namespace: str = ""
 
-    def of(self, launch: pb.Sandbox) -> str:
+    def sign(self, launch: pb.Sandbox) -> str:
         time = f"{launch.create_time.seconds}.{launch.create_time.nanos}"
         signed = f"{self.namespace}/{launch.sandbox_id}/{launch.worker_id}/{time}"
         return hmac.digest(self.key, signed.encode(), "sha256")[:8].hex()
 
     def is_signed(self, launch: pb.Sandbox) -> bool:
-        return hmac.compare_digest(launch.launch_id, self.of(launch))
+        return hmac.compare_digest(launch.launch_id, self.sign(launch))

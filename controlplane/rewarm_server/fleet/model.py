@@ -220,7 +220,7 @@ class Reservation(NamedTuple):
     resources: Resources
     snapshot_id: str
     request_digest: bytes
-    runs_under: NamedRuntime
+    sandbox_runtime: NamedRuntime
     ttl: float
     create_time: float
     outcome: pb.RestoreOutcome.ValueType = pb.RESTORE_OUTCOME_UNSPECIFIED
@@ -237,7 +237,7 @@ class Reservation(NamedTuple):
             resources=Resources.from_proto(reservation.resources),
             snapshot_id=reservation.snapshot_id,
             request_digest=record.request_digest,
-            runs_under=NamedRuntime.from_record(record.runtime),
+            sandbox_runtime=NamedRuntime.from_record(record.runtime),
             ttl=record.ttl,
             create_time=seconds(reservation.create_time),
             outcome=record.outcome,
@@ -253,7 +253,7 @@ class Reservation(NamedTuple):
             cold_reason=self.cold_reason,
             resources=self.resources.to_proto(),
             snapshot_id=self.snapshot_id,
-            sandbox_runtime_id=self.runs_under.runtime.id,
+            sandbox_runtime_id=self.sandbox_runtime.runtime.id,
             create_time=timestamp(self.create_time) if self.create_time else None,
         )
 
@@ -261,7 +261,7 @@ class Reservation(NamedTuple):
         return records.ReservationRecord(
             reservation=self.to_proto(),
             request_digest=self.request_digest,
-            runtime=self.runs_under.to_record(),
+            runtime=self.sandbox_runtime.to_record(),
             ttl=self.ttl,
             outcome=self.outcome,
         )

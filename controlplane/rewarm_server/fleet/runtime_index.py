@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm.compat import Runtime
-from rewarm_server.fleet.bitmaps import NOBODY, Column, Groups, Slots, union
+from rewarm_server.fleet.bitmaps import NO_SLOTS, Column, Groups, Slots, union
 from rewarm_server.fleet.families import Family, Offers, family_key, offer, workers_of
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.runtimes import CACHED_RUNTIMES
@@ -32,7 +32,7 @@ class CompatibleWorkers:
 
     offers: Offers
     """The offers that match and are not blocked."""
-    matched: RuntimeChoices
+    choices: RuntimeChoices
     workers: Slots
     blocked: dict[Block, Slots]
     """The workers whose matching runtimes are all blocked, by block."""
@@ -45,11 +45,11 @@ class CompatibleWorkers:
 class RuntimeIndex:
     def __init__(self) -> None:
         self.by_id: dict[str, Runtime] = {}
-        self.offering = Groups[str]()
-        self.defaulting = Groups[str]()
+        self.by_runtime = Groups[str]()
+        self.by_default = Groups[str]()
         self.cold_only = Groups[str]()
         """The workers that cannot restore snapshots, by reason."""
-        self.lineups = Column("")
+        self.runtime_lists = Column("")
         """Each worker's runtime ids in order, joined by spaces. Equal lists share one string."""
         self.blocks: dict[Block, pb.RuntimeBlock] = {}
         self._families: dict[tuple[object, ...], Family] = {}
@@ -68,16 +68,16 @@ class RuntimeIndex:
         if before == after:
             return
         new_ids = [runtime.id for runtime in after]
-        self.offering.move(slot, (runtime.id for runtime in before), new_ids)
-        self.defaulting.switch(slot, before[0].id if old else "", after[0].id if new else "")
-        self.lineups.replace(slot, sys.intern(" ".join(new_ids)))
+        self.by_runtime.move(slot, (runtime.id for runtime in before), new_ids)
+        self.by_default.switch(slot, before[0].id if old else "", after[0].id if new else "")
+        self.runtime_lists.replace(slot, sys.intern(" ".join(new_ids)))
         self._clear_caches()
         for position, runtime in enumerate(before):
             family = self._families[key := family_key(runtime)]
             family.remove(offer(position, slot), runtime)
             if not family.by_runtime:
                 del self._families[key]
-            if runtime.id not in self.offering:
+            if runtime.id not in self.by_runtime:
                 self.by_id.pop(runtime.id, None)
         for position, runtime in enumerate(after):
             if (key := family_key(runtime)) not in self._families:
@@ -89,12 +89,12 @@ class RuntimeIndex:
         self.blocks = {(block.attribute.key, block.attribute.value): block for block in blocks}
         self._clear_caches()
 
-    def warm(self, required: Runtime) -> CompatibleWorkers:
+    def for_restore(self, required: Runtime) -> CompatibleWorkers:
         """Return the workers that have a runtime that restores `required`."""
         if cached := self._cache.get(required.id):
             return cached
         family = self._families.get(family_key(required))
-        matching = family.restoring(required) if family else NOBODY
+        matching = family.compatible_offers(required) if family else NO_SLOTS
         if family and self.blocks and family not in self._blocked:
             self._blocked[family] = self._by_block(family.by_runtime)
         blocked = self._blocked.get(family, {}) if family else {}
@@ -102,7 +102,7 @@ class RuntimeIndex:
             required.id, matching, blocked, lambda ours: ours.restores(required), self.cold_only
         )
 
-    def cold(self, sandbox_class: str) -> CompatibleWorkers:
+    def for_cold_start(self, sandbox_class: str) -> CompatibleWorkers:
         """Return the workers whose default runtime is of this class, or of any if it is empty."""
         if cached := self._cache.get(sandbox_class):
             return cached
@@ -112,7 +112,7 @@ class RuntimeIndex:
 
         # A default runtime is at position 0, so the number of its offer is the slot.
         runtimes = filter(matches, self.by_id.values())
-        defaults = {runtime: self.defaulting.of(runtime.id) for runtime in runtimes}
+        defaults = {runtime: self.by_default.of(runtime.id) for runtime in runtimes}
         matching = union(defaults.values())
         return self._compute(sandbox_class, matching, self._by_block(defaults), matches, {})
 
@@ -120,9 +120,9 @@ class RuntimeIndex:
         runtimes = (self.by_id[runtime_id] for runtime_id in runtime_ids)
         return union(self._families[family_key(r)].by_runtime[r] for r in runtimes)
 
-    def having(self, block: Block) -> Slots:
+    def affected_by(self, block: Block) -> Slots:
         blocked = (runtime for runtime in self.by_id.values() if _first_block(runtime, [block]))
-        return union(self.offering[runtime.id] for runtime in blocked)
+        return union(self.by_runtime[runtime.id] for runtime in blocked)
 
     def _clear_caches(self) -> None:
         self._cache.clear()

@@ -151,10 +151,10 @@ class Fleet:
         self.machines.pop(machine_id, None)
         if value:
             self.machines[machine_id] = records.MachineRecord.FromString(value)
-        self._update_statuses(self.workers.named(self.workers.by_machine.get(machine_id, ())))
+        self._update_statuses(self.workers.slots_of(self.workers.by_machine.get(machine_id, ())))
 
     def _update_statuses(self, slots: Slots) -> None:
-        for worker in self.workers.among(slots):
+        for worker in self.workers.in_slots(slots):
             if (status := self._status(worker)) != self.workers.status(worker.id):
                 self._put_worker(worker, status)
 

@@ -41,7 +41,7 @@ class SandboxRecords:
             if has_ended(sandbox):
                 self._ended.add((seconds(sandbox.end_time), sandbox_id))
 
-    def excess(self) -> list[str]:
+    def excess_keys(self) -> list[str]:
         """Return the keys of the oldest ended sandboxes, which exceed MAX_ENDED."""
         return [keys.SANDBOXES + sandbox_id for _, sandbox_id in self._ended[:-MAX_ENDED]]
 
@@ -85,7 +85,7 @@ class ThunderRecords:
         self.records: SortedDict[str, EnrollmentRecord] = SortedDict()
         """Enrollments and revocations, by key. Copy a record before changing it."""
         self.revoking: set[str] = set()
-        self.claims: dict[str, tuple[str, ...]] = {}
+        self.keys_by_member: dict[str, tuple[str, ...]] = {}
         """For each Thunder client or host, the keys of the records that name it."""
         self.zone_ids: dict[str, str] = {}
 
@@ -102,4 +102,4 @@ class ThunderRecords:
                 self.revoking.add(key)
         for record in (old, new):
             if record and record.enrollment.member_id:
-                toggle_member(self.claims, record.enrollment.member_id, key)
+                toggle_member(self.keys_by_member, record.enrollment.member_id, key)

@@ -10,7 +10,7 @@ from pyroaring import BitMap
 from sortedcontainers import SortedList
 
 from rewarm import v1 as pb
-from rewarm_server.fleet.bitmaps import NOBODY, Groups, Key, Slots, assign, toggle_member, union
+from rewarm_server.fleet.bitmaps import NO_SLOTS, Groups, Key, Slots, assign, toggle_member, union
 from rewarm_server.fleet.model import Worker
 from rewarm_server.v1.records_pb2 import MachineRecord
 
@@ -50,14 +50,14 @@ class WorkerIndex:
     def __init__(self) -> None:
         self.slots: dict[str, int] = {}
         self.by_slot: dict[int, Worker] = {}
-        self.everyone = BitMap()
+        self.all_slots = BitMap()
         self.by_pool = Groups[str]()
         self.by_label = Groups[tuple[str, str]]()
         # These are tuples, since a machine has a worker or two and an empty bitmap costs 200 bytes.
         self.by_machine: dict[str, tuple[str, ...]] = {}
-        self.hosting = BitMap()
+        self.managed = BitMap()
         """The rewarm-workers: those that accept the control plane's calls."""
-        self.foreign = BitMap()
+        self.unmanaged = BitMap()
         """The other workers, which only register and report."""
         self._by_store_url = Groups[str]()
         self._by_store_id = Groups[tuple[str, str]]()
@@ -85,23 +85,23 @@ class WorkerIndex:
 
     @property
     def ready(self) -> Slots:
-        return self.by_state.get(pb.WORKER_STATE_READY, NOBODY)
+        return self.by_state.get(pb.WORKER_STATE_READY, NO_SLOTS)
 
     @property
     def lost(self) -> Slots:
-        return self.by_state.get(pb.WORKER_STATE_LOST, NOBODY)
+        return self.by_state.get(pb.WORKER_STATE_LOST, NO_SLOTS)
 
-    def named(self, worker_ids: Iterable[str]) -> BitMap:
+    def slots_of(self, worker_ids: Iterable[str]) -> BitMap:
         """Return the slots of these workers, skipping any that is not registered."""
         return BitMap([self.slots[name] for name in worker_ids if name in self.slots])
 
-    def with_store(self, url: str, store_id: str) -> Slots:
+    def with_snapshot_store(self, url: str, store_id: str) -> Slots:
         """Return the workers with this snapshot store. If either id is empty, compare only URLs."""
         if not (url and store_id):
             return self._by_store_url.of(url)
         return self._by_store_id.of((url, store_id)) | self._by_store_id.of((url, ""))
 
-    def allowing(self, folder: str) -> Slots:
+    def allowing_mount(self, folder: str) -> Slots:
         """Return the rewarm-workers that may let a sandbox mount this folder or a path in it."""
         return union(
             slots
@@ -109,29 +109,29 @@ class WorkerIndex:
             if path is None or commonpath(["/" + path, "/" + folder]) in (path, folder)
         )
 
-    def holding(self, worker_ids: Iterable[str], local_store_id: str) -> Slots:
+    def current_holders(self, worker_ids: Iterable[str], local_store_id: str) -> Slots:
         """Return those of a snapshot's holders that still have the folder with its files."""
-        slots = self.named(worker_ids)
+        slots = self.slots_of(worker_ids)
         if not local_store_id:
             return slots
-        return self.named(
-            w.id for w in self.among(slots) if w.local_store_id in ("", local_store_id)
+        return self.slots_of(
+            w.id for w in self.in_slots(slots) if w.local_store_id in ("", local_store_id)
         )
 
     def drained_by(self, drain: pb.Drain) -> BitMap:
-        return self.named([drain.worker_id]) | self.by_pool.of(drain.pool)
+        return self.slots_of([drain.worker_id]) | self.by_pool.of(drain.pool)
 
-    def snapshot_statuses(self) -> Iterator[tuple[Worker, Status]]:
+    def copy_statuses(self) -> Iterator[tuple[Worker, Status]]:
         """Return a copy of every worker and its status, unaffected by later changes."""
         # A stalled watch keeps this copy, and dicts would take six times the memory of lists.
         statuses = list(map(self._statuses.__getitem__, self.by_slot))
         return zip(list(self.by_slot.values()), statuses, strict=True)
 
-    def among(self, slots: Slots) -> Iterator[Worker]:
+    def in_slots(self, slots: Slots) -> Iterator[Worker]:
         return (self.by_slot[slot] for slot in slots)
 
     def sample_ids(self, slots: Slots, limit: int = 5) -> list[str]:
-        return sorted(worker.id for worker in islice(self.among(slots), limit))
+        return sorted(worker.id for worker in islice(self.in_slots(slots), limit))
 
     def in_order(self, pool: str = "", after: str = "") -> Iterator[Worker]:
         if pool in self._sorted_ids:
@@ -156,7 +156,7 @@ class WorkerIndex:
         return slot
 
     def _regroup(self, slot: int, worker_id: str, old: Worker | None, new: Worker | None) -> None:
-        assign(self.everyone, slot, new is not None)
+        assign(self.all_slots, slot, new is not None)
         self.by_label.move(slot, old.labels if old else (), new.labels if new else ())
         self._regroup_managed(slot, old, new)
         self.by_pool.switch(slot, old.pool if old else "", new.pool if new else "")
@@ -174,8 +174,8 @@ class WorkerIndex:
     def _regroup_managed(self, slot: int, old: Worker | None, new: Worker | None) -> None:
         """Update the groups that only rewarm-workers are in."""
         before, after = ([w] if w and w.access_digest else [] for w in (old, new))
-        assign(self.hosting, slot, bool(after))
-        assign(self.foreign, slot, bool(new and not after))
+        assign(self.managed, slot, bool(after))
+        assign(self.unmanaged, slot, bool(new and not after))
         if not (before or after):
             return
 

@@ -43,7 +43,7 @@ def delete(fleet: Fleet, machine_id: str, caller: Caller) -> tuple[Edit, bool]:
     return _remove(fleet, machine_id), existed
 
 
-def silence(fleet: Fleet, policy: LeasePolicy) -> LossTimes:
+def machine_loss_times(fleet: Fleet, policy: LeasePolicy) -> LossTimes:
     lost_times = (record.lost_time for record in fleet.machines.values() if record.lost_time)
     return LossTimes(lost_times, len(fleet.machines), policy)
 

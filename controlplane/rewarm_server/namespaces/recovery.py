@@ -42,7 +42,7 @@ def _stop_time_edits(old: Fleet, new: Fleet, now: float) -> Iterator[Edit]:
         before = old.sandboxes.get(sandbox_id)
         if not before or (before.sandbox.worker_id and not any(old.stops.of_sandbox(sandbox_id))):
             continue
-        record = new.sandboxes.get(sandbox_id) or records.unknown(sandbox_id, now)
+        record = new.sandboxes.get(sandbox_id) or records.placeholder(sandbox_id, now)
         if before.stop_time > record.stop_time:
             record.stop_time = before.stop_time
             edit, launch = ownership.put_stopped(Edit(), record), record.sandbox

@@ -51,7 +51,7 @@ class Namespace:
     async def find_runtime(self, runtime_id: str) -> Runtime | None:
         """Find a runtime that a worker has or a snapshot needs."""
         fleet = await self.mirror.latest()
-        return fleet.runtimes.by_id.get(runtime_id) or await self.catalog.runtime(runtime_id)
+        return fleet.runtimes.by_id.get(runtime_id) or await self.catalog.find_runtime(runtime_id)
 
     async def read_clock(self) -> Clock:
         """Read the store's clock with its last outage, and record that a replica is up."""

@@ -60,7 +60,7 @@ async def _find_source(namespace: Namespace, snapshot_id: str) -> RestoreSource:
     if requirements.stamp.runtime.sandbox_class == "microvm":
         raise _microvm_error()
     snapshot = entry.record.snapshot
-    if location := Location.of(snapshot.location, namespace.name, snapshot_id):
+    if location := Location.parse_for(snapshot.location, namespace.name, snapshot_id):
         return RestoreSource(requirements, location, snapshot.resources)
     raise FailedPrecondition(
         "SNAPSHOT_HAS_NO_FILES",

@@ -22,7 +22,7 @@ from rewarm_server.store.edit import retry_on_conflict
 _MAX_CONCURRENT_WORKERS, _MAX_PROBLEMS = 32, 100
 
 
-class Reindexing:
+class Reindexer:
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._catalog = namespace.catalog
@@ -31,7 +31,7 @@ class Reindexing:
 
     async def run(self) -> pb.ReindexSnapshotsResponse:
         fleet = await self._namespace.mirror.latest()
-        workers = list(fleet.workers.among(fleet.workers.hosting))
+        workers = list(fleet.workers.in_slots(fleet.workers.managed))
         self._result.worker_count = len(workers)
         # One worker reads each snapshot store. Prefer a live one that reads the most formats.
         stores_read = set()
@@ -81,7 +81,7 @@ class Reindexing:
         entry = await self._catalog.get_entry(location.snapshot_id)
         if entry and entry.record.snapshot.location == marker.deleted_location:
             is_holder = worker.id in entry.record.snapshot.holder_worker_ids
-            if location.store == worker.snapshot_store if location.store else is_holder:
+            if location.store_url == worker.snapshot_store if location.store_url else is_holder:
                 self._namespace.snapshot_gc.collect(await self._catalog.remove(entry))
                 self._result.removed_count += 1
 
@@ -136,7 +136,7 @@ def _parse_manifest(
         raise InvalidArgument("SNAPSHOT_DAMAGED", manifest.problem)
     request = manifest.snapshot
     validation.check(request)
-    location = Location.of(request.location, namespace, request.snapshot_id)
+    location = Location.parse_for(request.location, namespace, request.snapshot_id)
     names_others = request.worker_id or set(request.holder_worker_ids) - {worker.id}
     if location is None or names_others:
         message = f"the manifest of {request.snapshot_id} names another location or worker"

@@ -34,7 +34,7 @@ async def register_worker(
     return worker
 
 
-async def take_heartbeat(namespace: Namespace, request: Heartbeat, caller: Caller) -> Worker:
+async def handle_heartbeat(namespace: Namespace, request: Heartbeat, caller: Caller) -> Worker:
     """Renew a worker's lease. Heartbeats that change nothing else share one transaction."""
     mirror, lease = namespace.mirror, namespace.policy.lease
 
@@ -83,8 +83,8 @@ def _apply_report(edit: Edit, fleet: Fleet, worker: Worker, request: _Request, n
     for entry in request.sandboxes:
         runtime_id, previous = entry.runtime_id, old.sandboxes.get(entry.sandbox_id)
         if reservation := fleet.reservation_on(worker.id, entry.sandbox_id):
-            runtime_id = reservation.runs_under.runtime.id
-            by_id[runtime_id] = reservation.runs_under
+            runtime_id = reservation.sandbox_runtime.runtime.id
+            by_id[runtime_id] = reservation.sandbox_runtime
         elif not runtime_id:
             runtime_id = previous.runtime_id if previous else worker.default_runtime.id
         if runtime_id in by_id:

@@ -28,7 +28,7 @@ async def checkpoint_sandbox(
     sandbox = records.find(await mirror.latest(), request.sandbox_id)
     final_snapshot_id = sandbox.state == pb.SANDBOX_STATE_CHECKPOINTED and sandbox.last_snapshot_id
     if final_snapshot_id != snapshot_id:
-        if await namespace.catalog.requirements([snapshot_id]):
+        if await namespace.catalog.get_requirements([snapshot_id]):
             message = f'snapshot "{snapshot_id}" exists; delete it first, or use another id'
             raise AlreadyExists("SNAPSHOT_EXISTS", message)
         async with namespace.worker_clients.for_sandbox(mirror.view, sandbox) as client:

@@ -27,7 +27,7 @@ def block(
     if len(blocks) > MAX_BLOCKS:
         message = f"the limit of {MAX_BLOCKS:,} runtime blocks is reached; unblock one first"
         raise ResourceExhausted("TOO_MANY_BLOCKS", message)
-    affected = len(fleet.runtimes.having(attribute))
+    affected = len(fleet.runtimes.affected_by(attribute))
     return _write(fleet, blocks, now), pb.BlockRuntimeResponse(block=new, worker_count=affected)
 
 

@@ -7,7 +7,7 @@ from rewarm_server.fleet.state import Fleet
 
 
 def removed_workers(fleet: Fleet, change: pb.PlanChangeRequest) -> Slots:
-    named = fleet.workers.named(fleet.worker(name).id for name in change.remove_worker_ids)
+    named = fleet.workers.slots_of(fleet.worker(name).id for name in change.remove_worker_ids)
     return named | union(map(fleet.pool_members, change.remove_pools))
 
 

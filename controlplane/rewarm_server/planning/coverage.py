@@ -39,32 +39,34 @@ def worst_first(row: pb.RuntimeCoverage) -> tuple[int, int, int, str]:
     return -row.stranded_count, -row.single_worker_count, row.worker_count, row.runtime_id
 
 
-def impacts(
+def iter_impacts(
     fleet: Fleet, snapshot_counts: Iterable[SnapshotCounts], change: pb.PlanChangeRequest
 ) -> Iterator[pb.RuntimeImpact | None]:
     """Yield the change's impact on each runtime. The fleet may change between two items."""
     # A worker that joins during the plan is ignored, since its pool may be one that is removed.
-    remaining = fleet.workers.everyone - changes.removed_workers(fleet, change)
+    remaining = fleet.workers.all_slots - changes.removed_workers(fleet, change)
     retired = fleet.runtimes.offers_of(changes.retired_runtime_ids(fleet, change))
     for counts in snapshot_counts:
         yield _runtime_impact(fleet, counts, remaining, retired)
 
 
-def plan(results: Iterable[pb.RuntimeImpact | None]) -> pb.PlanChangeResponse:
+def summarise_impacts(results: Iterable[pb.RuntimeImpact | None]) -> pb.PlanChangeResponse:
     rows = [row for row in results if row]
     rows.sort(key=lambda row: (-row.stranded_count, row.workers_after, row.runtime_id))
     stranded = sum(row.stranded_count for row in rows)
     return pb.PlanChangeResponse(runtimes=rows[:MAX_ROWS], stranded_count=stranded)
 
 
-def of_runtime(fleet: Fleet, counts: SnapshotCounts) -> pb.RuntimeCoverage:
+def for_runtime(fleet: Fleet, counts: SnapshotCounts) -> pb.RuntimeCoverage:
     ready, readers = fleet.workers.ready, BitMap()
     row = pb.RuntimeCoverage(
         runtime_id=counts.runtime.id,
         sandbox_class=counts.runtime.sandbox_class,
         snapshot_count=counts.by_storage.total(),
     )
-    for group in _split_by_storage(fleet, counts, fleet.runtimes.warm(counts.runtime).workers):
+    for group in _split_by_storage(
+        fleet, counts, fleet.runtimes.for_restore(counts.runtime).workers
+    ):
         readers |= group.workers
         ready_count = group.workers.intersection_cardinality(ready)
         row.stranded_count += group.snapshot_count if ready_count == 0 else 0
@@ -77,7 +79,7 @@ def _runtime_impact(
     fleet: Fleet, counts: SnapshotCounts, remaining: Slots, retired: Offers
 ) -> pb.RuntimeImpact | None:
     """Return a change's impact on one runtime's snapshots, or None if they lose no worker."""
-    workers, compatible = fleet.workers, fleet.runtimes.warm(counts.runtime)
+    workers, compatible = fleet.workers, fleet.runtimes.for_restore(counts.runtime)
     kept = workers_of(compatible.offers - retired) & remaining
     # Removing a drained or cold-only worker counts as a loss, since that state may be temporary.
     eligible = union([compatible.workers, *compatible.cold_only.values()])
@@ -108,4 +110,6 @@ def _runtime_impact(
 def _split_by_storage(fleet: Fleet, counts: SnapshotCounts, eligible: Slots) -> Iterator[_Group]:
     for storage, snapshot_count in counts.by_storage.items():
         query = queries.from_storage(counts.runtime, storage)
-        yield _Group(snapshot_count, selection.readers(fleet, query, eligible), storage.local_only)
+        yield _Group(
+            snapshot_count, selection.filter_readers(fleet, query, eligible), storage.local_only
+        )

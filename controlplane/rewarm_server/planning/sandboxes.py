@@ -19,7 +19,7 @@ class AffectedSandbox(NamedTuple):
     reason: str
 
 
-def plan(by_worker: Iterable[list[AffectedSandbox]]) -> pb.PlanChangeResponse:
+def summarise_affected(by_worker: Iterable[list[AffectedSandbox]]) -> pb.PlanChangeResponse:
     """Return a response that counts all affected sandboxes, and lists the first MAX_LISTED."""
     affected = chain.from_iterable(by_worker)
     listed = [
@@ -30,7 +30,7 @@ def plan(by_worker: Iterable[list[AffectedSandbox]]) -> pb.PlanChangeResponse:
     return pb.PlanChangeResponse(sandboxes=listed, stuck_count=stuck_count)
 
 
-def hits(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[list[AffectedSandbox]]:
+def iter_affected(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[list[AffectedSandbox]]:
     """Yield each worker's affected sandboxes. The fleet may change between two items."""
     removed = changes.removed_workers(fleet, change)
     retired = changes.retired_runtime_ids(fleet, change)
@@ -45,9 +45,9 @@ def hits(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[list[AffectedSa
         if slot in removed:
             return "its worker would be removed"
         runtime_id, runtime = _find_runtime(fleet, worker_id, sandbox_id)
-        return cached_reason(fleet.runtimes.lineups[slot], runtime_id, runtime)
+        return cached_reason(fleet.runtimes.runtime_lists[slot], runtime_id, runtime)
 
-    for slot in chain(removed, fleet.workers.everyone - removed if retired else ()):
+    for slot in chain(removed, fleet.workers.all_slots - removed if retired else ()):
         if worker := fleet.workers.by_slot.get(slot):
             yield [
                 AffectedSandbox(worker.id, sandbox_id, reason)
@@ -59,7 +59,7 @@ def hits(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[list[AffectedSa
 def _find_runtime(fleet: Fleet, worker_id: str, sandbox_id: str) -> tuple[str, Runtime | None]:
     """Return a sandbox's runtime id, and the runtime itself if the fleet knows it."""
     if reservation := fleet.reservation_on(worker_id, sandbox_id):
-        return reservation.runs_under.runtime.id, reservation.runs_under.runtime
+        return reservation.sandbox_runtime.runtime.id, reservation.sandbox_runtime.runtime
     report = fleet.report(worker_id)
     runtime_id = report.sandboxes[sandbox_id].runtime_id
     named = report.runtimes.get(runtime_id)

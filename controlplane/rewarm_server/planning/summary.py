@@ -16,7 +16,7 @@ def summarise(fleet: Fleet) -> pb.GetFleetSummaryResponse:
     ranked = ((worst_first(fleet, slots), pool) for pool, slots in workers.by_pool.items())
     shown = [pool for _, pool in heapq.nsmallest(MAX_POOLS, ranked)]
     return pb.GetFleetSummaryResponse(
-        total=tally(fleet, workers.everyone),
+        total=tally(fleet, workers.all_slots),
         pools=(tally(fleet, workers.by_pool[pool], pool) for pool in shown),
         pool_count=len(workers.by_pool),
         runtime_count=len(fleet.runtimes.by_id),
@@ -62,13 +62,13 @@ def iter_runtimes(fleet: Fleet, after: str) -> Iterator[tuple[str, pb.OfferedRun
     """Yield the workers' runtimes whose ids come after `after`, in order."""
     index = fleet.runtimes
     for runtime_id in sorted(key for key in index.by_id if key > after):
-        slots = index.offering[runtime_id]
+        slots = index.by_runtime[runtime_id]
         lineup = fleet.workers.by_slot[slots.min()].runtimes
         named = next(named for named in lineup if named.runtime.id == runtime_id)
         entry = pb.OfferedRuntime(
             runtime_id=runtime_id,
             runtime=named.to_proto(),
             worker_count=len(slots),
-            default_worker_count=len(index.defaulting.of(runtime_id)),
+            default_worker_count=len(index.by_default.of(runtime_id)),
         )
         yield runtime_id, entry

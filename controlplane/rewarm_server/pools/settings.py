@@ -3,7 +3,7 @@
 import copy
 
 from rewarm import v1 as pb
-from rewarm._values.text import some
+from rewarm._values.text import format_list
 from rewarm.errors import FailedPrecondition
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.bitmaps import union
@@ -16,7 +16,7 @@ def apply(fleet: Fleet, requested: pb.Pool) -> Edit:
     pool.worker_count = pool.ready_worker_count = 0
     index = fleet.runtimes
     of_other_class = union(
-        index.offering[runtime.id]
+        index.by_runtime[runtime.id]
         for runtime in index.by_id.values()
         if pool.sandbox_class not in ("", runtime.sandbox_class)
     )
@@ -24,7 +24,7 @@ def apply(fleet: Fleet, requested: pb.Pool) -> Edit:
         raise FailedPrecondition(
             "POOL_CLASS_MISMATCH",
             f'pool "{pool.name}" cannot be of class {pool.sandbox_class} while these workers have '
-            f"runtimes of another: {some(fleet.workers.sample_ids(misfits, len(misfits)), 5)}",
+            f"runtimes of another: {format_list(fleet.workers.sample_ids(misfits, len(misfits)), 5)}",
         )
     key = keys.POOLS + pool.name
     edit = Edit(key, keys.mark("pool", pool.name)) if pool.sandbox_class else Edit(key)

@@ -3,7 +3,7 @@
 import re
 
 from rewarm import v1 as pb
-from rewarm._values.text import some
+from rewarm._values.text import format_list
 from rewarm._values.times import seconds
 from rewarm.errors import FailedPrecondition
 from rewarm_server.fleet.model import Worker
@@ -22,8 +22,8 @@ def check_list_matches(fleet: Fleet, request: pb.ReconcilePoolRequest) -> None:
     if _live_ids(request).isdisjoint(worker.id.lower() for worker in members):
         raise FailedPrecondition(
             "LIST_MATCHES_NO_WORKER",
-            f"live_worker_ids ({some(request.live_worker_ids, 3)}) names no worker of pool "
-            f'"{request.pool}" ({some([worker.id for worker in members], 3)}); list them by '
+            f"live_worker_ids ({format_list(request.live_worker_ids, 3)}) names no worker of pool "
+            f'"{request.pool}" ({format_list([worker.id for worker in members], 3)}); list them by '
             "their worker ids, or set force (--force) if all of them are gone",
         )
 

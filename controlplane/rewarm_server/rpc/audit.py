@@ -8,7 +8,7 @@ import structlog
 from google.protobuf.message import Message
 
 from rewarm import v1 as pb
-from rewarm._values.text import shorten, some
+from rewarm._values.text import format_list, shorten
 from rewarm.errors import RewarmError
 from rewarm_server.access.caller import ANONYMOUS, Caller
 from rewarm_server.rpc.call import Call
@@ -72,7 +72,7 @@ def _summarise(message: Message) -> dict[str, object]:
         if field.name not in _LOGGED_FIELDS:
             continue
         if field.is_repeated:
-            value = some(value, 100)
+            value = format_list(value, 100)
         elif field.message_type:
             value = _summarise(value)
         elif field.enum_type:

@@ -56,7 +56,7 @@ class Authenticator:
         if caller := self._file_tokens.get(digest):
             return caller
         directory = await self._directory.recent()
-        if digest not in directory.callers and tokens.could_be_issued(secret):
+        if digest not in directory.callers and tokens.has_token_prefix(secret):
             # Another replica may have issued the token a moment ago.
             await self._directory.latest()
         return self._find_issued(digest)

@@ -13,9 +13,9 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from rewarm._rpc import request_ids
-from rewarm._rpc.failures import abort, code_of, read_request
+from rewarm._rpc.failures import abort, read_request, status_name
 from rewarm._rpc.request_ids import Headers
-from rewarm._system.tasks import first_of, until_set
+from rewarm._system.tasks import race, run_until
 from rewarm._values.text import snake_case
 from rewarm.errors import InvalidArgument, Unauthenticated, Unavailable
 from rewarm_server import metrics, validation
@@ -63,7 +63,7 @@ class Dispatcher:
         self._namespaces = namespaces
         self._stopping = stopping
 
-    def handlers(self, service: ServiceDescriptor, module: ModuleType) -> dict[str, Any]:
+    def build_handlers(self, service: ServiceDescriptor, module: ModuleType) -> dict[str, Any]:
         """Return gRPC's handlers for a service. GetWorker is served by `module.get_worker`."""
         return {method.name: self._build_handler(method, module) for method in service.methods}
 
@@ -120,10 +120,10 @@ class Dispatcher:
                 if audit.is_audited(caller, rpc.name):
                     audit.record(call, context.peer(), request, None, "BEGUN")
                 async with contextlib.aclosing(rpc.handler(request, call)) as responses:
-                    sending = first_of(_send(responses, caller, context), self._recheck(headers))
+                    sending = race(_send(responses, caller, context), self._recheck(headers))
                     # Other streams end by themselves, so at shutdown they get the grace period.
                     if rpc.name == "WatchWorkers":
-                        await self._until_shutdown(first_of(sending, _fail_when_stale(call)))
+                        await self._until_shutdown(race(sending, _fail_when_stale(call)))
                     else:
                         await sending
 
@@ -151,7 +151,7 @@ class Dispatcher:
             await context.write(redact_for(caller, response))
 
     async def _until_shutdown(self, job: Awaitable[None]) -> None:
-        await until_set(self._stopping, job)
+        await run_until(self._stopping, job)
         if self._stopping.is_set():
             raise Unavailable("SHUTTING_DOWN", "the server is shutting down")
 
@@ -207,7 +207,9 @@ class _CallTimer:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error or not self._failures_only:
-            metrics.calls(self._rpc, code_of(error)).observe(time.perf_counter() - self._start)
+            metrics.rpc_duration(self._rpc, status_name(error)).observe(
+                time.perf_counter() - self._start
+            )
 
 
 async def _send(responses: AsyncIterator[Message], caller: Caller, context: Context) -> None:

@@ -17,18 +17,18 @@ _SECRET = re.compile(r"[!-~]{16,1024}")
 _SECRET_RULE = "must be 16 to 1,024 ASCII characters, without spaces"
 
 
-def root_token(data_dir: Path) -> dict[bytes, Caller]:
+def load_root_token(data_dir: Path) -> dict[bytes, Caller]:
     """Read the root admin's token. The server's first start creates the file."""
     path = data_dir / tokens.ADMIN_TOKEN_FILE
     if not path.exists():
-        files.write_text(path, tokens.new_secret() + "\n", files.SECRET, keep_existing=True)
+        files.write_text(path, tokens.new_secret() + "\n", files.SECRET_MODE, keep_existing=True)
     secret = files.read_secret(path, "the admin token")
     if not _SECRET.fullmatch(secret):
         raise SetupError(f"the admin token in {path} {_SECRET_RULE}")
     return {tokens.digest(secret): ROOT}
 
 
-def static_tokens(paths: Iterable[Path], default_namespace: str) -> dict[bytes, Caller]:
+def load_static_tokens(paths: Iterable[Path], default_namespace: str) -> dict[bytes, Caller]:
     callers: dict[bytes, Caller] = {}
     for source, entry in _read_entries(paths):
         try:

@@ -4,7 +4,7 @@ from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.state import Fleet
 
 
-def to_stop(fleet: Fleet, worker: Worker) -> list[str]:
+def ids_to_stop(fleet: Fleet, worker: Worker) -> list[str]:
     """Return the ids of the sandboxes that this worker must stop, since another keeps them.
 
     The list is empty for a rewarm-worker: the leader checkpoints and stops its duplicates.
@@ -12,10 +12,10 @@ def to_stop(fleet: Fleet, worker: Worker) -> list[str]:
     if not fleet.duplicated or worker.access_digest:
         return []
     duplicated = fleet.duplicated.intersection(fleet.report(worker.id).sandboxes)
-    return sorted(key for key in duplicated if keeper(fleet, key) not in (None, worker))
+    return sorted(key for key in duplicated if choose_winner(fleet, key) not in (None, worker))
 
 
-def keeper(fleet: Fleet, sandbox_id: str) -> Worker | None:
+def choose_winner(fleet: Fleet, sandbox_id: str) -> Worker | None:
     """Return the live worker that keeps the sandbox, preferring the current launch's pool."""
     record, reservation = fleet.sandboxes.get(sandbox_id), fleet.reservations.get(sandbox_id)
     owner_id = reservation.worker_id if reservation else record.sandbox.worker_id if record else ""

@@ -72,10 +72,10 @@ class LaunchPlan(NamedTuple):
     def should_give_up(self) -> bool:
         """Return whether to stop trying, since another worker is unlikely to succeed."""
         reasons = [failure.error.reason for failure in self.failures]
-        unclear = sum(reason in protocol.UNCLEAR_FAILURES for reason in reasons)
+        unclear = sum(reason in protocol.AMBIGUOUS_FAILURES for reason in reasons)
         retryable = protocol.HOST_REFUSALS | protocol.RESTORE_FAILURES | {"WORKER_UNREACHABLE"}
         return (
-            reasons[-1] not in retryable | protocol.UNCLEAR_FAILURES
+            reasons[-1] not in retryable | protocol.AMBIGUOUS_FAILURES
             or unclear == MAX_UNCLEAR_FAILURES
             or len(reasons) == MAX_ATTEMPTS
         )
@@ -95,7 +95,7 @@ class LaunchPlan(NamedTuple):
 
     def final_error(self) -> RewarmError:
         """Return an error of the last failure's type, whose message describes every failure."""
-        return statuses.retold(self.failures[-1].error, self.describe_failures())
+        return statuses.with_message(self.failures[-1].error, self.describe_failures())
 
     def describe_failures(self) -> str:
         parts = [f'on worker "{launch.worker_id}": {error}' for launch, error in self.failures]
@@ -128,14 +128,14 @@ def place(
         start=pb.START_KIND_COLD if reservation.cold_reason else pb.START_KIND_WARM,
         cold_reason=shorten(reservation.cold_reason, 2048) if plan.source else "",
         snapshot_id=request.snapshot_id,
-        runtime_id=reservation.runs_under.runtime.id,
+        runtime_id=reservation.sandbox_runtime.runtime.id,
         resources=reservation.resources.to_proto(),
         source=request.spec.image or request.spec.rootfs,
         command_line=shorten(shlex.join(request.spec.command), 256),
         create_time=timestamp(max(now, reservation.create_time)),
         generation=previous.generation + 1 if previous else 1,
     )
-    sandbox.launch_id = fleet.launch_ids.of(sandbox)
+    sandbox.launch_id = fleet.launch_ids.sign(sandbox)
     sandbox.uid = previous.uid if previous else sandbox.launch_id
     record = SandboxRecord(
         sandbox=sandbox, request_digest=specs.digest(request), request_id=request.request_id

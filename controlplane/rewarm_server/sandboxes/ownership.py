@@ -43,7 +43,7 @@ def request_stop(
     Return the edit and the stop of the current launch, or None if that launch has ended.
     """
     # After a loss of the store, a launch may run that no worker has reported yet.
-    record = fleet.sandboxes.get(sandbox_id) or records.unknown(sandbox_id, now)
+    record = fleet.sandboxes.get(sandbox_id) or records.placeholder(sandbox_id, now)
     record.stop_time = records.next_time(record, now)
     edit = put_stopped(Edit().essential(), record)
     for earlier in fleet.stops.of_sandbox(sandbox_id):
@@ -147,7 +147,10 @@ def reinstate(fleet: Fleet, launch: pb.Sandbox) -> Edit:
 def supersede_for_external_workers(fleet: Fleet) -> Iterator[Edit]:
     """Supersede each launch that loses its id to a sandbox on an external worker."""
     for sandbox_id in fleet.duplicated:
-        record, winner = fleet.sandboxes.get(sandbox_id), duplicates.keeper(fleet, sandbox_id)
+        record, winner = (
+            fleet.sandboxes.get(sandbox_id),
+            duplicates.choose_winner(fleet, sandbox_id),
+        )
         if not (record and winner) or winner.access_digest or fleet.stops.of_launch(record.sandbox):
             continue
         if records.is_live(fleet, record.sandbox):

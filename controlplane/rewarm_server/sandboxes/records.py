@@ -3,7 +3,7 @@
 from copy import copy
 
 from rewarm import v1 as pb
-from rewarm._values.sandboxes import KEPT_SECONDS, has_ended
+from rewarm._values.sandboxes import RETENTION_SECONDS, has_ended
 from rewarm._values.times import seconds, timestamp
 from rewarm.errors import NotFound
 from rewarm_server.fleet import keys
@@ -66,7 +66,7 @@ def next_time(record: SandboxRecord | None, now: float) -> float:
     return max(now, last + 0.001)
 
 
-def unknown(sandbox_id: str, now: float) -> SandboxRecord:
+def placeholder(sandbox_id: str, now: float) -> SandboxRecord:
     """Return a placeholder record, to store the stop of an id that has no known launch."""
     ended = pb.Sandbox(
         sandbox_id=sandbox_id, state=pb.SANDBOX_STATE_STOPPED, end_time=timestamp(now)
@@ -76,9 +76,13 @@ def unknown(sandbox_id: str, now: float) -> SandboxRecord:
 
 def put(edit: Edit, record: SandboxRecord) -> Edit:
     key = keys.SANDBOXES + record.sandbox.sandbox_id
-    return edit.put(key, record).lease(key, KEPT_SECONDS)
+    return edit.put(key, record).lease(key, RETENTION_SECONDS)
 
 
 def expire(fleet: Fleet, record: SandboxRecord) -> Edit:
     key = keys.SANDBOXES + record.sandbox.sandbox_id
-    return Edit().lease(key, KEPT_SECONDS) if is_live(fleet, record.sandbox) else Edit().delete(key)
+    return (
+        Edit().lease(key, RETENTION_SECONDS)
+        if is_live(fleet, record.sandbox)
+        else Edit().delete(key)
+    )

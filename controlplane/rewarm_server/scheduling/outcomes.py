@@ -75,7 +75,7 @@ def record(
         default = worker.runtimes[0]
         _use_default_runtime(edit, fleet, worker, request.sandbox_id)
         reservation = reservation and reservation._replace(
-            cold_reason="the restore failed", runs_under=default, runtime_id=default.runtime.id
+            cold_reason="the restore failed", sandbox_runtime=default, runtime_id=default.runtime.id
         )
     if reservation:
         edit.put(key, reservation._replace(outcome=request.outcome).to_record())

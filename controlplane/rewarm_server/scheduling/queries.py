@@ -10,10 +10,10 @@ from rewarm_server.snapshots.entries import RestoreRequirements, Storage
 
 DEFAULT_LIMIT = 10
 
-Asking = pb.FindRestoreCandidatesRequest | pb.ReserveRequest
+QueryRequest = pb.FindRestoreCandidatesRequest | pb.ReserveRequest
 
 
-def from_request(request: Asking, requirements: RestoreRequirements | None) -> Query:
+def from_request(request: QueryRequest, requirements: RestoreRequirements | None) -> Query:
     labels = request.labels
     return Query(
         requirements.stamp.runtime if requirements else None,
@@ -34,7 +34,7 @@ def from_storage(runtime: Runtime, storage: Storage) -> Query:
     return Query(runtime, holders=holders, local_only=local_only, files=files)
 
 
-def answer(
+def fill_response(
     fleet: Fleet,
     request: pb.FindRestoreCandidatesRequest,
     requirements: RestoreRequirements,
@@ -44,7 +44,7 @@ def answer(
     """Fill in the response, and return its size in bytes."""
     query = from_request(request, requirements)
     compatible = selection.compatible_workers(fleet, query)
-    slots = selection.fitting(fleet, query, compatible)
+    slots = selection.find_fitting(fleet, query, compatible)
     best = selection.rank(fleet, query, slots, request.limit or DEFAULT_LIMIT, tie_breaker)
     size = response.MergeFromString(fleet.candidates.encode(best, compatible))
     if best and not request.explain:

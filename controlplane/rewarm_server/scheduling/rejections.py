@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rewarm import compat
 from rewarm import v1 as pb
-from rewarm._values.text import count, enum_word, quote, shorten
+from rewarm._values.text import count, format_enum, quote, shorten
 from rewarm.compat import Mismatch, Runtime
 from rewarm_server.fleet.bitmaps import Slots, union
 from rewarm_server.fleet.model import Worker
@@ -37,16 +37,16 @@ def explain(fleet: Fleet, query: Query, compatible: CompatibleWorkers) -> list[p
         return [pb.Rejection(reason=pb.REJECTION_REASON_EMPTY_FLEET, detail=detail)]
     if query.worker_id:
         worker = workers.get(query.worker_id)
-        return among(fleet, query, workers.named([worker.id]), worker) if worker else []
+        return explain_among(fleet, query, workers.slots_of([worker.id]), worker) if worker else []
     if compatible.rejections is None:
         offered = fleet.runtimes.by_id.values()
-        causes = _runtime_causes(fleet, query, workers.everyone, offered)
+        causes = _runtime_causes(fleet, query, workers.all_slots, offered)
         compatible.rejections = _merge_causes(fleet, causes)
     causes = _other_causes(fleet, query, compatible.workers)
     return compatible.rejections + _merge_causes(fleet, causes)
 
 
-def among(fleet: Fleet, query: Query, scope: Slots, example: Worker) -> list[pb.Rejection]:
+def explain_among(fleet: Fleet, query: Query, scope: Slots, example: Worker) -> list[pb.Rejection]:
     """Explain the rejections within `scope`, comparing only the example's runtimes."""
     offered = (named.runtime for named in example.runtimes)
     mismatched = _merge_causes(fleet, _runtime_causes(fleet, query, scope, offered))
@@ -54,20 +54,20 @@ def among(fleet: Fleet, query: Query, scope: Slots, example: Worker) -> list[pb.
     return mismatched + _merge_causes(fleet, _other_causes(fleet, query, compatible))
 
 
-def word(reason: pb.RejectionReason.ValueType) -> str:
-    return enum_word(pb.RejectionReason, reason)
+def reason_name(reason: pb.RejectionReason.ValueType) -> str:
+    return format_enum(pb.RejectionReason, reason)
 
 
 def summarise(rejections: Sequence[pb.Rejection]) -> str:
     """Summarise the rejections in one line, starting with the workers that came closest."""
     parts = []
     for entry in sorted(rejections, key=lambda entry: (-entry.reason, -entry.worker_count))[:3]:
-        prefix = f"{count(entry.worker_count, 'worker')} ({word(entry.reason)}): "
+        prefix = f"{count(entry.worker_count, 'worker')} ({reason_name(entry.reason)}): "
         parts.append((prefix if entry.worker_count else "") + shorten(entry.detail, 300))
     return "; ".join(parts) + ("; and more" if len(rejections) > len(parts) else "")
 
 
-def closest(required: Runtime, offered: Iterable[Runtime]) -> Mismatch | None:
+def closest_mismatch(required: Runtime, offered: Iterable[Runtime]) -> Mismatch | None:
     """Return the mismatch of the closest offered runtime, or None if any of them matches."""
     results = [_mismatch(required, runtime) for runtime in offered]
     return min(filter(None, results), key=lambda miss: miss.distance) if all(results) else None
@@ -101,13 +101,13 @@ def _mismatches(
     for runtime in offered:
         if query.runtime:
             if mismatch := _mismatch(query.runtime, runtime):
-                yield mismatch, index.offering.of(runtime.id)
+                yield mismatch, index.by_runtime.of(runtime.id)
         elif query.sandbox_class not in ("", runtime.sandbox_class):
             detail = (
                 f'sandbox_class: "{query.sandbox_class}" wanted, '
                 f'and the default runtime is "{runtime.sandbox_class}"'
             )
-            slots = index.defaulting.of(runtime.id)
+            slots = index.by_default.of(runtime.id)
             yield Mismatch(pb.REJECTION_REASON_SANDBOX_CLASS, detail), slots
 
 

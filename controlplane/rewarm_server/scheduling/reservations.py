@@ -81,7 +81,7 @@ def reserve(
         resources=query.resources,
         snapshot_id=request.snapshot_id,
         request_digest=spec.digest(),
-        runs_under=restore.stamp if restore and not cold_reason else worker.runtimes[0],
+        sandbox_runtime=restore.stamp if restore and not cold_reason else worker.runtimes[0],
         ttl=spec.ttl,
         create_time=now,
     )
@@ -152,11 +152,11 @@ def _check_spec(fleet: Fleet, spec: ReserveSpec) -> None:
 
 def _choose(fleet: Fleet, query: Query, tie_breaker: float, prefer: str) -> _Choice | None:
     compatible = selection.compatible_workers(fleet, query)
-    slots = selection.fitting(fleet, query, compatible)
+    slots = selection.find_fitting(fleet, query, compatible)
     if prefer:
-        slots = slots & fleet.workers.named([prefer]) or slots
+        slots = slots & fleet.workers.slots_of([prefer]) or slots
     for slot in selection.rank(fleet, query, slots, 1, tie_breaker):
-        runtime_id = compatible.matched[fleet.runtimes.lineups[slot]].decode()
+        runtime_id = compatible.choices[fleet.runtimes.runtime_lists[slot]].decode()
         return fleet.workers.by_slot[slot], runtime_id
     return None
 
@@ -186,7 +186,7 @@ def _fall_back(
 
 def _cold_start_event(spec: ReserveSpec, query: Query, worker: Worker, reason: str) -> pb.Event:
     offered = (named.runtime for named in worker.runtimes)
-    mismatch = query.runtime and rejections.closest(query.runtime, offered)
+    mismatch = query.runtime and rejections.closest_mismatch(query.runtime, offered)
     return pb.Event(
         kind=pb.EVENT_KIND_COLD_START,
         worker_id=worker.id,

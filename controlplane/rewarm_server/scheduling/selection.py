@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from rewarm import v1 as pb
-from rewarm._values.text import quote, some
+from rewarm._values.text import format_list, quote
 from rewarm.compat import Runtime
 from rewarm_server.fleet.bitmaps import Slots
 from rewarm_server.fleet.capacity_index import gpu_model
@@ -40,13 +40,17 @@ Filter = tuple[pb.RejectionReason.ValueType, Slots, str | Callable[[Worker], str
 
 def compatible_workers(fleet: Fleet, query: Query) -> CompatibleWorkers:
     index = fleet.runtimes
-    return index.warm(query.runtime) if query.runtime else index.cold(query.sandbox_class)
+    return (
+        index.for_restore(query.runtime)
+        if query.runtime
+        else index.for_cold_start(query.sandbox_class)
+    )
 
 
-def fitting(fleet: Fleet, query: Query, compatible: CompatibleWorkers) -> Slots:
+def find_fitting(fleet: Fleet, query: Query, compatible: CompatibleWorkers) -> Slots:
     slots = fleet.workers.ready
     if query.worker_id:
-        slots = slots & fleet.workers.named([query.worker_id])
+        slots = slots & fleet.workers.slots_of([query.worker_id])
     fleet_size = len(fleet.workers)
     for _, passing, _ in filters(fleet, query):
         if len(passing) < fleet_size:
@@ -55,8 +59,8 @@ def fitting(fleet: Fleet, query: Query, compatible: CompatibleWorkers) -> Slots:
     return slots & compatible.workers
 
 
-def readers(fleet: Fleet, query: Query, slots: Slots) -> Slots:
-    """Narrow these workers to those that can read the snapshot's files, as `fitting` does."""
+def filter_readers(fleet: Fleet, query: Query, slots: Slots) -> Slots:
+    """Narrow these workers to those that can read the snapshot's files, as `find_fitting` does."""
     for _, passing, _ in _file_filters(fleet, query):
         slots = slots & passing
     return slots
@@ -66,7 +70,7 @@ def rank(fleet: Fleet, query: Query, slots: Slots, limit: int, tie_breaker: floa
     """Rank holders first and failing workers last. `tie_breaker`, in [0, 1), rotates ties."""
     tiers = [slots - fleet.failing, slots & fleet.failing] if fleet.failing else [slots]
     if query.holders:
-        holders = fleet.workers.named(query.holders)
+        holders = fleet.workers.slots_of(query.holders)
         tiers = [part for tier in tiers for part in (tier & holders, tier - holders)]
     chosen: list[int] = []
     for tier in tiers:
@@ -85,14 +89,14 @@ def filters(fleet: Fleet, query: Query) -> Iterator[Filter]:
         yield selector, workers.by_label.of(label), _lacks_label(*label)
     if query.is_launch:
         detail = "takes no calls from the control plane, so Rewarm cannot run sandboxes on it"
-        yield selector, workers.hosting, detail
+        yield selector, workers.managed, detail
     if query.local_only or query.files:
         yield from _file_filters(fleet, query)
     for capability in query.capabilities:
         passing = workers.by_capability.of(capability)
         yield pb.REJECTION_REASON_CAPABILITY, passing, f"lacks {capability}; upgrade rewarm-worker"
     if query.excluded:
-        others = workers.everyone - workers.named(query.excluded)
+        others = workers.all_slots - workers.slots_of(query.excluded)
         yield pb.REJECTION_REASON_EXCLUDED, others, "excluded by the request"
     yield from _capacity_filters(fleet, query.resources)
 
@@ -102,14 +106,18 @@ def _file_filters(fleet: Fleet, query: Query) -> Iterator[Filter]:
     workers, files, reason = fleet.workers, query.files, pb.REJECTION_REASON_NOT_HOLDER
     if query.local_only:
         local_store_id = files.store_id if files and not files.store else ""
-        yield reason, workers.holding(query.holders, local_store_id), _not_holder(query.holders)
+        yield (
+            reason,
+            workers.current_holders(query.holders, local_store_id),
+            _not_holder(query.holders),
+        )
     elif files:
-        passing = workers.foreign | workers.with_store(files.store, files.store_id)
+        passing = workers.unmanaged | workers.with_snapshot_store(files.store, files.store_id)
         yield reason, passing, _other_store(files)
     if files:
         for folder in files.mount_roots:
-            yield reason, workers.foreign | workers.allowing(folder), _not_allowed(folder)
-        passing = workers.foreign | workers.by_snapshot_format.of(files.format)
+            yield reason, workers.unmanaged | workers.allowing_mount(folder), _not_allowed(folder)
+        passing = workers.unmanaged | workers.by_snapshot_format.of(files.format)
         detail = f"does not read snapshots of format {files.format}; upgrade rewarm-worker"
         yield pb.REJECTION_REASON_CAPABILITY, passing, detail
 
@@ -118,7 +126,7 @@ def _not_holder(holders: Sequence[str]) -> Callable[[Worker], str]:
     return lambda worker: (
         f"the snapshot is local_only, and {worker.id} has lost the --data-dir that held it"
         if worker.id in holders
-        else f"the snapshot is local_only, and held by {some(holders, 5) or 'nobody'}"
+        else f"the snapshot is local_only, and held by {format_list(holders, 5) or 'nobody'}"
     )
 
 

@@ -52,9 +52,11 @@ def classify(fleet: Fleet, spec: ReserveSpec, reservation: Reservation) -> Start
         return Start(worker.pool, RESTORE_FAILED)
     # Use the closest miss among the selected workers. Those of other pools are irrelevant.
     query = spec.query()
-    scope = fleet.workers.named([query.worker_id]) if query.worker_id else fleet.workers.everyone
+    scope = (
+        fleet.workers.slots_of([query.worker_id]) if query.worker_id else fleet.workers.all_slots
+    )
     for reason, passing, _ in selection.filters(fleet, query):
         if reason == pb.REJECTION_REASON_SELECTOR:
             scope = scope & passing
-    rejected = rejections.among(fleet, query, scope, worker)
-    return Start(worker.pool, rejections.word(max(cause.reason for cause in rejected)))
+    rejected = rejections.explain_among(fleet, query, scope, worker)
+    return Start(worker.pool, rejections.reason_name(max(cause.reason for cause in rejected)))

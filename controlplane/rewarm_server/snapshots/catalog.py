@@ -44,23 +44,25 @@ class Catalog:
         # An id is a digest of its runtime, so a cached runtime is never stale.
         self._runtimes: dict[str, Runtime] = {}
 
-    async def entries(self, snapshot_ids: Collection[str]) -> dict[str, Entry]:
+    async def get_entries(self, snapshot_ids: Collection[str]) -> dict[str, Entry]:
         """Return the stored entries among these ids, including expired ones."""
         found = await self._store.get([(self.shard(key), SNAPSHOTS + key) for key in snapshot_ids])
         pairs = zip(snapshot_ids, found, strict=True)
         return {snapshot_id: Entry.parse(stored) for snapshot_id, stored in pairs if stored}
 
     async def get_entry(self, snapshot_id: str) -> Entry | None:
-        return (await self.entries([snapshot_id])).get(snapshot_id)
+        return (await self.get_entries([snapshot_id])).get(snapshot_id)
 
     async def lookup(self, snapshot_id: str) -> tuple[Entry | None, RestoreRequirements | None]:
         """Return a snapshot's entry, and its requirements unless it has expired."""
-        stored = await self.entries([snapshot_id])
+        stored = await self.get_entries([snapshot_id])
         return stored.get(snapshot_id), (await self._requirements_of(stored)).get(snapshot_id)
 
-    async def requirements(self, snapshot_ids: Collection[str]) -> dict[str, RestoreRequirements]:
+    async def get_requirements(
+        self, snapshot_ids: Collection[str]
+    ) -> dict[str, RestoreRequirements]:
         """Return the restore requirements of the snapshots that exist and have not expired."""
-        return await self._requirements_of(await self.entries(snapshot_ids))
+        return await self._requirements_of(await self.get_entries(snapshot_ids))
 
     async def _requirements_of(self, stored: dict[str, Entry]) -> dict[str, RestoreRequirements]:
         now = self._now()
@@ -79,7 +81,7 @@ class Catalog:
                 )
         return requirements
 
-    async def runtime(self, runtime_id: str) -> Runtime | None:
+    async def find_runtime(self, runtime_id: str) -> Runtime | None:
         """Return the runtime with this id, if any snapshot needs it."""
         key = entries.RUNTIMES + runtime_id
         found = await self._store.get([(shard, key) for shard in self._shards])
@@ -125,10 +127,10 @@ class Catalog:
         """Read each shard's counts, migrating first: format 1 would hide stranded snapshots."""
         counts = await asyncio.gather(*map(self._store.counts, self._shards))
         pairs = zip(self._shards, counts, strict=True)
-        if outdated := [shard for shard, totals in pairs if entries.unmigrated(totals)]:
+        if outdated := [shard for shard, totals in pairs if entries.count_unmigrated(totals)]:
             await self._migration.advance(outdated)
             counts = await asyncio.gather(*map(self._store.counts, self._shards))
-            if left := sum(map(entries.unmigrated, counts)):
+            if left := sum(map(entries.count_unmigrated, counts)):
                 message = f"the catalogue is being migrated, with {count(left, 'snapshot')} to go"
                 raise Unavailable("CATALOG_MIGRATING", f"{message}; try again shortly")
         return counts
@@ -136,7 +138,7 @@ class Catalog:
     async def add(self, record: SnapshotRecord, runtime: Runtime, ttl: float) -> None:
         """Add a snapshot. Raise if its location is fenced off, now or before the commit."""
         snapshot = record.snapshot
-        transaction = entries.creation(self._namespace, record, runtime, ttl)
+        transaction = entries.build_create(self._namespace, record, runtime, ttl)
         if location := Location.parse(snapshot.location):
             if await self.has(snapshot.snapshot_id, fence := entries.fence_key(location)):
                 message = f"the files in {location} have been deleted"
@@ -145,13 +147,13 @@ class Catalog:
         await self.commit(snapshot.snapshot_id, transaction)
 
     async def replace(self, old: Entry, new: SnapshotRecord | None) -> None:
-        transaction = entries.replacement(self._namespace, old, new)
+        transaction = entries.build_replace(self._namespace, old, new)
         await self.commit(old.record.snapshot.snapshot_id, transaction)
 
     async def remove(self, entry: Entry) -> list[tuple[Partition, str]]:
         """Remove a snapshot, and return the shard and key of any garbage record that it leaves."""
         snapshot_id = entry.record.snapshot.snapshot_id
-        removal = entries.removal(self._namespace, entry)
+        removal = entries.build_remove(self._namespace, entry)
         await self.commit(snapshot_id, removal)
         return [(self.shard(snapshot_id), key) for key in removal.leases]
 
@@ -174,8 +176,8 @@ class Catalog:
             await self._store.commit(shard, [Transaction(writes=dict.fromkeys(fences))])
         if expired := [key.removeprefix(SNAPSHOTS) for key in due if key.startswith(SNAPSHOTS)]:
             removals = []
-            for snapshot_id, entry in (await self.entries(expired)).items():
-                removal = entries.removal(self._namespace, entry)
+            for snapshot_id, entry in (await self.get_entries(expired)).items():
+                removal = entries.build_remove(self._namespace, entry)
                 removal.expect_due.append(SNAPSHOTS + snapshot_id)
                 removals.append(removal)
                 garbage += removal.leases

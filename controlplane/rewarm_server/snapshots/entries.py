@@ -96,23 +96,23 @@ def not_found(snapshot_id: str) -> NotFound:
 
 
 def files_of(snapshot: pb.Snapshot, namespace: str) -> SnapshotFiles | None:
-    location = Location.of(snapshot.location, namespace, snapshot.snapshot_id)
+    location = Location.parse_for(snapshot.location, namespace, snapshot.snapshot_id)
     return location and SnapshotFiles(
-        location.store, snapshot.store_id, snapshot.format or 1, tuple(snapshot.mount_roots)
+        location.store_url, snapshot.store_id, snapshot.format or 1, tuple(snapshot.mount_roots)
     )
 
 
-def creation(namespace: str, new: SnapshotRecord, runtime: Runtime, ttl: float) -> Transaction:
-    transaction = replacement(namespace, None, new)
+def build_create(namespace: str, new: SnapshotRecord, runtime: Runtime, ttl: float) -> Transaction:
+    transaction = build_replace(namespace, None, new)
     transaction.writes[RUNTIMES + runtime.id] = runtimes.encode(runtime)
     transaction.leases[SNAPSHOTS + new.snapshot.snapshot_id] = ttl or None
     return transaction
 
 
-def removal(namespace: str, old: Entry) -> Transaction:
+def build_remove(namespace: str, old: Entry) -> Transaction:
     snapshot = old.record.snapshot
-    transaction = replacement(namespace, old, None)
-    if location := Location.of(snapshot.location, namespace, snapshot.snapshot_id):
+    transaction = build_replace(namespace, old, None)
+    if location := Location.parse_for(snapshot.location, namespace, snapshot.snapshot_id):
         garbage = GarbageRecord(
             location=snapshot.location,
             holder_worker_ids=snapshot.holder_worker_ids,
@@ -138,7 +138,7 @@ def add_fence(transaction: Transaction, location: Location) -> Transaction:
     return transaction
 
 
-def replacement(namespace: str, old: Entry | None, new: SnapshotRecord | None) -> Transaction:
+def build_replace(namespace: str, old: Entry | None, new: SnapshotRecord | None) -> Transaction:
     """Build the transaction that replaces a record, in the current format, and its counts."""
     transaction, counts = Transaction(), Counter[str]()
     if old:
@@ -156,7 +156,7 @@ def replacement(namespace: str, old: Entry | None, new: SnapshotRecord | None) -
     return transaction
 
 
-def unmigrated(counts: Mapping[str, int]) -> int:
+def count_unmigrated(counts: Mapping[str, int]) -> int:
     """Count a shard's snapshots that are still in format 1."""
     total = sum(amount for name, amount in counts.items() if name.startswith(RUNTIMES))
     return total - counts.get(f"{FORMATS}{_FORMAT}", 0)

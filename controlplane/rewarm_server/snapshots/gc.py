@@ -14,7 +14,7 @@ from rewarm._host import protocol
 from rewarm._host import v1 as calls
 from rewarm._host.locations import Location
 from rewarm.errors import RewarmError
-from rewarm_server.fleet.bitmaps import NOBODY, Slots
+from rewarm_server.fleet.bitmaps import NO_SLOTS, Slots
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.jobs import cancel_all
 from rewarm_server.snapshots import entries
@@ -83,7 +83,7 @@ class SnapshotGc:
     async def _delete(self, record: GarbageRecord) -> None:
         """Ask workers to delete the files, and update `record` with the copies that remain."""
         fleet, location = await self._mirror.recent(), Location.parse(record.location)
-        store = location.store if location else ""
+        store = location.store_url if location else ""
         holders = list(record.holder_worker_ids)
         store_workers = _store_workers(fleet, record)
         targets = set(holders)
@@ -91,7 +91,7 @@ class SnapshotGc:
             targets.add(fleet.workers.by_slot[store_workers[int(random() * len(store_workers))]].id)
         succeeded = await asyncio.gather(*(self._discard(key, record.location) for key in targets))
         done = set(compress(targets, succeeded))
-        record.store_is_clean |= not store or bool(fleet.workers.named(done) & store_workers)
+        record.store_is_clean |= not store or bool(fleet.workers.slots_of(done) & store_workers)
         # A cached copy is evicted eventually, but a local snapshot must wait for its holder.
         record.holder_worker_ids[:] = [
             key for key in holders if key not in done and (not store or fleet.workers.get(key))
@@ -113,15 +113,15 @@ class SnapshotGc:
 def _store_workers(fleet: Fleet, record: GarbageRecord) -> Slots:
     """Return the live workers that can delete the shared copy, preferring those that mark it."""
     workers, location = fleet.workers, Location.parse(record.location)
-    if not (location and location.store):
-        return NOBODY
-    slots = workers.with_store(location.store, record.store_id) - workers.lost
+    if not (location and location.store_url):
+        return NO_SLOTS
+    slots = workers.with_snapshot_store(location.store_url, record.store_id) - workers.lost
     slots &= workers.by_snapshot_format.of(record.format or 1)
     return slots & workers.by_capability.of(protocol.DELETION_MARKERS) or slots
 
 
 def _available_workers(fleet: Fleet, record: GarbageRecord) -> Slots:
-    holders = fleet.workers.named(record.holder_worker_ids) - fleet.workers.lost
+    holders = fleet.workers.slots_of(record.holder_worker_ids) - fleet.workers.lost
     return holders | _store_workers(fleet, record)
 
 

@@ -65,7 +65,7 @@ class Migration:
             found, more = await self._store.scan(shard, SNAPSHOTS, after, _RECORDS_PER_COMMIT)
             # A conflict needs no retry: whoever changed the record has migrated or deleted it.
             if rewrites := [
-                entries.replacement(self._namespace, entry, entry.record)
+                entries.build_replace(self._namespace, entry, entry.record)
                 for entry in map(Entry.parse, found)
                 if not entry.record.format
             ]:

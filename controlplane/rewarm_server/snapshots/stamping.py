@@ -26,7 +26,7 @@ def choose_stamp(fleet: Fleet, request: pb.CreateSnapshotRequest) -> NamedRuntim
     if not request.sandbox_id:
         return worker.runtimes[0]
     if reservation := fleet.reservation_on(worker.id, request.sandbox_id):
-        return reservation.runs_under
+        return reservation.sandbox_runtime
     report = fleet.report(worker.id)
     if reported := report.sandboxes.get(request.sandbox_id):
         return report.runtimes.get(reported.runtime_id, reported.runtime_id)
@@ -80,7 +80,7 @@ def digest(request: pb.CreateSnapshotRequest) -> bytes:
 
 def check_may_copy(fleet: Fleet, snapshot: pb.Snapshot, pool: str) -> None:
     """Raise if a pool's token tries to add holders to another pool's local_only snapshot."""
-    holders = fleet.workers.named(snapshot.holder_worker_ids)
+    holders = fleet.workers.slots_of(snapshot.holder_worker_ids)
     if snapshot.local_only and not holders & fleet.workers.by_pool.of(pool):
         message = f'local_only snapshot "{snapshot.snapshot_id}" has no holder in pool "{pool}"'
         raise PermissionDenied("NOT_YOUR_POOL", message)

@@ -26,7 +26,7 @@ async def settle(
     location = Location.parse(request.location)
     if not location or location.namespace != namespace:
         raise InvalidArgument.of([("location", "is not one of rewarm-worker's in this namespace")])
-    if location.store not in ("", worker.snapshot_store):
+    if location.store_url not in ("", worker.snapshot_store):
         raise InvalidArgument.of([("location", "is not in the worker's snapshot store")])
     snapshot_id = location.snapshot_id
     entry = await catalog.get_entry(snapshot_id)

@@ -14,15 +14,15 @@ _LINGER = 0.002
 
 
 class Batcher(Generic[Item, Result]):
-    """Sends items in order, one batch at a time. A partial batch first waits `gather` seconds."""
+    """Sends items in order, one batch at a time. A partial batch first waits `delay` seconds."""
 
     def __init__(
         self,
         send: Callable[[list[Item]], Awaitable[Sequence[Result | StoreFull]]],
         limit: int,
-        gather: float = 0,
+        delay: float = 0,
     ) -> None:
-        self._gather = gather
+        self._delay = delay
         self._send = send
         self._limit = limit
         self._pending: list[tuple[Item, asyncio.Future[Result]]] = []
@@ -38,8 +38,8 @@ class Batcher(Generic[Item, Result]):
     async def _drain(self) -> None:
         try:
             while self._pending:
-                if self._gather and len(self._pending) < self._limit:
-                    await asyncio.sleep(self._gather)
+                if self._delay and len(self._pending) < self._limit:
+                    await asyncio.sleep(self._delay)
                 batch = [entry for entry in self._pending[: self._limit] if not entry[1].done()]
                 del self._pending[: self._limit]
                 await self._send_batch(batch)

@@ -81,7 +81,7 @@ class SqliteStore:
         with contextlib.ExitStack() as cleanup:
             try:
                 path.touch(mode=0o600)
-                cleanup.enter_context(locks.held(path.with_suffix(".lock"), in_use))
+                cleanup.enter_context(locks.acquire(path.with_suffix(".lock"), in_use))
                 self._db = sqlite3.connect(path, check_same_thread=False)
                 cleanup.callback(self._db.close)
                 _prepare(self._db)

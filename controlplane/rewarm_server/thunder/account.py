@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rewarm._values import units
-from rewarm._values.addresses import checked_web_url
+from rewarm._values.addresses import validate_web_url
 from rewarm.errors import SetupError
 from rewarm_server.fleet.capacity_index import gpu_model
 from rewarm_server.settings import Settings
@@ -42,6 +42,6 @@ def from_environment(settings: Settings) -> Account | None:
             "a name, use --deployment rewarm to keep its zones"
         )
     url = os.environ.get("THUNDER_API_URL", "").strip().rstrip("/") or DEFAULT_API_URL
-    api = ThunderApi(checked_web_url("THUNDER_API_URL", url), token)
+    api = ThunderApi(validate_web_url("THUNDER_API_URL", url), token)
     token_ttl = round(settings.thunder_token_ttl)
     return Account(api, settings.deployment, aliases, token_ttl, settings.thunder_reap_interval)

@@ -113,7 +113,7 @@ class Broker:
         raise FailedPrecondition("ENROLLMENT_REVOKED", message)
 
     async def _list_zones_once(self, waiting: list[None]) -> list[ZoneListing]:
-        return [await self.reaper.survey(_LIST_SECONDS)] * len(waiting)
+        return [await self.reaper.list_zones(_LIST_SECONDS)] * len(waiting)
 
     async def _mint(self, wanted: pb.Enrollment) -> tuple[pb.Enrollment, str]:
         account, name = self.account, self.zones.name_for(wanted.pool)

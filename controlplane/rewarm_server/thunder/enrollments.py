@@ -24,7 +24,7 @@ def key_of(enrollment: pb.Enrollment) -> str:
     return keys.enrollment(sandbox_id=enrollment.sandbox_id, machine_id=enrollment.machine_id)
 
 
-def for_sandbox(
+def sandbox_entitlement(
     fleet: Fleet, request: pb.CreateClientEnrollmentRequest, caller: Caller
 ) -> tuple[Edit, pb.Enrollment]:
     """Return what a sandbox is entitled to, and an edit that commits only while that holds."""
@@ -103,7 +103,7 @@ def confirm(
         or stored.state == pb.ENROLLMENT_STATE_MISSING
     ):
         raise _revoked_error()
-    if set(fleet.thunder.claims.get(claimed.member_id, ())) - {key}:
+    if set(fleet.thunder.keys_by_member.get(claimed.member_id, ())) - {key}:
         raise FailedPrecondition("CLIENT_NOT_YOURS", "client_id belongs to another enrollment")
     stored.state = pb.ENROLLMENT_STATE_CONFIRMED
     stored.member_id = stored.member_id or claimed.member_id

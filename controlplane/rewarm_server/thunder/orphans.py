@@ -76,7 +76,7 @@ def find_revocation_targets(
         # Skip unrelated members cheaply, since they are nearly all of a large zone.
         if member.names.isdisjoint((name, bare_id)) and member.id != enrollment.member_id:
             continue
-        unclaimed = set(fleet.thunder.claims.get(member.id, ())) <= {own_key}
+        unclaimed = set(fleet.thunder.keys_by_member.get(member.id, ())) <= {own_key}
         if name in member.names or (unclaimed and is_claimed_by(member, enrollment)):
             certain.append(member)
         elif unclaimed and bare_id in member.names:
@@ -147,6 +147,6 @@ class _OrphanEvidence:
     def _reporting_workers(self) -> dict[str, str]:
         """The ids of the live workers that have reported their sandboxes, by their digests."""
         workers = self._fleet.workers
-        live = workers.among(workers.everyone - workers.lost)
+        live = workers.in_slots(workers.all_slots - workers.lost)
         reporting = (worker.id for worker in live if self._fleet.report(worker.id) is not NO_REPORT)
         return {names.digest(worker_id): worker_id for worker_id in reporting}

@@ -9,7 +9,7 @@ from typing import TypeVar
 import structlog
 
 from rewarm import v1 as pb
-from rewarm._values.text import some
+from rewarm._values.text import format_list
 from rewarm.errors import RewarmError
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
@@ -36,7 +36,7 @@ class Reaper:
         self._suspects: dict[str, set[str]] = {}
         self._logged_unknown: dict[str, set[str]] = {}
 
-    async def survey(self, retry_seconds: float) -> ZoneListing:
+    async def list_zones(self, retry_seconds: float) -> ZoneListing:
         """List the members of all our zones. Raise if any zone cannot be listed."""
         zones = await with_retries(retry_seconds / 3, self._zones.list_ours)
         return await asyncio.gather(*(self._list_zone(zone, retry_seconds / 3) for zone in zones))
@@ -76,7 +76,7 @@ class Reaper:
                 await _log_failure(self._revoke(zone, member), "revoke an orphan", id=member.id)
         unknown = {member.id for member in result.unknown}
         if unknown - self._logged_unknown.get(zone.id, set()):
-            ids = some(sorted(unknown), 20)
+            ids = format_list(sorted(unknown), 20)
             log.warning("ignoring members that are not accounted for", zone=zone.name, ids=ids)
         self._logged_unknown[zone.id] = unknown
 

@@ -11,7 +11,7 @@ from rewarm_server.thunder.errors import ThunderRejected, with_retries
 _NO_SUCH_ID = "rewarm-check"
 
 
-async def check_scopes(api: ThunderApi, retry_seconds: float) -> Sequence[pb.ScopeCheck]:
+async def probe_scopes(api: ThunderApi, retry_seconds: float) -> Sequence[pb.ScopeCheck]:
     """Probe each scope. Every call but the first names an unknown id, so nothing changes."""
 
     async def check(scope: str, probe: Callable[[], Awaitable[object]]) -> pb.ScopeCheck:

@@ -30,7 +30,7 @@ class RawView(dict[str, bytes]):
         """Do nothing: the view is read once and never watched."""
 
 
-async def everything(store: Store, only: str) -> AsyncIterator[pb.StoredRecords]:
+async def export_records(store: Store, only: str) -> AsyncIterator[pb.StoredRecords]:
     """Yield all records, then a marker. A store that has the marker has had the whole export."""
     export_id = secrets.token_hex(16)
     async for partition, namespace, records in _sections(store, only):

@@ -23,7 +23,7 @@ _LEASED = (
 )
 
 
-def transactions(batch: pb.StoredRecords, now: float) -> dict[Partition, list[Transaction]]:
+def to_transactions(batch: pb.StoredRecords, now: float) -> dict[Partition, list[Transaction]]:
     """Return the transactions by partition. Reject a record that would crash replicas' loads."""
     if batch.format > FORMAT:
         problem = f"the export has format {batch.format}, and this server reads up to {FORMAT}"
@@ -70,4 +70,4 @@ def _snapshot_creation(namespace: str, exported: pb.StoredRecord, now: float) ->
     if key != exported.key or snapshot.runtime_id != runtime.id:
         raise ValueError
     ttl = max(seconds(snapshot.expire_time) - now, 0.001) if snapshot.HasField("expire_time") else 0
-    return entries.creation(namespace, record, runtime, ttl)
+    return entries.build_create(namespace, record, runtime, ttl)

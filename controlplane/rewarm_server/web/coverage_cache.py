@@ -65,7 +65,7 @@ class CoverageCache:
         slicer, rows = TimeSlicer(), []
         for counts in snapshot_counts:
             await slicer.pause()
-            covered = coverage.of_runtime(namespace.mirror.view, counts)
+            covered = coverage.for_runtime(namespace.mirror.view, counts)
             local_only = sum(n for storage, n in counts.by_storage.items() if storage.local_only)
             rows.append(CoverageRow(counts, covered, local_only))
         result = self.latest[namespace] = Coverage(

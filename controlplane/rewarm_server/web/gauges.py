@@ -6,7 +6,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from rewarm import v1 as pb
-from rewarm._values.text import enum_word
+from rewarm._values.text import format_enum
 from rewarm_server.access.caller import Caller
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.web.coverage_cache import CoverageCache
@@ -27,7 +27,7 @@ class Gauges(Collector):
         for namespace in self._namespaces:
             fleet, labels = namespace.mirror.view, [namespace.name]
             for state in pb.WorkerState.values()[1:]:
-                word = enum_word(pb.WorkerState, state)
+                word = format_enum(pb.WorkerState, state)
                 workers.add_metric([*labels, word], len(fleet.workers.by_state.of(state)))
             lag.add_metric(labels, namespace.mirror.lag)
             revoking.add_metric(labels, len(fleet.thunder.revoking))

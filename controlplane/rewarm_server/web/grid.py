@@ -44,13 +44,13 @@ class Cell(NamedTuple):
     """How many workers are candidates for at least one of the snapshots."""
     partial: int
     """How many of those are not candidates for every snapshot."""
-    against: list[pb.Rejection]
+    rejections: list[pb.Rejection]
     """Why the other workers do not fit, the most common reason first."""
 
     @property
     def is_compatible(self) -> bool:
         """Whether the runtimes match, even if the workers are rejected for another reason."""
-        return all(miss.reason > pb.REJECTION_REASON_CPU_FEATURES for miss in self.against)
+        return all(miss.reason > pb.REJECTION_REASON_CPU_FEATURES for miss in self.rejections)
 
 
 class Row(NamedTuple):
@@ -59,14 +59,14 @@ class Row(NamedTuple):
     cells: list[Cell]
 
 
-async def groups(
+async def group_workers(
     fleet: Fleet, pool: str, nearest_to: Runtime | None, slicer: TimeSlicer
 ) -> list[Group]:
     """Return the worker groups: the worst first, or the closest to fitting `nearest_to` first."""
-    workers, lineups = fleet.workers, fleet.runtimes.lineups
+    workers, lineups = fleet.workers, fleet.runtimes.runtime_lists
     members = defaultdict[tuple[str, str], BitMap](BitMap)
     examples: dict[tuple[str, str], Worker] = {}
-    remaining = iter(BitMap(workers.by_pool.of(pool) if pool else workers.everyone))
+    remaining = iter(BitMap(workers.by_pool.of(pool) if pool else workers.all_slots))
     while slots := list(islice(remaining, _WORKERS_PER_BATCH)):
         for slot in slots:
             if worker := workers.by_slot.get(slot):
@@ -83,12 +83,12 @@ async def groups(
     return [group for _, _, group in ranked]
 
 
-async def column(fleet: Fleet, counts: SnapshotCounts, slicer: TimeSlicer) -> Column:
-    can_read_any, can_read_all = BitMap(), BitMap(fleet.workers.everyone)
+async def build_column(fleet: Fleet, counts: SnapshotCounts, slicer: TimeSlicer) -> Column:
+    can_read_any, can_read_all = BitMap(), BitMap(fleet.workers.all_slots)
     for storage in counts.by_storage:
         await slicer.pause()
         query = queries.from_storage(counts.runtime, storage)
-        readers = selection.readers(fleet, query, fleet.workers.everyone)
+        readers = selection.filter_readers(fleet, query, fleet.workers.all_slots)
         can_read_any |= readers
         can_read_all &= readers
     ((most_common, _),) = counts.by_storage.most_common(1)
@@ -102,25 +102,25 @@ async def build_row(
     cells = []
     for snapshots in columns:
         await slicer.pause()
-        cells.append(cell(fleet, group, snapshots))
+        cells.append(build_cell(fleet, group, snapshots))
     return Row(group.example, summary.tally(fleet, _current_slots(fleet, group)), cells)
 
 
-def cell(fleet: Fleet, group: Group, snapshots: Column) -> Cell:
+def build_cell(fleet: Fleet, group: Group, snapshots: Column) -> Cell:
     """Return what FindRestoreCandidates would say of the group, for a query with no resources."""
     query, slots = Query(snapshots.runtime), _current_slots(fleet, group)
-    compatible = selection.fitting(fleet, query, selection.compatible_workers(fleet, query))
+    compatible = selection.find_fitting(fleet, query, selection.compatible_workers(fleet, query))
     fitting = slots & compatible & snapshots.can_read_any
-    against = rejections.among(fleet, snapshots.most_common, slots - fitting, group.example)
-    against.sort(key=lambda rejection: -rejection.worker_count)
-    return Cell(len(fitting), len(fitting - snapshots.can_read_all), against)
+    misses = rejections.explain_among(fleet, snapshots.most_common, slots - fitting, group.example)
+    misses.sort(key=lambda rejection: -rejection.worker_count)
+    return Cell(len(fitting), len(fitting - snapshots.can_read_all), misses)
 
 
 def _current_slots(fleet: Fleet, group: Group) -> Slots:
     """Return the group's slots, except those freed or reused since the group was built."""
     slots = group.slots & fleet.workers.by_pool.of(group.example.pool)
     for named in group.example.runtimes:
-        slots = slots & fleet.runtimes.offering.of(named.runtime.id)
+        slots = slots & fleet.runtimes.by_runtime.of(named.runtime.id)
     return slots
 
 
@@ -128,5 +128,5 @@ def _rank(fleet: Fleet, group: Group, need: Runtime | None) -> tuple[int, ...]:
     if need is None:
         return summary.worst_first(fleet, group.slots)
     ready = group.slots.intersection_cardinality(fleet.workers.ready)
-    miss = rejections.closest(need, (named.runtime for named in group.example.runtimes))
+    miss = rejections.closest_mismatch(need, (named.runtime for named in group.example.runtimes))
     return (1, *miss.distance, -ready) if miss else (0, -ready)

@@ -86,12 +86,12 @@ async def render(
     needed = [row for row in coverage.runtimes if row.counts.runtime.id.startswith(params.runtime)]
     runtimes = Page(needed, params.runtimes_page, RUNTIMES_PER_PAGE)
     focus = needed[0].counts.runtime if params.runtime and len(needed) == 1 else None
-    all_groups = await grid.groups(fleet, params.pool, focus, slicer)
+    all_groups = await grid.group_workers(fleet, params.pool, focus, slicer)
     groups = Page(all_groups, params.groups_page, GROUPS_PER_PAGE)
-    columns = [await grid.column(fleet, row.counts, slicer) for row in runtimes.shown]
+    columns = [await grid.build_column(fleet, row.counts, slicer) for row in runtimes.shown]
     rows = [await grid.build_row(fleet, group, columns, slicer) for group in groups.shown]
     if is_viewer:
-        for rejection in (miss for row in rows for cell in row.cells for miss in cell.against):
+        for rejection in (miss for row in rows for cell in row.cells for miss in cell.rejections):
             redaction.redact(rejection)
     pools = Page(await _rank_pools(fleet, slicer), params.pools_page, POOLS_PER_PAGE)
     await slicer.pause()
@@ -103,7 +103,7 @@ async def render(
         now=datetime.now(UTC),
         coverage=coverage,
         fleet=fleet,
-        total=summary.tally(fleet, fleet.workers.everyone),
+        total=summary.tally(fleet, fleet.workers.all_slots),
         is_purge_paused=LOST_IN_MASS_LOSS in fleet.workers.by_status,
         pools=pools,
         tallies=[summary.tally(fleet, by_pool.of(pool), pool) for pool in pools.shown],
@@ -135,7 +135,7 @@ async def _rank_pools(fleet: Fleet, slicer: TimeSlicer) -> list[str]:
 
 def _runtime_name(fleet: Fleet, runtime: Runtime) -> str:
     """Return a worker's name for the runtime, or "". Snapshot counts do not record names."""
-    for worker in fleet.workers.among(fleet.runtimes.offering.of(runtime.id)):
+    for worker in fleet.workers.in_slots(fleet.runtimes.by_runtime.of(runtime.id)):
         return next(named.name for named in worker.runtimes if named.runtime == runtime)
     return ""
 
@@ -168,7 +168,7 @@ _templates.filters |= {
     "shorten": text.shorten,
     "abbreviate": _abbreviate,
     "bytes": units.format_bytes,
-    "word": rejections.word,
+    "word": rejections.reason_name,
 }
 _STYLE = _loader.get_source(_templates, "style.css")[0]
 _templates.globals["style"] = Markup(_STYLE)

@@ -13,7 +13,7 @@ from grpc import StatusCode
 from rewarm import v1 as pb
 from rewarm._rpc import failures, request_ids
 from rewarm._system import pem
-from rewarm._system.files import expanded
+from rewarm._system.files import expand_home
 from rewarm._values.addresses import Address
 from rewarm.client.channel import NAMESPACE_HEADER
 from rewarm.errors import OVERLOADED, ResourceExhausted, RewarmError
@@ -84,7 +84,7 @@ class _Routes:
             try:
                 status, html = 200, await self._render_page(request)
             except Exception as failure:
-                error = failures.answerable("GET /", failure)
+                error = failures.to_public_error("GET /", failure)
                 status = _HTTP_STATUSES.get(error.code, 500)
                 html = page.render_error(error, request_ids.current())
         headers = page.HEADERS | ({"WWW-Authenticate": _CHALLENGE} if status == 401 else {})
@@ -146,9 +146,9 @@ def _tls_context(settings: Settings) -> ssl.SSLContext:
     assert settings.tls_cert
     assert settings.tls_key
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.load_cert_chain(expanded(settings.tls_cert), expanded(settings.tls_key))
+    context.load_cert_chain(expand_home(settings.tls_cert), expand_home(settings.tls_key))
     if settings.tls_client_ca:
-        authorities = pem.read_authorities(settings.tls_client_ca)
+        authorities = pem.read_ca_certs(settings.tls_client_ca)
         context.load_verify_locations(cadata=authorities.decode("ascii", "ignore"))
         context.verify_mode = ssl.CERT_REQUIRED
     return context

@@ -51,7 +51,7 @@ class LossTimes:
 
     @classmethod
     def of_workers(cls, fleet: Fleet, policy: LeasePolicy) -> "LossTimes":
-        lost = fleet.workers.among(fleet.workers.lost)
+        lost = fleet.workers.in_slots(fleet.workers.lost)
         return cls((worker.lost_time for worker in lost), len(fleet.workers), policy)
 
     @cached_property
@@ -91,7 +91,7 @@ def pause_notice(fleet: Fleet, due: list[Worker], losses: LossTimes) -> str:
     """Return a notice if these workers are the first of a mass loss to be spared from purging."""
     times = (worker.lost_time for worker in due if worker.lost_time and not worker.purge_paused)
     size, lost_time = max(((losses.mass_loss_size(time), time) for time in times), default=(0, 0))
-    spared = fleet.workers.among(fleet.workers.by_status.of(LOST_IN_MASS_LOSS))
+    spared = fleet.workers.in_slots(fleet.workers.by_status.of(LOST_IN_MASS_LOSS))
     if not size or any(abs(worker.lost_time - lost_time) <= losses.window for worker in spared):
         return ""
     return (

@@ -14,7 +14,7 @@ _GATHER_SECONDS = 0.02
 class RenewalBatcher:
     def __init__(self, mirror: Mirror[Fleet]) -> None:
         self._mirror = mirror
-        self.submit = Batcher(self._renew, limit=1000, gather=_GATHER_SECONDS).submit
+        self.submit = Batcher(self._renew, limit=1000, delay=_GATHER_SECONDS).submit
         """Renew a lease. Return False if the worker has changed or the batch met a conflict."""
 
     async def _renew(self, batch: list[tuple[Worker, float]]) -> list[bool]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rewarm import compat
 from rewarm import v1 as pb
-from rewarm._values.text import some
+from rewarm._values.text import format_list
 from rewarm_server.fleet.model import Worker
 from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.fleet.state import Fleet
@@ -15,12 +15,12 @@ def describe(fleet: Fleet, old: Sequence[NamedRuntime], new: Worker) -> pb.Event
     old_default, default = old[0].runtime, new.default_runtime
     if before == after and old_default == default:
         return None
-    unavailable = fleet.workers.lost | fleet.workers.named([new.id])
+    unavailable = fleet.workers.lost | fleet.workers.slots_of([new.id])
     orphaned = sorted(
         dropped.id
         for dropped in before - after
         if not any(kept.restores(dropped) for kept in after)
-        and fleet.runtimes.warm(dropped).workers <= unavailable
+        and fleet.runtimes.for_restore(dropped).workers <= unavailable
     )
     attributes = set()
     for runtime in {old_default, *(before ^ after)}:
@@ -31,7 +31,7 @@ def describe(fleet: Fleet, old: Sequence[NamedRuntime], new: Worker) -> pb.Event
         ("dropped", sorted(runtime.id for runtime in before - after)),
         ("no live worker is left to restore", orphaned),
     ):
-        parts += [f"{verb} {some(ids, 5)}"] if ids else []
+        parts += [f"{verb} {format_list(ids, 5)}"] if ids else []
     return pb.Event(
         kind=pb.EVENT_KIND_RUNTIME_CHANGED,
         worker_id=new.id,

@@ -7,7 +7,7 @@ from rewarm_server.fleet.state import Fleet
 from rewarm_server.fleet.worker_index import Status
 
 
-def watched(worker: Worker, status: Status) -> pb.Worker:
+def for_watch(worker: Worker, status: Status) -> pb.Worker:
     default, name = worker.runtimes[0]
     return pb.Worker(
         worker_id=worker.id,
@@ -33,15 +33,15 @@ def watched(worker: Worker, status: Status) -> pb.Worker:
     )
 
 
-def listed(fleet: Fleet, worker: Worker) -> pb.Worker:
-    message = watched(worker, fleet.workers.status(worker.id))
+def for_list(fleet: Fleet, worker: Worker) -> pb.Worker:
+    message = for_watch(worker, fleet.workers.status(worker.id))
     message.free.CopyFrom(fleet.capacity.free(worker).to_proto())
     message.sandbox_count = fleet.capacity.used(worker.id).sandboxes
     return message
 
 
-def full(fleet: Fleet, worker: Worker) -> pb.Worker:
-    message = listed(fleet, worker)
+def for_get(fleet: Fleet, worker: Worker) -> pb.Worker:
+    message = for_list(fleet, worker)
     message.default_runtime.CopyFrom(worker.runtimes[0].to_proto())
     message.restorable_runtimes.extend(named.to_proto() for named in worker.runtimes[1:])
     for sandbox_id, reported in sorted(fleet.report(worker.id).sandboxes.items()):

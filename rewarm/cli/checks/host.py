@@ -53,7 +53,7 @@ async def _check_runsc(binary: Path) -> Finding:
         flags = [f"--root={root}", "--network=none", "--ignore-cgroups"]
         flags += ["--rootless"] if os.geteuid() else []
         result = await commands.run([path, *flags, "do", "/bin/true"], _TIMEOUT, cwd=Path("/"))
-    if problem := result.problem("a test sandbox"):
+    if problem := result.describe_error("a test sandbox"):
         remedy = f"{_AS_ROOT}; in a container, it must be privileged"
         return Finding("runsc", "failed", problem, remedy)
     return Finding("runsc", "ok", f"{path}, version {version[1]}, ran a test sandbox")

@@ -7,7 +7,7 @@ import rewarm
 from rewarm import errors
 from rewarm import v1 as pb
 from rewarm._values import times, units
-from rewarm._values.text import enum_word
+from rewarm._values.text import format_enum
 from rewarm.cli import output
 from rewarm.cli.checks import Finding
 from rewarm.cli.common import Common
@@ -81,7 +81,7 @@ def check_token(token: pb.Token, now: float) -> Finding:
     if token.token_id == "anonymous":
         return Finding("token", "ok", "none is needed: the server runs with --no-auth")
     scope = {"namespace": token.namespace, "pool": token.pool, "id": token.subject_id}
-    words = [f"role {enum_word(pb.Role, token.role)}"]
+    words = [f"role {format_enum(pb.Role, token.role)}"]
     words += [f"{name} {value}" for name, value in scope.items() if value]
     if token.HasField("expire_time"):
         words.append(f"expires {output.format_time(token.expire_time)}")

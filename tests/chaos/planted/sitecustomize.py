@@ -18,7 +18,7 @@ from rewarm_server.thunder.api import ThunderApi
 def incompatible():
     """CPU features are not compared."""
     compat.Runtime.restores = lambda self, snapshot: self.exact == snapshot.exact
-    Family.restoring = lambda self, _: union(self.by_runtime.values())
+    Family.compatible_offers = lambda self, _: union(self.by_runtime.values())
 
 
 def lost_write():
@@ -63,7 +63,7 @@ def leaked_enrollment():
 
 
 def duplicate_left():
-    duplicates.to_stop = lambda *_: []
+    duplicates.ids_to_stop = lambda *_: []
 
 
 def wrong_one_stopped():
@@ -71,7 +71,7 @@ def wrong_one_stopped():
         times = {it: fleet.report(it).sandboxes[name].launch_time for it in fleet.reporters[name]}
         return fleet.worker(min(times, key=times.get))
 
-    duplicates.keeper = earliest
+    duplicates.choose_winner = earliest
 
 
 def slow_recovery():

@@ -26,7 +26,7 @@ class RealFleet:
             flags = ["--allow-path", rootfs]
             flags += ["--snapshot-store", f"file://{folder}/stores/{store}"] if store else []
             self.workers[name] = Worker(folder / name, all_replicas, name, *flags)
-        self._bundles = {worker.own / "sandboxes" for worker in self.workers.values()}
+        self._bundles = {worker.worker_dir / "sandboxes" for worker in self.workers.values()}
 
     @contextlib.asynccontextmanager
     async def running(self):
@@ -52,13 +52,13 @@ class RealFleet:
     def stored(self):
         """Return the ids of snapshots with files in a snapshot store or on the storeless worker."""
         found = {path.parts[-3] for path in self._folder.glob("stores/*/default/[!.]*/b3-*/*")}
-        for manifest in self.workers["storeless"].own.glob("snapshots/*/manifest.json"):
+        for manifest in self.workers["storeless"].worker_dir.glob("snapshots/*/manifest.json"):
             with contextlib.suppress(OSError):
                 found.add(json.loads(manifest.read_text())["snapshot_id"])
         return sorted(found)
 
     def is_saving(self, worker, launch_id):
-        return (worker.own / "sandboxes" / launch_id / "checkpoint/image").exists()
+        return (worker.worker_dir / "sandboxes" / launch_id / "checkpoint/image").exists()
 
     def is_uploading(self, snapshot_id):
         return (self._folder / "stores/shared/default" / snapshot_id).exists()

@@ -8,14 +8,14 @@ from tests.chaos import deployments
 from tests.chaos.minimums import shortfalls
 from tests.chaos.real import checker, faults, minimums, run
 from tests.chaos.real.fleet import LEASE_FLAGS, RealFleet
-from tests.conftest import program
+from tests.conftest import require_program
 
 pytestmark = pytest.mark.usefixtures("runsc")
 
 
 @pytest.mark.timeout(400)
 async def test_real_workers_lose_no_work(tmp_path, rootfs):
-    program("redis-server")
+    require_program("redis-server")
     history = await run.on_redis(tmp_path, rootfs, seed=1, seconds=0)
     assert checker.check(history) == []
     assert shortfalls(minimums.tally(history)) == []

@@ -6,7 +6,7 @@ from rewarm import v1 as pb
 from rewarm._values.text import snake_case
 from rewarm_server.rpc.rules import RULES
 from rewarm_server.server import SERVICES
-from tests.support.builders import outcome, refused, runtime, states, worker
+from tests.support.builders import refused, runtime, status_of, worker, worker_states
 
 PROTO_FILES = {value.DESCRIPTOR.file for value in vars(pb).values() if isinstance(value, type)}
 METHODS = [
@@ -90,24 +90,24 @@ def test_a_worker_token_acts_only_within_its_scope(server, client, scope):
     scoped.register_worker(worker("mine", pool=scope["pool"]))
     scoped.create_snapshot(snapshot_id="mine", worker_id="mine")
     attempts = [
-        outcome(scoped.register_worker, worker("mine", pool="third")),
-        outcome(scoped.register_worker, worker("other", pool=scope["pool"])),
-        outcome(scoped.heartbeat, worker_id="other", unhealthy_reason="x"),
-        outcome(scoped.get_worker, worker_id="other"),
-        outcome(scoped.delete_worker, worker_id="other"),
-        outcome(scoped.create_snapshot, snapshot_id="t", worker_id="other"),
-        outcome(scoped.create_snapshot, snapshot_id="t", runtime=runtime()),
-        outcome(
+        status_of(scoped.register_worker, worker("mine", pool="third")),
+        status_of(scoped.register_worker, worker("other", pool=scope["pool"])),
+        status_of(scoped.heartbeat, worker_id="other", unhealthy_reason="x"),
+        status_of(scoped.get_worker, worker_id="other"),
+        status_of(scoped.delete_worker, worker_id="other"),
+        status_of(scoped.create_snapshot, snapshot_id="t", worker_id="other"),
+        status_of(scoped.create_snapshot, snapshot_id="t", runtime=runtime()),
+        status_of(
             scoped.create_snapshot, snapshot_id="t", worker_id="mine", holder_worker_ids=["other"]
         ),
-        outcome(scoped.update_snapshot_holders, snapshot_id="s", remove_worker_ids=["other"]),
-        outcome(scoped.report_restore, sandbox_id="box", outcome=pb.RESTORE_OUTCOME_FAILED),
+        status_of(scoped.update_snapshot_holders, snapshot_id="s", remove_worker_ids=["other"]),
+        status_of(scoped.report_restore, sandbox_id="box", outcome=pb.RESTORE_OUTCOME_FAILED),
     ]
     assert attempts == ["PERMISSION_DENIED"] * len(attempts)
     assert client.get_worker(worker_id="other") == worker_before
     assert client.get_snapshot(snapshot_id="s") == snapshot_before
     assert scoped.delete_worker(worker_id="mine").deleted
-    assert list(states(client)) == ["other"]
+    assert list(worker_states(client)) == ["other"]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from rewarm import v1 as pb
 from rewarm._rpc import statuses
 from rewarm.errors import SetupError
 from rewarm_server.rpc import token_files
-from tests.support.builders import outcome, refused, states, worker
+from tests.support.builders import refused, status_of, worker, worker_states
 from tests.support.processes import eventually
 
 SECRET = "a-long-enough-secret"
@@ -27,12 +27,12 @@ def test_revoking_a_token_ends_its_calls_and_streams_on_every_replica(start_serv
     assert one.client().revoke_token(token_id=issued.token.token_id).revoked
     with refused("UNAUTHENTICATED"):
         next(stream)
-    assert outcome(viewer.list_workers) == "UNAUTHENTICATED"
+    assert status_of(viewer.list_workers) == "UNAUTHENTICATED"
 
 
 def test_a_token_expires(server, client):
     viewer = server.client(token=client.issue_token(role=pb.ROLE_VIEWER, ttl={"seconds": 1}).secret)
-    eventually(lambda: outcome(viewer.list_workers) != "OK")
+    eventually(lambda: status_of(viewer.list_workers) != "OK")
     with refused("UNAUTHENTICATED", "TOKEN_EXPIRED"):
         viewer.list_workers()
 
@@ -62,7 +62,7 @@ def test_losing_redis_keeps_static_tokens_and_loses_issued_ones(
     static.wait_for_log('"registered"', times=2)
     issued.wait_for_log("TOKEN_UNKNOWN")
     token_file.write_text(admin.issue_token(role=pb.ROLE_WORKER, pool="default").secret + "\r\n")
-    eventually(lambda: states(admin) == {"issued": "READY", "static": "READY"})
+    eventually(lambda: worker_states(admin) == {"issued": "READY", "static": "READY"})
 
 
 def test_no_secret_appears_in_logs_errors_ps_or_redis(start_server, start_worker, start_redis):
@@ -94,7 +94,7 @@ def test_each_change_by_an_admin_leaves_an_audit_line_at_any_log_level(start_ser
     server.client(token=issued.secret).register_worker(worker())
     admin.list_workers()
     admin.drain_worker(worker_id="w1", reason='two\n"lines"')
-    outcome(admin.drain_worker, worker_id="unknown")
+    status_of(admin.drain_worker, worker_id="unknown")
     admin.reconcile_pool(pool="default", allow_empty=True)
     lines = [line for line in map(json.loads, server.log.splitlines()) if line["event"] == "audit"]
     assert [(line["rpc"], line["token_id"], line["code"]) for line in lines] == [
@@ -121,7 +121,7 @@ def test_tls_checks_the_server_and_optionally_the_client(
     server = start_server(*flags, *(["--tls-client-ca", ca] if mutual else []), auth=True)
 
     def attempt(tls):
-        return outcome(server.client(tls=tls, retry=False).list_workers)
+        return status_of(server.client(tls=tls, retry=False).list_workers)
 
     assert attempt(Tls(ca, tmp_path / "client", tmp_path / "client")) == "OK"
     assert attempt(None) == "UNAVAILABLE"
@@ -150,6 +150,6 @@ def test_tls_checks_the_server_and_optionally_the_client(
 def test_a_bad_tokens_file_says_what_is_wrong_but_not_the_secret(tmp_path, text, fault):
     (tmp_path / "t").write_text(text)
     with pytest.raises(SetupError) as caught:
-        token_files.static_tokens([tmp_path / "t"], "default")
+        token_files.load_static_tokens([tmp_path / "t"], "default")
     assert fault in str(caught.value)
     assert SECRET not in str(caught.value)

@@ -5,7 +5,7 @@ import pytest
 from rewarm import v1 as pb
 from rewarm.errors import Aborted
 from rewarm_server.fleet import feed
-from tests.support.builders import candidates, refused, worker
+from tests.support.builders import candidate_ids, refused, worker
 
 
 def changes(stream):
@@ -39,7 +39,7 @@ def test_a_stalled_reader_blocks_no_calls_and_misses_no_changes(client):
     labels = {f"key{number}": "x" * 1024 for number in range(200)}
     for number in range(100):
         client.register_worker(worker(labels=labels, address=str(number)))
-    assert candidates(client) == ["w1"]
+    assert candidate_ids(client) == ["w1"]
     addresses = []
     while len(addresses) < 100:
         addresses += [change.worker.address for change in next(stalled).changes]

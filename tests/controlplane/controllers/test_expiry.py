@@ -13,7 +13,7 @@ from rewarm_server.store.mirror import Mirror
 from rewarm_server.store.redis import RedisStore
 from rewarm_server.workers import registration
 from tests.support.builders import worker
-from tests.support.core import POLICY, Core
+from tests.support.core import POLICY, InMemoryCore
 
 
 @pytest.mark.parametrize(
@@ -41,9 +41,9 @@ async def test_a_paused_leaders_edit_applies_only_if_nothing_has_changed(redis, 
 
 def test_the_history_is_bounded_for_each_kind(monkeypatch):
     monkeypatch.setattr(history, "EVENTS_PER_KIND", 3)
-    core = Core()
+    core = InMemoryCore()
     for number, kind in enumerate([pb.EVENT_KIND_RUNTIME_CHANGED] + [pb.EVENT_KIND_COLD_START] * 9):
         history.record(edit := Edit(), core.now + number, pb.Event(kind=kind, detail=str(number)))
         core.commit(edit)
-    core.pass_time(0)
+    core.advance_clock(0)
     assert [event.detail for _, event in core.fleet.history.newest_first()] == ["9", "8", "7", "0"]

@@ -8,8 +8,8 @@ from rewarm import v1 as pb
 from rewarm_server.fleet.bitmaps import BitSlicedIndex
 from rewarm_server.planning import blocks
 from rewarm_server.workers import drains
-from tests.support.builders import reasons, runtime, worker
-from tests.support.core import POLICY, Core
+from tests.support.builders import count_rejections, runtime, worker
+from tests.support.core import POLICY, InMemoryCore
 
 ids = st.sampled_from("abcdef")
 pools = st.sampled_from(["p", "q"])
@@ -98,7 +98,7 @@ def apply(core, reference, kind, subject):
             reference.workers.pop(subject, None)
         case "lose" if subject in reference.workers and subject not in reference.lost:
             core.deadlines[f"workers/{subject}"] = core.now
-            core.pass_time(POLICY.lease / 1000)
+            core.advance_clock(POLICY.lease / 1000)
             reference.lost.add(subject)
         case "drain":
             core.decide(drains.drain, pb.DrainWorkerRequest(pool=subject), core.now)
@@ -124,7 +124,7 @@ def apply(core, reference, kind, subject):
     st.floats(0, 0.999),
 )
 def test_the_index_agrees_with_a_plain_scan(fleet, history, queried, chance):
-    core, reference = Core(), ReferenceFleet()
+    core, reference = InMemoryCore(), ReferenceFleet()
     for change in [("register", each) for each in fleet] + history:
         apply(core, reference, *change)
         assert [each.id for each in core.fleet.workers.in_order()] == sorted(reference.workers)
@@ -140,7 +140,9 @@ def test_the_index_agrees_with_a_plain_scan(fleet, history, queried, chance):
             assert sorted((each.worker_id, each.runtime_id) for each in response.candidates) == fits
             rejected = [verdict for verdict in verdicts.values() if verdict.isupper()]
             expected = {reason: rejected.count(reason) for reason in rejected}
-            assert reasons(response.rejections) == (expected if verdicts else {"EMPTY_FLEET": 0})
+            assert count_rejections(response.rejections) == (
+                expected if verdicts else {"EMPTY_FLEET": 0}
+            )
 
 
 numbers = st.integers(0, 40) | st.integers(0, 2**60)
@@ -158,18 +160,18 @@ def test_a_bit_sliced_index_agrees_with_plain_comparisons(steps):
 
 
 def test_purging_a_worker_removes_its_index_entries():
-    core = Core()
+    core = InMemoryCore()
     core.register(worker(labels={"host": "h"}, pool="p", sandboxes=[{"sandbox_id": "running"}]))
     core.reserve(pb.ReserveRequest(sandbox_id="box", runtime=runtime()))
-    core.pass_time(POLICY.lease)
-    core.pass_time(POLICY.purge_after)
+    core.advance_clock(POLICY.lease)
+    core.advance_clock(POLICY.purge_after)
     fleet = core.fleet
-    assert core.keys_but_events() == set()
+    assert core.keys_except_events() == set()
     assert not fleet.workers.by_label
     assert not fleet.workers.by_pool
     assert not fleet.workers.by_status
     assert not fleet.runtimes.by_id
-    assert not fleet.runtimes.offering
+    assert not fleet.runtimes.by_runtime
     assert not fleet.capacity.by_gpu_model
     assert not fleet.capacity.sandbox_ids("w1")
     assert not fleet.reservations

@@ -8,8 +8,8 @@ from rewarm_server.namespaces import recovery
 from rewarm_server.planning import blocks
 from rewarm_server.sandboxes import ownership
 from rewarm_server.v1.records_pb2 import RevocationRecord
-from tests.support.builders import outcome, worker
-from tests.support.core import Core
+from tests.support.builders import status_of, worker
+from tests.support.core import InMemoryCore
 from tests.support.processes import eventually
 
 RUNNING = {"sandbox_id": "box", "state": pb.SANDBOX_STATE_RUNNING, "launch_id": "1" * 16}
@@ -43,9 +43,9 @@ def test_a_revoked_token_stays_revoked(start_replica, redis):
     admin.revoke_token(token_id=issued.token.token_id)
     roll_back(redis)
     assert list(admin.iter_tokens()) == []
-    assert outcome(server.client(token=issued.secret).list_workers) == "UNAUTHENTICATED"
+    assert status_of(server.client(token=issued.secret).list_workers) == "UNAUTHENTICATED"
     server.stop()
-    assert outcome(start_replica().client(token=issued.secret).list_workers) == "UNAUTHENTICATED"
+    assert status_of(start_replica().client(token=issued.secret).list_workers) == "UNAUTHENTICATED"
 
 
 def test_a_revoked_token_stays_revoked_after_importing_an_older_backup(start_replica, redis):
@@ -57,7 +57,7 @@ def test_a_revoked_token_stays_revoked_after_importing_an_older_backup(start_rep
     roll_back(redis)
     for part in backup:
         admin.import_store(records=part.records)
-    assert outcome(admin.get_snapshot, snapshot_id="s") == "OK"
+    assert status_of(admin.get_snapshot, snapshot_id="s") == "OK"
     assert list(admin.iter_tokens()) == []
 
 
@@ -99,7 +99,7 @@ def test_the_stop_of_an_unreported_id_stays_pending(start_replica, redis):
 
 
 def test_a_launch_that_is_reported_before_recovery_is_stopped():
-    old, new = Core(), Core()
+    old, new = InMemoryCore(), InMemoryCore()
     old.decide(ownership.request_stop, "box", 0, old.now)
     new.register(worker(report_sequence=1, sandbox_details=[RUNNING]))
     for edit in recovery.recover_fleet(old.fleet, new.fleet, new.now):
@@ -108,7 +108,7 @@ def test_a_launch_that_is_reported_before_recovery_is_stopped():
 
 
 def test_a_lagging_replica_does_not_undo_a_later_change_of_blocks():
-    behind, current = Core(), Core()
+    behind, current = InMemoryCore(), InMemoryCore()
     for core in (behind, current):
         core.decide(blocks.block, pb.BlockRuntimeRequest(attribute=build_attribute("a")), core.now)
     current.decide(

@@ -1,5 +1,5 @@
 from rewarm import v1 as pb
-from tests.support.builders import candidates, refused, runtime, states, worker
+from tests.support.builders import candidate_ids, refused, runtime, worker, worker_states
 from tests.support.processes import eventually
 
 
@@ -12,7 +12,7 @@ def test_two_tenants_with_the_same_ids_see_nothing_of_each_other(server, namespa
         client.register_worker(worker(default=runtime(build=build)))
         client.create_snapshot(snapshot_id="s", worker_id="w1")
         client.reserve(sandbox_id="box", snapshot_id="s")
-    assert candidates(tenant_a, runtime(build="b")) == []
+    assert candidate_ids(tenant_a, runtime(build="b")) == []
     runtime_id = tenant_b.get_snapshot(snapshot_id="s").snapshot.runtime_id
     with refused("NOT_FOUND"):
         tenant_a.get_runtime(runtime_id=runtime_id)
@@ -22,13 +22,13 @@ def test_two_tenants_with_the_same_ids_see_nothing_of_each_other(server, namespa
     tenant_a.block_runtime(attribute={"key": "architecture", "value": "amd64"})
     tenant_a.delete_snapshot(snapshot_id="s")
     tenant_a.delete_worker(worker_id="w1")
-    assert candidates(tenant_b, snapshot_id="s") == ["w1"]
+    assert candidate_ids(tenant_b, snapshot_id="s") == ["w1"]
     assert tenant_b.release(sandbox_id="box").released
 
 
 def test_only_the_root_admin_picks_a_namespace(server, client, namespace):
     secret = client.issue_token(role=pb.ROLE_ADMIN).secret
-    assert states(server.client(token=secret, namespace=namespace)) == {}
+    assert worker_states(server.client(token=secret, namespace=namespace)) == {}
     with refused("PERMISSION_DENIED", "NOT_YOUR_NAMESPACE"):
         server.client(token=secret, namespace="default").list_workers()
     with refused("INVALID_ARGUMENT"):
@@ -37,7 +37,7 @@ def test_only_the_root_admin_picks_a_namespace(server, client, namespace):
 
 def test_reads_and_refused_writes_in_a_mistyped_namespace_leave_no_trace(server):
     typo = server.client(namespace="tpyo")
-    assert states(typo) == {}
+    assert worker_states(typo) == {}
     assert list(typo.iter_snapshots()) == []
     assert typo.get_coverage().snapshot_count == 0
     with refused("NOT_FOUND"):
@@ -54,7 +54,7 @@ def test_servers_that_share_redis_each_serve_only_their_namespace(start_server, 
         server.client().register_worker(worker())
     # Each namespace has its own leader. Otherwise one of these workers would stay READY.
     for client in (a.client(), b.client()):
-        eventually(lambda client=client: states(client) == {"w1": "LOST"})
+        eventually(lambda client=client: worker_states(client) == {"w1": "LOST"})
     with refused("PERMISSION_DENIED", "NAMESPACE_NOT_SERVED"):
         a.client(namespace="b").list_workers()
     with refused("PERMISSION_DENIED", "NAMESPACE_NOT_SERVED"):

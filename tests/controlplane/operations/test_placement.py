@@ -17,8 +17,8 @@ from rewarm_server.operations.context import Namespace
 from rewarm_server.scheduling.reservations import ReserveSpec
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.store.sqlite import SqliteStore
-from tests.conftest import program
-from tests.support.builders import hosting, outcome, sandbox, worker
+from tests.conftest import require_program
+from tests.support.builders import host_access_fields, sandbox, status_of, worker
 from tests.support.core import POLICY
 from tests.support.processes import Redis, Server, eventually
 
@@ -28,7 +28,7 @@ ONE_CPU = {"cpu_millis": 1000}
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """Return a running Redis, and three replicas that are not started yet."""
-    program("redis-server")
+    require_program("redis-server")
     folder = tmp_path_factory.mktemp("replicas")
     redis = Redis(folder)
     servers = [Server(folder / name, "--lease-ttl", 3600, redis_url=redis.url) for name in "abc"]
@@ -117,7 +117,8 @@ def test_a_lagging_replica_does_not_place_a_sandbox_that_runs_elsewhere(replicas
             worker_id="runs-it", report_sequence=number, sandboxes=[sandbox(f"box{number}")]
         )
         assert (
-            outcome(other.reserve, sandbox_id=f"box{number}", worker_id="idle") == "ALREADY_EXISTS"
+            status_of(other.reserve, sandbox_id=f"box{number}", worker_id="idle")
+            == "ALREADY_EXISTS"
         )
 
 
@@ -158,7 +159,7 @@ async def reserve_one(namespace, sandbox_id):
 async def test_concurrent_launches_and_reserves_never_overbook_a_worker(namespaces, free_cpus):
     capacity = {"cpu_millis": 64_000, "memory_bytes": 2**40}
     running = [sandbox("running", cpu_millis=(64 - free_cpus) * 1000)]
-    request = worker(capacity=capacity, sandboxes=running, **hosting())
+    request = worker(capacity=capacity, sandboxes=running, **host_access_fields())
     await reports.register_worker(namespaces[0], request, ROOT)
     # Both replicas see the free capacity before either takes any.
     await namespaces[1].mirror.latest()

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from rewarm import BackgroundRegistration
-from tests.support.builders import outcome, refused, states, worker
+from tests.support.builders import refused, status_of, worker, worker_states
 from tests.support.processes import eventually
 
 
@@ -18,14 +18,14 @@ def test_reconciling_deletes_only_the_pools_stale_registrations(client):
     assert client.reconcile_pool(dry_run=True, **request).deleted_worker_ids == ["gpu-1", "gpu-2"]
     assert client.reconcile_pool(**request).deleted_worker_ids == ["gpu-1", "gpu-2"]
     assert client.reconcile_pool(**request).deleted_worker_ids == []
-    assert list(states(client)) == ["gpu-0", "gpu-9", "gpu-big-0"]
+    assert list(worker_states(client)) == ["gpu-0", "gpu-9", "gpu-big-0"]
 
 
 def test_an_empty_list_needs_its_flag_and_later_workers_are_spared(client):
     client.register_worker(worker("stale"))
     between = client.drain_worker(pool="clock").drain.create_time
     client.register_worker(worker("newcomer"))
-    assert outcome(client.reconcile_pool, pool="default") == "INVALID_ARGUMENT"
+    assert status_of(client.reconcile_pool, pool="default") == "INVALID_ARGUMENT"
     response = client.reconcile_pool(pool="default", allow_empty=True, list_time=between)
     assert response.deleted_worker_ids == ["stale"]
 
@@ -36,11 +36,11 @@ def test_a_list_that_matches_no_worker_of_the_pool_is_refused(client, options):
     client.register_worker(worker("some-name", pool="other"))
     with refused("FAILED_PRECONDITION", "LIST_MATCHES_NO_WORKER"):
         client.reconcile_pool(pool="default", live_worker_ids=["some-name"], **options)
-    assert "node-1" in states(client)
+    assert "node-1" in worker_states(client)
 
 
 def test_a_pool_without_workers_accepts_any_list(client):
-    assert outcome(client.reconcile_pool, pool="p", live_worker_ids=["not-yet"]) == "OK"
+    assert status_of(client.reconcile_pool, pool="p", live_worker_ids=["not-yet"]) == "OK"
 
 
 @pytest.mark.parametrize("heartbeat", [{}, {"report_sequence": 1}], ids=["plain", "report"])
@@ -61,7 +61,7 @@ def test_a_heartbeat_spares_a_worker_and_a_lease_does_not(client, request_fields
     assert response.spared_worker_ids == ["beating"]
     assert "stale" in response.deleted_worker_ids
     assert "beating" not in response.deleted_worker_ids
-    assert "beating" in states(client)
+    assert "beating" in worker_states(client)
 
 
 def test_an_outage_of_the_server_makes_no_registration_stale(start_server):
@@ -81,7 +81,7 @@ def test_force_trusts_the_list(client):
     client.heartbeat(worker_id="w1")
     response = client.reconcile_pool(pool="default", live_worker_ids=["some-name"], force=True)
     assert response.deleted_worker_ids == ["w1"]
-    assert outcome(client.reconcile_pool, pool="default", force=True) == "INVALID_ARGUMENT"
+    assert status_of(client.reconcile_pool, pool="default", force=True) == "INVALID_ARGUMENT"
 
 
 def test_a_worker_without_heartbeats_is_stale_before_its_lease_expires(start_server):
@@ -91,7 +91,7 @@ def test_a_worker_without_heartbeats_is_stale_before_its_lease_expires(start_ser
     request = {"pool": "default", "allow_empty": True, "dry_run": True}
     assert client.reconcile_pool(**request).spared_worker_ids == ["w1"]
     eventually(lambda: client.reconcile_pool(**request).deleted_worker_ids)
-    assert states(client) == {"w1": "READY"}
+    assert worker_states(client) == {"w1": "READY"}
 
 
 def test_a_daemon_is_spared_without_waiting_an_interval_for_its_first_heartbeat(

@@ -6,7 +6,15 @@ import pytest
 
 from rewarm import compat
 from rewarm import v1 as pb
-from tests.support.builders import candidates, outcome, reasons, refused, runtime, sandbox, worker
+from tests.support.builders import (
+    candidate_ids,
+    count_rejections,
+    refused,
+    runtime,
+    sandbox,
+    status_of,
+    worker,
+)
 from tests.support.processes import eventually
 
 NARROW, WIDE, UPGRADED = runtime("avx"), runtime("avx,avx512f"), runtime(build="newer")
@@ -37,7 +45,7 @@ def test_a_stamp_never_changes(client):
     client.register_worker(worker(default=UPGRADED))
     assert client.create_snapshot(snapshot_id="s", worker_id="w1") == first
     for other in ({"runtime": UPGRADED}, {"worker_id": "w1", "size_bytes": 1}):
-        assert outcome(client.create_snapshot, snapshot_id="s", **other) == "ALREADY_EXISTS"
+        assert status_of(client.create_snapshot, snapshot_id="s", **other) == "ALREADY_EXISTS"
     assert client.get_snapshot(snapshot_id="s").snapshot == first.snapshot
 
 
@@ -51,7 +59,7 @@ def test_a_warm_sandboxs_next_snapshot_keeps_the_original_runtime(client):
     client.release(sandbox_id="box")
     client.heartbeat(worker_id="wide", sandboxes=[sandbox("box")], report_sequence=2)
     assert stamp(client, "reported", worker_id="wide", sandbox_id="box") == NARROW
-    assert candidates(client, snapshot_id="reported") == ["narrow", "wide"]
+    assert candidate_ids(client, snapshot_id="reported") == ["narrow", "wide"]
 
 
 @pytest.mark.parametrize("known_by", ["reservation", "report"])
@@ -91,14 +99,14 @@ def test_only_a_local_only_snapshot_is_confined_to_its_holders(client):
         client.register_worker(worker(worker_id))
     client.create_snapshot(snapshot_id="shared", worker_id="a")
     client.create_snapshot(snapshot_id="local", worker_id="a", local_only=True)
-    assert candidates(client, snapshot_id="shared") == ["a", "b"]
-    assert candidates(client, snapshot_id="local") == ["a"]
+    assert candidate_ids(client, snapshot_id="shared") == ["a", "b"]
+    assert candidate_ids(client, snapshot_id="local") == ["a"]
     client.update_snapshot_holders(
         snapshot_id="local", add_worker_ids=["b"], remove_worker_ids=["a"]
     )
-    assert candidates(client, snapshot_id="local") == ["b"]
+    assert candidate_ids(client, snapshot_id="local") == ["b"]
     client.update_snapshot_holders(snapshot_id="local", remove_worker_ids=["b"])
-    assert reasons(client.find_restore_candidates(snapshot_id="local").rejections) == {
+    assert count_rejections(client.find_restore_candidates(snapshot_id="local").rejections) == {
         "NOT_HOLDER": 2
     }
     assert client.get_coverage().stranded_count == 1
@@ -115,7 +123,7 @@ def test_expired_and_deleted_snapshots_leave_nothing(client, server, namespace):
     local = {"runtime": NARROW, "local_only": True, "holder_worker_ids": ["w1"]}
     client.create_snapshot(snapshot_id="expires", ttl={"nanos": 1000}, **local)
     client.create_snapshot(snapshot_id="deleted", **local)
-    eventually(lambda: outcome(client.get_snapshot, snapshot_id="expires") == "NOT_FOUND")
+    eventually(lambda: status_of(client.get_snapshot, snapshot_id="expires") == "NOT_FOUND")
     assert [snapshot.snapshot_id for snapshot in client.iter_snapshots()] == ["deleted"]
     assert client.delete_snapshot(snapshot_id="deleted").deleted
     assert not client.delete_snapshot(snapshot_id="deleted").deleted
@@ -126,7 +134,7 @@ def test_expired_and_deleted_snapshots_leave_nothing(client, server, namespace):
 
 def test_an_expired_id_can_be_used_again(client):
     client.create_snapshot(snapshot_id="s", runtime=NARROW, ttl={"nanos": 1000})
-    eventually(lambda: outcome(client.get_snapshot, snapshot_id="s") == "NOT_FOUND")
+    eventually(lambda: status_of(client.get_snapshot, snapshot_id="s") == "NOT_FOUND")
     assert stamp(client, "s", runtime=WIDE) == WIDE
     assert [row.runtime_id for row in client.get_coverage().runtimes] == [compat.runtime_id(WIDE)]
 

@@ -3,7 +3,14 @@ import pytest
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm._values import labels
-from tests.support.builders import candidates, outcome, reasons, refused, runtime, worker
+from tests.support.builders import (
+    candidate_ids,
+    count_rejections,
+    refused,
+    runtime,
+    status_of,
+    worker,
+)
 
 OLD, NEW, GONE = (runtime(build=build) for build in ("old", "new", "gone"))
 OLD_ID, NEW_ID, GONE_ID = map(compat.runtime_id, (OLD, NEW, GONE))
@@ -82,7 +89,7 @@ def test_a_runtime_that_only_snapshots_need_can_be_looked_up(rollout):
     ids=str,
 )
 def test_a_plan_with_an_unknown_name_is_refused(rollout, typo):
-    assert outcome(rollout.plan_change, **typo) == "NOT_FOUND"
+    assert status_of(rollout.plan_change, **typo) == "NOT_FOUND"
 
 
 def test_a_blocked_runtime_gets_no_warm_or_cold_start(client):
@@ -93,18 +100,20 @@ def test_a_blocked_runtime_gets_no_warm_or_cold_start(client):
         with refused("FAILED_PRECONDITION") as error:
             client.reserve(sandbox_id="box", **start)
         assert "blocked: a flaw" in error.value.message
-    assert reasons(client.find_restore_candidates(runtime=NEW).rejections) == {"BLOCKED": 1}
-    assert candidates(client, OLD) == ["w1"]
+    assert count_rejections(client.find_restore_candidates(runtime=NEW).rejections) == {
+        "BLOCKED": 1
+    }
+    assert candidate_ids(client, OLD) == ["w1"]
     assert [block.reason for block in client.list_runtime_blocks().blocks] == ["a flaw"]
     assert client.unblock_runtime(attribute=attribute).unblocked
     assert not client.unblock_runtime(attribute=attribute).unblocked
-    assert candidates(client, NEW) == ["w1"]
+    assert candidate_ids(client, NEW) == ["w1"]
 
 
 def test_a_block_is_normalised_as_runtimes_are(client):
     client.register_worker(worker())
     client.block_runtime(attribute={"key": "architecture", "value": "x86_64"})
-    assert candidates(client) == []
+    assert candidate_ids(client) == []
 
 
 def test_the_baseline_is_per_build_and_uses_unmasked_features(client):

@@ -6,7 +6,7 @@ from rewarm import compat
 from rewarm import v1 as pb
 from rewarm_server.planning import sandboxes
 from tests.support.builders import runtime, sandbox, worker
-from tests.support.core import POLICY, Core
+from tests.support.core import POLICY, InMemoryCore
 
 OLD, WIDER, NEW = runtime("avx", "old"), runtime("avx,avx2", "old"), runtime()
 
@@ -70,12 +70,14 @@ def test_a_sandbox_with_an_unknown_runtime_is_listed_if_its_worker_loses_any(cli
 
 
 def test_a_lost_workers_sandboxes_are_listed():
-    core = Core()
+    core = InMemoryCore()
     core.register(worker("a", sandboxes=[sandbox("box")]))
-    core.pass_time(POLICY.lease + 1)
+    core.advance_clock(POLICY.lease + 1)
     assert core.lost() == {"a"}
     change = pb.PlanChangeRequest(remove_worker_ids=["a"])
-    assert listed(sandboxes.plan(sandboxes.hits(core.fleet, change))) == [("a", "box")]
+    assert listed(sandboxes.summarise_affected(sandboxes.iter_affected(core.fleet, change))) == [
+        ("a", "box")
+    ]
 
 
 def test_the_list_is_truncated_but_the_count_is_complete(client):

@@ -8,11 +8,11 @@ from rewarm_server.store.base import Partition
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.store.redis import RedisStore
 from rewarm_server.workers import registration
-from tests.support.builders import outcome, refused, runtime, worker
+from tests.support.builders import refused, runtime, status_of, worker
 
 
 def test_a_pool_needs_no_record_until_it_has_settings(client):
-    assert outcome(client.get_pool, name="p") == "NOT_FOUND"
+    assert status_of(client.get_pool, name="p") == "NOT_FOUND"
     client.register_worker(worker(pool="p"))
     client.apply_pool(pool={"name": "q", "hostname_template": "gpu-"})
     assert list(client.iter_pools(page_size=1)) == [

@@ -7,7 +7,7 @@ from rewarm import v1 as pb
 from rewarm.errors import InvalidArgument
 from rewarm_server import validation
 from rewarm_server.api.paging import Pager
-from tests.support.builders import refused, runtime, sandbox, states, worker
+from tests.support.builders import refused, runtime, sandbox, worker, worker_states
 
 
 def v1_runtime(attributes, **fields):
@@ -136,7 +136,7 @@ def test_a_request_with_thousands_of_faults_gets_a_short_error(client):
 def test_an_oversized_message_is_refused_and_the_server_keeps_serving(client):
     with refused("RESOURCE_EXHAUSTED"):
         client.register_worker(worker(address="x" * 21 * 2**20))
-    assert states(client) == {}
+    assert worker_states(client) == {}
 
 
 def test_a_page_token_is_valid_only_for_its_own_list(client, server):

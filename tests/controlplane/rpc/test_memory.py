@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2
 from rewarm import v1 as pb
 from rewarm.errors import ResourceExhausted
 from rewarm_server.rpc import streams
-from tests.support.builders import outcome, refused, worker
+from tests.support.builders import refused, status_of, worker
 from tests.support.processes import eventually
 
 MIB = 2**20
@@ -33,7 +33,7 @@ LARGE = "x" * 16 * MIB
 def test_refused_requests_are_not_kept(server, namespace, call, code):
     token = "wrong" if code == "UNAUTHENTICATED" else server.admin_token
     client, before = server.client(token=token, namespace=namespace), server.resident_bytes
-    assert {outcome(call, client) for _ in range(25)} == {code}
+    assert {status_of(call, client) for _ in range(25)} == {code}
     assert server.resident_bytes - before < 150 * MIB
 
 
@@ -78,7 +78,7 @@ async def test_one_token_cannot_take_all_streams(start_server):
         assert (await anext(second.watch_workers())).synced
         for watch in watches:
             await watch.aclose()
-    eventually(lambda: outcome(next, server.client().watch_workers()) == "OK")
+    eventually(lambda: status_of(next, server.client().watch_workers()) == "OK")
 
 
 def open_until_refused(limit, stack, namespace, token_id, request_bytes=0):
@@ -124,7 +124,7 @@ async def test_calls_that_send_no_request_exhaust_only_their_own_tokens_limit(
     viewer, calls = server.client(token=token, retry=False), []
     async with grpc.aio.insecure_channel(str(server.address)) as channel:
         send_nothing = channel.stream_unary("/rewarm.v1.WorkerService/ListWorkers")
-        while len(calls) < 100 and await asyncio.to_thread(outcome, viewer.list_pools) == "OK":
+        while len(calls) < 100 and await asyncio.to_thread(status_of, viewer.list_pools) == "OK":
             calls.append(send_nothing(metadata=(("authorization", f"Bearer {token}"),)))
         assert 30 <= len(calls) < 100
-        assert await asyncio.to_thread(outcome, server.client(retry=False).list_pools) == "OK"
+        assert await asyncio.to_thread(status_of, server.client(retry=False).list_pools) == "OK"

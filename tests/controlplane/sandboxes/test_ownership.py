@@ -8,7 +8,7 @@ from rewarm import v1 as pb
 from rewarm_server.sandboxes import duplicates, ownership, records
 from rewarm_server.sandboxes.ownership import Step
 from tests.support.builders import sandbox, worker
-from tests.support.core import Core
+from tests.support.core import InMemoryCore
 
 RUNNING, STARTING = pb.SANDBOX_STATE_RUNNING, pb.SANDBOX_STATE_STARTING
 ACCESS = {"secret": "s" * 32, "certificate": "none"}
@@ -16,7 +16,7 @@ ACCESS = {"secret": "s" * 32, "certificate": "none"}
 
 @pytest.fixture
 def core():
-    return Core()
+    return InMemoryCore()
 
 
 def report(core, worker_id, requested_at, state=RUNNING, is_signed=True, **fields):
@@ -25,7 +25,7 @@ def report(core, worker_id, requested_at, state=RUNNING, is_signed=True, **field
     detail = pb.Sandbox(sandbox_id="box", launch_id=worker_id, state=state, create_time=when)
     detail.worker_id = worker_id
     if is_signed:
-        detail.launch_id = core.fleet.launch_ids.of(detail)
+        detail.launch_id = core.fleet.launch_ids.sign(detail)
     listed = [{"sandbox_id": "box", "create_time": when}] if state < pb.SANDBOX_STATE_EXITED else []
     fields |= {"sandboxes": listed, "sandbox_details": [detail], "report_sequence": 1}
     core.register(worker(worker_id, host_access=ACCESS, **fields))
@@ -106,7 +106,7 @@ def test_a_later_launch_wins_only_once_it_has_reached_its_worker(core):
 
 def test_a_stop_of_an_unknown_id_applies_to_a_launch_that_is_reported_later(core):
     core.decide(ownership.request_stop, "box", 0, core.now)
-    core.pass_time(30 * 86_400)
+    core.advance_clock(30 * 86_400)
     report(core, "a", 1)
     assert steps(core) == {"a": Step.END}
 
@@ -122,7 +122,7 @@ def test_a_stop_outlasts_its_worker_and_the_record(core):
     report(core, "a", 1)
     core.delete("a")
     core.decide(ownership.request_stop, "box", 0, core.now)
-    core.pass_time(30 * 86_400)
+    core.advance_clock(30 * 86_400)
     assert core.fleet.sandboxes.get("box") is None
     report(core, "a", 1)
     assert steps(core) == {"a": Step.END}
@@ -146,17 +146,17 @@ def test_a_later_sandbox_on_an_external_worker_wins_too(core):
     for edit in list(ownership.supersede_for_external_workers(core.fleet)):
         core.commit(edit)
     assert steps(core) == {"a": Step.END}
-    assert duplicates.to_stop(core.fleet, core.fleet.worker("external")) == []
+    assert duplicates.ids_to_stop(core.fleet, core.fleet.worker("external")) == []
 
 
 def test_an_external_worker_that_reports_no_create_time_loses_to_a_reservation(core):
     core.register(worker("b"))
     core.reserve(pb.ReserveRequest(sandbox_id="box"))
     core.heartbeat("b", sandboxes=[sandbox("box")])
-    core.pass_time(1)
+    core.advance_clock(1)
     core.register(worker("a", sandboxes=[sandbox("box")]))
     to_stop = {
-        worker_id: duplicates.to_stop(core.fleet, core.fleet.worker(worker_id))
+        worker_id: duplicates.ids_to_stop(core.fleet, core.fleet.worker(worker_id))
         for worker_id in "ab"
     }
     assert to_stop == {"a": ["box"], "b": []}

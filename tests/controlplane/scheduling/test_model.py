@@ -8,7 +8,7 @@ from rewarm import RewarmError
 from rewarm import v1 as pb
 from rewarm_server.scheduling import reservations
 from tests.support.builders import runtime, sandbox, worker
-from tests.support.core import POLICY, Core
+from tests.support.core import POLICY, InMemoryCore
 
 workers, sandboxes = st.sampled_from("abc"), st.sampled_from("stuvw")
 builds, cpus = st.sampled_from(["old", "new"]), st.integers(1, 3)
@@ -18,7 +18,7 @@ TTL = 20
 class Scheduling(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.core = Core()
+        self.core = InMemoryCore()
         self.workers = {}  # id: (build, CPUs)
         self.last_heartbeat = {}  # id: when
         self.running = {}  # worker id: {sandbox id: CPUs}
@@ -97,7 +97,7 @@ class Scheduling(RuleBasedStateMachine):
 
     @rule(seconds=st.integers(5, 10))
     def expire(self, seconds):
-        self.core.pass_time(seconds)
+        self.core.advance_clock(seconds)
         for key, (worker_id, _, _) in list(self.reserved.items()):
             if self.core.now - self.renewed[key] >= TTL and key not in self.running[worker_id]:
                 del self.reserved[key]

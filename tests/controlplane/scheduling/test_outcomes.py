@@ -1,7 +1,7 @@
 """ReportRestore, and its effect on a worker's rank."""
 
 from rewarm import v1 as pb
-from tests.support.builders import outcome, runtime, sandbox, worker
+from tests.support.builders import runtime, sandbox, status_of, worker
 
 
 def test_a_worker_whose_restores_keep_failing_ranks_last_until_one_succeeds(client):
@@ -32,7 +32,7 @@ def test_a_failure_counts_once_even_after_the_worker_has_dropped_the_sandbox(cli
     client.heartbeat(worker_id="w1", report_sequence=1, sandboxes=[sandbox("box")])
     client.heartbeat(worker_id="w1", report_sequence=2)
     failed = {"sandbox_id": "box", "outcome": pb.RESTORE_OUTCOME_FAILED}
-    assert outcome(client.report_restore, **failed) == "NOT_FOUND"
+    assert status_of(client.report_restore, **failed) == "NOT_FOUND"
     for _ in range(2):
         client.report_restore(worker_id="w1", **failed)
     assert [event.kind for event in client.iter_events()] == [pb.EVENT_KIND_RESTORE_FAILED]

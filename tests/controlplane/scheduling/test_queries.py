@@ -6,7 +6,15 @@ import pytest
 
 from rewarm import compat
 from rewarm import v1 as pb
-from tests.support.builders import GIB, candidates, reasons, refused, runtime, sandbox, worker
+from tests.support.builders import (
+    GIB,
+    candidate_ids,
+    count_rejections,
+    refused,
+    runtime,
+    sandbox,
+    worker,
+)
 
 FLEET = {
     "small": {"capacity": {"cpu_millis": 1000, "memory_bytes": GIB}, "labels": {"zone": "a"}},
@@ -41,11 +49,11 @@ FLEET = {
 def test_each_filter_selects_its_workers_and_explains_the_rest(client, filters, expected, detail):
     for worker_id, fields in FLEET.items():
         client.register_worker(worker(worker_id, **fields))
-    assert candidates(client, **filters) == expected
+    assert candidate_ids(client, **filters) == expected
     rejections = client.find_restore_candidates(
         runtime=runtime(), explain=True, **filters
     ).rejections
-    assert sum(reasons(rejections).values()) == len(FLEET) - len(expected)
+    assert sum(count_rejections(rejections).values()) == len(FLEET) - len(expected)
     assert any(detail in rejection.detail for rejection in rejections)
 
 
@@ -93,11 +101,11 @@ def test_rare_causes_are_merged_and_the_counts_still_add_up(client):
         client.register_worker(worker(f"w{number}", runtime(build=f"b{number}")))
     rejections = client.find_restore_candidates(runtime=runtime()).rejections
     assert len(rejections) == 6
-    assert reasons(rejections) == {"ATTRIBUTE": 30}
+    assert count_rejections(rejections) == {"ATTRIBUTE": 30}
 
 
 def test_an_empty_fleet_has_its_own_rejection_reason(client):
-    assert reasons(client.find_restore_candidates(runtime=runtime()).rejections) == {
+    assert count_rejections(client.find_restore_candidates(runtime=runtime()).rejections) == {
         "EMPTY_FLEET": 0
     }
 
@@ -110,7 +118,7 @@ def test_a_batch_answers_in_order_and_one_unknown_snapshot_fails_alone(client):
     assert [candidate.worker_id for candidate in fits.candidates] == ["w1"]
     assert unknown.error.code == 5
     assert unknown.error.reason == "SNAPSHOT_NOT_FOUND"
-    assert reasons(misses.rejections) == {"ATTRIBUTE": 1}
+    assert count_rejections(misses.rejections) == {"ATTRIBUTE": 1}
     with refused("NOT_FOUND"):
         client.find_restore_candidates(snapshot_id="unknown")
 

@@ -2,7 +2,7 @@
 
 from rewarm import compat
 from rewarm import v1 as pb
-from tests.support.builders import outcome, reasons, refused, runtime, sandbox, worker
+from tests.support.builders import count_rejections, refused, runtime, sandbox, status_of, worker
 from tests.support.processes import eventually
 
 ONE_CPU = {"cpu_millis": 1000}
@@ -49,7 +49,7 @@ def test_a_retry_succeeds_after_its_snapshot_is_deleted(client):
     client.delete_snapshot(snapshot_id="s")
     assert client.reserve(sandbox_id="box", snapshot_id="s") == first
     assert (
-        outcome(client.reserve, sandbox_id="new", snapshot_id="s", allow_cold_start=True)
+        status_of(client.reserve, sandbox_id="new", snapshot_id="s", allow_cold_start=True)
         == "NOT_FOUND"
     )
 
@@ -58,11 +58,11 @@ def test_refusals_say_why_and_leave_the_id_free(client):
     client.register_worker(worker())
     with refused("FAILED_PRECONDITION", "NO_COMPATIBLE_WORKER") as error:
         client.reserve(sandbox_id="box", runtime=OLD)
-    assert reasons(error.value.rejections) == {"ATTRIBUTE": 1}
+    assert count_rejections(error.value.rejections) == {"ATTRIBUTE": 1}
     assert 'the snapshot has "old"' in error.value.message
     with refused("RESOURCE_EXHAUSTED", "NO_ROOM") as error:
         client.reserve(sandbox_id="box", runtime=runtime(), resources={"cpu_millis": 4001})
-    assert reasons(error.value.rejections) == {"NO_ROOM": 1}
+    assert count_rejections(error.value.rejections) == {"NO_ROOM": 1}
     assert client.reserve(sandbox_id="box", runtime=runtime()).reservation.worker_id == "w1"
 
 
@@ -94,7 +94,7 @@ def test_a_chosen_worker_gets_the_same_checks(client):
     }
     request = {"sandbox_id": "box", "runtime": runtime(), "resources": ONE_CPU}
     assert {
-        each: outcome(client.reserve, worker_id=each, **request) for each in expected
+        each: status_of(client.reserve, worker_id=each, **request) for each in expected
     } == expected
 
 
@@ -102,7 +102,7 @@ def test_virtual_gpus_take_no_physical_ones(client):
     client.register_worker(worker(capacity={"gpu_count": 1, "gpu_virtualized": True}))
     client.reserve(sandbox_id="virtual", resources={"gpu_count": 4, "gpu_virtualized": True})
     physical = [
-        outcome(client.reserve, sandbox_id=sandbox_id, resources={"gpu_count": 1})
+        status_of(client.reserve, sandbox_id=sandbox_id, resources={"gpu_count": 1})
         for sandbox_id in "ab"
     ]
     assert physical == ["OK", "RESOURCE_EXHAUSTED"]
@@ -141,10 +141,10 @@ def test_a_cold_start_needs_allow_cold_start_and_a_default_runtime_of_the_same_c
         worker("microvm", runtime(sandbox_class="microvm"), [runtime(build="x")])
     )
     request = {"sandbox_id": "box", "runtime": OLD}
-    assert outcome(client.reserve, allow_cold_start=True, **request) == "FAILED_PRECONDITION"
+    assert status_of(client.reserve, allow_cold_start=True, **request) == "FAILED_PRECONDITION"
     client.register_worker(worker("gvisor"))
-    assert outcome(client.reserve, **request) == "FAILED_PRECONDITION"
-    assert outcome(client.reserve, sandbox_class="microvm", **request) == "INVALID_ARGUMENT"
+    assert status_of(client.reserve, **request) == "FAILED_PRECONDITION"
+    assert status_of(client.reserve, sandbox_class="microvm", **request) == "INVALID_ARGUMENT"
     cold = client.reserve(allow_cold_start=True, **request).reservation
     assert cold.worker_id == "gvisor"
     assert cold.start == pb.START_KIND_COLD

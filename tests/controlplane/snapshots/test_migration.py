@@ -23,7 +23,7 @@ from rewarm_server.store.redis import RedisStore
 from rewarm_server.store.sqlite import SqliteStore
 from rewarm_server.v1.records_pb2 import SnapshotRecord
 from tests.promises import states
-from tests.support.builders import hosting, location, runtime, worker
+from tests.support.builders import host_access_fields, runtime, snapshot_location, worker
 from tests.support.processes import Server, eventually
 
 RUNTIME, OURS = runtimes.parse(runtime()), "s3://ours"
@@ -32,9 +32,9 @@ SHARD = catalogs.shards("default")[0]
 _IDS = (f"s{number}" for number in count() if catalogs.shard_number(f"s{number}") == 0)
 SHARED, TWIN, LOCAL, OPAQUE = islice(_IDS, 4)
 FIELDS = {
-    SHARED: {"location": location(OURS, SHARED)},
-    TWIN: {"location": location(OURS, TWIN)},
-    LOCAL: {"location": location("", LOCAL), "local_only": True},
+    SHARED: {"location": snapshot_location(OURS, SHARED)},
+    TWIN: {"location": snapshot_location(OURS, TWIN)},
+    LOCAL: {"location": snapshot_location("", LOCAL), "local_only": True},
     OPAQUE: {"location": "s3://theirs/snapshot"},
 }
 STORAGES = {
@@ -92,7 +92,7 @@ async def read_counts(store):
 
 async def delete(store, snapshot_id):
     catalog = catalog_on(store)
-    await catalog.remove((await catalog.entries([snapshot_id]))[snapshot_id])
+    await catalog.remove((await catalog.get_entries([snapshot_id]))[snapshot_id])
 
 
 def all_but(*snapshot_ids):
@@ -133,10 +133,10 @@ async def test_a_deletion_during_the_migration_keeps_the_counts_right(store, nth
 
 
 async def test_a_change_of_holders_before_the_migration_is_counted_once(store):
-    old = (await catalog_on(store).entries([LOCAL]))[LOCAL]
+    old = (await catalog_on(store).get_entries([LOCAL]))[LOCAL]
     new = SnapshotRecord.FromString(old_record(LOCAL))
     new.snapshot.holder_worker_ids.append("w1")
-    await store.commit(SHARD, [entries.replacement("default", old, new)])
+    await store.commit(SHARD, [entries.build_replace("default", old, new)])
     moved = STORAGES[LOCAL]._replace(holders=("w0", "w1"))
     assert await read_counts(store) == all_but(LOCAL) + Counter([moved])
 
@@ -147,7 +147,7 @@ async def test_the_migration_resumes_after_a_crash(store):
 
     with pytest.raises(StoreUnavailable):
         await read_counts(Interrupted(store, 2, crash))
-    assert entries.unmigrated(await store.counts(SHARD)) == 2
+    assert entries.count_unmigrated(await store.counts(SHARD)) == 2
     assert await read_counts(store) == all_but()
 
 
@@ -163,8 +163,8 @@ async def test_counts_are_unavailable_until_the_migration_ends(store, monkeypatc
 
 
 def check_plans(client):
-    client.register_worker(worker("w0", **hosting(OURS)))
-    client.register_worker(worker("w1", **hosting("s3://other")))
+    client.register_worker(worker("w0", **host_access_fields(OURS)))
+    client.register_worker(worker("w1", **host_access_fields("s3://other")))
     assert client.plan_change(remove_worker_ids=["w0"]).stranded_count == 3
 
 
@@ -182,13 +182,13 @@ async def test_a_server_migrates_again_when_redis_is_rolled_back(redis, start_se
     check_plans(client)
 
 
-async def test_a_server_migrates_its_embedded_store(running, tmp_path):
+async def test_a_server_migrates_its_embedded_store(start_process, tmp_path):
     server = Server(tmp_path)
     server.data_dir.mkdir()
     store = SqliteStore(server.data_dir / "store.sqlite3")
     await store_as_format_1(store)
     await store.close()
-    check_plans(running(server).client())
+    check_plans(start_process(server).client())
 
 
 def test_an_export_of_format_1_is_counted_as_it_is_imported(start_server):

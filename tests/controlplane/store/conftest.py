@@ -2,14 +2,14 @@ import pytest
 
 from rewarm_server.store.redis import RedisStore
 from rewarm_server.store.sqlite import SqliteStore
-from tests.conftest import program
+from tests.conftest import require_program
 from tests.support.processes import Redis
 from tests.support.redis_sets import Cluster, Sentinels
 
 STORES = {
     "redis-8": Redis,
-    "redis-7.0": lambda folder: Redis(folder, program=program("redis-server-7.0")),
-    "valkey": lambda folder: Redis(folder, program=program("valkey-server")),
+    "redis-7.0": lambda folder: Redis(folder, program=require_program("redis-server-7.0")),
+    "valkey": lambda folder: Redis(folder, program=require_program("valkey-server")),
     "sentinel": Sentinels,
     "cluster": Cluster,
 }
@@ -18,8 +18,8 @@ STORES = {
 @pytest.fixture(scope="module")
 def shared_redis(tmp_path_factory):
     """Return a getter that starts each kind of Redis once, since a set takes seconds to form."""
-    program("redis-server")
-    program("redis-cli")
+    require_program("redis-server")
+    require_program("redis-cli")
     started = {}
 
     def get(kind):

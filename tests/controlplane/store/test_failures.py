@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from rewarm_server.store import base
-from tests.support.builders import candidates, outcome, refused, runtime, states, worker
+from tests.support.builders import candidate_ids, refused, runtime, status_of, worker, worker_states
 from tests.support.processes import eventually, free_port
 
 
@@ -39,11 +39,11 @@ def test_acknowledged_writes_survive_sigkill(request, start_server, backend):
 def test_replicas_see_each_others_writes(start_server, redis):
     one, other = (start_server(redis_url=redis.url).client() for _ in range(2))
     one.register_worker(worker())
-    assert outcome(other.heartbeat, worker_id="w1") == "OK"
+    assert status_of(other.heartbeat, worker_id="w1") == "OK"
     one.register_worker(worker("w2"))
-    eventually(lambda: candidates(other) == ["w1", "w2"])
+    eventually(lambda: candidate_ids(other) == ["w1", "w2"])
     other.delete_worker(worker_id="w1")
-    eventually(lambda: candidates(one) == ["w2"])
+    eventually(lambda: candidate_ids(one) == ["w2"])
 
 
 @pytest.mark.parametrize("fault", ["killed", "frozen"])
@@ -55,12 +55,12 @@ def test_without_redis_calls_are_unavailable_until_it_is_back(start_server, redi
     with refused("UNAVAILABLE", "STORE_UNAVAILABLE"):
         client.register_worker(worker("w2"))
     # A lookup that fails must not report NOT_FOUND.
-    assert outcome(client.heartbeat, worker_id="unknown") == "UNAVAILABLE"
+    assert status_of(client.heartbeat, worker_id="unknown") == "UNAVAILABLE"
     eventually(lambda: server.health() == "NOT_SERVING")
-    eventually(lambda: outcome(candidates, client) == "UNAVAILABLE")
+    eventually(lambda: status_of(candidate_ids, client) == "UNAVAILABLE")
     redis.start() if fault == "killed" else redis.send(signal.SIGCONT)
     eventually(lambda: server.health() == "SERVING")
-    assert "w1" in candidates(client)
+    assert "w1" in candidate_ids(client)
     assert "Traceback" not in server.log
 
 
@@ -70,7 +70,7 @@ def test_workers_refill_an_emptied_redis(start_server, start_worker, redis):
     process.wait_for_log('"registered"')
     redis.client.flushall()
     process.wait_for_log('"registered"', times=2)
-    assert states(client) == {"w1": "READY"}
+    assert worker_states(client) == {"w1": "READY"}
 
 
 def test_the_server_connects_to_redis_with_a_password_and_tls(start_redis, start_server, tmp_path):
@@ -88,7 +88,7 @@ def test_the_server_connects_to_redis_with_a_password_and_tls(start_redis, start
         "--redis-password-file", tmp_path / "password", redis_url=f"rediss://{address}"
     )
     in_url.client().register_worker(worker())
-    assert states(in_file.client()) == {"w1": "READY"}
+    assert worker_states(in_file.client()) == {"w1": "READY"}
     assert "p%40ss" not in str(psutil.Process(in_url.popen.pid).cmdline())
 
 
@@ -152,4 +152,4 @@ def test_the_server_reconnects_to_a_demoted_redis(start_server, start_redis):
     redis.client.replicaof("127.0.0.1", successor.port)
     eventually(lambda: not connections() & before)
     redis.client.replicaof("NO", "ONE")
-    assert outcome(server.client().register_worker, worker()) == "OK"
+    assert status_of(server.client().register_worker, worker()) == "OK"

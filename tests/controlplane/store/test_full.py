@@ -11,7 +11,7 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.store.redis import RedisStore
 from rewarm_server.transfer.exporting import RawView
-from tests.support.builders import outcome, refused, runtime, states, worker
+from tests.support.builders import refused, runtime, status_of, worker, worker_states
 from tests.support.processes import eventually
 
 P = Partition("p")
@@ -44,7 +44,7 @@ def test_a_redis_filled_by_the_log_recovers_by_itself(start_server, redis):
     asyncio.run(fill())
     redis.client.config_set("maxmemory", "16mb")
     client = start_server(redis_url=redis.url).client(retry=False)
-    eventually(lambda: outcome(client.register_worker, worker()) == "OK")
+    eventually(lambda: status_of(client.register_worker, worker()) == "OK")
 
 
 def test_a_full_redis_refuses_new_data_but_accepts_deletions_and_essential_writes(
@@ -60,7 +60,7 @@ def test_a_full_redis_refuses_new_data_but_accepts_deletions_and_essential_write
     with refused("UNAVAILABLE", "STORE_UNAVAILABLE") as caught:
         client.register_worker(worker("w2"))
     assert "maxmemory" in str(caught.value)
-    assert outcome(client.create_snapshot, snapshot_id="t", runtime=runtime()) == "UNAVAILABLE"
+    assert status_of(client.create_snapshot, snapshot_id="t", runtime=runtime()) == "UNAVAILABLE"
     client.heartbeat(worker_id="w1", report_sequence=1, sandboxes=[{"sandbox_id": "reported"}])
     client.register_worker(worker(instance_id="restarted"))
     client.stop_sandbox(sandbox_id="other")
@@ -81,5 +81,5 @@ def test_leases_expire_in_a_full_redis_even_under_a_new_leader(start_server, red
     redis.client.config_set("maxmemory", 1)
     first.kill()
     client = start_server("--lease-ttl", 1, "--purge-after", 1, redis_url=redis.url).client()
-    eventually(lambda: states(client) == {})
+    eventually(lambda: worker_states(client) == {})
     eventually(lambda: not redis.client.keys("*/snapshots/*:records"))

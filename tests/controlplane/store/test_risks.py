@@ -4,7 +4,7 @@ import pytest
 
 from rewarm_server.store.redis import RedisStore
 from tests.support.processes import BIN, Process, eventually, free_port
-from tests.support.sandboxes import Namespaces
+from tests.support.sandboxes import LinuxNamespaces
 from tests.support.web import WebServer
 
 NO_AOF = "--appendonly", "no"
@@ -28,9 +28,11 @@ def test_a_redis_that_may_evict_our_keys_is_refused(start_redis, run):
     assert "noeviction" in startup_error(run, "--redis-url", redis.url, "--redis-disposable")
 
 
-def test_a_redis_that_evicts_only_keys_with_a_ttl_is_not_a_risk(start_redis, running, tmp_path):
+def test_a_redis_that_evicts_only_keys_with_a_ttl_is_not_a_risk(
+    start_redis, start_process, tmp_path
+):
     redis = start_redis("--maxmemory-policy", "volatile-lru", *NO_CONFIG)
-    assert risks(running(WebServer(tmp_path, redis_url=redis.url))) == set()
+    assert risks(start_process(WebServer(tmp_path, redis_url=redis.url))) == set()
 
 
 @pytest.mark.parametrize("program", ["rewarm-server", "rewarm up"])
@@ -40,16 +42,18 @@ def test_a_new_installation_needs_an_aof_or_a_replica(start_redis, run, program)
     assert redis.client.keys() == []
 
 
-def test_a_disposable_redis_needs_no_aof_or_replica(start_redis, running, tmp_path):
+def test_a_disposable_redis_needs_no_aof_or_replica(start_redis, start_process, tmp_path):
     url = start_redis(*NO_AOF).url
-    assert risks(running(WebServer(tmp_path, "--redis-disposable", redis_url=url))) == set()
+    assert risks(start_process(WebServer(tmp_path, "--redis-disposable", redis_url=url))) == set()
 
 
-def test_a_replica_is_enough_and_losing_it_only_raises_an_alert(start_redis, running, tmp_path):
+def test_a_replica_is_enough_and_losing_it_only_raises_an_alert(
+    start_redis, start_process, tmp_path
+):
     master = start_redis(*NO_AOF, *NO_CONFIG, "--repl-diskless-sync-delay", 0)
     replica = start_redis(*NO_AOF, "--replicaof", "127.0.0.1", master.port)
     eventually(lambda: master.client.info()["connected_slaves"])
-    server = running(WebServer(tmp_path, redis_url=master.url))
+    server = start_process(WebServer(tmp_path, redis_url=master.url))
     assert risks(server) == set()
     replica.kill()
     eventually(lambda: risks(server) == {"durability"})
@@ -94,12 +98,12 @@ CLUSTER = "--cluster-enabled yes --cluster-announce-ip 192.0.2.1"
     ],
     ids=["given", "a Sentinel", "named by a Sentinel", "named by a Cluster"],
 )
-def test_plaintext_off_loopback_must_be_allowed(running, tmp_path, url, options):
-    private = running(Namespaces(tmp_path))
+def test_plaintext_off_loopback_must_be_allowed(start_process, tmp_path, url, options):
+    private = start_process(LinuxNamespaces(tmp_path))
     assert private.run("ip address add 192.0.2.1/32 dev lo").returncode == 0
 
     def start(name, *command):
-        return running(Process([*private.prefix, *command], tmp_path, name))
+        return start_process(Process([*private.prefix, *command], tmp_path, name))
 
     # Entering a mount namespace changes the working directory, so pass --dir.
     common_flags = "--dir", tmp_path, "--appendonly", "yes", "--protected-mode", "no"

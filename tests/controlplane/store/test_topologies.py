@@ -11,8 +11,8 @@ import tenacity
 from rewarm_server.store import redis_masters
 from rewarm_server.store.base import Partition, StoreUnavailable
 from rewarm_server.store.redis import RedisStore
-from tests.support.builders import refused, runtime, states, worker
-from tests.support.load import writing
+from tests.support.builders import refused, runtime, worker, worker_states
+from tests.support.load import background_writes
 from tests.support.processes import eventually, free_port
 from tests.support.redis_sets import Cluster, Sentinels
 
@@ -21,13 +21,13 @@ def has_snapshots(client, written):
     return set(written) <= {each.snapshot_id for each in client.iter_snapshots(page_size=1000)}
 
 
-def test_writes_survive_resharding_and_failover_in_a_cluster(running, start_server, tmp_path):
-    cluster = running(Cluster(tmp_path))
+def test_writes_survive_resharding_and_failover_in_a_cluster(start_process, start_server, tmp_path):
+    cluster = start_process(Cluster(tmp_path))
     client = start_server("--lease-ttl", 3600, redis_url=cluster.url).client(timeout=60)
     client.register_worker(worker())
     first, second, _ = cluster.masters()
     # Retries are off, because moving a slot must not fail any call.
-    with writing(client.with_options(retry=False)) as load:
+    with background_writes(client.with_options(retry=False)) as load:
         load.wait_for(300)
         assert all(each.client.keys("*snapshots*") for each in cluster.masters())
         owner = next(each for each in cluster.masters() if each.client.keys("*fleet*"))
@@ -47,19 +47,19 @@ def test_writes_survive_resharding_and_failover_in_a_cluster(running, start_serv
     assert target.client.keys("*fleet*") != []
     assert has_snapshots(client, load.written)
 
-    with writing(client, "later") as later:
+    with background_writes(client, "later") as later:
         later.wait_for(50)
         target.kill()
         later.wait_for(200)
-    assert states(client) == {"w1": "READY"}
+    assert worker_states(client) == {"w1": "READY"}
     assert has_snapshots(client, load.written)
 
 
 @pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGSTOP], ids=lambda sig: sig.name)
 def test_the_server_reloads_after_a_sentinel_failover_that_loses_writes(
-    running, start_server, start_worker, tmp_path, stop_signal
+    start_process, start_server, start_worker, tmp_path, stop_signal
 ):
-    sentinels = running(Sentinels(tmp_path))
+    sentinels = start_process(Sentinels(tmp_path))
     server = start_server("--lease-ttl", 6, redis_url=sentinels.url)
     client, (master, replica) = server.client(timeout=60), sentinels.nodes
     client.apply_pool(pool={"name": "replicated"})
@@ -74,7 +74,7 @@ def test_the_server_reloads_after_a_sentinel_failover_that_loses_writes(
 
     server.wait_for_log("reloading")
     assert [each.name for each in client.iter_pools() if each.name != "default"] == ["replicated"]
-    eventually(lambda: states(client) == {"w1": "READY"})
+    eventually(lambda: worker_states(client) == {"w1": "READY"})
 
 
 def test_a_write_can_wait_for_a_replica(start_redis, start_server):

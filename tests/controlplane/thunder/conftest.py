@@ -4,8 +4,8 @@ from tests.support.thunder import ThunderThread, gpu_worker
 
 
 @pytest.fixture
-def start_thunder(running):
-    return lambda **settings: running(ThunderThread(**settings))
+def start_thunder(start_process):
+    return lambda **settings: start_process(ThunderThread(**settings))
 
 
 @pytest.fixture

@@ -6,9 +6,16 @@ import pytest
 from rewarm import v1 as pb
 from rewarm.simulate.thunder.switches import UNKNOWNS
 from rewarm_server.thunder import names, orphans
-from tests.support.builders import outcome, refused, sandbox
+from tests.support.builders import refused, sandbox, status_of
 from tests.support.processes import eventually
-from tests.support.thunder import GPUS, confirm, create, enroll, gpu_worker, pending
+from tests.support.thunder import (
+    GPUS,
+    confirm_enrollment,
+    create_enrollment,
+    enroll,
+    gpu_worker,
+    pending_revocations,
+)
 
 # Each run changes every switch of the simulator, so three runs cover all values.
 SWITCH_SETTINGS = [
@@ -31,7 +38,7 @@ def test_enrollments_work_with_every_value_of_every_switch(start_thunder, start_
     node = client.create_node_enrollment(machine_id="m1", pool="default")
     thunder.redeem_node(node)
     enroll(client, thunder)
-    create(client, "unused")
+    create_enrollment(client, "unused")
     (zone,) = eventually(lambda: client.list_zones().zones)
     assert zone.gpus == {"l40s": 4}
     assert zone.gpus_in_use == {"l40s": 2}
@@ -54,8 +61,8 @@ def test_no_client_outlives_its_sandbox_whatever_deleting_its_token_does(client,
             faults=[{"route": "delete-token", "kind": "reset", "after": True, "times": 2}],
         )
         enroll(client, thunder, f"confirmed{number}")
-        thunder.redeem(create(client, f"crashed{number}"))
-        thunder.redeem(create(client, f"bare{number}"), hostname=f"bare{number}")
+        thunder.redeem(create_enrollment(client, f"crashed{number}"))
+        thunder.redeem(create_enrollment(client, f"bare{number}"), hostname=f"bare{number}")
         for name in ("confirmed", "crashed", "bare"):
             client.release(sandbox_id=f"{name}{number}")
         eventually(lambda: not thunder.live())
@@ -65,11 +72,11 @@ def test_a_client_that_redeems_a_deleted_token_is_revoked(client, thunder):
     thunder.control(
         switches={"unused-token-delete": "404-redeemable", "used-token-delete": "leaves-live"}
     )
-    created = create(client)
+    created = create_enrollment(client)
     client.release(sandbox_id="box")
     eventually(lambda: thunder.calls("delete-token"))
     thunder.redeem(created, hostname="")
-    eventually(lambda: not pending(client))
+    eventually(lambda: not pending_revocations(client))
     assert not thunder.live()
 
 
@@ -78,7 +85,7 @@ def test_a_client_is_revoked_though_its_token_cannot_be_deleted(client, thunder)
     thunder.fail("delete-token", times=None)
     client.release(sandbox_id="box")
     eventually(lambda: not thunder.live())
-    eventually(lambda: "HTTP 503" in pending(client)[0].last_error)
+    eventually(lambda: "HTTP 503" in pending_revocations(client)[0].last_error)
 
 
 def test_a_replaced_client_named_after_its_sandbox_is_revoked_when_the_sandbox_ends(
@@ -87,15 +94,15 @@ def test_a_replaced_client_named_after_its_sandbox_is_revoked_when_the_sandbox_e
     thunder = start_thunder(used_token_delete="leaves-live")
     client = start_broker(thunder, "--thunder-token-ttl", 3).client(timeout=30)
     client.register_worker(gpu_worker())
-    old = create(client)
+    old = create_enrollment(client)
     thunder.redeem(old, hostname="box")
     thunder.fail("delete-token", kind="reset", after=True)
-    new = create(client)
-    confirm(client, new, thunder.redeem(new, hostname="box"))
+    new = create_enrollment(client)
+    confirm_enrollment(client, new, thunder.redeem(new, hostname="box"))
     long_expired = old.expire_time.seconds + orphans.EXPIRY_MARGIN + 3
     eventually(lambda: thunder.calls("list-zones")[-1]["time"] > long_expired)
     client.release(sandbox_id="box")
-    eventually(lambda: not thunder.live() and not pending(client))
+    eventually(lambda: not thunder.live() and not pending_revocations(client))
 
 
 def test_gpu_type_and_count_come_from_the_reservation(client, thunder):
@@ -147,22 +154,24 @@ def test_a_token_cannot_touch_another_pools_enrollments(start_broker, thunder):
         )
     )
     attempts = [
-        outcome(worker.create_client_enrollment, worker_id="w1", sandbox_id="box"),
-        outcome(worker.delete_client_enrollment, worker_id="w1", sandbox_id="box"),
-        outcome(worker.confirm_enrollment, machine_id="m2", pool="ours", enrollment_token_id="e"),
-        outcome(confirm, other_agent, created, client_id),
-        outcome(agent.create_node_enrollment, machine_id="m2", pool="theirs"),
-        outcome(agent.create_node_enrollment, machine_id="m1", pool="ours"),
-        outcome(agent.delete_node_enrollment, machine_id="m1"),
-        outcome(agent.report_machine, machine_id="m1", pool="ours"),
-        outcome(agent.delete_machine, machine_id="m1"),
+        status_of(worker.create_client_enrollment, worker_id="w1", sandbox_id="box"),
+        status_of(worker.delete_client_enrollment, worker_id="w1", sandbox_id="box"),
+        status_of(worker.confirm_enrollment, machine_id="m2", pool="ours", enrollment_token_id="e"),
+        status_of(confirm_enrollment, other_agent, created, client_id),
+        status_of(agent.create_node_enrollment, machine_id="m2", pool="theirs"),
+        status_of(agent.create_node_enrollment, machine_id="m1", pool="ours"),
+        status_of(agent.delete_node_enrollment, machine_id="m1"),
+        status_of(agent.report_machine, machine_id="m1", pool="ours"),
+        status_of(agent.delete_machine, machine_id="m1"),
     ]
     assert attempts == ["PERMISSION_DENIED"] * len(attempts)
     worker.register_worker(gpu_worker("mine", pool="ours"))
     assert not worker.delete_client_enrollment(worker_id="mine", sandbox_id="box").deleted
     with refused("FAILED_PRECONDITION", "CLIENT_NOT_YOURS"):
-        confirm(worker, create(admin, "own", "mine"), client_id, "own", "mine")
-    assert not pending(admin)
+        confirm_enrollment(
+            worker, create_enrollment(admin, "own", "mine"), client_id, "own", "mine"
+        )
+    assert not pending_revocations(admin)
 
 
 def test_a_replacement_works_while_revoking_fails_and_survives_a_late_delete(client, thunder):
@@ -172,10 +181,10 @@ def test_a_replacement_works_while_revoking_fails_and_survives_a_late_delete(cli
     late = {"worker_id": "w1", "sandbox_id": "box", "enrollment_token_id": old.enrollment_token_id}
     assert not client.delete_client_enrollment(**late).deleted
     with refused("FAILED_PRECONDITION", "ENROLLMENT_REVOKED"):
-        confirm(client, old, old_client)
-    eventually(lambda: "HTTP 503" in pending(client)[0].last_error)
+        confirm_enrollment(client, old, old_client)
+    eventually(lambda: "HTTP 503" in pending_revocations(client)[0].last_error)
     thunder.control(faults=[])
-    eventually(lambda: not pending(client))
+    eventually(lambda: not pending_revocations(client))
     assert thunder.live() == {new_client}
     late["enrollment_token_id"] = new.enrollment_token_id
     assert client.delete_client_enrollment(**late).deleted
@@ -187,14 +196,14 @@ def test_a_revocation_survives_sigkill(start_broker, thunder):
     client = server.client()
     client.register_worker(gpu_worker())
     thunder.control(switches={"used-token-delete": "leaves-live"})
-    thunder.redeem(create(client), hostname="")
+    thunder.redeem(create_enrollment(client), hostname="")
     thunder.fail("revoke-client", times=None)
     client.release(sandbox_id="box")
     eventually(lambda: thunder.calls("revoke-client"))
     server.kill()
     thunder.control(faults=[])
     server.start()
-    eventually(lambda: not pending(client))
+    eventually(lambda: not pending_revocations(client))
     assert not thunder.live()
 
 

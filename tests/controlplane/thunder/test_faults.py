@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rewarm._rpc import statuses
-from rewarm._values.addresses import checked_web_url
+from rewarm._values.addresses import validate_web_url
 from rewarm.errors import SetupError
 from rewarm.simulate.thunder.model import SCOPES
 from rewarm_server.thunder.transport import ATTEMPT_SECONDS
-from tests.support.builders import candidates, refused
+from tests.support.builders import candidate_ids, refused
 from tests.support.processes import eventually
-from tests.support.thunder import API_TOKEN, create, gpu_worker, pending
+from tests.support.thunder import API_TOKEN, create_enrollment, gpu_worker, pending_revocations
 
 TRANSIENT_FAULTS = [
     {"status": 429, "retry_after": 1},
@@ -39,7 +39,7 @@ def test_transient_faults_are_retried(client, thunder):
 
 def test_a_token_that_arrives_without_its_secret_is_revoked(client, thunder):
     thunder.fail("mint", kind="without", field="enrollmentToken")
-    created = create(client)
+    created = create_enrollment(client)
     eventually(lambda: thunder.state()["redeemable"] == [created.enrollment_token_id])
 
 
@@ -55,7 +55,7 @@ def test_a_persistent_fault_is_reported_as_unavailable_within_the_callers_deadli
 def test_refusals_name_the_scope_or_setting_and_are_not_retried(client, thunder, run):
     def refusal_message():
         with refused("FAILED_PRECONDITION") as error:
-            create(client)
+            create_enrollment(client)
         return error.value.message
 
     thunder.control(scopes=[name for name in SCOPES if name != "client_enrollment_tokens:create"])
@@ -74,18 +74,18 @@ def test_refusals_name_the_scope_or_setting_and_are_not_retried(client, thunder,
 @pytest.mark.parametrize("route", ["mint", "ensure-zone", "delete-token"])
 async def test_one_hanging_call_delays_nothing_else(client, thunder, route):
     if route == "delete-token":
-        thunder.redeem(create(client, "stuck"))
+        thunder.redeem(create_enrollment(client, "stuck"))
     thunder.fail(route, kind="hang")
     action = (
         (lambda: client.release(sandbox_id="stuck"))
         if route == "delete-token"
-        else (lambda: create(client, "stuck"))
+        else (lambda: create_enrollment(client, "stuck"))
     )
     stuck = asyncio.create_task(asyncio.to_thread(action))
     await asyncio.to_thread(eventually, lambda: any(call["fault"] for call in thunder.calls(route)))
-    other = thunder.redeem(create(client, "other"))
+    other = thunder.redeem(create_enrollment(client, "other"))
     client.register_worker(gpu_worker("w2"))
-    assert candidates(client) == ["w1", "w2"]
+    assert candidate_ids(client) == ["w1", "w2"]
     client.release(sandbox_id="other")
     eventually(lambda: other not in thunder.live())
     # All of this happened while the first attempt still hung, since there was no retry yet.
@@ -95,7 +95,7 @@ async def test_one_hanging_call_delays_nothing_else(client, thunder, route):
 
 def test_hanging_revocations_do_not_keep_the_others_waiting(client, thunder):
     for number in range(150):
-        create(client, f"box{number}")
+        create_enrollment(client, f"box{number}")
     thunder.fail("delete-token", kind="hang", times=None)
     client.delete_worker(worker_id="w1")
     eventually(lambda: len(thunder.calls("delete-token")) >= 150)
@@ -110,7 +110,7 @@ def test_a_burst_of_revocations_shares_list_calls_and_survives_one_that_hangs(
     client.register_worker(gpu_worker())
     # Deleting the token neither revokes nor names these clients, so only the list can find them.
     for number in range(40):
-        thunder.redeem(create(client, f"box{number}"))
+        thunder.redeem(create_enrollment(client, f"box{number}"))
     thunder.control(
         switches={"used-token-delete": "leaves-live"},
         faults=[
@@ -131,7 +131,7 @@ def test_a_token_minted_for_a_sandbox_released_meanwhile_is_revoked(start_broker
     client.register_worker(gpu_worker())
     thunder.fail("mint", kind="slow", delay=2, after=True)
     with ThreadPoolExecutor() as pool:
-        creating = pool.submit(create, client)
+        creating = pool.submit(create_enrollment, client)
         eventually(lambda: thunder.state()["redeemable"])
         client.release(sandbox_id="box")
         with refused("FAILED_PRECONDITION"):
@@ -143,12 +143,12 @@ def test_no_secret_is_stored_or_logged_even_if_thunder_echoes_it(start_broker, t
     server = start_broker(thunder, "--log-level", "debug", redis_url=redis.url, auth=True)
     client = server.client(timeout=30, retry=False)
     client.register_worker(gpu_worker())
-    created = create(client)
+    created = create_enrollment(client)
     thunder.fail("*", kind="error-echo", after=True, times=None)
     with refused("UNAVAILABLE") as error:
-        create(client.with_options(timeout=5))
+        create_enrollment(client.with_options(timeout=5))
     client.release(sandbox_id="box")
-    eventually(lambda: pending(client)[0].last_error)
+    eventually(lambda: pending_revocations(client)[0].last_error)
     env = {"REWARM_TOKEN": server.admin_token, "REWARM_SERVER": server.address}
     listed = run("rewarm", "thunder", "list", env=env)
     assert listed.returncode == 6
@@ -174,4 +174,4 @@ def test_no_secret_is_stored_or_logged_even_if_thunder_echoes_it(start_broker, t
 )
 def test_a_malformed_or_insecure_api_url_is_refused(url):
     with pytest.raises(SetupError, match="THUNDER_API_URL"):
-        checked_web_url("THUNDER_API_URL", url)
+        validate_web_url("THUNDER_API_URL", url)

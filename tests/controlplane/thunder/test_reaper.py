@@ -5,7 +5,13 @@ import pytest
 from rewarm import v1 as pb
 from tests.support.builders import refused
 from tests.support.processes import eventually
-from tests.support.thunder import confirm, create, enroll, gpu_worker, pending
+from tests.support.thunder import (
+    confirm_enrollment,
+    create_enrollment,
+    enroll,
+    gpu_worker,
+    pending_revocations,
+)
 
 
 def wait_for_passes(thunder, count=3):
@@ -33,7 +39,7 @@ def test_an_emptied_redis_revokes_nothing_that_runs(start_broker, thunder, redis
 
     # Only the worker's own report proves that a sandbox has ended.
     client.register_worker(gpu_worker(running=["runs", "silent"]))
-    confirm(client, *runs, "runs")
+    confirm_enrollment(client, *runs, "runs")
     client.confirm_enrollment(
         machine_id="m", pool="default", enrollment_token_id=node.enrollment_token_id
     )
@@ -46,7 +52,7 @@ def test_an_emptied_redis_revokes_nothing_that_runs(start_broker, thunder, redis
     client.delete_machine(machine_id="m")
     eventually(lambda: thunder.live() == {silent[1], away[1]})
     client.apply_pool(pool={"name": "default", "thunder_zone": "shared"})
-    create(client, "later")
+    create_enrollment(client, "later")
     assert len(thunder.state()["zones"]) == 1
 
 
@@ -56,7 +62,7 @@ def test_foreign_members_are_logged_but_not_revoked(start_broker, thunder):
         server.client().register_worker(gpu_worker(running=[]))
     client = ours.client()
     foreign = enroll(other_deployment.client(), thunder)
-    create(client, "own")
+    create_enrollment(client, "own")
     (zone,) = client.list_zones().zones
     thunder.control(add_client={"zoneId": zone.zone_id, "displayName": "by-hand"})
     thunder.control(
@@ -70,7 +76,7 @@ def test_foreign_members_are_logged_but_not_revoked(start_broker, thunder):
     ours.wait_for_log("not accounted for")
     client.register_worker(gpu_worker(running=["box"]))
     with refused("FAILED_PRECONDITION", "ENROLLMENT_REVOKED"):
-        confirm(client, *foreign)
+        confirm_enrollment(client, *foreign)
     client.delete_worker(worker_id="w1")
     wait_for_passes(thunder, 6)
     (zone,) = client.list_zones().zones
@@ -97,7 +103,7 @@ def test_a_client_is_missing_once_revoked_at_thunder_but_not_after_a_failed_list
     thunder.api("POST", f"/clients/{client_id}/revoke").raise_for_status()
     eventually(lambda: state() == pb.ENROLLMENT_STATE_MISSING)
     with refused("FAILED_PRECONDITION", "ENROLLMENT_REVOKED"):
-        confirm(client, created, client_id)
+        confirm_enrollment(client, created, client_id)
 
 
 @pytest.mark.parametrize("was_confirmed", [True, False])
@@ -107,7 +113,7 @@ def test_an_older_redis_revokes_nothing_that_runs(start_broker, thunder, redis, 
     if was_confirmed:
         enroll(client, thunder)
     else:
-        create(client)
+        create_enrollment(client)
     redis.kill()
     data, backup = redis.folder / "appendonlydir", redis.folder / "backup"
     shutil.copytree(data, backup)
@@ -122,7 +128,7 @@ def test_an_older_redis_revokes_nothing_that_runs(start_broker, thunder, redis, 
     client.register_worker(gpu_worker(running=["box"]))
     assert next(client.iter_enrollments()).enrollment_token_id != created.enrollment_token_id
     wait_for_passes(thunder)
-    assert confirm(client, created, client_id).enrollment.member_id == client_id
+    assert confirm_enrollment(client, created, client_id).enrollment.member_id == client_id
     wait_for_passes(thunder)
     assert thunder.live() == {client_id}
     client.delete_worker(worker_id="w1")
@@ -150,7 +156,7 @@ def test_a_delete_without_a_record_revokes_only_the_callers_own(start_broker, th
     client = start_broker(thunder, redis_url=redis.url).client(timeout=30)
     client.register_worker(gpu_worker())
     created, _ = enroll(client, thunder)
-    bare = thunder.redeem(create(client, "bare"), hostname="bare")
+    bare = thunder.redeem(create_enrollment(client, "bare"), hostname="bare")
     node = client.create_node_enrollment(machine_id="m", pool="default")
     thunder.redeem_node(node)
     all_members = thunder.live()
@@ -161,12 +167,12 @@ def test_a_delete_without_a_record_revokes_only_the_callers_own(start_broker, th
     for sandbox_id in ("box", "bare"):
         client.delete_client_enrollment(worker_id="w2", sandbox_id=sandbox_id, **clients_token)
     client.delete_node_enrollment(machine_id="other", **nodes_token)
-    eventually(lambda: not pending(client))
+    eventually(lambda: not pending_revocations(client))
     assert thunder.live() == all_members
 
     client.delete_client_enrollment(worker_id="w1", sandbox_id="box", **clients_token)
     client.delete_node_enrollment(machine_id="m", **nodes_token)
-    eventually(lambda: not pending(client))
+    eventually(lambda: not pending_revocations(client))
     assert thunder.live() == {bare}
 
 
@@ -180,4 +186,4 @@ def test_a_pools_token_cannot_revoke_for_an_unknown_owner(start_broker, thunder)
     )
     worker.delete_client_enrollment(worker_id="w1", sandbox_id="box", enrollment_token_id="e")
     agent.delete_node_enrollment(machine_id="m", pool="ours", enrollment_token_id="e")
-    assert not pending(admin)
+    assert not pending_revocations(admin)

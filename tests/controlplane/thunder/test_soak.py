@@ -8,9 +8,16 @@ import psutil
 import pytest
 import tenacity
 
-from rewarm.client.replicas import is_the_replicas_fault
+from rewarm.client.replicas import is_retryable
 from tests.support.processes import PLAIN_HTTP, eventually
-from tests.support.thunder import API_TOKEN, GPUS, Thunder, client_id_in, gpu_worker, pending
+from tests.support.thunder import (
+    API_TOKEN,
+    GPUS,
+    Thunder,
+    client_id_in,
+    gpu_worker,
+    pending_revocations,
+)
 
 ENROLLMENTS, CONCURRENCY, KILL_EVERY, TOKEN_TTL = 1000, 50, 220, 15
 
@@ -32,7 +39,7 @@ class Owners:
             self.responses.append(str(response))
             return response
 
-        retry = tenacity.retry_if_exception(is_the_replicas_fault)
+        retry = tenacity.retry_if_exception(is_retryable)
         return await tenacity.AsyncRetrying(retry=retry, wait=tenacity.wait_random(0, 0.2))(attempt)
 
     async def redeem(self, created):
@@ -89,11 +96,11 @@ class Owners:
 
 @pytest.mark.timeout(600)
 async def test_no_enrollment_or_secret_leaks_despite_faults_and_crashes(
-    running, start_broker, redis, tmp_path
+    start_process, start_broker, redis, tmp_path
 ):
     switches = {"used_token_delete": "leaves-live", "unused_token_delete": "404-redeemable"}
     faults = "--fault-rate", 0.2, "--seed", 7
-    thunder = running(Thunder(tmp_path, *faults, known_zone_name="second", **switches))
+    thunder = start_process(Thunder(tmp_path, *faults, known_zone_name="second", **switches))
     flags = "--thunder-token-ttl", TOKEN_TTL, "--log-level", "debug"
     replicas = [
         start_broker(thunder, *flags, "--thunder-reap-interval", 10, redis_url=redis.url)
@@ -120,7 +127,7 @@ async def test_no_enrollment_or_secret_leaks_despite_faults_and_crashes(
         await working
         await asyncio.gather(*(client.close() for client in owners.clients))
 
-    eventually(lambda: not pending(admin), timeout=180)
+    eventually(lambda: not pending_revocations(admin), timeout=180)
     # A token whose id was lost with a response or a server cannot be deleted, only expire.
     thunder.control(advance_clock=TOKEN_TTL)
     state = thunder.state()

@@ -4,7 +4,7 @@ import pytest
 
 from rewarm import v1 as pb
 from rewarm_server.store import base
-from tests.support.builders import outcome, refused, runtime, sandbox, worker
+from tests.support.builders import refused, runtime, sandbox, status_of, worker
 
 
 def populate(client):
@@ -119,8 +119,8 @@ def test_importing_an_older_export_into_its_own_store_restores_no_deleted_record
     assert read_state(client) == before
 
     assert store_command(server, "import", "old", "--force").returncode == 0
-    assert outcome(client.get_snapshot, snapshot_id="s0") == "OK"
-    assert outcome(server.client(token=secret).list_workers) == "UNAUTHENTICATED"
+    assert status_of(client.get_snapshot, snapshot_id="s0") == "OK"
+    assert status_of(server.client(token=secret).list_workers) == "UNAUTHENTICATED"
 
 
 @pytest.mark.parametrize("is_newer_first", [True, False])

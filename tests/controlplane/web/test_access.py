@@ -17,9 +17,9 @@ from rewarm_server.rpc import token_files
 from rewarm_server.settings import Settings
 from rewarm_server.web import auth
 from rewarm_server.web.routes import MAX_CONCURRENT_PAGES
-from tests.support.builders import outcome, worker
+from tests.support.builders import status_of, worker
 from tests.support.processes import BIN, Process, eventually, free_port
-from tests.support.sandboxes import Namespaces
+from tests.support.sandboxes import LinuxNamespaces
 from tests.support.web import WebServer
 
 
@@ -75,29 +75,31 @@ def test_metrics_name_a_tenant_only_to_those_who_may_read_it(server, client, nam
     assert server.get("/metrics", headers=bearer(worker_token)).status_code == 403
 
 
-def test_a_viewer_of_all_namespaces_scrapes_them_and_changes_nothing(running, tmp_path):
+def test_a_viewer_of_all_namespaces_scrapes_them_and_changes_nothing(start_process, tmp_path):
     secret, path = "for-prometheus-alone", tmp_path / "tokens.toml"
     path.write_text(f'[[tokens]]\nrole = "viewer"\nnamespace = "*"\nsecret = "{secret}"')
-    server = running(WebServer(tmp_path, "--static-tokens", path, auth=True))
+    server = start_process(WebServer(tmp_path, "--static-tokens", path, auth=True))
     server.client(namespace="tenant").register_worker(worker())
     assert 'namespace="tenant"' in server.metrics(secret)
-    assert outcome(server.client(token=secret).import_store) == "PERMISSION_DENIED"
+    assert status_of(server.client(token=secret).import_store) == "PERMISSION_DENIED"
 
 
 def test_only_a_viewer_may_have_all_namespaces(tmp_path):
     path = tmp_path / "tokens.toml"
     path.write_text('[[tokens]]\nrole = "admin"\nnamespace = "*"\nsecret = "for-prometheus-alone"')
     with pytest.raises(SetupError, match="only a viewer"):
-        token_files.static_tokens([path], "default")
+        token_files.load_static_tokens([path], "default")
 
 
-def test_the_https_port_requires_a_client_certificate_if_the_api_does(running, tmp_path):
+def test_the_https_port_requires_a_client_certificate_if_the_api_does(start_process, tmp_path):
     authority, port = trustme.CA(), free_port()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     issued = authority.issue_cert("127.0.0.1")
     issued.private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "server.pem")
     flags = "--tls-cert", pem, "--tls-key", pem, "--tls-client-ca", tmp_path / "ca.pem"
-    server = running(WebServer(tmp_path, *flags, f"--https-listen=127.0.0.1:{port}", auth=True))
+    server = start_process(
+        WebServer(tmp_path, *flags, f"--https-listen=127.0.0.1:{port}", auth=True)
+    )
     token, context = bearer(server.admin_token), ssl.create_default_context()
     authority.configure_trust(context)
 
@@ -152,19 +154,19 @@ PLAIN = {"allow_plaintext": True}
     ],
 )
 def test_the_page_is_served_only_over_safe_connections(flags, peer, host, is_served):
-    code = outcome(auth.check_connection, Settings(**flags), peer, host)
+    code = status_of(auth.check_connection, Settings(**flags), peer, host)
     assert code == ("OK" if is_served else "PERMISSION_DENIED")
 
 
-def test_without_auth_a_foreign_host_header_is_refused(running, tmp_path):
-    server, rebound = running(WebServer(tmp_path)), {"host": "rebound.example"}
+def test_without_auth_a_foreign_host_header_is_refused(start_process, tmp_path):
+    server, rebound = start_process(WebServer(tmp_path)), {"host": "rebound.example"}
     assert server.get().status_code == 200
     assert server.get(headers=rebound).status_code == 403
     assert "namespace=" not in server.get("/metrics", headers=rebound).text
 
 
-def test_while_the_store_hangs_pages_fail_and_scrapes_succeed(running, tmp_path, redis):
-    server = running(WebServer(tmp_path, redis_url=redis.url))
+def test_while_the_store_hangs_pages_fail_and_scrapes_succeed(start_process, tmp_path, redis):
+    server = start_process(WebServer(tmp_path, redis_url=redis.url))
     eventually(lambda: server.samples("rewarm_stranded_snapshots"))
     redis.send(signal.SIGSTOP)
     browsers = [
@@ -180,11 +182,13 @@ def test_while_the_store_hangs_pages_fail_and_scrapes_succeed(running, tmp_path,
 
 
 @pytest.mark.usefixtures("root")
-def test_off_loopback_probes_are_served_and_no_token_is_asked_for(running, tmp_path):
-    private = running(Namespaces(tmp_path))
+def test_off_loopback_probes_are_served_and_no_token_is_asked_for(start_process, tmp_path):
+    private = start_process(LinuxNamespaces(tmp_path))
     assert private.run("ip address add 192.0.2.1/32 dev lo").returncode == 0
     command = [BIN / "rewarm-server", "--http-listen", "0.0.0.0:7414", "--data-dir", tmp_path / "d"]
-    running(Process([*private.prefix, *command], tmp_path, "server")).wait_for_log('"serving"')
+    start_process(Process([*private.prefix, *command], tmp_path, "server")).wait_for_log(
+        '"serving"'
+    )
     (tmp_path / "probe.py").write_text(
         "from http.client import HTTPConnection\n"
         "for host in '192.0.2.1', '127.0.0.1':\n"

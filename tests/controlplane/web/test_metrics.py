@@ -6,8 +6,8 @@ import pytest
 
 from rewarm import v1 as pb
 from rewarm_server import metrics
-from tests.conftest import program
-from tests.support.builders import hosting, location, outcome, runtime, worker
+from tests.conftest import require_program
+from tests.support.builders import host_access_fields, runtime, snapshot_location, status_of, worker
 from tests.support.processes import eventually
 
 RULES = Path(__file__).parents[3] / "deploy/prometheus"
@@ -22,7 +22,7 @@ def starts(server, namespace):
 
 def promtool(*args, stdin=""):
     result = subprocess.run(
-        [program("promtool"), *args], input=stdin, capture_output=True, text=True, cwd=RULES
+        [require_program("promtool"), *args], input=stdin, capture_output=True, text=True, cwd=RULES
     )
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -32,7 +32,7 @@ def test_a_start_counts_once_and_a_refusal_not_at_all(client, starts):
     for _ in range(2):
         client.reserve(sandbox_id="warm", runtime=runtime())
         client.reserve(sandbox_id="cold")
-        assert outcome(client.reserve, sandbox_id="no", runtime=runtime("sve")) != "OK"
+        assert status_of(client.reserve, sandbox_id="no", runtime=runtime("sve")) != "OK"
     assert starts() == {"p warm fits": 1, "p cold no-snapshot": 1}
 
 
@@ -86,9 +86,9 @@ def test_pools_beyond_the_limit_share_a_label(namespace):
 
 
 def test_streams_are_counted_by_their_code(server, client):
-    assert outcome(list, client.stream_logs(sandbox_id="unknown")) == "NOT_FOUND"
+    assert status_of(list, client.stream_logs(sandbox_id="unknown")) == "NOT_FOUND"
     unauthenticated = server.client(token="wrong")
-    assert outcome(list, unauthenticated.stream_heartbeats(iter(()))) == "UNAUTHENTICATED"
+    assert status_of(list, unauthenticated.stream_heartbeats(iter(()))) == "UNAUTHENTICATED"
     watch = client.watch_workers()
     next(watch)
     watch.close()
@@ -103,10 +103,10 @@ def test_streams_are_counted_by_their_code(server, client):
 
 
 def test_stranded_snapshots_are_counted_in_the_background(server, namespace, client):
-    client.register_worker(worker(**hosting("s3://ours")))
+    client.register_worker(worker(**host_access_fields("s3://ours")))
     for snapshot_id, build in (("a", "new"), ("b", "old"), ("c", "old")):
         client.create_snapshot(snapshot_id=snapshot_id, runtime=runtime(build=build))
-    elsewhere = location("s3://other", "d", namespace)
+    elsewhere = snapshot_location("s3://other", "d", namespace)
     client.create_snapshot(snapshot_id="d", runtime=runtime(), location=elsewhere)
 
     def counted():

@@ -6,8 +6,8 @@ from playwright.sync_api import sync_playwright
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm_server.web.page import GROUPS_PER_PAGE, POOLS_PER_PAGE, RUNTIMES_PER_PAGE
-from tests.conftest import program
-from tests.support.builders import hosting, location, runtime, worker
+from tests.conftest import require_program
+from tests.support.builders import host_access_fields, runtime, snapshot_location, worker
 
 _FLAGS = "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"
 _OFFLINE = "--disable-background-networking", "--disable-component-update"
@@ -17,7 +17,7 @@ HOSTILE = "</td><script>x=1</script><img src=/x>\"'{{7*7}}"
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as driver:
-        path = program("chromium")
+        path = require_program("chromium")
         with driver.chromium.launch(executable_path=path, args=[*_FLAGS, *_OFFLINE]) as launched:
             yield launched
 
@@ -92,11 +92,11 @@ def test_each_cell_has_its_reason(client, visit):
 
 def test_a_worker_fits_only_the_snapshots_whose_files_it_can_read(client, namespace, visit):
     def add_snapshot(snapshot_id, store):
-        files = location(store, snapshot_id, namespace)
+        files = snapshot_location(store, snapshot_id, namespace)
         client.create_snapshot(snapshot_id=snapshot_id, runtime=runtime(), location=files)
 
-    client.register_worker(worker("w0", runtime(name="all"), **hosting("s3://ours")))
-    client.register_worker(worker("w1", runtime(name="all"), **hosting()))
+    client.register_worker(worker("w0", runtime(name="all"), **host_access_fields("s3://ours")))
+    client.register_worker(worker("w1", runtime(name="all"), **host_access_fields()))
     add_snapshot("a", "s3://ours")
     lacking = '1 not-holder: its --snapshot-store is not "s3://ours"'
     assert cells(visit()) == {"all": [f"◐ fits 1 worker {lacking}"]}

@@ -1,6 +1,6 @@
 """Draining and resuming workers and pools."""
 
-from tests.support.builders import candidates, sandbox, states, worker
+from tests.support.builders import candidate_ids, sandbox, worker, worker_states
 
 
 def test_only_resume_lifts_a_drain(client):
@@ -14,10 +14,10 @@ def test_only_resume_lifts_a_drain(client):
     client.delete_worker(worker_id="w1")
     assert [drain.reason for drain in client.iter_drains()] == ["disk"]
     client.register_worker(worker(instance_id="rebooted", pool="other"))
-    assert states(client) == {"w1": "DRAINING"}
-    assert candidates(client) == []
+    assert worker_states(client) == {"w1": "DRAINING"}
+    assert candidate_ids(client) == []
     assert client.resume_worker(worker_id="w1").resumed
-    assert candidates(client) == ["w1"]
+    assert candidate_ids(client) == ["w1"]
 
 
 def test_a_pools_drain_covers_later_workers_and_is_lifted_on_its_own(client):
@@ -27,6 +27,6 @@ def test_a_pools_drain_covers_later_workers_and_is_lifted_on_its_own(client):
     client.register_worker(worker("c", pool="q"))
     client.drain_worker(worker_id="a")
     assert not client.resume_worker(worker_id="b").resumed
-    assert candidates(client) == ["c"]
+    assert candidate_ids(client) == ["c"]
     client.resume_worker(pool="p")
-    assert candidates(client) == ["b", "c"]
+    assert candidate_ids(client) == ["b", "c"]

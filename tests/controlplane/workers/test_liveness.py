@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rewarm import v1 as pb
-from tests.support.builders import candidates, states, worker
+from tests.support.builders import candidate_ids, worker, worker_states
 from tests.support.processes import BIN, Process, eventually
 
 
@@ -23,9 +23,9 @@ def test_a_killed_worker_is_lost_and_then_purged(start_server, start_worker, red
     client.reserve(sandbox_id="xyzzy", runtime=default_runtime)
     assert b"xyzzy" in redis.contents(":log")
     process.kill()
-    eventually(lambda: states(client) == {"doomed": "LOST"})
-    assert candidates(client, default_runtime) == []
-    eventually(lambda: states(client) == {})
+    eventually(lambda: worker_states(client) == {"doomed": "LOST"})
+    assert candidate_ids(client, default_runtime) == []
+    eventually(lambda: worker_states(client) == {})
     # The log is trimmed within two minutes, and the history keeps one event.
     left = redis.contents(":log")
     assert left.count(b"xyzzy") == 0
@@ -38,9 +38,9 @@ def test_a_frozen_worker_comes_back(start_server, start_worker):
     client, process = server.client(), start_worker(server)
     process.wait_for_log('"registered"')
     process.send(signal.SIGSTOP)
-    eventually(lambda: states(client) == {"w1": "LOST"})
+    eventually(lambda: worker_states(client) == {"w1": "LOST"})
     process.send(signal.SIGCONT)
-    eventually(lambda: states(client) == {"w1": "READY"})
+    eventually(lambda: worker_states(client) == {"w1": "READY"})
 
 
 def test_clones_do_not_flap_and_the_survivor_takes_over(start_server, start_worker):
@@ -60,12 +60,12 @@ def test_clones_do_not_flap_and_the_survivor_takes_over(start_server, start_work
 
 @pytest.mark.parametrize("outage_of", ["server", "redis"])
 def test_500_workers_outlast_an_outage_longer_than_the_lease(
-    start_server, redis, running, tmp_path, outage_of
+    start_server, redis, start_process, tmp_path, outage_of
 ):
     server = start_server("--lease-ttl", 12, redis_url=redis.url)
     client = server.client()
     command = [BIN / "rewarm", "simulate", "fleet", "--workers", 500, "--server", server.address]
-    running(Process(command, tmp_path, "fleet")).wait_for_log("500 simulated workers")
+    start_process(Process(command, tmp_path, "fleet")).wait_for_log("500 simulated workers")
     client.reserve(sandbox_id="box", ttl={"seconds": 3600})
     before = {member.worker_id: member.revision for member in client.iter_workers(page_size=1000)}
     client.register_worker(worker("dead"))
@@ -89,7 +89,7 @@ def test_a_pause_of_purging_is_logged_recorded_and_shown(start_server, run):
     for number in range(6):
         client.register_worker(worker(f"w{number}"))
     server.wait_for_log("purging paused")
-    assert set(states(client).values()) == {"LOST"}
+    assert set(worker_states(client).values()) == {"LOST"}
     assert next(client.iter_events(kind=pb.EVENT_KIND_PURGE_PAUSED)).detail.startswith(
         "6 of 6 workers"
     )
@@ -112,10 +112,10 @@ def test_background_work_moves_when_the_leader_dies_or_hangs(
     client.register_worker(worker("dead"))
     leader.send(fault)
     eventually(lambda: leader_pid() == other.popen.pid)
-    eventually(lambda: states(client) == {"alive": "READY", "dead": "LOST"})
+    eventually(lambda: worker_states(client) == {"alive": "READY", "dead": "LOST"})
     if fault == signal.SIGSTOP:
         leader.send(signal.SIGCONT)
         client.register_worker(worker("later"))
-        eventually(lambda: states(leader.client()).get("later") == "LOST")
+        eventually(lambda: worker_states(leader.client()).get("later") == "LOST")
         assert leader_pid() == other.popen.pid
         assert lost_events(client) == ["later", "dead"]

@@ -5,11 +5,11 @@ import pytest
 from rewarm import v1 as pb
 from rewarm.errors import FailedPrecondition, NotFound
 from tests.support.builders import runtime, worker
-from tests.support.core import POLICY, Core
+from tests.support.core import POLICY, InMemoryCore
 
 
 def fleet_of(size):
-    core = Core()
+    core = InMemoryCore()
     for number in range(size):
         core.register(worker(f"w{number}"))
     return core
@@ -19,14 +19,14 @@ def run_for(core, seconds, live_ids):
     for _ in range(int(seconds) // 10):
         for worker_id in live_ids:
             core.heartbeat(worker_id)
-        core.pass_time(10)
+        core.advance_clock(10)
 
 
 def test_a_worker_is_lost_after_one_lease_and_returns_with_one_heartbeat():
     core, query = fleet_of(1), pb.FindRestoreCandidatesRequest(runtime=runtime())
-    core.pass_time(POLICY.lease - 0.01)
+    core.advance_clock(POLICY.lease - 0.01)
     assert core.find(query).candidates
-    core.pass_time(0.02)
+    core.advance_clock(0.02)
     assert not core.find(query).candidates
     assert core.heartbeat("w0").writes
     assert core.find(query).candidates
@@ -35,24 +35,24 @@ def test_a_worker_is_lost_after_one_lease_and_returns_with_one_heartbeat():
 
 def test_a_lost_worker_is_purged_after_the_grace_period():
     core = fleet_of(1)
-    core.pass_time(POLICY.lease)
-    core.pass_time(POLICY.purge_after - 1)
+    core.advance_clock(POLICY.lease)
+    core.advance_clock(POLICY.purge_after - 1)
     assert core.lost() == {"w0"}
-    core.pass_time(1)
-    assert core.keys_but_events() == set()
+    core.advance_clock(1)
+    assert core.keys_except_events() == set()
 
 
 def test_after_a_long_outage_every_lease_is_extended_by_its_full_length():
     core = fleet_of(2)
     core.reserve(pb.ReserveRequest(sandbox_id="box", worker_id="w0", ttl={"seconds": 50}))
     core.outage(3600)
-    core.pass_time(POLICY.lease - 1)
+    core.advance_clock(POLICY.lease - 1)
     assert core.lost() == set()
     core.heartbeat("w0")
-    core.pass_time(20)
+    core.advance_clock(20)
     assert core.lost() == {"w1"}
     assert list(core.fleet.reservations) == ["box"]
-    core.pass_time(1)
+    core.advance_clock(1)
     assert not core.fleet.reservations
     core.outage(3600)
     assert core.lost() == {"w1"}
@@ -80,10 +80,10 @@ def test_a_pause_spares_only_the_mass_loss_and_ends_when_most_return():
 
 
 def test_a_superseded_instance_returns_once_the_owner_is_lost():
-    core = Core()
+    core = InMemoryCore()
     core.register(worker(instance_id="a"))
     core.register(worker(instance_id="b"))
-    core.pass_time(POLICY.lease)
+    core.advance_clock(POLICY.lease)
     with pytest.raises(NotFound):
         core.heartbeat("w1", instance_id="a")
     core.register(worker(instance_id="a"))
@@ -95,7 +95,7 @@ def test_short_outages_do_not_keep_a_dead_worker_alive():
     core = fleet_of(1)
     for _ in range(5):
         core.outage(1.5)
-        core.pass_time(8)
+        core.advance_clock(8)
     assert core.lost() == {"w0"}
 
 

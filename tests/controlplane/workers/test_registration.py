@@ -4,7 +4,7 @@ import pytest
 
 from rewarm import compat
 from rewarm import v1 as pb
-from tests.support.builders import candidates, refused, runtime, sandbox, states, worker
+from tests.support.builders import candidate_ids, refused, runtime, sandbox, worker, worker_states
 
 OLD, OLDER, MICROVM = runtime(build="old"), runtime(build="older"), runtime(sandbox_class="microvm")
 
@@ -93,13 +93,13 @@ def test_a_first_registration_must_agree_with_its_own_class(client):
     with refused("FAILED_PRECONDITION") as error:
         client.register_worker(worker(sandbox_class="gvisor", restorable=[OLD, MICROVM]))
     assert "restorable_runtimes[1] is microvm" in error.value.message
-    assert states(client) == {}
+    assert worker_states(client) == {}
 
 
 def test_a_worker_without_a_class_may_mix_classes(client):
     client.register_worker(worker(restorable=[MICROVM]))
-    assert candidates(client) == ["w1"]
-    assert candidates(client, MICROVM) == ["w1"]
+    assert candidate_ids(client) == ["w1"]
+    assert candidate_ids(client, MICROVM) == ["w1"]
 
 
 @pytest.mark.parametrize("rpc", ["get_worker", "heartbeat", "drain_worker"])

@@ -1,6 +1,6 @@
 import pytest
 
-from rewarm._values.text import printable, without_credentials
+from rewarm._values.text import printable, redact_secrets
 
 
 def test_control_characters_cannot_reach_a_terminal():
@@ -11,4 +11,4 @@ def test_control_characters_cannot_reach_a_terminal():
     "url", ["redis://u:hunter2@h:1", "redis://:hunter2@x@h", "unix:///s?password=hunter2"]
 )
 def test_passwords_are_scrubbed(url):
-    assert "hunter2" not in without_credentials(f"cannot use '{url}'")
+    assert "hunter2" not in redact_secrets(f"cannot use '{url}'")

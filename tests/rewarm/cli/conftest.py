@@ -26,9 +26,11 @@ def cli(run, settings):
 
 
 @pytest.fixture
-def start_cli(running, settings, tmp_path):
+def start_cli(start_process, settings, tmp_path):
     def start(line, **env):
         name = line.replace(" ", "")
-        return running(Process([BIN / "rewarm", *line.split()], tmp_path, name, settings | env))
+        return start_process(
+            Process([BIN / "rewarm", *line.split()], tmp_path, name, settings | env)
+        )
 
     return start

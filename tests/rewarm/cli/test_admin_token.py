@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from tests.conftest import unmet
+from tests.conftest import skip_or_fail
 from tests.support.processes import BIN, Process, free_port
-from tests.support.sandboxes import Namespaces
+from tests.support.sandboxes import LinuxNamespaces
 
 
 class OtherServer(grpc.GenericRpcHandler):
@@ -39,12 +39,12 @@ def start_other():
 
 
 @pytest.fixture
-def serve(running, tmp_path):
+def serve(start_process, tmp_path):
     """Start a server on the default data folder."""
 
     def start(address):
         command = [BIN / "rewarm-server", "--listen", address]
-        (server := running(Process(command, tmp_path, "server"))).wait_for_log('"serving"')
+        (server := start_process(Process(command, tmp_path, "server"))).wait_for_log('"serving"')
         return server
 
     return start
@@ -83,7 +83,7 @@ def test_localhost_resolves_to_the_address_that_the_server_listens_on(serve, sta
     try:
         other = start_other(f"[::1]:{port}")
     except RuntimeError:
-        unmet("this host has no IPv6 loopback")
+        skip_or_fail("this host has no IPv6 loopback")
     assert status(f"localhost:{port}") == 0
     assert other.calls == []
 
@@ -97,13 +97,15 @@ def test_a_program_that_takes_a_killed_servers_port_gets_no_token(serve, start_o
 
 @pytest.mark.usefixtures("root")
 def test_the_same_port_in_another_network_namespace_gets_no_token(
-    running, start_other, status, tmp_path
+    start_process, start_other, status, tmp_path
 ):
-    private, port = running(Namespaces(tmp_path)), free_port()
+    private, port = start_process(LinuxNamespaces(tmp_path)), free_port()
     command = [BIN / "rewarm-server", f"--listen=0.0.0.0:{port}", "--allow-plaintext"]
-    running(Process([*private.prefix, *command], tmp_path, "server")).wait_for_log('"serving"')
+    start_process(Process([*private.prefix, *command], tmp_path, "server")).wait_for_log(
+        '"serving"'
+    )
     command = [BIN / "rewarm", "status", f"--server=localhost:{port}"]
-    assert running(Process([*private.prefix, *command], tmp_path, "cli")).popen.wait() == 0
+    assert start_process(Process([*private.prefix, *command], tmp_path, "cli")).popen.wait() == 0
     other = start_other(f"127.0.0.1:{port}")
     status(f"127.0.0.1:{port}")
     assert other.tokens == {None}

@@ -9,9 +9,16 @@ import pytest
 
 from rewarm import compat
 from rewarm import v1 as pb
-from rewarm._values.text import enum_word
+from rewarm._values.text import format_enum
 from rewarm.cli import events
-from tests.support.builders import hosting, location, runtime, sandbox, states, worker
+from tests.support.builders import (
+    host_access_fields,
+    runtime,
+    sandbox,
+    snapshot_location,
+    worker,
+    worker_states,
+)
 from tests.support.processes import BIN, environment, free_port
 
 OLD = runtime(build="old")
@@ -53,9 +60,9 @@ def test_a_snapshot_can_be_recorded_queried_reserved_and_deleted(cli, client):
 
 @pytest.mark.parametrize("store", ["s3://other", ""])
 def test_a_worker_with_another_snapshot_store_is_never_a_candidate(cli, client, namespace, store):
-    client.register_worker(worker("w0", **hosting("s3://ours")))
-    client.register_worker(worker("w1", **hosting(store)))
-    files = location("s3://ours", "s", namespace)
+    client.register_worker(worker("w0", **host_access_fields("s3://ours")))
+    client.register_worker(worker("w1", **host_access_fields(store)))
+    files = snapshot_location("s3://ours", "s", namespace)
     client.create_snapshot(snapshot_id="s", worker_id="w0", location=files)
     assert [item["worker_id"] for item in cli("candidates s --json")["candidates"]] == ["w0"]
     assert "Fits" in cli("explain s w0")
@@ -70,8 +77,8 @@ def test_a_worker_with_another_snapshot_store_is_never_a_candidate(cli, client, 
 )
 def test_a_plan_lists_the_sandboxes_that_block_it(cli, client, change):
     running = [sandbox("one"), sandbox("two")]
-    client.register_worker(worker("a", OLD, pool="p", sandboxes=running, **hosting()))
-    client.register_worker(worker("b", sandboxes=[sandbox("elsewhere")], **hosting()))
+    client.register_worker(worker("a", OLD, pool="p", sandboxes=running, **host_access_fields()))
+    client.register_worker(worker("b", sandboxes=[sandbox("elsewhere")], **host_access_fields()))
     printed = cli(f"plan {change}", status=3)
     rows = [line.split()[:3] for line in printed.splitlines() if "STUCK" in line]
     assert rows == [["one", "a", "STUCK"], ["two", "a", "STUCK"]]
@@ -88,7 +95,7 @@ def test_snapshot_create_prints_the_expiry(cli, client):
 
 
 def test_events_accepts_every_kind_of_the_api(cli):
-    kinds = {enum_word(pb.EventKind, item) for item in pb.EventKind.values() if item}
+    kinds = {format_enum(pb.EventKind, item) for item in pb.EventKind.values() if item}
     assert set(typing.get_args(events.Kind)) == kinds
     assert cli("events --kind sandbox-superseded --json") == {"events": []}
 
@@ -158,9 +165,9 @@ def test_a_wrong_list_deletes_no_live_worker_unless_forced(cli, client, settings
     settings["REWARM_FORCE"] = "true"
     assert "--force" in cli("pool reconcile default", stdin=b"pod/some-name\n", status=1)
     assert "heartbeat: node-2." in cli("pool reconcile default", stdin=b"node/node-1\n")
-    assert list(states(client)) == ["node-1", "node-2"]
+    assert list(worker_states(client)) == ["node-1", "node-2"]
     cli("pool reconcile default --force", stdin=b"node/node-1\n")
-    assert list(states(client)) == ["node-1"]
+    assert list(worker_states(client)) == ["node-1"]
 
 
 def test_a_machine_is_shown_with_its_health(cli, client):
@@ -230,7 +237,7 @@ def test_a_simulated_fleet_stays_registered_until_interrupted(start_cli, client)
     fleet.wait_for_log("20 simulated workers")
     assert len({item.default_runtime_id for item in client.iter_workers()}) > 5
     assert fleet.stop(signal.SIGINT) == 0
-    assert states(client) == {}
+    assert worker_states(client) == {}
 
 
 def test_the_target_of_a_change_is_never_taken_from_the_environment(cli, client, settings):
@@ -243,7 +250,7 @@ def test_the_target_of_a_change_is_never_taken_from_the_environment(cli, client,
     cli("token issue", status=2)
     assert "expire_time" not in cli("token issue viewer --json")["token"]
     assert cli("pool apply new --json")["pool"]["sandbox_class"] == ""
-    assert states(client) == {"w1": "READY"}
+    assert worker_states(client) == {"w1": "READY"}
 
 
 def test_a_secret_is_neither_echoed_nor_left_behind(cli, server, tmp_path):

@@ -12,7 +12,7 @@ from rewarm.cli.main import app as cli
 from rewarm_agent.main import app as agent
 from rewarm_server.main import app as server
 from rewarm_worker.main import app as worker
-from tests.conftest import program
+from tests.conftest import require_program
 from tests.support.processes import BIN
 
 READS = {"list", "get", "drains", "blocks", "logs", "check", "status", "explain", "doctor"}
@@ -115,5 +115,5 @@ function=$(complete -p rewarm | sed 's/.*-F \\([^ ]*\\).*/\\1/')
 tab() {{ COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); $function; echo "${{COMPREPLY[@]}}"; }}
 tab rewarm sna; tab rewarm worker res; tab rewarm sandbox list --wa
 """
-    result = subprocess.run([program("bash"), "-c", script], capture_output=True, text=True)
+    result = subprocess.run([require_program("bash"), "-c", script], capture_output=True, text=True)
     assert result.stdout.splitlines() == ["snapshot", "resume", "--watch"], result.stderr

@@ -12,7 +12,7 @@ import pytest
 import rewarm
 from rewarm.client import clients, replicas
 from rewarm.errors import SetupError
-from tests.support.builders import outcome, refused, worker
+from tests.support.builders import refused, status_of, worker
 from tests.support.processes import BIN, Server, eventually, free_port
 
 
@@ -28,13 +28,13 @@ async def test_the_async_client_pages_streams_and_raises_typed_errors(server, na
             await client.get_worker(worker_id="unknown")
 
 
-def test_a_call_is_retried_until_the_server_is_there(running, tmp_path):
+def test_a_call_is_retried_until_the_server_is_there(start_process, tmp_path):
     server = Server(tmp_path)
-    assert outcome(server.client(retry=False).list_workers) == "UNAVAILABLE"
-    assert outcome(server.client(timeout=3).list_workers) == "UNAVAILABLE"
-    starting = threading.Thread(target=running, args=[server])
+    assert status_of(server.client(retry=False).list_workers) == "UNAVAILABLE"
+    assert status_of(server.client(timeout=3).list_workers) == "UNAVAILABLE"
+    starting = threading.Thread(target=start_process, args=[server])
     starting.start()
-    assert outcome(server.client(timeout=60).list_workers) == "OK"
+    assert status_of(server.client(timeout=60).list_workers) == "OK"
     starting.join()
 
 
@@ -43,7 +43,7 @@ def test_a_call_to_a_frozen_server_meets_its_deadline(start_server):
     client = server.client()
     client.list_workers()
     server.send(signal.SIGSTOP)
-    assert outcome(client.with_options(timeout=0.3).list_workers) == "DEADLINE_EXCEEDED"
+    assert status_of(client.with_options(timeout=0.3).list_workers) == "DEADLINE_EXCEEDED"
 
 
 def test_plaintext_off_loopback_must_be_allowed():
@@ -89,7 +89,7 @@ def test_a_slow_call_fails_over_however_long_it_has_run(server, namespace, monke
     monkeypatch.setattr(clients, "DEFAULT_TIMEOUT", 0)
     addresses = f"{server.address},127.0.0.1:{free_port()}"
     with rewarm.Client(addresses, token=server.admin_token, namespace=namespace) as client:
-        assert [outcome(client.reindex_snapshots) for _ in range(2)] == ["OK", "OK"]
+        assert [status_of(client.reindex_snapshots) for _ in range(2)] == ["OK", "OK"]
 
 
 @pytest.mark.parametrize("option", ["timeout", "stream_timeout"])
@@ -98,7 +98,7 @@ def test_a_stream_ends_at_its_timeout(server, client, namespace, option):
         client.with_options(**{option: 0.5}),
         server.client(namespace=namespace, **{option: 0.5}),
     ):
-        assert outcome(list, limited.watch_workers()) == "DEADLINE_EXCEEDED"
+        assert status_of(list, limited.watch_workers()) == "DEADLINE_EXCEEDED"
 
 
 async def test_an_async_stream_ends_at_its_timeout(server, namespace):
@@ -114,7 +114,7 @@ def test_a_stream_without_a_timeout_outlasts_one_with(client, monkeypatch, optio
     with monkeypatch.context() as patch:
         patch.setattr(clients, "DEFAULT_TIMEOUT", 0.5)
         next(watch := client.with_options(**options).watch_workers())
-    assert outcome(list, client.with_options(timeout=1).watch_workers()) == "DEADLINE_EXCEEDED"
+    assert status_of(list, client.with_options(timeout=1).watch_workers()) == "DEADLINE_EXCEEDED"
     client.register_worker(worker("second"))
     assert next(watch).changes[0].worker.worker_id == "second"
 
@@ -124,7 +124,7 @@ def test_a_call_that_times_out_leaves_the_streams_on_its_connection_alone(start_
     client = server.client()
     next(watch := client.watch_workers())
     server.send(signal.SIGSTOP)
-    assert outcome(client.with_options(timeout=0.3).list_workers) == "DEADLINE_EXCEEDED"
+    assert status_of(client.with_options(timeout=0.3).list_workers) == "DEADLINE_EXCEEDED"
     server.send(signal.SIGCONT)
     client.register_worker(worker())
     assert next(watch).changes

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 import rewarm
-from tests.support.builders import outcome, refused, runtime, sandbox, states, worker
+from tests.support.builders import refused, runtime, sandbox, status_of, worker, worker_states
 from tests.support.processes import eventually, free_port
 
 
@@ -19,8 +19,8 @@ def test_a_registration_reports_at_once_and_deregisters_only_if_idle(
         eventually(lambda: client.get_worker(worker_id="w1").worker.free.cpu_millis == 3000)
         registration.report(map(sandbox, running_at_the_end))
         registration.report_health("disk full")
-        eventually(lambda: states(client) == {"w1": "UNHEALTHY"})
-    assert states(client) == left
+        eventually(lambda: worker_states(client) == {"w1": "UNHEALTHY"})
+    assert worker_states(client) == left
 
 
 def test_a_registration_raises_a_permanent_refusal(server, namespace):
@@ -125,11 +125,11 @@ async def test_an_ended_sandbox_is_reported_once_and_survives_an_emptied_store(s
         await registration.registered.wait()
         registration.report([], ended=[exited])
         await registration.delivered()
-        assert outcome(client.get_sandbox, sandbox_id="box") == "OK"
+        assert status_of(client.get_sandbox, sandbox_id="box") == "OK"
         redis.client.flushall()
-        assert outcome(client.get_sandbox, sandbox_id="box") == "NOT_FOUND"
+        assert status_of(client.get_sandbox, sandbox_id="box") == "NOT_FOUND"
         registration.report([])
         await registration.delivered()
-        assert outcome(client.get_sandbox, sandbox_id="box") == "OK"
+        assert status_of(client.get_sandbox, sandbox_id="box") == "OK"
         running.cancel()
         await asyncio.wait([running])

@@ -10,8 +10,8 @@ CLIENT = {"role": "client", "gpuType": "t4", "gpuCount": 1}
 
 
 @pytest.fixture
-def thunder(running):
-    return running(ThunderThread())
+def thunder(start_process):
+    return start_process(ThunderThread())
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ import pytest
 from rewarm_worker.admission import claims
 from rewarm_worker.daemon import open_ledger
 from rewarm_worker.v1 import Claim
-from tests.support.builders import outcome, refused, states
+from tests.support.builders import refused, status_of, worker_states
 from tests.support.processes import Process, eventually
-from tests.support.sandboxes import free, is_all_free, state, tripwire
+from tests.support.sandboxes import free_capacity, is_all_free, sandbox_state, tripwire
 
 ONE_CPU = "--allocatable-cpu", "1", "--allocatable-memory", "2Gi"
 CONTAINER = "--sandbox-class", "container"
@@ -57,9 +57,9 @@ os.read(end, 1)
 """
 
 
-def test_processes_that_race_never_oversell_and_the_dead_hold_nothing(running, tmp_path):
+def test_processes_that_race_never_oversell_and_the_dead_hold_nothing(start_process, tmp_path):
     ledger = open_ledger(tmp_path / "host")
-    race = running(Process([sys.executable, "-c", RACE, ledger.folder], tmp_path, "race"))
+    race = start_process(Process([sys.executable, "-c", RACE, ledger.folder], tmp_path, "race"))
     race.wait_for_log("\n", times=40)
     assert "".join(sorted(race.log.split())) == "abcdefghijklm"
     assert len(ledger.read().claims) == 13
@@ -82,7 +82,7 @@ def test_workers_of_both_classes_race_for_one_host(client, hosting, create, tmp_
 
     def attempt(number):
         sandbox_class = ("gvisor", "container")[number % 3 == 0]
-        return outcome(
+        return status_of(
             create,
             f"box{number}",
             "sleep 600",
@@ -92,7 +92,9 @@ def test_workers_of_both_classes_race_for_one_host(client, hosting, create, tmp_
 
     with ThreadPoolExecutor(9) as pool:
         assert sorted(pool.map(attempt, range(9))) == ["OK"] * 3 + ["RESOURCE_EXHAUSTED"] * 6
-    eventually(lambda: [free(client, each).cpu_millis for each in ("g1", "g2", "c1")] == [100] * 3)
+    eventually(
+        lambda: [free_capacity(client, each).cpu_millis for each in ("g1", "g2", "c1")] == [100] * 3
+    )
     for sandbox in client.iter_sandboxes():
         client.stop_sandbox(sandbox_id=sandbox.sandbox_id, grace_period={})
     eventually(lambda: all(is_all_free(client, each) for each in ("g1", "g2", "c1")))
@@ -142,7 +144,7 @@ def test_sigkill_at_each_step_of_a_launch(client, hosting, create, sandbox_class
     for step, following in itertools.pairwise([*STEPS, None]):
         with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
             start(step, "sleep 600")
-        process.tripped()
+        process.wait_for_tripwire()
         process.env |= tripwire(*STEPS[following][0] if following else ())
         process.restart()
         if step == "intent":
@@ -150,7 +152,7 @@ def test_sigkill_at_each_step_of_a_launch(client, hosting, create, sandbox_class
             client.stop_sandbox(sandbox_id=step)
 
         runs = STEPS[step][1]
-        settled = eventually(lambda step=step: {state(client, step)} - {"STARTING"})
+        settled = eventually(lambda step=step: {sandbox_state(client, step)} - {"STARTING"})
         assert settled == {"RUNNING" if runs else "FAILED"}, step
         eventually(lambda runs=runs: len(open_ledger(process.host_dir).read().claims) == runs)
         eventually(lambda runs=runs: is_all_free(client, "w1") != runs)
@@ -160,10 +162,10 @@ def test_sigkill_at_each_step_of_a_launch(client, hosting, create, sandbox_class
 
 def refusal(client, create, worker_id="w1"):
     """Waits until the worker is unhealthy, and gives the reason."""
-    eventually(lambda: states(client)[worker_id] == "UNHEALTHY")
+    eventually(lambda: worker_states(client)[worker_id] == "UNHEALTHY")
     with refused("FAILED_PRECONDITION"):
         create("refused")
-    assert free(client, worker_id).cpu_millis == 0
+    assert free_capacity(client, worker_id).cpu_millis == 0
     return client.get_worker(worker_id=worker_id).worker.state_reason
 
 
@@ -181,7 +183,7 @@ def test_what_cannot_be_read_admits_nothing_and_says_how_to_repair_it(client, ho
         assert remedy in reason
         assert str(process.host_dir / path) in reason
         (process.host_dir / path).unlink()
-        eventually(lambda: states(client) == {"w1": "READY"})
+        eventually(lambda: worker_states(client) == {"w1": "READY"})
 
     process.kill()
     (state_file,) = process.host_dir.glob("runsc/*.state")
@@ -191,4 +193,4 @@ def test_what_cannot_be_read_admits_nothing_and_says_how_to_repair_it(client, ho
     process.restart()
     assert f"delete --force {sandbox.launch_id}" in refusal(client, create)
     client.stop_sandbox(sandbox_id="box")
-    eventually(lambda: states(client) == {"w1": "READY"} and is_all_free(client, "w1"))
+    eventually(lambda: worker_states(client) == {"w1": "READY"} and is_all_free(client, "w1"))

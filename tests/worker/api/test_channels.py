@@ -9,9 +9,9 @@ import psutil
 from rewarm import v1 as pb
 from rewarm.client import channel
 from tests.support import builders
-from tests.support.builders import outcome, refused
+from tests.support.builders import refused, status_of
 from tests.support.processes import eventually
-from tests.support.sandboxes import counted, ended, execute, logs
+from tests.support.sandboxes import execute, logs, wait_for_count, wait_until_ended
 
 
 def sockets(server, client, worker_id="w1"):
@@ -24,22 +24,22 @@ def sockets(server, client, worker_id="w1"):
 def test_refused_calls_share_one_connection(server, client, hosting, create):
     hosting()
     create("box", "true")
-    ended(client, "box")
+    wait_until_ended(client, "box")
     before = sockets(server, client)
-    assert {outcome(execute, client, "box", "true") for _ in range(20)} == {"FAILED_PRECONDITION"}
+    assert {status_of(execute, client, "box", "true") for _ in range(20)} == {"FAILED_PRECONDITION"}
     assert len(before) == 1
     assert sockets(server, client) == before
 
 
 def test_a_worker_that_refuses_the_secret_leaves_no_sockets(server, client, hosting, create):
     worker = hosting()
-    identity = json.loads((worker.own / "identity.json").read_text())
+    identity = json.loads((worker.worker_dir / "identity.json").read_text())
     access = {"secret": "wrong" * 8, "certificate": identity["certificate"]}
     address = client.get_worker(worker_id="w1").worker.address
     client.register_worker(builders.worker("twin", address=address, host_access=access))
     once = client.with_options(retry=False)
     for number in range(20):
-        assert outcome(create, f"box-{number}", via=once, worker_id="twin") == "UNAVAILABLE"
+        assert status_of(create, f"box-{number}", via=once, worker_id="twin") == "UNAVAILABLE"
     eventually(lambda: len(sockets(server, client)) <= 1, timeout=5)
 
 
@@ -47,7 +47,7 @@ def test_the_connection_goes_with_the_registration(server, client, hosting, crea
     worker = hosting()
     create("box")
     # It abandons a stream, which must not keep the connection open.
-    counted(client, "box")
+    wait_for_count(client, "box")
     (used,) = sockets(server, client)
     # Frozen, it neither closes the connection nor registers again.
     worker.send(signal.SIGSTOP)
@@ -59,7 +59,7 @@ def test_the_connection_goes_with_the_registration(server, client, hosting, crea
 def test_stalled_log_readers_cost_little_and_hold_up_nobody(server, client, hosting, create):
     hosting()
     create("box", "head -c 20000000 /dev/zero")
-    ended(client, "box")
+    wait_until_ended(client, "box")
     logs(client, "box")
     before, request = server.resident_bytes, pb.StreamLogsRequest(sandbox_id="box")
     headers = channel.headers(client._options, "stalled")
@@ -80,7 +80,7 @@ def test_an_exec_ends_at_its_timeout(client, hosting, create):
         execute(client.with_options(timeout=2), "box", "sleep 7777")
     # A checkpoint is refused for as long as the worker serves an exec.
     eventually(
-        lambda: outcome(client.checkpoint_sandbox, sandbox_id="box", snapshot_id="s") == "OK"
+        lambda: status_of(client.checkpoint_sandbox, sandbox_id="box", snapshot_id="s") == "OK"
     )
 
 

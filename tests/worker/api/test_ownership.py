@@ -9,9 +9,16 @@ import pytest
 
 from rewarm import RewarmError
 from rewarm import v1 as pb
-from tests.support.builders import refused, states
+from tests.support.builders import refused, worker_states
 from tests.support.processes import eventually
-from tests.support.sandboxes import SMALL, counted, ended, execute, is_all_free, state
+from tests.support.sandboxes import (
+    SMALL_RESOURCES,
+    execute,
+    is_all_free,
+    sandbox_state,
+    wait_for_count,
+    wait_until_ended,
+)
 from tests.support.snapshots import checkpoint, restore
 
 
@@ -26,7 +33,7 @@ def lost(process, client):
     """Freeze the worker until the block ends. Its sandboxes run on, and are LOST."""
     process.send(signal.SIGSTOP)
     try:
-        eventually(lambda: process.id not in states(client))
+        eventually(lambda: process.id not in worker_states(client))
         yield
     finally:
         process.send(signal.SIGCONT)
@@ -50,7 +57,7 @@ def test_the_later_launch_stays_and_the_earlier_is_saved(
     checkpoint(client, leave_running=True)
     execute(client, "box", "echo a >/tmp/work")
     with lost(a, client):
-        assert state(client, "box") == "LOST"
+        assert sandbox_state(client, "box") == "LOST"
         fresh = restore(client)
         execute(client, "box", "echo b >/tmp/work")
     event = superseded(client)
@@ -67,7 +74,7 @@ def test_the_earlier_launch_stays_if_the_later_failed(forgetful, hosting, create
     only = create(via=client, worker_id="a")
     with lost(a, client), refused("FAILED_PRECONDITION", "START_FAILED"):
         create(via=client, command=["no-such-program"])
-    eventually(lambda: state(client, "box") == "RUNNING")
+    eventually(lambda: sandbox_state(client, "box") == "RUNNING")
     assert client.get_sandbox(sandbox_id="box").sandbox.uid == only.uid
     assert execute(client, "box", "echo alive") == ("alive\n", 0)
 
@@ -79,7 +86,7 @@ def test_the_later_launch_wins_after_redis_is_lost(forgetful, redis, hosting, cr
     create(via=client, sandbox_class="container")
     first.kill()
     redis.client.flushall()
-    eventually(lambda: "second" in states(client))
+    eventually(lambda: "second" in worker_states(client))
     later = create(via=client)
     second.kill()
     redis.client.flushall()
@@ -95,7 +102,7 @@ def test_a_stop_of_a_lost_sandbox_is_remembered(forgetful, hosting, create, name
     create(via=client)
     with lost(process, client):
         assert "is stopped when" in client.stop_sandbox(sandbox_id="box").sandbox.state_reason
-    assert ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
+    assert wait_until_ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
     assert runs_nothing(process)
 
 
@@ -106,9 +113,9 @@ def test_a_stop_is_remembered_while_its_worker_restarts(client, borrow, create):
     with refused("UNAVAILABLE", "WORKER_UNREACHABLE") as caught:
         client.with_options(retry=False).stop_sandbox(sandbox_id="box")
     assert "remembered" in str(caught.value)
-    assert state(client, "box") == "STOPPING"
+    assert sandbox_state(client, "box") == "STOPPING"
     process.restart()
-    assert ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
+    assert wait_until_ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
 
 
 def test_a_stop_counts_before_an_emptied_redis_is_rebuilt(
@@ -121,7 +128,7 @@ def test_a_stop_counts_before_an_emptied_redis_is_rebuilt(
     assert not client.stop_sandbox(sandbox_id="box").HasField("sandbox")
     assert list(client.iter_sandboxes(include_ended=True)) == []
     process.restart()
-    assert ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
+    assert wait_until_ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
 
 
 def test_a_launch_goes_on_when_its_caller_gives_up(client, borrow, create):
@@ -131,9 +138,12 @@ def test_a_launch_goes_on_when_its_caller_gives_up(client, borrow, create):
         impatient = client.with_options(timeout=millis / 1000, retry=False)
         with contextlib.suppress(RewarmError):
             create(
-                f"hasty{millis}", "sleep 600", via=impatient, resources=SMALL | {"cpu_millis": 150}
+                f"hasty{millis}",
+                "sleep 600",
+                via=impatient,
+                resources=SMALL_RESOURCES | {"cpu_millis": 150},
             )
-    create("patient", "sleep 600", resources=SMALL | {"cpu_millis": 150})
+    create("patient", "sleep 600", resources=SMALL_RESOURCES | {"cpu_millis": 150})
     eventually(
         lambda: {each.state for each in client.iter_sandboxes()} == {pb.SANDBOX_STATE_RUNNING}
     )
@@ -150,7 +160,7 @@ def test_a_stop_between_two_attempts_ends_the_launch(client, hosting, borrow, cr
         holder.restart()
         once = client.with_options(retry=False)
         restoring = ThreadPoolExecutor().submit(restore, once)
-        eventually(lambda: state(client, "box") == "STARTING")
+        eventually(lambda: sandbox_state(client, "box") == "STARTING")
         with contextlib.suppress(RewarmError):
             once.stop_sandbox(sandbox_id="box")
         assert "stopped before it started" in str(restoring.exception(30))
@@ -161,9 +171,9 @@ def test_an_id_can_be_reserved_and_used_again_and_again(client, borrow, create):
     borrow()
     uids = set()
     for _ in range(3):
-        client.reserve(sandbox_id="zz", sandbox_class="gvisor", resources=SMALL)
+        client.reserve(sandbox_id="zz", sandbox_class="gvisor", resources=SMALL_RESOURCES)
         uids.add(create("zz").uid)
-        counted(client, "zz")
+        wait_for_count(client, "zz")
         client.stop_sandbox(sandbox_id="zz", grace_period={})
     assert len(uids) == 3
 

@@ -5,7 +5,7 @@ import json
 
 from rewarm import RewarmError
 from tests.support.builders import refused
-from tests.support.sandboxes import SMALL, ended, execute
+from tests.support.sandboxes import SMALL_RESOURCES, execute, wait_until_ended
 
 
 def lines_of(process, **fields):
@@ -22,7 +22,7 @@ def test_an_id_follows_a_call_to_the_worker_and_no_further(
 ):
     worker = hosting()
     script = "until [ -e /tmp/done ]; do sleep 0.1; done"
-    spec = {"rootfs": str(rootfs), "command": ["sh", "-c", script], "resources": SMALL}
+    spec = {"rootfs": str(rootfs), "command": ["sh", "-c", script], "resources": SMALL_RESOURCES}
     client.create_sandbox(sandbox_id="box", spec=spec, request_id=namespace)
     assert events(server, namespace) == ["called a worker", "audit"]
     assert events(worker, namespace) == ["launching", "started"]
@@ -30,7 +30,7 @@ def test_an_id_follows_a_call_to_the_worker_and_no_further(
     # The sandbox may end before the exec has.
     with contextlib.suppress(RewarmError):
         execute(client, "box", "touch /tmp/done")
-    ended(client, "box")
+    wait_until_ended(client, "box")
     (ending,) = lines_of(worker, event="ended", sandbox_id="box")
     assert "request_id" not in ending
 

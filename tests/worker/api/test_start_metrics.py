@@ -1,18 +1,18 @@
-from tests.support.sandboxes import counted
+from tests.support.sandboxes import wait_for_count
 from tests.support.web import WebServer
 
 
 def test_create_sandbox_counts_how_each_sandbox_really_started(
-    running, tmp_path, namespace, hosting, create
+    start_process, tmp_path, namespace, hosting, create
 ):
-    server = running(WebServer(tmp_path / "server"))
+    server = start_process(WebServer(tmp_path / "server"))
     client, worker = server.client(namespace=namespace), hosting(on=server)
     for _ in range(2):
         create(via=client)
-    counted(client, "box")
+    wait_for_count(client, "box")
     client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
     client.create_sandbox(sandbox_id="warm", snapshot_id="s")
-    (image,) = worker.own.glob("**/pages.img")
+    (image,) = worker.worker_dir.glob("**/pages.img")
     image.unlink()
     image.write_bytes(b"damaged")
     client.create_sandbox(sandbox_id="cold", snapshot_id="s", allow_cold_start=True)

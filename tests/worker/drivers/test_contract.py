@@ -18,12 +18,12 @@ from rewarm_worker.system import logs, records
 from rewarm_worker.system.disk import Disk
 from rewarm_worker.system.host import probe_host
 from rewarm_worker.v1 import Claim
-from tests.conftest import program
+from tests.conftest import require_program
 from tests.support.builders import refused
-from tests.support.sandboxes import NEW, SMALL, own_podman, podman_run_folder
+from tests.support.sandboxes import NEW_RUNSC, SMALL_RESOURCES, own_podman, podman_run_folder
 
 # To test a new driver, add its class here, with the setting that names its program.
-DRIVERS = {"gvisor": {"runsc": NEW}, "container": {"engine": "podman"}}
+DRIVERS = {"gvisor": {"runsc": NEW_RUNSC}, "container": {"engine": "podman"}}
 SLEEPER = "trap 'exit 7' TERM; echo up; while :; do sleep 0.05; done"
 
 
@@ -51,8 +51,10 @@ class Harness:
         return folder
 
     async def create(self, folder, *command, restore_from=None):
-        spec = pb.SandboxSpec(command=command, resources=SMALL, max_processes=64)
-        claim = Claim(launch_id=folder.name, sandbox_id="box", resources=SMALL, boot_id=boot_id())
+        spec = pb.SandboxSpec(command=command, resources=SMALL_RESOURCES, max_processes=64)
+        claim = Claim(
+            launch_id=folder.name, sandbox_id="box", resources=SMALL_RESOURCES, boot_id=boot_id()
+        )
         config = SandboxConfig(
             folder=folder,
             spec=spec,
@@ -80,7 +82,7 @@ class Harness:
 @pytest.fixture(scope="module", params=DRIVERS)
 def shared_harness(request, tmp_path_factory, rootfs):
     folder = tmp_path_factory.mktemp(request.param)
-    programs = {flag: Path(program(name)) for flag, name in DRIVERS[request.param].items()}
+    programs = {flag: Path(require_program(name)) for flag, name in DRIVERS[request.param].items()}
     with pytest.MonkeyPatch.context() as patch:
         for name, value in own_podman(folder).items():
             patch.setenv(name, str(value))
@@ -129,7 +131,7 @@ async def test_a_command_leaves_its_output_and_its_exit_code(harness):
 async def test_a_ready_sandbox_is_in_the_inventory_with_its_claim(harness):
     folder, handle = await harness.run()
     assert handle.is_alive
-    assert harness.ledger.read().claims[folder.name].resources == pb.Resources(**SMALL)
+    assert harness.ledger.read().claims[folder.name].resources == pb.Resources(**SMALL_RESOURCES)
 
 
 async def test_an_exec_has_the_sandboxs_env_and_its_own_output_and_exit_code(harness):

@@ -9,7 +9,7 @@ import pytest
 from rewarm_worker.admission import claims
 from tests.support.builders import refused
 from tests.support.processes import eventually
-from tests.support.sandboxes import Namespaces, execute, free
+from tests.support.sandboxes import LinuxNamespaces, execute, free_capacity
 
 FAKE_NVML = """
 class NVMLError(Exception): ...
@@ -22,7 +22,7 @@ nvmlDeviceGetUUID = lambda index: f"GPU-{index}"
 
 
 @pytest.fixture
-def gpu_host(running, hosting, tmp_path):
+def gpu_host(start_process, hosting, tmp_path):
     """A worker whose podman finds two GPUs through CDI, in a /run of its own."""
     (tmp_path / "pynvml.py").write_text(FAKE_NVML)
     devices = [
@@ -36,7 +36,7 @@ def gpu_host(running, hosting, tmp_path):
         }
         for index in range(2)
     ]
-    private = running(Namespaces(tmp_path / "private", network=False))
+    private = start_process(LinuxNamespaces(tmp_path / "private", network=False))
     described = json.dumps({"cdiVersion": "0.3.0", "kind": "nvidia.com/gpu", "devices": devices})
     assert private.run(f"mkdir /run/cdi; echo '{described}' >/run/cdi/fake.json").returncode == 0
     return hosting(
@@ -110,6 +110,6 @@ def test_adopted_sandboxes_own_only_what_was_locked_for_them(client, gpu_host, c
     client.stop_sandbox(sandbox_id="first", grace_period={})
     third = create("third", "sleep 600", sandbox_class="container", resources={"gpu_count": 1})
     assert third.gpu_ids == ["GPU-1"]
-    assert free(client, "w1").gpu_count == 0
+    assert free_capacity(client, "w1").gpu_count == 0
     client.stop_sandbox(sandbox_id="second", grace_period={})
-    assert free(client, "w1").gpu_count == 1
+    assert free_capacity(client, "w1").gpu_count == 1

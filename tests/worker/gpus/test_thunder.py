@@ -9,10 +9,10 @@ import pytest
 
 from rewarm_worker.gpus.thunder import prepare_mounts
 from rewarm_worker.settings import Settings
-from tests.conftest import program
+from tests.conftest import require_program
 from tests.support.builders import refused
 from tests.support.processes import Redis, Server, eventually
-from tests.support.sandboxes import execute, logs, state
+from tests.support.sandboxes import execute, logs, sandbox_state
 from tests.support.thunder import API_TOKEN, Thunder
 
 VIRTUAL = {"gpu_count": 2, "gpu_type": "L40S", "gpu_virtualized": True}
@@ -21,7 +21,7 @@ VIRTUAL = {"gpu_count": 2, "gpu_type": "L40S", "gpu_virtualized": True}
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """With a simulated Thunder, and a short lease."""
-    program("redis-server")
+    require_program("redis-server")
     folder = tmp_path_factory.mktemp("thunder")
     with contextlib.ExitStack() as stack:
         redis, thunder = Redis(folder), Thunder(folder)
@@ -110,7 +110,7 @@ def test_a_hanging_thunder_delays_nothing_else_and_a_stop_ends_the_wait(
         waiters.append(pool.submit(execute, client, "hanging", "true"))
         client.stop_sandbox(sandbox_id="enrolled")
         create("plain")
-        assert state(client, "hanging") == "STARTING"
+        assert sandbox_state(client, "hanging") == "STARTING"
         assert not any(each.done() for each in waiters)
         client.stop_sandbox(sandbox_id="hanging")
         assert {each.exception(30).reason for each in waiters} == {"SANDBOX_NOT_RUNNING"}

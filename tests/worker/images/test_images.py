@@ -11,7 +11,14 @@ import pytest
 
 from tests.support.builders import refused
 from tests.support.processes import eventually
-from tests.support.sandboxes import counted, ended, execute, is_all_free, logs, state
+from tests.support.sandboxes import (
+    execute,
+    is_all_free,
+    logs,
+    sandbox_state,
+    wait_for_count,
+    wait_until_ended,
+)
 
 # For the user "puller", of the password "open-sesame".
 HTPASSWD = "puller:$2b$04$OgXqQTYTHZHJ8FdBnybq5.NSOG3tFo2t7s5F5cS3r5NUZnla/mwOy"
@@ -59,14 +66,14 @@ def test_an_image_is_pulled_cached_by_digest_and_restored(
     registry = start_registry()
     first = borrow(build)
     create("default", image=registry.image, command=[])
-    assert ended(client, "default").exit_code == 0
+    assert wait_until_ended(client, "default").exit_code == 0
     assert logs(client, "default") == "from the image\n"
     pulls = registry.log.count("GET /v2/tools/busybox/blobs/")
     create(image=registry.image, env={"NVIDIA_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "0"})
     assert registry.log.count("GET /v2/tools/busybox/blobs/") == pulls > 0
     script = 'echo "$(id -u) $PWD $MOTTO $NVIDIA_VISIBLE_DEVICES [${CUDA_VISIBLE_DEVICES-unset}]"'
     assert execute(client, "box", script)[0] == "1000 /bin warm void []\n"
-    number, _ = counted(client, "box")
+    number, _ = wait_for_count(client, "box")
     client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
     second = borrow(build)
     client.create_sandbox(sandbox_id="moved", snapshot_id="s", worker_id=second.id)
@@ -74,7 +81,7 @@ def test_an_image_is_pulled_cached_by_digest_and_restored(
         create("unknown", image=f"{registry.image}-unknown")
     registry.kill()
     client.create_sandbox(sandbox_id="offline", snapshot_id="s", worker_id=first.id)
-    assert [counted(client, each)[0] for each in ("moved", "offline")] == [number, number]
+    assert [wait_for_count(client, each)[0] for each in ("moved", "offline")] == [number, number]
 
 
 def test_the_usual_credentials_and_mirrors(client, hosting, create, start_registry, tmp_path):
@@ -90,7 +97,7 @@ def test_the_usual_credentials_and_mirrors(client, hosting, create, start_regist
     mirror = f'[[registry.mirror]]\nlocation = "{registry.address}"\ninsecure = true\n'
     (settings / "registries.conf").write_text(f'[[registry]]\nlocation = "127.0.0.1:1"\n{mirror}')
     create(image="127.0.0.1:1/tools/busybox:v1")
-    assert state(client, "box") == "RUNNING"
+    assert sandbox_state(client, "box") == "RUNNING"
 
 
 def test_a_slow_pull_shows_progress_backs_off_and_holds_up_nothing(client, hosting, create, gate):

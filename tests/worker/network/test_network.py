@@ -16,10 +16,10 @@ from rewarm import v1 as pb
 from rewarm._values.addresses import Address
 from rewarm_worker.network import Network
 from rewarm_worker.settings import Settings
-from tests.conftest import program
-from tests.support.builders import reasons, refused
+from tests.conftest import require_program
+from tests.support.builders import count_rejections, refused
 from tests.support.processes import BIN, Process, eventually
-from tests.support.sandboxes import NEW, OLD, Namespaces, Worker, execute
+from tests.support.sandboxes import NEW_RUNSC, OLD_RUNSC, LinuxNamespaces, Worker, execute
 from tests.support.snapshots import checkpoint, restore
 
 # OUTSIDE stands for the internet. The same namespace has the addresses that are not public.
@@ -70,7 +70,7 @@ class Site:
     def __init__(self, folder, busybox, stack):
         self._folder, self._busybox, self._stack = folder, busybox, stack
         self.host, self.outside, self.behind = (
-            self._start(Namespaces(folder / name)) for name in ("host", "outside", "behind")
+            self._start(LinuxNamespaces(folder / name)) for name in ("host", "outside", "behind")
         )
         back = f"ip link add lan0 type veth peer name lan0 netns {self.behind.popen.pid}"
         wire = f"ip link add up0 type veth peer name up0 netns {self.outside.popen.pid}"
@@ -148,7 +148,7 @@ class Site:
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, rootfs):
-    program("nft")
+    require_program("nft")
     with contextlib.ExitStack() as stack:
         yield Site(tmp_path_factory.mktemp("site"), rootfs / "bin/busybox", stack)
 
@@ -160,10 +160,10 @@ def client(site, namespace):
 
 
 @pytest.fixture
-def hosting(site, client, namespace, running, rootfs):
+def hosting(site, client, namespace, start_process, rootfs):
     """Starts a worker on the host. Once its sandboxes are stopped, nothing of them may be left."""
 
-    def start(worker_id, *flags, runsc=NEW, env=None):
+    def start(worker_id, *flags, runsc=NEW_RUNSC, env=None):
         folder = site.host.folder.with_name(namespace)
         flags += (
             "--allow-path",
@@ -174,11 +174,11 @@ def hosting(site, client, namespace, running, rootfs):
             f"file://{folder}/store",
         )
         server = SimpleNamespace(address="127.0.0.1:7411")
-        env = {"REWARM_RUNSC": program(runsc), "REWARM_NAMESPACE": namespace} | (env or {})
+        env = {"REWARM_RUNSC": require_program(runsc), "REWARM_NAMESPACE": namespace} | (env or {})
         worker = Worker(
             folder / worker_id, server, worker_id, *flags, env=env, prefix=site.host.prefix
         )
-        running(worker).wait_for_log('"registered"')
+        start_process(worker).wait_for_log('"registered"')
         return worker
 
     yield start
@@ -263,7 +263,7 @@ def test_only_the_way_out_is_open(site, client, hosting, create, rootfs, sandbox
 def test_the_old_build_serves_but_refuses_the_checkpoint_that_would_kill_it(
     site, client, hosting, create
 ):
-    hosting("w1", runsc=OLD)
+    hosting("w1", runsc=OLD_RUNSC)
     address = published(create("web", HTTPD, ports=[80]))
     page = eventually(lambda: site.get(site.host, address))
     with refused("FAILED_PRECONDITION", "RUNSC_TOO_OLD"):
@@ -275,7 +275,7 @@ def test_the_network_of_a_sandbox_whose_record_is_lost_goes_with_it(site, client
     worker = hosting("w1")
     sandbox = create("web", "sleep 600", ports=[80])
     worker.kill()
-    (worker.own / "sandboxes" / sandbox.launch_id / "record.json").write_text("{")
+    (worker.worker_dir / "sandboxes" / sandbox.launch_id / "record.json").write_text("{")
     worker.restart()
     client.stop_sandbox(sandbox_id="web", grace_period={})
     assert site.left() == []
@@ -500,7 +500,7 @@ def test_what_0_1_started_and_saved_comes_under_the_new_default(
     ):
         with refused("FAILED_PRECONDITION") as caught:
             asked()
-        assert reasons(caught.value.rejections) == {"CAPABILITY": 1}
+        assert count_rejections(caught.value.rejections) == {"CAPABILITY": 1}
 
     del worker.env["PYTHONPATH"]
     worker.restart()

@@ -16,10 +16,17 @@ import pytest
 from rewarm import v1 as pb
 from rewarm._host import protocol
 from rewarm._system import commands
-from tests.support.builders import refused, states, worker
+from tests.support.builders import refused, worker, worker_states
 from tests.support.leftovers import cgroups
 from tests.support.processes import Process, eventually
-from tests.support.sandboxes import counted, ended, execute, is_all_free, logs, state
+from tests.support.sandboxes import (
+    execute,
+    is_all_free,
+    logs,
+    sandbox_state,
+    wait_for_count,
+    wait_until_ended,
+)
 
 SECRET = "hunter2-of-the-tenant"
 
@@ -38,7 +45,7 @@ def test_run_exec_logs_and_stop(client, borrow, create, build, tmp_path):
         "box", script, mounts=mounts, shm_size_bytes=2**20, working_dir="/in", resources={}
     )
     assert sandbox.worker_id == process.id
-    assert state(client, "box") == "RUNNING"
+    assert sandbox_state(client, "box") == "RUNNING"
     assert sandbox.resources.cpu_millis == 500
     assert sandbox.resources.memory_bytes == 512 * 2**20
 
@@ -76,7 +83,7 @@ def test_limits_are_real(client, borrow, create, build):
     process = borrow(build)
     before = len(process.records())
     create("hog", "x=x; while :; do x=$x$x; done", resources={"memory_bytes": 96 * 2**20})
-    hog = ended(client, "hog")
+    hog = wait_until_ended(client, "hog")
     assert hog.state == pb.SANDBOX_STATE_OUT_OF_MEMORY
     assert hog.exit_code == 137
     assert "96Mi" in hog.state_reason
@@ -98,7 +105,7 @@ def test_short_and_failed_commands(client, borrow, create, rootfs):
     process = borrow()
     request = {"spec": {"rootfs": str(rootfs), "command": ["sh", "-c", "echo once; exit 5"]}}
     first = client.create_sandbox(sandbox_id="job", request_id="r1", **request).sandbox
-    assert ended(client, "job").exit_code == 5
+    assert wait_until_ended(client, "job").exit_code == 5
     assert logs(client, "job") == "once\n"
     retried = client.create_sandbox(sandbox_id="job", request_id="r1", **request).sandbox
     assert retried.launch_id == first.launch_id
@@ -108,7 +115,7 @@ def test_short_and_failed_commands(client, borrow, create, rootfs):
         create("bad", command=["no-such-program"], env={"PATH": "/a-secret-path"})
     assert "no-such-program" in str(caught.value)
     assert "a-secret-path" not in str(caught.value) + process.log
-    assert state(client, "bad") == "FAILED"
+    assert sandbox_state(client, "bad") == "FAILED"
     eventually(lambda: is_all_free(client, process.id) and process.leftovers() == ([], []))
 
 
@@ -122,7 +129,7 @@ def test_the_same_id_twice_starts_one_sandbox(client, borrow, create):
     for other in ({"script": "sleep 1", "env": {"A": "1"}}, {"env": {"A": "2"}}):
         with refused("ALREADY_EXISTS"):
             create(**other)
-    assert state(client, "box") == "RUNNING"
+    assert sandbox_state(client, "box") == "RUNNING"
 
 
 def test_env_values_are_secrets(client, server, borrow, create, store):
@@ -161,7 +168,8 @@ def test_env_values_are_secrets(client, server, borrow, create, store):
     client.stop_sandbox(sandbox_id="box")
     eventually(lambda: not holders())
     assert (
-        json.loads((process.own / "identity.json").read_text())["secret"] not in shown + process.log
+        json.loads((process.worker_dir / "identity.json").read_text())["secret"]
+        not in shown + process.log
     )
 
 
@@ -169,7 +177,7 @@ def test_env_values_are_secrets(client, server, borrow, create, store):
 def test_sandboxes_outlive_their_worker(client, borrow, create, how, tmp_path):
     process = borrow()
     (tmp_path / "shared").mkdir()
-    number, _ = counted(client, create().sandbox_id)
+    number, _ = wait_for_count(client, create().sandbox_id)
     script = "echo before; until [ -e /s/go ]; do sleep 0.05; done; echo after; exit 9"
     job = create("job", script, mounts=[{"source": f"{tmp_path}/shared", "target": "/s"}])
     process.send(how)
@@ -177,12 +185,14 @@ def test_sandboxes_outlive_their_worker(client, borrow, create, how, tmp_path):
     with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
         logs(client, "box")
     (tmp_path / "shared/go").touch()
-    eventually(lambda: (process.own / "sandboxes" / job.launch_id / "exit").read_text().strip())
+    eventually(
+        lambda: (process.worker_dir / "sandboxes" / job.launch_id / "exit").read_text().strip()
+    )
 
     process.restart()
-    assert ended(client, "job").exit_code == 9
+    assert wait_until_ended(client, "job").exit_code == 9
     assert logs(client, "job") == "before\nafter\n"
-    assert counted(client, "box", counted(client, "box")[1])[0] == number
+    assert wait_for_count(client, "box", wait_for_count(client, "box")[1])[0] == number
     assert execute(client, "box", "echo adopted") == ("adopted\n", 0)
     assert client.stop_sandbox(sandbox_id="box").sandbox.exit_code == 143
     eventually(lambda: is_all_free(client, process.id) and process.leftovers() == ([], []))
@@ -190,7 +200,9 @@ def test_sandboxes_outlive_their_worker(client, borrow, create, how, tmp_path):
 
 def test_a_sandbox_whose_record_is_lost_is_adopted_by_its_label(client, borrow, create):
     process = borrow()
-    running, dead = (process.own / "sandboxes" / create(each).launch_id for each in ("box", "dead"))
+    running, dead = (
+        process.worker_dir / "sandboxes" / create(each).launch_id for each in ("box", "dead")
+    )
     process.kill()
     os.kill(int((dead / "pid").read_text()), signal.SIGKILL)
     eventually(lambda: not any(dead.name in str(each.info) for each in process.leftovers()[0]))
@@ -211,7 +223,7 @@ def test_a_sandbox_whose_record_is_lost_is_adopted_by_its_label(client, borrow, 
 
 def test_a_recordless_folder_is_cleared_in_the_end(client, borrow, create):
     process = borrow()
-    dead = process.own / "sandboxes" / create().launch_id
+    dead = process.worker_dir / "sandboxes" / create().launch_id
     process.kill()
     os.kill(int((dead / "pid").read_text()), signal.SIGKILL)
     (dead / "record.json").write_text("{")
@@ -260,22 +272,24 @@ def unkillable(process, sandbox, folder):
 
 def test_a_stop_escalates_and_a_survivor_keeps_its_room(client, borrow, create, tmp_path):
     process = borrow()
-    counted(client, create("deaf", "trap '' TERM; echo 1 1; sleep 600").sandbox_id)
+    wait_for_count(client, create("deaf", "trap '' TERM; echo 1 1; sleep 600").sandbox_id)
     patient = ThreadPoolExecutor().submit(
         client.stop_sandbox, sandbox_id="deaf", grace_period={"seconds": 600}
     )
-    eventually(lambda: state(client, "deaf") == "STOPPING")
+    eventually(lambda: sandbox_state(client, "deaf") == "STOPPING")
     stopped = client.stop_sandbox(sandbox_id="deaf", grace_period={"nanos": 300_000_000})
     assert stopped.sandbox.exit_code == 137
     assert patient.result(30) == stopped
     with unkillable(process, create(), tmp_path):
         with refused("FAILED_PRECONDITION", "SANDBOX_UNKILLABLE"):
             client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1})
-        eventually(lambda: states(client)[process.id] == "UNHEALTHY")
-        assert state(client, "box") == "STOPPING"
+        eventually(lambda: worker_states(client)[process.id] == "UNHEALTHY")
+        assert sandbox_state(client, "box") == "STOPPING"
         assert not is_all_free(client, process.id)
-    eventually(lambda: states(client)[process.id] == "READY" and is_all_free(client, process.id))
-    assert state(client, "box") == "STOPPED"
+    eventually(
+        lambda: worker_states(client)[process.id] == "READY" and is_all_free(client, process.id)
+    )
+    assert sandbox_state(client, "box") == "STOPPED"
 
 
 def test_host_paths_open_only_under_allow_path(client, borrow, create, tmp_path):
@@ -286,7 +300,7 @@ def test_host_paths_open_only_under_allow_path(client, borrow, create, tmp_path)
         (f"{tmp_path}/link", "PATH_NOT_ALLOWED"),
         (f"{tmp_path.parent}-sibling", "PATH_NOT_ALLOWED"),
         (str(process.folder), "PATH_NOT_ALLOWED"),
-        (f"{process.own}/sandboxes", "PATH_NOT_ALLOWED"),
+        (f"{process.worker_dir}/sandboxes", "PATH_NOT_ALLOWED"),
         (f"{tmp_path}/absent", "PATH_NOT_FOUND"),
     ):
         for spec in ({"rootfs": path}, {"mounts": [{"source": path, "target": "/m"}]}):
@@ -297,7 +311,7 @@ def test_host_paths_open_only_under_allow_path(client, borrow, create, tmp_path)
 
 def test_only_the_control_plane_may_call_a_worker(client, borrow):
     process = borrow()
-    identity = json.loads((process.own / "identity.json").read_text())
+    identity = json.loads((process.worker_dir / "identity.json").read_text())
     trust = grpc.ssl_channel_credentials(identity["certificate"].encode())
     address = client.get_worker(worker_id=process.id).worker.address
     with grpc.secure_channel(
@@ -313,7 +327,7 @@ def test_only_the_control_plane_may_call_a_worker(client, borrow):
 
 def test_a_second_worker_on_one_data_folder_is_refused(client, borrow, create):
     first = borrow()
-    number, count = counted(client, create().sandbox_id)
+    number, count = wait_for_count(client, create().sandbox_id)
     second = subprocess.run(
         first.command, env=first.env, capture_output=True, text=True, timeout=60
     )
@@ -321,7 +335,7 @@ def test_a_second_worker_on_one_data_folder_is_refused(client, borrow, create):
     assert second.returncode == 1
     assert str(first.folder / "data") in line
     assert "another worker with this id" in line
-    assert counted(client, "box", count)[0] == number
+    assert wait_for_count(client, "box", count)[0] == number
 
 
 def test_a_worker_that_cannot_be_called_is_passed_over_and_named(client, hosting, borrow, create):

@@ -13,10 +13,10 @@ from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm_worker.snapshots import markers
 from rewarm_worker.snapshots.object_store import ObjectStore
-from tests.support.builders import candidates, refused, runtime, states, worker
+from tests.support.builders import candidate_ids, refused, runtime, worker, worker_states
 from tests.support.processes import eventually
-from tests.support.sandboxes import execute, state, tripwire
-from tests.support.snapshots import checkpoint, files_of, restore, small_disk, stored_files
+from tests.support.sandboxes import execute, sandbox_state, tripwire
+from tests.support.snapshots import checkpoint, restore, small_disk, snapshot_dir, stored_files
 
 UPLOADING = r"open .*/snapshot-cache/.*/manifest.json', 'r'"
 
@@ -29,7 +29,7 @@ def server(start_server, redis):
 
 def lose_redis(redis, client, *worker_ids):
     redis.client.flushall()
-    eventually(lambda: set(worker_ids) <= states(client).keys())
+    eventually(lambda: set(worker_ids) <= worker_states(client).keys())
 
 
 def test_an_unmounted_store_takes_no_checkpoint(client, hosting, create, store, tmp_path):
@@ -41,10 +41,10 @@ def test_an_unmounted_store_takes_no_checkpoint(client, hosting, create, store, 
         with refused("FAILED_PRECONDITION", "SNAPSHOT_UNREACHABLE") as caught:
             checkpoint(client)
         assert "is not mounted" in str(caught.value)
-        eventually(lambda: candidates(client, snapshot_id="before") == [])
+        eventually(lambda: candidate_ids(client, snapshot_id="before") == [])
         assert client.plan_change(remove_worker_ids=["w1"]).stranded_count == 1
         process.restart()
-    assert state(client, "box") == "RUNNING"
+    assert sandbox_state(client, "box") == "RUNNING"
     assert list((tmp_path / "store").iterdir()) == []
 
 
@@ -81,7 +81,7 @@ def test_a_worker_that_has_lost_its_folder_holds_nothing(client, hosting, create
     create()
     checkpoint(client)
     process.stop()
-    shutil.rmtree(process.own)
+    shutil.rmtree(process.worker_dir)
     process.restart()
     (rejection,) = client.find_restore_candidates(snapshot_id="s").rejections
     assert "has lost the --data-dir" in rejection.detail
@@ -100,7 +100,7 @@ def test_a_worker_that_does_not_allow_a_mount_is_no_candidate(
         process.restart()
     create(mounts=[{"source": f"{tmp_path}/data/inner", "target": "/m"}], worker_id="w1")
     checkpoint(client)
-    assert candidates(client, snapshot_id="s") == ["narrow", "w1"]
+    assert candidate_ids(client, snapshot_id="s") == ["narrow", "w1"]
     assert client.plan_change(remove_worker_ids=["narrow", "w1"]).stranded_count == 1
     assert restore(client, worker_id="narrow").start == pb.START_KIND_WARM
 
@@ -146,7 +146,7 @@ def test_a_failed_attempt_never_comes_back(client, redis, hosting, create, store
     assert client.reindex_snapshots() == pb.ReindexSnapshotsResponse(added_count=1, worker_count=1)
     restore(client)
     assert execute(client, "box", "cat /tmp/work") == ("newer\n", 0)
-    eventually(lambda: len(list(process.own.glob("snapshot*/b3-*"))) == 1)
+    eventually(lambda: len(list(process.worker_dir.glob("snapshot*/b3-*"))) == 1)
 
 
 def test_a_reindex_passes_over_a_whole_upload_that_never_succeeded(
@@ -156,7 +156,7 @@ def test_a_reindex_passes_over_a_whole_upload_that_never_succeeded(
     create()
     with refused("UNAVAILABLE"):
         checkpoint(client.with_options(retry=False))
-    dying.tripped()
+    dying.wait_for_tripwire()
     assert "manifest.json" in stored_files(store[1])
     hosting("w2", *store)
     client.reindex_snapshots()
@@ -169,7 +169,7 @@ def test_another_worker_deletes_what_a_dead_one_left(client, hosting, create, st
     create(worker_id="w1")
     with refused("UNAVAILABLE"):
         checkpoint(client.with_options(retry=False))
-    dying.tripped()
+    dying.wait_for_tripwire()
     assert {"environment", "root.tar.zst"} <= set(stored_files(store[1]))
     eventually(lambda: not stored_files(store[1]))
 
@@ -210,7 +210,7 @@ def test_a_snapshot_deleted_while_its_worker_restarts_stays_deleted(
     eventually(lambda: not stored_files(store[1]))
     lose_redis(redis, client, "w1")
     assert client.reindex_snapshots().added_count == 0
-    assert list(holder.own.glob("snapshot-cache/*")) == []
+    assert list(holder.worker_dir.glob("snapshot-cache/*")) == []
 
 
 @pytest.mark.parametrize("has_store", [True, False], ids=["stored", "local"])
@@ -220,7 +220,7 @@ def test_a_reindex_removes_what_a_rollback_brought_back(client, hosting, create,
     checkpoint(client)
     backup = [part.records for part in client.export_store()]
     client.delete_snapshot(snapshot_id="s")
-    eventually(lambda: not stored_files(store[1]) + stored_files(process.own / "store"))
+    eventually(lambda: not stored_files(store[1]) + stored_files(process.worker_dir / "store"))
     for records in backup:
         records.ClearField("export_id")
         client.import_store(records=records)
@@ -236,7 +236,7 @@ def test_of_two_manifests_under_one_id_the_later_counts(client, redis, hosting, 
         latest = checkpoint(client, leave_running=True)
         lose_redis(redis, client, "w1")
     assert len(client.reindex_snapshots().problems) == 3
-    assert files_of(client.get_snapshot(snapshot_id="s").snapshot) == files_of(latest)
+    assert snapshot_dir(client.get_snapshot(snapshot_id="s").snapshot) == snapshot_dir(latest)
 
 
 async def test_a_marker_goes_a_week_after_what_it_marks(tmp_path):

@@ -14,7 +14,7 @@ from rewarm_worker.snapshots.object_store import ObjectStore
 from rewarm_worker.snapshots.roots import StoredRoot
 from tests.support.builders import refused
 from tests.support.processes import eventually
-from tests.support.sandboxes import COUNTER, counted, execute
+from tests.support.sandboxes import COUNTER, execute, wait_for_count
 from tests.support.snapshots import checkpoint, flip_a_byte, restore, stored_files
 
 
@@ -31,25 +31,27 @@ def listing(folder):
 
 def test_a_rootfs_may_change_or_go(client, borrow, create, own_rootfs, tmp_path):
     first, second = borrow(), borrow()
-    number, _ = counted(client, create(rootfs=str(own_rootfs), worker_id=first.id).sandbox_id)
+    number, _ = wait_for_count(
+        client, create(rootfs=str(own_rootfs), worker_id=first.id).sandbox_id
+    )
     (own_rootfs / "version").write_text("changed under it")
     checkpoint(client)
     shutil.rmtree(own_rootfs)
     for process in (first, second):
         restore(client, "s", process.id, worker_id=process.id)
-        assert counted(client, process.id)[0] == number
+        assert wait_for_count(client, process.id)[0] == number
         assert execute(client, process.id, "cat /version")[0] == str(tmp_path)
 
 
 def test_a_local_snapshot_outlives_the_image_cache(client, hosting, create, own_rootfs):
     process = hosting("w1", "--image-cache-size", "1")
-    number, _ = counted(client, create(rootfs=str(own_rootfs)).sandbox_id)
+    number, _ = wait_for_count(client, create(rootfs=str(own_rootfs)).sandbox_id)
     checkpoint(client)
     shutil.rmtree(own_rootfs)
-    assert list(process.own.glob("images/*")) == []
-    assert counted(client, restore(client).sandbox_id)[0] == number
+    assert list(process.worker_dir.glob("images/*")) == []
+    assert wait_for_count(client, restore(client).sandbox_id)[0] == number
     client.delete_snapshot(snapshot_id="s")
-    eventually(lambda: not stored_files(process.own / "store"))
+    eventually(lambda: not stored_files(process.worker_dir / "store"))
 
 
 def test_an_image_may_leave_its_registry(client, borrow, hosting, create, start_registry, store):
@@ -84,9 +86,9 @@ def test_a_folder_that_another_sandbox_had_restores_anywhere(client, borrow, cre
     first, second = borrow(), borrow()
     create("one", rootfs=str(own_rootfs), working_dir="/app", worker_id=first.id)
     create("two", f"mkdir -p /app; cd /app; {COUNTER}", rootfs=str(own_rootfs), worker_id=first.id)
-    number, _ = counted(client, "two")
+    number, _ = wait_for_count(client, "two")
     checkpoint(client, "s", "two")
-    assert counted(client, restore(client, worker_id=second.id).sandbox_id)[0] == number
+    assert wait_for_count(client, restore(client, worker_id=second.id).sandbox_id)[0] == number
 
 
 def test_a_root_is_stored_once_and_goes_with_its_last_snapshot(client, hosting, create, store):

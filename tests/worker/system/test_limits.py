@@ -15,10 +15,17 @@ from rewarm.errors import FailedPrecondition
 from rewarm_worker.settings import Settings
 from rewarm_worker.system import logs as log_files
 from rewarm_worker.system import shim
-from tests.support.builders import refused, states
+from tests.support.builders import refused, worker_states
 from tests.support.leftovers import cgroups
 from tests.support.processes import eventually
-from tests.support.sandboxes import NEW, OLD, ended, execute, logs, state
+from tests.support.sandboxes import (
+    NEW_RUNSC,
+    OLD_RUNSC,
+    execute,
+    logs,
+    sandbox_state,
+    wait_until_ended,
+)
 from tests.support.snapshots import checkpoint, restore, small_disk
 
 MIB = 2**20
@@ -26,7 +33,7 @@ FORKS = "for i in $(seq 40); do sleep 600 >/dev/null 2>&1 & done"
 
 
 @pytest.mark.parametrize(
-    "kind", [{"runsc": OLD}, {"runsc": NEW}, {"sandbox_class": "container"}], ids=str
+    "kind", [{"runsc": OLD_RUNSC}, {"runsc": NEW_RUNSC}, {"sandbox_class": "container"}], ids=str
 )
 def test_a_sandbox_gets_no_more_processes_than_its_limit(client, borrow, create, kind):
     borrow(**kind)
@@ -34,7 +41,7 @@ def test_a_sandbox_gets_no_more_processes_than_its_limit(client, borrow, create,
     create("few", f"({FORKS}); echo over; exec sleep 600", max_processes=20, **spec)
     eventually(lambda: logs(client, "few"))
     assert b"can't fork" in b"".join(each.stderr for each in client.stream_logs(sandbox_id="few"))
-    assert state(client, "few") == "RUNNING"
+    assert sandbox_state(client, "few") == "RUNNING"
 
 
 def test_an_exec_beyond_the_limit_on_processes_names_the_limit(client, borrow, create):
@@ -67,7 +74,7 @@ def cramped(hosting, store):
     """A worker whose own folder is a disk of 96 MiB."""
     process = hosting("w1", *store)
     process.kill()
-    with small_disk(process.own, "96m"):
+    with small_disk(process.worker_dir, "96m"):
         try:
             yield process.restart()
         finally:
@@ -104,24 +111,24 @@ def test_unused_images_make_room_for_new_ones(
         ]
         subprocess.run(insert, check=True)
         create(f"job{number}", "true", image=registry.push(f"{layout}:big"))
-        assert ended(client, f"job{number}").exit_code == 0
+        assert wait_until_ended(client, f"job{number}").exit_code == 0
 
 
 def test_an_ended_sandboxs_log_makes_room_and_says_so(client, cramped, create):
     for name in ("older", "newer"):
         create(name, f"head -c {25 * MIB} /dev/zero", resources={"cpu_millis": 2000})
-        ended(client, name)
+        wait_until_ended(client, name)
     create()
     checkpoint(client)
     assert list(client.stream_logs(sandbox_id="older")) == [
         pb.StreamLogsResponse(lost_bytes=25 * MIB)
     ]
-    assert ended(client, "older").exit_code == 0
+    assert wait_until_ended(client, "older").exit_code == 0
 
 
 def test_a_checkpoint_that_cannot_fit_costs_no_log(client, cramped, create):
     create("job", "head -c 100000 /dev/zero")
-    ended(client, "job")
+    wait_until_ended(client, "job")
     script = f"head -c {120 * MIB} /dev/zero >/tmp/big; echo ready; sleep 600"
     create(script=script, resources={"memory_bytes": 400 * MIB, "cpu_millis": 1000})
     eventually(lambda: logs(client, "box"))
@@ -153,12 +160,12 @@ def test_a_sandbox_whose_record_is_lost_keeps_its_root(client, cramped, create, 
     (own / "model").write_text("weights")
     launch_id = create(rootfs=str(own)).launch_id
     cramped.kill()
-    (cramped.own / "sandboxes" / launch_id / "record.json").write_text("junk")
+    (cramped.worker_dir / "sandboxes" / launch_id / "record.json").write_text("junk")
     cramped.restart()
     eventually(lambda: client.get_sandbox(sandbox_id="box").sandbox.warnings)
     create("job", "head -c 100000 /dev/zero")
-    ended(client, "job")
-    with full(cramped.own):
+    wait_until_ended(client, "job")
+    with full(cramped.worker_dir):
         # The log is the last to have been used, and so the last to go.
         eventually(lambda: not logs(client, "job"))
     assert execute(client, "box", "cat /model") == ("weights", 0)
@@ -173,14 +180,14 @@ def test_an_engine_loses_only_the_unused_images_that_the_worker_pulled(
     image, process = start_registry().image, hosting("w1", "--sandbox-class", "container")
     process.run("podman", "import", shutil.make_archive(tmp_path / "own", "tar", rootfs), "own")
     process.kill()
-    with small_disk(process.own, "32m"):
+    with small_disk(process.worker_dir, "32m"):
         process.restart()
         create(image=image, sandbox_class="container")
-        with full(process.own):
-            eventually(lambda: states(client) == {"w1": "UNHEALTHY"})
+        with full(process.worker_dir):
+            eventually(lambda: worker_states(client) == {"w1": "UNHEALTHY"})
             assert images() == {"localhost/own", image.removesuffix(":v1")}
             client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1})
-        with full(process.own):
+        with full(process.worker_dir):
             eventually(lambda: images() == {"localhost/own"})
         process.stop()
 
@@ -193,21 +200,21 @@ def test_a_full_worker_keeps_exit_codes_restarts_and_stops(client, cramped, crea
     )
     create()
     checkpoint(client, "cached", leave_running=True)
-    eventually(lambda: not shutil.rmtree(next(cramped.own.glob("snapshot-cache/*"))))
-    with full(cramped.own):
-        eventually(lambda: states(client) == {"w1": "UNHEALTHY"})
+    eventually(lambda: not shutil.rmtree(next(cramped.worker_dir.glob("snapshot-cache/*"))))
+    with full(cramped.worker_dir):
+        eventually(lambda: worker_states(client) == {"w1": "UNHEALTHY"})
         (data / "go").touch()
-        assert ended(client, "job").exit_code == 7
+        assert wait_until_ended(client, "job").exit_code == 7
         assert list(client.stream_logs(sandbox_id="job")) == [pb.StreamLogsResponse(lost_bytes=11)]
         assert execute(client, "box", "echo still here") == ("still here\n", 0)
-    with full(cramped.own):
+    with full(cramped.worker_dir):
         cramped.restart()
         assert "is full" in client.get_worker(worker_id="w1").worker.state_reason
         assert client.stop_sandbox(sandbox_id="box").sandbox.exit_code == 143
         cramped.restart()
-        assert ended(client, "job").exit_code == 7
-        assert state(client, "box") == "STOPPED"
-    eventually(lambda: states(client) == {"w1": "READY"})
+        assert wait_until_ended(client, "job").exit_code == 7
+        assert sandbox_state(client, "box") == "STOPPED"
+    eventually(lambda: worker_states(client) == {"w1": "READY"})
     assert restore(client, "cached").start == pb.START_KIND_WARM
 
 
@@ -223,14 +230,14 @@ def test_a_worker_whose_log_is_on_the_full_disk_says_what_is_wrong(
         with full(tmp_path / "logs"):
             for number in range(8):
                 create(f"job{number}", "exit 3")
-                assert ended(client, f"job{number}").exit_code == 3
+                assert wait_until_ended(client, f"job{number}").exit_code == 3
         process.kill()
     process.log_path = tmp_path / "worker.out"
 
 
 def test_a_start_moves_on_from_a_host_that_fails(client, hosting, create, store):
     broken, _ = hosting("broken", *store), hosting("good", *store)
-    next(broken.own.glob("runsc/*/runsc")).write_text("#!/bin/sh\nkill -9 $PPID\n")
+    next(broken.worker_dir.glob("runsc/*/runsc")).write_text("#!/bin/sh\nkill -9 $PPID\n")
     landed = {
         create(f"box{number}", "sleep 600", resources={"cpu_millis": 200}).worker_id
         for number in range(8)

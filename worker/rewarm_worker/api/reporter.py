@@ -10,7 +10,7 @@ import structlog
 from rewarm import compat
 from rewarm import v1 as pb
 from rewarm._values.sandboxes import has_ended
-from rewarm._values.text import some
+from rewarm._values.text import format_list
 from rewarm.errors import FailedPrecondition, RewarmError, SetupError
 from rewarm_worker.admission import claims
 from rewarm_worker.driver import EarlierRuntimes
@@ -150,7 +150,7 @@ class Reporter:
             self._send(admitted, free)
         stuck = (each for each in admitted if each.state.phase is Phase.UNKILLABLE)
         ids = [each.status.sandbox_id for each in stuck]
-        unkillable = f"sandboxes have survived SIGKILL: {some(ids, 5)}" if ids else ""
+        unkillable = f"sandboxes have survived SIGKILL: {format_list(ids, 5)}" if ids else ""
         problem = self._context.disk.problem or self._why_unfit or self._usage.problem or unkillable
         self._registration.report_health(problem)
 

@@ -46,7 +46,7 @@ class ShimHandle(abc.ABC):
     async def wait_ready(self) -> None:
         try:
             async with asyncio.timeout(_START_SECONDS):
-                await tasks.first_of(self._wait_running(), self.shim.wait())
+                await tasks.race(self._wait_running(), self.shim.wait())
                 if self.is_alive and (not self._is_restore or await self._is_responsive()):
                     return
                 await self.shim.wait()

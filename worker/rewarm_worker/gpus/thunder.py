@@ -14,7 +14,7 @@ import tenacity
 from rewarm import AsyncClient
 from rewarm import v1 as pb
 from rewarm._system import downloads
-from rewarm._system.files import expanded
+from rewarm._system.files import expand_home
 from rewarm.errors import FailedPrecondition, RewarmError, SetupError, Unavailable
 from rewarm_worker.driver import BindMount
 from rewarm_worker.gpus import GpuAttachment
@@ -183,7 +183,7 @@ def _find_nvidia_files(root: Path) -> list[BindMount]:
 
 async def _fetch_installer_library(url: str, folder: Path) -> Path:
     """The installer is only read, for the library's digest and address."""
-    script = (await downloads.thunder_installer(url)).decode(errors="replace")
+    script = (await downloads.fetch_installer(url)).decode(errors="replace")
     digest = re.search(r'^\s*libthunder_sha256="([0-9a-f]{64})"', script, re.MULTILINE)
     base = re.search(r"^\s*default_artifact_base_url='([^']+)'", script, re.MULTILINE)
     if not (digest and base):
@@ -212,7 +212,7 @@ async def _fetch_library(source: str, digest: str, folder: Path) -> Path:
 
 def _read_library(path: Path) -> bytes:
     try:
-        with expanded(path).open("rb") as stream:
+        with expand_home(path).open("rb") as stream:
             return stream.read(_MAX_BYTES)
     except OSError as error:
         raise SetupError(f"cannot read --thunder-library {path}: {error.strerror}") from None

@@ -127,7 +127,7 @@ async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
     layout, tagged = draft / "layout", "layout:image"
     copy = ["skopeo", "copy", "--quiet", "--remove-signatures", *_tls(image, "--src-")]
     copy += [f"docker://{image}", f"oci:{tagged}"]
-    await tasks.first_of(pulls.run(copy, image, progress, draft), watch())
+    await tasks.race(pulls.run(copy, image, progress, draft), watch())
     inspect = ["skopeo", "inspect", "--config", f"oci:{tagged}"]
     config = await pulls.run(inspect, image, progress, draft)
     command = pulls.default_command(json.loads(config).get("config") or {})

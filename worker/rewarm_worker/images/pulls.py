@@ -10,7 +10,7 @@ import tenacity
 from rewarm import v1 as pb
 from rewarm._system import commands
 from rewarm._values.addresses import Address
-from rewarm._values.text import without_credentials
+from rewarm._values.text import redact_secrets
 from rewarm.errors import FailedPrecondition
 from rewarm_worker.system import disk
 
@@ -25,14 +25,14 @@ async def run(
 ) -> str:
     """Gives its output. While the registry answers 429, it backs off and tries again."""
 
-    async def attempt() -> commands.Outcome:
+    async def attempt() -> commands.CommandResult:
         progress.step = "pulling the image"
         return await commands.run(command, _PULL_SECONDS, cwd=cwd)
 
     def note_wait(_: tenacity.RetryCallState) -> None:
         progress.step = "waiting, since the registry limits the rate of pulls"
 
-    outcome: commands.Outcome = await tenacity.AsyncRetrying(
+    outcome: commands.CommandResult = await tenacity.AsyncRetrying(
         retry=tenacity.retry_if_result(_was_rate_limited),
         wait=tenacity.wait_random_exponential(multiplier=1, min=0.5, max=60),
         stop=tenacity.stop_after_delay(_PATIENCE_SECONDS),
@@ -43,13 +43,13 @@ async def run(
     return outcome.stdout
 
 
-def check(outcome: commands.Outcome, program: str, task: str) -> None:
+def check(outcome: commands.CommandResult, program: str, task: str) -> None:
     if outcome.status == commands.NOT_FOUND:
         raise FailedPrecondition("HOST_UNFIT", f"images need {program} on the worker's PATH")
-    if problem := outcome.problem(program):
+    if problem := outcome.describe_error(program):
         if not _REGISTRY_SAYS.search(problem):
             disk.check_output(problem, task)
-        message = f"cannot {task}: {without_credentials(problem)}"
+        message = f"cannot {task}: {redact_secrets(problem)}"
         raise FailedPrecondition("IMAGE_PULL_FAILED", message)
 
 
@@ -57,7 +57,7 @@ def default_command(config: Mapping[str, Any]) -> list[str]:
     return [*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())]
 
 
-def _was_rate_limited(outcome: commands.Outcome) -> bool:
+def _was_rate_limited(outcome: commands.CommandResult) -> bool:
     return bool(outcome.status and _RATE_LIMITED.search(outcome.stderr))
 
 

@@ -55,7 +55,7 @@ async def copy(source: Path, target: Path) -> None:
     wanted = [path for path in source.iterdir() if not _is_covered(path.name, path.lstat().st_mode)]
     if wanted:
         command: list[str | Path] = ["cp", "--archive", "--reflink=auto", *wanted, target]
-        if problem := (await commands.run(command, _COPY_SECONDS)).problem("cp"):
+        if problem := (await commands.run(command, _COPY_SECONDS)).describe_error("cp"):
             disk.check_output(problem, "copy spec.rootfs")
             raise FailedPrecondition("HOST_UNFIT", f"cannot copy spec.rootfs: {problem}")
     found = source.stat()
@@ -107,7 +107,7 @@ async def _run_tar(
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=complaints,
-            env=commands.environment(),
+            env=commands.child_env(),
         ) as tar,
     ):
         assert tar.stdin
@@ -119,10 +119,10 @@ async def _run_tar(
         except BaseException:
             tar.kill()
             raise
-        if status := await commands.ended(tar):
+        if status := await commands.wait_for_exit(tar):
             said = os.pread(complaints.fileno(), 500, 0).decode(errors="replace")
             disk.check_output(said, "unpack the root file system")
-            raise OSError(commands.Outcome(status, "", said).problem("tar"))
+            raise OSError(commands.CommandResult(status, "", said).describe_error("tar"))
 
 
 # Only an unchanged tree has the same entries, so each of these reads its files once.

@@ -135,7 +135,7 @@ def _switches() -> dict[str, str]:
 
 async def run_batch(command: list[str], *lines: str) -> None:
     outcome = await commands.run(command, COMMAND_SECONDS, stdin="\n".join([*lines, ""]))
-    if problem := outcome.problem(command[0]):
+    if problem := outcome.describe_error(command[0]):
         raise unavailable(problem)
 
 
@@ -167,7 +167,7 @@ def _subscribe() -> socket.socket:
 
 async def _has_changed(events: socket.socket, table: str, seconds: float) -> bool:
     """Wait that long at most for changes, and say whether one may have been to this table."""
-    await tasks.finishes_within(seconds, commands.readable(events.fileno()))
+    await tasks.finishes_within(seconds, commands.wait_readable(events.fileno()))
     is_named = False
     while True:
         try:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from rewarm._system.files import expanded
+from rewarm._system.files import expand_home
 from rewarm._values.text import quote
 from rewarm.errors import FailedPrecondition, SetupError
 
@@ -12,7 +12,7 @@ from rewarm.errors import FailedPrecondition, SetupError
 class AllowedPaths:
     def __init__(self, allowed: Iterable[Path], private: Iterable[Path]) -> None:
         """`private` folders hold other sandboxes' secrets, and stay closed whatever is allowed."""
-        given = [expanded(path).absolute() for path in allowed]
+        given = [expand_home(path).absolute() for path in allowed]
         self._allowed = [path.resolve() for path in given]
         self.names = sorted({os.path.normpath(path) for path in (*given, *self._allowed)})
         """The allowed folders, as given and with their links resolved."""

@@ -16,7 +16,7 @@ import structlog
 from rewarm import errors
 from rewarm import v1 as pb
 from rewarm._host import v1 as calls
-from rewarm._values.sandboxes import KEPT_ENDED, KEPT_SECONDS, has_ended
+from rewarm._values.sandboxes import MAX_RETAINED, RETENTION_SECONDS, has_ended
 from rewarm._values.times import seconds
 from rewarm_worker.admission import claims
 from rewarm_worker.driver import RecoveryState
@@ -48,7 +48,7 @@ class SandboxManager:
         self._context = context
         self._runners: dict[str, asyncio.Task[None]] = {}
         self._sandbox_added = asyncio.Event()
-        self._cancelled: deque[str] = deque(maxlen=KEPT_ENDED)
+        self._cancelled: deque[str] = deque(maxlen=MAX_RETAINED)
         # The folders whose records are lost, and when to try next to clean up each.
         self._orphans: dict[Path, float] = {}
 
@@ -128,8 +128,8 @@ class SandboxManager:
         """Delete the ended sandboxes that are too old, or too many."""
         old: list[Sandbox] = []
         for sandbox in self._gone.values():
-            is_recent = seconds(sandbox.status.end_time) >= time.time() - KEPT_SECONDS
-            if is_recent and len(self._gone) - len(old) <= KEPT_ENDED:
+            is_recent = seconds(sandbox.status.end_time) >= time.time() - RETENTION_SECONDS
+            if is_recent and len(self._gone) - len(old) <= MAX_RETAINED:
                 break
             if sandbox.folder.record.torn_down:
                 old.append(sandbox)

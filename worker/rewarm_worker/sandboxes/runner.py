@@ -168,7 +168,7 @@ class SandboxRunner:
         if sandbox.state.phase is Phase.STOPPING:
             # Signal in the background, since a sandbox that hangs blocks the signal too.
             signalling = asyncio.ensure_future(handle.signal(signal.SIGTERM))
-            await tasks.first_of(sandbox.wait_for(Phase.KILLING), handle.wait())
+            await tasks.race(sandbox.wait_for(Phase.KILLING), handle.wait())
             signalling.cancel()
         sandbox.apply(Event.FINISHED)
         if not sandbox.state.has_started:
@@ -214,7 +214,7 @@ class SandboxRunner:
             self._context.ledger.remove_intent(self._folder.launch_id)
 
     async def _until_stopped(self, *jobs: Awaitable[object]) -> None:
-        await tasks.first_of(self._sandbox.wait_until(lambda state: state.was_stopped), *jobs)
+        await tasks.race(self._sandbox.wait_until(lambda state: state.was_stopped), *jobs)
 
     async def _retry(self, action: str, step: Callable[[], Awaitable[object]]) -> None:
         def log_failure(attempt: tenacity.RetryCallState) -> None:
@@ -236,7 +236,7 @@ class SandboxRunner:
             return Internal("WORKER_BUG", "an internal error; the worker's log has the details")
         message = self._folder.redact(str(error))
         if isinstance(error, RewarmError):
-            return statuses.retold(error, message)
+            return statuses.with_message(error, message)
         if disk.is_full(error):
             return disk.full_error("write the sandbox's files")
         return FailedPrecondition(default_reason, message)

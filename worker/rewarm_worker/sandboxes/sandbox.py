@@ -12,7 +12,7 @@ from rewarm import v1 as pb
 from rewarm._system import tasks
 from rewarm._system.machine import boot_id
 from rewarm._values.sandboxes import has_ended
-from rewarm._values.text import enum_word
+from rewarm._values.text import format_enum
 from rewarm._values.units import format_bytes
 from rewarm.errors import FailedPrecondition, RewarmError
 from rewarm_worker.driver import Checkpointer, Handle, RecoveryState, SandboxGone
@@ -80,7 +80,7 @@ class Sandbox:
 
     @property
     def state_word(self) -> str:
-        return enum_word(pb.SandboxState, self.status.state)
+        return format_enum(pb.SandboxState, self.status.state)
 
     def apply(self, event: Event) -> None:
         """Advance the state, and wake everything that waits on it."""
@@ -129,7 +129,7 @@ class Sandbox:
             self._check_can_checkpoint()
             pending = self.pending_checkpoint = PendingCheckpoint(request, asyncio.Future())
             self.apply(Event.CHECKPOINT_REQUESTED)
-        await tasks.first_of(asyncio.shield(pending.outcome), self.wait_for(Phase.GONE))
+        await tasks.race(asyncio.shield(pending.outcome), self.wait_for(Phase.GONE))
         if not pending.outcome.done():
             raise self._not_running()
         if failure := pending.outcome.result():

@@ -79,9 +79,9 @@ class SnapshotManager:
 
     def find_store(self, location: Location) -> ObjectStore | None:
         """None if the snapshot is in a store that this worker does not have."""
-        if not location.store:
+        if not location.store_url:
             return self.local_store
-        return self.store if location.store == self.store_url else None
+        return self.store if location.store_url == self.store_url else None
 
     def locate(self, manifest: Manifest) -> Location:
         digest = manifests.digest(records.dumps(manifest).encode())
@@ -96,7 +96,7 @@ class SnapshotManager:
                 (draft / name).hardlink_to(files / name)
             (draft / manifests.NAME).write_text(records.dumps(manifest))
             (draft / _LOCATION).write_text(str(location))
-            if not location.store:
+            if not location.store_url:
                 await asyncio.to_thread(records.sync, *draft.iterdir(), draft)
                 return
             size = _size(manifest)
@@ -146,7 +146,7 @@ class SnapshotManager:
 
     async def fetch_root(self, loaded: LoadedSnapshot, progress: pb.Progress, tree: Path) -> None:
         location = loaded.location
-        store = self._shared_store(location) if location.store else self.local_store
+        store = self._shared_store(location) if location.store_url else self.local_store
         await _root(store, loaded.manifest).download(progress, tree)
 
     async def release(self, owner: str) -> None:
@@ -159,7 +159,7 @@ class SnapshotManager:
     async def discard(self, location: Location) -> None:
         """Mark the snapshot as deleted, and delete its files. Safe to repeat."""
         store = self.find_store(location)
-        if location.store:
+        if location.store_url:
             await self._drop_copy(location)
         if store is None:
             return
@@ -167,7 +167,9 @@ class SnapshotManager:
         # Unpin first, since only the manifest names the pin.
         if (manifest := await self._find_manifest(location)) and manifest.upload_id:
             await _root(store, manifest).unpin(manifest.upload_id)
-        await (store.delete_all(location.prefix) if location.store else self._drop_copy(location))
+        await (
+            store.delete_all(location.prefix) if location.store_url else self._drop_copy(location)
+        )
 
     async def list_stored(self, namespace: str) -> list[Location]:
         """List the snapshots in the shared store that have a manifest, and so are whole."""
@@ -213,7 +215,7 @@ class SnapshotManager:
     async def _find_manifest(self, location: Location) -> Manifest | None:
         """None if it is gone or damaged. A store that does not answer raises."""
         encoded = None
-        if location.store:
+        if location.store_url:
             encoded = await self.store.read(f"{location.prefix}/{manifests.NAME}")
         elif (copy := self._kept.find(location.digest)) and (copy / manifests.NAME).exists():
             encoded = (copy / manifests.NAME).read_bytes()
@@ -224,7 +226,7 @@ class SnapshotManager:
     async def _read_stored(self, location: Location, name: str) -> bytes:
         found = await self._shared_store(location).read(f"{location.prefix}/{name}")
         if found is None:
-            raise manifests.damaged(location, f"{name} is missing from {location.store}")
+            raise manifests.damaged(location, f"{name} is missing from {location.store_url}")
         return found
 
     async def _download(self, snapshot: LoadedSnapshot, progress: pb.Progress, draft: Path) -> None:
@@ -239,17 +241,17 @@ class SnapshotManager:
 
     async def _drop_damaged(self, location: Location, error: FailedPrecondition) -> None:
         """Raises, unless the store may have a sound copy."""
-        if not location.store:
+        if not location.store_url:
             raise error
         log.warning("dropped a damaged copy", location=str(location), error=str(error))
         await self._cached.drop(location.digest)
         self.holders.update(location.snapshot_id, False)
 
     def _copies(self, location: Location) -> Cache:
-        return self._cached if location.store else self._kept
+        return self._cached if location.store_url else self._kept
 
     def _shared_store(self, location: Location) -> ObjectStore:
-        if (url := location.store) and url == self.store_url:
+        if (url := location.store_url) and url == self.store_url:
             return self.store
         why = f"its --snapshot-store is not {url}" if url else "no store has one"
         raise FailedPrecondition("SNAPSHOT_UNREACHABLE", f"the worker has no copy, and {why}")

@@ -77,7 +77,7 @@ def catalogue_entry(
     ttl = seconds(manifest.expire_time) - seconds(manifest.create_time)
     return pb.CreateSnapshotRequest(
         snapshot_id=manifest.snapshot_id,
-        local_only=not location.store,
+        local_only=not location.store_url,
         ttl=duration(ttl) if ttl > 0 else None,
         size_bytes=sum(each.size_bytes for each in manifest.files),
         labels=manifest.labels,

@@ -17,7 +17,7 @@ from obstore.store import LocalStore, S3Store
 
 from rewarm import v1 as pb
 from rewarm._values.ids import is_id
-from rewarm._values.text import shorten, without_credentials
+from rewarm._values.text import redact_secrets, shorten
 from rewarm.errors import FailedPrecondition, SetupError
 from rewarm_worker.system import disk, records
 from rewarm_worker.system.cache import remove_tree
@@ -249,4 +249,4 @@ def _remove_folder(folder: Path) -> None:
 def _cause(error: Exception) -> str:
     """Without obstore's dump of its internals, or a server's echo of the request."""
     text = str(error).partition("\n\nDebug source")[0].partition("<?xml")[0]
-    return shorten(without_credentials(" ".join(text.split()).removesuffix(":")), 400)
+    return shorten(redact_secrets(" ".join(text.split()).removesuffix(":")), 400)

@@ -26,10 +26,10 @@ async def run(command: Sequence[str], folder: Path) -> AsyncGenerator[pb.ExecSan
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
-                env=commands.environment(),
+                env=commands.child_env(),
                 start_new_session=True,
             )
-        ending = asyncio.ensure_future(commands.ended(process))
+        ending = asyncio.ensure_future(commands.wait_for_exit(process))
         ours.callback(process.kill)
         pipes = {out: "stdout", err: "stderr"}
         while True:
@@ -45,7 +45,7 @@ async def run(command: Sequence[str], folder: Path) -> AsyncGenerator[pb.ExecSan
                 code = ending.result()
                 yield pb.ExecSandboxResponse(exit_code=code if code >= 0 else 128 - code)
                 return
-            await tasks.first_of(asyncio.shield(ending), *map(commands.readable, pipes))
+            await tasks.race(asyncio.shield(ending), *map(commands.wait_readable, pipes))
 
 
 def _fifo(

@@ -65,7 +65,7 @@ def ensure_layout(folder: Path, layout: int) -> None:
         raise SetupError(f"{folder} {error}") from None
     except ValueError:
         raise SetupError(f"{path} is damaged (it holds no format); delete it") from None
-    files.write_text(path, f"{layout}\n", files.PLAIN)
+    files.write_text(path, f"{layout}\n", files.PUBLIC_MODE)
 
 
 def _check_format(found: object, latest: int) -> int:
@@ -99,7 +99,7 @@ def replace(path: Path, content: bytes) -> None:
 def write_if_changed(path: Path, text: str) -> None:
     """Write nothing that is there already, so that a worker can start on a full disk."""
     if not (path.exists() and path.read_bytes() == text.encode()):
-        files.write_text(path, text, files.SECRET)
+        files.write_text(path, text, files.SECRET_MODE)
 
 
 def try_lock(descriptor: int, mode: int) -> bool:

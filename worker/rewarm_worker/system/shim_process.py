@@ -33,7 +33,7 @@ class ShimProcess:
             process = subprocess.Popen(  # noqa: ASYNC220
                 [sys.executable, "-I", "-S", shim.__file__, *command],
                 cwd=self.folder,
-                env=commands.environment(),
+                env=commands.child_env(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -42,7 +42,7 @@ class ShimProcess:
             )
         finally:
             os.close(alive)
-        await commands.ended(process)
+        await commands.wait_for_exit(process)
 
     @property
     def is_alive(self) -> bool:
@@ -53,7 +53,7 @@ class ShimProcess:
     async def wait(self) -> None:
         if (descriptor := self._watch()) is not None:
             try:
-                await commands.readable(descriptor)
+                await commands.wait_readable(descriptor)
             finally:
                 os.close(descriptor)
 

@@ -9,7 +9,14 @@ import pytest
 from rewarm import v1 as pb
 from tests.support.builders import refused
 from tests.support.processes import eventually
-from tests.support.sandboxes import counted, ended, execute, is_all_free, logs, state
+from tests.support.sandboxes import (
+    execute,
+    is_all_free,
+    logs,
+    sandbox_state,
+    wait_for_count,
+    wait_until_ended,
+)
 
 SECRET = "hunter2 of $the 'tenant'"
 
@@ -22,21 +29,21 @@ def create(create):
 def test_run_exec_adopt_and_stop(client, borrow, create, start_registry, tmp_path):
     image, process = start_registry().image, borrow(sandbox_class="container")
     create("default", image=image, command=[])
-    assert ended(client, "default").exit_code == 0
+    assert wait_until_ended(client, "default").exit_code == 0
     assert logs(client, "default") == "from the image\n"
 
     (shared := tmp_path / 'a,b "c').mkdir(mode=0o755)
     (shared / "file").write_text("mounted")
     mounts = [{"source": str(shared), "target": "/in", "read_only": True}]
     sandbox = create(image=image, env={"KEY": SECRET, "CUDA_VISIBLE_DEVICES": "0"}, mounts=mounts)
-    number, _ = counted(client, "box")
+    number, _ = wait_for_count(client, "box")
     script = 'echo "$KEY $(cat /in/file) $NVIDIA_VISIBLE_DEVICES [${CUDA_VISIBLE_DEVICES-?}]"'
     script += "; exit 3"
     assert execute(client, "box", script) == (f"{SECRET} mounted void []\n", 3)
     assert not any(
         SECRET in " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])
     )
-    assert not (process.own / "sandboxes" / sandbox.launch_id / "env-file").exists()
+    assert not (process.worker_dir / "sandboxes" / sandbox.launch_id / "env-file").exists()
     shown = "--format={{.HostConfig.Memory}} {{.HostConfig.NanoCpus}} {{.State.Pid}}"
     memory, cpus, pid = process.run(
         "podman", "inspect", shown, f"rewarm-{sandbox.launch_id}"
@@ -49,7 +56,7 @@ def test_run_exec_adopt_and_stop(client, borrow, create, start_registry, tmp_pat
         client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
 
     process.restart()
-    assert counted(client, "box", counted(client, "box")[1])[0] == number
+    assert wait_for_count(client, "box", wait_for_count(client, "box")[1])[0] == number
     assert client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1}).sandbox.exit_code == 137
     assert is_all_free(client, process.id)
     assert process.run("podman", "ps", "--all", "--quiet") == ""
@@ -60,9 +67,9 @@ def test_failures_are_told_apart(client, borrow, create):
     process = borrow(sandbox_class="container")
     create("hog", "x=x; while :; do x=$x$x; done", resources={"memory_bytes": 32 * 2**20})
     create("own-127", "exit 127")
-    assert ended(client, "hog").state == pb.SANDBOX_STATE_OUT_OF_MEMORY
-    assert ended(client, "own-127").exit_code == 127
-    assert state(client, "own-127") == "EXITED"
+    assert wait_until_ended(client, "hog").state == pb.SANDBOX_STATE_OUT_OF_MEMORY
+    assert wait_until_ended(client, "own-127").exit_code == 127
+    assert sandbox_state(client, "own-127") == "EXITED"
     with refused("FAILED_PRECONDITION", "START_FAILED") as caught:
         create(command=["no-such-program"])
     assert "no-such-program" in str(caught.value)

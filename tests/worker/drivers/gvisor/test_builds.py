@@ -8,17 +8,17 @@ import pytest
 from rewarm import compat
 from rewarm_worker.drivers.gvisor import builds as probing
 from rewarm_worker.drivers.gvisor.builds import BuildCopies
-from tests.conftest import program
-from tests.support.builders import candidates, states
+from tests.conftest import require_program
+from tests.support.builders import candidate_ids, worker_states
 from tests.support.processes import eventually
-from tests.support.sandboxes import NEW, counted, execute
+from tests.support.sandboxes import NEW_RUNSC, execute, wait_for_count
 from tests.support.snapshots import checkpoint, restore
 
 
 @pytest.fixture
 def installed(tmp_path):
     (tmp_path / "bin").mkdir()
-    shutil.copy(program(NEW), tmp_path / "bin/runsc")
+    shutil.copy(require_program(NEW_RUNSC), tmp_path / "bin/runsc")
     return tmp_path / "bin/runsc"
 
 
@@ -41,7 +41,7 @@ def builds(client):
 
 def test_an_upgrade_of_runsc_strands_nothing(client, hosting, create, installed):
     process = hosting(runsc=str(installed))
-    number, _ = counted(client, create().sandbox_id)
+    number, _ = wait_for_count(client, create().sandbox_id)
     old = checkpoint(client, leave_running=True).runtime_id
     upgrade(installed)
     assert create("before-the-restart").runtime_id == old
@@ -51,7 +51,7 @@ def test_an_upgrade_of_runsc_strands_nothing(client, hosting, create, installed)
     assert execute(client, "box", "echo hello") == ("hello\n", 0)
     checkpoint(client, "later")
     for each in ("s", "later"):
-        assert counted(client, restore(client, each, each).sandbox_id)[0] == number
+        assert wait_for_count(client, restore(client, each, each).sandbox_id)[0] == number
 
 
 def test_an_earlier_build_is_offered_only_while_it_is_needed(
@@ -66,12 +66,12 @@ def test_an_earlier_build_is_offered_only_while_it_is_needed(
     upgrade(installed)
     process.restart()
     redis.client.flushall()
-    eventually(lambda: "w1" in states(client) and builds(client) == 1)
+    eventually(lambda: "w1" in worker_states(client) and builds(client) == 1)
     client.reindex_snapshots()
-    eventually(lambda: candidates(client, snapshot_id="s") == ["w1"])
+    eventually(lambda: candidate_ids(client, snapshot_id="s") == ["w1"])
     client.delete_snapshot(snapshot_id="s")
     eventually(lambda: builds(client) == 1, 60)
-    (mark,) = process.own.glob("runsc/*/unneeded")
+    (mark,) = process.worker_dir.glob("runsc/*/unneeded")
     os.utime(mark, (0, 0))
     eventually(lambda: not mark.parent.exists(), 60)
 

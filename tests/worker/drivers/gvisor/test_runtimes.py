@@ -14,9 +14,9 @@ from rewarm_worker.driver import BindMount, RootFs, SandboxConfig
 from rewarm_worker.drivers.gvisor import oci, runtimes
 from rewarm_worker.drivers.gvisor.builds import Runsc
 from rewarm_worker.system import host
-from tests.conftest import program
-from tests.support.builders import reasons, refused
-from tests.support.sandboxes import NEW, counted
+from tests.conftest import require_program
+from tests.support.builders import count_rejections, refused
+from tests.support.sandboxes import NEW_RUNSC, wait_for_count
 
 HOST = host.Host("x86_64", "6", host.Cpu("", "", "", frozenset({"avx", "sse"})), 1000, 2**30)
 BUILD = Runsc(
@@ -80,17 +80,17 @@ def test_a_mask_that_cannot_hold_is_refused(machine, build, cause):
 def test_a_worker_that_cannot_restore_takes_cold_starts_only(client, hosting, create, tmp_path):
     wrapper = tmp_path / "runsc"
     refusal = 'case "$*" in *" restore "*) echo no restores here >&2; exit 128;; esac'
-    wrapper.write_text(f'#!/bin/sh\n{refusal}\nexec {program(NEW)} "$@"\n')
+    wrapper.write_text(f'#!/bin/sh\n{refusal}\nexec {require_program(NEW_RUNSC)} "$@"\n')
     wrapper.chmod(0o755)
     process = hosting(runsc=str(wrapper))
     assert "no restores here" in client.get_worker(worker_id="w1").worker.cold_only_reason
     assert "taking cold starts only" in process.log
-    counted(client, create().sandbox_id)
+    wait_for_count(client, create().sandbox_id)
     with refused("FAILED_PRECONDITION", "COLD_ONLY"):
         client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
     client.create_snapshot(snapshot_id="s", worker_id="w1")
     answer = client.find_restore_candidates(snapshot_id="s")
-    assert reasons(answer.rejections) == {"COLD_ONLY": 1}
+    assert count_rejections(answer.rejections) == {"COLD_ONLY": 1}
     assert client.get_coverage().stranded_count == 1
     assert client.reserve(
         sandbox_id="b", snapshot_id="s", allow_cold_start=True

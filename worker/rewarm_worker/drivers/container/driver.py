@@ -105,7 +105,9 @@ class ContainerDriver:
             if outcome.status or info.get("ServerErrors"):
                 raise ValueError
         except ValueError:
-            why = outcome._replace(status=outcome.status or 1, stdout="").problem(f"`{path} info`")
+            why = outcome._replace(status=outcome.status or 1, stdout="").describe_error(
+                f"`{path} info`"
+            )
             raise SetupError(f"the class container needs a working engine, but {why}") from None
         EngineInventory(host_dir).register(engine)
         return cls(host, engine, EngineImages(engine, worker_dir / "engine-images", space), info)
@@ -142,7 +144,7 @@ class ContainerDriver:
             outcome = await engine.run(*words, *arguments, limit=_CREATE_SECONDS)
         finally:
             env_file.unlink()
-        if problem := outcome.problem(f"{engine.path.name} create"):
+        if problem := outcome.describe_error(f"{engine.path.name} create"):
             disk.check_output(problem, "create the container")
             raise FailedPrecondition("START_FAILED", problem)
         command = [str(engine.path), "start", "--attach", handle.name]
@@ -157,7 +159,9 @@ class ContainerDriver:
         self._images.release(folder.name)
         outcome = await self._engine.run("rm", "--force", "--volumes", NAME_PREFIX + folder.name)
         if outcome.status != 0 and "no such container" not in outcome.stderr.lower():
-            raise Unavailable("ENGINE_UNAVAILABLE", outcome.problem(f"{self._engine.path.name} rm"))
+            raise Unavailable(
+                "ENGINE_UNAVAILABLE", outcome.describe_error(f"{self._engine.path.name} rm")
+            )
         if self._uses_cgroupfs:
             await Cgroup(folder.name).remove()
 

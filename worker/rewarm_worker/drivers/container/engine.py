@@ -32,7 +32,7 @@ class Engine:
         """Tells the containers that count in this host's ledger from all others."""
         self.is_podman = "podman" in path.resolve().name or "podman" in path.name
 
-    async def run(self, *words: str, limit: float = _COMMAND_SECONDS) -> commands.Outcome:
+    async def run(self, *words: str, limit: float = _COMMAND_SECONDS) -> commands.CommandResult:
         return await commands.run([self.path, *words], limit)
 
     async def inspect(self, kind: str, name: str) -> dict[str, Any] | None:
@@ -46,7 +46,7 @@ class Engine:
         command += [f"--filter={text}" for text in (f"label={self.host_label}", *filters)]
         command += [f"--format={{{{.Names}}}}|{{{{.Status}}}}|{{{{json ({label})}}}}"]
         try:
-            env = commands.environment()
+            env = commands.child_env()
             output = subprocess.check_output(
                 command, stderr=subprocess.PIPE, errors="replace", env=env, timeout=_LIST_SECONDS
             )

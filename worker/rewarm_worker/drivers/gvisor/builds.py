@@ -105,7 +105,7 @@ def _output(path: Path, *arguments: str) -> str:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=commands.environment(),
+            env=commands.child_env(),
             timeout=_TIMEOUT,
         )
     except OSError as error:

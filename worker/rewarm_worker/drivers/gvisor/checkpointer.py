@@ -105,7 +105,9 @@ class GvisorCheckpointer:
             await self._run("resume", reason="RESTORE_FAILED")
 
     async def _run(self, verb: str, *, reason: str) -> None:
-        if problem := (await self._handle.run(verb, self._handle.id)).problem(f"runsc {verb}"):
+        if problem := (await self._handle.run(verb, self._handle.id)).describe_error(
+            f"runsc {verb}"
+        ):
             raise FailedPrecondition(reason, problem)
 
 

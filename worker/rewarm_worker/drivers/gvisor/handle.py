@@ -90,7 +90,7 @@ class GvisorHandle(ShimHandle):
         words += [f"--bundle={self.folder}", self.id]
         return overlay.wrap(self.folder, self.command(*words, starts=True))
 
-    async def run(self, *words: str) -> commands.Outcome:
+    async def run(self, *words: str) -> commands.CommandResult:
         return await commands.run(self.command(*words), _COMMAND_SECONDS)
 
     def command(self, *words: str, starts: bool = False) -> list[str]:

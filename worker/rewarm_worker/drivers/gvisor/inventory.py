@@ -30,7 +30,7 @@ class RunscRoot:
         self.path = files.make_data_dir(host_dir / "runsc", "--host-dir")
         self._boot_id = boot_id()
         # A running sandbox's label and pid never change, so each file is parsed once.
-        self._running: dict[str, tuple[commands.Watched, claims.ObservedSandbox]] = {}
+        self._running: dict[str, tuple[commands.ProcessHandle, claims.ObservedSandbox]] = {}
 
     def state_file(self, launch_id: str) -> Path:
         return self.path / f"{launch_id}_sandbox:{launch_id}.state"
@@ -55,7 +55,7 @@ class RunscRoot:
             message = f"cannot list runsc's sandboxes in {self.path}: {error.strerror}"
             raise InventoryError(f"{message}; make it a folder that this worker can read") from None
         cached, running, sandboxes = self._running, {}, []
-        ended = commands.have_ended(process for process, _ in cached.values())
+        ended = commands.find_exited(process for process, _ in cached.values())
         for name in names:
             if (entry := cached.get(name)) and entry[0] not in ended:
                 running[name] = entry
@@ -65,7 +65,7 @@ class RunscRoot:
                 sandboxes.append(sandbox)
                 if pid:
                     with contextlib.suppress(OSError):
-                        running[name] = commands.Watched(pid), sandbox
+                        running[name] = commands.ProcessHandle(pid), sandbox
         self._running = running
         return sandboxes
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from rewarm import compat
 from rewarm import v1 as pb
-from rewarm._values.text import some
+from rewarm._values.text import format_list
 from rewarm.errors import SetupError
 from rewarm_worker.driver import RuntimeOffer
 from rewarm_worker.drivers.gvisor import oci
@@ -51,7 +51,9 @@ def _check_mask(host: Host, build: Runsc, mask: frozenset[str]) -> None:
         found = f"{build.version} on {host.architecture}"
         raise SetupError(f"--cpu-mask needs x86-64 and a runsc of 20250820 or later, not {found}")
     if missing := sorted(mask - build.cpu_features):
-        raise SetupError(f"--cpu-mask names features that this host lacks: {some(missing, 20)}")
+        raise SetupError(
+            f"--cpu-mask names features that this host lacks: {format_list(missing, 20)}"
+        )
 
 
 class EarlierBuilds:

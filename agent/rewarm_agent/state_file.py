@@ -24,14 +24,14 @@ class Node:
 
 
 @dataclass
-class Memory:
+class AgentState:
     path: Path
     scripts_done: list[str] = field(default_factory=list)
     """The init scripts that have succeeded since the host booted."""
     node: Node | None = None
 
     @classmethod
-    def load(cls, data_dir: Path) -> "Memory":
+    def load(cls, data_dir: Path) -> "AgentState":
         path = data_dir / "agent.json"
         if not path.exists():
             return cls(path)
@@ -51,7 +51,7 @@ class Memory:
     def save(self) -> None:
         stored = {"format": FORMAT, "boot_id": boot_id(), "scripts_done": self.scripts_done}
         text = json.dumps(stored | {"node": self.node and asdict(self.node)}, indent=2)
-        files.write_text(self.path, text + "\n", files.PLAIN)
+        files.write_text(self.path, text + "\n", files.PUBLIC_MODE)
 
 
 def _parse_node(stored: Any) -> Node | None:
@@ -70,7 +70,7 @@ def _check_strings(values: list[Any]) -> list[str]:
 
 
 @contextlib.contextmanager
-def lock_state(data_dir: Path) -> Iterator[Memory]:
+def lock_state(data_dir: Path) -> Iterator[AgentState]:
     """Lock and load the state. Two agents would repeat scripts and replace each other's node."""
-    with locks.held(data_dir / "agent.lock", f"another agent is using {data_dir}"):
-        yield Memory.load(data_dir)
+    with locks.acquire(data_dir / "agent.lock", f"another agent is using {data_dir}"):
+        yield AgentState.load(data_dir)

@@ -6,7 +6,7 @@ from tests.support.processes import Redis, Server
 from tests.support.sandboxes import Worker
 
 
-class Lender:
+class SharedWorkers:
     """A server, and workers that share one snapshot store. Idle workers are kept drained."""
 
     namespace = "lent"
@@ -32,7 +32,7 @@ class Lender:
     def __exit__(self, *_):
         self._stack.close()
 
-    def lend(self, *flags):
+    def acquire(self, *flags):
         """Return an idle worker with these flags and its own host folder. Start one if needed."""
         matching = self._workers_by_flags.setdefault(flags, [])
         worker = next((idle for idle in matching if idle not in self._in_use), None)
@@ -42,7 +42,7 @@ class Lender:
         self._client.resume_worker(worker_id=worker.id)
         return worker
 
-    def take_back(self):
+    def release_all(self):
         """Stop all sandboxes, and delete all snapshots and the workers that the test registered."""
         client, in_use, self._in_use = self._client, self._in_use, []
         shared_ids = {worker.id for worker in self._workers()}
