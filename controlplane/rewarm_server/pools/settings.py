@@ -21,10 +21,11 @@ def apply(fleet: Fleet, requested: pb.Pool) -> Edit:
         if pool.sandbox_class not in ("", runtime.sandbox_class)
     )
     if misfits := fleet.workers.by_pool.of(pool.name) & of_other_class:
+        names = format_list(fleet.workers.sample_ids(misfits, len(misfits)), 5)
         raise FailedPrecondition(
             "POOL_CLASS_MISMATCH",
             f'pool "{pool.name}" cannot be of class {pool.sandbox_class} while these workers have '
-            f"runtimes of another: {format_list(fleet.workers.sample_ids(misfits, len(misfits)), 5)}",
+            f"runtimes of another: {names}",
         )
     key = keys.POOLS + pool.name
     edit = Edit(key, keys.mark("pool", pool.name)) if pool.sandbox_class else Edit(key)
