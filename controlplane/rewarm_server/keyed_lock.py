@@ -1,4 +1,4 @@
-"""A lock for each key. Reserve takes one for each worker, since concurrent edits would conflict."""
+"""A lock for each key. Placements take their worker's, since concurrent ones would conflict."""
 
 import asyncio
 from collections.abc import AsyncIterator

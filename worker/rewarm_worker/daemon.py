@@ -58,7 +58,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     async with AsyncClient(settings.server, **settings.options()) as client:
         if settings.sandbox_class == "microvm":
             request.default_runtime.CopyFrom(microvm.probe_runtime(settings, host))
-            _add_attributes(request.default_runtime, settings)
+            attributes = units.parse_pairs("--attribute", settings.attribute)
+            _add_attributes(request.default_runtime, attributes)
             await tasks.run_until(stop, Registration(client, request).run())
             return
         _prepare_process()
@@ -107,6 +108,8 @@ async def _run_worker(
     private = [folder, ledger.folder, *([store.folder] if store and store.folder else [])]
     allowed_paths = AllowedPaths(settings.allow_path, private)
     server = HostServer(Address.parse(settings.listen), folder, request.instance_id)
+    request.address = str(settings.advertised(server.address))
+    attributes = units.parse_pairs("--attribute", settings.attribute)
     network = Network(settings, server.address)
     holders = HolderUpdater(client, request.worker_id)
     disk = Disk(folder)
@@ -115,7 +118,7 @@ async def _run_worker(
     driver = await open_driver(settings, probe_host(), folder, ledger.folder, disk, images)
     fingerprint = await driver.fingerprint()
     for offer in fingerprint.all_offers:
-        _add_attributes(offer.runtime, settings)
+        _add_attributes(offer.runtime, attributes)
     if fingerprint.why_cannot_restore:
         log.warning("taking cold starts only", reason=fingerprint.why_cannot_restore)
     # A self-test that failed on a full disk proves nothing, so it is repeated once there is space.
@@ -129,7 +132,6 @@ async def _run_worker(
     request.default_runtime.CopyFrom(fingerprint.offers[0].runtime)
     request.capacity.gpu_count, request.capacity.gpu_type = len(gpus.ids), gpus.model
     request.capacity.gpu_virtualized = bool(thunder_mounts)
-    request.address = str(settings.advertised(server.address))
     request.capabilities[:] = DELETION_MARKERS, EGRESS, PROCESS_LIMITS, SHARED_MOUNTS
     request.snapshot_formats[:] = range(1, records.FORMATS["Manifest"] + 1)
     request.host_access.CopyFrom(server.access())
@@ -185,10 +187,10 @@ async def _run_loops(context: WorkerContext, server: HostServer, disk_problem: s
         await manager.detach()
 
 
-def _add_attributes(runtime: pb.SandboxRuntime, settings: Settings) -> None:
+def _add_attributes(runtime: pb.SandboxRuntime, attributes: dict[str, str]) -> None:
     """Add each --attribute. An operator may narrow what matches, but not override a probe."""
     probed = {entry.key for entry in runtime.compat_version.attributes}
-    for key, value in units.parse_pairs("--attribute", settings.attribute).items():
+    for key, value in attributes.items():
         if key in probed:
             raise SetupError(f"--attribute cannot set {key}, which the worker finds out itself")
         if not value:

@@ -19,7 +19,7 @@ MAX_RESTORABLE_RUNTIMES = 32
 
 class Capabilities(NamedTuple):
     can_checkpoint: bool
-    """Its handles have a checkpointer, and `create` accepts `restore_from`."""
+    """Whether handles have a checkpointer, and `create` accepts `restore_from`."""
     has_host_locks: bool
     """File locks on a mount are the host's, so that other sandboxes see them."""
     why_no_limits: str = ""
@@ -39,7 +39,7 @@ class EarlierRuntimes(Protocol):
     offers: Sequence[RuntimeOffer]
 
     def retain(self, needed: Iterable[pb.SandboxRuntime]) -> list[RuntimeOffer]:
-        """Return the offers that these runtimes need, and drop those that are long unneeded."""
+        """Return the offers that these runtimes need, and drop long-unused builds."""
 
 
 class Fingerprint(NamedTuple):
@@ -65,7 +65,7 @@ class RootFs:
     """A root file system, and what its image says about running it."""
 
     path: Path | None
-    """None for an image that the driver stores in its own way."""
+    """The unpacked tree, or None for an image that the driver stores in its own way."""
     digest: str = ""
     pinned_image: str = ""
     command: Sequence[str] = ()

@@ -20,6 +20,8 @@ log = structlog.get_logger()
 FOLLOW_INTERVAL = 0.1
 _SWEEP_INTERVAL, _CHANNEL_INTERVAL = 0.25, 2.0
 _LEASES_PER_SWEEP = 500
+# At shutdown, a placed launch gets this long to reach its worker, which then continues alone.
+_LAUNCH_GRACE_SECONDS = 1.0
 
 
 class ControllerManager:
@@ -45,6 +47,7 @@ class ControllerManager:
         return self._mirror.view.leader == self._replica
 
     async def stop(self) -> None:
+        await self.namespace.launches.stop(_LAUNCH_GRACE_SECONDS)
         for job in self.jobs:
             await job.stop()
         await self._stops.close()

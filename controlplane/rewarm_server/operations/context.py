@@ -15,9 +15,6 @@ from rewarm_server.worker_clients import WorkerClients
 from rewarm_server.workers.liveness import LeasePolicy
 from rewarm_server.workers.renewals import RenewalBatcher
 
-# At shutdown, a placed launch gets this long to reach its worker, which then continues alone.
-_LAUNCH_GRACE_SECONDS = 1.0
-
 
 class Namespace:
     """One namespace's state and connections on one replica. It starts no background work."""
@@ -59,7 +56,6 @@ class Namespace:
         return await self.store.tick(self.mirror.partition, shortest_outage)
 
     async def close(self) -> None:
-        await self.launches.stop(_LAUNCH_GRACE_SECONDS)
         await self.snapshot_gc.stop()
         self.worker_clients.close()
         await self.catalog.stop()

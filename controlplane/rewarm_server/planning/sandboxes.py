@@ -37,8 +37,8 @@ def iter_affected(fleet: Fleet, change: pb.PlanChangeRequest) -> Iterator[list[A
 
     # Caching pays because a fleet has few distinct pairs of worker runtimes and sandbox runtime.
     @cache
-    def cached_reason(lineup: str, runtime_id: str, runtime: Runtime | None) -> str:
-        offered = [fleet.runtimes.by_id[offered_id] for offered_id in lineup.split()]
+    def cached_reason(runtime_ids: str, runtime_id: str, runtime: Runtime | None) -> str:
+        offered = [fleet.runtimes.by_id[offered_id] for offered_id in runtime_ids.split()]
         return _retirement_reason(offered, retired, runtime_id, runtime)
 
     def explain(slot: int, worker_id: str, sandbox_id: str) -> str:

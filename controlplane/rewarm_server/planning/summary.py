@@ -63,8 +63,8 @@ def iter_runtimes(fleet: Fleet, after: str) -> Iterator[tuple[str, pb.OfferedRun
     index = fleet.runtimes
     for runtime_id in sorted(key for key in index.by_id if key > after):
         slots = index.by_runtime[runtime_id]
-        lineup = fleet.workers.by_slot[slots.min()].runtimes
-        named = next(named for named in lineup if named.runtime.id == runtime_id)
+        runtimes = fleet.workers.by_slot[slots.min()].runtimes
+        named = next(named for named in runtimes if named.runtime.id == runtime_id)
         entry = pb.OfferedRuntime(
             runtime_id=runtime_id,
             runtime=named.to_proto(),

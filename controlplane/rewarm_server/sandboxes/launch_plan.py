@@ -112,8 +112,10 @@ def place(
         if previous and records.is_stopped(old, previous):
             raise FailedPrecondition("SANDBOX_NOT_RUNNING", "it was stopped before it started")
         if existing := _find_existing(fleet, old, plan):
-            edit = Edit(keys.SANDBOXES + request.sandbox_id)
-            return Placement(edit, existing.sandbox.worker_id, None, existing)
+            # Whether that launch is still live depends on its reservation and its worker's report.
+            worker_id = existing.sandbox.worker_id
+            edit = Edit(keys.SANDBOXES + request.sandbox_id, keys.RESERVATIONS + request.sandbox_id)
+            return Placement(edit.read(keys.REPORTS + worker_id), worker_id, None, existing)
     spec, now = _reserve_spec(plan), records.next_time(old, now)
     try:
         edit, reservation = reservations.reserve(fleet, spec, now, tie_breaker, prefer)

@@ -63,14 +63,14 @@ async def group_workers(
     fleet: Fleet, pool: str, nearest_to: Runtime | None, slicer: TimeSlicer
 ) -> list[Group]:
     """Return the worker groups: the worst first, or the closest to fitting `nearest_to` first."""
-    workers, lineups = fleet.workers, fleet.runtimes.runtime_lists
+    workers, runtime_lists = fleet.workers, fleet.runtimes.runtime_lists
     members = defaultdict[tuple[str, str], BitMap](BitMap)
     examples: dict[tuple[str, str], Worker] = {}
     remaining = iter(BitMap(workers.by_pool.of(pool) if pool else workers.all_slots))
     while slots := list(islice(remaining, _WORKERS_PER_BATCH)):
         for slot in slots:
             if worker := workers.by_slot.get(slot):
-                key = worker.pool, lineups[slot]
+                key = worker.pool, runtime_lists[slot]
                 members[key].add(slot)
                 examples.setdefault(key, worker)
         await slicer.pause()

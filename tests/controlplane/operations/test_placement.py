@@ -17,6 +17,7 @@ from rewarm_server.operations.context import Namespace
 from rewarm_server.scheduling.reservations import ReserveSpec
 from rewarm_server.store.mirror import Mirror
 from rewarm_server.store.sqlite import SqliteStore
+from rewarm_server.workers import registration
 from tests.conftest import require_program
 from tests.support.builders import host_access_fields, sandbox, status_of, worker
 from tests.support.core import POLICY
@@ -181,3 +182,14 @@ async def test_concurrent_launches_and_reserves_never_overbook_a_worker(namespac
     assert results == {"OK": free_cpus, "NO_ROOM": len(attempts) - free_cpus}
     fleet = await namespaces[0].mirror.latest()
     assert fleet.capacity.used("w1").cpu_millis == 64_000
+
+
+async def test_a_repeated_launch_on_a_lagging_replica_leaves_a_deleted_worker(namespaces):
+    lagging, other = namespaces
+    await reports.register_worker(lagging, worker("w1", **host_access_fields()), ROOT)
+    await launch_one(lagging, "box")
+    await reports.register_worker(lagging, worker("w2", **host_access_fields()), ROOT)
+    deletion = pb.DeleteWorkerRequest(worker_id="w1")
+    await other.mirror.transact(lambda fleet: registration.deregister(fleet, deletion, ROOT))
+    await launch_one(lagging, "box")
+    assert lagging.mirror.view.sandboxes.get("box").sandbox.worker_id == "w2"

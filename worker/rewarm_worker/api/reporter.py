@@ -148,25 +148,25 @@ class Reporter:
             self._context.status_changed.clear()
             self._reported_free = free
             self._send(admitted, free)
-        stuck = (each for each in admitted if each.state.phase is Phase.UNKILLABLE)
-        ids = [each.status.sandbox_id for each in stuck]
+        stuck = (sandbox for sandbox in admitted if sandbox.state.phase is Phase.UNKILLABLE)
+        ids = [sandbox.status.sandbox_id for sandbox in stuck]
         unkillable = f"sandboxes have survived SIGKILL: {format_list(ids, 5)}" if ids else ""
         problem = self._context.disk.problem or self._why_unfit or self._usage.problem or unkillable
         self._registration.report_health(problem)
 
     def _send(self, admitted: list[Sandbox], free: pb.Resources) -> None:
         # The list has one entry for each id: the latest launch.
-        listed = {each.status.sandbox_id: _summarize(each.status) for each in admitted}
+        listed = {sandbox.status.sandbox_id: _summarize(sandbox.status) for sandbox in admitted}
         # An end is reported together with the capacity that it frees, so its id is free at once.
-        details = [each.status for each in admitted if not has_ended(each.status)]
-        ended = [each.status for each in self._manager.pop_gone()]
+        details = [sandbox.status for sandbox in admitted if not has_ended(sandbox.status)]
+        ended = [sandbox.status for sandbox in self._manager.pop_gone()]
         self._registration.report(listed.values(), free=free, details=details, ended=ended)
 
     def _free_resources(self, admitted: list[Sandbox]) -> pb.Resources:
         """Count this worker's current sandboxes, and other workers' as of the last poll."""
         own = self._manager.sandboxes
         held = {key: claim for key, claim in self._usage.claims.items() if key not in own}
-        held |= {each.launch_id: each.folder.record.claim for each in admitted}
+        held |= {sandbox.launch_id: sandbox.folder.record.claim for sandbox in admitted}
         usage = claims.HostUsage(held, self._usage.problem)
         cpu, memory, gpu_ids = claims.free_capacity(self._context.capacity, usage)
         return pb.Resources(cpu_millis=cpu, memory_bytes=memory, gpu_count=len(gpu_ids))

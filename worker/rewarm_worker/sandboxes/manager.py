@@ -78,6 +78,8 @@ class SandboxManager:
                 raise errors.AlreadyExists("SANDBOX_EXISTS", f"{message}; stop it first")
             return existing
         record = SandboxRecord(sandbox=request.sandbox, namespace=request.namespace)
+        # A repeated launch carries the control plane's record, which may have a later state.
+        record.sandbox.state = pb.SANDBOX_STATE_STARTING
         return self._add(SandboxDir(self._context.sandboxes_dir / launch_id, record), request)
 
     def find(self, launch_id: str) -> Sandbox:

@@ -34,6 +34,7 @@ from rewarm_worker.system.host import Host
 _CREATE_SECONDS = 600
 # Both engines read an env file by lines of at most this length.
 _ENV_LINE_BYTES = 65_535
+_NEEDS_PODMAN = "rootfs, network and ports need podman, not Docker"
 
 
 class ContainerHandle(ShimHandle):
@@ -121,8 +122,7 @@ class ContainerDriver:
         self, folder: Path, spec: pb.SandboxSpec, rootfs: Path | None, progress: pb.Progress
     ) -> driver.RootFs:
         if not self._engine.is_podman and (rootfs or network.is_requested(spec)):
-            message = "rootfs, network and ports need podman, not Docker"
-            raise FailedPrecondition("HOST_UNFIT", message)
+            raise FailedPrecondition("HOST_UNFIT", _NEEDS_PODMAN)
         if rootfs:
             return driver.RootFs(rootfs)
         return await self._images.fetch(spec.image, folder.name, progress)
@@ -131,6 +131,8 @@ class ContainerDriver:
         self, config: driver.SandboxConfig, restore_from: Path | None
     ) -> ContainerHandle:
         assert restore_from is None
+        if config.network_namespace and not self._engine.is_podman:
+            raise FailedPrecondition("HOST_UNFIT", _NEEDS_PODMAN)
         engine, root, env_file = self._engine, config.root, config.folder / "env-file"
         handle = ContainerHandle(engine, config.folder)
         program, *arguments = config.spec.command or root.command

@@ -38,15 +38,15 @@ class Runsc:
     digest: str
     default_platform: str
     cpu_features: frozenset[str]
-    """gVisor's names for them. Builds before 20250820 can neither list nor mask features."""
+    """The CPU features, by gVisor's names. Builds before 20250820 cannot list them."""
     keeps_running: bool
-    """A checkpoint leaves the sandbox alive, and holds its writes to the root filesystem."""
+    """Whether a checkpoint leaves the sandbox alive, and includes its changed files."""
     drops_connections: bool
-    """A checkpoint drops TCP connections. Otherwise any fails it, even one just closed."""
+    """Whether a checkpoint drops TCP connections. If not, even a recent one makes it fail."""
     has_nvproxy: bool
 
     @property
-    def misjudges_namespaces(self) -> bool:
+    def needs_netns_workaround(self) -> bool:
         """Whether, on newer kernels, it mistakes every network namespace for the root one."""
         date = re.search(r"20\d{6}", self.version)
         return not date or date[0] <= "20240731"
@@ -71,7 +71,7 @@ def probe(configured: Path | None) -> Runsc:
         # ptrace is the one platform that every build has.
         default_platform=platform[1] if platform else "ptrace",
         cpu_features=parse_features(features[0] if features else ""),
-        # This flag is newer than both abilities, and self-built binaries have no date to go by.
+        # This flag came after --leave-running and the overlay. Self-built binaries have no date.
         keeps_running="-exclude-committed-zero-pages" in _output(path, "checkpoint", "-h"),
         drops_connections="-net-disconnect-ok" in flags,
         has_nvproxy="-nvproxy" in flags,

@@ -105,7 +105,7 @@ class GvisorHandle(ShimHandle):
         command += ["--rootless"] if os.geteuid() else []
         command += ["--net-disconnect-ok"] if has_network and build.drops_connections else []
         command += ["--nvproxy"] if self.state.has_gpus else []
-        if has_network and build.misjudges_namespaces:
+        if has_network and build.needs_netns_workaround:
             # Later commands join the namespace too, since the oldest builds' sockets are abstract.
             hiding = ["unshare", "--mount", "sh", "-c", _HIDE_NET_CORE, "sh"] if starts else []
             namespace = network.namespace_path(self.id)

@@ -23,7 +23,7 @@ def build_digest(runtime: pb.SandboxRuntime) -> str:
 def list_offers(
     host: Host, builds: Sequence[Runsc], platform: str | None, mask: frozenset[str]
 ) -> list[RuntimeOffer]:
-    """Return the default runtime, and then each build under each spec_version without a mask."""
+    """Return each build under each spec_version. With a mask, the masked default comes first."""
 
     def offer(build: Runsc, spec_version: str, mask: frozenset[str] = frozenset()) -> RuntimeOffer:
         # Both sides of a match have the same runsc, so both use the same feature names.

@@ -38,10 +38,11 @@ async def run(driver: Driver, scratch: Path, offer: interface.RuntimeOffer) -> F
         await handle.checkpointer.pause()
         files = await handle.checkpointer.save(())
         await handle.signal(signal.SIGKILL)
+        await handle.wait()
         restored = await driver.create(_prepare_config(offer, scratch), files)
         await restored.wait_ready()
     except (RewarmError, OSError) as error:
-        why = f"{offer.runtime.name} could not {step} a trial sandbox: {error}"
+        why = f"{offer.runtime.name} could not {step} a test sandbox: {error}"
         return Fingerprint([offer], None, why if step == "run" else "", why)
     finally:
         await _clean_up(driver, scratch)
