@@ -1,4 +1,4 @@
-"""rewarm-worker."""
+"""The entry point of rewarm-worker."""
 
 import os
 from functools import partial

@@ -21,37 +21,37 @@ class Settings(Connection):
     sandbox_class: SandboxClass
     """The kind of sandbox that this worker is for."""
     worker_id: str | None = None
-    """Its id. Default: the host's name."""
+    """The worker's id. Default: the host's name."""
     pool: str = "default"
-    """Its pool."""
+    """The pool that the worker joins."""
     machine_id: str | None = None
-    """The machine that it runs on. Default: the host's name."""
+    """The id of the machine that the worker runs on. Default: the host's name."""
     label: Pairs = ()
-    """For schedulers to select by. Repeatable."""
+    """A label that schedulers can select the worker by. Repeatable."""
     attribute: Pairs = ()
-    """Added to each runtime: snapshots restore only where it is equal. Repeatable."""
+    """An attribute of each runtime: snapshots restore only where it is equal. Repeatable."""
     max_sandboxes: int = 0
-    """The most sandboxes at once; 0 for no limit."""
+    """The maximum number of sandboxes at once; 0 for no limit."""
     data_dir: Path | None = None
-    """Its own folder, which is part of its identity. Default: in your state folder."""
+    """The worker's own folder, part of its identity. Default: in your state folder."""
     host_dir: Path | None = None
-    """The accounts that all workers on this host share. Default: /run/rewarm, for root."""
+    """The ledger's folder, shared by all workers on this host. Default: /run/rewarm, for root."""
     allocatable_cpu: CpuMillis | None = None
-    """The CPUs for all sandboxes on this host, if not all. Needs --allocatable-memory."""
+    """The CPUs that sandboxes on this host may use. Default: all. Needs --allocatable-memory."""
     allocatable_memory: Bytes | None = None
-    """The memory for them, if not about nine tenths. Needs --allocatable-cpu."""
+    """The memory that sandboxes may use. Default: about 90%. Needs --allocatable-cpu."""
     listen: str = "127.0.0.1:0"
-    """Where it takes the control plane's calls, over TLS. Port 0 is any free one."""
+    """The address for the control plane's calls, over TLS. Port 0 picks a free port."""
     advertise: str | None = None
-    """HOST or HOST:PORT at which others reach that, and the published ports."""
+    """The HOST or HOST:PORT at which others reach the worker and its published ports."""
     allow_path: tuple[Path, ...] = ()
     """A folder under which sandboxes may have their rootfs and mounts. Repeatable."""
     snapshot_store: str | None = None
     """file:///FOLDER or s3://BUCKET/PREFIX. Without one, snapshots stay on this worker."""
     snapshot_cache_size: Bytes = 20 * 2**30
-    """The most that its copies of the store's snapshots take, besides those in use."""
+    """The size limit for cached snapshots. Those in use are never evicted."""
     image_cache_size: Bytes = 50 * 2**30
-    """gvisor: the most that unpacked images and copies of a rootfs take, besides those in use."""
+    """gvisor: the size limit for cached images and rootfs copies. Those in use are kept."""
     sandbox_subnet: str = "10.211.0.0/16"
     """The addresses for sandboxes with a network, four each. It must be unused on this host."""
     dns: tuple[str, ...] = ()
@@ -73,9 +73,9 @@ class Settings(Connection):
     thunder_installer: str | None = None
     """The URL of Thunder's install.sh, which names the library for virtual GPUs."""
     thunder_library: str | None = None
-    """Or that library's own path or URL."""
+    """The path or URL of Thunder's library, in place of --thunder-installer."""
     thunder_library_sha256: str | None = None
-    """Its digest."""
+    """The SHA-256 of --thunder-library."""
     nvidia_root: Path = Path("/")
     """The folder under which virtual GPUs find NVIDIA's usr/bin/nvidia-smi and its libraries."""
     vmm: Path | None = None
@@ -85,7 +85,7 @@ class Settings(Connection):
     rootfs: Path | None = None
     """microvm: the guest's root filesystem image."""
     log_level: LogLevel = "info"
-    """The least level that is logged."""
+    """The lowest level that is logged."""
 
     def check(self) -> None:
         if not 0 <= self.max_sandboxes < 2**31:
@@ -98,9 +98,9 @@ class Settings(Connection):
             raise SetupError(f"worker_id: {ID_RULE}")
 
     def allocatable(self, cpu_millis: int, memory_bytes: int) -> tuple[int, int]:
-        """Of a host with this much."""
+        """Return the CPU and memory that sandboxes may use on a host of this size."""
         if self.allocatable_cpu is None and self.allocatable_memory is None:
-            return cpu_millis, memory_bytes - _kept_back(memory_bytes)
+            return cpu_millis, memory_bytes - _system_reserved(memory_bytes)
         if self.allocatable_cpu is None or self.allocatable_memory is None:
             raise SetupError("give both --allocatable-cpu and --allocatable-memory, or neither")
         cpu, memory = self.allocatable_cpu, self.allocatable_memory
@@ -120,6 +120,6 @@ class Settings(Connection):
         return listening
 
 
-def _kept_back(memory_bytes: int) -> int:
-    """Give the memory for the kernel, the worker and the shims, which no sandbox's limit covers."""
+def _system_reserved(memory_bytes: int) -> int:
+    """Return the memory to reserve for the kernel, the worker and the shims."""
     return min(max(memory_bytes // 10, 256 * 2**20), 16 * 2**30, memory_bytes // 2)

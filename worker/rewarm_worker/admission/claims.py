@@ -1,4 +1,4 @@
-"""What the claims on a host add up to, and whether one more fits. No I/O."""
+"""Adds up the claims on a host, and decides whether one more fits. No I/O."""
 
 from collections.abc import Iterable, Mapping
 from copy import copy
@@ -25,19 +25,19 @@ class Capacity(NamedTuple):
 
 
 class ObservedSandbox(NamedTuple):
-    """A sandbox of ours that exists, and has not ended."""
+    """A live Rewarm sandbox, as a driver's inventory reports it."""
 
     launch_id: str
     claim: Claim | None
-    """None if its label cannot be read."""
+    """The claim in its label, or None if the label is unreadable."""
     remedy: str
-    """The command that gets rid of it."""
+    """The command that removes the sandbox."""
 
 
 @dataclass(frozen=True)
 class HostUsage:
     claims: Mapping[str, Claim] = field(default_factory=dict)
-    """By launch id."""
+    """The claims by launch id."""
     problem: str = ""
     """Why nothing can be admitted, and how to repair that."""
 
@@ -45,8 +45,8 @@ class HostUsage:
 def parse(text: str | bytes) -> Claim:
     claim = records.loads(Claim, text)
     resources = claim.resources
-    whole = claim.launch_id and claim.sandbox_id and claim.HasField("resources")
-    if not whole or min(resources.cpu_millis, resources.memory_bytes) < 0:
+    is_complete = claim.launch_id and claim.sandbox_id and claim.HasField("resources")
+    if not is_complete or min(resources.cpu_millis, resources.memory_bytes) < 0:
         raise records.Unreadable("is damaged (it lacks its ids or amounts)")
     return claim
 
@@ -59,7 +59,7 @@ def parse_label(label: str) -> Claim | None:
 
 
 def tally(intents: Iterable[Claim], observed: Iterable[ObservedSandbox]) -> HostUsage:
-    """A launch counts once, whether it is intended, seen or both."""
+    """Merge intents and observed sandboxes, counting a launch that is in both only once."""
     claims, problem = {intent.launch_id: intent for intent in intents}, ""
     for launch_id, claim, remedy in observed:
         if claim:
@@ -84,57 +84,57 @@ def free_capacity(host: Capacity, usage: HostUsage) -> Capacity:
     return Capacity(max(0, cpu), max(0, memory), tuple(g for g in host.gpu_ids if g not in taken))
 
 
-def check_size(host: Capacity, wanted: Claim) -> None:
-    """No wait would make room for it, so this needs no accounts."""
-    if short := _shortage(host, wanted):
-        raise FailedPrecondition("HOST_TOO_SMALL", f"it needs more than the whole host: {short}")
+def check_size(host: Capacity, request: Claim) -> None:
+    """Raise HOST_TOO_SMALL if the claim would not fit even on an empty host."""
+    if shortage := _describe_shortage(host, request):
+        raise FailedPrecondition("HOST_TOO_SMALL", f"it needs more than the whole host: {shortage}")
 
 
-def admit(host: Capacity, max_sandboxes: int, wanted: Claim, usage: HostUsage) -> Claim:
-    """The claim, with its GPUs chosen."""
+def admit(host: Capacity, max_sandboxes: int, request: Claim, usage: HostUsage) -> Claim:
+    """Return the claim with its GPUs assigned, or raise if the host cannot take it."""
     if usage.problem:
         raise FailedPrecondition("HOST_UNFIT", usage.problem)
-    others, sandbox_id = usage.claims.values(), wanted.sandbox_id
-    if any(each.sandbox_id == sandbox_id and each.scope == wanted.scope for each in others):
+    others, sandbox_id = usage.claims.values(), request.sandbox_id
+    if any(other.sandbox_id == sandbox_id and other.scope == request.scope for other in others):
         raise AlreadyExists("SANDBOX_EXISTS", f'this host already runs a sandbox "{sandbox_id}"')
-    _check_mounts(wanted, others)
-    if max_sandboxes and sum(each.owner == wanted.owner for each in others) >= max_sandboxes:
+    _check_mounts(request, others)
+    if max_sandboxes and sum(other.owner == request.owner for other in others) >= max_sandboxes:
         raise ResourceExhausted("HOST_FULL", f"the worker has its {max_sandboxes} sandboxes")
-    left = free_capacity(host, usage)
-    if short := _shortage(left, wanted):
-        raise ResourceExhausted("HOST_FULL", f"the host has too little free: {short}")
-    granted = copy(wanted)
-    granted.gpu_ids[:] = left.gpu_ids[: _physical_gpus(wanted)]
+    free = free_capacity(host, usage)
+    if shortage := _describe_shortage(free, request):
+        raise ResourceExhausted("HOST_FULL", f"the host has too little free: {shortage}")
+    granted = copy(request)
+    granted.gpu_ids[:] = free.gpu_ids[: _count_physical_gpus(request)]
     return granted
 
 
 def gpu_claimants(usage: HostUsage) -> dict[str, list[Claim]]:
-    """For each claimed GPU, first its owner, and then any that claim it in conflict."""
-    holders: dict[str, list[Claim]] = {}
+    """Map each claimed GPU to its claims, oldest first. The oldest claim owns the GPU."""
+    claimants: dict[str, list[Claim]] = {}
     with_gpus = (claim for claim in usage.claims.values() if claim.gpu_ids)
     for claim in sorted(with_gpus, key=age_key):
         for gpu_id in claim.gpu_ids:
-            holders.setdefault(gpu_id, []).append(claim)
-    return holders
+            claimants.setdefault(gpu_id, []).append(claim)
+    return claimants
 
 
 def age_key(claim: Claim) -> tuple[float, str]:
-    """Sorts the oldest first."""
+    """Return a sort key that puts the oldest claim first."""
     return seconds(claim.create_time), claim.launch_id
 
 
-def _check_mounts(wanted: Claim, others: Iterable[Claim]) -> None:
+def _check_mounts(request: Claim, others: Iterable[Claim]) -> None:
     """Refuse a second writer of a path, unless its mount says that it is shared."""
-    exclusive = [mount for mount in wanted.writable_mounts if not mount.shared]
+    exclusive = [mount for mount in request.writable_mounts if not mount.shared]
     for other in others if exclusive else ():
-        for ours, theirs in product(exclusive, other.writable_mounts):
-            if _overlap(ours, theirs) and not (ours.has_host_locks and theirs.has_host_locks):
-                # Another tenant's ids are not this one's to see.
-                is_same_tenant = other.scope == wanted.scope
+        for mount, existing in product(exclusive, other.writable_mounts):
+            if _overlap(mount, existing) and not (mount.has_host_locks and existing.has_host_locks):
+                # Do not reveal another tenant's sandbox ids.
+                is_same_tenant = other.scope == request.scope
                 name = f'sandbox "{other.sandbox_id}"' if is_same_tenant else "another sandbox"
                 raise FailedPrecondition(
                     "MOUNT_IN_USE",
-                    f"spec.mounts: {name} on this host can write to {quote(ours.path)}, and file "
+                    f"spec.mounts: {name} on this host can write to {quote(mount.path)}, and file "
                     "locks are not shared, so two writers would corrupt a database there; "
                     "mount it read-only, or mark the mount as shared",
                 )
@@ -146,18 +146,18 @@ def _overlap(one: WritableMount, other: WritableMount) -> bool:
     return is_nested or one.file_id == other.file_id
 
 
-def _physical_gpus(claim: Claim) -> int:
+def _count_physical_gpus(claim: Claim) -> int:
     return 0 if claim.resources.gpu_virtualized else claim.resources.gpu_count
 
 
-def _shortage(capacity: Capacity, claim: Claim) -> str:
-    wanted = claim.resources
-    if wanted.cpu_millis > capacity.cpu_millis:
-        amounts = format_cpus(wanted.cpu_millis), format_cpus(capacity.cpu_millis)
+def _describe_shortage(capacity: Capacity, claim: Claim) -> str:
+    request = claim.resources
+    if request.cpu_millis > capacity.cpu_millis:
+        amounts = format_cpus(request.cpu_millis), format_cpus(capacity.cpu_millis)
         return "{} CPUs wanted, of {}".format(*amounts)
-    if wanted.memory_bytes > capacity.memory_bytes:
-        amounts = format_bytes(wanted.memory_bytes), format_bytes(capacity.memory_bytes)
+    if request.memory_bytes > capacity.memory_bytes:
+        amounts = format_bytes(request.memory_bytes), format_bytes(capacity.memory_bytes)
         return "{} of memory wanted, of {}".format(*amounts)
-    if _physical_gpus(claim) > len(capacity.gpu_ids):
-        return f"{wanted.gpu_count} GPUs wanted, of {len(capacity.gpu_ids)}"
+    if _count_physical_gpus(claim) > len(capacity.gpu_ids):
+        return f"{request.gpu_count} GPUs wanted, of {len(capacity.gpu_ids)}"
     return ""

@@ -1,13 +1,13 @@
-"""The host's folder, which every worker process on it shares.
+"""The ledger of claims, kept in a folder that all workers on the host share.
 
 format              the version of this layout
-ledger.lock         held while the accounts are read, and an intent is added
+ledger.lock         held while the claims are read and an intent is added
 intents/ID.json     a Claim, from before a launch until its sandbox is seen
 
 Each driver's inventory keeps a folder there too.
 
-Whoever can still make a launch appear, the worker or the sandbox's shim, has its intent locked.
-The kernel drops that with the last of them, which proves the launch dead to any other process.
+The worker and the sandbox's shim hold a lock on the intent, since either can still start the
+sandbox. The kernel drops the lock when both have exited, so an unlocked intent is a dead launch.
 """
 
 import contextlib
@@ -38,16 +38,16 @@ class Intent(NamedTuple):
     claim: Claim
     path: Path
     descriptor: int
-    """A process that inherits this holds the capacity too."""
+    """The locked file. A process that inherits it keeps the capacity claimed."""
 
     def release(self) -> None:
-        """Its sandbox has been seen, or can no longer appear."""
+        """Remove the intent, once its sandbox is in the inventory or can never start."""
         self.path.unlink(missing_ok=True)
         os.close(self.descriptor)
 
 
 class Ledger:
-    """Every method blocks, and is safe on any thread."""
+    """The host's claims. Every method blocks, and is thread-safe."""
 
     def __init__(self, folder: Path, inventories: Iterable[Callable[[Path], Inventory]]) -> None:
         """Open the host's folder, and each driver's inventory in it."""
@@ -59,27 +59,27 @@ class Ledger:
         os.close(os.open(self._lock, os.O_CREAT, 0o600))
 
     def read(self) -> claims.HostUsage:
-        """Writes nothing."""
+        """Return the host's usage, without writing anything."""
         try:
             with self._locked(fcntl.LOCK_SH):
-                return self._survey()[0]
+                return self._scan()[0]
         except OSError as error:
-            return claims.HostUsage(problem=self._unusable(error))
+            return claims.HostUsage(problem=self._describe_unusable(error))
 
     def admit(self, decide: Callable[[claims.HostUsage], Claim]) -> Intent:
-        """Make durable the claim that `decide` grants, unless it raises."""
+        """Call `decide` under the host's lock, and persist the claim that it returns."""
         try:
             with self._locked(fcntl.LOCK_EX):
-                usage, dead = self._survey()
+                usage, dead = self._scan()
                 claim = decide(usage)
                 for path in dead:
                     path.unlink(missing_ok=True)
                 return self._write(claim)
         except OSError as error:
-            raise FailedPrecondition("HOST_UNFIT", self._unusable(error)) from None
+            raise FailedPrecondition("HOST_UNFIT", self._describe_unusable(error)) from None
 
     def remove_intent(self, launch_id: str) -> None:
-        """Settle an intent that an earlier process wrote."""
+        """Remove an intent that an earlier worker process wrote."""
         (self._intents / f"{launch_id}.json").unlink(missing_ok=True)
 
     @contextlib.contextmanager
@@ -88,10 +88,10 @@ class Ledger:
             fcntl.flock(lock, kind)
             yield
 
-    def _survey(self) -> tuple[claims.HostUsage, list[Path]]:
-        """Also gives the intents of dead launches.
+    def _scan(self) -> tuple[claims.HostUsage, list[Path]]:
+        """Return the host's usage, and the intent files of dead launches.
 
-        Intents come first: whatever one has become by the time it is gone, the inventory has it.
+        Intents are read first, so one that is released meanwhile is found in the inventory.
         """
         live, dead = [], []
         for path in self._intents.iterdir():
@@ -101,7 +101,7 @@ class Ledger:
                     claim = claims.parse(stream.read())
                     live.append(claim) if is_held else dead.append(path)
             except records.Unreadable as error:
-                problem = describe_unreadable(path, error, "the accounts are rebuilt")
+                problem = describe_unreadable(path, error, "the ledger is rebuilt")
                 return claims.HostUsage(problem=problem), []
         try:
             observed = (inventory.list_sandboxes() for inventory in self._inventories)
@@ -125,12 +125,12 @@ class Ledger:
             raise
         return Intent(claim, path, descriptor)
 
-    def _unusable(self, error: OSError) -> str:
+    def _describe_unusable(self, error: OSError) -> str:
         problem = f"the ledger's {error.filename or self.folder} is unusable ({error.strerror})"
         return f"{problem}; fix that, or restart the worker"
 
 
 def describe_unreadable(path: Path, error: records.Unreadable, then: str) -> str:
-    """What a later worker has written is sound, and must stay."""
+    """Describe an unreadable file. Advise deleting it, unless a newer worker wrote it."""
     remedy = "" if isinstance(error, records.NewerFormat) else f"; delete it, and {then}"
     return f"the ledger's {path} {error}{remedy}"

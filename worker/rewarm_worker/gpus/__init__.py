@@ -1,4 +1,4 @@
-"""GPUs: one interface, over physical ones and over Thunder's virtual ones."""
+"""One interface for physical GPUs and Thunder's virtual GPUs."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -9,13 +9,13 @@ from rewarm_worker.system.sandbox_dir import SandboxDir
 
 class GpuAttachment(NamedTuple):
     env: Mapping[str, str]
-    """It overrules the image's and the request's."""
+    """Variables that override those of the image and the request."""
     binds: Sequence[BindMount] = ()
 
 
 class GpuProvider(Protocol):
     async def attach(self, folder: SandboxDir, env: Mapping[str, str]) -> GpuAttachment:
-        """Before the sandbox is created. `env` is what it would have otherwise."""
+        """Set up GPUs before the sandbox is created. `env` is its environment so far."""
 
     async def release(self, folder: SandboxDir) -> None:
-        """However far `attach` came. It raises if it must be tried again."""
+        """Undo `attach`, even a partial one. If this raises, the caller must retry."""

@@ -1,4 +1,4 @@
-"""The host's own GPUs. Admission locks them, in the claim, and the driver passes them in."""
+"""The host's own GPUs. Admission assigns them in the claim, and the driver passes them in."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -19,17 +19,17 @@ class GpuDevices(NamedTuple):
 
 class PhysicalGpus:
     async def attach(self, folder: SandboxDir, env: Mapping[str, str]) -> GpuAttachment:
-        """CUDA images ask for all GPUs, and NVIDIA's runtime would give them."""
-        if own := folder.record.claim.gpu_ids:
-            return GpuAttachment({"NVIDIA_VISIBLE_DEVICES": ",".join(own)})
+        """Expose only the claimed GPUs. CUDA images ask NVIDIA's runtime for all of them."""
+        if gpu_ids := folder.record.claim.gpu_ids:
+            return GpuAttachment({"NVIDIA_VISIBLE_DEVICES": ",".join(gpu_ids)})
         return GpuAttachment({"NVIDIA_VISIBLE_DEVICES": "void", "CUDA_VISIBLE_DEVICES": ""})
 
     async def release(self, folder: SandboxDir) -> None:
-        """They are free once no claim names them."""
+        """Do nothing: a GPU is free once no claim names it."""
 
 
 def find_devices() -> GpuDevices:
-    """A worker has one gpu_type, so of several models it offers the commonest."""
+    """Find the GPUs of the host's most common model, since a worker has one gpu_type."""
     by_name: dict[str, list[str]] = {}
     try:
         pynvml.nvmlInit()
@@ -42,12 +42,12 @@ def find_devices() -> GpuDevices:
         if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             log.warning("offering no GPUs, since NVML fails", error=str(error))
         return GpuDevices()
-    name = max(by_name, key=lambda each: len(by_name[each]), default="")
+    name = max(by_name, key=lambda model: len(by_name[model]), default="")
     if len(by_name) > 1:
         log.warning("offering one model of GPU only", offered=name, found=sorted(by_name))
     return GpuDevices(model_name(name), tuple(by_name.get(name, ())))
 
 
 def model_name(name: str) -> str:
-    """For example, a100-sxm4-80gb for NVIDIA A100-SXM4-80GB."""
+    """Normalize NVML's name: "NVIDIA A100-SXM4-80GB" becomes "a100-sxm4-80gb"."""
     return "-".join(word for word in name.lower().split() if word not in ("nvidia", "tesla"))

@@ -1,4 +1,4 @@
-"""Virtual GPUs: no devices and no pinning, but a credential and a preloaded library."""
+"""Thunder's virtual GPUs, which a sandbox uses through a credential and a preloaded library."""
 
 import base64
 import hashlib
@@ -32,14 +32,14 @@ _NVIDIA_FILES = (
     f"{_LIBRARIES}/libnvidia-ml.so.1",
 )
 _MAX_BYTES, _DOWNLOAD_SECONDS = 512 * 2**20, 600
-_CONFIG, _AUTHORITIES = "/etc/thunder/config.json", Path("/etc/ssl/certs/ca-certificates.crt")
+_CONFIG, _CA_BUNDLE = "/etc/thunder/config.json", Path("/etc/ssl/certs/ca-certificates.crt")
 _TELEMETRY = "https://telemetry.thundercompute.com:2096"
-_MINT_SECONDS, _REDEEM_SECONDS, _CALL_SECONDS, _PATIENCE_SECONDS = 40, 15, 5, 90
+_MINT_SECONDS, _REDEEM_SECONDS, _CALL_SECONDS, _RETRY_SECONDS = 40, 15, 5, 90
 
 
 class ThunderGpus:
     def __init__(self, client: AsyncClient, worker_id: str, files: Sequence[BindMount]) -> None:
-        """Without `files` it attaches nothing, but still looks after what was attached before."""
+        """With no `files`, the provider cannot attach, but still confirms and releases."""
         self._client = client
         self._worker_id = worker_id
         self._files = files
@@ -51,22 +51,22 @@ class ThunderGpus:
             config: dict[str, object] = await tenacity.AsyncRetrying(
                 retry=tenacity.retry_if_exception_type(Unavailable),
                 wait=tenacity.wait_random_exponential(multiplier=0.5, max=8),
-                stop=tenacity.stop_after_attempt(5) | tenacity.stop_after_delay(_PATIENCE_SECONDS),
+                stop=tenacity.stop_after_attempt(5) | tenacity.stop_after_delay(_RETRY_SECONDS),
                 reraise=True,
             )(self._enroll, folder)
             await self.confirm(folder)
         except RewarmError as error:
             raise FailedPrecondition("GPU_SETUP_FAILED", f"no virtual GPUs: {error}") from None
         records.replace(path := folder.path / "thunder.json", json.dumps(config).encode())
-        # For whichever user the image runs as. On the host, the folder keeps it private.
+        # The image may run as any user. On the host, the folder's mode keeps the file private.
         path.chmod(0o644)
         binds = [*self._files, BindMount(path, _CONFIG)]
-        if _AUTHORITIES.is_file():
-            binds.append(BindMount(_AUTHORITIES, "/etc/thunder/ca-certificates.crt"))
+        if _CA_BUNDLE.is_file():
+            binds.append(BindMount(_CA_BUNDLE, "/etc/thunder/ca-certificates.crt"))
         return GpuAttachment(environment(env), binds)
 
     async def confirm(self, folder: SandboxDir) -> None:
-        """After each registration too, which rebuilds the record if the store has lost it."""
+        """Confirm the enrollment. Repeating this rebuilds a record that the store has lost."""
         await self._client.with_options(timeout=_MINT_SECONDS).confirm_enrollment(
             worker_id=self._worker_id,
             sandbox_id=folder.record.sandbox.sandbox_id,
@@ -75,7 +75,7 @@ class ThunderGpus:
         )
 
     async def release(self, folder: SandboxDir) -> None:
-        """Once the control plane has written the revocation down, it is that one's to finish."""
+        """Request the revocation. Once the control plane has recorded it, it finishes the job."""
         if token_id := folder.record.enrollment_token_id:
             client = self._client.with_options(timeout=_CALL_SECONDS, retry=False)
             await client.delete_client_enrollment(
@@ -86,7 +86,7 @@ class ThunderGpus:
             folder.record.enrollment_token_id = folder.record.client_id = ""
 
     async def _enroll(self, folder: SandboxDir) -> dict[str, object]:
-        """Each attempt has a token of its own: a lost answer has spent the last one."""
+        """Mint and redeem a token. A retry needs a new one, since a lost response spends it."""
         record = folder.record
         client = self._client.with_options(timeout=_MINT_SECONDS, retry=False)
         minted = await client.create_client_enrollment(
@@ -104,24 +104,24 @@ class ThunderGpus:
 
 
 def environment(env: Mapping[str, str]) -> dict[str, str]:
-    """Ours are added to whatever the image or the request has set."""
+    """Return the variables for virtual GPUs, extending the search paths in `env`."""
 
-    def joined(name: str, ours: str, separators: str = ":") -> str:
-        theirs = [each for each in re.split(f"[{separators}]", env.get(name, "")) if each]
-        return ":".join(dict.fromkeys([*theirs, ours]))
+    def append(name: str, path: str, separators: str = ":") -> str:
+        existing = filter(None, re.split(f"[{separators}]", env.get(name, "")))
+        return ":".join(dict.fromkeys([*existing, path]))
 
     return {
-        "LD_PRELOAD": joined("LD_PRELOAD", _LIBRARY, ": "),
-        "LD_LIBRARY_PATH": joined("LD_LIBRARY_PATH", _LIBRARIES),
-        "PATH": joined("PATH", _PROGRAMS),
+        "LD_PRELOAD": append("LD_PRELOAD", _LIBRARY, ": "),
+        "LD_LIBRARY_PATH": append("LD_LIBRARY_PATH", _LIBRARIES),
+        "PATH": append("PATH", _PROGRAMS),
         "NVIDIA_VISIBLE_DEVICES": "void",
     }
 
 
-def client_config(central_url: str, answer: bytes) -> dict[str, object]:
-    """The JWT's signature is for Thunder to check: we only copy what it says."""
+def client_config(central_url: str, response: bytes) -> dict[str, object]:
+    """Build Thunder's config.json. The JWT is only decoded: Thunder checks its signature."""
     try:
-        granted = json.loads(answer)
+        granted = json.loads(response)
         payload = json.loads(base64.urlsafe_b64decode(granted["jwt"].split(".")[1] + "=="))
         config = {key: payload[key] for key in ("orgId", "clientId", "gpuType", "gpuCount")}
         config |= {"authToken": granted["authToken"], "claims": granted["jwt"]}
@@ -139,10 +139,10 @@ def client_config(central_url: str, answer: bytes) -> dict[str, object]:
 
 
 async def _redeem(minted: pb.CreateClientEnrollmentResponse) -> bytes:
-    """None of Thunder's text reaches an error, since it could echo the token."""
+    """Redeem the token. Errors omit Thunder's response, since it could echo the token."""
     try:
         async with downloads.http_client(minted.central_url, timeout=_REDEEM_SECONDS) as http:
-            answer = await http.post(
+            response = await http.post(
                 f"{minted.central_url.rstrip('/')}/api/v1/enrollment-tokens/enroll",
                 headers={"Authorization": f"Bearer {minted.enrollment_token}"},
                 json={"hostname": minted.display_name},
@@ -150,10 +150,10 @@ async def _redeem(minted: pb.CreateClientEnrollmentResponse) -> bytes:
     except httpx.HTTPError as error:
         message = f"Thunder did not answer the token's redemption ({type(error).__name__})"
         raise Unavailable("THUNDER_UNAVAILABLE", message) from None
-    if answer.is_success:
-        return answer.content
-    message = f"Thunder answered the token's redemption with HTTP {answer.status_code}"
-    if answer.status_code == 429 or answer.is_server_error:
+    if response.is_success:
+        return response.content
+    message = f"Thunder answered the token's redemption with HTTP {response.status_code}"
+    if response.status_code == 429 or response.is_server_error:
         raise Unavailable("THUNDER_UNAVAILABLE", message)
     raise FailedPrecondition("THUNDER_REFUSED", message)
 
@@ -175,14 +175,14 @@ async def prepare_mounts(settings: Settings, folder: Path) -> list[BindMount]:
 
 
 def _find_nvidia_files(root: Path) -> list[BindMount]:
-    binds = [BindMount((root / each.lstrip("/")).resolve(), each) for each in _NVIDIA_FILES]
+    binds = [BindMount((root / target.lstrip("/")).resolve(), target) for target in _NVIDIA_FILES]
     if missing := [str(bind.source) for bind in binds if not bind.source.is_file()]:
         raise SetupError(f"NVIDIA's files are missing ({', '.join(missing)}); see --nvidia-root")
     return binds
 
 
 async def _fetch_installer_library(url: str, folder: Path) -> Path:
-    """The installer is only read, for the library's digest and address."""
+    """Fetch the library that the installer names. The installer is parsed, never run."""
     script = (await downloads.fetch_installer(url)).decode(errors="replace")
     digest = re.search(r'^\s*libthunder_sha256="([0-9a-f]{64})"', script, re.MULTILINE)
     base = re.search(r"^\s*default_artifact_base_url='([^']+)'", script, re.MULTILINE)
@@ -192,7 +192,7 @@ async def _fetch_installer_library(url: str, folder: Path) -> Path:
 
 
 async def _fetch_library(source: str, digest: str, folder: Path) -> Path:
-    """From a URL or a path into a copy of our own, so that it stays as it was checked."""
+    """Copy the library from a URL or a path, so that it cannot change after it is verified."""
     digest = digest.strip().lower()
     if not re.fullmatch("[0-9a-f]{64}", digest):
         raise SetupError("--thunder-library needs --thunder-library-sha256, of 64 hex digits")
@@ -203,8 +203,8 @@ async def _fetch_library(source: str, digest: str, folder: Path) -> Path:
         content = await downloads.download(source, "the library", _MAX_BYTES, _DOWNLOAD_SECONDS)
     else:
         content = _read_library(Path(source))
-    if (found := hashlib.sha256(content).hexdigest()) != digest:
-        raise SetupError(f"Thunder's library has the SHA-256 {found}, not {digest}")
+    if (actual := hashlib.sha256(content).hexdigest()) != digest:
+        raise SetupError(f"Thunder's library has the SHA-256 {actual}, not {digest}")
     records.replace(path, content)
     path.chmod(0o755)
     return path

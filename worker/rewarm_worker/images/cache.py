@@ -27,7 +27,7 @@ from rewarm_worker.v1 import Recipe
 _UNPACK_SECONDS, _PROGRESS_INTERVAL = 3600, 0.25
 _DIGEST = "tree-digest"
 
-# Makes a tree at a path that does not exist yet.
+# A function that creates a tree at a path that does not exist yet.
 Fill = Callable[[Path], Awaitable[None]]
 
 
@@ -36,13 +36,13 @@ class ImageCache:
         self._cache = Cache(folder, limit, disk)
 
     async def fetch(self, image: str, owner: str, progress: pb.Progress) -> RootFs:
-        """A tag is looked up each time. A digest that is in the cache needs no registry."""
+        """Return the image's root, pulling it if needed. A cached digest needs no registry."""
         digest, total = image.partition("@")[2], 0
         if not digest:
-            inspect = ["skopeo", "inspect", "--raw", *_tls(image, "--"), f"docker://{image}"]
+            inspect = ["skopeo", "inspect", "--raw", *_tls_flags(image, "--"), f"docker://{image}"]
             manifest = await pulls.run(inspect, image, progress)
             digest = f"sha256:{hashlib.sha256(manifest.encode()).hexdigest()}"
-            total = _size(manifest)
+            total = _layers_size(manifest)
         pinned = f"{pulls.repository(image)}@{digest}"
         progress.CopyFrom(pb.Progress(step="pulling the image", total_bytes=total))
         entry = await self._cache.get(_key(digest), owner, partial(_pull, pinned, progress))
@@ -70,16 +70,16 @@ class ImageCache:
                 message = f"the files in {rootfs} changed as they were copied; try again"
                 raise FailedPrecondition("ROOTFS_DIFFERS", message)
 
-        return RootFs(await self._tree(digest, owner, fill), digest, tree_digest=digest)
+        return RootFs(await self._get_tree(digest, owner, fill), digest, tree_digest=digest)
 
     async def find_tree(self, recipe: Recipe, owner: str, fill: Fill) -> Path:
-        """Find the tree that the recipe names. `fill` makes it, and checks it, if none is here."""
+        """Return the tree that the recipe names. If it is not cached, `fill` creates it."""
         self.hold(recipe, owner)
         digest = recipe.root.tree_digest
         image = self._cache.find(_key(recipe.rootfs_digest)) if recipe.spec.image else None
         if image and await cached_digest(image / "rootfs") == digest:
             return image / "rootfs"
-        return await self._tree(digest, owner, fill)
+        return await self._get_tree(digest, owner, fill)
 
     def hold(self, recipe: Recipe, owner: str) -> None:
         for digest in (recipe.rootfs_digest, recipe.root.tree_digest):
@@ -91,10 +91,10 @@ class ImageCache:
     async def release(self, owner: str) -> None:
         await self._cache.release(owner)
 
-    async def _tree(self, digest: str, owner: str, fill: Fill) -> Path:
+    async def _get_tree(self, digest: str, owner: str, fill: Fill) -> Path:
         async def fill_entry(draft: Path) -> None:
             await fill(draft / "rootfs")
-            _note_digest(draft / "rootfs", digest)
+            _record_digest(draft / "rootfs", digest)
 
         tree = await self._cache.get(_key(digest), owner, fill_entry) / "rootfs"
         if await cached_digest(tree) != digest:
@@ -104,16 +104,16 @@ class ImageCache:
 
 
 async def cached_digest(tree: Path) -> str:
-    """Digest a cached tree. It is read once a boot, since a loss of power can damage it."""
+    """Return a cached tree's digest, recomputed once per boot in case a crash damaged it."""
     with contextlib.suppress(FileNotFoundError):
         boot, _, digest = tree.with_name(_DIGEST).read_text().partition(" ")
         if boot == boot_id():
             return digest
-    _note_digest(tree, digest := await asyncio.to_thread(trees.digest, tree))
+    _record_digest(tree, digest := await asyncio.to_thread(trees.digest, tree))
     return digest
 
 
-def _note_digest(tree: Path, digest: str) -> None:
+def _record_digest(tree: Path, digest: str) -> None:
     records.replace(tree.with_name(_DIGEST), f"{boot_id()} {digest}".encode())
 
 
@@ -123,9 +123,9 @@ async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
             progress.done_bytes = await asyncio.to_thread(tree_size, layout)
             await asyncio.sleep(_PROGRESS_INTERVAL)
 
-    # Relative, since both programs would split a path at a colon.
+    # The path is relative, since both programs would split an absolute one at any colon.
     layout, tagged = draft / "layout", "layout:image"
-    copy = ["skopeo", "copy", "--quiet", "--remove-signatures", *_tls(image, "--src-")]
+    copy = ["skopeo", "copy", "--quiet", "--remove-signatures", *_tls_flags(image, "--src-")]
     copy += [f"docker://{image}", f"oci:{tagged}"]
     await tasks.race(pulls.run(copy, image, progress, draft), watch())
     inspect = ["skopeo", "inspect", "--config", f"oci:{tagged}"]
@@ -137,7 +137,7 @@ async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
     for step in (
         ["umoci", "raw", "unpack", *flags, "rootfs"],
         ["umoci", "raw", "runtime-config", *flags, "--rootfs", "rootfs", "config.json"],
-        # Nothing checks these files again, so they must be on the disk before they count.
+        # These files are never verified again, so flush them before the entry becomes visible.
         ["sync", "--file-system", "."],
     ):
         outcome = await commands.run(step, _UNPACK_SECONDS, cwd=draft)
@@ -145,17 +145,17 @@ async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
     await asyncio.to_thread(remove_tree, layout)
 
 
-def _tls(image: str, prefix: str) -> list[str]:
+def _tls_flags(image: str, prefix: str) -> list[str]:
     return [f"{prefix}tls-verify=false"] if pulls.is_on_loopback(image) else []
 
 
 def _key(digest: str) -> str:
-    """A digest is the user's text until skopeo has accepted it."""
+    """Hash the digest into a safe file name, since it is unvalidated user input."""
     return hashlib.sha256(digest.encode()).hexdigest()[:32]
 
 
-def _size(manifest: str) -> int:
-    """0 for a list of manifests, which does not say."""
+def _layers_size(manifest: str) -> int:
+    """Return the total size of the layers, or 0 for an image index, which lists none."""
     try:
         return sum(int(layer["size"]) for layer in json.loads(manifest)["layers"])
     except (ValueError, KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""What pulling an image is like, whichever program does it."""
+"""Retries, errors and name parsing for image pulls, shared by all drivers."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,29 +14,29 @@ from rewarm._values.text import redact_secrets
 from rewarm.errors import FailedPrecondition
 from rewarm_worker.system import disk
 
-_PULL_SECONDS, _PATIENCE_SECONDS = 3600, 600
+_PULL_SECONDS, _RETRY_SECONDS = 3600, 600
 _RATE_LIMITED = re.compile(r"too ?many ?requests|(status|code|http):? 429\b", re.IGNORECASE)
-# What follows these is the registry's own text, and a full disk in it is the registry's.
-_REGISTRY_SAYS = re.compile(r"reading (manifest|blob)|fetching blob")
+# These precede the registry's own error, where a full disk is the registry's and not the worker's.
+_REGISTRY_ERROR = re.compile(r"reading (manifest|blob)|fetching blob")
 
 
 async def run(
     command: Sequence[str], image: str, progress: pb.Progress, cwd: Path | None = None
 ) -> str:
-    """Gives its output. While the registry answers 429, it backs off and tries again."""
+    """Run a pull command and return its output. Retry with backoff on HTTP 429."""
 
     async def attempt() -> commands.CommandResult:
         progress.step = "pulling the image"
         return await commands.run(command, _PULL_SECONDS, cwd=cwd)
 
-    def note_wait(_: tenacity.RetryCallState) -> None:
+    def report_wait(_: tenacity.RetryCallState) -> None:
         progress.step = "waiting, since the registry limits the rate of pulls"
 
     outcome: commands.CommandResult = await tenacity.AsyncRetrying(
         retry=tenacity.retry_if_result(_was_rate_limited),
         wait=tenacity.wait_random_exponential(multiplier=1, min=0.5, max=60),
-        stop=tenacity.stop_after_delay(_PATIENCE_SECONDS),
-        before_sleep=note_wait,
+        stop=tenacity.stop_after_delay(_RETRY_SECONDS),
+        before_sleep=report_wait,
         retry_error_callback=lambda state: state.outcome and state.outcome.result(),
     )(attempt)
     check(outcome, command[0], f"pull {image}")
@@ -47,7 +47,7 @@ def check(outcome: commands.CommandResult, program: str, task: str) -> None:
     if outcome.status == commands.NOT_FOUND:
         raise FailedPrecondition("HOST_UNFIT", f"images need {program} on the worker's PATH")
     if problem := outcome.describe_error(program):
-        if not _REGISTRY_SAYS.search(problem):
+        if not _REGISTRY_ERROR.search(problem):
             disk.check_output(problem, task)
         message = f"cannot {task}: {redact_secrets(problem)}"
         raise FailedPrecondition("IMAGE_PULL_FAILED", message)
@@ -62,11 +62,11 @@ def _was_rate_limited(outcome: commands.CommandResult) -> bool:
 
 
 def repository(image: str) -> str:
-    """Without its tag and digest."""
+    """Return the image's name without its tag and digest."""
     return re.sub(r":[^:/]+$", "", image.partition("@")[0])
 
 
 def is_on_loopback(image: str) -> bool:
-    """As with Docker, such a registry needs no TLS."""
+    """Return whether the image's registry is on loopback, where TLS is optional as in Docker."""
     registry, slash, _ = image.partition("/")
     return bool(slash) and Address(registry.partition(":")[0], 0).is_loopback

@@ -1,6 +1,6 @@
 """Digests, copies and archives of root file systems.
 
-A restore on other files reports no error, so a snapshot names its tree by digest.
+runsc does not notice a restore onto different files, so a snapshot names its tree by digest.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from rewarm.errors import FailedPrecondition
 from rewarm_worker.system import disk
 
 # Every sandbox mounts something over these.
-_COVERED = ("proc", "sys", "dev")
+_MOUNT_POINTS = ("proc", "sys", "dev")
 _TAR = ("tar", "--numeric-owner", "--xattrs", "--xattrs-include=*", "--file=-")
 _COPY_SECONDS = 3600
 
@@ -35,9 +35,9 @@ class _Entry(NamedTuple):
     gid: int
     size: int
     modified: int
-    """In seconds, which every file system keeps."""
+    """The mtime in whole seconds, which every file system preserves."""
     version: tuple[int, int]
-    """Its inode and ctime, which change whenever its content does."""
+    """The inode and ctime, which change whenever the content does."""
 
 
 def digest(root: Path) -> str:
@@ -52,14 +52,16 @@ def format_1_digest(root: Path) -> str:
 
 async def copy(source: Path, target: Path) -> None:
     target.mkdir()
-    wanted = [path for path in source.iterdir() if not _is_covered(path.name, path.lstat().st_mode)]
-    if wanted:
-        command: list[str | Path] = ["cp", "--archive", "--reflink=auto", *wanted, target]
+    children = [
+        path for path in source.iterdir() if not _is_mount_point(path.name, path.lstat().st_mode)
+    ]
+    if children:
+        command: list[str | Path] = ["cp", "--archive", "--reflink=auto", *children, target]
         if problem := (await commands.run(command, _COPY_SECONDS)).describe_error("cp"):
             disk.check_output(problem, "copy spec.rootfs")
             raise FailedPrecondition("HOST_UNFIT", f"cannot copy spec.rootfs: {problem}")
-    found = source.stat()
-    os.chown(target, found.st_uid, found.st_gid)
+    info = source.stat()
+    os.chown(target, info.st_uid, info.st_gid)
     shutil.copymode(source, target)
 
 
@@ -72,13 +74,13 @@ async def pack(tree: Path, archive: Path) -> None:
 
 
 async def unpack(archive: Path, tree: Path) -> bool:
-    """Extract what `pack` wrote. False if the archive is damaged; a failing disk raises."""
+    """Extract what `pack` wrote. Return False if the archive is damaged; raise on disk errors."""
 
     def feed(stdin: IO[bytes], _: IO[bytes]) -> None:
         with stdin, archive.open("rb") as packed:
             zstandard.ZstdDecompressor().copy_stream(packed, stdin)
 
-    # Checked first, so that whatever tar then complains of is the disk's fault.
+    # Verify the archive first, so that any error from tar is a disk error.
     if not await asyncio.to_thread(_is_intact, archive):
         return False
     tree.mkdir()
@@ -89,7 +91,7 @@ async def unpack(archive: Path, tree: Path) -> bool:
 def _is_intact(archive: Path) -> bool:
     unpacker = zstandard.ZstdDecompressor().decompressobj()
     with archive.open("rb") as packed, contextlib.suppress(zstandard.ZstdError):
-        # Small pieces, since each can unpack to thousands of times its size.
+        # Read small pieces, since each can expand to thousands of times its size.
         while piece := packed.read(4096):
             unpacker.decompress(piece)
     return unpacker.eof
@@ -100,13 +102,13 @@ async def _run_tar(
 ) -> None:
     """Run tar in the tree, while `pump` writes its input or reads its output on a thread."""
     with (
-        TemporaryFile() as complaints,
+        TemporaryFile() as stderr,
         subprocess.Popen(  # noqa: ASYNC220
             [*_TAR, *flags],
             cwd=tree,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=complaints,
+            stderr=stderr,
             env=commands.child_env(),
         ) as tar,
     ):
@@ -115,34 +117,34 @@ async def _run_tar(
         try:
             await asyncio.to_thread(pump, tar.stdin, tar.stdout)
         except BrokenPipeError:
-            pass  # It has given up, and its status says why.
+            pass  # tar has exited, and its status says why.
         except BaseException:
             tar.kill()
             raise
         if status := await commands.wait_for_exit(tar):
-            said = os.pread(complaints.fileno(), 500, 0).decode(errors="replace")
-            disk.check_output(said, "unpack the root file system")
-            raise OSError(commands.CommandResult(status, "", said).describe_error("tar"))
+            output = os.pread(stderr.fileno(), 500, 0).decode(errors="replace")
+            disk.check_output(output, "unpack the root file system")
+            raise OSError(commands.CommandResult(status, "", output).describe_error("tar"))
 
 
-# Only an unchanged tree has the same entries, so each of these reads its files once.
+# The entries change whenever the tree does, so caching by them avoids rereading unchanged files.
 @lru_cache(8)
 def _digest(root: Path, entries: tuple[_Entry, ...]) -> str:
-    whole = blake3()
+    hasher = blake3()
     for name, mode, uid, gid, _, modified, _ in entries:
         facts = os.fsencode(name), mode, uid, gid, modified if stat.S_ISREG(mode) else 0
-        whole.update(b"%b\0%o %d %d %d\0%b" % (*facts, _content_digest(root / name, mode)))
-    return f"b3-{whole.hexdigest(16)}"
+        hasher.update(b"%b\0%o %d %d %d\0%b" % (*facts, _content_digest(root / name, mode)))
+    return f"b3-{hasher.hexdigest(16)}"
 
 
 @lru_cache(8)
 def _format_1_digest(root: Path, entries: tuple[_Entry, ...]) -> str:
-    whole = blake3()
+    hasher = blake3()
     for name, mode, _, _, size, _, _ in entries:
         if size and not stat.S_ISDIR(mode):
             content = _content_digest(root / name, mode)
-            whole.update(b"%b\0%o\0%b" % (os.fsencode(name), mode, content))
-    return f"blake3:{whole.hexdigest()}"
+            hasher.update(b"%b\0%o\0%b" % (os.fsencode(name), mode, content))
+    return f"blake3:{hasher.hexdigest()}"
 
 
 def _content_digest(path: Path, mode: int) -> bytes:
@@ -159,21 +161,21 @@ def _entries(root: Path) -> tuple[_Entry, ...]:
 
 
 def _walk(folder: str, prefix: str) -> Iterator[_Entry]:
-    """Devices, pipes and sockets do not count: a sandbox does not open the host's."""
+    """Yield a folder's entries, except devices, pipes and sockets, which no sandbox opens."""
     with os.scandir(folder) as listing:
         for child in listing:
-            name, found = prefix + child.name, child.stat(follow_symlinks=False)
-            if stat.S_ISDIR(found.st_mode) and not _is_covered(name, found.st_mode):
-                yield _entry(name, found)
+            name, info = prefix + child.name, child.stat(follow_symlinks=False)
+            if stat.S_ISDIR(info.st_mode) and not _is_mount_point(name, info.st_mode):
+                yield _entry(name, info)
                 yield from _walk(child.path, f"{name}/")
-            elif stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode):
-                yield _entry(name, found)
+            elif stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
+                yield _entry(name, info)
 
 
-def _entry(name: str, found: os.stat_result) -> _Entry:
-    times = found.st_mtime_ns // 10**9, (found.st_ino, found.st_ctime_ns)
-    return _Entry(name, found.st_mode, found.st_uid, found.st_gid, found.st_size, *times)
+def _entry(name: str, info: os.stat_result) -> _Entry:
+    times = info.st_mtime_ns // 10**9, (info.st_ino, info.st_ctime_ns)
+    return _Entry(name, info.st_mode, info.st_uid, info.st_gid, info.st_size, *times)
 
 
-def _is_covered(name: str, mode: int) -> bool:
-    return name in _COVERED and stat.S_ISDIR(mode)
+def _is_mount_point(name: str, mode: int) -> bool:
+    return name in _MOUNT_POINTS and stat.S_ISDIR(mode)

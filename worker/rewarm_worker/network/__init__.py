@@ -1,4 +1,4 @@
-"""Sandboxes' networks. All of it is the kernel's, so it works on while the worker is away."""
+"""Sandbox networking. All state is in the kernel, so it keeps working while the worker is down."""
 
 from rewarm_worker.network.links import Network, is_requested, namespace_path
 

@@ -8,8 +8,8 @@ from rewarm import v1 as pb
 _EVERYWHERE = IPv4Network("0.0.0.0/0")
 # The ranges for documentation are left out: no network uses them, and tests need an internet.
 _NOT_PUBLIC = [
-    IPv4Network(each)
-    for each in (
+    IPv4Network(cidr)
+    for cidr in (
         *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"),  # private
         "100.64.0.0/10",  # shared: carriers' NAT, Tailscale
         "169.254.0.0/16",  # link-local, with most clouds' metadata
@@ -21,7 +21,7 @@ _NOT_PUBLIC = [
 
 
 def rules(spec: pb.SandboxSpec, worker_allows: Sequence[IPv4Network]) -> list[tuple[str, bool]]:
-    """List ranges, and whether each is open. The first that holds an address decides.
+    """Return (range, is_open) pairs. The first range that contains an address decides.
 
     The longest prefix wins, and an allow wins a tie with a range that is closed by default. The
     worker's ranges only add to `spec.network`, and never open what the spec denies.
@@ -33,14 +33,14 @@ def rules(spec: pb.SandboxSpec, worker_allows: Sequence[IPv4Network]) -> list[tu
 
     def is_open(within: IPv4Network) -> bool:
         prefix = _prefix(within)
-        allowed, denied, default, closed = (_longest(prefix, each) for each in lists)
+        allowed, denied, default, closed = (_longest(prefix, cidr) for cidr in lists)
         if denied >= max(allowed, 0):
             return False
         return max(allowed, default) >= max(closed, 0)
 
     named = {_EVERYWHERE, *allows, *denies, *defaults, *_NOT_PUBLIC}
-    ordered = sorted(named, key=lambda each: (-each.prefixlen, each))
-    return [(str(each), is_open(each)) for each in ordered]
+    ordered = sorted(named, key=lambda cidr: (-cidr.prefixlen, cidr))
+    return [(str(cidr), is_open(cidr)) for cidr in ordered]
 
 
 def _prefix(network: IPv4Network) -> str:
@@ -48,5 +48,5 @@ def _prefix(network: IPv4Network) -> str:
 
 
 def _longest(prefix: str, others: Iterable[str]) -> int:
-    """Give the length of the longest of these that holds the prefix, or -1."""
-    return max((len(each) for each in others if prefix.startswith(each)), default=-1)
+    """Return the length of the longest of `others` that contains the prefix, or -1."""
+    return max((len(cidr) for cidr in others if prefix.startswith(cidr)), default=-1)

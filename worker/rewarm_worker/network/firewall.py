@@ -1,9 +1,9 @@
-"""Keeps the host's nftables table in line with the sandboxes of all its workers.
+"""Keeps the host's nftables table in sync with the sandboxes of all its workers.
 
-The workers share a folder, so that any of them can write the table anew:
+The workers share a folder, so that any of them can rewrite the table:
 
 lock          held while the table or this folder changes
-VETH          a sandbox's Policy, once nft has taken it
+VETH          a sandbox's Policy, once nft has applied it
 applied       the ruleset's generation and the forwarding switches, as the last writer left them
 
 The folder belongs to the network namespace, as the table does, and not to a --host-dir.
@@ -31,7 +31,7 @@ from rewarm_worker.system import records
 log = structlog.get_logger()
 
 COMMAND_SECONDS = 30
-# Sysctls are polled. The pause bounds the cost of a fight with a program that undoes each repair.
+# Sysctls are polled. The pause limits the rate of repairs if another program keeps undoing them.
 _POLL_SECONDS, _PAUSE_SECONDS, _LOCK_SECONDS = 1, 0.1, 0.005
 # Asking the kernel over netlink whether the ruleset has changed costs less than running nft.
 _NETLINK_NETFILTER, _NFNLGRP_NFTABLES, _NLM_F_REQUEST = 12, 7, 1
@@ -41,7 +41,7 @@ _NFT_MSG_NEWGEN, _NFT_MSG_GETGEN = 0xA0F, 0xA10
 class Firewall:
     def __init__(self) -> None:
         self._folder = Path("/run/rewarm-networks", str(Path("/proc/self/ns/net").stat().st_ino))
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def sync(self, added: Mapping[str, Policy] | None = None) -> None:
         """Add these policies by veth, drop those whose veth is gone, and repair any damage."""
@@ -53,58 +53,60 @@ class Firewall:
 
     async def watch(self) -> NoReturn:
         """Sync whenever the table or the forwarding switches have changed."""
-        # A host on which no sandbox has had a network is left alone.
+        # Leave the host untouched until a sandbox on it has had a network.
         while not self._folder.exists():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         with _subscribe() as events:
             while True:
-                switches = _switches()
+                switches = _read_switches()
                 await self.sync()
                 await asyncio.sleep(_PAUSE_SECONDS)
                 while not await _has_changed(events, ruleset.TABLE, _POLL_SECONDS):
-                    if switches != _switches():
+                    if switches != _read_switches():
                         break
                     await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _sync(self, added: Mapping[str, Policy]) -> None:
         veths = {name for _, name in socket.if_nameindex() if name.startswith(VETH_PREFIX)}
-        known = {path.name for path in self._folder.glob(f"{VETH_PREFIX}*")}
+        saved = {path.name for path in self._folder.glob(f"{VETH_PREFIX}*")}
         added = {veth: policy for veth, policy in added.items() if veth in veths}
-        generation, switches = _read_generation(), _switches()
+        generation, switches = _read_generation(), _read_switches()
         is_intact = self._load("applied") == [generation, switches, bool(veths)]
-        if is_intact and not added and known <= veths:
+        if is_intact and not added and saved <= veths:
             return
-        gone = self._policies(known - veths)
+        gone = self._load_policies(saved - veths)
         if not veths:
             forwarding.change(forwarding.read(switches), forwarding.OURS, forwarding.OFF)
-            script, switches = list(ruleset.DELETE_TABLE), _switches()
-        elif is_intact and known.isdisjoint(added) and len(gone) == len(known - veths):
-            script = [line for each in gone.items() for line in ruleset.remove_sandbox(*each)]
-            script += [line for each in added.items() for line in ruleset.add_sandbox(*each)]
+            script, switches = list(ruleset.DELETE_TABLE), _read_switches()
+        elif is_intact and saved.isdisjoint(added) and len(gone) == len(saved - veths):
+            script = [line for item in gone.items() for line in ruleset.remove_sandbox(*item)]
+            script += [line for item in added.items() for line in ruleset.add_sandbox(*item)]
         else:
-            script = list(ruleset.replace_table(self._policies(known & veths) | added, switches))
-            log.info("writing the firewall's table anew", sandboxes=len(veths))
+            script = list(
+                ruleset.replace_table(self._load_policies(saved & veths) | added, switches)
+            )
+            log.info("rewriting the firewall table", sandboxes=len(veths))
         await run_batch(["nft", "-f", "-"], *script)
-        for veth in known - veths:
+        for veth in saved - veths:
             (self._folder / veth).unlink()
         for veth, policy in added.items():
             self._save(veth, policy)
         if veths:
-            # Only now that the table limits it.
+            # Enable forwarding only after the table that restricts it is in place.
             switches = forwarding.change(switches, forwarding.OFF, forwarding.OURS)
-            ours = forwarding.read(added if is_intact else veths)
-            forwarding.change(ours, forwarding.OFF, forwarding.OURS)
-        # Counted and not read, or another program's change of just now would pass for ours.
+            veth_switches = forwarding.read(added if is_intact else veths)
+            forwarding.change(veth_switches, forwarding.OFF, forwarding.OURS)
+        # Compute the generation: reading it could hide a concurrent change by another program.
         self._save("applied", [generation + 1, switches, bool(veths)])
 
-    def _policies(self, veths: Iterable[str]) -> dict[str, Policy]:
-        """Load those that can be read. Any other sandbox is closed until its worker restarts."""
-        found = {}
+    def _load_policies(self, veths: Iterable[str]) -> dict[str, Policy]:
+        """Load the readable policies. A sandbox without one is blocked until it is adopted."""
+        policies = {}
         for veth in veths:
             fields = self._load(veth)
             if isinstance(fields, list) and len(fields) == len(Policy._fields):
-                found[veth] = Policy(*fields)
-        return found
+                policies[veth] = Policy(*fields)
+        return policies
 
     def _load(self, name: str) -> object:
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -116,17 +118,17 @@ class Firewall:
 
     @contextlib.asynccontextmanager
     async def _locked(self) -> AsyncIterator[None]:
-        async with self._turn:
+        async with self._lock:
             self._folder.mkdir(parents=True, exist_ok=True)
             with (self._folder / "lock").open("w") as lock:
-                # Polled, since a thread that waited for it could not be cancelled.
+                # Poll, since a thread that blocks on the lock cannot be cancelled.
                 while not records.try_lock(lock.fileno(), fcntl.LOCK_EX):  # noqa: ASYNC110
                     await asyncio.sleep(_LOCK_SECONDS)
                 yield
 
 
-def _switches() -> dict[str, str]:
-    """Read the forwarding switches of the host's own interfaces, unless it is a router anyway."""
+def _read_switches() -> dict[str, str]:
+    """Read the forwarding switches of the host's own interfaces; none if it is a router."""
     if forwarding.is_global():
         return {}
     names = (name for _, name in socket.if_nameindex() if not name.startswith(VETH_PREFIX))
@@ -144,29 +146,29 @@ def unavailable(message: str) -> FailedPrecondition:
 
 
 def _read_generation() -> int:
-    """Give the number that each transaction on the ruleset raises by one."""
-    with _open_netlink() as link:
-        link.send(struct.pack("=IHH12x", 20, _NFT_MSG_GETGEN, _NLM_F_REQUEST))
-        answer = link.recv(4096)
-    if struct.unpack_from("=H", answer, 4)[0] != _NFT_MSG_NEWGEN:
+    """Return the ruleset's generation, which each nftables transaction increments."""
+    with _open_netlink() as netlink:
+        netlink.send(struct.pack("=IHH12x", 20, _NFT_MSG_GETGEN, _NLM_F_REQUEST))
+        response = netlink.recv(4096)
+    if struct.unpack_from("=H", response, 4)[0] != _NFT_MSG_NEWGEN:
         raise OSError("the kernel has no nftables, or the worker lacks CAP_NET_ADMIN")
-    return int.from_bytes(answer[24:28])
+    return int.from_bytes(response[24:28])
 
 
 def _subscribe() -> socket.socket:
     """Open a socket that receives every change of the ruleset."""
-    link = _open_netlink()
+    netlink = _open_netlink()
     try:
-        link.bind((0, 1 << (_NFNLGRP_NFTABLES - 1)))
+        netlink.bind((0, 1 << (_NFNLGRP_NFTABLES - 1)))
     except OSError:
-        link.close()
+        netlink.close()
         raise
-    link.setblocking(False)
-    return link
+    netlink.setblocking(False)
+    return netlink
 
 
 async def _has_changed(events: socket.socket, table: str, seconds: float) -> bool:
-    """Wait that long at most for changes, and say whether one may have been to this table."""
+    """Wait up to `seconds` for changes, and return whether one may concern this table."""
     await tasks.finishes_within(seconds, commands.wait_readable(events.fileno()))
     is_named = False
     while True:

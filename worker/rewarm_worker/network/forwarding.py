@@ -1,4 +1,4 @@
-"""Turns on IPv4 forwarding for sandboxes, and tells that from the host's own.
+"""Enables IPv4 forwarding for sandboxes, and distinguishes it from the host's own forwarding.
 
 `net.ipv4.ip_forward` is left to the host. Each interface has a switch too, which takes any number
 for on. Rewarm writes 2, so the kernel itself remembers who turned it on, through restarts and
@@ -18,7 +18,7 @@ def is_global() -> bool:
 
 
 def read(interfaces: Iterable[str]) -> dict[str, str]:
-    """Give the switches of those interfaces that still exist. "default" is for future ones."""
+    """Read the switches of the interfaces that still exist. "default" covers future ones."""
     found = {}
     for name in interfaces:
         with contextlib.suppress(FileNotFoundError):
@@ -27,7 +27,7 @@ def read(interfaces: Iterable[str]) -> dict[str, str]:
 
 
 def change(switches: Mapping[str, str], old: str, new: str) -> dict[str, str]:
-    """Set the switches that were read as `old` to `new`, and give them all as they are then."""
+    """Set the switches that were read as `old` to `new`, and return all the resulting values."""
     for name, value in switches.items():
         if value == old:
             with contextlib.suppress(FileNotFoundError):
@@ -36,5 +36,5 @@ def change(switches: Mapping[str, str], old: str, new: str) -> dict[str, str]:
 
 
 def route_loopback(interface: str) -> None:
-    """Let the host's calls to a port on 127.0.0.1 leave through this interface."""
+    """Allow the host's connections to 127.0.0.1 to be routed through this interface."""
     (_SETTINGS / interface / "route_localnet").write_text("1")

@@ -26,7 +26,7 @@ from rewarm_worker.system.sandbox_dir import SandboxDir
 
 log = structlog.get_logger()
 
-# The second has the real servers where the first names systemd's stub on loopback.
+# The second file has the real servers when the first names systemd's stub on loopback.
 _RESOLVER_FILES = (Path("/etc/resolv.conf"), Path("/run/systemd/resolve/resolv.conf"))
 _RETRY_SECONDS = 2
 
@@ -54,31 +54,31 @@ class Network:
         self._firewall = Firewall()
 
     def choose_address(self) -> str:
-        """The second host of a /30 that no interface has."""
+        """Return a sandbox address: the second host of a /30 that no interface uses."""
         if os.geteuid():
             raise unavailable("a sandbox's network needs the worker to run as root")
         for program in ("ip", "nft"):
             if not shutil.which(program):
                 raise unavailable(f"a sandbox's network needs {program} on the worker's PATH")
         taken = {name for _, name in socket.if_nameindex()}
-        firsts = range(int(self._subnet[2]), int(self._subnet[-1]), 4)
-        # At random, so that workers that share a host hardly ever want the same one.
-        for number in random.sample(firsts, min(len(firsts), len(taken) + 1)):
-            if _veth(address := IPv4Address(number)) not in taken:
+        candidates = range(int(self._subnet[2]), int(self._subnet[-1]), 4)
+        # Choose at random, so that workers on one host rarely collide.
+        for number in random.sample(candidates, min(len(candidates), len(taken) + 1)):
+            if _veth_name(address := IPv4Address(number)) not in taken:
                 return str(address)
         raise unavailable(f"--sandbox-subnet {self._subnet} is full")
 
     def bind_ports(
         self, sandbox: pb.Sandbox, ports: Sequence[int], held: contextlib.ExitStack
     ) -> list[int]:
-        """Sets its endpoints, and gives descriptors that keep those ports from anyone else."""
+        """Add the sandbox's endpoints, and return the sockets that reserve their host ports."""
         descriptors = []
         for port in ports:
-            holder = held.enter_context(socket.socket())
-            holder.bind(("", 0))
-            published = Address(self._advertised.host, holder.getsockname()[1])
+            reserved = held.enter_context(socket.socket())
+            reserved.bind(("", 0))
+            published = Address(self._advertised.host, reserved.getsockname()[1])
             sandbox.endpoints.add(port=port, address=str(published))
-            descriptors.append(holder.fileno())
+            descriptors.append(reserved.fileno())
         return descriptors
 
     def write_resolv_conf(self, folder: Path) -> Path:
@@ -89,7 +89,7 @@ class Network:
 
     async def attach(self, folder: SandboxDir) -> None:
         address, name = IPv4Address(folder.record.address), namespace_path(folder.launch_id).name
-        veth, policy = _veth(address), await asyncio.to_thread(self._policy, folder)
+        veth, policy = _veth_name(address), await asyncio.to_thread(self._build_policy, folder)
         if folder.record.sandbox.endpoints and not policy.ports:
             raise unavailable("a published port needs an IPv4 address in --listen or --advertise")
         await run_batch(
@@ -111,18 +111,18 @@ class Network:
         )
 
     async def detach(self, launch_id: str) -> None:
-        """Undo `attach`, however far it came. This needs no record, since one can be lost."""
+        """Undo `attach`, even a partial one. This works without the sandbox's record."""
         if not (namespace := namespace_path(launch_id)).exists():
             return
-        if await _veth_of(launch_id):
+        if await _find_veth(launch_id):
             await run_batch(["ip", "-netns", namespace.name, "link", "delete", "eth0"])
         await run_batch(["ip", "netns", "delete", namespace.name])
-        # A firewall that cannot be written must not hold up the teardown. Any later sync does this.
+        # A firewall error must not block the teardown. Any later sync removes the rules.
         with contextlib.suppress(RewarmError):
             await self._firewall.sync()
 
     async def watch(self, adopted: Sequence[SandboxDir]) -> NoReturn:
-        """Put the adopted sandboxes under today's rules, and then keep the firewall in repair."""
+        """Apply the current rules to adopted sandboxes, then keep repairing the firewall."""
         if os.geteuid():
             await asyncio.Event().wait()
         while True:
@@ -137,18 +137,20 @@ class Network:
     async def _adopt(self, folders: Sequence[SandboxDir]) -> None:
         policies = {}
         for folder in folders:
-            if folder.record.address and (veth := await _veth_of(folder.launch_id)):
+            if folder.record.address and (veth := await _find_veth(folder.launch_id)):
                 try:
-                    policies[veth] = await asyncio.to_thread(self._policy, folder)
+                    policies[veth] = await asyncio.to_thread(self._build_policy, folder)
                 except RewarmError as error:
                     log.warning("left a sandbox's rules as they were", error=str(error))
         if policies:
             await self._firewall.sync(policies)
 
-    def _policy(self, folder: SandboxDir) -> Policy:
+    def _build_policy(self, folder: SandboxDir) -> Policy:
         record = folder.record
         published = {each.port: Address.parse(each.address) for each in record.sandbox.endpoints}
-        hosts = {host: self._publishing(host) for host in {it.host for it in published.values()}}
+        hosts = {
+            host: self._publish_addresses(host) for host in {it.host for it in published.values()}
+        }
         return Policy(
             record.address,
             [str(each) for each in self._nameservers(folder.path)],
@@ -156,7 +158,7 @@ class Network:
             [(host, it.port, port) for port, it in published.items() for host in hosts[it.host]],
         )
 
-    def _publishing(self, advertised: str) -> set[str]:
+    def _publish_addresses(self, advertised: str) -> set[str]:
         """List the addresses on which an endpoint with this host answers."""
         hosts = _resolve(advertised)
         if not Address(advertised, 0).is_loopback:
@@ -168,22 +170,22 @@ class Network:
         return {WILDCARD} if self._listening.host == "::" else _resolve(self._listening.host)
 
     def _nameservers(self, folder: Path) -> list[IPv4Address]:
-        """List those that the sandbox has been given, or else those for a new one."""
-        found = _read_nameservers(folder / "resolv.conf") or self._resolvers
+        """Return the name servers in the sandbox's resolv.conf, or those for a new sandbox."""
+        servers = _read_nameservers(folder / "resolv.conf") or self._resolvers
         for path in _RESOLVER_FILES:
-            found = found or _read_nameservers(path)
-        return found
+            servers = servers or _read_nameservers(path)
+        return servers
 
 
 def _read_nameservers(path: Path) -> list[IPv4Address]:
-    """List those that a sandbox can reach."""
-    found = []
+    """Return the file's IPv4 name servers, except loopback ones, which a sandbox cannot reach."""
+    servers = []
     with contextlib.suppress(OSError):
         for words in map(str.split, path.read_text(errors="replace").splitlines()):
             if len(words) > 1 and words[0] == "nameserver":
                 with contextlib.suppress(ValueError):
-                    found.append(IPv4Address(words[1]))
-    return [each for each in found if not each.is_loopback]
+                    servers.append(IPv4Address(words[1]))
+    return [each for each in servers if not each.is_loopback]
 
 
 def _resolve(host: str) -> set[str]:
@@ -191,7 +193,7 @@ def _resolve(host: str) -> set[str]:
         return {str(each[4][0]) for each in socket.getaddrinfo(host, None, socket.AF_INET)}
     except (OSError, UnicodeError) as error:
         if isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN:
-            # No answer is no sign of NAT, which would open the port on other addresses.
+            # Do not treat a DNS outage as NAT, which would open the port on other addresses.
             raise unavailable(f"cannot look up {host} for a published port: {error}") from None
         return set()
 
@@ -203,14 +205,14 @@ def _is_local(address: str) -> bool:
     return False
 
 
-def _veth(address: IPv4Address) -> str:
+def _veth_name(address: IPv4Address) -> str:
     return f"{VETH_PREFIX}{int(address):08x}"
 
 
-async def _veth_of(launch_id: str) -> str | None:
+async def _find_veth(launch_id: str) -> str | None:
     """Ask the kernel for the host's end of the launch's veth."""
     command = ["ip", "-json", "-netns", namespace_path(launch_id).name, "link", "show", "eth0"]
-    shown = await commands.run(command, COMMAND_SECONDS)
-    if shown.status != 0:
+    result = await commands.run(command, COMMAND_SECONDS)
+    if result.status != 0:
         return None
-    return socket.if_indextoname(json.loads(shown.stdout)[0]["link_index"])
+    return socket.if_indextoname(json.loads(result.stdout)[0]["link_index"])

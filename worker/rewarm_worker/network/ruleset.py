@@ -8,14 +8,14 @@ from rewarm_worker.network import forwarding
 
 TABLE = VETH_PREFIX = "rewarm"
 WILDCARD = "0.0.0.0"
-_IN = f"inet {TABLE}"
-# Adding it first makes this succeed where there is none.
-DELETE_TABLE = f"add table {_IN}", f"delete table {_IN}"
+_FULL_NAME = f"inet {TABLE}"
+# Adding the table first makes the deletion succeed when there is none.
+DELETE_TABLE = f"add table {_FULL_NAME}", f"delete table {_FULL_NAME}"
 _SHARED = (files(__package__) / "ruleset.nft").read_text()
 
 
 class Policy(NamedTuple):
-    """What may pass one sandbox's veth."""
+    """The traffic that one sandbox's veth allows."""
 
     address: str
     resolvers: Sequence[str]
@@ -28,8 +28,8 @@ class Policy(NamedTuple):
 def replace_table(policies: Mapping[str, Policy], switches: Mapping[str, str]) -> Iterator[str]:
     """Replace the table. `switches` are those of the host's interfaces; none for a router."""
     yield from (*DELETE_TABLE, _SHARED)
-    for rule in _transit(switches) if switches else ():
-        yield f"add rule {_IN} transit {rule}"
+    for rule in _transit_rules(switches) if switches else ():
+        yield f"add rule {_FULL_NAME} transit {rule}"
     for veth, policy in policies.items():
         yield from add_sandbox(veth, policy)
 
@@ -39,18 +39,18 @@ def add_sandbox(veth: str, policy: Policy) -> Iterator[str]:
     for resolver in policy.resolvers:
         rules += [f"ip daddr {resolver} {protocol} dport 53 accept" for protocol in ("udp", "tcp")]
     rules.append("fib daddr type != unicast goto refuse")
-    for within, is_open in policy.egress:
-        rules.append(f"ip daddr {within} {'accept' if is_open else 'goto refuse'}")
-    yield f"add chain {_IN} {veth}"
-    yield from (f"add rule {_IN} {veth} {rule}" for rule in rules)
+    for cidr, is_open in policy.egress:
+        rules.append(f"ip daddr {cidr} {'accept' if is_open else 'goto refuse'}")
+    yield f"add chain {_FULL_NAME} {veth}"
+    yield from (f"add rule {_FULL_NAME} {veth} {rule}" for rule in rules)
     for name, key, value in _elements(veth, policy):
-        yield f"add element {_IN} {name} {{ {key} : {value} }}"
+        yield f"add element {_FULL_NAME} {name} {{ {key} : {value} }}"
 
 
 def remove_sandbox(veth: str, policy: Policy) -> Iterator[str]:
     for name, key, _ in _elements(veth, policy):
-        yield f"delete element {_IN} {name} {{ {key} }}"
-    yield from (f"flush chain {_IN} {veth}", f"delete chain {_IN} {veth}")
+        yield f"delete element {_FULL_NAME} {name} {{ {key} }}"
+    yield from (f"flush chain {_FULL_NAME} {veth}", f"delete chain {_FULL_NAME} {veth}")
 
 
 def _elements(veth: str, policy: Policy) -> Iterator[tuple[str, str, str]]:
@@ -62,13 +62,13 @@ def _elements(veth: str, policy: Policy) -> Iterator[tuple[str, str, str]]:
             yield "ports", f"{host} . {published}", f"{policy.address} . {port}"
 
 
-def _transit(switches: Mapping[str, str]) -> Iterator[str]:
-    """Drop what the host would not have forwarded but for sandboxes."""
+def _transit_rules(switches: Mapping[str, str]) -> Iterator[str]:
+    """Yield rules that drop traffic which only the sandboxes' forwarding would let through."""
     yield from (f'iifname "{VETH_PREFIX}*" accept', f'oifname "{VETH_PREFIX}*" accept')
     for name, value in switches.items():
         if value not in (forwarding.OFF, forwarding.OURS):
             yield f'iifname "{name}" accept'
-    # With br_netfilter, frames that merely cross a bridge come by here too.
+    # With br_netfilter, frames that only cross a bridge pass through this chain too.
     pairs = ", ".join(f'"{name}" . "{name}"' for name in switches)
     yield f'meta iifkind "bridge" iifname . oifname {{ {pairs} }} accept'
     yield "meta nfproto ipv4 drop"

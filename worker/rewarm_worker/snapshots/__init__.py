@@ -1,1 +1,1 @@
-"""The files of snapshots: their manifests, the local copies, and the store."""
+"""The files of snapshots: their manifests, the local copies, and the snapshot store."""

@@ -1,4 +1,4 @@
-"""The snapshots that this worker can get at: its own copies, and those in its store."""
+"""Publishes, fetches and deletes snapshots, in the local cache and the snapshot store."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ class LoadedSnapshot(NamedTuple):
 
 
 class HolderUpdater:
-    """Tells the catalogue, in order and in the background, which snapshots this worker holds.
+    """Reports to the catalogue, in order and in the background, which snapshots this worker holds.
 
     Best effort: if an update is lost, the scheduler just does not prefer this worker.
     """
@@ -42,20 +42,20 @@ class HolderUpdater:
     def __init__(self, client: AsyncClient, worker_id: str) -> None:
         self._client = client
         self._worker_id = worker_id
-        self._news: asyncio.Queue[tuple[str, bool]] = asyncio.Queue()
+        self._updates: asyncio.Queue[tuple[str, bool]] = asyncio.Queue()
 
     def update(self, snapshot_id: str, has_copy: bool) -> None:
-        self._news.put_nowait((snapshot_id, has_copy))
+        self._updates.put_nowait((snapshot_id, has_copy))
 
     async def run(self) -> NoReturn:
         while True:
-            snapshot_id, has_copy = await self._news.get()
-            ours = [self._worker_id]
+            snapshot_id, has_copy = await self._updates.get()
+            worker_ids = [self._worker_id]
             try:
                 await self._client.update_snapshot_holders(
                     snapshot_id=snapshot_id,
-                    add_worker_ids=ours if has_copy else (),
-                    remove_worker_ids=() if has_copy else ours,
+                    add_worker_ids=worker_ids if has_copy else (),
+                    remove_worker_ids=() if has_copy else worker_ids,
                 )
             except (RewarmError, SetupError) as error:
                 log.info("holders not updated", snapshot_id=snapshot_id, error=str(error))
@@ -67,18 +67,18 @@ class SnapshotManager:
     ) -> None:
         self.store_url = store.url if store else ""
         self.local_store = ObjectStore((folder / "store").as_uri())
-        """Holds the root file systems and markers of the snapshots that are in no shared store."""
+        """The root file systems and markers of local-only snapshots."""
         self.local_store.identify(folder / "store")
         self.store = store or self.local_store
-        """Where this worker's checkpoints go."""
+        """The snapshot store that this worker's checkpoints go to."""
         self._runtimes: dict[str, pb.SandboxRuntime] = {}
         self.holders = holders
-        self._cached = Cache(folder / "snapshot-cache", size, disk, self._evicting)
-        # These are in no store, so none is ever evicted.
-        self._kept = Cache(folder / "snapshots", math.inf, disk)
+        self._cached = Cache(folder / "snapshot-cache", size, disk, self._on_evict)
+        # Local-only snapshots have no other copy, so they are never evicted.
+        self._local_only = Cache(folder / "snapshots", math.inf, disk)
 
     def find_store(self, location: Location) -> ObjectStore | None:
-        """None if the snapshot is in a store that this worker does not have."""
+        """Return the snapshot's store, or None if this worker does not use that store."""
         if not location.store_url:
             return self.local_store
         return self.store if location.store_url == self.store_url else None
@@ -88,7 +88,7 @@ class SnapshotManager:
         return Location(self.store_url, manifest.namespace, manifest.snapshot_id, digest)
 
     async def publish(self, manifest: Manifest, files: Path, progress: pb.Progress) -> None:
-        """The manifest goes last, and the local copy after that: neither shows a partial one."""
+        """Store a snapshot. The manifest goes last, so that a partial one is never visible."""
         location, names = self.locate(manifest), [each.name for each in manifest.files]
 
         async def fill(draft: Path) -> None:
@@ -114,7 +114,7 @@ class SnapshotManager:
     async def read(self, location: Location) -> LoadedSnapshot:
         """Read and check a snapshot's manifest and env, which is all that a cold start needs."""
 
-        def checked(encoded: bytes, env: bytes) -> LoadedSnapshot:
+        def verify(encoded: bytes, env: bytes) -> LoadedSnapshot:
             manifest = manifests.parse(location, encoded)
             manifests.check_environment(location, manifest, env)
             return LoadedSnapshot(location, manifest, encoded, env_file.decode(env))
@@ -122,10 +122,10 @@ class SnapshotManager:
         names = manifests.NAME, env_file.NAME
         if copy := self._copies(location).find(location.digest):
             try:
-                return checked(*(_read(location, copy / name) for name in names))
+                return verify(*(_read(location, copy / name) for name in names))
             except FailedPrecondition as error:
                 await self._drop_damaged(location, error)
-        return checked(*[await self._read_stored(location, name) for name in names])
+        return verify(*[await self._read_stored(location, name) for name in names])
 
     async def fetch_files(self, loaded: LoadedSnapshot, owner: str, progress: pb.Progress) -> Path:
         """Return a folder of the snapshot's checked files, held until the owner releases it."""
@@ -147,10 +147,10 @@ class SnapshotManager:
     async def fetch_root(self, loaded: LoadedSnapshot, progress: pb.Progress, tree: Path) -> None:
         location = loaded.location
         store = self._shared_store(location) if location.store_url else self.local_store
-        await _root(store, loaded.manifest).download(progress, tree)
+        await _stored_root(store, loaded.manifest).download(progress, tree)
 
     async def release(self, owner: str) -> None:
-        for copies in (self._cached, self._kept):
+        for copies in (self._cached, self._local_only):
             await copies.release(owner)
 
     def has_copy(self, location: Location) -> bool:
@@ -166,13 +166,13 @@ class SnapshotManager:
         await store.put(markers.deleted(location))
         # Unpin first, since only the manifest names the pin.
         if (manifest := await self._find_manifest(location)) and manifest.upload_id:
-            await _root(store, manifest).unpin(manifest.upload_id)
+            await _stored_root(store, manifest).unpin(manifest.upload_id)
         await (
             store.delete_all(location.prefix) if location.store_url else self._drop_copy(location)
         )
 
     async def list_stored(self, namespace: str) -> list[Location]:
-        """List the snapshots in the shared store that have a manifest, and so are whole."""
+        """List the complete snapshots in the shared store: those that have a manifest."""
         keys = [name.rpartition("/") async for name, _ in self.store.list(namespace)]
         prefixes = (prefix for prefix, _, name in keys if name == manifests.NAME)
         found = (Location.parse(f"{self.store_url}/{namespace}/{prefix}") for prefix in prefixes)
@@ -180,7 +180,7 @@ class SnapshotManager:
 
     def list_local_only(self, namespace: str) -> list[Location]:
         """List the snapshots that are on this worker, and in no shared store."""
-        return _locations(self._kept, namespace)
+        return _locations(self._local_only, namespace)
 
     async def list_cached(self, namespace: str) -> list[Location]:
         """List the copies of the snapshots that the shared store still has."""
@@ -192,32 +192,34 @@ class SnapshotManager:
         ]
 
     async def drop_deleted_copies(self, namespace: str) -> None:
-        """Drop the copies of snapshots that were deleted while this worker was away."""
+        """Drop the copies of snapshots that were deleted while this worker was down."""
         for each in _locations(self._cached, namespace):
             if self.find_store(each) and await self.store.has(markers.deleted(each)):
                 await self._drop_copy(each)
 
     def list_runtimes(self) -> list[pb.SandboxRuntime]:
         """List the runtimes that this worker's copies need. It blocks."""
-        known, self._runtimes = self._runtimes, {}
-        for copy in (*self._kept.entries(), *self._cached.entries()):
+        previous, self._runtimes = self._runtimes, {}
+        for copy in (*self._local_only.entries(), *self._cached.entries()):
             with contextlib.suppress(OSError, records.Unreadable):
-                if (runtime := known.get(copy.name)) is None:
+                if (runtime := previous.get(copy.name)) is None:
                     encoded = (copy / manifests.NAME).read_bytes()
                     runtime = records.loads(Manifest, encoded).recipe.runtime
                 self._runtimes[copy.name] = runtime
         return list(self._runtimes.values())
 
     async def _drop_copy(self, location: Location) -> None:
-        if (copy := self._copies(location).find(location.digest)) and _noted(copy) == location:
+        if (copy := self._copies(location).find(location.digest)) and _read_location(
+            copy
+        ) == location:
             await self._copies(location).drop(location.digest)
 
     async def _find_manifest(self, location: Location) -> Manifest | None:
-        """None if it is gone or damaged. A store that does not answer raises."""
+        """Return the manifest, or None if it is missing or damaged. An outage raises."""
         encoded = None
         if location.store_url:
             encoded = await self.store.read(f"{location.prefix}/{manifests.NAME}")
-        elif (copy := self._kept.find(location.digest)) and (copy / manifests.NAME).exists():
+        elif (copy := self._local_only.find(location.digest)) and (copy / manifests.NAME).exists():
             encoded = (copy / manifests.NAME).read_bytes()
         with contextlib.suppress(FailedPrecondition):
             return manifests.parse(location, encoded or b"")
@@ -240,7 +242,7 @@ class SnapshotManager:
         await asyncio.to_thread(manifests.check_files, location, manifest, draft)
 
     async def _drop_damaged(self, location: Location, error: FailedPrecondition) -> None:
-        """Raises, unless the store may have a sound copy."""
+        """Drop a damaged copy so that it is downloaded again. Raise if it is the only one."""
         if not location.store_url:
             raise error
         log.warning("dropped a damaged copy", location=str(location), error=str(error))
@@ -248,7 +250,7 @@ class SnapshotManager:
         self.holders.update(location.snapshot_id, False)
 
     def _copies(self, location: Location) -> Cache:
-        return self._cached if location.store_url else self._kept
+        return self._cached if location.store_url else self._local_only
 
     def _shared_store(self, location: Location) -> ObjectStore:
         if (url := location.store_url) and url == self.store_url:
@@ -256,20 +258,24 @@ class SnapshotManager:
         why = f"its --snapshot-store is not {url}" if url else "no store has one"
         raise FailedPrecondition("SNAPSHOT_UNREACHABLE", f"the worker has no copy, and {why}")
 
-    def _evicting(self, copy: Path) -> None:
-        if location := _noted(copy):
+    def _on_evict(self, copy: Path) -> None:
+        if location := _read_location(copy):
             self.holders.update(location.snapshot_id, False)
 
 
-def _root(store: ObjectStore, manifest: Manifest) -> StoredRoot:
+def _stored_root(store: ObjectStore, manifest: Manifest) -> StoredRoot:
     return StoredRoot(store, manifest.namespace, manifest.recipe.root.tree_digest)
 
 
 def _locations(copies: Cache, namespace: str) -> list[Location]:
-    return [each for each in map(_noted, copies.entries()) if each and each.namespace == namespace]
+    return [
+        each
+        for each in map(_read_location, copies.entries())
+        if each and each.namespace == namespace
+    ]
 
 
-def _noted(copy: Path) -> Location | None:
+def _read_location(copy: Path) -> Location | None:
     with contextlib.suppress(OSError, ValueError):
         return Location.parse((copy / _LOCATION).read_text())
     return None

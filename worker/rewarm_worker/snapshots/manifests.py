@@ -1,4 +1,4 @@
-"""A snapshot's manifest. Its location ends in its digest, and it has the digest of every file."""
+"""Snapshot manifests. A location ends in the manifest's digest, which covers every file."""
 
 import re
 from pathlib import Path
@@ -26,7 +26,7 @@ def digest(encoded: bytes) -> str:
 
 
 def describe(path: Path) -> File:
-    """It blocks. BLAKE3, since SHA-256 would take longer than the restore."""
+    """Return a file's size and digest. It blocks. SHA-256 would take longer than the restore."""
     content = blake3(max_threads=blake3.AUTO).update_mmap(path)
     return File(name=path.name, size_bytes=path.stat().st_size, blake3=content.hexdigest())
 
@@ -38,7 +38,7 @@ def parse(location: Location, encoded: bytes) -> Manifest:
         manifest = records.loads(Manifest, encoded)
     except records.Unreadable as error:
         raise damaged(location, f"its manifest {error}") from None
-    spec, names = manifest.recipe.spec, [each.name for each in manifest.files]
+    spec, names = manifest.recipe.spec, [file.name for file in manifest.files]
     has_source = spec.image or (spec.rootfs and spec.command)
     if not (has_source and manifest.recipe.HasField("runtime")):
         raise damaged(location, "its manifest has no spec, or no runtime")
@@ -47,7 +47,7 @@ def parse(location: Location, encoded: bytes) -> Manifest:
     names_in_keys = manifest.upload_id, manifest.recipe.root.tree_digest
     if any(names_in_keys) and not all(map(_FILE_NAME.fullmatch, names_in_keys)):
         raise damaged(location, "its manifest names no proper root file system")
-    sizes = [each.size_bytes for each in manifest.files]
+    sizes = [file.size_bytes for file in manifest.files]
     if min(sizes) < 0 or sum(sizes) >= 2**63:
         raise damaged(location, "its manifest has impossible sizes")
     if (manifest.namespace, manifest.snapshot_id) != (location.namespace, location.snapshot_id):
@@ -65,7 +65,7 @@ def check_files(location: Location, manifest: Manifest, folder: Path) -> None:
 
 
 def check_environment(location: Location, manifest: Manifest, encoded: bytes) -> None:
-    expected = next(each for each in manifest.files if each.name == env_file.NAME)
+    expected = next(file for file in manifest.files if file.name == env_file.NAME)
     if blake3(encoded).hexdigest() != expected.blake3:
         raise damaged(location, f"{env_file.NAME} is damaged (it has another digest)")
 
@@ -73,13 +73,13 @@ def check_environment(location: Location, manifest: Manifest, encoded: bytes) ->
 def catalogue_entry(
     location: Location, manifest: Manifest, store_id: str
 ) -> pb.CreateSnapshotRequest:
-    """All but the stamp, and the holders."""
+    """Build the request that catalogues the snapshot, without its stamp and holders."""
     ttl = seconds(manifest.expire_time) - seconds(manifest.create_time)
     return pb.CreateSnapshotRequest(
         snapshot_id=manifest.snapshot_id,
         local_only=not location.store_url,
         ttl=duration(ttl) if ttl > 0 else None,
-        size_bytes=sum(each.size_bytes for each in manifest.files),
+        size_bytes=sum(file.size_bytes for file in manifest.files),
         labels=manifest.labels,
         location=str(location),
         resources=manifest.recipe.spec.resources,

@@ -1,7 +1,7 @@
 """Markers in a snapshot store, which keep what was deleted from coming back after Redis is lost.
 
 NAMESPACE/.deleted/SNAPSHOT_ID/DIGEST    the snapshot has been deleted
-NAMESPACE/.abandoned/UPLOAD              someone has given up on the upload
+NAMESPACE/.abandoned/UPLOAD              the upload has been abandoned
 """
 
 import time
@@ -22,7 +22,7 @@ def abandoned(namespace: str, upload_id: str) -> str:
 
 
 async def list_deleted(store: ObjectStore, url: str, namespace: str) -> AsyncIterator[Location]:
-    """`url` is the store as locations name it."""
+    """Yield the location of each deleted snapshot, with `url` as its store URL."""
     async for name, _ in store.list(f"{namespace}/.deleted"):
         snapshot_id, digest = name.rpartition("/")[::2]
         yield Location(url, namespace, snapshot_id, digest)

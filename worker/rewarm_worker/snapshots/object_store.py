@@ -1,4 +1,4 @@
-"""The objects of a snapshot store: a folder, or a bucket."""
+"""Reads and writes the objects of a snapshot store, which is a folder or a bucket."""
 
 import asyncio
 import contextlib
@@ -30,13 +30,13 @@ _USAGE = "--snapshot-store takes file:///FOLDER or s3://BUCKET/PREFIX, with cred
 
 
 class ObjectStore:
-    """A failure of the store is SNAPSHOT_UNREACHABLE. A missing object is no failure."""
+    """A snapshot store. Its failures raise SNAPSHOT_UNREACHABLE; a missing object does not."""
 
     def __init__(self, url: str) -> None:
         parts = urlsplit(url.strip())
         self.url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
         self.id = ""
-        """Tells a folder from others with the same URL, and from an empty mount point."""
+        """Distinguishes a folder from others with the same URL, and from an empty mount point."""
         self.folder: Path | None = None
         self._refused_namespace = self._refusal = ""
         self._remembered_id = Path()
@@ -55,7 +55,7 @@ class ObjectStore:
                     prefix=parts.path.strip("/") or None,
                     client_options={
                         "allow_http": any(each.startswith("http://") for each in urls),
-                        # For one request. A download is one request, whatever its size.
+                        # This limits one request, and a download of any size is one request.
                         "timeout": "1h",
                     },
                 )
@@ -65,7 +65,7 @@ class ObjectStore:
             raise SetupError(f"cannot use --snapshot-store {self.url}: {_cause(error)}") from None
 
     def identify(self, remember_in: Path) -> None:
-        """Read a folder's id, or give it one. The worker remembers it, to notice an unmount."""
+        """Read or create a folder's id, and keep a copy of it to detect an unmount."""
         if self.folder is None:
             return
         path = self.folder / _ID_FILE
@@ -83,7 +83,7 @@ class ObjectStore:
         records.write_if_changed(self._remembered_id, self.id)
 
     async def why_unusable(self) -> str:
-        """Say why no snapshot can be read here until someone acts, or nothing."""
+        """Return why the snapshot store needs an operator's attention, or "" if it does not."""
         if self._refused_namespace:
             try:
                 await anext(self.list(f"{self._refused_namespace}/.uploads"), None)
@@ -97,7 +97,7 @@ class ObjectStore:
             return ""
         # Callers share one read, since each would leave a thread behind on a mount that hangs.
         if self._reading_id is None or self._reading_id.done():
-            self._reading_id = asyncio.ensure_future(asyncio.to_thread(_id_in, self.folder))
+            self._reading_id = asyncio.ensure_future(asyncio.to_thread(_try_read_id, self.folder))
         await asyncio.wait([reading := self._reading_id], timeout=_ID_SECONDS)
         if not reading.done():
             return f"the snapshot store {self.url} does not answer"
@@ -110,7 +110,7 @@ class ObjectStore:
         )
 
     async def put(self, key: str, content: bytes = b"") -> None:
-        async with self._calling(key):
+        async with self._guard(key):
             await obstore.put_async(self._objects, key, content)
             await self._sync(key)
 
@@ -120,9 +120,9 @@ class ObjectStore:
                 while piece := await asyncio.to_thread(stream.read, _PIECE_BYTES):
                     yield piece
                     progress.done_bytes += len(piece)
-                    advanced()
+                    reset_timeout()
 
-        async with self._calling(key) as advanced:
+        async with self._guard(key) as reset_timeout:
             content = path.read_bytes() if path.stat().st_size < _PIECE_BYTES else pieces()
             await obstore.put_async(
                 self._objects, key, content, chunk_size=_PIECE_BYTES, max_concurrency=4
@@ -130,8 +130,8 @@ class ObjectStore:
             await self._sync(key)
 
     async def read(self, key: str) -> bytes | None:
-        """Read a small object. One that is far too large reads as empty, and so as damaged."""
-        async with self._calling(key):
+        """Read a small object, or return None. An oversized one reads as empty, so as damaged."""
+        async with self._guard(key):
             with contextlib.suppress(FileNotFoundError):
                 found = await obstore.get_async(self._objects, key)
                 is_small = found.meta["size"] <= _MAX_READ_BYTES
@@ -139,19 +139,19 @@ class ObjectStore:
         return None
 
     async def download(self, key: str, path: Path, progress: pb.Progress) -> bool:
-        """Write the object to a file. False if it is missing."""
-        async with self._calling(key) as advanced:
+        """Write the object to a file. Return False if it is missing."""
+        async with self._guard(key) as reset_timeout:
             with contextlib.suppress(FileNotFoundError):
                 found = await obstore.get_async(self._objects, key)
                 with _writing_locally(), path.open("wb") as stream:
                     async for piece in found.stream(_PIECE_BYTES):
                         progress.done_bytes += await asyncio.to_thread(stream.write, piece)
-                        advanced()
+                        reset_timeout()
                 return True
         return False
 
     async def size(self, key: str) -> int | None:
-        async with self._calling(key):
+        async with self._guard(key):
             with contextlib.suppress(FileNotFoundError):
                 return (await obstore.head_async(self._objects, key))["size"]
         return None
@@ -160,7 +160,7 @@ class ObjectStore:
         return await self.size(key) is not None
 
     async def delete(self, key: str) -> None:
-        async with self._calling(key):
+        async with self._guard(key):
             with contextlib.suppress(FileNotFoundError):
                 await obstore.delete_async(self._objects, key)
             await self._sync(key)
@@ -169,37 +169,37 @@ class ObjectStore:
         for name in [name async for name, _ in self.list(prefix)]:
             await self.delete(f"{prefix}/{name}")
         if self.folder:
-            # With the pieces of any upload that was cut off, which no listing shows.
-            async with self._calling(prefix):
+            # Also remove the parts of interrupted uploads, which no listing shows.
+            async with self._guard(prefix):
                 await asyncio.to_thread(_remove_folder, self.folder / prefix)
 
     async def list(self, prefix: str) -> AsyncIterator[tuple[str, float]]:
-        """Give each object's name below the prefix, and the time that it was written."""
+        """Yield each object's name below the prefix, and its modification time."""
         pages = aiter(obstore.list(self._objects, prefix))
         while True:
-            async with self._calling(prefix):
+            async with self._guard(prefix):
                 if (page := await anext(pages, None)) is None:
                     return
             for entry in page:
                 yield entry["path"].removeprefix(f"{prefix}/"), entry["last_modified"].timestamp()
 
     async def _sync(self, key: str) -> None:
-        """Make a change to a folder last through a loss of power."""
+        """Flush a change to a folder store, so that it survives a power loss."""
         if self.folder:
             for path in (Path(key), *Path(key).parents):
                 with contextlib.suppress(FileNotFoundError):
                     await asyncio.to_thread(records.sync, self.folder / path)
 
     @contextlib.asynccontextmanager
-    async def _calling(self, key: str) -> AsyncIterator[Callable[[], None]]:
-        """Gives what to call after each piece of progress. Without any, the store has stalled."""
+    async def _guard(self, key: str) -> AsyncIterator[Callable[[], None]]:
+        """Guard a call, mapping its errors. Yield a callback that resets the stall timeout."""
         try:
             async with asyncio.timeout(_STALL_SECONDS) as stall:
                 await self._check_mounted()
                 yield lambda: stall.reschedule(asyncio.get_running_loop().time() + _STALL_SECONDS)
                 await self._check_mounted()
         except (BaseError, OSError) as error:
-            # An outage passes, and holders restore through it. Wrong credentials do not pass.
+            # Remember only refusals: an outage ends by itself, and holders can still restore.
             if isinstance(error, BaseError) and (refusal := _REFUSAL.search(str(error))):
                 self._refused_namespace, self._refusal = key.partition("/")[0], refusal[0]
             message = f"the snapshot store {self.url} failed: {_cause(error) or 'it has stalled'}"
@@ -210,13 +210,13 @@ class ObjectStore:
             raise FailedPrecondition("SNAPSHOT_UNREACHABLE", why)
 
 
-def _id_in(folder: Path) -> str:
+def _try_read_id(folder: Path) -> str:
     with contextlib.suppress(OSError, ValueError):
         return (folder / _ID_FILE).read_text().strip()
     return ""
 
 
-# Another worker may have created the file, and have yet to fill it.
+# Retry, since another worker may have created the file and not written it yet.
 @tenacity.retry(
     retry=tenacity.retry_if_exception_type(ValueError),
     wait=tenacity.wait_fixed(0.05),
@@ -231,7 +231,7 @@ def _read_id(path: Path) -> str:
 
 @contextlib.contextmanager
 def _writing_locally() -> Iterator[None]:
-    """Keep a full disk here from reading as a failure of the store."""
+    """Report a full local disk as DISK_FULL, and not as a failure of the snapshot store."""
     try:
         yield
     except OSError as error:
@@ -247,6 +247,6 @@ def _remove_folder(folder: Path) -> None:
 
 
 def _cause(error: Exception) -> str:
-    """Without obstore's dump of its internals, or a server's echo of the request."""
+    """Return an error's text, without obstore's debug dump or the server's echo of the request."""
     text = str(error).partition("\n\nDebug source")[0].partition("<?xml")[0]
     return shorten(redact_secrets(" ".join(text.split()).removesuffix(":")), 400)

@@ -31,10 +31,10 @@ class StoredRoot:
     async def pin(self, upload_id: str, tree: Path, scratch: Path, progress: pb.Progress) -> None:
         """Pin a copy for this upload. If the store has none, pack the tree in `scratch` for it."""
         store = self._store
-        for copy in await self._names("copies") - await self._names("deleted"):
+        for copy in await self._list_names("copies") - await self._list_names("deleted"):
             await store.put(f"{self._pins(copy)}/{upload_id}")
-            # In this order, since a deleter removes its marker after the archive.
-            if not await store.has(self._marker(copy)) and await self._is_whole(copy):
+            # Check the marker first, since a deleter removes it after the archive.
+            if not await store.has(self._marker(copy)) and await self._is_complete(copy):
                 return
             await self._release(copy, upload_id)
         await store.put(f"{self._pins(upload_id)}/{upload_id}")
@@ -50,22 +50,24 @@ class StoredRoot:
             archive.unlink(missing_ok=True)
 
     async def unpin(self, upload_id: str) -> None:
-        """Undo `pin`, however far it came. Safe to repeat."""
-        for copy in {upload_id} | await self._names("copies") | await self._names("deleted"):
+        """Undo `pin`, even a partial one. Safe to repeat."""
+        for copy in (
+            {upload_id} | await self._list_names("copies") | await self._list_names("deleted")
+        ):
             await self._release(copy, upload_id)
 
     async def download(self, progress: pb.Progress, tree: Path) -> None:
-        """Unpack any sound copy at this path."""
+        """Unpack the first intact copy at `tree`, and mark damaged copies as deleted."""
         archive = tree.with_name(_ARCHIVE)
-        for copy in await self._names("copies"):
+        for copy in await self._list_names("copies"):
             progress.CopyFrom(pb.Progress(step="downloading the root file system"))
             if await self._store.download(self._archive(copy), archive, progress):
                 progress.CopyFrom(pb.Progress(step="unpacking the root file system"))
-                is_whole = await trees.unpack(archive, tree)
+                is_intact = await trees.unpack(archive, tree)
                 archive.unlink()
-                if is_whole and await asyncio.to_thread(trees.digest, tree) == self._digest:
+                if is_intact and await asyncio.to_thread(trees.digest, tree) == self._digest:
                     return
-                # The next checkpoint then stores a new copy, which also mends earlier snapshots.
+                # The next checkpoint then stores a new copy, which also fixes earlier snapshots.
                 await self._store.put(self._marker(copy))
                 await asyncio.to_thread(remove_tree, tree)
         message = f"the root file system in {self._prefix} is missing or damaged"
@@ -80,14 +82,14 @@ class StoredRoot:
             await self._store.delete_all(f"{self._prefix}/copies/{copy}")
             await self._store.delete(self._marker(copy))
 
-    async def _is_whole(self, copy: str) -> bool:
+    async def _is_complete(self, copy: str) -> bool:
         size = await self._store.size(self._archive(copy))
         return size is not None and await self._store.read(self._size(copy)) == b"%d" % size
 
     async def _is_pinned(self, copy: str) -> bool:
         return await anext(self._store.list(self._pins(copy)), None) is not None
 
-    async def _names(self, kind: str) -> set[str]:
+    async def _list_names(self, kind: str) -> set[str]:
         listing = self._store.list(f"{self._prefix}/{kind}")
         return {name.partition("/")[0] async for name, _ in listing}
 

@@ -1,10 +1,10 @@
-"""Checkpoints under way, noted in the store so that any worker can clear away one that failed.
+"""Records each upload in the snapshot store, so that any worker can clean up a failed one.
 
 NAMESPACE/.uploads/WORKER/UPLOAD    an Upload, from before its first file until it has succeeded
 
-A reindex passes over a snapshot that is still noted here. To succeed, the owner deletes the note
-and then looks for an abandonment marker. To give up, anyone stores the marker and then reads the
-note again. So files are never deleted under a checkpoint that was reported as taken.
+A reindex skips a snapshot that still has an entry here. To commit, the owner deletes the entry
+and then looks for an abandonment marker. To abandon, anyone stores the marker and then reads the
+entry again. So the files of a checkpoint that was reported as successful are never deleted.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ _CALL_SECONDS = 10
 
 
 class UploadEntry(NamedTuple):
-    """Where an upload is noted."""
+    """The object in a snapshot store that records one upload."""
 
     store: ObjectStore
     namespace: str
@@ -55,7 +55,7 @@ class UploadEntry(NamedTuple):
         return markers.abandoned(self.namespace, self.upload_id)
 
     async def read(self) -> Upload | None:
-        """None if it is gone, or a later release has written it."""
+        """Return the upload, or None if it is gone or unreadable."""
         with contextlib.suppress(records.Unreadable):
             return records.loads(Upload, await self.store.read(self.key) or b"")
         return None
@@ -65,18 +65,18 @@ class UploadEntry(NamedTuple):
 
 
 class OpenUpload:
-    def __init__(self, note: UploadEntry, tree_digest: str) -> None:
-        self.id = note.upload_id
-        self._note = note
+    def __init__(self, entry: UploadEntry, tree_digest: str) -> None:
+        self.id = entry.upload_id
+        self._entry = entry
         self.record = Upload(tree_digest=tree_digest)
 
     async def set_location(self, location: Location) -> None:
-        """Note where the snapshot's files go, before the first is sent."""
+        """Record where the snapshot's files go, before the first is sent."""
         self.record.location = str(location)
-        await self._note.write(self.record)
+        await self._entry.write(self.record)
 
     async def check(self) -> None:
-        if await self._note.store.has(self._note.marker):
+        if await self._entry.store.has(self._entry.marker):
             message = "its worker was LOST meanwhile, so another has deleted the upload; try again"
             raise FailedPrecondition("CHECKPOINT_FAILED", message)
 
@@ -89,7 +89,7 @@ class UploadTracker:
         self._client = client.with_options(timeout=_CALL_SECONDS, retry=False)
         self._worker_id = worker_id
         self._open: set[str] = set()
-        # Those of this worker's that have failed, and whose notes may be missing.
+        # This worker's failed uploads, whose entries may be missing from the snapshot store.
         self._failed: dict[UploadEntry, Upload] = {}
         self._pinning: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -98,67 +98,70 @@ class UploadTracker:
         self, namespace: str, tree: Path, tree_digest: str, scratch: Path, progress: pb.Progress
     ) -> AsyncIterator[OpenUpload]:
         """Store the root file system. The upload succeeds if the block ends without an error."""
-        note = UploadEntry(self.snapshots.store, namespace, self._worker_id, secrets.token_hex(8))
-        upload, root = OpenUpload(note, tree_digest), StoredRoot(note.store, namespace, tree_digest)
+        entry = UploadEntry(self.snapshots.store, namespace, self._worker_id, secrets.token_hex(8))
+        upload, root = (
+            OpenUpload(entry, tree_digest),
+            StoredRoot(entry.store, namespace, tree_digest),
+        )
         self._open.add(upload.id)
         try:
             progress.CopyFrom(pb.Progress(step="uploading the root file system"))
-            await note.write(upload.record)
+            await entry.write(upload.record)
             async with self._pinning.setdefault(tree_digest, asyncio.Lock()):
                 await root.pin(upload.id, tree, scratch, progress)
             yield upload
-            await note.store.delete(note.key)
+            await entry.store.delete(entry.key)
             await upload.check()
         except BaseException:
-            self._failed[note] = copy(upload.record)
+            self._failed[entry] = copy(upload.record)
             self.has_failed.set()
             raise
         finally:
             self._open.remove(upload.id)
 
     def adopt(self, location: Location) -> None:
-        """Take over an upload of release 0.1, which noted it in the sandbox's record."""
+        """Take over an upload of release 0.1, which kept it in the sandbox's record."""
         if store := self.snapshots.find_store(location):
-            note = UploadEntry(store, location.namespace, self._worker_id, secrets.token_hex(8))
-            self._failed[note] = Upload(location=str(location))
+            entry = UploadEntry(store, location.namespace, self._worker_id, secrets.token_hex(8))
+            self._failed[entry] = Upload(location=str(location))
             self.has_failed.set()
 
     async def list_unfinished(self, store: ObjectStore, namespace: str) -> set[str]:
         """List the locations of the snapshots that are not known to have succeeded."""
-        uploads = [await note.read() for note in await _notes(store, namespace)]
+        uploads = [await entry.read() for entry in await _list_entries(store, namespace)]
         return {upload.location for upload in uploads if upload}
 
     async def settle_own(self, store: ObjectStore, namespace: str) -> None:
-        for note, upload in list(self._failed.items()):
-            if note.store is store:
-                await note.write(upload)
-                del self._failed[note]
-        for note in await _notes(store, namespace, self._worker_id):
-            await self._settle(note)
+        for entry, upload in list(self._failed.items()):
+            if entry.store is store:
+                await entry.write(upload)
+                del self._failed[entry]
+        for entry in await _list_entries(store, namespace, self._worker_id):
+            await self._settle(entry)
 
     async def settle_all(self, store: ObjectStore, namespace: str) -> None:
         """Settle the uploads of dead workers too."""
-        for note in await _notes(store, namespace):
-            await self._settle(note)
+        for entry in await _list_entries(store, namespace):
+            await self._settle(entry)
 
-    async def _settle(self, note: UploadEntry) -> None:
-        """Keep the files if the catalogue has the snapshot, and else delete them."""
-        if note.upload_id in self._open or (upload := await note.read()) is None:
+    async def _settle(self, entry: UploadEntry) -> None:
+        """Keep the upload's files if the catalogue has the snapshot, or else delete them."""
+        if entry.upload_id in self._open or (upload := await entry.read()) is None:
             return
-        answer = await self._client.settle_upload(
-            worker_id=self._worker_id, owner_worker_id=note.worker_id, location=upload.location
+        response = await self._client.settle_upload(
+            worker_id=self._worker_id, owner_worker_id=entry.worker_id, location=upload.location
         )
-        if answer.outcome == pb.UPLOAD_OUTCOME_UNDER_WAY:
+        if response.outcome == pb.UPLOAD_OUTCOME_UNDER_WAY:
             return
-        if answer.outcome == pb.UPLOAD_OUTCOME_ABANDONED:
-            await note.store.put(note.marker)
-            if await note.read() != upload:
+        if response.outcome == pb.UPLOAD_OUTCOME_ABANDONED:
+            await entry.store.put(entry.marker)
+            if await entry.read() != upload:
                 return
             if location := Location.parse(upload.location):
                 await self.snapshots.discard(location)
             if digest := upload.tree_digest:
-                await StoredRoot(note.store, note.namespace, digest).unpin(note.upload_id)
-        await note.store.delete(note.key)
+                await StoredRoot(entry.store, entry.namespace, digest).unpin(entry.upload_id)
+        await entry.store.delete(entry.key)
 
 
 class SnapshotGc:
@@ -185,7 +188,7 @@ class SnapshotGc:
             else:
                 pause = _SHORTEST_PAUSE
                 await tasks.finishes_within(_HOUR, self._uploads.has_failed.wait())
-            # This also lets a write that was cancelled land before its files are listed.
+            # The pause also lets a cancelled write finish before its files are listed.
             await asyncio.sleep(pause)
 
     async def sweep(self, namespace: str) -> None:
@@ -204,8 +207,10 @@ class SnapshotGc:
         await snapshots.drop_deleted_copies(namespace)
 
 
-async def _notes(store: ObjectStore, namespace: str, worker_id: str = "") -> list[UploadEntry]:
+async def _list_entries(
+    store: ObjectStore, namespace: str, worker_id: str = ""
+) -> list[UploadEntry]:
     listing = store.list(f"{namespace}/.uploads/{worker_id}".removesuffix("/"))
     names = [name.rpartition("/") async for name, _ in listing]
     found = (UploadEntry(store, namespace, worker_id or owner, key) for owner, _, key in names)
-    return [each for each in found if is_id(each.worker_id) and is_id(each.upload_id)]
+    return [entry for entry in found if is_id(entry.worker_id) and is_id(entry.upload_id)]

@@ -1,4 +1,4 @@
-"""Folders by key, filled once, and evicted by last use when they pass a size or the disk fills."""
+"""A cache of folders. The least recently used are evicted at a size limit or on a full disk."""
 
 import asyncio
 import contextlib
@@ -13,28 +13,28 @@ from weakref import WeakValueDictionary
 
 from rewarm_worker.system.disk import Disk, Evictable, full_error, is_full
 
-_SIZE, _SCRAP = ".size", ".scrap-"
+_SIZE, _TEMP_PREFIX = ".size", ".scrap-"
 
 
 class Cache:
     def __init__(
         self, folder: Path, limit: float, disk: Disk, on_evict: Callable[[Path], None] | None = None
     ) -> None:
-        """Without a limit, nothing is ever evicted."""
+        """With an infinite `limit`, nothing is ever evicted."""
         self._folder = folder
         self._limit = limit
         self._disk = disk
         self._on_evict = on_evict
         self._holds: dict[str, set[str]] = {}
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         folder.mkdir(mode=0o700, exist_ok=True)
-        for scrap in folder.glob(f"{_SCRAP}*"):
-            remove_tree(scrap)
+        for leftover in folder.glob(f"{_TEMP_PREFIX}*"):
+            remove_tree(leftover)
         if limit < math.inf:
             disk.add_source(self._evictable)
 
     def entries(self) -> list[Path]:
-        return [path for path in self._folder.iterdir() if not path.name.startswith(_SCRAP)]
+        return [path for path in self._folder.iterdir() if not path.name.startswith(_TEMP_PREFIX)]
 
     def find(self, key: str) -> Path | None:
         return path if (path := self._folder / key).exists() else None
@@ -48,10 +48,10 @@ class Cache:
             await self._trim()
 
     async def get(self, key: str, owner: str, fill: Callable[[Path], Awaitable[None]]) -> Path:
-        """Only callers that want the same entry wait for each other. None sees it half filled."""
+        """Return the entry and hold it. A missing one is filled atomically, under its own lock."""
         self.hold(key, owner)
         path = self._folder / key
-        async with self._turns.setdefault(key, asyncio.Lock()):
+        async with self._locks.setdefault(key, asyncio.Lock()):
             if path.exists():
                 os.utime(path)
                 return path
@@ -62,21 +62,21 @@ class Cache:
 
     async def drop(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            await asyncio.to_thread(remove_tree, (self._folder / key).rename(self._scrap()))
+            await asyncio.to_thread(remove_tree, (self._folder / key).rename(self._temp_path()))
 
     async def _fill(self, path: Path, fill: Callable[[Path], Awaitable[None]]) -> bool:
-        """False if the disk was full, and has more room now. Nothing tells the size beforehand."""
-        draft = self._scrap()
+        """Fill the entry. Return False if the disk filled up and eviction has freed space."""
+        draft = self._temp_path()
         try:
             draft.mkdir()
             await fill(draft)
             (draft / _SIZE).write_text(str(await asyncio.to_thread(tree_size, draft)))
             draft.rename(path)
         except Exception as error:
-            # On a full disk umoci may crash, and never say why.
-            has_filled = is_full(error) or self._disk.problem
+            # Check the disk too, since umoci can crash on a full one without saying why.
+            is_disk_full = is_full(error) or self._disk.problem
             await asyncio.to_thread(remove_tree, draft)
-            if not has_filled:
+            if not is_disk_full:
                 raise
             if await self._disk.reclaim_more():
                 return False
@@ -87,7 +87,7 @@ class Cache:
 
     async def _trim(self) -> None:
         entries = sorted(self.entries(), key=lambda path: path.stat().st_mtime)
-        sizes = {path: _noted_size(path) for path in entries}
+        sizes = {path: _recorded_size(path) for path in entries}
         excess = sum(sizes.values()) - self._limit
         for path, size in sizes.items():
             if excess > 0 and not self._is_held(path.name):
@@ -97,7 +97,9 @@ class Cache:
     def _evictable(self) -> Iterator[Evictable]:
         for path in self.entries():
             if not self._is_held(path.name):
-                yield Evictable(path.stat().st_mtime, _noted_size(path), partial(self._evict, path))
+                yield Evictable(
+                    path.stat().st_mtime, _recorded_size(path), partial(self._evict, path)
+                )
 
     async def _evict(self, path: Path) -> None:
         if not self._is_held(path.name) and path.exists():
@@ -108,8 +110,8 @@ class Cache:
     def _is_held(self, key: str) -> bool:
         return any(key in keys for keys in self._holds.values())
 
-    def _scrap(self) -> Path:
-        return self._folder / f"{_SCRAP}{secrets.token_hex(8)}"
+    def _temp_path(self) -> Path:
+        return self._folder / f"{_TEMP_PREFIX}{secrets.token_hex(8)}"
 
 
 def tree_size(folder: Path) -> int:
@@ -122,7 +124,7 @@ def tree_size(folder: Path) -> int:
 
 
 def remove_tree(folder: Path) -> None:
-    """An image can have folders that even their owner may not write."""
+    """Remove a tree, including the read-only folders that an image can have."""
     shutil.rmtree(folder, ignore_errors=True)
     for parent, folders, _ in os.walk(folder):
         for path in (Path(parent, name) for name in folders):
@@ -131,7 +133,7 @@ def remove_tree(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _noted_size(entry: Path) -> int:
+def _recorded_size(entry: Path) -> int:
     try:
         return int((entry / _SIZE).read_text())
     except (OSError, ValueError):

@@ -1,7 +1,7 @@
 """A sandbox's cgroup, in version 1 or 2.
 
-The worker creates it, and the sandbox only joins it. A cgroup of the runtime's own would go with
-the sandbox, and with it the only sign of a kill for memory.
+The worker creates the cgroup, and the sandbox only joins it. One that the runtime created would
+be removed with the sandbox, and the only evidence of an OOM kill would be lost.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from rewarm import v1 as pb
 _ROOT = Path("/sys/fs/cgroup")
 _PERIOD_MICROS = 100_000
 # The kernel's PID_MAX_LIMIT.
-_MOST_TASKS = 4 * 2**20
+_MAX_TASKS = 4 * 2**20
 
 
 class Cgroup:
@@ -41,13 +41,13 @@ class Cgroup:
             (self._cpu / "cpu.cfs_quota_us").write_text(str(quota))
         self._limit_memory(resources.memory_bytes)
 
-    def limit_tasks(self, most: int) -> None:
-        """Limit its threads on the host, where the kernel has that controller."""
+    def limit_tasks(self, limit: int) -> None:
+        """Limit the sandbox's threads on the host, if the kernel has the pids controller."""
         with contextlib.suppress(FileNotFoundError):
             if self._is_v2:
                 (self._root / "cgroup.subtree_control").write_text("+pids")
             self._pids.mkdir(exist_ok=True)
-            (self._pids / "pids.max").write_text(str(min(most, _MOST_TASKS)))
+            (self._pids / "pids.max").write_text(str(min(limit, _MAX_TASKS)))
 
     def lift_memory_limit(self, pid: int) -> None:
         """Charge what this process allocates from now on to a cgroup that has no limit.
@@ -62,12 +62,12 @@ class Cgroup:
         for pid in _members(self._unlimited):
             with contextlib.suppress(ProcessLookupError):
                 (self._memory / "cgroup.procs").write_text(str(pid))
-        # If it is still busy, it goes with the sandbox.
+        # If the cgroup is still busy, it is removed with the sandbox.
         with contextlib.suppress(OSError):
             self._unlimited.rmdir()
 
     def _limit_memory(self, size: int) -> None:
-        """Without swap, which would make the limit a mere slowdown."""
+        """Limit memory and disable swap, which would turn the limit into a slowdown."""
         if self._is_v2:
             limit, swap = "memory.max", "memory.swap.max"
         else:
@@ -93,7 +93,7 @@ class Cgroup:
         return _members(self._memory) + _members(self._unlimited)
 
     @tenacity.retry(
-        # It stays busy for a moment after its last process.
+        # A cgroup stays busy for a moment after its last process exits.
         retry=tenacity.retry_if_exception(lambda error: getattr(error, "errno", 0) == errno.EBUSY),
         wait=tenacity.wait_fixed(0.02),
         stop=tenacity.stop_after_delay(5),
@@ -118,12 +118,12 @@ def _members(group: Path) -> list[int]:
 
 def why_unusable() -> str:
     """Return why the worker cannot create cgroups, or "" if it can."""
-    trial = Cgroup(f"trial-{secrets.token_hex(8)}")
+    probe = Cgroup(f"trial-{secrets.token_hex(8)}")
     try:
-        trial.create(pb.Resources(cpu_millis=1000, memory_bytes=2**30))
+        probe.create(pb.Resources(cpu_millis=1000, memory_bytes=2**30))
     except OSError as error:
         return f"the worker cannot make cgroups ({error.strerror}); run it as root"
     finally:
         with contextlib.suppress(OSError):
-            trial.remove_now()
+            probe.remove_now()
     return ""

@@ -16,9 +16,9 @@ from rewarm.errors import FailedPrecondition, RewarmError
 log = structlog.get_logger()
 
 _INTERVAL = 1.0
-# What was used this recently goes only when the room is needed at once.
+# Anything used this recently is evicted only when the space is needed at once.
 _RECENT_SECONDS = 600
-_FEWEST_INODES = 100
+_MIN_INODES = 100
 
 
 class Evictable(NamedTuple):
@@ -32,36 +32,36 @@ class Disk:
         self._folder = folder
         self._sources: list[Callable[[], Iterable[Evictable]]] = []
         self._evicting = asyncio.Lock()
-        found = os.statvfs(folder)
-        size = found.f_blocks * found.f_frsize
-        self._least = min(max(size // 50, 4 * 2**20), 256 * 2**20)
-        self._spare = min(max(size // 10, 2 * self._least), 5 * 2**30)
+        stats = os.statvfs(folder)
+        size = stats.f_blocks * stats.f_frsize
+        self._min_free = min(max(size // 50, 4 * 2**20), 256 * 2**20)
+        self._target_free = min(max(size // 10, 2 * self._min_free), 5 * 2**30)
 
     def add_source(self, source: Callable[[], Iterable[Evictable]]) -> None:
         self._sources.append(source)
 
     @property
     def free(self) -> int:
-        found = os.statvfs(self._folder)
-        is_out_of_inodes = found.f_files and found.f_favail < _FEWEST_INODES
-        return 0 if is_out_of_inodes else found.f_bavail * found.f_frsize
+        stats = os.statvfs(self._folder)
+        is_out_of_inodes = stats.f_files and stats.f_favail < _MIN_INODES
+        return 0 if is_out_of_inodes else stats.f_bavail * stats.f_frsize
 
     @property
     def problem(self) -> str:
-        """Why nothing more can start here, or nothing."""
-        if self.free >= self._least:
+        """Why the disk is too full to start a sandbox, or "" if it is not."""
+        if self.free >= self._min_free:
             return ""
-        free = f"less than {format_bytes(self._least)} free"
+        free = f"less than {format_bytes(self._min_free)} free"
         return f"the disk of {self._folder} is full: it has {free}, and nothing more can be evicted"
 
     async def reclaim(self, size: int = 0) -> None:
-        """Evict until this much can be written. Nothing goes if even all of it would not do."""
+        """Evict until `size` bytes fit. Evict nothing if even evicting everything is too little."""
         if self.free >= size or self.free + sum(each.size for each in self._idle()) >= size:
-            await self._evict(size + 2 * self._least, time.time())
+            await self._evict(size + 2 * self._min_free, time.time())
 
     async def reclaim_more(self) -> bool:
-        """Evict for something of unknown size that did not fit. False if that gains nothing."""
-        await self._evict(2 * ((before := self.free) + self._least), time.time())
+        """Evict for a write of unknown size that failed. Return whether any space was freed."""
+        await self._evict(2 * ((before := self.free) + self._min_free), time.time())
         return self.free > before
 
     async def wait_for_space(self) -> None:
@@ -70,19 +70,19 @@ class Disk:
 
     async def watch(self) -> NoReturn:
         while True:
-            await self._evict(self._spare, time.time() - _RECENT_SECONDS)
+            await self._evict(self._target_free, time.time() - _RECENT_SECONDS)
             await self.reclaim()
             await asyncio.sleep(_INTERVAL)
 
     def _idle(self) -> list[Evictable]:
         return [each for source in self._sources for each in source()]
 
-    async def _evict(self, wanted: int, used_before: float) -> None:
-        if self.free >= wanted:
+    async def _evict(self, target: int, used_before: float) -> None:
+        if self.free >= target:
             return
         async with self._evicting:
             for each in sorted(self._idle(), key=lambda each: each.last_used):
-                if self.free >= wanted or each.last_used > used_before:
+                if self.free >= target or each.last_used > used_before:
                     break
                 try:
                     await each.evict()
@@ -94,9 +94,9 @@ def full_error(task: str) -> FailedPrecondition:
     return FailedPrecondition("DISK_FULL", f"cannot {task}: the worker's disk is full")
 
 
-def check_output(said: str, task: str) -> None:
-    """Raise DISK_FULL if that is what another program complains of."""
-    if any(os.strerror(each).lower() in said.lower() for each in (errno.ENOSPC, errno.EDQUOT)):
+def check_output(output: str, task: str) -> None:
+    """Raise DISK_FULL if another program's error output reports a full disk."""
+    if any(os.strerror(each).lower() in output.lower() for each in (errno.ENOSPC, errno.EDQUOT)):
         raise full_error(task)
 
 

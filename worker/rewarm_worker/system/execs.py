@@ -1,4 +1,4 @@
-"""Running a driver's exec command, and passing on its output as it comes."""
+"""Runs a driver's exec command, and streams its output."""
 
 import asyncio
 import contextlib
@@ -11,16 +11,19 @@ from pathlib import Path
 from rewarm import v1 as pb
 from rewarm._system import commands, tasks
 
-# An exec's stdio is named, so that a process that it leaves behind can be told by its descriptors.
+# An exec's stdio uses named FIFOs, so that its leftover processes can be found by descriptor.
 STDIO_PREFIX = "exec-stdio-"
 _PIECE_BYTES = 2**20
 
 
 async def run(command: Sequence[str], folder: Path) -> AsyncGenerator[pb.ExecSandboxResponse]:
-    with contextlib.ExitStack() as ours:
-        with contextlib.ExitStack() as theirs:
-            stdin, _ = _fifo(folder, theirs, theirs)
-            (out, stdout), (err, stderr) = _fifo(folder, ours, theirs), _fifo(folder, ours, theirs)
+    with contextlib.ExitStack() as parent:
+        with contextlib.ExitStack() as child:
+            stdin, _ = _fifo(folder, child, child)
+            (out, stdout), (err, stderr) = (
+                _fifo(folder, parent, child),
+                _fifo(folder, parent, child),
+            )
             process = subprocess.Popen(  # noqa: ASYNC220
                 command,
                 stdin=stdin,
@@ -29,12 +32,12 @@ async def run(command: Sequence[str], folder: Path) -> AsyncGenerator[pb.ExecSan
                 env=commands.child_env(),
                 start_new_session=True,
             )
-        ending = asyncio.ensure_future(commands.wait_for_exit(process))
-        ours.callback(process.kill)
+        exited = asyncio.ensure_future(commands.wait_for_exit(process))
+        parent.callback(process.kill)
         pipes = {out: "stdout", err: "stderr"}
         while True:
-            # What it left in the background may hold the pipes for ever, so its end is the end.
-            has_ended = ending.done()
+            # Stop when the command exits, since a background process may hold the pipes for ever.
+            has_ended = exited.done()
             for pipe, field in list(pipes.items()):
                 with contextlib.suppress(BlockingIOError):
                     if piece := os.read(pipe, _PIECE_BYTES):
@@ -42,16 +45,16 @@ async def run(command: Sequence[str], folder: Path) -> AsyncGenerator[pb.ExecSan
                     else:
                         del pipes[pipe]
             if has_ended:
-                code = ending.result()
+                code = exited.result()
                 yield pb.ExecSandboxResponse(exit_code=code if code >= 0 else 128 - code)
                 return
-            await tasks.race(asyncio.shield(ending), *map(commands.wait_readable, pipes))
+            await tasks.race(asyncio.shield(exited), *map(commands.wait_readable, pipes))
 
 
 def _fifo(
     folder: Path, reader: contextlib.ExitStack, writer: contextlib.ExitStack
 ) -> tuple[int, int]:
-    """Its two ends, each closed with its stack."""
+    """Return a new FIFO's read and write ends, each of which its stack closes."""
     path = folder / f"{STDIO_PREFIX}{secrets.token_hex(8)}"
     os.mkfifo(path)
     reader.callback(os.close, read := os.open(path, os.O_RDONLY | os.O_NONBLOCK))

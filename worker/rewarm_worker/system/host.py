@@ -19,7 +19,7 @@ PROC = Path("/proc")
 class Cpu:
     vendor: str
     model: str
-    """Exact enough to tell steppings apart."""
+    """An identifier that is exact enough to distinguish steppings."""
     name: str
     features: frozenset[str]
 
@@ -48,7 +48,7 @@ def probe_host() -> Host:
 
 
 def parse_cpuinfo(text: str) -> Cpu:
-    """x86's fields, or else Arm's. A sandbox may run on any core, so a feature must be on all."""
+    """Parse x86 or Arm cpuinfo. A feature counts only if every core has it."""
     fields: dict[str, list[str]] = {}
     for line in text.splitlines():
         key, _, value = line.partition(":")
@@ -71,7 +71,7 @@ def parse_cpuinfo(text: str) -> Cpu:
 
 
 def instance_id(data_dir: Path) -> str:
-    """The same after a restart of the process; another after a reboot, and on a cloned machine."""
+    """Return an id that survives a process restart, but not a reboot or a cloned machine."""
     # Two containers of one host share the boot id and may share the path, but not the folder.
     folder = data_dir.stat()
     identity = (boot_id(), str(data_dir), folder.st_dev, folder.st_ino)
@@ -105,7 +105,7 @@ def memory_limit(proc: Path) -> int | None:
 
 
 def _cgroup_folders(proc: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, since each one's limit applies."""
+    """Yield this process's cgroup and its ancestors, since all their limits apply."""
     memberships = {}
     for line in _lines(proc / "self/cgroup"):
         _, controllers, path = line.split(":", 2)

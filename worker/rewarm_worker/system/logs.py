@@ -1,4 +1,4 @@
-"""Reading what a shim has logged."""
+"""Reads the output that a shim has logged."""
 
 import asyncio
 import contextlib
@@ -25,11 +25,9 @@ async def read(
     with contextlib.ExitStack() as opened:
         current, position = None, _Position()
         while True:
-            is_last_poll, printed = (
-                not more_may_come(),
-                shim.read_number(folder / shim.PRINTED) or 0,
-            )
-            # Opened before the old one is read to its end, so that a rotation loses nothing.
+            is_last_poll = not more_may_come()
+            printed = shim.read_number(folder / shim.PRINTED) or 0
+            # Open newer files before finishing the current one, so that a rotation loses nothing.
             newer = _files_after(folder, current)
             for stream in ([current] if current else []) + newer:
                 for piece in _pieces(stream, position):
@@ -48,10 +46,10 @@ async def read(
 
 
 def first_error_line(folder: Path) -> str:
-    """The first line of its standard error. A dump of Go's stack may follow that."""
+    """Return the first line of stderr, without the Go stack dump that may follow it."""
     with contextlib.suppress(FileNotFoundError), (folder / shim.LOG).open("rb") as stream:
-        said = b"".join(piece.stderr for piece in _pieces(stream, _Position()))
-        text = said[:1000].decode(errors="replace").strip()
+        stderr = b"".join(piece.stderr for piece in _pieces(stream, _Position()))
+        text = stderr[:1000].decode(errors="replace").strip()
         return re.split(r"\n|\\n", text)[0].removesuffix(":")
     return ""
 
@@ -62,7 +60,7 @@ def size(folder: Path) -> int:
 
 
 def discard(folder: Path) -> None:
-    """Delete an ended sandbox's output, and leave only how much there was. It blocks."""
+    """Delete an ended sandbox's output, and keep only its length. It blocks."""
     position = _Position()
     for stream in _files_after(folder, None):
         with stream:
@@ -73,21 +71,21 @@ def discard(folder: Path) -> None:
 
 
 def _files_after(folder: Path, current: BinaryIO | None) -> list[BinaryIO]:
-    """The oldest first."""
-    found: list[BinaryIO] = []
+    """Open the log files that are newer than `current`, oldest first."""
+    streams: list[BinaryIO] = []
     for name in (shim.LOG, shim.OLDER_LOG):
         with contextlib.suppress(FileNotFoundError):
             stream = (folder / name).open("rb", buffering=0)
-            already_open = (each.fileno() for each in (*found, current) if each)
+            already_open = (each.fileno() for each in (*streams, current) if each)
             if any(os.path.sameopenfile(stream.fileno(), other) for other in already_open):
                 stream.close()
                 break
-            found.insert(0, stream)
-    return found
+            streams.insert(0, stream)
+    return streams
 
 
 def _pieces(stream: BinaryIO, position: _Position) -> Iterator[pb.StreamLogsResponse]:
-    """Up to the file's present end. Neighbours of one kind are joined, and half a frame is left."""
+    """Yield the file's complete frames, joining adjacent ones of the same stream."""
     end, kind, joined = os.fstat(stream.fileno()).st_size, 0, b""
     while stream.tell() + shim.HEADER_BYTES <= end:
         header = stream.read(shim.HEADER_BYTES)

@@ -22,7 +22,7 @@ Record = TypeVar("Record", bound=Message)
 
 
 class Unreadable(Exception):
-    """The message continues a sentence that has named the record."""
+    """A record cannot be read. The message is a predicate, such as "is damaged"."""
 
 
 class NewerFormat(Unreadable):
@@ -77,7 +77,7 @@ def _check_format(found: object, latest: int) -> int:
 
 
 def _check_objects(message: Message, fields: object) -> None:
-    """protobuf takes "" or [] for an empty message, which would make a claim one on nothing."""
+    """Raise if a message is not a JSON object. protobuf would read "" or [] as an empty one."""
     if not isinstance(fields, dict):
         raise Unreadable(f"is damaged (its {message.DESCRIPTOR.name} is no JSON object)")
     for field, value in message.ListFields():
@@ -89,7 +89,7 @@ def _check_objects(message: Message, fields: object) -> None:
 
 
 def replace(path: Path, content: bytes) -> None:
-    """In one step, so that a killed worker leaves the old content or the new."""
+    """Replace a file atomically, so that a killed worker leaves the old content or the new."""
     draft = path.with_name(f".{path.name}.draft")
     with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as stream:
         stream.write(content)
@@ -97,7 +97,7 @@ def replace(path: Path, content: bytes) -> None:
 
 
 def write_if_changed(path: Path, text: str) -> None:
-    """Write nothing that is there already, so that a worker can start on a full disk."""
+    """Write the file only if it differs, so that a worker can start on a full disk."""
     if not (path.exists() and path.read_bytes() == text.encode()):
         files.write_text(path, text, files.SECRET_MODE)
 
@@ -111,7 +111,7 @@ def try_lock(descriptor: int, mode: int) -> bool:
 
 
 def sync(*paths: Path) -> None:
-    """Make files or folders last through a loss of power."""
+    """Flush files or folders, so that they survive a power loss."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:

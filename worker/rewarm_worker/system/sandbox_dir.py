@@ -18,7 +18,7 @@ from rewarm_worker.v1 import SandboxRecord
 RECORD = "record.json"
 # Replacing a shorter value would garble a message, and hide nothing.
 _SHORTEST_SECRET = 4
-# Enough for an exit code, an end time and a reason.
+# This is enough padding for an exit code, an end time and a reason.
 _SPARE_BYTES = 2048
 
 
@@ -36,7 +36,7 @@ class SandboxDir:
         return cls(path, record)
 
     def save(self) -> None:
-        """Write the record with padding, so that a full disk can take it in place."""
+        """Write the record, padded so that it can be updated in place on a full disk."""
         self.path.mkdir(mode=0o700, exist_ok=True)
         path, encoded = self.path / RECORD, records.dumps(self.record).encode()
         try:
@@ -65,7 +65,7 @@ class SandboxDir:
         return shorten(message, 1000)
 
     def prune(self) -> None:
-        """Leave only the record and the log."""
+        """Delete everything except the record and the log."""
         for path in self.path.iterdir():
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)

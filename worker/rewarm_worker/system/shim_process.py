@@ -1,4 +1,4 @@
-"""A command under a shim, as the worker that started it sees it, or a later one."""
+"""Starts a command under a shim, and watches it, even from a restarted worker."""
 
 import asyncio
 import contextlib
@@ -18,17 +18,17 @@ _PID_INTERVAL = 0.005
 class ShimProcess:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        # The shim holds this FIFO open. Unlike a pid, that can never mean another process.
-        self._sign_of_life = folder / "alive"
+        # The shim holds this FIFO open. Unlike a pid, it cannot be reused by another process.
+        self._alive_fifo = folder / "alive"
 
     async def start(self, command: Sequence[str], held: Sequence[int]) -> None:
-        """The shim keeps the descriptors in `held` open for as long as it lives."""
-        for name in (shim.PID, shim.EXIT, self._sign_of_life.name):
+        """Start the command. The shim keeps the descriptors in `held` open until it exits."""
+        for name in (shim.PID, shim.EXIT, self._alive_fifo.name):
             (self.folder / name).unlink(missing_ok=True)
         for name in (shim.PID, shim.EXIT, shim.PRINTED):
             (self.folder / name).write_text(" " * 16)
-        os.mkfifo(self._sign_of_life)
-        alive = os.open(self._sign_of_life, os.O_RDWR)
+        os.mkfifo(self._alive_fifo)
+        alive = os.open(self._alive_fifo, os.O_RDWR)
         try:
             process = subprocess.Popen(  # noqa: ASYNC220
                 [sys.executable, "-I", "-S", shim.__file__, *command],
@@ -59,21 +59,21 @@ class ShimProcess:
 
     @property
     def exit_code(self) -> int | None:
-        """None while it runs, or if its shim was killed."""
-        return self._number(shim.EXIT)
+        """The command's exit code, or None if it still runs or its shim was killed."""
+        return self._read_number(shim.EXIT)
 
     async def kill(self) -> None:
-        """A shim that has only just been started has yet to say whom."""
-        while self.is_alive and self._number(shim.PID) is None:  # noqa: ASYNC110
+        """Kill the command, first waiting for a newly started shim to record its pid."""
+        while self.is_alive and self._read_number(shim.PID) is None:  # noqa: ASYNC110
             await asyncio.sleep(_PID_INTERVAL)
-        if self.is_alive and self.exit_code is None and (pid := self._number(shim.PID)):
+        if self.is_alive and self.exit_code is None and (pid := self._read_number(shim.PID)):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
     def _watch(self) -> int | None:
-        """A descriptor that becomes readable when the shim ends, or None if it has."""
+        """Open a descriptor that becomes readable when the shim exits; None if it has exited."""
         try:
-            descriptor = os.open(self._sign_of_life, os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = os.open(self._alive_fifo, os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
             return None
         try:
@@ -83,5 +83,5 @@ class ShimProcess:
         os.close(descriptor)
         return None
 
-    def _number(self, name: str) -> int | None:
+    def _read_number(self, name: str) -> int | None:
         return shim.read_number(self.folder / name)
