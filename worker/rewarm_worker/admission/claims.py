@@ -58,7 +58,7 @@ def parse_label(label: str) -> Claim | None:
         return None
 
 
-def tally(intents: Iterable[Claim], observed: Iterable[ObservedSandbox]) -> HostUsage:
+def compute_usage(intents: Iterable[Claim], observed: Iterable[ObservedSandbox]) -> HostUsage:
     """Merge intents and observed sandboxes, counting a launch that is in both only once."""
     claims, problem = {intent.launch_id: intent for intent in intents}, ""
     for launch_id, claim, remedy in observed:

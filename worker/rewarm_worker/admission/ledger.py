@@ -105,7 +105,7 @@ class Ledger:
                 return claims.HostUsage(problem=problem), []
         try:
             observed = (inventory.list_sandboxes() for inventory in self._inventories)
-            return claims.tally(live, chain.from_iterable(observed)), dead
+            return claims.compute_usage(live, chain.from_iterable(observed)), dead
         except InventoryError as error:
             return claims.HostUsage(problem=str(error)), []
 

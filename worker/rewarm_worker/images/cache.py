@@ -141,7 +141,7 @@ async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
         ["sync", "--file-system", "."],
     ):
         outcome = await commands.run(step, _UNPACK_SECONDS, cwd=draft)
-        pulls.check(outcome, step[0], f"unpack {image}")
+        pulls.check_result(outcome, step[0], f"unpack {image}")
     await asyncio.to_thread(remove_tree, layout)
 
 

@@ -39,16 +39,16 @@ async def run(
         before_sleep=report_wait,
         retry_error_callback=lambda state: state.outcome and state.outcome.result(),
     )(attempt)
-    check(outcome, command[0], f"pull {image}")
+    check_result(outcome, command[0], f"pull {image}")
     return outcome.stdout
 
 
-def check(outcome: commands.CommandResult, program: str, task: str) -> None:
+def check_result(outcome: commands.CommandResult, program: str, task: str) -> None:
     if outcome.status == commands.NOT_FOUND:
         raise FailedPrecondition("HOST_UNFIT", f"images need {program} on the worker's PATH")
     if problem := outcome.describe_error(program):
         if not _REGISTRY_ERROR.search(problem):
-            disk.check_output(problem, task)
+            disk.check_not_full(problem, task)
         message = f"cannot {task}: {redact_secrets(problem)}"
         raise FailedPrecondition("IMAGE_PULL_FAILED", message)
 

@@ -52,13 +52,10 @@ def format_1_digest(root: Path) -> str:
 
 async def copy(source: Path, target: Path) -> None:
     target.mkdir()
-    children = [
-        path for path in source.iterdir() if not _is_mount_point(path.name, path.lstat().st_mode)
-    ]
-    if children:
+    if children := [p for p in source.iterdir() if not _is_mount_point(p.name, p.lstat().st_mode)]:
         command: list[str | Path] = ["cp", "--archive", "--reflink=auto", *children, target]
         if problem := (await commands.run(command, _COPY_SECONDS)).describe_error("cp"):
-            disk.check_output(problem, "copy spec.rootfs")
+            disk.check_not_full(problem, "copy spec.rootfs")
             raise FailedPrecondition("HOST_UNFIT", f"cannot copy spec.rootfs: {problem}")
     info = source.stat()
     os.chown(target, info.st_uid, info.st_gid)
@@ -123,7 +120,7 @@ async def _run_tar(
             raise
         if status := await commands.wait_for_exit(tar):
             output = os.pread(stderr.fileno(), 500, 0).decode(errors="replace")
-            disk.check_output(output, "unpack the root file system")
+            disk.check_not_full(output, "unpack the root file system")
             raise OSError(commands.CommandResult(status, "", output).describe_error("tar"))
 
 

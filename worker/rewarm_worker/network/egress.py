@@ -20,7 +20,9 @@ _NOT_PUBLIC = [
 ]
 
 
-def rules(spec: pb.SandboxSpec, worker_allows: Sequence[IPv4Network]) -> list[tuple[str, bool]]:
+def build_rules(
+    spec: pb.SandboxSpec, worker_allows: Sequence[IPv4Network]
+) -> list[tuple[str, bool]]:
     """Return (range, is_open) pairs. The first range that contains an address decides.
 
     The longest prefix wins, and an allow wins a tie with a range that is closed by default. The
@@ -33,7 +35,7 @@ def rules(spec: pb.SandboxSpec, worker_allows: Sequence[IPv4Network]) -> list[tu
 
     def is_open(within: IPv4Network) -> bool:
         prefix = _prefix(within)
-        allowed, denied, default, closed = (_longest(prefix, cidr) for cidr in lists)
+        allowed, denied, default, closed = (_longest(prefix, group) for group in lists)
         if denied >= max(allowed, 0):
             return False
         return max(allowed, default) >= max(closed, 0)
@@ -49,4 +51,4 @@ def _prefix(network: IPv4Network) -> str:
 
 def _longest(prefix: str, others: Iterable[str]) -> int:
     """Return the length of the longest of `others` that contains the prefix, or -1."""
-    return max((len(cidr) for cidr in others if prefix.startswith(cidr)), default=-1)
+    return max((len(other) for other in others if prefix.startswith(other)), default=-1)

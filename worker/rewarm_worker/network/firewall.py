@@ -76,15 +76,14 @@ class Firewall:
             return
         gone = self._load_policies(saved - veths)
         if not veths:
-            forwarding.change(forwarding.read(switches), forwarding.OURS, forwarding.OFF)
+            forwarding.replace(forwarding.read(switches), forwarding.OURS, forwarding.OFF)
             script, switches = list(ruleset.DELETE_TABLE), _read_switches()
         elif is_intact and saved.isdisjoint(added) and len(gone) == len(saved - veths):
             script = [line for item in gone.items() for line in ruleset.remove_sandbox(*item)]
             script += [line for item in added.items() for line in ruleset.add_sandbox(*item)]
         else:
-            script = list(
-                ruleset.replace_table(self._load_policies(saved & veths) | added, switches)
-            )
+            policies = self._load_policies(saved & veths) | added
+            script = list(ruleset.replace_table(policies, switches))
             log.info("rewriting the firewall table", sandboxes=len(veths))
         await run_batch(["nft", "-f", "-"], *script)
         for veth in saved - veths:
@@ -93,9 +92,9 @@ class Firewall:
             self._save(veth, policy)
         if veths:
             # Enable forwarding only after the table that restricts it is in place.
-            switches = forwarding.change(switches, forwarding.OFF, forwarding.OURS)
+            switches = forwarding.replace(switches, forwarding.OFF, forwarding.OURS)
             veth_switches = forwarding.read(added if is_intact else veths)
-            forwarding.change(veth_switches, forwarding.OFF, forwarding.OURS)
+            forwarding.replace(veth_switches, forwarding.OFF, forwarding.OURS)
         # Compute the generation: reading it could hide a concurrent change by another program.
         self._save("applied", [generation + 1, switches, bool(veths)])
 

@@ -26,7 +26,7 @@ def read(interfaces: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def change(switches: Mapping[str, str], old: str, new: str) -> dict[str, str]:
+def replace(switches: Mapping[str, str], old: str, new: str) -> dict[str, str]:
     """Set the switches that were read as `old` to `new`, and return all the resulting values."""
     for name, value in switches.items():
         if value == old:

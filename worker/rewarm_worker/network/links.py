@@ -43,8 +43,8 @@ class Network:
     def __init__(self, settings: Settings, listening: Address) -> None:
         try:
             self._subnet = IPv4Network(settings.sandbox_subnet.strip())
-            self._resolvers = [IPv4Address(each.strip()) for each in settings.dns]
-            self._allowed = [IPv4Network(each.strip()) for each in settings.allow_egress]
+            self._resolvers = [IPv4Address(server.strip()) for server in settings.dns]
+            self._allowed = [IPv4Network(cidr.strip()) for cidr in settings.allow_egress]
         except ValueError as error:
             message = f"--sandbox-subnet, --dns and --allow-egress take IPv4: {error}"
             raise SetupError(message) from None
@@ -82,7 +82,7 @@ class Network:
         return descriptors
 
     def write_resolv_conf(self, folder: Path) -> Path:
-        lines = [f"nameserver {each}\n" for each in self._nameservers(folder)]
+        lines = [f"nameserver {server}\n" for server in self._nameservers(folder)]
         (path := folder / "resolv.conf").write_text("".join(lines))
         path.chmod(0o644)
         return path
@@ -147,14 +147,15 @@ class Network:
 
     def _build_policy(self, folder: SandboxDir) -> Policy:
         record = folder.record
-        published = {each.port: Address.parse(each.address) for each in record.sandbox.endpoints}
-        hosts = {
-            host: self._publish_addresses(host) for host in {it.host for it in published.values()}
+        published = {
+            endpoint.port: Address.parse(endpoint.address) for endpoint in record.sandbox.endpoints
         }
+        names = {address.host for address in published.values()}
+        hosts = {name: self._publish_addresses(name) for name in names}
         return Policy(
             record.address,
-            [str(each) for each in self._nameservers(folder.path)],
-            egress.rules(record.recipe.spec, self._allowed),
+            [str(server) for server in self._nameservers(folder.path)],
+            egress.build_rules(record.recipe.spec, self._allowed),
             [(host, it.port, port) for port, it in published.items() for host in hosts[it.host]],
         )
 
@@ -163,7 +164,7 @@ class Network:
         hosts = _resolve(advertised)
         if not Address(advertised, 0).is_loopback:
             # Debian gives the host's own name 127.0.1.1, which is not where others find it.
-            hosts = {each for each in hosts if not IPv4Address(each).is_loopback}
+            hosts = {host for host in hosts if not IPv4Address(host).is_loopback}
         if any(map(_is_local, hosts)):
             return hosts
         # Behind NAT, callers arrive where the worker listens.
@@ -185,12 +186,12 @@ def _read_nameservers(path: Path) -> list[IPv4Address]:
             if len(words) > 1 and words[0] == "nameserver":
                 with contextlib.suppress(ValueError):
                     servers.append(IPv4Address(words[1]))
-    return [each for each in servers if not each.is_loopback]
+    return [server for server in servers if not server.is_loopback]
 
 
 def _resolve(host: str) -> set[str]:
     try:
-        return {str(each[4][0]) for each in socket.getaddrinfo(host, None, socket.AF_INET)}
+        return {str(info[4][0]) for info in socket.getaddrinfo(host, None, socket.AF_INET)}
     except (OSError, UnicodeError) as error:
         if isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN:
             # Do not treat a DNS outage as NAT, which would open the port on other addresses.

@@ -64,7 +64,7 @@ class Checkpoint:
             sandbox_id=record.sandbox.sandbox_id,
             worker_id=self._context.worker_id,
             recipe=record.recipe,
-            files=map(manifests.describe, paths),
+            files=map(manifests.describe_file, paths),
             labels=request.labels,
             upload_id=upload_id,
             mount_roots=self._context.allowed_paths.find_roots(mount_sources),

@@ -50,12 +50,11 @@ class HolderUpdater:
     async def run(self) -> NoReturn:
         while True:
             snapshot_id, has_copy = await self._updates.get()
-            worker_ids = [self._worker_id]
             try:
                 await self._client.update_snapshot_holders(
                     snapshot_id=snapshot_id,
-                    add_worker_ids=worker_ids if has_copy else (),
-                    remove_worker_ids=() if has_copy else worker_ids,
+                    add_worker_ids=[self._worker_id] if has_copy else (),
+                    remove_worker_ids=() if has_copy else [self._worker_id],
                 )
             except (RewarmError, SetupError) as error:
                 log.info("holders not updated", snapshot_id=snapshot_id, error=str(error))
@@ -89,7 +88,7 @@ class SnapshotManager:
 
     async def publish(self, manifest: Manifest, files: Path, progress: pb.Progress) -> None:
         """Store a snapshot. The manifest goes last, so that a partial one is never visible."""
-        location, names = self.locate(manifest), [each.name for each in manifest.files]
+        location, names = self.locate(manifest), [file.name for file in manifest.files]
 
         async def fill(draft: Path) -> None:
             for name in names:
@@ -150,8 +149,8 @@ class SnapshotManager:
         await _stored_root(store, loaded.manifest).download(progress, tree)
 
     async def release(self, owner: str) -> None:
-        for copies in (self._cached, self._local_only):
-            await copies.release(owner)
+        await self._cached.release(owner)
+        await self._local_only.release(owner)
 
     def has_copy(self, location: Location) -> bool:
         return self._copies(location).find(location.digest) is not None
@@ -163,13 +162,14 @@ class SnapshotManager:
             await self._drop_copy(location)
         if store is None:
             return
-        await store.put(markers.deleted(location))
+        await store.put(markers.deleted_key(location))
         # Unpin first, since only the manifest names the pin.
         if (manifest := await self._find_manifest(location)) and manifest.upload_id:
             await _stored_root(store, manifest).unpin(manifest.upload_id)
-        await (
-            store.delete_all(location.prefix) if location.store_url else self._drop_copy(location)
-        )
+        if location.store_url:
+            await store.delete_all(location.prefix)
+        else:
+            await self._drop_copy(location)
 
     async def list_stored(self, namespace: str) -> list[Location]:
         """List the complete snapshots in the shared store: those that have a manifest."""
@@ -185,17 +185,14 @@ class SnapshotManager:
     async def list_cached(self, namespace: str) -> list[Location]:
         """List the copies of the snapshots that the shared store still has."""
         await self.drop_deleted_copies(namespace)
-        return [
-            each
-            for each in _locations(self._cached, namespace)
-            if self.find_store(each) and await self.store.has(f"{each.prefix}/{manifests.NAME}")
-        ]
+        cached = filter(self.find_store, _locations(self._cached, namespace))
+        return [copy for copy in cached if await self.store.has(f"{copy.prefix}/{manifests.NAME}")]
 
     async def drop_deleted_copies(self, namespace: str) -> None:
         """Drop the copies of snapshots that were deleted while this worker was down."""
-        for each in _locations(self._cached, namespace):
-            if self.find_store(each) and await self.store.has(markers.deleted(each)):
-                await self._drop_copy(each)
+        for location in _locations(self._cached, namespace):
+            if self.find_store(location) and await self.store.has(markers.deleted_key(location)):
+                await self._drop_copy(location)
 
     def list_runtimes(self) -> list[pb.SandboxRuntime]:
         """List the runtimes that this worker's copies need. It blocks."""
@@ -209,9 +206,8 @@ class SnapshotManager:
         return list(self._runtimes.values())
 
     async def _drop_copy(self, location: Location) -> None:
-        if (copy := self._copies(location).find(location.digest)) and _read_location(
-            copy
-        ) == location:
+        copy = self._copies(location).find(location.digest)
+        if copy and _read_location(copy) == location:
             await self._copies(location).drop(location.digest)
 
     async def _find_manifest(self, location: Location) -> Manifest | None:
@@ -237,8 +233,8 @@ class SnapshotManager:
         progress.CopyFrom(pb.Progress(step="downloading the snapshot", total_bytes=_size(manifest)))
         (draft / manifests.NAME).write_bytes(snapshot.encoded_manifest)
         (draft / _LOCATION).write_text(str(location))
-        for each in manifest.files:
-            await store.download(f"{location.prefix}/{each.name}", draft / each.name, progress)
+        for file in manifest.files:
+            await store.download(f"{location.prefix}/{file.name}", draft / file.name, progress)
         await asyncio.to_thread(manifests.check_files, location, manifest, draft)
 
     async def _drop_damaged(self, location: Location, error: FailedPrecondition) -> None:
@@ -268,11 +264,8 @@ def _stored_root(store: ObjectStore, manifest: Manifest) -> StoredRoot:
 
 
 def _locations(copies: Cache, namespace: str) -> list[Location]:
-    return [
-        each
-        for each in map(_read_location, copies.entries())
-        if each and each.namespace == namespace
-    ]
+    locations = filter(None, map(_read_location, copies.entries()))
+    return [location for location in locations if location.namespace == namespace]
 
 
 def _read_location(copy: Path) -> Location | None:
@@ -289,4 +282,4 @@ def _read(location: Location, path: Path) -> bytes:
 
 
 def _size(manifest: Manifest) -> int:
-    return sum(each.size_bytes for each in manifest.files)
+    return sum(file.size_bytes for file in manifest.files)

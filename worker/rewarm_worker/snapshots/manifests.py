@@ -25,7 +25,7 @@ def digest(encoded: bytes) -> str:
     return f"b3-{blake3(encoded).hexdigest(16)}"
 
 
-def describe(path: Path) -> File:
+def describe_file(path: Path) -> File:
     """Return a file's size and digest. It blocks. SHA-256 would take longer than the restore."""
     content = blake3(max_threads=blake3.AUTO).update_mmap(path)
     return File(name=path.name, size_bytes=path.stat().st_size, blake3=content.hexdigest())
@@ -60,7 +60,7 @@ def check_files(location: Location, manifest: Manifest, folder: Path) -> None:
     for expected in manifest.files:
         if not (path := folder / expected.name).is_file():
             raise damaged(location, f"{expected.name} is missing")
-        if describe(path) != expected:
+        if describe_file(path) != expected:
             raise damaged(location, f"{expected.name} is damaged (it has another digest)")
 
 

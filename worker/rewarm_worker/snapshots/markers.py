@@ -10,26 +10,26 @@ from collections.abc import AsyncIterator
 from rewarm._host.locations import Location
 from rewarm_worker.snapshots.object_store import ObjectStore
 
-KEPT_SECONDS = 7 * 86_400
+_RETENTION_SECONDS = 7 * 86_400
 
 
-def deleted(location: Location) -> str:
+def deleted_key(location: Location) -> str:
     return f"{location.namespace}/.deleted/{location.snapshot_id}/{location.digest}"
 
 
-def abandoned(namespace: str, upload_id: str) -> str:
+def abandoned_key(namespace: str, upload_id: str) -> str:
     return f"{namespace}/.abandoned/{upload_id}"
 
 
 async def list_deleted(store: ObjectStore, url: str, namespace: str) -> AsyncIterator[Location]:
     """Yield the location of each deleted snapshot, with `url` as its store URL."""
     async for name, _ in store.list(f"{namespace}/.deleted"):
-        snapshot_id, digest = name.rpartition("/")[::2]
+        snapshot_id, _, digest = name.rpartition("/")
         yield Location(url, namespace, snapshot_id, digest)
 
 
 async def expire(store: ObjectStore, namespace: str) -> None:
-    oldest = time.time() - KEPT_SECONDS
+    oldest = time.time() - _RETENTION_SECONDS
     for prefix in (f"{namespace}/.deleted", f"{namespace}/.abandoned"):
         for name in [name async for name, written in store.list(prefix) if written < oldest]:
             # A snapshot's marker stays for as long as any of its files does.

@@ -54,7 +54,7 @@ class ObjectStore:
                     parts.netloc,
                     prefix=parts.path.strip("/") or None,
                     client_options={
-                        "allow_http": any(each.startswith("http://") for each in urls),
+                        "allow_http": any(endpoint.startswith("http://") for endpoint in urls),
                         # This limits one request, and a download of any size is one request.
                         "timeout": "1h",
                     },

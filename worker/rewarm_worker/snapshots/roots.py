@@ -31,7 +31,7 @@ class StoredRoot:
     async def pin(self, upload_id: str, tree: Path, scratch: Path, progress: pb.Progress) -> None:
         """Pin a copy for this upload. If the store has none, pack the tree in `scratch` for it."""
         store = self._store
-        for copy in await self._list_names("copies") - await self._list_names("deleted"):
+        for copy in await self._list("copies") - await self._list("deleted"):
             await store.put(f"{self._pins(copy)}/{upload_id}")
             # Check the marker first, since a deleter removes it after the archive.
             if not await store.has(self._marker(copy)) and await self._is_complete(copy):
@@ -51,15 +51,13 @@ class StoredRoot:
 
     async def unpin(self, upload_id: str) -> None:
         """Undo `pin`, even a partial one. Safe to repeat."""
-        for copy in (
-            {upload_id} | await self._list_names("copies") | await self._list_names("deleted")
-        ):
+        for copy in {upload_id} | await self._list("copies") | await self._list("deleted"):
             await self._release(copy, upload_id)
 
     async def download(self, progress: pb.Progress, tree: Path) -> None:
         """Unpack the first intact copy at `tree`, and mark damaged copies as deleted."""
         archive = tree.with_name(_ARCHIVE)
-        for copy in await self._list_names("copies"):
+        for copy in await self._list("copies"):
             progress.CopyFrom(pb.Progress(step="downloading the root file system"))
             if await self._store.download(self._archive(copy), archive, progress):
                 progress.CopyFrom(pb.Progress(step="unpacking the root file system"))
@@ -89,7 +87,7 @@ class StoredRoot:
     async def _is_pinned(self, copy: str) -> bool:
         return await anext(self._store.list(self._pins(copy)), None) is not None
 
-    async def _list_names(self, kind: str) -> set[str]:
+    async def _list(self, kind: str) -> set[str]:
         listing = self._store.list(f"{self._prefix}/{kind}")
         return {name.partition("/")[0] async for name, _ in listing}
 

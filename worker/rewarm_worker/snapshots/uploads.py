@@ -52,7 +52,7 @@ class UploadEntry(NamedTuple):
 
     @property
     def marker(self) -> str:
-        return markers.abandoned(self.namespace, self.upload_id)
+        return markers.abandoned_key(self.namespace, self.upload_id)
 
     async def read(self) -> Upload | None:
         """Return the upload, or None if it is gone or unreadable."""
@@ -99,15 +99,13 @@ class UploadTracker:
     ) -> AsyncIterator[OpenUpload]:
         """Store the root file system. The upload succeeds if the block ends without an error."""
         entry = UploadEntry(self.snapshots.store, namespace, self._worker_id, secrets.token_hex(8))
-        upload, root = (
-            OpenUpload(entry, tree_digest),
-            StoredRoot(entry.store, namespace, tree_digest),
-        )
+        upload = OpenUpload(entry, tree_digest)
         self._open.add(upload.id)
         try:
             progress.CopyFrom(pb.Progress(step="uploading the root file system"))
             await entry.write(upload.record)
             async with self._pinning.setdefault(tree_digest, asyncio.Lock()):
+                root = StoredRoot(entry.store, namespace, tree_digest)
                 await root.pin(upload.id, tree, scratch, progress)
             yield upload
             await entry.store.delete(entry.key)
@@ -128,7 +126,7 @@ class UploadTracker:
 
     async def list_unfinished(self, store: ObjectStore, namespace: str) -> set[str]:
         """List the locations of the snapshots that are not known to have succeeded."""
-        uploads = [await entry.read() for entry in await _list_entries(store, namespace)]
+        uploads = [await entry.read() for entry in await _entries(store, namespace)]
         return {upload.location for upload in uploads if upload}
 
     async def settle_own(self, store: ObjectStore, namespace: str) -> None:
@@ -136,12 +134,12 @@ class UploadTracker:
             if entry.store is store:
                 await entry.write(upload)
                 del self._failed[entry]
-        for entry in await _list_entries(store, namespace, self._worker_id):
+        for entry in await _entries(store, namespace, self._worker_id):
             await self._settle(entry)
 
     async def settle_all(self, store: ObjectStore, namespace: str) -> None:
         """Settle the uploads of dead workers too."""
-        for entry in await _list_entries(store, namespace):
+        for entry in await _entries(store, namespace):
             await self._settle(entry)
 
     async def _settle(self, entry: UploadEntry) -> None:
@@ -207,9 +205,7 @@ class SnapshotGc:
         await snapshots.drop_deleted_copies(namespace)
 
 
-async def _list_entries(
-    store: ObjectStore, namespace: str, worker_id: str = ""
-) -> list[UploadEntry]:
+async def _entries(store: ObjectStore, namespace: str, worker_id: str = "") -> list[UploadEntry]:
     listing = store.list(f"{namespace}/.uploads/{worker_id}".removesuffix("/"))
     names = [name.rpartition("/") async for name, _ in listing]
     found = (UploadEntry(store, namespace, worker_id or owner, key) for owner, _, key in names)

@@ -87,7 +87,7 @@ class Cache:
 
     async def _trim(self) -> None:
         entries = sorted(self.entries(), key=lambda path: path.stat().st_mtime)
-        sizes = {path: _recorded_size(path) for path in entries}
+        sizes = {path: _entry_size(path) for path in entries}
         excess = sum(sizes.values()) - self._limit
         for path, size in sizes.items():
             if excess > 0 and not self._is_held(path.name):
@@ -97,9 +97,7 @@ class Cache:
     def _evictable(self) -> Iterator[Evictable]:
         for path in self.entries():
             if not self._is_held(path.name):
-                yield Evictable(
-                    path.stat().st_mtime, _recorded_size(path), partial(self._evict, path)
-                )
+                yield Evictable(path.stat().st_mtime, _entry_size(path), partial(self._evict, path))
 
     async def _evict(self, path: Path) -> None:
         if not self._is_held(path.name) and path.exists():
@@ -133,8 +131,7 @@ def remove_tree(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _recorded_size(entry: Path) -> int:
-    try:
+def _entry_size(entry: Path) -> int:
+    with contextlib.suppress(OSError, ValueError):
         return int((entry / _SIZE).read_text())
-    except (OSError, ValueError):
-        return tree_size(entry)
+    return tree_size(entry)

@@ -32,8 +32,8 @@ class Cgroup:
         quota = resources.cpu_millis * _PERIOD_MICROS // 1000
         if self._is_v2:
             (self._root / "cgroup.subtree_control").write_text("+cpu +memory")
-        for folder in (self._cpu, self._memory):
-            folder.mkdir(exist_ok=True)
+        self._cpu.mkdir(exist_ok=True)
+        self._memory.mkdir(exist_ok=True)
         if self._is_v2:
             (self._cpu / "cpu.max").write_text(f"{quota} {_PERIOD_MICROS}")
         else:

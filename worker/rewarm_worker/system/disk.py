@@ -56,7 +56,7 @@ class Disk:
 
     async def reclaim(self, size: int = 0) -> None:
         """Evict until `size` bytes fit. Evict nothing if even evicting everything is too little."""
-        if self.free >= size or self.free + sum(each.size for each in self._idle()) >= size:
+        if self.free >= size or self.free + sum(item.size for item in self._idle()) >= size:
             await self._evict(size + 2 * self._min_free, time.time())
 
     async def reclaim_more(self) -> bool:
@@ -75,17 +75,17 @@ class Disk:
             await asyncio.sleep(_INTERVAL)
 
     def _idle(self) -> list[Evictable]:
-        return [each for source in self._sources for each in source()]
+        return [item for source in self._sources for item in source()]
 
     async def _evict(self, target: int, used_before: float) -> None:
         if self.free >= target:
             return
         async with self._evicting:
-            for each in sorted(self._idle(), key=lambda each: each.last_used):
-                if self.free >= target or each.last_used > used_before:
+            for item in sorted(self._idle(), key=lambda item: item.last_used):
+                if self.free >= target or item.last_used > used_before:
                     break
                 try:
-                    await each.evict()
+                    await item.evict()
                 except OSError as error:
                     log.warning("could not evict", error=str(error))
 
@@ -94,9 +94,9 @@ def full_error(task: str) -> FailedPrecondition:
     return FailedPrecondition("DISK_FULL", f"cannot {task}: the worker's disk is full")
 
 
-def check_output(output: str, task: str) -> None:
+def check_not_full(output: str, task: str) -> None:
     """Raise DISK_FULL if another program's error output reports a full disk."""
-    if any(os.strerror(each).lower() in output.lower() for each in (errno.ENOSPC, errno.EDQUOT)):
+    if any(os.strerror(code).lower() in output.lower() for code in (errno.ENOSPC, errno.EDQUOT)):
         raise full_error(task)
 
 

@@ -20,10 +20,8 @@ async def run(command: Sequence[str], folder: Path) -> AsyncGenerator[pb.ExecSan
     with contextlib.ExitStack() as parent:
         with contextlib.ExitStack() as child:
             stdin, _ = _fifo(folder, child, child)
-            (out, stdout), (err, stderr) = (
-                _fifo(folder, parent, child),
-                _fifo(folder, parent, child),
-            )
+            out, stdout = _fifo(folder, parent, child)
+            err, stderr = _fifo(folder, parent, child)
             process = subprocess.Popen(  # noqa: ASYNC220
                 command,
                 stdin=stdin,

@@ -57,10 +57,9 @@ def ensure_layout(folder: Path, layout: int) -> None:
     """Version the folder's layout, and those of its files that carry no format themselves."""
     path = folder / "format"
     try:
-        if path.exists():
-            found = int(files.read_text(path, "the format in"))
-            if _check_format(found, layout) == layout:
-                return
+        found = int(files.read_text(path, "the format in")) if path.exists() else None
+        if found is not None and _check_format(found, layout) == layout:
+            return
     except NewerFormat as error:
         raise SetupError(f"{folder} {error}") from None
     except ValueError:

@@ -60,13 +60,14 @@ class ShimProcess:
     @property
     def exit_code(self) -> int | None:
         """The command's exit code, or None if it still runs or its shim was killed."""
-        return self._read_number(shim.EXIT)
+        return shim.read_number(self.folder / shim.EXIT)
 
     async def kill(self) -> None:
         """Kill the command, first waiting for a newly started shim to record its pid."""
-        while self.is_alive and self._read_number(shim.PID) is None:  # noqa: ASYNC110
+        pid_file = self.folder / shim.PID
+        while self.is_alive and shim.read_number(pid_file) is None:  # noqa: ASYNC110
             await asyncio.sleep(_PID_INTERVAL)
-        if self.is_alive and self.exit_code is None and (pid := self._read_number(shim.PID)):
+        if self.is_alive and self.exit_code is None and (pid := shim.read_number(pid_file)):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
@@ -82,6 +83,3 @@ class ShimProcess:
             return descriptor
         os.close(descriptor)
         return None
-
-    def _read_number(self, name: str) -> int | None:
-        return shim.read_number(self.folder / name)

@@ -147,7 +147,7 @@ class ContainerDriver:
         finally:
             env_file.unlink()
         if problem := outcome.describe_error(f"{engine.path.name} create"):
-            disk.check_output(problem, "create the container")
+            disk.check_not_full(problem, "create the container")
             raise FailedPrecondition("START_FAILED", problem)
         command = [str(engine.path), "start", "--attach", handle.name]
         await handle.start(command, config.held_descriptors, is_restore=False)

@@ -76,7 +76,7 @@ class GvisorCheckpointer:
         await self._writer.wait()
         if self._writer.exit_code != 0:
             error = logs.first_error_line(self._writer.folder)
-            disk.check_output(error, "write the snapshot")
+            disk.check_not_full(error, "write the snapshot")
             raise FailedPrecondition("CHECKPOINT_FAILED", error or "runsc checkpoint was killed")
         return self._files
 
