@@ -1,18 +1,17 @@
 import itertools
+import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.conftest import require_program, skip_or_fail
+from scripts import release
+from tests.conftest import require_program
 from tests.support.processes import Registry
 from tests.support.sandboxes import COUNTER, NEW_RUNSC, OLD_RUNSC, SMALL_RESOURCES, Worker
 from tests.support.shared_workers import SharedWorkers
 
-RELEASE_0_1 = "241927d"
 
-
-def _opt_in(runsc):
+def _lossy_flags(runsc):
     return ("--allow-lossy-checkpoints",) if runsc.endswith(OLD_RUNSC) else ()
 
 
@@ -32,29 +31,30 @@ def session_workers(tmp_path_factory, rootfs):
 
 @pytest.fixture(autouse=True)
 def shared_workers(request):
-    """None unless the test borrows. Being automatic, it outlasts the test's own workers."""
-    shared_workers = "borrow" in request.fixturenames and request.getfixturevalue("session_workers")
-    yield shared_workers or None
+    """The shared workers, if the test borrows one. Autouse, so that it is torn down last."""
+    is_needed = "borrow_worker" in request.fixturenames
+    shared_workers = request.getfixturevalue("session_workers") if is_needed else None
+    yield shared_workers
     if shared_workers:
         shared_workers.release_all()
 
 
 @pytest.fixture
-def borrow(shared_workers):
-    """Gives an idle worker, which may have served other tests. It is cheaper than `hosting`.
+def borrow_worker(shared_workers):
+    """Return an idle worker that other tests may have used. It is cheaper than `new_worker`.
 
-    In a test that uses it, `server`, `namespace` and `store` are those of the shared workers.
+    In a test that uses it, `server`, `namespace` and `store_flags` are the shared workers'.
     Earlier tests' events, and the records of their ended sandboxes, are still there.
     """
 
-    def lend(runsc=NEW_RUNSC, sandbox_class="gvisor"):
+    def acquire(runsc=NEW_RUNSC, sandbox_class="gvisor"):
         if sandbox_class == "container":
             return shared_workers.acquire(
                 "--sandbox-class", sandbox_class, "--engine", require_program("podman")
             )
-        return shared_workers.acquire("--runsc", require_program(runsc), *_opt_in(runsc))
+        return shared_workers.acquire("--runsc", require_program(runsc), *_lossy_flags(runsc))
 
-    return lend
+    return acquire
 
 
 @pytest.fixture
@@ -68,8 +68,8 @@ def namespace(shared_workers, namespace):
 
 
 @pytest.fixture
-def hosting(start_process, tmp_path, server, namespace, rootfs):
-    """Starts a worker in the test's namespace, by default on a host of its own."""
+def new_worker(start_process, tmp_path, server, namespace, rootfs):
+    """Start a worker in the test's namespace, by default with its own --host-dir."""
     numbers = itertools.count()
 
     def start(worker_id="w1", *flags, runsc=NEW_RUNSC, env=None, on=server, **more):
@@ -78,7 +78,7 @@ def hosting(start_process, tmp_path, server, namespace, rootfs):
             require_program("podman")
         else:
             settings["REWARM_RUNSC"] = require_program(runsc)
-            flags += _opt_in(runsc)
+            flags += _lossy_flags(runsc)
         folder = tmp_path / f"{worker_id}-{next(numbers)}"
         allowed = "--allow-path", rootfs.parent, "--allow-path", tmp_path
         worker = start_process(
@@ -91,20 +91,15 @@ def hosting(start_process, tmp_path, server, namespace, rootfs):
 
 
 @pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The env in which a worker or a server runs the code of 0.1."""
-    folder = tmp_path_factory.mktemp("released")
-    export = ["git", "archive", RELEASE_0_1, "rewarm", "worker", "controlplane"]
-    archive = subprocess.run(export, cwd=Path(__file__).parents[2], capture_output=True)
-    if archive.returncode:
-        skip_or_fail(f"the checkout lacks commit {RELEASE_0_1}")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+def released_env():
+    """The environment in which a worker or a server runs the code of release 0.1."""
+    folder = release.source()
     return {"PYTHONPATH": f"{folder}:{folder}/worker:{folder}/controlplane"}
 
 
 @pytest.fixture
 def create(client, rootfs):
-    """Starts a shell script in a small sandbox."""
+    """Start a shell script in a small sandbox."""
 
     def start(sandbox_id="box", script=COUNTER, via=client, worker_id="", **spec):
         source = {} if "image" in spec else {"rootfs": str(rootfs)}
@@ -115,7 +110,7 @@ def create(client, rootfs):
 
 
 @pytest.fixture
-def store(shared_workers, tmp_path):
+def store_flags(shared_workers, tmp_path):
     return (
         "--snapshot-store",
         shared_workers.store if shared_workers else f"file://{tmp_path}/store",
@@ -124,7 +119,7 @@ def store(shared_workers, tmp_path):
 
 @pytest.fixture(scope="session")
 def image_layout(tmp_path_factory, rootfs):
-    """An OCI image of busybox, with all that an image can say."""
+    """An OCI image of busybox that sets an entrypoint, a command, a user, an env and a cwd."""
     tagged = f"{tmp_path_factory.mktemp('image')}/layout:v1"
     config = ["--config.entrypoint=echo", "--config.cmd=from the image", "--config.workingdir=/bin"]
     config += [
@@ -143,8 +138,7 @@ def image_layout(tmp_path_factory, rootfs):
 
 @pytest.fixture
 def start_registry(start_process, tmp_path, image_layout):
-    """A registry on loopback, with that image as `image`."""
-
+    """Start a registry on loopback that serves `image_layout` as its `image`."""
     for name in ("docker-registry", "skopeo"):
         require_program(name)
 
@@ -154,3 +148,16 @@ def start_registry(start_process, tmp_path, image_layout):
         return registry
 
     return start
+
+
+@pytest.fixture
+def sample_tree(tmp_path):
+    """A tree with one of each kind of file that a root file system can hold."""
+    (folder := tmp_path / "tree" / "a folder").mkdir(parents=True)
+    (folder / "file").write_text("content")
+    (folder / "empty").touch()
+    (folder / os.fsdecode(b"-not \xff utf-8\n")).hardlink_to(folder / "file")
+    (folder / "link").symlink_to("/nowhere")
+    (folder.parent / "private").mkdir(mode=0o700)
+    os.mkfifo(folder / "pipe")
+    return folder.parent

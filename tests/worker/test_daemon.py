@@ -2,6 +2,7 @@ import asyncio
 import hashlib
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,9 @@ from rewarm_worker import daemon
 from rewarm_worker.main import app
 from tests.support.builders import candidate_ids, worker_states
 from tests.support.processes import BIN, Process, Server, environment
+from tests.support.sandboxes import (
+    wait_for_count,
+)
 
 
 def attributes(runtime):
@@ -23,20 +27,20 @@ def sha256(path):
 
 
 @pytest.fixture
-def login(server, namespace):
+def token_env(server, namespace):
     return {"REWARM_TOKEN": server.admin_token, "REWARM_NAMESPACE": namespace}
 
 
 @pytest.mark.usefixtures("root")
-def test_it_registers_this_host_and_leaves_on_sigterm(
-    server, client, start_worker, login, runsc, tmp_path
+def test_a_worker_registers_its_host_and_deregisters_on_sigterm(
+    server, client, start_worker, token_env, runsc, tmp_path
 ):
     other = tmp_path / "other-runsc"
     shutil.copy(runsc, other)
     with other.open("ab") as stream:
         stream.write(b"another build")
     process = start_worker(
-        server, "--restorable-runsc", other, "--attribute", "rack=a=1", "--pool", "p", env=login
+        server, "--restorable-runsc", other, "--attribute", "rack=a=1", "--pool", "p", env=token_env
     )
     process.wait_for_log('"registered"')
     worker = client.get_worker(worker_id="w1").worker
@@ -66,33 +70,33 @@ def test_it_registers_this_host_and_leaves_on_sigterm(
     assert worker_states(client) == {}
 
 
-def test_it_waits_for_the_server_and_registers_again_when_told(
+def test_a_worker_waits_for_the_server_and_registers_again_after_deletion(
     start_process, start_worker, tmp_path
 ):
     server = Server(tmp_path, "--lease-ttl", 2)
-    process = start_worker(server)
-    process.wait_for_log("will keep trying")
+    worker = start_worker(server)
+    worker.wait_for_log("will keep trying")
     start_process(server)
-    process.wait_for_log('"registered"')
+    worker.wait_for_log('"registered"')
     server.client().delete_worker(worker_id="w1")
-    process.wait_for_log('"registered"', times=2)
+    worker.wait_for_log('"registered"', times=2)
     server.kill()
-    assert process.stop() == 0
+    assert worker.stop() == 0
 
 
 @pytest.mark.usefixtures("runsc")
 def test_a_microvm_worker_reports_the_digests_of_its_files(
-    server, client, login, start_process, tmp_path
+    server, client, token_env, start_process, tmp_path
 ):
     flags = []
     for part in ("vmm", "kernel", "rootfs"):
         (tmp_path / part).write_text(part)
         flags += [f"--{part}", tmp_path / part]
     command = [BIN / "rewarm-worker", "--server", server.address, "--worker-id", "vm"]
-    process = start_process(
-        Process([*command, "--sandbox-class", "microvm", *flags], tmp_path, "worker", login)
+    worker = start_process(
+        Process([*command, "--sandbox-class", "microvm", *flags], tmp_path, "worker", token_env)
     )
-    process.wait_for_log('"registered"')
+    worker.wait_for_log('"registered"')
     found = attributes(client.get_worker(worker_id="vm").worker.default_runtime)
     digests = {f"{part}_digest": sha256(tmp_path / part) for part in ("vmm", "kernel", "rootfs")}
     assert set(found) == {
@@ -157,23 +161,36 @@ async def test_a_wrong_setting_is_named(tmp_path, monkeypatch, flags, env, cause
     ],
     ids=str,
 )
-def test_it_fails_at_once_with_one_clear_line(run, server, flags, env, cause):
-    done = run(
+def test_a_misconfigured_worker_exits_with_a_one_line_error(run, server, flags, env, cause):
+    result = run(
         "rewarm-worker",
         "--server",
         server.address,
         *flags,
         env={"REWARM_TOKEN": server.admin_token} | env,
     )
-    (line,) = done.stderr.splitlines()
-    assert done.returncode != 0
+    (line,) = result.stderr.splitlines()
+    assert result.returncode != 0
     assert cause in line
 
 
 @pytest.mark.usefixtures("root")
-def test_a_temporary_folder_of_its_own_does_not_trouble_runsc(hosting, client, build, tmp_path):
+def test_runsc_works_with_a_private_tmpdir(new_worker, client, build, tmp_path):
     (tmp_path / "tmp").mkdir(mode=0o700)
-    hosting(runsc=build, env={"TMPDIR": tmp_path / "tmp"})
+    new_worker(runsc=build, env={"TMPDIR": tmp_path / "tmp"})
     worker = client.get_worker(worker_id="w1").worker
     assert worker.state_reason == ""
     assert worker.cold_only_reason == ""
+
+
+def test_a_second_worker_on_one_data_folder_is_refused(client, borrow_worker, create):
+    first = borrow_worker()
+    number, count = wait_for_count(client, create().sandbox_id)
+    second = subprocess.run(
+        first.command, env=first.env, capture_output=True, text=True, timeout=60
+    )
+    (line,) = second.stderr.splitlines()
+    assert second.returncode == 1
+    assert str(first.folder / "data") in line
+    assert "another worker with this id" in line
+    assert wait_for_count(client, "box", count)[0] == number

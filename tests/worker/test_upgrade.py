@@ -1,4 +1,4 @@
-"""What release 0.1's real worker has started and stored works on under today's."""
+"""The sandboxes and snapshots of release 0.1's worker keep working after an upgrade."""
 
 import shutil
 
@@ -8,10 +8,10 @@ from tests.support.snapshots import checkpoint, restore
 
 
 def test_snapshots_and_sandboxes_of_0_1_survive_the_upgrade(
-    client, hosting, create, store, released, start_registry, rootfs, tmp_path
+    client, new_worker, create, store_flags, released_env, start_registry, rootfs, tmp_path
 ):
     own = shutil.copytree(rootfs, tmp_path / "own", symlinks=True)
-    process, image = hosting("w1", *store, env=released), start_registry().image
+    worker, image = new_worker("w1", *store_flags, env=released_env), start_registry().image
     # 0.1 leaves this folder in the cached image and the rootfs, where the next sandbox finds it.
     for kind, source in (("image", {"image": image}), ("rootfs", {"rootfs": str(own)})):
         create("first", working_dir="/app", **source)
@@ -20,9 +20,9 @@ def test_snapshots_and_sandboxes_of_0_1_survive_the_upgrade(
     numbers = {kind: wait_for_count(client, kind)[0] for kind in ("image", "rootfs")}
     assert {checkpoint(client, each, each, leave_running=True).format for each in numbers} == {1}
 
-    del process.env["PYTHONPATH"]
-    process.restart()
-    hosting("w2", *store)
+    del worker.env["PYTHONPATH"]
+    worker.restart()
+    new_worker("w2", *store_flags)
     for kind, number in numbers.items():
         restore(client, kind, "twin", worker_id="w1")
         assert wait_for_count(client, "twin")[0] == number
@@ -34,10 +34,10 @@ def test_snapshots_and_sandboxes_of_0_1_survive_the_upgrade(
 
 
 def test_a_worker_of_0_1_gets_nothing_that_it_would_misread(
-    client, hosting, create, store, released, tmp_path
+    client, new_worker, create, store_flags, released_env, tmp_path
 ):
-    hosting("old", *store, env=released)
-    hosting("new", *store)
+    new_worker("old", *store_flags, env=released_env)
+    new_worker("new", *store_flags)
     create(worker_id="new")
     checkpoint(client)
     assert candidate_ids(client, snapshot_id="s") == ["new"]
@@ -49,12 +49,14 @@ def test_a_worker_of_0_1_gets_nothing_that_it_would_misread(
     assert count_rejections(caught.value.rejections) == {"CAPABILITY": 1}
 
 
-def test_a_sandbox_of_0_1_counts_as_the_writer_of_its_mount(hosting, create, released, tmp_path):
-    process = hosting(env=released)
+def test_a_sandbox_of_0_1_counts_as_the_writer_of_its_mount(
+    new_worker, create, released_env, tmp_path
+):
+    worker = new_worker(env=released_env)
     (tmp_path / "data").mkdir()
     mounts = [{"source": f"{tmp_path}/data", "target": "/m"}]
     create(mounts=mounts)
-    del process.env["PYTHONPATH"]
-    process.restart()
+    del worker.env["PYTHONPATH"]
+    worker.restart()
     with refused("FAILED_PRECONDITION", "MOUNT_IN_USE"):
         create("second", mounts=mounts)

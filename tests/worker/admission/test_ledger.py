@@ -1,4 +1,4 @@
-"""The host's own accounts, with real workers, real runsc and real podman."""
+"""The host's ledger, with real workers, real runsc and real podman."""
 
 import itertools
 import json
@@ -28,7 +28,7 @@ def claim(sandbox_id="box", launch_id=None, **resources):
     )
 
 
-# Four processes want 40 GPUs of 13, and hold what they get until their parent has ended.
+# Four processes request 40 GPUs of 13, and hold what they get until their parent exits.
 RACE = """
 import functools, os, pathlib, secrets, signal, sys
 from rewarm import RewarmError
@@ -36,7 +36,7 @@ from rewarm_worker.admission import claims
 from rewarm_worker.admission.ledger import Ledger
 from rewarm_worker.v1 import Claim
 
-room = claims.Capacity(0, 0, tuple("abcdefghijklm"))
+capacity = claims.Capacity(0, 0, tuple("abcdefghijklm"))
 (go, going), (end, ending) = os.pipe(), os.pipe()
 if all(os.fork() for _ in range(4)):
     os.close(going)
@@ -47,17 +47,18 @@ ledger = Ledger(pathlib.Path(sys.argv[1]), [])
 os.read(go, 1)
 for _ in range(10):
     name = secrets.token_hex(8)
-    wanted = Claim(launch_id=name, sandbox_id=name, resources={"gpu_count": 1})
+    request = Claim(launch_id=name, sandbox_id=name, resources={"gpu_count": 1})
     try:
-        granted = ledger.admit(functools.partial(claims.admit, room, 0, wanted)).claim.gpu_ids[0]
+        intent = ledger.admit(functools.partial(claims.admit, capacity, 0, request))
+        gpu_id = intent.claim.gpu_ids[0]
     except RewarmError:
-        granted = ""
-    os.write(1, f"{granted}\\n".encode())
+        gpu_id = ""
+    os.write(1, f"{gpu_id}\\n".encode())
 os.read(end, 1)
 """
 
 
-def test_processes_that_race_never_oversell_and_the_dead_hold_nothing(start_process, tmp_path):
+def test_racing_processes_never_overcommit_and_dead_ones_hold_nothing(start_process, tmp_path):
     ledger = open_ledger(tmp_path / "host")
     race = start_process(Process([sys.executable, "-c", RACE, ledger.folder], tmp_path, "race"))
     race.wait_for_log("\n", times=40)
@@ -75,10 +76,10 @@ def test_processes_that_race_never_oversell_and_the_dead_hold_nothing(start_proc
     assert len(list(ledger.folder.glob("intents/*"))) == 1
 
 
-def test_workers_of_both_classes_race_for_one_host(client, hosting, create, tmp_path):
+def test_workers_of_both_classes_race_for_one_host(client, new_worker, create, tmp_path):
     shared = {"REWARM_HOST_DIR": tmp_path / "host"}
     for worker_id, flags in (("g1", ()), ("g2", ()), ("c1", CONTAINER)):
-        hosting(worker_id, *ONE_CPU, *flags, env=shared)
+        new_worker(worker_id, *ONE_CPU, *flags, env=shared)
 
     def attempt(number):
         sandbox_class = ("gvisor", "container")[number % 3 == 0]
@@ -93,15 +94,18 @@ def test_workers_of_both_classes_race_for_one_host(client, hosting, create, tmp_
     with ThreadPoolExecutor(9) as pool:
         assert sorted(pool.map(attempt, range(9))) == ["OK"] * 3 + ["RESOURCE_EXHAUSTED"] * 6
     eventually(
-        lambda: [free_capacity(client, each).cpu_millis for each in ("g1", "g2", "c1")] == [100] * 3
+        lambda: (
+            [free_capacity(client, worker_id).cpu_millis for worker_id in ("g1", "g2", "c1")]
+            == [100] * 3
+        )
     )
     for sandbox in client.iter_sandboxes():
         client.stop_sandbox(sandbox_id=sandbox.sandbox_id, grace_period={})
-    eventually(lambda: all(is_all_free(client, each) for each in ("g1", "g2", "c1")))
+    eventually(lambda: all(is_all_free(client, worker_id) for worker_id in ("g1", "g2", "c1")))
 
 
-def test_when_a_host_refuses_the_next_worker_is_tried(client, borrow, create):
-    stale, other = borrow(), borrow()
+def test_when_a_host_refuses_the_next_worker_is_tried(client, borrow_worker, create):
+    stale, other = borrow_worker(), borrow_worker()
     whole = client.get_worker(worker_id=stale.id).worker.capacity.cpu_millis
     with refused("RESOURCE_EXHAUSTED"):
         create("huge", resources={"cpu_millis": whole + 1})
@@ -109,9 +113,9 @@ def test_when_a_host_refuses_the_next_worker_is_tried(client, borrow, create):
     launches = []
 
     def overtake(_):
-        """The ledger is locked meanwhile, so the worker cannot know."""
+        """Claim the whole host while the ledger is locked, so the worker cannot report it."""
         launches.append(ThreadPoolExecutor().submit(create, "overtaken"))
-        eventually(lambda: [each.worker_id for each in client.iter_sandboxes()] == [stale.id])
+        eventually(lambda: [sandbox.worker_id for sandbox in client.iter_sandboxes()] == [stale.id])
         client.resume_worker(worker_id=other.id)
         return claim("unheard-of", cpu_millis=whole)
 
@@ -136,32 +140,34 @@ STEPS = {
 
 
 @pytest.mark.parametrize("sandbox_class", ["gvisor", "container"])
-def test_sigkill_at_each_step_of_a_launch(client, hosting, create, sandbox_class, monkeypatch):
-    process = hosting("w1", "--sandbox-class", sandbox_class, env=tripwire(*STEPS["intent"][0]))
+def test_a_worker_recovers_from_sigkill_at_each_step_of_a_launch(
+    client, new_worker, create, sandbox_class, monkeypatch
+):
+    worker = new_worker("w1", "--sandbox-class", sandbox_class, env=tripwire(*STEPS["intent"][0]))
     for name in ("CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF"):
-        monkeypatch.setenv(name, process.env[name])
+        monkeypatch.setenv(name, worker.env[name])
     start = partial(create, sandbox_class=sandbox_class, via=client.with_options(retry=False))
     for step, following in itertools.pairwise([*STEPS, None]):
         with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
             start(step, "sleep 600")
-        process.wait_for_tripwire()
-        process.env |= tripwire(*STEPS[following][0] if following else ())
-        process.restart()
+        worker.wait_for_tripwire()
+        worker.env |= tripwire(*STEPS[following][0] if following else ())
+        worker.restart()
         if step == "intent":
-            # Its reservation would lapse by itself, in a minute.
+            # The reservation would otherwise take a minute to expire.
             client.stop_sandbox(sandbox_id=step)
 
         runs = STEPS[step][1]
         settled = eventually(lambda step=step: {sandbox_state(client, step)} - {"STARTING"})
         assert settled == {"RUNNING" if runs else "FAILED"}, step
-        eventually(lambda runs=runs: len(open_ledger(process.host_dir).read().claims) == runs)
+        eventually(lambda runs=runs: len(open_ledger(worker.host_dir).read().claims) == runs)
         eventually(lambda runs=runs: is_all_free(client, "w1") != runs)
-        eventually(lambda runs=runs: [bool(each) for each in process.leftovers()] == [runs, runs])
+        eventually(lambda runs=runs: [bool(each) for each in worker.leftovers()] == [runs, runs])
         client.stop_sandbox(sandbox_id=step, grace_period={})
 
 
-def refusal(client, create, worker_id="w1"):
-    """Waits until the worker is unhealthy, and gives the reason."""
+def wait_until_unhealthy(client, create, worker_id="w1"):
+    """Wait until the worker is unhealthy and admits nothing, and return its reason."""
     eventually(lambda: worker_states(client)[worker_id] == "UNHEALTHY")
     with refused("FAILED_PRECONDITION"):
         create("refused")
@@ -169,8 +175,8 @@ def refusal(client, create, worker_id="w1"):
     return client.get_worker(worker_id=worker_id).worker.state_reason
 
 
-def test_what_cannot_be_read_admits_nothing_and_says_how_to_repair_it(client, hosting, create):
-    process = hosting()
+def test_an_unreadable_ledger_admits_nothing_and_names_the_fix(client, new_worker, create):
+    worker = new_worker()
     sandbox = create()
     for path, content, remedy in (
         ("intents/torn.json", '{"format": 1, "launch', "delete it"),
@@ -178,19 +184,19 @@ def test_what_cannot_be_read_admits_nothing_and_says_how_to_repair_it(client, ho
         ("engines/gone.json", '{"format": 1, "path": "/bin/false"}', "if the engine is gone"),
         ("runsc/x_sandbox:x.state", "{", "counts as the whole host"),
     ):
-        (process.host_dir / path).write_text(content)
-        reason = refusal(client, create)
+        (worker.host_dir / path).write_text(content)
+        reason = wait_until_unhealthy(client, create)
         assert remedy in reason
-        assert str(process.host_dir / path) in reason
-        (process.host_dir / path).unlink()
+        assert str(worker.host_dir / path) in reason
+        (worker.host_dir / path).unlink()
         eventually(lambda: worker_states(client) == {"w1": "READY"})
 
-    process.kill()
-    (state_file,) = process.host_dir.glob("runsc/*.state")
+    worker.kill()
+    (state_file,) = worker.host_dir.glob("runsc/*.state")
     described = json.loads(state_file.read_text())
     described["spec"]["annotations"][claims.LABEL] = "garbled"
     state_file.write_text(json.dumps(described))
-    process.restart()
-    assert f"delete --force {sandbox.launch_id}" in refusal(client, create)
+    worker.restart()
+    assert f"delete --force {sandbox.launch_id}" in wait_until_unhealthy(client, create)
     client.stop_sandbox(sandbox_id="box")
     eventually(lambda: worker_states(client) == {"w1": "READY"} and is_all_free(client, "w1"))

@@ -1,4 +1,4 @@
-"""The server owns a sandbox: real workers that freeze, return, and lose their Redis."""
+"""Which launch of a sandbox survives when workers freeze and return, or Redis is lost."""
 
 import contextlib
 import signal
@@ -23,36 +23,36 @@ from tests.support.snapshots import checkpoint, restore
 
 
 @pytest.fixture
-def forgetful(start_server, redis):
+def purging_server(start_server, redis):
     """A server that purges a silent worker within seconds."""
     return start_server("--lease-ttl", 3, "--purge-after", 3, redis_url=redis.url, auth=True)
 
 
 @contextlib.contextmanager
-def lost(process, client):
-    """Freeze the worker until the block ends. Its sandboxes run on, and are LOST."""
-    process.send(signal.SIGSTOP)
+def lost(worker, client):
+    """Freeze the worker until the block ends. Its sandboxes keep running, and are LOST."""
+    worker.send(signal.SIGSTOP)
     try:
-        eventually(lambda: process.id not in worker_states(client))
+        eventually(lambda: worker.id not in worker_states(client))
         yield
     finally:
-        process.send(signal.SIGCONT)
+        worker.send(signal.SIGCONT)
 
 
-def superseded(client):
+def wait_for_superseded(client):
     (event,) = eventually(lambda: list(client.iter_events(kind=pb.EVENT_KIND_SANDBOX_SUPERSEDED)))
     return event
 
 
-def runs_nothing(process):
-    return eventually(lambda: process.leftovers() == ([], []))
+def wait_until_empty(worker):
+    return eventually(lambda: worker.leftovers() == ([], []))
 
 
 def test_the_later_launch_stays_and_the_earlier_is_saved(
-    forgetful, hosting, create, namespace, store
+    purging_server, new_worker, create, namespace, store_flags
 ):
-    client = forgetful.client(namespace=namespace)
-    a, _ = (hosting(each, *store, on=forgetful) for each in "ab")
+    client = purging_server.client(namespace=namespace)
+    a, _ = (new_worker(worker_id, *store_flags, on=purging_server) for worker_id in "ab")
     stale = create(via=client, worker_id="a")
     checkpoint(client, leave_running=True)
     execute(client, "box", "echo a >/tmp/work")
@@ -60,17 +60,19 @@ def test_the_later_launch_stays_and_the_earlier_is_saved(
         assert sandbox_state(client, "box") == "LOST"
         fresh = restore(client)
         execute(client, "box", "echo b >/tmp/work")
-    event = superseded(client)
-    assert runs_nothing(a)
+    event = wait_for_superseded(client)
+    assert wait_until_empty(a)
     assert client.get_sandbox(sandbox_id="box").sandbox.uid == fresh.uid != stale.uid
     assert execute(client, "box", "cat /tmp/work") == ("b\n", 0)
     restore(client, event.snapshot_id, "rescued")
     assert execute(client, "rescued", "cat /tmp/work") == ("a\n", 0)
 
 
-def test_the_earlier_launch_stays_if_the_later_failed(forgetful, hosting, create, namespace):
-    client = forgetful.client(namespace=namespace)
-    a, _ = (hosting(each, on=forgetful) for each in "ab")
+def test_the_earlier_launch_stays_if_the_later_failed(
+    purging_server, new_worker, create, namespace
+):
+    client = purging_server.client(namespace=namespace)
+    a, _ = (new_worker(worker_id, on=purging_server) for worker_id in "ab")
     only = create(via=client, worker_id="a")
     with lost(a, client), refused("FAILED_PRECONDITION", "START_FAILED"):
         create(via=client, command=["no-such-program"])
@@ -79,10 +81,12 @@ def test_the_earlier_launch_stays_if_the_later_failed(forgetful, hosting, create
     assert execute(client, "box", "echo alive") == ("alive\n", 0)
 
 
-def test_the_later_launch_wins_after_redis_is_lost(forgetful, redis, hosting, create, namespace):
-    client = forgetful.client(namespace=namespace)
-    first = hosting("first", "--sandbox-class", "container", on=forgetful)
-    second = hosting("second", "--pool", "another", on=forgetful)
+def test_the_later_launch_wins_after_redis_is_lost(
+    purging_server, redis, new_worker, create, namespace
+):
+    client = purging_server.client(namespace=namespace)
+    first = new_worker("first", "--sandbox-class", "container", on=purging_server)
+    second = new_worker("second", "--pool", "another", on=purging_server)
     create(via=client, sandbox_class="container")
     first.kill()
     redis.client.flushall()
@@ -92,47 +96,47 @@ def test_the_later_launch_wins_after_redis_is_lost(forgetful, redis, hosting, cr
     redis.client.flushall()
     first.restart()
     second.restart()
-    assert "could not be saved: the class container takes no" in superseded(client).detail
+    assert "could not be saved: the class container takes no" in wait_for_superseded(client).detail
     eventually(lambda: is_all_free(client, "first"))
     assert client.get_sandbox(sandbox_id="box").sandbox.uid == later.uid
 
 
-def test_a_stop_of_a_lost_sandbox_is_remembered(forgetful, hosting, create, namespace):
-    client, process = forgetful.client(namespace=namespace), hosting(on=forgetful)
+def test_a_stop_of_a_lost_sandbox_is_remembered(purging_server, new_worker, create, namespace):
+    client, worker = purging_server.client(namespace=namespace), new_worker(on=purging_server)
     create(via=client)
-    with lost(process, client):
+    with lost(worker, client):
         assert "is stopped when" in client.stop_sandbox(sandbox_id="box").sandbox.state_reason
     assert wait_until_ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
-    assert runs_nothing(process)
+    assert wait_until_empty(worker)
 
 
-def test_a_stop_is_remembered_while_its_worker_restarts(client, borrow, create):
-    process = borrow()
+def test_a_stop_is_remembered_while_its_worker_restarts(client, borrow_worker, create):
+    worker = borrow_worker()
     create()
-    process.kill()
+    worker.kill()
     with refused("UNAVAILABLE", "WORKER_UNREACHABLE") as caught:
         client.with_options(retry=False).stop_sandbox(sandbox_id="box")
     assert "remembered" in str(caught.value)
     assert sandbox_state(client, "box") == "STOPPING"
-    process.restart()
+    worker.restart()
     assert wait_until_ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
 
 
 def test_a_stop_counts_before_an_emptied_redis_is_rebuilt(
-    forgetful, redis, hosting, create, namespace
+    purging_server, redis, new_worker, create, namespace
 ):
-    client, process = forgetful.client(namespace=namespace), hosting(on=forgetful)
+    client, worker = purging_server.client(namespace=namespace), new_worker(on=purging_server)
     create(via=client)
-    process.kill()
+    worker.kill()
     redis.client.flushall()
     assert not client.stop_sandbox(sandbox_id="box").HasField("sandbox")
     assert list(client.iter_sandboxes(include_ended=True)) == []
-    process.restart()
+    worker.restart()
     assert wait_until_ended(client, "box").state == pb.SANDBOX_STATE_STOPPED
 
 
-def test_a_launch_goes_on_when_its_caller_gives_up(client, borrow, create):
-    borrow()
+def test_a_launch_continues_after_its_caller_times_out(client, borrow_worker, create):
+    borrow_worker()
     client.list_workers()
     for millis in range(2, 21, 2):
         impatient = client.with_options(timeout=millis / 1000, retry=False)
@@ -145,15 +149,17 @@ def test_a_launch_goes_on_when_its_caller_gives_up(client, borrow, create):
             )
     create("patient", "sleep 600", resources=SMALL_RESOURCES | {"cpu_millis": 150})
     eventually(
-        lambda: {each.state for each in client.iter_sandboxes()} == {pb.SANDBOX_STATE_RUNNING}
+        lambda: {sandbox.state for sandbox in client.iter_sandboxes()} == {pb.SANDBOX_STATE_RUNNING}
     )
     assert len(list(client.iter_sandboxes())) > 1
 
 
-def test_a_stop_between_two_attempts_ends_the_launch(client, hosting, borrow, create, store):
+def test_a_stop_between_two_attempts_ends_the_launch(
+    client, new_worker, borrow_worker, create, store_flags
+):
     """The holder is tried first, and never answers."""
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        holder, other = hosting("w1", *store), borrow()
+        holder, other = new_worker("w1", *store_flags), borrow_worker()
         create(worker_id="w1")
         checkpoint(client)
         holder.command += ["--advertise", f"127.0.0.1:{silent.getsockname()[1]}"]
@@ -167,8 +173,8 @@ def test_a_stop_between_two_attempts_ends_the_launch(client, hosting, borrow, cr
         assert is_all_free(client, other.id)
 
 
-def test_an_id_can_be_reserved_and_used_again_and_again(client, borrow, create):
-    borrow()
+def test_an_id_can_be_reserved_and_used_again_and_again(client, borrow_worker, create):
+    borrow_worker()
     uids = set()
     for _ in range(3):
         client.reserve(sandbox_id="zz", sandbox_class="gvisor", resources=SMALL_RESOURCES)
@@ -178,8 +184,8 @@ def test_an_id_can_be_reserved_and_used_again_and_again(client, borrow, create):
     assert len(uids) == 3
 
 
-def test_an_id_is_free_as_soon_as_its_sandbox_shows_as_ended(client, borrow, create):
-    borrow()
+def test_an_id_is_free_as_soon_as_its_sandbox_shows_as_ended(client, borrow_worker, create):
+    borrow_worker()
     for code in range(5):
         create("job", f"sleep 0.1; exit {code}")
         while not (job := client.get_sandbox(sandbox_id="job").sandbox).HasField("end_time"):
@@ -188,11 +194,11 @@ def test_an_id_is_free_as_soon_as_its_sandbox_shows_as_ended(client, borrow, cre
 
 
 def test_a_report_of_changes_never_hides_a_rollback(
-    start_server, redis, hosting, create, namespace
+    start_server, redis, new_worker, create, namespace
 ):
     server = start_server("--lease-ttl", 3600, redis_url=redis.url)
     client = server.client(namespace=namespace)
-    hosting(on=server)
+    new_worker(on=server)
     create("early", via=client)
     copy = {key: redis.client.dump(key) for key in redis.client.scan_iter()}
     create("unknown", via=client)
@@ -202,4 +208,4 @@ def test_a_report_of_changes_never_hides_a_rollback(
             rollback.restore(key, 0, value)
         rollback.execute()
     client.stop_sandbox(sandbox_id="early", grace_period={})
-    eventually(lambda: [each.sandbox_id for each in client.iter_sandboxes()] == ["unknown"])
+    eventually(lambda: [sandbox.sandbox_id for sandbox in client.iter_sandboxes()] == ["unknown"])

@@ -1,4 +1,4 @@
-"""A request id, from the client through the server to a real worker and its sandbox's own task."""
+"""A request id passes from the client through the server to a worker's log."""
 
 import contextlib
 import json
@@ -8,19 +8,19 @@ from tests.support.builders import refused
 from tests.support.sandboxes import SMALL_RESOURCES, execute, wait_until_ended
 
 
-def lines_of(process, **fields):
-    lines = (json.loads(line) for line in process.log.splitlines() if line.startswith("{"))
-    return [each for each in lines if fields.items() <= each.items()]
+def lines_of(worker, **fields):
+    lines = (json.loads(line) for line in worker.log.splitlines() if line.startswith("{"))
+    return [line for line in lines if fields.items() <= line.items()]
 
 
-def events(process, request_id):
-    return [each["event"] for each in lines_of(process, request_id=request_id)]
+def events(worker, request_id):
+    return [line["event"] for line in lines_of(worker, request_id=request_id)]
 
 
 def test_an_id_follows_a_call_to_the_worker_and_no_further(
-    server, client, namespace, hosting, create, rootfs
+    server, client, namespace, new_worker, create, rootfs
 ):
-    worker = hosting()
+    worker = new_worker()
     script = "until [ -e /tmp/done ]; do sleep 0.1; done"
     spec = {"rootfs": str(rootfs), "command": ["sh", "-c", script], "resources": SMALL_RESOURCES}
     client.create_sandbox(sandbox_id="box", spec=spec, request_id=namespace)

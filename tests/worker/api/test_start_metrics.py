@@ -3,10 +3,10 @@ from tests.support.web import WebServer
 
 
 def test_create_sandbox_counts_how_each_sandbox_really_started(
-    start_process, tmp_path, namespace, hosting, create
+    start_process, tmp_path, namespace, new_worker, create
 ):
     server = start_process(WebServer(tmp_path / "server"))
-    client, worker = server.client(namespace=namespace), hosting(on=server)
+    client, worker = server.client(namespace=namespace), new_worker(on=server)
     for _ in range(2):
         create(via=client)
     wait_for_count(client, "box")

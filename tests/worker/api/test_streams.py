@@ -1,4 +1,4 @@
-"""Execs and logs while the store is away."""
+"""Exec and log streams during an outage of the store."""
 
 import signal
 
@@ -12,7 +12,7 @@ FILE_SECRET = "a-secret-from-a-tokens-file"
 
 @pytest.fixture
 def server(start_server, redis, tmp_path, namespace):
-    """With a Redis of its own, since the tests freeze that."""
+    """A server with its own Redis, since the test freezes it."""
     tokens = tmp_path / "tokens.toml"
     tokens.write_text(
         f'[[tokens]]\nrole = "scheduler"\nnamespace = "{namespace}"\nsecret = "{FILE_SECRET}"'
@@ -21,9 +21,9 @@ def server(start_server, redis, tmp_path, namespace):
 
 
 def test_streams_outlast_a_hung_store_but_not_their_tokens(
-    server, namespace, client, redis, hosting, create, tmp_path
+    server, namespace, client, redis, new_worker, create, tmp_path
 ):
-    hosting()
+    new_worker()
     (tmp_path / "signals").mkdir()
     script = "echo begun; until [ -e /signals/{} ]; do sleep 0.5; done; echo done"
     create(
@@ -58,7 +58,7 @@ def test_streams_outlast_a_hung_store_but_not_their_tokens(
             next(stream)
     (tmp_path / "signals/go").touch()
     for execution, _ in lasting:
-        assert b"".join(each.stdout for each in execution) == b"done\n"
+        assert b"".join(piece.stdout for piece in execution) == b"done\n"
 
     redis.send(signal.SIGCONT)
     client.revoke_token(token_id=revoked.token.token_id)
@@ -67,4 +67,4 @@ def test_streams_outlast_a_hung_store_but_not_their_tokens(
             next(stream)
     (tmp_path / "signals/end").touch()
     for _, log in lasting:
-        assert b"".join(each.stdout for each in log) == b"done\n"
+        assert b"".join(piece.stdout for piece in log) == b"done\n"

@@ -22,7 +22,7 @@ nvmlDeviceGetUUID = lambda index: f"GPU-{index}"
 
 
 @pytest.fixture
-def gpu_host(start_process, hosting, tmp_path):
+def gpu_worker(start_process, new_worker, tmp_path):
     """A worker whose podman finds two GPUs through CDI, in a /run of its own."""
     (tmp_path / "pynvml.py").write_text(FAKE_NVML)
     devices = [
@@ -39,12 +39,12 @@ def gpu_host(start_process, hosting, tmp_path):
     private = start_process(LinuxNamespaces(tmp_path / "private", network=False))
     described = json.dumps({"cdiVersion": "0.3.0", "kind": "nvidia.com/gpu", "devices": devices})
     assert private.run(f"mkdir /run/cdi; echo '{described}' >/run/cdi/fake.json").returncode == 0
-    return hosting(
+    return new_worker(
         "w1", "--sandbox-class", "container", env={"PYTHONPATH": tmp_path}, prefix=private.prefix
     )
 
 
-def test_physical_gpus_are_locked_attached_and_freed(client, gpu_host, create):
+def test_physical_gpus_are_locked_attached_and_freed(client, gpu_worker, create):
     start = partial(
         create, script="sleep 600", sandbox_class="container", env={"NVIDIA_VISIBLE_DEVICES": "all"}
     )
@@ -57,15 +57,15 @@ def test_physical_gpus_are_locked_attached_and_freed(client, gpu_host, create):
         assert seen == f"/dev/nvidia{index} GPU-{index}\n"
     with refused("RESOURCE_EXHAUSTED"):
         start("third", resources={"gpu_count": 1})
-    gpu_host.restart()
+    gpu_worker.restart()
     client.stop_sandbox(sandbox_id="box1", grace_period={})
     assert start("third", resources={"gpu_count": 1}).gpu_ids == ["GPU-1"]
 
 
-def test_adopted_sandboxes_own_only_what_was_locked_for_them(client, gpu_host, create, rootfs):
+def test_adopted_sandboxes_own_only_what_was_locked_for_them(client, gpu_worker, create, rootfs):
     first = create("first", "sleep 600", sandbox_class="container", resources={"gpu_count": 1})
-    label = gpu_host.records()[first.launch_id]["claim"] | {"format": 1}
-    gpu_host.kill()
+    label = gpu_worker.records()[first.launch_id]["claim"] | {"format": 1}
+    gpu_worker.kill()
     for sandbox_id, gpu_ids, year in (
         ("second", ["GPU-0", "GPU-of-another-host"], 2999),
         ("first", ["GPU-1"], 2001),
@@ -82,10 +82,10 @@ def test_adopted_sandboxes_own_only_what_was_locked_for_them(client, gpu_host, c
             "--ulimit=nproc=1024:1024",
         )
         labels = (
-            f"--label=rewarm.host={gpu_host.host_dir}",
+            f"--label=rewarm.host={gpu_worker.host_dir}",
             f"--label={claims.LABEL}={json.dumps(label)}",
         )
-        gpu_host.run(
+        gpu_worker.run(
             "podman",
             "--runtime=runc",
             "run",
@@ -98,15 +98,15 @@ def test_adopted_sandboxes_own_only_what_was_locked_for_them(client, gpu_host, c
             "600",
         )
 
-    gpu_host.restart()
-    shown = {each.sandbox_id: each for each in client.iter_sandboxes()}
+    gpu_worker.restart()
+    shown = {sandbox.sandbox_id: sandbox for sandbox in client.iter_sandboxes()}
     assert {key: list(each.gpu_ids) for key, each in shown.items()} == {
         "first": ["GPU-0"],
         "second": [],
     }
-    assert all("GPU conflict: GPU-0" in each.warnings[-1] for each in shown.values())
+    assert all("GPU conflict: GPU-0" in sandbox.warnings[-1] for sandbox in shown.values())
 
-    eventually(lambda: len(gpu_host.run("podman", "ps", "--all", "--quiet").split()) == 2)
+    eventually(lambda: len(gpu_worker.run("podman", "ps", "--all", "--quiet").split()) == 2)
     client.stop_sandbox(sandbox_id="first", grace_period={})
     third = create("third", "sleep 600", sandbox_class="container", resources={"gpu_count": 1})
     assert third.gpu_ids == ["GPU-1"]

@@ -20,7 +20,7 @@ VIRTUAL = {"gpu_count": 2, "gpu_type": "L40S", "gpu_virtualized": True}
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """With a simulated Thunder, and a short lease."""
+    """A server with a simulated Thunder and a short lease."""
     require_program("redis-server")
     folder = tmp_path_factory.mktemp("thunder")
     with contextlib.ExitStack() as stack:
@@ -53,10 +53,10 @@ def nvidia_root(tmp_path):
 
 
 @pytest.fixture
-def thunder_host(client, thunder, hosting, nvidia_root):
-    """Starts a worker with virtual GPUs. Whatever the test has enrolled must be revoked."""
+def thunder_worker(client, thunder, new_worker, nvidia_root):
+    """Start a worker with virtual GPUs. At teardown, check that every enrollment is revoked."""
     flags = "--thunder-installer", f"{thunder.url}/install.sh", "--nvidia-root", nvidia_root
-    yield partial(hosting, "w1", *flags)
+    yield partial(new_worker, "w1", *flags)
     thunder.control(faults=[], switches={"jwt": "right", "library": "right"})
     for sandbox in list(client.iter_sandboxes()):
         client.stop_sandbox(sandbox_id=sandbox.sandbox_id, grace_period={})
@@ -68,28 +68,28 @@ def credential(client, sandbox_id):
 
 
 @pytest.mark.parametrize("sandbox_class", ["gvisor", "container"])
-def test_a_virtual_gpu_sandbox_from_run_to_revocation(
-    server, client, thunder, thunder_host, run, start_registry, namespace, sandbox_class
+def test_each_sandbox_gets_its_own_credential_until_it_stops(
+    server, client, thunder, thunder_worker, run, start_registry, namespace, sandbox_class
 ):
-    process = thunder_host("--sandbox-class", sandbox_class)
+    worker = thunder_worker("--sandbox-class", sandbox_class)
     flags = "--server", server.address, "--namespace", namespace, "--sandbox-class", sandbox_class
     flags += "--image", start_registry().image, "--gpus", 2, "--gpu-type", "L40S", "--virtual-gpus"
     script = "wc -c </etc/thunder/config.json; nvidia-smi; echo $LD_PRELOAD; sleep 600"
-    for each in ("a", "b"):
-        done = run("rewarm", "sandbox", "run", each, *flags, "--", "sh", "-c", script)
-        assert done.returncode == 0, done.stderr
-    size, said, preload = eventually(
+    for sandbox_id in ("a", "b"):
+        result = run("rewarm", "sandbox", "run", sandbox_id, *flags, "--", "sh", "-c", script)
+        assert result.returncode == 0, result.stderr
+    size, output, preload = eventually(
         lambda: (lines := logs(client, "a").splitlines())[2:] and lines
     )
     assert int(size) > 0
-    assert said == "a stand-in"
+    assert output == "a stand-in"
     assert preload == "/own.so:/etc/thunder/libthunder.so"
     a, b = credential(client, "a"), credential(client, "b")
     assert {a["clientId"], b["clientId"]} == thunder.live()
     assert a["gpuCount"] == 2
     everything = execute(client, "a", "env; cat /etc/thunder/*.json")[0]
     assert not [each for each in (b["authToken"], API_TOKEN, "tr_") if each in everything]
-    assert a["authToken"] not in process.log + server.log + str(process.records())
+    assert a["authToken"] not in worker.log + server.log + str(worker.records())
     with refused("FAILED_PRECONDITION") as caught:
         client.checkpoint_sandbox(sandbox_id="a", snapshot_id="s")
     assert "takes no snapshots" in str(caught.value)
@@ -98,9 +98,9 @@ def test_a_virtual_gpu_sandbox_from_run_to_revocation(
 
 
 def test_a_hanging_thunder_delays_nothing_else_and_a_stop_ends_the_wait(
-    client, thunder, thunder_host, create
+    client, thunder, thunder_worker, create
 ):
-    thunder_host()
+    thunder_worker()
     create("enrolled", resources=VIRTUAL)
     thunder.fail("*", kind="hang", times=None)
     with ThreadPoolExecutor() as pool:
@@ -111,15 +111,17 @@ def test_a_hanging_thunder_delays_nothing_else_and_a_stop_ends_the_wait(
         client.stop_sandbox(sandbox_id="enrolled")
         create("plain")
         assert sandbox_state(client, "hanging") == "STARTING"
-        assert not any(each.done() for each in waiters)
+        assert not any(waiter.done() for waiter in waiters)
         client.stop_sandbox(sandbox_id="hanging")
-        assert {each.exception(30).reason for each in waiters} == {"SANDBOX_NOT_RUNNING"}
+        assert {waiter.exception(30).reason for waiter in waiters} == {"SANDBOX_NOT_RUNNING"}
     thunder.control(faults=[])
     eventually(lambda: not thunder.live(), 60)
 
 
-def test_nothing_leaks_and_nothing_is_cut_off(server, client, thunder, thunder_host, create):
-    process = thunder_host()
+def test_failures_neither_leak_an_enrollment_nor_revoke_a_live_one(
+    server, client, thunder, thunder_worker, create
+):
+    worker = thunder_worker()
     thunder.fail("redeem", kind="reset", after=True, times=1)
     sandbox = create(resources=VIRTUAL)
     own = {credential(client, "box")["clientId"]}
@@ -130,40 +132,38 @@ def test_nothing_leaks_and_nothing_is_cut_off(server, client, thunder, thunder_h
         create("short-changed", resources=VIRTUAL)
     eventually(lambda: thunder.live() == own)
 
-    times = process.log.count('"registered"')
+    times = worker.log.count('"registered"')
     server.redis.client.flushall()
-    process.wait_for_log('"registered"', times + 1)
-    eventually(lambda: {each.member_id for each in client.iter_enrollments()} == own)
+    worker.wait_for_log('"registered"', times + 1)
+    eventually(lambda: {enrollment.member_id for enrollment in client.iter_enrollments()} == own)
 
-    # With the control plane away, the teardown fails, and keeps its record.
+    # While the control plane is down, the teardown fails and the record is kept.
     server.kill()
-    for each in process.leftovers()[0]:
-        if "runsc-sandbox" in each.info["cmdline"][0]:
-            each.kill()
-    process.wait_for_log("could not tear down")
-    assert process.records()[sandbox.launch_id]["enrollment_token_id"]
+    for proc in worker.leftovers()[0]:
+        if "runsc-sandbox" in proc.info["cmdline"][0]:
+            proc.kill()
+    worker.wait_for_log("could not tear down")
+    assert worker.records()[sandbox.launch_id]["enrollment_token_id"]
     server.start()
     eventually(
-        lambda: process.records()[sandbox.launch_id].get("torn_down") and not thunder.live(), 60
+        lambda: worker.records()[sandbox.launch_id].get("torn_down") and not thunder.live(), 60
     )
 
 
-@pytest.mark.parametrize("position", ["wrong-digest", "truncated", "no-digest"])
-async def test_a_library_that_cannot_be_trusted_is_not_used(
-    thunder, nvidia_root, tmp_path, position
-):
+@pytest.mark.parametrize("fault", ["wrong-digest", "truncated", "no-digest"])
+async def test_a_library_that_cannot_be_trusted_is_not_used(thunder, nvidia_root, tmp_path, fault):
     settings = Settings(
         sandbox_class="gvisor",
         thunder_installer=f"{thunder.url}/install.sh",
         nvidia_root=nvidia_root,
     )
-    thunder.control(switches={"library": position})
+    thunder.control(switches={"library": fault})
     assert await prepare_mounts(settings, tmp_path) == []
     thunder.control(switches={"library": "right"})
     assert await prepare_mounts(settings, tmp_path)
 
 
-def test_no_virtual_gpus_are_offered_without_the_files(client, thunder_host, nvidia_root):
+def test_no_virtual_gpus_are_offered_without_the_files(client, thunder_worker, nvidia_root):
     (nvidia_root / "usr/bin/nvidia-smi").unlink()
-    assert "offering no virtual GPUs" in thunder_host().log
+    assert "offering no virtual GPUs" in thunder_worker().log
     assert not client.get_worker(worker_id="w1").worker.capacity.gpu_virtualized

@@ -20,13 +20,13 @@ from tests.support.sandboxes import (
     wait_until_ended,
 )
 
-# For the user "puller", of the password "open-sesame".
+# The user is "puller", and the password is "open-sesame".
 HTPASSWD = "puller:$2b$04$OgXqQTYTHZHJ8FdBnybq5.NSOG3tFo2t7s5F5cS3r5NUZnla/mwOy"
 
 
 @pytest.fixture
-def gate(start_registry):
-    """Stands before a registry, and can answer 429 or hold back its blobs."""
+def registry_proxy(start_registry):
+    """A proxy for a registry, which can respond with 429 or delay blobs."""
     registry = start_registry()
 
     class Handler(BaseHTTPRequestHandler):
@@ -61,10 +61,10 @@ def gate(start_registry):
 
 
 def test_an_image_is_pulled_cached_by_digest_and_restored(
-    client, borrow, create, start_registry, build
+    client, borrow_worker, create, start_registry, build
 ):
     registry = start_registry()
-    first = borrow(build)
+    first = borrow_worker(build)
     create("default", image=registry.image, command=[])
     assert wait_until_ended(client, "default").exit_code == 0
     assert logs(client, "default") == "from the image\n"
@@ -75,20 +75,25 @@ def test_an_image_is_pulled_cached_by_digest_and_restored(
     assert execute(client, "box", script)[0] == "1000 /bin warm void []\n"
     number, _ = wait_for_count(client, "box")
     client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
-    second = borrow(build)
+    second = borrow_worker(build)
     client.create_sandbox(sandbox_id="moved", snapshot_id="s", worker_id=second.id)
     with refused("FAILED_PRECONDITION", "IMAGE_PULL_FAILED"):
         create("unknown", image=f"{registry.image}-unknown")
     registry.kill()
     client.create_sandbox(sandbox_id="offline", snapshot_id="s", worker_id=first.id)
-    assert [wait_for_count(client, each)[0] for each in ("moved", "offline")] == [number, number]
+    assert [wait_for_count(client, sandbox_id)[0] for sandbox_id in ("moved", "offline")] == [
+        number,
+        number,
+    ]
 
 
-def test_the_usual_credentials_and_mirrors(client, hosting, create, start_registry, tmp_path):
+def test_a_pull_uses_auth_json_and_registry_mirrors(
+    client, new_worker, create, start_registry, tmp_path
+):
     (tmp_path / "htpasswd").write_text(HTPASSWD)
     auth = f"auth: {{htpasswd: {{realm: test, path: {tmp_path}/htpasswd}}}}"
     registry = start_registry(auth, ["--dest-creds=puller:open-sesame"])
-    settings = hosting().folder / ".config/containers"
+    settings = new_worker().folder / ".config/containers"
     with refused("FAILED_PRECONDITION", "IMAGE_PULL_FAILED"):
         create(image=registry.image)
     settings.mkdir(parents=True)
@@ -100,30 +105,32 @@ def test_the_usual_credentials_and_mirrors(client, hosting, create, start_regist
     assert sandbox_state(client, "box") == "RUNNING"
 
 
-def test_a_slow_pull_shows_progress_backs_off_and_holds_up_nothing(client, hosting, create, gate):
-    hosting()
-    gate.refusals = 7
+def test_a_slow_pull_shows_progress_backs_off_and_holds_up_nothing(
+    client, new_worker, create, registry_proxy
+):
+    new_worker()
+    registry_proxy.refusals = 7
 
     def step(sandbox_id):
-        known = {each.sandbox_id for each in client.iter_sandboxes()}
-        return sandbox_id in known and client.get_sandbox(sandbox_id=sandbox_id).sandbox.progress
+        existing = {sandbox.sandbox_id for sandbox in client.iter_sandboxes()}
+        return sandbox_id in existing and client.get_sandbox(sandbox_id=sandbox_id).sandbox.progress
 
     with ThreadPoolExecutor(6) as pool:
-        slow = pool.submit(create, "slow", image=gate.image)
-        eventually(lambda: gate.blobs, 60)
+        slow = pool.submit(create, "slow", image=registry_proxy.image)
+        eventually(lambda: registry_proxy.blobs, 60)
         assert step("slow").step == "pulling the image"
         assert step("slow").total_bytes > 0
         early = pool.submit(execute, client, "slow", "echo after the set-up")
         create("quick")
 
-        aborted = pool.submit(create, "aborted", image=gate.image)
+        aborted = pool.submit(create, "aborted", image=registry_proxy.image)
         eventually(lambda: step("aborted") and step("aborted").step)
         waiters = [aborted, *(pool.submit(execute, client, "aborted", "true") for _ in range(2))]
         client.stop_sandbox(sandbox_id="aborted")
-        assert {each.exception(30).reason for each in waiters} == {"SANDBOX_NOT_RUNNING"}
+        assert {waiter.exception(30).reason for waiter in waiters} == {"SANDBOX_NOT_RUNNING"}
 
         assert not early.done()
-        gate.is_open.set()
+        registry_proxy.is_open.set()
         assert slow.result(60).worker_id == "w1"
         assert early.result(60) == ("after the set-up\n", 0)
     for each in ("slow", "quick"):

@@ -13,7 +13,7 @@ ALL = "0.0.0.0/0"
 
 def is_open(address, *, network=True, allow=(), deny=(), worker=()):
     spec = pb.SandboxSpec(network=network, egress=pb.Egress(allow=allow, deny=deny))
-    rules = egress.rules(spec, [IPv4Network(each) for each in worker])
+    rules = egress.build_rules(spec, [IPv4Network(each) for each in worker])
     return next(verdict for within, verdict in rules if IPv4Address(address) in IPv4Network(within))
 
 
@@ -30,7 +30,7 @@ def is_open(address, *, network=True, allow=(), deny=(), worker=()):
         ("198.18.0.0", "198.19.255.255"),
     ],
 )
-def test_a_range_is_closed_from_edge_to_edge(first, last):
+def test_a_non_public_range_is_closed_from_its_first_address_to_its_last(first, last):
     assert not is_open(first)
     assert not is_open(last)
     assert is_open(IPv4Address(first) - 1)
@@ -60,5 +60,5 @@ def test_a_range_is_closed_from_edge_to_edge(first, last):
     ],
     ids=str,
 )
-def test_the_longest_prefix_wins_and_the_spec_has_the_last_word(address, given, expected):
+def test_the_longest_prefix_wins_and_the_spec_overrides_the_worker(address, given, expected):
     assert is_open(address, **given) == expected

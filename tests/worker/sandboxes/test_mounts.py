@@ -6,6 +6,9 @@ import pytest
 
 from rewarm_worker.drivers.gvisor import overlay
 from tests.support.builders import refused
+from tests.support.sandboxes import (
+    is_all_free,
+)
 from tests.support.snapshots import checkpoint, restore
 
 
@@ -18,13 +21,13 @@ def data(tmp_path):
     return tmp_path / "data"
 
 
-def mounting(source, **more):
+def mount_spec(source, **more):
     return {"script": "sleep 600", "mounts": [{"source": str(source), "target": "/m", **more}]}
 
 
-def test_a_second_writer_is_refused_under_any_name(client, borrow, create, data):
-    borrow()
-    create("first", **mounting(data))
+def test_a_second_writer_is_refused_under_any_name(client, borrow_worker, create, data):
+    borrow_worker()
+    create("first", **mount_spec(data))
     for source in (
         data,
         f"{data}/",
@@ -34,40 +37,40 @@ def test_a_second_writer_is_refused_under_any_name(client, borrow, create, data)
         data.parent / "link",
     ):
         with refused("FAILED_PRECONDITION", "MOUNT_IN_USE") as caught:
-            create("second", **mounting(source))
+            create("second", **mount_spec(source))
         assert "locks" in str(caught.value)
     client.stop_sandbox(sandbox_id="first", grace_period={})
-    create("second", **mounting(data))
+    create("second", **mount_spec(data))
 
 
-def test_readers_neighbours_and_shared_mounts_are_let_in(client, borrow, create, data):
-    borrow()
-    create("first", **mounting(data))
-    create("reader", **mounting(data, read_only=True))
-    create("neighbour", **mounting(f"{data}-beside"))
-    create("sharer", **mounting(data, shared=True))
+def test_read_only_sibling_and_shared_mounts_are_admitted(client, borrow_worker, create, data):
+    borrow_worker()
+    create("first", **mount_spec(data))
+    create("reader", **mount_spec(data, read_only=True))
+    create("neighbour", **mount_spec(f"{data}-beside"))
+    create("sharer", **mount_spec(data, shared=True))
     assert len(list(client.iter_sandboxes())) == 4
 
 
-def test_a_clone_is_a_second_writer_too(client, borrow, create, data):
-    process = borrow()
-    create(**mounting(data))
+def test_a_clone_is_a_second_writer_too(client, borrow_worker, create, data):
+    worker = borrow_worker()
+    create(**mount_spec(data))
     checkpoint(client, leave_running=True)
-    process.restart()
+    worker.restart()
     with refused("FAILED_PRECONDITION", "MOUNT_IN_USE"):
         restore(client, "s", "clone")
 
 
 def test_the_workers_of_one_host_agree_and_containers_share_their_locks(
-    hosting, create, data, tmp_path
+    new_worker, create, data, tmp_path
 ):
     one_host = {"REWARM_HOST_DIR": tmp_path / "host"}
-    hosting("gvisor", env=one_host)
-    hosting("containers", "--sandbox-class", "container", env=one_host)
+    new_worker("gvisor", env=one_host)
+    new_worker("containers", "--sandbox-class", "container", env=one_host)
     for sandbox_id in ("first", "second"):
-        create(sandbox_id, sandbox_class="container", **mounting(data))
+        create(sandbox_id, sandbox_class="container", **mount_spec(data))
     with refused("FAILED_PRECONDITION", "MOUNT_IN_USE"):
-        create("third", **mounting(data))
+        create("third", **mount_spec(data))
 
 
 def swap_for_a_link(folder, target):
@@ -93,3 +96,20 @@ def test_a_source_that_is_swapped_at_the_last_moment_is_not_mounted(data, tmp_pa
     swapped = subprocess.run(listing, cwd=folder, capture_output=True, text=True, check=False)
     assert swapped.stdout == ""
     assert swapped.stderr == f"{data} has been replaced\n"
+
+
+def test_host_paths_open_only_under_allow_path(client, borrow_worker, create, tmp_path):
+    worker = borrow_worker()
+    (tmp_path / "link").symlink_to("/etc")
+    for path, reason in (
+        ("/etc", "PATH_NOT_ALLOWED"),
+        (f"{tmp_path}/link", "PATH_NOT_ALLOWED"),
+        (f"{tmp_path.parent}-sibling", "PATH_NOT_ALLOWED"),
+        (str(worker.folder), "PATH_NOT_ALLOWED"),
+        (f"{worker.worker_dir}/sandboxes", "PATH_NOT_ALLOWED"),
+        (f"{tmp_path}/absent", "PATH_NOT_FOUND"),
+    ):
+        for spec in ({"rootfs": path}, {"mounts": [{"source": path, "target": "/m"}]}):
+            with refused("FAILED_PRECONDITION", reason):
+                create(**spec)
+    assert is_all_free(client, worker.id)

@@ -29,45 +29,49 @@ def listing(folder):
     return {path: path.lstat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
 
 
-def test_a_rootfs_may_change_or_go(client, borrow, create, own_rootfs, tmp_path):
-    first, second = borrow(), borrow()
+def test_a_snapshot_restores_after_its_rootfs_is_changed_or_deleted(
+    client, borrow_worker, create, own_rootfs, tmp_path
+):
+    first, second = borrow_worker(), borrow_worker()
     number, _ = wait_for_count(
         client, create(rootfs=str(own_rootfs), worker_id=first.id).sandbox_id
     )
     (own_rootfs / "version").write_text("changed under it")
     checkpoint(client)
     shutil.rmtree(own_rootfs)
-    for process in (first, second):
-        restore(client, "s", process.id, worker_id=process.id)
-        assert wait_for_count(client, process.id)[0] == number
-        assert execute(client, process.id, "cat /version")[0] == str(tmp_path)
+    for worker in (first, second):
+        restore(client, "s", worker.id, worker_id=worker.id)
+        assert wait_for_count(client, worker.id)[0] == number
+        assert execute(client, worker.id, "cat /version")[0] == str(tmp_path)
 
 
-def test_a_local_snapshot_outlives_the_image_cache(client, hosting, create, own_rootfs):
-    process = hosting("w1", "--image-cache-size", "1")
+def test_a_local_snapshot_outlives_the_image_cache(client, new_worker, create, own_rootfs):
+    worker = new_worker("w1", "--image-cache-size", "1")
     number, _ = wait_for_count(client, create(rootfs=str(own_rootfs)).sandbox_id)
     checkpoint(client)
     shutil.rmtree(own_rootfs)
-    assert list(process.worker_dir.glob("images/*")) == []
+    assert list(worker.worker_dir.glob("images/*")) == []
     assert wait_for_count(client, restore(client).sandbox_id)[0] == number
     client.delete_snapshot(snapshot_id="s")
-    eventually(lambda: not stored_files(process.worker_dir / "store"))
+    eventually(lambda: not stored_files(worker.worker_dir / "store"))
 
 
-def test_an_image_may_leave_its_registry(client, borrow, hosting, create, start_registry, store):
-    first, registry = borrow(), start_registry()
+def test_a_snapshot_restores_without_its_registry(
+    client, borrow_worker, new_worker, create, start_registry, store_flags
+):
+    first, registry = borrow_worker(), start_registry()
     create(image=registry.image, worker_id=first.id)
     facts = "id -u; pwd; echo $MOTTO; ls -l /bin/busybox"
     before = execute(client, "box", facts)
     checkpoint(client)
     registry.kill()
-    hosting("fresh", *store)
+    new_worker("fresh", *store_flags)
     restore(client, worker_id="fresh")
     assert execute(client, "box", facts) == before
 
 
-def test_nothing_writes_to_a_rootfs(client, borrow, create, own_rootfs, tmp_path, build):
-    borrow(build)
+def test_nothing_writes_to_a_rootfs(client, borrow_worker, create, own_rootfs, tmp_path, build):
+    borrow_worker(build)
     before = listing(own_rootfs)
     mounts = [{"source": str(own_rootfs / "bin"), "target": "/new/deep", "read_only": True}]
     create(rootfs=str(own_rootfs), working_dir="/app", mounts=mounts)
@@ -75,15 +79,17 @@ def test_nothing_writes_to_a_rootfs(client, borrow, create, own_rootfs, tmp_path
     assert listing(own_rootfs) == before
 
 
-def test_one_sandboxs_folders_never_show_in_another(client, borrow, create, start_registry):
-    first, image = borrow(), start_registry().image
+def test_one_sandboxs_folders_never_show_in_another(client, borrow_worker, create, start_registry):
+    first, image = borrow_worker(), start_registry().image
     create("one", image=image, working_dir="/app", worker_id=first.id)
     create("two", image=image, worker_id=first.id)
     assert execute(client, "two", "test -e /app")[1] == 1
 
 
-def test_a_folder_that_another_sandbox_had_restores_anywhere(client, borrow, create, own_rootfs):
-    first, second = borrow(), borrow()
+def test_a_folder_that_another_sandbox_had_restores_anywhere(
+    client, borrow_worker, create, own_rootfs
+):
+    first, second = borrow_worker(), borrow_worker()
     create("one", rootfs=str(own_rootfs), working_dir="/app", worker_id=first.id)
     create("two", f"mkdir -p /app; cd /app; {COUNTER}", rootfs=str(own_rootfs), worker_id=first.id)
     number, _ = wait_for_count(client, "two")
@@ -91,23 +97,25 @@ def test_a_folder_that_another_sandbox_had_restores_anywhere(client, borrow, cre
     assert wait_for_count(client, restore(client, worker_id=second.id).sandbox_id)[0] == number
 
 
-def test_a_root_is_stored_once_and_goes_with_its_last_snapshot(client, hosting, create, store):
-    for worker_id in ("w1", "w2"):
-        hosting(worker_id, *store)
-        checkpoint(client, worker_id, create(worker_id=worker_id).sandbox_id)
-    assert stored_files(store[1]).count("root.tar.zst") == 1
-    client.delete_snapshot(snapshot_id="w1")
-    eventually(lambda: stored_files(store[1]).count("manifest.json") == 1)
-    assert stored_files(store[1]).count("root.tar.zst") == 1
-    client.delete_snapshot(snapshot_id="w2")
-    eventually(lambda: not stored_files(store[1]))
-
-
-def test_a_damaged_root_is_refused_and_the_next_checkpoint_mends_it(
-    client, hosting, create, store, tmp_path
+def test_a_root_is_stored_once_and_deleted_with_its_last_snapshot(
+    client, new_worker, create, store_flags
 ):
     for worker_id in ("w1", "w2"):
-        hosting(worker_id, *store)
+        new_worker(worker_id, *store_flags)
+        checkpoint(client, worker_id, create(worker_id=worker_id).sandbox_id)
+    assert stored_files(store_flags[1]).count("root.tar.zst") == 1
+    client.delete_snapshot(snapshot_id="w1")
+    eventually(lambda: stored_files(store_flags[1]).count("manifest.json") == 1)
+    assert stored_files(store_flags[1]).count("root.tar.zst") == 1
+    client.delete_snapshot(snapshot_id="w2")
+    eventually(lambda: not stored_files(store_flags[1]))
+
+
+def test_a_damaged_root_is_refused_and_the_next_checkpoint_fixes_it(
+    client, new_worker, create, store_flags, tmp_path
+):
+    for worker_id in ("w1", "w2"):
+        new_worker(worker_id, *store_flags)
     create(worker_id="w1")
     checkpoint(client, leave_running=True)
     (archive,) = (tmp_path / "store").rglob("root.tar.zst")
@@ -118,11 +126,11 @@ def test_a_damaged_root_is_refused_and_the_next_checkpoint_mends_it(
     assert restore(client, "s", "twin", worker_id="w2").start == pb.START_KIND_WARM
 
 
-def test_a_checkpoint_never_relies_on_a_root_that_is_cut_short(
-    client, hosting, create, store, tmp_path
+def test_a_checkpoint_never_relies_on_a_truncated_root(
+    client, new_worker, create, store_flags, tmp_path
 ):
     for worker_id in ("w1", "w2"):
-        hosting(worker_id, *store)
+        new_worker(worker_id, *store_flags)
     create(worker_id="w1")
     checkpoint(client, "first", leave_running=True)
     os.truncate(next((tmp_path / "store").rglob("root.tar.zst")), 1000)
@@ -130,55 +138,20 @@ def test_a_checkpoint_never_relies_on_a_root_that_is_cut_short(
     assert restore(client, worker_id="w2").start == pb.START_KIND_WARM
 
 
-@pytest.fixture
-def tree(tmp_path):
-    """One of each thing that a root file system holds."""
-    (folder := tmp_path / "tree" / "a folder").mkdir(parents=True)
-    (folder / "file").write_text("content")
-    (folder / "empty").touch()
-    (folder / os.fsdecode(b"-not \xff utf-8\n")).hardlink_to(folder / "file")
-    (folder / "link").symlink_to("/nowhere")
-    (folder.parent / "private").mkdir(mode=0o700)
-    os.mkfifo(folder / "pipe")
-    return folder.parent
-
-
-CHANGES = {
-    "content": lambda folder: (folder / "file").write_text("another"),
-    "mode": lambda folder: (folder / "file").chmod(0o4755),
-    "owner": lambda folder: os.chown(folder / "file", 7, 7),
-    "time": lambda folder: os.utime(folder / "file", (0, 0)),
-    "empty file": lambda folder: (folder / "empty").unlink(),
-    "empty folder": lambda folder: (folder / "app").mkdir(),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-async def test_a_change_shows_in_the_digest_and_survives_a_copy_and_an_archive(
-    tree, tmp_path, root, change
-):
-    before = trees.digest(tree)
-    CHANGES[change](tree / "a folder")
-    await trees.copy(tree, tmp_path / "copy")
-    await trees.pack(tmp_path / "copy", tmp_path / "archive")
-    assert await trees.unpack(tmp_path / "archive", tmp_path / "unpacked")
-    assert before != trees.digest(tree) == trees.digest(tmp_path / "unpacked")
-
-
 class Interleaved:
-    """A real store whose callers take turns at each step, in a seeded order."""
+    """Wraps a snapshot store, and interleaves its callers' steps in a seeded order."""
 
-    def __init__(self, store, chance):
-        self._store, self._chance, self._turn = store, chance, asyncio.Lock()
+    def __init__(self, store, generator):
+        self._store, self._random, self._lock = store, generator, asyncio.Lock()
 
     async def _yield(self):
-        for _ in range(self._chance.choice([0, 0, 1, 6])):
-            async with self._turn:
+        for _ in range(self._random.choice([0, 0, 1, 6])):
+            async with self._lock:
                 await asyncio.sleep(0)
 
     async def list(self, prefix):
         await self._yield()
-        async with self._turn:
+        async with self._lock:
             found = [each async for each in self._store.list(prefix)]
         for each in found:
             yield each
@@ -186,18 +159,20 @@ class Interleaved:
     def __getattr__(self, name):
         async def step(*args):
             await self._yield()
-            async with self._turn:
+            async with self._lock:
                 return await getattr(self._store, name)(*args)
 
         return step
 
 
-async def test_a_root_that_is_pinned_as_its_last_pin_goes_is_never_lost(tree, tmp_path):
-    store, digest = ObjectStore((tmp_path / "store").as_uri()), trees.digest(tree)
-    await StoredRoot(store, "ns", digest).pin("u0", tree, tmp_path, pb.Progress())
+async def test_a_root_that_is_pinned_as_its_last_pin_goes_is_never_lost(sample_tree, tmp_path):
+    store, digest = ObjectStore((tmp_path / "store").as_uri()), trees.digest(sample_tree)
+    await StoredRoot(store, "ns", digest).pin("u0", sample_tree, tmp_path, pb.Progress())
     for old, new in itertools.pairwise(f"u{seed}" for seed in range(60)):
         racing = StoredRoot(Interleaved(store, random.Random(new)), "ns", digest)
-        await asyncio.gather(racing.unpin(old), racing.pin(new, tree, tmp_path, pb.Progress()))
+        await asyncio.gather(
+            racing.unpin(old), racing.pin(new, sample_tree, tmp_path, pb.Progress())
+        )
         assert stored_files(store.url).count("root.tar.zst") == 1, new
     await StoredRoot(store, "ns", digest).unpin(new)
     assert stored_files(store.url) == []

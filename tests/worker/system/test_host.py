@@ -22,8 +22,11 @@ CPU revision : 1
 """
 
 
-def test_cpuinfo():
+def test_x86_cpuinfo_yields_the_features_that_all_cores_have():
     assert host.parse_cpuinfo(X86) == host.Cpu("GenuineIntel", "6/85/4", "Xeon", {"avx", "sse"})
+
+
+def test_arm_cpuinfo_is_parsed():
     assert host.parse_cpuinfo(ARM) == host.Cpu(
         "0x41", "0xd40/0x1/1", "0xd40/0x1/1", {"fp", "asimd"}
     )
@@ -64,7 +67,6 @@ def test_the_tightest_cgroup_limit_applies(tmp_path, layout, limits, expected):
     for name, text in (proc | limits).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert (
-        host.cpu_millis_limit(tmp_path / "proc"),
-        host.memory_limit(tmp_path / "proc"),
-    ) == expected
+    cpu_millis, memory_bytes = expected
+    assert host.cpu_millis_limit(tmp_path / "proc") == cpu_millis
+    assert host.memory_limit(tmp_path / "proc") == memory_bytes

@@ -26,8 +26,10 @@ def create(create):
     return partial(create, sandbox_class="container")
 
 
-def test_run_exec_adopt_and_stop(client, borrow, create, start_registry, tmp_path):
-    image, process = start_registry().image, borrow(sandbox_class="container")
+def test_a_container_runs_execs_is_adopted_and_stops(
+    client, borrow_worker, create, start_registry, tmp_path
+):
+    image, worker = start_registry().image, borrow_worker(sandbox_class="container")
     create("default", image=image, command=[])
     assert wait_until_ended(client, "default").exit_code == 0
     assert logs(client, "default") == "from the image\n"
@@ -41,11 +43,11 @@ def test_run_exec_adopt_and_stop(client, borrow, create, start_registry, tmp_pat
     script += "; exit 3"
     assert execute(client, "box", script) == (f"{SECRET} mounted void []\n", 3)
     assert not any(
-        SECRET in " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])
+        SECRET in " ".join(proc.info["cmdline"] or ()) for proc in psutil.process_iter(["cmdline"])
     )
-    assert not (process.worker_dir / "sandboxes" / sandbox.launch_id / "env-file").exists()
+    assert not (worker.worker_dir / "sandboxes" / sandbox.launch_id / "env-file").exists()
     shown = "--format={{.HostConfig.Memory}} {{.HostConfig.NanoCpus}} {{.State.Pid}}"
-    memory, cpus, pid = process.run(
+    memory, cpus, pid = worker.run(
         "podman", "inspect", shown, f"rewarm-{sandbox.launch_id}"
     ).split()
     assert memory == str(256 * 2**20)
@@ -55,16 +57,16 @@ def test_run_exec_adopt_and_stop(client, borrow, create, start_registry, tmp_pat
     with refused("FAILED_PRECONDITION", "CLASS_TAKES_NO_SNAPSHOTS"):
         client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
 
-    process.restart()
+    worker.restart()
     assert wait_for_count(client, "box", wait_for_count(client, "box")[1])[0] == number
     assert client.stop_sandbox(sandbox_id="box", grace_period={"nanos": 1}).sandbox.exit_code == 137
-    assert is_all_free(client, process.id)
-    assert process.run("podman", "ps", "--all", "--quiet") == ""
-    assert process.leftovers()[1] == []
+    assert is_all_free(client, worker.id)
+    assert worker.run("podman", "ps", "--all", "--quiet") == ""
+    assert worker.leftovers()[1] == []
 
 
-def test_failures_are_told_apart(client, borrow, create):
-    process = borrow(sandbox_class="container")
+def test_each_kind_of_failure_is_reported_as_itself(client, borrow_worker, create):
+    worker = borrow_worker(sandbox_class="container")
     create("hog", "x=x; while :; do x=$x$x; done", resources={"memory_bytes": 32 * 2**20})
     create("own-127", "exit 127")
     assert wait_until_ended(client, "hog").state == pb.SANDBOX_STATE_OUT_OF_MEMORY
@@ -78,6 +80,6 @@ def test_failures_are_told_apart(client, borrow, create):
     assert "spec.env.KEY" in str(caught.value)
     eventually(
         lambda: (
-            is_all_free(client, process.id) and not process.run("podman", "ps", "--all", "--quiet")
+            is_all_free(client, worker.id) and not worker.run("podman", "ps", "--all", "--quiet")
         )
     )

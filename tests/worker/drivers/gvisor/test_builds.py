@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from rewarm import compat
-from rewarm_worker.drivers.gvisor import builds as probing
+from rewarm_worker.drivers.gvisor import builds
 from rewarm_worker.drivers.gvisor.builds import BuildCopies
 from tests.conftest import require_program
 from tests.support.builders import candidate_ids, worker_states
@@ -23,7 +23,7 @@ def installed(tmp_path):
 
 
 def upgrade(runsc):
-    """Another build, which works as well."""
+    """Change the binary's digest, and leave it working."""
     with runsc.open("ab") as stream:
         stream.write(b"\0")
 
@@ -33,20 +33,22 @@ def add_a_kernel(runsc, content="kernel"):
     (runsc.with_name("gvisor-bin") / "gvisor_sentry").write_text(content)
 
 
-def builds(client):
-    """How many the worker offers."""
+def count_builds(client):
+    """Return the number of builds that the worker offers."""
     offered = client.get_worker(worker_id="w1").worker.restorable_runtimes
-    return len({compat.Runtime.from_proto(each).attribute("gvisor_asset_hash") for each in offered})
+    return len(
+        {compat.Runtime.from_proto(runtime).attribute("gvisor_asset_hash") for runtime in offered}
+    )
 
 
-def test_an_upgrade_of_runsc_strands_nothing(client, hosting, create, installed):
-    process = hosting(runsc=str(installed))
+def test_an_upgrade_of_runsc_strands_nothing(client, new_worker, create, installed):
+    worker = new_worker(runsc=str(installed))
     number, _ = wait_for_count(client, create().sandbox_id)
     old = checkpoint(client, leave_running=True).runtime_id
     upgrade(installed)
     assert create("before-the-restart").runtime_id == old
-    process.restart()
-    assert builds(client) == 2
+    worker.restart()
+    assert count_builds(client) == 2
     assert create("after-the-restart").runtime_id != old
     assert execute(client, "box", "echo hello") == ("hello\n", 0)
     checkpoint(client, "later")
@@ -55,61 +57,63 @@ def test_an_upgrade_of_runsc_strands_nothing(client, hosting, create, installed)
 
 
 def test_an_earlier_build_is_offered_only_while_it_is_needed(
-    start_server, redis, hosting, create, installed, namespace, store
+    start_server, redis, new_worker, create, installed, namespace, store_flags
 ):
     server = start_server("--lease-ttl", 6, redis_url=redis.url)
     client = server.client(namespace=namespace)
     # Without a copy of the snapshot, only the catalogue tells the worker that it is needed.
-    process = hosting("w1", *store, "--snapshot-cache-size", "1", runsc=str(installed), on=server)
+    worker = new_worker(
+        "w1", *store_flags, "--snapshot-cache-size", "1", runsc=str(installed), on=server
+    )
     create(via=client)
     checkpoint(client)
     upgrade(installed)
-    process.restart()
+    worker.restart()
     redis.client.flushall()
-    eventually(lambda: "w1" in worker_states(client) and builds(client) == 1)
+    eventually(lambda: "w1" in worker_states(client) and count_builds(client) == 1)
     client.reindex_snapshots()
     eventually(lambda: candidate_ids(client, snapshot_id="s") == ["w1"])
     client.delete_snapshot(snapshot_id="s")
-    eventually(lambda: builds(client) == 1, 60)
-    (mark,) = process.worker_dir.glob("runsc/*/unneeded")
+    eventually(lambda: count_builds(client) == 1, 60)
+    (mark,) = worker.worker_dir.glob("runsc/*/unneeded")
     os.utime(mark, (0, 0))
     eventually(lambda: not mark.parent.exists(), 60)
 
 
 def test_the_digest_and_the_copy_cover_the_kernel_beside_runsc(installed, tmp_path):
     (link := tmp_path / "link").symlink_to(installed)
-    digests = {probing.build_digest(link)}
+    digests = {builds.build_digest(link)}
     for content in ("one", "another"):
         add_a_kernel(installed, content)
-        kept = BuildCopies(tmp_path).keep(probing.probe(link))
+        kept = BuildCopies(tmp_path).keep(builds.probe(link))
         assert (kept.path.with_name("gvisor-bin") / "gvisor_sentry").read_text() == content
         digests.add(kept.digest)
     assert len(digests) == 3
 
 
 def test_a_worker_of_0_1_keeps_the_digest_that_it_stamped(installed, tmp_path):
-    stamped = probing.build_digest(installed)
+    stamped = builds.build_digest(installed)
     add_a_kernel(installed)
     (tmp_path / "sandboxes").mkdir()
     copies = BuildCopies(tmp_path)
-    current = copies.keep(probing.probe(installed))
+    current = copies.keep(builds.probe(installed))
     assert [each.digest for each in copies.probe_others({current.digest})] == [stamped]
 
 
 def test_a_damaged_copy_is_never_offered(installed, tmp_path):
     copies = BuildCopies(tmp_path)
-    upgrade(copies.keep(probing.probe(installed)).path)
+    upgrade(copies.keep(builds.probe(installed)).path)
     assert copies.probe_others(()) == []
-    assert probing.build_digest(copies.keep(probing.probe(installed)).path) == probing.build_digest(
+    assert builds.build_digest(copies.keep(builds.probe(installed)).path) == builds.build_digest(
         installed
     )
 
 
-def test_a_runsc_that_knows_its_cpu_features_is_believed(tmp_path):
+def test_cpu_features_come_from_runsc_when_it_reports_them(tmp_path):
     # A script, since no build with `cpu-features` can be had from Debian.
     script = tmp_path / "runsc"
     script.write_text(
         '#!/bin/sh\n[ "$1" = cpu-features ] && echo clfushopt,avx || echo runsc version 1\n'
     )
     script.chmod(0o755)
-    assert probing.probe(script).cpu_features == {"avx", "clfushopt"}
+    assert builds.probe(script).cpu_features == {"avx", "clfushopt"}

@@ -1,4 +1,4 @@
-"""What a worker offers: its boot trial, its spec versions, and its CPU mask."""
+"""What a worker offers, given its self-test, its spec versions and its CPU mask."""
 
 import hashlib
 import json
@@ -56,7 +56,7 @@ def test_earlier_spec_versions_stay_restorable(monkeypatch):
     assert all(each in after[1:] for each in before)
 
 
-def test_a_mask_levels_the_default_and_keeps_the_whole_host_restorable():
+def test_a_mask_limits_the_default_runtime_and_keeps_the_unmasked_one_restorable():
     masked, whole, _ = runtimes.list_offers(HOST, [BUILD], None, frozenset({"sse"}))
     features = [compat.Runtime.from_proto(each.runtime).cpu_features for each in (masked, whole)]
     assert features == [{"sse"}, BUILD.cpu_features]
@@ -72,32 +72,32 @@ def test_a_mask_levels_the_default_and_keeps_the_whole_host_restorable():
         (HOST, replace(BUILD, cpu_features=frozenset({"avx"})), "lacks: sse"),
     ],
 )
-def test_a_mask_that_cannot_hold_is_refused(machine, build, cause):
+def test_a_mask_that_cannot_be_enforced_is_refused(machine, build, cause):
     with pytest.raises(SetupError, match=cause):
         runtimes.list_offers(machine, [build], None, frozenset({"sse"}))
 
 
-def test_a_worker_that_cannot_restore_takes_cold_starts_only(client, hosting, create, tmp_path):
+def test_a_worker_that_cannot_restore_takes_cold_starts_only(client, new_worker, create, tmp_path):
     wrapper = tmp_path / "runsc"
     refusal = 'case "$*" in *" restore "*) echo no restores here >&2; exit 128;; esac'
     wrapper.write_text(f'#!/bin/sh\n{refusal}\nexec {require_program(NEW_RUNSC)} "$@"\n')
     wrapper.chmod(0o755)
-    process = hosting(runsc=str(wrapper))
+    worker = new_worker(runsc=str(wrapper))
     assert "no restores here" in client.get_worker(worker_id="w1").worker.cold_only_reason
-    assert "taking cold starts only" in process.log
+    assert "taking cold starts only" in worker.log
     wait_for_count(client, create().sandbox_id)
     with refused("FAILED_PRECONDITION", "COLD_ONLY"):
         client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s")
     client.create_snapshot(snapshot_id="s", worker_id="w1")
-    answer = client.find_restore_candidates(snapshot_id="s")
-    assert count_rejections(answer.rejections) == {"COLD_ONLY": 1}
+    response = client.find_restore_candidates(snapshot_id="s")
+    assert count_rejections(response.rejections) == {"COLD_ONLY": 1}
     assert client.get_coverage().stranded_count == 1
     assert client.reserve(
         sandbox_id="b", snapshot_id="s", allow_cold_start=True
     ).reservation.cold_reason
 
 
-def test_a_limit_that_cannot_be_enforced_is_refused(client, hosting, create):
+def test_a_limit_that_cannot_be_enforced_is_refused(client, new_worker, create):
     hidden = (
         "unshare",
         "--mount",
@@ -106,7 +106,7 @@ def test_a_limit_that_cannot_be_enforced_is_refused(client, hosting, create):
         'mount -t tmpfs -o ro none /sys/fs/cgroup && exec "$@"',
         "sh",
     )
-    hosting(prefix=hidden)
+    new_worker(prefix=hidden)
     with refused("FAILED_PRECONDITION", "LIMIT_NOT_ENFORCEABLE"):
         create()
     assert "not enforced" in create(resources={}).warnings[0]

@@ -1,0 +1,105 @@
+"""Snapshots in a bucket on a real S3 server."""
+
+import httpx
+import pytest
+
+from tests.conftest import require_program
+from tests.support.builders import candidate_ids
+from tests.support.processes import Process, eventually, free_port
+from tests.support.sandboxes import (
+    COUNTER,
+    sandbox_state,
+    wait_for_count,
+)
+from tests.support.snapshots import (
+    checkpoint,
+    restore,
+)
+
+
+@pytest.fixture
+def s3(start_process, tmp_path):
+    """The settings for a bucket on a real S3 server."""
+    ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
+    command = [
+        require_program("weed"),
+        "server",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-dir=.",
+        "-s3",
+    ]
+    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0"]
+    for name, port in ports.items():
+        command += [f"-{name}.port={port}", f"-{name}.port.grpc={free_port()}"]
+    keys = {"AWS_ACCESS_KEY_ID": "rewarm", "AWS_SECRET_ACCESS_KEY": "the-secret-of-the-bucket"}
+    server = start_process(Process(command, tmp_path / "s3", "weed", keys))
+    server.wait_for_log("Start Seaweed S3 API Server")
+    httpx.post(
+        f"http://127.0.0.1:{ports['filer']}/buckets/snapshots/", trust_env=False
+    ).raise_for_status()
+    yield keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3']}"}
+    server.kill()
+
+
+def test_a_worker_that_the_bucket_refuses_is_no_candidate(client, new_worker, create, s3):
+    flags = "--snapshot-store", "s3://snapshots"
+    new_worker("w1", *flags, env=s3)
+    new_worker("wrong-key", *flags, env=s3 | {"AWS_SECRET_ACCESS_KEY": "mistyped"})
+    create(worker_id="w1")
+    checkpoint(client)
+    eventually(lambda: candidate_ids(client, snapshot_id="s") == ["w1"])
+    assert "403" in client.get_worker(worker_id="wrong-key").worker.cold_only_reason
+
+
+def test_a_reindex_rebuilds_the_catalogue_after_redis_is_lost(
+    start_server, redis, new_worker, create, namespace, s3
+):
+    server = start_server("--lease-ttl", 6, redis_url=redis.url)
+    client = server.client(namespace=namespace)
+    flags = "--snapshot-store", "s3://snapshots/some/prefix"
+    workers = [new_worker(worker_id, *flags, env=s3, on=server) for worker_id in ("w1", "w2")]
+    workers.append(new_worker("alone", on=server))
+    create(
+        script=f"head -c 40000000 /dev/urandom >/tmp/ballast; {COUNTER}",
+        via=client,
+        worker_id="w1",
+        resources={"cpu_millis": 2000},
+    )
+    number, _ = wait_for_count(client, "box")
+    create("local", via=client, worker_id="alone")
+    checkpoint(client, "deleted", leave_running=True)
+    client.delete_snapshot(snapshot_id="deleted")
+    before = [
+        checkpoint(client, "l", "local", leave_running=True),
+        checkpoint(client, ttl={"seconds": 3600}, labels={"a": "b"}),
+    ]
+    eventually(
+        lambda: (
+            not [
+                key
+                for key in redis.client.scan_iter("*snapshots*records")
+                if any(b"garbage" in each for each in redis.client.hkeys(key))
+            ]
+        )
+    )
+
+    redis.client.flushall()
+    for worker in workers:
+        worker.wait_for_log('"registered"', times=2)
+    assert sandbox_state(client, "local") == "RUNNING"
+    assert list(client.iter_snapshots()) == []
+    response = client.reindex_snapshots()
+    assert response.added_count == 2
+    assert response.problems == []
+    assert client.reindex_snapshots().added_count == 0
+    for old in before:
+        new = client.get_snapshot(snapshot_id=old.snapshot_id).snapshot
+        assert abs(new.expire_time.seconds - old.expire_time.seconds) < 60
+        for each in (old, new):
+            each.ClearField("create_time")
+            each.ClearField("expire_time")
+        assert new == old
+    restore(client, worker_id="w2")
+    assert wait_for_count(client, "box")[0] == number
+    assert s3["AWS_SECRET_ACCESS_KEY"] not in workers[0].log + redis.contents().decode()
