@@ -13,9 +13,7 @@ from rewarm_worker import daemon
 from rewarm_worker.main import app
 from tests.support.builders import candidate_ids, worker_states
 from tests.support.processes import BIN, Process, Server, environment
-from tests.support.sandboxes import (
-    wait_for_count,
-)
+from tests.support.sandboxes import wait_for_count
 
 
 def attributes(runtime):

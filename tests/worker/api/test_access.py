@@ -1,31 +1,50 @@
 """Who may call a worker, and what happens when the control plane cannot."""
 
 import json
+import secrets
 
 import grpc
 import pytest
 
+from rewarm import v1 as pb
 from rewarm._host import protocol
+from rewarm._host import v1 as calls
 from tests.support.builders import refused, worker
-from tests.support.sandboxes import (
-    is_all_free,
-)
+from tests.support.sandboxes import is_all_free
+
+
+def connect(client, worker):
+    """Return a channel to the worker's own port, and the headers that the worker accepts."""
+    identity = json.loads((worker.worker_dir / "identity.json").read_text())
+    trust = grpc.ssl_channel_credentials(identity["certificate"].encode())
+    address = client.get_worker(worker_id=worker.id).worker.address
+    options = [("grpc.ssl_target_name_override", protocol.TLS_NAME)]
+    headers = [("authorization", f"Bearer {identity['secret']}")]
+    return grpc.secure_channel(address, trust, options), headers
 
 
 def test_only_the_control_plane_may_call_a_worker(client, borrow_worker):
     worker = borrow_worker()
-    identity = json.loads((worker.worker_dir / "identity.json").read_text())
-    trust = grpc.ssl_channel_credentials(identity["certificate"].encode())
-    address = client.get_worker(worker_id=worker.id).worker.address
-    with grpc.secure_channel(
-        address, trust, [("grpc.ssl_target_name_override", protocol.TLS_NAME)]
-    ) as channel:
+    channel, headers = connect(client, worker)
+    with channel:
         ping = channel.unary_unary("/rewarm.host.v1.HostService/Ping")
         for secret in ("", worker.env["REWARM_TOKEN"]):
             with pytest.raises(grpc.RpcError) as caught:
                 ping(b"", metadata=[("authorization", f"Bearer {secret}")], timeout=30)
             assert caught.value.code().name == "UNAUTHENTICATED"
-        assert ping(b"", metadata=[("authorization", f"Bearer {identity['secret']}")]) == b""
+        assert ping(b"", metadata=headers) == b""
+
+
+@pytest.mark.parametrize("state", [pb.SANDBOX_STATE_RUNNING, pb.SANDBOX_STATE_CHECKPOINTING])
+def test_an_unknown_launch_is_started_whatever_state_it_arrives_in(client, borrow_worker, state):
+    channel, headers = connect(client, borrow_worker())
+    sandbox = pb.Sandbox(sandbox_id="box", launch_id=secrets.token_hex(8), state=state)
+    request = calls.LaunchRequest(sandbox=sandbox, runtime_id="0" * 20)
+    launch = channel.unary_unary("/rewarm.host.v1.HostService/Launch")
+    with channel, pytest.raises(grpc.RpcError) as caught:
+        launch(request.SerializeToString(), metadata=headers, timeout=30)
+    # The call waited for the start, which failed for the unknown runtime.
+    assert caught.value.code().name == "FAILED_PRECONDITION"
 
 
 def test_an_unreachable_worker_is_skipped_and_named(client, new_worker, borrow_worker, create):

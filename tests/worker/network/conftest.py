@@ -7,11 +7,7 @@ import pytest
 
 import rewarm
 from tests.conftest import require_program
-from tests.support.network_site import (
-    DNS,
-    IP_FORWARD,
-    Site,
-)
+from tests.support.network_site import DNS, IP_FORWARD, Site
 from tests.support.sandboxes import NEW_RUNSC, Worker
 
 

@@ -8,13 +8,7 @@ import pytest
 from tests.support.builders import refused
 from tests.support.leftovers import cgroups
 from tests.support.processes import eventually
-from tests.support.sandboxes import (
-    execute,
-    is_all_free,
-    logs,
-    wait_for_count,
-    wait_until_ended,
-)
+from tests.support.sandboxes import execute, is_all_free, logs, wait_for_count, wait_until_ended
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)

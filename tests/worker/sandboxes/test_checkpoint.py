@@ -19,12 +19,7 @@ from tests.support.sandboxes import (
     wait_for_count,
     wait_until_ended,
 )
-from tests.support.snapshots import (
-    checkpoint,
-    restore,
-    small_disk,
-    stored_files,
-)
+from tests.support.snapshots import checkpoint, restore, small_disk, stored_files
 
 
 def test_the_old_build_needs_a_flag_to_checkpoint_but_not_to_restore(client, new_worker, create):

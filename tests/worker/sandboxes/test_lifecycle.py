@@ -13,13 +13,7 @@ from rewarm.errors import FailedPrecondition
 from tests.support.builders import refused
 from tests.support.leftovers import cgroups
 from tests.support.processes import eventually
-from tests.support.sandboxes import (
-    execute,
-    is_all_free,
-    logs,
-    sandbox_state,
-    wait_until_ended,
-)
+from tests.support.sandboxes import execute, is_all_free, logs, sandbox_state, wait_until_ended
 
 SECRET = "hunter2-of-the-tenant"
 

@@ -6,9 +6,7 @@ import pytest
 
 from rewarm_worker.drivers.gvisor import overlay
 from tests.support.builders import refused
-from tests.support.sandboxes import (
-    is_all_free,
-)
+from tests.support.sandboxes import is_all_free
 from tests.support.snapshots import checkpoint, restore
 
 

@@ -14,11 +14,7 @@ from tests.support.sandboxes import (
     wait_for_count,
     wait_until_ended,
 )
-from tests.support.snapshots import (
-    checkpoint,
-    restore,
-    snapshot_dir,
-)
+from tests.support.snapshots import checkpoint, restore, snapshot_dir
 
 
 def test_memory_survives_moves_between_workers(client, borrow_worker, create, build):

@@ -10,11 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from rewarm._system import commands
 from tests.support.builders import refused, worker_states
 from tests.support.processes import Process, eventually
-from tests.support.sandboxes import (
-    is_all_free,
-    sandbox_state,
-    wait_for_count,
-)
+from tests.support.sandboxes import is_all_free, sandbox_state, wait_for_count
 
 
 def test_a_process_that_only_waits_to_be_reaped_has_ended():

@@ -7,16 +7,8 @@ from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm_worker.snapshots import manifests
 from tests.support.builders import refused
-from tests.support.sandboxes import (
-    is_all_free,
-    wait_for_count,
-)
-from tests.support.snapshots import (
-    checkpoint,
-    flip_a_byte,
-    restore,
-    snapshot_dir,
-)
+from tests.support.sandboxes import is_all_free, wait_for_count
+from tests.support.snapshots import checkpoint, flip_a_byte, restore, snapshot_dir
 
 
 def test_a_flipped_byte_is_never_restored(client, borrow_worker, create):

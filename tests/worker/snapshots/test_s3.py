@@ -6,15 +6,8 @@ import pytest
 from tests.conftest import require_program
 from tests.support.builders import candidate_ids
 from tests.support.processes import Process, eventually, free_port
-from tests.support.sandboxes import (
-    COUNTER,
-    sandbox_state,
-    wait_for_count,
-)
-from tests.support.snapshots import (
-    checkpoint,
-    restore,
-)
+from tests.support.sandboxes import COUNTER, sandbox_state, wait_for_count
+from tests.support.snapshots import checkpoint, restore
 
 
 @pytest.fixture

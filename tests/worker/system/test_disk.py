@@ -13,12 +13,7 @@ import pytest
 from rewarm import v1 as pb
 from tests.support.builders import refused, worker_states
 from tests.support.processes import eventually
-from tests.support.sandboxes import (
-    execute,
-    logs,
-    sandbox_state,
-    wait_until_ended,
-)
+from tests.support.sandboxes import execute, logs, sandbox_state, wait_until_ended
 from tests.support.snapshots import checkpoint, restore, small_disk
 
 MIB = 2**20

@@ -5,13 +5,7 @@ import pytest
 from tests.support.builders import refused
 from tests.support.leftovers import cgroups
 from tests.support.processes import eventually
-from tests.support.sandboxes import (
-    NEW_RUNSC,
-    OLD_RUNSC,
-    execute,
-    logs,
-    sandbox_state,
-)
+from tests.support.sandboxes import NEW_RUNSC, OLD_RUNSC, execute, logs, sandbox_state
 from tests.support.snapshots import checkpoint, restore
 
 FORKS = "for i in $(seq 40); do sleep 600 >/dev/null 2>&1 & done"
