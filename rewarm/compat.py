@@ -35,6 +35,8 @@ __all__ = [
 ARCHITECTURE = "architecture"
 CPU_FEATURES = "cpu_features"
 MAX_RUNTIME_BYTES = 16 * 1024
+# Under these schema versions CPU features match by the subset rule. Others compare them exactly.
+_FEATURE_SUBSET_SCHEMAS = frozenset({"v2"})
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
@@ -60,7 +62,7 @@ class Runtime:
             )
         )
         exact, features = attributes, frozenset[str]()
-        if version == "v2":
+        if version in _FEATURE_SUBSET_SCHEMAS:
             exact = tuple(pair for pair in attributes if pair[0] != CPU_FEATURES)
             features = parse_features(dict(attributes).get(CPU_FEATURES, ""))
         # The digest is over JSON, since ids are stored and protobuf has no stable encoding.
@@ -145,7 +147,7 @@ def normalise_value(schema_version: str, key: str, value: str) -> str:
     if key == ARCHITECTURE:
         folded = value.strip().lower()
         return _ARCHITECTURES.get(folded, folded)
-    if key == CPU_FEATURES and schema_version == "v2":
+    if key == CPU_FEATURES and schema_version in _FEATURE_SUBSET_SCHEMAS:
         return ",".join(sorted(parse_features(value)))
     return value
 
@@ -191,9 +193,9 @@ def violations(compat: pb.VersionedSandboxCompat) -> Iterator[tuple[str, str]]:
         size += len(entry.key.encode()) + len(entry.value.encode())
     if size > MAX_RUNTIME_BYTES:
         yield "attributes", f"keys and values add up to {size} bytes; at most {MAX_RUNTIME_BYTES}"
-    if compat.schema_version == "v2":
+    if compat.schema_version in _FEATURE_SUBSET_SCHEMAS:
         for key in sorted({ARCHITECTURE, CPU_FEATURES} - seen):
-            yield "attributes", f"schema v2 requires the key {key}"
+            yield "attributes", f"schema {compat.schema_version} requires the key {key}"
 
 
 def _parse(runtime: pb.SandboxRuntime | Runtime) -> Runtime:

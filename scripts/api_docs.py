@@ -112,6 +112,8 @@ def describe_field_rules(field: Field, alternatives: set[str]) -> str:
 
 
 def describe_roles(rpc: str) -> str:
+    if rpc not in RULES:
+        sys.exit(f"{rpc} has no roles: add it to controlplane/rewarm_server/rpc/rules.py")
     names = (pb.Role.Name(role).removeprefix("ROLE_").lower() for role in sorted(RULES[rpc].roles))
     return ", ".join(["admin", *names])
 

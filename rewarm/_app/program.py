@@ -45,13 +45,23 @@ _EXIT_STATUSES = {
 
 class _App(App):
     def help_print(self, *args: Any, **kwargs: Any) -> None:
-        """Print help unwrapped, so that an example can be pasted and grep finds a whole flag."""
+        """Print help. Only a terminal gets it wrapped, so that grep finds a whole flag."""
+        import textwrap
+
         from rich.console import Console
 
         # Choosing the formatter imports it, which would cost every other command 10 ms.
         self.help_formatter = "plain"
-        kwargs["console"] = Console(width=10_000, emoji=False, highlight=False)
+        page = io.StringIO()
+        kwargs["console"] = Console(file=page, width=10_000, emoji=False, highlight=False)
         super().help_print(*args, **kwargs)
+        width = Console().width if sys.stdout.isatty() else 10_000
+        for line in page.getvalue().splitlines():
+            # An example stays on one line, so that it can be pasted.
+            if len(line) > width and not line.startswith("$ "):
+                indent = " " * 6 * line.startswith(" ")
+                line = textwrap.fill(line, width, subsequent_indent=indent, break_on_hyphens=False)
+            print(line)
 
 
 def new_app(
@@ -153,6 +163,13 @@ def _describe_usage_error(error: Exception) -> str:
         word = (error.unused_tokens or [""])[0].partition("=")[0]
         if word.startswith("-"):
             return f"{quote(word)} is not a command; flags go after the command"
+        import difflib
+
+        # cyclopts would suggest only commands of the root's own class, and so no noun.
+        names = [name for name in error.app or () if not name.startswith("-")]
+        close = difflib.get_close_matches(word, names, n=1)
+        advice = f'did you mean "{close[0]}"?' if close else f"the commands are {', '.join(names)}"
+        return f"{quote(word)} is not a command; {advice}"
     if isinstance(error, cyclopts.UnknownOptionError) and error.command_chain:
         takes_command = tuple(error.command_chain) in {("sandbox", "run"), ("sandbox", "exec")}
         return str(error) + " The sandbox's own command goes after --." * takes_command

@@ -71,7 +71,7 @@ def walk(app: App, *path: str) -> Iterator[tuple[tuple[str, ...], App]]:
 def _report_ignored(app: App, flag: str, source: str) -> None:
     rule = f"{flag} is read only from the command line"
     if flag in _SAFETY_FLAGS:
-        raise UsageError(f"{source} is set, but {rule}; pass {flag}, or remove {source}")
+        raise UsageError(f"{source} is set, but {rule}; remove it, and pass {flag} there")
     print(printable(f"{app.name[0]}: ignoring {source}: {rule}"), file=sys.stderr)
 
 
@@ -99,19 +99,22 @@ def _read_config(path: Path, app: App, flags: set[str]) -> dict[str, object]:
     return values
 
 
-def _suggest_key(name: str, value: object, flags: set[str]) -> str:
+def _suggest_key(name: str, value: object, flags: dict[str, bool]) -> str:
     import difflib
 
     if name == "token":
         return "put the secret in a file that token_file names, or in REWARM_TOKEN"
     if isinstance(value, dict):
         return "keys belong at the top of the file, under no [section]"
-    keys = [flag.removeprefix("--") for flag in flags if flag.startswith("--")]
+    keys = [flag.removeprefix("--") for flag, is_setting in flags.items() if is_setting]
     matches = difflib.get_close_matches(name, keys, n=1)
     return f"did you mean {matches[0].replace('-', '_')}?" if matches else "--help lists the flags"
 
 
-def _all_flags(app: App) -> set[str]:
-    """Return the flags of every command. This is slow, since it loads them all."""
+def _all_flags(app: App) -> dict[str, bool]:
+    """Return every command's flags, and whether each is a setting. This loads all commands."""
     commands = (command for _, command in walk(app) if command.default_command)
-    return {flag.name for command in commands for flag in command.assemble_argument_collection()}
+    found: dict[str, bool] = {}
+    for flag in (flag for command in commands for flag in command.assemble_argument_collection()):
+        found[flag.name] = found.get(flag.name) or bool(flag.parameter.show_env_var)
+    return found

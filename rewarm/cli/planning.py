@@ -55,7 +55,7 @@ def plan(
 ) -> None:
     """Show which snapshots a change would strand, and which sandboxes would block it.
 
-    This changes nothing, and exits with 3 if there are any.
+    This changes nothing, and exits with 3 if the change would strand or be blocked.
 
     $ rewarm plan --remove-pool old --remove-worker gpu-3
 

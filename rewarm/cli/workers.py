@@ -22,7 +22,7 @@ _STATE_STYLES: dict[str, output.Style] = {"ready": "good", "lost": "bad"}
 def list_workers(*, pool: str = "", flags: ListFlags = ListFlags()) -> None:
     """List workers, with their free capacity.
 
-    --watch shows why a worker is not ready instead, since capacity changes with every sandbox.
+    With --watch, the table shows why a worker is not ready, in place of its capacity.
 
     $ rewarm worker list --pool gpu
     $ rewarm worker list --watch --json

@@ -214,15 +214,16 @@ def test_a_worker_leaves_a_hung_replica_without_waiting_for_pings(replicas_behin
     servers, run = replicas_behind_one_name
     script = f"""
 import os, signal, rewarm
-from tests.support.builders import states, worker
+from tests.support.builders import worker, worker_states
 from tests.support.processes import eventually
 from rewarm.client import channel
-channel.PINGS = ()
+assert channel.KEEPALIVE_OPTIONS
+channel.KEEPALIVE_OPTIONS = ()
 pids = {[each.popen.pid for each in servers]}
 direct = [rewarm.Client(f"127.0.0.{{number}}:7411") for number in (2, 3)]
 with rewarm.BackgroundRegistration("replicas:7411", worker(), sticky=True, allow_plaintext=True):
-    own = 0 if states(direct[0]) else 1
+    own = 0 if worker_states(direct[0]) else 1
     os.kill(pids[own], signal.SIGSTOP)
-    eventually(lambda: states(direct[1 - own]), 60)
+    eventually(lambda: worker_states(direct[1 - own]), 60)
 """
     run(script)

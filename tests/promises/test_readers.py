@@ -116,7 +116,7 @@ def test_the_newest_state_has_every_kind_of_server_record():
 def test_the_newest_state_has_every_kind_of_redis_key():
     dump = json.loads((NEWEST / "redis.json").read_text())
     recorded = {re.sub("{.*}", "{system}", key) for key in dump}
-    assert set(redis._keys(directory.SYSTEM)) - recorded == set(), RECORD_AGAIN
+    assert set(redis._keys(directory.SYSTEM).values()) - recorded == set(), RECORD_AGAIN
 
 
 async def test_the_newest_state_has_rows_in_every_sqlite_table(tmp_path):

@@ -73,7 +73,7 @@ def test_a_worker_waits_for_the_server_and_registers_again_after_deletion(
 ):
     server = Server(tmp_path, "--lease-ttl", 2)
     worker = start_worker(server)
-    worker.wait_for_log("will keep trying")
+    worker.wait_for_log("report failed; retrying")
     start_process(server)
     worker.wait_for_log('"registered"')
     server.client().delete_worker(worker_id="w1")

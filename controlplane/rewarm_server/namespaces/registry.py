@@ -54,7 +54,8 @@ class Namespaces:
 
     @property
     def failure(self) -> str:
-        """The reason why this replica cannot serve, or "". A failed clean-up does not count."""
+        """The reason why this replica cannot serve, or ""."""
+        # Of the replica's own jobs, only the first counts: the discovery of namespaces.
         jobs = (job for manager in self._open.values() for job in manager.jobs)
         return next((job.failure for job in (*self._jobs[:1], *jobs) if job.failure), "")
 

@@ -3,11 +3,11 @@
 set -eu
 libthunder_sha256="@LIBRARY_DIGEST@"
 default_artifact_base_url='@URL@/artifacts'
-mishap='@MISHAP@'
+fault='@FAULT@'
 root=${THUNDER_SIM_ROOT:-$HOME/.local/state/rewarm/thunder-node}
 
 [ "${THUNDER_INSTALL_MODE:-}" = thunderd ] || { echo "this stand-in installs nodes only"; exit 2; }
-case $mishap in
+case $fault in
   fails-before) echo "no NVIDIA driver"; exit 1 ;;
   prints-token) printf 'cannot use %s\n' "$THUNDER_ENROLLMENT_TOKEN"; exit 1 ;;
   hangs) mkdir -p "$root"; sleep 3600 & echo $! >"$root/child.pid"; wait ;;
@@ -36,4 +36,4 @@ bin=$(dirname "$0")
 rm -f "$bin/thunder" "$bin/uninstall-thunder.sh" "$bin/../credential"
 SCRIPT
 chmod 700 "$root/bin/thunder" "$root/bin/uninstall-thunder.sh"
-[ "$mishap" != fails-after ] || { echo "thunderd did not start"; exit 1; }
+[ "$fault" != fails-after ] || { echo "thunderd did not start"; exit 1; }

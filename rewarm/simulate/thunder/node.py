@@ -17,7 +17,7 @@ def installer(thunder: Thunder, url: str) -> str:
         script = script.replace('libthunder_sha256="@LIBRARY_DIGEST@"\n', "")
     digest = {"wrong-digest": "0" * 64, "changing": secrets.token_hex(32)}.get(position, digest)
     script = script.replace("@LIBRARY_DIGEST@", digest).replace("@URL@", url)
-    return script.replace("@MISHAP@", thunder.switch["installer"])
+    return script.replace("@FAULT@", thunder.switch["installer"])
 
 
 def library(thunder: Thunder) -> bytes:

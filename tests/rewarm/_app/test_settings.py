@@ -113,14 +113,14 @@ def test_the_config_file_sets_the_connection_and_nothing_else(tmp_path, capsys):
 )
 def test_a_variable_that_is_unsafe_to_ignore_is_an_error(monkeypatch, line, flag, given):
     monkeypatch.setenv(variable_name(flag), "1")
-    with pytest.raises(UsageError, match=f"pass {flag}, or remove {variable_name(flag)}"):
+    with pytest.raises(UsageError, match=f"{variable_name(flag)} is set, .* pass {flag}"):
         parse(line)
     parse(f"{line} {given}")
 
 
 def test_a_dry_run_in_the_config_file_is_an_error(tmp_path):
     (path := tmp_path / "f").write_text("dry_run = true")
-    with pytest.raises(UsageError, match="pass --dry-run, or remove dry_run in"):
+    with pytest.raises(UsageError, match=r"dry_run in .* pass --dry-run"):
         parse(f"pool reconcile gpu --config {path}")
 
 

@@ -1,6 +1,9 @@
 """The conventions that every command of every program follows."""
 
+import contextlib
 import inspect
+import os
+import pty
 import shlex
 import subprocess
 import sys
@@ -106,6 +109,34 @@ print(*sys.modules, file=sys.stderr)
 def test_help_keeps_an_example_on_one_line_however_narrow_the_terminal(run):
     lines = run("rewarm", "sandbox", "run", "--help", env={"COLUMNS": 40}).stdout.splitlines()
     assert "$ rewarm sandbox run web --image python --port 8000 -- python -m http.server" in lines
+
+
+def test_help_fits_a_terminal():
+    master, terminal = pty.openpty()
+    with os.fdopen(master, "rb", buffering=0) as screen:
+        env = {"COLUMNS": "60", "TERM": "xterm"}
+        with subprocess.Popen([BIN / "rewarm-worker", "--help"], stdout=terminal, env=env):
+            os.close(terminal)
+            page = b""
+            with contextlib.suppress(OSError):
+                while chunk := screen.read(4096):
+                    page += chunk
+    lines = [line for line in page.decode().splitlines() if not line.startswith("$ ")]
+    assert 50 < max(map(len, lines)) <= 60
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["workers"], 'did you mean "worker"?'),
+        (["statu"], 'did you mean "status"?'),
+        (["sandbox", "lst"], 'did you mean "list"?'),
+        (["zzz"], "the commands are sandbox, snapshot"),
+    ],
+)
+def test_a_mistyped_command_gets_advice(words, advice):
+    result = subprocess.run([BIN / "rewarm", *words], capture_output=True, text=True)
+    assert advice in result.stderr
 
 
 def test_bash_completes_nouns_verbs_and_flags():

@@ -116,7 +116,7 @@ def test_a_stop_is_remembered_while_its_worker_restarts(client, borrow_worker, c
     worker.kill()
     with refused("UNAVAILABLE", "WORKER_UNREACHABLE") as caught:
         client.with_options(retry=False).stop_sandbox(sandbox_id="box")
-    assert "remembered" in str(caught.value)
+    assert "The stop is recorded" in str(caught.value)
     assert sandbox_state(client, "box") == "STOPPING"
     worker.restart()
     assert wait_until_ended(client, "box").state == pb.SANDBOX_STATE_STOPPED

@@ -64,6 +64,19 @@ def test_unused_images_are_evicted_for_new_ones(
         assert wait_until_ended(client, f"job{number}").exit_code == 0
 
 
+def test_a_full_disk_is_named_although_umoci_crashes_on_it(
+    client, small_worker, create, start_registry, image_layout, tmp_path
+):
+    crashing = tmp_path / "crashing" / "umoci"
+    crashing.parent.mkdir()
+    crashing.write_text("#!/bin/sh\ncat /dev/zero >filler 2>/dev/null\necho panic >&2\nexit 2\n")
+    crashing.chmod(0o755)
+    small_worker.env["PATH"] = f"{crashing.parent}:{small_worker.env['PATH']}"
+    small_worker.restart()
+    with refused("FAILED_PRECONDITION", "DISK_FULL"):
+        create("job", "true", image=start_registry().push(image_layout))
+
+
 def test_an_ended_sandboxs_log_is_evicted_and_reported_as_lost(client, small_worker, create):
     for name in ("older", "newer"):
         create(name, f"head -c {25 * MIB} /dev/zero", resources={"cpu_millis": 2000})

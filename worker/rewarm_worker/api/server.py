@@ -49,7 +49,7 @@ class HostServer:
         path = folder / "identity.json"
         self._identity = identity = _load_identity(path, instance_id) or _new_identity(instance_id)
         if not listen.port:
-            # Reuse the last port if it is free, so that a restart registers nothing new.
+            # Reuse the last port if it is free, so that a restart keeps the worker's address.
             with contextlib.suppress(SetupError):
                 listen = replace(listen, port=identity.port).check_free()
         self.address = listen.check_free()

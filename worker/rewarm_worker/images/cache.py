@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from rewarm_worker.driver import RootFs
 from rewarm_worker.images import pulls, trees
 from rewarm_worker.system import env_file, records
 from rewarm_worker.system.cache import Cache, remove_tree, tree_size
-from rewarm_worker.system.disk import Disk
+from rewarm_worker.system.disk import Disk, full_error
 from rewarm_worker.v1 import Recipe
 
 _UNPACK_SECONDS, _PROGRESS_INTERVAL = 3600, 0.25
@@ -141,6 +142,9 @@ async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
         ["sync", "--file-system", "."],
     ):
         outcome = await commands.run(step, _UNPACK_SECONDS, cwd=draft)
+        # umoci can crash on a full disk, and then its output does not say why.
+        if outcome.status and shutil.disk_usage(draft).free < 2**20:
+            raise full_error(f"unpack {image}")
         pulls.check_result(outcome, step[0], f"unpack {image}")
     await asyncio.to_thread(remove_tree, layout)
 

@@ -46,7 +46,7 @@ def digest(root: Path) -> str:
 
 
 def format_1_digest(root: Path) -> str:
-    """Digest a tree as snapshots of format 1 do: its links and non-empty files alone. It blocks."""
+    """Digest a tree as snapshots of format 1 do, over only its links and non-empty files."""
     return _format_1_digest(root, _entries(root))
 
 

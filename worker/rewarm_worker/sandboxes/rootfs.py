@@ -1,4 +1,4 @@
-"""Finds a sandbox's root file system, and enters it in the recipe that its snapshots carry."""
+"""Finds a sandbox's root file system, and records it for the sandbox's snapshots."""
 
 import asyncio
 from functools import partial

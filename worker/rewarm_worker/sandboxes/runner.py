@@ -98,7 +98,7 @@ class SandboxRunner:
 
     async def _checkpoint(self, pending: PendingCheckpoint) -> None:
         sandbox, request, failure = self._sandbox, pending.request, None
-        # Use a new message, since one never frees a string that it was given.
+        # Use a new message, since protobuf retains every string that one was given.
         sandbox.progress = pb.Progress()
         checkpoint = Checkpoint(sandbox, request)
         try:

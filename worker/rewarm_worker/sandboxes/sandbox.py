@@ -156,7 +156,7 @@ class Sandbox:
         """Set the state that users see, save it, and have it reported."""
         self.progress.Clear()
         self.status.state = state
-        # A message never frees a string that it was given, and a retry repeats its reason.
+        # Protobuf retains every string that a message was given, and a retry repeats its reason.
         if reason != self.status.state_reason:
             self.status.state_reason = reason
         self.try_save()

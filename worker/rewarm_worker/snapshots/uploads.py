@@ -77,14 +77,14 @@ class OpenUpload:
 
     async def check(self) -> None:
         if await self._entry.store.has(self._entry.marker):
-            message = "its worker was LOST meanwhile, so another has deleted the upload; try again"
+            message = "another worker deleted the upload while this one was LOST; try again"
             raise FailedPrecondition("CHECKPOINT_FAILED", message)
 
 
 class UploadTracker:
     def __init__(self, snapshots: SnapshotManager, client: AsyncClient, worker_id: str) -> None:
         self.has_failed = asyncio.Event()
-        """Set whenever an upload of this worker's is left to be settled."""
+        """Set when one of this worker's uploads fails, so that its files are cleaned up."""
         self.snapshots = snapshots
         self._client = client.with_options(timeout=_CALL_SECONDS, retry=False)
         self._worker_id = worker_id

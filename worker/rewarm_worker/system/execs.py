@@ -52,7 +52,7 @@ async def run(command: Sequence[str], folder: Path) -> AsyncGenerator[pb.ExecSan
 def _fifo(
     folder: Path, reader: contextlib.ExitStack, writer: contextlib.ExitStack
 ) -> tuple[int, int]:
-    """Return a new FIFO's read and write ends, each of which its stack closes."""
+    """Return a new FIFO's read and write ends, which `reader` and `writer` will close."""
     path = folder / f"{STDIO_PREFIX}{secrets.token_hex(8)}"
     os.mkfifo(path)
     reader.callback(os.close, read := os.open(path, os.O_RDONLY | os.O_NONBLOCK))
