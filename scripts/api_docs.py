@@ -29,6 +29,7 @@ FIRST_PAGES = ["scheduler", "snapshot", "sandbox", "worker", "fleet"]
 PATTERN_TEXTS = {
     f"^{ID_PATTERN}$": "an id",
     "^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$": "like an id, with `/` too, up to 317 characters",
+    "^[A-Za-z0-9_][A-Za-z0-9._$-]{0,63}(:[A-Za-z0-9_][A-Za-z0-9._$-]{0,63})?$": "`USER[:GROUP]`",
     "^[0-9a-f]{20}$": "a runtime's id",
 }
 RULE_TEXTS = {
@@ -36,6 +37,7 @@ RULE_TEXTS = {
     "gte": "at least {}",
     "lte": "at most {}",
     "max_len": "up to {} characters",
+    "max_bytes": "up to {} bytes",
     "max_items": "up to {} entries",
     "max_pairs": "up to {} entries",
     "unique": "no repeats",
@@ -79,8 +81,10 @@ def describe_rules(rules: Any) -> Iterator[str]:
     """Describe protovalidate's rules in words. Exit on an unknown rule, so that none is omitted."""
     for rule, value in sorted(rules.ListFields(), key=lambda pair: is_secondary(pair[0].name)):
         match rule.name:
-            case "string" | "int32" | "int64" | "duration" | "enum" | "repeated" | "map":
+            case "string" | "int32" | "int64" | "uint32" | "duration" | "enum" | "repeated" | "map":
                 yield from describe_rules(value)
+            case "bytes":
+                yield from (text.replace("characters", "bytes") for text in describe_rules(value))
             case "items" | "keys" | "values":
                 subject = "each" if rule.name == "items" else f"each {rule.name[:-1]}"
                 yield f"{subject} {' and '.join(describe_rules(value))}"
@@ -123,7 +127,8 @@ def page_title(file: File) -> str:
 
 
 def page_name(file: File) -> str:
-    return f"{Path(file.name).stem}.md"
+    """Return the name of a proto's page. sandbox_file.proto shares the page of sandbox.proto."""
+    return f"{Path(file.name).stem.partition('_')[0]}.md"
 
 
 def list_links(file: File) -> Iterator[tuple[str, str]]:
@@ -136,13 +141,15 @@ def list_links(file: File) -> Iterator[tuple[str, str]]:
 class Page:
     """The page of one proto: its RPCs with their requests and responses, then its other types."""
 
-    def __init__(self, file: File, links: dict[str, str]) -> None:
-        self.file, self.links = file, links
+    def __init__(self, files: Sequence[File], links: dict[str, str]) -> None:
+        self.file, self.links = files[0], links
         self.comments = {
             name: CAMEL_CASE.sub(lambda match: self.link(match[0]), text)
+            for file in files
             for name, text in read_comments(file).items()
         }
-        self.messages = {each.name: each for each in file.message_type}
+        self.messages = {message.name: message for file in files for message in file.message_type}
+        self.enums = [enum for file in files for enum in file.enum_type]
 
     def render(self) -> str:
         source = f"proto/{self.file.name}"
@@ -157,7 +164,7 @@ class Page:
         parts.append("## Types")
         for name, message in types.items():
             parts += [f"### {name}", self.comments[name], *self.render_fields("Field", message)]
-        for enum in self.file.enum_type:
+        for enum in self.enums:
             rows = ((f"`{v.name}`", self.comments[f"{enum.name}.{v.name}"]) for v in enum.value)
             parts += [f"### {enum.name}", self.comments[enum.name]]
             parts.append(render_table(["Value", "Meaning"], rows))
@@ -247,8 +254,11 @@ def render_pages() -> dict[Path, str]:
     by_name = {Path(file.name).stem: file for file in api_files}
     files = [by_name[name] for name in dict.fromkeys([*FIRST_PAGES, *sorted(by_name)])]
     links = dict(pair for file in files for pair in list_links(file))
-    return {INDEX: render_index(files)} | {
-        FOLDER / page_name(f): Page(f, links).render() for f in files
+    pages: dict[str, list[File]] = {}
+    for file in files:
+        pages.setdefault(page_name(file), []).append(file)
+    return {INDEX: render_index([parts[0] for parts in pages.values()])} | {
+        FOLDER / name: Page(parts, links).render() for name, parts in pages.items()
     }
 
 

@@ -26,11 +26,13 @@ from rewarm.v1 import _validate_pb2 as buf_dot_validate_dot_validate__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from rewarm.v1 import resources_pb2 as rewarm_dot_v1_dot_resources__pb2
+from rewarm.v1 import sandbox_file_pb2 as rewarm_dot_v1_dot_sandbox__file__pb2
+from rewarm.v1 import sandbox_process_pb2 as rewarm_dot_v1_dot_sandbox__process__pb2
 from rewarm.v1 import scheduler_pb2 as rewarm_dot_v1_dot_scheduler__pb2
 from rewarm.v1 import snapshot_pb2 as rewarm_dot_v1_dot_snapshot__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rewarm/v1/sandbox.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19rewarm/v1/resources.proto\x1a\x19rewarm/v1/scheduler.proto\x1a\x18rewarm/v1/snapshot.proto\"\xe1\x04\n\x0bSandboxSpec\x12?\n\x05image\x18\x01 \x01(\tB0\xbaH-r(2&^[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,511}$\xd8\x01\x01\x12\x18\n\x06rootfs\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80 \x12\x1a\n\x07\x63ommand\x18\x03 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80 \x12;\n\rsandbox_class\x18\x04 \x01(\tB$\xbaH!r\x1cR\x06gvisorR\x07microvmR\tcontainer\xd8\x01\x01\x12]\n\x03\x65nv\x18\x05 \x03(\x0b\x32\x1f.rewarm.v1.SandboxSpec.EnvEntryB/\xbaH,\x9a\x01)\x10\x80\x08\"$r\"2 ^[A-Za-z_][A-Za-z0-9._-]{0,252}$\x12\'\n\tresources\x18\x06 \x01(\x0b\x32\x14.rewarm.v1.Resources\x12*\n\x06mounts\x18\x07 \x03(\x0b\x32\x10.rewarm.v1.MountB\x08\xbaH\x05\x92\x01\x02\x10@\x12\x1f\n\x0eshm_size_bytes\x18\x08 \x01(\x03\x42\x07\xbaH\x04\"\x02(\x00\x12\x1d\n\x0bworking_dir\x18\t \x01(\tB\x08\xbaH\x05r\x03\x18\x80 \x12\x0f\n\x07network\x18\n \x01(\x08\x12#\n\x05ports\x18\x0b \x03(\x05\x42\x14\xbaH\x11\x92\x01\x0e\x10@\x18\x01\"\x08\x1a\x06\x18\xff\xff\x03(\x01\x12!\n\x06\x65gress\x18\x0c \x01(\x0b\x32\x11.rewarm.v1.Egress\x12%\n\rmax_processes\x18\r \x01(\x05\x42\x0e\xbaH\x0b\x1a\x06\x18\xc0\x84=(\x10\xd8\x01\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x06\x45gress\x12\x1e\n\x05\x61llow\x18\x01 \x03(\tB\x0f\xbaH\x0c\x92\x01\t\x10\x80\x02\"\x04r\x02\x18@\x12\x1d\n\x04\x64\x65ny\x18\x02 \x03(\tB\x0f\xbaH\x0c\x92\x01\t\x10\x80\x02\"\x04r\x02\x18@\"^\n\x05Mount\x12\x18\n\x06source\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80 \x12\x18\n\x06target\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80 \x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x0e\n\x06shared\x18\x04 \x01(\x08\"\xe8\x07\n\x07Sandbox\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12?\n\tworker_id\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x30\n\x05state\x18\x03 \x01(\x0e\x32\x17.rewarm.v1.SandboxStateB\x08\xbaH\x05\x82\x01\x02\x10\x01\x12\x1e\n\x0cstate_reason\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\x12\x16\n\texit_code\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12%\n\x08progress\x18\x06 \x01(\x0b\x32\x13.rewarm.v1.Progress\x12#\n\x05start\x18\x07 \x01(\x0e\x32\x14.rewarm.v1.StartKind\x12\x1d\n\x0b\x63old_reason\x18\x08 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\x12\x41\n\x0bsnapshot_id\x18\t \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x46\n\x10last_snapshot_id\x18\n \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x1c\n\nruntime_id\x18\x0b \x01(\tB\x08\xbaH\x05r\x03\x18\xfd\x01\x12\'\n\tresources\x18\x0c \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x18\n\x06source\x18\r \x01(\tB\x08\xbaH\x05r\x03\x18\x80 \x12\x1e\n\x0c\x63ommand_line\x18\x0e \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\x12\x30\n\tendpoints\x18\x0f \x03(\x0b\x32\x13.rewarm.v1.EndpointB\x08\xbaH\x05\x92\x01\x02\x10@\x12!\n\x07gpu_ids\x18\x10 \x03(\tB\x10\xbaH\r\x92\x01\n\x10\x80\x02\"\x05r\x03\x18\x80\x01\x12!\n\x08warnings\x18\x11 \x03(\tB\x0f\xbaH\x0c\x92\x01\t\x10\x10\"\x05r\x03\x18\x80\x08\x12/\n\x0b\x63reate_time\x18\x12 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x13 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12?\n\tlaunch_id\x18\x14 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x39\n\x03uid\x18\x15 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x1b\n\ngeneration\x18\x16 \x01(\x03\x42\x07\xbaH\x04\"\x02(\x00\x42\x0c\n\n_exit_code\"K\n\x08Progress\x12\x16\n\x04step\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\x12\x12\n\ndone_bytes\x18\x02 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x03\"3\n\x08\x45ndpoint\x12\x0c\n\x04port\x18\x01 \x01(\x05\x12\x19\n\x07\x61\x64\x64ress\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x04\"\x8d\x05\n\x14\x43reateSandboxRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x41\n\x0bsnapshot_id\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12$\n\x04spec\x18\x03 \x01(\x0b\x32\x16.rewarm.v1.SandboxSpec\x12\x18\n\x10\x61llow_cold_start\x18\x04 \x01(\x08\x12:\n\x04pool\x18\x05 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12v\n\x06labels\x18\x06 \x03(\x0b\x32+.rewarm.v1.CreateSandboxRequest.LabelsEntryB9\xbaH6\x9a\x01\x33\x10\x80\x02\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x12M\n\x12\x65xclude_worker_ids\x18\x07 \x03(\tB1\xbaH.\x92\x01+\x10\x90N\"&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12?\n\tworker_id\x18\x08 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12@\n\nrequest_id\x18\t \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"<\n\x15\x43reateSandboxResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"R\n\x11GetSandboxRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"9\n\x12GetSandboxResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"\xa8\x01\n\x14ListSandboxesRequest\x12?\n\tworker_id\x18\x01 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x15\n\rinclude_ended\x18\x02 \x01(\x08\x12\x1a\n\tpage_size\x18\x03 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"W\n\x15ListSandboxesResponse\x12%\n\tsandboxes\x18\x01 \x03(\x0b\x32\x12.rewarm.v1.Sandbox\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"q\n\x12\x45xecSandboxRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x1c\n\x07\x63ommand\x18\x02 \x03(\tB\x0b\xbaH\x08\x92\x01\x05\x08\x01\x10\x80 \"[\n\x13\x45xecSandboxResponse\x12\x0e\n\x06stdout\x18\x01 \x01(\x0c\x12\x0e\n\x06stderr\x18\x02 \x01(\x0c\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x0c\n\n_exit_code\"b\n\x11StreamLogsRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"H\n\x12StreamLogsResponse\x12\x0e\n\x06stdout\x18\x01 \x01(\x0c\x12\x0e\n\x06stderr\x18\x02 \x01(\x0c\x12\x12\n\nlost_bytes\x18\x03 \x01(\x03\"\x95\x03\n\x18\x43heckpointSandboxRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12>\n\x0bsnapshot_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x15\n\rleave_running\x18\x03 \x01(\x08\x12\x38\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n\"\x06\x08\x80\xa7\xe4\xe0\x0b*\x00\x12z\n\x06labels\x18\x05 \x03(\x0b\x32/.rewarm.v1.CheckpointSandboxRequest.LabelsEntryB9\xbaH6\x9a\x01\x33\x10\x80\x02\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"B\n\x19\x43heckpointSandboxResponse\x12%\n\x08snapshot\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Snapshot\"\x93\x01\n\x12StopSandboxRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12>\n\x0cgrace_period\x18\x02 \x01(\x0b\x32\x19.google.protobuf.DurationB\r\xbaH\n\xaa\x01\x07\"\x03\x08\xd8\x04\x32\x00\":\n\x13StopSandboxResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox*\xc9\x02\n\x0cSandboxState\x12\x1d\n\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SANDBOX_STATE_STARTING\x10\x01\x12\x19\n\x15SANDBOX_STATE_RUNNING\x10\x02\x12\x1f\n\x1bSANDBOX_STATE_CHECKPOINTING\x10\x03\x12\x1a\n\x16SANDBOX_STATE_STOPPING\x10\x04\x12\x18\n\x14SANDBOX_STATE_EXITED\x10\x05\x12\x19\n\x15SANDBOX_STATE_STOPPED\x10\x06\x12\x1e\n\x1aSANDBOX_STATE_CHECKPOINTED\x10\x07\x12\x1f\n\x1bSANDBOX_STATE_OUT_OF_MEMORY\x10\x08\x12\x18\n\x14SANDBOX_STATE_FAILED\x10\t\x12\x16\n\x12SANDBOX_STATE_LOST\x10\n2\xce\x04\n\x0eSandboxService\x12R\n\rCreateSandbox\x12\x1f.rewarm.v1.CreateSandboxRequest\x1a .rewarm.v1.CreateSandboxResponse\x12I\n\nGetSandbox\x12\x1c.rewarm.v1.GetSandboxRequest\x1a\x1d.rewarm.v1.GetSandboxResponse\x12R\n\rListSandboxes\x12\x1f.rewarm.v1.ListSandboxesRequest\x1a .rewarm.v1.ListSandboxesResponse\x12N\n\x0b\x45xecSandbox\x12\x1d.rewarm.v1.ExecSandboxRequest\x1a\x1e.rewarm.v1.ExecSandboxResponse0\x01\x12K\n\nStreamLogs\x12\x1c.rewarm.v1.StreamLogsRequest\x1a\x1d.rewarm.v1.StreamLogsResponse0\x01\x12^\n\x11\x43heckpointSandbox\x12#.rewarm.v1.CheckpointSandboxRequest\x1a$.rewarm.v1.CheckpointSandboxResponse\x12L\n\x0bStopSandbox\x12\x1d.rewarm.v1.StopSandboxRequest\x1a\x1e.rewarm.v1.StopSandboxResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rewarm/v1/sandbox.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19rewarm/v1/resources.proto\x1a\x1crewarm/v1/sandbox_file.proto\x1a\x1frewarm/v1/sandbox_process.proto\x1a\x19rewarm/v1/scheduler.proto\x1a\x18rewarm/v1/snapshot.proto\"\x94\x05\n\x0bSandboxSpec\x12?\n\x05image\x18\x01 \x01(\tB0\xbaH-r(2&^[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,511}$\xd8\x01\x01\x12\x18\n\x06rootfs\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80 \x12\x1a\n\x07\x63ommand\x18\x03 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80 \x12;\n\rsandbox_class\x18\x04 \x01(\tB$\xbaH!r\x1cR\x06gvisorR\x07microvmR\tcontainer\xd8\x01\x01\x12]\n\x03\x65nv\x18\x05 \x03(\x0b\x32\x1f.rewarm.v1.SandboxSpec.EnvEntryB/\xbaH,\x9a\x01)\x10\x80\x08\"$r\"2 ^[A-Za-z_][A-Za-z0-9._-]{0,252}$\x12\'\n\tresources\x18\x06 \x01(\x0b\x32\x14.rewarm.v1.Resources\x12*\n\x06mounts\x18\x07 \x03(\x0b\x32\x10.rewarm.v1.MountB\x08\xbaH\x05\x92\x01\x02\x10@\x12\x1f\n\x0eshm_size_bytes\x18\x08 \x01(\x03\x42\x07\xbaH\x04\"\x02(\x00\x12\x1d\n\x0bworking_dir\x18\t \x01(\tB\x08\xbaH\x05r\x03\x18\x80 \x12\x0f\n\x07network\x18\n \x01(\x08\x12#\n\x05ports\x18\x0b \x03(\x05\x42\x14\xbaH\x11\x92\x01\x0e\x10@\x18\x01\"\x08\x1a\x06\x18\xff\xff\x03(\x01\x12!\n\x06\x65gress\x18\x0c \x01(\x0b\x32\x11.rewarm.v1.Egress\x12%\n\rmax_processes\x18\r \x01(\x05\x42\x0e\xbaH\x0b\x1a\x06\x18\xc0\x84=(\x10\xd8\x01\x01\x12\x1d\n\non_restore\x18\x0e \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80 \x12\x12\n\nno_command\x18\x0f \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x06\x45gress\x12\x1e\n\x05\x61llow\x18\x01 \x03(\tB\x0f\xbaH\x0c\x92\x01\t\x10\x80\x02\"\x04r\x02\x18@\x12\x1d\n\x04\x64\x65ny\x18\x02 \x03(\tB\x0f\xbaH\x0c\x92\x01\t\x10\x80\x02\"\x04r\x02\x18@\"^\n\x05Mount\x12\x18\n\x06source\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80 \x12\x18\n\x06target\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80 \x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x0e\n\x06shared\x18\x04 \x01(\x08\"\x87\t\n\x07Sandbox\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12?\n\tworker_id\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x30\n\x05state\x18\x03 \x01(\x0e\x32\x17.rewarm.v1.SandboxStateB\x08\xbaH\x05\x82\x01\x02\x10\x01\x12\x1e\n\x0cstate_reason\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\x12\x16\n\texit_code\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12%\n\x08progress\x18\x06 \x01(\x0b\x32\x13.rewarm.v1.Progress\x12#\n\x05start\x18\x07 \x01(\x0e\x32\x14.rewarm.v1.StartKind\x12\x1d\n\x0b\x63old_reason\x18\x08 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\x12\x41\n\x0bsnapshot_id\x18\t \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x46\n\x10last_snapshot_id\x18\n \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x1c\n\nruntime_id\x18\x0b \x01(\tB\x08\xbaH\x05r\x03\x18\xfd\x01\x12\'\n\tresources\x18\x0c \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x18\n\x06source\x18\r \x01(\tB\x08\xbaH\x05r\x03\x18\x80 \x12\x1e\n\x0c\x63ommand_line\x18\x0e \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\x12\x30\n\tendpoints\x18\x0f \x03(\x0b\x32\x13.rewarm.v1.EndpointB\x08\xbaH\x05\x92\x01\x02\x10@\x12!\n\x07gpu_ids\x18\x10 \x03(\tB\x10\xbaH\r\x92\x01\n\x10\x80\x02\"\x05r\x03\x18\x80\x01\x12!\n\x08warnings\x18\x11 \x03(\tB\x0f\xbaH\x0c\x92\x01\t\x10\x10\"\x05r\x03\x18\x80\x08\x12/\n\x0b\x63reate_time\x18\x12 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x13 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12?\n\tlaunch_id\x18\x14 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x39\n\x03uid\x18\x15 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x1b\n\ngeneration\x18\x16 \x01(\x03\x42\x07\xbaH\x04\"\x02(\x00\x12l\n\x08metadata\x18\x17 \x03(\x0b\x32 .rewarm.v1.Sandbox.MetadataEntryB8\xbaH5\x9a\x01\x32\x10@\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_exit_code\"K\n\x08Progress\x12\x16\n\x04step\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\x12\x12\n\ndone_bytes\x18\x02 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x03\"3\n\x08\x45ndpoint\x12\x0c\n\x04port\x18\x01 \x01(\x05\x12\x19\n\x07\x61\x64\x64ress\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x04\"\xb9\x06\n\x14\x43reateSandboxRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x41\n\x0bsnapshot_id\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12$\n\x04spec\x18\x03 \x01(\x0b\x32\x16.rewarm.v1.SandboxSpec\x12\x18\n\x10\x61llow_cold_start\x18\x04 \x01(\x08\x12:\n\x04pool\x18\x05 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12v\n\x06labels\x18\x06 \x03(\x0b\x32+.rewarm.v1.CreateSandboxRequest.LabelsEntryB9\xbaH6\x9a\x01\x33\x10\x80\x02\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x12M\n\x12\x65xclude_worker_ids\x18\x07 \x03(\tB1\xbaH.\x92\x01+\x10\x90N\"&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12?\n\tworker_id\x18\x08 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12@\n\nrequest_id\x18\t \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12y\n\x08metadata\x18\n \x03(\x0b\x32-.rewarm.v1.CreateSandboxRequest.MetadataEntryB8\xbaH5\x9a\x01\x32\x10@\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"<\n\x15\x43reateSandboxResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"R\n\x11GetSandboxRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"9\n\x12GetSandboxResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"\xd4\x02\n\x14ListSandboxesRequest\x12?\n\tworker_id\x18\x01 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x15\n\rinclude_ended\x18\x02 \x01(\x08\x12\x1a\n\tpage_size\x18\x03 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12y\n\x08metadata\x18\x05 \x03(\x0b\x32-.rewarm.v1.ListSandboxesRequest.MetadataEntryB8\xbaH5\x9a\x01\x32\x10@\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"W\n\x15ListSandboxesResponse\x12%\n\tsandboxes\x18\x01 \x03(\x0b\x32\x12.rewarm.v1.Sandbox\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xc4\x01\n\x15WatchSandboxesRequest\x12z\n\x08metadata\x18\x01 \x03(\x0b\x32..rewarm.v1.WatchSandboxesRequest.MetadataEntryB8\xbaH5\x9a\x01\x32\x10@\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x16WatchSandboxesResponse\x12)\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x18.rewarm.v1.SandboxChange\x12\x0e\n\x06synced\x18\x02 \x01(\x08\"E\n\rSandboxChange\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\x12\x0f\n\x07\x64\x65leted\x18\x02 \x01(\x08\"\x97\x04\n\x12\x45xecSandboxRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x1c\n\x07\x63ommand\x18\x02 \x03(\tB\x0b\xbaH\x08\x92\x01\x05\x08\x01\x10\x80 \x12\x64\n\x03\x65nv\x18\x03 \x03(\x0b\x32&.rewarm.v1.ExecSandboxRequest.EnvEntryB/\xbaH,\x9a\x01)\x10\x80\x08\"$r\"2 ^[A-Za-z_][A-Za-z0-9._-]{0,252}$\x12\x1d\n\x0bworking_dir\x18\x04 \x01(\tB\x08\xbaH\x05r\x03(\xff\x1f\x12`\n\x04user\x18\x05 \x01(\tBR\xbaHOrJ2H^[A-Za-z0-9_][A-Za-z0-9._$-]{0,63}(:[A-Za-z0-9_][A-Za-z0-9._$-]{0,63})?$\xd8\x01\x01\x12;\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\x0f\xbaH\x0c\xaa\x01\t\"\x05\x08\x80\xe7\x84\x0f*\x00\x12\x19\n\x05stdin\x18\x07 \x01(\x0c\x42\n\xbaH\x07z\x05\x18\x80\x80\x80\x02\x12\x17\n\x0fkeep_stdin_open\x18\x08 \x01(\x08\x12 \n\x03tty\x18\t \x01(\x0b\x32\x13.rewarm.v1.Terminal\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x82\x01\n\x13\x45xecSandboxResponse\x12\x0e\n\x06stdout\x18\x01 \x01(\x0c\x12\x0e\n\x06stderr\x18\x02 \x01(\x0c\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\ttimed_out\x18\x04 \x01(\x08\x12\x12\n\nprocess_id\x18\x05 \x01(\tB\x0c\n\n_exit_code\"\x7f\n\x11StreamLogsRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\x12\x1b\n\x08previous\x18\x03 \x01(\x05\x42\t\xbaH\x06\x1a\x04\x18\x08(\x00\"H\n\x12StreamLogsResponse\x12\x0e\n\x06stdout\x18\x01 \x01(\x0c\x12\x0e\n\x06stderr\x18\x02 \x01(\x0c\x12\x12\n\nlost_bytes\x18\x03 \x01(\x03\"\x95\x03\n\x18\x43heckpointSandboxRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12>\n\x0bsnapshot_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x15\n\rleave_running\x18\x03 \x01(\x08\x12\x38\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n\"\x06\x08\x80\xa7\xe4\xe0\x0b*\x00\x12z\n\x06labels\x18\x05 \x03(\x0b\x32/.rewarm.v1.CheckpointSandboxRequest.LabelsEntryB9\xbaH6\x9a\x01\x33\x10\x80\x02\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"B\n\x19\x43heckpointSandboxResponse\x12%\n\x08snapshot\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Snapshot\"\x93\x01\n\x12StopSandboxRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12>\n\x0cgrace_period\x18\x02 \x01(\x0b\x32\x19.google.protobuf.DurationB\r\xbaH\n\xaa\x01\x07\"\x03\x08\xd8\x04\x32\x00\":\n\x13StopSandboxResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox*\xc9\x02\n\x0cSandboxState\x12\x1d\n\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SANDBOX_STATE_STARTING\x10\x01\x12\x19\n\x15SANDBOX_STATE_RUNNING\x10\x02\x12\x1f\n\x1bSANDBOX_STATE_CHECKPOINTING\x10\x03\x12\x1a\n\x16SANDBOX_STATE_STOPPING\x10\x04\x12\x18\n\x14SANDBOX_STATE_EXITED\x10\x05\x12\x19\n\x15SANDBOX_STATE_STOPPED\x10\x06\x12\x1e\n\x1aSANDBOX_STATE_CHECKPOINTED\x10\x07\x12\x1f\n\x1bSANDBOX_STATE_OUT_OF_MEMORY\x10\x08\x12\x18\n\x14SANDBOX_STATE_FAILED\x10\t\x12\x16\n\x12SANDBOX_STATE_LOST\x10\n2\x9d\r\n\x0eSandboxService\x12R\n\rCreateSandbox\x12\x1f.rewarm.v1.CreateSandboxRequest\x1a .rewarm.v1.CreateSandboxResponse\x12I\n\nGetSandbox\x12\x1c.rewarm.v1.GetSandboxRequest\x1a\x1d.rewarm.v1.GetSandboxResponse\x12R\n\rListSandboxes\x12\x1f.rewarm.v1.ListSandboxesRequest\x1a .rewarm.v1.ListSandboxesResponse\x12W\n\x0eWatchSandboxes\x12 .rewarm.v1.WatchSandboxesRequest\x1a!.rewarm.v1.WatchSandboxesResponse0\x01\x12N\n\x0b\x45xecSandbox\x12\x1d.rewarm.v1.ExecSandboxRequest\x1a\x1e.rewarm.v1.ExecSandboxResponse0\x01\x12K\n\nStreamLogs\x12\x1c.rewarm.v1.StreamLogsRequest\x1a\x1d.rewarm.v1.StreamLogsResponse0\x01\x12^\n\x11\x43heckpointSandbox\x12#.rewarm.v1.CheckpointSandboxRequest\x1a$.rewarm.v1.CheckpointSandboxResponse\x12L\n\x0bStopSandbox\x12\x1d.rewarm.v1.StopSandboxRequest\x1a\x1e.rewarm.v1.StopSandboxResponse\x12O\n\x0cStartProcess\x12\x1e.rewarm.v1.StartProcessRequest\x1a\x1f.rewarm.v1.StartProcessResponse\x12T\n\rAttachProcess\x12\x1f.rewarm.v1.AttachProcessRequest\x1a .rewarm.v1.AttachProcessResponse0\x01\x12O\n\x0cWriteProcess\x12\x1e.rewarm.v1.WriteProcessRequest\x1a\x1f.rewarm.v1.WriteProcessResponse\x12R\n\rResizeProcess\x12\x1f.rewarm.v1.ResizeProcessRequest\x1a .rewarm.v1.ResizeProcessResponse\x12R\n\rSignalProcess\x12\x1f.rewarm.v1.SignalProcessRequest\x1a .rewarm.v1.SignalProcessResponse\x12R\n\rListProcesses\x12\x1f.rewarm.v1.ListProcessesRequest\x1a .rewarm.v1.ListProcessesResponse\x12H\n\tWriteFile\x12\x1b.rewarm.v1.WriteFileRequest\x1a\x1c.rewarm.v1.WriteFileResponse(\x01\x12\x45\n\x08ReadFile\x12\x1a.rewarm.v1.ReadFileRequest\x1a\x1b.rewarm.v1.ReadFileResponse0\x01\x12\x46\n\tListFiles\x12\x1b.rewarm.v1.ListFilesRequest\x1a\x1c.rewarm.v1.ListFilesResponse\x12\x43\n\x08StatFile\x12\x1a.rewarm.v1.StatFileRequest\x1a\x1b.rewarm.v1.StatFileResponse\x12R\n\rMakeDirectory\x12\x1f.rewarm.v1.MakeDirectoryRequest\x1a .rewarm.v1.MakeDirectoryResponse\x12\x43\n\x08MoveFile\x12\x1a.rewarm.v1.MoveFileRequest\x1a\x1b.rewarm.v1.MoveFileResponse\x12I\n\nRemoveFile\x12\x1c.rewarm.v1.RemoveFileRequest\x1a\x1d.rewarm.v1.RemoveFileResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -59,6 +61,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SANDBOXSPEC'].fields_by_name['ports']._serialized_options = b'\272H\021\222\001\016\020@\030\001\"\010\032\006\030\377\377\003(\001'
   _globals['_SANDBOXSPEC'].fields_by_name['max_processes']._loaded_options = None
   _globals['_SANDBOXSPEC'].fields_by_name['max_processes']._serialized_options = b'\272H\013\032\006\030\300\204=(\020\330\001\001'
+  _globals['_SANDBOXSPEC'].fields_by_name['on_restore']._loaded_options = None
+  _globals['_SANDBOXSPEC'].fields_by_name['on_restore']._serialized_options = b'\272H\006\222\001\003\020\200 '
   _globals['_EGRESS'].fields_by_name['allow']._loaded_options = None
   _globals['_EGRESS'].fields_by_name['allow']._serialized_options = b'\272H\014\222\001\t\020\200\002\"\004r\002\030@'
   _globals['_EGRESS'].fields_by_name['deny']._loaded_options = None
@@ -67,6 +71,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MOUNT'].fields_by_name['source']._serialized_options = b'\272H\005r\003\030\200 '
   _globals['_MOUNT'].fields_by_name['target']._loaded_options = None
   _globals['_MOUNT'].fields_by_name['target']._serialized_options = b'\272H\005r\003\030\200 '
+  _globals['_SANDBOX_METADATAENTRY']._loaded_options = None
+  _globals['_SANDBOX_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_SANDBOX'].fields_by_name['sandbox_id']._loaded_options = None
   _globals['_SANDBOX'].fields_by_name['sandbox_id']._serialized_options = b'\272H&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$'
   _globals['_SANDBOX'].fields_by_name['worker_id']._loaded_options = None
@@ -99,12 +105,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SANDBOX'].fields_by_name['uid']._serialized_options = b'\272H)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\330\001\001'
   _globals['_SANDBOX'].fields_by_name['generation']._loaded_options = None
   _globals['_SANDBOX'].fields_by_name['generation']._serialized_options = b'\272H\004\"\002(\000'
+  _globals['_SANDBOX'].fields_by_name['metadata']._loaded_options = None
+  _globals['_SANDBOX'].fields_by_name['metadata']._serialized_options = b'\272H5\232\0012\020@\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\005r\003\030\200\010'
   _globals['_PROGRESS'].fields_by_name['step']._loaded_options = None
   _globals['_PROGRESS'].fields_by_name['step']._serialized_options = b'\272H\005r\003\030\200\002'
   _globals['_ENDPOINT'].fields_by_name['address']._loaded_options = None
   _globals['_ENDPOINT'].fields_by_name['address']._serialized_options = b'\272H\005r\003\030\200\004'
   _globals['_CREATESANDBOXREQUEST_LABELSENTRY']._loaded_options = None
   _globals['_CREATESANDBOXREQUEST_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_CREATESANDBOXREQUEST_METADATAENTRY']._loaded_options = None
+  _globals['_CREATESANDBOXREQUEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_CREATESANDBOXREQUEST'].fields_by_name['sandbox_id']._loaded_options = None
   _globals['_CREATESANDBOXREQUEST'].fields_by_name['sandbox_id']._serialized_options = b'\272H&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$'
   _globals['_CREATESANDBOXREQUEST'].fields_by_name['snapshot_id']._loaded_options = None
@@ -119,20 +129,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATESANDBOXREQUEST'].fields_by_name['worker_id']._serialized_options = b'\272H)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\330\001\001'
   _globals['_CREATESANDBOXREQUEST'].fields_by_name['request_id']._loaded_options = None
   _globals['_CREATESANDBOXREQUEST'].fields_by_name['request_id']._serialized_options = b'\272H)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\330\001\001'
+  _globals['_CREATESANDBOXREQUEST'].fields_by_name['metadata']._loaded_options = None
+  _globals['_CREATESANDBOXREQUEST'].fields_by_name['metadata']._serialized_options = b'\272H5\232\0012\020@\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\005r\003\030\200\010'
   _globals['_GETSANDBOXREQUEST'].fields_by_name['sandbox_id']._loaded_options = None
   _globals['_GETSANDBOXREQUEST'].fields_by_name['sandbox_id']._serialized_options = b'\272H&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$'
+  _globals['_LISTSANDBOXESREQUEST_METADATAENTRY']._loaded_options = None
+  _globals['_LISTSANDBOXESREQUEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_LISTSANDBOXESREQUEST'].fields_by_name['worker_id']._loaded_options = None
   _globals['_LISTSANDBOXESREQUEST'].fields_by_name['worker_id']._serialized_options = b'\272H)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\330\001\001'
   _globals['_LISTSANDBOXESREQUEST'].fields_by_name['page_size']._loaded_options = None
   _globals['_LISTSANDBOXESREQUEST'].fields_by_name['page_size']._serialized_options = b'\272H\004\032\002(\000'
   _globals['_LISTSANDBOXESREQUEST'].fields_by_name['page_token']._loaded_options = None
   _globals['_LISTSANDBOXESREQUEST'].fields_by_name['page_token']._serialized_options = b'\272H\005r\003\030\200\010'
+  _globals['_LISTSANDBOXESREQUEST'].fields_by_name['metadata']._loaded_options = None
+  _globals['_LISTSANDBOXESREQUEST'].fields_by_name['metadata']._serialized_options = b'\272H5\232\0012\020@\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\005r\003\030\200\010'
+  _globals['_WATCHSANDBOXESREQUEST_METADATAENTRY']._loaded_options = None
+  _globals['_WATCHSANDBOXESREQUEST_METADATAENTRY']._serialized_options = b'8\001'
+  _globals['_WATCHSANDBOXESREQUEST'].fields_by_name['metadata']._loaded_options = None
+  _globals['_WATCHSANDBOXESREQUEST'].fields_by_name['metadata']._serialized_options = b'\272H5\232\0012\020@\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\005r\003\030\200\010'
+  _globals['_EXECSANDBOXREQUEST_ENVENTRY']._loaded_options = None
+  _globals['_EXECSANDBOXREQUEST_ENVENTRY']._serialized_options = b'8\001'
   _globals['_EXECSANDBOXREQUEST'].fields_by_name['sandbox_id']._loaded_options = None
   _globals['_EXECSANDBOXREQUEST'].fields_by_name['sandbox_id']._serialized_options = b'\272H&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$'
   _globals['_EXECSANDBOXREQUEST'].fields_by_name['command']._loaded_options = None
   _globals['_EXECSANDBOXREQUEST'].fields_by_name['command']._serialized_options = b'\272H\010\222\001\005\010\001\020\200 '
+  _globals['_EXECSANDBOXREQUEST'].fields_by_name['env']._loaded_options = None
+  _globals['_EXECSANDBOXREQUEST'].fields_by_name['env']._serialized_options = b'\272H,\232\001)\020\200\010\"$r\"2 ^[A-Za-z_][A-Za-z0-9._-]{0,252}$'
+  _globals['_EXECSANDBOXREQUEST'].fields_by_name['working_dir']._loaded_options = None
+  _globals['_EXECSANDBOXREQUEST'].fields_by_name['working_dir']._serialized_options = b'\272H\005r\003(\377\037'
+  _globals['_EXECSANDBOXREQUEST'].fields_by_name['user']._loaded_options = None
+  _globals['_EXECSANDBOXREQUEST'].fields_by_name['user']._serialized_options = b'\272HOrJ2H^[A-Za-z0-9_][A-Za-z0-9._$-]{0,63}(:[A-Za-z0-9_][A-Za-z0-9._$-]{0,63})?$\330\001\001'
+  _globals['_EXECSANDBOXREQUEST'].fields_by_name['timeout']._loaded_options = None
+  _globals['_EXECSANDBOXREQUEST'].fields_by_name['timeout']._serialized_options = b'\272H\014\252\001\t\"\005\010\200\347\204\017*\000'
+  _globals['_EXECSANDBOXREQUEST'].fields_by_name['stdin']._loaded_options = None
+  _globals['_EXECSANDBOXREQUEST'].fields_by_name['stdin']._serialized_options = b'\272H\007z\005\030\200\200\200\002'
   _globals['_STREAMLOGSREQUEST'].fields_by_name['sandbox_id']._loaded_options = None
   _globals['_STREAMLOGSREQUEST'].fields_by_name['sandbox_id']._serialized_options = b'\272H&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$'
+  _globals['_STREAMLOGSREQUEST'].fields_by_name['previous']._loaded_options = None
+  _globals['_STREAMLOGSREQUEST'].fields_by_name['previous']._serialized_options = b'\272H\006\032\004\030\010(\000'
   _globals['_CHECKPOINTSANDBOXREQUEST_LABELSENTRY']._loaded_options = None
   _globals['_CHECKPOINTSANDBOXREQUEST_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_CHECKPOINTSANDBOXREQUEST'].fields_by_name['sandbox_id']._loaded_options = None
@@ -147,54 +181,70 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STOPSANDBOXREQUEST'].fields_by_name['sandbox_id']._serialized_options = b'\272H&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$'
   _globals['_STOPSANDBOXREQUEST'].fields_by_name['grace_period']._loaded_options = None
   _globals['_STOPSANDBOXREQUEST'].fields_by_name['grace_period']._serialized_options = b'\272H\n\252\001\007\"\003\010\330\0042\000'
-  _globals['_SANDBOXSTATE']._serialized_start=4316
-  _globals['_SANDBOXSTATE']._serialized_end=4645
-  _globals['_SANDBOXSPEC']._serialized_start=213
-  _globals['_SANDBOXSPEC']._serialized_end=822
-  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_start=780
-  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_end=822
-  _globals['_EGRESS']._serialized_start=824
-  _globals['_EGRESS']._serialized_end=895
-  _globals['_MOUNT']._serialized_start=897
-  _globals['_MOUNT']._serialized_end=991
-  _globals['_SANDBOX']._serialized_start=994
-  _globals['_SANDBOX']._serialized_end=1994
-  _globals['_PROGRESS']._serialized_start=1996
-  _globals['_PROGRESS']._serialized_end=2071
-  _globals['_ENDPOINT']._serialized_start=2073
-  _globals['_ENDPOINT']._serialized_end=2124
-  _globals['_CREATESANDBOXREQUEST']._serialized_start=2127
-  _globals['_CREATESANDBOXREQUEST']._serialized_end=2780
-  _globals['_CREATESANDBOXREQUEST_LABELSENTRY']._serialized_start=2735
-  _globals['_CREATESANDBOXREQUEST_LABELSENTRY']._serialized_end=2780
-  _globals['_CREATESANDBOXRESPONSE']._serialized_start=2782
-  _globals['_CREATESANDBOXRESPONSE']._serialized_end=2842
-  _globals['_GETSANDBOXREQUEST']._serialized_start=2844
-  _globals['_GETSANDBOXREQUEST']._serialized_end=2926
-  _globals['_GETSANDBOXRESPONSE']._serialized_start=2928
-  _globals['_GETSANDBOXRESPONSE']._serialized_end=2985
-  _globals['_LISTSANDBOXESREQUEST']._serialized_start=2988
-  _globals['_LISTSANDBOXESREQUEST']._serialized_end=3156
-  _globals['_LISTSANDBOXESRESPONSE']._serialized_start=3158
-  _globals['_LISTSANDBOXESRESPONSE']._serialized_end=3245
-  _globals['_EXECSANDBOXREQUEST']._serialized_start=3247
-  _globals['_EXECSANDBOXREQUEST']._serialized_end=3360
-  _globals['_EXECSANDBOXRESPONSE']._serialized_start=3362
-  _globals['_EXECSANDBOXRESPONSE']._serialized_end=3453
-  _globals['_STREAMLOGSREQUEST']._serialized_start=3455
-  _globals['_STREAMLOGSREQUEST']._serialized_end=3553
-  _globals['_STREAMLOGSRESPONSE']._serialized_start=3555
-  _globals['_STREAMLOGSRESPONSE']._serialized_end=3627
-  _globals['_CHECKPOINTSANDBOXREQUEST']._serialized_start=3630
-  _globals['_CHECKPOINTSANDBOXREQUEST']._serialized_end=4035
-  _globals['_CHECKPOINTSANDBOXREQUEST_LABELSENTRY']._serialized_start=2735
-  _globals['_CHECKPOINTSANDBOXREQUEST_LABELSENTRY']._serialized_end=2780
-  _globals['_CHECKPOINTSANDBOXRESPONSE']._serialized_start=4037
-  _globals['_CHECKPOINTSANDBOXRESPONSE']._serialized_end=4103
-  _globals['_STOPSANDBOXREQUEST']._serialized_start=4106
-  _globals['_STOPSANDBOXREQUEST']._serialized_end=4253
-  _globals['_STOPSANDBOXRESPONSE']._serialized_start=4255
-  _globals['_STOPSANDBOXRESPONSE']._serialized_end=4313
-  _globals['_SANDBOXSERVICE']._serialized_start=4648
-  _globals['_SANDBOXSERVICE']._serialized_end=5238
+  _globals['_SANDBOXSTATE']._serialized_start=5780
+  _globals['_SANDBOXSTATE']._serialized_end=6109
+  _globals['_SANDBOXSPEC']._serialized_start=276
+  _globals['_SANDBOXSPEC']._serialized_end=936
+  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_start=894
+  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_end=936
+  _globals['_EGRESS']._serialized_start=938
+  _globals['_EGRESS']._serialized_end=1009
+  _globals['_MOUNT']._serialized_start=1011
+  _globals['_MOUNT']._serialized_end=1105
+  _globals['_SANDBOX']._serialized_start=1108
+  _globals['_SANDBOX']._serialized_end=2267
+  _globals['_SANDBOX_METADATAENTRY']._serialized_start=2206
+  _globals['_SANDBOX_METADATAENTRY']._serialized_end=2253
+  _globals['_PROGRESS']._serialized_start=2269
+  _globals['_PROGRESS']._serialized_end=2344
+  _globals['_ENDPOINT']._serialized_start=2346
+  _globals['_ENDPOINT']._serialized_end=2397
+  _globals['_CREATESANDBOXREQUEST']._serialized_start=2400
+  _globals['_CREATESANDBOXREQUEST']._serialized_end=3225
+  _globals['_CREATESANDBOXREQUEST_LABELSENTRY']._serialized_start=3131
+  _globals['_CREATESANDBOXREQUEST_LABELSENTRY']._serialized_end=3176
+  _globals['_CREATESANDBOXREQUEST_METADATAENTRY']._serialized_start=2206
+  _globals['_CREATESANDBOXREQUEST_METADATAENTRY']._serialized_end=2253
+  _globals['_CREATESANDBOXRESPONSE']._serialized_start=3227
+  _globals['_CREATESANDBOXRESPONSE']._serialized_end=3287
+  _globals['_GETSANDBOXREQUEST']._serialized_start=3289
+  _globals['_GETSANDBOXREQUEST']._serialized_end=3371
+  _globals['_GETSANDBOXRESPONSE']._serialized_start=3373
+  _globals['_GETSANDBOXRESPONSE']._serialized_end=3430
+  _globals['_LISTSANDBOXESREQUEST']._serialized_start=3433
+  _globals['_LISTSANDBOXESREQUEST']._serialized_end=3773
+  _globals['_LISTSANDBOXESREQUEST_METADATAENTRY']._serialized_start=2206
+  _globals['_LISTSANDBOXESREQUEST_METADATAENTRY']._serialized_end=2253
+  _globals['_LISTSANDBOXESRESPONSE']._serialized_start=3775
+  _globals['_LISTSANDBOXESRESPONSE']._serialized_end=3862
+  _globals['_WATCHSANDBOXESREQUEST']._serialized_start=3865
+  _globals['_WATCHSANDBOXESREQUEST']._serialized_end=4061
+  _globals['_WATCHSANDBOXESREQUEST_METADATAENTRY']._serialized_start=2206
+  _globals['_WATCHSANDBOXESREQUEST_METADATAENTRY']._serialized_end=2253
+  _globals['_WATCHSANDBOXESRESPONSE']._serialized_start=4063
+  _globals['_WATCHSANDBOXESRESPONSE']._serialized_end=4146
+  _globals['_SANDBOXCHANGE']._serialized_start=4148
+  _globals['_SANDBOXCHANGE']._serialized_end=4217
+  _globals['_EXECSANDBOXREQUEST']._serialized_start=4220
+  _globals['_EXECSANDBOXREQUEST']._serialized_end=4755
+  _globals['_EXECSANDBOXREQUEST_ENVENTRY']._serialized_start=894
+  _globals['_EXECSANDBOXREQUEST_ENVENTRY']._serialized_end=936
+  _globals['_EXECSANDBOXRESPONSE']._serialized_start=4758
+  _globals['_EXECSANDBOXRESPONSE']._serialized_end=4888
+  _globals['_STREAMLOGSREQUEST']._serialized_start=4890
+  _globals['_STREAMLOGSREQUEST']._serialized_end=5017
+  _globals['_STREAMLOGSRESPONSE']._serialized_start=5019
+  _globals['_STREAMLOGSRESPONSE']._serialized_end=5091
+  _globals['_CHECKPOINTSANDBOXREQUEST']._serialized_start=5094
+  _globals['_CHECKPOINTSANDBOXREQUEST']._serialized_end=5499
+  _globals['_CHECKPOINTSANDBOXREQUEST_LABELSENTRY']._serialized_start=3131
+  _globals['_CHECKPOINTSANDBOXREQUEST_LABELSENTRY']._serialized_end=3176
+  _globals['_CHECKPOINTSANDBOXRESPONSE']._serialized_start=5501
+  _globals['_CHECKPOINTSANDBOXRESPONSE']._serialized_end=5567
+  _globals['_STOPSANDBOXREQUEST']._serialized_start=5570
+  _globals['_STOPSANDBOXREQUEST']._serialized_end=5717
+  _globals['_STOPSANDBOXRESPONSE']._serialized_start=5719
+  _globals['_STOPSANDBOXRESPONSE']._serialized_end=5777
+  _globals['_SANDBOXSERVICE']._serialized_start=6112
+  _globals['_SANDBOXSERVICE']._serialized_end=7805
 # @@protoc_insertion_point(module_scope)

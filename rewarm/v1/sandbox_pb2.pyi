@@ -11,6 +11,7 @@ from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from rewarm.v1 import resources_pb2 as _resources_pb2
+from rewarm.v1 import sandbox_process_pb2 as _sandbox_process_pb2
 from rewarm.v1 import scheduler_pb2 as _scheduler_pb2
 from rewarm.v1 import snapshot_pb2 as _snapshot_pb2
 import builtins as _builtins
@@ -127,6 +128,8 @@ class SandboxSpec(_message.Message):
     PORTS_FIELD_NUMBER: _builtins.int
     EGRESS_FIELD_NUMBER: _builtins.int
     MAX_PROCESSES_FIELD_NUMBER: _builtins.int
+    ON_RESTORE_FIELD_NUMBER: _builtins.int
+    NO_COMMAND_FIELD_NUMBER: _builtins.int
     image: _builtins.str
     """The OCI image to run, such as "docker.io/library/python:3.13". Set either this or rootfs."""
     rootfs: _builtins.str
@@ -147,10 +150,14 @@ class SandboxSpec(_message.Message):
     """
     max_processes: _builtins.int
     """The maximum number of processes and threads, from 16 to a million. The default is 2,048."""
+    no_command: _builtins.bool
+    """Whether to run no main command, not even the image's own. The sandbox then stays up until it is
+    stopped. Excludes command.
+    """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments, which replace the image's entrypoint and arguments. Required
-        with rootfs. At most 4,096 entries.
+        with rootfs, unless no_command is set. At most 4,096 entries.
         """
 
     @_builtins.property
@@ -179,6 +186,13 @@ class SandboxSpec(_message.Message):
         snapshot's egress.
         """
 
+    @_builtins.property
+    def on_restore(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A command to run after each warm restore, once /run/rewarm/sandbox_id is correct. The launch
+        counts as started when it has succeeded, and otherwise fails with its output. It may take 60 s.
+        At most 4,096 entries.
+        """
+
     def __init__(
         self,
         *,
@@ -195,10 +209,12 @@ class SandboxSpec(_message.Message):
         ports: _abc.Iterable[_builtins.int] | None = ...,
         egress: Global___Egress | None = ...,
         max_processes: _builtins.int = ...,
+        on_restore: _abc.Iterable[_builtins.str] | None = ...,
+        no_command: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "egress", b"egress", "env", b"env", "image", b"image", "max_processes", b"max_processes", "mounts", b"mounts", "network", b"network", "ports", b"ports", "resources", b"resources", "rootfs", b"rootfs", "sandbox_class", b"sandbox_class", "shm_size_bytes", b"shm_size_bytes", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "egress", b"egress", "env", b"env", "image", b"image", "max_processes", b"max_processes", "mounts", b"mounts", "network", b"network", "no_command", b"no_command", "on_restore", b"on_restore", "ports", b"ports", "resources", b"resources", "rootfs", b"rootfs", "sandbox_class", b"sandbox_class", "shm_size_bytes", b"shm_size_bytes", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -285,6 +301,26 @@ class Sandbox(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     WORKER_ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
@@ -307,6 +343,7 @@ class Sandbox(_message.Message):
     LAUNCH_ID_FIELD_NUMBER: _builtins.int
     UID_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id, which is unique among the namespace's sandboxes that have not ended."""
     worker_id: _builtins.str
@@ -369,6 +406,10 @@ class Sandbox(_message.Message):
     def end_time(self) -> _timestamp_pb2.Timestamp:
         """When the sandbox ended, if it has."""
 
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The metadata that CreateSandbox gave it."""
+
     def __init__(
         self,
         *,
@@ -394,10 +435,11 @@ class Sandbox(_message.Message):
         launch_id: _builtins.str = ...,
         uid: _builtins.str = ...,
         generation: _builtins.int = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "progress", b"progress", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cold_reason", b"cold_reason", "command_line", b"command_line", "create_time", b"create_time", "end_time", b"end_time", "endpoints", b"endpoints", "exit_code", b"exit_code", "generation", b"generation", "gpu_ids", b"gpu_ids", "last_snapshot_id", b"last_snapshot_id", "launch_id", b"launch_id", "progress", b"progress", "resources", b"resources", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "source", b"source", "start", b"start", "state", b"state", "state_reason", b"state_reason", "uid", b"uid", "warnings", b"warnings", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cold_reason", b"cold_reason", "command_line", b"command_line", "create_time", b"create_time", "end_time", b"end_time", "endpoints", b"endpoints", "exit_code", b"exit_code", "generation", b"generation", "gpu_ids", b"gpu_ids", "last_snapshot_id", b"last_snapshot_id", "launch_id", b"launch_id", "metadata", b"metadata", "progress", b"progress", "resources", b"resources", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "source", b"source", "start", b"start", "state", b"state", "state_reason", b"state_reason", "uid", b"uid", "warnings", b"warnings", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -487,6 +529,26 @@ class CreateSandboxRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
@@ -496,6 +558,7 @@ class CreateSandboxRequest(_message.Message):
     EXCLUDE_WORKER_IDS_FIELD_NUMBER: _builtins.int
     WORKER_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id."""
     snapshot_id: _builtins.str
@@ -516,7 +579,10 @@ class CreateSandboxRequest(_message.Message):
     """
     @_builtins.property
     def spec(self) -> Global___SandboxSpec:
-        """What to run. A restore inherits the snapshot's spec, and may set only CPU, memory and egress."""
+        """What to run. A restore inherits the snapshot's spec, and may set only CPU, memory, egress,
+        env and on_restore. That env is added to the snapshot's, for new processes only. That on_restore
+        replaces the snapshot's.
+        """
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -525,6 +591,12 @@ class CreateSandboxRequest(_message.Message):
     @_builtins.property
     def exclude_worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids of workers to exclude. At most 10,000."""
+
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Keys and values by which to find the sandbox. They are no secret, and a restore does not
+        inherit them. At most 64, and 8 KiB in all.
+        """
 
     def __init__(
         self,
@@ -538,10 +610,11 @@ class CreateSandboxRequest(_message.Message):
         exclude_worker_ids: _abc.Iterable[_builtins.str] | None = ...,
         worker_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_cold_start", b"allow_cold_start", "exclude_worker_ids", b"exclude_worker_ids", "labels", b"labels", "pool", b"pool", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "spec", b"spec", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_cold_start", b"allow_cold_start", "exclude_worker_ids", b"exclude_worker_ids", "labels", b"labels", "metadata", b"metadata", "pool", b"pool", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "spec", b"spec", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -623,10 +696,31 @@ class ListSandboxesRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     WORKER_ID_FIELD_NUMBER: _builtins.int
     INCLUDE_ENDED_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """If set, only this worker's sandboxes are listed."""
     include_ended: _builtins.bool
@@ -635,6 +729,10 @@ class ListSandboxesRequest(_message.Message):
     """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
     """The next_page_token of the previous page. Every field but page_size must be unchanged."""
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """If set, only sandboxes that have all of this metadata are listed. At most 64."""
+
     def __init__(
         self,
         *,
@@ -642,10 +740,11 @@ class ListSandboxesRequest(_message.Message):
         include_ended: _builtins.bool = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_ended", b"include_ended", "page_size", b"page_size", "page_token", b"page_token", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_ended", b"include_ended", "metadata", b"metadata", "page_size", b"page_size", "page_token", b"page_token", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -680,28 +779,192 @@ class ListSandboxesResponse(_message.Message):
 Global___ListSandboxesResponse: _TypeAlias = ListSandboxesResponse  # noqa: Y015
 
 @_typing.final
+class WatchSandboxesRequest(_message.Message):
+    """The request of WatchSandboxes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    METADATA_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """If set, only sandboxes that have all of this metadata are watched. At most 64."""
+
+    def __init__(
+        self,
+        *,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchSandboxesRequest: _TypeAlias = WatchSandboxesRequest  # noqa: Y015
+
+@_typing.final
+class WatchSandboxesResponse(_message.Message):
+    """One response of WatchSandboxes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: _builtins.int
+    SYNCED_FIELD_NUMBER: _builtins.int
+    synced: _builtins.bool
+    """Whether this message completes the initial list, which has only sandboxes that have not ended.
+    Exactly one message sets it.
+    """
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SandboxChange]:
+        """The next changes, in order."""
+
+    def __init__(
+        self,
+        *,
+        changes: _abc.Iterable[Global___SandboxChange] | None = ...,
+        synced: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "synced", b"synced"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchSandboxesResponse: _TypeAlias = WatchSandboxesResponse  # noqa: Y015
+
+@_typing.final
+class SandboxChange(_message.Message):
+    """A sandbox that was added, changed or deleted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    DELETED_FIELD_NUMBER: _builtins.int
+    deleted: _builtins.bool
+    """Whether the sandbox is gone: its record has expired, or another sandbox has its id."""
+    @_builtins.property
+    def sandbox(self) -> Global___Sandbox:
+        """The sandbox after the change. After a deletion, its last state."""
+
+    def __init__(
+        self,
+        *,
+        sandbox: Global___Sandbox | None = ...,
+        deleted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted", b"deleted", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SandboxChange: _TypeAlias = SandboxChange  # noqa: Y015
+
+@_typing.final
 class ExecSandboxRequest(_message.Message):
     """The request of ExecSandbox."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    WORKING_DIR_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    STDIN_FIELD_NUMBER: _builtins.int
+    KEEP_STDIN_OPEN_FIELD_NUMBER: _builtins.int
+    TTY_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
+    working_dir: _builtins.str
+    """The working directory. A relative path starts at the sandbox's, which is also the default."""
+    user: _builtins.str
+    """The user to run as: a name or a number, with an optional ":GROUP". The default is the image's
+    user.
+    """
+    stdin: _builtins.bytes
+    """The command's standard input. At most 4 MiB."""
+    keep_stdin_open: _builtins.bool
+    """Whether the input stays open after stdin, for WriteProcess."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments, with the same limits as in SandboxSpec. Required."""
+
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Environment variables to add to the sandbox's. Every value is treated as a secret. At most
+        1,024.
+        """
+
+    @_builtins.property
+    def timeout(self) -> _duration_pb2.Duration:
+        """How long the process may run before it is killed, with its children. The default is forever,
+        and the maximum is a year.
+        """
+
+    @_builtins.property
+    def tty(self) -> _sandbox_process_pb2.Terminal:
+        """If set, the process gets a terminal of this size, and all its output arrives as stdout. Its
+        input stays open.
+        """
 
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         command: _abc.Iterable[_builtins.str] | None = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        working_dir: _builtins.str = ...,
+        user: _builtins.str = ...,
+        timeout: _duration_pb2.Duration | None = ...,
+        stdin: _builtins.bytes = ...,
+        keep_stdin_open: _builtins.bool = ...,
+        tty: _sandbox_process_pb2.Terminal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout", "tty", b"tty"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "keep_stdin_open", b"keep_stdin_open", "sandbox_id", b"sandbox_id", "stdin", b"stdin", "timeout", b"timeout", "tty", b"tty", "user", b"user", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -716,22 +979,32 @@ class ExecSandboxResponse(_message.Message):
     STDOUT_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
+    TIMED_OUT_FIELD_NUMBER: _builtins.int
+    PROCESS_ID_FIELD_NUMBER: _builtins.int
     stdout: _builtins.bytes
     """The next chunk of standard output."""
     stderr: _builtins.bytes
     """The next chunk of standard error."""
     exit_code: _builtins.int
     """The command's exit code. Only the last message sets it."""
+    timed_out: _builtins.bool
+    """Whether the process was killed because its timeout had passed. Only the last message sets it."""
+    process_id: _builtins.str
+    """The id by which WriteProcess, ResizeProcess and SignalProcess reach the command. The first
+    message has it, and nothing else, if the request sets keep_stdin_open or tty.
+    """
     def __init__(
         self,
         *,
         stdout: _builtins.bytes = ...,
         stderr: _builtins.bytes = ...,
         exit_code: _builtins.int | None = ...,
+        timed_out: _builtins.bool = ...,
+        process_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "process_id", b"process_id", "stderr", b"stderr", "stdout", b"stdout", "timed_out", b"timed_out"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -747,19 +1020,25 @@ class StreamLogsRequest(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     follow: _builtins.bool
     """Whether to keep streaming until the sandbox ends."""
+    previous: _builtins.int
+    """Which sandbox under this id to read: 0 is the present one, 1 the one before it, and so on up to
+    8. The call fails with NOT_FOUND if its logs are not kept.
+    """
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         follow: _builtins.bool = ...,
+        previous: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "previous", b"previous", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,7 @@ from rewarm_server.v1.records_pb2 import WorkerRecord as WorkerRecord
 from rewarm_server.v1.records_pb2 import ReportRecord as ReportRecord
 from rewarm_server.v1.records_pb2 import RunningSandbox as RunningSandbox
 from rewarm_server.v1.records_pb2 import SandboxRecord as SandboxRecord
+from rewarm_server.v1.records_pb2 import PreviousLaunch as PreviousLaunch
 from rewarm_server.v1.records_pb2 import StopRecord as StopRecord
 from rewarm_server.v1.records_pb2 import GarbageRecord as GarbageRecord
 from rewarm_server.v1.records_pb2 import ReservationRecord as ReservationRecord

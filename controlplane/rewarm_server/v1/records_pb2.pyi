@@ -327,6 +327,7 @@ class SandboxRecord(_message.Message):
     REQUEST_DIGEST_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     STOP_TIME_FIELD_NUMBER: _builtins.int
+    PREVIOUS_LAUNCHES_FIELD_NUMBER: _builtins.int
     request_digest: _builtins.bytes
     """A digest of the request, which distinguishes a retry from a different request. It excludes env
     values.
@@ -341,6 +342,10 @@ class SandboxRecord(_message.Message):
         of an unknown id.
         """
 
+    @_builtins.property
+    def previous_launches(self) -> _containers.RepeatedCompositeFieldContainer[Global___PreviousLaunch]:
+        """The earlier launches under this id that ran, latest first, whose logs StreamLogs can read."""
+
     def __init__(
         self,
         *,
@@ -348,14 +353,45 @@ class SandboxRecord(_message.Message):
         request_digest: _builtins.bytes = ...,
         request_id: _builtins.str = ...,
         stop_time: _builtins.float = ...,
+        previous_launches: _abc.Iterable[Global___PreviousLaunch] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_digest", b"request_digest", "request_id", b"request_id", "sandbox", b"sandbox", "stop_time", b"stop_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["previous_launches", b"previous_launches", "request_digest", b"request_digest", "request_id", b"request_id", "sandbox", b"sandbox", "stop_time", b"stop_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SandboxRecord: _TypeAlias = SandboxRecord  # noqa: Y015
+
+@_typing.final
+class PreviousLaunch(_message.Message):
+    """A launch whose sandbox id has passed to a later one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    """The worker that ran the launch."""
+    launch_id: _builtins.str
+    """The id of the launch."""
+    create_time: _builtins.float
+    """When the launch was requested."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        launch_id: _builtins.str = ...,
+        create_time: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "launch_id", b"launch_id", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreviousLaunch: _TypeAlias = PreviousLaunch  # noqa: Y015
 
 @_typing.final
 class StopRecord(_message.Message):

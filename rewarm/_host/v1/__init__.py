@@ -8,6 +8,14 @@ from rewarm._host.v1.host_pb2 import InspectRequest as InspectRequest
 from rewarm._host.v1.host_pb2 import InspectResponse as InspectResponse
 from rewarm._host.v1.host_pb2 import ExecRequest as ExecRequest
 from rewarm._host.v1.host_pb2 import ExecResponse as ExecResponse
+from rewarm._host.v1.host_pb2 import GuestRequest as GuestRequest
+from rewarm._host.v1.host_pb2 import GuestResponse as GuestResponse
+from rewarm._host.v1.host_pb2 import AttachRequest as AttachRequest
+from rewarm._host.v1.host_pb2 import AttachResponse as AttachResponse
+from rewarm._host.v1.host_pb2 import ReadRequest as ReadRequest
+from rewarm._host.v1.host_pb2 import ReadResponse as ReadResponse
+from rewarm._host.v1.host_pb2 import WriteRequest as WriteRequest
+from rewarm._host.v1.host_pb2 import WriteResponse as WriteResponse
 from rewarm._host.v1.host_pb2 import LogsRequest as LogsRequest
 from rewarm._host.v1.host_pb2 import LogsResponse as LogsResponse
 from rewarm._host.v1.host_pb2 import CheckpointRequest as CheckpointRequest

@@ -24,56 +24,78 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from rewarm.v1 import sandbox_pb2 as rewarm_dot_v1_dot_sandbox__pb2
+from rewarm.v1 import sandbox_file_pb2 as rewarm_dot_v1_dot_sandbox__file__pb2
+from rewarm.v1 import sandbox_process_pb2 as rewarm_dot_v1_dot_sandbox__process__pb2
 from rewarm.v1 import snapshot_pb2 as rewarm_dot_v1_dot_snapshot__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rewarm/host/v1/host.proto\x12\x0erewarm.host.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17rewarm/v1/sandbox.proto\x1a\x18rewarm/v1/snapshot.proto\"\r\n\x0bPingRequest\"\x0e\n\x0cPingResponse\"\xcf\x01\n\rLaunchRequest\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12$\n\x04spec\x18\x03 \x01(\x0b\x32\x16.rewarm.v1.SandboxSpec\x12\x10\n\x08location\x18\x04 \x01(\t\x12\x12\n\nruntime_id\x18\x05 \x01(\t\x12\x17\n\x0flimits_required\x18\x06 \x01(\x08\x12!\n\x06\x65gress\x18\x07 \x01(\x0b\x32\x11.rewarm.v1.Egress\"5\n\x0eLaunchResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"#\n\x0eInspectRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\"6\n\x0fInspectResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"1\n\x0b\x45xecRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\">\n\x0c\x45xecResponse\x12.\n\x06output\x18\x01 \x01(\x0b\x32\x1e.rewarm.v1.ExecSandboxResponse\"0\n\x0bLogsRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"=\n\x0cLogsResponse\x12-\n\x06output\x18\x01 \x01(\x0b\x32\x1d.rewarm.v1.StreamLogsResponse\"\\\n\x11\x43heckpointRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x34\n\x07request\x18\x02 \x01(\x0b\x32#.rewarm.v1.CheckpointSandboxRequest\"\x14\n\x12\x43heckpointResponse\"7\n\x0bStopRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\"3\n\x0cStopResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"\"\n\x0e\x44iscardRequest\x12\x10\n\x08location\x18\x01 \x01(\t\"\x11\n\x0f\x44iscardResponse\"U\n\x10ManifestsRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x15\n\rinclude_store\x18\x02 \x01(\x08\x12\x17\n\x0finclude_deleted\x18\x03 \x01(\x08\"\xfb\x01\n\x11ManifestsResponse\x12\x32\n\x08snapshot\x18\x01 \x01(\x0b\x32 .rewarm.v1.CreateSnapshotRequest\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x11\n\tworker_id\x18\x05 \x01(\t\x12\x12\n\nsandbox_id\x18\x06 \x01(\t\x12\x18\n\x10\x64\x65leted_location\x18\x07 \x01(\t\"!\n\x0cSweepRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\"\x0f\n\rSweepResponse2\xed\x05\n\x0bHostService\x12\x41\n\x04Ping\x12\x1b.rewarm.host.v1.PingRequest\x1a\x1c.rewarm.host.v1.PingResponse\x12G\n\x06Launch\x12\x1d.rewarm.host.v1.LaunchRequest\x1a\x1e.rewarm.host.v1.LaunchResponse\x12J\n\x07Inspect\x12\x1e.rewarm.host.v1.InspectRequest\x1a\x1f.rewarm.host.v1.InspectResponse\x12\x43\n\x04\x45xec\x12\x1b.rewarm.host.v1.ExecRequest\x1a\x1c.rewarm.host.v1.ExecResponse0\x01\x12\x43\n\x04Logs\x12\x1b.rewarm.host.v1.LogsRequest\x1a\x1c.rewarm.host.v1.LogsResponse0\x01\x12S\n\nCheckpoint\x12!.rewarm.host.v1.CheckpointRequest\x1a\".rewarm.host.v1.CheckpointResponse\x12\x41\n\x04Stop\x12\x1b.rewarm.host.v1.StopRequest\x1a\x1c.rewarm.host.v1.StopResponse\x12J\n\x07\x44iscard\x12\x1e.rewarm.host.v1.DiscardRequest\x1a\x1f.rewarm.host.v1.DiscardResponse\x12R\n\tManifests\x12 .rewarm.host.v1.ManifestsRequest\x1a!.rewarm.host.v1.ManifestsResponse0\x01\x12\x44\n\x05Sweep\x12\x1c.rewarm.host.v1.SweepRequest\x1a\x1d.rewarm.host.v1.SweepResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rewarm/host/v1/host.proto\x12\x0erewarm.host.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17rewarm/v1/sandbox.proto\x1a\x1crewarm/v1/sandbox_file.proto\x1a\x1frewarm/v1/sandbox_process.proto\x1a\x18rewarm/v1/snapshot.proto\"\r\n\x0bPingRequest\"\x0e\n\x0cPingResponse\"\xc4\x02\n\rLaunchRequest\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12$\n\x04spec\x18\x03 \x01(\x0b\x32\x16.rewarm.v1.SandboxSpec\x12\x10\n\x08location\x18\x04 \x01(\t\x12\x12\n\nruntime_id\x18\x05 \x01(\t\x12\x17\n\x0flimits_required\x18\x06 \x01(\x08\x12!\n\x06\x65gress\x18\x07 \x01(\x0b\x32\x11.rewarm.v1.Egress\x12\x33\n\x03\x65nv\x18\x08 \x03(\x0b\x32&.rewarm.host.v1.LaunchRequest.EnvEntry\x12\x12\n\non_restore\x18\t \x03(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"5\n\x0eLaunchResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"#\n\x0eInspectRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\"6\n\x0fInspectResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"a\n\x0b\x45xecRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\x12.\n\x07options\x18\x03 \x01(\x0b\x32\x1d.rewarm.v1.ExecSandboxRequest\">\n\x0c\x45xecResponse\x12.\n\x06output\x18\x01 \x01(\x0b\x32\x1e.rewarm.v1.ExecSandboxResponse\"\xd4\x04\n\x0cGuestRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x37\n\rstart_process\x18\x02 \x01(\x0b\x32\x1e.rewarm.v1.StartProcessRequestH\x00\x12\x37\n\rwrite_process\x18\x03 \x01(\x0b\x32\x1e.rewarm.v1.WriteProcessRequestH\x00\x12\x39\n\x0eresize_process\x18\x04 \x01(\x0b\x32\x1f.rewarm.v1.ResizeProcessRequestH\x00\x12\x39\n\x0esignal_process\x18\x05 \x01(\x0b\x32\x1f.rewarm.v1.SignalProcessRequestH\x00\x12\x39\n\x0elist_processes\x18\x06 \x01(\x0b\x32\x1f.rewarm.v1.ListProcessesRequestH\x00\x12\x31\n\nlist_files\x18\x07 \x01(\x0b\x32\x1b.rewarm.v1.ListFilesRequestH\x00\x12/\n\tstat_file\x18\x08 \x01(\x0b\x32\x1a.rewarm.v1.StatFileRequestH\x00\x12\x39\n\x0emake_directory\x18\t \x01(\x0b\x32\x1f.rewarm.v1.MakeDirectoryRequestH\x00\x12/\n\tmove_file\x18\n \x01(\x0b\x32\x1a.rewarm.v1.MoveFileRequestH\x00\x12\x33\n\x0bremove_file\x18\x0b \x01(\x0b\x32\x1c.rewarm.v1.RemoveFileRequestH\x00\x42\t\n\x07request\"\xcd\x04\n\rGuestResponse\x12\x38\n\rstart_process\x18\x02 \x01(\x0b\x32\x1f.rewarm.v1.StartProcessResponseH\x00\x12\x38\n\rwrite_process\x18\x03 \x01(\x0b\x32\x1f.rewarm.v1.WriteProcessResponseH\x00\x12:\n\x0eresize_process\x18\x04 \x01(\x0b\x32 .rewarm.v1.ResizeProcessResponseH\x00\x12:\n\x0esignal_process\x18\x05 \x01(\x0b\x32 .rewarm.v1.SignalProcessResponseH\x00\x12:\n\x0elist_processes\x18\x06 \x01(\x0b\x32 .rewarm.v1.ListProcessesResponseH\x00\x12\x32\n\nlist_files\x18\x07 \x01(\x0b\x32\x1c.rewarm.v1.ListFilesResponseH\x00\x12\x30\n\tstat_file\x18\x08 \x01(\x0b\x32\x1b.rewarm.v1.StatFileResponseH\x00\x12:\n\x0emake_directory\x18\t \x01(\x0b\x32 .rewarm.v1.MakeDirectoryResponseH\x00\x12\x30\n\tmove_file\x18\n \x01(\x0b\x32\x1b.rewarm.v1.MoveFileResponseH\x00\x12\x34\n\x0bremove_file\x18\x0b \x01(\x0b\x32\x1d.rewarm.v1.RemoveFileResponseH\x00\x42\n\n\x08response\"T\n\rAttachRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x30\n\x07request\x18\x02 \x01(\x0b\x32\x1f.rewarm.v1.AttachProcessRequest\"B\n\x0e\x41ttachResponse\x12\x30\n\x06output\x18\x01 \x01(\x0b\x32 .rewarm.v1.AttachProcessResponse\"M\n\x0bReadRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12+\n\x07request\x18\x02 \x01(\x0b\x32\x1a.rewarm.v1.ReadFileRequest\";\n\x0cReadResponse\x12+\n\x06output\x18\x01 \x01(\x0b\x32\x1b.rewarm.v1.ReadFileResponse\"_\n\x0cWriteRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12,\n\x07request\x18\x02 \x01(\x0b\x32\x1b.rewarm.v1.WriteFileRequest\x12\x0e\n\x06\x63ommit\x18\x03 \x01(\x08\"=\n\rWriteResponse\x12,\n\x06output\x18\x01 \x01(\x0b\x32\x1c.rewarm.v1.WriteFileResponse\"0\n\x0bLogsRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"=\n\x0cLogsResponse\x12-\n\x06output\x18\x01 \x01(\x0b\x32\x1d.rewarm.v1.StreamLogsResponse\"\\\n\x11\x43heckpointRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x34\n\x07request\x18\x02 \x01(\x0b\x32#.rewarm.v1.CheckpointSandboxRequest\"\x14\n\x12\x43heckpointResponse\"7\n\x0bStopRequest\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\"3\n\x0cStopResponse\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Sandbox\"\"\n\x0e\x44iscardRequest\x12\x10\n\x08location\x18\x01 \x01(\t\"\x11\n\x0f\x44iscardResponse\"U\n\x10ManifestsRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x15\n\rinclude_store\x18\x02 \x01(\x08\x12\x17\n\x0finclude_deleted\x18\x03 \x01(\x08\"\xfb\x01\n\x11ManifestsResponse\x12\x32\n\x08snapshot\x18\x01 \x01(\x0b\x32 .rewarm.v1.CreateSnapshotRequest\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x11\n\tworker_id\x18\x05 \x01(\t\x12\x12\n\nsandbox_id\x18\x06 \x01(\t\x12\x18\n\x10\x64\x65leted_location\x18\x07 \x01(\t\"!\n\x0cSweepRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\"\x0f\n\rSweepResponse2\x8b\x08\n\x0bHostService\x12\x41\n\x04Ping\x12\x1b.rewarm.host.v1.PingRequest\x1a\x1c.rewarm.host.v1.PingResponse\x12G\n\x06Launch\x12\x1d.rewarm.host.v1.LaunchRequest\x1a\x1e.rewarm.host.v1.LaunchResponse\x12J\n\x07Inspect\x12\x1e.rewarm.host.v1.InspectRequest\x1a\x1f.rewarm.host.v1.InspectResponse\x12\x43\n\x04\x45xec\x12\x1b.rewarm.host.v1.ExecRequest\x1a\x1c.rewarm.host.v1.ExecResponse0\x01\x12\x44\n\x05Guest\x12\x1c.rewarm.host.v1.GuestRequest\x1a\x1d.rewarm.host.v1.GuestResponse\x12I\n\x06\x41ttach\x12\x1d.rewarm.host.v1.AttachRequest\x1a\x1e.rewarm.host.v1.AttachResponse0\x01\x12\x43\n\x04Read\x12\x1b.rewarm.host.v1.ReadRequest\x1a\x1c.rewarm.host.v1.ReadResponse0\x01\x12\x46\n\x05Write\x12\x1c.rewarm.host.v1.WriteRequest\x1a\x1d.rewarm.host.v1.WriteResponse(\x01\x12\x43\n\x04Logs\x12\x1b.rewarm.host.v1.LogsRequest\x1a\x1c.rewarm.host.v1.LogsResponse0\x01\x12S\n\nCheckpoint\x12!.rewarm.host.v1.CheckpointRequest\x1a\".rewarm.host.v1.CheckpointResponse\x12\x41\n\x04Stop\x12\x1b.rewarm.host.v1.StopRequest\x1a\x1c.rewarm.host.v1.StopResponse\x12J\n\x07\x44iscard\x12\x1e.rewarm.host.v1.DiscardRequest\x1a\x1f.rewarm.host.v1.DiscardResponse\x12R\n\tManifests\x12 .rewarm.host.v1.ManifestsRequest\x1a!.rewarm.host.v1.ManifestsResponse0\x01\x12\x44\n\x05Sweep\x12\x1c.rewarm.host.v1.SweepRequest\x1a\x1d.rewarm.host.v1.SweepResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rewarm.host.v1.host_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PINGREQUEST']._serialized_start=129
-  _globals['_PINGREQUEST']._serialized_end=142
-  _globals['_PINGRESPONSE']._serialized_start=144
-  _globals['_PINGRESPONSE']._serialized_end=158
-  _globals['_LAUNCHREQUEST']._serialized_start=161
-  _globals['_LAUNCHREQUEST']._serialized_end=368
-  _globals['_LAUNCHRESPONSE']._serialized_start=370
-  _globals['_LAUNCHRESPONSE']._serialized_end=423
-  _globals['_INSPECTREQUEST']._serialized_start=425
-  _globals['_INSPECTREQUEST']._serialized_end=460
-  _globals['_INSPECTRESPONSE']._serialized_start=462
-  _globals['_INSPECTRESPONSE']._serialized_end=516
-  _globals['_EXECREQUEST']._serialized_start=518
-  _globals['_EXECREQUEST']._serialized_end=567
-  _globals['_EXECRESPONSE']._serialized_start=569
-  _globals['_EXECRESPONSE']._serialized_end=631
-  _globals['_LOGSREQUEST']._serialized_start=633
-  _globals['_LOGSREQUEST']._serialized_end=681
-  _globals['_LOGSRESPONSE']._serialized_start=683
-  _globals['_LOGSRESPONSE']._serialized_end=744
-  _globals['_CHECKPOINTREQUEST']._serialized_start=746
-  _globals['_CHECKPOINTREQUEST']._serialized_end=838
-  _globals['_CHECKPOINTRESPONSE']._serialized_start=840
-  _globals['_CHECKPOINTRESPONSE']._serialized_end=860
-  _globals['_STOPREQUEST']._serialized_start=862
-  _globals['_STOPREQUEST']._serialized_end=917
-  _globals['_STOPRESPONSE']._serialized_start=919
-  _globals['_STOPRESPONSE']._serialized_end=970
-  _globals['_DISCARDREQUEST']._serialized_start=972
-  _globals['_DISCARDREQUEST']._serialized_end=1006
-  _globals['_DISCARDRESPONSE']._serialized_start=1008
-  _globals['_DISCARDRESPONSE']._serialized_end=1025
-  _globals['_MANIFESTSREQUEST']._serialized_start=1027
-  _globals['_MANIFESTSREQUEST']._serialized_end=1112
-  _globals['_MANIFESTSRESPONSE']._serialized_start=1115
-  _globals['_MANIFESTSRESPONSE']._serialized_end=1366
-  _globals['_SWEEPREQUEST']._serialized_start=1368
-  _globals['_SWEEPREQUEST']._serialized_end=1401
-  _globals['_SWEEPRESPONSE']._serialized_start=1403
-  _globals['_SWEEPRESPONSE']._serialized_end=1418
-  _globals['_HOSTSERVICE']._serialized_start=1421
-  _globals['_HOSTSERVICE']._serialized_end=2170
+  _globals['_LAUNCHREQUEST_ENVENTRY']._loaded_options = None
+  _globals['_LAUNCHREQUEST_ENVENTRY']._serialized_options = b'8\001'
+  _globals['_PINGREQUEST']._serialized_start=192
+  _globals['_PINGREQUEST']._serialized_end=205
+  _globals['_PINGRESPONSE']._serialized_start=207
+  _globals['_PINGRESPONSE']._serialized_end=221
+  _globals['_LAUNCHREQUEST']._serialized_start=224
+  _globals['_LAUNCHREQUEST']._serialized_end=548
+  _globals['_LAUNCHREQUEST_ENVENTRY']._serialized_start=506
+  _globals['_LAUNCHREQUEST_ENVENTRY']._serialized_end=548
+  _globals['_LAUNCHRESPONSE']._serialized_start=550
+  _globals['_LAUNCHRESPONSE']._serialized_end=603
+  _globals['_INSPECTREQUEST']._serialized_start=605
+  _globals['_INSPECTREQUEST']._serialized_end=640
+  _globals['_INSPECTRESPONSE']._serialized_start=642
+  _globals['_INSPECTRESPONSE']._serialized_end=696
+  _globals['_EXECREQUEST']._serialized_start=698
+  _globals['_EXECREQUEST']._serialized_end=795
+  _globals['_EXECRESPONSE']._serialized_start=797
+  _globals['_EXECRESPONSE']._serialized_end=859
+  _globals['_GUESTREQUEST']._serialized_start=862
+  _globals['_GUESTREQUEST']._serialized_end=1458
+  _globals['_GUESTRESPONSE']._serialized_start=1461
+  _globals['_GUESTRESPONSE']._serialized_end=2050
+  _globals['_ATTACHREQUEST']._serialized_start=2052
+  _globals['_ATTACHREQUEST']._serialized_end=2136
+  _globals['_ATTACHRESPONSE']._serialized_start=2138
+  _globals['_ATTACHRESPONSE']._serialized_end=2204
+  _globals['_READREQUEST']._serialized_start=2206
+  _globals['_READREQUEST']._serialized_end=2283
+  _globals['_READRESPONSE']._serialized_start=2285
+  _globals['_READRESPONSE']._serialized_end=2344
+  _globals['_WRITEREQUEST']._serialized_start=2346
+  _globals['_WRITEREQUEST']._serialized_end=2441
+  _globals['_WRITERESPONSE']._serialized_start=2443
+  _globals['_WRITERESPONSE']._serialized_end=2504
+  _globals['_LOGSREQUEST']._serialized_start=2506
+  _globals['_LOGSREQUEST']._serialized_end=2554
+  _globals['_LOGSRESPONSE']._serialized_start=2556
+  _globals['_LOGSRESPONSE']._serialized_end=2617
+  _globals['_CHECKPOINTREQUEST']._serialized_start=2619
+  _globals['_CHECKPOINTREQUEST']._serialized_end=2711
+  _globals['_CHECKPOINTRESPONSE']._serialized_start=2713
+  _globals['_CHECKPOINTRESPONSE']._serialized_end=2733
+  _globals['_STOPREQUEST']._serialized_start=2735
+  _globals['_STOPREQUEST']._serialized_end=2790
+  _globals['_STOPRESPONSE']._serialized_start=2792
+  _globals['_STOPRESPONSE']._serialized_end=2843
+  _globals['_DISCARDREQUEST']._serialized_start=2845
+  _globals['_DISCARDREQUEST']._serialized_end=2879
+  _globals['_DISCARDRESPONSE']._serialized_start=2881
+  _globals['_DISCARDRESPONSE']._serialized_end=2898
+  _globals['_MANIFESTSREQUEST']._serialized_start=2900
+  _globals['_MANIFESTSREQUEST']._serialized_end=2985
+  _globals['_MANIFESTSRESPONSE']._serialized_start=2988
+  _globals['_MANIFESTSRESPONSE']._serialized_end=3239
+  _globals['_SWEEPREQUEST']._serialized_start=3241
+  _globals['_SWEEPREQUEST']._serialized_end=3274
+  _globals['_SWEEPRESPONSE']._serialized_start=3276
+  _globals['_SWEEPRESPONSE']._serialized_end=3291
+  _globals['_HOSTSERVICE']._serialized_start=3294
+  _globals['_HOSTSERVICE']._serialized_end=4329
 # @@protoc_insertion_point(module_scope)

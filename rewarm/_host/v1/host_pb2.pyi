@@ -8,7 +8,9 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from rewarm.v1 import sandbox_file_pb2 as _sandbox_file_pb2
 from rewarm.v1 import sandbox_pb2 as _sandbox_pb2
+from rewarm.v1 import sandbox_process_pb2 as _sandbox_process_pb2
 from rewarm.v1 import snapshot_pb2 as _snapshot_pb2
 import builtins as _builtins
 import sys
@@ -61,6 +63,26 @@ class LaunchRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SANDBOX_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
@@ -68,6 +90,8 @@ class LaunchRequest(_message.Message):
     RUNTIME_ID_FIELD_NUMBER: _builtins.int
     LIMITS_REQUIRED_FIELD_NUMBER: _builtins.int
     EGRESS_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    ON_RESTORE_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The sandbox's namespace."""
     location: _builtins.str
@@ -90,6 +114,14 @@ class LaunchRequest(_message.Message):
     def egress(self) -> _sandbox_pb2.Egress:
         """If set, replaces the snapshot's egress rules."""
 
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Environment variables to add to the snapshot's, for new processes."""
+
+    @_builtins.property
+    def on_restore(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If set, replaces the snapshot's on_restore."""
+
     def __init__(
         self,
         *,
@@ -100,10 +132,12 @@ class LaunchRequest(_message.Message):
         runtime_id: _builtins.str = ...,
         limits_required: _builtins.bool = ...,
         egress: _sandbox_pb2.Egress | None = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        on_restore: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "sandbox", b"sandbox", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "limits_required", b"limits_required", "location", b"location", "namespace", b"namespace", "runtime_id", b"runtime_id", "sandbox", b"sandbox", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "env", b"env", "limits_required", b"limits_required", "location", b"location", "namespace", b"namespace", "on_restore", b"on_restore", "runtime_id", b"runtime_id", "sandbox", b"sandbox", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -187,21 +221,29 @@ class ExecRequest(_message.Message):
 
     LAUNCH_ID_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
     launch_id: _builtins.str
     """The id of the launch."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments."""
 
+    @_builtins.property
+    def options(self) -> _sandbox_pb2.ExecSandboxRequest:
+        """The caller's request without its command, if it sets any option. A worker without the
+        capability "init" would ignore this.
+        """
+
     def __init__(
         self,
         *,
         launch_id: _builtins.str = ...,
         command: _abc.Iterable[_builtins.str] | None = ...,
+        options: _sandbox_pb2.ExecSandboxRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "launch_id", b"launch_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "launch_id", b"launch_id", "options", b"options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -230,6 +272,330 @@ class ExecResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExecResponse: _TypeAlias = ExecResponse  # noqa: Y015
+
+@_typing.final
+class GuestRequest(_message.Message):
+    """The request of Guest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    START_PROCESS_FIELD_NUMBER: _builtins.int
+    WRITE_PROCESS_FIELD_NUMBER: _builtins.int
+    RESIZE_PROCESS_FIELD_NUMBER: _builtins.int
+    SIGNAL_PROCESS_FIELD_NUMBER: _builtins.int
+    LIST_PROCESSES_FIELD_NUMBER: _builtins.int
+    LIST_FILES_FIELD_NUMBER: _builtins.int
+    STAT_FILE_FIELD_NUMBER: _builtins.int
+    MAKE_DIRECTORY_FIELD_NUMBER: _builtins.int
+    MOVE_FILE_FIELD_NUMBER: _builtins.int
+    REMOVE_FILE_FIELD_NUMBER: _builtins.int
+    launch_id: _builtins.str
+    """The id of the launch."""
+    @_builtins.property
+    def start_process(self) -> _sandbox_process_pb2.StartProcessRequest:
+        """For StartProcess."""
+
+    @_builtins.property
+    def write_process(self) -> _sandbox_process_pb2.WriteProcessRequest:
+        """For WriteProcess."""
+
+    @_builtins.property
+    def resize_process(self) -> _sandbox_process_pb2.ResizeProcessRequest:
+        """For ResizeProcess."""
+
+    @_builtins.property
+    def signal_process(self) -> _sandbox_process_pb2.SignalProcessRequest:
+        """For SignalProcess."""
+
+    @_builtins.property
+    def list_processes(self) -> _sandbox_process_pb2.ListProcessesRequest:
+        """For ListProcesses."""
+
+    @_builtins.property
+    def list_files(self) -> _sandbox_file_pb2.ListFilesRequest:
+        """For ListFiles."""
+
+    @_builtins.property
+    def stat_file(self) -> _sandbox_file_pb2.StatFileRequest:
+        """For StatFile."""
+
+    @_builtins.property
+    def make_directory(self) -> _sandbox_file_pb2.MakeDirectoryRequest:
+        """For MakeDirectory."""
+
+    @_builtins.property
+    def move_file(self) -> _sandbox_file_pb2.MoveFileRequest:
+        """For MoveFile."""
+
+    @_builtins.property
+    def remove_file(self) -> _sandbox_file_pb2.RemoveFileRequest:
+        """For RemoveFile."""
+
+    def __init__(
+        self,
+        *,
+        launch_id: _builtins.str = ...,
+        start_process: _sandbox_process_pb2.StartProcessRequest | None = ...,
+        write_process: _sandbox_process_pb2.WriteProcessRequest | None = ...,
+        resize_process: _sandbox_process_pb2.ResizeProcessRequest | None = ...,
+        signal_process: _sandbox_process_pb2.SignalProcessRequest | None = ...,
+        list_processes: _sandbox_process_pb2.ListProcessesRequest | None = ...,
+        list_files: _sandbox_file_pb2.ListFilesRequest | None = ...,
+        stat_file: _sandbox_file_pb2.StatFileRequest | None = ...,
+        make_directory: _sandbox_file_pb2.MakeDirectoryRequest | None = ...,
+        move_file: _sandbox_file_pb2.MoveFileRequest | None = ...,
+        remove_file: _sandbox_file_pb2.RemoveFileRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["list_files", b"list_files", "list_processes", b"list_processes", "make_directory", b"make_directory", "move_file", b"move_file", "remove_file", b"remove_file", "request", b"request", "resize_process", b"resize_process", "signal_process", b"signal_process", "start_process", b"start_process", "stat_file", b"stat_file", "write_process", b"write_process"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["launch_id", b"launch_id", "list_files", b"list_files", "list_processes", b"list_processes", "make_directory", b"make_directory", "move_file", b"move_file", "remove_file", b"remove_file", "request", b"request", "resize_process", b"resize_process", "signal_process", b"signal_process", "start_process", b"start_process", "stat_file", b"stat_file", "write_process", b"write_process"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["start_process", "write_process", "resize_process", "signal_process", "list_processes", "list_files", "stat_file", "make_directory", "move_file", "remove_file"]  # noqa: Y015
+    _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
+
+Global___GuestRequest: _TypeAlias = GuestRequest  # noqa: Y015
+
+@_typing.final
+class GuestResponse(_message.Message):
+    """The response of Guest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_PROCESS_FIELD_NUMBER: _builtins.int
+    WRITE_PROCESS_FIELD_NUMBER: _builtins.int
+    RESIZE_PROCESS_FIELD_NUMBER: _builtins.int
+    SIGNAL_PROCESS_FIELD_NUMBER: _builtins.int
+    LIST_PROCESSES_FIELD_NUMBER: _builtins.int
+    LIST_FILES_FIELD_NUMBER: _builtins.int
+    STAT_FILE_FIELD_NUMBER: _builtins.int
+    MAKE_DIRECTORY_FIELD_NUMBER: _builtins.int
+    MOVE_FILE_FIELD_NUMBER: _builtins.int
+    REMOVE_FILE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def start_process(self) -> _sandbox_process_pb2.StartProcessResponse:
+        """For StartProcess."""
+
+    @_builtins.property
+    def write_process(self) -> _sandbox_process_pb2.WriteProcessResponse:
+        """For WriteProcess."""
+
+    @_builtins.property
+    def resize_process(self) -> _sandbox_process_pb2.ResizeProcessResponse:
+        """For ResizeProcess."""
+
+    @_builtins.property
+    def signal_process(self) -> _sandbox_process_pb2.SignalProcessResponse:
+        """For SignalProcess."""
+
+    @_builtins.property
+    def list_processes(self) -> _sandbox_process_pb2.ListProcessesResponse:
+        """For ListProcesses."""
+
+    @_builtins.property
+    def list_files(self) -> _sandbox_file_pb2.ListFilesResponse:
+        """For ListFiles."""
+
+    @_builtins.property
+    def stat_file(self) -> _sandbox_file_pb2.StatFileResponse:
+        """For StatFile."""
+
+    @_builtins.property
+    def make_directory(self) -> _sandbox_file_pb2.MakeDirectoryResponse:
+        """For MakeDirectory."""
+
+    @_builtins.property
+    def move_file(self) -> _sandbox_file_pb2.MoveFileResponse:
+        """For MoveFile."""
+
+    @_builtins.property
+    def remove_file(self) -> _sandbox_file_pb2.RemoveFileResponse:
+        """For RemoveFile."""
+
+    def __init__(
+        self,
+        *,
+        start_process: _sandbox_process_pb2.StartProcessResponse | None = ...,
+        write_process: _sandbox_process_pb2.WriteProcessResponse | None = ...,
+        resize_process: _sandbox_process_pb2.ResizeProcessResponse | None = ...,
+        signal_process: _sandbox_process_pb2.SignalProcessResponse | None = ...,
+        list_processes: _sandbox_process_pb2.ListProcessesResponse | None = ...,
+        list_files: _sandbox_file_pb2.ListFilesResponse | None = ...,
+        stat_file: _sandbox_file_pb2.StatFileResponse | None = ...,
+        make_directory: _sandbox_file_pb2.MakeDirectoryResponse | None = ...,
+        move_file: _sandbox_file_pb2.MoveFileResponse | None = ...,
+        remove_file: _sandbox_file_pb2.RemoveFileResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["list_files", b"list_files", "list_processes", b"list_processes", "make_directory", b"make_directory", "move_file", b"move_file", "remove_file", b"remove_file", "resize_process", b"resize_process", "response", b"response", "signal_process", b"signal_process", "start_process", b"start_process", "stat_file", b"stat_file", "write_process", b"write_process"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["list_files", b"list_files", "list_processes", b"list_processes", "make_directory", b"make_directory", "move_file", b"move_file", "remove_file", b"remove_file", "resize_process", b"resize_process", "response", b"response", "signal_process", b"signal_process", "start_process", b"start_process", "stat_file", b"stat_file", "write_process", b"write_process"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["start_process", "write_process", "resize_process", "signal_process", "list_processes", "list_files", "stat_file", "make_directory", "move_file", "remove_file"]  # noqa: Y015
+    _WhichOneofArgType_response: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_response) -> _WhichOneofReturnType_response | None: ...
+
+Global___GuestResponse: _TypeAlias = GuestResponse  # noqa: Y015
+
+@_typing.final
+class AttachRequest(_message.Message):
+    """The request of Attach."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    launch_id: _builtins.str
+    """The id of the launch."""
+    @_builtins.property
+    def request(self) -> _sandbox_process_pb2.AttachProcessRequest:
+        """The caller's original request."""
+
+    def __init__(
+        self,
+        *,
+        launch_id: _builtins.str = ...,
+        request: _sandbox_process_pb2.AttachProcessRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["launch_id", b"launch_id", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
+
+@_typing.final
+class AttachResponse(_message.Message):
+    """One response of Attach."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def output(self) -> _sandbox_process_pb2.AttachProcessResponse:
+        """The message to forward to the caller."""
+
+    def __init__(
+        self,
+        *,
+        output: _sandbox_process_pb2.AttachProcessResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
+
+@_typing.final
+class ReadRequest(_message.Message):
+    """The request of Read."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    launch_id: _builtins.str
+    """The id of the launch."""
+    @_builtins.property
+    def request(self) -> _sandbox_file_pb2.ReadFileRequest:
+        """The caller's original request."""
+
+    def __init__(
+        self,
+        *,
+        launch_id: _builtins.str = ...,
+        request: _sandbox_file_pb2.ReadFileRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["launch_id", b"launch_id", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadRequest: _TypeAlias = ReadRequest  # noqa: Y015
+
+@_typing.final
+class ReadResponse(_message.Message):
+    """One response of Read."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def output(self) -> _sandbox_file_pb2.ReadFileResponse:
+        """The message to forward to the caller."""
+
+    def __init__(
+        self,
+        *,
+        output: _sandbox_file_pb2.ReadFileResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadResponse: _TypeAlias = ReadResponse  # noqa: Y015
+
+@_typing.final
+class WriteRequest(_message.Message):
+    """One request of Write."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    launch_id: _builtins.str
+    """The id of the launch. Only the first message sets it."""
+    commit: _builtins.bool
+    """Whether the caller has sent everything. A stream that ends without this writes nothing."""
+    @_builtins.property
+    def request(self) -> _sandbox_file_pb2.WriteFileRequest:
+        """One of the caller's messages."""
+
+    def __init__(
+        self,
+        *,
+        launch_id: _builtins.str = ...,
+        request: _sandbox_file_pb2.WriteFileRequest | None = ...,
+        commit: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "launch_id", b"launch_id", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteRequest: _TypeAlias = WriteRequest  # noqa: Y015
+
+@_typing.final
+class WriteResponse(_message.Message):
+    """The response of Write."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def output(self) -> _sandbox_file_pb2.WriteFileResponse:
+        """The message to forward to the caller."""
+
+    def __init__(
+        self,
+        *,
+        output: _sandbox_file_pb2.WriteFileResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteResponse: _TypeAlias = WriteResponse  # noqa: Y015
 
 @_typing.final
 class LogsRequest(_message.Message):

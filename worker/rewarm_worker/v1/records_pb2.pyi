@@ -167,6 +167,7 @@ class Recipe(_message.Message):
     CPU_MASK_FIELD_NUMBER: _builtins.int
     ROOT_FIELD_NUMBER: _builtins.int
     HAS_NETWORK_FIELD_NUMBER: _builtins.int
+    INIT_COMMAND_FIELD_NUMBER: _builtins.int
     rootfs_digest: _builtins.str
     """The digest of the image's manifest, or of the rootfs folder's files."""
     cpu_mask: _builtins.str
@@ -189,6 +190,12 @@ class Recipe(_message.Message):
         on an image.
         """
 
+    @_builtins.property
+    def init_command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Init and its options, as at the cold start, since runsc refuses a restore with other arguments.
+        Empty if the sandbox has no init, as in format 1.
+        """
+
     def __init__(
         self,
         *,
@@ -198,10 +205,11 @@ class Recipe(_message.Message):
         cpu_mask: _builtins.str = ...,
         root: Global___Root | None = ...,
         has_network: _builtins.bool = ...,
+        init_command: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["root", b"root", "runtime", b"runtime", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_mask", b"cpu_mask", "has_network", b"has_network", "root", b"root", "rootfs_digest", b"rootfs_digest", "runtime", b"runtime", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_mask", b"cpu_mask", "has_network", b"has_network", "init_command", b"init_command", "root", b"root", "rootfs_digest", b"rootfs_digest", "runtime", b"runtime", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
