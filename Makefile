@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test lint bench chaos generate record-state format lock tools compiled
+.PHONY: run test lint bench chaos generate record-state format lock tools compiled dist
 
 # Start a control plane and this host's worker. ARGS go to `rewarm up`, as in ARGS=--demo.
 run: compiled
@@ -25,7 +25,7 @@ lint: .venv/ready
 bench: tools compiled
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
-chaos: tools
+chaos: tools compiled
 	"$(BIN)/python" -m tests.chaos $(ARGS)
 
 generate: .venv/ready
@@ -39,6 +39,11 @@ format: .venv/ready
 	"$(BIN)/ruff" format
 	"$(BIN)/buf" format --write
 
+# Build the sdist, and a wheel that has init for amd64 and arm64.
+dist: .venv/ready
+	"$(BIN)/python" -m hatchling build --target sdist
+	REWARM_RELEASE=1 "$(BIN)/pip" wheel --no-deps --wheel-dir dist .
+
 lock:
 	"$(BIN)/uv" pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements.lock
@@ -51,6 +56,7 @@ tools: .venv/ready
 
 # The tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source.
 compiled: .venv/ready
+	@"$(BIN)/python" worker/init/build.py
 	@"$(BIN)/python" -m compileall -q rewarm controlplane worker agent
 
 .venv/ready: requirements.lock pyproject.toml

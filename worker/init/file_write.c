@@ -1,0 +1,184 @@
+/* Writing a file whole or not at all: into a temporary file, which is then renamed.
+ *
+ * A file that is itself a mount point cannot be replaced. It is overwritten in place, but only once
+ * all the data has arrived. */
+#include "init.h"
+
+#include <sys/mman.h>
+
+enum { MAX_SYMLINKS = 40, UPLOAD_WINDOW = 1 << 20, COPY_BYTES = 256 << 10 };
+
+struct upload {
+    char *path, *temporary_path;
+    int fd, mounted_fd;
+    off_t copied;
+    mode_t mode;
+    uid_t uid;
+    gid_t gid;
+    bool requires_owner;
+    struct timespec times[2];
+};
+
+/* Replace `*path` with the end of its chain of symbolic links, which need not exist. */
+static bool follow_symlinks(char **path) {
+    for (int i = 0; i < MAX_SYMLINKS; i++) {
+        char target[PATH_MAX] = "";
+        if (readlink(*path, target, sizeof target - 1) < 0)
+            return true;
+        int prefix = *target == '/' ? 0 : strrchr(*path, '/') + 1 - *path;
+        char *next = format("%.*s%s", prefix, *path, target);
+        free(*path);
+        *path = next;
+    }
+    errno = ELOOP;
+    return false;
+}
+
+/* Some mounts have no owners. That is an error only if the caller asked for one. */
+static bool is_owner_acceptable(const struct upload *upload, int chown_result) {
+    return chown_result == 0 || (errno == EPERM && !upload->requires_owner);
+}
+
+/* Set the owner before the mode, because chown clears the setuid bit. */
+static bool set_attributes(const struct upload *upload, int fd) {
+    return is_owner_acceptable(upload, fchown(fd, upload->uid, upload->gid)) &&
+           fchmod(fd, upload->mode) == 0 &&
+           (upload->times[1].tv_nsec == UTIME_OMIT || futimens(fd, upload->times) == 0);
+}
+
+static bool write_symlink(struct upload *upload, const char *target) {
+    const char *path = upload->temporary_path = temporary_path(upload->path);
+    return symlink(target, path) == 0 &&
+           is_owner_acceptable(upload, lchown(path, upload->uid, upload->gid)) &&
+           utimensat(AT_FDCWD, path, upload->times, AT_SYMLINK_NOFOLLOW) == 0 &&
+           rename(path, upload->path) == 0;
+}
+
+static bool open_temporary(struct upload *upload) {
+    upload->fd = create_temporary(upload->path, &upload->temporary_path);
+    /* A writable file in a read-only directory is a mount point. */
+    if (upload->fd < 0 && errno == EROFS) {
+        if (access(upload->path, W_OK) == 0)
+            upload->fd = memfd_create("upload", MFD_CLOEXEC);
+        else
+            errno = EROFS;
+    }
+    return upload->fd >= 0;
+}
+
+static enum cause prepare(struct upload *upload, int64_t mode, const char *owner, bool is_symlink) {
+    struct user user;
+    struct stat existing;
+    if (!find_user(*owner ? owner : sandbox.user, &user))
+        return CAUSE_USER;
+    if (!is_symlink && !follow_symlinks(&upload->path))
+        return CAUSE_FILE;
+    bool exists = lstat(upload->path, &existing) == 0;
+    if (!exists && errno != ENOENT)
+        return CAUSE_FILE;
+    if (exists ? S_ISDIR(existing.st_mode) : !strrchr(upload->path, '/')[1]) {
+        errno = EISDIR;
+        return CAUSE_FILE;
+    }
+    if (exists && !is_symlink && !S_ISREG(existing.st_mode))
+        return CAUSE_NOT_REGULAR;
+    upload->mode = mode >= 0 ? (mode_t)mode : exists ? existing.st_mode & 07777 : 0644;
+    upload->uid = exists && !*owner ? existing.st_uid : user.uid;
+    upload->gid = exists && !*owner ? existing.st_gid : user.gid;
+    upload->requires_owner = *owner;
+    return exists || make_parents(upload->path, user.uid, user.gid) ? CAUSE_NONE : CAUSE_FILE;
+}
+
+static void open_write(struct call *call, struct reader *request) {
+    struct upload *upload = call->state = NEW(struct upload);
+    *upload = (struct upload){.fd = -1, .mounted_fd = -1, .times[0].tv_nsec = UTIME_OMIT};
+    upload->path = resolve_path(take_string(request));
+    int64_t mode = take_number(request);
+    const char *owner = take_string(request), *target = take_string(request);
+    upload->times[1].tv_sec = take_number(request);
+    int64_t nanoseconds = take_number(request);
+    upload->times[1].tv_nsec = nanoseconds < 0 ? UTIME_OMIT : nanoseconds;
+
+    enum cause cause = prepare(upload, mode, owner, *target);
+    if (cause)
+        fail_call(call, cause, errno);
+    else if (!(*target ? write_symlink(upload, target) : open_temporary(upload)))
+        fail_call(call, CAUSE_FILE, errno);
+    else if (*target)
+        finish_with_file(call, upload->path);
+    else
+        grant_input(call, UPLOAD_WINDOW - INPUT_WINDOW);
+}
+
+/* Copy one chunk to the mounted file. Return its size, which is zero at the end, or -1. */
+static ssize_t copy_chunk(struct upload *upload) {
+    static char chunk[COPY_BYTES];
+    ssize_t count = pread(upload->fd, chunk, sizeof chunk, upload->copied);
+    if (count < 0 || !write_all(upload->mounted_fd, chunk, count))
+        return -1;
+    upload->copied += count;
+    return count ? count : ftruncate(upload->mounted_fd, upload->copied);
+}
+
+static void step_copy(struct call *call) {
+    struct upload *upload = call->state;
+    ssize_t count = copy_chunk(upload);
+    if (count > 0) {
+        wake_in(0);
+        return;
+    }
+    if (count == 0 && set_attributes(upload, upload->mounted_fd))
+        finish_with_file(call, upload->path);
+    else
+        fail_call(call, CAUSE_FILE, errno);
+    close_fd(&upload->mounted_fd);
+}
+
+static void commit(struct call *call) {
+    struct upload *upload = call->state;
+    if (upload->temporary_path) {
+        if (set_attributes(upload, upload->fd) &&
+            rename(upload->temporary_path, upload->path) == 0) {
+            finish_with_file(call, upload->path);
+            return;
+        }
+        if (errno != EBUSY && errno != EXDEV) {
+            fail_call(call, CAUSE_FILE, errno);
+            return;
+        }
+    }
+    upload->mounted_fd = open(upload->path, O_WRONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC);
+    if (upload->mounted_fd < 0)
+        fail_call(call, CAUSE_FILE, errno);
+    wake_in(0);
+}
+
+static void step_write(struct call *call) {
+    struct upload *upload = call->state;
+    size_t size = buffer_size(&call->input);
+    if (upload->mounted_fd >= 0) {
+        step_copy(call);
+    } else if (size && !write_all(upload->fd, call->input.data + call->input.start, size)) {
+        fail_call(call, CAUSE_FILE, errno);
+    } else {
+        call->input.start += size;
+        grant_input(call, size);
+        if (call->has_all_input)
+            commit(call);
+    }
+}
+
+static void close_write(struct call *call) {
+    struct upload *upload = call->state;
+    /* A mounted file that is half overwritten must be completed, even without a caller. */
+    while (upload->mounted_fd >= 0 && copy_chunk(upload) > 0)
+        continue;
+    close_fd(&upload->mounted_fd);
+    close_fd(&upload->fd);
+    if (upload->temporary_path)
+        unlink(upload->temporary_path);
+    free(upload->temporary_path);
+    free(upload->path);
+}
+
+const struct handler write_file_handler = {open_write, step_write, close_write, true};

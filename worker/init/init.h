@@ -1,0 +1,228 @@
+/* The interfaces between init's files, from the lowest layer to the highest. */
+#pragma once
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "protocol.h"
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* system.c: memory, descriptors and paths. A function that returns false or -1 sets errno. */
+
+_Noreturn void die(const char *action);
+void *check_allocation(void *memory);
+#define NEW(type) ((type *)check_allocation(calloc(1, sizeof(type))))
+char *format(const char *pattern, ...) __attribute__((format(printf, 1, 2)));
+void close_fd(int *fd);
+bool should_retry(void);
+bool write_all(int fd, const void *data, size_t size);
+void fill_random(void *data, size_t size);
+FILE *open_regular(const char *path);
+bool make_parents(char *path, uid_t uid, gid_t gid);
+int create_temporary(const char *neighbor, char **path);
+char *temporary_path(const char *neighbor);
+
+/* loop.c: waiting. On each turn, every step says again what it waits for. */
+
+void watch(int fd, short events);
+void wake_in(int64_t milliseconds);
+void wait_for_events(void);
+bool is_ready(int fd);
+int64_t running_time(void);
+bool is_due(int64_t deadline);
+
+/* wire.c: byte queues, and the fields of a payload. */
+
+struct buffer {
+    char *data;
+    size_t start, end, capacity;
+};
+struct reader {
+    char *next, *end;
+    bool is_malformed;
+};
+
+size_t buffer_size(const struct buffer *buffer);
+char *buffer_reserve(struct buffer *buffer, size_t size);
+void buffer_free(struct buffer *buffer);
+ssize_t buffer_read(struct buffer *buffer, int fd, size_t size);
+ssize_t buffer_write(struct buffer *buffer, int fd);
+void put_bytes(struct buffer *buffer, const void *data, size_t size);
+void put_number(struct buffer *buffer, int64_t number);
+void put_string(struct buffer *buffer, const char *string);
+int64_t take_number(struct reader *reader);
+char *take_string(struct reader *reader);
+char **take_list(struct reader *reader);
+
+/* ring.c: the newest output of a process. Offsets count every byte that it has ever written. */
+
+struct ring {
+    char *data;
+    uint8_t *is_stderr; /* One bit for each byte of data. */
+    int64_t capacity, start, end;
+};
+
+void ring_grow(struct ring *ring, int64_t limit);
+ssize_t ring_read(struct ring *ring, int fd, bool is_stderr, int64_t size);
+int64_t ring_peek(const struct ring *ring, int64_t offset, int64_t size, bool *is_stderr);
+void ring_free(struct ring *ring);
+
+/* users.c */
+
+enum { MAX_GROUPS = 256 };
+struct user {
+    uid_t uid;
+    gid_t gid, groups[MAX_GROUPS];
+    size_t group_count;
+    char home[PATH_MAX];
+};
+
+bool find_user(const char *spec, struct user *user);
+
+/* machine.c: what an image or a runtime may lack. */
+
+void prepare_machine(void);
+void link_terminal(void);
+
+/* identity.c: the sandbox's id, and the defaults of its processes. */
+
+extern struct sandbox {
+    const char *user, *working_dir;
+    bool keeps_home;  /* Whether HOME in the environment was set on purpose. */
+    bool keeps_hosts; /* Whether /etc/hosts must be left alone. */
+} sandbox;
+
+bool set_sandbox_id(const char *id);
+void add_environment(char **entries);
+char *resolve_path(const char *path);
+
+/* descendants.c */
+
+void mark_descendants(int64_t serial);
+int signal_descendants(int64_t serial, pid_t session, int signal);
+
+/* spawn.c */
+
+struct command {
+    char **arguments, **environment;
+    const char *working_dir, *user; /* Empty for the sandbox's defaults. */
+    int64_t serial;                 /* Zero for the main command. */
+    bool has_tty;
+};
+struct failure {
+    enum cause cause;
+    int error;
+};
+
+void raise_descriptor_limit(void);
+bool has_spare_descriptors(void);
+pid_t spawn(const struct command *command, const int stdio[3], int *status_fd);
+
+/* streams.c: the pipes or the terminal of a process. */
+
+struct streams {
+    int input, output[2];
+    int terminal; /* The process's end, held open so that the terminal does not hang up early. */
+};
+
+bool open_pipes(struct streams *streams, int stdio[3]);
+bool open_terminal(struct streams *streams, int stdio[3], int rows, int columns);
+bool resize_terminal(const struct streams *streams, pid_t session, int rows, int columns);
+void release_streams(struct streams *streams, int64_t serial);
+void step_drains(void);
+
+/* connection.c: the worker's connection, and its calls. */
+
+struct call;
+struct handler {
+    void (*open)(struct call *call, struct reader *request);
+    void (*step)(struct call *call);  /* Does a little work, if open did not end the call. */
+    void (*close)(struct call *call); /* Releases the state, however the call ended. Optional. */
+    bool needs_descriptors;
+};
+struct call {
+    struct call *next;
+    uint64_t id;
+    const struct handler *handler;
+    void *state; /* Freed with the call. */
+    struct buffer input;
+    int64_t input_window, output_window;
+    bool has_all_input, is_over;
+    struct process *process;
+    int64_t offset;
+};
+
+extern struct call *calls;
+void replace_connection(int fd);
+bool is_connected(void);
+void receive_frames(void);
+void step_calls(void);
+void send_frames(void);
+struct buffer *begin_frame(struct call *call, enum frame_type type);
+void end_frame(void);
+int64_t output_allowance(const struct call *call);
+void send_data(struct call *call, bool is_stderr, const char *data, size_t size);
+void grant_input(struct call *call, int64_t size);
+void finish_call(struct call *call);
+void fail_call(struct call *call, enum cause cause, int error);
+
+/* process.c: the table of processes that the worker started. */
+
+struct process {
+    struct process *next;
+    char *id, *request_id, *command_line;
+    int64_t serial;
+    pid_t pid;
+    bool is_exec, has_tty, timed_out;
+    struct timespec start_time;
+    int64_t deadline;       /* In running_time(), or zero. */
+    int status_fd;          /* Open until the program has started or failed to. */
+    struct failure failure; /* Why it failed to. */
+    int exit_code;          /* Negative until it has been reaped. */
+    int kill_rounds;        /* Positive while descendants may remain to be killed. */
+    int64_t next_kill;
+    struct streams streams;
+    int64_t final_bytes[2]; /* How much more of each stream may count as its output. */
+    struct ring output;
+    bool has_ended; /* It has exited, and all its output is in the ring. */
+    struct tally {
+        int64_t count, output_bytes;
+    } ended_before; /* The totals of its kind when it ended. */
+};
+
+extern struct process *processes;
+struct process *start_process(struct command *command, int rows, int columns,
+                              struct failure *failure);
+void record_exit(pid_t pid, int exit_code);
+void kill_process(struct process *process);
+void step_processes(void);
+
+/* The handlers of calls, in identity.c, process_calls.c and file_*.c. */
+
+extern const struct handler set_identity_handler, exec_handler, start_process_handler,
+    attach_process_handler, write_process_handler, resize_process_handler, signal_process_handler,
+    list_processes_handler, write_file_handler, read_file_handler, list_files_handler,
+    stat_file_handler, make_directory_handler, move_file_handler, remove_file_handler;
+
+bool is_reading_output(const struct call *call);
+void put_file(struct buffer *frame, const struct stat *status, int directory, const char *path);
+void finish_with_file(struct call *call, const char *path);
+void expire_listings(void);
+
+/* bridge.c: both ends of the way in. */
+
+void listen_for_bridges(void);
+void accept_bridge(void);
+int run_bridge(void);

@@ -1,0 +1,186 @@
+/* Rewarm's init: PID 1 of a sandbox. docs/init.md describes it.
+ *
+ *   rewarm-init run [--id ID] [--user USER] [--keep-home] [--keep-hosts] -- [COMMAND...]
+ *   rewarm-init bridge
+ */
+#include "init.h"
+
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#ifndef MFD_EXEC
+#define MFD_EXEC 0x10
+#endif
+
+enum { MAX_REAPED_PER_TURN = 256 };
+
+static pid_t main_pid;
+
+/* Execute a sealed copy of this program. A checkpoint then holds init's own bytes, so the host's
+ * file may change before the restore, and nothing in the sandbox can write to that file. */
+static void move_into_memory(char **argv) {
+    const int flags = MFD_CLOEXEC | MFD_ALLOW_SEALING;
+    int source = open("/proc/self/exe", O_RDONLY | O_CLOEXEC);
+    int copy = memfd_create("rewarm-init", flags | MFD_EXEC);
+    if (copy < 0) /* Only newer kernels know MFD_EXEC. */
+        copy = memfd_create("rewarm-init", flags);
+    struct buffer chunk = {0};
+    for (ssize_t count; (count = buffer_read(&chunk, source, 64 << 10)); chunk.end = 0)
+        if (count < 0 || !write_all(copy, chunk.data, count))
+            die("copy itself into memory");
+    fcntl(copy, F_ADD_SEALS, F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE);
+    fchmod(copy, 0555);
+    argv[1] = "serve";
+    fexecve(copy, argv, environ);
+    die("execute its copy");
+}
+
+/* Keep what the runtime left open from reaching children. */
+static void hide_inherited_descriptors(void) {
+    DIR *directory = opendir("/proc/self/fd");
+    if (!directory)
+        die("read /proc");
+    for (struct dirent *entry; (entry = readdir(directory));)
+        if (atoi(entry->d_name) > STDERR_FILENO)
+            fcntl(atoi(entry->d_name), F_SETFD, FD_CLOEXEC);
+    closedir(directory);
+}
+
+static int open_signals(void) {
+    sigset_t signals;
+    sigfillset(&signals);
+    sigdelset(&signals, SIGSEGV);
+    sigdelset(&signals, SIGBUS);
+    sigprocmask(SIG_SETMASK, &signals, NULL);
+    /* Children inherit these actions. The C library refuses to reset the signals it reserves. */
+    const uint64_t default_action[4] = {0};
+    for (int number = 1; number <= 64; number++)
+        if (number != SIGSEGV && number != SIGBUS)
+            syscall(SYS_rt_sigaction, number, default_action, NULL, sizeof(uint64_t));
+    int fd = signalfd(-1, &signals, SFD_NONBLOCK | SFD_CLOEXEC);
+    if (fd < 0)
+        die("receive signals");
+    return fd;
+}
+
+static _Noreturn void stop(int exit_code) {
+    replace_connection(-1); /* This removes half-written files, which may be on a mount. */
+    exit(exit_code);
+}
+
+/* Reap some children, and return whether more may be waiting. */
+static bool reap_children(void) {
+    for (int i = 0, status; i < MAX_REAPED_PER_TURN; i++) {
+        pid_t pid = waitpid(-1, &status, WNOHANG);
+        if (pid <= 0)
+            return false;
+        int exit_code = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+        if (pid == main_pid)
+            stop(exit_code);
+        record_exit(pid, exit_code);
+    }
+    wake_in(0);
+    return true;
+}
+
+static void handle_signals(int fd) {
+    static bool has_zombies;
+    struct signalfd_siginfo signals[16];
+    ssize_t size = is_ready(fd) ? read(fd, signals, sizeof signals) : 0;
+    for (ssize_t i = 0; i < size / (ssize_t)sizeof *signals; i++) {
+        int number = signals[i].ssi_signo;
+        if (number == SIGCHLD)
+            has_zombies = true;
+        else if (number == SIGPIPE || number == SIGXFSZ)
+            continue; /* Init's own writes cause these. */
+        else if (main_pid)
+            kill(main_pid, number);
+        else if (number == SIGTERM || number == SIGINT)
+            stop(128 + number);
+    }
+    has_zombies = has_zombies && reap_children();
+    watch(fd, POLLIN);
+}
+
+/* Start the main command. If that fails, exit with 127 after a line that the worker recognizes. */
+static void start_main_command(char **arguments) {
+    struct command command = {arguments, (char *[]){NULL}, "", "", 0, false};
+    struct failure failure = {0};
+    int status_fd;
+    if ((main_pid = spawn(&command, (int[]){0, 1, 2}, &status_fd)) < 0)
+        die("start a process");
+    while (read(status_fd, &failure, sizeof failure) < 0 && should_retry())
+        poll(&(struct pollfd){.fd = status_fd, .events = POLLIN}, 1, -1);
+    close(status_fd);
+    if (!failure.cause)
+        return;
+    if (failure.cause == CAUSE_USER)
+        dprintf(STDERR_FILENO, "rewarm-init: cannot find the user \"%s\"\n", sandbox.user);
+    else
+        dprintf(STDERR_FILENO, "rewarm-init: cannot start \"%.200s\": %s\n", arguments[0],
+                strerror(failure.error));
+    _exit(127);
+}
+
+/* Apply the options, and return the command that follows them. */
+static char **parse_options(char **words, const char **id) {
+    for (; *words && strcmp(*words, "--"); words++) {
+        if (!strcmp(*words, "--id") && words[1])
+            *id = *++words;
+        else if (!strcmp(*words, "--user") && words[1])
+            sandbox.user = *++words;
+        else if (!strcmp(*words, "--keep-home"))
+            sandbox.keeps_home = true;
+        else if (!strcmp(*words, "--keep-hosts"))
+            sandbox.keeps_hosts = true;
+        else
+            errno = EINVAL, die("parse its options");
+    }
+    return *words ? words + 1 : words;
+}
+
+static _Noreturn void serve(char **words) {
+    const char *id = NULL;
+    char **command = parse_options(words, &id);
+    prctl(PR_SET_NAME, "rewarm-init");
+    umask(022);
+    if (!(sandbox.working_dir = getcwd(NULL, 0)) || chdir("/") < 0)
+        die("find the working directory");
+    hide_inherited_descriptors();
+    raise_descriptor_limit();
+    int signals = open_signals();
+    prepare_machine();
+    if (id)
+        set_sandbox_id(id); /* A read-only root is no reason to refuse the command. */
+    listen_for_bridges();
+    if (*command)
+        start_main_command(command);
+
+    for (;;) {
+        wait_for_events();
+        handle_signals(signals);
+        accept_bridge();
+        receive_frames();
+        step_processes();
+        step_drains();
+        step_calls();
+        expire_listings();
+        send_frames();
+    }
+}
+
+int main(int argc, char **argv) {
+    const char *mode = argc > 1 ? argv[1] : "";
+    if (!strcmp(mode, "bridge"))
+        return run_bridge();
+    /* Outside a PID namespace of its own, init would rewrite the host's files and name. */
+    if (getpid() == 1 && !strcmp(mode, "run"))
+        move_into_memory(argv);
+    if (getpid() == 1 && !strcmp(mode, "serve"))
+        serve(argv + 2);
+    fputs("rewarm-init: this is PID 1 of a Rewarm sandbox, and only a worker starts it\n", stderr);
+    return 2;
+}
