@@ -22,7 +22,13 @@ Fault = tuple[str, str]
 
 _MAX_FAULTS = 12
 _LARGE_REQUEST_BYTES = 32 * 1024
+_MAX_CHUNK_BYTES = 4 * 2**20
+_TIMESTAMP_SECONDS = range(-62_135_596_800, 253_402_300_800)
+_SYMLINK_WITH_DATA = "data", "must be empty if symlink_target is set"
 _PATTERN_MESSAGES = {
+    "^[A-Za-z0-9_][A-Za-z0-9._$-]{0,63}(:[A-Za-z0-9_][A-Za-z0-9._$-]{0,63})?$": (
+        'must be a name or a number, with an optional ":GROUP", such as 1000:1000'
+    ),
     f"^{ID_PATTERN}$": ID_RULE,
     "^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$": (
         'must be 1 to 317 letters, digits, ".", "_", "-" and "/", starting with a letter or digit'
@@ -36,14 +42,39 @@ _validator = protovalidate.Validator()
 
 
 def parse(request_type: type[Request], encoded: bytes) -> Request:
+    request = _decode(request_type, encoded)
+    # Listing a hundred thousand faults would block every other call for seconds.
+    check(request, first_only=len(encoded) > _LARGE_REQUEST_BYTES)
+    return request
+
+
+def parse_chunk(first: pb.WriteFileRequest, encoded: bytes) -> bytes:
+    """Return the data of a later message of WriteFile. The full validator would slow a transfer."""
+    request = _decode(pb.WriteFileRequest, encoded)
+    data = request.data
+    request.ClearField("data")
+    faults = [
+        (field.name, "must be unset or unchanged after the first message")
+        for field, value in request.ListFields()
+        if value != getattr(first, field.name)
+        or (field.has_presence and not first.HasField(field.name))  # type: ignore[arg-type]
+    ]
+    if len(data) > _MAX_CHUNK_BYTES:
+        faults.append(("data", f"must be at most {_MAX_CHUNK_BYTES} bytes"))
+    if data and first.symlink_target:
+        faults.append(_SYMLINK_WITH_DATA)
+    if faults:
+        raise InvalidArgument.of(faults)
+    return data
+
+
+def _decode(request_type: type[Request], encoded: bytes) -> Request:
     try:
         request = request_type.FromString(encoded)
     except DecodeError:
         raise InvalidArgument.of([("", f"the message is not a {request_type.__name__}")]) from None
     # Unknown fields of any size would otherwise be stored and cached with the rest.
     request.DiscardUnknownFields()
-    # Listing a hundred thousand faults would block every other call for seconds.
-    check(request, first_only=len(encoded) > _LARGE_REQUEST_BYTES)
     return request
 
 
@@ -91,8 +122,40 @@ def _cross_field_faults(request: Message) -> Iterator[Fault]:
             yield from _duplicate_sandbox_faults(request)
         case pb.CreateSandboxRequest():
             yield from specs.faults(request)
-        case pb.ExecSandboxRequest():
-            yield from specs.command_faults("command", request.command)
+        case pb.ExecSandboxRequest() | pb.StartProcessRequest():
+            yield from specs.command_faults("command", request.command, request.env.values())
+            yield from specs.env_faults("env", request.env)
+            yield from _nul_faults(request, "working_dir")
+        case pb.WriteFileRequest():
+            yield from _first_write_faults(request)
+        case pb.MoveFileRequest():
+            yield from _nul_faults(request, "path", "new_path")
+        case (
+            pb.ReadFileRequest()
+            | pb.ListFilesRequest()
+            | pb.StatFileRequest()
+            | pb.MakeDirectoryRequest()
+            | pb.RemoveFileRequest()
+        ):
+            yield from _nul_faults(request, "path")
+
+
+def _nul_faults(request: Message, *fields: str) -> list[Fault]:
+    return [
+        (field, "must not contain a NUL") for field in fields if "\0" in getattr(request, field)
+    ]
+
+
+def _first_write_faults(request: pb.WriteFileRequest) -> Iterator[Fault]:
+    for field in ("sandbox_id", "path"):
+        if not getattr(request, field):
+            yield field, "is required in the first message"
+    yield from _nul_faults(request, "path", "symlink_target")
+    if request.symlink_target and request.data:
+        yield _SYMLINK_WITH_DATA
+    time = request.modify_time
+    if not (0 <= time.nanos < 10**9 and time.seconds in _TIMESTAMP_SECONDS):
+        yield "modify_time", "must be a valid timestamp, in the years 1 to 9999"
 
 
 def _runtime_fields(request: Message) -> Iterator[tuple[str, pb.SandboxRuntime]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ from rewarm._values.addresses import Address
 from rewarm._values.text import quote
 from rewarm.client.channel import KEEPALIVE_OPTIONS
 from rewarm.client.renewable import RenewableChannel
+from rewarm.client.uploads import upload_async
 from rewarm.errors import FailedPrecondition, RewarmError, SetupError, Unavailable
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.model import Worker
@@ -29,11 +30,12 @@ Response = TypeVar("Response", bound=Message)
 
 log = structlog.get_logger()
 
+_SERVICE = "/rewarm.host.v1.HostService/"
 _PING_SECONDS = 3
 # These limits are per namespace. Some networks silently drop a connection that idles longer.
 MAX_CHANNELS, IDLE_SECONDS = 256, 120
 # These RPCs are so frequent that their successes are logged only at debug level.
-_FREQUENT_RPCS = ("Ping", "Inspect", "Sweep")
+_FREQUENT_RPCS = ("Ping", "Inspect", "Sweep", "Guest")
 _OPTIONS = (
     ("grpc.ssl_target_name_override", protocol.TLS_NAME),
     ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
@@ -74,7 +76,7 @@ class WorkerClient:
         self, request: Message, response: type[Response], timeout_seconds: float | None = None
     ) -> Response:
         try:
-            with self._logged(request), self._translated_errors():
+            with self._logged(_rpc_name(response)), self._translated_errors():
                 bind = self._channel.unary_unary
                 result: Response = await self._start(bind, request, response, timeout_seconds)
                 return result
@@ -87,10 +89,22 @@ class WorkerClient:
         index = len(self._streams)
         self._streams.append(self._start(self._channel.unary_stream, request, response, None))
         try:
-            with self._logged(request), self._translated_errors():
+            with self._logged(_rpc_name(response)), self._translated_errors():
                 # Avoid `async for`: its iterator and the call form a reference cycle.
                 while isinstance(result := await self._streams[index].read(), response):
                     yield result
+        except RewarmError as error:
+            failures.drop_tracebacks(error)
+            raise
+
+    async def upload(self, requests: AsyncIterable[Message], response: type[Response]) -> Response:
+        """Send a client stream. If `requests` raises, the call is cancelled."""
+        rpc = _rpc_name(response)
+        stub: Any = self._channel.stream_unary(_SERVICE + rpc, _encode, response.FromString)
+        try:
+            with self._logged(rpc), self._translated_errors():
+                result: Response = await upload_async(stub(metadata=self._headers), requests)
+                return result
         except RewarmError as error:
             failures.drop_tracebacks(error)
             raise
@@ -103,11 +117,11 @@ class WorkerClient:
     def _start(
         self, bind: Any, request: Message, response: type[Message], timeout: float | None
     ) -> Any:
-        stub = bind(f"/rewarm.host.v1.HostService/{_rpc_name(request)}", None, response.FromString)
+        stub = bind(_SERVICE + _rpc_name(response), None, response.FromString)
         return stub(request.SerializeToString(), timeout=timeout, metadata=self._headers)
 
     @contextlib.contextmanager
-    def _logged(self, request: Message) -> Iterator[None]:
+    def _logged(self, rpc: str) -> Iterator[None]:
         start, code = time.monotonic(), "OK"
         try:
             yield
@@ -115,7 +129,6 @@ class WorkerClient:
             code = failures.status_name(error)
             raise
         finally:
-            rpc = _rpc_name(request)
             (log.debug if code == "OK" and rpc in _FREQUENT_RPCS else log.info)(
                 "called a worker",
                 rpc=rpc,
@@ -137,8 +150,12 @@ class WorkerClient:
             raise
 
 
-def _rpc_name(request: Message) -> str:
-    return request.DESCRIPTOR.name.removesuffix("Request")
+def _rpc_name(response: type[Message]) -> str:
+    return response.DESCRIPTOR.name.removesuffix("Response")
+
+
+def _encode(request: Message) -> bytes:
+    return request.SerializeToString()
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """One method for each RPC. The protos document the RPCs and their fields."""
 
 from rewarm import v1 as pb
-from rewarm.client.methods import BidiStream, Paginated, Stream, Unary
+from rewarm.client.methods import BidiStream, ClientStream, Paginated, Stream, Unary
 
 
 class Api:
@@ -45,10 +45,27 @@ class Api:
     get_sandbox = Unary(pb.GetSandboxRequest, pb.GetSandboxResponse)
     list_sandboxes = Unary(pb.ListSandboxesRequest, pb.ListSandboxesResponse)
     iter_sandboxes = Paginated(list_sandboxes, pb.Sandbox)
+    watch_sandboxes = Stream(pb.WatchSandboxesRequest, pb.WatchSandboxesResponse)
     exec_sandbox = Stream(pb.ExecSandboxRequest, pb.ExecSandboxResponse)
     stream_logs = Stream(pb.StreamLogsRequest, pb.StreamLogsResponse)
     checkpoint_sandbox = Unary(pb.CheckpointSandboxRequest, pb.CheckpointSandboxResponse)
     stop_sandbox = Unary(pb.StopSandboxRequest, pb.StopSandboxResponse)
+
+    start_process = Unary(pb.StartProcessRequest, pb.StartProcessResponse)
+    attach_process = Stream(pb.AttachProcessRequest, pb.AttachProcessResponse)
+    write_process = Unary(pb.WriteProcessRequest, pb.WriteProcessResponse)
+    resize_process = Unary(pb.ResizeProcessRequest, pb.ResizeProcessResponse)
+    signal_process = Unary(pb.SignalProcessRequest, pb.SignalProcessResponse)
+    list_processes = Unary(pb.ListProcessesRequest, pb.ListProcessesResponse)
+
+    write_file = ClientStream(pb.WriteFileRequest, pb.WriteFileResponse)
+    read_file = Stream(pb.ReadFileRequest, pb.ReadFileResponse)
+    list_files = Unary(pb.ListFilesRequest, pb.ListFilesResponse)
+    iter_files = Paginated(list_files, pb.FileInfo)
+    stat_file = Unary(pb.StatFileRequest, pb.StatFileResponse)
+    make_directory = Unary(pb.MakeDirectoryRequest, pb.MakeDirectoryResponse)
+    move_file = Unary(pb.MoveFileRequest, pb.MoveFileResponse)
+    remove_file = Unary(pb.RemoveFileRequest, pb.RemoveFileResponse)
 
     get_fleet_summary = Unary(pb.GetFleetSummaryRequest, pb.GetFleetSummaryResponse)
     get_coverage = Unary(pb.GetCoverageRequest, pb.GetCoverageResponse)

@@ -11,6 +11,7 @@ import math
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
@@ -19,17 +20,20 @@ from google.protobuf.message import Message
 
 from rewarm._rpc import request_ids
 from rewarm._values.addresses import DEFAULT_ADDRESS
-from rewarm.client import channel
+from rewarm.client import channel, uploads
 from rewarm.client.api import Api
 from rewarm.client.channel import Options
 from rewarm.client.methods import Method, Paginated
 from rewarm.client.replicas import Replica, Replicas, is_retryable
 
 DEFAULT_TIMEOUT = 10.0
-# Every other RPC is idempotent. Retrying this one could issue a token that nobody knows of.
-_NEVER_RETRIED = {"IssueToken"}
-# These wait for pulls, uploads and grace periods.
-_SLOW = {"CreateSandbox", "CheckpointSandbox", "StopSandbox", "ReindexSnapshots"}
+# A failed call may have taken effect, so these and all streams are never retried.
+_NOT_REPEATABLE = {"IssueToken", "WriteProcess", "SignalProcess", "MoveFile"}
+# These wait for pulls, uploads, grace periods, a process that reads slowly, or a large folder.
+_SLOW = {
+    *("CreateSandbox", "CheckpointSandbox", "StopSandbox", "ReindexSnapshots"),
+    *("WriteProcess", "RemoveFile"),
+}
 SLOW_TIMEOUT = 3600.0
 
 _HEALTH_CHECK = "/grpc.health.v1.Health/Check"
@@ -41,6 +45,11 @@ def _request_id(request: object) -> str:
     """Choose one id for all of a call's attempts. A daemon passes on its current call's id."""
     own = getattr(request, "request_id", "")
     return request_ids.current() or (own if request_ids.is_valid(own) else request_ids.new())
+
+
+def _stub(opened: Any, method: AnyMethod) -> Any:
+    encode, decode = method.request.SerializeToString, method.response.FromString
+    return getattr(opened, method.kind)(method.path, encode, decode)
 
 
 class _Base(Api):
@@ -76,10 +85,14 @@ class _Base(Api):
         deadline = time.monotonic() + seconds
         return lambda: None if math.isinf(seconds) else deadline - time.monotonic()
 
-    def _retry_policy(self, method: AnyMethod) -> tuple[Callable[[], float], dict[str, Any]]:
-        """Return a function that gives each attempt's timeout, and tenacity's settings."""
+    def _retry_policy(self, method: AnyMethod | None) -> tuple[Callable[[], float], dict[str, Any]]:
+        """Return a function that gives each attempt's timeout, and tenacity's settings.
+
+        A `method` of None stands for a health check.
+        """
         timeout, replicas = self._options.get("timeout", DEFAULT_TIMEOUT), len(self._replicas.all)
-        is_slow, may_retry = method.name in _SLOW, method.name not in _NEVER_RETRIED
+        name = method.name if method else ""
+        is_slow, may_retry = name in _SLOW, name not in _NOT_REPEATABLE
         total = SLOW_TIMEOUT if is_slow and "timeout" not in self._options else timeout
         deadline = time.monotonic() + total
         # Each attempt gets a share of the time, so that a hung replica leaves some for another.
@@ -102,8 +115,7 @@ class _Base(Api):
     def _start(
         self, opened: Any, method: AnyMethod, request: Any, request_id: str, timeout: float | None
     ) -> Any:
-        encode, decode = method.request.SerializeToString, method.response.FromString
-        call = getattr(opened, method.kind)(method.path, encode, decode)
+        call = _stub(opened, method)
         return call(request, timeout=timeout, metadata=channel.headers(self._options, request_id))
 
 
@@ -125,31 +137,43 @@ class Client(_Base):
 
     def _unary(self, method: AnyMethod, request: Message) -> Any:
         timeout, retrying = self._retry_policy(method)
-        request_id = _request_id(request)
+        request_id, is_repeatable = _request_id(request), method.name not in _NOT_REPEATABLE
 
         def attempt() -> Any:
-            with self._replicas.next().connect(request_id) as opened:
+            replica = self._replicas.next() if is_repeatable else self._probe(request_id)
+            with replica.connect(request_id) as opened:
                 return self._start(opened, method, request, request_id, timeout())
 
         return tenacity.Retrying(**retrying)(attempt)
 
-    def _stream(self, method: AnyMethod, request: Any) -> Iterator[Any]:
-        def probe() -> Replica:
+    def _probe(self, request_id: str) -> Replica:
+        """Return a replica that has just responded, for a call that cannot be retried."""
+        if len(self._replicas.all) == 1:
+            return self._replicas.next()
+        timeout, retrying = self._retry_policy(None)
+
+        def attempt() -> Replica:
             with (replica := self._replicas.next()).connect(request_id) as opened:
                 opened.unary_unary(_HEALTH_CHECK)(b"", timeout=timeout())
             return replica
 
-        # A stream is never retried, so it starts on a replica that has just responded.
-        timeout, retrying = self._retry_policy(method)
+        return tenacity.Retrying(**retrying)(attempt)
+
+    def _stream(self, method: AnyMethod, request: Any) -> Iterator[Any]:
         request_id, time_left = _request_id(request), self._stream_time_left()
-        has_choice = len(self._replicas.all) > 1
-        replica = tenacity.Retrying(**retrying)(probe) if has_choice else self._replicas.next()
-        with replica.connect(request_id, is_stream=True) as opened:
+        with self._probe(request_id).connect(request_id, is_stream=True) as opened:
             call = self._start(opened, method, request, request_id, time_left())
             try:
                 yield from call
             finally:
                 call.cancel()
+
+    def _upload(self, method: AnyMethod, requests: Any) -> Any:
+        request_id, time_left = _request_id(None), self._stream_time_left()
+        with self._probe(request_id).connect(request_id, is_stream=True) as opened:
+            headers = channel.headers(self._options, request_id)
+            start = partial(_stub(opened, method).future, timeout=time_left(), metadata=headers)
+            return uploads.upload(start, requests)
 
     def _items(self, method: Paginated[Any, Any, Any, Any], request: Any) -> Iterator[Any]:
         request = copy.copy(request)
@@ -179,33 +203,43 @@ class AsyncClient(_Base):
 
     async def _unary(self, method: AnyMethod, request: Message) -> Any:
         timeout, retrying = self._retry_policy(method)
-        request_id = _request_id(request)
+        request_id, is_repeatable = _request_id(request), method.name not in _NOT_REPEATABLE
 
         async def attempt() -> Any:
-            with self._replicas.next().connect(request_id) as opened:
+            replica = self._replicas.next() if is_repeatable else await self._probe(request_id)
+            with replica.connect(request_id) as opened:
                 return await self._start(opened, method, request, request_id, timeout())
 
         return await tenacity.AsyncRetrying(**retrying)(attempt)
 
-    async def _stream(self, method: AnyMethod, request: Any) -> AsyncIterator[Any]:
-        async def probe() -> Replica:
+    async def _probe(self, request_id: str) -> Replica:
+        """Return a replica that has just responded, for a call that cannot be retried."""
+        if len(self._replicas.all) == 1:
+            return self._replicas.next()
+        timeout, retrying = self._retry_policy(None)
+
+        async def attempt() -> Replica:
             with (replica := self._replicas.next()).connect(request_id) as opened:
                 await opened.unary_unary(_HEALTH_CHECK)(b"", timeout=timeout())
             return replica
 
-        timeout, retrying = self._retry_policy(method)
+        return await tenacity.AsyncRetrying(**retrying)(attempt)
+
+    async def _stream(self, method: AnyMethod, request: Any) -> AsyncIterator[Any]:
         request_id, time_left = _request_id(request), self._stream_time_left()
-        if len(self._replicas.all) > 1:
-            replica: Replica = await tenacity.AsyncRetrying(**retrying)(probe)
-        else:
-            replica = self._replicas.next()
-        with replica.connect(request_id, is_stream=True) as opened:
+        with (await self._probe(request_id)).connect(request_id, is_stream=True) as opened:
             call = self._start(opened, method, request, request_id, time_left())
             try:
                 async for response in call:
                     yield response
             finally:
                 call.cancel()
+
+    async def _upload(self, method: AnyMethod, requests: Any) -> Any:
+        request_id, time_left = _request_id(None), self._stream_time_left()
+        with (await self._probe(request_id)).connect(request_id, is_stream=True) as opened:
+            call = self._start(opened, method, None, request_id, time_left())
+            return await uploads.upload_async(call, requests)
 
     async def _items(
         self, method: Paginated[Any, Any, Any, Any], request: Any

@@ -4,12 +4,21 @@ A method takes its request's fields as keywords, or the request itself.
 """
 
 import copy
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+)
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from google.protobuf.message import Message
 
+from rewarm import v1 as pb
 from rewarm._rpc import request_ids
 
 if TYPE_CHECKING:
@@ -35,8 +44,9 @@ class Method(Generic[Fields, Request, Response]):
     def __init__(self, request: Callable[Fields, Request], response: type[Response]) -> None:
         self.request: Any = request
         self.response = response
-        # Each proto file has one service, whose RPC X returns XResponse.
-        (service,) = response.DESCRIPTOR.file.services_by_name.values()
+        # A proto file has one service, whose RPC X returns XResponse, or extends sandbox.proto.
+        services = response.DESCRIPTOR.file.services_by_name
+        (service,) = (services or pb.Sandbox.DESCRIPTOR.file.services_by_name).values()
         self.name = response.DESCRIPTOR.name.removesuffix("Response")
         self.path = f"/{service.full_name}/{self.name}"
 
@@ -79,6 +89,21 @@ class Stream(Method[Fields, Request, Response]):
     ) -> Call[Fields, Request, AsyncIterator[Response]]: ...
     def __get__(self, client: Any, owner: type) -> Any:
         return self if client is None else self._bind(client._stream)
+
+
+class ClientStream(Method[Fields, Request, Response]):
+    """A call that takes an iterable of requests. If the iterable raises, the call is cancelled."""
+
+    kind = "stream_unary"
+
+    @overload
+    def __get__(self, client: "Client", owner: type) -> Callable[[Iterable[Request]], Response]: ...
+    @overload
+    def __get__(
+        self, client: "AsyncClient", owner: type
+    ) -> Callable[[Iterable[Request] | AsyncIterable[Request]], Coroutine[Any, Any, Response]]: ...
+    def __get__(self, client: Any, owner: type) -> Any:
+        return self if client is None else partial(client._upload, self)
 
 
 class BidiStream(Method[Fields, Request, Response]):

@@ -76,6 +76,9 @@ class Directory:
             )
         ]
 
+    def end_commit(self) -> None:
+        """Do nothing, since no state here is derived from several records."""
+
     def retire(self) -> None:
         """Do nothing, since the directory has no watchers to disconnect."""
 

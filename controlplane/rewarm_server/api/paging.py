@@ -25,7 +25,7 @@ class ListRequest(Protocol):
     page_size: int
     page_token: str
 
-    def SerializeToString(self) -> bytes: ...  # noqa: N802
+    def SerializeToString(self, *, deterministic: bool = ...) -> bytes: ...  # noqa: N802
 
 
 class Pager:
@@ -34,7 +34,7 @@ class Pager:
         filters = copy.copy(request)
         filters.page_size, filters.page_token = 0, ""
         self._scope = f"{namespace}/{type(request).__name__}/".encode()
-        self._scope += filters.SerializeToString()
+        self._scope += filters.SerializeToString(deterministic=True)
         self.after = self._decode_token(request.page_token) if request.page_token else ""
 
     def take(self, entries: Iterable[tuple[str, Entry]]) -> tuple[list[Entry], str]:

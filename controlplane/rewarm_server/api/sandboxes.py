@@ -1,22 +1,27 @@
 """The handlers of SandboxService."""
 
 from collections.abc import AsyncIterator
-from itertools import islice
+from contextlib import aclosing
+from typing import cast
+
+from google.protobuf.message import Message
 
 from rewarm import v1 as pb
 from rewarm._host import v1 as host_pb
-from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
+from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS
 from rewarm._values.times import seconds
-from rewarm.errors import FailedPrecondition, NotFound
+from rewarm.errors import FailedPrecondition, Internal, NotFound
 from rewarm_server.api.paging import Pager
-from rewarm_server.operations import launch, snapshots, stop
+from rewarm_server.operations import guest, launch, snapshots, stop
 from rewarm_server.rpc.call import Call
-from rewarm_server.sandboxes import records
+from rewarm_server.sandboxes import queries, records
 from rewarm_server.worker_clients import WorkerUnreachable
 
 _INSPECT_TIMEOUT = 3
 # A page scans at most this many records, so that a rarely matching filter blocks no other call.
 _MAX_SCANNED = 5000
+# A longer cursor would make a page token that ListFilesRequest does not accept.
+_MAX_CURSOR_LENGTH = 600
 
 
 async def create_sandbox(request: pb.CreateSandboxRequest, call: Call) -> pb.CreateSandboxResponse:
@@ -42,38 +47,28 @@ async def get_sandbox(request: pb.GetSandboxRequest, call: Call) -> pb.GetSandbo
 async def list_sandboxes(request: pb.ListSandboxesRequest, call: Call) -> pb.ListSandboxesResponse:
     pager = Pager(request, call.namespace.name)
     fleet = await call.mirror.latest()
-    ids = list(islice(fleet.sandboxes.ids_after(pager.after), _MAX_SCANNED))
-    sandboxes = (records.to_api(fleet, fleet.sandboxes.get(sandbox_id)) for sandbox_id in ids)
+    metadata, ended = dict(request.metadata), request.include_ended
+    ids, last_id = queries.scan(fleet, metadata, pager.after, _MAX_SCANNED, include_ended=ended)
+    sandboxes = (records.get(fleet, sandbox_id) for sandbox_id in ids)
     page, token = pager.take(
         (sandbox.sandbox_id, sandbox)
         for sandbox in sandboxes
         if sandbox
         and request.worker_id in ("", sandbox.worker_id)
-        and (request.include_ended or not has_ended(sandbox))
+        and queries.matches(sandbox, metadata, include_ended=ended)
     )
-    if not token and len(ids) == _MAX_SCANNED:
-        token = pager.encode_token(ids[-1])
+    if last_id and not token:
+        token = pager.encode_token(last_id)
     return pb.ListSandboxesResponse(sandboxes=page, next_page_token=token)
 
 
-async def exec_sandbox(
-    request: pb.ExecSandboxRequest, call: Call
-) -> AsyncIterator[pb.ExecSandboxResponse]:
-    sandbox = records.find(await call.mirror.latest(), request.sandbox_id)
-    async with call.namespace.worker_clients.for_sandbox(call.mirror.view, sandbox) as client:
-        worker_request = host_pb.ExecRequest(launch_id=sandbox.launch_id, command=request.command)
-        async for response in client.stream(worker_request, host_pb.ExecResponse):
-            yield response.output
-
-
-async def stream_logs(
-    request: pb.StreamLogsRequest, call: Call
-) -> AsyncIterator[pb.StreamLogsResponse]:
-    sandbox = records.find(await call.mirror.latest(), request.sandbox_id)
-    async with call.namespace.worker_clients.for_sandbox(call.mirror.view, sandbox) as client:
-        worker_request = host_pb.LogsRequest(launch_id=sandbox.launch_id, follow=request.follow)
-        async for response in client.stream(worker_request, host_pb.LogsResponse):
-            yield response.output
+async def watch_sandboxes(
+    request: pb.WatchSandboxesRequest, call: Call
+) -> AsyncIterator[pb.WatchSandboxesResponse]:
+    fleet = await call.mirror.latest()
+    async with aclosing(queries.watch(fleet, dict(request.metadata))) as messages:
+        async for message in messages:
+            yield message
 
 
 async def checkpoint_sandbox(
@@ -88,3 +83,45 @@ async def stop_sandbox(request: pb.StopSandboxRequest, call: Call) -> pb.StopSan
     grace = seconds(request.grace_period) if has_grace else DEFAULT_GRACE_SECONDS
     sandbox = await stop.stop_sandbox(call.namespace, request.sandbox_id, grace)
     return pb.StopSandboxResponse(sandbox=sandbox)
+
+
+def exec_sandbox(request: pb.ExecSandboxRequest, call: Call) -> AsyncIterator[Message]:
+    return guest.exec_command(call.namespace, request)
+
+
+def stream_logs(request: pb.StreamLogsRequest, call: Call) -> AsyncIterator[Message]:
+    return guest.stream_logs(call.namespace, request)
+
+
+def attach_process(request: pb.AttachProcessRequest, call: Call) -> AsyncIterator[Message]:
+    return guest.attach_process(call.namespace, request)
+
+
+def read_file(request: pb.ReadFileRequest, call: Call) -> AsyncIterator[Message]:
+    return guest.read_file(call.namespace, request)
+
+
+async def write_file(
+    first: pb.WriteFileRequest, call: Call, chunks: AsyncIterator[bytes]
+) -> pb.WriteFileResponse:
+    return await guest.write_file(call.namespace, first, chunks)
+
+
+async def list_files(request: pb.ListFilesRequest, call: Call) -> pb.ListFilesResponse:
+    """Forward the call, and wrap the worker's cursor in a page token as every other list has."""
+    pager = Pager(request, call.namespace.name)
+    request.page_size, request.page_token = pager.size, pager.after
+    response = cast(pb.ListFilesResponse, await guest.call(call.namespace, request))
+    if cursor := response.next_page_token:
+        if len(cursor) > _MAX_CURSOR_LENGTH or not cursor.isascii() or cursor == pager.after:
+            raise Internal("WORKER_BUG", "the sandbox's worker returned an invalid page cursor")
+        response.next_page_token = pager.encode_token(cursor)
+    return response
+
+
+async def _forward(request: guest.UnaryRequest, call: Call) -> Message:
+    return await guest.call(call.namespace, request)
+
+
+start_process = write_process = resize_process = signal_process = list_processes = _forward
+stat_file = make_directory = move_file = remove_file = _forward

@@ -11,6 +11,9 @@ from rewarm_server.rpc.call import Call
 from rewarm_server.snapshots import uploads
 from rewarm_server.store.edit import retry_on_conflict
 
+# Labels have no index, so a page that filters by them reads this many snapshots.
+_MAX_SCANNED = 2000
+
 
 async def create_snapshot(
     request: pb.CreateSnapshotRequest, call: Call
@@ -28,10 +31,15 @@ async def get_snapshot(request: pb.GetSnapshotRequest, call: Call) -> pb.GetSnap
 async def list_snapshots(request: pb.ListSnapshotsRequest, call: Call) -> pb.ListSnapshotsResponse:
     catalog, pager = call.namespace.catalog, Pager(request, call.namespace.name)
     await call.mirror.recent()
-    snapshot_ids, has_more = await catalog.ids_after(pager.after, request.runtime_id, pager.size)
+    labels = request.labels.items()
+    limit = _MAX_SCANNED if labels else pager.size
+    snapshot_ids, has_more = await catalog.ids_after(pager.after, request.runtime_id, limit)
     stored, now = await catalog.get_entries(snapshot_ids), call.mirror.now()
     page, token = pager.take(
-        (key, entry.record.snapshot) for key, entry in stored.items() if not entry.has_expired(now)
+        (key, entry.record.snapshot)
+        for key, entry in stored.items()
+        if not entry.has_expired(now)
+        and all(entry.record.snapshot.labels.get(name) == value for name, value in labels)
     )
     if has_more and not token:
         token = pager.encode_token(snapshot_ids[-1])

@@ -10,7 +10,7 @@ from rewarm_server.fleet import keys
 from rewarm_server.fleet.bitmaps import Slots, assign, toggle_member
 from rewarm_server.fleet.candidates import Candidates
 from rewarm_server.fleet.capacity_index import CapacityIndex, Usage
-from rewarm_server.fleet.feed import Change, Feed
+from rewarm_server.fleet.feed import Change, Feed, SandboxFeed
 from rewarm_server.fleet.history import History
 from rewarm_server.fleet.launch_ids import LaunchIds
 from rewarm_server.fleet.model import NO_REPORT, Report, Reservation, Worker, runtimes_of
@@ -32,7 +32,8 @@ class Fleet:
         self.capacity = CapacityIndex()
         self.candidates = Candidates(self.runtimes)
         self.history = History()
-        self.feed = Feed()
+        self.feed = Feed[Change]()
+        self.sandbox_feed = SandboxFeed()
         self.reservations: dict[str, Reservation] = {}
         self.reporters: dict[str, tuple[str, ...]] = {}
         """For each reported sandbox, the workers that report it."""
@@ -75,6 +76,10 @@ class Fleet:
 
     def retire(self) -> None:
         self.feed.close()
+        self.sandbox_feed.close()
+
+    def end_commit(self) -> None:
+        self.sandbox_feed.end_commit()
 
     def apply(self, key: str, revision: int, value: bytes | None) -> None:  # noqa: C901
         table, name = keys.split(key)
@@ -86,6 +91,7 @@ class Fleet:
             case keys.REPORTS:
                 self._set_report(name, value)
             case keys.SANDBOXES:
+                self.sandbox_feed.will_change([name])
                 self.sandboxes.set(name, value)
             case keys.STOPS:
                 self.stops.set(key, value)
@@ -115,6 +121,9 @@ class Fleet:
         old, new = self.workers.get(worker_id), None
         if value:
             new = Worker.from_record(worker_id, revision, records.WorkerRecord.FromString(value))
+        if (old and old.lost_time) or (new and new.lost_time):
+            self.sandbox_feed.will_change(self.capacity.sandbox_ids(worker_id))
+        if new:
             slot = self._put_worker(new, self._status(new))
         elif old:
             self.feed.publish(Change(old, self.workers.status(worker_id), deleted=True))
@@ -164,6 +173,7 @@ class Fleet:
             self.pools[name] = pb.Pool.FromString(value)
 
     def _set_reservation(self, sandbox_id: str, value: bytes | None) -> None:
+        self.sandbox_feed.will_change([sandbox_id])
         if old := self.reservations.pop(sandbox_id, None):
             self._recount(old.worker_id, {sandbox_id})
         if value:
@@ -172,11 +182,14 @@ class Fleet:
             self._recount(new.worker_id, {sandbox_id})
 
     def _set_report(self, worker_id: str, value: bytes | None) -> None:
-        before = self._reports.pop(worker_id, NO_REPORT).sandboxes
+        report = Report.from_record(records.ReportRecord.FromString(value)) if value else NO_REPORT
+        before, after = self.report(worker_id).sandboxes, report.sandboxes
+        added_or_removed = before.keys() ^ after.keys()
+        self.sandbox_feed.will_change(added_or_removed)
+        self._reports.pop(worker_id, None)
         if value:
-            self._reports[worker_id] = Report.from_record(records.ReportRecord.FromString(value))
-        after = self.report(worker_id).sandboxes
-        for sandbox_id in before.keys() ^ after.keys():
+            self._reports[worker_id] = report
+        for sandbox_id in added_or_removed:
             toggle_member(self.reporters, sandbox_id, worker_id)
             self.duplicated.discard(sandbox_id)
             if len(self.reporters.get(sandbox_id, ())) > 1:

@@ -1,7 +1,8 @@
 """The fleet partition's records of sandboxes, stops and Thunder, each with its indexes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from heapq import merge
 
 from sortedcontainers import SortedDict, SortedList
 
@@ -22,28 +23,54 @@ class SandboxRecords:
         # Records stay encoded, which takes a fifth of the memory.
         self._encoded: SortedDict[str, bytes] = SortedDict()
         self._ended: SortedList[tuple[float, str]] = SortedList()
+        # Each entry is a term and a sandbox's id. One list is far smaller than a set for each term.
+        self._by_metadata: SortedList[tuple[int, str]] = SortedList()
 
     def get(self, sandbox_id: str) -> SandboxRecord | None:
         """Return a copy of the record, which the caller may change."""
         encoded = self._encoded.get(sandbox_id)
         return SandboxRecord.FromString(encoded) if encoded else None
 
-    def ids_after(self, after: str) -> Iterator[str]:
-        return self._encoded.irange(after, inclusive=(False, True))
+    def ids_after(
+        self, after: str, metadata: Mapping[str, str] | None = None, include_ended: bool = True
+    ) -> Iterator[str]:
+        """Yield ids in order: those of every sandbox that matches, and possibly of others."""
+        if not metadata:
+            return self._encoded.irange(after, inclusive=(False, True))
+        groups = (False, True) if include_ended else (False,)
+        rarest = (min(_terms(metadata, ended), key=self._count) for ended in groups)
+        return merge(*(self._ids_with(term, after) for term in rarest))
+
+    def _count(self, term: int) -> int:
+        index = self._by_metadata
+        return index.bisect_left((term + 1, "")) - index.bisect_left((term, ""))
+
+    def _ids_with(self, term: int, after: str) -> Iterator[str]:
+        entries = self._by_metadata.irange((term, after), (term + 1, ""), inclusive=(False, False))
+        return (sandbox_id for _, sandbox_id in entries)
 
     def set(self, sandbox_id: str, value: bytes | None) -> None:
         if old := self.get(sandbox_id):
             self._ended.discard((seconds(old.sandbox.end_time), sandbox_id))
             del self._encoded[sandbox_id]
+            for term in _terms(old.sandbox.metadata, has_ended(old.sandbox)):
+                self._by_metadata.remove((term, sandbox_id))
         if value:
             sandbox = SandboxRecord.FromString(value).sandbox
             self._encoded[sandbox_id] = value
+            for term in _terms(sandbox.metadata, has_ended(sandbox)):
+                self._by_metadata.add((term, sandbox_id))
             if has_ended(sandbox):
                 self._ended.add((seconds(sandbox.end_time), sandbox_id))
 
     def excess_keys(self) -> list[str]:
         """Return the keys of the oldest ended sandboxes, which exceed MAX_ENDED."""
         return [keys.SANDBOXES + sandbox_id for _, sandbox_id in self._ended[:-MAX_ENDED]]
+
+
+def _terms(metadata: Mapping[str, str], ended: bool) -> set[int]:
+    """Hash each pair for the index. Ended sandboxes, which most queries skip, hash differently."""
+    return {hash((key, value, ended)) for key, value in metadata.items()}
 
 
 class StopRecords:

@@ -10,7 +10,7 @@ from rewarm.errors import AlreadyExists, FailedPrecondition, RewarmError, Unavai
 from rewarm_server.access.caller import ROOT
 from rewarm_server.operations import placement
 from rewarm_server.operations.context import Namespace
-from rewarm_server.sandboxes import launch_plan
+from rewarm_server.sandboxes import launch_plan, records
 from rewarm_server.sandboxes.launch_plan import Launch, LaunchFailure, LaunchPlan, RestoreSource
 from rewarm_server.snapshots.entries import not_found
 from rewarm_server.worker_clients import WorkerUnreachable
@@ -81,7 +81,7 @@ async def _call_worker(
             was_sent = True
             request = plan.worker_request(launch, namespace.name)
             started = (await client.call(request, calls.LaunchResponse)).sandbox
-            started.uid, started.generation = sandbox.uid, sandbox.generation
+            records.keep_assigned_fields(started, sandbox)
             return started
     except RewarmError as error:
         if isinstance(error, AlreadyExists) and not launch.is_new:

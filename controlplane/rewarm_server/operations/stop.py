@@ -52,6 +52,7 @@ async def end_launch(namespace: Namespace, stop: StopRecord) -> pb.Sandbox | Non
         try:
             ended = (await client.call(request, calls.StopResponse)).sandbox
             ended.worker_id = launch.worker_id
+            records.keep_assigned_fields(ended, launch)
         except NotFound:
             pass  # The worker will refuse the launch if it still arrives.
 

@@ -20,6 +20,7 @@ _LOGGED_FIELDS = {
     *("hostname_template", "dry_run", "attribute", "key", "value", "outcome"),
     *("machine_id", "enrollment_token_id", "thunder_zone"),
     *("role", "subject_id", "token", "token_id", "reservation"),
+    *("process", "process_id", "signal", "path", "new_path", "user", "recursive", "removed"),
     *("add_worker_ids", "remove_worker_ids", "deleted_worker_ids"),
     *("deleted", "released", "resumed", "revoked", "unblocked"),
 }

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
+from rewarm import v1 as pb
 from rewarm._rpc import request_ids
 from rewarm._rpc.failures import abort, read_request, status_name
 from rewarm._rpc.request_ids import Headers
@@ -35,6 +36,8 @@ Context = grpc.aio.ServicerContext[bytes, Message]
 _RECHECK_INTERVAL = 1.0
 # A heartbeat stream caches its last message only up to this size.
 _MAX_CACHED_BYTES = 2048
+# An upload counts towards the stream limit as if it held at least this much.
+_UPLOAD_BYTES = 2**20
 
 
 class _Rpc(NamedTuple):
@@ -42,7 +45,7 @@ class _Rpc(NamedTuple):
     path: str
     request_type: type[Message]
     is_stream: bool
-    handler: Callable[[Any, Call], Any]
+    handler: Callable[..., Any]
 
 
 class Dispatcher:
@@ -76,8 +79,13 @@ class Dispatcher:
             handler=getattr(module, snake_case(method.name)),
         )
         response_type = GetMessageClass(method.output_type)
-        serve_stream = self._serve_bidi if method.client_streaming else self._serve_stream
-        run: Any = serve_stream if rpc.is_stream else self._serve_unary
+        run: Callable[[_Rpc, Context, Headers], Awaitable[Message | None]]
+        if method.client_streaming:
+            run = self._serve_bidi if rpc.is_stream else self._serve_upload
+        elif rpc.is_stream:
+            run = self._serve_stream
+        else:
+            run = self._serve_in_sandbox if RULES[rpc.name].enters_sandbox else self._serve_unary
 
         # The request stays out of this frame, which gRPC keeps after an abort.
         async def serve(_: Any, context: Any) -> Any:
@@ -102,15 +110,69 @@ class Dispatcher:
             self.shedder.enter(rpc.name, len(encoded))
             try:
                 request, call = await self._prepare(rpc, context, caller, namespace, encoded)
-                if audit.is_audited(caller, rpc.name):
-                    response = await audit.run(rpc.handler, request, call, context.peer())
-                else:
-                    response = await rpc.handler(request, call)
-                if RULES[rpc.name].writes:
-                    await self._namespaces.ensure_open(namespace)
-                return redact_for(caller, response)
+                return await self._respond(rpc, context, request, call)
             finally:
                 self.shedder.leave(len(encoded))
+
+    async def _serve_in_sandbox(
+        self, rpc: _Rpc, context: Context, headers: Headers, min_bytes: int = 0
+    ) -> Message:
+        """Serve one response under the limits of a stream, since a sandbox can stall the call."""
+        with _CallTimer(rpc.name):
+            caller, namespace, encoded = await self._receive(rpc, context, headers)
+            with self._streams.acquire(namespace, caller.token_id, max(len(encoded), min_bytes)):
+                request, call = await self._prepare(rpc, context, caller, namespace, encoded)
+                responses = list[Message]()
+
+                async def respond() -> None:
+                    responses.append(await self._respond(rpc, context, request, call))
+
+                await race(respond(), self._recheck(headers))
+                return responses[0]
+
+    async def _serve_upload(self, rpc: _Rpc, context: Context, headers: Headers) -> Message:
+        """Serve a client stream. Its handler gets the first message, and the data of the others."""
+
+        async def handle(first: pb.WriteFileRequest, call: Call) -> Any:
+            chunks = self._read_chunks(first, context, headers, probes)
+            async with contextlib.aclosing(chunks):
+                return await rpc.handler(first, call, chunks)
+
+        upload = rpc._replace(handler=handle)
+        probes = list[asyncio.Future[None]]()
+        try:
+            return await self._serve_in_sandbox(upload, context, headers, _UPLOAD_BYTES)
+        finally:
+            # While the metadata is in flight, gRPC would send it again, and lose the status.
+            await asyncio.gather(*probes, return_exceptions=True)
+
+    async def _read_chunks(
+        self,
+        first: pb.WriteFileRequest,
+        context: Context,
+        headers: Headers,
+        probes: list[asyncio.Future[None]],
+    ) -> AsyncGenerator[bytes, None]:
+        """Yield the data of the later messages. Raise unless the caller ends the stream itself."""
+        while isinstance(encoded := await context.read(), bytes):
+            yield validation.parse_chunk(first, encoded)
+        # A read also returns EOF after a cancellation, a deadline or a lost connection, and
+        # `context.cancelled()` lags behind it. Only a call that is still open can send.
+        try:
+            probes.append(asyncio.ensure_future(context.send_initial_metadata(())))
+            await asyncio.shield(probes[0])
+        except grpc.aio.BaseError:
+            raise Unavailable("UPLOAD_INTERRUPTED", "the caller left before the end") from None
+        self._authenticator.recheck(headers)
+
+    async def _respond(self, rpc: _Rpc, context: Context, request: Message, call: Call) -> Message:
+        if audit.is_audited(call.caller, rpc.name):
+            response = await audit.run(rpc.handler, request, call, context.peer())
+        else:
+            response = await rpc.handler(request, call)
+        if RULES[rpc.name].writes:
+            await self._namespaces.ensure_open(call.namespace.name)
+        return redact_for(call.caller, response)
 
     async def _serve_stream(self, rpc: _Rpc, context: Context, headers: Headers) -> None:
         with _CallTimer(rpc.name):
@@ -122,7 +184,7 @@ class Dispatcher:
                 async with contextlib.aclosing(rpc.handler(request, call)) as responses:
                     sending = race(_send(responses, caller, context), self._recheck(headers))
                     # Other streams end by themselves, so at shutdown they get the grace period.
-                    if rpc.name == "WatchWorkers":
+                    if rpc.name.startswith("Watch"):
                         await self._until_shutdown(race(sending, _fail_when_stale(call)))
                     else:
                         await sending

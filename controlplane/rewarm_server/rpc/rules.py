@@ -12,6 +12,8 @@ class Rule(NamedTuple):
     roles: frozenset[int]
     """The roles that may call the RPC, besides admin."""
     writes: bool = False
+    enters_sandbox: bool = False
+    """The call lasts as long as the sandbox chooses, so it counts as a stream and not as load."""
 
 
 def _read(*roles: int) -> Rule:
@@ -20,6 +22,11 @@ def _read(*roles: int) -> Rule:
 
 def _write(*roles: int) -> Rule:
     return Rule(frozenset(roles), writes=True)
+
+
+def _in_sandbox(*, writes: bool) -> Rule:
+    """Return the rule for a sandbox's content, which can hold secrets and so excludes viewers."""
+    return Rule(frozenset({_SCHEDULER}), writes, enters_sandbox=True)
 
 
 # The handlers confine a worker's or an agent's token to its own pool and id, with Caller.check_*.
@@ -49,11 +56,24 @@ RULES = {
     "CreateSandbox": _write(_SCHEDULER),
     "GetSandbox": _read(_VIEWER, _SCHEDULER),
     "ListSandboxes": _read(_VIEWER, _SCHEDULER),
-    "ExecSandbox": _write(_SCHEDULER),
-    # Viewers are excluded because a sandbox's output can contain secrets.
-    "StreamLogs": _read(_SCHEDULER),
+    "WatchSandboxes": _read(_VIEWER, _SCHEDULER),
     "CheckpointSandbox": _write(_SCHEDULER),
     "StopSandbox": _write(_SCHEDULER),
+    "ExecSandbox": _in_sandbox(writes=True),
+    "StreamLogs": _in_sandbox(writes=False),
+    "StartProcess": _in_sandbox(writes=True),
+    "AttachProcess": _in_sandbox(writes=False),
+    "WriteProcess": _in_sandbox(writes=True),
+    "ResizeProcess": _in_sandbox(writes=True),
+    "SignalProcess": _in_sandbox(writes=True),
+    "ListProcesses": _in_sandbox(writes=False),
+    "WriteFile": _in_sandbox(writes=True),
+    "ReadFile": _in_sandbox(writes=False),
+    "ListFiles": _in_sandbox(writes=False),
+    "StatFile": _in_sandbox(writes=False),
+    "MakeDirectory": _in_sandbox(writes=True),
+    "MoveFile": _in_sandbox(writes=True),
+    "RemoveFile": _in_sandbox(writes=True),
     "GetFleetSummary": _read(_VIEWER, _SCHEDULER),
     "GetCoverage": _read(_VIEWER, _SCHEDULER),
     "PlanChange": _read(_VIEWER, _SCHEDULER),

@@ -63,6 +63,8 @@ class LaunchPlan(NamedTuple):
             namespace=namespace,
             spec=None if source else spec,
             egress=spec.egress if source and spec.HasField("egress") else None,
+            env=spec.env if source else None,
+            on_restore=spec.on_restore if source else None,
             location=str(source.location) if source else "",
             runtime_id=launch.runtime_id,
             limits_required=bool(spec.resources.cpu_millis or spec.resources.memory_bytes),
@@ -135,6 +137,7 @@ def place(
         source=request.spec.image or request.spec.rootfs,
         command_line=shorten(shlex.join(request.spec.command), 256),
         create_time=timestamp(max(now, reservation.create_time)),
+        metadata=request.metadata,
         generation=previous.generation + 1 if previous else 1,
     )
     sandbox.launch_id = fleet.launch_ids.sign(sandbox)
@@ -173,8 +176,8 @@ def _find_existing(fleet: Fleet, old: SandboxRecord, plan: LaunchPlan) -> Launch
             raise _exists_error(sandbox, "from a different request; stop it first")
         reservation = records.reservation_of(fleet, sandbox)
         return Launch(sandbox, reservation.runtime_id if reservation else "", is_new=False)
-    has_run = sandbox.state not in (pb.SANDBOX_STATE_STARTING, pb.SANDBOX_STATE_FAILED)
-    if is_same_request and has_run and request.request_id and request.request_id == old.request_id:
+    is_retry = is_same_request and request.request_id and request.request_id == old.request_id
+    if is_retry and records.has_run(sandbox):
         return Launch(records.find(fleet, request.sandbox_id), "", is_new=False)
     return None
 
@@ -203,7 +206,7 @@ def _reserve_spec(plan: LaunchPlan) -> reservations.ReserveSpec:
         reserve,
         source.requirements if source else None,
         is_launch=True,
-        capabilities=specs.capabilities(request.spec),
+        capabilities=specs.capabilities(request),
         cold_only_worker_ids=cold_only,
         failure_summary=plan.describe_failures() if source else "",
     )

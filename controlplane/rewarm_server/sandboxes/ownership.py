@@ -59,6 +59,10 @@ def replace(edit: Edit, fleet: Fleet, old: SandboxRecord | None, new: SandboxRec
     """Make another launch the current one, and stop the previous one if it may still run."""
     if old:
         new.stop_time = old.stop_time
+        new.previous_launches.extend(
+            entry for entry in old.previous_launches if entry.launch_id != new.sandbox.launch_id
+        )
+        records.add_previous(new, old.sandbox)
         # A later launch is replaced only if it has not arrived. Should it arrive, it wins.
         if not (has_ended(old.sandbox) or _is_later(old.sandbox, new.sandbox)):
             _supersede(edit, fleet, old.sandbox, old)
@@ -75,9 +79,10 @@ def apply_report(edit: Edit, fleet: Fleet, worker: Worker, detail: pb.Sandbox, n
     written = edit.read(key, _stop_key(launch)).writes.get(key)
     stored = fleet.sandboxes.get(launch.sandbox_id)
     record = SandboxRecord.FromString(written) if written else stored
+    if stop := fleet.stops.of_launch(launch):
+        launch.metadata.update(stop.sandbox.metadata)
     if record and _is_same(record.sandbox, launch):
-        # A worker of release 0.1 does not report these fields.
-        launch.uid, launch.generation = record.sandbox.uid, record.sandbox.generation
+        records.keep_assigned_fields(launch, record.sandbox)
         if launch != record.sandbox:
             record.sandbox.CopyFrom(launch)
             records.put(edit, record)
@@ -86,9 +91,11 @@ def apply_report(edit: Edit, fleet: Fleet, worker: Worker, detail: pb.Sandbox, n
     elif not has_ended(launch):
         _supersede(edit, fleet, launch, record)
         return
+    elif fleet.launch_ids.is_signed(launch) and records.add_previous(record, launch):
+        records.put(edit, record)
     if has_ended(launch):
         confirm_end(edit, fleet, launch, now)
-    elif records.is_stopped(record, launch) and not fleet.stops.of_launch(launch):
+    elif records.is_stopped(record, launch) and not stop:
         grace = DEFAULT_GRACE_SECONDS
         put_stop(edit, StopRecord(sandbox=launch, grace_seconds=grace, is_final=True))
 

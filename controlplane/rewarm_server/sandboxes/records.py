@@ -4,19 +4,70 @@ from copy import copy
 
 from rewarm import v1 as pb
 from rewarm._values.sandboxes import RETENTION_SECONDS, has_ended
+from rewarm._values.text import count
 from rewarm._values.times import seconds, timestamp
 from rewarm.errors import NotFound
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.model import Reservation
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
-from rewarm_server.v1.records_pb2 import SandboxRecord
+from rewarm_server.v1.records_pb2 import PreviousLaunch, SandboxRecord
+
+MAX_PREVIOUS_LAUNCHES = 8
+
+
+def get(fleet: Fleet, sandbox_id: str) -> pb.Sandbox | None:
+    return to_api(fleet, fleet.sandboxes.get(sandbox_id))
 
 
 def find(fleet: Fleet, sandbox_id: str) -> pb.Sandbox:
-    if sandbox := to_api(fleet, fleet.sandboxes.get(sandbox_id)):
+    if sandbox := get(fleet, sandbox_id):
         return sandbox
     raise NotFound("SANDBOX_NOT_FOUND", f'sandbox "{sandbox_id}" is unknown')
+
+
+def find_previous(fleet: Fleet, sandbox_id: str, number: int) -> pb.Sandbox:
+    """Return the ids of an earlier launch, to read its logs. Number 1 is the latest."""
+    earlier = (fleet.sandboxes.get(sandbox_id) or SandboxRecord()).previous_launches
+    if number > len(earlier):
+        problem = f"the id has {count(len(earlier), 'earlier run')} on record"
+    elif fleet.workers.get((launch := earlier[number - 1]).worker_id):
+        return pb.Sandbox(
+            sandbox_id=sandbox_id, worker_id=launch.worker_id, launch_id=launch.launch_id
+        )
+    else:
+        problem = f'they were on worker "{launch.worker_id}", which is gone'
+    message = f'sandbox "{sandbox_id}" has no logs for previous={number}: {problem}'
+    raise NotFound("LOGS_NOT_FOUND", message)
+
+
+def add_previous(record: SandboxRecord, launch: pb.Sandbox) -> bool:
+    """List a launch among the record's earlier ones if it ran, and return whether that is new."""
+    earlier = record.previous_launches
+    if not has_run(launch) or any(entry.launch_id == launch.launch_id for entry in earlier):
+        return False
+    added = PreviousLaunch(
+        worker_id=launch.worker_id,
+        launch_id=launch.launch_id,
+        create_time=seconds(launch.create_time),
+    )
+    earlier.append(added)
+    earlier.sort(key=lambda entry: -entry.create_time)
+    del earlier[MAX_PREVIOUS_LAUNCHES:]
+    return added in earlier
+
+
+def has_run(launch: pb.Sandbox) -> bool:
+    not_started = pb.SANDBOX_STATE_STARTING, pb.SANDBOX_STATE_FAILED
+    return bool(launch.worker_id) and launch.state not in not_started
+
+
+def keep_assigned_fields(reported: pb.Sandbox, recorded: pb.Sandbox) -> None:
+    """Copy the fields that the server assigns, which a worker of release 0.1 does not report."""
+    reported.uid, reported.generation = recorded.uid, recorded.generation
+    if recorded.metadata:
+        reported.metadata.clear()
+        reported.metadata.update(recorded.metadata)
 
 
 def to_api(fleet: Fleet, record: SandboxRecord | None) -> pb.Sandbox | None:

@@ -1,7 +1,7 @@
 """Validates a sandbox spec across its fields, and fills in its defaults."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from ipaddress import IPv4Network
 from pathlib import PurePosixPath
@@ -14,10 +14,12 @@ from rewarm._values.text import quote
 Fault = tuple[str, str]
 
 MAX_TEXT_BYTES = 2**20
+MAX_METADATA_BYTES = 8 * 2**10
 # Linux limits each argument and environment variable to 128 KiB.
 MAX_STRING_BYTES = 128 * 2**10 - 256
 # Below these limits, the kernel refuses the CPU quota and no runtime can start.
 MIN_CPU_MILLIS, MIN_MEMORY_BYTES = 10, 16 * 2**20
+_RESTORE_FIELDS = ("resources", "cpu_millis", "memory_bytes", "egress", "env", "on_restore")
 
 
 def faults(request: pb.CreateSandboxRequest) -> Iterator[Fault]:
@@ -26,12 +28,12 @@ def faults(request: pb.CreateSandboxRequest) -> Iterator[Fault]:
         if 0 < getattr(resources, field) < minimum:
             yield f"spec.resources.{field}", f"must be at least {minimum}"
     yield from _egress_faults(spec.egress)
+    if spec.on_restore:
+        yield from command_faults("spec.on_restore", spec.on_restore, spec.env.values())
+    if _text_bytes([*request.metadata, *request.metadata.values()]) > MAX_METADATA_BYTES:
+        yield "metadata", "takes more than 8 KiB, with keys and values together"
     if request.snapshot_id:
-        rule = "comes from the snapshot; a restore may set only CPU, memory and egress"
-        for prefix, message in (("spec", spec), ("spec.resources", resources)):
-            for descriptor, _ in message.ListFields():
-                if descriptor.name not in ("resources", "cpu_millis", "memory_bytes", "egress"):
-                    yield f"{prefix}.{descriptor.name}", rule
+        yield from _restore_faults(spec)
     elif not request.HasField("spec"):
         yield "spec", "give a spec or a snapshot_id"
     else:
@@ -43,8 +45,13 @@ def command_faults(field: str, command: Sequence[str], env: Iterable[str] = ()) 
         yield f"{field}[0]", "must name a program"
     for index, argument in enumerate(command):
         yield from _string_faults(f"{field}[{index}]", argument)
-    if sum(len(text.encode()) for text in (*command, *env)) > MAX_TEXT_BYTES:
+    if _text_bytes([*command, *env]) > MAX_TEXT_BYTES:
         yield field, "takes more than 1 MiB, together with any env"
+
+
+def env_faults(field: str, env: Mapping[str, str]) -> Iterator[Fault]:
+    for name, value in env.items():
+        yield from _string_faults(f"{field}.{name}" if name.isidentifier() else field, value)
 
 
 def resources_for(request: pb.CreateSandboxRequest, inherited: pb.Resources) -> pb.Resources:
@@ -55,9 +62,13 @@ def resources_for(request: pb.CreateSandboxRequest, inherited: pb.Resources) -> 
     return resources
 
 
-def capabilities(spec: pb.SandboxSpec) -> list[str]:
-    """Return the capabilities that a worker needs to enforce this spec."""
+def capabilities(request: pb.CreateSandboxRequest) -> list[str]:
+    """Return the capabilities that a worker needs to enforce this request's spec."""
+    spec = request.spec
     needs = {
+        protocol.INIT: bool(
+            spec.no_command or spec.on_restore or (request.snapshot_id and spec.env)
+        ),
         protocol.EGRESS: spec.network or spec.ports or spec.HasField("egress"),
         protocol.PROCESS_LIMITS: bool(spec.max_processes),
         protocol.SHARED_MOUNTS: any(mount.shared for mount in spec.mounts),
@@ -74,14 +85,26 @@ def digest(request: pb.CreateSandboxRequest) -> bytes:
     return hashlib.sha256(redacted.SerializeToString(deterministic=True)).digest()[:16]
 
 
+def _restore_faults(spec: pb.SandboxSpec) -> Iterator[Fault]:
+    yield from env_faults("spec.env", spec.env)
+    if _text_bytes(spec.env.values()) > MAX_TEXT_BYTES:
+        yield "spec.env", "takes more than 1 MiB"
+    rule = "comes from the snapshot; a restore sets only CPU, memory, egress, env and on_restore"
+    for prefix, message in (("spec", spec), ("spec.resources", spec.resources)):
+        for descriptor, _ in message.ListFields():
+            if descriptor.name not in _RESTORE_FIELDS:
+                yield f"{prefix}.{descriptor.name}", rule
+
+
 def _spec_faults(spec: pb.SandboxSpec) -> Iterator[Fault]:
     if bool(spec.image) == bool(spec.rootfs):
         yield "spec", "give either image or rootfs"
-    if spec.rootfs and not spec.command:
-        yield "spec.command", "is required with rootfs"
+    if spec.rootfs and not (spec.command or spec.no_command):
+        yield "spec.command", "is required with rootfs, unless no_command is set"
+    if spec.command and spec.no_command:
+        yield "spec.command", "must be empty if no_command is set"
     yield from command_faults("spec.command", spec.command, spec.env.values())
-    for name, value in spec.env.items():
-        yield from _string_faults(f"spec.env.{name}" if name.isidentifier() else "spec.env", value)
+    yield from env_faults("spec.env", spec.env)
     for field in ("rootfs", "working_dir"):
         if path := getattr(spec, field):
             yield from _path_faults(f"spec.{field}", path)
@@ -124,6 +147,10 @@ def _mount_faults(mounts: Sequence[pb.Mount]) -> Iterator[Fault]:
 def _path_faults(field: str, path: str) -> Iterator[Fault]:
     if not path.startswith("/") or ".." in path.split("/") or not path.isprintable():
         yield field, 'must be an absolute path without ".." or control characters'
+
+
+def _text_bytes(texts: Iterable[str]) -> int:
+    return sum(len(text.encode()) for text in texts)
 
 
 def _string_faults(field: str, text: str) -> Iterator[Fault]:

@@ -37,6 +37,9 @@ class View(Protocol):
     def apply(self, key: str, revision: int, value: bytes | None) -> None:
         """Set or delete a record. During a load, records come in any order, and some twice."""
 
+    def end_commit(self) -> None:
+        """Finish a commit from the log, now that all of its records have been applied."""
+
     def retire(self) -> None:
         """Clean up, because a reloaded view has replaced this one."""
 
@@ -75,6 +78,7 @@ class _Follower(Generic[V]):
                 return False
             for key, value in commit.writes:
                 self.apply(key, commit.revision, value)
+            self.view.end_commit()
             self.position = commit.revision
         return True
 

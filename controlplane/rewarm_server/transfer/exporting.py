@@ -26,6 +26,9 @@ class RawView(dict[str, bytes]):
         if value is not None:
             self[key] = value
 
+    def end_commit(self) -> None:
+        """Do nothing, since no state here is derived from several records."""
+
     def retire(self) -> None:
         """Do nothing: the view is read once and never watched."""
 

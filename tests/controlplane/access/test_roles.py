@@ -16,15 +16,17 @@ METHODS = [
     for method in service.methods
 ]
 RPCS = {method.name for method in METHODS}
+SANDBOX_CONTENT = {rpc for rpc in RPCS if "Process" in rpc or "File" in rpc} | {"MakeDirectory"}
 READS = {
     rpc for rpc in RPCS if rpc.startswith(("Get", "List", "Watch", "Find", "BatchFind", "Plan"))
-}
+} - SANDBOX_CONTENT
 SNAPSHOT_WRITES = {"CreateSnapshot", "UpdateSnapshotHolders", "ReportRestore"}
 ALLOWED = {
     pb.ROLE_ADMIN: RPCS,
     pb.ROLE_VIEWER: READS - {"ListTokens"},
     pb.ROLE_SCHEDULER: READS - {"ListTokens"}
     | SNAPSHOT_WRITES
+    | SANDBOX_CONTENT
     | {"Reserve", "Release", "DeleteSnapshot"}
     | {"CreateSandbox", "ExecSandbox", "StreamLogs", "CheckpointSandbox", "StopSandbox"},
     pb.ROLE_WORKER: SNAPSHOT_WRITES

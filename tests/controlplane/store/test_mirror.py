@@ -16,6 +16,9 @@ P = Partition("p")
 class RetiringView(RawView):
     retired = False
 
+    def end_commit(self):
+        pass
+
     def retire(self):
         self.retired = True
 

@@ -67,7 +67,7 @@ def test_a_viewer_cannot_read_the_secrets_that_a_scheduler_can(server, client):
     assert rpcs_with_secret(server, client.issue_token(role=pb.ROLE_SCHEDULER).secret) == {
         *("GetWorker", "ListWorkers", "WatchWorkers", "GetMachine", "ListMachines"),
         *("GetSandbox", "ListSandboxes", "FindRestoreCandidates", "BatchFindRestoreCandidates"),
-        *("ListEvents", "page"),
+        *("WatchSandboxes", "ListEvents", "page"),
     }
 
 
