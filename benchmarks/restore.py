@@ -79,6 +79,10 @@ def _bare_bundle(folder: Path, spec_file: Path) -> Path:
     cpu = {"quota": RESOURCES["cpu_millis"] * 100, "period": 100_000}
     spec["linux"]["resources"] = {"cpu": cpu, "memory": {"limit": RESOURCES["memory_bytes"]}}
     folder.mkdir()
+    # The sandbox's copy of init is deleted when it ends.
+    for mount in spec["mounts"]:
+        if mount["type"] == "bind":
+            mount["source"] = str(shutil.copy(mount["source"], folder))
     (folder / "config.json").write_text(json.dumps(spec))
     return folder
 

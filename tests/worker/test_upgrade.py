@@ -2,7 +2,11 @@
 
 import shutil
 
+import pytest
+
 from tests.support.builders import candidate_ids, count_rejections, refused
+from tests.support.guests import Guest
+from tests.support.processes import eventually
 from tests.support.sandboxes import COUNTER, wait_for_count
 from tests.support.snapshots import checkpoint, restore
 
@@ -60,3 +64,55 @@ def test_a_sandbox_of_0_1_counts_as_the_writer_of_its_mount(
     worker.restart()
     with refused("FAILED_PRECONDITION", "MOUNT_IN_USE"):
         create("second", mounts=mounts)
+
+
+def check_takes_only_plain_execs(box):
+    assert box.run("echo $MOTTO; exit 3") == ("warm\n", 3, False)
+    calls = {
+        "StartProcess": lambda: box.start("true"),
+        "AttachProcess": lambda: box.expect("p", b""),
+        "ListFiles": lambda: box.names("/"),
+        "ReadFile": lambda: box.read("/bin/sh"),
+        "WriteFile": lambda: box.write("/tmp/a", b"a"),
+        "stdin": lambda: box.run("cat", stdin=b"a"),
+        "timeout": lambda: box.run("true", timeout={"seconds": 1}),
+    }
+    for name, call in calls.items():
+        with refused("FAILED_PRECONDITION", "SANDBOX_HAS_NO_INIT") as caught:
+            call()
+        assert name in str(caught.value)
+
+
+@pytest.mark.parametrize("sandbox_class", ["gvisor", "container"])
+def test_a_sandbox_of_0_1_takes_only_plain_execs(
+    client, new_worker, create, released_env, sandbox_class
+):
+    worker = new_worker("w1", "--sandbox-class", sandbox_class, env=released_env)
+    create(env={"MOTTO": "warm"}, sandbox_class=sandbox_class)
+    del worker.env["PYTHONPATH"]
+    worker.restart()
+    check_takes_only_plain_execs(Guest(client))
+
+
+def test_a_snapshot_of_0_1_restores_without_init(client, new_worker, create, released_env):
+    worker = new_worker(env=released_env)
+    create(env={"MOTTO": "warm"})
+    checkpoint(client)
+    del worker.env["PYTHONPATH"]
+    worker.restart()
+    with refused("FAILED_PRECONDITION", "SANDBOX_HAS_NO_INIT") as caught:
+        restore(client, spec={"env": {"A": "1"}})
+    assert "spec.env" in str(caught.value)
+    restore(client)
+    check_takes_only_plain_execs(box := Guest(client))
+
+    with box.running("echo up; exec sleep 900"):
+        assert any(worker.host_dir.rglob("*.exec-*"))
+    eventually(lambda: not any(worker.host_dir.rglob("*.exec-*")))
+    box.wait_for_count("sleep 900", 0)
+    # A process that holds an exec's descriptors would make the checkpoint unrestorable.
+    sleeper = box.output("sleep 600 & echo $!")
+    with refused("FAILED_PRECONDITION", "EXEC_RUNNING"):
+        checkpoint(client, "later")
+    box.output(f"kill -9 {sleeper}")
+    checkpoint(client, "later")

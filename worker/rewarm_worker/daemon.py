@@ -13,12 +13,13 @@ import structlog
 
 from rewarm import AsyncClient, Registration
 from rewarm import v1 as pb
-from rewarm._host.protocol import DELETION_MARKERS, EGRESS, PROCESS_LIMITS, SHARED_MOUNTS
+from rewarm._host.protocol import DELETION_MARKERS, EGRESS, INIT, PROCESS_LIMITS, SHARED_MOUNTS
 from rewarm._system import files, locks, tasks
 from rewarm._system.machine import host_id
 from rewarm._values import labels, units
 from rewarm._values.addresses import Address
 from rewarm.errors import SetupError
+from rewarm_worker import guest
 from rewarm_worker.admission.claims import Capacity
 from rewarm_worker.admission.ledger import Ledger
 from rewarm_worker.api.handlers import HostService
@@ -62,6 +63,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             _add_attributes(request.default_runtime, attributes)
             await tasks.run_until(stop, Registration(client, request).run())
             return
+        guest.load_init_binary()
         _prepare_process()
         with _lock_worker_dir(data_dir, request.worker_id) as folder:
             while not stop.is_set():
@@ -132,7 +134,7 @@ async def _run_worker(
     request.default_runtime.CopyFrom(fingerprint.offers[0].runtime)
     request.capacity.gpu_count, request.capacity.gpu_type = len(gpus.ids), gpus.model
     request.capacity.gpu_virtualized = bool(thunder_mounts)
-    request.capabilities[:] = DELETION_MARKERS, EGRESS, PROCESS_LIMITS, SHARED_MOUNTS
+    request.capabilities[:] = DELETION_MARKERS, EGRESS, INIT, PROCESS_LIMITS, SHARED_MOUNTS
     request.snapshot_formats[:] = range(1, records.FORMATS["Manifest"] + 1)
     request.host_access.CopyFrom(server.access())
     request.host_access.snapshot_store = snapshots.store_url

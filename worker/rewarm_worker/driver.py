@@ -5,8 +5,9 @@ logs the sandbox's output there too, in the shim's format. Sandboxes outlive the
 Drivers raise RewarmError, with a message that is fit for the sandbox's owner.
 """
 
+import asyncio
 import signal
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -31,6 +32,8 @@ class Capabilities(NamedTuple):
 class RuntimeOffer(NamedTuple):
     runtime: pb.SandboxRuntime
     cpu_mask: str = ""
+    has_init: bool = True
+    """False only for a runtime of release 0.1."""
 
 
 class EarlierRuntimes(Protocol):
@@ -74,6 +77,18 @@ class RootFs:
     user: Mapping[str, Any] = field(default_factory=lambda: {"uid": 0, "gid": 0})
     tree_digest: str = ""
     """The digest of its files, if that is already known."""
+    user_name: str = ""
+    """The image's USER, if the driver has not resolved it into `user`."""
+
+    @property
+    def init_user(self) -> str:
+        """The image's user, as init takes it. Without a group, init adds the user's own groups."""
+        uid, gid = self.user["uid"], self.user["gid"]
+        return self.user_name or (str(uid) if self.user.get("additionalGids") else f"{uid}:{gid}")
+
+    def main_command(self, spec: pb.SandboxSpec) -> Sequence[str]:
+        """Return the command that a sandbox of this spec runs, which may be none."""
+        return () if spec.no_command else spec.command or self.command
 
 
 @dataclass(frozen=True)
@@ -86,6 +101,9 @@ class SandboxConfig:
     env: Mapping[str, str]
     binds: Sequence[BindMount] = ()
     network_namespace: Path | None = None
+    sandbox_id: str = ""
+    init_command: Sequence[str] = ()
+    """Init and its options, which go before the command. Empty if the runtime has no init."""
     runtime: pb.SandboxRuntime = field(default_factory=pb.SandboxRuntime)
     cpu_mask: str = ""
     gpu_ids: Sequence[str] = ()
@@ -115,7 +133,21 @@ class ExitResult(NamedTuple):
 
 
 class SandboxGone(Exception):
-    """The sandbox ended during an exec."""
+    """The sandbox ended during a legacy exec."""
+
+
+LegacyExec = Callable[[Sequence[str]], AsyncGenerator[pb.ExecSandboxResponse]]
+"""Runs a command without init, and yields its output and exit code, or raises SandboxGone."""
+
+
+class InitStream(Protocol):
+    """A byte stream to a sandbox's init."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    async def close(self) -> bool:
+        """Close the stream within seconds, and return whether the sandbox has closed its end."""
 
 
 class Checkpointer(Protocol):
@@ -144,13 +176,15 @@ class Handle(Protocol):
     """One sandbox of a driver."""
 
     checkpointer: Checkpointer | None
+    legacy_exec: LegacyExec | None
+    """Set only for a sandbox from release 0.1, which has no init."""
 
     @property
     def is_alive(self) -> bool:
         """Whether the sandbox is starting or running. This is cheap."""
 
     async def wait_ready(self) -> None:
-        """Wait until the command runs, or has run. Raise if it never will."""
+        """Wait until the sandbox's first process runs, or has run. Raise if it never will."""
 
     async def wait(self) -> None:
         """Wait until the sandbox has ended."""
@@ -164,10 +198,10 @@ class Handle(Protocol):
     async def abort(self) -> None:
         """Kill a start in progress, which could otherwise create the sandbox after a SIGKILL."""
 
-    def exec(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
-        """Run a command in the sandbox, and yield its output and exit code, or raise SandboxGone.
+    async def open_init_stream(self) -> InitStream:
+        """Open a stream to init, which ends at once if init cannot be reached.
 
-        Closing the generator ends the command, where the driver can do that.
+        It replaces any earlier stream, and must be closed before a checkpoint.
         """
 
 

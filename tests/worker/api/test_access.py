@@ -10,6 +10,7 @@ from rewarm import v1 as pb
 from rewarm._host import protocol
 from rewarm._host import v1 as calls
 from tests.support.builders import refused, worker
+from tests.support.guests import Guest
 from tests.support.sandboxes import is_all_free
 
 
@@ -62,3 +63,14 @@ def test_an_unreachable_worker_is_skipped_and_named(client, new_worker, borrow_w
         create(f"box{number}", "sleep 600", resources={"cpu_millis": 250}).worker_id
         for number in range(4)
     } == {good.id}
+
+
+def test_a_write_without_a_commit_writes_nothing(client, borrow_worker, create):
+    channel, headers = connect(client, borrow_worker())
+    file = pb.WriteFileRequest(path="/tmp/a", data=b"half")
+    request = calls.WriteRequest(launch_id=create().launch_id, request=file)
+    write = channel.stream_unary("/rewarm.host.v1.HostService/Write")
+    with channel, pytest.raises(grpc.RpcError) as caught:
+        write(iter([request.SerializeToString()]), metadata=headers, timeout=30)
+    assert caught.value.code().name == "ABORTED"
+    assert Guest(client).names("/tmp") == []

@@ -1,6 +1,7 @@
 """The contract that every driver must pass, driven through the interface alone."""
 
 import asyncio
+import contextlib
 import secrets
 import shutil
 import signal
@@ -10,7 +11,7 @@ import pytest
 
 from rewarm import v1 as pb
 from rewarm._system.machine import boot_id
-from rewarm_worker import daemon
+from rewarm_worker import daemon, guest
 from rewarm_worker.driver import RecoveryState, SandboxConfig
 from rewarm_worker.images.cache import ImageCache
 from rewarm_worker.settings import Settings
@@ -19,7 +20,6 @@ from rewarm_worker.system.disk import Disk
 from rewarm_worker.system.host import probe_host
 from rewarm_worker.v1 import Claim
 from tests.conftest import require_program
-from tests.support.builders import refused
 from tests.support.sandboxes import NEW_RUNSC, SMALL_RESOURCES, own_podman, podman_run_folder
 
 # To test a new driver, add its class here, with the setting that names its program.
@@ -57,6 +57,8 @@ class Harness:
         )
         config = SandboxConfig(
             folder=folder,
+            sandbox_id="box",
+            init_command=guest.init_command((), sandbox_id="box", user="", env={}),
             spec=spec,
             root=await self.driver.fetch_root(folder, spec, self.rootfs, pb.Progress()),
             env={"PATH": "/bin", "MOTTO": "warm"},
@@ -103,8 +105,22 @@ def join(pieces, stream):
     return b"".join(getattr(piece, stream) for piece in pieces).decode()
 
 
-async def run_exec(handle, script):
-    return [piece async for piece in handle.exec(["sh", "-c", script])]
+@contextlib.asynccontextmanager
+async def connect(handle):
+    stream = await handle.open_init_stream()
+    try:
+        client = await guest.GuestClient.connect(stream.reader, stream.writer, 60)
+        with contextlib.closing(client):
+            yield client
+    finally:
+        has_closed = await stream.close()
+    assert has_closed
+
+
+async def run_exec(handle, script, **fields):
+    request = pb.ExecSandboxRequest(command=["sh", "-c", script], **fields)
+    async with connect(handle) as client:
+        return [piece async for piece in client.exec(request)]
 
 
 async def wait_for_output(folder):
@@ -186,13 +202,49 @@ async def test_an_aborted_start_leaves_nothing_running(harness):
     assert folder.name not in harness.ledger.read().claims
 
 
-async def test_a_failed_start_names_its_cause(harness):
+async def test_a_command_that_cannot_start_leaves_inits_exit_code_and_message(harness):
     handle = await harness.create(folder := harness.new_folder(), "no-such-program")
-    with refused("FAILED_PRECONDITION", "START_FAILED") as caught:
-        await handle.wait_ready()
-    assert "no-such-program" in str(caught.value)
+    await handle.wait_ready()
+    await handle.wait()
+    code, _ = await handle.exit_result()
+    stderr = logs.first_error_line(folder).encode()
+    assert "no-such-program" in guest.parse_start_failure(code, stderr)
     await harness.driver.destroy(folder)
     assert harness.ledger.read().claims == {}
+
+
+async def test_a_new_sandbox_has_no_legacy_exec_even_if_its_record_is_lost(harness):
+    folder, handle = await harness.run()
+    assert handle.legacy_exec is None
+    assert harness.driver.recover(folder, RecoveryState()).legacy_exec is None
+
+
+async def test_the_stream_to_init_carries_any_bytes(harness):
+    _, handle = await harness.run()
+    # The last two are the keys that detach from a container by default.
+    data = bytes(range(256)) * 4096 + b"\x10\x11"
+    assert b"".join(piece.stdout for piece in await run_exec(handle, "cat", stdin=data)) == data
+
+
+async def test_the_stream_to_an_ended_sandbox_ends_at_once(harness):
+    _, handle = await harness.run("true")
+    await handle.wait()
+    with pytest.raises(guest.ConnectionLost, match="the bridge has closed"):
+        await run_exec(handle, "true")
+
+
+async def test_a_new_stream_replaces_the_old_one(harness):
+    _, handle = await harness.run()
+    async with connect(handle) as old:
+        assert (await run_exec(handle, "true"))[-1].exit_code == 0
+        await old.wait_closed()
+
+
+async def test_a_sandbox_knows_its_id(harness):
+    _, handle = await harness.run()
+    assert join(await run_exec(handle, "hostname; cat /run/rewarm/sandbox_id"), "stdout") == (
+        "box\nbox"
+    )
 
 
 async def test_a_handle_has_a_checkpointer_if_the_capabilities_say_so(harness):

@@ -77,12 +77,6 @@ def test_a_failed_checkpoint_or_upload_loses_nothing(
     assert list(client.iter_snapshots()) == []
     assert wait_for_count(client, "box", wait_for_count(client, "box")[1])[0] == number
 
-    # A process that holds an exec's descriptors would make the checkpoint unrestorable.
-    sleeper, _ = execute(client, "box", "sleep 600 & echo $!")
-    with refused("FAILED_PRECONDITION", "EXEC_RUNNING"):
-        checkpoint(client)
-    execute(client, "box", f"kill -9 {sleeper.strip()}")
-    execute(client, "box", "sh -c 'exec </dev/null >/dev/null 2>&1; sleep 700 &'")
     checkpoint(client)
     restore(client)
     assert wait_for_count(client, "box")[0] == number

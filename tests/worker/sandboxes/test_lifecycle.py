@@ -131,9 +131,7 @@ def test_env_values_are_secrets(client, server, borrow_worker, create, store_fla
     assert next(waiting).stdout.decode().strip() == SECRET
     for proc in psutil.process_iter(["cmdline", "environ"]):
         assert SECRET not in repr((proc.info["cmdline"], proc.info["environ"]))
-    assert any(worker.host_dir.rglob("*.exec-*"))
     waiting.close()
-    eventually(lambda: not any(worker.host_dir.rglob("*.exec-*")))
     eventually(lambda: "sleep 600" not in execute(client, "box", "ps")[0])
     client.checkpoint_sandbox(sandbox_id="box", snapshot_id="s", leave_running=True)
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.support.builders import refused
 from tests.support.leftovers import cgroups
 from tests.support.processes import eventually
 from tests.support.sandboxes import NEW_RUNSC, OLD_RUNSC, execute, logs, sandbox_state
@@ -23,12 +22,13 @@ def test_a_sandbox_gets_no_more_processes_than_its_limit(client, borrow_worker, 
     assert sandbox_state(client, "few") == "RUNNING"
 
 
-def test_an_exec_beyond_the_limit_on_processes_names_the_limit(client, borrow_worker, create):
+def test_an_exec_starts_at_the_limit_on_processes_but_cannot_fork(client, borrow_worker, create):
     borrow_worker()
-    create(script="sleep 600 & " * 15 + "echo full; wait", max_processes=16)
+    create(script="(while :; do sleep 600 & done); echo full; exec sleep 600", max_processes=16)
     eventually(lambda: logs(client, "box"))
-    with refused("FAILED_PRECONDITION", "TOO_MANY_PROCESSES"):
-        execute(client, "box", "true")
+    output, _ = execute(client, "box", "echo started; sleep 0 & wait")
+    assert output.startswith("started\n")
+    assert "can't fork" in output
 
 
 def test_the_limit_on_processes_has_a_default_and_survives_a_restore(client, borrow_worker, create):

@@ -1,7 +1,7 @@
 """The handlers of HostService. Each is named after its RPC: `launch` serves Launch."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from copy import copy
 
 import structlog
@@ -9,8 +9,9 @@ import structlog
 from rewarm import v1 as pb
 from rewarm._host import v1 as calls
 from rewarm._host.locations import Location
-from rewarm.errors import InvalidArgument, NotFound, RewarmError
+from rewarm.errors import Aborted, InvalidArgument, NotFound, RewarmError
 from rewarm_worker.api.reporter import Reporter
+from rewarm_worker.sandboxes import guest_calls
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.manager import SandboxManager
 from rewarm_worker.snapshots import manifests, markers
@@ -54,9 +55,47 @@ class HostService:
         sandbox = await self._manager.wait_for_launch(request.launch_id)
         # The command is not logged, since it can hold secrets.
         sandbox.log.info("executing")
-        async with contextlib.aclosing(sandbox.exec(request.command)) as outputs:
+        options = copy(request.options)
+        options.command[:] = request.command
+        async with contextlib.aclosing(guest_calls.execute(sandbox, options)) as outputs:
             async for output in outputs:
                 yield calls.ExecResponse(output=output)
+
+    async def guest(self, request: calls.GuestRequest) -> calls.GuestResponse:
+        if (name := request.WhichOneof("request")) is None:
+            raise InvalidArgument.of([("request", "is missing, or this worker does not know it")])
+        sandbox = await self._manager.wait_for_launch(request.launch_id)
+        async with guest_calls.connect_unary(sandbox, name.title().replace("_", "")) as client:
+            # The client's methods have the names of the request's fields.
+            response = await getattr(client, name)(getattr(request, name))
+        return calls.GuestResponse(**{name: response})
+
+    async def attach(self, request: calls.AttachRequest) -> AsyncGenerator[calls.AttachResponse]:
+        sandbox = await self._manager.wait_for_launch(request.launch_id)
+        async with (
+            guest_calls.connect(sandbox, "AttachProcess") as client,
+            contextlib.aclosing(client.attach_process(request.request)) as outputs,
+        ):
+            async for output in outputs:
+                yield calls.AttachResponse(output=output)
+
+    async def read(self, request: calls.ReadRequest) -> AsyncGenerator[calls.ReadResponse]:
+        sandbox = await self._manager.wait_for_launch(request.launch_id)
+        async with (
+            guest_calls.connect(sandbox, "ReadFile") as client,
+            contextlib.aclosing(client.read_file(request.request)) as outputs,
+        ):
+            async for output in outputs:
+                yield calls.ReadResponse(output=output)
+
+    async def write(self, requests: AsyncIterator[calls.WriteRequest]) -> calls.WriteResponse:
+        first = await anext(requests, calls.WriteRequest())
+        sandbox = await self._manager.wait_for_launch(first.launch_id)
+        async with (
+            guest_calls.connect(sandbox, "WriteFile") as client,
+            contextlib.aclosing(_until_commit(first, requests)) as chunks,
+        ):
+            return calls.WriteResponse(output=await client.write_file(chunks))
 
     async def logs(self, request: calls.LogsRequest) -> AsyncGenerator[calls.LogsResponse]:
         sandbox = await self._manager.wait_for_launch(request.launch_id)
@@ -154,3 +193,17 @@ class HostService:
             await self._reporter.flush()
             raise
         await self._reporter.flush()
+
+
+async def _until_commit(
+    first: calls.WriteRequest, rest: AsyncIterator[calls.WriteRequest]
+) -> AsyncGenerator[pb.WriteFileRequest]:
+    """Yield the caller's messages. Raise if the stream ends without a commit."""
+    message: calls.WriteRequest | None = first
+    while message is not None:
+        if message.HasField("request"):
+            yield message.request
+        if message.commit:
+            return
+        message = await anext(rest, None)
+    raise Aborted("WRITE_INCOMPLETE", "the stream ended without a commit, so nothing was written")

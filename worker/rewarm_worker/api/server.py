@@ -81,6 +81,8 @@ class HostServer:
         request_type = GetMessageClass(method.input_type)
 
         async def respond(context: Context) -> Any:
+            if method.client_streaming:
+                return await handle(_read_requests(context, request_type))
             request = request_type.FromString(await failures.read_request(context))
             if not method.server_streaming:
                 return await handle(request)
@@ -109,6 +111,11 @@ class HostServer:
         given, expected = str(headers.get("authorization")), f"Bearer {self._identity.secret}"
         if not hmac.compare_digest(given.encode(), expected.encode()):
             raise Unauthenticated("SECRET_WRONG", "a worker serves only its own control plane")
+
+
+async def _read_requests(context: Context, request_type: type[Message]) -> AsyncIterator[Message]:
+    while isinstance(encoded := await context.read(), bytes):
+        yield request_type.FromString(encoded)
 
 
 def _load_identity(path: Path, instance_id: str) -> Identity | None:

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from rewarm._system import tasks
 from rewarm.errors import FailedPrecondition, RewarmError
-from rewarm_worker.driver import Checkpointer, ExitResult
+from rewarm_worker.driver import Checkpointer, ExitResult, LegacyExec
 from rewarm_worker.system import logs
+from rewarm_worker.system.bridge_process import BridgeProcess
 from rewarm_worker.system.shim_process import ShimProcess
 
 _START_SECONDS = 600
@@ -25,6 +26,7 @@ class Status(enum.Enum):
 
 class ShimHandle(abc.ABC):
     checkpointer: Checkpointer | None = None
+    legacy_exec: LegacyExec | None = None
     poll_interval: float
     """The seconds between polls of a starting sandbox, given what `_status` costs."""
 
@@ -73,6 +75,13 @@ class ShimHandle(abc.ABC):
 
     async def abort(self) -> None:
         await self.shim.kill()
+
+    async def open_init_stream(self) -> BridgeProcess:
+        return await BridgeProcess.start(self._bridge_command(), self.folder)
+
+    @abc.abstractmethod
+    def _bridge_command(self) -> list[str]:
+        """Return the host command that runs the bridge in the sandbox, as root."""
 
     @abc.abstractmethod
     async def _status(self) -> Status: ...

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
+from rewarm._system import tasks
 from rewarm._values.times import seconds, timestamp
 from rewarm.errors import DeadlineExceeded, FailedPrecondition, NotFound, Unavailable
 from rewarm_worker.admission.ledger import Intent
@@ -17,6 +18,8 @@ from rewarm_worker.system import env_file
 from rewarm_worker.v1 import Manifest
 
 _CATALOGUE_SECONDS = 30
+# A unary call that takes longer, such as a write to a process that does not read, is cut.
+_UNARY_CALL_SECONDS = 5
 
 
 class Checkpoint:
@@ -37,6 +40,9 @@ class Checkpoint:
             record.namespace, tree, record.recipe.root.tree_digest, self._folder.path, progress
         ) as upload:
             progress.CopyFrom(pb.Progress(step="saving its memory"))
+            await tasks.finishes_within(_UNARY_CALL_SECONDS, sandbox.unary_calls.wait_idle())
+            if sandbox.has_init:
+                await sandbox.link.close_for_checkpoint()
             await sandbox.checkpointer.pause()
             self.has_paused = True
             files = await sandbox.checkpointer.save([intent.descriptor])

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 from copy import copy
 from functools import partial
+from pathlib import PurePosixPath
 
 from rewarm import compat
 from rewarm import v1 as pb
@@ -15,15 +16,17 @@ from rewarm._system.machine import boot_id
 from rewarm._values.sandboxes import DEFAULT_MAX_PROCESSES
 from rewarm._values.text import shorten
 from rewarm.errors import FailedPrecondition, InvalidArgument
-from rewarm_worker import network
+from rewarm_worker import guest, network
 from rewarm_worker.admission import claims
 from rewarm_worker.admission.ledger import Intent
 from rewarm_worker.driver import DEFAULT_PATH, BindMount, RootFs, RuntimeOffer, SandboxConfig
-from rewarm_worker.sandboxes import rootfs
+from rewarm_worker.sandboxes import guest_calls, readiness, rootfs
 from rewarm_worker.sandboxes.sandbox import Sandbox
 from rewarm_worker.snapshots.manager import LoadedSnapshot
-from rewarm_worker.system import records
+from rewarm_worker.system import env_file, records
 from rewarm_worker.v1 import Claim, Recipe, WritableMount
+
+_MAX_ENV_BYTES = 2**20
 
 
 class Launch:
@@ -36,6 +39,7 @@ class Launch:
         self._is_warm = request.sandbox.start == pb.START_KIND_WARM
         self._snapshot: LoadedSnapshot | None = None
         self._binds: list[BindMount] = []
+        self._env: dict[str, str] = {}
 
     async def resolve_recipe(self) -> None:
         """Decide what is to run. This comes before admission, which needs the mounts."""
@@ -53,6 +57,15 @@ class Launch:
                 raise FailedPrecondition("RESTORE_FAILED", message)
             if not self._context.driver.capabilities.can_checkpoint:
                 raise FailedPrecondition("CLASS_TAKES_NO_SNAPSHOTS", "the class has no snapshots")
+            if self._request.env and not recipe.init_command:
+                raise guest_calls.no_init_error("spec.env in a restore")
+            if self._request.on_restore and not recipe.init_command:
+                raise guest_calls.no_init_error("spec.on_restore")
+        else:
+            _check_mount_targets(spec)
+        if self._request.on_restore:
+            recipe.spec.on_restore[:] = self._request.on_restore
+        self._resolve_env()
         recipe.spec.ClearField("env")
         self._resolve_network()
         recipe.spec.resources.CopyFrom(self._status.resources)
@@ -91,13 +104,21 @@ class Launch:
         context, folder, snapshot = self._context, self._folder, self._snapshot
         recipe, spec = folder.record.recipe, folder.record.recipe.spec
         progress, restore_from = self._sandbox.progress, None
-        folder.save_env(snapshot.env if snapshot else self._request.spec.env)
+        folder.save_env(self._env)
         root = await self._fetch_root()
         if snapshot and self._is_warm:
             restore_from = await context.snapshots.fetch_files(snapshot, folder.launch_id, progress)
         env = {"PATH": DEFAULT_PATH, **root.env, **folder.env}
         progress.CopyFrom(pb.Progress(step="setting up"))
         gpus = await context.gpu_provider(spec.resources).attach(folder, env)
+        if not restore_from and self._find_offer().has_init:
+            recipe.init_command[:] = guest.init_command(
+                (),
+                sandbox_id=self._status.sandbox_id,
+                user=root.init_user,
+                env=env,
+                keep_hosts=guest.mounts_hosts_file(spec),
+            )
         with contextlib.ExitStack() as sockets:
             ports, namespace = [], None
             if recipe.has_network:
@@ -108,9 +129,11 @@ class Launch:
             folder.save()
             config = SandboxConfig(
                 folder=folder.path,
+                sandbox_id=self._status.sandbox_id,
                 spec=copy(spec),
                 root=root,
                 env={**env, **gpus.env},
+                init_command=tuple(recipe.init_command),
                 binds=(*self._binds, *gpus.binds),
                 network_namespace=namespace,
                 runtime=copy(recipe.runtime),
@@ -121,13 +144,20 @@ class Launch:
             )
             progress.step = "restoring" if restore_from else "starting"
             self._sandbox.handle = await context.driver.create(config, restore_from)
-        await self._sandbox.handle.wait_ready()
+        await readiness.wait_ready(self._sandbox)
 
     def _find_offer(self) -> RuntimeOffer:
         for offer in self._context.fingerprint.all_offers:
             if compat.runtime_id(offer.runtime) == self._request.runtime_id:
                 return offer
         raise FailedPrecondition("HOST_UNFIT", "the worker no longer has the runtime that matched")
+
+    def _resolve_env(self) -> None:
+        """Add a restore's own env to the snapshot's. The sum is limited, since it is inherited."""
+        inherited = self._snapshot.env if self._snapshot else self._request.spec.env
+        self._env = {**inherited, **self._request.env}
+        if self._request.env and len(env_file.encode(self._env)) > _MAX_ENV_BYTES:
+            raise InvalidArgument.of([("spec.env", "may total 1 MiB, with the snapshot's env")])
 
     def _resolve_network(self) -> None:
         """Apply a restore's own egress. A warm sandbox cannot gain or lose its interface."""
@@ -160,10 +190,10 @@ class Launch:
             if path and not path.is_dir():
                 raise FailedPrecondition("PATH_NOT_FOUND", "spec.rootfs: is a file, not a folder")
             root = await rootfs.fetch_from_spec(self._sandbox, path)
-        if not (spec.command or root.command):
+        if not (spec.no_command or root.main_command(spec)):
             raise InvalidArgument.of([("spec.command", "is required, since the image has none")])
         recipe.rootfs_digest, spec.image = root.digest, root.pinned_image or spec.image
-        self._status.command_line = shorten(shlex.join(spec.command or root.command), 256)
+        self._status.command_line = shorten(shlex.join(root.main_command(spec)), 256)
         return root
 
     async def _attach_network(self, sockets: contextlib.ExitStack) -> list[int]:
@@ -176,3 +206,9 @@ class Launch:
         if not any(bind.target == "/etc/resolv.conf" for bind in self._binds):
             self._binds.append(BindMount(net.write_resolv_conf(folder.path), "/etc/resolv.conf"))
         return descriptors
+
+
+def _check_mount_targets(spec: pb.SandboxSpec) -> None:
+    if any(PurePosixPath(mount.target).is_relative_to(guest.RUN_PATH) for mount in spec.mounts):
+        rule = f"cannot have a target in {guest.RUN_PATH}, which init uses"
+        raise InvalidArgument.of([("spec.mounts", rule)])

@@ -67,13 +67,13 @@ class SandboxManager:
 
     def launch(self, request: calls.LaunchRequest) -> Sandbox:
         """Start a sandbox, or return the existing one if the launch is repeated."""
-        launch_id, env = request.sandbox.launch_id, dict(request.spec.env)
+        launch_id = request.sandbox.launch_id
         if not _LAUNCH_ID.fullmatch(launch_id):
             raise errors.InvalidArgument.of([("sandbox.launch_id", "must be 16 hex digits")])
         if launch_id in self._cancelled:
             raise errors.FailedPrecondition("SANDBOX_NOT_RUNNING", "the launch was stopped")
         if existing := self.sandboxes.get(launch_id):
-            if request.HasField("spec") and existing.folder.env not in ({}, env):
+            if _has_other_env(request, existing.folder.env):
                 message = f'sandbox "{existing.status.sandbox_id}" runs with another env'
                 raise errors.AlreadyExists("SANDBOX_EXISTS", f"{message}; stop it first")
             return existing
@@ -176,7 +176,9 @@ class SandboxManager:
         await asyncio.gather(*runners, return_exceptions=True)
 
     def _add(self, folder: SandboxDir, request: calls.LaunchRequest | None) -> Sandbox:
-        sandbox = self.sandboxes[folder.launch_id] = Sandbox(self._context, folder)
+        sandbox = self.sandboxes[folder.launch_id] = Sandbox(
+            self._context, folder, is_adopted=request is None
+        )
         self._current[folder.launch_id] = sandbox
         self._gone.pop(folder.launch_id, None)
         self._sandbox_added.set()
@@ -229,3 +231,10 @@ class SandboxManager:
         if status.gpu_ids != owned or status.warnings != others + conflicts:
             status.gpu_ids[:], status.warnings[:] = owned, others + conflicts
             self._context.status_changed.set()
+
+
+def _has_other_env(request: calls.LaunchRequest, saved: dict[str, str]) -> bool:
+    """Return whether a repeated launch asks for another env than the one that has been saved."""
+    if request.HasField("spec"):
+        return saved not in ({}, dict(request.spec.env))
+    return bool(saved) and saved | dict(request.env) != saved

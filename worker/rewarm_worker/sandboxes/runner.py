@@ -22,7 +22,7 @@ from rewarm._values.times import timestamp
 from rewarm.errors import FailedPrecondition, Internal, RewarmError, SetupError
 from rewarm_worker.admission.ledger import Intent
 from rewarm_worker.driver import ExitResult
-from rewarm_worker.sandboxes import states
+from rewarm_worker.sandboxes import readiness, states
 from rewarm_worker.sandboxes.checkpoint import Checkpoint
 from rewarm_worker.sandboxes.launch import Launch
 from rewarm_worker.sandboxes.sandbox import PendingCheckpoint, Sandbox
@@ -74,7 +74,7 @@ class SandboxRunner:
         if self._status.state == pb.SANDBOX_STATE_STARTING:
             if not handle.is_alive and (await handle.exit_result()).code is None:
                 raise FailedPrecondition("START_FAILED", "the worker was restarted as it launched")
-            await self._until_stopped(handle.wait_ready())
+            await self._until_stopped(readiness.wait_ready(sandbox))
         elif self._status.state == pb.SANDBOX_STATE_STOPPING:
             self._stop_reason = self._status.state_reason
             sandbox.request_stop(DEFAULT_GRACE_SECONDS)
@@ -147,6 +147,7 @@ class SandboxRunner:
         sandbox, status, result = self._sandbox, self._status, ExitResult()
         if self._folder.record.HasField("claim"):
             await self._terminate()
+            await sandbox.link.close("the sandbox has ended")
             result = await sandbox.handle.exit_result()
         sandbox.apply(Event.FINISHED)
         sandbox.apply(Event.DIED)

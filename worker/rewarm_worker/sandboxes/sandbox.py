@@ -2,28 +2,51 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 import structlog
 
 from rewarm import v1 as pb
+from rewarm._rpc import statuses
 from rewarm._system import tasks
 from rewarm._system.machine import boot_id
 from rewarm._values.sandboxes import has_ended
 from rewarm._values.text import format_enum
 from rewarm._values.units import format_bytes
 from rewarm.errors import FailedPrecondition, RewarmError
-from rewarm_worker.driver import Checkpointer, Handle, RecoveryState, SandboxGone
+from rewarm_worker.driver import Checkpointer, Handle, RecoveryState
 from rewarm_worker.sandboxes import states
 from rewarm_worker.sandboxes.context import WorkerContext
+from rewarm_worker.sandboxes.init_link import InitLink
 from rewarm_worker.sandboxes.states import Event, Phase, State
 from rewarm_worker.system.sandbox_dir import SandboxDir
 
-MAX_EXECS = 256
-# The longest wait between a sandbox's death and its final status.
-_END_SECONDS = 5
+# A caller that cancels an exec and then asks for a checkpoint can overtake its own cancellation.
+_CANCELLATION_SECONDS = 1
+
+
+class CallCounter:
+    """Counts the calls of one kind that are in progress."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._call_ended = asyncio.Event()
+
+    @contextlib.contextmanager
+    def track(self) -> Iterator[None]:
+        self.count += 1
+        try:
+            yield
+        finally:
+            self.count -= 1
+            self._call_ended.set()
+
+    async def wait_idle(self) -> None:
+        while self.count:
+            self._call_ended.clear()
+            await self._call_ended.wait()
 
 
 class PendingCheckpoint(NamedTuple):
@@ -37,7 +60,7 @@ class PendingCheckpoint(NamedTuple):
 
 
 class Sandbox:
-    def __init__(self, context: WorkerContext, folder: SandboxDir) -> None:
+    def __init__(self, context: WorkerContext, folder: SandboxDir, *, is_adopted: bool) -> None:
         self.context = context
         self.folder = folder
         self.launch_id = folder.launch_id
@@ -46,11 +69,14 @@ class Sandbox:
         self.progress = pb.Progress()
         self.failure: RewarmError | None = None
         """Why the sandbox has ended, or is about to, as FAILED."""
+        self.failure_output = ""
+        """The output that explains `failure`. It stays out of the status, which viewers read."""
         self.pending_checkpoint: PendingCheckpoint | None = None
         ids = {"sandbox_id": self.status.sandbox_id, "launch_id": self.launch_id}
         self.log = structlog.get_logger().bind(**ids)
         self._state_changed = asyncio.Event()
-        self._execs = 0
+        self.execs, self.unary_calls = CallCounter(), CallCounter()
+        self.link = InitLink(lambda: self.handle.open_init_stream(), is_adopted=is_adopted)
 
     @cached_property
     def handle(self) -> Handle:
@@ -75,6 +101,10 @@ class Sandbox:
         raise FailedPrecondition("CLASS_TAKES_NO_SNAPSHOTS", message)
 
     @property
+    def has_init(self) -> bool:
+        return self.handle.legacy_exec is None
+
+    @property
     def is_gone(self) -> bool:
         return self.state.phase is Phase.GONE
 
@@ -85,8 +115,7 @@ class Sandbox:
     def apply(self, event: Event) -> None:
         """Advance the state, and wake everything that waits on it."""
         self.state = states.advance(self.state, event)
-        self._state_changed.set()
-        self._state_changed.clear()
+        self._wake_waiters()
 
     async def wait_until(self, condition: Callable[[State], bool]) -> None:
         while not condition(self.state):
@@ -99,28 +128,28 @@ class Sandbox:
         """Wait until the command runs or has run. Raise if the start failed or was stopped."""
         await self.wait_until(lambda state: state.has_started or state.phase is Phase.GONE)
         if not self.state.has_started and self.status.state != pb.SANDBOX_STATE_EXITED:
-            raise self.failure or self._not_running()
+            if self.failure and self.failure_output:
+                message = f"{self.failure}; its output ends with: {self.failure_output}"
+                raise statuses.with_message(self.failure, message)
+            raise self.failure or self.not_running_error()
 
-    async def exec(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
+    async def wait_running(self) -> None:
+        """Wait for a start or a checkpoint to finish. Raise unless the sandbox then runs."""
         await self.wait_started()
+        # A checkpointing sandbox has a reason only while it cannot resume.
+        await self.wait_until(
+            lambda state: state.phase is not Phase.CHECKPOINTING or bool(self.status.state_reason)
+        )
+        if self.state.phase in (Phase.KILLING, Phase.CLEANING_UP):
+            # Its status is about to change, and the error should name the final one.
+            await self.wait_for(Phase.GONE, Phase.UNKILLABLE)
         self._check_running()
-        if self._execs == MAX_EXECS:
-            message = f"the sandbox already runs {MAX_EXECS} execs; wait for one to end"
-            raise FailedPrecondition("TOO_MANY_EXECS", message)
-        self._execs += 1
-        try:
-            async with contextlib.aclosing(self.handle.exec(command)) as outputs:
-                async for output in outputs:
-                    yield output
-        except SandboxGone:
-            await tasks.finishes_within(_END_SECONDS, self.wait_for(Phase.GONE))
-            raise self._not_running() from None
-        finally:
-            self._execs -= 1
 
     async def checkpoint(self, request: pb.CheckpointSandboxRequest) -> None:
         """Request a checkpoint and wait for it. A repeated request waits for the same one."""
         await self.wait_started()
+        if self.pending_checkpoint is None:
+            await tasks.finishes_within(_CANCELLATION_SECONDS, self.execs.wait_idle())
         if self.pending_checkpoint is None:
             self._check_can_checkpoint()
             await self._reclaim_disk(self.checkpointer.estimate_size())
@@ -131,7 +160,7 @@ class Sandbox:
             self.apply(Event.CHECKPOINT_REQUESTED)
         await tasks.race(asyncio.shield(pending.outcome), self.wait_for(Phase.GONE))
         if not pending.outcome.done():
-            raise self._not_running()
+            raise self.not_running_error()
         if failure := pending.outcome.result():
             raise failure
         if not request.leave_running:
@@ -161,6 +190,7 @@ class Sandbox:
             self.status.state_reason = reason
         self.try_save()
         self.context.status_changed.set()
+        self._wake_waiters()
 
     def try_save(self) -> None:
         """Save the record, and only log a failure: a full disk must not block a sandbox's end."""
@@ -169,9 +199,13 @@ class Sandbox:
         except OSError as error:
             self.log.error("could not save its record", error=error.strerror)
 
+    def _wake_waiters(self) -> None:
+        self._state_changed.set()
+        self._state_changed.clear()
+
     def _check_can_checkpoint(self) -> None:
         self._check_running()
-        if self._execs:
+        if self.execs.count:
             message = "an exec is running in the sandbox; wait for it to end"
             raise FailedPrecondition("EXEC_RUNNING", message)
         checkpointer, record = self.checkpointer, self.folder.record
@@ -194,9 +228,9 @@ class Sandbox:
 
     def _check_running(self) -> None:
         if self.status.state != pb.SANDBOX_STATE_RUNNING or self.pending_checkpoint:
-            raise self._not_running()
+            raise self.not_running_error()
 
-    def _not_running(self) -> FailedPrecondition:
+    def not_running_error(self) -> FailedPrecondition:
         is_checkpointing = self.pending_checkpoint and not has_ended(self.status)
         state = "checkpointing" if is_checkpointing else self.state_word
         why = f": {self.status.state_reason}" if self.status.state_reason else ""

@@ -39,7 +39,7 @@ def parse(location: Location, encoded: bytes) -> Manifest:
     except records.Unreadable as error:
         raise damaged(location, f"its manifest {error}") from None
     spec, names = manifest.recipe.spec, [file.name for file in manifest.files]
-    has_source = spec.image or (spec.rootfs and spec.command)
+    has_source = spec.image or (spec.rootfs and (spec.command or spec.no_command))
     if not (has_source and manifest.recipe.HasField("runtime")):
         raise damaged(location, "its manifest has no spec, or no runtime")
     if env_file.NAME not in names or NAME in names or not all(map(_FILE_NAME.fullmatch, names)):

@@ -19,9 +19,9 @@ _PIECE_BYTES = 2**20
 async def run(command: Sequence[str], folder: Path) -> AsyncGenerator[pb.ExecSandboxResponse]:
     with contextlib.ExitStack() as parent:
         with contextlib.ExitStack() as child:
-            stdin, _ = _fifo(folder, child, child)
-            out, stdout = _fifo(folder, parent, child)
-            err, stderr = _fifo(folder, parent, child)
+            stdin, _ = open_fifo(folder, STDIO_PREFIX, child, child)
+            out, stdout = open_fifo(folder, STDIO_PREFIX, parent, child)
+            err, stderr = open_fifo(folder, STDIO_PREFIX, parent, child)
             process = subprocess.Popen(  # noqa: ASYNC220
                 command,
                 stdin=stdin,
@@ -49,11 +49,11 @@ async def run(command: Sequence[str], folder: Path) -> AsyncGenerator[pb.ExecSan
             await tasks.race(asyncio.shield(exited), *map(commands.wait_readable, pipes))
 
 
-def _fifo(
-    folder: Path, reader: contextlib.ExitStack, writer: contextlib.ExitStack
+def open_fifo(
+    folder: Path, prefix: str, reader: contextlib.ExitStack, writer: contextlib.ExitStack
 ) -> tuple[int, int]:
     """Return a new FIFO's read and write ends, which `reader` and `writer` will close."""
-    path = folder / f"{STDIO_PREFIX}{secrets.token_hex(8)}"
+    path = folder / f"{prefix}{secrets.token_hex(8)}"
     os.mkfifo(path)
     reader.callback(os.close, read := os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     writer.callback(os.close, write := os.open(path, os.O_WRONLY))

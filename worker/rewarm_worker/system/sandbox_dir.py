@@ -18,6 +18,7 @@ from rewarm_worker.v1 import SandboxRecord
 RECORD = "record.json"
 # Replacing a shorter value would garble a message, and hide nothing.
 _SHORTEST_SECRET = 4
+_MAX_MESSAGE = 1000
 # This is enough padding for an exit code, an end time and a reason.
 _SPARE_BYTES = 2048
 
@@ -59,10 +60,17 @@ class SandboxDir:
 
     def redact(self, message: str) -> str:
         """Hide the env's values in a message, since another program's error can quote them."""
+        return shorten(self._hide_env(message), _MAX_MESSAGE)
+
+    def redact_tail(self, output: str) -> str:
+        """Hide the env's values in a command's output, and return the end of it."""
+        return self._hide_env(output)[-_MAX_MESSAGE:]
+
+    def _hide_env(self, text: str) -> str:
         for value in sorted(self.env.values(), key=len, reverse=True):
             if len(value) >= _SHORTEST_SECRET:
-                message = message.replace(value, "***")
-        return shorten(message, 1000)
+                text = text.replace(value, "***")
+        return text
 
     def prune(self) -> None:
         """Delete everything except the record and the log."""

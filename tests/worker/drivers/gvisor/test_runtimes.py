@@ -34,7 +34,14 @@ BUILD = Runsc(
 def test_a_released_spec_version_never_changes():
     spec = pb.SandboxSpec(command=["a"], shm_size_bytes=1)
     config = SandboxConfig(
-        Path("/f"), spec, RootFs(Path("/r")), {"A": "1"}, [BindMount(Path("/s"), "/t")], Path("/n")
+        folder=Path("/f"),
+        sandbox_id="box",
+        spec=spec,
+        root=RootFs(Path("/r")),
+        env={"A": "1"},
+        init_command=["init"],
+        binds=[BindMount(Path("/s"), "/t")],
+        network_namespace=Path("/n"),
     )
     digests = {
         version: hashlib.sha256(
@@ -44,7 +51,7 @@ def test_a_released_spec_version_never_changes():
         ).hexdigest()[:12]
         for version, build_spec in oci.SPEC_BUILDERS.items()
     }
-    assert digests == {"1": "8a44d8fc413b", "2": "3df08d101c44"}
+    assert digests == {"1": "8a44d8fc413b", "2": "4e9af44525fe"}
 
 
 def test_earlier_spec_versions_stay_restorable(monkeypatch):

@@ -16,7 +16,7 @@ from rewarm import compat
 from rewarm import v1 as pb
 from rewarm._values.sandboxes import DEFAULT_SHM_BYTES
 from rewarm.errors import FailedPrecondition, InvalidArgument, SetupError, Unavailable
-from rewarm_worker import driver, network
+from rewarm_worker import driver, guest, network
 from rewarm_worker.admission import claims
 from rewarm_worker.admission.ledger import InventoryError
 from rewarm_worker.drivers.container.engine import (
@@ -44,11 +44,19 @@ class ContainerHandle(ShimHandle):
         super().__init__(folder)
         self.name = NAME_PREFIX + folder.name
         self._engine = engine
+        if not guest.is_init_installed(folder):
+            self.legacy_exec = self._exec_without_init
 
     async def signal(self, number: signal.Signals) -> None:
         await self._engine.run("kill", f"--signal={number.name}", self.name, limit=5)
 
-    def exec(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
+    def _bridge_command(self) -> list[str]:
+        # The stream is binary, so no bytes in it may mean "detach". Docker reads an empty value
+        # as its default, but looks for the keys only on a terminal.
+        flags = "--interactive", "--detach-keys=", "--user=0:0", "--workdir=/"
+        return [str(self._engine.path), "exec", *flags, self.name, *guest.BRIDGE_COMMAND]
+
+    def _exec_without_init(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
         return execs.run([str(self._engine.path), "exec", self.name, *command], self.folder)
 
     async def _status(self) -> Status:
@@ -134,12 +142,14 @@ class ContainerDriver:
         if config.network_namespace and not self._engine.is_podman:
             raise FailedPrecondition("HOST_UNFIT", _NEEDS_PODMAN)
         engine, root, env_file = self._engine, config.root, config.folder / "env-file"
+        binary = driver.BindMount(guest.install_init(config.folder), guest.INIT_PATH)
         handle = ContainerHandle(engine, config.folder)
-        program, *arguments = config.spec.command or root.command
+        program, *arguments = *config.init_command, *root.main_command(config.spec)
         # podman takes a JSON list, and would otherwise look for one in the program's name.
         entrypoint = json.dumps([program]) if engine.is_podman else program
         words = [*self._runtime_flags(), "create", f"--name={handle.name}", *self._flags(config)]
         words += [f"--env-file={env_file}", f"--entrypoint={entrypoint}"]
+        words += [f"--mount={_format_mount(binary)}"]
         words += ["--rootfs", f"{root.path}:O"] if root.path else [root.digest]
         records.replace(env_file, _format_env(config).encode())
         try:
@@ -169,7 +179,10 @@ class ContainerDriver:
 
     def _flags(self, config: driver.SandboxConfig) -> list[str]:
         spec, namespace = config.spec, config.network_namespace
-        flags = ["--hostname=sandbox", "--pull=never", f"--label={self._engine.host_label}"]
+        flags = ["--pull=never", f"--label={self._engine.host_label}"]
+        flags += [f"--hostname={guest.host_name(config.sandbox_id)}"]
+        # Init starts each process as the image's user. It has only the engine's usual capabilities.
+        flags += ["--user=0:0", f"--tmpfs={guest.RUN_PATH}:mode=755,size=1m"]
         flags += [f"--label={claims.LABEL}={config.claim_label}"]
         # The shim keeps the log.
         flags += ["--log-driver=none", "--security-opt=no-new-privileges"]

@@ -115,7 +115,8 @@ class EngineImages:
         self.hold(image["Id"], owner)
         config = image.get("Config") or {}
         command, env = pulls.default_command(config), env_file.parse(config.get("Env") or ())
-        return RootFs(path=None, digest=image["Id"], command=command, env=env)
+        user = config.get("User") or "0"
+        return RootFs(path=None, digest=image["Id"], command=command, env=env, user_name=user)
 
     def hold(self, image_id: str, owner: str) -> None:
         self._holds[owner] = image_id

@@ -13,7 +13,7 @@ from rewarm import v1 as pb
 from rewarm._system import tasks
 from rewarm.errors import FailedPrecondition, RewarmError
 from rewarm_worker.drivers.gvisor.handle import GvisorHandle
-from rewarm_worker.system import disk, execs, logs
+from rewarm_worker.system import bridge_process, disk, execs, logs
 from rewarm_worker.system.shim_process import ShimProcess
 
 _SPARE_BYTES = 16 * 2**20
@@ -45,9 +45,7 @@ class GvisorCheckpointer:
                 f"runsc {build.version} cannot checkpoint a sandbox with a network: any TCP "
                 "connection of the last minute would fail the checkpoint, and end the sandbox",
             )
-        state = self._handle.read_state()
-        open_files = _open_file_names(state.sandbox_pid) if state else ()
-        if any(name.startswith(execs.STDIO_PREFIX) for name in open_files):
+        if self._has_open_file(execs.STDIO_PREFIX):
             raise FailedPrecondition(
                 "EXEC_RUNNING",
                 "a process that an exec started still has its input or output, and no snapshot of "
@@ -60,6 +58,12 @@ class GvisorCheckpointer:
         return memory + _SPARE_BYTES
 
     async def pause(self) -> None:
+        if not await tasks.finishes_within(_EXIT_SECONDS, self._wait_bridge_closed()):
+            raise FailedPrecondition(
+                "EXEC_RUNNING",
+                "a process in the sandbox holds the worker's connection to init open, and no "
+                "snapshot of that can be restored; end the process",
+            )
         if self._handle.build.keeps_running:
             await self._run("pause", reason="CHECKPOINT_FAILED")
 
@@ -88,6 +92,7 @@ class GvisorCheckpointer:
             if self._writer.exit_code == 0 and not self._handle.is_alive:
                 progress.CopyFrom(pb.Progress(step="resuming"))
                 command = self._handle.start_command(self._files)
+                self._handle.probes_restore = True
                 await self._handle.start(command, held_descriptors, is_restore=True)
                 await self._handle.wait_ready()
         await self._unpause()
@@ -98,6 +103,15 @@ class GvisorCheckpointer:
         await self._writer.wait()
         with contextlib.suppress(RewarmError):
             await self._unpause()
+
+    async def _wait_bridge_closed(self) -> None:
+        while self._has_open_file(bridge_process.STDIO_PREFIX):  # noqa: ASYNC110
+            await asyncio.sleep(self._handle.poll_interval)
+
+    def _has_open_file(self, prefix: str) -> bool:
+        state = self._handle.read_state()
+        names = _open_file_names(state.sandbox_pid) if state else ()
+        return any(name.startswith(prefix) for name in names)
 
     async def _unpause(self) -> None:
         self._handle.cgroup.restore_memory_limit()

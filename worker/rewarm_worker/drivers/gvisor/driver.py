@@ -13,9 +13,9 @@ import structlog
 from rewarm import v1 as pb
 from rewarm.compat import Runtime, parse_features
 from rewarm.errors import SetupError
-from rewarm_worker import driver
+from rewarm_worker import driver, guest
 from rewarm_worker.admission import claims
-from rewarm_worker.drivers.gvisor import oci, overlay, runtimes, self_test
+from rewarm_worker.drivers.gvisor import hosts_file, legacy_exec, oci, overlay, runtimes, self_test
 from rewarm_worker.drivers.gvisor.builds import BuildCopies, Runsc, probe
 from rewarm_worker.drivers.gvisor.checkpointer import GvisorCheckpointer
 from rewarm_worker.drivers.gvisor.handle import SPEC_FILE, GvisorHandle
@@ -98,7 +98,11 @@ class GvisorDriver:
             has_network=bool(config.network_namespace),
             has_gpus=bool(config.gpu_ids),
         )
+        if config.init_command:
+            binary = driver.BindMount(guest.install_init(config.folder), guest.INIT_PATH)
+            config = replace(config, binds=(*config.binds, binary))
         handle = self._handle(config.folder, state)
+        handle.probes_restore = not config.init_command
         handle.check_exact_build()
         spec = _prepare_spec(config, handle.build)
         if handle.uses_cgroups:
@@ -129,6 +133,8 @@ class GvisorDriver:
         handle = GvisorHandle(folder, state, build, self._root, not self.capabilities.why_no_limits)
         allow_lossy = self._settings.allow_lossy_checkpoints
         handle.checkpointer = GvisorCheckpointer(handle, allow_lossy=allow_lossy)
+        if not guest.is_init_installed(folder):
+            handle.legacy_exec = partial(legacy_exec.run, handle)
         return handle
 
 
@@ -141,6 +147,9 @@ def _prepare_spec(config: driver.SandboxConfig, build: Runsc) -> oci.Spec:
     for index, bind in enumerate(binds):
         if bind.target in user_targets:
             binds[index] = bind._replace(source=overlay.pin(config.folder, bind.source))
+    if config.init_command and not (build.keeps_running or guest.mounts_hosts_file(config.spec)):
+        hosts = hosts_file.write(config.folder, config.root.path, config.sandbox_id)
+        binds.append(driver.BindMount(hosts, guest.HOSTS_PATH))
     build_spec = oci.SPEC_BUILDERS[Runtime.from_proto(config.runtime).attribute("spec_version")]
     spec = build_spec(replace(config, root=root, binds=binds), build.keeps_running)
     spec["annotations"] = {claims.LABEL: config.claim_label}

@@ -3,32 +3,24 @@
 import contextlib
 import json
 import os
-import re
-import secrets
 import signal
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from pathlib import Path
 
-from rewarm import v1 as pb
-from rewarm._system import commands, tasks
+from rewarm._system import commands
 from rewarm.compat import Runtime
 from rewarm.errors import FailedPrecondition
-from rewarm_worker import network
-from rewarm_worker.driver import RecoveryState, SandboxGone
+from rewarm_worker import guest, network
+from rewarm_worker.driver import RecoveryState
 from rewarm_worker.drivers.gvisor import overlay, runtimes
 from rewarm_worker.drivers.gvisor.builds import Runsc
 from rewarm_worker.drivers.gvisor.inventory import RunscRoot, RunscState
 from rewarm_worker.drivers.shim_handle import ShimHandle, Status
-from rewarm_worker.system import execs, logs, records
+from rewarm_worker.system import logs
 from rewarm_worker.system.cgroup import Cgroup
 
-# runsc writes its own errors to the end of an exec's stderr.
-_EXEC_ERROR = re.compile(
-    rb"(waiting on pid \d+|executing processes for container|loading container[^:]*): .*\n\Z"
-)
 # In the sandbox's folder: its OCI spec, and runsc's own log.
 SPEC_FILE, _LOG_FILE = "config.json", "runsc.log"
-_COMMAND_SECONDS, _EXIT_SECONDS = 30, 5
+_COMMAND_SECONDS = 30
 # Old builds take a file that newer kernels show everywhere as a sign of the root namespace.
 _HIDE_NET_CORE = 'mount -t tmpfs none /proc/sys/net/core && exec "$@"'
 
@@ -45,6 +37,8 @@ class GvisorHandle(ShimHandle):
         self.root = root
         self.cgroup = Cgroup(self.id)
         self.uses_cgroups = uses_cgroups
+        self.probes_restore = True
+        """False if the caller connects to init after a restore, which is a probe in itself."""
 
     async def signal(self, number: signal.Signals) -> None:
         if number != signal.SIGKILL:
@@ -55,22 +49,6 @@ class GvisorHandle(ShimHandle):
         for pid in pids or ([state.sandbox_pid] if state else []):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
-
-    async def exec(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
-        async with (
-            self._exec_command(command) as host_command,
-            contextlib.aclosing(execs.run(host_command, self.folder)) as outputs,
-        ):
-            async for output in outputs:
-                error = _EXEC_ERROR.search(output.stderr, max(0, len(output.stderr) - 1000))
-                if error and output.stderr.endswith(b": try again\n"):
-                    message = "the sandbox has as many processes as its max_processes allows"
-                    raise FailedPrecondition("TOO_MANY_PROCESSES", message)
-                if error and await tasks.finishes_within(_EXIT_SECONDS, self.wait()):
-                    if error.start():
-                        yield pb.ExecSandboxResponse(stderr=output.stderr[: error.start()])
-                    raise SandboxGone
-                yield output
 
     def read_state(self) -> RunscState | None:
         return self.root.read_state(self.id)
@@ -115,25 +93,8 @@ class GvisorHandle(ShimHandle):
             command = ["env", "-u", "TMPDIR", *command]
         return [*command, *words]
 
-    @contextlib.asynccontextmanager
-    async def _exec_command(self, command: Sequence[str]) -> AsyncIterator[list[str]]:
-        """Yield the `runsc exec` command. Leaving the block early kills the process."""
-        # Flags would show the env in `ps`. The file is in runsc's root, since the disk can be full.
-        process = json.loads((self.folder / SPEC_FILE).read_bytes())["process"]
-        process["args"] = list(command)
-        process_file = self.root.path / f"{self.id}.exec-{secrets.token_hex(8)}.json"
-        pid_file = process_file.with_suffix(".pid")
-        records.replace(process_file, json.dumps(process).encode())
-        flags = f"--process={process_file}", f"--internal-pid-file={pid_file}"
-        try:
-            yield self.command("exec", *flags, self.id)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                await self.run("kill", f"--pid={pid_file.read_text()}", self.id, "KILL")
-            raise
-        finally:
-            process_file.unlink(missing_ok=True)
-            pid_file.unlink(missing_ok=True)
+    def _bridge_command(self) -> list[str]:
+        return self.command("exec", "--user=0:0", "--cwd=/", self.id, *guest.BRIDGE_COMMAND)
 
     async def _status(self) -> Status:
         if (state := self.read_state()) is None:
@@ -144,7 +105,7 @@ class GvisorHandle(ShimHandle):
         return Status.RUNNING if state.status in ("running", "paused") else Status.STARTING
 
     async def _is_responsive(self) -> bool:
-        return (await self.run("ps", self.id)).status == 0
+        return not self.probes_restore or (await self.run("ps", self.id)).status == 0
 
     async def _was_oom_killed(self) -> bool:
         return self.cgroup.was_oom_killed

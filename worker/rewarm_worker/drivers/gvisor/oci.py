@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rewarm._values.sandboxes import DEFAULT_MAX_PROCESSES, DEFAULT_SHM_BYTES
+from rewarm_worker import guest
 from rewarm_worker.driver import SandboxConfig
 
 Spec = dict[str, Any]
@@ -40,7 +41,7 @@ def _version_1(config: SandboxConfig, writable_root: bool) -> Spec:
         "hostname": "sandbox",
         "root": {"path": str(root.path), "readonly": not writable_root},
         "process": {
-            "args": list(spec.command or root.command),
+            "args": list(root.main_command(spec)),
             "env": [f"{name}={value}" for name, value in sorted(config.env.items())],
             "cwd": spec.working_dir or root.working_dir,
             "user": root.user,
@@ -59,10 +60,17 @@ def _version_1(config: SandboxConfig, writable_root: bool) -> Spec:
 
 
 def _version_2(config: SandboxConfig, writable_root: bool) -> Spec:
-    """Add a limit on processes."""
+    """Run the command under init, and add a limit on processes."""
     spec = _version_1(config, writable_root)
-    limit = config.spec.max_processes or DEFAULT_MAX_PROCESSES
-    spec["process"]["rlimits"].append({"type": "RLIMIT_NPROC", "hard": limit, "soft": limit})
+    process, limit = spec["process"], config.spec.max_processes or DEFAULT_MAX_PROCESSES
+    process["rlimits"].append({"type": "RLIMIT_NPROC", "hard": limit, "soft": limit})
+    process["args"] = [*config.init_command, *process["args"]]
+    # Init starts each process as the image's user, and without CAP_SYS_ADMIN. That lets init set
+    # the host name, and lets the bridge start while the sandbox is at its limit of processes.
+    process["user"] = {"uid": 0, "gid": 0}
+    granted = [*_CAPABILITIES, "CAP_SYS_ADMIN"]
+    process["capabilities"] = {"bounding": granted, "effective": granted, "permitted": granted}
+    spec["mounts"].append(_mount(guest.RUN_PATH, "tmpfs", "tmpfs", "mode=755"))
     return spec
 
 

@@ -36,7 +36,7 @@ def list_offers(
             "spec_version": spec_version,
         }
         runtime = compat.build("gvisor", "v2", attributes, name=f"runsc {build.version}"[:253])
-        return RuntimeOffer(runtime, features if mask else "")
+        return RuntimeOffer(runtime, features if mask else "", has_init=spec_version != "1")
 
     versions = list(reversed(oci.SPEC_BUILDERS))
     offers = [offer(build, version) for build in builds for version in versions]

@@ -1,5 +1,7 @@
 """Runs, checkpoints and restores a tiny sandbox, to prove at startup that a runtime works."""
 
+import asyncio
+import contextlib
 import os
 import secrets
 import signal
@@ -9,6 +11,7 @@ from rewarm import v1 as pb
 from rewarm._system.machine import boot_id
 from rewarm.errors import FailedPrecondition, RewarmError
 from rewarm_worker import driver as interface
+from rewarm_worker import guest
 from rewarm_worker.driver import Driver, Fingerprint
 from rewarm_worker.system import logs, records
 from rewarm_worker.system.cache import remove_tree
@@ -17,6 +20,7 @@ from rewarm_worker.v1 import Claim
 
 # The host's own `sleep` is the one program that is sure to be there.
 _HOST_FOLDERS = ("bin", "lib", "lib64", "usr", "nix")
+_ANSWER_SECONDS = 60
 _LIMITS = pb.Resources(cpu_millis=2000, memory_bytes=512 * 2**20)
 
 
@@ -31,6 +35,7 @@ async def run(driver: Driver, scratch: Path, offer: interface.RuntimeOffer) -> F
         if not handle.is_alive:
             error = logs.first_error_line(config.folder)
             raise FailedPrecondition("START_FAILED", error or "it ended at once")
+        await _check_init(handle, config.folder)
         step = "restore"
         if os.geteuid():
             raise FailedPrecondition("RESTORE_FAILED", "runsc restores only as root")
@@ -39,14 +44,33 @@ async def run(driver: Driver, scratch: Path, offer: interface.RuntimeOffer) -> F
         files = await handle.checkpointer.save(())
         await handle.signal(signal.SIGKILL)
         await handle.wait()
-        restored = await driver.create(_prepare_config(offer, scratch), files)
+        restored = await driver.create(config := _prepare_config(offer, scratch), files)
         await restored.wait_ready()
+        await _check_init(restored, config.folder)
     except (RewarmError, OSError) as error:
         why = f"{offer.runtime.name} could not {step} a test sandbox: {error}"
         return Fingerprint([offer], None, why if step == "run" else "", why)
     finally:
         await _clean_up(driver, scratch)
     return Fingerprint([offer])
+
+
+async def _check_init(handle: interface.Handle, folder: Path) -> None:
+    """Raise unless init answers, and can run a command."""
+    stream = await handle.open_init_stream()
+    try:
+        client = await guest.GuestClient.connect(stream.reader, stream.writer, _ANSWER_SECONDS)
+        with contextlib.closing(client):
+            request = pb.ExecSandboxRequest(command=["sleep", "0"])
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                responses = [response async for response in client.exec(request)]
+    except (guest.ConnectionLost, TimeoutError) as error:
+        problem = logs.first_error_line(folder) or str(error) or "an exec did not finish"
+        raise FailedPrecondition("START_FAILED", problem) from None
+    finally:
+        await stream.close()
+    if code := responses[-1].exit_code:
+        raise FailedPrecondition("START_FAILED", f"an exec of `sleep 0` exited with {code}")
 
 
 def _prepare_config(offer: interface.RuntimeOffer, scratch: Path) -> interface.SandboxConfig:
@@ -61,6 +85,8 @@ def _prepare_config(offer: interface.RuntimeOffer, scratch: Path) -> interface.S
     claim.resources.SetInParent()
     return interface.SandboxConfig(
         folder=folder,
+        sandbox_id=claim.sandbox_id,
+        init_command=guest.init_command((), sandbox_id=claim.sandbox_id, user="", env={}),
         spec=pb.SandboxSpec(command=["sleep", "300"], resources=_LIMITS),
         root=interface.RootFs(root),
         env={"PATH": interface.DEFAULT_PATH},

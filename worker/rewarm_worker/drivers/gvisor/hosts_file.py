@@ -1,0 +1,21 @@
+"""Writes /etc/hosts for a sandbox whose root is read-only, where init cannot."""
+
+from pathlib import Path
+
+from rewarm_worker.guest import HOSTS_PATH, host_name
+
+_MAX_BYTES = 8 * 2**20
+
+
+def write(folder: Path, tree: Path, sandbox_id: str) -> Path:
+    """Return a file with the image's entries, and then localhost and the sandbox's names."""
+    original, entries = tree.resolve() / HOSTS_PATH.lstrip("/"), b""
+    # A link in the image could point to one of the host's files.
+    is_plain = original.is_file() and original.resolve() == original
+    if is_plain and original.stat().st_size <= _MAX_BYTES:
+        entries = original.read_bytes().rstrip(b"\n") + b"\n"
+    names = dict.fromkeys(("localhost", sandbox_id, host_name(sandbox_id)))
+    path = folder / "hosts"
+    path.write_bytes(entries + "".join(f"127.0.0.1\t{name}\n" for name in names).encode())
+    path.chmod(0o644)
+    return path
