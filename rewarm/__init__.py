@@ -1,11 +1,28 @@
-"""Rewarm's Python client. `rewarm.v1` has the messages, `rewarm.compat` the matching rules."""
+"""Rewarm's Python SDK and client. `rewarm.v1` has the messages, `rewarm.compat` the matching."""
 
 import importlib
 from typing import TYPE_CHECKING
 
 from rewarm._version import __version__ as __version__
 
-__all__ = ["AsyncClient", "BackgroundRegistration", "Client", "Registration", "RewarmError", "Tls"]
+__all__ = [
+    "AsyncClient",
+    "AsyncFiles",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "BackgroundRegistration",
+    "Client",
+    "CommandFailed",
+    "CommandTimedOut",
+    "Files",
+    "Output",
+    "Process",
+    "Registration",
+    "Result",
+    "RewarmError",
+    "Sandbox",
+    "Tls",
+]
 
 if TYPE_CHECKING:
     from rewarm.client.background import BackgroundRegistration
@@ -13,14 +30,29 @@ if TYPE_CHECKING:
     from rewarm.client.clients import AsyncClient, Client
     from rewarm.client.registration import Registration
     from rewarm.errors import RewarmError
+    from rewarm.sdk.blocking import Files, Process, Sandbox
+    from rewarm.sdk.files import AsyncFiles
+    from rewarm.sdk.output import CommandFailed, CommandTimedOut, Output, Result
+    from rewarm.sdk.processes import AsyncProcess
+    from rewarm.sdk.sandbox import AsyncSandbox
 else:
     # These load on first use, so that a program's --help does not have to import gRPC.
     _MODULES = {
         "AsyncClient": "client.clients",
+        "AsyncFiles": "sdk.files",
+        "AsyncProcess": "sdk.processes",
+        "AsyncSandbox": "sdk.sandbox",
         "BackgroundRegistration": "client.background",
         "Client": "client.clients",
+        "CommandFailed": "sdk.output",
+        "CommandTimedOut": "sdk.output",
+        "Files": "sdk.blocking",
+        "Output": "sdk.output",
+        "Process": "sdk.blocking",
         "Registration": "client.registration",
+        "Result": "sdk.output",
         "RewarmError": "errors",
+        "Sandbox": "sdk.blocking",
         "Tls": "client.channel",
     }
 

@@ -12,9 +12,10 @@ import time
 import hypothesis
 import pytest
 
+from tests.support.cluster import Cluster, add_python
 from tests.support.leftovers import Leftovers
 from tests.support.processes import BIN, Process, Redis, Server, environment
-from tests.support.sandboxes import make_rootfs
+from tests.support.sandboxes import NEW_RUNSC, make_rootfs
 from tests.support.thunder import Thunder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -62,6 +63,21 @@ def rootfs(tmp_path_factory, root):
     return make_rootfs(
         tmp_path_factory.mktemp("allowed") / "rootfs", require_program("busybox-static")
     )
+
+
+@pytest.fixture(scope="session")
+def python_rootfs(tmp_path_factory, root):
+    """A root file system with busybox, this Python and numpy."""
+    folder = tmp_path_factory.mktemp("allowed") / "python"
+    return add_python(make_rootfs(folder, require_program("busybox-static")))
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, root):
+    """A server and two workers, which the tests of one module share."""
+    folder = tmp_path_factory.mktemp("cluster")
+    with Cluster(folder, tmp_path_factory.getbasetemp(), require_program(NEW_RUNSC)) as started:
+        yield started
 
 
 @pytest.fixture(scope="session")

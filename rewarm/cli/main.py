@@ -15,7 +15,7 @@ $ rewarm candidates sim-notebook --explain
 """
 # A noun's module is imported only when the command line names it.
 _NOUNS = {
-    "sandbox": ("sandboxes", "Run, checkpoint and restore sandboxes."),
+    "sandbox": ("sandboxes", "Run sandboxes, work in them, and checkpoint and restore them."),
     "snapshot": ("snapshots", "Record, list and delete snapshots."),
     "worker": ("workers", "List, inspect, drain and delete workers."),
     "runtime": ("runtimes", "List, inspect, block and unblock runtimes."),

@@ -11,8 +11,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rewarm._app.flags import Bytes, Count, CpuMillis, SandboxClass
+from rewarm._app.flags import Bytes, Count, CpuMillis, Pairs, SandboxClass
 from rewarm._setup_errors import SetupError, UsageError
+from rewarm._values import units
 from rewarm._values.text import quote
 from rewarm.cli import inputs
 from rewarm.cli.lazy import pb
@@ -30,13 +31,11 @@ class SpecFlags:
     """A root folder to use instead of an image. It must be under the worker's --allow-path."""
     sandbox_class: SandboxClass = "gvisor"
     """The sandbox class."""
-    env: Annotated[tuple[str, ...], Parameter(alias="-e")] = ()
-    """NAME passes your variable on. Use NAME=VALUE only if the value is no secret. Repeatable."""
-    env_file: inputs.InputFile | None = None
-    """A .env file of NAME=VALUE lines, or - for standard input."""
+    no_command: bool = False
+    """Run no command, not even the image's own, and stay up until stopped."""
     mount: tuple[str, ...] = ()
     """Mount the worker's SOURCE:TARGET. Add :ro, or :shared for several writers. Repeatable."""
-    workdir: str = ""
+    workdir: Annotated[str, Parameter(alias="-w")] = ""
     """The command's working directory."""
     shm_size: Bytes = 0
     """The size of /dev/shm. Default: 64Mi."""
@@ -54,13 +53,12 @@ class SpecFlags:
     """Use Thunder's virtual GPUs."""
 
     def spec(self, command: Sequence[str]) -> pb.SandboxSpec:
-        env = parse_env(*inputs.read(self.env_file, "the env file")) if self.env_file else {}
         return pb.SandboxSpec(
             image=self.image,
             rootfs=os.path.abspath(self.rootfs) if self.rootfs else "",  # noqa: PTH100
             command=command,
             sandbox_class=self.sandbox_class,
-            env=env | dict(map(_parse_variable, self.env)),
+            no_command=self.no_command,
             resources=pb.Resources(
                 gpu_count=self.gpus, gpu_type=self.gpu_type, gpu_virtualized=self.virtual_gpus
             ),
@@ -71,6 +69,27 @@ class SpecFlags:
             network=self.network,
             ports=dict.fromkeys(self.port),
         )
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class LaunchFlags:
+    env: Annotated[tuple[str, ...], Parameter(alias="-e")] = ()
+    """NAME passes your variable on. Use NAME=VALUE only if the value is no secret. Repeatable."""
+    env_file: inputs.InputFile | None = None
+    """A .env file of NAME=VALUE lines, or - for standard input."""
+    metadata: Pairs = ()
+    """A key and a value by which to find the sandbox. Repeatable."""
+    on_restore: str = ""
+    """A line for the sandbox's sh to run after each restore. Default: none, or the snapshot's."""
+
+    def apply_to(self, request: pb.CreateSandboxRequest) -> None:
+        env = parse_env(*inputs.read(self.env_file, "the env file")) if self.env_file else {}
+        if env := env | parse_variables(self.env):
+            request.spec.env.update(env)
+        if self.on_restore:
+            request.spec.on_restore[:] = "sh", "-c", self.on_restore
+        request.metadata.update(units.parse_pairs("--metadata", self.metadata))
 
 
 @Parameter(name="*")
@@ -125,6 +144,11 @@ def parse_env(text: str, source: str) -> dict[str, str]:
         if entry.key is not None and entry.value is not None:
             env[entry.key] = entry.value
     return env
+
+
+def parse_variables(words: Sequence[str]) -> dict[str, str]:
+    """Parse the values of --env. A bare NAME takes its value from this process's environment."""
+    return dict(map(_parse_variable, words))
 
 
 def _parse_variable(text: str) -> tuple[str, str]:

@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterable
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from rewarm._app.flags import Pairs, Retention, Seconds
+from rewarm._app.flags import Count, Pairs, Retention, Seconds
+from rewarm._setup_errors import UsageError
 from rewarm._values import units
+from rewarm._values.ids import new_id
 from rewarm._values.text import format_enum
 from rewarm.cli import inputs, output, progress
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
-from rewarm.cli.sandbox_flags import EgressFlags, PlacementFlags, ResourceFlags, SpecFlags
+from rewarm.cli.sandbox_flags import (
+    EgressFlags,
+    LaunchFlags,
+    PlacementFlags,
+    ResourceFlags,
+    SpecFlags,
+    parse_variables,
+)
 
 app = noun("sandbox")
-_LaunchFlags = ResourceFlags | EgressFlags | PlacementFlags
+_FlagGroup = LaunchFlags | ResourceFlags | EgressFlags | PlacementFlags
 
 
-@app.command(usage="rewarm sandbox run [OPTIONS] SANDBOX_ID [-- COMMAND...]")
+@app.command(usage="rewarm sandbox run [OPTIONS] [SANDBOX_ID] [-- COMMAND...]")
 def run(
-    sandbox_id: str,
+    sandbox_id: str | None = None,
     /,
     *command: str,
     spec: SpecFlags = SpecFlags(),
+    launch: LaunchFlags = LaunchFlags(),
     resources: ResourceFlags = ResourceFlags(),
     egress: EgressFlags = EgressFlags(),
     placement: PlacementFlags = PlacementFlags(),
@@ -37,14 +46,22 @@ def run(
     """Start a sandbox from an image or a folder.
 
     $ rewarm sandbox run web --image python --port 8000 -- python -m http.server
-    $ rewarm sandbox run job --image alpine --cpu 0.5 --memory 2G --attach -- date
+    $ rewarm sandbox run --image alpine --cpu 0.5 --memory 2G --attach -- date
+    $ rewarm sandbox run box --image python --no-command --metadata user=ada
 
     Args:
+        sandbox_id: The sandbox's id. Default: a new one.
         command: The command to run instead of the image's entrypoint. Put it after --.
         attach: Print the sandbox's output until it ends, and exit with its status.
     """
+    # The parser takes the first word after -- for the id if there is none before it.
+    if sandbox_id is not None and sys.argv[-len(command) - 2 :] == ["--", sandbox_id, *command]:
+        command = sandbox_id, *command
+        sandbox_id = None
+    if sandbox_id is None:
+        sandbox_id = new_id("sandbox")
     request = pb.CreateSandboxRequest(sandbox_id=sandbox_id, spec=spec.spec(command))
-    _create(request, (resources, egress, placement), attach, common)
+    _create(request, (launch, resources, egress, placement), attach, common)
 
 
 @app.command(usage="rewarm sandbox restore [OPTIONS] SNAPSHOT_ID [SANDBOX_ID]")
@@ -54,6 +71,7 @@ def restore(
     /,
     *,
     allow_cold_start: bool = False,
+    launch: LaunchFlags = LaunchFlags(),
     resources: ResourceFlags = ResourceFlags(),
     egress: EgressFlags = EgressFlags(),
     placement: PlacementFlags = PlacementFlags(),
@@ -63,6 +81,7 @@ def restore(
     """Start a sandbox from a snapshot, with its memory as it was.
 
     $ rewarm sandbox restore web-warm web --exclude gpu-3
+    $ rewarm sandbox restore web-warm -e SHARD=2 --metadata user=ada
 
     Args:
         sandbox_id: The new sandbox's id. Default: one made from the snapshot's.
@@ -70,11 +89,11 @@ def restore(
         attach: Print the sandbox's output until it ends, and exit with its status.
     """
     request = pb.CreateSandboxRequest(
-        sandbox_id=sandbox_id or f"{snapshot_id[:240]}-{os.urandom(3).hex()}",
+        sandbox_id=sandbox_id or new_id(snapshot_id),
         snapshot_id=snapshot_id,
         allow_cold_start=allow_cold_start,
     )
-    _create(request, (resources, egress, placement), attach, common)
+    _create(request, (launch, resources, egress, placement), attach, common)
 
 
 @app.command
@@ -112,18 +131,91 @@ def checkpoint(
 
 
 @app.command(name="exec", usage="rewarm sandbox exec [OPTIONS] SANDBOX_ID -- COMMAND...")
-def execute(sandbox_id: str, /, *command: str, common: Common = Common()) -> None:
-    """Run a command in a sandbox, and exit with its status.
+def execute(
+    sandbox_id: str,
+    /,
+    *command: str,
+    interactive: Annotated[bool, Parameter(alias="-i")] = False,
+    tty: Annotated[bool, Parameter(alias="-t")] = False,
+    no_stdin: Annotated[bool, Parameter(alias="-n")] = False,
+    timeout: Seconds | None = None,
+    env: Annotated[tuple[str, ...], Parameter(alias="-e")] = (),
+    workdir: Annotated[str, Parameter(alias="-w")] = "",
+    user: Annotated[str, Parameter(alias="-u")] = "",
+    common: Common = Common(),
+) -> None:
+    """Run a command in a sandbox, and exit with its status. It gets any input that is piped in.
 
     $ rewarm sandbox exec web -- ls -l /tmp
+    $ rewarm sandbox exec -it web -- sh
+    $ cat job.py | rewarm sandbox exec web --timeout 5m -e API_KEY -- python3 -
 
     Args:
-        command: The command to run, after --. It gets no input and no terminal.
+        command: The command to run, after --.
+        interactive: Pass on standard input even if it is a terminal, or the calling shell's script.
+        tty: Give the command a terminal.
+        no_stdin: Leave standard input unread, as in a `while read` loop.
+        timeout: Kill the command and its children after this long, and exit with 124.
+        env: NAME passes your variable on. Use NAME=VALUE only if it is no secret. Repeatable.
+        workdir: The command's working directory. Default: the sandbox's.
+        user: USER or USER:GROUP, by name or number. Default: the image's user.
     """
-    for chunk in common.connect().exec_sandbox(sandbox_id=sandbox_id, command=command):
-        _print_output([chunk], common.json)
-        if chunk.exit_code:
-            sys.exit(chunk.exit_code)
+    from rewarm.cli import execs
+
+    if interactive and no_stdin:
+        raise UsageError("give only one of --interactive and --no-stdin")
+    request = pb.ExecSandboxRequest(
+        sandbox_id=sandbox_id,
+        command=command,
+        env=parse_variables(env),
+        working_dir=workdir,
+        user=user,
+        timeout=inputs.duration(timeout),
+    )
+    client = common.connect()
+    sys.exit(
+        execs.run(
+            client, request, interactive=interactive, tty=tty, no_stdin=no_stdin, json=common.json
+        )
+    )
+
+
+@app.command(name="cp")
+def copy(
+    source: str,
+    target: str,
+    /,
+    *,
+    follow_link: Annotated[bool, Parameter(alias="-L")] = False,
+    user: Annotated[str, Parameter(alias="-u")] = "",
+    common: Common = Common(),
+) -> None:
+    """Copy a file or a folder into or out of a sandbox, with its modes, owners and times.
+
+    $ rewarm sandbox cp app.py web:/srv/
+    $ rewarm sandbox cp web:/srv/results/. out
+
+    Args:
+        source: A local path, or SANDBOX_ID:PATH. FOLDER/. stands for the folder's contents.
+        target: The copy's path, or an existing folder to copy into.
+        follow_link: If SOURCE is a symbolic link, copy what it points to.
+        user: The owner to give the copies in the sandbox, as USER or USER:GROUP.
+    """
+    from rewarm.cli import copying
+
+    copying.copy(source, target, follow_link=follow_link, user=user, common=common)
+
+
+@app.command(name="ps")
+def list_processes(sandbox_id: str, /, *, common: Common = Common()) -> None:
+    """List the execs and processes that run in a sandbox, and the last ones that have ended.
+
+    $ rewarm sandbox ps web
+    """
+    headers = ("PROCESS", "PID", "STATE", "TTY", "STARTED", "COMMAND")
+    processes = common.connect().list_processes(sandbox_id=sandbox_id).processes
+    listing = Listing("processes", headers, _process_row, lambda process: process.process_id)
+    listing.print([*processes], json=common.json)
 
 
 @app.command
@@ -132,6 +224,8 @@ def logs(
     /,
     *,
     follow: Annotated[bool, Parameter(alias="-f")] = False,
+    previous: Annotated[bool, Parameter(alias="-p")] = False,
+    back: Count = 0,
     common: Common = Common(),
 ) -> None:
     """Print a sandbox's output.
@@ -140,8 +234,14 @@ def logs(
 
     Args:
         follow: Keep printing until the sandbox ends.
+        previous: Print the output of the sandbox that had this id before, as before a restore.
+        back: Like --previous, but go this many sandboxes back, up to 8.
     """
-    _print_output(common.connect().stream_logs(sandbox_id=sandbox_id, follow=follow), common.json)
+    request = pb.StreamLogsRequest(
+        sandbox_id=sandbox_id, follow=follow, previous=back or int(previous)
+    )
+    for chunk in common.connect().stream_logs(request):
+        output.print_chunk(chunk, json=common.json)
 
 
 @app.command
@@ -187,6 +287,7 @@ def get(sandbox_id: str, /, *, common: Common = Common()) -> None:
         ("last snapshot", sandbox.last_snapshot_id),
         ("source", sandbox.source),
         ("command", sandbox.command_line),
+        ("metadata", output.format_labels(sandbox.metadata)),
         ("cpus", units.format_cpus(sandbox.resources.cpu_millis)),
         ("memory", units.format_bytes(sandbox.resources.memory_bytes)),
         ("gpus", ", ".join(sandbox.gpu_ids) or sandbox.resources.gpu_count or ""),
@@ -203,25 +304,37 @@ def get(sandbox_id: str, /, *, common: Common = Common()) -> None:
 def list_sandboxes(
     *,
     worker: str = "",
+    metadata: Pairs = (),
     include_ended: Annotated[bool, Parameter(name=["--all", "-a"])] = False,
     flags: ListFlags = ListFlags(),
 ) -> None:
     """List sandboxes.
 
     $ rewarm sandbox list --worker gpu-3 --all --watch
+    $ rewarm sandbox list --metadata user=ada
 
     Args:
         worker: Only this worker's sandboxes.
+        metadata: Only sandboxes with this metadata. Repeatable.
         include_ended: Include sandboxes that have ended.
     """
     headers = ("SANDBOX", "STATE", "WORKER", "START", "SOURCE", "PORTS", "NOTE")
     empty = "" if include_ended else "No sandboxes; try --all."
+    wanted = units.parse_pairs("--metadata", metadata)
     Listing("sandboxes", headers, _row, lambda sandbox: sandbox.sandbox_id, empty).show(
         flags,
         lambda client: client.iter_sandboxes(
-            worker_id=worker, include_ended=include_ended, page_size=PAGE_SIZE
+            worker_id=worker, metadata=wanted, include_ended=include_ended, page_size=PAGE_SIZE
         ),
     )
+
+
+def _process_row(process: pb.Process) -> tuple[output.Cell, ...]:
+    state = "running"
+    if process.HasField("exit_code"):
+        state = "timed-out" if process.timed_out else f"exited ({process.exit_code})"
+    tty, started = "yes" if process.has_tty else "", output.format_time(process.start_time)
+    return process.process_id, process.pid, state, tty, started, process.command_line
 
 
 def _row(sandbox: pb.Sandbox) -> tuple[str, ...]:
@@ -232,7 +345,7 @@ def _row(sandbox: pb.Sandbox) -> tuple[str, ...]:
 
 
 def _create(
-    request: pb.CreateSandboxRequest, flags: Iterable[_LaunchFlags], attach: bool, common: Common
+    request: pb.CreateSandboxRequest, flags: Iterable[_FlagGroup], attach: bool, common: Common
 ) -> None:
     for group in flags:
         group.apply_to(request)
@@ -249,7 +362,8 @@ def _create(
         return
     output.warn(line)
     try:
-        _print_output(client.stream_logs(sandbox_id=sandbox.sandbox_id, follow=True), common.json)
+        for chunk in client.stream_logs(sandbox_id=sandbox.sandbox_id, follow=True):
+            output.print_chunk(chunk, json=common.json)
     except KeyboardInterrupt:
         output.warn(f"Still running; `rewarm sandbox stop {sandbox.sandbox_id}` stops it.")
         raise
@@ -257,20 +371,6 @@ def _create(
     if ended.state != pb.SANDBOX_STATE_EXITED or ended.state_reason:
         output.warn(f"Sandbox {ended.sandbox_id}: {_state(ended)}. {ended.state_reason}".strip())
     sys.exit(ended.exit_code if ended.HasField("exit_code") else 1)
-
-
-def _print_output(
-    chunks: Iterable[pb.StreamLogsResponse | pb.ExecSandboxResponse], json: bool
-) -> None:
-    for chunk in chunks:
-        if json:
-            output.print_json(chunk, one_line=True)
-            continue
-        if lost := getattr(chunk, "lost_bytes", 0):
-            output.warn(f"[{lost:,} bytes of output are missing here: the log did not keep them]")
-        for stream, content in ((sys.stdout, chunk.stdout), (sys.stderr, chunk.stderr)):
-            stream.buffer.write(content)
-            stream.flush()
 
 
 def _state(sandbox: pb.Sandbox) -> str:

@@ -91,7 +91,11 @@ def get(snapshot_id: str, /, *, common: Common = Common()) -> None:
 
 @app.command(name="list")
 def list_snapshots(
-    *, runtime_id: str = "", limit: Count = 10_000, flags: ListFlags = ListFlags()
+    *,
+    runtime_id: str = "",
+    label: Pairs = (),
+    limit: Count = 10_000,
+    flags: ListFlags = ListFlags(),
 ) -> None:
     """List snapshots.
 
@@ -99,11 +103,13 @@ def list_snapshots(
 
     Args:
         runtime_id: Only snapshots that need this runtime.
+        label: Only snapshots with this label. Repeatable.
         limit: The most snapshots to list; 0 for all.
     """
+    labels = units.parse_pairs("--label", label)
 
     def fetch(client: clients.Client) -> list[pb.Snapshot]:
-        snapshots = client.iter_snapshots(runtime_id=runtime_id, page_size=PAGE_SIZE)
+        snapshots = client.iter_snapshots(runtime_id=runtime_id, labels=labels, page_size=PAGE_SIZE)
         listed = list(islice(snapshots, limit or None))
         if next(snapshots, None):
             if flags.watch:

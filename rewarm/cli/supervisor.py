@@ -18,10 +18,10 @@ from rewarm._system.machine import host_id
 from rewarm._values import tokens
 from rewarm._values.addresses import DEFAULT_ADDRESS, Address
 from rewarm.cli.children import Child, run_daemon
-from rewarm.cli.common import data_dir_link
 from rewarm.cli.output import echo
 from rewarm.cli.up import Settings
 from rewarm.client.clients import AsyncClient
+from rewarm.client.local import data_dir_link
 from rewarm.errors import RewarmError, SetupError
 from rewarm.simulate import fleet as simulated
 

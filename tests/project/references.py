@@ -55,6 +55,8 @@ def _check_command(words):
         app = app[rest.pop(0)]
     arguments = rest[: rest.index("--")] if "--" in rest else rest
     flags = {word.partition("=")[0] for word in arguments if re.match(r"--?[a-z]", word)}
+    # Short flags can be joined, as in -it.
+    flags = {f for flag in flags for f in ([flag] if "--" in flag else (f"-{c}" for c in flag[1:]))}
     unknown = flags - _flags_of(app) - _BUILT_IN_FLAGS
     assert not unknown, f"{words}: there is no flag {unknown}"
 

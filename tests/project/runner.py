@@ -18,6 +18,8 @@ RUNNABLE = {"bash", "python"}
 # that a loop which waits for a dead daemon ends at once.
 _PREAMBLE = (
     "set -Eeuo pipefail; trap 'echo \"line $LINENO failed\" >&2' ERR; "
+    # A page may put a link to the venv's bin on its PATH, and Python would miss the venv there.
+    "python=$(command -v python); "
     'sleep() { kill -0 "${!:-$$}" && command sleep "$@"; }'
 )
 
@@ -55,7 +57,9 @@ def runnable_blocks(page):
 
 
 def needs_root(page):
-    return any("--rootfs" in block.text for block in runnable_blocks(page))
+    return any(
+        ".tools/rootfs" in block.text or "--rootfs" in block.text for block in runnable_blocks(page)
+    )
 
 
 def _to_script(page, demo):
@@ -66,7 +70,7 @@ def _to_script(page, demo):
         marker, body = f"echo '::block {block.line}'", block.text.splitlines()
         if block.language == "python":
             assert not re.search(r"Client\((\)|\w+=)", block.text), "give the client an address"
-            lines += [f"{marker}; python - <<'PYTHON'", *body, "PYTHON"]
+            lines += [f"{marker}; $python - <<'PYTHON'", *body, "PYTHON"]
         else:
             lines += [marker, *body]
     addresses = defaultdict(lambda: f"127.0.0.1:{free_port()}")

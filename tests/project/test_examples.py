@@ -85,3 +85,21 @@ def test_the_rollout_restores_warm_and_ends_once_the_snapshot_is_deleted(rootfs,
     check_counter_resumed(restored)
     assert "Not safe" in too_soon
     assert set(re.findall(r"runsc \S*(20\d{6})", in_the_end)) == {"20240729"}
+
+
+def test_the_code_interpreter_keeps_its_variables_on_another_worker(
+    cluster, python_rootfs, tmp_path
+):
+    result = subprocess.run(
+        [sys.executable, EXAMPLES / "code_interpreter.py", "--rootfs", python_rootfs],
+        env=environment(tmp_path, **cluster.settings),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    before, error, moved, after = result.stdout.splitlines()
+    assert re.fullmatch(r"0\.\d+", before)
+    assert error == "ZeroDivisionError: division by zero"
+    assert moved in ("Moved from w1 to w2.", "Moved from w2 to w1.")
+    assert after == before
+    assert cluster.sandbox_ids() == []

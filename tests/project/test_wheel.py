@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import platform
 import subprocess
 import sys
+import tarfile
 import tempfile
 import zipfile
 from pathlib import Path
@@ -63,6 +65,21 @@ def test_the_wheel_installs_no_module_with_a_generic_name(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name.split("/")[0] for name in archive.namelist() if ".dist-info/" not in name}
     assert names == {"rewarm", "rewarm_server", "rewarm_worker", "rewarm_agent"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux runs init")
+def test_the_wheel_has_an_executable_init_for_this_machine(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        entry = archive.getinfo(f"rewarm_worker/guest/bin/rewarm-init-{platform.machine()}")
+    assert entry.external_attr >> 16 & 0o111 == 0o111
+
+
+def test_the_sdist_has_the_sources_of_init_and_no_binary(tmp_path):
+    run_checked(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", tmp_path, cwd=ROOT)
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {"worker/init/main.c", "worker/init/build.py"} <= names
+    assert not [name for name in names if "guest/bin/" in name]
 
 
 @pytest.mark.timeout(600)

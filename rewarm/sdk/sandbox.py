@@ -1,0 +1,368 @@
+"""A sandbox as an object. `blocking` derives `rewarm.Sandbox` from this class."""
+
+import builtins
+import os
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+from rewarm import v1 as pb
+from rewarm._values import times, units
+from rewarm._values.ids import new_id
+from rewarm.client.clients import AsyncClient, Client
+from rewarm.errors import NotFound
+from rewarm.sdk import launches, output
+from rewarm.sdk.backends import Backend
+from rewarm.sdk.connections import connect
+from rewarm.sdk.data import Data
+from rewarm.sdk.files import MAX_BYTES, AnyPath, AsyncFiles
+from rewarm.sdk.output import Output, Result
+from rewarm.sdk.processes import AsyncProcess, execute
+
+MAX_TWINS = 100
+
+
+class LaunchOptions(TypedDict, total=False):
+    sandbox_id: str
+    """The sandbox's id. Default: a new one."""
+    env: Mapping[str, str]
+    """Variables to add, each treated as a secret. After a restore, only new processes get them."""
+    cpu: float | str
+    """The CPUs: 2, 0.5 or "500m". Default: 0.5, or the snapshot's."""
+    memory: int | str
+    """The memory, in bytes or as "2Gi". Default: 512Mi, or the snapshot's."""
+    metadata: Mapping[str, str]
+    """Keys and values by which `list` finds the sandbox. They are no secret."""
+    pool: str
+    """Use only this pool's workers."""
+    labels: Mapping[str, str]
+    """Use only workers that have these labels."""
+    worker_id: str
+    """Use only this worker."""
+    exclude_worker_ids: Iterable[str]
+    """Use none of these workers."""
+    spec: pb.SandboxSpec
+    """Any other part of the spec, such as mounts, egress or GPUs. The keywords are added to it."""
+    client: Client | AsyncClient | None
+    """A Client for Sandbox, or an AsyncClient for AsyncSandbox. Default: the CLI's connection."""
+
+
+class ProcessOptions(TypedDict, total=False):
+    env: Mapping[str, str]
+    """Variables to add to the sandbox's, each treated as a secret."""
+    working_dir: AnyPath
+    """The working directory. Default: the sandbox's."""
+    user: str
+    """USER or USER:GROUP, by name or number. Default: the image's user."""
+    timeout: float | None
+    """The seconds until the command is killed, with its children. Default: no limit."""
+
+
+class AsyncSandbox:
+    """A sandbox, for asyncio. It has the methods of `Sandbox`, whose examples omit the `await`.
+
+    >>> import asyncio, rewarm
+    >>> async def main():
+    ...     async with await rewarm.AsyncSandbox.create(image="python:3.13") as box:
+    ...         await box.files.write("/app/a.py", "print(6 * 7)")
+    ...         return (await box.run("python", "/app/a.py")).stdout
+    >>> asyncio.run(main())
+    '42\\n'
+    """
+
+    def __init__(
+        self, backend: Backend, sandbox: pb.Sandbox, request: pb.CreateSandboxRequest | None = None
+    ) -> None:
+        self._backend, self._client = backend, backend.client
+        self._uid = sandbox.uid
+        self._pool = request.pool if request else ""
+        self._labels = dict(request.labels) if request else {}
+        self._twins: builtins.list[AsyncSandbox] = []
+        self.id = sandbox.sandbox_id
+        self.metadata: Mapping[str, str] = dict(sandbox.metadata)
+        self.files = AsyncFiles(backend, self.id)
+
+    def __repr__(self) -> str:
+        return f"<sandbox {self.id}>"
+
+    @classmethod
+    async def create(
+        cls,
+        *command: str,
+        image: str = "",
+        rootfs: AnyPath = "",
+        working_dir: str = "",
+        network: bool = False,
+        ports: Iterable[int] = (),
+        on_restore: Sequence[str] = (),
+        sandbox_class: Literal["gvisor", "container"] | None = None,
+        **options: Unpack[LaunchOptions],
+    ) -> Self:
+        """Start a sandbox from an OCI image, or from a folder on the worker.
+
+        With a command, the sandbox ends when that exits. Without one it runs nothing, not even the
+        image's own command, and stays up until it is stopped. An interrupted call stops it.
+
+        Args:
+            network: Give the sandbox access to the public internet.
+            ports: TCP ports to publish. `status` has their addresses.
+            on_restore: A program and its arguments, to run after each restore and in each twin.
+        """
+        request = _launch_request(options)
+        spec = pb.SandboxSpec(
+            image=image,
+            rootfs=os.path.abspath(rootfs) if rootfs else "",  # noqa: PTH100
+            command=command,
+            working_dir=working_dir,
+            network=network,
+            ports=ports,
+            on_restore=_strings("on_restore", on_restore),
+            sandbox_class=sandbox_class or "",
+        )
+        request.spec.MergeFrom(spec)
+        request.spec.no_command = not request.spec.command
+        return await cls._launch(request, options)
+
+    @classmethod
+    async def from_snapshot(
+        cls,
+        snapshot: str | pb.Snapshot,
+        *,
+        allow_cold_start: bool = False,
+        **options: Unpack[LaunchOptions],
+    ) -> Self:
+        """Restore a snapshot, with its memory, processes and files as they were.
+
+        >>> _ = box.files.write("/tmp/note", "still here")
+        >>> with rewarm.Sandbox.from_snapshot(box.checkpoint(ttl=3600)) as restored:
+        ...     restored.files.read("/tmp/note")
+        'still here'
+        """
+        request = _launch_request(options)
+        request.snapshot_id = snapshot if isinstance(snapshot, str) else snapshot.snapshot_id
+        request.allow_cold_start = allow_cold_start
+        return await cls._launch(request, options)
+
+    @classmethod
+    async def from_id(cls, sandbox_id: str, *, client: Client | AsyncClient | None = None) -> Self:
+        """Return an existing sandbox. Raise `NotFound` if the id is unknown."""
+        backend = await connect(client)
+        return cls(backend, (await backend.client.get_sandbox(sandbox_id=sandbox_id)).sandbox)
+
+    @classmethod
+    async def list(
+        cls,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        include_ended: bool = False,
+        client: Client | AsyncClient | None = None,
+    ) -> builtins.list[Self]:
+        """Return the sandboxes that have all of this metadata, sorted by id."""
+        backend = await connect(client)
+        sandboxes = backend.client.iter_sandboxes(
+            metadata=metadata, include_ended=include_ended, page_size=1000
+        )
+        return [cls(backend, sandbox) async for sandbox in sandboxes]
+
+    async def status(self) -> pb.Sandbox:
+        """Fetch the sandbox's state, worker, endpoints and exit code."""
+        return (await self._client.get_sandbox(sandbox_id=self.id)).sandbox
+
+    async def run(
+        self,
+        *command: str,
+        stdin: Data | None = None,
+        check: bool = False,
+        max_output_bytes: int = MAX_BYTES,
+        **options: Unpack[ProcessOptions],
+    ) -> Result:
+        """Run a program, with no shell, and return its output. An interrupted call kills it.
+
+        Raises `CommandTimedOut` at the timeout, `ResourceExhausted` beyond `max_output_bytes`,
+        and with `check`, `CommandFailed` unless the exit code is 0.
+
+        >>> box.run("sh", "-c", "tr a-z A-Z; exit $CODE", stdin="warm", env={"CODE": "3"})
+        Result(exit_code=3, stdout_bytes=b'WARM', stderr_bytes=b'')
+        """
+        request = pb.ExecSandboxRequest(**self._process_fields(command, options))
+        responses = execute(self._backend, request, stdin)
+        return await output.collect(responses, command[0], max_output_bytes, check)
+
+    def stream(
+        self, *command: str, stdin: Data | None = None, **options: Unpack[ProcessOptions]
+    ) -> AsyncGenerator[Output, None]:
+        """Run a program, and yield its output as it comes. Closing the generator kills it.
+
+        >>> *chunks, last = box.stream("seq", "3")
+        >>> "".join(chunk.stdout for chunk in chunks), last.exit_code
+        ('1\\n2\\n3\\n', 0)
+        """
+        request = pb.ExecSandboxRequest(**self._process_fields(command, options))
+        return output.decode(execute(self._backend, request, stdin))
+
+    async def start(
+        self,
+        *command: str,
+        tty: bool | tuple[int, int] = False,
+        **options: Unpack[ProcessOptions],
+    ) -> AsyncProcess:
+        """Start a process that outlives this program, a checkpoint and a restore.
+
+        `tty` gives it a terminal, of 24 rows and 80 columns or of (rows, columns).
+        """
+        request = pb.StartProcessRequest(**self._process_fields(command, options))
+        if tty:
+            request.tty.rows, request.tty.columns = (24, 80) if tty is True else tty
+        return self.attach((await self._client.start_process(request)).process.process_id)
+
+    def attach(self, process_id: str, *, offset: int = 0) -> AsyncProcess:
+        """Return a process of this sandbox, or of the one that it was restored from.
+
+        Pass an earlier handle's `offset` to skip the output that it has read.
+        """
+        return AsyncProcess(self._backend, self.id, process_id, offset)
+
+    async def processes(self) -> builtins.list[pb.Process]:
+        """List the commands that run, and the last ones that have ended, oldest first."""
+        return [*(await self._client.list_processes(sandbox_id=self.id)).processes]
+
+    def logs(self, *, follow: bool = False, previous: int = 0) -> AsyncGenerator[Output, None]:
+        """Yield the main command's output. `previous=1` reads the one before under this id."""
+        request = pb.StreamLogsRequest(sandbox_id=self.id, follow=follow, previous=previous)
+        return output.decode(self._client.stream_logs(request))
+
+    async def checkpoint(
+        self,
+        snapshot_id: str = "",
+        *,
+        leave_running: bool = False,
+        ttl: float | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> pb.Snapshot:
+        """Take a snapshot, which is kept for `ttl` seconds or for ever.
+
+        The sandbox ends once the snapshot is stored, unless `leave_running` is set.
+        """
+        response = await self._client.checkpoint_sandbox(
+            sandbox_id=self.id,
+            snapshot_id=snapshot_id or new_id(self.id),
+            leave_running=leave_running,
+            ttl=None if ttl is None else times.duration(ttl),
+            labels=labels,
+        )
+        return response.snapshot
+
+    async def fork(
+        self,
+        count: int = 1,
+        *,
+        env: Mapping[str, str] | Sequence[Mapping[str, str]] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        detach: bool = False,
+    ) -> builtins.list["AsyncSandbox"]:
+        """Start up to 100 twins of this sandbox, which keeps running. All start, or none does.
+
+        >>> twins = box.fork(2, env=[{"SHARD": "0"}, {"SHARD": "1"}])
+        >>> [twin.run("sh", "-c", "echo $SHARD").stdout for twin in twins]
+        ['0\\n', '1\\n']
+
+        Args:
+            env: Variables for new processes: one mapping for all twins, or one for each.
+            metadata: Metadata to add to this sandbox's, which the twins inherit.
+            detach: Keep the twins running after this sandbox's `with` block, which stops them
+                otherwise.
+        """
+        if not 1 <= count <= MAX_TWINS:
+            raise ValueError(f"count must be from 1 to {MAX_TWINS}, not {count}")
+        envs = env if isinstance(env, Sequence) else [env or {}] * count
+        if len(envs) != count:
+            raise ValueError(
+                f"env must have one mapping for each of {count} twins, not {len(envs)}"
+            )
+        shared = LaunchOptions(
+            metadata={**self.metadata, **(metadata or {})}, pool=self._pool, labels=self._labels
+        )
+        requests = [_launch_request(shared | {"env": own_env}) for own_env in envs]
+        started = await launches.fork(self._backend, self.id, requests)
+        twins = [AsyncSandbox(self._backend, twin, requests[0]) for twin in started]
+        if not detach:
+            self._twins += twins
+        return twins
+
+    async def stop(self, grace_period: float | None = None) -> None:
+        """Stop the sandbox with SIGTERM, and SIGKILL after `grace_period`, by default 10 s."""
+        grace = None if grace_period is None else times.duration(grace_period)
+        await self._client.stop_sandbox(sandbox_id=self.id, grace_period=grace)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Stop the sandbox, its twins and theirs."""
+        family = [self]
+        for member in family:
+            family.extend(member._twins)
+        for error in await launches.run_all(self._backend, (box._stop_own() for box in family)):
+            raise error
+
+    async def _stop_own(self) -> None:
+        """Stop the sandbox, unless it has ended and another has taken its id."""
+        try:
+            is_own = (await self.status()).uid == self._uid
+        except NotFound:
+            return
+        if is_own:
+            await self.stop()
+
+    @classmethod
+    async def _launch(cls, request: pb.CreateSandboxRequest, options: LaunchOptions) -> Self:
+        backend = await connect(options.get("client"))
+        (sandbox,) = await launches.launch(backend, [request])
+        return cls(backend, sandbox, request)
+
+    def _process_fields(self, command: Sequence[str], options: ProcessOptions) -> dict[str, Any]:
+        _check_keywords(options, ProcessOptions)
+        if not command or not all(isinstance(word, str) for word in command):
+            raise TypeError('pass the program and its arguments as strings, as in run("ls", "-l")')
+        timeout = options.get("timeout")
+        return {
+            "sandbox_id": self.id,
+            "command": command,
+            "env": options.get("env"),
+            "working_dir": os.fspath(options.get("working_dir", "")),
+            "user": options.get("user", ""),
+            "timeout": None if timeout is None else times.duration(timeout),
+        }
+
+
+def _launch_request(options: LaunchOptions) -> pb.CreateSandboxRequest:
+    _check_keywords(options, LaunchOptions)
+    request = pb.CreateSandboxRequest(
+        sandbox_id=options.get("sandbox_id", ""),
+        spec=options.get("spec"),
+        metadata=options.get("metadata"),
+        pool=options.get("pool", ""),
+        labels=options.get("labels"),
+        worker_id=options.get("worker_id", ""),
+        exclude_worker_ids=_strings("exclude_worker_ids", options.get("exclude_worker_ids", ())),
+    )
+    if env := options.get("env"):
+        request.spec.env.update(env)
+    if cpu := options.get("cpu"):
+        text = cpu if isinstance(cpu, str) else f"{cpu:f}"
+        request.spec.resources.cpu_millis = units.parse_cpu_millis(text)
+    if memory := options.get("memory"):
+        request.spec.resources.memory_bytes = units.parse_bytes(str(memory))
+    return request
+
+
+def _check_keywords(options: Mapping[str, object], known: type) -> None:
+    """Raise for an unknown keyword, which `**options` would otherwise ignore."""
+    if unknown := sorted(options.keys() - known.__annotations__.keys()):
+        names = ", ".join(known.__annotations__)
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}; the options are {names}")
+
+
+def _strings(name: str, values: Iterable[str]) -> Iterable[str]:
+    if isinstance(values, str):
+        raise TypeError(f"{name} takes a list of strings, not one string")
+    return values

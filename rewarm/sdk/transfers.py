@@ -1,0 +1,226 @@
+"""Copies files and folders into and out of a sandbox."""
+
+import contextlib
+import errno
+import os
+import posixpath
+import stat
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rewarm import v1 as pb
+from rewarm._values.text import quote
+from rewarm.errors import FailedPrecondition
+from rewarm.sdk.backends import Backend, closing
+from rewarm.sdk.data import Data, read_chunks
+
+MAX_DEPTH = 100
+_PAGE_SIZE = 1000
+_WITHOUT_SETID = 0o1777
+
+
+async def write_file(
+    backend: Backend,
+    header: pb.WriteFileRequest,
+    data: Data,
+    on_progress: Callable[[int], object] | None = None,
+) -> pb.FileInfo:
+    async def requests() -> AsyncGenerator[pb.WriteFileRequest, None]:
+        yield header
+        async for chunk in read_chunks(backend, data):
+            yield pb.WriteFileRequest(data=chunk)
+            if on_progress:
+                on_progress(len(chunk))
+
+    return (await backend.client.write_file(requests())).file
+
+
+def list_folder(backend: Backend, sandbox_id: str, path: str) -> AsyncIterator[pb.FileInfo]:
+    return backend.client.iter_files(sandbox_id=sandbox_id, path=path, page_size=_PAGE_SIZE)
+
+
+@dataclass
+class _Transfer:
+    backend: Backend
+    sandbox_id: str
+    on_progress: Callable[[int], object] | None
+    skipped: list[str] = field(default_factory=list, init=False)
+    """The devices, sockets and named pipes that were left out."""
+
+
+@dataclass
+class Upload(_Transfer):
+    user: str
+
+    async def copy(self, source: Path, path: str, depth: int = 0) -> None:
+        _check_depth(depth, str(source))
+        status = source.lstat()
+        if not any(
+            is_type(status.st_mode) for is_type in (stat.S_ISDIR, stat.S_ISREG, stat.S_ISLNK)
+        ):
+            self.skipped.append(str(source))
+            return
+        if stat.S_ISDIR(status.st_mode):
+            made = await self.backend.client.make_directory(sandbox_id=self.sandbox_id, path=path)
+            for child in sorted(source.iterdir()):
+                await self.copy(child, posixpath.join(path, child.name), depth + 1)
+            if not made.created:
+                return
+        try:
+            await self._write(source, status, path, self.user or f"{status.st_uid}:{status.st_gid}")
+        except FailedPrecondition as error:
+            if self.user or error.reason != "FILE_ACCESS_DENIED":
+                raise
+            # Some mounts have no owners.
+            await self._write(source, status, path, "")
+
+    async def _write(self, source: Path, status: os.stat_result, path: str, user: str) -> None:
+        """Write a file or a link, or set a folder's mode and owner."""
+        mode = stat.S_IMODE(status.st_mode)
+        if stat.S_ISDIR(status.st_mode):
+            await self.backend.client.make_directory(
+                sandbox_id=self.sandbox_id, path=path, mode=mode, user=user
+            )
+            return
+        seconds, nanos = divmod(status.st_mtime_ns, 10**9)
+        header = pb.WriteFileRequest(
+            sandbox_id=self.sandbox_id,
+            path=path,
+            user=user,
+            modify_time=Timestamp(seconds=seconds, nanos=nanos),
+        )
+        if stat.S_ISLNK(status.st_mode):
+            header.symlink_target = os.readlink(source)  # noqa: PTH115
+            await write_file(self.backend, header, b"")
+            return
+        header.mode = mode
+        with source.open("rb") as file:
+            await write_file(self.backend, header, file, self.on_progress)
+
+
+class Download(_Transfer):
+    """A copy of untrusted files.
+
+    Each local operation takes one checked name, relative to an open folder, and follows no link.
+    So no name, link or change during the copy can lead outside the target.
+    """
+
+    async def copy(self, path: str, file: pb.FileInfo, target: Path) -> None:
+        # Replacing a device or a link, such as /dev/null or /dev/stdout, would damage the host.
+        if target.is_symlink() or (target.exists() and not (target.is_file() or target.is_dir())):
+            problem = "the target must not be a link, a device, a socket or a named pipe"
+            raise FileExistsError(errno.EEXIST, problem, str(target))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        parent = os.open(target.parent, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            await self._copy(path, file, parent, target, 0)
+        finally:
+            os.close(parent)
+
+    async def _copy(
+        self, path: str, file: pb.FileInfo, parent: int, target: Path, depth: int
+    ) -> None:
+        _check_depth(depth, path)
+        if file.type == pb.FILE_TYPE_DIRECTORY:
+            await self._copy_folder(path, file, parent, target, depth)
+        elif file.type in (pb.FILE_TYPE_REGULAR, pb.FILE_TYPE_SYMLINK):
+            with _naming(target):
+                await self._replace(path, file, parent, target.name or ".")
+        else:
+            self.skipped.append(path)
+
+    async def _copy_folder(
+        self, path: str, file: pb.FileInfo, parent: int, target: Path, depth: int
+    ) -> None:
+        name, is_new = target.name or ".", False
+        with _naming(target):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(name, 0o700, dir_fd=parent)
+                is_new = True
+            folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+        try:
+            async for child in list_folder(self.backend, self.sandbox_id, path):
+                _check_name(child.name, path)
+                child_path = posixpath.join(path, child.name)
+                await self._copy(child_path, child, folder, target / child.name, depth + 1)
+            # A sandbox must not open up, or take over, a folder that was already there.
+            if is_new:
+                _set_attributes(folder, file)
+        finally:
+            os.close(folder)
+
+    async def _replace(self, path: str, file: pb.FileInfo, parent: int, name: str) -> None:
+        """Write a file or a link under a temporary name, and rename it over whatever has `name`."""
+        temporary = f".rewarm-{os.urandom(8).hex()}"
+        try:
+            if file.type == pb.FILE_TYPE_SYMLINK:
+                _create_symlink(file, parent, temporary)
+            else:
+                await self._create_file(path, file, parent, temporary)
+            os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
+        except BaseException:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(temporary, dir_fd=parent)
+            raise
+
+    async def _create_file(self, path: str, file: pb.FileInfo, parent: int, name: str) -> None:
+        call = self.backend.client.read_file(sandbox_id=self.sandbox_id, path=path)
+        with open(name, "xb", opener=partial(os.open, mode=0o600, dir_fd=parent)) as local:  # noqa: ASYNC230
+            async with closing(call) as responses:
+                async for response in responses:
+                    await self.backend.offload(local.write, response.data)
+                    if self.on_progress:
+                        self.on_progress(len(response.data))
+            local.flush()
+            _set_attributes(local.fileno(), file)
+
+
+@contextlib.contextmanager
+def _naming(target: Path) -> Iterator[None]:
+    """Put the whole path in an OSError, instead of a relative or a temporary name."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(target)) from None
+
+
+def _create_symlink(file: pb.FileInfo, parent: int, name: str) -> None:
+    os.symlink(file.symlink_target, name, dir_fd=parent)
+    os.utime(name, ns=_times(file), dir_fd=parent, follow_symlinks=False)
+    if os.geteuid() == 0:
+        with contextlib.suppress(OSError):
+            os.chown(name, file.uid, file.gid, dir_fd=parent, follow_symlinks=False)
+
+
+def _set_attributes(descriptor: int, file: pb.FileInfo) -> None:
+    os.utime(descriptor, ns=_times(file))
+    os.chmod(descriptor, file.mode & _WITHOUT_SETID)
+    if os.geteuid() == 0:
+        # A user namespace or a network file system may refuse the owner.
+        with contextlib.suppress(OSError):
+            os.chown(descriptor, file.uid, file.gid)
+
+
+def _times(file: pb.FileInfo) -> tuple[int, int]:
+    nanoseconds = file.modify_time.seconds * 10**9 + file.modify_time.nanos
+    return nanoseconds, nanoseconds
+
+
+def _check_name(name: str, folder: str) -> None:
+    if name in ("", ".", "..") or "/" in name or "\0" in name:
+        raise FailedPrecondition(
+            "INVALID_FILE_NAME",
+            f"the sandbox lists {quote(name)} in {quote(folder)}; no file has such a name",
+        )
+
+
+def _check_depth(depth: int, path: str) -> None:
+    if depth > MAX_DEPTH:
+        raise FailedPrecondition(
+            "FOLDER_TOO_DEEP",
+            f"{quote(path)} is more than {MAX_DEPTH} folders deep; copy an archive instead",
+        )

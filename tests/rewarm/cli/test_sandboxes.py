@@ -1,0 +1,237 @@
+"""The commands that work in a sandbox, against real workers, pipes and terminals."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import termios
+
+import pytest
+
+import rewarm
+from scripts import release
+from tests.conftest import require_program
+from tests.support.processes import BIN, environment, eventually
+from tests.support.sandboxes import NEW_RUNSC, Worker
+
+
+@pytest.fixture
+def settings(cluster):
+    yield cluster.settings
+    cluster.clear()
+
+
+@pytest.fixture
+def box(cluster, settings, rootfs):
+    return rewarm.Sandbox.create(rootfs=rootfs, sandbox_id="box", client=cluster.client)
+
+
+@pytest.fixture
+def env(settings, tmp_path):
+    return environment(tmp_path, **settings, PATH=f"{BIN}:{os.environ['PATH']}", TERM="xterm")
+
+
+@pytest.fixture
+def shell(env, tmp_path):
+    def run(script, stdin=subprocess.DEVNULL):
+        options = {"env": env, "cwd": tmp_path, "stdin": stdin, "text": True, "timeout": 90}
+        return subprocess.check_output(["bash", "-c", script], stderr=subprocess.STDOUT, **options)
+
+    return run
+
+
+@pytest.fixture
+def idle_pipe():
+    reader, writer = os.pipe()
+    yield reader
+    os.close(reader)
+    os.close(writer)
+
+
+class Terminal:
+    """The CLI on a pseudo-terminal, which is its controlling terminal."""
+
+    def __init__(self, words, env, folder):
+        self.keyboard, self.device = os.openpty()
+        termios.tcsetwinsize(self.device, (31, 91))
+        self.first_modes, self.screen = self.modes, b""
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), self.device)
+        command = ["setsid", "--ctty", BIN / "rewarm", "sandbox", *words]
+        self.popen = subprocess.Popen(command, env=env, cwd=folder, **streams)
+
+    @property
+    def modes(self):
+        return termios.tcgetattr(self.device)
+
+    def type(self, text):
+        os.write(self.keyboard, text.encode())
+
+    def expect(self, text):
+        while text.encode() not in self.screen:
+            assert select.select([self.keyboard], [], [], 30)[0], self.screen
+            self.screen += os.read(self.keyboard, 4096)
+
+    def close(self):
+        self.popen.kill()
+        self.popen.wait()
+        os.close(self.keyboard)
+        os.close(self.device)
+
+
+@pytest.fixture
+def on_terminal(env, tmp_path, box):
+    with contextlib.ExitStack() as stack:
+        yield lambda *words: stack.enter_context(contextlib.closing(Terminal(words, env, tmp_path)))
+
+
+def test_exec_streams_piped_input_of_any_size(box, shell):
+    assert shell("head -c 20000000 /dev/zero | rewarm sandbox exec box -- wc -c") == "20000000\n"
+    assert shell("yes | rewarm sandbox exec box -- head -1") == "y\n"
+
+
+def test_exec_does_not_wait_for_an_idle_pipe_or_read_a_closed_one(box, shell, idle_pipe):
+    assert shell("rewarm sandbox exec box -- echo done", stdin=idle_pipe) == "done\n"
+    assert shell("rewarm sandbox exec box -- wc -c <&-") == "0\n"
+
+
+def test_no_stdin_leaves_the_input_to_the_script(box, shell):
+    assert shell("echo mine | { rewarm sandbox exec -n box -- wc -c; cat; }") == "0\nmine\n"
+
+
+@pytest.mark.parametrize("program", ["bash", "sh"])
+def test_a_script_that_is_piped_to_a_shell_is_not_taken_for_input(program, box, shell, tmp_path):
+    cat = "rewarm sandbox exec box -- cat"
+    lines = (
+        f'echo "[$({cat})]"',
+        f"echo piped | {{ {cat}; :; }}",
+        f"{{ {cat}; }} < file",
+        "echo end",
+    )
+    (tmp_path / "file").write_text("redirected\n")
+    # Some shells read ahead, so the script must be longer than their buffer.
+    (tmp_path / "script").write_text("\n".join(lines) + "\n" * 20_000)
+    assert shell(f"cat script | {program} -e") == "[]\npiped\nredirected\nend\n"
+
+
+def test_exec_passes_on_its_options(box, shell):
+    line = "A=secret rewarm sandbox exec box -e A -w /bin -u 12:34 -- sh -c 'echo $A $PWD; id'"
+    assert shell(line) == "secret /bin\nuid=12 gid=34 groups=34\n"
+
+
+def test_exec_exits_like_timeout_and_a_shell_and_ps_lists_it(box, cli):
+    assert "--timeout" in cli("sandbox exec box --timeout 100ms -- sleep 999", status=124)
+    assert "not found" in cli("sandbox exec box -- missing", status=127)
+    box.start("sh", "-c", "sleep 999 # \x1b[2J")
+    _, timed_out, started = cli("sandbox ps box").splitlines()
+    assert "timed-out" in timed_out
+    assert "running" in started
+
+
+def test_a_terminal_gets_its_size_resizes_and_ctrl_c(on_terminal):
+    script = "trap 'stty size' WINCH; trap 'exit 7' INT; stty size; read a; echo got-$a; "
+    terminal = on_terminal(
+        "exec", "-it", "box", "--", "sh", "-c", script + "while :; do sleep 0.1; done"
+    )
+    terminal.expect("31 91")
+    terminal.type("key\r")
+    terminal.expect("got-key")
+    termios.tcsetwinsize(terminal.device, (40, 100))
+    terminal.expect("40 100")
+    terminal.type("\x03")
+    assert terminal.popen.wait(30) == 7
+    assert terminal.modes == terminal.first_modes
+
+
+@pytest.mark.parametrize("ending", ["sigterm", "stop"])
+def test_the_terminal_is_restored_after_an_abrupt_end(ending, on_terminal, box):
+    terminal = on_terminal("exec", "-it", "box", "--", "cat")
+    eventually(lambda: terminal.modes != terminal.first_modes)
+    if ending == "sigterm":
+        terminal.popen.send_signal(signal.SIGTERM)
+    else:
+        box.stop(0)
+    assert terminal.popen.wait(30) != 0
+    assert terminal.modes == terminal.first_modes
+
+
+def test_cp_shows_a_bar_on_a_terminal(on_terminal, tmp_path):
+    (tmp_path / "file").write_bytes(bytes(3 * 2**20))
+    terminal = on_terminal("cp", "file", "box:/")
+    terminal.expect("3.0/3.0 MiB")
+    assert terminal.popen.wait(30) == 0
+
+
+def test_cp_places_a_copy_as_docker_does(box, cli, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/a:b").write_text("content")
+    for line in ("src box:/new", "src box:/new", "./src/a:b box:/new/c", "box:/new/. ."):
+        assert cli(f"sandbox cp {line}") == ""
+    cli("sandbox cp box:/new/c src")
+    found = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
+    assert found == {"a:b", "c", "src/a:b", "src/c"}
+
+
+def test_cp_refuses_what_it_cannot_place(box, cli, tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "link").symlink_to("folder")
+    assert "exactly one" in cli("sandbox cp a b", status=2)
+    assert "over the file" in cli("sandbox cp folder box:/bin/sh", status=1)
+    assert "does not exist" in cli("sandbox cp box:/bin/sh missing/", status=1)
+    assert "is a link to a folder" in cli("sandbox cp box:/bin/sh link", status=1)
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "dangling").symlink_to("folder/new")
+    for target in ("pipe", "dangling"):
+        assert "must not be a link, a device" in cli("sandbox cp -L box:/bin/sh", target, status=1)
+    assert "cannot copy" in cli("sandbox cp pipe box:/", status=1)
+    cli("sandbox cp box:/missing .", status=4)
+    assert list((tmp_path / "folder").iterdir()) == []
+    cli("sandbox cp -L box:/bin/sh link/")
+    assert (tmp_path / "folder/sh").read_bytes().startswith(b"\x7fELF")
+
+
+def test_run_makes_up_an_id_only_if_none_comes_before_the_command(cli, rootfs):
+    made_up = cli(f"sandbox run --json --rootfs {rootfs} -- echo -- a")["sandbox"]
+    assert made_up["sandbox_id"].startswith("sandbox-")
+    assert made_up["command_line"] == "echo -- a"
+    named = cli(f"sandbox run --json --rootfs {rootfs} echo -- echo a")["sandbox"]
+    assert (named["sandbox_id"], named["command_line"]) == ("echo", "echo a")
+
+
+def test_a_restore_takes_env_metadata_and_a_hook_and_keeps_earlier_logs(cli, cluster, rootfs):
+    cli(f"sandbox run box --rootfs {rootfs} -- sh -c", "echo first; sleep 999")
+    box = rewarm.Sandbox.from_id("box", client=cluster.client)
+    next(box.logs(follow=True))
+    cli("sandbox checkpoint box saved --label team=a")
+    cli("sandbox restore saved box -e A=1 --metadata user=ada --on-restore", "echo $A > /hook")
+    assert box.files.read("/hook") == "1\n"
+    assert cli("sandbox logs box --previous") == "first\n"
+    assert "box" in cli("sandbox list --metadata user=ada").split()
+    assert cli("sandbox list --json --metadata user=bob") == {"sandboxes": []}
+    assert "saved" in cli("snapshot list --label team=a").split()
+    assert cli("snapshot list --json --label team=b") == {"snapshots": []}
+
+
+def test_a_watch_shows_only_sandboxes_with_the_metadata(box, start_cli, cluster, rootfs):
+    watch = start_cli("sandbox list --watch --metadata user=ada")
+    watch.wait_for_log("No sandboxes")
+    options = {"sandbox_id": "mine", "metadata": {"user": "ada"}, "client": cluster.client}
+    with rewarm.Sandbox.create(rootfs=rootfs, **options):
+        watch.wait_for_log("mine")
+    watch.wait_for_log("removed")
+    assert "box" not in watch.log.split()
+
+
+def test_exec_in_a_sandbox_of_the_last_release_drops_no_input(
+    cluster, cli, shell, idle_pipe, start_process, rootfs, tmp_path
+):
+    source = release.source()
+    env = cluster.settings | {"PYTHONPATH": f"{source}:{source}/worker"}
+    flags = "--runsc", require_program(NEW_RUNSC), "--allow-path", rootfs, "--pool", "old"
+    worker = start_process(Worker(tmp_path / "old", cluster.server, "old", *flags, env=env))
+    worker.wait_for_log('"registered"')
+    cli(f"sandbox run box --worker old --rootfs {rootfs} -- sleep 999")
+    assert shell("rewarm sandbox exec box -- wc -c", stdin=idle_pipe) == "0\n"
+    assert "takes no input" in cli("sandbox exec box -- cat", stdin=b"input", status=1)
+    assert "needs init" in cli("sandbox exec box -u 1 -- true", status=1)
+    cli("sandbox stop box --grace-period 0s")
