@@ -2,7 +2,8 @@
  *
  * A sandbox has no cgroups of its own, and older gVisor has no subreapers. So each process that the
  * worker starts gets a unique, huge RLIMIT_RSS. No kernel enforces that limit, and every descendant
- * inherits it through fork, setsid, setuid and exec. */
+ * inherits it through fork, setsid, setuid and exec. A process that has lowered the limit is found by its
+ * ancestors. */
 #include "init.h"
 
 #include <sys/resource.h>
@@ -13,30 +14,46 @@ void mark_descendants(int64_t serial) {
     setrlimit(RLIMIT_RSS, &(struct rlimit){MARK(serial), MARK(serial)});
 }
 
-static bool read_ids(pid_t pid, uid_t *uid, gid_t *gid) {
+enum { MAX_ANCESTORS = 256 };
+
+/* Return the first number of a field in /proc/PID/status, or -1. */
+static long read_status(pid_t pid, const char *field) {
     char path[32], text[1024] = "";
     snprintf(path, sizeof path, "/proc/%d/status", pid);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     bool is_read = fd >= 0 && read(fd, text, sizeof text - 1) > 0;
     close_fd(&fd);
-    const char *uids = strstr(text, "\nUid:"), *gids = strstr(text, "\nGid:");
-    return is_read && uids && gids && sscanf(uids, " Uid: %u", uid) == 1 &&
-           sscanf(gids, " Gid: %u", gid) == 1;
+    long number = -1;
+    /* The last match counts, since gVisor does not escape the name, which comes first. */
+    for (const char *match = text; is_read && (match = strstr(match, field));)
+        number = atol(match += strlen(field));
+    return number;
 }
 
-static bool has_mark(pid_t pid, int64_t serial) {
+/* Return a process's hard limit, or zero if it cannot be read. */
+static rlim_t read_limit(pid_t pid) {
     struct rlimit limit = {0};
-    uid_t uid;
-    gid_t gid;
     /* Without CAP_SYS_RESOURCE, only a caller with the same real ids may read a limit. */
-    if (prlimit(pid, RLIMIT_RSS, NULL, &limit) < 0 && errno == EPERM && read_ids(pid, &uid, &gid)) {
-        gid_t own_gid = getgid();
+    if (prlimit(pid, RLIMIT_RSS, NULL, &limit) < 0 && errno == EPERM) {
+        gid_t own_gid = getgid(), gid = read_status(pid, "\nGid:");
+        uid_t uid = read_status(pid, "\nUid:");
         if (setresgid(gid, -1, -1) == 0 && setresuid(uid, -1, -1) == 0)
             prlimit(pid, RLIMIT_RSS, NULL, &limit);
         if (setresuid(0, -1, -1) < 0 || setresgid(own_gid, -1, -1) < 0)
             die("restore its user");
     }
-    return limit.rlim_max == MARK(serial);
+    return limit.rlim_max;
+}
+
+static bool is_descendant(pid_t pid, int64_t serial, pid_t session) {
+    for (int i = 0; pid > 1 && i < MAX_ANCESTORS; i++, pid = read_status(pid, "\nPPid:")) {
+        if (session && getsid(pid) == session)
+            return true;
+        rlim_t limit = serial ? read_limit(pid) : RLIM_INFINITY;
+        if (limit >= MARK(0))
+            return limit == MARK(serial);
+    }
+    return false;
 }
 
 /* Signal the processes that have a serial's mark or are in a session, and return their number.
@@ -45,12 +62,17 @@ int signal_descendants(int64_t serial, pid_t session, int signal) {
     DIR *proc = opendir("/proc");
     if (!proc)
         return 0;
-    int count = 0;
+    /* Find them all first, since killing a process cuts its children off from their ancestors. */
+    struct buffer found = {0};
     for (struct dirent *entry; (entry = readdir(proc));) {
         pid_t pid = atoi(entry->d_name);
-        if (pid > 1 && ((session && getsid(pid) == session) || (serial && has_mark(pid, serial))))
-            count += kill(pid, signal) == 0;
+        if (is_descendant(pid, serial, session))
+            put_bytes(&found, &pid, sizeof pid);
     }
     closedir(proc);
+    int count = 0;
+    for (size_t i = 0; i < found.end / sizeof(pid_t); i++)
+        count += kill(((pid_t *)found.data)[i], signal) == 0;
+    buffer_free(&found);
     return count;
 }

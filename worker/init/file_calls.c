@@ -22,37 +22,44 @@ void put_file(struct buffer *frame, const struct stat *status, int directory, co
     put_number(frame, status->st_mtim.tv_nsec);
 }
 
-static void send_status(struct call *call, const char *path, int flags) {
+void finish_with_file(struct call *call, const struct location *location) {
     struct stat status;
-    if (fstatat(AT_FDCWD, path, &status, flags) < 0) {
+    if (fstatat(location->directory, location->name, &status, AT_SYMLINK_NOFOLLOW) < 0) {
         fail_call(call, CAUSE_FILE, errno);
         return;
     }
-    put_file(begin_frame(call, FRAME_DONE), &status, AT_FDCWD, path);
+    put_file(begin_frame(call, FRAME_DONE), &status, location->directory, location->name);
     end_frame();
 }
 
-void finish_with_file(struct call *call, const char *path) {
-    send_status(call, path, AT_SYMLINK_NOFOLLOW);
-}
-
 static void open_stat(struct call *call, struct reader *request) {
-    const char *path = call->state = resolve_path(take_string(request));
-    send_status(call, path, take_number(request) ? 0 : AT_SYMLINK_NOFOLLOW);
+    const char *path = take_string(request);
+    bool follows = take_number(request) || ends_with_slash(path);
+    struct location file;
+    if (locate_existing(path, follows ? FOLLOW_LAST : 0, &file)) {
+        const char *name = S_ISLNK(file.status.st_mode) ? file.name : path;
+        put_file(begin_frame(call, FRAME_DONE), &file.status, file.directory, name);
+        end_frame();
+    } else {
+        fail_call(call, CAUSE_FILE, errno);
+    }
+    close_fd(&file.directory);
 }
 
 static void open_read(struct call *call, struct reader *request) {
-    char *path = resolve_path(take_string(request));
+    const char *path = take_string(request);
     int *fd = call->state = NEW(int);
     call->offset = take_number(request);
     /* Opening a FIFO or a device has side effects, so check before as well as after. */
-    struct stat status;
-    bool exists = stat(path, &status) == 0;
+    struct location file;
+    bool exists = locate_existing(path, FOLLOW_LAST | TO_READ, &file);
+    struct stat status = file.status;
     *fd = -1;
     if (exists && S_ISREG(status.st_mode)) {
-        *fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+        *fd = open_location(&file, O_RDONLY);
         exists = *fd >= 0 && fstat(*fd, &status) == 0;
     }
+    close_fd(&file.directory);
     if (!exists || S_ISDIR(status.st_mode)) {
         fail_call(call, CAUSE_FILE, exists ? EISDIR : errno);
     } else if (!S_ISREG(status.st_mode)) {
@@ -61,7 +68,6 @@ static void open_read(struct call *call, struct reader *request) {
         put_file(begin_frame(call, FRAME_STARTED), &status, AT_FDCWD, path);
         end_frame();
     }
-    free(path);
 }
 
 static void step_read(struct call *call) {
@@ -83,7 +89,7 @@ static void step_read(struct call *call) {
 static void close_read(struct call *call) { close_fd(call->state); }
 
 static void open_make_directory(struct call *call, struct reader *request) {
-    char *path = call->state = resolve_path(take_string(request));
+    char *path = take_string(request);
     int64_t mode = take_number(request);
     const char *owner = take_string(request);
     struct user user;
@@ -91,14 +97,15 @@ static void open_make_directory(struct call *call, struct reader *request) {
         fail_call(call, CAUSE_USER, 0);
         return;
     }
-    for (size_t length = strlen(path); length > 1 && path[length - 1] == '/';)
-        path[--length] = '\0';
+    strip_slashes(path);
 
     struct stat status;
-    bool is_new = stat(path, &status) < 0;
-    bool is_done = !is_new || (make_parents(path, user.uid, user.gid) &&
-                               (mkdir(path, 0755) == 0 || errno == EEXIST));
-    int fd = is_done ? open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
+    struct location file;
+    bool is_done = locate(path, FOLLOW_LAST | (mode >= 0 || *owner ? TO_CHANGE : 0), &user, &file);
+    bool is_new = is_done && !file.exists && mkdirat(file.directory, file.name, 0755) == 0;
+    is_done = is_done && (file.exists || is_new || errno == EEXIST);
+    int fd = is_done ? open_location(&file, O_RDONLY | O_DIRECTORY) : -1;
+    close_fd(&file.directory);
     if (is_done && fd < 0 && (errno == ENOTDIR || errno == ENOENT))
         errno = EEXIST;
     is_done = fd >= 0;
@@ -115,15 +122,22 @@ static void open_make_directory(struct call *call, struct reader *request) {
     close_fd(&fd);
 }
 
+static bool move(const struct location *from, const struct location *to, bool needs_directory) {
+    errno = ENOTDIR;
+    return (!needs_directory || S_ISDIR(from->status.st_mode)) &&
+           renameat(from->directory, from->name, to->directory, to->name) == 0;
+}
+
 static void open_move(struct call *call, struct reader *request) {
-    char *path = resolve_path(take_string(request));
-    char *new_path = resolve_path(take_string(request));
-    if (rename(path, new_path) == 0)
-        finish_with_file(call, new_path);
+    const char *path = take_string(request), *new_path = take_string(request);
+    struct location from, to = {.directory = -1};
+    if (locate_existing(path, TO_CHANGE, &from) && locate(new_path, TO_CHANGE, NULL, &to) &&
+        move(&from, &to, ends_with_slash(new_path)))
+        finish_with_file(call, &to);
     else
         fail_call(call, CAUSE_FILE, errno);
-    free(path);
-    free(new_path);
+    close_fd(&from.directory);
+    close_fd(&to.directory);
 }
 
 const struct handler stat_file_handler = {.open = open_stat};

@@ -120,13 +120,21 @@ static void add_name(struct listing *listing, const char *name) {
     }
 }
 
+static DIR *open_directory(const char *path) {
+    struct location file;
+    bool exists = locate_existing(path, FOLLOW_LAST | TO_READ, &file);
+    int fd = exists ? open_location(&file, O_RDONLY | O_DIRECTORY) : -1;
+    close_fd(&file.directory);
+    return fd < 0 ? NULL : check_allocation(fdopendir(fd));
+}
+
 static void open_list(struct call *call, struct reader *request) {
     struct page *page = call->state = NEW(struct page);
-    char *path = resolve_path(take_string(request));
+    const char *path = take_string(request);
     snprintf(page->after, sizeof page->after, "%s", take_string(request));
     page->size = take_number(request);
     struct stat status;
-    if (!(page->directory = opendir(path)) || fstat(dirfd(page->directory), &status) < 0) {
+    if (!(page->directory = open_directory(path)) || fstat(dirfd(page->directory), &status) < 0) {
         fail_call(call, CAUSE_FILE, errno);
     } else if (!(page->listing = take_cached(&status, page->after))) {
         page->listing = NEW(struct listing);
@@ -134,7 +142,6 @@ static void open_list(struct call *call, struct reader *request) {
         page->listing->inode = status.st_ino;
         page->is_scanning = true;
     }
-    free(path);
 }
 
 static void step_scan(struct call *call) {

@@ -9,15 +9,16 @@ struct level {
     DIR *directory;
     dev_t device;
     ino_t inode;
-    char name[]; /* The outermost level has an absolute path. */
+    char name[];
 };
 
 struct removal {
+    struct location top;
     struct level *innermost;
 };
 
-static int level_fd(const struct level *level) {
-    return level ? dirfd(level->directory) : AT_FDCWD;
+static int level_fd(const struct removal *removal, const struct level *level) {
+    return level ? dirfd(level->directory) : removal->top.directory;
 }
 
 static DIR *open_directory(int parent, const char *name, struct stat *status) {
@@ -36,7 +37,7 @@ static void close_level(struct level *level) {
 
 static bool descend(struct removal *removal, const char *name) {
     struct stat status;
-    DIR *directory = open_directory(level_fd(removal->innermost), name, &status);
+    DIR *directory = open_directory(level_fd(removal, removal->innermost), name, &status);
     if (!directory)
         return false;
     struct level *level = check_allocation(malloc(sizeof *level + strlen(name) + 1));
@@ -55,7 +56,7 @@ static bool ascend(struct removal *removal) {
     struct level *level = removal->innermost, *parent = level->parent;
     if (parent && !parent->directory) {
         struct stat status;
-        if (!(parent->directory = open_directory(level_fd(level), "..", &status)))
+        if (!(parent->directory = open_directory(dirfd(level->directory), "..", &status)))
             return false;
         /* If the tree was moved meanwhile, ".." is a directory that must not be touched. */
         if (status.st_dev != parent->device || status.st_ino != parent->inode) {
@@ -64,7 +65,8 @@ static bool ascend(struct removal *removal) {
         }
     }
     close_level(level);
-    bool is_removed = unlinkat(level_fd(parent), level->name, AT_REMOVEDIR) == 0 || errno == ENOENT;
+    bool is_removed =
+        unlinkat(level_fd(removal, parent), level->name, AT_REMOVEDIR) == 0 || errno == ENOENT;
     removal->innermost = parent;
     free(level);
     return is_removed;
@@ -72,7 +74,7 @@ static bool ascend(struct removal *removal) {
 
 /* Remove a file or an empty directory, or descend into a directory that has contents. */
 static bool remove_entry(struct removal *removal, const char *name, bool is_recursive) {
-    int parent = level_fd(removal->innermost);
+    int parent = level_fd(removal, removal->innermost);
     struct stat status;
     if (fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW) < 0)
         return false;
@@ -90,19 +92,18 @@ static void finish_removal(struct call *call, bool existed) {
 
 static void open_remove(struct call *call, struct reader *request) {
     struct removal *removal = call->state = NEW(struct removal);
-    char *path = resolve_path(take_string(request));
-    for (size_t length = strlen(path); length > 1 && path[length - 1] == '/';)
-        path[--length] = '\0';
-    const char *name = strrchr(path, '/') + 1;
-    if (!*name || is_dot_entry(name)) {
+    char *path = take_string(request);
+    bool is_recursive = take_number(request);
+    strip_slashes(path);
+    bool exists = locate_existing(path, TO_CHANGE, &removal->top);
+    if (exists && is_dot_entry(removal->top.name)) {
         fail_call(call, CAUSE_FILE, EINVAL);
-    } else if (!remove_entry(removal, path, take_number(request))) {
+    } else if (!exists || !remove_entry(removal, removal->top.name, is_recursive)) {
         if (errno == ENOENT || errno == ENOTDIR)
             finish_removal(call, false);
         else
             fail_call(call, CAUSE_FILE, errno);
     }
-    free(path);
 }
 
 static void step_remove(struct call *call) {
@@ -125,6 +126,7 @@ static void step_remove(struct call *call) {
 
 static void close_remove(struct call *call) {
     struct removal *removal = call->state;
+    close_fd(&removal->top.directory);
     for (struct level *level; (level = removal->innermost); free(level)) {
         removal->innermost = level->parent;
         close_level(level);

@@ -6,10 +6,11 @@
 
 #include <sys/mman.h>
 
-enum { MAX_SYMLINKS = 40, UPLOAD_WINDOW = 1 << 20, COPY_BYTES = 256 << 10 };
+enum { UPLOAD_WINDOW = 1 << 20, COPY_BYTES = 256 << 10 };
 
 struct upload {
-    char *path, *temporary_path;
+    struct location file;
+    char *temporary_name;
     int fd, mounted_fd;
     off_t copied;
     mode_t mode;
@@ -18,21 +19,6 @@ struct upload {
     bool requires_owner;
     struct timespec times[2];
 };
-
-/* Replace `*path` with the end of its chain of symbolic links, which need not exist. */
-static bool follow_symlinks(char **path) {
-    for (int i = 0; i < MAX_SYMLINKS; i++) {
-        char target[PATH_MAX] = "";
-        if (readlink(*path, target, sizeof target - 1) < 0)
-            return true;
-        int prefix = *target == '/' ? 0 : strrchr(*path, '/') + 1 - *path;
-        char *next = format("%.*s%s", prefix, *path, target);
-        free(*path);
-        *path = next;
-    }
-    errno = ELOOP;
-    return false;
-}
 
 /* Some mounts have no owners. That is an error only if the caller asked for one. */
 static bool is_owner_acceptable(const struct upload *upload, int chown_result) {
@@ -46,19 +32,26 @@ static bool set_attributes(const struct upload *upload, int fd) {
            (upload->times[1].tv_nsec == UTIME_OMIT || futimens(fd, upload->times) == 0);
 }
 
+static bool rename_temporary(const struct upload *upload) {
+    const struct location *file = &upload->file;
+    return renameat(file->directory, upload->temporary_name, file->directory, file->name) == 0;
+}
+
 static bool write_symlink(struct upload *upload, const char *target) {
-    const char *path = upload->temporary_path = temporary_path(upload->path);
-    return symlink(target, path) == 0 &&
-           is_owner_acceptable(upload, lchown(path, upload->uid, upload->gid)) &&
-           utimensat(AT_FDCWD, path, upload->times, AT_SYMLINK_NOFOLLOW) == 0 &&
-           rename(path, upload->path) == 0;
+    const char *name = upload->temporary_name = temporary_name();
+    int directory = upload->file.directory;
+    return symlinkat(target, directory, name) == 0 &&
+           is_owner_acceptable(
+               upload, fchownat(directory, name, upload->uid, upload->gid, AT_SYMLINK_NOFOLLOW)) &&
+           utimensat(directory, name, upload->times, AT_SYMLINK_NOFOLLOW) == 0 &&
+           rename_temporary(upload);
 }
 
 static bool open_temporary(struct upload *upload) {
-    upload->fd = create_temporary(upload->path, &upload->temporary_path);
+    upload->fd = create_temporary(upload->file.directory, &upload->temporary_name);
     /* A writable file in a read-only directory is a mount point. */
     if (upload->fd < 0 && errno == EROFS) {
-        if (access(upload->path, W_OK) == 0)
+        if (faccessat(upload->file.directory, upload->file.name, W_OK, 0) == 0)
             upload->fd = memfd_create("upload", MFD_CLOEXEC);
         else
             errno = EROFS;
@@ -66,46 +59,49 @@ static bool open_temporary(struct upload *upload) {
     return upload->fd >= 0;
 }
 
-static enum cause prepare(struct upload *upload, int64_t mode, const char *owner, bool is_symlink) {
+static enum cause prepare(struct upload *upload, const char *path, int64_t mode, const char *owner,
+                          bool is_symlink) {
     struct user user;
-    struct stat existing;
     if (!find_user(*owner ? owner : sandbox.user, &user))
         return CAUSE_USER;
-    if (!is_symlink && !follow_symlinks(&upload->path))
+    errno = EISDIR;
+    if (ends_with_slash(path) ||
+        !locate(path, TO_CHANGE | (is_symlink ? 0 : FOLLOW_LAST), &user, &upload->file))
         return CAUSE_FILE;
-    bool exists = lstat(upload->path, &existing) == 0;
-    if (!exists && errno != ENOENT)
+    const struct stat *old = upload->file.exists ? &upload->file.status : NULL;
+    errno = EISDIR;
+    if (old && S_ISDIR(old->st_mode))
         return CAUSE_FILE;
-    if (exists ? S_ISDIR(existing.st_mode) : !strrchr(upload->path, '/')[1]) {
-        errno = EISDIR;
-        return CAUSE_FILE;
-    }
-    if (exists && !is_symlink && !S_ISREG(existing.st_mode))
+    if (old && !is_symlink && !S_ISREG(old->st_mode))
         return CAUSE_NOT_REGULAR;
-    upload->mode = mode >= 0 ? (mode_t)mode : exists ? existing.st_mode & 07777 : 0644;
-    upload->uid = exists && !*owner ? existing.st_uid : user.uid;
-    upload->gid = exists && !*owner ? existing.st_gid : user.gid;
+    upload->uid = old && !*owner ? old->st_uid : user.uid;
+    upload->gid = old && !*owner ? old->st_gid : user.gid;
     upload->requires_owner = *owner;
-    return exists || make_parents(upload->path, user.uid, user.gid) ? CAUSE_NONE : CAUSE_FILE;
+    /* As with chown, the setuid and setgid bits do not pass to another owner. */
+    bool keeps_owner = old && old->st_uid == upload->uid && old->st_gid == upload->gid;
+    mode_t default_mode = old ? old->st_mode & (keeps_owner ? 07777 : 01777) : 0644;
+    upload->mode = mode >= 0 ? (mode_t)mode : default_mode;
+    return CAUSE_NONE;
 }
 
 static void open_write(struct call *call, struct reader *request) {
     struct upload *upload = call->state = NEW(struct upload);
-    *upload = (struct upload){.fd = -1, .mounted_fd = -1, .times[0].tv_nsec = UTIME_OMIT};
-    upload->path = resolve_path(take_string(request));
+    upload->file.directory = upload->fd = upload->mounted_fd = -1;
+    upload->times[0].tv_nsec = UTIME_OMIT;
+    const char *path = take_string(request);
     int64_t mode = take_number(request);
     const char *owner = take_string(request), *target = take_string(request);
     upload->times[1].tv_sec = take_number(request);
     int64_t nanoseconds = take_number(request);
     upload->times[1].tv_nsec = nanoseconds < 0 ? UTIME_OMIT : nanoseconds;
 
-    enum cause cause = prepare(upload, mode, owner, *target);
+    enum cause cause = prepare(upload, path, mode, owner, *target);
     if (cause)
         fail_call(call, cause, errno);
     else if (!(*target ? write_symlink(upload, target) : open_temporary(upload)))
         fail_call(call, CAUSE_FILE, errno);
     else if (*target)
-        finish_with_file(call, upload->path);
+        finish_with_file(call, &upload->file);
     else
         grant_input(call, UPLOAD_WINDOW - INPUT_WINDOW);
 }
@@ -128,7 +124,7 @@ static void step_copy(struct call *call) {
         return;
     }
     if (count == 0 && set_attributes(upload, upload->mounted_fd))
-        finish_with_file(call, upload->path);
+        finish_with_file(call, &upload->file);
     else
         fail_call(call, CAUSE_FILE, errno);
     close_fd(&upload->mounted_fd);
@@ -136,10 +132,9 @@ static void step_copy(struct call *call) {
 
 static void commit(struct call *call) {
     struct upload *upload = call->state;
-    if (upload->temporary_path) {
-        if (set_attributes(upload, upload->fd) &&
-            rename(upload->temporary_path, upload->path) == 0) {
-            finish_with_file(call, upload->path);
+    if (upload->temporary_name) {
+        if (set_attributes(upload, upload->fd) && rename_temporary(upload)) {
+            finish_with_file(call, &upload->file);
             return;
         }
         if (errno != EBUSY && errno != EXDEV) {
@@ -147,7 +142,7 @@ static void commit(struct call *call) {
             return;
         }
     }
-    upload->mounted_fd = open(upload->path, O_WRONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC);
+    upload->mounted_fd = open_location(&upload->file, O_WRONLY);
     if (upload->mounted_fd < 0)
         fail_call(call, CAUSE_FILE, errno);
     wake_in(0);
@@ -175,10 +170,10 @@ static void close_write(struct call *call) {
         continue;
     close_fd(&upload->mounted_fd);
     close_fd(&upload->fd);
-    if (upload->temporary_path)
-        unlink(upload->temporary_path);
-    free(upload->temporary_path);
-    free(upload->path);
+    if (upload->temporary_name)
+        unlinkat(upload->file.directory, upload->temporary_name, 0);
+    free(upload->temporary_name);
+    close_fd(&upload->file.directory);
 }
 
 const struct handler write_file_handler = {open_write, step_write, close_write, true};

@@ -11,22 +11,24 @@ enum { MAX_HOST_NAME = 64 };
 struct sandbox sandbox = {.user = "0"};
 
 /* Replace a world-readable file atomically, or in place if it is a mount point. */
-static bool replace_file(const char *name, const char *data, size_t size) {
-    char *path = format("%s", name), *temporary = NULL;
-    int fd = make_parents(path, 0, 0) ? create_temporary(path, &temporary) : -1;
+static bool replace_file(const char *path, const char *data, size_t size) {
+    struct location file;
+    char *temporary = NULL;
+    bool is_found = locate(path, 0, &(struct user){0}, &file);
+    int fd = is_found ? create_temporary(file.directory, &temporary) : -1;
     bool is_written = fd >= 0 && write_all(fd, data, size) && fchmod(fd, 0644) == 0;
-    bool is_done = is_written && rename(temporary, path) == 0;
+    bool is_done = is_written && renameat(file.directory, temporary, file.directory, file.name) == 0;
     int error = errno;
     close_fd(&fd);
     if (!is_done && temporary)
-        unlink(temporary);
-    if (!is_done && (is_written || error == EROFS)) {
-        fd = open(path, O_WRONLY | O_NONBLOCK | O_CLOEXEC);
+        unlinkat(file.directory, temporary, 0);
+    if (is_found && !is_done && (is_written || error == EROFS)) {
+        fd = open_location(&file, O_WRONLY);
         is_done = fd >= 0 && write_all(fd, data, size) && ftruncate(fd, size) == 0;
         close_fd(&fd);
     }
     free(temporary);
-    free(path);
+    close_fd(&file.directory);
     errno = error;
     return is_done;
 }
@@ -92,11 +94,6 @@ void add_environment(char **entries) {
             sandbox.keeps_home |= !strcmp(*entries, "HOME");
         }
     }
-}
-
-/* Return a path as an absolute one, which the caller frees. */
-char *resolve_path(const char *path) {
-    return *path == '/' ? format("%s", path) : format("%s/%s", sandbox.working_dir, path);
 }
 
 static void open_set_identity(struct call *call, struct reader *request) {

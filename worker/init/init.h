@@ -19,7 +19,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-/* system.c: memory, descriptors and paths. A function that returns false or -1 sets errno. */
+/* system.c: memory and descriptors. A function that returns false or -1 sets errno. */
 
 _Noreturn void die(const char *action);
 void *check_allocation(void *memory);
@@ -30,9 +30,8 @@ bool should_retry(void);
 bool write_all(int fd, const void *data, size_t size);
 void fill_random(void *data, size_t size);
 FILE *open_regular(const char *path);
-bool make_parents(char *path, uid_t uid, gid_t gid);
-int create_temporary(const char *neighbor, char **path);
-char *temporary_path(const char *neighbor);
+char *temporary_name(void);
+int create_temporary(int directory, char **name);
 
 /* loop.c: waiting. On each turn, every step says again what it waits for. */
 
@@ -91,6 +90,23 @@ struct user {
 
 bool find_user(const char *spec, struct user *user);
 
+/* paths.c */
+
+enum { FOLLOW_LAST = 1, TO_READ = 2, TO_CHANGE = 4 };
+struct location {
+    int directory;
+    char name[NAME_MAX + 1];
+    bool exists;
+    struct stat status; /* Only if it exists. */
+};
+
+char *resolve_path(const char *path);
+bool locate(const char *path, int flags, const struct user *creator, struct location *location);
+bool locate_existing(const char *path, int flags, struct location *location);
+int open_location(const struct location *location, int flags);
+bool ends_with_slash(const char *path);
+void strip_slashes(char *path);
+
 /* machine.c: what an image or a runtime may lack. */
 
 void prepare_machine(void);
@@ -106,7 +122,6 @@ extern struct sandbox {
 
 bool set_sandbox_id(const char *id);
 void add_environment(char **entries);
-char *resolve_path(const char *path);
 
 /* descendants.c */
 
@@ -218,7 +233,7 @@ extern const struct handler set_identity_handler, exec_handler, start_process_ha
 
 bool is_reading_output(const struct call *call);
 void put_file(struct buffer *frame, const struct stat *status, int directory, const char *path);
-void finish_with_file(struct call *call, const char *path);
+void finish_with_file(struct call *call, const struct location *location);
 void expire_listings(void);
 
 /* bridge.c: both ends of the way in. */

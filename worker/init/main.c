@@ -86,6 +86,12 @@ static bool reap_children(void) {
     return true;
 }
 
+/* While init reads a user's limits, it has that user's real id, so the user can signal it. The
+ * sender of a queued signal, whose code is negative, can claim to be anyone. */
+static bool is_from_root(const struct signalfd_siginfo *signal) {
+    return signal->ssi_code >= 0 && (!signal->ssi_pid || !signal->ssi_uid);
+}
+
 static void handle_signals(int fd) {
     static bool has_zombies;
     struct signalfd_siginfo signals[16];
@@ -96,6 +102,8 @@ static void handle_signals(int fd) {
             has_zombies = true;
         else if (number == SIGPIPE || number == SIGXFSZ)
             continue; /* Init's own writes cause these. */
+        else if (!is_from_root(&signals[i]))
+            continue;
         else if (main_pid)
             kill(main_pid, number);
         else if (number == SIGTERM || number == SIGINT)

@@ -1,4 +1,4 @@
-/* Memory, descriptors and paths. */
+/* Memory and descriptors. */
 #include "init.h"
 
 #include <stdarg.h>
@@ -65,37 +65,19 @@ FILE *open_regular(const char *path) {
     return NULL;
 }
 
-/* Create the missing directories above an absolute path, and give them to an owner. */
-bool make_parents(char *path, uid_t uid, gid_t gid) {
-    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        bool exists = access(path, F_OK) == 0;
-        if (!exists && mkdir(path, 0755) == 0)
-            exists = lchown(path, uid, gid) == 0 || errno == EPERM;
-        else if (!exists)
-            exists = errno == EEXIST;
-        *slash = '/';
-        if (!exists)
-            return false;
-    }
-    return true;
-}
-
-/* Return an unused path in the same directory as an absolute path. */
-char *temporary_path(const char *neighbor) {
+char *temporary_name(void) {
     unsigned long long suffix;
     fill_random(&suffix, sizeof suffix);
-    return format("%.*s/.rewarm-%016llx", (int)(strrchr(neighbor, '/') - neighbor), neighbor,
-                  suffix);
+    return format(".rewarm-%016llx", suffix);
 }
 
-/* Create a private file that can be renamed to `neighbor`. On failure `*path` is NULL. */
-int create_temporary(const char *neighbor, char **path) {
-    *path = temporary_path(neighbor);
-    int fd = open(*path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+/* Create a private file in a directory. The caller frees `*name`, which is NULL on failure. */
+int create_temporary(int directory, char **name) {
+    *name = temporary_name();
+    int fd = openat(directory, *name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (fd < 0) {
-        free(*path);
-        *path = NULL;
+        free(*name);
+        *name = NULL;
     }
     return fd;
 }

@@ -152,3 +152,51 @@ async def test_a_move_stays_on_one_file_system(box):
     assert response.file.name == "b"
     request = pb.MoveFileRequest(path="/tmp/b", new_path="/reports/b")
     assert await get_reason(box.client.move_file(request)) == "CROSS_DEVICE_MOVE"
+
+
+async def test_a_users_link_gives_no_access_that_the_user_lacks(start_box):
+    box = await start_box(user="alice", setup="chown 1000 work; mkdir -m 700 root")
+    await box.write("/root/secret", b"x", user="root")
+    links = "ln -s /etc/passwd file; ln -s /etc/new new; ln -s /etc etc; ln -s /root root"
+    await box.output(f"{links}; ln -s /work/../etc around")
+    client = box.client
+    calls = [
+        box.write("file", user="alice"),
+        box.write("new"),
+        box.write("etc/folder/new"),
+        box.write("around/new"),
+        box.write("etc/group", symlink_target="/work/group"),
+        box.read("root/secret"),
+        box.names("root"),
+        box.remove("etc/passwd"),
+        client.stat_file(pb.StatFileRequest(path="root/secret")),
+        client.make_directory(pb.MakeDirectoryRequest(path="etc", user="alice")),
+        client.make_directory(pb.MakeDirectoryRequest(path="etc/folder")),
+        client.move_file(pb.MoveFileRequest(path="etc/passwd", new_path="mine")),
+        client.move_file(pb.MoveFileRequest(path="file", new_path="etc/new")),
+    ]
+    assert await asyncio.gather(*map(get_reason, calls)) == ["FILE_ACCESS_DENIED"] * len(calls)
+
+
+async def test_a_users_link_leads_wherever_the_user_could_go(start_box):
+    box = await start_box(setup="chown 1000 work")
+    await box.output("mkdir v1; ln -s v1 now; ln -s /tmp tmp; ln -s /etc etc", user="alice")
+    await box.write("now/roots/a", b"old")
+    await box.write("now/roots/a", b"1")
+    await box.write("tmp/b", b"2")
+    assert await box.output("cat v1/roots/a /tmp/b") == "12"
+    assert b"alice" in await box.read("etc/passwd")
+
+
+async def test_a_write_ends_in_the_folder_in_which_it_began(box):
+    async def requests():
+        yield pb.WriteFileRequest(path="a/file", data=DATA)
+        await box.output("mv a b; ln -s /etc a")
+
+    await box.client.write_file(requests())
+    assert await box.names("b") == ["file"]
+
+
+async def test_the_setuid_bit_does_not_pass_to_another_owner(box):
+    await box.write("file", mode=0o6755, user="alice")
+    assert (await box.write("file", user="root")).mode == 0o755

@@ -9,10 +9,11 @@ import subprocess
 import pytest
 
 from rewarm import v1 as pb
+from rewarm.errors import FailedPrecondition
 from rewarm_worker.guest import BRIDGE_COMMAND, INIT_PATH, find_init_binary, init_command
 from tests.conftest import require_program
 from tests.support.sandboxes import OLD_RUNSC
-from tests.worker.guest.harness import ENV, ESCAPING_CHILDREN, SOURCES, Box
+from tests.worker.guest.harness import ENV, ESCAPING_CHILDREN, SOURCES, Box, wait_until
 
 CAPABILITIES = [
     f"CAP_{name}"
@@ -151,3 +152,27 @@ async def test_files_and_input_make_the_round_trip(runtime):
     assert await box.output("echo on-a-terminal", tty={}, user="alice") == "on-a-terminal"
     assert await box.names("/tmp/a") == ["b"]
     assert await box.remove("/tmp/a", recursive=True)
+
+
+async def test_a_users_link_is_followed_only_where_the_user_could_go(runtime):
+    box = await runtime.launch("run")
+    await box.output("cd /tmp; ln -s mine good; ln -s /etc/new bad", user="alice")
+    await box.write("/tmp/good", b"x")
+    assert await box.read("/tmp/mine") == b"x"
+    with pytest.raises(FailedPrecondition, match="permission denied"):
+        await box.write("/tmp/bad", user="alice")
+
+
+async def test_a_user_cannot_signal_roots_command_while_init_looks_for_descendants(runtime):
+    box = await runtime.launch("run")
+    script = "echo up; until kill -TERM 1 2>/dev/null; do :; done"
+    sender = await box.start(script, user="alice")
+    await box.expect(sender, b"up")
+    request = pb.SignalProcessRequest(process_id=await box.start("true"), signal=9)
+
+    async def has_signalled():
+        await asyncio.gather(*(box.client.signal_process(request) for _ in range(5)))
+        return (await box.processes())[sender].HasField("exit_code")
+
+    await wait_until(has_signalled)
+    assert "sleep 1000" in await box.output("ps -o args")
