@@ -85,7 +85,7 @@ bool set_sandbox_id(const char *id) {
     return replace_file(ID_PATH, id, strlen(id));
 }
 
-void add_environment(char **entries) {
+static void add_environment(char **entries) {
     for (; *entries; entries++) {
         char *equals = strchr(*entries, '=');
         if (equals) {

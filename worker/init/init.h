@@ -121,7 +121,6 @@ extern struct sandbox {
 } sandbox;
 
 bool set_sandbox_id(const char *id);
-void add_environment(char **entries);
 
 /* descendants.c */
 

@@ -15,9 +15,7 @@ PASSWD = "root:x:0:0::/root:/bin/sh\nalice:x:1000:1000::/home/alice:/bin/sh\n"
 GROUP = "root:x:0:\nalice:x:1000:\nstaff:x:50:bob,alice\n"
 ENV = {"PATH": "/bin", "FROM_SANDBOX": "yes"}
 # Each of these leaves its parent in another way.
-ESCAPING_CHILDREN = (
-    "sleep 901 & (ulimit -m 9999; exec setsid sleep 902) & (setsid env -i sleep 903 >&- 2>&- &); "
-)
+ESCAPING_CHILDREN = "sleep 901 & setsid sleep 902 & (setsid env -i sleep 903 >&- 2>&- &); "
 
 
 def make_root(folder, busybox):

@@ -25,6 +25,13 @@ async def test_an_exec_takes_its_options(box):
     assert output == "x y /tmp 1000 50 yes"
 
 
+async def test_an_execs_env_finds_its_program_and_reaches_no_later_exec(box):
+    await box.write("/tmp/show", b"echo $1 $FROM_SANDBOX $HOME $A", mode=0o755)
+    env = {"PATH": "/tmp:/bin", "FROM_SANDBOX": "no", "HOME": "/h", "A": "a"}
+    assert await box.output(["show", "1"], env=env, tty={}) == "1 no /h a"
+    assert await box.output("echo $PATH $FROM_SANDBOX $HOME $A$TERM") == "/bin yes /root"
+
+
 async def test_input_is_delivered_whole_and_may_be_ignored(box):
     assert (await box.run(["cat"], stdin=DATA)).stdout == DATA
     assert (await box.run(["true"], stdin=DATA)).exit_code == 0

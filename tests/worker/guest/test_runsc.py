@@ -176,3 +176,14 @@ async def test_a_user_cannot_signal_roots_command_while_init_looks_for_descendan
 
     await wait_until(has_signalled)
     assert "sleep 1000" in await box.output("ps -o args")
+
+
+async def test_a_cancellation_finds_a_descendant_that_has_lowered_its_mark(runtime):
+    box = await runtime.launch("run")
+    await box.output("(ulimit -m 9999; exec setsid sleep 900) &")
+    script = "(ulimit -m 9999; exec setsid sh -c 'setsid sleep 901 & wait') & wait"
+    running = asyncio.create_task(box.run(script, user="alice"))
+    await box.wait_for_sleepers(2)
+    running.cancel()
+    await box.wait_for_sleepers(1)
+    assert "sleep 900" in await box.output("ps -o args")

@@ -4,6 +4,7 @@ import contextlib
 
 from rewarm import v1 as pb
 from rewarm._system import tasks
+from rewarm._values.text import printable
 from rewarm._values.times import duration
 from rewarm.errors import FailedPrecondition, RewarmError
 from rewarm_worker import guest
@@ -89,5 +90,6 @@ async def _run_on_restore(sandbox: Sandbox) -> None:
             problem = f"exited with {last.exit_code}"
         else:
             return
-    sandbox.failure_output = sandbox.folder.redact_tail(output.decode(errors="replace").strip())
+    tail = sandbox.folder.redact_tail(output.decode(errors="replace"))
+    sandbox.failure_output = printable(tail.strip())
     raise FailedPrecondition("ON_RESTORE_FAILED", f"on_restore {problem}")
