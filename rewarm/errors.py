@@ -95,7 +95,7 @@ class PermissionDenied(RewarmError):
 
 
 class Unavailable(RewarmError):
-    """The server or its store cannot be reached. Safe to retry."""
+    """The server, its store or a worker cannot be reached. Retry a call that is safe to repeat."""
 
     code = StatusCode.UNAVAILABLE
 

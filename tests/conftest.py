@@ -13,6 +13,7 @@ import hypothesis
 import pytest
 
 from tests.support.cluster import Cluster, add_python
+from tests.support.fake_worker import FakeWorker
 from tests.support.leftovers import Leftovers
 from tests.support.processes import BIN, Process, Redis, Server, environment
 from tests.support.sandboxes import NEW_RUNSC, make_rootfs
@@ -227,3 +228,23 @@ def start_thunder(start_process, tmp_path):
 @pytest.fixture
 def thunder(start_thunder):
     return start_thunder()
+
+
+@pytest.fixture
+def start_fake_worker():
+    with contextlib.ExitStack() as stack:
+
+        def start(client, *args, **options):
+            fake = FakeWorker(client, *args, **options)
+            stack.callback(fake.stop)
+            return fake
+
+        yield start
+
+
+@pytest.fixture
+def fake(client, start_fake_worker):
+    """A fake worker with init, which runs the sandbox "box"."""
+    worker = start_fake_worker(client)
+    client.create_sandbox(sandbox_id="box", spec={"image": "a"})
+    return worker

@@ -1,6 +1,7 @@
 """Sandbox defaults and limits that the server, the worker and the client share."""
 
 from rewarm import v1 as pb
+from rewarm.errors import NotFound
 
 DEFAULT_CPU_MILLIS, DEFAULT_MEMORY_BYTES = 500, 512 * 2**20
 DEFAULT_SHM_BYTES = 64 * 2**20
@@ -12,3 +13,12 @@ RETENTION_SECONDS, MAX_RETAINED = 86_400, 1000
 
 def has_ended(sandbox: pb.Sandbox) -> bool:
     return sandbox.state >= pb.SANDBOX_STATE_EXITED
+
+
+def check_uid(sandbox: pb.Sandbox, uid: str) -> None:
+    """Raise if a caller that names a uid has reached another sandbox under the same id."""
+    if uid not in ("", sandbox.uid):
+        raise NotFound(
+            "SANDBOX_REPLACED",
+            f'another sandbox has taken the id "{sandbox.sandbox_id}"; get it by id to use it',
+        )

@@ -33,3 +33,7 @@ class Common(LocalConnection):
         atexit.register(client.close)
         # An interactive user should hear at once that the server is down, so nothing is retried.
         return client.with_options(timeout=_TIMEOUT, stream_timeout=math.inf, retry=False)
+
+    def connect_for_sandbox(self) -> clients.Client:
+        """Create a client for calls into a sandbox, which wait for its start or its checkpoint."""
+        return self.connect().with_options(timeout=clients.SLOW_TIMEOUT, stream_timeout=math.inf)

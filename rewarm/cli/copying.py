@@ -23,7 +23,7 @@ def copy(source: str, target: str, *, follow_link: bool, user: str, common: Comm
         raise UsageError("cp takes no stream; pipe it through `rewarm sandbox exec` instead")
     if user and source_id:
         raise UsageError("--user applies only to a copy into a sandbox")
-    files = Sandbox.from_id(source_id or target_id, client=common.connect()).files
+    files = Sandbox.from_id(source_id or target_id, client=common.connect_for_sandbox()).files
     # As in any path, a link that is followed by a slash stands for its folder.
     follow_link |= source.endswith(("/", "/."))
     if source_id:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeVar
 
 from cyclopts import Parameter
 
@@ -125,6 +125,25 @@ def poll(fetch: Callable[[], Iterable[Item]]) -> Iterator[Update[Item]]:
         elapsed = time.monotonic() - start
         yield Update(items)
         time.sleep(max(_POLL_SECONDS, elapsed * _POLL_BACKOFF_FACTOR))
+
+
+def follow_stream(
+    stream: Iterator[Any], get_item: Callable[[Any], Item], is_listed: Callable[[Item], bool]
+) -> Iterator[Update[Item]]:
+    """Yield the initial list of a Watch RPC as one update, and then an update for each change."""
+    initial = list[Item]()
+    for message in stream:
+        items = (get_item(change) for change in message.changes if not change.deleted)
+        initial += filter(is_listed, items)
+        if message.synced:
+            break
+    yield Update(initial)
+    for message in stream:
+        for change in message.changes:
+            item = get_item(change)
+            yield (
+                Update([item], []) if is_listed(item) and not change.deleted else Update([], [item])
+            )
 
 
 def _is_transient(error: BaseException) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -16,7 +16,7 @@ from rewarm._values.text import format_enum
 from rewarm.cli import inputs, output, progress
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients, pb
-from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
+from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing, Update, follow_stream
 from rewarm.cli.sandbox_flags import (
     EgressFlags,
     LaunchFlags,
@@ -162,6 +162,9 @@ def execute(
     """
     from rewarm.cli import execs
 
+    # Without --, the parser would take the -i of `rm -i FILE` for its own flag.
+    if command and tuple(sys.argv[-len(command) :]) != command:
+        raise UsageError("put -- before the command, and rewarm's own flags before that")
     if interactive and no_stdin:
         raise UsageError("give only one of --interactive and --no-stdin")
     request = pb.ExecSandboxRequest(
@@ -172,7 +175,7 @@ def execute(
         user=user,
         timeout=inputs.duration(timeout),
     )
-    client = common.connect()
+    client = common.connect_for_sandbox()
     sys.exit(
         execs.run(
             client, request, interactive=interactive, tty=tty, no_stdin=no_stdin, json=common.json
@@ -213,7 +216,7 @@ def list_processes(sandbox_id: str, /, *, common: Common = Common()) -> None:
     $ rewarm sandbox ps web
     """
     headers = ("PROCESS", "PID", "STATE", "TTY", "STARTED", "COMMAND")
-    processes = common.connect().list_processes(sandbox_id=sandbox_id).processes
+    processes = common.connect_for_sandbox().list_processes(sandbox_id=sandbox_id).processes
     listing = Listing("processes", headers, _process_row, lambda process: process.process_id)
     listing.print([*processes], json=common.json)
 
@@ -321,12 +324,34 @@ def list_sandboxes(
     headers = ("SANDBOX", "STATE", "WORKER", "START", "SOURCE", "PORTS", "NOTE")
     empty = "" if include_ended else "No sandboxes; try --all."
     wanted = units.parse_pairs("--metadata", metadata)
-    Listing("sandboxes", headers, _row, lambda sandbox: sandbox.sandbox_id, empty).show(
-        flags,
-        lambda client: client.iter_sandboxes(
-            worker_id=worker, metadata=wanted, include_ended=include_ended, page_size=PAGE_SIZE
-        ),
+    request = pb.ListSandboxesRequest(
+        worker_id=worker, metadata=wanted, include_ended=include_ended, page_size=PAGE_SIZE
     )
+    listing = Listing("sandboxes", headers, _row, lambda sandbox: sandbox.sandbox_id, empty)
+    if flags.watch:
+        listing.watch(flags, lambda client: _stream_updates(client, request))
+    else:
+        listing.print(list(flags.connect().iter_sandboxes(request)), json=flags.json)
+
+
+def _stream_updates(
+    client: clients.Client, request: pb.ListSandboxesRequest
+) -> Iterator[Update[pb.Sandbox]]:
+    """Yield updates from the server's stream, since a poll would miss a short-lived sandbox."""
+    from rewarm._values.sandboxes import has_ended
+
+    def is_listed(sandbox: pb.Sandbox) -> bool:
+        is_on_worker = request.worker_id in ("", sandbox.worker_id)
+        return is_on_worker and (request.include_ended or not has_ended(sandbox))
+
+    stream = client.watch_sandboxes(metadata=request.metadata)
+    updates = follow_stream(stream, lambda change: change.sandbox, is_listed)
+    initial = next(updates).present
+    if request.include_ended:
+        # The stream's initial list has no sandbox that has ended.
+        initial = [*filter(has_ended, client.iter_sandboxes(request)), *initial]
+    yield Update(initial)
+    yield from updates
 
 
 def _process_row(process: pb.Process) -> tuple[output.Cell, ...]:

@@ -11,7 +11,7 @@ from rewarm._values.units import format_bytes, format_cpus
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import clients, pb
-from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing, Update
+from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing, Update, follow_stream
 from rewarm.cli.output import Cell
 
 app = noun("worker")
@@ -157,19 +157,9 @@ def _check_target(worker_id: str, pool: str) -> None:
 
 def _stream_updates(client: clients.Client, pool: str) -> Iterator[Update[pb.Worker]]:
     """Yield updates from the server's stream, since a large fleet is too costly to poll."""
-
-    def is_listed(change: pb.WorkerChange) -> bool:
-        return not change.deleted and pool in ("", change.worker.pool)
-
-    stream, initial = client.watch_workers(), list[pb.Worker]()
-    for message in stream:
-        initial += (change.worker for change in message.changes if is_listed(change))
-        if message.synced:
-            break
-    yield Update(initial)
-    for message in stream:
-        for change in message.changes:
-            yield Update([change.worker], []) if is_listed(change) else Update([], [change.worker])
+    return follow_stream(
+        client.watch_workers(), attrgetter("worker"), lambda worker: pool in ("", worker.pool)
+    )
 
 
 def _row(worker: pb.Worker) -> tuple[Cell, ...]:

@@ -29,10 +29,12 @@ from rewarm.client.replicas import Replica, Replicas, is_retryable
 DEFAULT_TIMEOUT = 10.0
 # A failed call may have taken effect, so these and all streams are never retried.
 _NOT_REPEATABLE = {"IssueToken", "WriteProcess", "SignalProcess", "MoveFile"}
-# These wait for pulls, uploads, grace periods, a process that reads slowly, or a large folder.
+# These wait for pulls, uploads or grace periods. A call into a sandbox waits for its start, and
+# for the end of a checkpoint.
 _SLOW = {
     *("CreateSandbox", "CheckpointSandbox", "StopSandbox", "ReindexSnapshots"),
-    *("WriteProcess", "RemoveFile"),
+    *("StartProcess", "WriteProcess", "ResizeProcess", "SignalProcess", "ListProcesses"),
+    *("ListFiles", "StatFile", "MakeDirectory", "MoveFile", "RemoveFile"),
 }
 SLOW_TIMEOUT = 3600.0
 

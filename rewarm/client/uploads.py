@@ -45,7 +45,8 @@ async def upload_async(call: Any, requests: Iterable[Any] | AsyncIterable[Any]) 
     call.add_done_callback(lambda _: sending.cancel())
     try:
         await asyncio.wait((sending, response), return_when=asyncio.FIRST_COMPLETED)
-        if sending.done() and not sending.cancelled():
+        # Unless the call's end has cancelled it, a CancelledError is the iterator's own.
+        if sending.done() and not (sending.cancelled() and call.done()):
             sending.result()
         return await response
     finally:

@@ -31,7 +31,9 @@ async def _read_pieces(
     elif read := getattr(data, "read1", None) or getattr(data, "read", None):
         while piece := await backend.offload(read, CHUNK_BYTES):
             yield piece
+        if piece is None:
+            raise ValueError("the file is non-blocking and has no data yet; make it blocking")
     else:
-        pieces = iter(data)
-        while (piece := await backend.offload(next, pieces, None)) is not None:
+        pieces, end = iter(data), object()
+        while (piece := await backend.offload(next, pieces, end)) is not end:
             yield piece

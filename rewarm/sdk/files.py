@@ -12,6 +12,7 @@ from rewarm.errors import FailedPrecondition, NotFound, ResourceExhausted
 from rewarm.sdk import transfers
 from rewarm.sdk.backends import Backend, closing
 from rewarm.sdk.data import Data
+from rewarm.sdk.references import SandboxRef
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 MAX_BYTES = 64 * 2**20
@@ -29,9 +30,9 @@ class AsyncFiles:
     True
     """
 
-    def __init__(self, backend: Backend, sandbox_id: str) -> None:
+    def __init__(self, backend: Backend, ref: SandboxRef) -> None:
         self._backend, self._client = backend, backend.client
-        self._id = sandbox_id
+        self._ref = ref
 
     async def write(
         self, path: AnyPath, data: Data, *, mode: int | None = None, user: str = ""
@@ -43,9 +44,7 @@ class AsyncFiles:
         >>> box.files.write("/tmp/hello", "#!/bin/sh\\necho hello", mode=0o755).size_bytes
         20
         """
-        header = pb.WriteFileRequest(
-            sandbox_id=self._id, path=os.fspath(path), mode=mode, user=user
-        )
+        header = pb.WriteFileRequest(**self._ref, path=os.fspath(path), mode=mode, user=user)
         return await transfers.write_file(self._backend, header, data)
 
     async def read(self, path: AnyPath, *, max_bytes: int = MAX_BYTES) -> str:
@@ -74,7 +73,7 @@ class AsyncFiles:
 
     async def stream(self, path: AnyPath, *, offset: int = 0) -> AsyncGenerator[bytes, None]:
         """Yield a file of any size in chunks, after skipping `offset` bytes."""
-        call = self._client.read_file(sandbox_id=self._id, path=os.fspath(path), offset=offset)
+        call = self._client.read_file(**self._ref, path=os.fspath(path), offset=offset)
         async with closing(call) as responses:
             async for response in responses:
                 if response.data:
@@ -82,13 +81,13 @@ class AsyncFiles:
 
     async def list(self, path: AnyPath = ".") -> AsyncGenerator[pb.FileInfo, None]:
         """Yield a folder's entries, sorted by name. The sandbox chooses the names: escape them."""
-        async for file in transfers.list_folder(self._backend, self._id, os.fspath(path)):
+        async for file in transfers.list_folder(self._backend, self._ref, os.fspath(path)):
             yield file
 
     async def stat(self, path: AnyPath, *, follow_symlink: bool = False) -> pb.FileInfo:
         """Describe a file. Raise `NotFound` if it does not exist."""
         response = await self._client.stat_file(
-            sandbox_id=self._id, path=os.fspath(path), follow_symlink=follow_symlink
+            **self._ref, path=os.fspath(path), follow_symlink=follow_symlink
         )
         return response.file
 
@@ -105,20 +104,20 @@ class AsyncFiles:
     async def mkdir(self, path: AnyPath, *, mode: int | None = None, user: str = "") -> bool:
         """Create a folder and its missing parents, and return whether it is new."""
         response = await self._client.make_directory(
-            sandbox_id=self._id, path=os.fspath(path), mode=mode, user=user
+            **self._ref, path=os.fspath(path), mode=mode, user=user
         )
         return response.created
 
     async def move(self, path: AnyPath, new_path: AnyPath) -> None:
         """Rename a file or a folder. A file at `new_path` is replaced."""
         await self._client.move_file(
-            sandbox_id=self._id, path=os.fspath(path), new_path=os.fspath(new_path)
+            **self._ref, path=os.fspath(path), new_path=os.fspath(new_path)
         )
 
     async def remove(self, path: AnyPath, *, recursive: bool = False) -> bool:
         """Remove a file or a folder, and return whether it existed."""
         response = await self._client.remove_file(
-            sandbox_id=self._id, path=os.fspath(path), recursive=recursive
+            **self._ref, path=os.fspath(path), recursive=recursive
         )
         return response.removed
 
@@ -141,7 +140,7 @@ class AsyncFiles:
             follow_symlink: If `local_path` is a symbolic link, copy what it points to.
             on_progress: Called with the size of each chunk.
         """
-        upload = transfers.Upload(self._backend, self._id, on_progress, user)
+        upload = transfers.Upload(self._backend, self._ref, on_progress, user)
         source = Path(local_path).resolve(strict=True) if follow_symlink else Path(local_path)
         await upload.copy(source, os.fspath(path))
         return upload.skipped
@@ -160,7 +159,7 @@ class AsyncFiles:
         bit. It follows no local link below `local_path`, and refuses one there. The links that it
         creates can point anywhere, so do not follow them blindly.
         """
-        download = transfers.Download(self._backend, self._id, on_progress)
+        download = transfers.Download(self._backend, self._ref, on_progress)
         file = await self.stat(path, follow_symlink=follow_symlink)
         await download.copy(os.fspath(path), file, Path(local_path))
         return download.skipped

@@ -13,6 +13,7 @@ from rewarm._values import times
 from rewarm._values.ids import new_id
 from rewarm.errors import DeadlineExceeded, RewarmError, Unavailable
 from rewarm.sdk.backends import Backend, Job
+from rewarm.sdk.references import SandboxRef
 
 # A fork's snapshot is deleted at once. It lasts this long only if the caller's process is killed.
 FORK_SNAPSHOT_SECONDS = 2 * 3600
@@ -40,13 +41,13 @@ async def launch(backend: Backend, requests: Sequence[pb.CreateSandboxRequest]) 
 
 
 async def fork(
-    backend: Backend, sandbox_id: str, requests: Sequence[pb.CreateSandboxRequest]
+    backend: Backend, ref: SandboxRef, requests: Sequence[pb.CreateSandboxRequest]
 ) -> list[pb.Sandbox]:
     """Checkpoint a sandbox, restore it once for each request, and delete the snapshot."""
     snapshot_id = new_id("fork")
     checkpoint = backend.spawn(
         backend.client.checkpoint_sandbox(
-            sandbox_id=sandbox_id,
+            **ref,
             snapshot_id=snapshot_id,
             leave_running=True,
             ttl=times.duration(FORK_SNAPSHOT_SECONDS),
@@ -68,7 +69,7 @@ async def fork(
         with contextlib.suppress(RewarmError):
             await delete_snapshot()
     except BaseException as error:
-        stops = (_kill(backend, twin.sandbox_id) for twin in twins)
+        stops = (_kill(backend, twin.sandbox_id, twin.uid) for twin in twins)
         await _clean_up(backend, [*stops, delete_snapshot()], error)
         raise
     return twins
@@ -93,20 +94,24 @@ async def _clean_up(
 
 
 async def _undo(backend: Backend, job: Job[Any], sandbox_id: str, is_new_id: bool) -> None:
-    """Stop what a launch has started. Spare another sandbox that has the caller's id."""
-    while True:
-        await backend.wait(job, seconds=_POLL_SECONDS)
-        if job.done():
-            break
-        # A launch that was not refused at once has the id. Stopping it cuts a long pull short.
+    """Stop what a launch has started.
+
+    An id that the caller chose may be another sandbox's, so only the response shows what to stop.
+    """
+    await backend.wait(job, seconds=_POLL_SECONDS if is_new_id else None)
+    while not job.done():
+        # Stopping the launch cuts a long pull short.
         with contextlib.suppress(RewarmError):
-            response = await backend.client.get_sandbox(sandbox_id=sandbox_id)
-            if response.sandbox.state == pb.SANDBOX_STATE_STARTING:
-                await _kill(backend, sandbox_id)
-    may_run = job.cancelled() or isinstance(job.exception(), Unavailable | DeadlineExceeded)
-    if is_new_id if may_run else job.exception() is None:
-        await _kill(backend, sandbox_id)
+            await _kill(backend, sandbox_id)
+        await backend.wait(job, seconds=_POLL_SECONDS)
+    if job.cancelled() or isinstance(job.exception(), Unavailable | DeadlineExceeded):
+        if is_new_id:
+            await _kill(backend, sandbox_id)
+    elif job.exception() is None:
+        await _kill(backend, sandbox_id, job.result().sandbox.uid)
 
 
-async def _kill(backend: Backend, sandbox_id: str) -> None:
-    await backend.client.stop_sandbox(sandbox_id=sandbox_id, grace_period=times.duration(0))
+async def _kill(backend: Backend, sandbox_id: str, uid: str = "") -> None:
+    await backend.client.stop_sandbox(
+        sandbox_id=sandbox_id, sandbox_uid=uid, grace_period=times.duration(0)
+    )

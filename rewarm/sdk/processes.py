@@ -3,6 +3,7 @@
 import contextlib
 import math
 import signal
+import threading
 import time
 from collections.abc import AsyncGenerator
 
@@ -13,6 +14,7 @@ from rewarm.sdk.data import CHUNK_BYTES, Data, read_chunks
 from rewarm.sdk.output import Decoder, Output
 
 _POLL_SECONDS = 0.1
+_KILL_RETRY_SECONDS = 0.5
 # A write waits for as long as the process does not read, and a call needs some deadline.
 _WRITE_SECONDS = 365 * 86_400
 
@@ -30,6 +32,7 @@ class AsyncProcess:
 
     def __init__(self, backend: Backend, sandbox_id: str, process_id: str, offset: int = 0) -> None:
         self._backend, self._client = backend, backend.client
+        self._writer = self._client.with_options(timeout=_WRITE_SECONDS, retry=False)
         self._sandbox_id = sandbox_id
         self._decoder = Decoder()
         self.id = process_id
@@ -42,13 +45,14 @@ class AsyncProcess:
 
     async def write(self, data: Data) -> None:
         """Write to the process's standard input, and wait while its buffer is full."""
-        client = self._client.with_options(timeout=_WRITE_SECONDS, retry=False)
         async for chunk in read_chunks(self._backend, data):
-            await client.write_process(sandbox_id=self._sandbox_id, process_id=self.id, stdin=chunk)
+            await self._writer.write_process(
+                sandbox_id=self._sandbox_id, process_id=self.id, stdin=chunk
+            )
 
     async def close_stdin(self) -> None:
         """Close the process's standard input. A terminal gets its end-of-file character."""
-        await self._client.write_process(
+        await self._writer.write_process(
             sandbox_id=self._sandbox_id, process_id=self.id, close_stdin=True
         )
 
@@ -118,7 +122,9 @@ class AsyncProcess:
             await self._backend.sleep(_POLL_SECONDS)
             response = await self._client.get_sandbox(sandbox_id=self._sandbox_id)
             if response.sandbox.state != pb.SANDBOX_STATE_CHECKPOINTING:
-                await self._client.list_processes(sandbox_id=self._sandbox_id)
+                timeout = None if math.isinf(deadline) else deadline - time.monotonic()
+                client = self._client.with_options(timeout=timeout)
+                await client.list_processes(sandbox_id=self._sandbox_id)
                 return
 
 
@@ -126,7 +132,7 @@ async def execute(
     backend: Backend, request: pb.ExecSandboxRequest, stdin: Data | None
 ) -> AsyncGenerator[pb.ExecSandboxResponse, None]:
     """Run an exec. Long input is streamed, and none is read before the command has started."""
-    failures: list[Exception] = []
+    failures, has_ended = list[Exception](), threading.Event()
 
     async def feed(process: AsyncProcess, data: Data) -> None:
         try:
@@ -137,13 +143,21 @@ async def execute(
             if getattr(error, "reason", "") not in ("STDIN_CLOSED", "PROCESS_NOT_FOUND"):
                 # Closing the input would let the command take a part of it for the whole.
                 failures.append(error)
-                with contextlib.suppress(RewarmError):
-                    await process.kill()
+                await kill(process)
+
+    async def kill(process: AsyncProcess) -> None:
+        """Retry until the command is killed, since it may wait for its input for ever."""
+        while not has_ended.is_set():
+            with contextlib.suppress(RewarmError):
+                await process.kill()
+                return
+            await backend.sleep(_KILL_RETRY_SECONDS)
 
     if isinstance(stdin, str | bytes) and len(stdin) <= CHUNK_BYTES:
         request.stdin, stdin = stdin.encode() if isinstance(stdin, str) else stdin, None
     request.keep_stdin_open = stdin is not None
     with contextlib.ExitStack() as cleanup:
+        cleanup.callback(has_ended.set)
         async with closing(backend.client.exec_sandbox(request)) as responses:
             async for response in responses:
                 if failures:

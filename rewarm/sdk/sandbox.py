@@ -8,8 +8,8 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 from rewarm import v1 as pb
 from rewarm._values import times, units
 from rewarm._values.ids import new_id
+from rewarm._values.sandboxes import check_uid
 from rewarm.client.clients import AsyncClient, Client
-from rewarm.errors import NotFound
 from rewarm.sdk import launches, output
 from rewarm.sdk.backends import Backend
 from rewarm.sdk.connections import connect
@@ -17,6 +17,7 @@ from rewarm.sdk.data import Data
 from rewarm.sdk.files import MAX_BYTES, AnyPath, AsyncFiles
 from rewarm.sdk.output import Output, Result
 from rewarm.sdk.processes import AsyncProcess, execute
+from rewarm.sdk.references import refer_to
 
 MAX_TWINS = 100
 
@@ -73,13 +74,13 @@ class AsyncSandbox:
         self, backend: Backend, sandbox: pb.Sandbox, request: pb.CreateSandboxRequest | None = None
     ) -> None:
         self._backend, self._client = backend, backend.client
-        self._uid = sandbox.uid
+        self._ref = refer_to(sandbox)
         self._pool = request.pool if request else ""
         self._labels = dict(request.labels) if request else {}
         self._twins: builtins.list[AsyncSandbox] = []
         self.id = sandbox.sandbox_id
         self.metadata: Mapping[str, str] = dict(sandbox.metadata)
-        self.files = AsyncFiles(backend, self.id)
+        self.files = AsyncFiles(backend, self._ref)
 
     def __repr__(self) -> str:
         return f"<sandbox {self.id}>"
@@ -165,7 +166,9 @@ class AsyncSandbox:
 
     async def status(self) -> pb.Sandbox:
         """Fetch the sandbox's state, worker, endpoints and exit code."""
-        return (await self._client.get_sandbox(sandbox_id=self.id)).sandbox
+        response = await self._client.get_sandbox(sandbox_id=self.id)
+        check_uid(response.sandbox, self._ref["sandbox_uid"])
+        return response.sandbox
 
     async def run(
         self,
@@ -223,11 +226,11 @@ class AsyncSandbox:
 
     async def processes(self) -> builtins.list[pb.Process]:
         """List the commands that run, and the last ones that have ended, oldest first."""
-        return [*(await self._client.list_processes(sandbox_id=self.id)).processes]
+        return [*(await self._client.list_processes(**self._ref)).processes]
 
     def logs(self, *, follow: bool = False, previous: int = 0) -> AsyncGenerator[Output, None]:
-        """Yield the main command's output. `previous=1` reads the one before under this id."""
-        request = pb.StreamLogsRequest(sandbox_id=self.id, follow=follow, previous=previous)
+        """Yield the main command's output. `previous=1` reads the id's previous sandbox."""
+        request = pb.StreamLogsRequest(**self._ref, follow=follow, previous=previous)
         return output.decode(self._client.stream_logs(request))
 
     async def checkpoint(
@@ -243,7 +246,7 @@ class AsyncSandbox:
         The sandbox ends once the snapshot is stored, unless `leave_running` is set.
         """
         response = await self._client.checkpoint_sandbox(
-            sandbox_id=self.id,
+            **self._ref,
             snapshot_id=snapshot_id or new_id(self.id),
             leave_running=leave_running,
             ttl=None if ttl is None else times.duration(ttl),
@@ -282,7 +285,7 @@ class AsyncSandbox:
             metadata={**self.metadata, **(metadata or {})}, pool=self._pool, labels=self._labels
         )
         requests = [_launch_request(shared | {"env": own_env}) for own_env in envs]
-        started = await launches.fork(self._backend, self.id, requests)
+        started = await launches.fork(self._backend, self._ref, requests)
         twins = [AsyncSandbox(self._backend, twin, requests[0]) for twin in started]
         if not detach:
             self._twins += twins
@@ -291,7 +294,7 @@ class AsyncSandbox:
     async def stop(self, grace_period: float | None = None) -> None:
         """Stop the sandbox with SIGTERM, and SIGKILL after `grace_period`, by default 10 s."""
         grace = None if grace_period is None else times.duration(grace_period)
-        await self._client.stop_sandbox(sandbox_id=self.id, grace_period=grace)
+        await self._client.stop_sandbox(**self._ref, grace_period=grace)
 
     async def __aenter__(self) -> Self:
         return self
@@ -301,17 +304,8 @@ class AsyncSandbox:
         family = [self]
         for member in family:
             family.extend(member._twins)
-        for error in await launches.run_all(self._backend, (box._stop_own() for box in family)):
+        for error in await launches.run_all(self._backend, (box.stop() for box in family)):
             raise error
-
-    async def _stop_own(self) -> None:
-        """Stop the sandbox, unless it has ended and another has taken its id."""
-        try:
-            is_own = (await self.status()).uid == self._uid
-        except NotFound:
-            return
-        if is_own:
-            await self.stop()
 
     @classmethod
     async def _launch(cls, request: pb.CreateSandboxRequest, options: LaunchOptions) -> Self:
@@ -325,7 +319,7 @@ class AsyncSandbox:
             raise TypeError('pass the program and its arguments as strings, as in run("ls", "-l")')
         timeout = options.get("timeout")
         return {
-            "sandbox_id": self.id,
+            **self._ref,
             "command": command,
             "env": options.get("env"),
             "working_dir": os.fspath(options.get("working_dir", "")),

@@ -17,6 +17,7 @@ from rewarm._values.text import quote
 from rewarm.errors import FailedPrecondition
 from rewarm.sdk.backends import Backend, closing
 from rewarm.sdk.data import Data, read_chunks
+from rewarm.sdk.references import SandboxRef
 
 MAX_DEPTH = 100
 _PAGE_SIZE = 1000
@@ -39,14 +40,14 @@ async def write_file(
     return (await backend.client.write_file(requests())).file
 
 
-def list_folder(backend: Backend, sandbox_id: str, path: str) -> AsyncIterator[pb.FileInfo]:
-    return backend.client.iter_files(sandbox_id=sandbox_id, path=path, page_size=_PAGE_SIZE)
+def list_folder(backend: Backend, ref: SandboxRef, path: str) -> AsyncIterator[pb.FileInfo]:
+    return backend.client.iter_files(**ref, path=path, page_size=_PAGE_SIZE)
 
 
 @dataclass
 class _Transfer:
     backend: Backend
-    sandbox_id: str
+    ref: SandboxRef
     on_progress: Callable[[int], object] | None
     skipped: list[str] = field(default_factory=list, init=False)
     """The devices, sockets and named pipes that were left out."""
@@ -65,7 +66,7 @@ class Upload(_Transfer):
             self.skipped.append(str(source))
             return
         if stat.S_ISDIR(status.st_mode):
-            made = await self.backend.client.make_directory(sandbox_id=self.sandbox_id, path=path)
+            made = await self.backend.client.make_directory(**self.ref, path=path)
             for child in sorted(source.iterdir()):
                 await self.copy(child, posixpath.join(path, child.name), depth + 1)
             if not made.created:
@@ -82,13 +83,11 @@ class Upload(_Transfer):
         """Write a file or a link, or set a folder's mode and owner."""
         mode = stat.S_IMODE(status.st_mode)
         if stat.S_ISDIR(status.st_mode):
-            await self.backend.client.make_directory(
-                sandbox_id=self.sandbox_id, path=path, mode=mode, user=user
-            )
+            await self.backend.client.make_directory(**self.ref, path=path, mode=mode, user=user)
             return
         seconds, nanos = divmod(status.st_mtime_ns, 10**9)
         header = pb.WriteFileRequest(
-            sandbox_id=self.sandbox_id,
+            **self.ref,
             path=path,
             user=user,
             modify_time=Timestamp(seconds=seconds, nanos=nanos),
@@ -143,7 +142,7 @@ class Download(_Transfer):
                 is_new = True
             folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
         try:
-            async for child in list_folder(self.backend, self.sandbox_id, path):
+            async for child in list_folder(self.backend, self.ref, path):
                 _check_name(child.name, path)
                 child_path = posixpath.join(path, child.name)
                 await self._copy(child_path, child, folder, target / child.name, depth + 1)
@@ -168,7 +167,7 @@ class Download(_Transfer):
             raise
 
     async def _create_file(self, path: str, file: pb.FileInfo, parent: int, name: str) -> None:
-        call = self.backend.client.read_file(sandbox_id=self.sandbox_id, path=path)
+        call = self.backend.client.read_file(**self.ref, path=path)
         with open(name, "xb", opener=partial(os.open, mode=0o600, dir_fd=parent)) as local:  # noqa: ASYNC230
             async with closing(call) as responses:
                 async for response in responses:

@@ -117,6 +117,7 @@ class WriteFileRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     MODIFY_TIME_FIELD_NUMBER: _builtins.int
     SYMLINK_TARGET_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. Required in the first message."""
     path: _builtins.str
@@ -133,6 +134,8 @@ class WriteFileRequest(_message.Message):
     """
     symlink_target: _builtins.str
     """If set, the path becomes a symbolic link to this, and no message may have data."""
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     @_builtins.property
     def modify_time(self) -> _timestamp_pb2.Timestamp:
         """If set, the file's modification time."""
@@ -147,10 +150,11 @@ class WriteFileRequest(_message.Message):
         user: _builtins.str = ...,
         modify_time: _timestamp_pb2.Timestamp | None = ...,
         symlink_target: _builtins.str = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode", "modify_time", b"modify_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "data", b"data", "mode", b"mode", "modify_time", b"modify_time", "path", b"path", "sandbox_id", b"sandbox_id", "symlink_target", b"symlink_target", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "data", b"data", "mode", b"mode", "modify_time", b"modify_time", "path", b"path", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid", "symlink_target", b"symlink_target", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
     _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
@@ -191,22 +195,26 @@ class ReadFileRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     path: _builtins.str
     """The path. A relative one starts at the sandbox's working directory."""
     offset: _builtins.int
     """The number of bytes to skip."""
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         path: _builtins.str = ...,
         offset: _builtins.int = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "path", b"path", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "path", b"path", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -250,6 +258,7 @@ class ListFilesRequest(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     path: _builtins.str
@@ -258,6 +267,8 @@ class ListFilesRequest(_message.Message):
     """The maximum number of entries to return. The default is 100, and the cap is 1,000."""
     page_token: _builtins.str
     """The next_page_token of the previous page. Every field but page_size must be unchanged."""
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     def __init__(
         self,
         *,
@@ -265,10 +276,11 @@ class ListFilesRequest(_message.Message):
         path: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "path", b"path", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "path", b"path", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -311,22 +323,26 @@ class StatFileRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     FOLLOW_SYMLINK_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     path: _builtins.str
     """The path. A relative one starts at the sandbox's working directory."""
     follow_symlink: _builtins.bool
     """Whether to describe what a symbolic link points to, instead of the link."""
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         path: _builtins.str = ...,
         follow_symlink: _builtins.bool = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow_symlink", b"follow_symlink", "path", b"path", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow_symlink", b"follow_symlink", "path", b"path", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -366,6 +382,7 @@ class MakeDirectoryRequest(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     path: _builtins.str
@@ -374,6 +391,8 @@ class MakeDirectoryRequest(_message.Message):
     """The permission bits. By default an existing directory keeps its own, and a new one gets 0755."""
     user: _builtins.str
     """The owner, as in WriteFile."""
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     def __init__(
         self,
         *,
@@ -381,10 +400,11 @@ class MakeDirectoryRequest(_message.Message):
         path: _builtins.str = ...,
         mode: _builtins.int | None = ...,
         user: _builtins.str = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode", "path", b"path", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode", "path", b"path", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
     _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
@@ -429,22 +449,26 @@ class MoveFileRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     NEW_PATH_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     path: _builtins.str
     """The path. A relative one starts at the sandbox's working directory."""
     new_path: _builtins.str
     """The new path. A file that is already there is replaced."""
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         path: _builtins.str = ...,
         new_path: _builtins.str = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["new_path", b"new_path", "path", b"path", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["new_path", b"new_path", "path", b"path", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -483,22 +507,26 @@ class RemoveFileRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     RECURSIVE_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     path: _builtins.str
     """The path. A relative one starts at the sandbox's working directory."""
     recursive: _builtins.bool
     """Whether to remove a directory that is not empty, with its contents."""
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         path: _builtins.str = ...,
         recursive: _builtins.bool = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "recursive", b"recursive", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "recursive", b"recursive", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -915,6 +915,7 @@ class ExecSandboxRequest(_message.Message):
     STDIN_FIELD_NUMBER: _builtins.int
     KEEP_STDIN_OPEN_FIELD_NUMBER: _builtins.int
     TTY_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     working_dir: _builtins.str
@@ -927,6 +928,8 @@ class ExecSandboxRequest(_message.Message):
     """The command's standard input. At most 4 MiB."""
     keep_stdin_open: _builtins.bool
     """Whether the input stays open after stdin, for WriteProcess."""
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments, with the same limits as in SandboxSpec. Required."""
@@ -961,10 +964,11 @@ class ExecSandboxRequest(_message.Message):
         stdin: _builtins.bytes = ...,
         keep_stdin_open: _builtins.bool = ...,
         tty: _sandbox_process_pb2.Terminal | None = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout", "tty", b"tty"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "keep_stdin_open", b"keep_stdin_open", "sandbox_id", b"sandbox_id", "stdin", b"stdin", "timeout", b"timeout", "tty", b"tty", "user", b"user", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "keep_stdin_open", b"keep_stdin_open", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid", "stdin", b"stdin", "timeout", b"timeout", "tty", b"tty", "user", b"user", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1021,6 +1025,7 @@ class StreamLogsRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     PREVIOUS_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     follow: _builtins.bool
@@ -1029,16 +1034,19 @@ class StreamLogsRequest(_message.Message):
     """Which sandbox under this id to read: 0 is the present one, 1 the one before it, and so on up to
     8. The call fails with NOT_FOUND if its logs are not kept.
     """
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         follow: _builtins.bool = ...,
         previous: _builtins.int = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "previous", b"previous", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "previous", b"previous", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1107,12 +1115,15 @@ class CheckpointSandboxRequest(_message.Message):
     LEAVE_RUNNING_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     snapshot_id: _builtins.str
     """The new snapshot's id."""
     leave_running: _builtins.bool
     """Whether the sandbox keeps running after the checkpoint. By default it ends."""
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     @_builtins.property
     def ttl(self) -> _duration_pb2.Duration:
         """How long to keep the snapshot. The default is forever, and the maximum is 100 years."""
@@ -1129,10 +1140,11 @@ class CheckpointSandboxRequest(_message.Message):
         leave_running: _builtins.bool = ...,
         ttl: _duration_pb2.Duration | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "leave_running", b"leave_running", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "leave_running", b"leave_running", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid", "snapshot_id", b"snapshot_id", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1170,8 +1182,11 @@ class StopSandboxRequest(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     GRACE_PERIOD_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id."""
+    sandbox_uid: _builtins.str
+    """If set, a sandbox that has another uid keeps running, and the response has no sandbox."""
     @_builtins.property
     def grace_period(self) -> _duration_pb2.Duration:
         """The time between SIGTERM and SIGKILL. The default is 10 s, and the maximum is 10 minutes."""
@@ -1181,10 +1196,11 @@ class StopSandboxRequest(_message.Message):
         *,
         sandbox_id: _builtins.str = ...,
         grace_period: _duration_pb2.Duration | None = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grace_period", b"grace_period"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grace_period", b"grace_period", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grace_period", b"grace_period", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

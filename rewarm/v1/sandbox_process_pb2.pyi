@@ -132,6 +132,7 @@ class StartProcessRequest(_message.Message):
     TIMEOUT_FIELD_NUMBER: _builtins.int
     TTY_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     working_dir: _builtins.str
@@ -144,6 +145,8 @@ class StartProcessRequest(_message.Message):
     """An idempotency key. A retry with the same key returns the first process, for as long as that is
     listed. The Python client generates one for each call.
     """
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments, with the same limits as in SandboxSpec. Required."""
@@ -175,10 +178,11 @@ class StartProcessRequest(_message.Message):
         timeout: _duration_pb2.Duration | None = ...,
         tty: Global___Terminal | None = ...,
         request_id: _builtins.str = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout", "tty", b"tty"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "timeout", b"timeout", "tty", b"tty", "user", b"user", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid", "timeout", b"timeout", "tty", b"tty", "user", b"user", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -438,16 +442,20 @@ class ListProcessesRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
+        sandbox_uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

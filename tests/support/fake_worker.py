@@ -105,6 +105,7 @@ class FakeWorker:
         return calls.PingResponse()
 
     def Launch(self, request):  # noqa: N802
+        self.unblocked.wait()
         launch = self.launches[request.sandbox.launch_id] = pb.Sandbox()
         launch.CopyFrom(request.sandbox)
         launch.state = pb.SANDBOX_STATE_RUNNING

@@ -2,8 +2,8 @@
  *
  * A sandbox has no cgroups of its own, and older gVisor has no subreapers. So each process that the
  * worker starts gets a unique, huge RLIMIT_RSS. No kernel enforces that limit, and every descendant
- * inherits it through fork, setsid, setuid and exec. A process that has lowered the limit is found by its
- * ancestors. */
+ * inherits it through fork, setsid, setuid and exec. A process that has lowered the limit is found
+ * by its ancestors. */
 #include "init.h"
 
 #include <sys/resource.h>

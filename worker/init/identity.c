@@ -17,7 +17,8 @@ static bool replace_file(const char *path, const char *data, size_t size) {
     bool is_found = locate(path, 0, &(struct user){0}, &file);
     int fd = is_found ? create_temporary(file.directory, &temporary) : -1;
     bool is_written = fd >= 0 && write_all(fd, data, size) && fchmod(fd, 0644) == 0;
-    bool is_done = is_written && renameat(file.directory, temporary, file.directory, file.name) == 0;
+    bool is_done =
+        is_written && renameat(file.directory, temporary, file.directory, file.name) == 0;
     int error = errno;
     close_fd(&fd);
     if (!is_done && temporary)

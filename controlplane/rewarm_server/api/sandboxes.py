@@ -81,7 +81,9 @@ async def checkpoint_sandbox(
 async def stop_sandbox(request: pb.StopSandboxRequest, call: Call) -> pb.StopSandboxResponse:
     has_grace = request.HasField("grace_period")
     grace = seconds(request.grace_period) if has_grace else DEFAULT_GRACE_SECONDS
-    sandbox = await stop.stop_sandbox(call.namespace, request.sandbox_id, grace)
+    sandbox = await stop.stop_sandbox(
+        call.namespace, request.sandbox_id, grace, request.sandbox_uid
+    )
     return pb.StopSandboxResponse(sandbox=sandbox)
 
 

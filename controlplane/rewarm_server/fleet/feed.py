@@ -15,6 +15,8 @@ from rewarm_server.fleet.worker_index import Status
 T = TypeVar("T")
 
 BUFFERED_CHANGES = 65_536
+# With their metadata, that many sandboxes could take a gigabyte.
+BUFFERED_SANDBOX_BYTES = 32 * 2**20
 
 
 class Change(NamedTuple):
@@ -77,6 +79,16 @@ class SandboxFeed(Feed[bytes]):
         super().__init__()
         self._get_sandbox: Callable[[str], pb.Sandbox | None] = lambda _: None
         self._before: dict[str, pb.Sandbox | None] = {}
+        self._size = 0
+
+    def publish(self, change: bytes) -> None:
+        """Buffer a change, and drop the oldest ones that exceed either limit."""
+        if not self._readers:
+            return
+        self._size = len(change) + (self._size if self._changes else 0)
+        while self._size > BUFFERED_SANDBOX_BYTES or len(self._changes) == BUFFERED_CHANGES:
+            self._size -= len(self._changes.popleft())
+        super().publish(change)
 
     def watch(self, get_sandbox: Callable[[str], pb.Sandbox | None]) -> AbstractContextManager[int]:
         """Subscribe. `get_sandbox` returns a sandbox as the API shows it."""

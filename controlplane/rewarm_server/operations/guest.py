@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from copy import copy
-from typing import Any
+from typing import Any, Protocol
 
 from google.protobuf.message import Message
 
@@ -30,11 +30,15 @@ UnaryRequest = (
 )
 
 
+class _Request(Protocol):
+    sandbox_id: str
+
+
 async def call(namespace: Namespace, request: UnaryRequest) -> Message:
     """Forward a unary call, and return its response. A ListFiles has the worker's page tokens."""
     rpc = request.DESCRIPTOR.name.removesuffix("Request")
     fields: dict[str, Any] = {snake_case(rpc): request}
-    async with _connect(namespace, request.sandbox_id, rpc) as (client, launch_id):
+    async with _connect(namespace, request, rpc) as (client, launch_id):
         forwarded = calls.GuestRequest(launch_id=launch_id, **fields)
         response = await client.call(forwarded, calls.GuestResponse)
     result: Message = getattr(response, snake_case(rpc))
@@ -46,9 +50,10 @@ async def exec_command(
 ) -> AsyncGenerator[pb.ExecSandboxResponse, None]:
     options = copy(request)
     options.ClearField("command")
+    options.ClearField("sandbox_uid")
     names = ", ".join(field.name for field, _ in options.ListFields() if field.name != "sandbox_id")
     feature = f"ExecSandbox with {names}" if names else None
-    async with _connect(namespace, request.sandbox_id, feature) as (client, launch_id):
+    async with _connect(namespace, request, feature) as (client, launch_id):
         forwarded = calls.ExecRequest(
             launch_id=launch_id, command=request.command, options=options if names else None
         )
@@ -59,7 +64,7 @@ async def exec_command(
 async def attach_process(
     namespace: Namespace, request: pb.AttachProcessRequest
 ) -> AsyncGenerator[pb.AttachProcessResponse, None]:
-    async with _connect(namespace, request.sandbox_id, "AttachProcess") as (client, launch_id):
+    async with _connect(namespace, request, "AttachProcess") as (client, launch_id):
         forwarded = calls.AttachRequest(launch_id=launch_id, request=request)
         async for response in client.stream(forwarded, calls.AttachResponse):
             yield response.output
@@ -68,7 +73,7 @@ async def attach_process(
 async def read_file(
     namespace: Namespace, request: pb.ReadFileRequest
 ) -> AsyncGenerator[pb.ReadFileResponse, None]:
-    async with _connect(namespace, request.sandbox_id, "ReadFile") as (client, launch_id):
+    async with _connect(namespace, request, "ReadFile") as (client, launch_id):
         forwarded = calls.ReadRequest(launch_id=launch_id, request=request)
         async for response in client.stream(forwarded, calls.ReadResponse):
             yield response.output
@@ -88,7 +93,7 @@ async def write_file(
             yield request
         yield calls.WriteRequest(commit=True)
 
-    async with _connect(namespace, first.sandbox_id, "WriteFile") as (client, launch_id):
+    async with _connect(namespace, first, "WriteFile") as (client, launch_id):
         return (await client.upload(requests(launch_id), calls.WriteResponse)).output
 
 
@@ -96,7 +101,7 @@ async def stream_logs(
     namespace: Namespace, request: pb.StreamLogsRequest
 ) -> AsyncGenerator[pb.StreamLogsResponse, None]:
     fleet = await namespace.mirror.latest()
-    launch = records.find(fleet, request.sandbox_id)
+    launch = records.find(fleet, request.sandbox_id, request.sandbox_uid)
     if request.previous:
         launch = records.find_previous(fleet, request.sandbox_id, request.previous)
     async with namespace.worker_clients.for_sandbox(fleet, launch) as client:
@@ -107,7 +112,7 @@ async def stream_logs(
 
 @contextlib.asynccontextmanager
 async def _connect(
-    namespace: Namespace, sandbox_id: str, init_feature: str | None
+    namespace: Namespace, request: _Request, init_feature: str | None
 ) -> AsyncIterator[tuple[WorkerClient, str]]:
     """Yield a client of the sandbox's worker, and the launch's id, for a call into the sandbox.
 
@@ -115,13 +120,14 @@ async def _connect(
     ignore the fields that it does not know, so the call is refused here.
     """
     fleet = await namespace.mirror.latest()
-    sandbox = records.find(fleet, sandbox_id)
+    # A call on a process has no uid, since no unrelated sandbox has that process's id.
+    sandbox = records.find(fleet, request.sandbox_id, getattr(request, "sandbox_uid", ""))
     worker = fleet.workers.get(sandbox.worker_id)
     if init_feature and worker and protocol.INIT not in worker.capabilities:
         raise FailedPrecondition(
             "SANDBOX_HAS_NO_INIT",
             f'{init_feature} needs init, which worker "{worker.id}" does not run in sandbox '
-            f'"{sandbox_id}"; upgrade rewarm-worker, and create the sandbox again',
+            f'"{sandbox.sandbox_id}"; upgrade rewarm-worker, and create the sandbox again',
         )
     async with namespace.worker_clients.for_sandbox(fleet, sandbox) as client:
         yield client, sandbox.launch_id

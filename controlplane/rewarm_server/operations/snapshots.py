@@ -25,7 +25,7 @@ async def checkpoint_sandbox(
 ) -> pb.Snapshot:
     """Have the sandbox's worker take a snapshot. The worker records it by calling `create`."""
     mirror, snapshot_id = namespace.mirror, request.snapshot_id
-    sandbox = records.find(await mirror.latest(), request.sandbox_id)
+    sandbox = records.find(await mirror.latest(), request.sandbox_id, request.sandbox_uid)
     final_snapshot_id = sandbox.state == pb.SANDBOX_STATE_CHECKPOINTED and sandbox.last_snapshot_id
     if final_snapshot_id != snapshot_id:
         if await namespace.catalog.get_requirements([snapshot_id]):

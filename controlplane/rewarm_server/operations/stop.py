@@ -3,6 +3,7 @@
 from rewarm import v1 as pb
 from rewarm._host import v1 as calls
 from rewarm.errors import NotFound, RewarmError, Unavailable
+from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.operations.context import Namespace
 from rewarm_server.sandboxes import launch_plan, ownership, records
@@ -23,13 +24,25 @@ _TRANSIENT_FAILURES = {
 }
 
 
-async def stop_sandbox(namespace: Namespace, sandbox_id: str, grace: float) -> pb.Sandbox | None:
-    """Stop a sandbox and return its resulting status, or None if the id is unknown."""
+async def stop_sandbox(
+    namespace: Namespace, sandbox_id: str, grace: float, uid: str = ""
+) -> pb.Sandbox | None:
+    """Stop a sandbox and return its resulting status.
+
+    Return None if the id is unknown, or if `uid` is set and the id's sandbox has another.
+    """
     mirror = namespace.mirror
     ended = None
-    stop = await mirror.transact(
-        lambda fleet: ownership.request_stop(fleet, sandbox_id, grace, mirror.now())
-    )
+
+    def is_other(sandbox: pb.Sandbox | None) -> bool:
+        return sandbox is not None and uid not in ("", sandbox.uid)
+
+    def request_stop(fleet: Fleet) -> tuple[Edit, StopRecord | None]:
+        if is_other(records.get(fleet, sandbox_id)):
+            return Edit(keys.SANDBOXES + sandbox_id), None
+        return ownership.request_stop(fleet, sandbox_id, grace, mirror.now())
+
+    stop = await mirror.transact(request_stop)
     # The call does not wait for a LOST sandbox. The leader stops it if its worker returns.
     if stop and records.is_live(mirror.view, stop.sandbox):
         try:
@@ -38,7 +51,8 @@ async def stop_sandbox(namespace: Namespace, sandbox_id: str, grace: float) -> p
             message = f"{error} The stop is recorded, and will be retried when the worker is back"
             raise Unavailable(error.reason, message) from None
     record = SandboxRecord(sandbox=ended) if ended else mirror.view.sandboxes.get(sandbox_id)
-    return records.to_api(mirror.view, record)
+    sandbox = records.to_api(mirror.view, record)
+    return None if is_other(sandbox) else sandbox
 
 
 async def end_launch(namespace: Namespace, stop: StopRecord) -> pb.Sandbox | None:

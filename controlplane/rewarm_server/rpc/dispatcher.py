@@ -29,6 +29,7 @@ from rewarm_server.rpc.redaction import redact_for
 from rewarm_server.rpc.rules import RULES
 from rewarm_server.rpc.shedding import LoadShedder
 from rewarm_server.rpc.streams import MAX_HEARTBEAT_STREAMS, MAX_STREAMS, MAX_UNREAD, StreamLimit
+from rewarm_server.rpc.uploads import UploadReader
 
 Context = grpc.aio.ServicerContext[bytes, Message]
 
@@ -132,38 +133,21 @@ class Dispatcher:
 
     async def _serve_upload(self, rpc: _Rpc, context: Context, headers: Headers) -> Message:
         """Serve a client stream. Its handler gets the first message, and the data of the others."""
+        reader = UploadReader(context)
+
+        async def read_chunks(first: pb.WriteFileRequest) -> AsyncGenerator[bytes, None]:
+            async for chunk in reader.read_chunks(first):
+                yield chunk
+            # The file must not be committed if the token has been revoked meanwhile.
+            self._authenticator.recheck(headers)
 
         async def handle(first: pb.WriteFileRequest, call: Call) -> Any:
-            chunks = self._read_chunks(first, context, headers, probes)
-            async with contextlib.aclosing(chunks):
+            async with contextlib.aclosing(read_chunks(first)) as chunks:
                 return await rpc.handler(first, call, chunks)
 
-        upload = rpc._replace(handler=handle)
-        probes = list[asyncio.Future[None]]()
-        try:
+        async with contextlib.aclosing(reader):
+            upload = rpc._replace(handler=handle)
             return await self._serve_in_sandbox(upload, context, headers, _UPLOAD_BYTES)
-        finally:
-            # While the metadata is in flight, gRPC would send it again, and lose the status.
-            await asyncio.gather(*probes, return_exceptions=True)
-
-    async def _read_chunks(
-        self,
-        first: pb.WriteFileRequest,
-        context: Context,
-        headers: Headers,
-        probes: list[asyncio.Future[None]],
-    ) -> AsyncGenerator[bytes, None]:
-        """Yield the data of the later messages. Raise unless the caller ends the stream itself."""
-        while isinstance(encoded := await context.read(), bytes):
-            yield validation.parse_chunk(first, encoded)
-        # A read also returns EOF after a cancellation, a deadline or a lost connection, and
-        # `context.cancelled()` lags behind it. Only a call that is still open can send.
-        try:
-            probes.append(asyncio.ensure_future(context.send_initial_metadata(())))
-            await asyncio.shield(probes[0])
-        except grpc.aio.BaseError:
-            raise Unavailable("UPLOAD_INTERRUPTED", "the caller left before the end") from None
-        self._authenticator.recheck(headers)
 
     async def _respond(self, rpc: _Rpc, context: Context, request: Message, call: Call) -> Message:
         if audit.is_audited(call.caller, rpc.name):

@@ -3,7 +3,7 @@
 from copy import copy
 
 from rewarm import v1 as pb
-from rewarm._values.sandboxes import RETENTION_SECONDS, has_ended
+from rewarm._values.sandboxes import RETENTION_SECONDS, check_uid, has_ended
 from rewarm._values.text import count
 from rewarm._values.times import seconds, timestamp
 from rewarm.errors import NotFound
@@ -20,8 +20,10 @@ def get(fleet: Fleet, sandbox_id: str) -> pb.Sandbox | None:
     return to_api(fleet, fleet.sandboxes.get(sandbox_id))
 
 
-def find(fleet: Fleet, sandbox_id: str) -> pb.Sandbox:
+def find(fleet: Fleet, sandbox_id: str, uid: str = "") -> pb.Sandbox:
+    """Return the sandbox. Raise if it is unknown, or if `uid` is set and is not its own."""
     if sandbox := get(fleet, sandbox_id):
+        check_uid(sandbox, uid)
         return sandbox
     raise NotFound("SANDBOX_NOT_FOUND", f'sandbox "{sandbox_id}" is unknown')
 

@@ -142,3 +142,24 @@ def test_calls_that_a_sandbox_stalls_do_not_overload_the_server(
         code = status_of(client.list_pools)
         fake.unblocked.set()
     assert code == "OK"
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if "process_id" not in CALLS[name]])
+def test_a_call_with_a_uid_reaches_only_that_sandbox(client, fake, name):
+    with refused("NOT_FOUND", "SANDBOX_REPLACED"):
+        call(client, name, sandbox_uid="earlier")
+    assert len(fake.requests) == 1
+    call(client, name, sandbox_uid=client.get_sandbox(sandbox_id="box").sandbox.uid)
+
+
+def test_a_uid_is_no_option_that_needs_init(client, start_fake_worker):
+    old = start_fake_worker(client, has_init=False)
+    uid = client.create_sandbox(sandbox_id="box", spec={"image": "a"}).sandbox.uid
+    list(client.exec_sandbox(sandbox_id="box", command=["a"], sandbox_uid=uid))
+    assert not old.requests[-1].HasField("options")
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_a_call_into_a_sandbox_outlasts_the_default_timeout(client, fake, name, monkeypatch):
+    monkeypatch.setattr("rewarm.client.clients.DEFAULT_TIMEOUT", 0)
+    assert status_of(call, client, name) == "OK"

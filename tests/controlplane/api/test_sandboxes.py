@@ -4,7 +4,7 @@ import pytest
 
 from rewarm import v1 as pb
 from rewarm._values.text import format_enum
-from rewarm.errors import FailedPrecondition
+from rewarm.errors import Aborted, FailedPrecondition
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.sandboxes import queries, specs
@@ -121,6 +121,16 @@ async def test_a_change_during_the_initial_list_is_sent_only_if_the_list_missed_
     assert list(changes([await anext(watch)]))[-2:] == [(ids[-1], "running"), "synced"]
     assert list(changes([await anext(watch)])) == [(ids[0], "running")]
     await watch.aclose()
+
+
+async def test_the_changes_that_are_buffered_for_a_watch_are_limited_in_bytes():
+    fleet, metadata = Fleet(), {str(number): "x" * 1000 for number in range(8)}
+    watch = queries.watch(fleet, {})
+    await anext(watch)
+    for generation in range(5000):
+        put_record(fleet, "box", metadata=metadata, generation=generation)
+    with pytest.raises(Aborted):
+        await anext(watch)
 
 
 def test_the_logs_of_the_last_eight_sandboxes_that_ran_stay_in_reach(client, start_fake_worker):

@@ -61,7 +61,7 @@ def test_an_iterator_that_raises_commits_nothing(client, fake, error):
         assert fake.writes.get(timeout=30) is None
 
 
-@pytest.mark.parametrize("ending", ["raise", "cancel"])
+@pytest.mark.parametrize("ending", ["raise", "cancel", "raise CancelledError"])
 async def test_an_interrupted_async_write_commits_nothing(server, namespace, fake, ending):
     async def requests():
         yield FIRST
@@ -69,6 +69,8 @@ async def test_an_interrupted_async_write_commits_nothing(server, namespace, fak
         yield MORE
         if ending == "raise":
             raise OSError
+        if ending == "raise CancelledError":
+            raise asyncio.CancelledError
         writing.cancel()
         await asyncio.sleep(60)
 
@@ -76,6 +78,7 @@ async def test_an_interrupted_async_write_commits_nothing(server, namespace, fak
         for _ in range(30):
             fake.write_started.clear()
             writing = asyncio.create_task(client.write_file(requests()))
+            assert (await asyncio.wait([writing], timeout=20))[0]
             with pytest.raises(OSError if ending == "raise" else asyncio.CancelledError):
                 await writing
             assert await asyncio.to_thread(fake.writes.get, timeout=30) is None
@@ -160,6 +163,18 @@ async def test_a_workers_error_reaches_a_caller_that_is_still_sending(
                 client.write_file(endless())
             with refused("RESOURCE_EXHAUSTED", "DISK_FULL"):
                 await async_client.write_file(endless())
+
+
+def test_a_workers_error_reaches_a_caller_that_ends_its_stream_just_then(client, fake):
+    def requests(count):
+        yield FIRST
+        yield from [pb.WriteFileRequest(data=b"x")] * count
+
+    fake.error = ResourceExhausted("DISK_FULL", "the file does not fit")
+    # Streams of many lengths make some end while the server handles the error.
+    for attempt in range(600):
+        with refused("RESOURCE_EXHAUSTED", "DISK_FULL"):
+            client.with_options(timeout=15).write_file(requests(attempt % 12))
 
 
 def test_a_stalled_worker_stalls_the_caller(client, fake):

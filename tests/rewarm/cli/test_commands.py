@@ -214,6 +214,7 @@ def test_one_config_file_serves_every_command(cli, client, settings, tmp_path):
         ("pool apply p --thunder-zone a --clear thunder-zone", 2, "either --thunder-zone or"),
         ("sandbox run box --image x --mount /a:/b:share", 2, "SOURCE:TARGET[:ro|:rw|:shared]"),
         ("sandbox exec box ls -l", 2, "goes after --"),
+        ("sandbox exec box rm -i file", 2, "put -- before the command"),
         ("worker list --version", 2, "--version"),
         ("status --token-file ~no-such-user/token", 1, "cannot read the token file"),
         ("sandbox run box --image x --env A=hunter2\udcff", 2, 'value of "A" is not valid'),

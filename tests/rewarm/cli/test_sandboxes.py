@@ -204,7 +204,7 @@ def test_a_restore_takes_env_metadata_and_a_hook_and_keeps_earlier_logs(cli, clu
     next(box.logs(follow=True))
     cli("sandbox checkpoint box saved --label team=a")
     cli("sandbox restore saved box -e A=1 --metadata user=ada --on-restore", "echo $A > /hook")
-    assert box.files.read("/hook") == "1\n"
+    assert cli("sandbox exec box -- cat /hook") == "1\n"
     assert cli("sandbox logs box --previous") == "first\n"
     assert "box" in cli("sandbox list --metadata user=ada").split()
     assert cli("sandbox list --json --metadata user=bob") == {"sandboxes": []}

@@ -71,3 +71,37 @@ def test_a_watch_survives_a_server_restart_and_prints_what_it_missed(start_serve
         watch.send(signal.SIGCONT)
         watch.wait_for_log('"removed"')
         assert [word for word, _ in changes(watch)] == ["added", "removed"]
+
+
+def sandbox_changes(process):
+    return [(word, item["sandbox_id"]) for word, item in changes(process)]
+
+
+def test_a_watch_shows_a_sandbox_that_ran_only_while_it_was_paused(start_cli, client, fake):
+    watch = start_cli("sandbox list --watch --json")
+    watch.wait_for_log("added")
+    watch.send(signal.SIGSTOP)
+    client.create_sandbox(sandbox_id="brief", spec={"image": "a"})
+    client.stop_sandbox(sandbox_id="brief")
+    client.stop_sandbox(sandbox_id="box")
+    watch.send(signal.SIGCONT)
+    watch.wait_until(lambda: ("removed", "box") in sandbox_changes(watch))
+    assert ("removed", "brief") in sandbox_changes(watch)
+
+
+def test_a_watch_of_all_sandboxes_on_a_worker_keeps_those_that_end(
+    start_cli, client, fake, start_fake_worker
+):
+    start_fake_worker(client, "w2")
+    client.stop_sandbox(sandbox_id="box")
+    watch = start_cli("sandbox list --watch --json --all --worker w1")
+    watch.wait_for_log("added")
+    client.create_sandbox(sandbox_id="elsewhere", spec={"image": "a"}, worker_id="w2")
+    client.create_sandbox(sandbox_id="brief", spec={"image": "a"}, worker_id="w1")
+    client.stop_sandbox(sandbox_id="brief")
+    watch.wait_until(lambda: sum("end_time" in item for _, item in changes(watch)) >= 2)
+    assert set(sandbox_changes(watch)) == {
+        ("added", "box"),
+        ("added", "brief"),
+        ("changed", "brief"),
+    }

@@ -133,6 +133,20 @@ def test_input_that_fails_is_not_taken_for_complete(box):
     assert not box.files.exists("/done")
 
 
+def test_a_run_whose_input_fails_ends_although_its_first_kill_is_refused(box, monkeypatch):
+    refusals, kill = [errors.ResourceExhausted("OVERLOADED", "")], processes.AsyncProcess.kill
+
+    async def refuse_once(process):
+        if refusals:
+            raise refusals.pop()
+        await kill(process)
+
+    monkeypatch.setattr(processes.AsyncProcess, "kill", refuse_once)
+    with pytest.raises(KeyError):
+        box.run("wc", stdin=failing_chunks(), timeout=10)
+    assert not box.processes()[-1].timed_out
+
+
 def test_a_character_that_is_split_between_chunks_stays_whole(box):
     process = box.start("sh", "-c", "printf '\\303'; read _; printf '\\251'")
     assert next(process.output()).stdout_bytes == b"\xc3"

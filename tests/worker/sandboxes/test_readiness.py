@@ -73,6 +73,16 @@ def test_a_failed_on_restore_fails_the_launch_with_its_output(client, borrow_wor
     assert "is wrong" not in str([*client.iter_sandboxes(), *client.iter_events()])
 
 
+def test_on_restores_output_is_redacted_whole_and_escaped(client, borrow_worker, create):
+    borrow_worker()
+    script = r'printf "\033[2J%s" "$KEY"; exit 3'
+    create(script=IDLE, env={"KEY": "hunter2\n"}, on_restore=["sh", "-c", script])
+    checkpoint(client)
+    with refused("FAILED_PRECONDITION", "ON_RESTORE_FAILED") as caught:
+        restore(client)
+    assert r"ends with: \x1b[2J***" in str(caught.value)
+
+
 def test_an_on_restore_that_cannot_start_fails_the_launch(client, borrow_worker, create):
     borrow_worker()
     create(script=IDLE, on_restore=["no-such-program"])

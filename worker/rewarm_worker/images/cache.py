@@ -26,6 +26,8 @@ from rewarm_worker.system.disk import Disk, full_error
 from rewarm_worker.v1 import Recipe
 
 _UNPACK_SECONDS, _PROGRESS_INTERVAL = 3600, 0.25
+# An unpacked image is seldom more than this many times the size of its layers.
+_UNPACKED_RATIO = 4
 _DIGEST = "tree-digest"
 
 # A function that creates a tree at a path that does not exist yet.
@@ -142,8 +144,9 @@ async def _pull(image: str, progress: pb.Progress, draft: Path) -> None:
         ["sync", "--file-system", "."],
     ):
         outcome = await commands.run(step, _UNPACK_SECONDS, cwd=draft)
-        # umoci can crash on a full disk, and then its output does not say why.
-        if outcome.status and shutil.disk_usage(draft).free < 2**20:
+        # umoci can crash on a full disk without saying why, and after deleting what it unpacked.
+        needed = tree_size(layout) * _UNPACKED_RATIO if "panic:" in outcome.stderr else 0
+        if outcome.status and shutil.disk_usage(draft).free < max(needed, 2**20):
             raise full_error(f"unpack {image}")
         pulls.check_result(outcome, step[0], f"unpack {image}")
     await asyncio.to_thread(remove_tree, layout)
