@@ -7,7 +7,7 @@ _RESOURCES = {"cpu_millis": 250, "memory_bytes": 128 * 2**20}
 
 
 class Sandboxes:
-    """A mark is a line in a file in a sandbox's memory, which identifies a launch's state."""
+    """A mark identifies a launch's state: a line in a file, and a process with that argument."""
 
     def __init__(self, calls, history, rootfs):
         self._calls, self._history = calls, history
@@ -45,8 +45,8 @@ class Sandboxes:
 
     async def mark(self, sandbox_id):
         """Write a new mark. Return it if it was certainly written, and otherwise None."""
-        mark = f"m{next(self._numbers)}"
-        command = ["sh", "-c", f"echo {mark} >>/tmp/marks && echo written"]
+        mark = str(1_000_000 + next(self._numbers))
+        command = ["sh", "-c", f"sleep {mark} & echo {mark} >>/tmp/marks && echo written"]
         call = await self._calls.once("exec_sandbox", sandbox_id=sandbox_id, command=command)
         if _words(call) != ["written"]:
             return None
@@ -55,7 +55,8 @@ class Sandboxes:
 
     async def marks(self, sandbox_id):
         """Return a sandbox's marks, or None if it cannot run a command."""
-        command = ["sh", "-c", "echo marks; cat /tmp/marks"]
+        script = r"echo marks; cat /proc/[0-9]*/cmdline | tr '\0' '\n' | grep -Fxf /tmp/marks"
+        command = ["sh", "-c", script]
         call = await self._calls.until_definite(
             "exec_sandbox", sandbox_id=sandbox_id, command=command
         )
