@@ -15,6 +15,7 @@ __all__ = [
     "CommandFailed",
     "CommandTimedOut",
     "Files",
+    "IncompleteCopy",
     "Output",
     "Process",
     "Registration",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from rewarm.sdk.output import CommandFailed, CommandTimedOut, Output, Result
     from rewarm.sdk.processes import AsyncProcess
     from rewarm.sdk.sandbox import AsyncSandbox
+    from rewarm.sdk.transfers import IncompleteCopy
 else:
     # These load on first use, so that a program's --help does not have to import gRPC.
     _MODULES = {
@@ -47,6 +49,7 @@ else:
         "CommandFailed": "sdk.output",
         "CommandTimedOut": "sdk.output",
         "Files": "sdk.blocking",
+        "IncompleteCopy": "sdk.transfers",
         "Output": "sdk.output",
         "Process": "sdk.blocking",
         "Registration": "client.registration",

@@ -10,6 +10,7 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -90,7 +91,7 @@ def _format_default(value: object) -> str | None:
     return str(value) if isinstance(value, str | int | float | Path) and value else None
 
 
-def run(app: App) -> NoReturn:
+def run(app: App, describe_refusal: Callable[[Any], str] = str) -> NoReturn:
     """Run a program and exit. A user's mistake is reported in one line, without a traceback."""
 
     def fail(error: object, status: Exit) -> NoReturn:
@@ -118,7 +119,7 @@ def run(app: App) -> NoReturn:
         if isinstance(error, BrokenPipeError):
             # The reader, such as `head`, has closed the pipe.
             sys.exit(Exit.PIPE_CLOSED)
-        fail(error, Exit.FAILED)
+        fail(_describe_os_error(error), Exit.FAILED)
     except Exception as error:
         from rewarm.errors import RewarmError
 
@@ -130,7 +131,7 @@ def run(app: App) -> NoReturn:
             "UNAVAILABLE": "; `rewarm doctor` may say why",
         }
         fail(
-            f"{error}{hints.get(error.reason, '')}",
+            f"{describe_refusal(error)}{hints.get(error.reason, '')}",
             _EXIT_STATUSES.get(error.code.name, Exit.FAILED),
         )
     sys.exit(0)
@@ -156,6 +157,11 @@ def _prepare_process() -> None:
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _describe_os_error(error: OSError) -> str:
+    problem = error.strerror or str(error)
+    return problem if error.filename is None else f'"{error.filename}": {problem}'
 
 
 def _describe_usage_error(error: Exception) -> str:

@@ -30,6 +30,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def is_utf8(text: str) -> bool:
+    """Return whether text from the operating system has no escaped bytes, and so can be sent."""
+    return not any("\ud800" <= char <= "\udfff" for char in text)
+
+
 def redact_secrets(text: str) -> str:
     return _CREDENTIALS.sub(lambda match: "***@" if match[0].endswith("@") else "***", text)
 

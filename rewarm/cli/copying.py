@@ -9,10 +9,13 @@ from pathlib import Path
 from rewarm import v1 as pb
 from rewarm._setup_errors import SetupError, UsageError
 from rewarm._values.ids import is_id
-from rewarm._values.text import quote
-from rewarm.cli import output
+from rewarm._values.text import count, printable, quote
+from rewarm.cli import output, signals
 from rewarm.cli.common import Common
 from rewarm.sdk.blocking import Files, Sandbox
+from rewarm.sdk.transfers import IncompleteCopy
+
+_SPECIAL_FILE = "it is a device, a socket or a named pipe"
 
 
 def copy(source: str, target: str, *, follow_link: bool, user: str, common: Common) -> None:
@@ -26,14 +29,28 @@ def copy(source: str, target: str, *, follow_link: bool, user: str, common: Comm
     files = Sandbox.from_id(source_id or target_id, client=common.connect_for_sandbox()).files
     # As in any path, a link that is followed by a slash stands for its folder.
     follow_link |= source.endswith(("/", "/."))
-    if source_id:
-        skipped = _download(files, source, target, follow_link)
-    else:
-        skipped = _upload(files, source, target, follow_link, user)
+    try:
+        with signals.exiting_cleanly():
+            if source_id:
+                skipped = _download(files, source, target, follow_link)
+            else:
+                skipped = _upload(files, source, target, follow_link, user)
+    except IncompleteCopy as error:
+        _warn_skipped(error.skipped, _SPECIAL_FILE)
+        _warn_skipped(error.paths, "its name or link target is not UTF-8")
+        raise SetupError(
+            f"the copy lacks {count(len(error.paths), 'path')}; rename what is not UTF-8, "
+            "or pipe tar through `rewarm sandbox exec`"
+        ) from None
     if skipped and Path(skipped[0]) in (Path(source), Path(os.path.realpath(source))):
-        raise SetupError(f"cannot copy {quote(source)}: it is a device, a socket or a named pipe")
-    for path in skipped:
-        output.warn(f"Skipped {quote(path)}: it is a device, a socket or a named pipe.")
+        raise SetupError(f"cannot copy {quote(source)}: {_SPECIAL_FILE}")
+    _warn_skipped(skipped, _SPECIAL_FILE)
+
+
+def _warn_skipped(paths: list[str], reason: str) -> None:
+    for path in paths:
+        # The path is not shortened, since its end is what identifies the entry.
+        output.warn(printable(f'Skipped "{path}": {reason}.'))
 
 
 def _parse_location(text: str) -> tuple[str, str]:
@@ -57,7 +74,7 @@ def _choose_target(source: str, is_folder: bool, target: str, target_is_folder: 
 
 
 def _upload(files: Files, source: str, target: str, follow_link: bool, user: str) -> list[str]:
-    local = Path(source).resolve(strict=True) if follow_link else Path(source)
+    local = Path(os.path.realpath(source, strict=True) if follow_link else source)
     is_folder, target_is_folder = local.is_dir() and not local.is_symlink(), None
     size = local.lstat().st_size
     if files.exists(target):

@@ -27,6 +27,10 @@ def explain(snapshot_id: str, worker_id: str, /, *, common: Common = Common()) -
     It exits with 3 if that worker cannot restore the snapshot now.
 
     $ rewarm explain web-warm gpu-3
+
+    Args:
+        snapshot_id: The snapshot's id.
+        worker_id: The worker's id.
     """
     client = common.connect()
     snapshot = client.get_snapshot(snapshot_id=snapshot_id).snapshot

@@ -25,6 +25,9 @@ def get(machine_id: str, /, *, common: Common = Common()) -> None:
     """Show one machine.
 
     $ rewarm machine get gpu-3
+
+    Args:
+        machine_id: The machine's id.
     """
     response = common.connect().get_machine(machine_id=machine_id)
     _MACHINES.print_one(response, response.machine, json=common.json)
@@ -37,6 +40,9 @@ def delete(machine_id: str, /, *, common: Common = Common()) -> None:
     If its agent is still running, the machine will reappear.
 
     $ rewarm machine delete gpu-3
+
+    Args:
+        machine_id: The machine's id.
     """
     response = common.connect().delete_machine(machine_id=machine_id)
     line = f"Deleted machine {machine_id}." if response.deleted else f"No machine {machine_id}."

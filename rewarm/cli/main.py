@@ -5,7 +5,7 @@ from typing import Literal
 from cyclopts import Group
 
 from rewarm._app import program, settings
-from rewarm.cli import doctor, events, explain, planning, scheduling, status, up
+from rewarm.cli import doctor, events, explain, planning, refusals, scheduling, status, up
 
 _SUMMARY = """Find which workers can warm-restore a snapshot, and why others cannot.
 
@@ -34,6 +34,9 @@ def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
     $ rewarm completion bash > ~/.local/share/bash-completion/completions/rewarm
     $ rewarm completion zsh > "${fpath[1]}/_rewarm"
     $ rewarm completion fish > ~/.config/fish/completions/rewarm.fish
+
+    Args:
+        shell: The shell to print the script for.
     """
     print(app.generate_completion(shell=shell))
 
@@ -65,4 +68,4 @@ app["--help"].group = app["--version"].group = Group("About", sort_key=len(_COMM
 
 
 def main() -> None:
-    program.run(app)
+    program.run(app, lambda error: refusals.describe(error, app))

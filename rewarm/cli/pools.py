@@ -35,6 +35,7 @@ def apply(
     $ rewarm pool apply gpu --clear thunder-zone
 
     Args:
+        pool: The pool's name.
         sandbox_class: The only sandbox class that the pool's workers may have.
         hostname_template: Reconcile only ids that are this prefix and a number, as with gpu-.
         thunder_zone: The Thunder zone, shared with pools that have this zone or this name.
@@ -66,6 +67,9 @@ def get(pool: str, /, *, common: Common = Common()) -> None:
     """Show one pool.
 
     $ rewarm pool get gpu
+
+    Args:
+        pool: The pool's name.
     """
     response = common.connect().get_pool(name=pool)
     _POOLS.print_one(response, response.pool, json=common.json)
@@ -85,6 +89,9 @@ def delete(pool: str, /, *, common: Common = Common()) -> None:
     """Remove a pool's settings. Its workers stay.
 
     $ rewarm pool delete gpu
+
+    Args:
+        pool: The pool's name.
     """
     response = common.connect().delete_pool(name=pool)
     line = f"Deleted the settings of {pool}." if response.deleted else f"No settings for {pool}."

@@ -28,6 +28,9 @@ def get(runtime_id: str, /, *, common: Common = Common()) -> None:
     """Show one runtime. Its JSON can be passed to --runtime.
 
     $ rewarm runtime get 3f9a0c1d2e4b5a697887 --json > runtime.json
+
+    Args:
+        runtime_id: The runtime's id, as `rewarm runtime list` shows it.
     """
     runtime = common.connect().get_runtime(runtime_id=runtime_id).runtime
     values = [("runtime", runtime_id), *output.runtime_fields(runtime)]

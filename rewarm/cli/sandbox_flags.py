@@ -14,7 +14,7 @@ from cyclopts import Parameter
 from rewarm._app.flags import Bytes, Count, CpuMillis, Pairs, SandboxClass
 from rewarm._setup_errors import SetupError, UsageError
 from rewarm._values import units
-from rewarm._values.text import quote
+from rewarm._values.text import is_utf8, quote
 from rewarm.cli import inputs
 from rewarm.cli.lazy import pb
 from rewarm.cli.selectors import SelectorFlags
@@ -81,7 +81,7 @@ class LaunchFlags:
     metadata: Pairs = ()
     """A key and a value by which to find the sandbox. Repeatable."""
     on_restore: str = ""
-    """A line for the sandbox's sh to run after each restore. Default: none, or the snapshot's."""
+    """A line for the sandbox's sh to run after each restore."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
         env = parse_env(*inputs.read(self.env_file, "the env file")) if self.env_file else {}
@@ -96,9 +96,9 @@ class LaunchFlags:
 @dataclass(frozen=True, kw_only=True)
 class ResourceFlags:
     cpu: CpuMillis = 0
-    """The sandbox's CPUs: 2, 0.5 or 500m. Default: 0.5, or its snapshot's."""
+    """The sandbox's CPUs: 2, 0.5 or 500m. Default: 0.5."""
     memory: Bytes = 0
-    """The sandbox's memory: 512Mi or 2G. Default: 512Mi, or its snapshot's."""
+    """The sandbox's memory: 512Mi or 2G. Default: 512Mi."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
         if self.cpu:
@@ -113,7 +113,7 @@ class EgressFlags:
     allow_egress: tuple[str, ...] = ()
     """Allow this IPv4 range, such as 10.1.0.0/16. Repeatable."""
     deny_egress: tuple[str, ...] = ()
-    """Deny this range; longest prefix wins. Repeatable. Either flag replaces a snapshot's lists."""
+    """Deny this range; longest prefix wins. Repeatable."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
         if self.allow_egress or self.deny_egress:
@@ -156,7 +156,7 @@ def _parse_variable(text: str) -> tuple[str, str]:
     if not equals and name not in os.environ:
         raise UsageError("--env names a variable that is not set here")
     value = value if equals else os.environ[name]
-    if any("\ud800" <= char <= "\udfff" for char in value):
+    if not is_utf8(value):
         # The generic encoding error would quote the value, which may be a secret.
         raise UsageError(f"the value of {quote(name)} is not valid UTF-8")
     return name, value

@@ -84,8 +84,15 @@ def restore(
     $ rewarm sandbox restore web-warm -e SHARD=2 --metadata user=ada
 
     Args:
+        snapshot_id: The snapshot to restore.
         sandbox_id: The new sandbox's id. Default: one made from the snapshot's.
         allow_cold_start: Start cold if no worker can restore the snapshot.
+        launch.on_restore: A line for the sandbox's sh to run after each restore. Default: the
+            snapshot's.
+        resources.cpu: The sandbox's CPUs: 2, 0.5 or 500m. Default: the snapshot's.
+        resources.memory: The sandbox's memory: 512Mi or 2G. Default: the snapshot's.
+        egress.deny_egress: Deny this range; longest prefix wins. Repeatable. Either flag replaces
+            the snapshot's lists.
         attach: Print the sandbox's output until it ends, and exit with its status.
     """
     request = pb.CreateSandboxRequest(
@@ -112,6 +119,8 @@ def checkpoint(
     $ rewarm sandbox checkpoint web web-warm --ttl 7d
 
     Args:
+        sandbox_id: The sandbox's id.
+        snapshot_id: The id to give the new snapshot.
         leave_running: Keep the sandbox running afterwards.
         ttl: How long to keep the snapshot, with a unit, such as 7d. Default: for ever.
         label: A label for the snapshot. Repeatable.
@@ -151,6 +160,7 @@ def execute(
     $ cat job.py | rewarm sandbox exec web --timeout 5m -e API_KEY -- python3 -
 
     Args:
+        sandbox_id: The sandbox's id.
         command: The command to run, after --.
         interactive: Pass on standard input even if it is a terminal, or the calling shell's script.
         tty: Give the command a terminal.
@@ -162,6 +172,8 @@ def execute(
     """
     from rewarm.cli import execs
 
+    if not command:
+        raise UsageError("give a command after --, as in `rewarm sandbox exec SANDBOX_ID -- ls`")
     # Without --, the parser would take the -i of `rm -i FILE` for its own flag.
     if command and tuple(sys.argv[-len(command) :]) != command:
         raise UsageError("put -- before the command, and rewarm's own flags before that")
@@ -214,6 +226,9 @@ def list_processes(sandbox_id: str, /, *, common: Common = Common()) -> None:
     """List the execs and processes that run in a sandbox, and the last ones that have ended.
 
     $ rewarm sandbox ps web
+
+    Args:
+        sandbox_id: The sandbox's id.
     """
     headers = ("PROCESS", "PID", "STATE", "TTY", "STARTED", "COMMAND")
     processes = common.connect_for_sandbox().list_processes(sandbox_id=sandbox_id).processes
@@ -236,6 +251,7 @@ def logs(
     $ rewarm sandbox logs web --follow
 
     Args:
+        sandbox_id: The sandbox's id.
         follow: Keep printing until the sandbox ends.
         previous: Print the output of the sandbox that had this id before, as before a restore.
         back: Like --previous, but go this many sandboxes back, up to 8.
@@ -256,6 +272,7 @@ def stop(
     $ rewarm sandbox stop web --grace-period 90s
 
     Args:
+        sandbox_id: The sandbox's id.
         grace_period: The time between SIGTERM and SIGKILL. Default: 10s.
     """
     response = (
@@ -274,6 +291,9 @@ def get(sandbox_id: str, /, *, common: Common = Common()) -> None:
     """Show one sandbox.
 
     $ rewarm sandbox get web
+
+    Args:
+        sandbox_id: The sandbox's id.
     """
     response = common.connect().get_sandbox(sandbox_id=sandbox_id)
     sandbox = response.sandbox

@@ -99,6 +99,7 @@ def reserve(
     $ rewarm reserve web --snapshot web-warm --memory 512Mi --ttl 90s
 
     Args:
+        sandbox_id: The sandbox to reserve capacity for.
         snapshot: The snapshot to restore. With nothing to restore, the start is cold.
         worker: Use this worker, or fail.
         sandbox_class: The sandbox class for a cold start.
@@ -127,6 +128,9 @@ def release(sandbox_id: str, /, *, common: Common = Common()) -> None:
     """Release a sandbox's reservation.
 
     $ rewarm release web
+
+    Args:
+        sandbox_id: The sandbox whose reservation to release.
     """
     response = common.connect().release(sandbox_id=sandbox_id)
     line = f"Released {sandbox_id}." if response.released else f"No reservation for {sandbox_id}."
@@ -147,6 +151,8 @@ def report_restore(
     $ rewarm report-restore web failed --detail "the image is missing"
 
     Args:
+        sandbox_id: The sandbox's id.
+        outcome: How the restore ended.
         worker: The worker that tried it, in case the reservation has ended.
         detail: What went wrong.
     """

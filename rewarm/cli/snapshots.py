@@ -39,6 +39,7 @@ def create(
     $ rewarm snapshot create imported --runtime runtime.json
 
     Args:
+        snapshot_id: The id to give the new snapshot.
         worker: The worker that took it.
         sandbox: The sandbox that it was taken of. The snapshot is stamped with that one's runtime.
         holder: Another worker that holds a copy. Repeatable.
@@ -70,6 +71,9 @@ def get(snapshot_id: str, /, *, common: Common = Common()) -> None:
     """Show one snapshot, with its runtime.
 
     $ rewarm snapshot get web-warm
+
+    Args:
+        snapshot_id: The snapshot's id.
     """
     response = common.connect().get_snapshot(snapshot_id=snapshot_id)
     snapshot = response.snapshot
@@ -127,6 +131,9 @@ def delete(snapshot_id: str, /, *, common: Common = Common()) -> None:
     """Remove a snapshot from the catalogue, and delete its files if a worker took it.
 
     $ rewarm snapshot delete web-warm
+
+    Args:
+        snapshot_id: The snapshot's id.
     """
     response = common.connect().delete_snapshot(snapshot_id=snapshot_id)
     line = f"Deleted snapshot {snapshot_id}." if response.deleted else f"No snapshot {snapshot_id}."
@@ -147,6 +154,7 @@ def holders(
     $ rewarm snapshot holders web-warm --add gpu-4 --remove gpu-3
 
     Args:
+        snapshot_id: The snapshot's id.
         add: A worker that has gained a copy. Repeatable.
         remove: A worker that has lost its copy. Repeatable.
     """

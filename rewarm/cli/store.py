@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rewarm._setup_errors import SetupError
 from rewarm._values.text import count
-from rewarm.cli import output
+from rewarm.cli import output, signals
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import files, json_format, pb
 
@@ -28,6 +28,7 @@ def export(file: Path, /, *, force: bool = False, common: Common = Common()) -> 
     $ rewarm store export backup.jsonl.gz
 
     Args:
+        file: The file to write.
         force: Overwrite the file if it exists.
     """
     if not force and os.path.isfile(files.expand_home(file)):  # noqa: PTH113
@@ -35,6 +36,7 @@ def export(file: Path, /, *, force: bool = False, common: Common = Common()) -> 
     total = 0
     with (
         common.connect() as client,
+        signals.exiting_cleanly(),
         files.open_atomic(file, files.SECRET_MODE) as raw,
         gzip.open(raw, "wt", compresslevel=1) as stream,
     ):
@@ -52,6 +54,7 @@ def import_store(file: Path, /, *, force: bool = False, common: Common = Common(
     $ rewarm store import backup.jsonl.gz --server new.example:7411
 
     Args:
+        file: A file that `rewarm store export` wrote.
         force: Also add what this store has deleted since the export, except revoked tokens.
     """
     # Read the whole file first, so that a damaged one changes nothing.

@@ -13,7 +13,8 @@ import threading
 import tty
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+
+from rewarm.cli import signals
 
 _STDIN = 0
 _CHUNK_BYTES = 2**20
@@ -83,9 +84,7 @@ def get_size() -> tuple[int, int]:
 def raw_mode() -> Iterator[None]:
     """Pass every key on, Ctrl-C included. The terminal is restored also after a fatal signal."""
     modes = termios.tcgetattr(_STDIN)
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-            stack.enter_context(_handling(number, lambda number, _: sys.exit(128 + number)))
+    with signals.exiting_cleanly():
         try:
             # The default would discard what the user has typed ahead.
             tty.setraw(_STDIN, termios.TCSANOW)
@@ -108,18 +107,9 @@ def following_size(size: tuple[int, int], resize: Callable[[int, int], None]) ->
                 resize(*(last := current))
 
     threading.Thread(target=follow, daemon=True).start()
-    with _handling(signal.SIGWINCH, lambda *_: changes.put(True)):
+    with signals.handling(signal.SIGWINCH, lambda *_: changes.put(True)):
         changes.put(True)
         try:
             yield
         finally:
             changes.put(False)
-
-
-@contextlib.contextmanager
-def _handling(number: int, handler: Callable[[int, Any], object]) -> Iterator[None]:
-    previous = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        signal.signal(number, previous)

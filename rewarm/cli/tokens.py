@@ -80,6 +80,9 @@ def revoke(token_id: str, /, *, common: Common = Common()) -> None:
     """Revoke a token, and end its open streams.
 
     $ rewarm token revoke 5d41402abc4b2a76
+
+    Args:
+        token_id: The token's id, as `rewarm token list` shows it. This is not its secret.
     """
     response = common.connect().revoke_token(token_id=token_id)
     line = f"Revoked token {token_id}." if response.revoked else f"No token {token_id}."

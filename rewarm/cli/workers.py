@@ -49,6 +49,9 @@ def get(worker_id: str, /, *, common: Common = Common()) -> None:
     """Show one worker, with its runtimes.
 
     $ rewarm worker get gpu-3
+
+    Args:
+        worker_id: The worker's id.
     """
     response = common.connect().get_worker(worker_id=worker_id)
     worker = response.worker
@@ -80,6 +83,9 @@ def delete(worker_id: str, /, *, common: Common = Common()) -> None:
     """Remove a worker and its reservations. If it is still running, it registers again.
 
     $ rewarm worker delete gpu-3
+
+    Args:
+        worker_id: The worker's id.
     """
     response = common.connect().delete_worker(worker_id=worker_id)
     line = f"Deleted worker {worker_id}." if response.deleted else f"No worker {worker_id}."
@@ -101,6 +107,7 @@ def drain(
     $ rewarm worker drain --pool gpu
 
     Args:
+        worker_id: The worker's id.
         pool: Drain this pool instead of one worker.
         reason: The reason, shown with each rejection. Default: the existing drain's.
     """
@@ -129,6 +136,7 @@ def resume(
     $ rewarm worker resume gpu-3
 
     Args:
+        worker_id: The worker's id.
         pool: Resume this pool instead of one worker.
         reason: The reason, for the audit log.
     """

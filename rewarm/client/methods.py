@@ -20,6 +20,7 @@ from google.protobuf.message import Message
 
 from rewarm import v1 as pb
 from rewarm._rpc import request_ids
+from rewarm._values.messages import build
 
 if TYPE_CHECKING:
     from rewarm.client.clients import AsyncClient, Client
@@ -53,7 +54,7 @@ class Method(Generic[Fields, Request, Response]):
     def _bind(self, send: Callable[..., Any]) -> Any:
         def call(request: Request | None = None, /, **fields: Any) -> Any:
             if request is None:
-                request = self.request(**fields)
+                request = build(self.request, **fields)
             elif fields or type(request) is not self.request:
                 raise TypeError(f"{self.name} takes keywords, or one {self.name}Request")
             if getattr(request, "request_id", None) == "":

@@ -4,17 +4,18 @@ import builtins
 import os
 from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO
 
 from rewarm import v1 as pb
+from rewarm._values.messages import build
 from rewarm._values.text import quote
 from rewarm.errors import FailedPrecondition, NotFound, ResourceExhausted
 from rewarm.sdk import transfers
+from rewarm.sdk.arguments import AnyPath, to_user
 from rewarm.sdk.backends import Backend, closing
 from rewarm.sdk.data import Data
 from rewarm.sdk.references import SandboxRef
 
-AnyPath: TypeAlias = str | os.PathLike[str]
 MAX_BYTES = 64 * 2**20
 
 
@@ -35,7 +36,7 @@ class AsyncFiles:
         self._ref = ref
 
     async def write(
-        self, path: AnyPath, data: Data, *, mode: int | None = None, user: str = ""
+        self, path: AnyPath, data: Data, *, mode: int | None = None, user: str | int = ""
     ) -> pb.FileInfo:
         """Write text, bytes, a file object or chunks of bytes, and create missing folders.
 
@@ -44,7 +45,9 @@ class AsyncFiles:
         >>> box.files.write("/tmp/hello", "#!/bin/sh\\necho hello", mode=0o755).size_bytes
         20
         """
-        header = pb.WriteFileRequest(**self._ref, path=os.fspath(path), mode=mode, user=user)
+        header = build(
+            pb.WriteFileRequest, **self._ref, path=os.fspath(path), mode=mode, user=to_user(user)
+        )
         return await transfers.write_file(self._backend, header, data)
 
     async def read(self, path: AnyPath, *, max_bytes: int = MAX_BYTES) -> str:
@@ -101,10 +104,10 @@ class AsyncFiles:
             raise
         return True
 
-    async def mkdir(self, path: AnyPath, *, mode: int | None = None, user: str = "") -> bool:
+    async def mkdir(self, path: AnyPath, *, mode: int | None = None, user: str | int = "") -> bool:
         """Create a folder and its missing parents, and return whether it is new."""
         response = await self._client.make_directory(
-            **self._ref, path=os.fspath(path), mode=mode, user=user
+            **self._ref, path=os.fspath(path), mode=mode, user=to_user(user)
         )
         return response.created
 
@@ -126,24 +129,25 @@ class AsyncFiles:
         local_path: AnyPath,
         path: AnyPath,
         *,
-        user: str = "",
+        user: str | int = "",
         follow_symlink: bool = False,
         on_progress: Callable[[int], object] | None = None,
     ) -> builtins.list[str]:
         """Copy a local file or folder to exactly `path`. Return the special files that it skipped.
 
         Modes, numeric owners, files' times and symbolic links are kept. An existing folder is
-        merged into, and keeps its own mode and owner.
+        merged into, and keeps its own mode and owner. If any name or link target is not UTF-8,
+        the rest is copied, and then `IncompleteCopy` is raised.
 
         Args:
             user: The owner to give everything instead, as USER or USER:GROUP.
             follow_symlink: If `local_path` is a symbolic link, copy what it points to.
             on_progress: Called with the size of each chunk.
         """
-        upload = transfers.Upload(self._backend, self._ref, on_progress, user)
-        source = Path(local_path).resolve(strict=True) if follow_symlink else Path(local_path)
+        upload = transfers.Upload(self._backend, self._ref, on_progress, to_user(user))
+        source = Path(os.path.realpath(local_path, strict=True) if follow_symlink else local_path)
         await upload.copy(source, os.fspath(path))
-        return upload.skipped
+        return upload.result()
 
     async def download(
         self,
@@ -157,9 +161,10 @@ class AsyncFiles:
 
         It keeps what `upload` keeps, but owners only when run as root, and never a setuid or setgid
         bit. It follows no local link below `local_path`, and refuses one there. The links that it
-        creates can point anywhere, so do not follow them blindly.
+        creates can point anywhere, so do not follow them blindly. Like `upload`, it raises
+        `IncompleteCopy` at the end if any name or link target is not UTF-8.
         """
         download = transfers.Download(self._backend, self._ref, on_progress)
         file = await self.stat(path, follow_symlink=follow_symlink)
         await download.copy(os.fspath(path), file, Path(local_path))
-        return download.skipped
+        return download.result()

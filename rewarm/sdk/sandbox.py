@@ -2,19 +2,21 @@
 
 import builtins
 import os
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 from rewarm import v1 as pb
-from rewarm._values import times, units
+from rewarm._values import units
 from rewarm._values.ids import new_id
+from rewarm._values.messages import build
 from rewarm._values.sandboxes import check_uid
 from rewarm.client.clients import AsyncClient, Client
 from rewarm.sdk import launches, output
+from rewarm.sdk.arguments import AnyPath, to_command, to_duration, to_path, to_strings, to_user
 from rewarm.sdk.backends import Backend
 from rewarm.sdk.connections import connect
 from rewarm.sdk.data import Data
-from rewarm.sdk.files import MAX_BYTES, AnyPath, AsyncFiles
+from rewarm.sdk.files import MAX_BYTES, AsyncFiles
 from rewarm.sdk.output import Output, Result
 from rewarm.sdk.processes import AsyncProcess, execute
 from rewarm.sdk.references import refer_to
@@ -52,7 +54,7 @@ class ProcessOptions(TypedDict, total=False):
     """Variables to add to the sandbox's, each treated as a secret."""
     working_dir: AnyPath
     """The working directory. Default: the sandbox's."""
-    user: str
+    user: str | int
     """USER or USER:GROUP, by name or number. Default: the image's user."""
     timeout: float | None
     """The seconds until the command is killed, with its children. Default: no limit."""
@@ -88,13 +90,13 @@ class AsyncSandbox:
     @classmethod
     async def create(
         cls,
-        *command: str,
+        *command: AnyPath,
         image: str = "",
         rootfs: AnyPath = "",
-        working_dir: str = "",
+        working_dir: AnyPath = "",
         network: bool = False,
         ports: Iterable[int] = (),
-        on_restore: Sequence[str] = (),
+        on_restore: Sequence[AnyPath] = (),
         sandbox_class: Literal["gvisor", "container"] | None = None,
         **options: Unpack[LaunchOptions],
     ) -> Self:
@@ -109,14 +111,15 @@ class AsyncSandbox:
             on_restore: A program and its arguments, to run after each restore and in each twin.
         """
         request = _launch_request(options)
-        spec = pb.SandboxSpec(
+        spec = build(
+            pb.SandboxSpec,
             image=image,
-            rootfs=os.path.abspath(rootfs) if rootfs else "",  # noqa: PTH100
-            command=command,
-            working_dir=working_dir,
+            rootfs=os.path.abspath(to_path("rootfs", rootfs)) if rootfs else "",  # noqa: PTH100
+            command=to_command(command),
+            working_dir=to_path("working_dir", working_dir or ""),
             network=network,
-            ports=ports,
-            on_restore=_strings("on_restore", on_restore),
+            ports=[*ports] if isinstance(ports, Iterator) else ports,
+            on_restore=to_strings("on_restore", on_restore),
             sandbox_class=sandbox_class or "",
         )
         request.spec.MergeFrom(spec)
@@ -139,8 +142,12 @@ class AsyncSandbox:
         'still here'
         """
         request = _launch_request(options)
-        request.snapshot_id = snapshot if isinstance(snapshot, str) else snapshot.snapshot_id
-        request.allow_cold_start = allow_cold_start
+        snapshot_id = snapshot.snapshot_id if isinstance(snapshot, pb.Snapshot) else snapshot
+        request.MergeFrom(
+            build(
+                pb.CreateSandboxRequest, snapshot_id=snapshot_id, allow_cold_start=allow_cold_start
+            )
+        )
         return await cls._launch(request, options)
 
     @classmethod
@@ -172,7 +179,7 @@ class AsyncSandbox:
 
     async def run(
         self,
-        *command: str,
+        *command: AnyPath,
         stdin: Data | None = None,
         check: bool = False,
         max_output_bytes: int = MAX_BYTES,
@@ -186,12 +193,12 @@ class AsyncSandbox:
         >>> box.run("sh", "-c", "tr a-z A-Z; exit $CODE", stdin="warm", env={"CODE": "3"})
         Result(exit_code=3, stdout_bytes=b'WARM', stderr_bytes=b'')
         """
-        request = pb.ExecSandboxRequest(**self._process_fields(command, options))
+        request = build(pb.ExecSandboxRequest, **self._process_fields(command, options))
         responses = execute(self._backend, request, stdin)
-        return await output.collect(responses, command[0], max_output_bytes, check)
+        return await output.collect(responses, request.command[0], max_output_bytes, check)
 
     def stream(
-        self, *command: str, stdin: Data | None = None, **options: Unpack[ProcessOptions]
+        self, *command: AnyPath, stdin: Data | None = None, **options: Unpack[ProcessOptions]
     ) -> AsyncGenerator[Output, None]:
         """Run a program, and yield its output as it comes. Closing the generator kills it.
 
@@ -199,12 +206,12 @@ class AsyncSandbox:
         >>> "".join(chunk.stdout for chunk in chunks), last.exit_code
         ('1\\n2\\n3\\n', 0)
         """
-        request = pb.ExecSandboxRequest(**self._process_fields(command, options))
+        request = build(pb.ExecSandboxRequest, **self._process_fields(command, options))
         return output.decode(execute(self._backend, request, stdin))
 
     async def start(
         self,
-        *command: str,
+        *command: AnyPath,
         tty: bool | tuple[int, int] = False,
         **options: Unpack[ProcessOptions],
     ) -> AsyncProcess:
@@ -212,7 +219,7 @@ class AsyncSandbox:
 
         `tty` gives it a terminal, of 24 rows and 80 columns or of (rows, columns).
         """
-        request = pb.StartProcessRequest(**self._process_fields(command, options))
+        request = build(pb.StartProcessRequest, **self._process_fields(command, options))
         if tty:
             request.tty.rows, request.tty.columns = (24, 80) if tty is True else tty
         return self.attach((await self._client.start_process(request)).process.process_id)
@@ -230,7 +237,7 @@ class AsyncSandbox:
 
     def logs(self, *, follow: bool = False, previous: int = 0) -> AsyncGenerator[Output, None]:
         """Yield the main command's output. `previous=1` reads the id's previous sandbox."""
-        request = pb.StreamLogsRequest(**self._ref, follow=follow, previous=previous)
+        request = build(pb.StreamLogsRequest, **self._ref, follow=follow, previous=previous)
         return output.decode(self._client.stream_logs(request))
 
     async def checkpoint(
@@ -249,7 +256,7 @@ class AsyncSandbox:
             **self._ref,
             snapshot_id=snapshot_id or new_id(self.id),
             leave_running=leave_running,
-            ttl=None if ttl is None else times.duration(ttl),
+            ttl=to_duration("ttl", ttl),
             labels=labels,
         )
         return response.snapshot
@@ -293,7 +300,7 @@ class AsyncSandbox:
 
     async def stop(self, grace_period: float | None = None) -> None:
         """Stop the sandbox with SIGTERM, and SIGKILL after `grace_period`, by default 10 s."""
-        grace = None if grace_period is None else times.duration(grace_period)
+        grace = to_duration("grace_period", grace_period)
         await self._client.stop_sandbox(**self._ref, grace_period=grace)
 
     async def __aenter__(self) -> Self:
@@ -313,34 +320,36 @@ class AsyncSandbox:
         (sandbox,) = await launches.launch(backend, [request])
         return cls(backend, sandbox, request)
 
-    def _process_fields(self, command: Sequence[str], options: ProcessOptions) -> dict[str, Any]:
+    def _process_fields(
+        self, command: Sequence[AnyPath], options: ProcessOptions
+    ) -> dict[str, Any]:
         _check_keywords(options, ProcessOptions)
-        if not command or not all(isinstance(word, str) for word in command):
+        if not command:
             raise TypeError('pass the program and its arguments as strings, as in run("ls", "-l")')
-        timeout = options.get("timeout")
         return {
             **self._ref,
-            "command": command,
+            "command": to_command(command),
             "env": options.get("env"),
-            "working_dir": os.fspath(options.get("working_dir", "")),
-            "user": options.get("user", ""),
-            "timeout": None if timeout is None else times.duration(timeout),
+            "working_dir": to_path("working_dir", options.get("working_dir", "")),
+            "user": to_user(options.get("user")),
+            "timeout": to_duration("timeout", options.get("timeout")),
         }
 
 
 def _launch_request(options: LaunchOptions) -> pb.CreateSandboxRequest:
     _check_keywords(options, LaunchOptions)
-    request = pb.CreateSandboxRequest(
+    request = build(
+        pb.CreateSandboxRequest,
         sandbox_id=options.get("sandbox_id", ""),
         spec=options.get("spec"),
         metadata=options.get("metadata"),
         pool=options.get("pool", ""),
         labels=options.get("labels"),
         worker_id=options.get("worker_id", ""),
-        exclude_worker_ids=_strings("exclude_worker_ids", options.get("exclude_worker_ids", ())),
+        exclude_worker_ids=to_strings("exclude_worker_ids", options.get("exclude_worker_ids", ())),
     )
     if env := options.get("env"):
-        request.spec.env.update(env)
+        request.spec.MergeFrom(build(pb.SandboxSpec, env=env))
     if cpu := options.get("cpu"):
         text = cpu if isinstance(cpu, str) else f"{cpu:f}"
         request.spec.resources.cpu_millis = units.parse_cpu_millis(text)
@@ -354,9 +363,3 @@ def _check_keywords(options: Mapping[str, object], known: type) -> None:
     if unknown := sorted(options.keys() - known.__annotations__.keys()):
         names = ", ".join(known.__annotations__)
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}; the options are {names}")
-
-
-def _strings(name: str, values: Iterable[str]) -> Iterable[str]:
-    if isinstance(values, str):
-        raise TypeError(f"{name} takes a list of strings, not one string")
-    return values

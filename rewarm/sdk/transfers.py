@@ -13,7 +13,7 @@ from pathlib import Path
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rewarm import v1 as pb
-from rewarm._values.text import quote
+from rewarm._values.text import count, format_list, is_utf8, quote
 from rewarm.errors import FailedPrecondition
 from rewarm.sdk.backends import Backend, closing
 from rewarm.sdk.data import Data, read_chunks
@@ -22,6 +22,23 @@ from rewarm.sdk.references import SandboxRef
 MAX_DEPTH = 100
 _PAGE_SIZE = 1000
 _WITHOUT_SETID = 0o1777
+
+
+class IncompleteCopy(FailedPrecondition):
+    """A copy left out entries whose name or link target is not UTF-8, and copied all the others."""
+
+    def __init__(self, paths: list[str], skipped: list[str]) -> None:
+        listed = format_list([quote(path) for path in paths], 5)
+        super().__init__(
+            "FILE_NAME_NOT_UTF8",
+            f"did not copy {count(len(paths), 'path')} whose name or link target is not UTF-8: "
+            f"{listed}; rename them, or copy an archive instead",
+        )
+        self.args = paths, skipped
+        self.paths = paths
+        """The entries that were left out. A folder stands for its contents too."""
+        self.skipped = skipped
+        """The special files that were skipped, which the call would have returned."""
 
 
 async def write_file(
@@ -51,6 +68,14 @@ class _Transfer:
     on_progress: Callable[[int], object] | None
     skipped: list[str] = field(default_factory=list, init=False)
     """The devices, sockets and named pipes that were left out."""
+    non_utf8: list[str] = field(default_factory=list, init=False)
+    """The entries that were left out because the API cannot carry their name or link target."""
+
+    def result(self) -> list[str]:
+        """Return the skipped special files. Raise if the copy lacks anything else."""
+        if self.non_utf8:
+            raise IncompleteCopy(self.non_utf8, self.skipped)
+        return self.skipped
 
 
 @dataclass
@@ -64,6 +89,11 @@ class Upload(_Transfer):
             is_type(status.st_mode) for is_type in (stat.S_ISDIR, stat.S_ISREG, stat.S_ISLNK)
         ):
             self.skipped.append(str(source))
+            return
+        if (depth and not is_utf8(source.name)) or (
+            stat.S_ISLNK(status.st_mode) and not is_utf8(str(source.readlink()))
+        ):
+            self.non_utf8.append(str(source))
             return
         if stat.S_ISDIR(status.st_mode):
             made = await self.backend.client.make_directory(**self.ref, path=path)
@@ -124,7 +154,9 @@ class Download(_Transfer):
         self, path: str, file: pb.FileInfo, parent: int, target: Path, depth: int
     ) -> None:
         _check_depth(depth, path)
-        if file.type == pb.FILE_TYPE_DIRECTORY:
+        if (depth and file.non_utf8_name) or file.non_utf8_symlink_target:
+            self.non_utf8.append(path)
+        elif file.type == pb.FILE_TYPE_DIRECTORY:
             await self._copy_folder(path, file, parent, target, depth)
         elif file.type in (pb.FILE_TYPE_REGULAR, pb.FILE_TYPE_SYMLINK):
             with _naming(target):

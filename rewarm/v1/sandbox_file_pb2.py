@@ -26,7 +26,7 @@ from rewarm.v1 import _validate_pb2 as buf_dot_validate_dot_validate__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1crewarm/v1/sandbox_file.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc0\x01\n\x08\x46ileInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x04type\x18\x02 \x01(\x0e\x32\x13.rewarm.v1.FileType\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x0c\n\x04mode\x18\x04 \x01(\r\x12\x0b\n\x03uid\x18\x05 \x01(\r\x12\x0b\n\x03gid\x18\x06 \x01(\r\x12/\n\x0bmodify_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0esymlink_target\x18\x08 \x01(\t\"\xa4\x03\n\x10WriteFileRequest\x12@\n\nsandbox_id\x18\x01 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x16\n\x04path\x18\x02 \x01(\tB\x08\xbaH\x05r\x03(\xff\x1f\x12\x18\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\n\xbaH\x07z\x05\x18\x80\x80\x80\x02\x12\x1b\n\x04mode\x18\x04 \x01(\rB\x08\xbaH\x05*\x03\x18\xff\x1fH\x00\x88\x01\x01\x12`\n\x04user\x18\x05 \x01(\tBR\xbaHOrJ2H^[A-Za-z0-9_][A-Za-z0-9._$-]{0,63}(:[A-Za-z0-9_][A-Za-z0-9._$-]{0,63})?$\xd8\x01\x01\x12/\n\x0bmodify_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12 \n\x0esymlink_target\x18\x07 \x01(\tB\x08\xbaH\x05r\x03(\xff\x1f\x12\x41\n\x0bsandbox_uid\x18\x08 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x42\x07\n\x05_mode\"6\n\x11WriteFileResponse\x12!\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.FileInfo\"\xc6\x01\n\x0fReadFileRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x17\n\x06offset\x18\x03 \x01(\x03\x42\x07\xbaH\x04\"\x02(\x00\x12\x41\n\x0bsandbox_uid\x18\x04 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"C\n\x10ReadFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12!\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x13.rewarm.v1.FileInfo\"\xe8\x01\n\x10ListFilesRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x1a\n\tpage_size\x18\x03 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x41\n\x0bsandbox_uid\x18\x05 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"P\n\x11ListFilesResponse\x12\"\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x13.rewarm.v1.FileInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xc5\x01\n\x0fStatFileRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x16\n\x0e\x66ollow_symlink\x18\x03 \x01(\x08\x12\x41\n\x0bsandbox_uid\x18\x04 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"5\n\x10StatFileResponse\x12!\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.FileInfo\"\xba\x02\n\x14MakeDirectoryRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x1b\n\x04mode\x18\x03 \x01(\rB\x08\xbaH\x05*\x03\x18\xff\x1fH\x00\x88\x01\x01\x12`\n\x04user\x18\x04 \x01(\tBR\xbaHOrJ2H^[A-Za-z0-9_][A-Za-z0-9._$-]{0,63}(:[A-Za-z0-9_][A-Za-z0-9._$-]{0,63})?$\xd8\x01\x01\x12\x41\n\x0bsandbox_uid\x18\x05 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x42\x07\n\x05_mode\"K\n\x15MakeDirectoryResponse\x12!\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.FileInfo\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x08\"\xcb\x01\n\x0fMoveFileRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x1c\n\x08new_path\x18\x03 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x41\n\x0bsandbox_uid\x18\x04 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"5\n\x10MoveFileResponse\x12!\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.FileInfo\"\xc2\x01\n\x11RemoveFileRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x11\n\trecursive\x18\x03 \x01(\x08\x12\x41\n\x0bsandbox_uid\x18\x04 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"%\n\x12RemoveFileResponse\x12\x0f\n\x07removed\x18\x01 \x01(\x08*\x81\x01\n\x08\x46ileType\x12\x19\n\x15\x46ILE_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x46ILE_TYPE_REGULAR\x10\x01\x12\x17\n\x13\x46ILE_TYPE_DIRECTORY\x10\x02\x12\x15\n\x11\x46ILE_TYPE_SYMLINK\x10\x03\x12\x13\n\x0f\x46ILE_TYPE_OTHER\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1crewarm/v1/sandbox_file.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf8\x01\n\x08\x46ileInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x04type\x18\x02 \x01(\x0e\x32\x13.rewarm.v1.FileType\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x0c\n\x04mode\x18\x04 \x01(\r\x12\x0b\n\x03uid\x18\x05 \x01(\r\x12\x0b\n\x03gid\x18\x06 \x01(\r\x12/\n\x0bmodify_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0esymlink_target\x18\x08 \x01(\t\x12\x15\n\rnon_utf8_name\x18\t \x01(\x08\x12\x1f\n\x17non_utf8_symlink_target\x18\n \x01(\x08\"\xa4\x03\n\x10WriteFileRequest\x12@\n\nsandbox_id\x18\x01 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x16\n\x04path\x18\x02 \x01(\tB\x08\xbaH\x05r\x03(\xff\x1f\x12\x18\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\n\xbaH\x07z\x05\x18\x80\x80\x80\x02\x12\x1b\n\x04mode\x18\x04 \x01(\rB\x08\xbaH\x05*\x03\x18\xff\x1fH\x00\x88\x01\x01\x12`\n\x04user\x18\x05 \x01(\tBR\xbaHOrJ2H^[A-Za-z0-9_][A-Za-z0-9._$-]{0,63}(:[A-Za-z0-9_][A-Za-z0-9._$-]{0,63})?$\xd8\x01\x01\x12/\n\x0bmodify_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12 \n\x0esymlink_target\x18\x07 \x01(\tB\x08\xbaH\x05r\x03(\xff\x1f\x12\x41\n\x0bsandbox_uid\x18\x08 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x42\x07\n\x05_mode\"6\n\x11WriteFileResponse\x12!\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.FileInfo\"\xc6\x01\n\x0fReadFileRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x17\n\x06offset\x18\x03 \x01(\x03\x42\x07\xbaH\x04\"\x02(\x00\x12\x41\n\x0bsandbox_uid\x18\x04 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"C\n\x10ReadFileResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12!\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x13.rewarm.v1.FileInfo\"\xe8\x01\n\x10ListFilesRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x1a\n\tpage_size\x18\x03 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x41\n\x0bsandbox_uid\x18\x05 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"P\n\x11ListFilesResponse\x12\"\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x13.rewarm.v1.FileInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xc5\x01\n\x0fStatFileRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x16\n\x0e\x66ollow_symlink\x18\x03 \x01(\x08\x12\x41\n\x0bsandbox_uid\x18\x04 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"5\n\x10StatFileResponse\x12!\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.FileInfo\"\xba\x02\n\x14MakeDirectoryRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x1b\n\x04mode\x18\x03 \x01(\rB\x08\xbaH\x05*\x03\x18\xff\x1fH\x00\x88\x01\x01\x12`\n\x04user\x18\x04 \x01(\tBR\xbaHOrJ2H^[A-Za-z0-9_][A-Za-z0-9._$-]{0,63}(:[A-Za-z0-9_][A-Za-z0-9._$-]{0,63})?$\xd8\x01\x01\x12\x41\n\x0bsandbox_uid\x18\x05 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x42\x07\n\x05_mode\"K\n\x15MakeDirectoryResponse\x12!\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.FileInfo\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x08\"\xcb\x01\n\x0fMoveFileRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x1c\n\x08new_path\x18\x03 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x41\n\x0bsandbox_uid\x18\x04 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"5\n\x10MoveFileResponse\x12!\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.FileInfo\"\xc2\x01\n\x11RemoveFileRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x18\n\x04path\x18\x02 \x01(\tB\n\xbaH\x07r\x05\x10\x01(\xff\x1f\x12\x11\n\trecursive\x18\x03 \x01(\x08\x12\x41\n\x0bsandbox_uid\x18\x04 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\"%\n\x12RemoveFileResponse\x12\x0f\n\x07removed\x18\x01 \x01(\x08*\x81\x01\n\x08\x46ileType\x12\x19\n\x15\x46ILE_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x46ILE_TYPE_REGULAR\x10\x01\x12\x17\n\x13\x46ILE_TYPE_DIRECTORY\x10\x02\x12\x15\n\x11\x46ILE_TYPE_SYMLINK\x10\x03\x12\x13\n\x0f\x46ILE_TYPE_OTHER\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -95,36 +95,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REMOVEFILEREQUEST'].fields_by_name['path']._serialized_options = b'\272H\007r\005\020\001(\377\037'
   _globals['_REMOVEFILEREQUEST'].fields_by_name['sandbox_uid']._loaded_options = None
   _globals['_REMOVEFILEREQUEST'].fields_by_name['sandbox_uid']._serialized_options = b'\272H)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\330\001\001'
-  _globals['_FILETYPE']._serialized_start=2513
-  _globals['_FILETYPE']._serialized_end=2642
+  _globals['_FILETYPE']._serialized_start=2569
+  _globals['_FILETYPE']._serialized_end=2698
   _globals['_FILEINFO']._serialized_start=106
-  _globals['_FILEINFO']._serialized_end=298
-  _globals['_WRITEFILEREQUEST']._serialized_start=301
-  _globals['_WRITEFILEREQUEST']._serialized_end=721
-  _globals['_WRITEFILERESPONSE']._serialized_start=723
-  _globals['_WRITEFILERESPONSE']._serialized_end=777
-  _globals['_READFILEREQUEST']._serialized_start=780
-  _globals['_READFILEREQUEST']._serialized_end=978
-  _globals['_READFILERESPONSE']._serialized_start=980
-  _globals['_READFILERESPONSE']._serialized_end=1047
-  _globals['_LISTFILESREQUEST']._serialized_start=1050
-  _globals['_LISTFILESREQUEST']._serialized_end=1282
-  _globals['_LISTFILESRESPONSE']._serialized_start=1284
-  _globals['_LISTFILESRESPONSE']._serialized_end=1364
-  _globals['_STATFILEREQUEST']._serialized_start=1367
-  _globals['_STATFILEREQUEST']._serialized_end=1564
-  _globals['_STATFILERESPONSE']._serialized_start=1566
-  _globals['_STATFILERESPONSE']._serialized_end=1619
-  _globals['_MAKEDIRECTORYREQUEST']._serialized_start=1622
-  _globals['_MAKEDIRECTORYREQUEST']._serialized_end=1936
-  _globals['_MAKEDIRECTORYRESPONSE']._serialized_start=1938
-  _globals['_MAKEDIRECTORYRESPONSE']._serialized_end=2013
-  _globals['_MOVEFILEREQUEST']._serialized_start=2016
-  _globals['_MOVEFILEREQUEST']._serialized_end=2219
-  _globals['_MOVEFILERESPONSE']._serialized_start=2221
-  _globals['_MOVEFILERESPONSE']._serialized_end=2274
-  _globals['_REMOVEFILEREQUEST']._serialized_start=2277
-  _globals['_REMOVEFILEREQUEST']._serialized_end=2471
-  _globals['_REMOVEFILERESPONSE']._serialized_start=2473
-  _globals['_REMOVEFILERESPONSE']._serialized_end=2510
+  _globals['_FILEINFO']._serialized_end=354
+  _globals['_WRITEFILEREQUEST']._serialized_start=357
+  _globals['_WRITEFILEREQUEST']._serialized_end=777
+  _globals['_WRITEFILERESPONSE']._serialized_start=779
+  _globals['_WRITEFILERESPONSE']._serialized_end=833
+  _globals['_READFILEREQUEST']._serialized_start=836
+  _globals['_READFILEREQUEST']._serialized_end=1034
+  _globals['_READFILERESPONSE']._serialized_start=1036
+  _globals['_READFILERESPONSE']._serialized_end=1103
+  _globals['_LISTFILESREQUEST']._serialized_start=1106
+  _globals['_LISTFILESREQUEST']._serialized_end=1338
+  _globals['_LISTFILESRESPONSE']._serialized_start=1340
+  _globals['_LISTFILESRESPONSE']._serialized_end=1420
+  _globals['_STATFILEREQUEST']._serialized_start=1423
+  _globals['_STATFILEREQUEST']._serialized_end=1620
+  _globals['_STATFILERESPONSE']._serialized_start=1622
+  _globals['_STATFILERESPONSE']._serialized_end=1675
+  _globals['_MAKEDIRECTORYREQUEST']._serialized_start=1678
+  _globals['_MAKEDIRECTORYREQUEST']._serialized_end=1992
+  _globals['_MAKEDIRECTORYRESPONSE']._serialized_start=1994
+  _globals['_MAKEDIRECTORYRESPONSE']._serialized_end=2069
+  _globals['_MOVEFILEREQUEST']._serialized_start=2072
+  _globals['_MOVEFILEREQUEST']._serialized_end=2275
+  _globals['_MOVEFILERESPONSE']._serialized_start=2277
+  _globals['_MOVEFILERESPONSE']._serialized_end=2330
+  _globals['_REMOVEFILEREQUEST']._serialized_start=2333
+  _globals['_REMOVEFILEREQUEST']._serialized_end=2527
+  _globals['_REMOVEFILERESPONSE']._serialized_start=2529
+  _globals['_REMOVEFILERESPONSE']._serialized_end=2566
 # @@protoc_insertion_point(module_scope)

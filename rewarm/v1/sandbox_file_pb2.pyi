@@ -66,6 +66,8 @@ class FileInfo(_message.Message):
     GID_FIELD_NUMBER: _builtins.int
     MODIFY_TIME_FIELD_NUMBER: _builtins.int
     SYMLINK_TARGET_FIELD_NUMBER: _builtins.int
+    NON_UTF8_NAME_FIELD_NUMBER: _builtins.int
+    NON_UTF8_SYMLINK_TARGET_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The last part of the path. Bytes that are not UTF-8 appear as U+FFFD."""
     type: Global___FileType.ValueType
@@ -79,7 +81,13 @@ class FileInfo(_message.Message):
     gid: _builtins.int
     """The owner's group id."""
     symlink_target: _builtins.str
-    """What a symbolic link points to."""
+    """What a symbolic link points to. Bytes that are not UTF-8 appear as U+FFFD."""
+    non_utf8_name: _builtins.bool
+    """Whether the real name is not UTF-8. If so, name is only for display: no call can reach the file
+    by it, and another file may have it.
+    """
+    non_utf8_symlink_target: _builtins.bool
+    """Whether the link's real target is not UTF-8. If so, symlink_target is only for display."""
     @_builtins.property
     def modify_time(self) -> _timestamp_pb2.Timestamp:
         """When the contents last changed."""
@@ -95,10 +103,12 @@ class FileInfo(_message.Message):
         gid: _builtins.int = ...,
         modify_time: _timestamp_pb2.Timestamp | None = ...,
         symlink_target: _builtins.str = ...,
+        non_utf8_name: _builtins.bool = ...,
+        non_utf8_symlink_target: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["modify_time", b"modify_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gid", b"gid", "mode", b"mode", "modify_time", b"modify_time", "name", b"name", "size_bytes", b"size_bytes", "symlink_target", b"symlink_target", "type", b"type", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gid", b"gid", "mode", b"mode", "modify_time", b"modify_time", "name", b"name", "non_utf8_name", b"non_utf8_name", "non_utf8_symlink_target", b"non_utf8_symlink_target", "size_bytes", b"size_bytes", "symlink_target", b"symlink_target", "type", b"type", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -949,7 +949,7 @@ class ExecSandboxRequest(_message.Message):
     @_builtins.property
     def tty(self) -> _sandbox_process_pb2.Terminal:
         """If set, the process gets a terminal of this size, and all its output arrives as stdout. Its
-        input stays open.
+        input stays open, but stdin is followed by an end of file unless keep_stdin_open is set.
         """
 
     def __init__(

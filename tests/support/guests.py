@@ -43,8 +43,8 @@ class Guest:
         response = self.client.start_process(sandbox_id=self.id, command=command, **options)
         return response.process.process_id
 
-    def type(self, process_id, data):
-        self.client.write_process(sandbox_id=self.id, process_id=process_id, stdin=data)
+    def type(self, process_id, data, **options):
+        self.client.write_process(sandbox_id=self.id, process_id=process_id, stdin=data, **options)
 
     def attach(self, process_id, offset=0):
         stream = self.client.attach_process(

@@ -148,9 +148,11 @@ static bool relay(struct buffer *buffer, int source, int sink) {
     return true;
 }
 
-int run_bridge(void) {
+int run_bridge(char **argv) {
     static struct buffer requests, responses;
+    set_title(argv, "rewarm-init bridge");
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGTERM, SIG_IGN); /* Calls last through a stop's grace period. */
     read_key();
     int init = connect_to_init();
     fcntl(init, F_SETFL, O_NONBLOCK);

@@ -5,8 +5,21 @@
 #define HOSTS_PATH "/etc/hosts"
 /* The lines of /etc/hosts that end with this are init's to replace. */
 #define HOSTS_TAG " # rewarm\n"
+/* As on Debian, the host name has its own address, so that a reverse lookup finds it. */
+#define OWN_ADDRESS "127.0.1.1"
 
-enum { MAX_HOST_NAME = 64 };
+enum { MAX_HOST_NAME = 64, MAX_IDS = 16 };
+
+/* An entry that /etc/hosts needs. */
+struct host {
+    const char *address;
+    char *name;
+    bool is_listed;
+};
+
+/* The sandbox's first id and its latest ones, oldest first. Programs may have cached any. */
+static char *ids[MAX_IDS];
+static int id_count;
 
 struct sandbox sandbox = {.user = "0"};
 
@@ -45,16 +58,53 @@ static bool line_has_name(const char *line, const char *name) {
     return false;
 }
 
-/* Add the names that /etc/hosts lacks, and keep every line that someone else wrote. */
-static void update_hosts(const char *id) {
+static void remember_id(const char *id) {
+    int index = 0;
+    while (index < id_count && strcmp(ids[index], id))
+        index++;
+    if (index == 0 && id_count)
+        return;
+    if (index == MAX_IDS)
+        index = 1;
+    if (index < id_count) {
+        free(ids[index]);
+        memmove(ids + index, ids + index + 1, (--id_count - index) * sizeof *ids);
+    }
+    ids[id_count++] = format("%s", id);
+}
+
+/* Fill in the entries, and return their number. The host name comes before the other names of its
+ * address, since a reverse lookup finds the first. */
+static int list_hosts(struct host *hosts) {
     char host_name[MAX_HOST_NAME + 1] = "";
     gethostname(host_name, sizeof host_name);
-    const char *names[] = {"localhost", id, host_name};
-    bool is_listed[] = {false, false, !*host_name || !strcmp(host_name, id)};
+    int count = 0;
+    hosts[count++] = (struct host){"127.0.0.1", format("localhost"), false};
+    hosts[count++] = (struct host){"::1", format("localhost"), false};
+    hosts[count++] = (struct host){OWN_ADDRESS, format("%s", host_name), !*host_name};
+    for (int i = id_count - 1; i >= 0; i--) {
+        hosts[count++] = (struct host){OWN_ADDRESS, format("%s", ids[i]), false};
+        hosts[count++] = (struct host){OWN_ADDRESS, format("%.*s", MAX_HOST_NAME, ids[i]), false};
+    }
+    for (int i = 2; i < count; i++)
+        for (int earlier = 0; earlier < i; earlier++)
+            hosts[i].is_listed |= !strcmp(hosts[i].name, hosts[earlier].name);
+    return count;
+}
+
+static bool is_ipv6(const char *line) {
+    line += strspn(line, " \t");
+    return memchr(line, ':', strcspn(line, " \t"));
+}
+
+/* Add the names that /etc/hosts lacks, and keep every line that someone else wrote. */
+static void update_hosts(void) {
     FILE *file = open_regular(HOSTS_PATH);
     if (!file && errno != ENOENT)
         return;
 
+    struct host hosts[3 + 2 * MAX_IDS];
+    int count = list_hosts(hosts);
     struct buffer text = {0};
     char *line = NULL;
     size_t capacity = 0;
@@ -63,16 +113,18 @@ static void update_hosts(const char *id) {
             continue;
         put_bytes(&text, line, length);
         put_bytes(&text, "\n", line[length - 1] != '\n');
-        for (int i = 0; i < 3; i++)
-            is_listed[i] |= line_has_name(line, names[i]);
+        for (struct host *host = hosts; host < hosts + count; host++)
+            host->is_listed |=
+                is_ipv6(line) == is_ipv6(host->address) && line_has_name(line, host->name);
     }
     free(line);
     if (file)
         fclose(file);
-    for (int i = 0; i < 3; i++) {
-        char *entry = format("127.0.0.1\t%s" HOSTS_TAG, names[i]);
-        put_bytes(&text, entry, is_listed[i] ? 0 : strlen(entry));
+    for (struct host *host = hosts; host < hosts + count; host++) {
+        char *entry = format("%s\t%s" HOSTS_TAG, host->address, host->name);
+        put_bytes(&text, entry, host->is_listed ? 0 : strlen(entry));
         free(entry);
+        free(host->name);
     }
     replace_file(HOSTS_PATH, text.data, text.end);
     buffer_free(&text);
@@ -81,8 +133,9 @@ static void update_hosts(const char *id) {
 /* Publish the id. The host name and /etc/hosts are best effort, since a runtime may forbid them. */
 bool set_sandbox_id(const char *id) {
     (void)!sethostname(id, MIN(strlen(id), MAX_HOST_NAME));
+    remember_id(id);
     if (!sandbox.keeps_hosts)
-        update_hosts(id);
+        update_hosts();
     return replace_file(ID_PATH, id, strlen(id));
 }
 

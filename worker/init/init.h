@@ -29,6 +29,7 @@ void close_fd(int *fd);
 bool should_retry(void);
 bool write_all(int fd, const void *data, size_t size);
 void fill_random(void *data, size_t size);
+void set_title(char **argv, const char *title);
 FILE *open_regular(const char *path);
 char *temporary_name(void);
 int create_temporary(int directory, char **name);
@@ -149,11 +150,15 @@ pid_t spawn(const struct command *command, const int stdio[3], int *status_fd);
 struct streams {
     int input, output[2];
     int terminal; /* The process's end, held open so that the terminal does not hang up early. */
+    char last_input;       /* The last byte that was written to the input, or zero. */
+    bool owes_end_of_file; /* Whether a terminal is yet to get its second end-of-file character. */
 };
 
 bool open_pipes(struct streams *streams, int stdio[3]);
 bool open_terminal(struct streams *streams, int stdio[3], int rows, int columns);
 bool resize_terminal(const struct streams *streams, pid_t session, int rows, int columns);
+bool queue_end_of_file(struct streams *streams, struct buffer *input);
+void send_owed_end_of_file(struct streams *streams, bool waits_for_reader);
 void release_streams(struct streams *streams, int64_t serial);
 void step_drains(void);
 
@@ -209,7 +214,13 @@ struct process {
     int64_t next_kill;
     struct streams streams;
     int64_t final_bytes[2]; /* How much more of each stream may count as its output. */
+    struct output_wait {
+        int64_t deadline; /* In running_time(). It is postponed while a reader is behind. */
+        int64_t last_step;
+        bool is_over;
+    } linger; /* The wait, after the exit, for the output of helpers such as tee. */
     struct ring output;
+    bool is_reader_behind;
     bool has_ended; /* It has exited, and all its output is in the ring. */
     struct tally {
         int64_t count, output_bytes;
@@ -221,6 +232,7 @@ struct process *start_process(struct command *command, int rows, int columns,
                               struct failure *failure);
 void record_exit(pid_t pid, int exit_code);
 void kill_process(struct process *process);
+void hang_up_terminals(void);
 void step_processes(void);
 
 /* The handlers of calls, in identity.c, process_calls.c and file_*.c. */
@@ -239,4 +251,4 @@ void expire_listings(void);
 
 void listen_for_bridges(void);
 void accept_bridge(void);
-int run_bridge(void);
+int run_bridge(char **argv);

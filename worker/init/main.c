@@ -15,9 +15,14 @@
 #define MFD_EXEC 0x10
 #endif
 
-enum { MAX_REAPED_PER_TURN = 256 };
+enum { MAX_REAPED_PER_TURN = 256, HANG_UP_DELAY_MS = 1000 };
 
-static pid_t main_pid;
+static pid_t main_pid; /* Zero if there is no main command, or it has exited. */
+static struct {
+    bool has_begun;
+    int exit_code;
+    int64_t hang_up_time; /* In running_time(), or zero. */
+} stopping;
 
 /* Execute a sealed copy of this program. A checkpoint then holds init's own bytes, so the host's
  * file may change before the restore, and nothing in the sandbox can write to that file. */
@@ -71,25 +76,50 @@ static _Noreturn void stop(int exit_code) {
     exit(exit_code);
 }
 
+/* Ask every process to end. The worker ends the grace period, with SIGURG and then SIGKILL. */
+static void begin_stop(int number) {
+    if (stopping.has_begun)
+        return;
+    stopping.has_begun = true;
+    stopping.exit_code = 128 + number;
+    /* SIGHUP would cut short a program that handles only SIGTERM, so it comes a little later. */
+    stopping.hang_up_time = running_time() + HANG_UP_DELAY_MS;
+    kill(-1, SIGTERM);
+    kill(-1, SIGCONT);
+}
+
+static void step_stop(void) {
+    if (!stopping.hang_up_time || !is_due(stopping.hang_up_time))
+        return;
+    stopping.hang_up_time = 0;
+    hang_up_terminals();
+}
+
 /* Reap some children, and return whether more may be waiting. */
 static bool reap_children(void) {
     for (int i = 0, status; i < MAX_REAPED_PER_TURN; i++) {
         pid_t pid = waitpid(-1, &status, WNOHANG);
+        if (pid < 0 && errno == ECHILD && stopping.has_begun)
+            stop(stopping.exit_code);
         if (pid <= 0)
             return false;
         int exit_code = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
-        if (pid == main_pid)
+        if (pid == main_pid && !stopping.has_begun)
             stop(exit_code);
+        if (pid == main_pid) {
+            main_pid = 0;
+            stopping.exit_code = exit_code;
+        }
         record_exit(pid, exit_code);
     }
     wake_in(0);
     return true;
 }
 
-/* While init reads a user's limits, it has that user's real id, so the user can signal it. The
- * sender of a queued signal, whose code is negative, can claim to be anyone. */
-static bool is_from_root(const struct signalfd_siginfo *signal) {
-    return signal->ssi_code >= 0 && (!signal->ssi_pid || !signal->ssi_uid);
+/* A sender outside the sandbox has no process id in it. The sender of a queued signal, whose code
+ * is negative, can claim to be anyone. */
+static bool is_from_runtime(const struct signalfd_siginfo *signal) {
+    return signal->ssi_code >= 0 && !signal->ssi_pid;
 }
 
 static void handle_signals(int fd) {
@@ -102,14 +132,16 @@ static void handle_signals(int fd) {
             has_zombies = true;
         else if (number == SIGPIPE || number == SIGXFSZ)
             continue; /* Init's own writes cause these. */
-        else if (!is_from_root(&signals[i]))
+        else if (!is_from_runtime(&signals[i]))
             continue;
+        else if (number == SIGTERM || (number == SIGINT && !main_pid))
+            begin_stop(number);
+        else if (number == SIGURG && stopping.has_begun)
+            stop(main_pid ? 128 + SIGKILL : stopping.exit_code);
         else if (main_pid)
             kill(main_pid, number);
-        else if (number == SIGTERM || number == SIGINT)
-            stop(128 + number);
     }
-    has_zombies = has_zombies && reap_children();
+    has_zombies = (has_zombies || stopping.has_begun) && reap_children();
     watch(fd, POLLIN);
 }
 
@@ -150,9 +182,19 @@ static char **parse_options(char **words, const char **id) {
     return *words ? words + 1 : words;
 }
 
-static _Noreturn void serve(char **words) {
+static char **copy_arguments(int argc, char **argv) {
+    char **copy = check_allocation(calloc(argc + 1, sizeof *copy));
+    for (int i = 0; i < argc; i++)
+        copy[i] = format("%s", argv[i]);
+    return copy;
+}
+
+static _Noreturn void serve(int argc, char **argv) {
+    static char **volatile arguments; /* This keeps the copy reachable for a leak check. */
     const char *id = NULL;
-    char **command = parse_options(words, &id);
+    arguments = copy_arguments(argc, argv);
+    char **command = parse_options(arguments + 2, &id);
+    set_title(argv, "rewarm-init"); /* A `pkill -f` of the command must not match init. */
     prctl(PR_SET_NAME, "rewarm-init");
     umask(022);
     if (!(sandbox.working_dir = getcwd(NULL, 0)) || chdir("/") < 0)
@@ -170,6 +212,7 @@ static _Noreturn void serve(char **words) {
     for (;;) {
         wait_for_events();
         handle_signals(signals);
+        step_stop();
         accept_bridge();
         receive_frames();
         step_processes();
@@ -183,12 +226,12 @@ static _Noreturn void serve(char **words) {
 int main(int argc, char **argv) {
     const char *mode = argc > 1 ? argv[1] : "";
     if (!strcmp(mode, "bridge"))
-        return run_bridge();
+        return run_bridge(argv);
     /* Outside a PID namespace of its own, init would rewrite the host's files and name. */
     if (getpid() == 1 && !strcmp(mode, "run"))
         move_into_memory(argv);
     if (getpid() == 1 && !strcmp(mode, "serve"))
-        serve(argv + 2);
+        serve(argc, argv);
     fputs("rewarm-init: this is PID 1 of a Rewarm sandbox, and only a worker starts it\n", stderr);
     return 2;
 }

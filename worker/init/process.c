@@ -9,8 +9,10 @@ enum {
     MAX_ENDED_OUTPUT_BYTES = 4 << 20,
     EXEC_RING_BYTES = 128 << 10,
     LASTING_RING_BYTES = 1 << 20,
-    /* No pipe holds more, so anything beyond this comes from a background child. */
-    MAX_FINAL_BYTES = 1 << 20,
+    /* These two bound the output after an exit, which a background job could keep up for ever. */
+    LINGER_MS = 2000,
+    MAX_FINAL_BYTES = 64 << 20,
+    TERMINAL_CHECK_MS = 50,
     KILL_ROUNDS = 200,
     KILL_INTERVAL_MS = 10,
 };
@@ -30,7 +32,7 @@ struct process *start_process(struct command *command, int rows, int columns,
         return NULL;
     }
 
-    struct streams streams = {-1, {-1, -1}, -1};
+    struct streams streams = {.input = -1, .output = {-1, -1}, .terminal = -1};
     int stdio[3] = {-1, -1, -1}, status_fd = -1;
     command->serial = ++last_serial;
     bool is_open = command->has_tty ? open_terminal(&streams, stdio, rows, columns)
@@ -62,8 +64,10 @@ struct process *start_process(struct command *command, int rows, int columns,
 
 void record_exit(pid_t pid, int exit_code) {
     for (struct process *process = processes; process; process = process->next)
-        if (process->pid == pid && process->exit_code < 0)
+        if (process->pid == pid && process->exit_code < 0) {
             process->exit_code = exit_code;
+            process->linger = (struct output_wait){running_time() + LINGER_MS, running_time(), false};
+        }
 }
 
 /* Begin to kill a process and all its descendants. It ends once they are gone. */
@@ -72,6 +76,13 @@ void kill_process(struct process *process) {
         kill(process->pid, SIGSTOP);
     process->kill_rounds = KILL_ROUNDS;
     wake_in(0);
+}
+
+/* Send SIGHUP to the session of each terminal. An interactive shell ignores SIGTERM. */
+void hang_up_terminals(void) {
+    for (struct process *process = processes; process; process = process->next)
+        if (process->has_tty && process->exit_code < 0)
+            signal_descendants(0, process->pid, SIGHUP);
 }
 
 static void step_kill(struct process *process) {
@@ -120,6 +131,7 @@ static bool collect_output(struct process *process, bool is_stderr) {
     }
     ring_grow(&process->output, process->is_exec ? EXEC_RING_BYTES : LASTING_RING_BYTES);
     int64_t space = free_space(process);
+    process->is_reader_behind |= !space;
     if (!space)
         return true; /* The reader's progress causes another turn. */
 
@@ -128,15 +140,29 @@ static bool collect_output(struct process *process, bool is_stderr) {
         close_fd(fd);
     else if (has_exited && count > 0)
         *final_bytes -= count;
-    else if (has_exited && errno == EAGAIN)
+    else if (process->linger.is_over && errno == EAGAIN)
         *final_bytes = 0;
     if (*fd < 0 || *final_bytes <= 0)
         return false;
-    if (has_exited)
+    if (has_exited && (count > 0 || process->linger.is_over))
         wake_in(0);
     else
         watch(*fd, POLLIN);
     return true;
+}
+
+/* Decide whether to stop waiting for the end of an exited process's output. */
+static void step_linger(struct process *process) {
+    struct output_wait *linger = &process->linger;
+    if (process->is_reader_behind)
+        linger->deadline += running_time() - linger->last_step;
+    linger->last_step = running_time();
+    linger->is_over = linger->is_over || is_due(linger->deadline);
+    /* A terminal reports no end of file, so its output ends with the last descendant. */
+    if (process->has_tty && !linger->is_over && !is_ready(process->streams.output[0])) {
+        linger->is_over = !signal_descendants(process->serial, 0, 0);
+        wake_in(TERMINAL_CHECK_MS);
+    }
 }
 
 static void step_process(struct process *process) {
@@ -150,6 +176,10 @@ static void step_process(struct process *process) {
         step_start(process);
     if (process->status_fd >= 0 || process->has_ended)
         return;
+    send_owed_end_of_file(&process->streams, true);
+    if (process->exit_code >= 0)
+        step_linger(process);
+    process->is_reader_behind = false;
     bool has_more_stdout = collect_output(process, false);
     bool has_more_stderr = collect_output(process, true);
     if (process->exit_code >= 0 && !has_more_stdout && !has_more_stderr && !process->kill_rounds) {

@@ -1,15 +1,12 @@
 /* The calls on processes. An exec is a process that is tied to the call that reads its output. */
 #include "init.h"
 
-#include <termios.h>
-
 struct exec {
     bool is_announced;
 };
 
 struct input {
-    bool closes;
-    char last_byte;
+    bool closes, ends_line;
 };
 
 static void put_process(struct buffer *frame, const struct process *process) {
@@ -156,25 +153,19 @@ static bool has_earlier_write(const struct call *call) {
     return false;
 }
 
-/* Queue a terminal's end-of-file character. After a partial line, the first only sends the line. */
-static void queue_end_of_file(struct call *call, char last_byte) {
-    struct termios modes = {.c_cc[VEOF] = '\4'};
-    tcgetattr(call->process->streams.terminal, &modes);
-    put_bytes(&call->input, &modes.c_cc[VEOF], 1);
-    if (modes.c_lflag & ICANON && last_byte && last_byte != '\n' && last_byte != '\r')
-        put_bytes(&call->input, &modes.c_cc[VEOF], 1);
-}
-
 static void step_write(struct call *call) {
     struct input *input = call->state;
     struct buffer *pending = &call->input;
-    int *fd = &call->process->streams.input;
+    struct streams *streams = &call->process->streams;
+    int *fd = &streams->input;
     if (has_earlier_write(call))
         return;
-    if (buffer_size(pending))
-        input->last_byte = pending->data[pending->end - 1];
+    if (buffer_size(pending)) {
+        send_owed_end_of_file(streams, false);
+        streams->last_input = pending->data[pending->end - 1];
+    }
     if (call->has_all_input && input->closes && call->process->has_tty && *fd >= 0) {
-        queue_end_of_file(call, input->last_byte);
+        input->ends_line = queue_end_of_file(streams, pending);
         input->closes = false;
     }
     if (buffer_size(pending)) {
@@ -191,6 +182,8 @@ static void step_write(struct call *call) {
     } else if (call->has_all_input) {
         if (input->closes)
             close_fd(fd);
+        streams->owes_end_of_file |= input->ends_line;
+        send_owed_end_of_file(streams, true);
         finish_call(call);
     }
 }

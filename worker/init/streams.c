@@ -2,8 +2,9 @@
 #include "init.h"
 
 #include <sys/ioctl.h>
+#include <termios.h>
 
-enum { TERMINAL_CHECK_MS = 5000 };
+enum { TERMINAL_CHECK_MS = 5000, READER_CHECK_MS = 50 };
 
 /* An output that background children may still write to. Closing it would send them SIGPIPE or
  * SIGHUP, and ignoring it would block them, so init reads and discards. */
@@ -32,6 +33,15 @@ static bool set_size(int master, int rows, int columns) {
     return ioctl(master, TIOCSWINSZ, &(struct winsize){.ws_row = rows, .ws_col = columns}) == 0;
 }
 
+/* Make a backspace erase a whole character, and not only its last byte. */
+static void use_utf8(int terminal) {
+    struct termios modes;
+    if (tcgetattr(terminal, &modes) == 0) {
+        modes.c_iflag |= IUTF8;
+        tcsetattr(terminal, TCSANOW, &modes);
+    }
+}
+
 bool open_terminal(struct streams *streams, int stdio[3], int rows, int columns) {
     const int flags = O_RDWR | O_NOCTTY | O_CLOEXEC;
     char path[32];
@@ -40,6 +50,7 @@ bool open_terminal(struct streams *streams, int stdio[3], int rows, int columns)
         return false;
     if ((streams->terminal = open(path, flags)) < 0 || !set_size(master, rows, columns))
         return false;
+    use_utf8(streams->terminal);
     for (int fd = 0; fd < 3; fd++)
         if ((stdio[fd] = fcntl(streams->terminal, F_DUPFD_CLOEXEC, 0)) < 0)
             return false;
@@ -56,6 +67,35 @@ bool resize_terminal(const struct streams *streams, pid_t session, int rows, int
     else
         signal_descendants(0, session, SIGWINCH);
     return true;
+}
+
+static struct termios read_modes(const struct streams *streams) {
+    struct termios modes = {.c_cc[VEOF] = '\4'};
+    tcgetattr(streams->terminal, &modes);
+    return modes;
+}
+
+/* Queue a terminal's end-of-file character. Return whether it only ends a partial line, so that a
+ * second one must follow. */
+bool queue_end_of_file(struct streams *streams, struct buffer *input) {
+    struct termios modes = read_modes(streams);
+    cc_t last = streams->last_input;
+    put_bytes(input, &modes.c_cc[VEOF], 1);
+    streams->last_input = 0;
+    return modes.c_lflag & ICANON && last && last != '\n' && last != '\r' &&
+           last != modes.c_cc[VEOF];
+}
+
+/* Send the second end-of-file character. gVisor drops one that arrives before the line is read. */
+void send_owed_end_of_file(struct streams *streams, bool waits_for_reader) {
+    if (!streams->owes_end_of_file || streams->input < 0)
+        return;
+    struct termios modes = read_modes(streams);
+    bool is_unread = poll(&(struct pollfd){.fd = streams->terminal, .events = POLLIN}, 1, 0);
+    if ((waits_for_reader && is_unread) || write(streams->input, &modes.c_cc[VEOF], 1) < 0)
+        wake_in(READER_CHECK_MS);
+    else
+        streams->owes_end_of_file = false;
 }
 
 /* Close the input, and start to drain the outputs that are still open. */

@@ -52,6 +52,15 @@ void fill_random(void *data, size_t size) {
             die("get random bytes");
 }
 
+/* Replace the command line that ps shows with a shorter one. This overwrites every argument. */
+void set_title(char **argv, const char *title) {
+    char *start = *argv, *end = start;
+    for (; *argv == end; argv++)
+        end += strlen(end) + 1;
+    memset(start, 0, end - start);
+    snprintf(start, end - start, "%s", title);
+}
+
 /* Open a small configuration file. A FIFO, a device or a huge file would stall init. */
 FILE *open_regular(const char *path) {
     struct stat status;

@@ -56,9 +56,13 @@ def test_a_command_has_the_usual_flags_and_documents_them(name):
     assert [flag for flag, item in flags.items() if item.index is not None and "--" in flag] == []
     assert "--json" in flags or verb not in READS
     assert ("--watch" in flags) == (verb in LISTS)
-    assert [
-        flag for flag, item in flags.items() if flag[:2] == "--" and not item.parameter.help
-    ] == []
+    assert [flag for flag, item in flags.items() if flag != "*" and not item.parameter.help] == []
+
+
+@pytest.mark.parametrize("flag", ["--cpu", "--memory", "--on-restore", "--deny-egress"])
+def test_only_restore_speaks_of_a_snapshots_settings(flag):
+    assert "snapshot" not in flags_of(cli["sandbox"]["run"])[flag].parameter.help
+    assert "snapshot's" in flags_of(cli["sandbox"]["restore"])[flag].parameter.help
 
 
 def test_a_flag_has_the_same_type_in_every_command():

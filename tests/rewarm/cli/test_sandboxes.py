@@ -143,14 +143,14 @@ def test_a_terminal_gets_its_size_resizes_and_ctrl_c(on_terminal):
     assert terminal.modes == terminal.first_modes
 
 
-@pytest.mark.parametrize("ending", ["sigterm", "stop"])
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGHUP", "stop"])
 def test_the_terminal_is_restored_after_an_abrupt_end(ending, on_terminal, box):
     terminal = on_terminal("exec", "-it", "box", "--", "cat")
     eventually(lambda: terminal.modes != terminal.first_modes)
-    if ending == "sigterm":
-        terminal.popen.send_signal(signal.SIGTERM)
-    else:
+    if ending == "stop":
         box.stop(0)
+    else:
+        terminal.popen.send_signal(signal.Signals[ending])
     assert terminal.popen.wait(30) != 0
     assert terminal.modes == terminal.first_modes
 
@@ -188,6 +188,53 @@ def test_cp_refuses_what_it_cannot_place(box, cli, tmp_path):
     assert list((tmp_path / "folder").iterdir()) == []
     cli("sandbox cp -L box:/bin/sh link/")
     assert (tmp_path / "folder/sh").read_bytes().startswith(b"\x7fELF")
+
+
+def test_cp_names_a_local_path_that_it_cannot_read(box, cli, tmp_path):
+    assert cli("sandbox cp nope box:/x", status=1) == 'rewarm: "nope": No such file or directory\n'
+    (tmp_path / "loop").symlink_to("loop")
+    assert cli("sandbox cp -L loop box:/x", status=1).endswith("levels of symbolic links\n")
+
+
+def test_cp_lists_the_names_that_are_not_utf8_and_fails(box, cli, tmp_path):
+    script = r"mkdir /o; cd /o; touch a z $(printf 'm\377'); mkfifo pipe"
+    box.run("sh", "-c", script, check=True)
+    pipe, name, summary = cli("sandbox cp box:/o o", status=1).splitlines()
+    assert pipe.startswith('Skipped "/o/pipe"')
+    assert name == 'Skipped "/o/m\ufffd": its name or link target is not UTF-8.'
+    assert "lacks 1 path" in summary
+    assert sorted(path.name for path in (tmp_path / "o").iterdir()) == ["a", "z"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_partial_download(number, box, start_cli, tmp_path):
+    box.run("truncate", "-s", "2G", "/sparse", check=True)
+    (folder := tmp_path / "out").mkdir()
+    copy = start_cli("sandbox cp box:sparse out")
+    copy.wait_until(lambda: any(path.stat().st_size for path in folder.iterdir()))
+    status = copy.stop(number)
+    assert list(folder.iterdir()) == []
+    assert status == 128 + number
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("exec box", "give a command after --"),
+        ("run a", "give either --image or --rootfs\n"),
+        ("run --image a --memory 512", "--memory: must be at least 16Mi\n"),
+        ("restore a --cpu 1m", "--cpu: must be at least 0.01\n"),
+        ("run --rootfs /a", "COMMAND: is required with --rootfs; put it after --"),
+        ("run --image a --no-command -- ls", "COMMAND: cannot be given with --no-command"),
+        ("run --image a --gpu-type a", "--gpus: is required with --gpu-type or --virtual-gpus"),
+        ("run --image a --gpus 1 --virtual-gpus", "--gpu-type: is required with --virtual-gpus"),
+        ("run --image a --mount /a:/proc", "--mount target: is taken"),
+        ("list --metadata a!=b", '--metadata "a!": the key must be'),
+        ("get a!", "SANDBOX_ID: must be"),
+    ],
+)
+def test_a_refusal_speaks_of_the_flags(line, message, cli):
+    assert cli(f"sandbox {line}", status=2).startswith(f"rewarm: {message}")
 
 
 def test_run_makes_up_an_id_only_if_none_comes_before_the_command(cli, rootfs):

@@ -11,6 +11,8 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -344,6 +346,36 @@ def test_a_folder_comes_back_as_it_went(box, tmp_path):
     assert describe_tree(tmp_path / "out") == expected
 
 
+NOT_UTF8 = r"""
+bad=$(printf '\377') replacement=$(printf '\357\277\275')
+mkdir -p in/d$bad; cd in; touch a z d$bad/inner; mkfifo pipe
+echo bad > m$bad; echo good > m$replacement
+ln -s t$bad bad-link; ln -s t$replacement good-link
+"""
+
+
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_a_copy_reports_what_is_not_utf8_and_copies_the_rest(direction, box, tmp_path):
+    if direction == "upload":
+        subprocess.run(["sh", "-c", NOT_UTF8], cwd=tmp_path, check=True)
+        source, target, bad = tmp_path / "in", "/out", "\udcff"
+    else:
+        box.run("sh", "-c", NOT_UTF8, working_dir="/", check=True)
+        source, target, bad = "/in", tmp_path / "out", "\ufffd"
+    with pytest.raises(rewarm.IncompleteCopy, match="3 paths") as raised:
+        getattr(box.files, direction)(source, target)
+    assert raised.value.paths == [f"{source}/{name}" for name in ("bad-link", f"d{bad}", f"m{bad}")]
+    assert raised.value.skipped == [f"{source}/pipe"]
+    if direction == "upload":
+        box.files.download(target, tmp_path / "out")
+    copies = {path.name: path for path in (tmp_path / "out").iterdir()}
+    assert sorted(copies) == ["a", "good-link", "m\ufffd", "z"]
+    assert copies["m\ufffd"].read_text() == "good\n"
+    assert copies["good-link"].readlink() == Path("t\ufffd")
+    with pytest.raises(rewarm.IncompleteCopy, match="bad-link"):
+        getattr(box.files, direction)(f"{source}/bad-link", f"{target}/link")
+
+
 def test_a_download_follows_no_link_and_sets_no_setuid_bit(box, tmp_path):
     (outside := tmp_path / "outside").mkdir()
     (outside / "kept").write_text("kept")
@@ -385,6 +417,34 @@ def test_a_download_refuses_a_name_that_no_file_has(name, box, tmp_path, monkeyp
     with pytest.raises(errors.FailedPrecondition, match="no file has such a name"):
         box.files.download("/bin", tmp_path / "target")
     assert list(tmp_path.rglob("*")) == [tmp_path / "target"]
+
+
+def test_a_user_can_be_a_number_and_a_word_a_path(box, tmp_path):
+    assert box.run(Path("/bin/id"), "-u", user=1000).stdout == "1000\n"
+    assert box.files.write("/f", "", user=12).uid == 12
+    box.files.mkdir("/d", user=12)
+    box.files.upload(tmp_path, "/d/up", user=12)
+    assert box.run("stat", "-c%u", Path("/d"), Path("/d/up")).stdout == "12\n12\n"
+
+
+def test_an_argument_of_the_wrong_type_is_named_without_its_value(box):
+    calls = {
+        "env": (partial(box.run, "id"), box.fork, rewarm.Sandbox.create),
+        "metadata": (box.fork, rewarm.Sandbox.create, rewarm.Sandbox.list),
+        "labels": (box.checkpoint, rewarm.Sandbox.create),
+    }
+    for name, functions in calls.items():
+        for function in functions:
+            with pytest.raises(TypeError, match=rf"^{name} must be of type dict\[str, str\]$"):
+                function(**{name: {"A": 1}})
+    for name, value in {"user": 1.5, "timeout": "5m", "working_dir": 1, "env": ["A=b"]}.items():
+        with pytest.raises(TypeError, match=f"^{name} must be"):
+            box.start("id", **{name: value})
+    for name, value in {"image": 1, "ports": 80, "pool": 1, "sandbox_id": 1}.items():
+        with pytest.raises(TypeError, match=f"^{name} must be"):
+            rewarm.Sandbox.create(**{name: value})
+    with pytest.raises(TypeError, match=r"command\[1\] must be a string or a path, not int"):
+        box.run("sleep", 1)
 
 
 def test_wrong_arguments_are_named(connected, box):

@@ -61,11 +61,7 @@ class NamespacedBox(Box):
         async def is_serving():
             children = psutil.Process(self.unshare.pid).children()
             self.pid = children[0].pid if children else 0
-            return (
-                children
-                and children[0].name() == "rewarm-init"
-                and "serve" in children[0].cmdline()
-            )
+            return children and Path(f"/proc/{self.pid}/fd/63").exists()
 
         await wait_until(is_serving)
         self.root = Path(f"/proc/{self.pid}/root")
@@ -80,6 +76,7 @@ class NamespacedBox(Box):
             with contextlib.suppress(psutil.NoSuchProcess):
                 for child in psutil.Process(self.unshare.pid).children():
                     child.send_signal(signal.SIGTERM)
+                    child.send_signal(signal.SIGURG)
             async with asyncio.timeout(20):
                 await self.unshare.wait()
         finally:

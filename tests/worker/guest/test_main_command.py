@@ -60,7 +60,17 @@ async def test_a_new_identity_replaces_the_old_and_keeps_other_hosts_entries(box
     assert await box.output("cat /run/rewarm/sandbox_id", user="alice") == "clone"
     assert await box.output("echo $(hostname) $SEED") == "clone 2"
     lines = (await box.output("cat /etc/hosts", user="alice")).splitlines()
-    assert [line.split()[1] for line in lines] == ["database", "localhost", "clone"]
+    assert [" ".join(line.split()[:2]) for line in lines] == [
+        *("10.0.0.1 database", "127.0.0.1 localhost", "::1 localhost"),
+        *("127.0.1.1 clone", "127.0.1.1 box"),
+    ]
+
+
+async def test_the_first_name_and_the_latest_ones_are_kept(box):
+    for number in (*range(20), 19, 10):
+        await box.client.set_identity(f"c{number}", {})
+    names = (await box.output("grep 127.0.1.1 /etc/hosts | cut -f2 | cut -d' ' -f1")).split()
+    assert names == ["c10", *(f"c{number}" for number in range(19, 4, -1) if number != 10), "box"]
 
 
 async def test_init_serves_after_everything_is_killed_and_deleted(box):

@@ -75,6 +75,36 @@ async def test_a_background_child_keeps_writing_after_its_exec_has_returned(box)
     await box.wait_for_sleepers(1)
 
 
+@pytest.mark.parametrize("tty", [None, {}])
+async def test_output_through_a_helper_that_outlives_the_process_is_kept(box, tty):
+    script = "trap '' HUP; (while kill -0 $$ 2>&-; do :; done; sleep .1; echo late) &"
+    assert await box.output(script, tty=tty) == "late"
+    process_id = await box.start(script, tty=tty)
+    assert (await Result.collect(box.attach(process_id))).stdout.strip() == b"late"
+
+
+async def test_a_helpers_output_waits_for_a_slow_reader(box):
+    stalled = box.exec("head -c 9000000 /dev/zero &")
+    first = await anext(stalled)
+    await box.output("sleep 900 &")  # This takes the whole wait for a helper.
+    await box.output("sleep 900 &")
+    assert len(first.stdout + (await Result.collect(stalled)).stdout) == 9_000_000
+
+
+async def test_an_exec_returns_although_its_background_job_never_stops_writing(box):
+    assert (await box.run("cat /dev/zero &")).exit_code == 0
+
+
+async def test_a_user_number_that_is_too_large_is_told_the_limit(box):
+    with pytest.raises(FailedPrecondition, match="up to 4294967294"):
+        await box.run("true", user="99999999999")
+
+
+async def test_a_terminal_erases_whole_characters(box):
+    output = await box.output("wc -c", tty={}, stdin="é\x7f\n".encode())
+    assert output.split()[-1] == "1"
+
+
 async def test_a_cancelled_exec_dies_with_all_its_descendants_and_no_others(box):
     await box.output("sleep 900 &", user="alice")
     running = asyncio.create_task(box.run(ESCAPING_CHILDREN + "wait", user="alice"))

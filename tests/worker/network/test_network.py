@@ -6,6 +6,7 @@ import pytest
 
 from rewarm import v1 as pb
 from tests.support.builders import count_rejections, refused
+from tests.support.guests import Guest
 from tests.support.network_site import (
     HOST,
     HOST_BEHIND,
@@ -189,3 +190,14 @@ def test_sandboxes_and_snapshots_of_0_1_get_the_default_egress_rules(
     twin = published_address(restore(client, "s", "twin"))
     assert reachable_hosts(client, "twin") == {OUTSIDE}
     assert site.get(site.outside, twin) == page
+
+
+@pytest.mark.parametrize("options", [{}, {"runsc": OLD_RUNSC}], ids=["new", "old"])
+def test_the_host_name_works_in_a_sandbox_with_a_network(client, new_worker, rootfs, options):
+    new_worker("w1", **options)
+    spec = {"rootfs": str(rootfs), "no_command": True, "network": True}
+    client.create_sandbox(sandbox_id="box", spec=spec)
+    box = Guest(client)
+    box.start("exec httpd -f -p $(hostname -i):7003 -h /run/rewarm")
+    get = "until wget -qO- http://box:7003/sandbox_id 2>/dev/null; do :; done"
+    assert box.output(get, timeout={"seconds": 20}) == "box"

@@ -29,7 +29,8 @@ FACTS = {
     "echo shm >/dev/shm/f; cat /dev/shm/f": "shm",
     "head -c 3 /dev/urandom >/dev/null; head -c 3 /dev/zero | wc -c": "3",
     "echo $HOME; umask": "/\n0022",
-    "hostname -i": "127.0.0.1",
+    "hostname -i": "127.0.1.1",
+    "h=$(hostname); nc -l -p 7002 -e echo hi & until nc $h 7002 2>/dev/null; do :; done": "hi",
     "nc -l -p 7001 -e echo hi & until nc localhost 7001 2>/dev/null; do :; done": "hi",
     "yes | head -1": "y",
     "ls /proc/self/fd | xargs": "0 1 2 3",
@@ -88,6 +89,67 @@ def test_a_terminal_has_its_devices(lifetimes):
         assert box.output("echo mine >/dev/tty", tty={}, user="7") == "mine"
         assert box.run("true </dev/tty").exit_code != 0
         assert box.output("test -c /dev/ptmx && stty size", tty={"rows": 30}) == "30 80"
+
+
+@pytest.mark.parametrize("kind", ["gvisor", "container"])
+def test_a_terminal_gets_end_of_file_after_a_partial_line(lifetimes):
+    for box in lifetimes():
+        limit = {"tty": {}, "timeout": {"seconds": 20}}
+        assert box.output("wc -c", stdin=b"abc", **limit) == "abc3"
+        for script in ("wc -c", "until [ -e /tmp/go ]; do sleep .05; done; rm /tmp/go; wc -c"):
+            process_id = box.start(script, **limit)
+            box.type(process_id, b"abc")
+            box.type(process_id, b"", close_stdin=True)
+            if "go" in script:
+                box.write("/tmp/go", b"")
+            box.expect(process_id, b"abc3")
+
+
+def test_a_server_can_listen_on_the_host_name(lifetimes):
+    for box in lifetimes():
+        server = box.start("exec httpd -f -p $(hostname -i):7003 -h /run/rewarm")
+        get = "until wget -qO- http://$(hostname):7003/sandbox_id 2>/dev/null; do :; done"
+        assert box.output(get, timeout={"seconds": 20}) == box.id
+        box.client.signal_process(sandbox_id=box.id, process_id=server, signal=9)
+
+
+def test_signals_from_inside_do_not_reach_init(lifetimes):
+    for box in lifetimes():
+        assert box.output("tr -d '\\0' </proc/1/cmdline") == "rewarm-init"
+        box.output("kill -TERM 1; kill -INT 1; kill -HUP 1")
+        assert box.count("sleep 9999") == 1
+
+
+# This takes a moment to end, and leaves a file on the host.
+TIDY = "trap 'sleep .2; echo tidy >/tmp/m/log; exit' TERM; echo up; while :; do sleep 1; done"
+
+
+@pytest.mark.parametrize("main", [None, "trap 'exit 7' TERM; touch /tmp/up; sleep 9999 & wait"])
+def test_a_stop_gives_every_process_the_grace_period(
+    kind, client, borrow_worker, create, tmp_path, main
+):
+    borrow_worker(**KINDS[kind])
+    (data := tmp_path / "data").mkdir()
+    spec = {"script": main} if main else {"command": [], "no_command": True}
+    create(mounts=[{"source": str(data), "target": "/tmp/m"}], **spec)
+    box = Guest(client)
+    eventually(lambda: not main or "up" in box.names("/tmp"))
+    box.expect(box.start(TIDY), b"up")
+    box.expect(box.start("exec sh", tty={}), b"#")
+    stopped = client.stop_sandbox(sandbox_id="box", grace_period={"seconds": 600}).sandbox
+    assert (data / "log").read_text() == "tidy\n"
+    assert stopped.exit_code == (7 if main else 143)
+
+
+def test_the_commands_exit_code_is_kept_when_another_process_ignores_a_stop(
+    kind, client, borrow_worker, create
+):
+    borrow_worker(**KINDS[kind])
+    create(script="trap 'exit 7' TERM; touch /tmp/up; sleep 9999 & wait")
+    box = Guest(client)
+    eventually(lambda: "up" in box.names("/tmp"))
+    box.expect(box.start("trap '' TERM; echo up; sleep 9999"), b"up")
+    assert client.stop_sandbox(sandbox_id="box", grace_period={"seconds": 2}).sandbox.exit_code == 7
 
 
 def test_daemons_that_an_exec_leaves_behind_keep_running(lifetimes):
@@ -152,7 +214,7 @@ def test_a_non_root_image_runs_as_its_user_without_capabilities(lifetimes, start
         if box.id == "box":
             assert eventually(lambda box=box: logs(box.client, "box")).strip() == expected
         assert box.output(show) == expected
-        assert box.output("hostname -i; cat /run/rewarm/sandbox_id") == f"127.0.0.1\n{box.id}"
+        assert box.output("hostname -i; cat /run/rewarm/sandbox_id") == f"127.0.1.1\n{box.id}"
         assert box.write("/tmp/mine", b"1").uid == 1000
         assert box.output("echo 2 >>/tmp/mine; cat /tmp/mine; echo $LD_PRELOAD") == "12\n/own.so"
 
@@ -163,7 +225,7 @@ def test_an_image_with_one_static_binary_works(lifetimes, rootfs, tmp_path):
     for box in lifetimes(rootfs=str(bare), command=["/busybox", "sleep", "9999"]):
         box.write("/tmp/a", box.id.encode())
         assert box.output(["/busybox", "cat", "/tmp/a"]) == box.id
-        assert box.output(["/busybox", "hostname", "-i"]) == "127.0.0.1"
+        assert box.output(["/busybox", "hostname", "-i"]) == "127.0.1.1"
         with refused("FAILED_PRECONDITION", "COMMAND_NOT_FOUND"):
             box.run("true")
 
@@ -235,4 +297,4 @@ def test_inits_folder_takes_no_mount(borrow_worker, create, tmp_path, target):
 def test_the_longest_id_resolves(kind, client, borrow_worker, create):
     borrow_worker(**KINDS[kind])
     box = Guest(client, create("a_" + "b" * 251, IDLE).sandbox_id)
-    assert box.output("hostname; hostname -i") == f"{box.id[:64]}\n127.0.0.1"
+    assert box.output("hostname; hostname -i") == f"{box.id[:64]}\n127.0.1.1"

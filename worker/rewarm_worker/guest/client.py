@@ -86,7 +86,9 @@ class GuestClient:
             if request.stdin:
                 # This opens before the caller learns the id, so its own writes queue behind it.
                 write = await stack.enter_async_context(
-                    self._open_write(process_id, close=not is_interactive, is_auxiliary=True)
+                    self._open_write(
+                        process_id, close=not request.keep_stdin_open, is_auxiliary=True
+                    )
                 )
                 stack.callback(asyncio.create_task(_offer_input(write, request.stdin)).cancel)
             if is_interactive:

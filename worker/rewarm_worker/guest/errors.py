@@ -17,6 +17,7 @@ from rewarm.errors import (
 )
 
 _MAX_QUOTED = 200
+_MAX_ID = 2**32 - 2
 
 
 class ConnectionLost(Unavailable):
@@ -129,7 +130,9 @@ def _explain(cause: int, number: int, context: CallContext) -> tuple[type[Rewarm
         return _FIXED_ERRORS[cause]
     if cause == Cause.USER:
         user = f"the user {quote(context.user)}" if context.user else "the image's user"
-        detail = f"{user} is not in the sandbox's /etc/passwd and /etc/group; use a number instead"
+        has_number = any(part.isdecimal() for part in context.user.split(":"))
+        advice = f"use a name or a number up to {_MAX_ID}" if has_number else "use a number instead"
+        detail = f"{user} is not in the sandbox's /etc/passwd and /etc/group; {advice}"
         return FailedPrecondition, "USER_NOT_FOUND", detail
     if cause == Cause.WORKING_DIR:
         name = quote(context.working_dir) if context.working_dir else "of the sandbox"

@@ -125,14 +125,23 @@ def parse_processes(payload: Payload) -> pb.ListProcessesResponse:
     return pb.ListProcessesResponse(processes=[parse_process(payload) for _ in range(count)])
 
 
+def _decode_name(encoded: bytes) -> tuple[str, bool]:
+    """Return the text, and whether any bytes had to be replaced with U+FFFD."""
+    text = encoded.decode(errors="replace")
+    return text, text.encode() != encoded
+
+
 def parse_file(payload: Payload) -> pb.FileInfo:
-    name, target = payload.take_text(_MAX_NAME_BYTES), payload.take_text(_MAX_PATH_BYTES)
+    name, non_utf8_name = _decode_name(payload.take_string(_MAX_NAME_BYTES))
+    target, non_utf8_target = _decode_name(payload.take_string(_MAX_PATH_BYTES))
     if "/" in name:
         raise ProtocolError("a file's name contains a slash")
     mode = payload.take_number(0o177777)
     return pb.FileInfo(
         name=name,
         symlink_target=target,
+        non_utf8_name=non_utf8_name,
+        non_utf8_symlink_target=non_utf8_target,
         type=_FILE_TYPES.get(stat.S_IFMT(mode), pb.FILE_TYPE_OTHER),
         mode=stat.S_IMODE(mode),
         size_bytes=payload.take_number(),

@@ -29,6 +29,7 @@ from rewarm_worker.sandboxes.sandbox import PendingCheckpoint, Sandbox
 from rewarm_worker.sandboxes.states import Event, Phase
 from rewarm_worker.system import disk
 
+_LAST_EXIT_SECONDS = 2
 _KILL_SECONDS = 5
 
 
@@ -166,11 +167,17 @@ class SandboxRunner:
         sandbox, handle = self._sandbox, self._sandbox.handle
         if sandbox.state.was_stopped:
             sandbox.set_status(pb.SANDBOX_STATE_STOPPING, self._stop_reason)
-        if sandbox.state.phase is Phase.STOPPING:
+        has_grace_period = sandbox.state.phase is Phase.STOPPING
+        if has_grace_period:
             # Signal in the background, since a sandbox that hangs blocks the signal too.
             signalling = asyncio.ensure_future(handle.signal(signal.SIGTERM))
             await tasks.race(sandbox.wait_for(Phase.KILLING), handle.wait())
             signalling.cancel()
+            if sandbox.state.phase is Phase.KILLING:
+                # SIGURG makes init exit at once. SIGKILL would lose the main command's exit code.
+                signalling = asyncio.ensure_future(handle.signal(signal.SIGURG))
+                await tasks.finishes_within(_LAST_EXIT_SECONDS, handle.wait())
+                signalling.cancel()
         sandbox.apply(Event.FINISHED)
         if not sandbox.state.has_started:
             await handle.abort()

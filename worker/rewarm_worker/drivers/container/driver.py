@@ -180,7 +180,9 @@ class ContainerDriver:
     def _flags(self, config: driver.SandboxConfig) -> list[str]:
         spec, namespace = config.spec, config.network_namespace
         flags = ["--pull=never", f"--label={self._engine.host_label}"]
-        flags += [f"--hostname={guest.host_name(config.sandbox_id)}"]
+        # podman would otherwise make the host name an alias of localhost.
+        name = guest.host_name(config.sandbox_id)
+        flags += [f"--hostname={name}", f"--add-host={name}:127.0.1.1"]
         # Init starts each process as the image's user. It has only the engine's usual capabilities.
         flags += ["--user=0:0", f"--tmpfs={guest.RUN_PATH}:mode=755,size=1m"]
         flags += [f"--label={claims.LABEL}={config.claim_label}"]

@@ -14,8 +14,9 @@ def write(folder: Path, tree: Path, sandbox_id: str) -> Path:
     is_plain = original.is_file() and original.resolve() == original
     if is_plain and original.stat().st_size <= _MAX_BYTES:
         entries = original.read_bytes().rstrip(b"\n") + b"\n"
-    names = dict.fromkeys(("localhost", sandbox_id, host_name(sandbox_id)))
+    lines = ["127.0.0.1\tlocalhost\n", "::1\tlocalhost\n"]
+    lines += [f"127.0.1.1\t{name}\n" for name in dict.fromkeys((host_name(sandbox_id), sandbox_id))]
     path = folder / "hosts"
-    path.write_bytes(entries + "".join(f"127.0.0.1\t{name}\n" for name in names).encode())
+    path.write_bytes(entries + "".join(lines).encode())
     path.chmod(0o644)
     return path
