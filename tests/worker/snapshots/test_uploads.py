@@ -145,6 +145,21 @@ def test_a_reindex_keeps_the_latest_manifest_of_an_id(
     assert snapshot_dir(client.get_snapshot(snapshot_id="s").snapshot) == snapshot_dir(latest)
 
 
+@pytest.mark.parametrize("has_store", [True, False])
+def test_a_deleted_snapshot_is_not_replaced_by_an_earlier_one_of_its_id(
+    client, redis, new_worker, create, store_flags, has_store
+):
+    worker = new_worker("w1", *(store_flags if has_store else ()))
+    create()
+    checkpoint(client, leave_running=True)
+    lose_redis(redis, client, "w1")
+    checkpoint(client, leave_running=True)
+    client.delete_snapshot(snapshot_id="s")
+    worker.wait_for_log("discarded a snapshot's files")
+    client.reindex_snapshots()
+    assert list(client.iter_snapshots()) == []
+
+
 async def test_an_old_marker_expires_once_its_files_are_gone(tmp_path):
     store = ObjectStore(tmp_path.as_uri())
     locations = {

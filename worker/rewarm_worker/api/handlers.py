@@ -127,6 +127,7 @@ class HostService:
     async def discard(self, request: calls.DiscardRequest) -> calls.DiscardResponse:
         if (location := Location.parse(request.location)) is None:
             raise InvalidArgument.of([("location", "is not a snapshot's location")])
+        await self._context.uploads.discard_earlier(location)
         await self._context.snapshots.discard(location)
         log.info("discarded a snapshot's files", location=str(location))
         return calls.DiscardResponse()

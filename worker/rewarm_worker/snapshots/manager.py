@@ -12,6 +12,7 @@ import structlog
 from rewarm import AsyncClient
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
+from rewarm._values.times import seconds
 from rewarm.errors import FailedPrecondition, RewarmError, SetupError
 from rewarm_worker.snapshots import manifests, markers
 from rewarm_worker.snapshots.object_store import ObjectStore
@@ -177,6 +178,23 @@ class SnapshotManager:
         prefixes = (prefix for prefix, _, name in keys if name == manifests.NAME)
         found = (Location.parse(f"{self.store_url}/{namespace}/{prefix}") for prefix in prefixes)
         return list(filter(None, found))
+
+    async def list_earlier(self, location: Location) -> list[Location]:
+        """List the snapshots that have this one's id, and were taken before it."""
+        if not (self.find_store(location) and (own := await self._find_manifest(location))):
+            return []
+        if location.store_url:
+            listing = self.store.list(f"{location.namespace}/{location.snapshot_id}")
+            digests = {name.partition("/")[0] async for name, _ in listing}
+        else:
+            local = self.list_local_only(location.namespace)
+            digests = {other.digest for other in local if other.snapshot_id == location.snapshot_id}
+        earlier = []
+        for other in (location._replace(digest=digest) for digest in digests - {location.digest}):
+            manifest = await self._find_manifest(other)
+            if manifest and seconds(manifest.create_time) < seconds(own.create_time):
+                earlier.append(other)
+        return earlier
 
     def list_local_only(self, namespace: str) -> list[Location]:
         """List the snapshots that are on this worker, and in no shared store."""

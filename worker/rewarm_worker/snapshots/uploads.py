@@ -129,6 +129,18 @@ class UploadTracker:
         uploads = [await entry.read() for entry in await _entries(store, namespace)]
         return {upload.location for upload in uploads if upload}
 
+    async def discard_earlier(self, location: Location) -> None:
+        """Delete the earlier snapshots of this id, or a reindex would put one in its place.
+
+        They exist if Redis lost their entries, and the id was then used again.
+        """
+        for earlier in await self.snapshots.list_earlier(location):
+            response = await self._client.settle_upload(
+                worker_id=self._worker_id, owner_worker_id=self._worker_id, location=str(earlier)
+            )
+            if response.outcome == pb.UPLOAD_OUTCOME_ABANDONED:
+                await self.snapshots.discard(earlier)
+
     async def settle_own(self, store: ObjectStore, namespace: str) -> None:
         for entry, upload in list(self._failed.items()):
             if entry.store is store:
