@@ -43,7 +43,15 @@ class HeartbeatLoop:
 
         async def attempt() -> float:
             self._changed.clear()
-            return await call()
+            task = asyncio.current_task()
+            assert task
+            cancellations = task.cancelling()
+            try:
+                return await call()
+            finally:
+                # An error during the call's clean-up could hide a cancellation, and be retried.
+                if task.cancelling() > cancellations:
+                    raise asyncio.CancelledError
 
         while True:
             self._interval = await tenacity.AsyncRetrying(
