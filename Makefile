@@ -15,7 +15,7 @@ test: lint tools compiled
 
 # Run the systemd units in an emulated VM, or else the tests that ARGS name.
 test-vm: tools compiled
-	@"$(BIN)/python" scripts/fetch_tools.py mmdebstrap mke2fs qemu-system-x86_64 ssh
+	@"$(BIN)/python" scripts/fetch_tools.py mmdebstrap ssh
 	"$(BIN)/python" -m tests.vm $(ARGS)
 
 lint: .venv/ready
@@ -28,6 +28,7 @@ lint: .venv/ready
 	"$(BIN)/python" scripts/api_docs.py --check
 
 bench: tools compiled
+	@"$(BIN)/python" scripts/fetch_tools.py wrk qemu-10
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
 chaos: tools compiled
@@ -57,7 +58,7 @@ tools: .venv/ready
 	@"$(BIN)/python" scripts/fetch_tools.py grpcurl redis-server redis-cli redis-server-7.0 \
 		valkey-server etcd kube-apiserver weed runsc runsc-20221219 runsc-20240729 \
 		busybox-static docker-registry skopeo umoci podman catatonit runc nft ip \
-		promtool chromium python-3.11 python-3.13
+		promtool chromium python-3.11 python-3.13 python-e2b mke2fs qemu-system-x86_64 vmlinuz
 
 # The tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source.
 compiled: .venv/ready

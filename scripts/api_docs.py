@@ -87,7 +87,8 @@ def describe_rules(rules: Any) -> Iterator[str]:
                 yield from (text.replace("characters", "bytes") for text in describe_rules(value))
             case "items" | "keys" | "values":
                 subject = "each" if rule.name == "items" else f"each {rule.name[:-1]}"
-                yield f"{subject} {' and '.join(describe_rules(value))}"
+                text = " and ".join(describe_rules(value))
+                yield from [f"{subject} {text}"] if text else []
             case "required" | "min_len" | "min_items" if value == 1:
                 yield "required"
             case "pattern":

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,8 @@ DEBIAN = {
     "catatonit": ("bookworm", "catatonit", "usr/bin/catatonit"),
     "promtool": ("bookworm", "prometheus", "usr/bin/promtool"),
 }
+# Maps each name to a Python that has this package, in a venv of its own.
+PYPI = {"python-e2b": "e2b==2.68.0"}
 # These need libraries and files under /etc, so apt installs them, which requires root.
 SYSTEM = {
     "skopeo": "skopeo",
@@ -49,8 +52,17 @@ SYSTEM = {
     "mmdebstrap": "mmdebstrap",
     "mke2fs": "e2fsprogs",
     "qemu-system-x86_64": "qemu-system-x86",
+    "wrk": "wrk",
     "ssh": "openssh-client",
 }
+# Maps each name to a description. Each is unpacked by a function of its own.
+SPECIAL = {"vmlinuz": "a Linux kernel for x86-64", "qemu-10": "qemu-system-x86_64 10"}
+_QEMU_SCRIPT = """#!/bin/sh
+usr=$(dirname "$(realpath "$0")")/usr
+lib=$usr/lib/x86_64-linux-gnu
+QEMU_MODULE_DIR=$lib/qemu exec "$lib/ld-linux-x86-64.so.2" --library-path "$lib" \\
+    "$usr/bin/qemu-system-x86_64" -L "$usr/share/qemu" -L "$usr/share/seabios" "$@"
+"""
 _CODENAMES = ("bullseye", "bookworm", "trixie", "forky", "sid", "stable", "testing")
 
 
@@ -84,9 +96,10 @@ def _prepare_apt(suite: str, scratch: Path) -> list[str]:
 
     The lists come from this machine's Debian mirror, or else from its configured sources.
     """
-    for folder in ("lists/partial", "parts"):
+    for folder in ("lists/partial", "archives/partial", "parts"):
         (scratch / folder).mkdir(parents=True)
     options = [f"Dir::State::lists={scratch}/lists", f"Dir::Cache={scratch}"]
+    options += [f"Dir::State::status={os.devnull}"]
     if mirror := find_debian_mirror():
         (scratch / "sources.list").write_text(f"deb {mirror} {suite} main\n")
         options += [
@@ -105,6 +118,39 @@ def fetch_from_debian(name: str, scratch: Path) -> Path:
         _run(*_prepare_apt(suite, scratch / suite), "download", package, cwd=scratch / suite)
         _run("dpkg-deb", "-x", next((scratch / suite).glob(f"{package}_*.deb")), unpacked)
     return unpacked / path
+
+
+def fetch_kernel(scratch: Path) -> Path:
+    """Unpack Debian 12's cloud kernel and its modules."""
+    apt, folder = _prepare_apt("bookworm", scratch / "bookworm"), scratch / "bookworm"
+    plan = _run(*apt, "install", "--print-uris", "linux-image-cloud-amd64")
+    package = re.findall(r" (linux-image-\d[^_ ]*)_", plan)[0]
+    _run(*apt, "download", package, cwd=folder)
+    _run("dpkg-deb", "-x", next(folder.glob(f"{package}_*.deb")), TOOLS / "kernel")
+    kernel = TOOLS / "kernel/boot" / package.replace("linux-image", "vmlinuz")
+    kernel.chmod(0o755)  # Like every tool, it is looked for on PATH.
+    return kernel
+
+
+def fetch_newer_qemu(scratch: Path) -> Path:
+    """Unpack Debian 13's QEMU with all its libraries, so that it runs on any Debian."""
+    apt, root = _prepare_apt("trixie", scratch / "trixie"), TOOLS / "qemu-trixie"
+    _run(*apt, "install", "--download-only", "--no-install-recommends", "qemu-system-x86")
+    for package in (scratch / "trixie/archives").glob("*.deb"):
+        _run("dpkg-deb", "-x", package, root)
+    (script := root / "run").write_text(_QEMU_SCRIPT)
+    script.chmod(0o755)
+    return script
+
+
+def fetch_from_pypi(name: str) -> Path:
+    _run(sys.executable, "-m", "venv", "--clear", TOOLS / name)
+    _run(TOOLS / name / "bin/pip", "install", PYPI[name])
+    # Through a link from another folder, Python would not find its venv.
+    script = TOOLS / name / "run"
+    script.write_text('#!/bin/sh\nexec "$(dirname "$(realpath "$0")")/bin/python" "$@"\n')
+    script.chmod(0o755)
+    return script
 
 
 def install_system_packages(names: list[str]) -> None:
@@ -130,16 +176,25 @@ def make_rootfs(busybox: Path) -> None:
 
 def fetch(name: str, scratch: Path) -> None:
     print(f"Fetching {name} into .tools", flush=True)
-    program = (
-        asyncio.run(fetch_from_conda_forge(name))
-        if name in CONDA_FORGE
-        else fetch_from_debian(name, scratch)
-    )
+    if name in CONDA_FORGE:
+        program = asyncio.run(fetch_from_conda_forge(name))
+    elif name in SPECIAL:
+        program = fetch_kernel(scratch) if name == "vmlinuz" else fetch_newer_qemu(scratch)
+    else:
+        program = fetch_from_pypi(name) if name in PYPI else fetch_from_debian(name, scratch)
     if name == "busybox-static":
         make_rootfs(program)
     link = TOOLS / "bin" / name
     link.unlink(missing_ok=True)
     link.symlink_to(Path("..") / program.relative_to(TOOLS))
+
+
+def describe_source(name: str) -> str:
+    if name in CONDA_FORGE:
+        return f"conda-forge's {CONDA_FORGE[name][0]}"
+    if name in SPECIAL:
+        return SPECIAL[name]
+    return f"a Python with {PYPI[name]}" if name in PYPI else "Debian {}'s {}".format(*DEBIAN[name])
 
 
 def main(*names: str) -> None:
@@ -156,11 +211,7 @@ def main(*names: str) -> None:
             try:
                 fetch(name, Path(scratch))
             except Exception as error:  # rattler's errors share no base class
-                source = (
-                    f"conda-forge's {CONDA_FORGE[name][0]}"
-                    if name in CONDA_FORGE
-                    else "Debian {}'s {}".format(*DEBIAN[name])
-                )
+                source = describe_source(name)
                 print(f"Could not fetch {name} ({error}). Put {source} on PATH.", file=sys.stderr)
 
 

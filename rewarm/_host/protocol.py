@@ -23,8 +23,12 @@ RESTORE_FAILURES = frozenset({"RESTORE_FAILED", "ROOTFS_DIFFERS", "SNAPSHOT_DAMA
 HANDOVER_LABEL = "rewarm/handover"
 # A variant's snapshot has this label, and its build this metadata. The value is the template's id.
 TEMPLATE_LABEL = "rewarm/template"
+# A worker ends its standbys this long after its last KeepStandbys.
+STANDBY_LEASE_SECONDS = 60
 
 # The capabilities that a worker registers.
+MOUNTS = "mounts"
+"""The worker's sandboxes can mount the host's files."""
 SHARED_MOUNTS = "shared-mounts"
 """The worker supports Mount.shared."""
 PROCESS_LIMITS = "process-limits"
@@ -45,15 +49,19 @@ THUNDER_NODES = "thunder-nodes"
 """The worker opens Thunder's nodes to virtual GPUs, and checkpoints and restores such sandboxes."""
 CHECKPOINTS = "checkpoints"
 """The worker takes snapshots under its default runtime, and so can build templates."""
+STANDBYS = "standbys"
+"""The worker can freeze sandboxes under its default runtime, and supports KeepStandbys."""
 CAPABILITIES = (
     CHECKPOINTS,
     DELETION_MARKERS,
     EGRESS,
     HANDOVERS,
     INIT,
+    MOUNTS,
     PROCESS_LIMITS,
     REBOOTS,
     SHARED_MOUNTS,
+    STANDBYS,
     TEMPLATES,
     THUNDER_NODES,
 )

@@ -4,13 +4,21 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 STALL_SECONDS = 60.0
 # A store may copy the whole object to join its parts, and says nothing meanwhile.
 _JOIN_SECONDS, _JOIN_BYTES_PER_SECOND = 15 * 60, 50 * 2**20
 _MIB, _SMALLEST_PART_MIB, _MAX_PARTS = 2**20, 16, 10_000
 PARALLEL_PARTS = 4
+# A request whose progress cannot be seen gets the time that it needs at this rate.
+SLOWEST_BYTES_PER_SECOND = 64 * 2**10
+
+
+class ListedObject(NamedTuple):
+    key: str
+    modified: float
+    size: int
 
 
 class BackendError(Exception):
@@ -92,8 +100,8 @@ class Backend(Protocol):
     async def delete(self, key: str) -> None:
         """Delete an object, if it exists."""
 
-    def list(self, prefix: str) -> AsyncIterator[list[tuple[str, float]]]:
-        """Yield pages of the keys under `prefix/`, each with its modification time."""
+    def list(self, prefix: str, after: str = "") -> AsyncIterator[list[ListedObject]]:
+        """Yield pages of the objects under `prefix/` whose names there sort after `after`."""
 
     async def abort_uploads(self, prefix: str) -> None:
         """Delete the parts of interrupted uploads under a prefix whose objects are deleted."""

@@ -11,10 +11,8 @@ from obstore.exceptions import BaseError
 from obstore.store import AzureStore, GCSStore, LocalStore
 
 from rewarm._objects import backend, errors
-from rewarm._objects.backend import BackendError, Watchdog
+from rewarm._objects.backend import BackendError, ListedObject, Watchdog
 
-# obstore shows no progress within a request, so each gets the time that it needs at this rate.
-_SLOWEST_BYTES_PER_SECOND = 64 * 2**10
 _FOLDER_READ_BYTES = 16 * 2**20
 _MISSING_BUCKET = "NoSuchBucket", "ContainerNotFound"
 
@@ -32,7 +30,7 @@ class ObstoreBackend:
         size = path.stat().st_size
         step = backend.part_bytes(size)
         in_flight = 0 if self._is_folder else min(size, (backend.PARALLEL_PARTS + 1) * step)
-        transfer_seconds = in_flight / _SLOWEST_BYTES_PER_SECOND
+        transfer_seconds = in_flight / backend.SLOWEST_BYTES_PER_SECOND
 
         async def pieces() -> AsyncIterator[bytes]:
             with path.open("rb") as stream:
@@ -71,10 +69,14 @@ class ObstoreBackend:
         with contextlib.suppress(FileNotFoundError), translating_errors(may_be_missing=True):
             await obstore.delete_async(self._objects, key)
 
-    async def list(self, prefix: str) -> AsyncIterator[list[tuple[str, float]]]:
+    async def list(self, prefix: str, after: str = "") -> AsyncIterator[list[ListedObject]]:
+        offset = f"{prefix}/{after}" if after else None
         with translating_errors():
-            async for page in obstore.list(self._objects, prefix):
-                yield [(entry["path"], entry["last_modified"].timestamp()) for entry in page]
+            async for page in obstore.list(self._objects, prefix, offset=offset):
+                yield [
+                    ListedObject(entry["path"], entry["last_modified"].timestamp(), entry["size"])
+                    for entry in page
+                ]
 
     async def abort_uploads(self, prefix: str) -> None:
         """Do nothing, since obstore cannot list uploads."""

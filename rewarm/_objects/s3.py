@@ -17,9 +17,10 @@ from typing import Any
 import structlog
 
 from rewarm._objects import backend
-from rewarm._objects.backend import BackendError, Watchdog
+from rewarm._objects.backend import BackendError, ListedObject, Watchdog
 from rewarm._objects.file_part import FilePart
 from rewarm._objects.s3_client import S3Client
+from rewarm._system import tasks
 
 log = structlog.get_logger()
 
@@ -116,23 +117,27 @@ class S3Backend:
             if error.code != "NoSuchKey":
                 raise
 
-    async def list(self, prefix: str) -> AsyncIterator[list[tuple[str, float]]]:
-        after: dict[str, str] = {}
+    async def list(self, prefix: str, after: str = "") -> AsyncIterator[list[ListedObject]]:
+        start = {"StartAfter": f"{self._root}{prefix}/{after}"} if after else {}
         while True:
-            page = await self._call("list_objects_v2", Prefix=f"{self._root}{prefix}/", **after)
+            page = await self._call("list_objects_v2", Prefix=f"{self._root}{prefix}/", **start)
             yield [
-                (entry["Key"].removeprefix(self._root), entry["LastModified"].timestamp())
+                ListedObject(
+                    entry["Key"].removeprefix(self._root),
+                    entry["LastModified"].timestamp(),
+                    entry["Size"],
+                )
                 for entry in page.get("Contents", ())
                 # Consoles and file gateways store a folder as a key that ends with a slash.
                 if not entry["Key"].endswith("/")
             ]
             if not page.get("IsTruncated"):
                 return
-            after = {"ContinuationToken": page["NextContinuationToken"]}
+            start = {"ContinuationToken": page["NextContinuationToken"]}
 
     async def abort_uploads(self, prefix: str) -> None:
         try:
-            # One page is enough: a snapshot has a few files, and uploads one at a time.
+            # One page is enough: only a snapshot's few plain files, or a root, go in parts.
             page = await self._call("list_multipart_uploads", Prefix=f"{self._root}{prefix}/")
             for upload in page.get("Uploads", ()):
                 await self._call(
@@ -165,20 +170,14 @@ class S3Backend:
         self, upload: dict[str, str], path: Path, size: int, watchdog: Watchdog
     ) -> Any:
         step, etags = backend.part_bytes(size), {}
-        unsent = enumerate(range(0, size, step), 1)
 
-        async def send_some() -> None:
-            for number, start in unsent:
-                with FilePart(path, start, min(step, size - start), watchdog) as part:
-                    sent = await self._send("upload_part", part, PartNumber=number, **upload)
-                etags[number] = sent["ETag"]
+        async def send(number: int, start: int) -> None:
+            with FilePart(path, start, min(step, size - start), watchdog) as part:
+                sent = await self._send("upload_part", part, PartNumber=number, **upload)
+            etags[number] = sent["ETag"]
 
-        try:
-            async with asyncio.TaskGroup() as senders:
-                for _ in range(backend.PARALLEL_PARTS):
-                    senders.create_task(send_some())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        parts = enumerate(range(0, size, step), 1)
+        await tasks.run_limited(backend.PARALLEL_PARTS, (partial(send, *part) for part in parts))
         return [{"PartNumber": number, "ETag": etag} for number, etag in sorted(etags.items())]
 
     async def _abort(self, upload: dict[str, str]) -> None:

@@ -27,6 +27,13 @@ def read_key_pair(key_path: Path, cert_path: Path) -> tuple[bytes, bytes]:
     return load_key_pair(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), key_path, cert_path)
 
 
+def server_context(key: Path, cert: Path) -> ssl.SSLContext:
+    """Return the TLS context of an HTTPS server with this key pair."""
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    load_key_pair(context, key, cert)
+    return context
+
+
 def load_key_pair(context: ssl.SSLContext, key_path: Path, cert_path: Path) -> tuple[bytes, bytes]:
     """Load a key and its certificate chain into the context, and return both."""
     key = _read_blocks(key_path, "the TLS key")

@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 import uvloop
 
@@ -32,8 +32,34 @@ async def race(*jobs: Awaitable[object]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
+    # One job can cancel another as it fails, as a write does to the read of a gRPC stream.
+    for task in sorted(done, key=asyncio.Future.cancelled):
         task.result()
+
+
+async def run_to_end(job: Awaitable[object]) -> None:
+    """Await the job. A cancellation takes effect only once it has ended, as a thread needs."""
+    task = asyncio.ensure_future(job)
+    try:
+        await asyncio.shield(task)
+    finally:
+        await asyncio.gather(task, return_exceptions=True)
+
+
+async def run_limited(limit: int, jobs: Iterable[Callable[[], Awaitable[object]]]) -> None:
+    """Run the jobs, `limit` at a time. If one fails, cancel the others and raise its error."""
+    waiting = iter(jobs)
+
+    async def run_some() -> None:
+        for job in waiting:
+            await job()
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(limit):
+                group.create_task(run_some())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
 
 
 async def finishes_within(seconds: float, job: Awaitable[object]) -> bool:

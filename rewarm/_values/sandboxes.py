@@ -1,11 +1,15 @@
 """Sandbox defaults and limits that the server, the worker and the client share."""
 
+from collections.abc import Iterator
+
 from google.protobuf.field_mask_pb2 import FieldMask
 
 from rewarm import v1 as pb
 from rewarm.errors import NotFound
 
+DEFAULT_CLASS = "gvisor"
 DEFAULT_CPU_MILLIS, DEFAULT_MEMORY_BYTES = 500, 512 * 2**20
+MIN_MICROVM_BYTES, MAX_MICROVM_MILLIS = 256 * 2**20, 128_000
 DEFAULT_SHM_BYTES = 64 * 2**20
 DEFAULT_MAX_PROCESSES = 2048
 DEFAULT_GRACE_SECONDS = 10.0
@@ -46,3 +50,11 @@ def describe_gpu_connection(node: str) -> str:
         f"it has a connection to the GPU node {node}, and Thunder cannot save a GPU's state; "
         "wait for the process that uses the GPU, or end it"
     )
+
+
+def microvm_faults(resources: pb.Resources) -> Iterator[tuple[str, str]]:
+    """Yield each field whose amount no microVM can have, with its rule."""
+    if 0 < resources.memory_bytes < MIN_MICROVM_BYTES:
+        yield "spec.resources.memory_bytes", f"must be at least {MIN_MICROVM_BYTES} for a microVM"
+    if resources.cpu_millis > MAX_MICROVM_MILLIS:
+        yield "spec.resources.cpu_millis", f"may be at most {MAX_MICROVM_MILLIS} for a microVM"

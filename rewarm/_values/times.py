@@ -10,8 +10,13 @@ def duration(length: float) -> Duration:
 
 
 def timestamp(since_epoch: float) -> Timestamp:
-    whole, micros = divmod(round(since_epoch * 1e6), 10**6)
-    return Timestamp(seconds=whole, nanos=micros * 1000)
+    set_timestamp(value := Timestamp(), since_epoch)
+    return value
+
+
+def set_timestamp(value: Timestamp, since_epoch: float) -> None:
+    value.seconds, micros = divmod(round(since_epoch * 1e6), 10**6)
+    value.nanos = micros * 1000
 
 
 def seconds(value: Duration | Timestamp) -> float:

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from rewarm._app.program import Exit
 from rewarm._app.settings import PROGRAM, SETTING
@@ -18,6 +18,9 @@ _STYLES: dict[str, output.Style] = {"ok": "good", "warning": "warning", "failed"
 def doctor(
     *,
     runsc: Annotated[Path | None, SETTING, PROGRAM] = None,
+    kernel: Annotated[Path | None, SETTING] = None,
+    qemu: Annotated[Path | None, SETTING, PROGRAM] = None,
+    accel: Annotated[Literal["kvm", "tcg"] | None, SETTING] = None,
     snapshot_store: Annotated[str | None, SETTING] = None,
     no_worker: bool = False,
     common: Common = Common(),
@@ -27,16 +30,22 @@ def doctor(
     Run it as the worker's user, and with the worker's token. It exits with 1 if a check fails.
 
     $ rewarm doctor --token-file worker.token --snapshot-store s3://snapshots
+    $ rewarm doctor --kernel /vmlinuz
     $ rewarm doctor --no-worker --server rewarm.example:7411 --tls
 
     Args:
         runsc: The worker's runsc. Default: REWARM_RUNSC, as for the worker, or the one on PATH.
+        kernel: A microvm worker's kernel. With this, --qemu or --accel, check for that class.
+        qemu: That worker's QEMU. Default: REWARM_QEMU, or the qemu-system-x86_64 on PATH.
+        accel: That worker's accelerator. Default: REWARM_ACCEL, or kvm.
         snapshot_store: The worker's snapshot store, to try. Default: REWARM_SNAPSHOT_STORE.
-        no_worker: Check only the server, the token and the clock, on a host with no gvisor worker.
+        no_worker: Check only the server, the token and the clock, on a host with no worker.
     """
     from rewarm.cli.checks import host, server
 
-    findings = [*([] if no_worker else host.run(runsc)), *server.run(common)]
+    is_microvm = kernel or qemu or accel
+    runtime = host.check_microvms(qemu, kernel, accel) if is_microvm else host.check_gvisor(runsc)
+    findings = [*([] if no_worker else host.run(runtime)), *server.run(common)]
     if snapshot_store:
         from rewarm.cli.checks.snapshot_store import run as check_snapshot_store
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeVar
 
 from cyclopts import Parameter
@@ -54,13 +55,21 @@ class Listing(Generic[Item]):
             self.watch(flags, lambda client: poll(lambda: fetch(client)))
             return
         client = flags.connect()
-        self.print(list(fetch(client)), json=flags.json)
+        self.print(fetch(client), json=flags.json)
 
-    def print(self, items: Sequence[Item], *, json: bool = False) -> None:
+    def print(self, items: Iterable[Item], *, json: bool = False) -> None:
         if json:
-            output.print_json({self.field: items})
+            output.print_json({self.field: list(items)})
         else:
-            output.table(self.headers, map(self.row, items), self.empty or f"No {self.field}.")
+            output.table(self.headers, self._rows(iter(items)), self.empty or f"No {self.field}.")
+
+    def _rows(self, items: Iterator[Item]) -> Iterator[Sequence[Cell]]:
+        """Build each page's rows in a thread, while the server builds the next page."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as thread:
+            pages = iter(lambda: list(islice(items, PAGE_SIZE)), [])
+            return chain.from_iterable(thread.map(lambda page: [*map(self.row, page)], pages))
 
     def print_one(self, response: Message, item: Item, *, json: bool) -> None:
         values = zip(map(str.lower, self.headers), self.row(item), strict=True)

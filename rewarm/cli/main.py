@@ -1,5 +1,7 @@
 """rewarm NOUN VERB"""
 
+import gc
+import sys
 from typing import Literal
 
 from cyclopts import Group
@@ -69,4 +71,8 @@ app["--help"].group = app["--version"].group = Group("About", sort_key=len(_COMM
 
 
 def main() -> None:
+    # Collect rarely: a long table is many objects, which every full collection scans.
+    gc.set_threshold(20_000, 20, 100)
+    # A list's next request must not wait 5 ms for the thread that builds its rows.
+    sys.setswitchinterval(0.0002)
     program.run(app, lambda error: refusals.describe(error, app))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -109,29 +109,55 @@ def details(message: Message, values: Iterable[tuple[str, Cell]], *, json: bool)
 def format_rows(rows: Sequence[Sequence[Cell]], *, wrap: int = 0) -> list[str]:
     """Align the rows in columns.
 
-    rich measures, wraps and colours the cells. Its Table would take a minute for 100,000 rows.
+    rich measures, wraps and colours the cells. Its Table would take a minute for 100,000 rows. Most
+    columns repeat a few values, so each distinct cell is laid out once.
     """
-    from rich.cells import cell_len
-
-    limits, result = _fit_terminal(column_widths(rows), wrap), []
-    for row in rows:
-        wrapped = [
-            [text] if cell_len(text := _text(cell) or "-") <= limit else _wrap(text, limit)
-            for cell, limit in zip(row, limits, strict=True)
-        ]
-        for texts in zip_longest(*wrapped, fillvalue=""):
-            padded = (
-                _paint(text, cell) + " " * (limit - cell_len(text))
-                for text, cell, limit in zip(texts, row, limits, strict=True)
-            )
-            result.append(_GAP.join(padded).rstrip())
-    return result
+    columns = list(zip(*rows, strict=True))
+    texts = [{cell: _text(cell) or "-" for cell in dict.fromkeys(column)} for column in columns]
+    widths = _fit_terminal([_width(distinct.values()) for distinct in texts], wrap)
+    laid_out = []
+    for column, distinct, width in zip(columns, texts, widths, strict=True):
+        by_cell = {cell: _lay_out(text, cell, width) for cell, text in distinct.items()}
+        laid_out.append(map(by_cell.__getitem__, column))
+    lines: list[str] = []
+    for cells in zip(*laid_out, strict=True):
+        if "\n" in (line := _GAP.join(cells)):
+            lines += _join_wrapped(cells, widths)
+        else:
+            lines.append(line.rstrip())
+    return lines
 
 
 def column_widths(rows: Sequence[Sequence[Cell]]) -> list[int]:
+    return [max(1, _width([*map(_text, column)])) for column in zip(*rows, strict=True)]
+
+
+def _lay_out(text: str, cell: Cell, width: int) -> str:
+    """Return a cell painted and padded, on several lines if it is too wide."""
+    if cell is text and text.isascii() and len(text) <= width:
+        return text.ljust(width)
+    if (padding := width - _cell_len(text)) >= 0:
+        return _paint(text, cell) + " " * padding
+    lines = _wrap(text, width)
+    return "\n".join(_paint(line, cell) + " " * (width - _cell_len(line)) for line in lines)
+
+
+def _join_wrapped(cells: Sequence[str], widths: Sequence[int]) -> Iterator[str]:
+    for parts in zip_longest(*(cell.split("\n") for cell in cells)):
+        padded = (part or " " * width for part, width in zip(parts, widths, strict=True))
+        yield _GAP.join(padded).rstrip()
+
+
+def _width(texts: Collection[str]) -> int:
+    return max(map(len if "".join(texts).isascii() else _cell_len, texts))
+
+
+def _cell_len(text: str) -> int:
+    if text.isascii():
+        return len(text)
     from rich.cells import cell_len
 
-    return [max(1, *map(cell_len, map(_text, column))) for column in zip(*rows, strict=True)]
+    return cell_len(text)
 
 
 def _fit_terminal(natural: list[int], wrap: int) -> list[int]:
@@ -153,6 +179,8 @@ def _wrap(text: str, width: int) -> list[str]:
 
 
 def _text(cell: Cell) -> str:
+    if isinstance(cell, str) and cell.isprintable():
+        return cell
     return printable(str(cell.text if isinstance(cell, Styled) else cell))
 
 

@@ -67,6 +67,8 @@ def format_state(sandbox: pb.Sandbox) -> str:
 def describe_start(sandbox: pb.Sandbox) -> str:
     if sandbox.cold_reason:
         return f"cold, because {sandbox.cold_reason}"
+    if sandbox.is_from_standby:
+        return "warm, from a standby"
     return format_enum(pb.StartKind, sandbox.start)
 
 

@@ -13,7 +13,7 @@ from rewarm._app.flags import Count, Pairs, Retention, Seconds
 from rewarm._setup_errors import UsageError
 from rewarm._values import units
 from rewarm._values.ids import new_id
-from rewarm.cli import inputs, output, progress, sandbox_lifecycle, sandbox_text
+from rewarm.cli import inputs, output, progress, sandbox_lifecycle, sandbox_text, sandbox_urls
 from rewarm.cli.common import Common, noun
 from rewarm.cli.env import parse_variables
 from rewarm.cli.lazy import clients, pb
@@ -33,6 +33,7 @@ app.command(sandbox_lifecycle.suspend)
 app.command(sandbox_lifecycle.resume)
 app.command(sandbox_lifecycle.move)
 app.command(sandbox_lifecycle.update)
+app.command(sandbox_urls.url)
 
 
 @app.command(usage="rewarm sandbox run [OPTIONS] [SANDBOX_ID] [-- COMMAND...]")

@@ -80,6 +80,7 @@ def get(snapshot_id: str, /, *, common: Common = Common()) -> None:
     values = [
         ("snapshot", snapshot.snapshot_id),
         ("size", units.format_bytes(snapshot.size_bytes)),
+        ("stored", units.format_bytes(snapshot.stored_bytes) if snapshot.stored_bytes else ""),
         ("location", snapshot.location),
         ("holders", _holders(snapshot, 1000)),
         ("taken by", snapshot.worker_id),

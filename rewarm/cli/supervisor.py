@@ -28,6 +28,7 @@ from rewarm.client.local import data_dir_link
 from rewarm.errors import RewarmError, SetupError
 from rewarm.simulate import fleet as simulated
 
+_GATEWAY_PORT = 7415
 _DEMO_WORKERS = 12
 _DEMO_REAP_SECONDS = 2
 
@@ -37,6 +38,7 @@ class _Setup:
     settings: Settings
     address: Address
     http: Address | None
+    gateway: Address
     data_dir: Path
 
     @property
@@ -48,8 +50,12 @@ def run(settings: Settings) -> None:
     logs.configure("error")
     address = _parse_loopback(settings.listen, "--listen")
     http = _parse_loopback(settings.http_listen, "--http-listen") if settings.http_listen else None
+    # A second `rewarm up` needs only --listen to run beside the first.
+    gateway_port = _GATEWAY_PORT if str(address) == DEFAULT_ADDRESS else 0
+    gateway_listen = settings.gateway_listen or f"127.0.0.1:{gateway_port}"
+    gateway = _parse_loopback(gateway_listen, "--gateway-listen")
     data_dir = settings.data_dir or files.state_dir()
-    setup = _Setup(settings, address, http, files.make_data_dir(data_dir))
+    setup = _Setup(settings, address, http, gateway, files.make_data_dir(data_dir))
 
     async def main(stop: asyncio.Event) -> None:
         # The children have their own sessions, so they would outlive a closed terminal.
@@ -84,6 +90,8 @@ async def _run_daemons(setup: _Setup, gpus: DemoGpus | None) -> None:
     server_settings = {
         "listen": setup.address,
         "http_listen": setup.http,
+        "gateway_listen": setup.gateway,
+        "e2b": True,
         "data_dir": setup.data_dir,
         "redis_url": setup.settings.redis_url,
         "redis_disposable": setup.settings.redis_disposable,
@@ -232,10 +240,24 @@ def _print_guide(setup: _Setup, has_worker: bool, has_gpus: bool) -> None:
         *(f"  {rewarm} {command}{server}" for command in commands),
         "",
         *(["Use a virtual GPU, give it back, and see the usage:", "", *gpu_lines, ""] * has_gpus),
+        f"Its gateway is on {setup.gateway}: `rewarm sandbox url ID PORT` prints a sandbox's URL.",
+        *_describe_e2b(setup),
         *_describe_status_page(setup),
         "Ctrl-C stops it. Sandboxes keep running until they are stopped.",
     ]
     print("\n".join(lines), flush=True)
+
+
+def _describe_e2b(setup: _Setup) -> list[str]:
+    url = shlex.quote(f"http://{setup.gateway}")
+    key = f"$(cat {shlex.quote(str(setup.admin_token))})" if setup.admin_token else "none"
+    return [
+        "For E2B's SDKs, make a template named base (docs/e2b.md), and set:",
+        "",
+        f"  export E2B_API_URL={url} E2B_SANDBOX_URL={url} E2B_DOMAIN=localhost",
+        f"  export E2B_API_KEY={key} E2B_VALIDATE_API_KEY=false",
+        "",
+    ]
 
 
 def _describe_status_page(setup: _Setup) -> list[str]:

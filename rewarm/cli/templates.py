@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from rewarm._app.flags import Seconds
+from rewarm._app.flags import Count, Seconds
 from rewarm._setup_errors import UsageError
 from rewarm._values import units
 from rewarm._values.text import format_enum
@@ -33,6 +33,7 @@ def apply(
     ready: str = "",
     ready_timeout: Seconds | None = None,
     pool: str = "",
+    standby_count: Count | None = None,
     variables: EnvFlags = EnvFlags(),
     resources: ResourceFlags = ResourceFlags(),
     egress: EgressFlags = EgressFlags(),
@@ -54,6 +55,8 @@ def apply(
         ready: A line for its sh that succeeds once the command is ready for its snapshot.
         ready_timeout: How long --ready may keep failing. Default: 1m.
         pool: Build for this pool, and start only there. Default: all pools.
+        standby_count: How many sandboxes to keep restored and frozen, for starts to claim.
+            Default: the file's, or 0.
         variables.env: NAME=VALUE, or NAME for your variable. It is stored, so give no secret.
             Repeatable.
         rebuild: Build a new version even if nothing has changed.
@@ -74,9 +77,12 @@ def apply(
     )
     if file:
         if template != pb.Template(spec=SpecFlags().spec(())):
-            raise UsageError("with --file, give only the id, --pool, --rebuild and --no-wait")
+            raise UsageError(
+                "with --file, give only the id, --pool, --standby-count, --rebuild and --no-wait"
+            )
         template = template_files.read(file)
     template.template_id, template.pool = template_id or template.template_id, pool or template.pool
+    template.standby_count = template.standby_count if standby_count is None else standby_count
     if not template.template_id:
         raise UsageError("give the template's id, as in `rewarm template apply py --image python`")
     client = common.connect()
@@ -159,10 +165,12 @@ def _list_fields(template: pb.Template) -> list[tuple[str, Cell]]:
     import shlex
 
     spec, resources = template.spec, template.spec.resources
+    standbys = f"{template.ready_standby_count:,} of {template.standby_count:,} ready"
     return [
         ("template", template.template_id),
         ("version", _describe_version(template)),
         ("workers", _readiness(template)),
+        ("standbys", standbys if template.standby_count else ""),
         ("pool", template.pool),
         ("source", spec.image or spec.rootfs),
         ("digest", template.image_digest),

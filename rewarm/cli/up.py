@@ -19,6 +19,8 @@ class Settings:
     """The server's loopback address."""
     http_listen: str | None = None
     """A loopback address for the status page and metrics."""
+    gateway_listen: str | None = None
+    """A loopback address for sandboxes' URLs. Default: port 7415, or with --listen a free one."""
     data_dir: Path | None = None
     """The folder for the store, the tokens and the logs. Default: your state folder."""
     demo: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from functools import cache, lru_cache
 from operator import attrgetter
 from typing import Annotated
 
@@ -41,7 +42,7 @@ def list_workers(*, pool: str = "", flags: ListFlags = ListFlags()) -> None:
         listing.watch(flags, lambda client: _stream_updates(client, pool))
         return
     client = flags.connect()
-    workers = list(client.iter_workers(pool=pool, page_size=PAGE_SIZE))
+    workers = client.iter_workers(pool=pool, page_size=PAGE_SIZE)
     is_paused = client.get_fleet_summary().purge_paused
     listing = Listing("workers", (*headers, "FREE CPUS", "FREE MEMORY", "SANDBOXES"), _row, key)
     listing.print(workers, json=flags.json)
@@ -62,7 +63,7 @@ def get(worker_id: str, /, *, common: Common = Common()) -> None:
     worker = response.worker
     values: list[tuple[str, Cell]] = [
         ("worker", worker.worker_id),
-        ("state", _state(worker)),
+        ("state", _state(worker.state)),
         ("reason", _reason(worker)),
         ("pool", worker.pool),
         ("bound to class", worker.sandbox_class),
@@ -217,7 +218,7 @@ def _drain_row(drain: pb.Drain) -> tuple[Cell, ...]:
 
 def _identity(worker: pb.Worker) -> tuple[Cell, ...]:
     runtime = worker.default_runtime.sandbox_class, worker.default_runtime_id
-    return worker.worker_id, _state(worker), worker.pool, *runtime
+    return worker.worker_id, _state(worker.state), worker.pool, *runtime
 
 
 def _reason(worker: pb.Worker) -> str:
@@ -225,18 +226,26 @@ def _reason(worker: pb.Worker) -> str:
     return worker.state_reason or cold_only
 
 
-def _state(worker: pb.Worker) -> Cell:
-    word = format_enum(pb.WorkerState, worker.state)
+@cache
+def _state(state: int) -> Cell:
+    word = format_enum(pb.WorkerState, state)
     return output.Styled(word, _STATE_STYLES.get(word, "warning"))
 
 
 def _capacity(worker: pb.Worker) -> tuple[str, str, str]:
     free, total = worker.free, worker.capacity
+    cpus, memory, slots = _totals(total.cpu_millis, total.memory_bytes, total.max_sandboxes)
     return (
-        f"{format_cpus(free.cpu_millis)}/{format_cpus(total.cpu_millis)}",
-        f"{format_bytes(free.memory_bytes)}/{format_bytes(total.memory_bytes)}",
-        f"{worker.sandbox_count}/{total.max_sandboxes}".removesuffix("/0"),
+        format_cpus(free.cpu_millis) + cpus,
+        format_bytes(free.memory_bytes) + memory,
+        f"{worker.sandbox_count}{slots}",
     )
+
+
+@lru_cache(1024)
+def _totals(cpu_millis: int, memory_bytes: int, max_sandboxes: int) -> tuple[str, str, str]:
+    slots = f"/{max_sandboxes}" if max_sandboxes else ""
+    return f"/{format_cpus(cpu_millis)}", f"/{format_bytes(memory_bytes)}", slots
 
 
 def _gpus(worker: pb.Worker) -> str:

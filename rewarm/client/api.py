@@ -27,6 +27,7 @@ class Api:
         pb.BatchFindRestoreCandidatesRequest, pb.BatchFindRestoreCandidatesResponse
     )
     reserve = Unary(pb.ReserveRequest, pb.ReserveResponse)
+    batch_reserve = Unary(pb.BatchReserveRequest, pb.BatchReserveResponse)
     release = Unary(pb.ReleaseRequest, pb.ReleaseResponse)
     report_restore = Unary(pb.ReportRestoreRequest, pb.ReportRestoreResponse)
 
@@ -52,6 +53,7 @@ class Api:
     stop_sandbox = Unary(pb.StopSandboxRequest, pb.StopSandboxResponse)
     suspend_sandbox = Unary(pb.SuspendSandboxRequest, pb.SuspendSandboxResponse)
     resume_sandbox = Unary(pb.ResumeSandboxRequest, pb.ResumeSandboxResponse)
+    get_sandbox_url = Unary(pb.GetSandboxUrlRequest, pb.GetSandboxUrlResponse)
     move_sandbox = Unary(pb.MoveSandboxRequest, pb.MoveSandboxResponse)
     update_sandbox = Unary(pb.UpdateSandboxRequest, pb.UpdateSandboxResponse)
 

@@ -145,6 +145,7 @@ class Sandbox(_Wrapper[AsyncSandbox]):
     suspend = _call(AsyncSandbox.suspend)
     resume = _call(AsyncSandbox.resume)
     move = _call(AsyncSandbox.move)
+    url = _call(AsyncSandbox.url)
     update = _call(AsyncSandbox.update)
     stop = _call(AsyncSandbox.stop)
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack, cast
 
 from rewarm import v1 as pb
+from rewarm._values import urls
 from rewarm._values.ids import new_id
 from rewarm._values.messages import build
 from rewarm._values.sandboxes import check_uid
@@ -69,7 +70,7 @@ class AsyncSandbox:
         network: bool = False,
         ports: Iterable[int] = (),
         on_restore: Sequence[AnyPath] = (),
-        sandbox_class: Literal["gvisor", "container"] | None = None,
+        sandbox_class: Literal["gvisor", "microvm", "container"] | None = None,
         **options: Unpack[LaunchOptions],
     ) -> Self:
         """Start a sandbox from an OCI image, or from a folder on the worker.
@@ -311,6 +312,17 @@ class AsyncSandbox:
     async def move(self, worker_id: str = "") -> pb.Sandbox:
         """Move the sandbox to this worker, or any other. After a failure it runs on as it was."""
         return (await self._client.move_sandbox(**self._ref, worker_id=worker_id)).sandbox
+
+    async def url(self, port: int, path: str = "/") -> str:
+        """Return a URL that reaches this port through the gateway, and wakes the sandbox.
+
+        Its query holds the access token, so treat it as a secret. It lasts until the sandbox ends.
+
+        >>> box.url(8000, "/docs?page=2").partition("/docs")[2][:28]
+        '?page=2&rewarm_access_token='
+        """
+        response = await self._client.get_sandbox_url(**self._ref, port=port)
+        return urls.with_token(response.url, path, response.access_token)
 
     async def update(self, **options: Unpack[UpdateOptions]) -> pb.Sandbox:
         """Change the settings that are named, and remove those that are None. This resumes nothing.

@@ -46,6 +46,7 @@ class AsyncTemplate:
         setup: Iterable[str] = (),
         ready_command: Sequence[AnyPath] = (),
         ready_timeout: float | None = None,
+        standby_count: int = 0,
         working_dir: AnyPath = "",
         network: bool = False,
         ports: Iterable[int] = (),
@@ -63,6 +64,7 @@ class AsyncTemplate:
             setup: Shell lines to run before the command starts.
             ready_command: A program and its arguments, which succeeds once the command is ready.
             ready_timeout: The seconds for which that may keep failing. Default: 60.
+            standby_count: How many sandboxes to keep restored and frozen, for starts to claim.
             rebuild: Build a new version even if nothing has changed.
             wait: Call `wait_ready` before returning.
         """
@@ -79,6 +81,7 @@ class AsyncTemplate:
             ready_command=to_strings("ready_command", ready_command),
             ready_timeout=to_duration("ready_timeout", ready_timeout),
             pool=request.pool,
+            standby_count=standby_count,
         )
         applied = cls(await connect(options.get("client")), template_id)
         response = await applied._client.apply_template(template=template, rebuild=rebuild)

@@ -50,6 +50,9 @@ from rewarm.v1.scheduler_pb2 import QueryResult as QueryResult
 from rewarm.v1.scheduler_pb2 import QueryError as QueryError
 from rewarm.v1.scheduler_pb2 import ReserveRequest as ReserveRequest
 from rewarm.v1.scheduler_pb2 import ReserveResponse as ReserveResponse
+from rewarm.v1.scheduler_pb2 import BatchReserveRequest as BatchReserveRequest
+from rewarm.v1.scheduler_pb2 import BatchReserveResponse as BatchReserveResponse
+from rewarm.v1.scheduler_pb2 import ReserveResult as ReserveResult
 from rewarm.v1.scheduler_pb2 import Reservation as Reservation
 from rewarm.v1.scheduler_pb2 import ReleaseRequest as ReleaseRequest
 from rewarm.v1.scheduler_pb2 import ReleaseResponse as ReleaseResponse
@@ -136,6 +139,8 @@ from rewarm.v1.sandbox_pb2 import ResumeSandboxRequest as ResumeSandboxRequest
 from rewarm.v1.sandbox_pb2 import ResumeSandboxResponse as ResumeSandboxResponse
 from rewarm.v1.sandbox_pb2 import MoveSandboxRequest as MoveSandboxRequest
 from rewarm.v1.sandbox_pb2 import MoveSandboxResponse as MoveSandboxResponse
+from rewarm.v1.sandbox_pb2 import GetSandboxUrlRequest as GetSandboxUrlRequest
+from rewarm.v1.sandbox_pb2 import GetSandboxUrlResponse as GetSandboxUrlResponse
 from rewarm.v1.sandbox_pb2 import UpdateSandboxRequest as UpdateSandboxRequest
 from rewarm.v1.sandbox_pb2 import UpdateSandboxResponse as UpdateSandboxResponse
 from rewarm.v1.sandbox_pb2 import TimeoutAction as TimeoutAction

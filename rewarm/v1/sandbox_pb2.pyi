@@ -189,9 +189,7 @@ class SandboxSpec(_message.Message):
     --allow-path. The sandbox runs on a copy.
     """
     sandbox_class: _builtins.str
-    """The sandbox class: "gvisor" (the default) or "container". Rewarm matches "microvm" but does not
-    run it, so that class fails with FAILED_PRECONDITION.
-    """
+    """The sandbox class: "gvisor" (the default), "microvm" or "container"."""
     shm_size_bytes: _builtins.int
     """The size of /dev/shm in bytes, which counts towards the memory limit. The default is 64 MiB."""
     working_dir: _builtins.str
@@ -448,6 +446,7 @@ class Sandbox(_message.Message):
     LEAVE_REASON_FIELD_NUMBER: _builtins.int
     TEMPLATE_ID_FIELD_NUMBER: _builtins.int
     TEMPLATE_VERSION_FIELD_NUMBER: _builtins.int
+    IS_FROM_STANDBY_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id, which is unique among the namespace's sandboxes that have not ended."""
     worker_id: _builtins.str
@@ -490,6 +489,8 @@ class Sandbox(_message.Message):
     """The template that the request named, if any."""
     template_version: _builtins.int
     """The version of that template from which the sandbox started."""
+    is_from_standby: _builtins.bool
+    """Whether this launch has claimed one of that template's standbys, and so needed no restore."""
     @_builtins.property
     def progress(self) -> Global___Progress:
         """The progress of the current pull, download or upload, if any. Only GetSandbox sets it."""
@@ -584,10 +585,11 @@ class Sandbox(_message.Message):
         leave_reason: Global___LeaveReason.ValueType = ...,
         template_id: _builtins.str = ...,
         template_version: _builtins.int = ...,
+        is_from_standby: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "constraints", b"constraints", "create_time", b"create_time", "egress", b"egress", "end_time", b"end_time", "exit_code", b"exit_code", "handover", b"handover", "lifecycle", b"lifecycle", "progress", b"progress", "resources", b"resources", "timeout_time", b"timeout_time", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cold_reason", b"cold_reason", "command_line", b"command_line", "constraints", b"constraints", "create_time", b"create_time", "egress", b"egress", "end_time", b"end_time", "endpoints", b"endpoints", "exit_code", b"exit_code", "generation", b"generation", "gpu_ids", b"gpu_ids", "handover", b"handover", "last_snapshot_id", b"last_snapshot_id", "launch_id", b"launch_id", "leave_reason", b"leave_reason", "lifecycle", b"lifecycle", "metadata", b"metadata", "progress", b"progress", "resources", b"resources", "resumed_snapshot_id", b"resumed_snapshot_id", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "source", b"source", "start", b"start", "state", b"state", "state_reason", b"state_reason", "template_id", b"template_id", "template_version", b"template_version", "timeout_time", b"timeout_time", "uid", b"uid", "update_time", b"update_time", "warnings", b"warnings", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cold_reason", b"cold_reason", "command_line", b"command_line", "constraints", b"constraints", "create_time", b"create_time", "egress", b"egress", "end_time", b"end_time", "endpoints", b"endpoints", "exit_code", b"exit_code", "generation", b"generation", "gpu_ids", b"gpu_ids", "handover", b"handover", "is_from_standby", b"is_from_standby", "last_snapshot_id", b"last_snapshot_id", "launch_id", b"launch_id", "leave_reason", b"leave_reason", "lifecycle", b"lifecycle", "metadata", b"metadata", "progress", b"progress", "resources", b"resources", "resumed_snapshot_id", b"resumed_snapshot_id", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "source", b"source", "start", b"start", "state", b"state", "state_reason", b"state_reason", "template_id", b"template_id", "template_version", b"template_version", "timeout_time", b"timeout_time", "uid", b"uid", "update_time", b"update_time", "warnings", b"warnings", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -1669,6 +1671,64 @@ class MoveSandboxResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MoveSandboxResponse: _TypeAlias = MoveSandboxResponse  # noqa: Y015
+
+@_typing.final
+class GetSandboxUrlRequest(_message.Message):
+    """The request of GetSandboxUrl."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    SANDBOX_UID_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
+    port: _builtins.int
+    """The TCP port in the sandbox: 1 to 65535. It need not be published."""
+    sandbox_uid: _builtins.str
+    """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        port: _builtins.int = ...,
+        sandbox_uid: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["port", b"port", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSandboxUrlRequest: _TypeAlias = GetSandboxUrlRequest  # noqa: Y015
+
+@_typing.final
+class GetSandboxUrlResponse(_message.Message):
+    """The response of GetSandboxUrl."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    URL_FIELD_NUMBER: _builtins.int
+    ACCESS_TOKEN_FIELD_NUMBER: _builtins.int
+    url: _builtins.str
+    """The port's origin, without a path, such as `https://r8000-1f0c9a7b52e4d36a80c1.example.com`."""
+    access_token: _builtins.str
+    """The secret that opens this port of this sandbox. A request sends it in the header
+    `Rewarm-Access-Token`, or in the query parameter `rewarm_access_token`.
+    """
+    def __init__(
+        self,
+        *,
+        url: _builtins.str = ...,
+        access_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_token", b"access_token", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSandboxUrlResponse: _TypeAlias = GetSandboxUrlResponse  # noqa: Y015
 
 @_typing.final
 class UpdateSandboxRequest(_message.Message):

@@ -27,7 +27,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1frewarm/v1/sandbox_process.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"?\n\x08Terminal\x12\x17\n\x04rows\x18\x01 \x01(\rB\t\xbaH\x06*\x04\x18\xff\xff\x03\x12\x1a\n\x07\x63olumns\x18\x02 \x01(\rB\t\xbaH\x06*\x04\x18\xff\xff\x03\"\xba\x01\n\x07Process\x12\x12\n\nprocess_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x14\n\x0c\x63ommand_line\x18\x03 \x01(\t\x12\x0f\n\x07has_tty\x18\x04 \x01(\x08\x12.\n\nstart_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\texit_code\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\ttimed_out\x18\x07 \x01(\x08\x42\x0c\n\n_exit_code\"\xea\x04\n\x13StartProcessRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x1c\n\x07\x63ommand\x18\x02 \x03(\tB\x0b\xbaH\x08\x92\x01\x05\x08\x01\x10\x80 \x12\x65\n\x03\x65nv\x18\x03 \x03(\x0b\x32\'.rewarm.v1.StartProcessRequest.EnvEntryB/\xbaH,\x9a\x01)\x10\x80\x08\"$r\"2 ^[A-Za-z_][A-Za-z0-9._-]{0,252}$\x12\x1d\n\x0bworking_dir\x18\x04 \x01(\tB\x08\xbaH\x05r\x03(\xff\x1f\x12`\n\x04user\x18\x05 \x01(\tBR\xbaHOrJ2H^[A-Za-z0-9_][A-Za-z0-9._$-]{0,63}(:[A-Za-z0-9_][A-Za-z0-9._$-]{0,63})?$\xd8\x01\x01\x12;\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\x0f\xbaH\x0c\xaa\x01\t\"\x05\x08\x80\xe7\x84\x0f*\x00\x12 \n\x03tty\x18\x07 \x01(\x0b\x32\x13.rewarm.v1.Terminal\x12@\n\nrequest_id\x18\x08 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x41\n\x0bsandbox_uid\x18\t \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\";\n\x14StartProcessResponse\x12#\n\x07process\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Process\"\xad\x01\n\x14\x41ttachProcessRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12=\n\nprocess_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x17\n\x06offset\x18\x03 \x01(\x03\x42\x07\xbaH\x04\"\x02(\x00\"\x99\x01\n\x15\x41ttachProcessResponse\x12\x0e\n\x06stdout\x18\x01 \x01(\x0c\x12\x0e\n\x06stderr\x18\x02 \x01(\x0c\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\ttimed_out\x18\x04 \x01(\x08\x12\x13\n\x0bnext_offset\x18\x05 \x01(\x03\x12\x12\n\nlost_bytes\x18\x06 \x01(\x03\x42\x0c\n\n_exit_code\"\xc3\x01\n\x13WriteProcessRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12=\n\nprocess_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x19\n\x05stdin\x18\x03 \x01(\x0c\x42\n\xbaH\x07z\x05\x18\x80\x80\x80\x02\x12\x13\n\x0b\x63lose_stdin\x18\x04 \x01(\x08\"\x16\n\x14WriteProcessResponse\"\xbe\x01\n\x14ResizeProcessRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12=\n\nprocess_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12(\n\x03tty\x18\x03 \x01(\x0b\x32\x13.rewarm.v1.TerminalB\x06\xbaH\x03\xc8\x01\x01\"\x17\n\x15ResizeProcessResponse\"\xaf\x01\n\x14SignalProcessRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12=\n\nprocess_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x19\n\x06signal\x18\x03 \x01(\x05\x42\t\xbaH\x06\x1a\x04\x18@(\x00\"\x17\n\x15SignalProcessResponse\"\x98\x01\n\x14ListProcessesRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x41\n\x0bsandbox_uid\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\">\n\x15ListProcessesResponse\x12%\n\tprocesses\x18\x01 \x03(\x0b\x32\x12.rewarm.v1.Processb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1frewarm/v1/sandbox_process.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"?\n\x08Terminal\x12\x17\n\x04rows\x18\x01 \x01(\rB\t\xbaH\x06*\x04\x18\xff\xff\x03\x12\x1a\n\x07\x63olumns\x18\x02 \x01(\rB\t\xbaH\x06*\x04\x18\xff\xff\x03\"\xba\x01\n\x07Process\x12\x12\n\nprocess_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x14\n\x0c\x63ommand_line\x18\x03 \x01(\t\x12\x0f\n\x07has_tty\x18\x04 \x01(\x08\x12.\n\nstart_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\texit_code\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\ttimed_out\x18\x07 \x01(\x08\x42\x0c\n\n_exit_code\"\xff\x04\n\x13StartProcessRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x1c\n\x07\x63ommand\x18\x02 \x03(\tB\x0b\xbaH\x08\x92\x01\x05\x08\x01\x10\x80 \x12\x65\n\x03\x65nv\x18\x03 \x03(\x0b\x32\'.rewarm.v1.StartProcessRequest.EnvEntryB/\xbaH,\x9a\x01)\x10\x80\x08\"$r\"2 ^[A-Za-z_][A-Za-z0-9._-]{0,252}$\x12\x1d\n\x0bworking_dir\x18\x04 \x01(\tB\x08\xbaH\x05r\x03(\xff\x1f\x12`\n\x04user\x18\x05 \x01(\tBR\xbaHOrJ2H^[A-Za-z0-9_][A-Za-z0-9._$-]{0,63}(:[A-Za-z0-9_][A-Za-z0-9._$-]{0,63})?$\xd8\x01\x01\x12;\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\x0f\xbaH\x0c\xaa\x01\t\"\x05\x08\x80\xe7\x84\x0f*\x00\x12 \n\x03tty\x18\x07 \x01(\x0b\x32\x13.rewarm.v1.Terminal\x12@\n\nrequest_id\x18\x08 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x41\n\x0bsandbox_uid\x18\t \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12\x13\n\x0b\x63lose_stdin\x18\n \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\";\n\x14StartProcessResponse\x12#\n\x07process\x18\x01 \x01(\x0b\x32\x12.rewarm.v1.Process\"\xad\x01\n\x14\x41ttachProcessRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12=\n\nprocess_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x17\n\x06offset\x18\x03 \x01(\x03\x42\x07\xbaH\x04\"\x02(\x00\"\x99\x01\n\x15\x41ttachProcessResponse\x12\x0e\n\x06stdout\x18\x01 \x01(\x0c\x12\x0e\n\x06stderr\x18\x02 \x01(\x0c\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\ttimed_out\x18\x04 \x01(\x08\x12\x13\n\x0bnext_offset\x18\x05 \x01(\x03\x12\x12\n\nlost_bytes\x18\x06 \x01(\x03\x42\x0c\n\n_exit_code\"\xc3\x01\n\x13WriteProcessRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12=\n\nprocess_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x19\n\x05stdin\x18\x03 \x01(\x0c\x42\n\xbaH\x07z\x05\x18\x80\x80\x80\x02\x12\x13\n\x0b\x63lose_stdin\x18\x04 \x01(\x08\"\x16\n\x14WriteProcessResponse\"\xbe\x01\n\x14ResizeProcessRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12=\n\nprocess_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12(\n\x03tty\x18\x03 \x01(\x0b\x32\x13.rewarm.v1.TerminalB\x06\xbaH\x03\xc8\x01\x01\"\x17\n\x15ResizeProcessResponse\"\xaf\x01\n\x14SignalProcessRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12=\n\nprocess_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x19\n\x06signal\x18\x03 \x01(\x05\x42\t\xbaH\x06\x1a\x04\x18@(\x00\"\x17\n\x15SignalProcessResponse\"\x98\x01\n\x14ListProcessesRequest\x12=\n\nsandbox_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x41\n\x0bsandbox_uid\x18\x02 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\">\n\x15ListProcessesResponse\x12%\n\tprocesses\x18\x01 \x03(\x0b\x32\x12.rewarm.v1.Processb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -89,29 +89,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROCESS']._serialized_start=206
   _globals['_PROCESS']._serialized_end=392
   _globals['_STARTPROCESSREQUEST']._serialized_start=395
-  _globals['_STARTPROCESSREQUEST']._serialized_end=1013
-  _globals['_STARTPROCESSREQUEST_ENVENTRY']._serialized_start=971
-  _globals['_STARTPROCESSREQUEST_ENVENTRY']._serialized_end=1013
-  _globals['_STARTPROCESSRESPONSE']._serialized_start=1015
-  _globals['_STARTPROCESSRESPONSE']._serialized_end=1074
-  _globals['_ATTACHPROCESSREQUEST']._serialized_start=1077
-  _globals['_ATTACHPROCESSREQUEST']._serialized_end=1250
-  _globals['_ATTACHPROCESSRESPONSE']._serialized_start=1253
-  _globals['_ATTACHPROCESSRESPONSE']._serialized_end=1406
-  _globals['_WRITEPROCESSREQUEST']._serialized_start=1409
-  _globals['_WRITEPROCESSREQUEST']._serialized_end=1604
-  _globals['_WRITEPROCESSRESPONSE']._serialized_start=1606
-  _globals['_WRITEPROCESSRESPONSE']._serialized_end=1628
-  _globals['_RESIZEPROCESSREQUEST']._serialized_start=1631
-  _globals['_RESIZEPROCESSREQUEST']._serialized_end=1821
-  _globals['_RESIZEPROCESSRESPONSE']._serialized_start=1823
-  _globals['_RESIZEPROCESSRESPONSE']._serialized_end=1846
-  _globals['_SIGNALPROCESSREQUEST']._serialized_start=1849
-  _globals['_SIGNALPROCESSREQUEST']._serialized_end=2024
-  _globals['_SIGNALPROCESSRESPONSE']._serialized_start=2026
-  _globals['_SIGNALPROCESSRESPONSE']._serialized_end=2049
-  _globals['_LISTPROCESSESREQUEST']._serialized_start=2052
-  _globals['_LISTPROCESSESREQUEST']._serialized_end=2204
-  _globals['_LISTPROCESSESRESPONSE']._serialized_start=2206
-  _globals['_LISTPROCESSESRESPONSE']._serialized_end=2268
+  _globals['_STARTPROCESSREQUEST']._serialized_end=1034
+  _globals['_STARTPROCESSREQUEST_ENVENTRY']._serialized_start=992
+  _globals['_STARTPROCESSREQUEST_ENVENTRY']._serialized_end=1034
+  _globals['_STARTPROCESSRESPONSE']._serialized_start=1036
+  _globals['_STARTPROCESSRESPONSE']._serialized_end=1095
+  _globals['_ATTACHPROCESSREQUEST']._serialized_start=1098
+  _globals['_ATTACHPROCESSREQUEST']._serialized_end=1271
+  _globals['_ATTACHPROCESSRESPONSE']._serialized_start=1274
+  _globals['_ATTACHPROCESSRESPONSE']._serialized_end=1427
+  _globals['_WRITEPROCESSREQUEST']._serialized_start=1430
+  _globals['_WRITEPROCESSREQUEST']._serialized_end=1625
+  _globals['_WRITEPROCESSRESPONSE']._serialized_start=1627
+  _globals['_WRITEPROCESSRESPONSE']._serialized_end=1649
+  _globals['_RESIZEPROCESSREQUEST']._serialized_start=1652
+  _globals['_RESIZEPROCESSREQUEST']._serialized_end=1842
+  _globals['_RESIZEPROCESSRESPONSE']._serialized_start=1844
+  _globals['_RESIZEPROCESSRESPONSE']._serialized_end=1867
+  _globals['_SIGNALPROCESSREQUEST']._serialized_start=1870
+  _globals['_SIGNALPROCESSREQUEST']._serialized_end=2045
+  _globals['_SIGNALPROCESSRESPONSE']._serialized_start=2047
+  _globals['_SIGNALPROCESSRESPONSE']._serialized_end=2070
+  _globals['_LISTPROCESSESREQUEST']._serialized_start=2073
+  _globals['_LISTPROCESSESREQUEST']._serialized_end=2225
+  _globals['_LISTPROCESSESRESPONSE']._serialized_start=2227
+  _globals['_LISTPROCESSESRESPONSE']._serialized_end=2289
 # @@protoc_insertion_point(module_scope)

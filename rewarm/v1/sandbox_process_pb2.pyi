@@ -133,6 +133,7 @@ class StartProcessRequest(_message.Message):
     TTY_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     SANDBOX_UID_FIELD_NUMBER: _builtins.int
+    CLOSE_STDIN_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox's id. The call fails with NOT_FOUND if it is unknown."""
     working_dir: _builtins.str
@@ -147,6 +148,8 @@ class StartProcessRequest(_message.Message):
     """
     sandbox_uid: _builtins.str
     """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
+    close_stdin: _builtins.bool
+    """Whether the process starts with its standard input closed. It has no effect with a `tty`."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments, with the same limits as in SandboxSpec. Required."""
@@ -179,10 +182,11 @@ class StartProcessRequest(_message.Message):
         tty: Global___Terminal | None = ...,
         request_id: _builtins.str = ...,
         sandbox_uid: _builtins.str = ...,
+        close_stdin: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout", "tty", b"tty"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid", "timeout", b"timeout", "tty", b"tty", "user", b"user", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close_stdin", b"close_stdin", "command", b"command", "env", b"env", "request_id", b"request_id", "sandbox_id", b"sandbox_id", "sandbox_uid", b"sandbox_uid", "timeout", b"timeout", "tty", b"tty", "user", b"user", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

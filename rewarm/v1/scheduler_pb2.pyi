@@ -475,7 +475,7 @@ Global___QueryResult: _TypeAlias = QueryResult  # noqa: Y015
 
 @_typing.final
 class QueryError(_message.Message):
-    """The error of one query in a batch."""
+    """The error of one query or reservation in a batch."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -483,7 +483,7 @@ class QueryError(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     code: _builtins.int
-    """The gRPC status code that the query would have had as a single call."""
+    """The gRPC status code that the request would have had as a single call."""
     reason: _builtins.str
     """The error's stable reason, such as SNAPSHOT_NOT_FOUND."""
     message: _builtins.str
@@ -563,7 +563,9 @@ class ReserveRequest(_message.Message):
     """The template to start, as in FindRestoreCandidatesRequest."""
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The runtime to restore, in place of a snapshot."""
+        """The runtime to restore, in place of a snapshot. The rules of SandboxRuntime apply, and are
+        checked once for each distinct runtime.
+        """
 
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources:
@@ -630,6 +632,92 @@ class ReserveResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReserveResponse: _TypeAlias = ReserveResponse  # noqa: Y015
+
+@_typing.final
+class BatchReserveRequest(_message.Message):
+    """The request of BatchReserve."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReserveRequest]:
+        """The requests. At most 1,000."""
+
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[Global___ReserveRequest] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchReserveRequest: _TypeAlias = BatchReserveRequest  # noqa: Y015
+
+@_typing.final
+class BatchReserveResponse(_message.Message):
+    """The response of BatchReserve."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReserveResult]:
+        """One result for each request, in order."""
+
+    def __init__(
+        self,
+        *,
+        results: _abc.Iterable[Global___ReserveResult] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchReserveResponse: _TypeAlias = BatchReserveResponse  # noqa: Y015
+
+@_typing.final
+class ReserveResult(_message.Message):
+    """The result of one request in a batch: a reservation, or an error."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESERVATION_FIELD_NUMBER: _builtins.int
+    REJECTIONS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def reservation(self) -> Global___Reservation:
+        """The new or renewed reservation, unless the request was refused."""
+
+    @_builtins.property
+    def rejections(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rejection]:
+        """Why no worker fits, as in the details of Reserve's error. If the result would exceed 4,000
+        bytes, the first ones are left out.
+        """
+
+    @_builtins.property
+    def error(self) -> Global___QueryError:
+        """The error, if the request was refused."""
+
+    def __init__(
+        self,
+        *,
+        reservation: Global___Reservation | None = ...,
+        rejections: _abc.Iterable[Global___Rejection] | None = ...,
+        error: Global___QueryError | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "reservation", b"reservation"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "rejections", b"rejections", "reservation", b"reservation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReserveResult: _TypeAlias = ReserveResult  # noqa: Y015
 
 @_typing.final
 class Reservation(_message.Message):

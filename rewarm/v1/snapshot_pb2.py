@@ -29,7 +29,7 @@ from rewarm.v1 import resources_pb2 as rewarm_dot_v1_dot_resources__pb2
 from rewarm.v1 import runtime_pb2 as rewarm_dot_v1_dot_runtime__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rewarm/v1/snapshot.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19rewarm/v1/resources.proto\x1a\x17rewarm/v1/runtime.proto\"\xfd\x03\n\x08Snapshot\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12*\n\x07runtime\x18\x02 \x01(\x0b\x32\x19.rewarm.v1.SandboxRuntime\x12\x12\n\nruntime_id\x18\x03 \x01(\t\x12\x19\n\x11holder_worker_ids\x18\x04 \x03(\t\x12\x12\n\nlocal_only\x18\x05 \x01(\x08\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\x12/\n\x06labels\x18\x07 \x03(\x0b\x32\x1f.rewarm.v1.Snapshot.LabelsEntry\x12\x10\n\x08location\x18\x08 \x01(\t\x12\x11\n\tworker_id\x18\t \x01(\t\x12\x12\n\nsandbox_id\x18\n \x01(\t\x12/\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\tresources\x18\r \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x0e\n\x06\x66ormat\x18\x0e \x01(\x05\x12\x10\n\x08store_id\x18\x0f \x01(\t\x12\x13\n\x0bmount_roots\x18\x10 \x03(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x86\t\n\x15\x43reateSnapshotRequest\x12>\n\x0bsnapshot_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12<\n\tworker_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12@\n\nsandbox_id\x18\x03 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12*\n\x07runtime\x18\x04 \x01(\x0b\x32\x19.rewarm.v1.SandboxRuntime\x12\x12\n\nlocal_only\x18\x05 \x01(\x08\x12\x38\n\x03ttl\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n\"\x06\x08\x80\xa7\xe4\xe0\x0b*\x00\x12\x1b\n\nsize_bytes\x18\x07 \x01(\x03\x42\x07\xbaH\x04\"\x02(\x00\x12w\n\x06labels\x18\x08 \x03(\x0b\x32,.rewarm.v1.CreateSnapshotRequest.LabelsEntryB9\xbaH6\x9a\x01\x33\x10\x80\x02\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x12\x1a\n\x08location\x18\t \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\x12L\n\x11holder_worker_ids\x18\n \x03(\tB1\xbaH.\x92\x01+\x10\xe8\x07\"&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\'\n\tresources\x18\x0b \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x32\n\x0fsandbox_runtime\x18\x0c \x01(\x0b\x32\x19.rewarm.v1.SandboxRuntime\x12\x17\n\x06\x66ormat\x18\r \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12>\n\x08store_id\x18\x0e \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12$\n\x0bmount_roots\x18\x0f \x03(\tB\x0f\xbaH\x0c\x92\x01\t\x10@\"\x05r\x03\x18\x80 \x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01:\xa7\x02\xbaH\xa3\x02\x1aj\n\x1dsnapshot.sandbox_needs_worker\x12\x1asandbox_id needs worker_id\x1a-this.sandbox_id == \'\' || this.worker_id != \'\'\x1a\x9c\x01\n\x1bsnapshot.local_needs_holder\x12/local_only needs worker_id or holder_worker_ids\x1aL!this.local_only || this.worker_id != \'\' || size(this.holder_worker_ids) > 0\"\x16\n\tworker_id\n\x07runtime\x10\x01\"?\n\x16\x43reateSnapshotResponse\x12%\n\x08snapshot\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Snapshot\"T\n\x12GetSnapshotRequest\x12>\n\x0bsnapshot_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"<\n\x13GetSnapshotResponse\x12%\n\x08snapshot\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Snapshot\"\xa4\x02\n\x14ListSnapshotsRequest\x12,\n\nruntime_id\x18\x01 \x01(\tB\x18\xbaH\x15r\x10\x32\x0e^[0-9a-f]{20}$\xd8\x01\x01\x12\x1a\n\tpage_size\x18\x02 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12u\n\x06labels\x18\x04 \x03(\x0b\x32+.rewarm.v1.ListSnapshotsRequest.LabelsEntryB8\xbaH5\x9a\x01\x32\x10@\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"X\n\x15ListSnapshotsResponse\x12&\n\tsnapshots\x18\x01 \x03(\x0b\x32\x13.rewarm.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"W\n\x15\x44\x65leteSnapshotRequest\x12>\n\x0bsnapshot_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\")\n\x16\x44\x65leteSnapshotResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08\"\xf7\x01\n\x1cUpdateSnapshotHoldersRequest\x12>\n\x0bsnapshot_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12I\n\x0e\x61\x64\x64_worker_ids\x18\x02 \x03(\tB1\xbaH.\x92\x01+\x10\xe8\x07\"&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12L\n\x11remove_worker_ids\x18\x03 \x03(\tB1\xbaH.\x92\x01+\x10\xe8\x07\"&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"F\n\x1dUpdateSnapshotHoldersResponse\x12%\n\x08snapshot\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Snapshot\"\xc5\x01\n\x13SettleUploadRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x42\n\x0fowner_worker_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x1a\n\x08location\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\x12\x10\n\x08is_spent\x18\x04 \x01(\x08\"A\n\x14SettleUploadResponse\x12)\n\x07outcome\x18\x01 \x01(\x0e\x32\x18.rewarm.v1.UploadOutcome\"\x19\n\x17ReindexSnapshotsRequest\"n\n\x18ReindexSnapshotsResponse\x12\x13\n\x0b\x61\x64\x64\x65\x64_count\x18\x01 \x01(\x03\x12\x14\n\x0cworker_count\x18\x02 \x01(\x05\x12\x10\n\x08problems\x18\x03 \x03(\t\x12\x15\n\rremoved_count\x18\x04 \x01(\x03*\x8a\x01\n\rUploadOutcome\x12\x1e\n\x1aUPLOAD_OUTCOME_UNSPECIFIED\x10\x00\x12\x1c\n\x18UPLOAD_OUTCOME_UNDER_WAY\x10\x01\x12\x1d\n\x19UPLOAD_OUTCOME_CATALOGUED\x10\x02\x12\x1c\n\x18UPLOAD_OUTCOME_ABANDONED\x10\x03\x32\xfb\x04\n\x0fSnapshotService\x12U\n\x0e\x43reateSnapshot\x12 .rewarm.v1.CreateSnapshotRequest\x1a!.rewarm.v1.CreateSnapshotResponse\x12L\n\x0bGetSnapshot\x12\x1d.rewarm.v1.GetSnapshotRequest\x1a\x1e.rewarm.v1.GetSnapshotResponse\x12R\n\rListSnapshots\x12\x1f.rewarm.v1.ListSnapshotsRequest\x1a .rewarm.v1.ListSnapshotsResponse\x12U\n\x0e\x44\x65leteSnapshot\x12 .rewarm.v1.DeleteSnapshotRequest\x1a!.rewarm.v1.DeleteSnapshotResponse\x12j\n\x15UpdateSnapshotHolders\x12\'.rewarm.v1.UpdateSnapshotHoldersRequest\x1a(.rewarm.v1.UpdateSnapshotHoldersResponse\x12O\n\x0cSettleUpload\x12\x1e.rewarm.v1.SettleUploadRequest\x1a\x1f.rewarm.v1.SettleUploadResponse\x12[\n\x10ReindexSnapshots\x12\".rewarm.v1.ReindexSnapshotsRequest\x1a#.rewarm.v1.ReindexSnapshotsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rewarm/v1/snapshot.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19rewarm/v1/resources.proto\x1a\x17rewarm/v1/runtime.proto\"\x93\x04\n\x08Snapshot\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12*\n\x07runtime\x18\x02 \x01(\x0b\x32\x19.rewarm.v1.SandboxRuntime\x12\x12\n\nruntime_id\x18\x03 \x01(\t\x12\x19\n\x11holder_worker_ids\x18\x04 \x03(\t\x12\x12\n\nlocal_only\x18\x05 \x01(\x08\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\x12/\n\x06labels\x18\x07 \x03(\x0b\x32\x1f.rewarm.v1.Snapshot.LabelsEntry\x12\x10\n\x08location\x18\x08 \x01(\t\x12\x11\n\tworker_id\x18\t \x01(\t\x12\x12\n\nsandbox_id\x18\n \x01(\t\x12/\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\tresources\x18\r \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x0e\n\x06\x66ormat\x18\x0e \x01(\x05\x12\x10\n\x08store_id\x18\x0f \x01(\t\x12\x13\n\x0bmount_roots\x18\x10 \x03(\t\x12\x14\n\x0cstored_bytes\x18\x11 \x01(\x03\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa5\t\n\x15\x43reateSnapshotRequest\x12>\n\x0bsnapshot_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12<\n\tworker_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12@\n\nsandbox_id\x18\x03 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12*\n\x07runtime\x18\x04 \x01(\x0b\x32\x19.rewarm.v1.SandboxRuntime\x12\x12\n\nlocal_only\x18\x05 \x01(\x08\x12\x38\n\x03ttl\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n\"\x06\x08\x80\xa7\xe4\xe0\x0b*\x00\x12\x1b\n\nsize_bytes\x18\x07 \x01(\x03\x42\x07\xbaH\x04\"\x02(\x00\x12w\n\x06labels\x18\x08 \x03(\x0b\x32,.rewarm.v1.CreateSnapshotRequest.LabelsEntryB9\xbaH6\x9a\x01\x33\x10\x80\x02\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x12\x1a\n\x08location\x18\t \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\x12L\n\x11holder_worker_ids\x18\n \x03(\tB1\xbaH.\x92\x01+\x10\xe8\x07\"&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\'\n\tresources\x18\x0b \x01(\x0b\x32\x14.rewarm.v1.Resources\x12\x32\n\x0fsandbox_runtime\x18\x0c \x01(\x0b\x32\x19.rewarm.v1.SandboxRuntime\x12\x17\n\x06\x66ormat\x18\r \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12>\n\x08store_id\x18\x0e \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12$\n\x0bmount_roots\x18\x0f \x03(\tB\x0f\xbaH\x0c\x92\x01\t\x10@\"\x05r\x03\x18\x80 \x12\x1d\n\x0cstored_bytes\x18\x10 \x01(\x03\x42\x07\xbaH\x04\"\x02(\x00\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01:\xa7\x02\xbaH\xa3\x02\x1aj\n\x1dsnapshot.sandbox_needs_worker\x12\x1asandbox_id needs worker_id\x1a-this.sandbox_id == \'\' || this.worker_id != \'\'\x1a\x9c\x01\n\x1bsnapshot.local_needs_holder\x12/local_only needs worker_id or holder_worker_ids\x1aL!this.local_only || this.worker_id != \'\' || size(this.holder_worker_ids) > 0\"\x16\n\tworker_id\n\x07runtime\x10\x01\"?\n\x16\x43reateSnapshotResponse\x12%\n\x08snapshot\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Snapshot\"T\n\x12GetSnapshotRequest\x12>\n\x0bsnapshot_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"<\n\x13GetSnapshotResponse\x12%\n\x08snapshot\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Snapshot\"\xa4\x02\n\x14ListSnapshotsRequest\x12,\n\nruntime_id\x18\x01 \x01(\tB\x18\xbaH\x15r\x10\x32\x0e^[0-9a-f]{20}$\xd8\x01\x01\x12\x1a\n\tpage_size\x18\x02 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12u\n\x06labels\x18\x04 \x03(\x0b\x32+.rewarm.v1.ListSnapshotsRequest.LabelsEntryB8\xbaH5\x9a\x01\x32\x10@\"\'r%2#^[A-Za-z0-9][A-Za-z0-9._/-]{0,316}$*\x05r\x03\x18\x80\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"X\n\x15ListSnapshotsResponse\x12&\n\tsnapshots\x18\x01 \x03(\x0b\x32\x13.rewarm.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"W\n\x15\x44\x65leteSnapshotRequest\x12>\n\x0bsnapshot_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\")\n\x16\x44\x65leteSnapshotResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08\"\xf7\x01\n\x1cUpdateSnapshotHoldersRequest\x12>\n\x0bsnapshot_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12I\n\x0e\x61\x64\x64_worker_ids\x18\x02 \x03(\tB1\xbaH.\x92\x01+\x10\xe8\x07\"&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12L\n\x11remove_worker_ids\x18\x03 \x03(\tB1\xbaH.\x92\x01+\x10\xe8\x07\"&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"F\n\x1dUpdateSnapshotHoldersResponse\x12%\n\x08snapshot\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Snapshot\"\xc5\x01\n\x13SettleUploadRequest\x12<\n\tworker_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x42\n\x0fowner_worker_id\x18\x02 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12\x1a\n\x08location\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\x12\x10\n\x08is_spent\x18\x04 \x01(\x08\"A\n\x14SettleUploadResponse\x12)\n\x07outcome\x18\x01 \x01(\x0e\x32\x18.rewarm.v1.UploadOutcome\"\x19\n\x17ReindexSnapshotsRequest\"n\n\x18ReindexSnapshotsResponse\x12\x13\n\x0b\x61\x64\x64\x65\x64_count\x18\x01 \x01(\x03\x12\x14\n\x0cworker_count\x18\x02 \x01(\x05\x12\x10\n\x08problems\x18\x03 \x03(\t\x12\x15\n\rremoved_count\x18\x04 \x01(\x03*\x8a\x01\n\rUploadOutcome\x12\x1e\n\x1aUPLOAD_OUTCOME_UNSPECIFIED\x10\x00\x12\x1c\n\x18UPLOAD_OUTCOME_UNDER_WAY\x10\x01\x12\x1d\n\x19UPLOAD_OUTCOME_CATALOGUED\x10\x02\x12\x1c\n\x18UPLOAD_OUTCOME_ABANDONED\x10\x03\x32\xfb\x04\n\x0fSnapshotService\x12U\n\x0e\x43reateSnapshot\x12 .rewarm.v1.CreateSnapshotRequest\x1a!.rewarm.v1.CreateSnapshotResponse\x12L\n\x0bGetSnapshot\x12\x1d.rewarm.v1.GetSnapshotRequest\x1a\x1e.rewarm.v1.GetSnapshotResponse\x12R\n\rListSnapshots\x12\x1f.rewarm.v1.ListSnapshotsRequest\x1a .rewarm.v1.ListSnapshotsResponse\x12U\n\x0e\x44\x65leteSnapshot\x12 .rewarm.v1.DeleteSnapshotRequest\x1a!.rewarm.v1.DeleteSnapshotResponse\x12j\n\x15UpdateSnapshotHolders\x12\'.rewarm.v1.UpdateSnapshotHoldersRequest\x1a(.rewarm.v1.UpdateSnapshotHoldersResponse\x12O\n\x0cSettleUpload\x12\x1e.rewarm.v1.SettleUploadRequest\x1a\x1f.rewarm.v1.SettleUploadResponse\x12[\n\x10ReindexSnapshots\x12\".rewarm.v1.ReindexSnapshotsRequest\x1a#.rewarm.v1.ReindexSnapshotsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -62,6 +62,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATESNAPSHOTREQUEST'].fields_by_name['store_id']._serialized_options = b'\272H)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\330\001\001'
   _globals['_CREATESNAPSHOTREQUEST'].fields_by_name['mount_roots']._loaded_options = None
   _globals['_CREATESNAPSHOTREQUEST'].fields_by_name['mount_roots']._serialized_options = b'\272H\014\222\001\t\020@\"\005r\003\030\200 '
+  _globals['_CREATESNAPSHOTREQUEST'].fields_by_name['stored_bytes']._loaded_options = None
+  _globals['_CREATESNAPSHOTREQUEST'].fields_by_name['stored_bytes']._serialized_options = b'\272H\004\"\002(\000'
   _globals['_CREATESNAPSHOTREQUEST']._loaded_options = None
   _globals['_CREATESNAPSHOTREQUEST']._serialized_options = b'\272H\243\002\032j\n\035snapshot.sandbox_needs_worker\022\032sandbox_id needs worker_id\032-this.sandbox_id == \'\' || this.worker_id != \'\'\032\234\001\n\033snapshot.local_needs_holder\022/local_only needs worker_id or holder_worker_ids\032L!this.local_only || this.worker_id != \'\' || size(this.holder_worker_ids) > 0\"\026\n\tworker_id\n\007runtime\020\001'
   _globals['_GETSNAPSHOTREQUEST'].fields_by_name['snapshot_id']._loaded_options = None
@@ -90,44 +92,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SETTLEUPLOADREQUEST'].fields_by_name['owner_worker_id']._serialized_options = b'\272H&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$'
   _globals['_SETTLEUPLOADREQUEST'].fields_by_name['location']._loaded_options = None
   _globals['_SETTLEUPLOADREQUEST'].fields_by_name['location']._serialized_options = b'\272H\005r\003\030\200\020'
-  _globals['_UPLOADOUTCOME']._serialized_start=3317
-  _globals['_UPLOADOUTCOME']._serialized_end=3455
+  _globals['_UPLOADOUTCOME']._serialized_start=3370
+  _globals['_UPLOADOUTCOME']._serialized_end=3508
   _globals['_SNAPSHOT']._serialized_start=186
-  _globals['_SNAPSHOT']._serialized_end=695
-  _globals['_SNAPSHOT_LABELSENTRY']._serialized_start=650
-  _globals['_SNAPSHOT_LABELSENTRY']._serialized_end=695
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=698
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=1856
-  _globals['_CREATESNAPSHOTREQUEST_LABELSENTRY']._serialized_start=650
-  _globals['_CREATESNAPSHOTREQUEST_LABELSENTRY']._serialized_end=695
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=1858
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=1921
-  _globals['_GETSNAPSHOTREQUEST']._serialized_start=1923
-  _globals['_GETSNAPSHOTREQUEST']._serialized_end=2007
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=2009
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=2069
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=2072
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=2364
-  _globals['_LISTSNAPSHOTSREQUEST_LABELSENTRY']._serialized_start=650
-  _globals['_LISTSNAPSHOTSREQUEST_LABELSENTRY']._serialized_end=695
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=2366
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=2454
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=2456
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=2543
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=2545
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=2586
-  _globals['_UPDATESNAPSHOTHOLDERSREQUEST']._serialized_start=2589
-  _globals['_UPDATESNAPSHOTHOLDERSREQUEST']._serialized_end=2836
-  _globals['_UPDATESNAPSHOTHOLDERSRESPONSE']._serialized_start=2838
-  _globals['_UPDATESNAPSHOTHOLDERSRESPONSE']._serialized_end=2908
-  _globals['_SETTLEUPLOADREQUEST']._serialized_start=2911
-  _globals['_SETTLEUPLOADREQUEST']._serialized_end=3108
-  _globals['_SETTLEUPLOADRESPONSE']._serialized_start=3110
-  _globals['_SETTLEUPLOADRESPONSE']._serialized_end=3175
-  _globals['_REINDEXSNAPSHOTSREQUEST']._serialized_start=3177
-  _globals['_REINDEXSNAPSHOTSREQUEST']._serialized_end=3202
-  _globals['_REINDEXSNAPSHOTSRESPONSE']._serialized_start=3204
-  _globals['_REINDEXSNAPSHOTSRESPONSE']._serialized_end=3314
-  _globals['_SNAPSHOTSERVICE']._serialized_start=3458
-  _globals['_SNAPSHOTSERVICE']._serialized_end=4093
+  _globals['_SNAPSHOT']._serialized_end=717
+  _globals['_SNAPSHOT_LABELSENTRY']._serialized_start=672
+  _globals['_SNAPSHOT_LABELSENTRY']._serialized_end=717
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=720
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=1909
+  _globals['_CREATESNAPSHOTREQUEST_LABELSENTRY']._serialized_start=672
+  _globals['_CREATESNAPSHOTREQUEST_LABELSENTRY']._serialized_end=717
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=1911
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=1974
+  _globals['_GETSNAPSHOTREQUEST']._serialized_start=1976
+  _globals['_GETSNAPSHOTREQUEST']._serialized_end=2060
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=2062
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=2122
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=2125
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=2417
+  _globals['_LISTSNAPSHOTSREQUEST_LABELSENTRY']._serialized_start=672
+  _globals['_LISTSNAPSHOTSREQUEST_LABELSENTRY']._serialized_end=717
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=2419
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=2507
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=2509
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=2596
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=2598
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=2639
+  _globals['_UPDATESNAPSHOTHOLDERSREQUEST']._serialized_start=2642
+  _globals['_UPDATESNAPSHOTHOLDERSREQUEST']._serialized_end=2889
+  _globals['_UPDATESNAPSHOTHOLDERSRESPONSE']._serialized_start=2891
+  _globals['_UPDATESNAPSHOTHOLDERSRESPONSE']._serialized_end=2961
+  _globals['_SETTLEUPLOADREQUEST']._serialized_start=2964
+  _globals['_SETTLEUPLOADREQUEST']._serialized_end=3161
+  _globals['_SETTLEUPLOADRESPONSE']._serialized_start=3163
+  _globals['_SETTLEUPLOADRESPONSE']._serialized_end=3228
+  _globals['_REINDEXSNAPSHOTSREQUEST']._serialized_start=3230
+  _globals['_REINDEXSNAPSHOTSREQUEST']._serialized_end=3255
+  _globals['_REINDEXSNAPSHOTSRESPONSE']._serialized_start=3257
+  _globals['_REINDEXSNAPSHOTSRESPONSE']._serialized_end=3367
+  _globals['_SNAPSHOTSERVICE']._serialized_start=3511
+  _globals['_SNAPSHOTSERVICE']._serialized_end=4146
 # @@protoc_insertion_point(module_scope)

@@ -93,6 +93,7 @@ class Snapshot(_message.Message):
     FORMAT_FIELD_NUMBER: _builtins.int
     STORE_ID_FIELD_NUMBER: _builtins.int
     MOUNT_ROOTS_FIELD_NUMBER: _builtins.int
+    STORED_BYTES_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """The snapshot's id, which is unique in its namespace."""
     runtime_id: _builtins.str
@@ -114,6 +115,10 @@ class Snapshot(_message.Message):
     store_id: _builtins.str
     """The id of the folder that holds the files, which distinguishes folders that have the same URL.
     May be empty.
+    """
+    stored_bytes: _builtins.int
+    """The bytes that the snapshot added to its snapshot store: its compressed pages, without those
+    that it shares with a base, and without its root file system. 0 if unknown.
     """
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
@@ -164,10 +169,11 @@ class Snapshot(_message.Message):
         format: _builtins.int = ...,
         store_id: _builtins.str = ...,
         mount_roots: _abc.Iterable[_builtins.str] | None = ...,
+        stored_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "resources", b"resources", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "format", b"format", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "mount_roots", b"mount_roots", "resources", b"resources", "runtime", b"runtime", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "store_id", b"store_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "format", b"format", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "mount_roots", b"mount_roots", "resources", b"resources", "runtime", b"runtime", "runtime_id", b"runtime_id", "sandbox_id", b"sandbox_id", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "store_id", b"store_id", "stored_bytes", b"stored_bytes", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -214,6 +220,7 @@ class CreateSnapshotRequest(_message.Message):
     FORMAT_FIELD_NUMBER: _builtins.int
     STORE_ID_FIELD_NUMBER: _builtins.int
     MOUNT_ROOTS_FIELD_NUMBER: _builtins.int
+    STORED_BYTES_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """The snapshot's id."""
     worker_id: _builtins.str
@@ -235,6 +242,8 @@ class CreateSnapshotRequest(_message.Message):
     """
     store_id: _builtins.str
     """The snapshot_store_id or local_store_id from the worker's HostAccess. Set by rewarm-worker."""
+    stored_bytes: _builtins.int
+    """The bytes that the snapshot added to its snapshot store."""
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
         """The stamp, for a snapshot that no registered worker took."""
@@ -283,10 +292,11 @@ class CreateSnapshotRequest(_message.Message):
         format: _builtins.int = ...,
         store_id: _builtins.str = ...,
         mount_roots: _abc.Iterable[_builtins.str] | None = ...,
+        stored_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "runtime", b"runtime", "sandbox_runtime", b"sandbox_runtime", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "mount_roots", b"mount_roots", "resources", b"resources", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "sandbox_runtime", b"sandbox_runtime", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "store_id", b"store_id", "ttl", b"ttl", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "holder_worker_ids", b"holder_worker_ids", "labels", b"labels", "local_only", b"local_only", "location", b"location", "mount_roots", b"mount_roots", "resources", b"resources", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "sandbox_runtime", b"sandbox_runtime", "size_bytes", b"size_bytes", "snapshot_id", b"snapshot_id", "store_id", b"store_id", "stored_bytes", b"stored_bytes", "ttl", b"ttl", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -28,7 +28,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from rewarm.v1 import sandbox_pb2 as rewarm_dot_v1_dot_sandbox__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rewarm/v1/template.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17rewarm/v1/sandbox.proto\"\x8c\x04\n\x08Template\x12>\n\x0btemplate_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12,\n\x04spec\x18\x02 \x01(\x0b\x32\x16.rewarm.v1.SandboxSpecB\x06\xbaH\x03\xc8\x01\x01\x12\x18\n\x05setup\x18\x03 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02\x12 \n\rready_command\x18\x04 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80 \x12:\n\x04pool\x18\x05 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12?\n\rready_timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\r\xbaH\n\xaa\x01\x07\"\x03\x08\x90\x1c*\x00\x12\x0f\n\x07version\x18\n \x01(\x03\x12\x14\n\x0cimage_digest\x18\x0b \x01(\t\x12/\n\x0bupdate_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x17\n\x0fserving_version\x18\r \x01(\x03\x12$\n\x08variants\x18\x0e \x03(\x0b\x32\x12.rewarm.v1.Variant\x12\x14\n\x0cworker_count\x18\x0f \x01(\x05\x12\x1a\n\x12ready_worker_count\x18\x10 \x01(\x05\x12\x10\n\x08warnings\x18\x11 \x03(\t\"\xfa\x01\n\x07Variant\x12\x12\n\nruntime_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12&\n\x05state\x18\x03 \x01(\x0e\x32\x17.rewarm.v1.VariantState\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x11\n\tworker_id\x18\x05 \x01(\t\x12\x14\n\x0cworker_count\x18\x06 \x01(\x05\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x0e\n\x06output\x18\x08 \x01(\t\x12\x15\n\rfailure_count\x18\t \x01(\x05\x12.\n\nretry_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"V\n\x14\x41pplyTemplateRequest\x12-\n\x08template\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.TemplateB\x06\xbaH\x03\xc8\x01\x01\x12\x0f\n\x07rebuild\x18\x02 \x01(\x08\">\n\x15\x41pplyTemplateResponse\x12%\n\x08template\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Template\"T\n\x12GetTemplateRequest\x12>\n\x0btemplate_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"<\n\x13GetTemplateResponse\x12%\n\x08template\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Template\"P\n\x14ListTemplatesRequest\x12\x1a\n\tpage_size\x18\x01 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"X\n\x15ListTemplatesResponse\x12&\n\ttemplates\x18\x01 \x03(\x0b\x32\x13.rewarm.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"W\n\x15\x44\x65leteTemplateRequest\x12>\n\x0btemplate_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\")\n\x16\x44\x65leteTemplateResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08*\x97\x01\n\x0cVariantState\x12\x1d\n\x19VARIANT_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16VARIANT_STATE_BUILDING\x10\x01\x12\x17\n\x13VARIANT_STATE_READY\x10\x02\x12\x18\n\x14VARIANT_STATE_FAILED\x10\x03\x12\x19\n\x15VARIANT_STATE_PENDING\x10\x04\x32\xde\x02\n\x0fTemplateService\x12R\n\rApplyTemplate\x12\x1f.rewarm.v1.ApplyTemplateRequest\x1a .rewarm.v1.ApplyTemplateResponse\x12L\n\x0bGetTemplate\x12\x1d.rewarm.v1.GetTemplateRequest\x1a\x1e.rewarm.v1.GetTemplateResponse\x12R\n\rListTemplates\x12\x1f.rewarm.v1.ListTemplatesRequest\x1a .rewarm.v1.ListTemplatesResponse\x12U\n\x0e\x44\x65leteTemplate\x12 .rewarm.v1.DeleteTemplateRequest\x1a!.rewarm.v1.DeleteTemplateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rewarm/v1/template.proto\x12\trewarm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17rewarm/v1/sandbox.proto\"\xcc\x04\n\x08Template\x12>\n\x0btemplate_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\x12,\n\x04spec\x18\x02 \x01(\x0b\x32\x16.rewarm.v1.SandboxSpecB\x06\xbaH\x03\xc8\x01\x01\x12\x18\n\x05setup\x18\x03 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02\x12 \n\rready_command\x18\x04 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80 \x12:\n\x04pool\x18\x05 \x01(\tB,\xbaH)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\xd8\x01\x01\x12?\n\rready_timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationB\r\xbaH\n\xaa\x01\x07\"\x03\x08\x90\x1c*\x00\x12!\n\rstandby_count\x18\x07 \x01(\x05\x42\n\xbaH\x07\x1a\x05\x18\xe8\x07(\x00\x12\x0f\n\x07version\x18\n \x01(\x03\x12\x14\n\x0cimage_digest\x18\x0b \x01(\t\x12/\n\x0bupdate_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x17\n\x0fserving_version\x18\r \x01(\x03\x12$\n\x08variants\x18\x0e \x03(\x0b\x32\x12.rewarm.v1.Variant\x12\x14\n\x0cworker_count\x18\x0f \x01(\x05\x12\x1a\n\x12ready_worker_count\x18\x10 \x01(\x05\x12\x10\n\x08warnings\x18\x11 \x03(\t\x12\x1b\n\x13ready_standby_count\x18\x12 \x01(\x05\"\xfa\x01\n\x07Variant\x12\x12\n\nruntime_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12&\n\x05state\x18\x03 \x01(\x0e\x32\x17.rewarm.v1.VariantState\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x11\n\tworker_id\x18\x05 \x01(\t\x12\x14\n\x0cworker_count\x18\x06 \x01(\x05\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x0e\n\x06output\x18\x08 \x01(\t\x12\x15\n\rfailure_count\x18\t \x01(\x05\x12.\n\nretry_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"V\n\x14\x41pplyTemplateRequest\x12-\n\x08template\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.TemplateB\x06\xbaH\x03\xc8\x01\x01\x12\x0f\n\x07rebuild\x18\x02 \x01(\x08\">\n\x15\x41pplyTemplateResponse\x12%\n\x08template\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Template\"T\n\x12GetTemplateRequest\x12>\n\x0btemplate_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\"<\n\x13GetTemplateResponse\x12%\n\x08template\x18\x01 \x01(\x0b\x32\x13.rewarm.v1.Template\"P\n\x14ListTemplatesRequest\x12\x1a\n\tpage_size\x18\x01 \x01(\x05\x42\x07\xbaH\x04\x1a\x02(\x00\x12\x1c\n\npage_token\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"X\n\x15ListTemplatesResponse\x12&\n\ttemplates\x18\x01 \x03(\x0b\x32\x13.rewarm.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"W\n\x15\x44\x65leteTemplateRequest\x12>\n\x0btemplate_id\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\")\n\x16\x44\x65leteTemplateResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08*\x97\x01\n\x0cVariantState\x12\x1d\n\x19VARIANT_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16VARIANT_STATE_BUILDING\x10\x01\x12\x17\n\x13VARIANT_STATE_READY\x10\x02\x12\x18\n\x14VARIANT_STATE_FAILED\x10\x03\x12\x19\n\x15VARIANT_STATE_PENDING\x10\x04\x32\xde\x02\n\x0fTemplateService\x12R\n\rApplyTemplate\x12\x1f.rewarm.v1.ApplyTemplateRequest\x1a .rewarm.v1.ApplyTemplateResponse\x12L\n\x0bGetTemplate\x12\x1d.rewarm.v1.GetTemplateRequest\x1a\x1e.rewarm.v1.GetTemplateResponse\x12R\n\rListTemplates\x12\x1f.rewarm.v1.ListTemplatesRequest\x1a .rewarm.v1.ListTemplatesResponse\x12U\n\x0e\x44\x65leteTemplate\x12 .rewarm.v1.DeleteTemplateRequest\x1a!.rewarm.v1.DeleteTemplateResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,6 +47,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TEMPLATE'].fields_by_name['pool']._serialized_options = b'\272H)r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$\330\001\001'
   _globals['_TEMPLATE'].fields_by_name['ready_timeout']._loaded_options = None
   _globals['_TEMPLATE'].fields_by_name['ready_timeout']._serialized_options = b'\272H\n\252\001\007\"\003\010\220\034*\000'
+  _globals['_TEMPLATE'].fields_by_name['standby_count']._loaded_options = None
+  _globals['_TEMPLATE'].fields_by_name['standby_count']._serialized_options = b'\272H\007\032\005\030\350\007(\000'
   _globals['_APPLYTEMPLATEREQUEST'].fields_by_name['template']._loaded_options = None
   _globals['_APPLYTEMPLATEREQUEST'].fields_by_name['template']._serialized_options = b'\272H\003\310\001\001'
   _globals['_GETTEMPLATEREQUEST'].fields_by_name['template_id']._loaded_options = None
@@ -57,28 +59,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTTEMPLATESREQUEST'].fields_by_name['page_token']._serialized_options = b'\272H\005r\003\030\200\010'
   _globals['_DELETETEMPLATEREQUEST'].fields_by_name['template_id']._loaded_options = None
   _globals['_DELETETEMPLATEREQUEST'].fields_by_name['template_id']._serialized_options = b'\272H&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$'
-  _globals['_VARIANTSTATE']._serialized_start=1543
-  _globals['_VARIANTSTATE']._serialized_end=1694
+  _globals['_VARIANTSTATE']._serialized_start=1607
+  _globals['_VARIANTSTATE']._serialized_end=1758
   _globals['_TEMPLATE']._serialized_start=159
-  _globals['_TEMPLATE']._serialized_end=683
-  _globals['_VARIANT']._serialized_start=686
-  _globals['_VARIANT']._serialized_end=936
-  _globals['_APPLYTEMPLATEREQUEST']._serialized_start=938
-  _globals['_APPLYTEMPLATEREQUEST']._serialized_end=1024
-  _globals['_APPLYTEMPLATERESPONSE']._serialized_start=1026
-  _globals['_APPLYTEMPLATERESPONSE']._serialized_end=1088
-  _globals['_GETTEMPLATEREQUEST']._serialized_start=1090
-  _globals['_GETTEMPLATEREQUEST']._serialized_end=1174
-  _globals['_GETTEMPLATERESPONSE']._serialized_start=1176
-  _globals['_GETTEMPLATERESPONSE']._serialized_end=1236
-  _globals['_LISTTEMPLATESREQUEST']._serialized_start=1238
-  _globals['_LISTTEMPLATESREQUEST']._serialized_end=1318
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=1320
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1408
-  _globals['_DELETETEMPLATEREQUEST']._serialized_start=1410
-  _globals['_DELETETEMPLATEREQUEST']._serialized_end=1497
-  _globals['_DELETETEMPLATERESPONSE']._serialized_start=1499
-  _globals['_DELETETEMPLATERESPONSE']._serialized_end=1540
-  _globals['_TEMPLATESERVICE']._serialized_start=1697
-  _globals['_TEMPLATESERVICE']._serialized_end=2047
+  _globals['_TEMPLATE']._serialized_end=747
+  _globals['_VARIANT']._serialized_start=750
+  _globals['_VARIANT']._serialized_end=1000
+  _globals['_APPLYTEMPLATEREQUEST']._serialized_start=1002
+  _globals['_APPLYTEMPLATEREQUEST']._serialized_end=1088
+  _globals['_APPLYTEMPLATERESPONSE']._serialized_start=1090
+  _globals['_APPLYTEMPLATERESPONSE']._serialized_end=1152
+  _globals['_GETTEMPLATEREQUEST']._serialized_start=1154
+  _globals['_GETTEMPLATEREQUEST']._serialized_end=1238
+  _globals['_GETTEMPLATERESPONSE']._serialized_start=1240
+  _globals['_GETTEMPLATERESPONSE']._serialized_end=1300
+  _globals['_LISTTEMPLATESREQUEST']._serialized_start=1302
+  _globals['_LISTTEMPLATESREQUEST']._serialized_end=1382
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=1384
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1472
+  _globals['_DELETETEMPLATEREQUEST']._serialized_start=1474
+  _globals['_DELETETEMPLATEREQUEST']._serialized_end=1561
+  _globals['_DELETETEMPLATERESPONSE']._serialized_start=1563
+  _globals['_DELETETEMPLATERESPONSE']._serialized_end=1604
+  _globals['_TEMPLATESERVICE']._serialized_start=1761
+  _globals['_TEMPLATESERVICE']._serialized_end=2111
 # @@protoc_insertion_point(module_scope)

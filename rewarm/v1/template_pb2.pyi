@@ -72,6 +72,7 @@ class Template(_message.Message):
     READY_COMMAND_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
     READY_TIMEOUT_FIELD_NUMBER: _builtins.int
+    STANDBY_COUNT_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     IMAGE_DIGEST_FIELD_NUMBER: _builtins.int
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
@@ -80,10 +81,16 @@ class Template(_message.Message):
     WORKER_COUNT_FIELD_NUMBER: _builtins.int
     READY_WORKER_COUNT_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    READY_STANDBY_COUNT_FIELD_NUMBER: _builtins.int
     template_id: _builtins.str
     """The template's id."""
     pool: _builtins.str
     """If set, the template is built for this pool and starts only there. The default is all pools."""
+    standby_count: _builtins.int
+    """How many sandboxes to keep restored and frozen, over all of the template's workers, so that a
+    start only has to claim one. They use only memory that no sandbox needs. At most 1,000, and none
+    with virtual GPUs.
+    """
     version: _builtins.int
     """The number of this version, starting at 1."""
     image_digest: _builtins.str
@@ -100,10 +107,12 @@ class Template(_message.Message):
     """The number of those that start this version warm on their default runtime, and have fetched it
     or will not fetch it ahead of need. If this equals worker_count, nothing is left to do.
     """
+    ready_standby_count: _builtins.int
+    """The number of standbys that a start could claim now."""
     @_builtins.property
     def spec(self) -> _sandbox_pb2.SandboxSpec:
-        """What to run, in the class gvisor. Required. Its env is stored, and is no secret. It may have
-        virtual GPUs but no physical ones, and a writable mount only if that is shared.
+        """What to run, in any class but container. Required. Its env is stored, and is no secret. It
+        may have virtual GPUs but no physical ones, and a writable mount only if that is shared.
         """
 
     @_builtins.property
@@ -132,7 +141,7 @@ class Template(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Why workers are not ready, where no variant says so."""
+        """Why workers or standbys are not ready, where no variant says so."""
 
     def __init__(
         self,
@@ -143,6 +152,7 @@ class Template(_message.Message):
         ready_command: _abc.Iterable[_builtins.str] | None = ...,
         pool: _builtins.str = ...,
         ready_timeout: _duration_pb2.Duration | None = ...,
+        standby_count: _builtins.int = ...,
         version: _builtins.int = ...,
         image_digest: _builtins.str = ...,
         update_time: _timestamp_pb2.Timestamp | None = ...,
@@ -151,10 +161,11 @@ class Template(_message.Message):
         worker_count: _builtins.int = ...,
         ready_worker_count: _builtins.int = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        ready_standby_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ready_timeout", b"ready_timeout", "spec", b"spec", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_digest", b"image_digest", "pool", b"pool", "ready_command", b"ready_command", "ready_timeout", b"ready_timeout", "ready_worker_count", b"ready_worker_count", "serving_version", b"serving_version", "setup", b"setup", "spec", b"spec", "template_id", b"template_id", "update_time", b"update_time", "variants", b"variants", "version", b"version", "warnings", b"warnings", "worker_count", b"worker_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_digest", b"image_digest", "pool", b"pool", "ready_command", b"ready_command", "ready_standby_count", b"ready_standby_count", "ready_timeout", b"ready_timeout", "ready_worker_count", b"ready_worker_count", "serving_version", b"serving_version", "setup", b"setup", "spec", b"spec", "standby_count", b"standby_count", "template_id", b"template_id", "update_time", b"update_time", "variants", b"variants", "version", b"version", "warnings", b"warnings", "worker_count", b"worker_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

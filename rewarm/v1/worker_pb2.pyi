@@ -387,7 +387,9 @@ class RegisterWorkerRequest(_message.Message):
     """Why the worker accepts only cold starts, or empty if it can restore. At most 1,024 characters."""
     @_builtins.property
     def default_runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The runtime that the worker uses for cold starts. Required."""
+        """The runtime that the worker uses for cold starts. Required. The rules of SandboxRuntime apply to
+        it and to the next field, and are checked once for each distinct runtime.
+        """
 
     @_builtins.property
     def restorable_runtimes(self) -> _containers.RepeatedCompositeFieldContainer[_runtime_pb2.SandboxRuntime]:

@@ -16,6 +16,8 @@ from rewarm._host.v1.host_pb2 import ReadRequest as ReadRequest
 from rewarm._host.v1.host_pb2 import ReadResponse as ReadResponse
 from rewarm._host.v1.host_pb2 import WriteRequest as WriteRequest
 from rewarm._host.v1.host_pb2 import WriteResponse as WriteResponse
+from rewarm._host.v1.host_pb2 import TunnelRequest as TunnelRequest
+from rewarm._host.v1.host_pb2 import TunnelResponse as TunnelResponse
 from rewarm._host.v1.host_pb2 import LogsRequest as LogsRequest
 from rewarm._host.v1.host_pb2 import LogsResponse as LogsResponse
 from rewarm._host.v1.host_pb2 import CheckpointRequest as CheckpointRequest
@@ -44,5 +46,8 @@ from rewarm._host.v1.host_pb2 import SaveTemplateRequest as SaveTemplateRequest
 from rewarm._host.v1.host_pb2 import SaveTemplateResponse as SaveTemplateResponse
 from rewarm._host.v1.host_pb2 import PrefetchRequest as PrefetchRequest
 from rewarm._host.v1.host_pb2 import PrefetchResponse as PrefetchResponse
+from rewarm._host.v1.host_pb2 import KeepStandbysRequest as KeepStandbysRequest
+from rewarm._host.v1.host_pb2 import WantedStandbys as WantedStandbys
+from rewarm._host.v1.host_pb2 import KeepStandbysResponse as KeepStandbysResponse
 from rewarm._host.v1.host_pb2 import SweepRequest as SweepRequest
 from rewarm._host.v1.host_pb2 import SweepResponse as SweepResponse

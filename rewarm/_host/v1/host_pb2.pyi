@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from rewarm.v1 import resources_pb2 as _resources_pb2
 from rewarm.v1 import sandbox_file_pb2 as _sandbox_file_pb2
 from rewarm.v1 import sandbox_pb2 as _sandbox_pb2
 from rewarm.v1 import sandbox_process_pb2 as _sandbox_process_pb2
@@ -620,6 +621,68 @@ class WriteResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WriteResponse: _TypeAlias = WriteResponse  # noqa: Y015
+
+@_typing.final
+class TunnelRequest(_message.Message):
+    """One request of Tunnel. The first says where to connect, and the others have data."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    IS_LONG_LIVED_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    launch_id: _builtins.str
+    """The id of the launch."""
+    port: _builtins.int
+    """The port, on the sandbox's loopback."""
+    is_long_lived: _builtins.bool
+    """Whether a checkpoint cuts the connection at once. Otherwise it waits up to 5 s for its end."""
+    data: _builtins.bytes
+    """Bytes for the server in the sandbox."""
+    def __init__(
+        self,
+        *,
+        launch_id: _builtins.str = ...,
+        port: _builtins.int = ...,
+        is_long_lived: _builtins.bool = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "is_long_lived", b"is_long_lived", "launch_id", b"launch_id", "port", b"port"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TunnelRequest: _TypeAlias = TunnelRequest  # noqa: Y015
+
+@_typing.final
+class TunnelResponse(_message.Message):
+    """One response of Tunnel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    IS_RESET_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """Bytes from the server. Empty in the first response, which says that the connection is open, and
+    in the last, which says that the server has closed it.
+    """
+    is_reset: _builtins.bool
+    """In the last response, whether the server has reset the connection."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        is_reset: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "is_reset", b"is_reset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TunnelResponse: _TypeAlias = TunnelResponse  # noqa: Y015
 
 @_typing.final
 class LogsRequest(_message.Message):
@@ -1407,6 +1470,161 @@ class PrefetchResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PrefetchResponse: _TypeAlias = PrefetchResponse  # noqa: Y015
+
+@_typing.final
+class KeepStandbysRequest(_message.Message):
+    """The request of KeepStandbys."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class StandbysEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___WantedStandbys: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___WantedStandbys | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    STANDBYS_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The variants' namespace."""
+    @_builtins.property
+    def standbys(self) -> _containers.MessageMap[_builtins.str, Global___WantedStandbys]:
+        """The standbys to keep, by their variants' snapshot ids."""
+
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        standbys: _abc.Mapping[_builtins.str, Global___WantedStandbys] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["namespace", b"namespace", "standbys", b"standbys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeepStandbysRequest: _TypeAlias = KeepStandbysRequest  # noqa: Y015
+
+@_typing.final
+class WantedStandbys(_message.Message):
+    """The standbys of one variant. A Launch can claim one if it has the same first three values."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOCATION_FIELD_NUMBER: _builtins.int
+    RUNTIME_ID_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    location: _builtins.str
+    """The location of the variant's files."""
+    runtime_id: _builtins.str
+    """The id of the worker's runtime with which to restore it."""
+    count: _builtins.int
+    """How many to keep."""
+    @_builtins.property
+    def resources(self) -> _resources_pb2.Resources:
+        """The resources of each standby."""
+
+    def __init__(
+        self,
+        *,
+        location: _builtins.str = ...,
+        runtime_id: _builtins.str = ...,
+        resources: _resources_pb2.Resources | None = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "location", b"location", "resources", b"resources", "runtime_id", b"runtime_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WantedStandbys: _TypeAlias = WantedStandbys  # noqa: Y015
+
+@_typing.final
+class KeepStandbysResponse(_message.Message):
+    """The response of KeepStandbys."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ReadyCountsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ErrorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    READY_COUNTS_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ready_counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The number of standbys that are ready, by snapshot id."""
+
+    @_builtins.property
+    def errors(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Why the last restore of a standby has failed, by snapshot id."""
+
+    def __init__(
+        self,
+        *,
+        ready_counts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        errors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "ready_counts", b"ready_counts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeepStandbysResponse: _TypeAlias = KeepStandbysResponse  # noqa: Y015
 
 @_typing.final
 class SweepRequest(_message.Message):

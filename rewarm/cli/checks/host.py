@@ -1,4 +1,4 @@
-"""Whether this host can run a gvisor worker. The checks change nothing."""
+"""Whether this host can run a worker. The checks change nothing."""
 
 import asyncio
 import os
@@ -6,11 +6,12 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rewarm._system import commands
+from rewarm._system import commands, microvms
 from rewarm.cli.checks import Finding
+from rewarm.errors import SetupError
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _TIMEOUT = 30
@@ -23,7 +24,8 @@ _OPTIONAL_FEATURES = {
 }
 
 
-def run(runsc: Path | None) -> Iterator[Finding]:
+def run(runtime: Iterable[Finding]) -> Iterator[Finding]:
+    """Check the host, with `runtime` for the checks of the worker's class."""
     if sys.platform != "linux":
         yield Finding("host", "failed", "a worker needs Linux", "use Linux, or pass --no-worker")
         return
@@ -31,7 +33,7 @@ def run(runsc: Path | None) -> Iterator[Finding]:
         yield Finding("user", "warning", "not root: sandboxes start, but never restore", _AS_ROOT)
     else:
         yield Finding("user", "ok", "root")
-    yield asyncio.run(_check_runsc(runsc or Path("runsc")))
+    yield from runtime
     yield check_cgroups(_CGROUPS)
     for check, packages in _OPTIONAL_FEATURES.items():
         if missing := [name for name in packages if not shutil.which(name)]:
@@ -40,6 +42,32 @@ def run(runsc: Path | None) -> Iterator[Finding]:
             yield Finding(check, "warning", detail, remedy)
         else:
             yield Finding(check, "ok", f"{' and '.join(packages)} are on PATH")
+
+
+def check_gvisor(runsc: Path | None) -> Iterator[Finding]:
+    yield asyncio.run(_check_runsc(runsc or Path("runsc")))
+
+
+def check_microvms(
+    qemu: Path | None, kernel: Path | None, accelerator: microvms.Accelerator | None
+) -> Iterator[Finding]:
+    def check_host() -> str:
+        microvms.check_host(accelerator or "kvm")
+        return f"this host can run them under {accelerator or 'kvm'}"
+
+    def check_qemu() -> str:
+        path = microvms.find_qemu(qemu)
+        return "{}, version {}.{}".format(path, *microvms.read_qemu_version(path))
+
+    def check_kernel() -> str:
+        return f"Linux {microvms.load_kernel(kernel).release}, with the modules that a guest needs"
+
+    for name, check in (("microvms", check_host), ("qemu", check_qemu), ("kernel", check_kernel)):
+        try:
+            yield Finding(name, "ok", check())
+        except SetupError as error:
+            detail, _, remedy = str(error).partition("; ")
+            yield Finding(name, "failed", detail, remedy)
 
 
 async def _check_runsc(binary: Path) -> Finding:

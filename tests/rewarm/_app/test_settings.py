@@ -72,7 +72,7 @@ def test_a_wrong_key_is_refused_with_advice(tmp_path, text, cause):
 def test_no_variable_changes_a_command(name, monkeypatch):
     arguments = COMMANDS[name].assemble_argument_collection()
     required = [
-        (argument.get_choices() or ["x"])[0]
+        (argument.get_choices() or ["7"])[0]
         for argument in arguments
         if argument.required and argument.index is not None
     ]
@@ -80,7 +80,8 @@ def test_no_variable_changes_a_command(name, monkeypatch):
     safety_flags = {"--dry-run", "--list-time", "--leave-running", "--out"}
     line = " ".join([name, *required])
     expected = parse(line)
-    for flag in flags - CONNECTION_FLAGS - safety_flags - {"--runsc", "--snapshot-store"}:
+    worker_settings = {"--runsc", "--qemu", "--kernel", "--accel", "--snapshot-store"}
+    for flag in flags - CONNECTION_FLAGS - safety_flags - worker_settings:
         monkeypatch.setenv(variable_name(flag), "1")
     assert parse(line) == expected
 

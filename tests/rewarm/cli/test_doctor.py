@@ -50,7 +50,7 @@ def test_a_broken_runsc_fails_with_its_cause(tmp_path, script, cause):
     if script:
         (tmp_path / "runsc").write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "runsc").chmod(0o755)
-    (finding,) = (check for check in host.run(tmp_path / "runsc") if check.check == "runsc")
+    (finding,) = host.check_gvisor(tmp_path / "runsc")
     assert finding.result == "failed"
     assert cause in finding.detail
 

@@ -13,7 +13,16 @@ TOML = 'template_id = "py"\nsetup = ["a"]\n[spec]\nrootfs = "root"\nsandbox_clas
 
 def test_flags_become_the_template_and_its_json_can_be_applied(cli, tmp_path):
     flags = "--image python --network --pool blue --cpu 2 -e A=b --ready-timeout 5m --json"
-    lines = "--setup", "pip install a,b; c", "--setup", "two", "--ready", "test -e x"
+    lines = (
+        "--setup",
+        "pip install a,b; c",
+        "--setup",
+        "two",
+        "--ready",
+        "test -e x",
+        "--standby-count",
+        "3",
+    )
     applied = cli(f"template apply py {flags}", *lines, "--", "python", "-i")["template"]
     assert applied["setup"] == ["pip install a,b; c", "two"]
     assert applied["ready_command"] == ["sh", "-c", "test -e x"]
@@ -22,7 +31,7 @@ def test_flags_become_the_template_and_its_json_can_be_applied(cli, tmp_path):
 
     printed = json.dumps(cli("template get py --json")).encode()
     copied = cli("template apply copy --json --file -", stdin=printed)["template"]
-    assert copied["spec"] == applied["spec"]
+    assert (copied["spec"], copied["standby_count"]) == (applied["spec"], 3)
     assert 'pool "blue" has no READY rewarm-worker' in cli("template get copy")
 
 

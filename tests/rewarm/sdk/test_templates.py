@@ -34,7 +34,10 @@ async def test_a_failed_build_raises_with_its_output(connected, rootfs):
 
 
 def test_a_wait_ends_at_its_deadline_and_the_status_shows_why(connected, rootfs, run):
-    template = rewarm.Template.apply("py", rootfs=rootfs, setup=["sleep 999"], wait=False)
+    template = rewarm.Template.apply(
+        "py", rootfs=rootfs, setup=["sleep 999"], standby_count=2, wait=False
+    )
+    assert template.status().standby_count == 2
     with refused("DEADLINE_EXCEEDED"):
         template.wait_ready(0)
     status = run("rewarm", "status", env=connected.settings).stdout
