@@ -15,6 +15,7 @@ import hypothesis
 import pytest
 
 from tests.support.cluster import Cluster, add_python
+from tests.support.disk_use import BulkyFileRemover
 from tests.support.fake_worker import FakeWorker
 from tests.support.leftovers import Leftovers
 from tests.support.processes import BIN, Process, Redis, Server, environment
@@ -32,6 +33,8 @@ def pytest_configure(config):
     is_under_xdist = hasattr(config, "workerinput")
     if sys.platform == "linux" and not is_under_xdist:
         config.pluginmanager.register(Leftovers())
+    if sys.platform == "linux":
+        config.pluginmanager.register(BulkyFileRemover())
     if RECENT_RUNSC and not is_under_xdist:
         _put_runsc_on_path(config, RECENT_RUNSC)
 
@@ -91,7 +94,8 @@ def python_rootfs(tmp_path_factory, root):
 def cluster(tmp_path_factory, root):
     """A server and two workers, which the tests of one module share."""
     folder = tmp_path_factory.mktemp("cluster")
-    with Cluster(folder, tmp_path_factory.getbasetemp(), require_program(NEW_RUNSC)) as started:
+    flags = require_program(NEW_RUNSC), "--gateway-listen", "127.0.0.1:0"
+    with Cluster(folder, tmp_path_factory.getbasetemp(), *flags) as started:
         yield started
 
 

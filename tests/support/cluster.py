@@ -15,23 +15,23 @@ from tests.support.sandboxes import Worker
 class Cluster:
     """A server, and the workers w1 and w2, which share a snapshot store."""
 
-    def __init__(self, folder, allowed_path, runsc):
-        self._folder = folder
+    def __init__(self, folder, allowed_path, runsc, *server_flags):
+        self._folder, self._server_flags = folder, ("--lease-ttl", 3600, *server_flags)
         self._flags = ["--runsc", runsc, "--allow-path", allowed_path]
         self._flags += ["--snapshot-store", f"file://{folder}/store"]
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
-            self.server = Server(self._folder, "--lease-ttl", 3600, auth=True).start()
+            self.server = Server(self._folder, *self._server_flags, auth=True).start()
             stack.callback(self.server.stop)
             token = {"REWARM_TOKEN": self.server.admin_token}
             self.settings = token | {"REWARM_SERVER": self.server.address}
-            self.client, workers = self.server.client(), []
+            self.client, self.workers = self.server.client(), []
             for name in ("w1", "w2"):
                 worker = Worker(self._folder / name, self.server, name, *self._flags, env=token)
-                stack.callback(worker.start().stop)
-                workers.append(worker)
-            for worker in workers:
+                stack.callback(worker.share_runsc().start().stop)
+                self.workers.append(worker)
+            for worker in self.workers:
                 worker.wait_for_log('"registered"')
             stack.callback(self.clear)
             self._stack = stack.pop_all()

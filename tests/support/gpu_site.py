@@ -58,7 +58,8 @@ class GpuSite(Site):
             flags += ("--nvidia-root", write_nvidia_root(folder / "nvidia"))
         server = SimpleNamespace(address="127.0.0.1:7411")
         env = {"REWARM_RUNSC": require_program(NEW_RUNSC)}
-        return Worker(folder, server, worker_id, *flags, env=env, prefix=self.host.prefix)
+        worker = Worker(folder, server, worker_id, *flags, env=env, prefix=self.host.prefix)
+        return worker.share_runsc()
 
     def restart_server(self):
         """Start the server that a test has killed, and wait until the client reaches it."""

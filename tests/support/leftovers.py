@@ -22,6 +22,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rewarm_worker.system import original_id
+
 # The name of the log of a process that keeps a test's network namespace open.
 OWN_NETWORK = "network-namespace"
 # The mark is an rlimit that Linux ignores. Unlike the environment or the parent's pid, it survives
@@ -90,12 +92,12 @@ def cgroups():
 
 
 def _launches(folder):
-    """Return the folders of this run's launches, by launch id."""
+    """Return the folders of this run's launches, by launch id and by original id."""
     found = {}
     for parent, names, _ in os.walk(folder):
-        if Path(parent).name in ("sandboxes", "trial"):
+        if Path(parent).name in ("sandboxes", "standbys", "trial"):
             found |= {name: Path(parent, name) for name in names if _LAUNCH_ID.fullmatch(name)}
-    return found
+    return found | {original_id.read(path): path for path in found.values()}
 
 
 def _used_the_machines_network(launch, folder):

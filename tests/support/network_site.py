@@ -125,9 +125,10 @@ def published_address(sandbox):
     return endpoint.address
 
 
-def reachable_hosts(client, sandbox_id, hosts=OUTSIDE_ADDRESSES):
+def reachable_hosts(client, sandbox_id, hosts=OUTSIDE_ADDRESSES, seconds=2):
     """Return the hosts whose web server the sandbox can reach."""
-    tries = (f"timeout 2 wget -qO /dev/null http://{host}:8000/ && echo {host}" for host in hosts)
+    get = f"timeout {seconds} wget -qO /dev/null"
+    tries = (f"{get} http://{host}:8000/ && echo {host}" for host in hosts)
     return set(
         execute(client, sandbox_id, f"exec 2>/dev/null; {' & '.join(tries)} & wait")[0].split()
     )

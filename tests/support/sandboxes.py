@@ -1,6 +1,7 @@
 """Real workers with real sandboxes, their cleanup, and helpers that inspect a sandbox."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -13,6 +14,8 @@ from pathlib import Path
 import psutil
 
 from rewarm import v1 as pb
+from rewarm_worker.system import original_id
+from tests.support.disk_use import link_runsc
 from tests.support.leftovers import OWN_NETWORK, cgroups
 from tests.support.processes import BIN, Process, eventually
 
@@ -88,6 +91,20 @@ class Worker(Process):
         super().__init__(command, folder, "worker", own | (env or {}))
         self.host_dir = Path(self.env["REWARM_HOST_DIR"])
 
+    def share_runsc(self):
+        """Spare a new worker from writing its copy of runsc, which the test must then not change.
+
+        It still copies a build that is the test's own, and under a tripwire or a release's code.
+        """
+        flags = dict(itertools.pairwise(self.command))
+        runsc = flags.get("--runsc", self.env.get("REWARM_RUNSC"))
+        is_packaged = runsc and runsc in map(shutil.which, (OLD_RUNSC, NEW_RUNSC))
+        if is_packaged and not (
+            RECENT_RUNSC or "PYTHONPATH" in self.env or self.worker_dir.exists()
+        ):
+            link_runsc(runsc, self.worker_dir)
+        return self
+
     def wait_for_tripwire(self):
         """Wait until the worker's `tripwire` has killed it."""
         assert self.popen.wait(60) == -signal.SIGKILL
@@ -120,9 +137,10 @@ class Worker(Process):
         """Return the processes and cgroups of the worker's launches."""
         launches = [
             path.name
-            for kind in ("sandboxes", "trial")
+            for kind in ("sandboxes", "standbys", "trial")
             for path in self.worker_dir.glob(f"{kind}/*")
         ]
+        launches += map(original_id.read, self.worker_dir.glob("sandboxes/*"))
         groups = [path for path in cgroups() if any(name in str(path) for name in launches)]
         processes = [
             process

@@ -70,4 +70,4 @@ class SharedWorkers:
         }
         worker = Worker(self._folder / worker_id / "w", self.server, worker_id, *flags, env=env)
         self._stack.callback(lambda: worker.popen and worker.stop())
-        return worker.restart()
+        return worker.share_runsc().restart()

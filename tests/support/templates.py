@@ -30,6 +30,10 @@ def wait_ready(client, workers=1, template_id="py"):
     return eventually(if_ready, 120)
 
 
+def wait_for_standbys(client, count, template_id="py"):
+    eventually(lambda: get(client, template_id).ready_standby_count == count, 120)
+
+
 def wait_for_variant(client, state, template_id="py"):
     def find():
         return next((it for it in get(client, template_id).variants if it.state == state), None)

@@ -69,10 +69,15 @@ def namespace(shared_workers, namespace):
 
 @pytest.fixture
 def new_worker(start_process, tmp_path, server, namespace, rootfs):
-    """Start a worker in the test's namespace, by default with its own --host-dir."""
+    """Start a worker in the test's namespace, by default with its own --host-dir.
+
+    Its copy of runsc is a hard link that other tests share. To change that file, pass `own_runsc`.
+    """
     numbers = itertools.count()
 
-    def start(worker_id="w1", *flags, runsc=NEW_RUNSC, env=None, on=server, **more):
+    def start(
+        worker_id="w1", *flags, runsc=NEW_RUNSC, env=None, on=server, own_runsc=False, **more
+    ):
         settings = {"REWARM_TOKEN": on.admin_token or "", "REWARM_NAMESPACE": namespace}
         if "container" in flags:
             require_program("podman")
@@ -81,10 +86,8 @@ def new_worker(start_process, tmp_path, server, namespace, rootfs):
             flags += _lossy_flags(runsc)
         folder = tmp_path / f"{worker_id}-{next(numbers)}"
         allowed = "--allow-path", rootfs.parent, "--allow-path", tmp_path
-        worker = start_process(
-            Worker(folder, on, worker_id, *allowed, *flags, env=settings | (env or {}), **more)
-        )
-        worker.wait_for_log('"registered"')
+        worker = Worker(folder, on, worker_id, *allowed, *flags, env=settings | (env or {}), **more)
+        start_process(worker if own_runsc else worker.share_runsc()).wait_for_log('"registered"')
         return worker
 
     return start

@@ -1,9 +1,12 @@
-/* The bridge, which joins its stdio to init, and init's side of meeting it.
+/* The bridge, which lends its stdio to init, and init's side of meeting it.
+ *
+ * Relaying the bytes would triple what a transfer costs under gVisor. The bridge stays only because
+ * a container engine closes an exec's stdio when its process ends.
  *
  * Init listens on an abstract datagram socket, which no `rm -rf` can remove. Anyone can send to it,
  * and gVisor's SO_PEERCRED cannot be trusted, so a bridge proves that it is root: it reads a secret
- * from one of init's descriptors, and sends that along with one end of a socket pair. A stranger's
- * datagram is dropped, and leaves no state behind.
+ * from one of init's descriptors, and sends that along with its own. A stranger's datagram is
+ * dropped, and leaves no state behind.
  *
  * A newer bridge may meet an older init, so this exchange must never change. */
 #include "init.h"
@@ -12,17 +15,21 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#define KEY_PATH "/proc/1/fd/63"
-enum { KEY_FD = 63, KEY_ATTEMPTS = 1000, KEY_RETRY_MS = 5, COPY_BYTES = 256 << 10 };
+enum { KEY_FD = 63, KEY_ATTEMPTS = 1000, KEY_RETRY_MS = 5, SOCKET_BYTES = 512 << 10 };
 
 static struct key {
     struct sockaddr_un address;
     unsigned char secret[32];
 } key;
 
-static int listener;
+/* The descriptors of a greeting. The first is one end of a socket pair, by which each side sees
+ * that the other has gone. A microVM's supervisor sends only that, and uses it as the stream. */
+enum { LIFELINE, INPUT, OUTPUT, GREETING_FDS };
 
-/* A message with a secret, the bridge's process id and one descriptor. */
+static int listener, lifeline = -1;
+static pid_t bridge_pid;
+
+/* A message with a secret, the bridge's process id and its descriptors. */
 struct greeting {
     struct msghdr header;
     struct iovec vector;
@@ -30,7 +37,7 @@ struct greeting {
         unsigned char secret[sizeof key.secret];
         pid_t pid;
     } body;
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(GREETING_FDS * sizeof(int))];
 };
 
 static void prepare_greeting(struct greeting *greeting) {
@@ -67,20 +74,19 @@ static bool is_secret(const unsigned char *candidate) {
     return !difference;
 }
 
-/* Kill the previous bridge. If it has been stopped, it would hold the host's pipes for ever. Its
- * open connection shows that it is still alive, and so that its process id has not been reused. */
-static void replace_bridge(int fd, pid_t pid) {
-    static pid_t previous;
-    if (previous > 1 && previous != pid && is_connected())
-        kill(previous, SIGKILL);
-    previous = pid;
-    replace_connection(fd);
+static bool is_bridge_alive(void) {
+    return lifeline >= 0 && recv(lifeline, &(char){0}, 1, MSG_DONTWAIT) < 0 && should_retry();
 }
 
-void accept_bridge(void) {
-    watch(listener, POLLIN);
-    if (!is_ready(listener))
-        return;
+/* Kill the bridge, since a stopped one would hold the host's pipes for ever. While it is alive, its
+ * process id cannot have been reused. */
+void end_bridge(void) {
+    if (bridge_pid > 1 && is_bridge_alive())
+        kill(bridge_pid, SIGKILL);
+    close_fd(&lifeline);
+}
+
+static void receive_greeting(void) {
     struct greeting greeting;
     prepare_greeting(&greeting);
     ssize_t size = recvmsg(listener, &greeting.header, MSG_CMSG_CLOEXEC);
@@ -88,77 +94,81 @@ void accept_bridge(void) {
     if (!control || control->cmsg_level != SOL_SOCKET || control->cmsg_type != SCM_RIGHTS)
         return;
     bool is_root = size == sizeof greeting.body && is_secret(greeting.body.secret);
-    /* Padding leaves space for a second descriptor, which must not leak. */
-    for (size_t i = 0; CMSG_LEN((i + 1) * sizeof(int)) <= control->cmsg_len; i++) {
-        int fd;
-        memcpy(&fd, CMSG_DATA(control) + i * sizeof fd, sizeof fd);
-        if (is_root && i == 0)
-            replace_bridge(fd, greeting.body.pid);
-        else
-            close(fd);
+    int fds[GREETING_FDS + 1]; /* Padding leaves space for one more, which must not leak. */
+    size_t count = MIN(control->cmsg_len - CMSG_LEN(0), sizeof fds) / sizeof *fds;
+    memcpy(fds, CMSG_DATA(control), count * sizeof *fds);
+    if (is_root && count == GREETING_FDS) {
+        start_connection(fds[INPUT], fds[OUTPUT]);
+        lifeline = fds[LIFELINE];
+        bridge_pid = greeting.body.pid;
+    } else if (is_root && count == 1) {
+        start_connection(fds[LIFELINE], fcntl(fds[LIFELINE], F_DUPFD_CLOEXEC, 0));
+    } else {
+        while (count)
+            close(fds[--count]);
     }
 }
 
-/* Read init's key, and wait for it if init has only just started. */
-static void read_key(void) {
-    int fd, attempts = KEY_ATTEMPTS;
-    while ((fd = open(KEY_PATH, O_RDONLY)) < 0 && errno == ENOENT && --attempts)
-        poll(NULL, 0, KEY_RETRY_MS);
-    if (fd < 0 || read(fd, &key, sizeof key) != sizeof key)
-        die("read the bridge's key");
-    close(fd);
+void accept_bridge(void) {
+    if (lifeline >= 0 && is_ready(lifeline) && !is_bridge_alive())
+        end_connection();
+    if (is_ready(listener))
+        receive_greeting();
+    watch(listener, POLLIN);
+    if (lifeline >= 0)
+        watch(lifeline, POLLIN);
 }
 
-static int connect_to_init(void) {
+static bool read_key(pid_t init) {
+    char *path = format("/proc/%d/fd/%d", init, KEY_FD);
+    int fd = open(path, O_RDONLY);
+    bool is_read = fd >= 0 && read(fd, &key, sizeof key) == sizeof key;
+    close_fd(&fd);
+    free(path);
+    return is_read;
+}
+
+/* Return a socket to the init with this process id, or -1 if that does not listen. */
+int try_reach_init(pid_t init, bool lends_stdio) {
+    if (!read_key(init))
+        return -1;
     int pair[2], sender = socket(AF_UNIX, SOCK_DGRAM, 0);
     if (sender < 0 || socketpair(AF_UNIX, SOCK_STREAM, 0, pair) < 0)
         die("create a socket");
-    for (int i = 0; i < 2; i++)
-        setsockopt(pair[i], SOL_SOCKET, SO_SNDBUF, &(int){2 * COPY_BYTES}, sizeof(int));
+    for (int i = 0; i < 2 && !lends_stdio; i++)
+        setsockopt(pair[i], SOL_SOCKET, SO_SNDBUF, &(int){SOCKET_BYTES}, sizeof(int));
     struct greeting greeting;
     prepare_greeting(&greeting);
     memcpy(greeting.body.secret, key.secret, sizeof key.secret);
     greeting.body.pid = getpid();
     struct cmsghdr *control = CMSG_FIRSTHDR(&greeting.header);
-    control->cmsg_len = CMSG_LEN(sizeof(int));
+    int fds[] = {[LIFELINE] = pair[1], [INPUT] = STDIN_FILENO, [OUTPUT] = STDOUT_FILENO};
+    size_t size = lends_stdio ? sizeof fds : sizeof *fds;
+    greeting.header.msg_controllen = CMSG_SPACE(size);
+    control->cmsg_len = CMSG_LEN(size);
     control->cmsg_level = SOL_SOCKET;
     control->cmsg_type = SCM_RIGHTS;
-    memcpy(CMSG_DATA(control), &pair[1], sizeof(int));
+    memcpy(CMSG_DATA(control), fds, size);
     if (connect(sender, (struct sockaddr *)&key.address, sizeof key.address) < 0 ||
         sendmsg(sender, &greeting.header, 0) < 0)
-        die("reach init");
-    close(sender);
-    close(pair[1]);
+        close_fd(&pair[0]);
+    close_fd(&sender);
+    close_fd(&pair[1]);
+    if (pair[0] >= 0)
+        fcntl(pair[0], F_SETFL, O_NONBLOCK);
     return pair[0];
 }
 
-/* Move some bytes in one direction, and return false once either end has closed. */
-static bool relay(struct buffer *buffer, int source, int sink) {
-    if (!buffer_size(buffer) && is_ready(source)) {
-        ssize_t count = buffer_read(buffer, source, COPY_BYTES);
-        if (count == 0 || (count < 0 && !should_retry()))
-            return false;
-    }
-    if (buffer_size(buffer) && buffer_write(buffer, sink) < 0 && !should_retry())
-        return false;
-    if (buffer_size(buffer))
-        watch(sink, POLLOUT);
-    else
-        watch(source, POLLIN);
-    return true;
-}
-
 int run_bridge(char **argv) {
-    static struct buffer requests, responses;
     set_title(argv, "rewarm-init bridge");
-    signal(SIGPIPE, SIG_IGN);
     signal(SIGTERM, SIG_IGN); /* Calls last through a stop's grace period. */
-    read_key();
-    int init = connect_to_init();
-    fcntl(init, F_SETFL, O_NONBLOCK);
-    fcntl(STDIN_FILENO, F_SETFL, O_NONBLOCK);
-    fcntl(STDOUT_FILENO, F_SETFL, O_NONBLOCK);
-    while (relay(&requests, STDIN_FILENO, init) && relay(&responses, init, STDOUT_FILENO))
-        wait_for_events();
+    int init, attempts = KEY_ATTEMPTS;
+    /* Init may have only just started. */
+    while ((init = try_reach_init(1, true)) < 0 && errno == ENOENT && --attempts)
+        poll(NULL, 0, KEY_RETRY_MS);
+    if (init < 0)
+        die("reach init");
+    while (poll(&(struct pollfd){.fd = init, .events = POLLIN}, 1, -1) < 0 && errno == EINTR)
+        continue;
     return 0;
 }

@@ -5,7 +5,7 @@
 #include "init.h"
 
 enum {
-    MAX_CALLS = 1024,
+    MAX_CALLS = 2048,
     READ_BYTES = 256 << 10,
     /* Output stops at this backlog, so that a short call never queues far behind a long one. */
     DATA_BACKLOG_BYTES = 256 << 10,
@@ -39,11 +39,12 @@ static const struct handler *const handlers[OP_COUNT] = {
     [OP_PING] = &ping_handler,
     [OP_EVICT_PROC_CACHE] = &evict_proc_cache_handler,
     [OP_START_COMMAND] = &start_command_handler,
+    [OP_CONNECT] = &connect_handler,
 };
 
 struct call *calls;
 static int call_count;
-static int peer = -1;
+static int from_worker = -1, to_worker = -1;
 static struct buffer incoming, outgoing;
 static size_t frame_position; /* Of the frame being built, from the start of `outgoing`. */
 
@@ -112,25 +113,25 @@ static void remove_call(struct call **link) {
     wake_in(0);
 }
 
-/* Cancel every call, and continue with another descriptor, or with none if it is negative. */
-void replace_connection(int fd) {
+/* Cancel every call, and close the connection, if there is one. */
+void end_connection(void) {
     while (calls)
         remove_call(&calls);
     buffer_free(&incoming);
     buffer_free(&outgoing);
-    close_fd(&peer);
-    if ((peer = fd) < 0)
-        return;
-    fcntl(peer, F_SETFL, O_NONBLOCK);
+    close_fd(&from_worker);
+    close_fd(&to_worker);
+    end_bridge();
+}
+
+void start_connection(int input, int output) {
+    end_connection();
+    fcntl(from_worker = input, F_SETFL, O_NONBLOCK);
+    fcntl(to_worker = output, F_SETFL, O_NONBLOCK);
     struct buffer *frame = begin_frame(NULL, FRAME_HELLO);
     put_string(frame, PROTOCOL_MAGIC);
     put_number(frame, PROTOCOL_VERSION);
     end_frame();
-}
-
-bool is_connected(void) {
-    struct pollfd entry = {.fd = peer, .events = POLLRDHUP};
-    return peer >= 0 && poll(&entry, 1, 0) == 0;
 }
 
 static void open_call(struct call **link, uint64_t id, struct reader *request) {
@@ -205,15 +206,16 @@ static bool handle_frames(void) {
 }
 
 void receive_frames(void) {
-    if (peer < 0 || buffer_size(&outgoing) >= MAX_BACKLOG_BYTES)
+    if (from_worker < 0 || buffer_size(&outgoing) >= MAX_BACKLOG_BYTES)
         return;
     bool is_open = true;
-    if (is_ready(peer) && buffer_size(&incoming) < MAX_REQUEST_BYTES + sizeof(struct header)) {
-        ssize_t count = buffer_read(&incoming, peer, READ_BYTES);
+    if (is_ready(from_worker) &&
+        buffer_size(&incoming) < MAX_REQUEST_BYTES + sizeof(struct header)) {
+        ssize_t count = buffer_read(&incoming, from_worker, READ_BYTES);
         is_open = count > 0 || (count < 0 && should_retry());
     }
     if (!is_open || !handle_frames())
-        replace_connection(-1);
+        end_connection();
 }
 
 void step_calls(void) {
@@ -237,12 +239,14 @@ void step_calls(void) {
 
 void send_frames(void) {
     if (buffer_size(&outgoing)) {
-        if (buffer_write(&outgoing, peer) > 0)
+        if (buffer_write(&outgoing, to_worker) > 0)
             wake_in(0);
         else if (!should_retry())
-            replace_connection(-1);
+            end_connection();
     }
     size_t backlog = buffer_size(&outgoing);
-    if (peer >= 0)
-        watch(peer, (backlog < MAX_BACKLOG_BYTES ? POLLIN : 0) | (backlog ? POLLOUT : 0));
+    if (from_worker >= 0 && backlog < MAX_BACKLOG_BYTES)
+        watch(from_worker, POLLIN);
+    if (backlog)
+        watch(to_worker, POLLOUT);
 }

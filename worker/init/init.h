@@ -29,12 +29,14 @@ void *check_allocation(void *memory);
 #define NEW(type) ((type *)check_allocation(calloc(1, sizeof(type))))
 char *format(const char *pattern, ...) __attribute__((format(printf, 1, 2)));
 void close_fd(int *fd);
+void hide_inherited_descriptors(void);
 bool should_retry(void);
 bool write_all(int fd, const void *data, size_t size);
 void fill_random(void *data, size_t size);
 void set_title(char **argv, const char *title);
 FILE *open_regular(const char *path);
 char *temporary_name(void);
+bool is_temporary_name(const char *name);
 int create_temporary(int directory, char **name);
 
 /* loop.c: waiting. On each turn, every step says again what it waits for. */
@@ -235,8 +237,8 @@ struct call {
 };
 
 extern struct call *calls;
-void replace_connection(int fd);
-bool is_connected(void);
+void start_connection(int input, int output);
+void end_connection(void);
 void receive_frames(void);
 void step_calls(void);
 void send_frames(void);
@@ -271,6 +273,7 @@ struct process {
         bool is_over;
     } linger; /* The wait, after the exit, for the output of helpers such as tee. */
     struct ring output;
+    int64_t hold_time; /* In running_time(). Until then, no output is replaced before an attach. */
     bool is_reader_behind;
     bool has_ended; /* It has exited, and all its output is in the ring. */
     struct tally {
@@ -282,17 +285,18 @@ extern struct process *processes;
 struct process *start_process(struct command *command, int rows, int columns,
                               struct failure *failure);
 void record_exit(pid_t pid, int exit_code);
+bool is_displaced(const struct process *process);
 void kill_process(struct process *process);
 void hang_up_terminals(void);
 void step_processes(void);
 
-/* The handlers of calls, in identity.c, process_calls.c, file_*.c, proc_cache.c and main.c. */
+/* The handlers of calls: identity.c, process_calls.c, file_*.c, proc_cache.c, tunnel.c, main.c. */
 
 extern const struct handler set_identity_handler, exec_handler, start_process_handler,
     attach_process_handler, write_process_handler, resize_process_handler, signal_process_handler,
     list_processes_handler, write_file_handler, read_file_handler, list_files_handler,
     stat_file_handler, make_directory_handler, move_file_handler, remove_file_handler,
-    evict_proc_cache_handler, start_command_handler;
+    evict_proc_cache_handler, start_command_handler, connect_handler;
 
 bool is_reading_output(const struct call *call);
 void put_file(struct buffer *frame, const struct stat *status, int directory, const char *path);
@@ -301,10 +305,30 @@ void expire_listings(void);
 
 /* bridge.c: both ends of the way in. */
 
+void end_bridge(void);
 void listen_for_bridges(void);
 void accept_bridge(void);
 int run_bridge(char **argv);
+int try_reach_init(pid_t init, bool lends_stdio);
+
+/* watcher.c */
+
+int run_watcher(const char *directory, bool recursive, unsigned patience);
 
 /* main.c */
 
 bool is_command_waiting(void);
+
+/* shim.c: the process on the host that runs a sandbox's runtime. */
+
+int run_shim(char **command);
+
+/* vm_boot.c and vm_supervisor.c: PID 1 of a microVM, which runs init. */
+
+#define VM_CGROUP "/cgroup/sandbox"
+#define VM_RESOLVERS "/resolv.conf"
+
+void write_text(const char *path, const char *text);
+void boot_machine(void);
+pid_t start_init(int output, int errors);
+_Noreturn void supervise(void);

@@ -4,6 +4,9 @@
  *                   [--stop-signal NUMBER] [--volume PATH]... [--fifo PATH]... [--wait]
  *                   [--link PATH TARGET]... -- [COMMAND...]
  *   rewarm-init bridge | export | import
+ *   rewarm-init watch DIRECTORY RECURSIVE PATIENCE
+ *   rewarm-init shim COMMAND...
+ *   /init supervise
  */
 #include "init.h"
 
@@ -31,7 +34,7 @@ static struct {
 
 /* Execute a sealed copy of this program. A checkpoint then holds init's own bytes, so the host's
  * file may change before the restore, and nothing in the sandbox can write to that file. */
-static void move_into_memory(char **argv) {
+static void move_into_memory(char **argv, char *mode) {
     const int flags = MFD_CLOEXEC | MFD_ALLOW_SEALING;
     int source = open("/proc/self/exe", O_RDONLY | O_CLOEXEC);
     int copy = memfd_create("rewarm-init", flags | MFD_EXEC);
@@ -43,20 +46,9 @@ static void move_into_memory(char **argv) {
             die("copy itself into memory");
     fcntl(copy, F_ADD_SEALS, F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE);
     fchmod(copy, 0555);
-    argv[1] = "serve";
+    argv[1] = mode;
     fexecve(copy, argv, environ);
     die("execute its copy");
-}
-
-/* Keep what the runtime left open from reaching children. */
-static void hide_inherited_descriptors(void) {
-    DIR *directory = opendir("/proc/self/fd");
-    if (!directory)
-        die("read /proc");
-    for (struct dirent *entry; (entry = readdir(directory));)
-        if (atoi(entry->d_name) > STDERR_FILENO)
-            fcntl(atoi(entry->d_name), F_SETFD, FD_CLOEXEC);
-    closedir(directory);
 }
 
 static int open_signals(void) {
@@ -77,7 +69,7 @@ static int open_signals(void) {
 }
 
 static _Noreturn void stop(int exit_code) {
-    replace_connection(-1); /* This removes half-written files, which may be on a mount. */
+    end_connection(); /* This removes half-written files, which may be on a mount. */
     exit(exit_code);
 }
 
@@ -277,6 +269,12 @@ int main(int argc, char **argv) {
     const char *mode = argc > 1 ? argv[1] : "";
     if (!strcmp(mode, "bridge"))
         return run_bridge(argv);
+    if (!strcmp(mode, "watch") && argc == 5)
+        move_into_memory(argv, "watching");
+    if (!strcmp(mode, "watching") && argc == 5)
+        return run_watcher(argv[2], atoi(argv[3]), atoi(argv[4]));
+    if (!strcmp(mode, "shim") && argc > 2)
+        return run_shim(argv + 2);
     /* On a host, these would stop every process, or replace files. */
     bool is_in_sandbox = argc > 1 && !strcmp(argv[0], INIT_PATH);
     if (is_in_sandbox && !strcmp(mode, "export"))
@@ -285,9 +283,11 @@ int main(int argc, char **argv) {
         return import_changes();
     /* Outside a PID namespace of its own, init would rewrite the host's files and name. */
     if (getpid() == 1 && !strcmp(mode, "run"))
-        move_into_memory(argv);
+        move_into_memory(argv, "serve");
     if (getpid() == 1 && !strcmp(mode, "serve"))
         serve(argc, argv);
+    if (getpid() == 1 && !strcmp(mode, "supervise") && !strcmp(argv[0], "/init"))
+        supervise();
     fputs("rewarm-init: this is PID 1 of a Rewarm sandbox, and only a worker starts it\n", stderr);
     return 2;
 }

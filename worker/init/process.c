@@ -9,6 +9,10 @@ enum {
     MAX_ENDED_OUTPUT_BYTES = 4 << 20,
     EXEC_RING_BYTES = 128 << 10,
     LASTING_RING_BYTES = 1 << 20,
+    /* A caller that starts a process and attaches at once must not miss the first output. */
+    HOLD_MS = 2000,
+    /* An ended one is kept this much longer for its first attach, however many end after it. */
+    UNREAD_MS = 8000,
     /* These two bound the output after an exit, which a background job could keep up for ever. */
     LINGER_MS = 2000,
     MAX_FINAL_BYTES = 64 << 20,
@@ -60,6 +64,7 @@ struct process *start_process(struct command *command, int rows, int columns,
         .status_fd = status_fd,
         .exit_code = -1,
         .streams = streams,
+        .hold_time = running_time() + HOLD_MS,
         .final_bytes = {MAX_FINAL_BYTES, MAX_FINAL_BYTES},
     };
     clock_gettime(CLOCK_REALTIME, &(*link)->start_time);
@@ -115,7 +120,7 @@ static void step_start(struct process *process) {
 /* Return how much may be added to the ring without replacing what a caller has yet to read. */
 static int64_t free_space(const struct process *process) {
     const struct ring *ring = &process->output;
-    int64_t oldest_unread = ring->end;
+    int64_t oldest_unread = is_due(process->hold_time) ? ring->end : ring->start;
     for (const struct call *call = calls; call; call = call->next)
         if (call->process == process && is_reading_output(call))
             oldest_unread = MIN(oldest_unread, MAX(call->offset, ring->start));
@@ -199,7 +204,14 @@ static bool is_in_use(const struct process *process) {
     for (const struct call *call = calls; call; call = call->next)
         if (call->process == process)
             return true;
-    return process->kill_rounds;
+    bool is_unread = !process->is_exec && process->hold_time;
+    return process->kill_rounds || (is_unread && !is_due(process->hold_time + UNREAD_MS));
+}
+
+/* Return whether so many have ended after the process that it is kept only while it is in use. */
+bool is_displaced(const struct process *process) {
+    return process->has_ended &&
+           ended[process->is_exec].count - process->ended_before.count > MAX_ENDED;
 }
 
 /* Forget the processes that ended longest ago, or only their output, beyond the limits. */
@@ -207,7 +219,7 @@ static void prune_processes(void) {
     for (struct process **link = &processes, *process; (process = *link);) {
         const struct tally *now = &ended[process->is_exec], *then = &process->ended_before;
         bool is_unused = process->has_ended && !is_in_use(process);
-        bool is_expired = process->failure.cause || now->count - then->count > MAX_ENDED;
+        bool is_expired = process->failure.cause || is_displaced(process);
         bool is_output_expired = now->output_bytes - then->output_bytes > MAX_ENDED_OUTPUT_BYTES;
         if (is_unused && (is_expired || is_output_expired || process->is_exec))
             ring_free(&process->output);

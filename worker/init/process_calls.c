@@ -25,7 +25,7 @@ static void send_process(struct call *call, enum frame_type type) {
     end_frame();
 }
 
-static bool is_listed(const struct process *process) {
+static bool is_spawned(const struct process *process) {
     return process->status_fd < 0 && !process->failure.cause;
 }
 
@@ -33,7 +33,7 @@ static bool is_listed(const struct process *process) {
 static struct process *take_process(struct call *call, struct reader *request) {
     const char *id = take_string(request);
     for (struct process *process = processes; process; process = process->next)
-        if (is_listed(process) && !strcmp(process->id, id))
+        if (is_spawned(process) && !strcmp(process->id, id))
             return call->process = process;
     fail_call(call, CAUSE_NO_PROCESS, 0);
     return NULL;
@@ -82,7 +82,7 @@ static bool has_started(struct call *call) {
     const struct failure *failure = &call->process->failure;
     if (failure->cause)
         fail_call(call, failure->cause, failure->error);
-    return is_listed(call->process);
+    return is_spawned(call->process);
 }
 
 static void step_start(struct call *call) {
@@ -100,6 +100,9 @@ static void open_attach(struct call *call, struct reader *request) {
 
 static void step_attach(struct call *call) {
     const struct ring *ring = &call->process->output;
+    if (call->process->hold_time)
+        wake_in(0);
+    call->process->hold_time = 0;
     call->offset = MAX(call->offset, ring->start);
     for (int64_t size; call->offset < ring->end && (size = output_allowance(call));) {
         bool is_stderr;
@@ -214,6 +217,10 @@ static void open_signal(struct call *call, struct reader *request) {
 static void step_signal(struct call *call) {
     if (!call->process->kill_rounds)
         finish_call(call);
+}
+
+static bool is_listed(const struct process *process) {
+    return is_spawned(process) && !is_displaced(process);
 }
 
 static void open_list(struct call *call, struct reader *request) {

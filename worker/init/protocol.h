@@ -16,6 +16,8 @@ enum {
     /* Each call starts with these windows for DATA. CREDIT frames replenish them. */
     INPUT_WINDOW = 64 << 10,
     OUTPUT_WINDOW = 1 << 20,
+    /* A sandbox may have many tunnels, so each has a smaller window, in both directions. */
+    TUNNEL_WINDOW = 256 << 10,
     /* Output is charged this much extra per frame, which bounds the number of queued frames. */
     FRAME_COST = 256,
 };
@@ -57,6 +59,7 @@ enum operation {
     OP_PING,
     OP_EVICT_PROC_CACHE,
     OP_START_COMMAND,
+    OP_CONNECT,
     OP_COUNT,
 };
 
@@ -75,4 +78,5 @@ enum cause {
     CAUSE_STDIN_CLOSED,
     CAUSE_NO_TERMINAL,
     CAUSE_OFFSET,
+    CAUSE_PORT_CLOSED,
 };

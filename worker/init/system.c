@@ -33,6 +33,17 @@ void close_fd(int *fd) {
     errno = error;
 }
 
+/* Keep every open descriptor but stdio from reaching children. */
+void hide_inherited_descriptors(void) {
+    DIR *directory = opendir("/proc/self/fd");
+    if (!directory)
+        die("read /proc");
+    for (struct dirent *entry; (entry = readdir(directory));)
+        if (atoi(entry->d_name) > STDERR_FILENO)
+            fcntl(atoi(entry->d_name), F_SETFD, FD_CLOEXEC);
+    closedir(directory);
+}
+
 /* Return whether the last failure was temporary. A restore interrupts even unblockable calls. */
 bool should_retry(void) { return errno == EAGAIN || errno == EINTR; }
 
@@ -78,6 +89,10 @@ char *temporary_name(void) {
     unsigned long long suffix;
     fill_random(&suffix, sizeof suffix);
     return format(".rewarm-%016llx", suffix);
+}
+
+bool is_temporary_name(const char *name) {
+    return !strncmp(name, ".rewarm-", 8) && strspn(name + 8, "0123456789abcdef") == 16 && !name[24];
 }
 
 /* Create a private file in a directory. The caller frees `*name`, which is NULL on failure. */

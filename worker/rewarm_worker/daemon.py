@@ -25,12 +25,14 @@ from rewarm_worker.admission.ledger import Ledger
 from rewarm_worker.api.handlers import HostService
 from rewarm_worker.api.reporter import Reporter
 from rewarm_worker.api.server import HostServer
-from rewarm_worker.driver import Driver
-from rewarm_worker.drivers import microvm
+from rewarm_worker.driver import Capabilities, Driver, Fingerprint
+from rewarm_worker.drivers import foreign_vmm
 from rewarm_worker.drivers.container.driver import ContainerDriver
 from rewarm_worker.drivers.container.engine import EngineInventory
 from rewarm_worker.drivers.gvisor.driver import GvisorDriver
 from rewarm_worker.drivers.gvisor.inventory import RunscRoot
+from rewarm_worker.drivers.qemu.driver import QemuDriver
+from rewarm_worker.drivers.qemu.inventory import QemuInventory
 from rewarm_worker.gpus import physical, thunder, thunder_files
 from rewarm_worker.images.cache import ImageCache
 from rewarm_worker.network import Network
@@ -40,7 +42,8 @@ from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.manager import SandboxManager
 from rewarm_worker.settings import Settings
 from rewarm_worker.snapshots.gc import SnapshotGc
-from rewarm_worker.snapshots.manager import HolderUpdater, SnapshotManager
+from rewarm_worker.snapshots.holders import HolderUpdater
+from rewarm_worker.snapshots.manager import SnapshotManager
 from rewarm_worker.snapshots.object_store import ObjectStore
 from rewarm_worker.snapshots.uploads import UploadTracker
 from rewarm_worker.system import records
@@ -59,8 +62,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     data_dir = files.make_data_dir(settings.data_dir or files.state_dir() / "worker")
     request = _base_request(settings, host, data_dir)
     async with AsyncClient(settings.server, **settings.options()) as client:
-        if settings.sandbox_class == "microvm":
-            request.default_runtime.CopyFrom(microvm.probe_runtime(settings, host))
+        if settings.sandbox_class == "microvm" and settings.vmm:
+            request.default_runtime.CopyFrom(foreign_vmm.probe_runtime(settings, host))
             attributes = units.parse_pairs("--attribute", settings.attribute)
             _add_attributes(request.default_runtime, attributes)
             await tasks.run_until(stop, Registration(client, request).run())
@@ -95,7 +98,7 @@ def _base_request(settings: Settings, host: Host, data_dir: Path) -> pb.Register
 
 def open_ledger(host_dir: Path) -> Ledger:
     """Open the ledger with every driver's inventory, since workers of all classes share a host."""
-    return Ledger(host_dir, [RunscRoot, EngineInventory])
+    return Ledger(host_dir, [RunscRoot, EngineInventory, QemuInventory])
 
 
 async def open_driver(
@@ -103,6 +106,8 @@ async def open_driver(
 ) -> Driver:
     if settings.sandbox_class == "gvisor":
         return GvisorDriver(settings, host, folder, host_dir, images)
+    if settings.sandbox_class == "microvm":
+        return await QemuDriver.open(settings, folder, host_dir, images)
     return await ContainerDriver.open(settings, host, folder, host_dir, disk)
 
 
@@ -137,16 +142,15 @@ async def _run_worker(
     disk_problem = disk.problem if fingerprint.why_cannot_restore else ""
     gpus = physical.find_devices(driver.capabilities)
     gpu_files = await thunder_files.prepare(settings, folder)
-    if gpu_files and (why := network.why_unavailable):
+    why_no_mounts = "" if driver.capabilities.can_mount else "its sandboxes cannot mount a library"
+    if gpu_files and (why := network.why_unavailable or why_no_mounts):
         log.error("offering no virtual GPUs", reason=why)
         gpu_files = None
 
     request.default_runtime.CopyFrom(fingerprint.offers[0].runtime)
     request.capacity.gpu_count, request.capacity.gpu_type = len(gpus.ids), gpus.model
     request.capacity.gpu_virtualized = bool(gpu_files)
-    request.capabilities[:] = protocol.CAPABILITIES
-    if not fingerprint.takes_snapshots:
-        request.capabilities.remove(protocol.CHECKPOINTS)
+    request.capabilities[:] = _list_capabilities(driver.capabilities, fingerprint)
     request.snapshot_formats[:] = range(1, records.FORMATS["Manifest"] + 1)
     request.host_access.CopyFrom(server.access())
     request.host_access.snapshot_store = snapshots.store_url
@@ -186,6 +190,7 @@ async def _run_loops(
     try:
         # Adopt before the first registration, so that a busy worker never looks free.
         manager.adopt_all()
+        await manager.standbys.clear()
         await reporter.poll_ledger()
         await reporter.report_restorable()
         async with server.serving(HostService(context, manager, reporter, gc)):
@@ -198,6 +203,7 @@ async def _run_loops(
                 reporter.watch_restorable(),
                 context.disk.watch(),
                 gc.run(context.registration.registered),
+                manager.standbys.run(),
                 departures.watch_idleness(manager),
                 gpu_connections.watch(manager),
                 *([departures.evacuate_at(stop, context, manager)] if evacuates else []),
@@ -205,6 +211,18 @@ async def _run_loops(
             )
     finally:
         await manager.detach()
+
+
+def _list_capabilities(driver: Capabilities, fingerprint: Fingerprint) -> list[str]:
+    depends = {
+        protocol.CHECKPOINTS: fingerprint.takes_snapshots,
+        protocol.STANDBYS: driver.can_freeze,
+        protocol.REBOOTS: driver.can_reboot,
+        protocol.MOUNTS: driver.can_mount,
+        protocol.SHARED_MOUNTS: driver.can_mount,
+        protocol.THUNDER_NODES: driver.can_mount,
+    }
+    return [name for name in protocol.CAPABILITIES if depends.get(name, True)]
 
 
 def _add_attributes(runtime: pb.SandboxRuntime, attributes: dict[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 A driver keeps what it knows of a sandbox in the sandbox's folder, whose name is the launch id. It
 logs the sandbox's output there too, in the shim's format. Sandboxes outlive the worker's process.
+A standby's folder is renamed while it runs, so a driver that can freeze goes by its `original_id`.
 Drivers raise RewarmError, with a message that is fit for the sandbox's owner.
 """
 
@@ -29,6 +30,12 @@ class Capabilities(NamedTuple):
     """Why it cannot pass the host's GPUs to a sandbox, if it cannot."""
     nvidia_drivers: tuple[str, ...] = ()
     """The only versions of NVIDIA's driver that it works with. Empty if it names none."""
+    can_freeze: bool = False
+    """Whether a sandbox of the default runtime is in its `Cgroup`, and can be frozen there."""
+    can_mount: bool = True
+    """Whether it takes any `binds`. If not, it takes only /etc/resolv.conf."""
+    can_reboot: bool = True
+    """Whether init can tell a sandbox's changed files from its image's."""
 
 
 class RuntimeOffer(NamedTuple):
@@ -72,7 +79,7 @@ class RootFs:
     """A root file system, and what its image says about running it."""
 
     path: Path | None
-    """The unpacked tree, or None for an image that the driver stores in its own way."""
+    """The tree that snapshots depend on, or None if the driver stores images in its own way."""
     digest: str = ""
     pinned_image: str = ""
     command: Sequence[str] = ()
@@ -182,7 +189,10 @@ class Checkpointer(Protocol):
         """Stop the sandbox from doing anything that a restore would do again."""
 
     async def save(self, held_descriptors: Sequence[int]) -> Path:
-        """Write the checkpoint files, and return their folder. The write outlives the worker."""
+        """Write the checkpoint files, and return their folder.
+
+        If saving ends the sandbox, the write must outlive the worker.
+        """
 
     async def resume(self, held_descriptors: Sequence[int], progress: pb.Progress) -> None:
         """Run the sandbox again, however far the checkpoint got, and delete the files."""

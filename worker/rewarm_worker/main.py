@@ -1,5 +1,6 @@
 """The entry point of rewarm-worker."""
 
+import gc
 import os
 from functools import partial
 
@@ -15,14 +16,18 @@ def run(*, settings: Settings) -> None:
 
     $ rewarm-worker --sandbox-class gvisor --token-file worker.token
     $ rewarm-worker --sandbox-class gvisor --runsc ./new --restorable-runsc ./old
+    $ rewarm-worker --sandbox-class microvm --kernel /vmlinuz
     """
     # Child processes exec at once, so gRPC need not stop its threads for each fork.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    # These are imported late, so that --help stays fast.
+    # These are imported late, so that --help stays fast. Modules last, so none is worth a scan.
+    gc.disable()
     from rewarm._app import logs
     from rewarm._system import tasks
     from rewarm_worker.daemon import serve
 
+    gc.freeze()
+    gc.enable()
     logs.configure(settings.log_level)
     tasks.run_until_stopped(partial(serve, settings))
 

@@ -15,6 +15,11 @@ from rewarm._values.addresses import Address
 from rewarm._values.ids import ID_RULE, is_id
 from rewarm.client.connection import Connection
 
+_CLASS_FLAGS = {
+    **dict.fromkeys(("restorable-runsc", "platform", "cpu-mask"), "gvisor"),
+    **dict.fromkeys(("qemu", "accel", "cpu-model", "machine-type"), "microvm"),
+}
+
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +59,7 @@ class Settings(Connection):
     snapshot_cache_size: Bytes = 20 * 2**30
     """The size limit for cached snapshots. Those in use are never evicted."""
     image_cache_size: Bytes = 50 * 2**30
-    """gvisor: the size limit for cached images and rootfs copies. Those in use are kept."""
+    """gvisor, microvm: the size limit for cached root file systems. Those in use are kept."""
     sandbox_subnet: str = "10.211.0.0/16"
     """The addresses for sandboxes with a network, four each. It must be unused on this host."""
     dns: Words = ()
@@ -81,22 +86,35 @@ class Settings(Connection):
     """The SHA-256 of --thunder-library."""
     nvidia_root: Path = Path("/")
     """The folder whose usr/bin/nvidia-smi and NVIDIA libraries, if any, virtual GPUs get."""
-    vmm: Path | None = None
-    """microvm: the VMM's binary."""
+    qemu: Annotated[Path | None, PROGRAM] = None
+    """microvm: QEMU. Default: the qemu-system-x86_64 on PATH."""
     kernel: Path | None = None
-    """microvm: the guest's kernel."""
+    """microvm: the guest's kernel, whose modules are in ../lib/modules from its folder."""
+    accel: Literal["kvm", "tcg"] | None = None
+    """microvm: kvm, the default; or tcg, which emulates the CPU, for tests and trials."""
+    cpu_model: str | None = None
+    """microvm: the CPU that new sandboxes see. Default: host under kvm, Haswell-v4 under tcg."""
+    machine_type: str | None = None
+    """microvm: a version of QEMU's q35. Default: pc-q35-7.2, which every supported QEMU has."""
+    vmm: Path | None = None
+    """microvm: a VMM that you drive yourself. The worker only registers it, and runs nothing."""
     rootfs: Path | None = None
-    """microvm: the guest's root filesystem image."""
+    """microvm: with --vmm, the guest's root filesystem image."""
     log_level: LogLevel = "info"
     """The lowest level that is logged."""
 
     def check(self) -> None:
         if not 0 <= self.max_sandboxes < 2**31:
             raise SetupError("--max-sandboxes must be 0, for no limit, or a positive number")
-        for flag in ("restorable_runsc", "platform", "cpu_mask"):
-            if getattr(self, flag) and self.sandbox_class != "gvisor":
-                name = flag.replace("_", "-")
-                raise SetupError(f"--{name} is for the class gvisor, not {self.sandbox_class}")
+        for flag, owner in _CLASS_FLAGS.items():
+            if not getattr(self, flag.replace("-", "_")):
+                continue
+            if self.sandbox_class != owner:
+                raise SetupError(f"--{flag} is for the class {owner}, not {self.sandbox_class}")
+            if self.vmm and owner == "microvm":
+                raise SetupError(f"--{flag} is for the QEMU that Rewarm drives, so not for --vmm")
+        if self.sandbox_class == "microvm" and self.rootfs and not self.vmm:
+            raise SetupError("--rootfs needs --vmm; under QEMU, each sandbox names its own root")
         if self.worker_id is not None and not is_id(self.worker_id):
             raise SetupError(f"worker_id: {ID_RULE}")
 

@@ -133,8 +133,8 @@ ADMITTED = r"os.rename .*/intents/"
 STEPS = {
     "intent": ((ADMITTED, r"os.mkdir .*/sandboxes/"), False),
     "record": ((ADMITTED, r"os.rename .*/environment"), False),
-    "created": ((ADMITTED, r"subprocess.Popen .*/shim.py"), False),
-    "shim": ((ADMITTED, r"subprocess.Popen .*/shim.py", r"open .*/alive"), True),
+    "created": ((ADMITTED, r"subprocess.Popen .*\), 'shim'"), False),
+    "shim": ((ADMITTED, r"subprocess.Popen .*\), 'shim'", r"open .*/alive"), True),
     "running": ((ADMITTED, r"os.remove .*/intents/", r"os.rename .*/record.json"), True),
 }
 

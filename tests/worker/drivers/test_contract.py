@@ -20,10 +20,15 @@ from rewarm_worker.system.disk import Disk
 from rewarm_worker.system.host import probe_host
 from rewarm_worker.v1 import Claim
 from tests.conftest import require_program
-from tests.support.sandboxes import NEW_RUNSC, SMALL_RESOURCES, own_podman, podman_run_folder
+from tests.support.microvms import RESOURCES
+from tests.support.sandboxes import NEW_RUNSC, own_podman, podman_run_folder
 
-# To test a new driver, add its class here, with the setting that names its program.
-DRIVERS = {"gvisor": {"runsc": NEW_RUNSC}, "container": {"engine": "podman"}}
+# To test a new driver, add its class here, with the settings that name its programs.
+DRIVERS = {
+    "gvisor": {"runsc": NEW_RUNSC},
+    "container": {"engine": "podman"},
+    "microvm": {"qemu": "qemu-system-x86_64", "kernel": "vmlinuz"},
+}
 SLEEPER = "trap 'exit 7' TERM; echo up; while :; do sleep 0.05; done"
 
 
@@ -51,9 +56,9 @@ class Harness:
         return folder
 
     async def create(self, folder, *command, restore_from=None):
-        spec = pb.SandboxSpec(command=command, resources=SMALL_RESOURCES, max_processes=64)
+        spec = pb.SandboxSpec(command=command, resources=RESOURCES, max_processes=64)
         claim = Claim(
-            launch_id=folder.name, sandbox_id="box", resources=SMALL_RESOURCES, boot_id=boot_id()
+            launch_id=folder.name, sandbox_id="box", resources=RESOURCES, boot_id=boot_id()
         )
         config = SandboxConfig(
             folder=folder,
@@ -88,7 +93,8 @@ def shared_harness(request, tmp_path_factory, rootfs):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in own_podman(folder).items():
             patch.setenv(name, str(value))
-        harness = Harness(Settings(sandbox_class=request.param, **programs), folder, rootfs)
+        settings = Settings(sandbox_class=request.param, accel="tcg", **programs)
+        harness = Harness(settings, folder, rootfs)
         asyncio.run(harness.set_up())
         yield harness
     shutil.rmtree(podman_run_folder(folder), ignore_errors=True)
@@ -147,7 +153,7 @@ async def test_a_command_leaves_its_output_and_its_exit_code(harness):
 async def test_a_ready_sandbox_is_in_the_inventory_with_its_claim(harness):
     folder, handle = await harness.run()
     assert handle.is_alive
-    assert harness.ledger.read().claims[folder.name].resources == pb.Resources(**SMALL_RESOURCES)
+    assert harness.ledger.read().claims[folder.name].resources == pb.Resources(**RESOURCES)
 
 
 async def test_an_exec_has_the_sandboxs_env_and_its_own_output_and_exit_code(harness):

@@ -244,6 +244,13 @@ async def test_the_process_that_ended_last_is_kept_however_early_it_started(box)
     assert (await Result.collect(box.attach(first))).stdout == b"kept"
 
 
+async def test_a_burst_of_processes_keeps_their_output_for_their_first_reader(box):
+    request = pb.StartProcessRequest(command=["sh", "-c", "cat; echo done"], close_stdin=True)
+    started = await asyncio.gather(*(box.client.start_process(request) for _ in range(70)))
+    attached = (Result.collect(box.attach(each.process.process_id)) for each in started)
+    assert {result.stdout for result in await asyncio.gather(*attached)} == {b"done\n"}
+
+
 async def test_a_timeout_ends_a_fork_bomb(box):
     resource.prlimit(box.pid, resource.RLIMIT_NPROC, (40, 40))
     bomb = "f() { while :; do setsid sh -c 'sleep 1 & sleep 1' & f & done; }; f & exec sleep 100"

@@ -122,7 +122,7 @@ async def test_a_timeout_kills_every_descendant_of_another_user(runtime):
 async def test_only_root_can_start_a_bridge(runtime):
     box = await runtime.launch("run")
     result = await box.run([INIT_PATH, "bridge"], user="alice")
-    assert b"cannot read the bridge's key" in result.stderr
+    assert b"cannot reach init: Permission denied" in result.stderr
     for path in ("/proc/1/fd/63", "/proc/1/mem"):
         assert b"Permission denied" in (await box.run(f"true <{path}", user="alice")).stderr
     assert (await box.run("hostname other")).exit_code != 0

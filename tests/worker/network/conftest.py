@@ -43,7 +43,7 @@ def new_worker(site, client, namespace, start_process, rootfs):
         worker = Worker(
             folder / worker_id, server, worker_id, *flags, env=env, prefix=site.host.prefix
         )
-        start_process(worker).wait_for_log('"registered"')
+        start_process(worker.share_runsc()).wait_for_log('"registered"')
         return worker
 
     yield start

@@ -86,6 +86,7 @@ WRITING = r"subprocess.Popen .*'checkpoint', .*/sandboxes/[0-9a-f]{16}"
 # Each snapshot is named for the step at which its worker is killed.
 STEPS = {
     "writing": (WRITING, r"open .*/checkpoint/alive"),
+    "packing": (WRITING, r"open .*/.pages/copies/\w+/0', "),
     "uploading": (WRITING, r"open .*/snapshot-cache/.*/manifest.json', 'r'"),
     "stored": (WRITING, r"open .*/snapshot-cache', "),
 }
@@ -101,7 +102,7 @@ def test_a_sandbox_survives_sigkill_of_its_worker_during_a_checkpoint(
         with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
             checkpoint(client.with_options(retry=False), step)
         worker.wait_for_tripwire()
-        assert any(stored.glob("*/*/*/checkpoint.img")) == (step != "writing")
+        assert any(stored.glob("*/.pages/copies/*/0")) == (step != "writing")
         worker.env |= tripwire(*STEPS.get(following, ()))
         worker.restart()
         eventually(lambda: sandbox_state(client, "box") == "RUNNING")

@@ -33,6 +33,12 @@ async def new_link(harness):  # noqa: F811
         yield new
 
 
+@pytest.fixture
+def bridge_count(request):
+    """The bridges of a connected sandbox. A microVM's supervisor does that job from outside it."""
+    return 0 if request.node.callspec.params["shared_harness"] == "microvm" else 1
+
+
 async def run(link, script):
     request = pb.ExecSandboxRequest(command=["sh", "-c", script])
     async with link.use() as client:
@@ -48,17 +54,20 @@ async def test_calls_share_one_connection_that_outlives_a_cancelled_caller(new_l
     assert len(streams) == 1
 
 
-async def test_only_an_idle_connection_is_closed(new_link):
+async def test_only_an_idle_connection_is_closed(new_link, bridge_count):
     link, streams = new_link(idle_seconds=0.05)
     async with link.use() as client:
         assert await run(link, "sleep 0.3; echo done") == b"done\n"
     await client.wait_closed()
-    assert len((await run(link, f"echo {BRIDGES}")).split()) == 1
+    assert len((await run(link, f"echo {BRIDGES}")).split()) == bridge_count
     assert len(streams) == 2
 
 
-async def test_a_stopped_bridge_fails_its_calls_and_is_replaced(new_link):
-    link, _ = new_link(answer_seconds=4)
+async def test_a_stream_that_stalls_fails_its_calls_and_is_replaced(new_link, bridge_count):
+    link, streams = new_link(answer_seconds=4)
+    await run(link, f"kill -STOP {BRIDGES}")
+    # The bridge carries no bytes, so stopping it is not enough.
+    streams[0].writer.write = lambda _: None
     with pytest.raises(ConnectionLost, match="init did not answer"):
-        await run(link, f"kill -STOP {BRIDGES}; sleep 900")
-    assert len((await run(link, f"echo {BRIDGES}")).split()) == 1
+        await run(link, "true")
+    assert len((await run(link, f"echo {BRIDGES}")).split()) == bridge_count

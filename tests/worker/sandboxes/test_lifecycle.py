@@ -163,7 +163,8 @@ def test_env_values_are_secrets(client, server, borrow_worker, create, store_fla
 
 
 def test_a_start_moves_on_from_a_worker_that_fails(client, new_worker, create, store_flags):
-    broken, _ = new_worker("broken", *store_flags), new_worker("good", *store_flags)
+    broken = new_worker("broken", *store_flags, own_runsc=True)
+    new_worker("good", *store_flags)
     next(broken.worker_dir.glob("runsc/*/runsc")).write_text("#!/bin/sh\nkill -9 $PPID\n")
     landed = {
         create(f"box{number}", "sleep 600", resources={"cpu_millis": 200}).worker_id

@@ -144,6 +144,14 @@ async def test_objects_are_stored_listed_and_deleted(open_store, big, tmp_path, 
     assert not await store.download("n/a/big", copy, received)
 
 
+@pytest.mark.parametrize("kind", ["s3", "file"])
+async def test_a_listing_can_skip_the_dot_folders(store, tmp_path, kind):
+    store = store if kind == "s3" else ObjectStore(tmp_path.as_uri())
+    for name in (".pages/copies/a/0", ".unfinished/w/a", "0/d/m", "A/d/m", "z/d/m"):
+        await store.put(f"ns/{name}")
+    assert {name async for name, _ in store.list("ns", after=".~")} == {"0/d/m", "A/d/m", "z/d/m"}
+
+
 async def test_a_listing_has_every_page(store):
     for start in range(0, 1001, 13):
         await asyncio.gather(*(store.put(f"n/{number:04}") for number in range(start, start + 13)))

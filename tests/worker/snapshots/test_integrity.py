@@ -2,29 +2,35 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm_worker.snapshots import manifests
 from tests.support.builders import refused
 from tests.support.sandboxes import is_all_free, wait_for_count
-from tests.support.snapshots import checkpoint, flip_a_byte, restore, snapshot_dir
+from tests.support.snapshots import checkpoint, flip_a_byte, layer_dir, restore, snapshot_dir
 
 
 def test_a_flipped_byte_is_never_restored(client, borrow_worker, create):
     holder, other = borrow_worker(), borrow_worker()
     number, _ = wait_for_count(client, create(worker_id=holder.id).sandbox_id)
-    stored = snapshot_dir(checkpoint(client, "flips"))
-    cached = holder.worker_dir / "snapshot-cache" / stored.name / "pages.img"
+    snapshot = checkpoint(client, "flips")
+    cached = holder.worker_dir / "snapshot-cache" / snapshot_dir(snapshot).name / "pages.img"
 
     flip_a_byte(cached)
-    restore(client, "flips", "refetched", worker_id=holder.id)
-    assert wait_for_count(client, "refetched")[0] == number
+    # Restores that start together share one check, and each must learn that it has failed.
+    with ThreadPoolExecutor() as pool:
+        start = partial(restore, client, "flips", worker_id=holder.id)
+        for refetched in pool.map(start, ("refetched", "twin")):
+            assert wait_for_count(client, refetched.sandbox_id)[0] == number
+    client.stop_sandbox(sandbox_id="twin", grace_period={})
 
-    flip_a_byte(stored / "pages.img")
+    flip_a_byte(layer_dir(snapshot) / "0")
     with refused("FAILED_PRECONDITION", "SNAPSHOT_DAMAGED") as caught:
         restore(client, "flips", worker_id=other.id)
-    assert "pages.img is damaged" in str(caught.value)
+    assert "/0 is damaged" in str(caught.value)
 
     flip_a_byte(cached)
     with refused("FAILED_PRECONDITION", "SNAPSHOT_DAMAGED") as caught:
@@ -63,6 +69,10 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(client, borrow_worker, cre
         ("empty", lambda manifest: manifest["recipe"]["spec"].clear(), "no spec"),
         ("future", lambda manifest: manifest.update(format=99), "upgrade Rewarm"),
         ("escape", lambda manifest: manifest["files"][0].update(name="../x"), "list of files"),
+        ("stray", lambda manifest: manifest["base"].update(id="../x"), "no proper layers"),
+        ("short", lambda manifest: manifest["base"].update(page_count=1), "not those of its base"),
+        ("huge", lambda manifest: manifest["base"].update(page_count=2**31), "impossible sizes"),
+        ("other", lambda manifest: manifest["files"][0].update(blake3="0"), "another digest"),
     ):
         republish(client, snapshot, name, change)
         with refused("FAILED_PRECONDITION", "SNAPSHOT_DAMAGED") as caught:

@@ -15,7 +15,7 @@ from rewarm_worker.snapshots.roots import StoredRoot
 from tests.support.builders import refused
 from tests.support.processes import eventually
 from tests.support.sandboxes import COUNTER, execute, wait_for_count
-from tests.support.snapshots import checkpoint, flip_a_byte, restore, stored_files
+from tests.support.snapshots import Interleaved, checkpoint, flip_a_byte, restore, stored_files
 
 
 @pytest.fixture
@@ -136,33 +136,6 @@ def test_a_checkpoint_never_relies_on_a_truncated_root(
     os.truncate(next((tmp_path / "store").rglob("root.tar.zst")), 1000)
     checkpoint(client)
     assert restore(client, worker_id="w2").start == pb.START_KIND_WARM
-
-
-class Interleaved:
-    """Wraps a snapshot store, and interleaves its callers' steps in a seeded order."""
-
-    def __init__(self, store, generator):
-        self._store, self._random, self._lock = store, generator, asyncio.Lock()
-
-    async def _yield(self):
-        for _ in range(self._random.choice([0, 0, 1, 6])):
-            async with self._lock:
-                await asyncio.sleep(0)
-
-    async def list(self, prefix):
-        await self._yield()
-        async with self._lock:
-            found = [each async for each in self._store.list(prefix)]
-        for each in found:
-            yield each
-
-    def __getattr__(self, name):
-        async def step(*args):
-            await self._yield()
-            async with self._lock:
-                return await getattr(self._store, name)(*args)
-
-        return step
 
 
 async def test_a_root_that_is_pinned_as_its_last_pin_goes_is_never_lost(sample_tree, tmp_path):

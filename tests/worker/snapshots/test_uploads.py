@@ -10,9 +10,11 @@ import pytest
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm_worker.snapshots import markers
+from rewarm_worker.snapshots.layers import LayerStore
 from rewarm_worker.snapshots.object_store import ObjectStore
-from rewarm_worker.snapshots.uploads import UploadEntry, UploadTracker
-from rewarm_worker.v1 import Upload
+from rewarm_worker.snapshots.pages import PagedFiles
+from rewarm_worker.snapshots.uploads import UploadEntry, UploadTracker, expire_abandoned
+from rewarm_worker.v1 import File, Upload
 from tests.support.builders import refused, runtime, worker, worker_states
 from tests.support.processes import eventually
 from tests.support.sandboxes import execute, tripwire
@@ -183,6 +185,29 @@ async def test_an_old_marker_expires_once_its_files_are_gone(tmp_path):
     await markers.expire(store, "ns")
     left = {each.snapshot_id async for each in markers.list_deleted(store, store.url, "ns")}
     assert left == {"new", "half"}
+
+
+@pytest.mark.parametrize("commits", [False, True], ids=["killed", "committed meanwhile"])
+async def test_what_an_upload_stores_after_its_cleanup_goes_with_its_marker(tmp_path, commits):
+    store = ObjectStore((tmp_path / "store").as_uri())
+    await (entry := UploadEntry(store, "n", "lost", "u1")).write(Upload(id="u1"))
+
+    async def settle_upload(**_):
+        if commits:
+            await store.delete(entry.key)
+        return pb.SettleUploadResponse(outcome=pb.UPLOAD_OUTCOME_ABANDONED)
+
+    client = SimpleNamespace(with_options=lambda **_: SimpleNamespace(settle_upload=settle_upload))
+    await UploadTracker(None, client, "w1").settle_all(store, "n")
+    (tmp_path / "memory").write_bytes(b"secret")
+    files = PagedFiles(tmp_path, [File(name="memory", size_bytes=6)])
+    await LayerStore(store, "n").write("u1", files, None, None, pb.Progress())
+    os.utime(store.folder / entry.marker, (0, 0))
+
+    await expire_abandoned(store, "n")
+
+    assert stored_files(store.url) == (["0", "table", "u1"] if commits else [])
+    assert not await store.has(entry.marker)
 
 
 async def test_listing_unfinished_uploads_reads_no_held_root_and_no_other_workers_entry(tmp_path):

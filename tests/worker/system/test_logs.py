@@ -3,23 +3,22 @@
 import os
 
 from rewarm_worker.system import logs as log_files
-from rewarm_worker.system import shim
+from rewarm_worker.system.shim_process import ShimProcess
+
+MIB = 2**20
 
 
-async def test_a_reader_that_falls_behind_is_told_how_much_it_has_lost(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(shim, "LOG_BYTES", 10)
-    log, (pipe, command), is_running = shim.Log(), os.pipe(), True
+async def test_a_reader_that_falls_behind_is_told_how_much_it_has_lost(tmp_path):
+    os.mkfifo(tmp_path / "go")
+    script = f"printf first; cat go; head -c {100 * MIB} /dev/zero; printf last >&2; exit 7"
+    await (process := ShimProcess(tmp_path)).start(["sh", "-c", script], ())
+    following = log_files.read(tmp_path, lambda: process.is_alive)
+    assert (await anext(following)).stdout == b"first"
+    (tmp_path / "go").write_text("")
+    await process.wait()
 
-    def write(*lines):
-        for line in lines:
-            os.write(command, line)
-            log.copy(pipe, 1)
-
-    write(b"first line")
-    following = log_files.read(tmp_path, lambda: is_running)
-    assert (await anext(following)).stdout == b"first line"
-    write(b"lost", b"lost too", b"third line", b"last")
-    is_running = False
-    rest = [piece.lost_bytes or piece.stdout async for piece in following]
-    assert rest == [12, b"third line", b"last"]
+    rest = [(it.lost_bytes, len(it.stdout), it.stderr) async for it in following]
+    lost, kept, errors = zip(*rest, strict=True)
+    assert 30 * MIB < sum(lost) == 100 * MIB - sum(kept)
+    assert b"".join(errors) == b"last"
+    assert process.exit_code == 7

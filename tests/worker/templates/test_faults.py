@@ -10,6 +10,7 @@ from tests.support.builders import refused
 from tests.support.handovers import events
 from tests.support.processes import eventually
 from tests.support.sandboxes import execute
+from tests.support.snapshots import layer_dir
 from tests.support.templates import BUILDING, wait_for_variant, wait_ready
 
 
@@ -112,8 +113,7 @@ def test_a_variant_whose_files_are_damaged_is_built_again(new_worker, client, ap
     new_worker("w1", *store_flags)
     apply()
     (damaged,) = wait_ready(client).variants
-    store = Path(store_flags[1].removeprefix("file://"))
-    next(store.glob(f"*/{damaged.snapshot_id}/*/checkpoint.img")).unlink()
+    (layer_dir(client.get_snapshot(snapshot_id=damaged.snapshot_id).snapshot) / "0").unlink()
 
     new_worker("w2", *store_flags)
     eventually(lambda: events(client, "TEMPLATE_FAILED"))

@@ -45,7 +45,7 @@ def test_one_build_starts_warm_on_every_worker_even_while_the_store_is_away(
         assert client.get_coverage().templates[0].warm_worker_count == 2
 
     store = Path(store_flags[1].removeprefix("file://"))
-    for name in (".roots", variant.snapshot_id):
+    for name in (".roots", ".pages", variant.snapshot_id):
         shutil.rmtree(next(store.glob(f"*/{name}")))
     for worker in workers:
         sandbox = start(client, worker.id, worker_id=worker.id, spec={"env": {"FROM": "start"}})

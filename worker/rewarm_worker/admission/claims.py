@@ -1,6 +1,6 @@
 """Adds up the claims on a host, and decides whether one more fits. No I/O."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import product
@@ -16,6 +16,8 @@ from rewarm_worker.v1 import Claim, WritableMount
 
 # The annotation or label in which a sandbox carries its claim.
 LABEL = "rewarm.claim"
+# The scope of a standby's claim, which never stands in a sandbox's way.
+STANDBY_SCOPE = "standby"
 
 
 class Capacity(NamedTuple):
@@ -40,6 +42,10 @@ class HostUsage:
     """The claims by launch id."""
     problem: str = ""
     """Why nothing can be admitted, and how to repair that."""
+    standbys: Sequence[Claim] = ()
+    """The unclaimed standbys, the oldest first. They are not in `claims`."""
+    original_ids: Mapping[str, str] = field(default_factory=dict)
+    """For each launch that has claimed a standby, that standby's id."""
 
 
 def parse(text: str | bytes) -> Claim:
@@ -58,18 +64,27 @@ def parse_label(label: str) -> Claim | None:
         return None
 
 
-def compute_usage(intents: Iterable[Claim], observed: Iterable[ObservedSandbox]) -> HostUsage:
-    """Merge intents and observed sandboxes, counting a launch that is in both only once."""
+def compute_usage(
+    intents: Iterable[Claim], observed: Iterable[ObservedSandbox], claimed: Mapping[str, Claim]
+) -> HostUsage:
+    """Merge intents and observed sandboxes, counting a launch that is in both only once.
+
+    `claimed` has the claims that replace standbys' labels, by the standbys' ids.
+    """
     claims, problem = {intent.launch_id: intent for intent in intents}, ""
+    original_ids = {}
     for launch_id, claim, remedy in observed:
-        if claim:
+        if later := claimed.get(launch_id):
+            claims[later.launch_id], original_ids[later.launch_id] = later, launch_id
+        elif claim:
             claims[launch_id] = claim
         elif launch_id not in claims:
             problem = (
                 f"the labels of sandbox {launch_id} are damaged or from a later Rewarm, so it "
                 f"counts as the whole host; wait for it to end, or run: {remedy}"
             )
-    return HostUsage(claims, problem)
+    standbys = [claims.pop(key) for key, it in list(claims.items()) if it.scope == STANDBY_SCOPE]
+    return HostUsage(claims, problem, tuple(sorted(standbys, key=age_key)), original_ids)
 
 
 def free_capacity(host: Capacity, usage: HostUsage) -> Capacity:
@@ -121,6 +136,28 @@ def admit(
     granted = copy(request)
     granted.gpu_ids[:] = free.gpu_ids[: _count_physical_gpus(request)]
     return granted
+
+
+def room_for_standbys(host: Capacity, max_sandboxes: int, owner: str, usage: HostUsage) -> int:
+    """Return the bytes of memory that one more standby of this worker may take."""
+    held = [*usage.claims.values(), *usage.standbys]
+    if max_sandboxes and sum(claim.owner == owner for claim in held) >= max_sandboxes:
+        return 0
+    standby_bytes = sum(claim.resources.memory_bytes for claim in usage.standbys)
+    return free_capacity(host, usage).memory_bytes - standby_bytes
+
+
+def find_surplus(host: Capacity, max_sandboxes: int, owner: str, usage: HostUsage) -> list[str]:
+    """List this worker's standbys that no longer fit. The oldest on the host stay."""
+    free_bytes, surplus = free_capacity(host, usage).memory_bytes, []
+    count = sum(claim.owner == owner for claim in usage.claims.values())
+    for claim in usage.standbys:
+        is_own, size = claim.owner == owner, claim.resources.memory_bytes
+        if size <= free_bytes and not (is_own and 0 < max_sandboxes <= count):
+            free_bytes, count = free_bytes - size, count + is_own
+        elif is_own:
+            surplus.append(claim.launch_id)
+    return surplus
 
 
 def gpu_claimants(usage: HostUsage) -> dict[str, list[Claim]]:

@@ -3,6 +3,7 @@
 format              the version of this layout
 ledger.lock         held while the claims are read and an intent is added
 intents/ID.json     a Claim, from before a launch until its sandbox is seen
+claimed/ID          the Claim of the launch that has claimed this standby, whose label cannot change
 
 Each driver's inventory keeps a folder there too.
 
@@ -54,6 +55,9 @@ class Ledger:
         self.folder = files.make_data_dir(folder, "--host-dir")
         records.ensure_layout(self.folder, records.HOST_LAYOUT)
         self._intents = files.make_data_dir(self.folder / "intents", "--host-dir")
+        self._claimed_dir = files.make_data_dir(self.folder / "claimed", "--host-dir")
+        # These files never change, so each is parsed once.
+        self._claimed: dict[str, Claim] = {}
         self._inventories = [open_inventory(self.folder) for open_inventory in inventories]
         self._lock = self.folder / "ledger.lock"
         os.close(os.open(self._lock, os.O_CREAT, 0o600))
@@ -78,6 +82,10 @@ class Ledger:
         except OSError as error:
             raise FailedPrecondition("HOST_UNFIT", self._describe_unusable(error)) from None
 
+    def claim_standby(self, standby_id: str, intent: Intent) -> None:
+        """Count a standby as the intent's sandbox, for as long as it runs."""
+        (self._claimed_dir / standby_id).hardlink_to(intent.path)
+
     def remove_intent(self, launch_id: str) -> None:
         """Remove an intent that an earlier worker process wrote."""
         (self._intents / f"{launch_id}.json").unlink(missing_ok=True)
@@ -89,7 +97,7 @@ class Ledger:
             yield
 
     def _scan(self) -> tuple[claims.HostUsage, list[Path]]:
-        """Return the host's usage, and the intent files of dead launches.
+        """Return the host's usage, and the files of dead launches.
 
         Intents are read first, so one that is released meanwhile is found in the inventory.
         """
@@ -104,12 +112,29 @@ class Ledger:
                 problem = describe_unreadable(path, error, "the ledger is rebuilt")
                 return claims.HostUsage(problem=problem), []
         try:
+            claimed = self._read_claimed()
             observed = (inventory.list_sandboxes() for inventory in self._inventories)
-            return claims.compute_usage(live, chain.from_iterable(observed)), dead
+            usage = claims.compute_usage(live, chain.from_iterable(observed), claimed)
         except InventoryError as error:
             return claims.HostUsage(problem=str(error)), []
+        ended = claimed.keys() - usage.original_ids.values()
+        return usage, [*dead, *(self._claimed_dir / name for name in ended)]
+
+    def _read_claimed(self) -> dict[str, Claim]:
+        known, claimed = self._claimed, {}
+        for name in os.listdir(self._claimed_dir):  # noqa: PTH208
+            try:
+                claim = known.get(name) or claims.parse((self._claimed_dir / name).read_bytes())
+            except records.Unreadable as error:
+                then = "its sandbox's capacity counts as free"
+                problem = describe_unreadable(self._claimed_dir / name, error, then)
+                raise InventoryError(problem) from None
+            claimed[name] = claim
+        self._claimed = claimed
+        return claimed
 
     def _write(self, claim: Claim) -> Intent:
+        """Write an intent. A loss of power may lose it, with its launch, but cannot damage it."""
         draft, path = self.folder / "intent.draft", self._intents / f"{claim.launch_id}.json"
         with draft.open("w") as stream:
             stream.write(records.dumps(claim))
@@ -119,7 +144,6 @@ class Ledger:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             draft.replace(path)
-            records.sync(self._intents)
         except OSError:
             os.close(descriptor)
             raise

@@ -13,7 +13,7 @@ from rewarm._values.sandboxes import is_suspended
 from rewarm.errors import Aborted, InvalidArgument, NotFound, RewarmError
 from rewarm_worker.api import manifests
 from rewarm_worker.api.reporter import Reporter
-from rewarm_worker.sandboxes import guest_calls, handover, prefetching, rootfs
+from rewarm_worker.sandboxes import guest_calls, handover, prefetching, rootfs, tunnels
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.handover import parse_location
 from rewarm_worker.sandboxes.manager import SandboxManager
@@ -102,6 +102,15 @@ class HostService:
             contextlib.aclosing(_until_commit(first, requests)) as chunks,
         ):
             return calls.WriteResponse(output=await client.write_file(chunks))
+
+    async def tunnel(
+        self, requests: AsyncIterator[calls.TunnelRequest]
+    ) -> AsyncGenerator[calls.TunnelResponse]:
+        first = await anext(requests, calls.TunnelRequest())
+        sandbox = await self._manager.wait_for_launch(first.launch_id)
+        async with contextlib.aclosing(tunnels.relay(sandbox, first, requests)) as responses:
+            async for response in responses:
+                yield response
 
     async def logs(self, request: calls.LogsRequest) -> AsyncGenerator[calls.LogsResponse]:
         if request.location:
@@ -196,6 +205,9 @@ class HostService:
 
     async def prefetch(self, request: calls.PrefetchRequest) -> calls.PrefetchResponse:
         return await prefetching.prefetch(self._context, request)
+
+    async def keep_standbys(self, request: calls.KeepStandbysRequest) -> calls.KeepStandbysResponse:
+        return self._manager.standbys.keep(request)
 
     async def sweep(self, request: calls.SweepRequest) -> calls.SweepResponse:
         await self._gc.sweep(request.namespace)

@@ -81,9 +81,11 @@ class HostServer:
         request_type = GetMessageClass(method.input_type)
 
         async def respond(context: Context) -> Any:
-            if method.client_streaming:
-                return await handle(_read_requests(context, request_type))
-            request = request_type.FromString(await failures.read_request(context))
+            request = (
+                _read_requests(context, request_type)
+                if method.client_streaming
+                else request_type.FromString(await failures.read_request(context))
+            )
             if not method.server_streaming:
                 return await handle(request)
             async with contextlib.aclosing(handle(request)) as responses:

@@ -6,18 +6,20 @@ import contextlib
 import enum
 import os
 import signal
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from rewarm._system import tasks
 from rewarm.errors import FailedPrecondition, RewarmError
-from rewarm_worker.driver import Checkpointer, ExitResult, LegacyExec
-from rewarm_worker.system import logs
-from rewarm_worker.system.bridge_process import BridgeProcess
+from rewarm_worker.driver import Checkpointer, ExitResult, InitStream, LegacyExec
+from rewarm_worker.system import logs, original_id
 from rewarm_worker.system.shim_process import ShimProcess
 
 _KILL_SECONDS = 5
 _GONE_INTERVAL = 0.25
+# A start is noticed at most this share of its duration late.
+_POLL_SHARE = 0.025
 
 
 class Status(enum.Enum):
@@ -30,13 +32,13 @@ class ShimHandle(abc.ABC):
     checkpointer: Checkpointer | None = None
     legacy_exec: LegacyExec | None = None
     poll_interval: float
-    """The seconds between polls of a starting sandbox, given what `_status` costs."""
+    """The least seconds between polls of a starting sandbox, given what `_status` costs."""
     start_timeout = 600
     """The seconds that a start may take on a host that is not overloaded."""
 
     def __init__(self, folder: Path, *, is_restore: bool = False) -> None:
         self.folder = folder
-        self.id = folder.name
+        self.id = original_id.read(folder)
         self.shim = ShimProcess(folder)
         self._is_restore = is_restore
 
@@ -83,15 +85,11 @@ class ShimHandle(abc.ABC):
     async def abort(self) -> None:
         await self.shim.kill()
 
-    async def open_init_stream(self) -> BridgeProcess:
-        return await BridgeProcess.start(self._bridge_command(), self.folder)
-
     @abc.abstractmethod
     async def signal(self, number: signal.Signals) -> None: ...
 
     @abc.abstractmethod
-    def _bridge_command(self) -> list[str]:
-        """Return the host command that runs the bridge in the sandbox, as root."""
+    async def open_init_stream(self) -> InitStream: ...
 
     @abc.abstractmethod
     async def _status(self) -> Status: ...
@@ -116,8 +114,10 @@ class ShimHandle(abc.ABC):
         return await self._why_start_failed()
 
     async def _wait_running(self) -> None:
+        start = time.monotonic()
         while await self._status() is not Status.RUNNING:  # noqa: ASYNC110
-            await asyncio.sleep(self.poll_interval)
+            # Starts are slow when there are many, and polls must not take their CPU.
+            await asyncio.sleep(max(self.poll_interval, (time.monotonic() - start) * _POLL_SHARE))
 
     async def _why_start_failed(self) -> str:
         """Explain an exit during the start, or return "" if the command ran and exited."""

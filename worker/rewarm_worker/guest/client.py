@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import signal
-from collections.abc import AsyncGenerator, AsyncIterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
 from typing import Self
 
 from rewarm import v1 as pb
@@ -13,8 +13,11 @@ from rewarm_worker.guest import messages, protocol
 from rewarm_worker.guest.connection import Call, Connection, abort, read_frame
 from rewarm_worker.guest.errors import CallContext, ConnectionLost, ProtocolError, quote
 from rewarm_worker.guest.protocol import Operation, Output
+from rewarm_worker.guest.tunnel import Tunnel
 
 HANDSHAKE_SECONDS = 10.0
+# This is up to 1 MiB. A message for each frame would cost a read a quarter more CPU.
+_FRAMES_PER_CHUNK = 4
 
 
 class GuestClient:
@@ -112,7 +115,8 @@ class GuestClient:
         yield pb.ExecSandboxResponse(exit_code=process.exit_code, timed_out=process.timed_out)
 
     async def start_process(self, request: pb.StartProcessRequest) -> pb.StartProcessResponse:
-        fields = messages.start_fields(request, _new_process_id(), request.request_id, True)
+        keep_stdin = request.HasField("tty") or not request.close_stdin
+        fields = messages.start_fields(request, _new_process_id(), request.request_id, keep_stdin)
         context = _start_context(request)
         async with self._connection.call(Operation.START_PROCESS, context, *fields) as call:
             return pb.StartProcessResponse(process=messages.parse_process(await call.result()))
@@ -194,8 +198,8 @@ class GuestClient:
         fields = request.path, request.offset
         async with self._connection.call(Operation.READ_FILE, context, *fields) as call:
             file: pb.FileInfo | None = messages.parse_file(await call.started())
-            while output := await call.next_output():
-                yield pb.ReadFileResponse(data=output.data, file=file)
+            while data := await _read_chunk(call):
+                yield pb.ReadFileResponse(data=data, file=file)
                 file = None
             await call.result()
         if file is not None:
@@ -236,6 +240,14 @@ class GuestClient:
         async with self._connection.call(Operation.REMOVE_FILE, context, *fields) as call:
             return pb.RemoveFileResponse(removed=(await call.result()).take_flag())
 
+    @contextlib.asynccontextmanager
+    async def open_tunnel(self, port: int) -> AsyncIterator[Tunnel]:
+        """Connect to a port on the sandbox's loopback, and disconnect when the block ends."""
+        context = CallContext(f"reach port {port}")
+        async with self._connection.call(Operation.CONNECT, context, port) as call:
+            await call.started()
+            yield Tunnel(call)
+
     def _open_write(
         self, process_id: str, *, close: bool, is_auxiliary: bool = False
     ) -> contextlib.AbstractAsyncContextManager[Call]:
@@ -255,6 +267,14 @@ def _start_context(request: pb.ExecSandboxRequest | pb.StartProcessRequest) -> C
 
 def _split_streams(output: Output) -> tuple[bytes, bytes]:
     return (b"", output.data) if output.is_stderr else (output.data, b"")
+
+
+async def _read_chunk(call: Call) -> bytes:
+    """Return the next part of a file, or nothing at its end."""
+    pieces: list[bytes] = []
+    while len(pieces) < _FRAMES_PER_CHUNK and (output := await call.next_output()):
+        pieces.append(output.data)
+    return b"".join(pieces)
 
 
 async def _offer_input(call: Call, data: bytes) -> None:

@@ -14,7 +14,8 @@ from rewarm_worker.guest import protocol
 from rewarm_worker.guest.errors import CallContext, ConnectionLost, ProtocolError, to_api_error
 from rewarm_worker.guest.protocol import Field, FrameType, Header, Operation, Output, Payload
 
-MAX_CALLS = 512
+# Tunnels have a limit of their own, so that a busy web server leaves room for other calls.
+MAX_CALLS, MAX_TUNNELS = 512, 1024
 _MAX_ERRNO = 4095
 # Reading from a full buffer never suspends, so the reader yields after this many frames.
 _FRAMES_PER_TURN = 32
@@ -25,7 +26,9 @@ _MAX_LATE_BYTES = 2 * protocol.OUTPUT_WINDOW + protocol.MAX_RESPONSE_BYTES
 class Call:
     """One call: a request, input, an optional STARTED frame, output, and a result."""
 
-    def __init__(self, connection: "Connection", call_id: int, context: CallContext) -> None:
+    def __init__(
+        self, connection: "Connection", call_id: int, context: CallContext, window: int
+    ) -> None:
         self.id = call_id
         self.is_over = False
         self._connection = connection
@@ -36,7 +39,8 @@ class Call:
         self._result: Payload | None = None
         self._error: Exception | None = None
         self._input_window = protocol.INPUT_WINDOW
-        self._output_window = protocol.OUTPUT_WINDOW
+        self._output_window = window
+        self._credit_batch = window // 4
         self._consumed = 0
 
     def deliver(self, frame_type: FrameType, payload: Payload) -> None:
@@ -92,7 +96,7 @@ class Call:
     async def next_output(self) -> Output | None:
         """Return the next output, or None once the call is over."""
         # Credit goes out in batches, and only for output that the caller has finished with.
-        if self._consumed >= protocol.OUTPUT_WINDOW // 4 and not self.is_over:
+        if self._consumed >= self._credit_batch and not self.is_over:
             credit, self._consumed = self._consumed, 0
             self._output_window += credit
             await self._connection.send(self.id, FrameType.CREDIT, protocol.encode_fields(credit))
@@ -124,6 +128,7 @@ class Connection:
         self._writer = writer
         self._write_lock = asyncio.Lock()
         self._calls: dict[int, Call] = {}
+        self._tunnel_count = 0
         self._last_call_id = 0
         self._late_bytes_allowed = 0
         self._closed = asyncio.Event()
@@ -152,13 +157,13 @@ class Connection:
         An auxiliary call is part of one that is already open, so the limit does not apply to it.
         """
         request = protocol.encode_fields(operation, *fields)
-        if len(self._calls) >= MAX_CALLS and not is_auxiliary:
-            raise ResourceExhausted(
-                "TOO_MANY_CALLS",
-                f"cannot {context.action}: the sandbox already has {MAX_CALLS} calls in progress",
-            )
+        is_tunnel = operation == Operation.CONNECT
+        if not is_auxiliary:
+            self._check_limit(context, is_tunnel=is_tunnel)
         self._last_call_id += 1
-        call = self._calls[self._last_call_id] = Call(self, self._last_call_id, context)
+        self._tunnel_count += is_tunnel
+        window = protocol.TUNNEL_WINDOW if is_tunnel else protocol.OUTPUT_WINDOW
+        call = self._calls[self._last_call_id] = Call(self, self._last_call_id, context, window)
         is_sent = False
         try:
             await self.send(call.id, FrameType.OPEN, request)
@@ -169,6 +174,7 @@ class Connection:
             raise
         finally:
             del self._calls[call.id]
+            self._tunnel_count -= is_tunnel
             if is_sent and not call.is_over and not self._writer.is_closing():
                 self._late_bytes_allowed += _MAX_LATE_BYTES
                 self._writer.write(protocol.encode_frame(call.id, FrameType.CANCEL))
@@ -186,6 +192,13 @@ class Connection:
             if self.error:
                 raise type(self.error)(self.error.detail)
             self._writer.write(protocol.encode_frame(call_id, frame_type, payload))
+
+    def _check_limit(self, context: CallContext, *, is_tunnel: bool) -> None:
+        problem = f"cannot {context.action}: the sandbox already has"
+        if is_tunnel and self._tunnel_count >= MAX_TUNNELS:
+            raise ResourceExhausted("TOO_MANY_CONNECTIONS", f"{problem} {MAX_TUNNELS} connections")
+        if not is_tunnel and len(self._calls) - self._tunnel_count >= MAX_CALLS:
+            raise ResourceExhausted("TOO_MANY_CALLS", f"{problem} {MAX_CALLS} calls in progress")
 
     async def _receive(self, reader: asyncio.StreamReader) -> None:
         try:

@@ -45,6 +45,7 @@ class Cause(enum.IntEnum):
     STDIN_CLOSED = 10
     NO_TERMINAL = 11
     OFFSET = 12
+    PORT_CLOSED = 13
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ _FIXED_ERRORS: dict[int, tuple[type[RewarmError], str, str]] = {
         "TOO_MANY_PROCESSES",
         "the sandbox already runs 256 execs and processes; end one first",
     ),
+    Cause.PORT_CLOSED: (FailedPrecondition, "PORT_CLOSED", "nothing listens there"),
     Cause.STDIN_CLOSED: (FailedPrecondition, "STDIN_CLOSED", "its standard input is closed"),
     Cause.NO_TERMINAL: (
         FailedPrecondition,

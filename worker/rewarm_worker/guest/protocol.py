@@ -17,6 +17,7 @@ MAX_DATA_BYTES = 256 << 10
 INPUT_WINDOW = 64 << 10
 MAX_INPUT_WINDOW = 1 << 20
 OUTPUT_WINDOW = 1 << 20
+TUNNEL_WINDOW = 256 << 10
 FRAME_COST = 256
 MAX_NUMBER = 2**63 - 1
 
@@ -57,6 +58,7 @@ class Operation(enum.IntEnum):
     PING = 16
     EVICT_PROC_CACHE = 17
     START_COMMAND = 18
+    CONNECT = 19
 
 
 class Header(NamedTuple):

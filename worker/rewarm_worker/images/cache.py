@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import os
 import platform
 import secrets
 from collections.abc import Awaitable, Callable
@@ -15,13 +16,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from rewarm import v1 as pb
 from rewarm._system import commands
 from rewarm._system.machine import boot_id
 from rewarm.errors import FailedPrecondition
 from rewarm_worker.driver import RootFs
-from rewarm_worker.images import config, layers, manifests, pulls, skopeo, tags, trees
+from rewarm_worker.images import config, disks, layers, manifests, pulls, skopeo, tags, trees
 from rewarm_worker.images.references import Reference, strip_version
 from rewarm_worker.system import env_file, records
 from rewarm_worker.system.cache import Cache, remove_tree
@@ -30,6 +32,8 @@ from rewarm_worker.v1 import Recipe
 
 _SYNC_SECONDS = 3600
 _DIGEST, _IMAGE_CONFIG, _FIFOS = "tree-digest", "image.json", "fifos.json"
+# Beside a tree: the digest of the disk image that was made from it.
+_DISK_DIGEST = "disk-digest"
 
 # A function that creates a tree at a path that does not exist yet.
 Fill = Callable[[Path], Awaitable[None]]
@@ -46,6 +50,7 @@ class ImageCache:
     def __init__(self, folder: Path, limit: int, disk: Disk) -> None:
         self._cache = Cache(folder, limit, disk)
         self._tags = tags.KnownTags(folder.with_name("image-tags.json"), self._is_cached)
+        self._disk_locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 
     async def fetch(self, image: str, owner: str, progress: pb.Progress) -> RootFs:
         """Return the image's root, pulling it if needed. A cached digest needs no registry."""
@@ -88,12 +93,32 @@ class ImageCache:
 
         return RootFs(await self._get_tree(digest, owner, fill), digest, tree_digest=digest)
 
+    async def to_disk(self, root: RootFs, owner: str, progress: pb.Progress) -> RootFs:
+        """Return a cached root as a disk image, which is built once."""
+        assert root.path
+        note = root.path.with_name(_DISK_DIGEST)
+        async with self._disk_locks.setdefault(note, asyncio.Lock()):
+            digest = note.read_text(errors="replace") if note.exists() else ""
+            self._cache.hold(_key(digest), owner)
+            entry = self._cache.find(_key(digest))
+            if entry and await cached_digest(entry / "rootfs") == digest:
+                os.utime(entry)
+                return replace(root, path=entry / "rootfs", tree_digest=digest)
+            progress.CopyFrom(pb.Progress(step="building the disk image"))
+            tree, digest = await self._build_disk(root.path, owner)
+            records.replace(note, digest.encode())
+        return replace(root, path=tree, tree_digest=digest)
+
     async def find_tree(self, recipe: Recipe, owner: str, fill: Fill) -> Path:
         """Return the tree that the recipe names. If it is not cached, `fill` creates it."""
         self.hold(recipe, owner)
         digest = recipe.root.tree_digest
         image = self._cache.find(_key(recipe.rootfs_digest)) if recipe.spec.image else None
-        if image and await cached_digest(image / "rootfs") == digest:
+        if (
+            image
+            and not self._is_cached(digest)
+            and await cached_digest(image / "rootfs") == digest
+        ):
             return image / "rootfs"
         return await self._get_tree(digest, owner, fill)
 
@@ -136,6 +161,20 @@ class ImageCache:
     def _is_cached(self, digest: str) -> bool:
         return self._cache.find(_key(digest)) is not None
 
+    async def _build_disk(self, source: Path, owner: str) -> tuple[Path, str]:
+        """Build a disk under a passing key, since its digest is known only afterwards."""
+        key = _key(secrets.token_hex(8))
+        try:
+            entry = await self._cache.get(key, owner, lambda it: disks.build(source, it / "rootfs"))
+            digest = await asyncio.to_thread(trees.digest, entry / "rootfs")
+
+            async def move(tree: Path) -> None:
+                (entry / "rootfs").rename(tree)
+
+            return await self._get_tree(digest, owner, move), digest
+        finally:
+            await self._cache.drop(key)
+
     async def _get_tree(self, digest: str, owner: str, fill: Fill) -> Path:
         async def fill_entry(draft: Path) -> None:
             await fill(draft / "rootfs")
@@ -151,15 +190,22 @@ class ImageCache:
 async def cached_digest(tree: Path) -> str:
     """Return a cached tree's digest, recomputed once per boot in case a crash damaged it."""
     with contextlib.suppress(FileNotFoundError):
-        boot, _, digest = tree.with_name(_DIGEST).read_text().partition(" ")
-        if boot == boot_id():
+        version, _, digest = tree.with_name(_DIGEST).read_text().partition(" ")
+        if version == _version(tree):
             return digest
     _record_digest(tree, digest := await asyncio.to_thread(trees.digest, tree))
     return digest
 
 
 def _record_digest(tree: Path, digest: str) -> None:
-    records.replace(tree.with_name(_DIGEST), f"{boot_id()} {digest}".encode())
+    records.replace(tree.with_name(_DIGEST), f"{_version(tree)} {digest}".encode())
+
+
+def _version(tree: Path) -> str:
+    """Return what a recorded digest holds for. A disk is one file, so any write to it shows."""
+    with contextlib.suppress(OSError):
+        return f"{boot_id()}/{(tree / disks.NAME).lstat().st_ctime_ns}"
+    return boot_id()
 
 
 async def _pull(image: Reference, manifest: str, progress: pb.Progress, draft: Path) -> None:

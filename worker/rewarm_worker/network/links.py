@@ -22,6 +22,7 @@ from rewarm_worker.network import conntrack, egress, forwarding, thunder_access
 from rewarm_worker.network.firewall import COMMAND_SECONDS, Firewall, run_batch, unavailable
 from rewarm_worker.network.ruleset import VETH_PREFIX, WILDCARD, Policy
 from rewarm_worker.settings import Settings
+from rewarm_worker.system import original_id
 from rewarm_worker.system.sandbox_dir import SandboxDir
 
 log = structlog.get_logger()
@@ -157,7 +158,7 @@ class Network:
     async def _adopt(self, folders: Sequence[SandboxDir]) -> None:
         policies = {}
         for folder in folders:
-            if folder.record.address and (veth := await _find_veth(folder.launch_id)):
+            if folder.record.address and (veth := await _find_veth(original_id.read(folder.path))):
                 try:
                     policies[veth] = await asyncio.to_thread(self._build_policy, folder)
                 except RewarmError as error:

@@ -17,7 +17,7 @@ from rewarm_worker.sandboxes import reboot, rootfs, virtual_gpus
 from rewarm_worker.sandboxes.sandbox import PendingCheckpoint, Sandbox
 from rewarm_worker.snapshots import manifests
 from rewarm_worker.system import env_file, logs
-from rewarm_worker.v1 import Manifest
+from rewarm_worker.v1 import Layer, Manifest
 
 _CATALOGUE_SECONDS = 30
 # A unary call that takes longer, such as a write to a process that does not read, is cut.
@@ -40,6 +40,11 @@ class Checkpoint:
         stays = pending.handover and sandbox.status.constraints.pinned_reason
         snapshots = sandbox.context.snapshots
         self._store = snapshots.local_store if stays else snapshots.store
+        # A worker's own folder has the only copy, which a restore needs as it is. A move's snapshot
+        # lasts for seconds, and a folder takes it in less time than compressing it would.
+        is_move = pending.handover and not pending.handover.is_suspend
+        is_plain = self._store is snapshots.local_store or (is_move and self._store.folder)
+        self._has_layers = not is_plain
 
     async def take(self, intent: Intent) -> None:
         """Return once the snapshot is in the catalogue. The caller resumes or ends the sandbox."""
@@ -58,7 +63,7 @@ class Checkpoint:
     async def _take(self, intent: Intent) -> Location:
         sandbox, record = self._sandbox, self._folder.record
         snapshots, progress = self._context.snapshots, sandbox.progress
-        # The sandbox runs on while its root file system is stored, and most of its log is read.
+        # The sandbox runs on while its root and its base are pinned, and most of its log is read.
         tree = await rootfs.find_tree(sandbox)
         if self._tail:
             await asyncio.to_thread(self._tail.catch_up)
@@ -67,6 +72,7 @@ class Checkpoint:
             record.namespace,
             tree,
             record.recipe.root.tree_digest,
+            record.base if self._has_layers else Layer(),
             self._folder.path,
             progress,
         ) as upload:
@@ -84,18 +90,24 @@ class Checkpoint:
             if sandbox.has_virtual_gpus:
                 await virtual_gpus.revoke(sandbox, is_handover=bool(self._tail))
             manifest = await asyncio.to_thread(self._build_manifest, upload.id, files)
+            if self._has_layers:
+                cached_base = snapshots.find_cached_base(record.base)
+                await upload.write_layers(manifest, files, cached_base, progress)
+            elif record.base.id:
+                manifest.earlier_base.CopyFrom(record.base)
             location = snapshots.locate(manifest, self._store)
             if self._tail:
                 # Unless the launch freezes, it runs on, and this snapshot must not outlast that.
                 record.spent_locations.append(str(location))
                 self._folder.save()
             await upload.set_location(location)
-            await snapshots.publish(location, manifest, files, progress)
+            await snapshots.publish(location, manifest, files)
             try:
                 await upload.check()
                 await self._add_to_catalogue(location, manifest)
             finally:
                 await snapshots.release(location.digest)
+        record.base.CopyFrom(manifests.next_base(location, manifest))
         return location
 
     def _build_manifest(self, upload_id: str, files: Path) -> Manifest:

@@ -23,6 +23,7 @@ from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.sandbox import Sandbox
 from rewarm_worker.sandboxes.states import Event, Phase
 from rewarm_worker.snapshots.handovers import HandoverSnapshot
+from rewarm_worker.snapshots.object_store import ObjectStore
 from rewarm_worker.system import records
 from rewarm_worker.system.sandbox_dir import RECORD
 
@@ -212,12 +213,21 @@ async def delete_spent(sandbox: Sandbox) -> None:
         if sandbox.state.phase is Phase.RUNNING and (
             store := context.snapshots.find_store(location)
         ):
-            # The next suspend would otherwise have to upload the root file system again.
-            with contextlib.suppress(RewarmError, OSError):
-                await rootfs.keep_stored(sandbox, store)
+            await _hold_for_next(sandbox, store)
         await context.uploads.delete_spent(location)
         record.spent_locations.remove(str(location))
         sandbox.try_save()
+
+
+async def _hold_for_next(sandbox: Sandbox, store: ObjectStore) -> None:
+    """Keep the root and the base stored, or the next suspend would have to upload them again."""
+    uploads, record = sandbox.context.uploads, sandbox.folder.record
+    with contextlib.suppress(RewarmError, OSError):
+        if record.base.id:
+            await uploads.hold_base(store, record.namespace, copy(record.base), sandbox.launch_id)
+        await rootfs.keep_stored(sandbox, store)
+    if sandbox.is_gone:
+        uploads.release_holds(sandbox.launch_id)
 
 
 async def update(sandbox: Sandbox, wanted: pb.Sandbox) -> None:

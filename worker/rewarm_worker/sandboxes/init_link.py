@@ -47,7 +47,9 @@ class InitLink:
         idle_seconds: float = IDLE_SECONDS,
         answer_seconds: float = ANSWER_SECONDS,
     ) -> None:
-        self._open_stream = open_stream
+        self.open_stream = open_stream
+        self.is_kept_open = False
+        """Whether an idle connection stays open."""
         self._idle_seconds = idle_seconds
         self._answer_seconds = answer_seconds
         self._connection: _Connection | None = None
@@ -105,7 +107,7 @@ class InitLink:
             if connection.failure:
                 return
             try:
-                stream = await self._open_stream()
+                stream = await self.open_stream()
             except OSError as error:
                 connection.close(f"the worker cannot start the bridge: {error.strerror}")
                 return
@@ -131,7 +133,8 @@ class InitLink:
         while True:
             await asyncio.sleep(min(self._idle_seconds, self._answer_seconds / _PINGS_PER_TIMEOUT))
             if not self._user_count:
-                if time.monotonic() - self._last_used >= self._idle_seconds:
+                is_idle = time.monotonic() - self._last_used >= self._idle_seconds
+                if is_idle and not self.is_kept_open:
                     return connection.close("it was idle")
                 continue
             with contextlib.suppress(ConnectionLost):

@@ -45,20 +45,44 @@ class Launch:
         self._snapshot: LoadedSnapshot | None = None
         self._binds: list[BindMount] = []
         self._env: dict[str, str] = {}
+        self.mounted_files: list[tuple[int, int]] = []
+        """The device and the inode of each mount's source."""
 
-    async def resolve_recipe(self) -> None:
-        """Decide what is to run. This comes before admission, which needs the mounts."""
+    @property
+    def request(self) -> calls.LaunchRequest:
+        return self._request
+
+    @property
+    def snapshot(self) -> LoadedSnapshot | None:
+        return self._snapshot
+
+    @property
+    def env(self) -> dict[str, str]:
+        return self._env
+
+    @property
+    def can_use_standby(self) -> bool:
+        status = self._status
+        is_plain = not (status.resumed_snapshot_id or status.resources.gpu_count)
+        return self._is_warm and is_plain and bool(status.template_id)
+
+    async def resolve_recipe(self, loaded: LoadedSnapshot | None = None) -> None:
+        """Decide what is to run. This comes before admission, which needs the mounts.
+
+        `loaded` is the request's snapshot, if a standby has already read and checked it.
+        """
         recipe, offer, spec = self._folder.record.recipe, self._find_offer(), self._request.spec
         if location := Location.parse(self._request.location):
             if self._status.resumed_snapshot_id:
                 await self._check_handover()
-            self._snapshot = await self._context.snapshots.read(location)
+            self._snapshot = loaded or await self._context.snapshots.read(location)
             spec = self._snapshot.manifest.recipe.spec
         recipe.CopyFrom(Recipe(spec=spec, runtime=offer.runtime, cpu_mask=offer.cpu_mask))
         recipe.spec.max_processes = spec.max_processes or DEFAULT_MAX_PROCESSES
         if self._snapshot and self._is_warm:
             recipe.CopyFrom(self._snapshot.manifest.recipe)
             self._check_restore(recipe, offer)
+            self._folder.record.base.CopyFrom(self._snapshot.next_base)
         elif self._snapshot and self._is_reboot:
             earlier = self._snapshot.manifest.recipe
             recipe.root.CopyFrom(earlier.root)
@@ -77,9 +101,23 @@ class Launch:
         resolve = partial(self._context.allowed_paths.resolve, "spec.mounts")
         for mount in spec.mounts:
             self._binds.append(BindMount(resolve(mount.source), mount.target, mount.read_only))
+            info = self._binds[-1].source.stat()
+            self.mounted_files.append((info.st_dev, info.st_ino))
 
     async def admit(self) -> Intent:
         """Claim capacity on the host. This comes before any pull, which a refusal would waste."""
+        decide = partial(
+            claims.admit,
+            self._context.capacity,
+            self._context.settings.max_sandboxes,
+            await self.prepare_claim(),
+            source_launch_id=self._request.source_launch_id,
+            replaces_source=self._is_reboot,
+        )
+        return await asyncio.to_thread(self._context.ledger.admit, decide)
+
+    async def prepare_claim(self) -> Claim:
+        """Return what the launch would claim. Raise if even an empty host could not take it."""
         context, status = self._context, self._status
         await context.disk.reclaim()
         if why := context.disk.problem:
@@ -99,17 +137,13 @@ class Launch:
             writable_mounts=self._writable_mounts(),
         )
         claims.check_size(context.capacity, claim)
-        decide = partial(
-            claims.admit,
-            context.capacity,
-            context.settings.max_sandboxes,
-            claim,
-            source_launch_id=self._request.source_launch_id,
-            replaces_source=self._is_reboot,
-        )
-        return await asyncio.to_thread(context.ledger.admit, decide)
+        return claim
 
     async def start(self, intent: Intent) -> None:
+        await self.create(intent)
+        await readiness.wait_ready(self._sandbox)
+
+    async def create(self, intent: Intent) -> None:
         """Fetch the files, attach GPUs and the network, and have the driver start the sandbox."""
         context, folder, snapshot = self._context, self._folder, self._snapshot
         recipe, spec = folder.record.recipe, folder.record.recipe.spec
@@ -162,7 +196,6 @@ class Launch:
             )
             progress.step = "restoring" if restore_from else "starting"
             self._sandbox.handle = await context.driver.create(config, restore_from)
-        await readiness.wait_ready(self._sandbox)
 
     def _check_restore(self, recipe: Recipe, offer: RuntimeOffer) -> None:
         # Any client can set the stamp in the catalogue, so check the manifest's own.
@@ -237,17 +270,22 @@ class Launch:
         recipe.has_network |= network.is_requested(recipe.spec)
         if self._request.HasField("egress"):
             if self._request.egress.allow and not recipe.has_network:
-                rule = "cannot give a network to a snapshot that was taken without one"
+                rule = (
+                    "cannot give a network to a snapshot that was taken without one; "
+                    "its sandbox or template needs --network"
+                )
                 raise InvalidArgument.of([("spec.egress.allow", rule)])
             recipe.spec.egress.CopyFrom(self._request.egress)
 
     def _writable_mounts(self) -> Iterator[WritableMount]:
-        for mount, bind in zip(self._folder.record.recipe.spec.mounts, self._binds, strict=True):
+        mounts = self._folder.record.recipe.spec.mounts
+        for mount, bind, (device, inode) in zip(
+            mounts, self._binds, self.mounted_files, strict=True
+        ):
             if not mount.read_only:
-                info = bind.source.stat()
                 yield WritableMount(
                     path=str(bind.source),
-                    file_id=f"{info.st_dev}:{info.st_ino}",
+                    file_id=f"{device}:{inode}",
                     shared=mount.shared,
                     has_host_locks=self._context.driver.capabilities.has_host_locks,
                 )

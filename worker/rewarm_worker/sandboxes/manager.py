@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import re
 import shutil
-import signal
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -19,11 +18,12 @@ from rewarm._host import v1 as calls
 from rewarm._values.sandboxes import MAX_RETAINED, RETENTION_SECONDS, has_ended
 from rewarm._values.times import seconds
 from rewarm_worker.admission import claims
-from rewarm_worker.driver import RecoveryState
+from rewarm_worker.sandboxes import remains
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.runner import SandboxRunner
 from rewarm_worker.sandboxes.sandbox import Sandbox
-from rewarm_worker.system import logs, records
+from rewarm_worker.sandboxes.standby_pool import StandbyPool
+from rewarm_worker.system import logs, original_id, records
 from rewarm_worker.system.disk import Evictable
 from rewarm_worker.system.sandbox_dir import SandboxDir
 from rewarm_worker.v1 import Claim, SandboxRecord
@@ -46,6 +46,7 @@ class SandboxManager:
         self._current: dict[str, Sandbox] = {}
         self._gone: dict[str, Sandbox] = {}
         self._context = context
+        self.standbys = StandbyPool(context)
         self._runners: dict[str, asyncio.Task[None]] = {}
         self._sandbox_added = asyncio.Event()
         self._cancelled: deque[str] = deque(maxlen=MAX_RETAINED)
@@ -128,7 +129,7 @@ class SandboxManager:
         own_dir = str(self._context.sandboxes_dir)
         for claim in usage.claims.values():
             if claim.owner == own_dir and claim.launch_id not in self._runners:
-                self._adopt_claim(claim, as_of)
+                self._adopt_claim(claim, usage.original_ids.get(claim.launch_id), as_of)
         claimants = claims.gpu_claimants(usage)
         for sandbox in self.admitted():
             if sandbox.launch_id in usage.claims and not has_ended(sandbox.status):
@@ -163,14 +164,8 @@ class SandboxManager:
                 del self._orphans[path]
 
     async def _clean_up_orphan(self, path: Path) -> bool:
-        handle = self._context.driver.recover(path, RecoveryState())
         try:
-            # One of the runtime's helper processes can outlast the sandbox.
-            await handle.abort()
-            await handle.signal(signal.SIGKILL)
-            await self._context.driver.destroy(path)
-            await self._context.network.detach(path.name)
-            await asyncio.to_thread(shutil.rmtree, path)
+            await remains.remove(self._context, path)
         except (errors.RewarmError, OSError) as error:
             event = "could not clear a folder; will keep trying"
             log.warning(event, path=str(path), error=str(error))
@@ -178,10 +173,11 @@ class SandboxManager:
         return not path.exists()
 
     async def detach(self) -> None:
-        """Cancel the runners, and leave the sandboxes running."""
+        """Cancel the runners, and leave the sandboxes running. The standbys end."""
         for runner in (runners := list(self._runners.values())):
             runner.cancel()
         await asyncio.gather(*runners, return_exceptions=True)
+        await self.standbys.clear()
 
     def _add(self, folder: SandboxDir, request: calls.LaunchRequest | None) -> Sandbox:
         sandbox = self.sandboxes[folder.launch_id] = Sandbox(
@@ -193,14 +189,18 @@ class SandboxManager:
         if request is None:
             self._context.status_changed.set()
         if not folder.record.torn_down:
-            runner = asyncio.create_task(SandboxRunner(sandbox).run(request))
+            runner = asyncio.create_task(SandboxRunner(sandbox, self.standbys).run(request))
             self._runners[folder.launch_id] = runner
             runner.add_done_callback(lambda _: self._runners.pop(folder.launch_id))
         return sandbox
 
-    def _adopt_claim(self, claim: Claim, as_of: float) -> None:
+    def _adopt_claim(self, claim: Claim, standby_id: str | None, as_of: float) -> None:
         if (existing := self.sandboxes.get(claim.launch_id)) is None:
-            self._add(self._from_label(claim), None)
+            folder = self._from_label(claim)
+            if standby_id:
+                with contextlib.suppress(OSError):
+                    original_id.save(folder.path, standby_id)
+            self._add(folder, None)
         elif seconds(existing.status.end_time) < as_of - _TEARDOWN_SECONDS:
             # A launch that was torn down has appeared after all, so tear it down again.
             existing.folder.record.torn_down = False

@@ -30,8 +30,12 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 async def wait_ready(sandbox: Sandbox) -> None:
     """Wait until the launch counts as started. Raise if it never will."""
     await sandbox.handle.wait_ready()
-    if not sandbox.has_init:
-        return
+    if sandbox.has_init:
+        await prepare_guest(sandbox)
+
+
+async def prepare_guest(sandbox: Sandbox) -> None:
+    """Take the steps that need init, in a sandbox that runs."""
     record, start = sandbox.folder.record, sandbox.status.start
     if start == pb.START_KIND_WARM:
         await _set_identity(sandbox)

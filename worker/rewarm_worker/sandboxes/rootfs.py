@@ -58,7 +58,7 @@ async def fetch_pinned_folder(sandbox: Sandbox, digest: str) -> RootFs:
     context, record = sandbox.context, sandbox.folder.record
     try:
         root = await fetch_from_spec(sandbox, find_folder(context, record.recipe.spec.rootfs))
-        if root.tree_digest in ("", digest):
+        if root.digest in ("", digest):
             return root
         problem = f"the files in {record.recipe.spec.rootfs} have changed since the template"
         error = FailedPrecondition("ROOTFS_DIFFERS", f"{problem} was applied; apply it again")
@@ -71,7 +71,7 @@ async def fetch_pinned_folder(sandbox: Sandbox, digest: str) -> RootFs:
         tree = await context.images.find_tree(record.recipe, sandbox.launch_id, download)
     except FailedPrecondition as missing:
         raise (error if missing.reason == "SNAPSHOT_DAMAGED" else missing) from None
-    return RootFs(tree, digest, tree_digest=digest)
+    return await fetch_from_spec(sandbox, tree)
 
 
 async def fetch_from_snapshot(sandbox: Sandbox, snapshot: LoadedSnapshot) -> RootFs:
@@ -116,7 +116,7 @@ async def keep_stored(sandbox: Sandbox, store: ObjectStore) -> calls.RootId:
         store, record.namespace, recipe.root.tree_digest, tree, sandbox.folder.path
     )
     if sandbox.is_gone:
-        uploads.release_root(sandbox.launch_id)
+        uploads.release_holds(sandbox.launch_id)
     image_digest = recipe.rootfs_digest if recipe.spec.image else ""
     return calls.RootId(tree_digest=recipe.root.tree_digest, image_digest=image_digest)
 

@@ -27,8 +27,9 @@ from rewarm_worker.sandboxes import handover, readiness, reboot, states, virtual
 from rewarm_worker.sandboxes.checkpoint import Checkpoint
 from rewarm_worker.sandboxes.launch import Launch
 from rewarm_worker.sandboxes.sandbox import PendingCheckpoint, Sandbox
+from rewarm_worker.sandboxes.standby_pool import StandbyPool
 from rewarm_worker.sandboxes.states import Event, Phase
-from rewarm_worker.system import disk
+from rewarm_worker.system import disk, original_id
 
 _LAST_EXIT_SECONDS = 2
 _KILL_SECONDS = 5
@@ -37,7 +38,8 @@ _RELEASE_SECONDS = 5
 
 
 class SandboxRunner:
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, standbys: StandbyPool) -> None:
+        self._standbys = standbys
         self._context = sandbox.context
         self._sandbox = sandbox
         self._folder = sandbox.folder
@@ -59,15 +61,22 @@ class SandboxRunner:
 
     async def _launch(self, request: calls.LaunchRequest) -> None:
         launch = Launch(self._sandbox, request)
-        await self._until_stopped(launch.resolve_recipe())
+        await self._until_stopped(launch.resolve_recipe(self._standbys.find_snapshot(launch)))
         if self._sandbox.state.was_stopped:
             return
         self._intent = await launch.admit()
         self._folder.record.claim.CopyFrom(self._intent.claim)
         self._status.gpu_ids[:] = self._intent.claim.gpu_ids
+        with self._standbys.delay_refills():
+            await self._until_stopped(self._start(launch, self._intent))
+
+    async def _start(self, launch: Launch, intent: Intent) -> None:
+        if await self._standbys.claim(self._sandbox, launch, intent):
+            await readiness.prepare_guest(self._sandbox)
+            return
         self._folder.save()
         self._context.status_changed.set()
-        await self._until_stopped(launch.start(self._intent))
+        await launch.start(intent)
 
     async def _adopt(self) -> None:
         sandbox, record, handle = self._sandbox, self._folder.record, self._sandbox.handle
@@ -247,14 +256,14 @@ class SandboxRunner:
                 self._release_intent()
                 await context.images.release(folder.launch_id)
                 await context.snapshots.release(folder.launch_id)
-                await context.network.detach(folder.launch_id)
+                await context.network.detach(original_id.read(folder.path))
                 await asyncio.to_thread(folder.prune)
         finally:
             self._sandbox.apply(Event.RELEASED)
             context.status_changed.set()
         if was_admitted:
             await context.gpu_provider(record.claim.resources).release(folder)
-        context.uploads.release_root(folder.launch_id)
+        context.uploads.release_holds(folder.launch_id)
         await handover.release_claim(self._sandbox)
         await handover.delete_spent(self._sandbox)
         record.torn_down = True

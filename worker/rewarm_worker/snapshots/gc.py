@@ -10,8 +10,9 @@ from rewarm import AsyncClient
 from rewarm._system import tasks
 from rewarm.errors import RewarmError, SetupError
 from rewarm_worker.snapshots import markers, saved_templates
+from rewarm_worker.snapshots.layers import LayerStore
 from rewarm_worker.snapshots.object_store import ObjectStore
-from rewarm_worker.snapshots.uploads import UploadTracker
+from rewarm_worker.snapshots.uploads import UploadTracker, expire_abandoned
 
 log = structlog.get_logger()
 
@@ -46,6 +47,7 @@ class SnapshotGc:
     async def sweep(self, namespace: str) -> None:
         """Clean up the shared store on behalf of all its workers."""
         await self._uploads.settle_all(self._snapshots.store, namespace)
+        await LayerStore(self._snapshots.store, namespace).finish_deletions()
         if time.monotonic() - self._markers_expired_at > _HOUR / 2:
             await _expire_markers(self._snapshots.store, namespace)
             self._markers_expired_at = time.monotonic()
@@ -55,10 +57,12 @@ class SnapshotGc:
         namespace = (await self._client.get_caller()).token.namespace
         for store in dict.fromkeys([snapshots.local_store, snapshots.store]):
             await self._uploads.settle_own(store, namespace)
+            await LayerStore(store, namespace).finish_deletions()
         await _expire_markers(snapshots.local_store, namespace)
         await snapshots.drop_deleted_copies(namespace)
 
 
 async def _expire_markers(store: ObjectStore, namespace: str) -> None:
     await markers.expire(store, namespace)
+    await expire_abandoned(store, namespace)
     await saved_templates.expire_deleted(store, namespace)

@@ -3,29 +3,34 @@
 import asyncio
 import contextlib
 import math
+import os
 from collections.abc import Container
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import structlog
 
-from rewarm import AsyncClient
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
+from rewarm._system import tasks
 from rewarm._values.times import seconds
-from rewarm.errors import FailedPrecondition, RewarmError, SetupError
-from rewarm_worker.snapshots import manifests, markers
+from rewarm.errors import FailedPrecondition
+from rewarm_worker.snapshots import downloads, manifests, markers
+from rewarm_worker.snapshots.holders import HolderUpdater
+from rewarm_worker.snapshots.layers import LayerStore
 from rewarm_worker.snapshots.object_store import ObjectStore
+from rewarm_worker.snapshots.pages import PagedFiles
 from rewarm_worker.snapshots.roots import StoredRoot
 from rewarm_worker.system import env_file, logs, records
 from rewarm_worker.system.cache import Cache
 from rewarm_worker.system.disk import Disk
-from rewarm_worker.v1 import Manifest
+from rewarm_worker.v1 import Layer, Manifest, Upload
 
 log = structlog.get_logger()
 
 _LOCATION = ".location"
+_PINS = ".pins"
 
 
 class LoadedSnapshot(NamedTuple):
@@ -34,32 +39,9 @@ class LoadedSnapshot(NamedTuple):
     encoded_manifest: bytes
     env: dict[str, str]
 
-
-class HolderUpdater:
-    """Reports to the catalogue, in order and in the background, which snapshots this worker holds.
-
-    Best effort: if an update is lost, the scheduler just does not prefer this worker.
-    """
-
-    def __init__(self, client: AsyncClient, worker_id: str) -> None:
-        self._client = client
-        self._worker_id = worker_id
-        self._updates: asyncio.Queue[tuple[str, bool]] = asyncio.Queue()
-
-    def update(self, snapshot_id: str, has_copy: bool) -> None:
-        self._updates.put_nowait((snapshot_id, has_copy))
-
-    async def run(self) -> NoReturn:
-        while True:
-            snapshot_id, has_copy = await self._updates.get()
-            try:
-                await self._client.update_snapshot_holders(
-                    snapshot_id=snapshot_id,
-                    add_worker_ids=[self._worker_id] if has_copy else (),
-                    remove_worker_ids=() if has_copy else [self._worker_id],
-                )
-            except (RewarmError, SetupError) as error:
-                log.info("holders not updated", snapshot_id=snapshot_id, error=str(error))
+    @property
+    def next_base(self) -> Layer:
+        return manifests.next_base(self.location, self.manifest)
 
 
 class SnapshotManager:
@@ -73,6 +55,7 @@ class SnapshotManager:
         self.store = store or self.local_store
         """The snapshot store that this worker's checkpoints go to."""
         self._runtimes: dict[str, pb.SandboxRuntime] = {}
+        self._checks: dict[Path, asyncio.Future[bool]] = {}
         self.holders = holders
         self._cached = Cache(folder / "snapshot-cache", size, disk, self._on_evict)
         # Local-only snapshots have no other copy, so they are never evicted.
@@ -93,24 +76,25 @@ class SnapshotManager:
         url = "" if store is self.local_store else self.store_url
         return Location(url, manifest.namespace, manifest.snapshot_id, digest)
 
-    async def publish(
-        self, location: Location, manifest: Manifest, files: Path, progress: pb.Progress
-    ) -> None:
-        """Store a snapshot. The manifest goes last, so that a partial one is never visible."""
-        names = [file.name for file in manifest.files]
+    async def publish(self, location: Location, manifest: Manifest, files: Path) -> None:
+        """Store all of a snapshot but its layers. The manifest, which makes it visible, is last."""
+
+        async def upload(path: Path) -> None:
+            await self.store.upload(f"{location.prefix}/{path.name}", path, pb.Progress())
 
         async def fill(draft: Path) -> None:
-            for name in names:
-                (draft / name).hardlink_to(files / name)
+            for file in manifest.files:
+                (draft / file.name).hardlink_to(files / file.name)
             (draft / manifests.NAME).write_text(records.dumps(manifest))
             (draft / _LOCATION).write_text(str(location))
             if not location.store_url:
                 await asyncio.to_thread(records.sync, *draft.iterdir(), draft)
                 return
-            size = _size(manifest)
-            progress.CopyFrom(pb.Progress(step="uploading the snapshot", total_bytes=size))
-            for name in (*names, manifests.NAME):
-                await self.store.upload(f"{location.prefix}/{name}", draft / name, progress)
+            pins = records.dumps(_pins_of(manifest)).encode()
+            jobs = [partial(self.store.put, f"{location.prefix}/{_PINS}", pins)]
+            jobs += (partial(upload, draft / file.name) for file in manifests.plain_files(manifest))
+            await tasks.run_limited(len(jobs), jobs)
+            await upload(draft / manifests.NAME)
 
         try:
             copy = await self._copies(location).get(location.digest, location.digest, fill)
@@ -137,20 +121,26 @@ class SnapshotManager:
 
     async def fetch_files(self, loaded: LoadedSnapshot, owner: str, progress: pb.Progress) -> Path:
         """Return a folder of the snapshot's checked files, held until the owner releases it."""
-        location, manifest = loaded.location, loaded.manifest
+        location = loaded.location
         copies = self._copies(location)
         copies.hold(location.digest, owner)
         fill = partial(self._download, loaded, progress)
         if copies.find(location.digest):
             copy = await copies.get(location.digest, owner, fill)
-            try:
-                await asyncio.to_thread(manifests.check_files, location, manifest, copy)
+            if await self._check_copy(loaded, copy):
                 return copy
-            except FailedPrecondition as error:
-                await self._drop_damaged(location, error)
         copy = await copies.get(location.digest, owner, fill)
         self.holders.update(location.snapshot_id, True)
         return copy
+
+    def find_cached_base(self, base: Layer) -> PagedFiles | None:
+        """Return the files of the whole snapshot that wrote this base, and mark them as used."""
+        if (digest := base.origin_digest) and (copy := self._cached.find(digest)):
+            with contextlib.suppress(OSError, records.Unreadable):
+                if manifests.digest(encoded := (copy / manifests.NAME).read_bytes()) == digest:
+                    os.utime(copy)
+                    return manifests.paged_files(records.loads(Manifest, encoded), copy)
+        return None
 
     async def prefetch(self, loaded: LoadedSnapshot, owner: str) -> None:
         """Cache a snapshot, or mark its copy as recently used."""
@@ -170,7 +160,9 @@ class SnapshotManager:
                 await self._cached.evict(copy)
 
     async def fetch_root(self, loaded: LoadedSnapshot, progress: pb.Progress, tree: Path) -> None:
-        await _stored_root(self.store_of(loaded.location), loaded.manifest).download(progress, tree)
+        location, digest = loaded.location, loaded.manifest.recipe.root.tree_digest
+        root = StoredRoot(self.store_of(location), location.namespace, digest)
+        await root.download(progress, tree)
 
     async def read_log(self, location: Location) -> bytes:
         """Read and check the tail of the log that a suspend has saved."""
@@ -200,16 +192,17 @@ class SnapshotManager:
         if store is None:
             return
         await store.put(markers.deleted_key(location))
-        # Unpin first, since only the manifest names the pin.
-        if (manifest := await self._find_manifest(location)) and manifest.upload_id:
-            await _stored_root(store, manifest).unpin(manifest.upload_id)
+        # Unpin first, since only the snapshot's files name its pins.
+        if pins := await self._find_pins(location):
+            await unpin(store, location.namespace, pins)
         await store.delete_all(location.prefix)
         await self._drop_copy(location)
 
     async def list_stored(self, namespace: str) -> list[Location]:
         """List the complete snapshots in the shared store: those that have a manifest."""
-        keys = [name.rpartition("/") async for name, _ in self.store.list(namespace)]
-        prefixes = (prefix for prefix, _, name in keys if name == manifests.NAME)
+        # Skip the folders whose names start with a dot. They sort first, and hold most objects.
+        keys = (name.rpartition("/") async for name, _ in self.store.list(namespace, after=".~"))
+        prefixes = [prefix async for prefix, _, name in keys if name == manifests.NAME]
         found = (Location.parse(f"{self.store_url}/{namespace}/{prefix}") for prefix in prefixes)
         return list(filter(None, found))
 
@@ -257,6 +250,24 @@ class SnapshotManager:
                 self._runtimes[copy.name] = runtime
         return list(self._runtimes.values())
 
+    async def _check_copy(self, loaded: LoadedSnapshot, copy: Path) -> bool:
+        """Return whether a copy is intact, and drop it if not. A burst of starts shares a check."""
+
+        async def run_check() -> bool:
+            try:
+                await asyncio.to_thread(
+                    manifests.check_files, loaded.location, loaded.manifest, copy
+                )
+            except FailedPrecondition as error:
+                await self._drop_damaged(loaded.location, error)
+                return False
+            return True
+
+        if (check := self._checks.get(copy)) is None:
+            check = self._checks[copy] = asyncio.ensure_future(run_check())
+            check.add_done_callback(lambda _: self._checks.pop(copy))
+        return await asyncio.shield(check)
+
     async def _drop_copy(self, location: Location) -> None:
         copy = self._copies(location).find(location.digest)
         if copy and _read_location(copy) == location:
@@ -273,6 +284,16 @@ class SnapshotManager:
             return manifests.parse(location, encoded or b"")
         return None
 
+    async def _find_pins(self, location: Location) -> Upload | None:
+        """Return what the snapshot has pinned, even if its manifest is damaged."""
+        if manifest := await self._find_manifest(location):
+            return _pins_of(manifest)
+        if location.store_url:
+            with contextlib.suppress(records.Unreadable):
+                encoded = await self.store.read(f"{location.prefix}/{_PINS}")
+                return records.loads(Upload, encoded or b"")
+        return None
+
     async def _read_stored(self, location: Location, name: str) -> bytes:
         found = await self._shared_store(location).read(f"{location.prefix}/{name}")
         if found is None:
@@ -282,12 +303,22 @@ class SnapshotManager:
     async def _download(self, snapshot: LoadedSnapshot, progress: pb.Progress, draft: Path) -> None:
         location, manifest = snapshot.location, snapshot.manifest
         store = self._shared_store(location)
-        progress.CopyFrom(pb.Progress(step="downloading the snapshot", total_bytes=_size(manifest)))
         (draft / manifests.NAME).write_bytes(snapshot.encoded_manifest)
         (draft / _LOCATION).write_text(str(location))
-        for file in manifest.files:
-            await store.download(f"{location.prefix}/{file.name}", draft / file.name, progress)
-        await asyncio.to_thread(manifests.check_files, location, manifest, draft)
+        download = partial(downloads.download, store, location, manifest, draft)
+        check = partial(manifests.check_files, location, manifest, draft)
+        await download(cached_base := self.find_cached_base(manifest.base), progress)
+        try:
+            await asyncio.to_thread(check)
+        except FailedPrecondition as error:
+            if cached_base is None:
+                raise
+            # If the stored base gives the right files, the damage is in the cached one.
+            await download(None, progress)
+            await asyncio.to_thread(check)
+            copy = self._cached.find(manifest.base.origin_digest)
+            if copy and (origin := _read_location(copy)):
+                await self._drop_damaged(origin, error)
 
     async def _drop_damaged(self, location: Location, error: FailedPrecondition) -> None:
         """Drop a damaged copy so that it is downloaded again. Raise if it is the only one."""
@@ -311,8 +342,17 @@ class SnapshotManager:
             self.holders.update(location.snapshot_id, False)
 
 
-def _stored_root(store: ObjectStore, manifest: Manifest) -> StoredRoot:
-    return StoredRoot(store, manifest.namespace, manifest.recipe.root.tree_digest)
+async def unpin(store: ObjectStore, namespace: str, upload: Upload) -> None:
+    """Release an upload's layers and its root file system. Safe to repeat."""
+    if upload.id:
+        await LayerStore(store, namespace).unpin(upload.id, upload.base_id)
+    if upload.id and upload.tree_digest:
+        await StoredRoot(store, namespace, upload.tree_digest).unpin(upload.id)
+
+
+def _pins_of(manifest: Manifest) -> Upload:
+    tree_digest = manifest.recipe.root.tree_digest
+    return Upload(id=manifest.upload_id, tree_digest=tree_digest, base_id=manifest.base.id)
 
 
 def _locations(copies: Cache, namespace: str) -> list[Location]:

@@ -1,7 +1,7 @@
 """Markers in a snapshot store, which keep what was deleted from coming back after Redis is lost.
 
 NAMESPACE/.deleted/SNAPSHOT_ID/DIGEST    the snapshot has been deleted
-NAMESPACE/.abandoned/UPLOAD              the upload has been abandoned
+NAMESPACE/.abandoned/UPLOAD              the upload is abandoned; its Upload, once that is certain
 """
 
 import time
@@ -28,10 +28,14 @@ async def list_deleted(store: ObjectStore, url: str, namespace: str) -> AsyncIte
         yield Location(url, namespace, snapshot_id, digest)
 
 
-async def expire(store: ObjectStore, namespace: str) -> None:
+async def list_expired(store: ObjectStore, prefix: str) -> list[str]:
     oldest = time.time() - RETENTION_SECONDS
-    for prefix in (f"{namespace}/.deleted", f"{namespace}/.abandoned"):
-        for name in [name async for name, written in store.list(prefix) if written < oldest]:
-            # A snapshot's marker stays for as long as any of its files does.
-            if await anext(store.list(f"{namespace}/{name}"), None) is None:
-                await store.delete(f"{prefix}/{name}")
+    return [name async for name, written in store.list(prefix) if written < oldest]
+
+
+async def expire(store: ObjectStore, namespace: str) -> None:
+    """Delete the old markers of deleted snapshots."""
+    for name in await list_expired(store, prefix := f"{namespace}/.deleted"):
+        # A snapshot's marker stays for as long as any of its files does.
+        if await anext(store.list(f"{namespace}/{name}"), None) is None:
+            await store.delete(f"{prefix}/{name}")

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import secrets
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -12,8 +13,15 @@ import tenacity
 
 from rewarm import v1 as pb
 from rewarm._objects import probe
-from rewarm._objects.backend import BackendError, Watchdog, watch_progress
+from rewarm._objects.backend import (
+    SLOWEST_BYTES_PER_SECOND,
+    BackendError,
+    ListedObject,
+    Watchdog,
+    watch_progress,
+)
 from rewarm._objects.urls import StoreUrl, open_backend
+from rewarm._system import tasks
 from rewarm._values.ids import is_id
 from rewarm.errors import FailedPrecondition, SetupError
 from rewarm_worker.snapshots import folder_copies
@@ -23,6 +31,7 @@ from rewarm_worker.system.cache import remove_tree
 log = structlog.get_logger()
 
 _MAX_READ_BYTES = 8 * 2**20
+_PARALLEL_DELETES = 8
 _ID_FILE, _ID_SECONDS = ".rewarm-store", 15
 _FIRST_PROBE_WAIT, _LONGEST_PROBE_PAUSE = 3.0, 15.0
 
@@ -126,7 +135,8 @@ class ObjectStore:
         )
 
     async def put(self, key: str, content: bytes = b"") -> None:
-        async with self._guard(key):
+        async with self._guard(key) as watchdog:
+            watchdog.reset(extra_seconds=len(content) // SLOWEST_BYTES_PER_SECOND)
             await self._backend.put(key, content)
             await self._sync(key)
 
@@ -141,9 +151,9 @@ class ObjectStore:
                 await self._backend.upload(key, path, watchdog)
             await self._sync(key)
 
-    async def read(self, key: str) -> bytes | None:
+    async def read(self, key: str, max_bytes: int = _MAX_READ_BYTES) -> bytes | None:
         """Read a small object, or return None. An oversized one reads as empty, so as damaged."""
-        content = bytearray()
+        content, size = [], 0
         async with (
             self._guard(key) as watchdog,
             contextlib.aclosing(self._backend.read(key)) as pieces,
@@ -151,10 +161,10 @@ class ObjectStore:
             with contextlib.suppress(FileNotFoundError):
                 async for piece in pieces:
                     watchdog.reset()
-                    content += piece
-                    if len(content) > _MAX_READ_BYTES:
+                    content.append(piece)
+                    if (size := size + len(piece)) > max_bytes:
                         return b""
-                return bytes(content)
+                return b"".join(content)
         return None
 
     async def download(self, key: str, path: Path, progress: pb.Progress) -> bool:
@@ -191,30 +201,35 @@ class ObjectStore:
             await self._sync(key)
 
     async def delete_all(self, prefix: str) -> None:
-        for name in [name async for name, _ in self.list(prefix)]:
-            await self.delete(f"{prefix}/{name}")
+        deletions = [partial(self.delete, found.key) async for found in self._list(prefix)]
+        await tasks.run_limited(_PARALLEL_DELETES, deletions)
         # Also remove the parts of interrupted uploads, which no listing shows.
         async with self._guard(prefix):
             await self._backend.abort_uploads(prefix)
             if self.folder:
                 await asyncio.to_thread(_remove_folder, self.folder / prefix)
 
-    async def list(self, prefix: str) -> AsyncIterator[tuple[str, float]]:
-        """Yield each object's name below the prefix, and its modification time."""
-        pages = self._backend.list(prefix)
+    async def list(self, prefix: str, after: str = "") -> AsyncIterator[tuple[str, float]]:
+        """Yield each name below the prefix that sorts after `after`, and its modification time."""
+        async for found in self._list(prefix, after):
+            yield found.key.removeprefix(f"{prefix}/"), found.modified
+
+    async def total_size(self, prefix: str) -> int:
+        return sum([found.size async for found in self._list(prefix)])
+
+    async def _list(self, prefix: str, after: str = "") -> AsyncIterator[ListedObject]:
+        pages = self._backend.list(prefix, after)
         while True:
             async with self._guard(prefix):
                 if (page := await anext(pages, None)) is None:
                     return
-            for key, modified in page:
-                yield key.removeprefix(f"{prefix}/"), modified
+            for found in page:
+                yield found
 
     async def _sync(self, key: str) -> None:
         """Flush a change to a folder store, so that it survives a power loss."""
         if self.folder:
-            for path in (Path(key), *Path(key).parents):
-                with contextlib.suppress(FileNotFoundError):
-                    await asyncio.to_thread(records.sync, self.folder / path)
+            await asyncio.to_thread(_sync_with_parents, self.folder, Path(key))
 
     @contextlib.asynccontextmanager
     async def _guard(
@@ -241,6 +256,12 @@ class ObjectStore:
     async def _check_mounted(self) -> None:
         if why := await self._why_not_mounted():
             raise FailedPrecondition("SNAPSHOT_UNREACHABLE", why)
+
+
+def _sync_with_parents(folder: Path, key: Path) -> None:
+    for path in (key, *key.parents):
+        with contextlib.suppress(FileNotFoundError):
+            records.sync(folder / path)
 
 
 def _try_read_id(folder: Path) -> str:

@@ -12,8 +12,10 @@ entry again. So the files of a checkpoint that was reported as successful are ne
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -23,16 +25,20 @@ from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm._values.ids import is_id
 from rewarm.errors import FailedPrecondition
-from rewarm_worker.snapshots import markers
-from rewarm_worker.snapshots.manager import SnapshotManager
+from rewarm_worker.snapshots import manifests, markers
+from rewarm_worker.snapshots.layers import LayerStore, PinnedBase
+from rewarm_worker.snapshots.manager import SnapshotManager, unpin
 from rewarm_worker.snapshots.object_store import ObjectStore
+from rewarm_worker.snapshots.pages import PagedFiles
 from rewarm_worker.snapshots.roots import StoredRoot
 from rewarm_worker.system import records
-from rewarm_worker.v1 import Upload
+from rewarm_worker.v1 import Layer, Manifest, Upload
 
 _CALL_SECONDS = 10
-# This prefix marks the uploads that only hold a root file system. Most workers have some.
-_HELD_ROOT = "root-"
+# A base that was read whole and found intact is trusted for this long.
+_TRUST_SECONDS = 3600
+# This prefix marks the uploads that only hold a pin. Most workers have some.
+_HOLD = "hold-"
 
 
 class UploadEntry(NamedTuple):
@@ -62,10 +68,29 @@ class UploadEntry(NamedTuple):
 
 
 class OpenUpload:
-    def __init__(self, entry: UploadEntry, tree_digest: str) -> None:
+    def __init__(self, entry: UploadEntry, tree_digest: str, base_id: str) -> None:
         self.id = entry.upload_id
+        self.record = Upload(id=self.id, tree_digest=tree_digest, base_id=base_id)
         self._entry = entry
-        self.record = Upload(tree_digest=tree_digest)
+        self._layers = LayerStore(entry.store, entry.namespace)
+        self._base: PinnedBase | None = None
+
+    async def pin_base(self, base: Layer) -> None:
+        self._base = await self._layers.open_base(base, self.id)
+
+    async def write_layers(
+        self,
+        manifest: Manifest,
+        folder: Path,
+        cached_base: PagedFiles | None,
+        progress: pb.Progress,
+    ) -> None:
+        """Store the pages of the manifest's files, and enter their layers in it."""
+        # Once the upload is abandoned, no entry would name these pages if this worker died.
+        await self.check()
+        files = manifests.paged_files(manifest, folder)
+        base, delta = await self._layers.write(self.id, files, self._base, cached_base, progress)
+        manifest.MergeFrom(Manifest(base=base, delta=delta))
 
     async def set_location(self, location: Location) -> None:
         """Record where the snapshot's files go, before the first is sent."""
@@ -76,6 +101,14 @@ class OpenUpload:
         if await self._entry.store.has(self._entry.marker):
             message = "another worker deleted the upload while this one was LOST; try again"
             raise FailedPrecondition("CHECKPOINT_FAILED", message)
+
+
+class _Hold(NamedTuple):
+    """A pin whose upload never ends, so that it goes if this worker dies."""
+
+    entry: UploadEntry
+    record: Upload
+    launch_ids: set[str]
 
 
 class UploadTracker:
@@ -89,8 +122,10 @@ class UploadTracker:
         # This worker's failed uploads, whose entries may be missing from the snapshot store.
         self._failed: dict[UploadEntry, Upload] = {}
         self._pinning: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        # For each held root, by store and digest: its entry, and the launches that need it.
-        self._held_roots: dict[tuple[ObjectStore, str], tuple[UploadEntry, set[str]]] = {}
+        # The pins that launches hold, by store and by a root's digest or a base's id.
+        self._holds: dict[tuple[ObjectStore, str], _Hold] = {}
+        # When each base, by its id, was found intact.
+        self._verified: dict[str, float] = {}
 
     @contextlib.asynccontextmanager
     async def begin(
@@ -99,12 +134,13 @@ class UploadTracker:
         namespace: str,
         tree: Path,
         tree_digest: str,
+        base: Layer,
         scratch: Path,
         progress: pb.Progress,
     ) -> AsyncIterator[OpenUpload]:
-        """Store the root file system. The upload succeeds if the block ends without an error."""
+        """Pin the root file system and any base. The upload succeeds unless the block raises."""
         entry = UploadEntry(store, namespace, self._worker_id, secrets.token_hex(8))
-        upload = OpenUpload(entry, tree_digest)
+        upload = OpenUpload(entry, tree_digest, base.id)
         self._open.add(upload.id)
         try:
             progress.CopyFrom(pb.Progress(step="uploading the root file system"))
@@ -112,6 +148,10 @@ class UploadTracker:
             async with self._pinning.setdefault(tree_digest, asyncio.Lock()):
                 root = StoredRoot(entry.store, namespace, tree_digest)
                 await root.pin(upload.id, tree, scratch, progress)
+            if base.id:
+                progress.CopyFrom(pb.Progress(step="checking its base"))
+                if await self._is_intact(LayerStore(store, namespace), base):
+                    await upload.pin_base(base)
             yield upload
             await entry.store.delete(entry.key)
             await upload.check()
@@ -120,34 +160,59 @@ class UploadTracker:
             raise
         self._open.remove(upload.id)
 
+    async def _is_intact(self, layers: LayerStore, base: Layer) -> bool:
+        """Verify a stored base now and then, since restores from a cached copy never read it."""
+        async with self._pinning.setdefault(f"verify/{base.id}", asyncio.Lock()):
+            oldest = time.monotonic() - _TRUST_SECONDS
+            self._verified = {key: at for key, at in self._verified.items() if at > oldest}
+            if base.id not in self._verified and await layers.is_intact(base):
+                self._verified[base.id] = time.monotonic()
+            return base.id in self._verified
+
     async def hold_root(
         self, store: ObjectStore, namespace: str, digest: str, tree: Path, folder: Path
     ) -> None:
-        """Keep a root file system stored until the launch in `folder` releases it.
+        """Keep a root file system stored until the launch in `folder` releases it."""
+        root = StoredRoot(store, namespace, digest)
+        pin = partial(root.pin, tree=tree, scratch=folder, progress=pb.Progress())
+        await self._hold(store, namespace, Upload(tree_digest=digest), folder.name, pin)
 
-        The pin belongs to an upload that never ends, so it goes if this worker dies.
-        """
-        async with self._pinning.setdefault(digest, asyncio.Lock()):
-            if (store, digest) not in self._held_roots:
-                upload_id = _HELD_ROOT + secrets.token_hex(8)
-                entry = UploadEntry(store, namespace, self._worker_id, upload_id)
-                self._open.add(upload_id)
+    async def hold_base(
+        self, store: ObjectStore, namespace: str, base: Layer, launch_id: str
+    ) -> None:
+        """Keep a base, if it is still stored, until the launch releases it."""
+        pin = partial(LayerStore(store, namespace).pin, base)
+        await self._hold(store, namespace, Upload(base_id=base.id), launch_id, pin)
+
+    async def _hold(
+        self,
+        store: ObjectStore,
+        namespace: str,
+        record: Upload,
+        launch_id: str,
+        pin: Callable[[str], Awaitable[object]],
+    ) -> None:
+        name = record.tree_digest or record.base_id
+        async with self._pinning.setdefault(name, asyncio.Lock()):
+            if (store, name) not in self._holds:
+                record.id = _HOLD + secrets.token_hex(8)
+                entry = UploadEntry(store, namespace, self._worker_id, record.id)
+                self._open.add(record.id)
                 try:
-                    await entry.write(Upload(tree_digest=digest))
-                    root = StoredRoot(store, namespace, digest)
-                    await root.pin(upload_id, tree, folder, pb.Progress())
+                    await entry.write(record)
+                    await pin(record.id)
                 except BaseException:
-                    self._abandon(entry, Upload(tree_digest=digest))
+                    self._abandon(entry, record)
                     raise
-                self._held_roots[store, digest] = entry, set()
-            self._held_roots[store, digest][1].add(folder.name)
+                self._holds[store, name] = _Hold(entry, record, set())
+            self._holds[store, name].launch_ids.add(launch_id)
 
-    def release_root(self, launch_id: str) -> None:
-        for (store, digest), (entry, launch_ids) in list(self._held_roots.items()):
-            launch_ids.discard(launch_id)
-            if not launch_ids:
-                del self._held_roots[store, digest]
-                self._abandon(entry, Upload(tree_digest=digest))
+    def release_holds(self, launch_id: str) -> None:
+        for key, hold in list(self._holds.items()):
+            hold.launch_ids.discard(launch_id)
+            if not hold.launch_ids:
+                del self._holds[key]
+                self._abandon(hold.entry, hold.record)
 
     async def delete_spent(self, location: Location) -> None:
         """Delete the snapshot of a suspend or a move that is over, and have it uncatalogued."""
@@ -177,7 +242,7 @@ class UploadTracker:
     ) -> set[str]:
         """List the locations of one worker's uploads, or of all, that may not have succeeded."""
         entries = await _entries(store, namespace, worker_id)
-        uploads = [await it.read() for it in entries if not it.upload_id.startswith(_HELD_ROOT)]
+        uploads = [await it.read() for it in entries if not it.upload_id.startswith(_HOLD)]
         return {upload.location for upload in uploads if upload}
 
     async def discard_earlier(self, location: Location) -> None:
@@ -218,11 +283,22 @@ class UploadTracker:
             await entry.store.put(entry.marker)
             if await entry.read() != upload:
                 return
+            # Only now is it certain that the upload cannot commit.
+            await entry.store.put(entry.marker, records.dumps(upload).encode())
             if location := Location.parse(upload.location):
                 await self.snapshots.discard(location)
-            if digest := upload.tree_digest:
-                await StoredRoot(entry.store, entry.namespace, digest).unpin(entry.upload_id)
+            await unpin(entry.store, entry.namespace, upload)
         await entry.store.delete(entry.key)
+
+
+async def expire_abandoned(store: ObjectStore, namespace: str) -> None:
+    """Delete old abandonment markers, and whatever their uploads stored after their cleanup."""
+    for upload_id in await markers.list_expired(store, f"{namespace}/.abandoned"):
+        marker = markers.abandoned_key(namespace, upload_id)
+        # An empty marker can sit on an upload that committed.
+        with contextlib.suppress(records.Unreadable):
+            await unpin(store, namespace, records.loads(Upload, await store.read(marker) or b""))
+        await store.delete(marker)
 
 
 async def _entries(store: ObjectStore, namespace: str, worker_id: str = "") -> list[UploadEntry]:

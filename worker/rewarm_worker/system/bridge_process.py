@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import subprocess
 from collections.abc import Sequence
@@ -17,6 +18,10 @@ from rewarm_worker.system import execs
 STDIO_PREFIX = "bridge-stdio-"
 _BUFFER_BYTES = 2**20
 _EXIT_SECONDS = 5
+# Large pipes speed up a transfer, since each read and write costs dearly under gVisor. Only a few
+# bridges get them, since all of a user's processes on the host share 64 MiB for pipes.
+_MAX_WITH_LARGE_PIPES = 8
+_with_large_pipes: set[asyncio.StreamReader] = set()
 
 
 class BridgeProcess:
@@ -40,6 +45,12 @@ class BridgeProcess:
             stdin, requests = execs.open_fifo(folder, STDIO_PREFIX, pipes, pipes)
             responses, stdout = execs.open_fifo(folder, STDIO_PREFIX, pipes, pipes)
             os.set_blocking(stdin, True)
+            if len(_with_large_pipes) < _MAX_WITH_LARGE_PIPES:
+                with contextlib.suppress(PermissionError):
+                    for pipe in (requests, responses):
+                        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _BUFFER_BYTES)
+                _with_large_pipes.add(reader)
+                on_failure.callback(_with_large_pipes.discard, reader)
             read_transport, _ = await loop.connect_read_pipe(
                 lambda: asyncio.StreamReaderProtocol(reader), _open_for_transport(responses, "rb")
             )
@@ -67,6 +78,7 @@ class BridgeProcess:
         try:
             return await tasks.finishes_within(_EXIT_SECONDS, self._wait_ended())
         finally:
+            _with_large_pipes.discard(self.reader)
             self._read_transport.close()
             if not self._exited.done():
                 self._process.kill()

@@ -16,7 +16,7 @@ from rewarm import v1 as pb
 from rewarm._system import commands
 from rewarm.errors import Unavailable
 
-_ROOT = Path("/sys/fs/cgroup")
+ROOT = Path("/sys/fs/cgroup")
 _PERIOD_MICROS = 100_000
 _STOP_SECONDS = 60
 # The kernel's PID_MAX_LIMIT.
@@ -24,7 +24,7 @@ _MAX_TASKS = 4 * 2**20
 
 
 class Cgroup:
-    def __init__(self, launch_id: str, root: Path = _ROOT) -> None:
+    def __init__(self, launch_id: str, root: Path = ROOT) -> None:
         self.name = f"rewarm-{launch_id}"
         self._root = root
         self._is_v2 = (root / "cgroup.controllers").exists()
@@ -44,6 +44,14 @@ class Cgroup:
             (self._cpu / "cpu.cfs_period_us").write_text(str(_PERIOD_MICROS))
             (self._cpu / "cpu.cfs_quota_us").write_text(str(quota))
         self._limit_memory(resources.memory_bytes)
+
+    def prepare_member_files(self) -> list[Path]:
+        """Return the files to which a process writes in order to join the cgroup."""
+        groups = {self._cpu, self._memory}
+        if not self._is_v2 and (accounting := self._root / "cpuacct").is_dir():
+            groups.add(group := accounting / self.name)
+            group.mkdir(exist_ok=True)
+        return [group / "cgroup.procs" for group in groups]
 
     def limit_tasks(self, limit: int) -> None:
         """Limit the sandbox's threads on the host, if the kernel has the pids controller."""
@@ -133,7 +141,7 @@ class SystemdSlice:
     OOM kill there. A slice counts its children's kills too, and stays until it is stopped.
     """
 
-    def __init__(self, launch_id: str, root: Path = _ROOT) -> None:
+    def __init__(self, launch_id: str, root: Path = ROOT) -> None:
         self.name = f"rewarm-{launch_id}.slice"
         # systemd nests slices by the dashes in their names.
         self._folder = root / "rewarm.slice" / self.name
@@ -141,7 +149,7 @@ class SystemdSlice:
     @staticmethod
     def is_usable() -> bool:
         """Return whether this process can stop slices, and the host has cgroups version 2."""
-        needs = Path("/run/systemd/system"), _ROOT / "cgroup.controllers"
+        needs = Path("/run/systemd/system"), ROOT / "cgroup.controllers"
         return not os.geteuid() and all(path.exists() for path in needs)
 
     @property

@@ -4,6 +4,7 @@ record.json   SandboxRecord
 environment   the env that it was given
 earlier-log   the tail of the log from before a suspend or a move
 changes       its changed files, during a reboot
+original_id   the id of the standby that it was, if any
 log, exit...  the shim's files
 
 Any other file is the driver's, the network's or a GPU provider's.
@@ -14,10 +15,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rewarm._values.text import shorten
-from rewarm_worker.system import disk, env_file, logs, records, shim
+from rewarm_worker.system import disk, env_file, logs, original_id, records, shim
 from rewarm_worker.v1 import SandboxRecord
 
 RECORD = "record.json"
+_KEPT = RECORD, original_id.NAME, logs.INHERITED, shim.LOG, shim.OLDER_LOG, shim.PRINTED
 # Replacing a shorter value would garble a message, and hide nothing.
 _SHORTEST_SECRET = 4
 _MAX_MESSAGE = 1000
@@ -75,9 +77,9 @@ class SandboxDir:
         return text
 
     def prune(self) -> None:
-        """Delete everything except the record and the log."""
+        """Delete everything except the record, the original id and the log."""
         for path in self.path.iterdir():
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
-            elif path.name not in (RECORD, logs.INHERITED, shim.LOG, shim.OLDER_LOG, shim.PRINTED):
+            elif path.name not in _KEPT:
                 path.unlink()

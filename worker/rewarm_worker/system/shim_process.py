@@ -5,11 +5,12 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from rewarm._system import commands
+from rewarm.errors import FailedPrecondition
+from rewarm_worker import guest
 from rewarm_worker.system import shim
 
 _PID_INTERVAL = 0.005
@@ -31,7 +32,7 @@ class ShimProcess:
         alive = os.open(self._alive_fifo, os.O_RDWR)
         try:
             process = subprocess.Popen(  # noqa: ASYNC220
-                [sys.executable, "-I", "-S", shim.__file__, *command],
+                [guest.find_init_binary(), "shim", *command],
                 cwd=self.folder,
                 env=commands.child_env(),
                 stdin=subprocess.DEVNULL,
@@ -42,7 +43,10 @@ class ShimProcess:
             )
         finally:
             os.close(alive)
-        await commands.wait_for_exit(process)
+        if status := await commands.wait_for_exit(process):
+            problem = f"cannot start a shim: {guest.find_init_binary()} exited with {status}"
+            advice = "it may be from another version, or the host may be out of processes"
+            raise FailedPrecondition("HOST_UNFIT", f"{problem}; {advice}")
 
     @property
     def is_alive(self) -> bool:

@@ -10,6 +10,7 @@ from rewarm_worker.v1.records_pb2 import SandboxRecord as SandboxRecord
 from rewarm_worker.v1.records_pb2 import ThunderAccess as ThunderAccess
 from rewarm_worker.v1.records_pb2 import Suspension as Suspension
 from rewarm_worker.v1.records_pb2 import Manifest as Manifest
+from rewarm_worker.v1.records_pb2 import Layer as Layer
 from rewarm_worker.v1.records_pb2 import Upload as Upload
 from rewarm_worker.v1.records_pb2 import File as File
 from rewarm_worker.v1.records_pb2 import Identity as Identity

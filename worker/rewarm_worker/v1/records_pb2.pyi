@@ -370,6 +370,7 @@ class SandboxRecord(_message.Message):
     STARTED_LINE_COUNT_FIELD_NUMBER: _builtins.int
     FINISHED_LINE_COUNT_FIELD_NUMBER: _builtins.int
     THUNDER_ACCESS_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The format version of this message."""
     namespace: _builtins.str
@@ -416,6 +417,12 @@ class SandboxRecord(_message.Message):
     def thunder_access(self) -> Global___ThunderAccess:
         """What the firewall opens for the sandbox's virtual GPUs. Since format 2."""
 
+    @_builtins.property
+    def base(self) -> Global___Layer:
+        """The base of the launch's latest snapshot, or else of the one that it was restored from. Its
+        next snapshot is a delta against this, if it is still stored. Since format 2.
+        """
+
     def __init__(
         self,
         *,
@@ -435,10 +442,11 @@ class SandboxRecord(_message.Message):
         started_line_count: _builtins.int = ...,
         finished_line_count: _builtins.int = ...,
         thunder_access: Global___ThunderAccess | None = ...,
+        base: Global___Layer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "recipe", b"recipe", "sandbox", b"sandbox", "thunder_access", b"thunder_access"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "claim", b"claim", "recipe", b"recipe", "sandbox", b"sandbox", "thunder_access", b"thunder_access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "claim", b"claim", "claimed_location", b"claimed_location", "client_id", b"client_id", "enrollment_token_id", b"enrollment_token_id", "finished_line_count", b"finished_line_count", "format", b"format", "is_trial", b"is_trial", "namespace", b"namespace", "pending_location", b"pending_location", "recipe", b"recipe", "sandbox", b"sandbox", "spent_locations", b"spent_locations", "started_line_count", b"started_line_count", "thunder_access", b"thunder_access", "torn_down", b"torn_down"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "base", b"base", "claim", b"claim", "claimed_location", b"claimed_location", "client_id", b"client_id", "enrollment_token_id", b"enrollment_token_id", "finished_line_count", b"finished_line_count", "format", b"format", "is_trial", b"is_trial", "namespace", b"namespace", "pending_location", b"pending_location", "recipe", b"recipe", "sandbox", b"sandbox", "spent_locations", b"spent_locations", "started_line_count", b"started_line_count", "thunder_access", b"thunder_access", "torn_down", b"torn_down"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -546,6 +554,9 @@ class Manifest(_message.Message):
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     UPLOAD_ID_FIELD_NUMBER: _builtins.int
     MOUNT_ROOTS_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
+    DELTA_FIELD_NUMBER: _builtins.int
+    EARLIER_BASE_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The format version of this message."""
     namespace: _builtins.str
@@ -584,6 +595,22 @@ class Manifest(_message.Message):
     def mount_roots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The --allow-path folders that contained the sandbox's mounts. Since format 2."""
 
+    @_builtins.property
+    def base(self) -> Global___Layer:
+        """The layer that holds the pages of all files but the env and the log. Unset if every file is
+        stored as it is, as in format 1. Since format 2.
+        """
+
+    @_builtins.property
+    def delta(self) -> Global___Layer:
+        """The pages that the base lacks. Unset if the snapshot is whole. Since format 2."""
+
+    @_builtins.property
+    def earlier_base(self) -> Global___Layer:
+        """The base that the sandbox had, if this snapshot has no layers. The snapshot neither needs nor
+        pins it, but the sandbox's next one can be a delta against it. Since format 2.
+        """
+
     def __init__(
         self,
         *,
@@ -599,19 +626,71 @@ class Manifest(_message.Message):
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         upload_id: _builtins.str = ...,
         mount_roots: _abc.Iterable[_builtins.str] | None = ...,
+        base: Global___Layer | None = ...,
+        delta: Global___Layer | None = ...,
+        earlier_base: Global___Layer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "recipe", b"recipe"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "create_time", b"create_time", "delta", b"delta", "earlier_base", b"earlier_base", "expire_time", b"expire_time", "recipe", b"recipe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "files", b"files", "format", b"format", "labels", b"labels", "mount_roots", b"mount_roots", "namespace", b"namespace", "recipe", b"recipe", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "upload_id", b"upload_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "create_time", b"create_time", "delta", b"delta", "earlier_base", b"earlier_base", "expire_time", b"expire_time", "files", b"files", "format", b"format", "labels", b"labels", "mount_roots", b"mount_roots", "namespace", b"namespace", "recipe", b"recipe", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "upload_id", b"upload_id", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
 
 @_typing.final
+class Layer(_message.Message):
+    """A sequence of 4 KiB pages in a snapshot store, in compressed objects."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PAGE_COUNT_FIELD_NUMBER: _builtins.int
+    STORED_BYTES_FIELD_NUMBER: _builtins.int
+    TABLE_BLAKE3_FIELD_NUMBER: _builtins.int
+    ORIGIN_DIGEST_FIELD_NUMBER: _builtins.int
+    PATCHED_PAGE_COUNT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The id of the upload that stored the layer."""
+    page_count: _builtins.int
+    """The number of pages."""
+    stored_bytes: _builtins.int
+    """The size of all its objects, in bytes."""
+    table_blake3: _builtins.str
+    """The BLAKE3 digest of its table, in hex. A base's table has the digest of each page, and a
+    delta's says which pages come from the base.
+    """
+    origin_digest: _builtins.str
+    """The digest of the manifest of the whole snapshot that wrote this base. A cached copy of that
+    snapshot has all of the base's pages. Empty in that manifest itself, and for a delta.
+    """
+    patched_page_count: _builtins.int
+    """The number of a delta's pages that are stored as their XOR with a page of the base. Its table
+    starts with a run for each.
+    """
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        page_count: _builtins.int = ...,
+        stored_bytes: _builtins.int = ...,
+        table_blake3: _builtins.str = ...,
+        origin_digest: _builtins.str = ...,
+        patched_page_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "origin_digest", b"origin_digest", "page_count", b"page_count", "patched_page_count", b"patched_page_count", "stored_bytes", b"stored_bytes", "table_blake3", b"table_blake3"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Layer: _TypeAlias = Layer  # noqa: Y015
+
+@_typing.final
 class Upload(_message.Message):
     """The record of an unfinished checkpoint. It is written to the snapshot store before any of the
-    checkpoint's files.
+    checkpoint's files. A snapshot keeps one beside its manifest, so that its pins can be released
+    even if that is damaged.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -619,22 +698,30 @@ class Upload(_message.Message):
     FORMAT_FIELD_NUMBER: _builtins.int
     TREE_DIGEST_FIELD_NUMBER: _builtins.int
     LOCATION_FIELD_NUMBER: _builtins.int
+    BASE_ID_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The format version of this message."""
     tree_digest: _builtins.str
     """The digest of the root file system that the checkpoint pins."""
     location: _builtins.str
     """The snapshot's destination. Empty until the checkpoint files are written."""
+    base_id: _builtins.str
+    """The id of the base that the checkpoint pins, if any."""
+    id: _builtins.str
+    """The upload's id, which names its pins and its own layer."""
     def __init__(
         self,
         *,
         format: _builtins.int = ...,
         tree_digest: _builtins.str = ...,
         location: _builtins.str = ...,
+        base_id: _builtins.str = ...,
+        id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "location", b"location", "tree_digest", b"tree_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_id", b"base_id", "format", b"format", "id", b"id", "location", b"location", "tree_digest", b"tree_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

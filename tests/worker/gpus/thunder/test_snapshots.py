@@ -17,6 +17,7 @@ from tests.support.gpu_site import VIRTUAL
 from tests.support.handovers import get, recall, remember
 from tests.support.processes import eventually
 from tests.support.sandboxes import execute, logs, sandbox_state, tripwire
+from tests.support.snapshots import checkpoint, layer_dir, read_unpacked, snapshot_dir
 
 LIBRARY = "/etc/thunder/libthunder.so"
 # The first process keeps the credential in its memory, as the library would.
@@ -61,13 +62,14 @@ def test_a_snapshot_holds_only_a_revoked_credential_and_clones_share_none(site, 
     create(script=REMEMBERS, env={"LD_PRELOAD": "/own.so"}, on_restore=ON_RESTORE)
     first = site.credential()
 
-    client.checkpoint_sandbox(sandbox_id="box", snapshot_id="warm", leave_running=True)
+    snapshot = checkpoint(client, "warm", leave_running=True)
     client.create_sandbox(sandbox_id="clone", snapshot_id="warm", worker_id="w2")
 
     original, clone = site.use_gpus(), site.use_gpus("clone")
     assert len({first["clientId"], original, clone}) == 3
     site.wait_for_clients(original, clone)
-    stored = b"".join(path.read_bytes() for path in site.store.glob("default/warm/*/*"))
+    paths = *snapshot_dir(snapshot).iterdir(), *layer_dir(snapshot).iterdir()
+    stored = b"".join(map(read_unpacked, paths))
     assert first["authToken"].encode() in stored
     assert site.credential()["authToken"].encode() not in stored
     assert execute(client, "clone", "cat /tmp/on-restore")[0].split()[-1] == clone
@@ -88,6 +90,7 @@ def test_no_snapshot_is_stored_unless_the_revocation_is_recorded(site, client, c
 
     assert "cannot revoke" in caught.value.details()
     assert not list(site.store.glob("default/none/*/*"))
+    assert not list(site.store.glob("default/.pages/copies/*/*"))
     assert site.use_gpus() == own
 
 
@@ -103,6 +106,7 @@ def test_only_a_suspend_goes_on_while_thunder_leaves_a_credential_live(site, cli
             client.checkpoint_sandbox(sandbox_id="box", snapshot_id="none")
         assert "Thunder has not confirmed" in str(caught.value)
     assert not list(site.store.glob("default/none/*/*"))
+    assert not list(site.store.glob("default/.pages/copies/*/*"))
     client.suspend_sandbox(sandbox_id="box")
     assert site.live_clients() == {first}
 

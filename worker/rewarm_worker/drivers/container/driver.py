@@ -28,6 +28,7 @@ from rewarm_worker.drivers.container.engine import (
 from rewarm_worker.drivers.shim_handle import ShimHandle, Status
 from rewarm_worker.settings import Settings
 from rewarm_worker.system import disk, execs, logs, records
+from rewarm_worker.system.bridge_process import BridgeProcess
 from rewarm_worker.system.cgroup import Cgroup, SystemdSlice
 from rewarm_worker.system.host import Host
 
@@ -50,11 +51,12 @@ class ContainerHandle(ShimHandle):
     async def signal(self, number: signal.Signals) -> None:
         await self._engine.run("kill", f"--signal={number.name}", self.name, limit=5)
 
-    def _bridge_command(self) -> list[str]:
+    async def open_init_stream(self) -> BridgeProcess:
         # The stream is binary, so no bytes in it may mean "detach". Docker reads an empty value
         # as its default, but looks for the keys only on a terminal.
         flags = "--interactive", "--detach-keys=", "--user=0:0", "--workdir=/"
-        return [str(self._engine.path), "exec", *flags, self.name, *guest.BRIDGE_COMMAND]
+        command = [str(self._engine.path), "exec", *flags, self.name, *guest.BRIDGE_COMMAND]
+        return await BridgeProcess.start(command, self.folder)
 
     def _exec_without_init(self, command: Sequence[str]) -> AsyncGenerator[pb.ExecSandboxResponse]:
         return execs.run([str(self._engine.path), "exec", self.name, *command], self.folder)

@@ -49,7 +49,7 @@ class GvisorCheckpointer:
                 f"runsc {build.version} cannot checkpoint a sandbox with a network: any TCP "
                 "connection of the last minute would fail the checkpoint, and end the sandbox",
             )
-        if self._has_open_file(execs.STDIO_PREFIX):
+        if self._handle.legacy_exec and self._has_open_file(execs.STDIO_PREFIX):
             raise FailedPrecondition(
                 "EXEC_RUNNING",
                 "a process that an exec started still has its input or output, and no snapshot of "

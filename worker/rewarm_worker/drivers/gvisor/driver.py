@@ -1,5 +1,6 @@
 """Fingerprints runsc, and creates, recovers and destroys its sandboxes."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -11,19 +12,22 @@ from pathlib import Path
 import structlog
 
 from rewarm import v1 as pb
+from rewarm._system import tasks
 from rewarm.compat import Runtime, parse_features
 from rewarm.errors import SetupError
 from rewarm_worker import driver, guest
 from rewarm_worker.admission import claims
-from rewarm_worker.drivers.gvisor import hosts_file, legacy_exec, oci, overlay, runtimes, self_test
+from rewarm_worker.drivers import self_test
+from rewarm_worker.drivers.gvisor import hosts_file, legacy_exec, oci, overlay, runtimes, trial
 from rewarm_worker.drivers.gvisor.builds import BuildCopies, Runsc, list_nvidia_drivers, probe
 from rewarm_worker.drivers.gvisor.checkpointer import GvisorCheckpointer
 from rewarm_worker.drivers.gvisor.handle import SPEC_FILE, GvisorHandle
 from rewarm_worker.drivers.gvisor.inventory import RunscRoot
 from rewarm_worker.images.cache import ImageCache
 from rewarm_worker.settings import Settings
-from rewarm_worker.system import records
+from rewarm_worker.system import original_id, records
 from rewarm_worker.system.cgroup import Cgroup, why_unusable
+from rewarm_worker.system.freezer import Freezer
 from rewarm_worker.system.host import Host
 
 log = structlog.get_logger()
@@ -47,18 +51,23 @@ class GvisorDriver:
         self._builds = [self._copies.keep(probe(path)) for path in paths]
         self._earlier_builds = self._copies.probe_others({build.digest for build in self._builds})
         has_gpus = self._builds[0].has_nvproxy and shutil.which(_NVIDIA_HOOK)
+        why_no_limits = why_unusable()
         self.capabilities = driver.Capabilities(
             can_checkpoint=True,
             has_host_locks=False,
-            why_no_limits=why_unusable(),
+            why_no_limits=why_no_limits,
             why_no_gpus="" if has_gpus else f"they need runsc's nvproxy and {_NVIDIA_HOOK}",
             nvidia_drivers=list_nvidia_drivers(self._builds[0]) if has_gpus else (),
+            # An older build has the sandbox's id in files that are mounted before it starts.
+            can_freeze=self._builds[0].keeps_running
+            and not why_no_limits
+            and Freezer.is_available(),
         )
 
     async def fingerprint(self) -> driver.Fingerprint:
         """List the runtimes of every build, and self-test each build."""
         settings, default = self._settings, self._builds[0]
-        test = partial(self_test.run, self, self._self_test_dir)
+        test = partial(self_test.run, self, self._self_test_dir, prepare=trial.prepare)
         mask = parse_features(settings.cpu_mask or "")
         offers = runtimes.list_offers(self._host, self._builds, settings.platform, mask)
         if not (default.keeps_running or settings.allow_lossy_checkpoints):
@@ -112,7 +121,8 @@ class GvisorDriver:
         handle.check_exact_build()
         spec = _prepare_spec(config, handle.build)
         if handle.uses_cgroups:
-            _limit_resources(handle.cgroup, config)
+            # This waits for a lock in the kernel, which every runsc that starts takes many times.
+            await tasks.run_to_end(asyncio.to_thread(_limit_resources, handle.cgroup, config))
             spec["linux"]["cgroupsPath"] = f"/{handle.cgroup.name}"
         records.replace(config.folder / SPEC_FILE, json.dumps(spec).encode())
         command = handle.start_command(restore_from)
@@ -127,9 +137,9 @@ class GvisorDriver:
         return self._handle(folder, state)
 
     async def destroy(self, folder: Path) -> None:
-        self._root.remove_files(folder.name)
+        self._root.remove_files(name := original_id.read(folder))
         if not self.capabilities.why_no_limits:
-            await Cgroup(folder.name).remove()
+            await Cgroup(name).remove()
         await self._images.release(folder.name)
 
     def _handle(self, folder: Path, state: driver.RecoveryState) -> GvisorHandle:

@@ -17,7 +17,9 @@ from rewarm_worker.drivers.gvisor.builds import Runsc
 from rewarm_worker.drivers.gvisor.inventory import RunscRoot, RunscState
 from rewarm_worker.drivers.shim_handle import ShimHandle, Status
 from rewarm_worker.system import logs, shim
+from rewarm_worker.system.bridge_process import BridgeProcess
 from rewarm_worker.system.cgroup import Cgroup
+from rewarm_worker.system.freezer import Freezer
 
 # In the sandbox's folder: its OCI spec, and runsc's own log.
 SPEC_FILE, _LOG_FILE = "config.json", "runsc.log"
@@ -54,6 +56,7 @@ class GvisorHandle(ShimHandle):
         self.build = build
         self.root = root
         self.cgroup = Cgroup(self.id)
+        self.freezer = Freezer(self.cgroup)
         self.uses_cgroups = uses_cgroups
         self.probes_restore = True
         """False if the caller connects to init after a restore, which is a probe in itself."""
@@ -71,6 +74,11 @@ class GvisorHandle(ShimHandle):
         for pid in pids or ([state.sandbox_pid] if state else []):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
+        self.freezer.thaw()
+
+    async def open_init_stream(self) -> BridgeProcess:
+        command = self.command("exec", "--user=0:0", "--cwd=/", self.id, *guest.BRIDGE_COMMAND)
+        return await BridgeProcess.start(command, self.folder)
 
     def read_state(self) -> RunscState | None:
         return self.root.read_state(self.id)
@@ -124,9 +132,6 @@ class GvisorHandle(ShimHandle):
         cpu_millis = self.state.cpu_millis
         self.start_timeout = restore_timeout(state_bytes, sum(sizes.values()), cpu_millis)
         (self.folder / _TIMEOUT_FILE).write_text(str(self.start_timeout))
-
-    def _bridge_command(self) -> list[str]:
-        return self.command("exec", "--user=0:0", "--cwd=/", self.id, *guest.BRIDGE_COMMAND)
 
     async def _status(self) -> Status:
         if (state := self.read_state()) is None:

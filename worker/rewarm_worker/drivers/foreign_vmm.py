@@ -1,4 +1,4 @@
-"""The class microvm, for which a worker only registers a runtime. The operator drives the VMM."""
+"""The runtime of a VMM that the operator drives, and that a worker only registers."""
 
 from rewarm import compat
 from rewarm import v1 as pb
@@ -11,7 +11,7 @@ def probe_runtime(settings: Settings, host: Host) -> pb.SandboxRuntime:
     parts = {"vmm": settings.vmm, "kernel": settings.kernel, "rootfs": settings.rootfs}
     paths = {part: path for part, path in parts.items() if path}
     if missing := [f"--{part}" for part in parts if part not in paths]:
-        raise SetupError(f"the class microvm needs {', '.join(missing)}")
+        raise SetupError(f"--vmm needs {', '.join(missing)}")
     attributes = {
         compat.ARCHITECTURE: host.architecture,
         compat.CPU_FEATURES: ",".join(sorted(host.cpu.features)),

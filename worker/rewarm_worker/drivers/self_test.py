@@ -5,7 +5,9 @@ import contextlib
 import os
 import secrets
 import signal
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rewarm import v1 as pb
 from rewarm._system.machine import boot_id
@@ -18,24 +20,36 @@ from rewarm_worker.system.cache import remove_tree
 from rewarm_worker.system.shim_process import ShimProcess
 from rewarm_worker.v1 import Claim
 
-# The host's own `sleep` is the one program that is sure to be there.
-_HOST_FOLDERS = ("bin", "lib", "lib64", "usr", "nix")
 _ANSWER_SECONDS = 60
-_LIMITS = pb.Resources(cpu_millis=2000, memory_bytes=512 * 2**20)
 
 
-async def run(driver: Driver, scratch: Path, offer: interface.RuntimeOffer) -> Fingerprint:
+class Trial(NamedTuple):
+    """The sandbox to test with. If it has a command, its root must have `sleep` too."""
+
+    spec: pb.SandboxSpec
+    root: interface.RootFs
+    binds: Sequence[interface.BindMount] = ()
+
+
+Prepare = Callable[[Path], Awaitable[Trial]]
+"""Writes what a trial needs into its folder."""
+
+
+async def run(
+    driver: Driver, scratch: Path, offer: interface.RuntimeOffer, prepare: Prepare
+) -> Fingerprint:
     """Return a fingerprint of this one runtime, which says what does not work."""
     scratch.mkdir(exist_ok=True)
     await _clean_up(driver, scratch)
     step = "run"
     try:
-        handle = await driver.create(config := _prepare_config(offer, scratch), None)
+        config = await _prepare_config(offer, scratch, prepare)
+        handle = await driver.create(config, None)
         await handle.wait_ready()
         if not handle.is_alive:
             error = logs.first_error_line(config.folder)
             raise FailedPrecondition("START_FAILED", error or "it ended at once")
-        await _check_init(handle, config.folder)
+        await _check_init(handle, config)
         step = "restore"
         if os.geteuid():
             raise FailedPrecondition("RESTORE_FAILED", "runsc restores only as root")
@@ -44,9 +58,10 @@ async def run(driver: Driver, scratch: Path, offer: interface.RuntimeOffer) -> F
         files = await handle.checkpointer.save(())
         await handle.signal(signal.SIGKILL)
         await handle.wait()
-        restored = await driver.create(config := _prepare_config(offer, scratch), files)
+        config = await _prepare_config(offer, scratch, prepare)
+        restored = await driver.create(config, files)
         await restored.wait_ready()
-        await _check_init(restored, config.folder)
+        await _check_init(restored, config)
     except (RewarmError, OSError) as error:
         why = f"{offer.runtime.name} could not {step} a test sandbox: {error}"
         return Fingerprint([offer], None, why if step == "run" else "", why)
@@ -55,40 +70,38 @@ async def run(driver: Driver, scratch: Path, offer: interface.RuntimeOffer) -> F
     return Fingerprint([offer])
 
 
-async def _check_init(handle: interface.Handle, folder: Path) -> None:
-    """Raise unless init answers, and can run a command."""
-    stream = await handle.open_init_stream()
+async def _check_init(handle: interface.Handle, config: interface.SandboxConfig) -> None:
+    """Raise unless init answers, and can run a command if the root has any."""
+    stream, code = await handle.open_init_stream(), 0
     try:
         client = await guest.GuestClient.connect(stream.reader, stream.writer, _ANSWER_SECONDS)
         with contextlib.closing(client):
             request = pb.ExecSandboxRequest(command=["sleep", "0"])
             async with asyncio.timeout(_ANSWER_SECONDS):
-                responses = [response async for response in client.exec(request)]
+                if config.spec.command:
+                    code = [response async for response in client.exec(request)][-1].exit_code
     except (guest.ConnectionLost, TimeoutError) as error:
-        problem = logs.first_error_line(folder) or str(error) or "an exec did not finish"
+        problem = logs.first_error_line(config.folder) or str(error) or "an exec did not finish"
         raise FailedPrecondition("START_FAILED", problem) from None
     finally:
         await stream.close()
-    if code := responses[-1].exit_code:
+    if code:
         raise FailedPrecondition("START_FAILED", f"an exec of `sleep 0` exited with {code}")
 
 
-def _prepare_config(offer: interface.RuntimeOffer, scratch: Path) -> interface.SandboxConfig:
-    folder, binds = scratch / secrets.token_hex(8), []
-    (root := folder / "rootfs").mkdir(mode=0o755, parents=True)
-    for path in (Path("/", name) for name in _HOST_FOLDERS):
-        if path.is_symlink():
-            (root / path.name).symlink_to(path.readlink())
-        elif path.is_dir():
-            binds.append(interface.BindMount(path, str(path)))
+async def _prepare_config(
+    offer: interface.RuntimeOffer, scratch: Path, prepare: Prepare
+) -> interface.SandboxConfig:
+    (folder := scratch / secrets.token_hex(8)).mkdir()
     claim = Claim(launch_id=folder.name, sandbox_id="trial", boot_id=boot_id())
     claim.resources.SetInParent()
+    spec, root, binds = await prepare(folder)
     return interface.SandboxConfig(
         folder=folder,
         sandbox_id=claim.sandbox_id,
         init_command=guest.init_command((), sandbox_id=claim.sandbox_id, user="", env={}),
-        spec=pb.SandboxSpec(command=["sleep", "300"], resources=_LIMITS),
-        root=interface.RootFs(root),
+        spec=spec,
+        root=root,
         env={"PATH": interface.DEFAULT_PATH},
         binds=binds,
         runtime=offer.runtime,

@@ -1,0 +1,21 @@
+"""The id under which the host knows a sandbox: in its runtime, its cgroup and its network.
+
+That is the name of its folder, unless it began as a standby. A launch that claims a standby renames
+the folder after itself, but cannot rename the rest.
+"""
+
+from pathlib import Path
+
+NAME = "original_id"
+
+
+def save(folder: Path, original_id: str) -> None:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    (folder / NAME).write_text(original_id)
+
+
+def read(folder: Path) -> str:
+    try:
+        return (folder / NAME).read_text() or folder.name
+    except OSError:
+        return folder.name
