@@ -43,6 +43,12 @@ _GPU_SECONDS = Counter(
     ("namespace", "pool", "gpu_type"),
     registry=REGISTRY,
 )
+GATEWAY_REQUESTS = Counter(
+    "rewarm_gateway_requests_total",
+    "Requests for sandboxes' URLs, by outcome: FORWARDED, or the reason of the gateway's error.",
+    ("outcome",),
+    registry=REGISTRY,
+)
 _STUCK = {
     "evacuation": Gauge(
         "rewarm_evacuation_stuck_sandboxes",

@@ -64,6 +64,8 @@ _STORE_START_TIMEOUT = 3.0
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
     settings.check()
     address = Address.parse(settings.listen).check_free()
+    gateway_address = settings.find_gateway_address()
+    origin = settings.gateway_origin(gateway_address)
     credentials = _read_credentials(settings)
     tokens = _read_file_tokens(settings)
     only = settings.namespace or ""
@@ -74,7 +76,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             cleanup.push_async_callback(thunder.api.close)
         key = next((digest for digest, caller in (tokens or {}).items() if caller is ROOT), b"")
         policy = LeasePolicy(settings.lease_ttl, settings.purge_seconds)
-        namespaces = Namespaces(store, policy, only, thunder, key)
+        namespaces = Namespaces(store, policy, only, thunder, key, origin)
         cleanup.push_async_callback(namespaces.stop)
         monitor = store_risks.RiskMonitor(store, is_disposable=settings.redis_disposable)
         await run_until(stop, _load(store, monitor, namespaces))
@@ -97,6 +99,11 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             from rewarm_server.web import routes as web
 
             await cleanup.enter_async_context(web.serving(settings, authenticator, namespaces))
+        if gateway_address:
+            from rewarm_server.gateway import server as gateway
+
+            serving = gateway.serving(settings, gateway_address, authenticator, namespaces)
+            await cleanup.enter_async_context(serving)
         _bind(server, address, credentials)
         probe_channel = await cleanup.enter_async_context(_open_probe_channel(server, cleanup))
         if settings.health_listen:

@@ -9,6 +9,7 @@ from rewarm._app.flags import Integer, LogLevel, Pairs, Retention, Seconds
 from rewarm._setup_errors import SetupError
 from rewarm._values.addresses import DEFAULT_ADDRESS, Address
 from rewarm._values.ids import ID_RULE, is_id
+from rewarm._values.urls import Origin
 
 _DAY = 86_400
 
@@ -36,6 +37,16 @@ class Settings:
     """Serve the same pages with the API's TLS, so that other hosts can send a token."""
     health_listen: str | None = None
     """Also serve only gRPC health, without TLS, at this HOST:PORT, for Kubernetes probes."""
+    gateway_listen: str | None = None
+    """Serve sandboxes' URLs at this HOST:PORT."""
+    gateway_domain: str | None = None
+    """The domain of those URLs. Default: localhost. Behind a proxy, give https://DOMAIN[:PORT]."""
+    gateway_tls_cert: Path | None = None
+    """The gateway's PEM certificate, for *.DOMAIN. Default: --tls-cert."""
+    gateway_tls_key: Path | None = None
+    """The PEM key of that certificate."""
+    e2b: bool = False
+    """Also serve E2B's protocol at --gateway-listen, so that E2B's SDKs work."""
     data_dir: Path | None = None
     """The folder for the admin token and the embedded store. Default: your state folder."""
     lease_ttl: Seconds = 30
@@ -57,7 +68,7 @@ class Settings:
     tls_client_ca: Path | None = None
     """Require a client certificate signed by an authority in this PEM file."""
     allow_plaintext: bool = False
-    """Allow connections without TLS when --listen or Redis is not on loopback."""
+    """Allow connections without TLS when --listen, the gateway or Redis is not on loopback."""
     deployment: str | None = None
     """This installation's name, unique within its Thunder account. Required with Thunder."""
     thunder_gpu_alias: Pairs = ()
@@ -76,6 +87,25 @@ class Settings:
     @property
     def purge_seconds(self) -> float:
         return 10 * self.lease_ttl if self.purge_after is None else self.purge_after
+
+    @property
+    def gateway_key_pair(self) -> tuple[Path, Path] | None:
+        key, cert = self.gateway_tls_key or self.tls_key, self.gateway_tls_cert or self.tls_cert
+        return (key, cert) if key and cert else None
+
+    def find_gateway_address(self) -> Address | None:
+        """Return the address that the gateway can bind, with port 0 resolved."""
+        if self.gateway_listen is None:
+            return None
+        return Address.parse(self.gateway_listen).check_free("--gateway-listen")
+
+    def gateway_origin(self, address: Address | None) -> Origin | None:
+        """Return where callers reach the gateway. `address` is this replica's own, if any."""
+        if address is None:
+            text = self.gateway_domain
+            return None if text is None else Origin.parse(text, "https", 443)
+        scheme = "https" if self.gateway_key_pair else "http"
+        return Origin.parse(self.gateway_domain or "localhost", scheme, address.port)
 
     def check(self) -> None:
         for flag, value, low, high, unit in (
@@ -97,6 +127,7 @@ class Settings:
             if name is not None and not is_id(name):
                 raise SetupError(f"{flag}: {ID_RULE}")
         self._check_exposure()
+        self._check_gateway()
 
     def _check_exposure(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
@@ -110,4 +141,28 @@ class Settings:
             raise SetupError(
                 f"{address} is not on loopback, so tokens would cross the network unencrypted; "
                 "pass --tls-cert and --tls-key, or --allow-plaintext"
+            )
+
+    def _check_gateway(self) -> None:
+        if bool(self.gateway_tls_cert) != bool(self.gateway_tls_key):
+            raise SetupError("the gateway's TLS needs --gateway-tls-cert and --gateway-tls-key")
+        if self.gateway_listen is None:
+            if self.gateway_tls_cert:
+                raise SetupError("--gateway-tls-cert needs --gateway-listen")
+            if self.e2b:
+                raise SetupError("--e2b needs --gateway-listen")
+            return
+        if self.e2b and self.tls_client_ca:
+            raise SetupError(
+                "--e2b would let a token in without the client certificate of --tls-client-ca; "
+                "E2B's SDKs send none, so serve them from a replica without that flag"
+            )
+        if (address := Address.parse(self.gateway_listen)).is_loopback:
+            return
+        if self.no_auth:
+            raise SetupError(f"--no-auth works on loopback only, and {address} is not")
+        if not (self.gateway_key_pair or self.allow_plaintext):
+            raise SetupError(
+                f"{address} is not on loopback, so tokens would cross the network unencrypted; "
+                "pass --gateway-tls-cert and --gateway-tls-key, or --allow-plaintext"
             )

@@ -119,7 +119,14 @@ def _cross_field_faults(request: Message) -> Iterator[Fault]:  # noqa: C901
         if faults := _runtime_faults(runtime):
             yield from _prefix_fields(field, faults)
     match request:
-        case pb.StreamHeartbeatsRequest() | pb.HeartbeatRequest() | pb.RegisterWorkerRequest():
+        case pb.FindRestoreCandidatesRequest() | pb.ReserveRequest():
+            # These are frequent, and every case that fails to match takes time.
+            pass
+        case pb.RegisterWorkerRequest():
+            if not request.HasField("default_runtime"):
+                yield "default_runtime", "value is required"
+            yield from _duplicate_sandbox_faults(request)
+        case pb.StreamHeartbeatsRequest() | pb.HeartbeatRequest():
             yield from _duplicate_sandbox_faults(request)
         case pb.CreateSandboxRequest():
             yield from specs.faults(request)
@@ -168,8 +175,9 @@ def _runtime_fields(request: Message) -> Iterator[tuple[str, pb.SandboxRuntime]]
         case pb.FindRestoreCandidatesRequest() | pb.ReserveRequest() | pb.CreateSnapshotRequest():
             if request.HasField("runtime"):
                 yield "runtime", request.runtime
-        case pb.BatchFindRestoreCandidatesRequest():
-            for index, query in enumerate(request.requests):
+        case pb.BatchFindRestoreCandidatesRequest() | pb.BatchReserveRequest():
+            batch: Iterable[pb.FindRestoreCandidatesRequest | pb.ReserveRequest] = request.requests
+            for index, query in enumerate(batch):
                 if query.HasField("runtime"):
                     yield f"requests[{index}].runtime", query.runtime
         case pb.RegisterWorkerRequest():

@@ -1,8 +1,9 @@
 """Clients for the control plane's calls to rewarm-worker."""
 
+import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -35,7 +36,7 @@ _PING_SECONDS = 3
 # These limits are per namespace. Some networks silently drop a connection that idles longer.
 MAX_CHANNELS, IDLE_SECONDS = 256, 120
 # These RPCs are so frequent that their successes are logged only at debug level.
-_FREQUENT_RPCS = ("Ping", "Inspect", "Sweep", "Guest")
+_FREQUENT_RPCS = ("Ping", "Inspect", "Sweep", "Guest", "Tunnel")
 _OPTIONS = (
     ("grpc.ssl_target_name_override", protocol.TLS_NAME),
     ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
@@ -64,7 +65,7 @@ class WorkerClient:
     def __init__(self, worker: Worker, channel: grpc.aio.Channel, secret: str) -> None:
         self.worker = worker
         self._channel = channel
-        self._streams: list[grpc.aio.UnaryStreamCall[bytes, Any]] = []
+        self._streams: list[Any] = []
         # Background work has no caller's request id, so it gets a new one.
         self._request_id = request_ids.current() or request_ids.new()
         self._headers = (
@@ -109,6 +110,17 @@ class WorkerClient:
             failures.drop_tracebacks(error)
             raise
 
+    async def open_tunnel(self, request: calls.TunnelRequest) -> "Tunnel":
+        """Connect to a port in a sandbox. The connection lasts until this client is closed."""
+        decode = calls.TunnelResponse.FromString
+        stub: Any = self._channel.stream_stream(_SERVICE + "Tunnel", _encode, decode)
+        self._streams.append(stub(metadata=self._headers))
+        tunnel = Tunnel(self._streams[-1], self._translated_errors)
+        with self._logged("Tunnel"):
+            await tunnel.send(request)
+            await tunnel.read()
+        return tunnel
+
     def close(self) -> None:
         """Cancel the open streams, which the worker would otherwise keep serving."""
         while self._streams:
@@ -148,6 +160,36 @@ class WorkerClient:
             if error.reason in (error.code.name, "SECRET_WRONG"):
                 raise WorkerUnreachable(self.worker, error.message.rpartition(": ")[2]) from None
             raise
+
+
+class Tunnel:
+    """A TCP connection to a port in a sandbox. One task may write while another reads."""
+
+    def __init__(
+        self, call: Any, translated_errors: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> None:
+        self._call = call
+        self._translated_errors = translated_errors
+
+    async def send(self, request: calls.TunnelRequest) -> None:
+        # A write fails only once the call has ended, and `read` reports why.
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            await self._call.write(request)
+
+    async def write(self, data: bytes) -> None:
+        await self.send(calls.TunnelRequest(data=data))
+
+    async def read(self) -> bytes:
+        """Return the next bytes, or none when the server in the sandbox has closed its end."""
+        try:
+            with self._translated_errors():
+                response = await self._call.read()
+        except RewarmError as error:
+            failures.drop_tracebacks(error)
+            raise
+        if not isinstance(response, calls.TunnelResponse) or response.is_reset:
+            raise Unavailable("BAD_RESPONSE", "the server in the sandbox reset the connection")
+        return response.data
 
 
 def _rpc_name(response: type[Message]) -> str:

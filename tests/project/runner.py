@@ -85,8 +85,10 @@ def run_page(page, demo, folder, bin_dir=BIN):
     """
     links = {".tools/rootfs": demo.rootfs, ".venv/bin": bin_dir}
     links |= {name: page.root / name for name in ("examples", "deploy")}
+    if any("vmlinuz" in block.text for block in runnable_blocks(page)):
+        links[".tools/bin/vmlinuz"] = require_program("vmlinuz")
     for name, target in links.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(target)
     (folder / "page").write_text(_to_script(page, demo))
     path = f"{bin_dir}:{BIN}:{os.environ['PATH']}"

@@ -47,6 +47,7 @@ def test_a_run_fails_for_its_own_leftovers_and_no_others(start_process, tmp_path
         "CGROUPS": cgroups,
         "LAUNCH": own,
         "PID_FILE": pid_file,
+        "PYTEST_ADDOPTS": "",
     }
     try:
         run = start_process(Process([*command, f"--basetemp={tmp_path}/run"], tmp_path, "run", env))

@@ -52,8 +52,13 @@ def test_each_printed_line_works_when_pasted_and_ctrl_c_ends_everything(up, flag
     assert len(simulated) == 12
     children = psutil.Process(process.popen.pid).children()
     assert len(children) == 3
-    assert "1 simulated l40s" in printed[-4]
-    assert "team=vision" in printed[-2]
+    assert "1 simulated l40s" in printed[-6]
+    assert "team=vision" in printed[-4]
+    variables = run_shell(process, "\n".join([*lines[-2:], 'echo "$E2B_API_URL $E2B_API_KEY"']))
+    url, key = variables.split()
+    assert (
+        httpx.get(f"{url}/v2/sandboxes", headers={"X-API-Key": key}, trust_env=False).json() == []
+    )
     simulator = process.log.partition("simulator is at ")[2].partition(",")[0]
     assert len(httpx.get(f"{simulator}/sim/state", trust_env=False).json()["hosts"]) == 1
     assert process.stop(signal.SIGINT) == 0

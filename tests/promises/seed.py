@@ -1,6 +1,7 @@
 """Seed data that puts one record of each kind in the store, and the queries that read it back."""
 
 from rewarm import v1 as pb
+from rewarm._host import protocol
 from rewarm._values import tokens
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.runtimes import NamedRuntime
@@ -8,6 +9,7 @@ from rewarm_server.thunder import usage_history
 from rewarm_server.v1.records_pb2 import (
     PrefetchRecord,
     SandboxRecord,
+    StandbyRecord,
     TemplateRecord,
     TokenRecord,
     UsageSpan,
@@ -154,7 +156,11 @@ def _add_templates(client):
     }
     template = TemplateRecord(wanted=wanted | {"pool": "empty"}, variants=[variant], last_version=1)
     fetched = PrefetchRecord(fetched_snapshot_ids=[snapshot_id])
+    # This worker cannot be called, so the record of its standbys stays as it is.
+    client.register_worker(worker("keeper", pool="standbys", capabilities=[protocol.STANDBYS]))
+    kept = StandbyRecord(ready_counts={"py.template.1": 1})
     records = [
+        {"key": keys.STANDBYS + "keeper", "value": kept.SerializeToString()},
         {"key": keys.TEMPLATES + "py", "value": template.SerializeToString()},
         {"key": keys.PREFETCHES + "cpu-0", "value": fetched.SerializeToString()},
         {"key": keys.UNUSED + "py.template.1", "value": b"9999999999.0"},

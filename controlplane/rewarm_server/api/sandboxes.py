@@ -8,9 +8,10 @@ from google.protobuf.message import Message
 
 from rewarm import v1 as pb
 from rewarm._host import v1 as host_pb
-from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS
+from rewarm._values.sandboxes import DEFAULT_GRACE_SECONDS, has_ended
 from rewarm._values.times import seconds
 from rewarm.errors import FailedPrecondition, Internal, NotFound
+from rewarm_server.access.grants import Grant
 from rewarm_server.api.paging import Pager
 from rewarm_server.operations import guest, launch, lifecycle, logs, snapshots, stop
 from rewarm_server.operations.lifecycle import Deadline, Target
@@ -118,6 +119,21 @@ async def update_sandbox(request: pb.UpdateSandboxRequest, call: Call) -> pb.Upd
     return pb.UpdateSandboxResponse(sandbox=sandbox)
 
 
+async def get_sandbox_url(request: pb.GetSandboxUrlRequest, call: Call) -> pb.GetSandboxUrlResponse:
+    if (origin := call.namespaces.gateway_origin) is None:
+        message = (
+            "this server knows of no gateway; start it with --gateway-listen, "
+            "or with --gateway-domain if other replicas are the gateways"
+        )
+        raise FailedPrecondition("GATEWAY_OFF", message)
+    sandbox = records.find(await call.mirror.latest(), request.sandbox_id, request.sandbox_uid)
+    if has_ended(sandbox):
+        raise records.not_running_error(sandbox)
+    grant = Grant(call.namespace.name, sandbox.sandbox_id, records.uid_of(sandbox), request.port)
+    token = call.namespaces.signer.sign(grant)
+    return pb.GetSandboxUrlResponse(url=origin.url(grant.label), access_token=token)
+
+
 def exec_sandbox(request: pb.ExecSandboxRequest, call: Call) -> AsyncIterator[Message]:
     return guest.exec_command(call.namespace, request, _deadline(call))
 
@@ -163,7 +179,7 @@ stat_file = make_directory = move_file = remove_file = _forward
 
 
 def _deadline(call: Call) -> Deadline:
-    return Deadline.within(call.time_remaining())
+    return Deadline.within(call.time_remaining())._replace(may_resume=call.may_resume)
 
 
 def _target(request: _SandboxRequest, call: Call) -> Target:

@@ -16,6 +16,8 @@ from rewarm_server.snapshots.entries import RestoreRequirements, not_found
 MAX_BATCH_BYTES = 16 * 2**20
 # A batch yields to other calls after this many queries.
 _QUERIES_PER_YIELD = 100
+# A batch of refusals stays within a few MiB.
+_REJECTION_BYTES = 4000
 
 
 async def find_restore_candidates(
@@ -61,6 +63,23 @@ async def reserve(request: pb.ReserveRequest, call: Call) -> pb.ReserveResponse:
     return pb.ReserveResponse(reservation=reservation.to_proto())
 
 
+async def batch_reserve(request: pb.BatchReserveRequest, call: Call) -> pb.BatchReserveResponse:
+    await call.mirror.recent()
+    batch = list(request.requests)
+    specs = list(map(reservations.ReserveSpec, batch, await _load_needs(batch, call)))
+    response = pb.BatchReserveResponse()
+    async for answer in placement.reserve_batch(call.namespace, specs):
+        result = response.results.add()
+        if isinstance(answer, RewarmError):
+            _set_error(result, answer)
+            result.rejections.extend(answer.rejections)
+            while result.rejections and result.ByteSize() > _REJECTION_BYTES:
+                del result.rejections[0]
+        else:
+            answer.fill(result.reservation)
+    return response
+
+
 async def release(request: pb.ReleaseRequest, call: Call) -> pb.ReleaseResponse:
     released = await call.mirror.transact(
         lambda fleet: reservations.release(fleet, request.sandbox_id, call.mirror.now())
@@ -101,6 +120,6 @@ async def _load_needs(
     ]
 
 
-def _set_error(result: pb.QueryResult, error: RewarmError) -> None:
+def _set_error(result: pb.QueryResult | pb.ReserveResult, error: RewarmError) -> None:
     code = error.code.value[0]
     result.error.CopyFrom(pb.QueryError(code=code, reason=error.reason, message=error.message))

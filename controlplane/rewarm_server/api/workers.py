@@ -26,11 +26,11 @@ async def register_worker(
 ) -> pb.RegisterWorkerResponse:
     policy = call.namespace.policy
     worker = await reports.register_worker(call.namespace, request, call.caller)
-    return pb.RegisterWorkerResponse(
-        worker=views.for_get(call.mirror.view, worker),
-        lease_ttl=duration(policy.lease),
-        heartbeat_interval=duration(policy.heartbeat_interval),
+    response = pb.RegisterWorkerResponse(
+        lease_ttl=duration(policy.lease), heartbeat_interval=duration(policy.heartbeat_interval)
     )
+    views.for_get(call.mirror.view, worker, response.worker)
+    return response
 
 
 async def heartbeat(request: pb.HeartbeatRequest, call: Call) -> pb.HeartbeatResponse:
@@ -64,15 +64,20 @@ async def get_worker(request: pb.GetWorkerRequest, call: Call) -> pb.GetWorkerRe
     fleet = await call.mirror.latest()
     worker = fleet.worker(request.worker_id)
     call.caller.check_worker(worker.id, worker.pool)
-    return pb.GetWorkerResponse(worker=views.for_get(fleet, worker))
+    return pb.GetWorkerResponse(worker=views.for_get(fleet, worker, pb.Worker()))
 
 
 async def list_workers(request: pb.ListWorkersRequest, call: Call) -> pb.ListWorkersResponse:
     pager = Pager(request, call.namespace.name)
     fleet = await call.mirror.latest()
     workers = fleet.workers.in_order(request.pool, pager.after)
-    page, token = pager.take((worker.id, views.for_list(fleet, worker)) for worker in workers)
-    return pb.ListWorkersResponse(workers=page, next_page_token=token)
+    response = pb.ListWorkersResponse()
+    add = response.workers.add
+    entries = ((worker.id, views.for_list(fleet, worker, add())) for worker in workers)
+    page, response.next_page_token = pager.take(entries)
+    # The pager has looked at one more, to see whether the list goes on.
+    del response.workers[len(page) :]
+    return response
 
 
 async def delete_worker(request: pb.DeleteWorkerRequest, call: Call) -> pb.DeleteWorkerResponse:
@@ -104,7 +109,8 @@ def _batches(changes: Iterable[Change], synced: bool = False) -> Iterator[pb.Wat
         if size > _WATCH_MESSAGE_BYTES:
             yield message
             message, size = pb.WatchWorkersResponse(), 0
-        change = message.changes.add(worker=views.for_watch(worker, status), deleted=deleted)
+        change = message.changes.add(deleted=deleted)
+        views.for_watch(worker, status, change.worker)
         size += change.ByteSize()
     message.synced = synced
     yield message

@@ -16,6 +16,7 @@ from rewarm_server.controllers import (
     reindexing,
     retirements,
     sandboxes,
+    standbys,
     stops,
     templates,
 )
@@ -50,6 +51,7 @@ class ControllerManager:
         self._reindexing = reindexing.ReindexController(namespace)
         self._discards = discards.DiscardController(namespace)
         self._templates = templates.TemplateController(namespace)
+        self._standbys = standbys.StandbyController(namespace)
         self._uploads = UploadSweeper(namespace.name, namespace.worker_clients)
         metrics.init_handovers(namespace.name)
         self.jobs = [
@@ -63,6 +65,7 @@ class ControllerManager:
             self._leader_job(self._reindexing.reconcile, reindexing.INTERVAL),
             self._leader_job(self._discards.reconcile, discards.INTERVAL),
             self._leader_job(self._templates.reconcile, templates.INTERVAL),
+            self._leader_job(self._standbys.reconcile, standbys.INTERVAL),
             Job(self._drop_channels, _CHANNEL_INTERVAL),
         ]
         if namespace.broker:
@@ -81,6 +84,7 @@ class ControllerManager:
         await self._retirements.close()
         await self._discards.close()
         await self._templates.close()
+        await self._standbys.close()
         await self._uploads.stop()
         await self.namespace.close()
         if self.namespace.broker:

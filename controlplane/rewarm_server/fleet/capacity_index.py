@@ -1,11 +1,13 @@
 """Free capacity: the total less reservations and reported sandboxes, each sandbox counted once."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from pyroaring import BitMap
 
-from rewarm_server.fleet.bitmaps import BitSlicedIndex, Groups, assign
-from rewarm_server.fleet.model import Resources, Worker
+from rewarm_server.fleet.bitmaps import BitSlicedIndex, Column, Groups, assign
+from rewarm_server.fleet.model import NO_REPORT, Report, Resources, Worker
+from rewarm_server.fleet.worker_index import WorkerIndex
 
 
 class Usage(NamedTuple):
@@ -15,19 +17,10 @@ class Usage(NamedTuple):
     sandboxes: int = 0
 
     @classmethod
-    def of(cls, *claims: Resources) -> "Usage":
-        """Return one sandbox's usage: the larger of its reservation and its report."""
-        cpu = memory = gpus = 0
-        for claim in claims:
-            cpu = max(cpu, claim.cpu_millis)
-            memory = max(memory, claim.memory_bytes)
-            gpus = max(gpus, 0 if claim.gpu_virtualized else claim.gpu_count)
-        return cls(cpu, memory, gpus, 1 if claims else 0)
-
-
-_NO_USAGE = Usage()
-# Withheld capacity is counted like a sandbox, under a name that is not a valid id.
-_WITHHELD = ""
+    def of(cls, claim: Resources) -> "Usage":
+        """Return one sandbox's usage. Virtual GPUs use nothing of its worker."""
+        cpu, memory, gpus, _, is_virtual = claim
+        return cls(cpu, memory, 0 if is_virtual else gpus, 1)
 
 
 def gpu_model(gpu_type: str) -> str:
@@ -35,58 +28,102 @@ def gpu_model(gpu_type: str) -> str:
 
 
 class CapacityIndex:
-    def __init__(self) -> None:
+    def __init__(self, workers: WorkerIndex, reports: Mapping[str, Report]) -> None:
+        self._workers, self._reports = workers, reports
+        # These hold what is left, which is negative on a worker that runs more than it offers.
         self.cpu_millis = BitSlicedIndex()
         self.memory_bytes = BitSlicedIndex()
         self.gpu_count = BitSlicedIndex()
         self.with_free_slot = BitMap()
         self.virtual_gpus = BitMap()
         self.by_gpu_model = Groups[str]()
-        # Keyed by worker id and not by slot, since a worker's sandboxes can be loaded before it.
-        self._sandboxes: dict[str, dict[str, Usage]] = {}
-        self._used: dict[str, Usage] = {}
+        self._sandbox_counts = Column(0)
+        # Keyed by worker id and not by slot, since a reservation can be loaded before its worker.
+        self._reserved: dict[str, dict[str, Resources]] = {}
 
     def sandbox_ids(self, worker_id: str) -> list[str]:
-        return [name for name in self._sandboxes.get(worker_id, ()) if name != _WITHHELD]
+        reported = self._reports.get(worker_id, NO_REPORT).sandboxes
+        return sorted({*reported, *self._reserved.get(worker_id, ())})
 
-    def used(self, worker_id: str) -> Usage:
-        return self._used.get(worker_id, _NO_USAGE)
+    def sandbox_count(self, worker: Worker) -> int:
+        return self._sandbox_counts[self._workers.slots[worker.id]]
 
     def free(self, worker: Worker) -> Resources:
-        capacity, used = worker.capacity, self.used(worker.id)
+        slot, capacity = self._workers.slots[worker.id], worker.capacity
         return Resources(
-            max(0, capacity.cpu_millis - used.cpu_millis),
-            max(0, capacity.memory_bytes - used.memory_bytes),
-            max(0, capacity.gpu_count - used.gpu_count),
+            max(0, self.cpu_millis.values[slot]),
+            max(0, self.memory_bytes.values[slot]),
+            max(0, self.gpu_count.values[slot]),
             capacity.gpu_type,
             capacity.gpu_virtualized,
         )
 
-    def set_usage(self, worker_id: str, sandbox_id: str, usage: Usage) -> None:
-        """Set one sandbox's usage. Call `refresh` afterwards."""
-        sandboxes = self._sandboxes.setdefault(worker_id, {})
-        old = sandboxes.pop(sandbox_id, _NO_USAGE)
-        if usage != _NO_USAGE:
-            sandboxes[sandbox_id] = usage
-        amounts = zip(self.used(worker_id), old, usage, strict=True)
-        self._used[worker_id] = Usage(*[total - before + after for total, before, after in amounts])
-        if not sandboxes:
-            del self._sandboxes[worker_id], self._used[worker_id]
+    def reserve(self, worker_id: str, sandbox_id: str, resources: Resources) -> None:
+        self._reserved.setdefault(worker_id, {})[sandbox_id] = resources
+        self._take(worker_id, sandbox_id, resources, 1)
 
-    def set_withheld(self, worker_id: str, amounts: Resources) -> None:
-        """Set what other workers on the same host use. Call `refresh` afterwards."""
-        self.set_usage(worker_id, _WITHHELD, Usage(*amounts[:3]))
+    def release(self, worker_id: str, sandbox_id: str) -> None:
+        self._take(worker_id, sandbox_id, self._reserved[worker_id].pop(sandbox_id), -1)
+        if not self._reserved[worker_id]:
+            del self._reserved[worker_id]
 
     def move(self, slot: int, old: Worker | None, new: Worker | None) -> None:
-        before, after = ([gpu_model(w.capacity.gpu_type)] if w else [] for w in (old, new))
-        self.by_gpu_model.move(slot, before, after)
+        if old:
+            self.by_gpu_model.discard(gpu_model(old.capacity.gpu_type), slot)
+        if new:
+            self.by_gpu_model.add(gpu_model(new.capacity.gpu_type), slot)
+            self.recount(new)
+        else:
+            self._set(slot, 0, 0, 0, 0)
+            self.with_free_slot.discard(slot)
         assign(self.virtual_gpus, slot, bool(new and new.capacity.gpu_virtualized))
-        self.refresh(slot, new)
 
-    def refresh(self, slot: int, worker: Worker | None) -> None:
-        free = self.free(worker) if worker else Resources()
-        self.cpu_millis.set(slot, free.cpu_millis)
-        self.memory_bytes.set(slot, free.memory_bytes)
-        self.gpu_count.set(slot, free.gpu_count)
-        full = worker is None or 0 < worker.max_sandboxes <= self.used(worker.id).sandboxes
-        assign(self.with_free_slot, slot, not full)
+    def recount(self, worker: Worker) -> None:
+        """Count a worker's free capacity afresh, because it or its report has changed."""
+        report, capacity = self._reports.get(worker.id, NO_REPORT), worker.capacity
+        usages = [Usage.of(sandbox.resources) for sandbox in report.sandboxes.values()]
+        if reserved := self._reserved.get(worker.id):
+            usages += [_beyond_report(report, *entry) for entry in reserved.items()]
+        cpu, memory, gpus, count = *report.withheld[:3], 0
+        for usage in usages:
+            cpu += usage.cpu_millis
+            memory += usage.memory_bytes
+            gpus += usage.gpu_count
+            count += usage.sandboxes
+        self._set(
+            self._workers.slots[worker.id],
+            capacity.cpu_millis - cpu,
+            capacity.memory_bytes - memory,
+            capacity.gpu_count - gpus,
+            count,
+            worker.max_sandboxes,
+        )
+
+    def _take(self, worker_id: str, sandbox_id: str, resources: Resources, sign: int) -> None:
+        if (slot := self._workers.slots.get(worker_id)) is None:
+            return
+        report = self._reports.get(worker_id, NO_REPORT)
+        cpu, memory, gpus, count = _beyond_report(report, sandbox_id, resources)
+        self._set(
+            slot,
+            self.cpu_millis.values[slot] - sign * cpu,
+            self.memory_bytes.values[slot] - sign * memory,
+            self.gpu_count.values[slot] - sign * gpus,
+            self._sandbox_counts[slot] + sign * count,
+            self._workers.by_slot[slot].max_sandboxes,
+        )
+
+    def _set(self, slot: int, cpu: int, memory: int, gpus: int, count: int, limit: int = 0) -> None:
+        self.cpu_millis.set(slot, cpu)
+        self.memory_bytes.set(slot, memory)
+        self.gpu_count.set(slot, gpus)
+        self._sandbox_counts.replace(slot, count)
+        assign(self.with_free_slot, slot, not 0 < limit <= count)
+
+
+def _beyond_report(report: Report, sandbox_id: str, reserved: Resources) -> Usage:
+    """Return what a reservation uses in addition to its sandbox's entry in the report, if any."""
+    if (reported := report.sandboxes.get(sandbox_id)) is None:
+        return Usage.of(reserved)
+    pairs = zip(Usage.of(reserved), Usage.of(reported.resources), strict=True)
+    return Usage(*[max(0, ours - theirs) for ours, theirs in pairs])

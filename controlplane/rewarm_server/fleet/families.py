@@ -34,23 +34,34 @@ class Family:
         # CPUs share most features, so only an offer's differences from the first are indexed.
         self._common = first.cpu_features
         self._lacking, self._having = Groups[str](), Groups[str]()
+        # A runtime's new offers are indexed together on the next use, which speeds up a load.
+        self._unindexed: dict[str, Runtime] = {}
 
     def add(self, number: int, runtime: Runtime) -> None:
-        self._lacking.move(number, (), self._common - runtime.cpu_features)
-        self._having.move(number, (), runtime.cpu_features - self._common)
-        self.by_runtime.switch(number, None, runtime)
-        self._all.add(number)
+        self.by_runtime.add(runtime, number)
+        self._unindexed[runtime.id] = runtime
 
     def remove(self, number: int, runtime: Runtime) -> None:
+        self._index_features()
         self._lacking.move(number, self._common - runtime.cpu_features, ())
         self._having.move(number, runtime.cpu_features - self._common, ())
-        self.by_runtime.switch(number, runtime, None)
+        self.by_runtime.discard(runtime, number)
         self._all.discard(number)
+
+    def _index_features(self) -> None:
+        while self._unindexed:
+            _, runtime = self._unindexed.popitem()
+            offers = self.by_runtime[runtime]
+            self._all |= offers
+            for feature in self._common ^ runtime.cpu_features:
+                groups = self._lacking if feature in self._common else self._having
+                groups[feature] = offers | groups.of(feature)
 
     def compatible_offers(self, required: Runtime) -> Offers:
         """Return the offers for which `Runtime.restores` holds. `required` is in this family."""
         if not required.schema_version:
             return NO_SLOTS
+        self._index_features()
         extra = map(self._having.of, required.cpu_features - self._common)
         lacking = map(self._lacking.of, required.cpu_features.intersection(self._lacking))
         return self._all.intersection(self._all, *extra) - union(lacking)

@@ -22,6 +22,7 @@ discards/SNAPSHOT Sandbox            lease; a stopped sandbox whose snapshot has
 templates/ID      TemplateRecord     lease only after its deletion
 unused/SNAPSHOT   a time             when to clean up after a template's variant or its build
 prefetches/ID     PrefetchRecord     the variants that a worker has fetched
+standbys/ID       StandbyRecord      the standbys that a worker keeps
 indexed/HASH      a time             lease; when a snapshot store was last reindexed
 gap               a time             when the store last may have lost writes
 drains/worker/ID  Drain
@@ -55,6 +56,7 @@ DISCARDS = "discards/"
 TEMPLATES = "templates/"
 UNUSED = "unused/"
 PREFETCHES = "prefetches/"
+STANDBYS = "standbys/"
 INDEXED = "indexed/"
 TURNS = "turns/"
 DEPARTED = "departed/"

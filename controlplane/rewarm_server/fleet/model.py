@@ -1,13 +1,16 @@
-"""The fleet's records as immutable values, which take a fraction of their messages' memory."""
+"""The fleet's records as immutable values, which take a fraction of their messages' memory.
+
+Repeated fields are sliced before a loop, since protobuf ends each loop with a slow exception.
+"""
 
 import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from rewarm import v1 as pb
-from rewarm._values.times import seconds, timestamp
+from rewarm._values.times import seconds, set_timestamp
 from rewarm.compat import Runtime
 from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.v1 import records_pb2 as records
@@ -19,6 +22,16 @@ DEFAULT_POOL = "default"
 def _intern(value: Hashable) -> Any:
     """Return an equal value that is already in memory, if there is one. Most workers are alike."""
     return value
+
+
+@lru_cache(4096)
+def _label(key: str, value: str) -> tuple[str, str]:
+    return _intern(key), _intern(value)
+
+
+@lru_cache(4096)
+def _shared_runtimes(*entries: tuple[str, NamedRuntime]) -> Mapping[str, NamedRuntime]:
+    return dict(entries)
 
 
 class Resources(NamedTuple):
@@ -38,51 +51,56 @@ class Resources(NamedTuple):
             amounts.gpu_virtualized,
         )
 
+    def fill(self, message: pb.Resources | pb.Capacity) -> None:
+        """Fill in an empty message, which then counts as present even if every amount is 0."""
+        message.cpu_millis = self.cpu_millis
+        message.memory_bytes = self.memory_bytes
+        if self.gpu_count or self.gpu_type or self.gpu_virtualized:
+            message.gpu_count = self.gpu_count
+            message.gpu_type = self.gpu_type
+            message.gpu_virtualized = self.gpu_virtualized
+
     def to_proto(self) -> pb.Resources:
-        return pb.Resources(
-            cpu_millis=self.cpu_millis,
-            memory_bytes=self.memory_bytes,
-            gpu_count=self.gpu_count,
-            gpu_type=self.gpu_type,
-            gpu_virtualized=self.gpu_virtualized,
-        )
+        self.fill(message := pb.Resources())
+        return message
 
 
 def runtimes_of(record: records.WorkerRecord) -> tuple[NamedRuntime, ...]:
-    stored = (record.default_runtime, *record.restorable_runtimes)
+    stored = (record.default_runtime, *record.restorable_runtimes[:])
     runtimes: tuple[NamedRuntime, ...] = _intern(tuple(map(NamedRuntime.from_record, stored)))
     return runtimes
 
 
-@dataclass(frozen=True, slots=True)
+# The fields are Final, because a frozen dataclass takes five times as long to build.
+@dataclass(slots=True, unsafe_hash=True)
 class Worker:
     """A registered worker. Two are equal if replacing one with the other needs no write."""
 
-    id: str
-    runtimes: tuple[NamedRuntime, ...]
+    id: Final[str]
+    runtimes: Final[tuple[NamedRuntime, ...]]
     """The default runtime, then the restorable ones."""
-    capacity: Resources
-    max_sandboxes: int
-    pool: str
-    sandbox_class: str
-    labels: tuple[tuple[str, str], ...]
-    address: str
-    machine_id: str
-    instance_id: str
-    superseded: tuple[str, ...]
-    unhealthy_reason: str
-    cold_only_reason: str
-    access_digest: bytes
-    snapshot_store: str
-    snapshot_store_id: str
-    local_store_id: str
-    allowed_paths: tuple[str, ...]
-    capabilities: tuple[str, ...]
-    snapshot_formats: tuple[int, ...]
-    lost_time: float = 0
-    purge_paused: bool = False
-    register_time: float = field(default=0, compare=False)
-    revision: int = field(default=0, compare=False)
+    capacity: Final[Resources]
+    max_sandboxes: Final[int]
+    pool: Final[str]
+    sandbox_class: Final[str]
+    labels: Final[tuple[tuple[str, str], ...]]
+    address: Final[str]
+    machine_id: Final[str]
+    instance_id: Final[str]
+    superseded: Final[tuple[str, ...]]
+    unhealthy_reason: Final[str]
+    cold_only_reason: Final[str]
+    access_digest: Final[bytes]
+    snapshot_store: Final[str]
+    snapshot_store_id: Final[str]
+    local_store_id: Final[str]
+    allowed_paths: Final[tuple[str, ...]]
+    capabilities: Final[tuple[str, ...]]
+    snapshot_formats: Final[tuple[int, ...]]
+    lost_time: Final[float] = 0
+    purge_paused: Final[bool] = False
+    register_time: Final[float] = field(default=0, compare=False)
+    revision: Final[int] = field(default=0, compare=False)
 
     @property
     def default_runtime(self) -> Runtime:
@@ -90,61 +108,62 @@ class Worker:
 
     @classmethod
     def from_record(cls, worker_id: str, revision: int, record: records.WorkerRecord) -> "Worker":
+        capacity, labels = record.capacity, record.labels
         return cls(
             id=worker_id,
             runtimes=runtimes_of(record),
-            capacity=_intern(Resources.from_proto(record.capacity)),
-            max_sandboxes=record.capacity.max_sandboxes,
+            capacity=_intern(Resources.from_proto(capacity)),
+            max_sandboxes=_intern(capacity.max_sandboxes),
             pool=sys.intern(record.pool),
             sandbox_class=sys.intern(record.sandbox_class),
-            labels=tuple(map(_intern, sorted(record.labels.items()))),
+            labels=tuple([_label(key, labels[key]) for key in sorted(labels)]),
             address=record.address,
-            machine_id=record.machine_id,
+            machine_id=_intern(record.machine_id),
             instance_id=record.instance_id,
-            superseded=tuple(record.superseded_instance_ids),
+            superseded=tuple(record.superseded_instance_ids[:]),
             unhealthy_reason=record.unhealthy_reason,
             cold_only_reason=sys.intern(record.cold_only_reason),
             access_digest=record.access_digest,
             snapshot_store=sys.intern(record.snapshot_store),
             snapshot_store_id=sys.intern(record.snapshot_store_id),
             local_store_id=record.local_store_id,
-            allowed_paths=_intern(tuple(record.allowed_paths)),
-            capabilities=_intern(tuple(record.capabilities)),
-            snapshot_formats=_intern(tuple(record.snapshot_formats)),
-            lost_time=record.lost_time,
+            allowed_paths=_intern(tuple(record.allowed_paths[:])),
+            capabilities=_intern(tuple(record.capabilities[:])),
+            snapshot_formats=_intern(tuple(record.snapshot_formats[:])),
+            lost_time=record.lost_time or 0,
             purge_paused=record.purge_paused,
             register_time=record.register_time,
             revision=revision,
         )
 
     def to_record(self) -> records.WorkerRecord:
-        return records.WorkerRecord(
-            default_runtime=self.runtimes[0].to_record(),
-            restorable_runtimes=[named.to_record() for named in self.runtimes[1:]],
-            capacity=self.capacity_proto(),
+        record = records.WorkerRecord(
             pool=self.pool,
             sandbox_class=self.sandbox_class,
             labels=dict(self.labels),
             address=self.address,
             machine_id=self.machine_id,
             instance_id=self.instance_id,
-            superseded_instance_ids=self.superseded,
+            superseded_instance_ids=self.superseded or None,
             unhealthy_reason=self.unhealthy_reason,
             cold_only_reason=self.cold_only_reason,
             access_digest=self.access_digest,
             snapshot_store=self.snapshot_store,
             snapshot_store_id=self.snapshot_store_id,
             local_store_id=self.local_store_id,
-            allowed_paths=self.allowed_paths,
-            capabilities=self.capabilities,
-            snapshot_formats=self.snapshot_formats,
+            allowed_paths=self.allowed_paths or None,
+            capabilities=self.capabilities or None,
+            snapshot_formats=self.snapshot_formats or None,
             lost_time=self.lost_time,
             purge_paused=self.purge_paused,
             register_time=self.register_time,
         )
-
-    def capacity_proto(self) -> pb.Capacity:
-        return pb.Capacity(**self.capacity._asdict(), max_sandboxes=self.max_sandboxes)
+        self.runtimes[0].fill(record.default_runtime)
+        for named in self.runtimes[1:]:
+            named.fill(record.restorable_runtimes.add())
+        self.capacity.fill(record.capacity)
+        record.capacity.max_sandboxes = self.max_sandboxes
+        return record
 
 
 class SnapshotFiles(NamedTuple):
@@ -177,35 +196,27 @@ class Report(NamedTuple):
 
     @classmethod
     def from_record(cls, record: records.ReportRecord) -> "Report":
-        sandboxes = {
-            key: ReportedSandbox(
-                Resources.from_proto(box.resources),
-                sys.intern(box.runtime_id),
-                box.since,
-                box.launch_time,
+        sandboxes, boxes, stored = {}, record.sandboxes, record.runtimes
+        for sandbox_id in boxes:
+            box = boxes[sandbox_id]
+            resources = _intern(Resources.from_proto(box.resources))
+            sandboxes[sandbox_id] = ReportedSandbox(
+                resources, sys.intern(box.runtime_id), box.since, box.launch_time or 0
             )
-            for key, box in record.sandboxes.items()
-        }
-        runtimes = {key: NamedRuntime.from_record(named) for key, named in record.runtimes.items()}
+        runtimes = [(key, NamedRuntime.from_record(stored[key])) for key in stored]
         withheld = _intern(Resources.from_proto(record.withheld))
-        return cls(record.sequence, sandboxes, runtimes, withheld)
+        return cls(record.sequence, sandboxes, _shared_runtimes(*runtimes), withheld)
 
     def to_record(self) -> records.ReportRecord:
-        sandboxes = {
-            sandbox_id: records.RunningSandbox(
-                resources=resources.to_proto(),
-                runtime_id=runtime_id,
-                since=since,
-                launch_time=launch_time,
-            )
-            for sandbox_id, (resources, runtime_id, since, launch_time) in self.sandboxes.items()
-        }
-        return records.ReportRecord(
-            sequence=self.sequence,
-            sandboxes=sandboxes,
-            runtimes={key: named.to_record() for key, named in self.runtimes.items()},
-            withheld=self.withheld.to_proto(),
-        )
+        record = records.ReportRecord(sequence=self.sequence)
+        for sandbox_id, sandbox in self.sandboxes.items():
+            box = record.sandboxes[sandbox_id]
+            resources, box.runtime_id, box.since, box.launch_time = sandbox
+            resources.fill(box.resources)
+        for key, named in self.runtimes.items():
+            named.fill(record.runtimes[key])
+        self.withheld.fill(record.withheld)
+        return record
 
 
 NO_REPORT = Report(0, {}, {})
@@ -244,25 +255,28 @@ class Reservation(NamedTuple):
             outcome=record.outcome,
         )
 
+    def fill(self, message: pb.Reservation) -> None:
+        """Fill in an empty message. Building one and copying it there would cost twice as much."""
+        message.sandbox_id = self.sandbox_id
+        message.worker_id = self.worker_id
+        message.address = self.address
+        message.runtime_id = self.runtime_id
+        message.start = pb.START_KIND_COLD if self.cold_reason else pb.START_KIND_WARM
+        message.cold_reason = self.cold_reason
+        self.resources.fill(message.resources)
+        message.snapshot_id = self.snapshot_id
+        message.sandbox_runtime_id = self.sandbox_runtime.runtime.id
+        if self.create_time:
+            set_timestamp(message.create_time, self.create_time)
+
     def to_proto(self) -> pb.Reservation:
-        return pb.Reservation(
-            sandbox_id=self.sandbox_id,
-            worker_id=self.worker_id,
-            address=self.address,
-            runtime_id=self.runtime_id,
-            start=pb.START_KIND_COLD if self.cold_reason else pb.START_KIND_WARM,
-            cold_reason=self.cold_reason,
-            resources=self.resources.to_proto(),
-            snapshot_id=self.snapshot_id,
-            sandbox_runtime_id=self.sandbox_runtime.runtime.id,
-            create_time=timestamp(self.create_time) if self.create_time else None,
-        )
+        self.fill(message := pb.Reservation())
+        return message
 
     def to_record(self) -> records.ReservationRecord:
-        return records.ReservationRecord(
-            reservation=self.to_proto(),
-            request_digest=self.request_digest,
-            runtime=self.sandbox_runtime.to_record(),
-            ttl=self.ttl,
-            outcome=self.outcome,
+        record = records.ReservationRecord(
+            request_digest=self.request_digest, ttl=self.ttl, outcome=self.outcome
         )
+        self.fill(record.reservation)
+        self.sandbox_runtime.fill(record.runtime)
+        return record

@@ -70,23 +70,27 @@ class RuntimeIndex:
         after = [named.runtime for named in new.runtimes] if new else []
         if before == after:
             return
-        new_ids = [runtime.id for runtime in after]
-        self.by_runtime.move(slot, (runtime.id for runtime in before), new_ids)
         self.by_default.switch(slot, before[0].id if old else "", after[0].id if new else "")
-        self.runtime_lists.replace(slot, sys.intern(" ".join(new_ids)))
+        self.runtime_lists.replace(slot, sys.intern(" ".join([it.id for it in after])))
         self._clear_caches()
-        for position, runtime in enumerate(before):
+        if before:
+            self._remove(slot, before)
+        for position, runtime in enumerate(after):
+            if (family := self._families.get(key := family_key(runtime))) is None:
+                family = self._families[key] = Family(runtime)
+            family.add(offer(position, slot), runtime)
+            self.by_runtime.add(runtime.id, slot)
+            self.by_id.setdefault(runtime.id, runtime)
+
+    def _remove(self, slot: int, runtimes: list[Runtime]) -> None:
+        self.by_runtime.move(slot, [runtime.id for runtime in runtimes], ())
+        for position, runtime in enumerate(runtimes):
             family = self._families[key := family_key(runtime)]
             family.remove(offer(position, slot), runtime)
             if not family.by_runtime:
                 del self._families[key]
             if runtime.id not in self.by_runtime:
                 self.by_id.pop(runtime.id, None)
-        for position, runtime in enumerate(after):
-            if (key := family_key(runtime)) not in self._families:
-                self._families[key] = Family(runtime)
-            self._families[key].add(offer(position, slot), runtime)
-            self.by_id.setdefault(runtime.id, runtime)
 
     def set_blocks(
         self, blocks: Iterable[pb.RuntimeBlock], retirements: Iterable[pb.Retirement] = ()

@@ -1,6 +1,5 @@
 """Runtimes, parsed once and shared: a fleet has many workers, and few distinct runtimes."""
 
-import sys
 from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -48,12 +47,21 @@ class NamedRuntime(NamedTuple):
 
     @classmethod
     def from_record(cls, record: records.NamedRuntime) -> "NamedRuntime":
-        return cls(decode(record.body), sys.intern(record.name))
+        return _from_stored(record.body, record.name)
 
     def to_proto(self) -> pb.SandboxRuntime:
         runtime = pb.SandboxRuntime.FromString(encode(self.runtime))
         runtime.name = self.name
         return runtime
 
+    def fill(self, record: records.NamedRuntime) -> None:
+        record.name, record.body = self.name, encode(self.runtime)
+
     def to_record(self) -> records.NamedRuntime:
-        return records.NamedRuntime(name=self.name, body=encode(self.runtime))
+        self.fill(record := records.NamedRuntime())
+        return record
+
+
+@lru_cache(CACHED_RUNTIMES)
+def _from_stored(body: bytes, name: str) -> NamedRuntime:
+    return NamedRuntime(decode(body), name)

@@ -1,5 +1,7 @@
 """The view of a namespace's fleet partition: every record, and the indexes over them."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from pyroaring import BitMap
@@ -11,13 +13,14 @@ from rewarm.errors import NotFound
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.bitmaps import Slots, assign, toggle_member
 from rewarm_server.fleet.candidates import Candidates
-from rewarm_server.fleet.capacity_index import CapacityIndex, Usage
+from rewarm_server.fleet.capacity_index import CapacityIndex
 from rewarm_server.fleet.feed import Change, Feed, SandboxFeed
 from rewarm_server.fleet.history import History
 from rewarm_server.fleet.launch_ids import LaunchIds
 from rewarm_server.fleet.model import NO_REPORT, Report, Reservation, Worker, runtimes_of
 from rewarm_server.fleet.runtime_index import RuntimeIndex
 from rewarm_server.fleet.runtimes import NamedRuntime
+from rewarm_server.fleet.standbys import StandbyIndex
 from rewarm_server.fleet.tables import SandboxRecords, StopRecords
 from rewarm_server.fleet.templates import PrefetchIndex, TemplateTable
 from rewarm_server.fleet.thunder_records import ThunderRecords
@@ -44,7 +47,8 @@ class Fleet:
         self.launch_ids = launch_ids or LaunchIds()
         self.workers = WorkerIndex()
         self.runtimes = RuntimeIndex()
-        self.capacity = CapacityIndex()
+        self._reports: dict[str, Report] = {}
+        self.capacity = CapacityIndex(self.workers, self._reports)
         self.candidates = Candidates(self.runtimes)
         self.history = History()
         self.feed = Feed[Change]()
@@ -60,6 +64,7 @@ class Fleet:
         """The stopped sandboxes whose snapshots have yet to be deleted, by snapshot id."""
         self.templates = TemplateTable()
         self.prefetches = PrefetchIndex()
+        self.standbys = StandbyIndex()
         self.indexed: dict[str, float] = {}
         self.gap_time = 0.0
         self.departed: dict[str, tuple[NamedRuntime, ...]] = {}
@@ -75,7 +80,6 @@ class Fleet:
         """The meters, by key. Copy one before changing it."""
         self.blocks_change_time = 0.0
         self.leader = ""
-        self._reports: dict[str, Report] = {}
         self._zones = ZoneIndex(naming) if naming else None
 
     @property
@@ -112,6 +116,22 @@ class Fleet:
         reports = self._reports.values()
         return {named.runtime for report in reports for named in report.runtimes.values()}
 
+    @contextmanager
+    def what_if(self) -> Iterator[Callable[[Reservation], None]]:
+        """Yield a function that adds a reservation until the block ends. Never `await` in it."""
+        replaced: dict[str, Reservation | None] = {}
+
+        def assume(reservation: Reservation) -> None:
+            sandbox_id = reservation.sandbox_id
+            replaced.setdefault(sandbox_id, self.reservations.get(sandbox_id))
+            self._put_reservation(sandbox_id, reservation)
+
+        try:
+            yield assume
+        finally:
+            for sandbox_id, old in replaced.items():
+                self._put_reservation(sandbox_id, old)
+
     def retire(self) -> None:
         self.feed.close()
         self.sandbox_feed.close()
@@ -143,6 +163,8 @@ class Fleet:
                 _set(self.templates.unused, name, float(value) if value else None)
             case keys.PREFETCHES:
                 self.templates.clear_choices(self.prefetches.set(name, value, self.workers))
+            case keys.STANDBYS:
+                self.standbys.set(name, value)
             case keys.INDEXED:
                 _set(self.indexed, key, float(value) if value else None)
             case keys.GAP:
@@ -225,7 +247,7 @@ class Fleet:
         self.machines.pop(machine_id, None)
         if value:
             self.machines[machine_id] = records.MachineRecord.FromString(value)
-        self._update_statuses(self.workers.slots_of(self.workers.by_machine.get(machine_id, ())))
+        self._update_statuses(self.workers.by_machine.of(machine_id))
 
     def _set_thunder_record(self, key: str, value: bytes | None) -> None:
         client_prefix = keys.ENROLLMENTS + "sandbox/"
@@ -242,46 +264,42 @@ class Fleet:
             self._zones.capacity_cache.clear()
 
     def _update_statuses(self, slots: Slots) -> None:
-        for worker in self.workers.in_slots(slots):
+        for worker in list(self.workers.in_slots(slots)):
             if (status := self._status(worker)) != self.workers.status(worker.id):
                 self._put_worker(worker, status)
 
     def _set_reservation(self, sandbox_id: str, value: bytes | None) -> None:
         self.sandbox_feed.will_change([sandbox_id])
+        record = records.ReservationRecord.FromString(value) if value else None
+        self._put_reservation(sandbox_id, Reservation.from_record(record) if record else None)
+
+    def _put_reservation(self, sandbox_id: str, new: Reservation | None) -> None:
         if old := self.reservations.pop(sandbox_id, None):
-            self._recount(old.worker_id, {sandbox_id})
-        if value:
-            new = Reservation.from_record(records.ReservationRecord.FromString(value))
+            self.capacity.release(old.worker_id, sandbox_id)
+        if new:
             self.reservations[sandbox_id] = new
-            self._recount(new.worker_id, {sandbox_id})
+            self.capacity.reserve(new.worker_id, sandbox_id, new.resources)
+        if self._zones:
+            has_gpus = bool(new and new.resources.gpu_virtualized)
+            self._zones.on_sandbox_change(sandbox_id, has_gpus=has_gpus)
 
     def _set_report(self, worker_id: str, value: bytes | None) -> None:
         report = Report.from_record(records.ReportRecord.FromString(value)) if value else NO_REPORT
         before, after = self.report(worker_id).sandboxes, report.sandboxes
         added_or_removed = before.keys() ^ after.keys()
         self.sandbox_feed.will_change(added_or_removed)
-        self._reports.pop(worker_id, None)
-        if value:
-            self._reports[worker_id] = report
+        _set(self._reports, worker_id, report if value else None)
         for sandbox_id in added_or_removed:
             toggle_member(self.reporters, sandbox_id, worker_id)
             self.duplicated.discard(sandbox_id)
             if len(self.reporters.get(sandbox_id, ())) > 1:
                 self.duplicated.add(sandbox_id)
-        self.capacity.set_withheld(worker_id, self.report(worker_id).withheld)
-        self._recount(worker_id, {sandbox_id for sandbox_id, _ in before.items() ^ after.items()})
-
-    def _recount(self, worker_id: str, sandbox_ids: set[str]) -> None:
-        reported = self.report(worker_id).sandboxes
-        for sandbox_id in sandbox_ids:
-            claims = (self.reservation_on(worker_id, sandbox_id), reported.get(sandbox_id))
-            usage = Usage.of(*[claim.resources for claim in claims if claim])
-            self.capacity.set_usage(worker_id, sandbox_id, usage)
-            if self._zones:
-                has_gpus = any(claim and claim.resources.gpu_virtualized for claim in claims)
-                self._zones.on_sandbox_change(sandbox_id, has_gpus=has_gpus)
         if worker := self.workers.get(worker_id):
-            self.capacity.refresh(self.workers.slots[worker_id], worker)
+            self.capacity.recount(worker)
+        if self._zones:
+            for sandbox_id, sandbox in before.items() ^ after.items():
+                has_gpus = sandbox.resources.gpu_virtualized
+                self._zones.on_sandbox_change(sandbox_id, has_gpus=has_gpus)
 
     def _set_failures(self, worker_id: str, value: bytes | None) -> None:
         self.failures.pop(worker_id, None)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sortedcontainers import SortedDict
 
 from rewarm import v1 as pb
-from rewarm._values.sandboxes import DEFAULT_CPU_MILLIS, DEFAULT_MEMORY_BYTES
+from rewarm._values.sandboxes import DEFAULT_CLASS, DEFAULT_CPU_MILLIS, DEFAULT_MEMORY_BYTES
 from rewarm._values.times import seconds
 from rewarm.errors import NotFound
 from rewarm_server.fleet.bitmaps import Groups, Slots
@@ -116,6 +116,10 @@ class Template:
 
     def find_variants(self, version: pb.Template, *states: int) -> list[Variant]:
         return [it for it in self.variants if it.version == version.version and it.state in states]
+
+
+def class_of(version: pb.Template) -> str:
+    return version.spec.sandbox_class or DEFAULT_CLASS
 
 
 def resources_of(version: pb.Template) -> Resources:

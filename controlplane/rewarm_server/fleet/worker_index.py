@@ -10,7 +10,16 @@ from pyroaring import BitMap
 from sortedcontainers import SortedList
 
 from rewarm import v1 as pb
-from rewarm_server.fleet.bitmaps import NO_SLOTS, Groups, Key, Slots, assign, toggle_member, union
+from rewarm_server.fleet.bitmaps import (
+    NO_SLOTS,
+    Column,
+    Groups,
+    Key,
+    Slots,
+    SparseGroups,
+    assign,
+    union,
+)
 from rewarm_server.fleet.model import Worker
 from rewarm_server.v1.records_pb2 import MachineRecord
 
@@ -52,9 +61,8 @@ class WorkerIndex:
         self.by_slot: dict[int, Worker] = {}
         self.all_slots = BitMap()
         self.by_pool = Groups[str]()
-        self.by_label = Groups[tuple[str, str]]()
-        # These are tuples, since a machine has a worker or two and an empty bitmap costs 200 bytes.
-        self.by_machine: dict[str, tuple[str, ...]] = {}
+        self.by_label = SparseGroups[tuple[str, str]]()
+        self.by_machine = SparseGroups[str]()
         self.managed = BitMap()
         """The rewarm-workers: those that accept the control plane's calls."""
         self.unmanaged = BitMap()
@@ -67,7 +75,7 @@ class WorkerIndex:
         self.by_snapshot_format = Groups[int]()
         self.by_state = Groups[int]()
         self.by_status = Groups[Status]()
-        self._statuses: dict[int, Status] = {}
+        self._statuses = Column(READY)
         # Slots are reused, so that the bitmaps stay dense.
         self._free_slots: list[int] = []
         # This holds each pool's worker ids, and the whole fleet's under "".
@@ -144,36 +152,42 @@ class WorkerIndex:
         slot = self.slots[worker.id]
         self.by_slot[slot] = worker
         self._regroup(slot, worker.id, old, worker)
-        self._set_status(slot, status)
+        self._set_status(slot, self._statuses[slot] if old else None, status)
         return slot
 
     def remove(self, worker: Worker) -> int:
         slot = self.slots.pop(worker.id)
         del self.by_slot[slot]
         self._regroup(slot, worker.id, worker, None)
-        self._set_status(slot, None)
+        self._set_status(slot, self._statuses[slot], None)
         self._free_slots.append(slot)
         return slot
 
     def _regroup(self, slot: int, worker_id: str, old: Worker | None, new: Worker | None) -> None:
         assign(self.all_slots, slot, new is not None)
-        self.by_label.move(slot, old.labels if old else (), new.labels if new else ())
+        for label in old.labels if old else ():
+            self.by_label.discard(label, slot)
+        for label in new.labels if new else ():
+            self.by_label.add(label, slot)
         self._regroup_managed(slot, old, new)
+        if old and old.machine_id:
+            self.by_machine.discard(old.machine_id, slot)
+        if new and new.machine_id:
+            self.by_machine.add(new.machine_id, slot)
+        if old and new and old.pool == new.pool:
+            return
         self.by_pool.switch(slot, old.pool if old else "", new.pool if new else "")
-        for machine_id in {old and old.machine_id} ^ {new and new.machine_id}:
-            if machine_id:
-                toggle_member(self.by_machine, machine_id, worker_id)
-        before, after = ({worker.pool, ""} if worker else set() for worker in (old, new))
-        for pool in before - after:
+        for pool in (old.pool, "") if old else ():
             self._sorted_ids[pool].remove(worker_id)
             if not self._sorted_ids[pool]:
                 del self._sorted_ids[pool]
-        for pool in after - before:
+        for pool in (new.pool, "") if new else ():
             self._sorted_ids[pool].add(worker_id)
 
     def _regroup_managed(self, slot: int, old: Worker | None, new: Worker | None) -> None:
         """Update the groups that only rewarm-workers are in."""
-        before, after = ([w] if w and w.access_digest else [] for w in (old, new))
+        before = [old] if old and old.access_digest else []
+        after = [new] if new and new.access_digest else []
         assign(self.managed, slot, bool(after))
         assign(self.unmanaged, slot, bool(new and not after))
         if not (before or after):
@@ -188,9 +202,7 @@ class WorkerIndex:
         move(self.by_capability, lambda w: w.capabilities)
         move(self.by_snapshot_format, lambda w: w.snapshot_formats or [1])
 
-    def _set_status(self, slot: int, status: Status | None) -> None:
-        old = self._statuses.pop(slot, None)
+    def _set_status(self, slot: int, old: Status | None, status: Status | None) -> None:
         self.by_status.switch(slot, old, status)
         self.by_state.switch(slot, old.state if old else None, status.state if status else None)
-        if status:
-            self._statuses[slot] = status
+        self._statuses.replace(slot, status or READY)

@@ -7,8 +7,10 @@ import socket
 from collections.abc import Iterator
 from functools import partial
 
+from rewarm._values.urls import Origin
 from rewarm.errors import ResourceExhausted
 from rewarm_server.access.directory import DEFAULT_NAMESPACE, NAMESPACES, SYSTEM, Directory
+from rewarm_server.access.grants import Signer
 from rewarm_server.controllers.manager import FOLLOW_INTERVAL, ControllerManager
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.launch_ids import LaunchIds
@@ -35,9 +37,12 @@ class Namespaces:
         only: str,
         thunder: Account | None,
         key: bytes = b"",
+        gateway_origin: Origin | None = None,
     ) -> None:
-        """A non-empty `only` is the one namespace to serve. `key` signs launch ids."""
+        """A non-empty `only` is the one namespace to serve. `key` signs launch ids and grants."""
         self._key = key
+        self.signer = Signer(key)
+        self.gateway_origin = gateway_origin
         # Queries keep working through a short store outage, but never use data older than this.
         self._stale_after = min(policy.lease, 5.0)
         self.directory = Mirror(store, SYSTEM, Directory, self._stale_after, recover_directory)

@@ -38,6 +38,8 @@ class Namespace:
         self.launches = DetachedWork()
         self.renewals = RenewalBatcher(mirror)
         self.placement_locks = KeyedLock()
+        self.batched_requests = 0
+        """The requests of the batches that this replica is reserving."""
         self.broker = Broker(thunder, name, mirror) if thunder else None
 
     @property

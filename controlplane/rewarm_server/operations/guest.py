@@ -16,9 +16,9 @@ from rewarm_server.operations import handovers, lifecycle
 from rewarm_server.operations.context import Namespace
 from rewarm_server.operations.lifecycle import Deadline, Target
 from rewarm_server.sandboxes import records
-from rewarm_server.worker_clients import WorkerClient
+from rewarm_server.worker_clients import Tunnel, WorkerClient
 
-Response = TypeVar("Response", bound=Message)
+Response = TypeVar("Response")
 UnaryRequest = (
     pb.StartProcessRequest
     | pb.WriteProcessRequest
@@ -129,6 +129,22 @@ async def write_file(
 
     (response,) = [each async for each in _enter(namespace, first, deadline, "WriteFile", forward)]
     return response
+
+
+@contextlib.asynccontextmanager
+async def open_tunnel(
+    namespace: Namespace, target: Target, request: calls.TunnelRequest
+) -> AsyncIterator[Tunnel]:
+    """Wake the sandbox, and connect to one of its ports. This sets the request's `launch_id`."""
+
+    async def forward(client: WorkerClient, launch_id: str) -> AsyncIterator[Tunnel]:
+        request.launch_id = launch_id
+        yield await client.open_tunnel(request)
+
+    sandbox = pb.GetSandboxUrlRequest(sandbox_id=target.sandbox_id, sandbox_uid=target.uid)
+    tunnels = _enter(namespace, sandbox, target.deadline, "The gateway", forward)
+    async with contextlib.aclosing(tunnels):
+        yield await anext(tunnels)
 
 
 async def _enter(

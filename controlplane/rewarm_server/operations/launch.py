@@ -25,8 +25,6 @@ async def launch_sandbox(
     The launch continues if the caller is cancelled. Otherwise a placed sandbox would hold
     capacity and never start. With `build`, the sandbox builds or tries that template.
     """
-    if request.spec.sandbox_class == "microvm":
-        raise _microvm_error()
     return await namespace.launches.run(_launch(namespace, request, build))
 
 
@@ -50,7 +48,9 @@ async def _launch(
         outcome = await _call_worker(namespace, plan, launch)
         if isinstance(outcome, pb.Sandbox):
             placement.count_start(namespace, placed.start)
-            await _report_restore(namespace, plan, launch, None)
+            # A success only clears the worker's failures, so most starts need no write.
+            if launch.sandbox.worker_id in mirror.view.failures:
+                await _report_restore(namespace, plan, launch, None)
             return outcome
         if outcome.is_restore_failure:
             await _report_restore(namespace, plan, launch, outcome)
@@ -68,8 +68,6 @@ async def _find_source(namespace: Namespace, snapshot_id: str) -> RestoreSource:
     entry, requirements = await namespace.catalog.lookup(snapshot_id)
     if not (entry and requirements):
         raise not_found(snapshot_id)
-    if requirements.stamp.runtime.sandbox_class == "microvm":
-        raise _microvm_error()
     snapshot = entry.record.snapshot
     if location := Location.parse_for(snapshot.location, namespace.name, snapshot_id):
         return RestoreSource(requirements, location, snapshot.resources)
@@ -130,10 +128,3 @@ async def _report_restore(
     )
     demote = failure is not None and plan.is_workers_fault(failure)
     await placement.report_restore(namespace, report, ROOT, sandbox.snapshot_id, demote=demote)
-
-
-def _microvm_error() -> FailedPrecondition:
-    return FailedPrecondition(
-        "CLASS_DOES_NOT_RUN",
-        "Rewarm schedules the class microvm but does not run it; use Reserve, and run it yourself",
-    )

@@ -35,6 +35,8 @@ class Deadline(NamedTuple):
 
     time: float
     start: float
+    may_resume: bool = True
+    """Whether the call waits for a suspended sandbox by resuming it, or else fails at once."""
 
     @classmethod
     def within(cls, seconds: float | None) -> "Deadline":
@@ -66,6 +68,10 @@ class Target(NamedTuple):
 async def wake(namespace: Namespace, target: Target, wanted: Intent | None = None) -> pb.Sandbox:
     """Return the sandbox once it is neither suspended nor moving. It may have ended."""
     while is_suspended((record := await _settled(namespace, target)).sandbox):
+        if not target.deadline.may_resume:
+            raise records.not_running_error(
+                records.find(namespace.mirror.view, target.sandbox_id, target.uid)
+            )
         intent = _resume_intent(record)
         intent.MergeFrom(wanted or Intent())
         try:

@@ -183,7 +183,7 @@ class _Targets:
         if (worker := self._fleet.workers.get(worker_id)) is None:
             return False
         capacity = self._fleet.capacity
-        free, count = capacity.free(worker), capacity.used(worker_id).sandboxes + taken.sandboxes
+        free, count = capacity.free(worker), capacity.sandbox_count(worker) + taken.sandboxes
         has_slot = not worker.max_sandboxes or count <= worker.max_sandboxes
         return (
             has_slot

@@ -20,8 +20,9 @@ _LOGGED_FIELDS = {
     *("hostname_template", "dry_run", "attribute", "key", "value", "outcome"),
     *("template", "template_id", "version", "image_digest", "rebuild"),
     *("machine_id", "enrollment_token_id", "member_id", "thunder_zone"),
-    *("role", "subject_id", "token", "token_id", "reservation"),
+    *("role", "subject_id", "token", "token_id", "reservation", "requests", "results", "error"),
     *("process", "process_id", "signal", "path", "new_path", "user", "recursive", "removed"),
+    "port",
     *("add_worker_ids", "remove_worker_ids", "deleted_worker_ids"),
     *("deleted", "released", "resumed", "revoked", "unblocked"),
 }
@@ -73,7 +74,10 @@ def _summarise(message: Message) -> dict[str, object]:
     for field, value in message.ListFields():
         if field.name not in _LOGGED_FIELDS:
             continue
-        if field.is_repeated:
+        if field.is_repeated and field.message_type:
+            more = [f"and {len(value) - 100} more"] if len(value) > 100 else []
+            value = [*map(_summarise, value[:100]), *more]
+        elif field.is_repeated:
             value = format_list(value, 100)
         elif field.message_type:
             value = _summarise(value)

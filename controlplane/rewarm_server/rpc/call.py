@@ -15,6 +15,8 @@ class Call(NamedTuple):
     namespace: Namespace
     namespaces: Namespaces
     time_remaining: Callable[[], float | None]
+    may_resume: bool = True
+    """Whether a call on a suspended sandbox resumes it, or else fails."""
 
     @property
     def mirror(self) -> Mirror[Fleet]:

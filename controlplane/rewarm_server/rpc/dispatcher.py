@@ -29,7 +29,13 @@ from rewarm_server.rpc.redaction import redact_for
 from rewarm_server.rpc.responses import ResponseWriter
 from rewarm_server.rpc.rules import RULES
 from rewarm_server.rpc.shedding import LoadShedder
-from rewarm_server.rpc.streams import MAX_HEARTBEAT_STREAMS, MAX_STREAMS, MAX_UNREAD, StreamLimit
+from rewarm_server.rpc.streams import (
+    MAX_HEARTBEAT_STREAMS,
+    MAX_STREAMS,
+    MAX_UNREAD,
+    TRANSFER_BYTES,
+    StreamLimit,
+)
 from rewarm_server.rpc.uploads import UploadReader
 
 Context = grpc.aio.ServicerContext[bytes, Message]
@@ -38,8 +44,6 @@ Context = grpc.aio.ServicerContext[bytes, Message]
 _RECHECK_INTERVAL = 1.0
 # A heartbeat stream caches its last message only up to this size.
 _MAX_CACHED_BYTES = 2048
-# An upload counts towards the stream limit as if it held at least this much.
-_UPLOAD_BYTES = 2**20
 
 
 class _Rpc(NamedTuple):
@@ -148,7 +152,7 @@ class Dispatcher:
 
         async with contextlib.aclosing(reader):
             upload = rpc._replace(handler=handle)
-            return await self._serve_in_sandbox(upload, context, headers, _UPLOAD_BYTES)
+            return await self._serve_in_sandbox(upload, context, headers, TRANSFER_BYTES)
 
     async def _respond(self, rpc: _Rpc, context: Context, request: Message, call: Call) -> Message:
         if audit.is_audited(call.caller, rpc.name):
@@ -162,7 +166,8 @@ class Dispatcher:
     async def _serve_stream(self, rpc: _Rpc, context: Context, headers: Headers) -> None:
         with _CallTimer(rpc.name):
             caller, namespace, encoded = await self._receive(rpc, context, headers)
-            with self._streams.acquire(namespace, caller.token_id, len(encoded)):
+            size = max(len(encoded), TRANSFER_BYTES if rpc.name == "ReadFile" else 0)
+            with self._streams.acquire(namespace, caller.token_id, size):
                 request, call = await self._prepare(rpc, context, caller, namespace, encoded)
                 if audit.is_audited(caller, rpc.name):
                     audit.record(call, context.peer(), request, None, "BEGUN")

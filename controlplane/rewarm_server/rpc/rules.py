@@ -44,6 +44,7 @@ RULES = {
     "FindRestoreCandidates": _read(_VIEWER, _SCHEDULER),
     "BatchFindRestoreCandidates": _read(_VIEWER, _SCHEDULER),
     "Reserve": _write(_SCHEDULER),
+    "BatchReserve": _write(_SCHEDULER),
     "Release": _write(_SCHEDULER),
     "ReportRestore": _write(_SCHEDULER, _WORKER),
     "CreateSnapshot": _write(_SCHEDULER, _WORKER),
@@ -63,6 +64,8 @@ RULES = {
     "ResumeSandbox": _in_sandbox(writes=True),
     "MoveSandbox": _in_sandbox(writes=True),
     "UpdateSandbox": _in_sandbox(writes=True),
+    # A URL changes nothing, but counts as a write so that giving out its token is audited.
+    "GetSandboxUrl": _write(_SCHEDULER),
     "ExecSandbox": _in_sandbox(writes=True),
     "StreamLogs": _in_sandbox(writes=False),
     "StartProcess": _in_sandbox(writes=True),

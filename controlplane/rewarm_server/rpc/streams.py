@@ -1,7 +1,6 @@
 """Limits on open streams. A stream uses memory for as long as its caller keeps it open."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator
 
 from rewarm.errors import OVERLOADED, ResourceExhausted
@@ -13,31 +12,37 @@ MAX_HEARTBEAT_STREAMS = 360_000
 MAX_UNREAD = 30_000
 # A stream keeps its request in memory, so it counts once more per 256 KiB of request.
 _BYTES_PER_STREAM = 256 * 2**10
+# A file's transfer counts as if it held at least this much.
+TRANSFER_BYTES = 2**20
 
 
 class StreamLimit:
     """Counts one kind of stream, so that no token and no namespace can crowd out the others."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(
+        self, limit: int, what: str = "open streams", whose: str = "with this token"
+    ) -> None:
         self._limit = limit
-        self._open = Counter[tuple[str, ...]]()
+        self._what, self._whose = what, whose
+        # Every call passes through here, and a Counter is several times slower.
+        self._open: dict[tuple[str, ...], int] = {}
 
     @contextlib.contextmanager
     def acquire(self, namespace: str, token_id: str, request_bytes: int = 0) -> Iterator[None]:
         """Count an open stream three times: in total, for its namespace and for its token."""
-        scopes = (), (namespace,), (namespace, token_id)
-        if sum(self._open[scope] for scope in scopes) >= self._limit:
+        counts, scopes = self._open, ((), (namespace,), (namespace, token_id))
+        if sum(map(counts.get, scopes, (0, 0, 0))) >= self._limit:
             message = (
-                f"this replica has too many open streams, {self._open[scopes[-1]]:,} of them "
-                "with this token; close some, or retry with backoff"
+                f"this replica has too many {self._what}, {counts.get(scopes[-1], 0):,} of them "
+                f"{self._whose}; close some, or retry with backoff"
             )
             raise ResourceExhausted(OVERLOADED, message)
         weight = 1 + request_bytes // _BYTES_PER_STREAM
-        self._open.update(dict.fromkeys(scopes, weight))
+        for scope in scopes:
+            counts[scope] = counts.get(scope, 0) + weight
         try:
             yield
         finally:
             for scope in scopes:
-                self._open[scope] -= weight
-                if not self._open[scope]:
-                    del self._open[scope]
+                if left := counts.pop(scope) - weight:
+                    counts[scope] = left

@@ -114,8 +114,7 @@ def _why_no_new_client(fleet: Fleet, launch: pb.Sandbox) -> FailedPrecondition |
 def why_not_rebootable(fleet: Fleet, launch: pb.Sandbox) -> FailedPrecondition | None:
     worker = None if is_suspended(launch) else fleet.workers.get(launch.worker_id)
     if worker and protocol.REBOOTS not in worker.capabilities:
-        message = f'worker "{worker.id}" does not reboot sandboxes; upgrade rewarm-worker'
-        return FailedPrecondition("WORKER_TOO_OLD", message)
+        return records.no_reboots_error(worker)
     if not launch.constraints.has_init:
         return FailedPrecondition("SANDBOX_HAS_NO_INIT", "it has no init to export its files")
     if not launch.lifecycle.allow_reboot:
@@ -274,7 +273,7 @@ def decode(encoded: bytes) -> RewarmError:
 def _next_launch(source: pb.Sandbox, intent: Intent, worker_id: str, now: float) -> pb.Sandbox:
     target = copy(source)
     target.state_reason = target.cold_reason = ""
-    for field in ("handover", "endpoints", "warnings", "leave_reason"):
+    for field in ("handover", "endpoints", "warnings", "leave_reason", "is_from_standby"):
         target.ClearField(field)
     target.state = pb.SANDBOX_STATE_STARTING
     target.start = pb.START_KIND_FILES if intent.kind == REBOOT else pb.START_KIND_WARM

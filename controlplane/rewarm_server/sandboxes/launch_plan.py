@@ -8,14 +8,14 @@ from rewarm._host import protocol
 from rewarm._host import v1 as calls
 from rewarm._host.locations import Location
 from rewarm._rpc import statuses
-from rewarm._values.sandboxes import is_suspended
+from rewarm._values.sandboxes import DEFAULT_CLASS, is_suspended
 from rewarm._values.text import shorten
 from rewarm._values.times import timestamp
 from rewarm.errors import AlreadyExists, FailedPrecondition, ResourceExhausted, RewarmError
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.fleet.templates import Template, resources_of
-from rewarm_server.sandboxes import lifecycles, ownership, records, specs
+from rewarm_server.sandboxes import lifecycles, ownership, records, specs, standby_claims
 from rewarm_server.scheduling import reservations, starts
 from rewarm_server.scheduling.starts import Placement
 from rewarm_server.snapshots.entries import RestoreRequirements
@@ -147,6 +147,8 @@ def place(
     template = fleet.templates.find(request.template_id) if request.template_id else None
     spec, now = _reserve_spec(fleet, plan, template), records.next_time(old, now)
     shown, inherits = template.serving.spec if template else request.spec, plan.source or template
+    if template:
+        prefer = standby_claims.choose_worker(fleet, template, spec, tie_breaker, prefer)
     try:
         edit, reservation = reservations.reserve(fleet, spec, now, tie_breaker, prefer)
     except (FailedPrecondition, ResourceExhausted):
@@ -176,6 +178,8 @@ def place(
     lifecycles.set_lifecycle(sandbox, request.lifecycle, now)
     sandbox.launch_id = fleet.launch_ids.sign(sandbox)
     sandbox.uid = previous.uid if previous else sandbox.launch_id
+    if template:
+        standby_claims.count_claim(edit, fleet, template, sandbox)
     record = SandboxRecord(
         sandbox=sandbox, request_digest=specs.digest(request), request_id=request.request_id
     )
@@ -268,7 +272,7 @@ def _reserve_spec(
         labels=request.labels,
         exclude_worker_ids=[*request.exclude_worker_ids, *excluded],
         worker_id=request.worker_id,
-        sandbox_class="" if source else request.spec.sandbox_class or "gvisor",
+        sandbox_class="" if source or template else request.spec.sandbox_class or DEFAULT_CLASS,
         allow_cold_start=request.allow_cold_start,
     )
     return reservations.ReserveSpec(

@@ -147,8 +147,7 @@ def _check_update(fleet: Fleet, record: SandboxRecord, request: pb.UpdateSandbox
         raise FailedPrecondition("WORKER_TOO_OLD", message)
     needs_reboots = request.lifecycle.allow_reboot and not is_suspended(launch)
     if worker and needs_reboots and protocol.REBOOTS not in worker.capabilities:
-        message = f'worker "{worker.id}" does not reboot sandboxes; upgrade rewarm-worker'
-        raise FailedPrecondition("WORKER_TOO_OLD", message)
+        raise records.no_reboots_error(worker)
     if request.egress.allow and not launch.constraints.has_network:
         raise InvalidArgument.of(
             [("egress.allow", "cannot give a network to a sandbox without one")]

@@ -16,7 +16,7 @@ from rewarm._values.text import count, format_enum, shorten
 from rewarm._values.times import seconds, timestamp
 from rewarm.errors import FailedPrecondition, NotFound, RewarmError
 from rewarm_server.fleet import keys
-from rewarm_server.fleet.model import Reservation
+from rewarm_server.fleet.model import Reservation, Worker
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.store.edit import Edit
 from rewarm_server.thunder import enrollments
@@ -54,6 +54,13 @@ def find_record(fleet: Fleet, sandbox_id: str, uid: str = "") -> SandboxRecord:
 
 def not_found_error(sandbox_id: str) -> NotFound:
     return NotFound("SANDBOX_NOT_FOUND", f'sandbox "{sandbox_id}" is unknown')
+
+
+def no_reboots_error(worker: Worker) -> FailedPrecondition:
+    if worker.sandbox_class == "microvm":
+        return FailedPrecondition("REBOOT_NOT_ALLOWED", "a microVM cannot reboot with its files")
+    message = f'worker "{worker.id}" does not reboot sandboxes; upgrade rewarm-worker'
+    return FailedPrecondition("WORKER_TOO_OLD", message)
 
 
 def not_running_error(sandbox: pb.Sandbox) -> FailedPrecondition:

@@ -28,6 +28,8 @@ def faults(request: pb.CreateSandboxRequest) -> Iterator[Fault]:
     for field, minimum in (("cpu_millis", MIN_CPU_MILLIS), ("memory_bytes", MIN_MEMORY_BYTES)):
         if 0 < getattr(resources, field) < minimum:
             yield f"spec.resources.{field}", f"must be at least {minimum}"
+    if spec.sandbox_class == "microvm":
+        yield from sandboxes.microvm_faults(resources)
     yield from _egress_faults("spec.egress", spec.egress)
     yield from _settings_faults(request)
     has_physical_gpus = resources.gpu_count and not resources.gpu_virtualized
@@ -35,7 +37,7 @@ def faults(request: pb.CreateSandboxRequest) -> Iterator[Fault]:
         spec.sandbox_class == "container" or has_physical_gpus
     ):
         yield "lifecycle", "cannot suspend a container or a sandbox with physical GPUs"
-    if request.lifecycle.allow_reboot and spec.sandbox_class == "container":
+    if request.lifecycle.allow_reboot and spec.sandbox_class in ("container", "microvm"):
         yield "lifecycle.allow_reboot", "applies only to the class gvisor"
     if spec.on_restore:
         yield from command_faults("spec.on_restore", spec.on_restore, spec.env.values())
@@ -90,6 +92,8 @@ def capabilities(request: pb.CreateSandboxRequest) -> list[str]:
         ),
         protocol.EGRESS: spec.network or spec.ports or spec.HasField("egress"),
         protocol.HANDOVERS: bool(request.lifecycle.ListFields()),
+        # Release 0.1 registers no capabilities, and mounts for both of its classes.
+        protocol.MOUNTS: bool(spec.mounts) and spec.sandbox_class == "microvm",
         protocol.PROCESS_LIMITS: bool(spec.max_processes),
         protocol.TEMPLATES: bool(request.template_id),
         protocol.REBOOTS: request.lifecycle.allow_reboot,

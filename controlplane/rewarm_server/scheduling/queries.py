@@ -22,7 +22,7 @@ def from_request(request: QueryRequest, requirements: RestoreRequirements | None
         Resources.from_proto(request.resources),
         request.pool,
         sorted([(key, labels[key]) for key in labels]) if labels else (),
-        request.exclude_worker_ids,
+        request.exclude_worker_ids[:],
         requirements.holders if requirements else (),
         requirements.local_only if requirements else False,
         requirements.files if requirements else None,

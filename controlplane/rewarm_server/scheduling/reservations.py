@@ -11,9 +11,10 @@ from rewarm.errors import AlreadyExists, FailedPrecondition, InvalidArgument, Re
 from rewarm_server.fleet import history, keys, runtimes, zone_capacity
 from rewarm_server.fleet.model import Reservation, Worker
 from rewarm_server.fleet.state import Fleet
+from rewarm_server.fleet.templates import class_of
 from rewarm_server.scheduling import queries, rejections, selection
 from rewarm_server.scheduling.selection import Query
-from rewarm_server.scheduling.variants import SANDBOX_CLASS, VariantChoices
+from rewarm_server.scheduling.variants import VariantChoices
 from rewarm_server.snapshots.entries import RestoreRequirements, not_found
 from rewarm_server.store.edit import Edit
 from rewarm_server.thunder import clients, enrollments
@@ -58,7 +59,7 @@ class ReserveSpec(NamedTuple):
             )
         return query._replace(
             sandbox_class=restore.stamp.runtime.sandbox_class if restore else request.sandbox_class,
-            excluded=[*request.exclude_worker_ids, *self.cold_only_worker_ids],
+            excluded=[*query.excluded, *self.cold_only_worker_ids],
             is_launch=self.is_launch,
             capabilities=self.capabilities,
         )
@@ -183,7 +184,8 @@ def _check_spec(fleet: Fleet, spec: ReserveSpec) -> None:
     if request.snapshot_id and not restore:
         raise not_found(request.snapshot_id)
     needed = restore.stamp.runtime.sandbox_class if restore else ""
-    needed = SANDBOX_CLASS if request.template_id else needed
+    if request.template_id and (template := fleet.templates.by_id.get(request.template_id)):
+        needed = class_of(template.serving)
     if needed and request.sandbox_class not in ("", needed):
         fault = f"is {request.sandbox_class}, but the runtime to restore is {needed}"
         raise InvalidArgument.of([("sandbox_class", fault)])

@@ -97,16 +97,22 @@ def filter_readers(fleet: Fleet, query: Query, slots: Slots) -> Slots:
 
 def rank(fleet: Fleet, query: Query, slots: Slots, limit: int, tie_breaker: float) -> list[int]:
     """Rank holders first and failing workers last. `tie_breaker`, in [0, 1), rotates ties."""
-    tiers = [slots - fleet.failing, slots & fleet.failing] if fleet.failing else [slots]
-    if query.holders or query.preferred:
-        holders = query.preferred or fleet.workers.slots_of(query.holders)
-        tiers = [part for tier in tiers for part in (tier & holders, tier - holders)]
     chosen: list[int] = []
-    for tier in tiers:
-        if tier and len(chosen) < limit:
+    for tier in _tiers(fleet, query, slots):
+        if tier:
             start = tier.iter_equal_or_larger(tier[int(tie_breaker * len(tier))])
             chosen += islice(chain(start, tier), min(limit - len(chosen), len(tier)))
+        if len(chosen) == limit:
+            break
     return chosen
+
+
+def _tiers(fleet: Fleet, query: Query, slots: Slots) -> Iterator[Slots]:
+    holders = query.preferred or (fleet.workers.slots_of(query.holders) if query.holders else None)
+    for tier in (slots - fleet.failing, slots & fleet.failing) if fleet.failing else (slots,):
+        if holders:
+            yield tier & holders
+        yield tier - holders if holders else tier
 
 
 def filters(fleet: Fleet, query: Query) -> Iterator[Filter]:
@@ -125,7 +131,9 @@ def filters(fleet: Fleet, query: Query) -> Iterator[Filter]:
         yield from _file_filters(fleet, query)
     for capability in _list_capabilities(query):
         passing = workers.by_capability.of(capability)
-        yield pb.REJECTION_REASON_CAPABILITY, passing, f"lacks {capability}; upgrade rewarm-worker"
+        # Only microVMs are asked for mounts.
+        why = ", as microVMs do" if capability == protocol.MOUNTS else "; upgrade rewarm-worker"
+        yield pb.REJECTION_REASON_CAPABILITY, passing, f"lacks {capability}{why}"
     yield from query.variant_filters
     if query.excluded:
         others = workers.all_slots - workers.slots_of(query.excluded)

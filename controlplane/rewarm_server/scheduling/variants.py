@@ -9,11 +9,9 @@ from rewarm.errors import InvalidArgument
 from rewarm_server.fleet.bitmaps import Slots, union
 from rewarm_server.fleet.model import Resources
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.fleet.templates import Template, Variant
+from rewarm_server.fleet.templates import Template, Variant, class_of
 from rewarm_server.scheduling import selection
 from rewarm_server.scheduling.selection import Filter, Query
-
-SANDBOX_CLASS = "gvisor"
 
 
 class Readers(NamedTuple):
@@ -36,9 +34,9 @@ def find_readers(fleet: Fleet, variant: Variant, scope: Slots) -> Readers:
     return Readers(variant, workers, workers & compatible.offers)
 
 
-def find_scope(fleet: Fleet, template: Template) -> Slots:
-    """Return the workers, in any state, that a variant of the template may serve."""
-    scope = fleet.runtimes.for_cold_start(SANDBOX_CLASS).workers
+def find_scope(fleet: Fleet, template: Template, version: pb.Template) -> Slots:
+    """Return the workers, in any state, that a variant of this version may serve."""
+    scope = fleet.runtimes.for_cold_start(class_of(version)).workers
     return scope & fleet.workers.by_pool.of(template.pool) if template.pool else scope
 
 
@@ -53,7 +51,7 @@ def assign(fleet: Fleet, template: Template, version: pb.Template) -> list[Reade
     ready.sort(
         key=lambda it: (not it.is_damaged, not it.store.url, len(it.stamp.runtime.cpu_features))
     )
-    remaining, is_retired = find_scope(fleet, template), fleet.runtimes.is_retired
+    remaining, is_retired = find_scope(fleet, template, version), fleet.runtimes.is_retired
     readers = [find_readers(fleet, variant, remaining) for variant in ready]
     if fleet.runtimes.retirements:
         readers = _limit_retired(fleet, readers)
@@ -112,7 +110,7 @@ class VariantChoices:
         return query._replace(
             resources=_with_defaults(query.resources, template.resources),
             pool=template.pool or query.pool,
-            sandbox_class=SANDBOX_CLASS,
+            sandbox_class=class_of(template.serving),
             allow_retired=True,
             variant_filters=self._variant_filters,
             preferred=self._preferred,

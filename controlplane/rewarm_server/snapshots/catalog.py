@@ -77,7 +77,7 @@ class Catalog:
                 stamp = NamedRuntime(runtime, record.runtime_name)
                 files = entries.files_of(snapshot, self._namespace)
                 requirements[key] = RestoreRequirements(
-                    stamp, snapshot.holder_worker_ids, snapshot.local_only, files
+                    stamp, snapshot.holder_worker_ids[:], snapshot.local_only, files
                 )
         return requirements
 

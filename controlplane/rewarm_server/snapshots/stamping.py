@@ -49,6 +49,7 @@ def new_record(
         holder_worker_ids=sorted_holders([request.worker_id, *request.holder_worker_ids]),
         local_only=request.local_only,
         size_bytes=request.size_bytes,
+        stored_bytes=request.stored_bytes,
         labels=request.labels,
         location=request.location,
         format=(request.format or 1) if Location.parse(request.location) else 0,
@@ -74,6 +75,8 @@ def digest(request: pb.CreateSnapshotRequest) -> bytes:
         *Resources.from_proto(request.resources),
         sorted(request.labels.items()),
         sorted_holders([request.worker_id, *request.holder_worker_ids]),
+        # A request of release 0.1 must keep its digest.
+        *filter(None, [request.stored_bytes]),
     )
     return hashlib.sha256(ascii(fields).encode()).digest()[:16]
 

@@ -9,19 +9,24 @@ from rewarm_server.store.base import StoreFull
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# A round trip costs as much as several items, so when items queue up, wait briefly for more.
+# A round trip costs as much as several items. So when items queue up, wait briefly for more.
 _LINGER = 0.002
 
 
 class Batcher(Generic[Item, Result]):
-    """Sends items in order, one batch at a time. A partial batch first waits `delay` seconds."""
+    """Sends items in order, one batch at a time. A partial batch first waits `delay` seconds.
+
+    After a batch, it waits for more items up to `lingers` times, as long as they keep arriving.
+    """
 
     def __init__(
         self,
         send: Callable[[list[Item]], Awaitable[Sequence[Result | StoreFull]]],
         limit: int,
         delay: float = 0,
+        lingers: int = 1,
     ) -> None:
+        self._lingers = lingers
         self._delay = delay
         self._send = send
         self._limit = limit
@@ -43,10 +48,17 @@ class Batcher(Generic[Item, Result]):
                 batch = [entry for entry in self._pending[: self._limit] if not entry[1].done()]
                 del self._pending[: self._limit]
                 await self._send_batch(batch)
-                if 0 < len(self._pending) < self._limit:
-                    await asyncio.sleep(_LINGER)
+                await self._linger()
         finally:
             self._task = None
+
+    async def _linger(self) -> None:
+        seen = 0
+        for _ in range(self._lingers):
+            if not seen < len(self._pending) < self._limit:
+                return
+            seen = len(self._pending)
+            await asyncio.sleep(_LINGER)
 
     async def _send_batch(self, batch: list[tuple[Item, asyncio.Future[Result]]]) -> None:
         try:

@@ -59,6 +59,16 @@ class Edit:
         self._is_essential = True
         return self
 
+    def merge(self, later: "Edit") -> Self:
+        """Add an edit that was decided as if this one were already committed."""
+        self._reads += later._reads
+        self._touched |= later._touched
+        self._is_essential |= later._is_essential
+        self.due += later.due
+        self.writes |= later.writes
+        self.leases |= later.leases
+        return self
+
     def to_transaction(self, revisions: Mapping[str, int]) -> Transaction:
         expect = {key: revisions.get(key, 0) for key in (*self._reads, *self.writes)}
         # Deleting an absent record only checks that it is still absent.

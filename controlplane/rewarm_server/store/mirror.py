@@ -100,7 +100,7 @@ class Mirror(Generic[V]):
         self._stale_after = stale_after
         self._follower = _Follower(new_view(), position=0)
         self._loaded = False
-        self._batcher = Batcher(self._exchange, _TRANSACTIONS_PER_CALL)
+        self._batcher = Batcher(self._exchange, _TRANSACTIONS_PER_CALL, lingers=5)
 
     @property
     def view(self) -> V:

@@ -84,11 +84,10 @@ class RedisStore:
         for partition, key in keys:
             by_partition[partition].append(key)
         reads = [
-            self._masters.run(part.name, ("HMGET", _keys(part)["records"], *names))
+            (part.name, ("HMGET", _keys(part)["records"], *names))
             for part, names in by_partition.items()
         ]
-        # Most calls read one record, and a task for it would add half to the cost.
-        replies = [await reads[0]] if len(reads) == 1 else await asyncio.gather(*reads)
+        replies = await self._masters.read_many(reads)
         values = dict(zip(by_partition, map(iter, replies), strict=True))
         return [_parse_record(key, raw) if (raw := next(values[p])) else None for p, key in keys]
 

@@ -71,6 +71,18 @@ class Masters:
             await asyncio.sleep(delay)
             delay = min(2 * delay or 0.005, 0.1)
 
+    async def read_many(self, reads: Sequence[tuple[str, Command]]) -> list[Any]:
+        """Run each command on its hash tag's master. A task for each would double their cost."""
+        if len(reads) == 1:
+            return [await self.run(*reads[0])]
+        routed = [(await self._master(tag), command) for tag, command in reads]
+        replies = await asyncio.gather(*[node.pipeline.submit((it, 0)) for node, it in routed])
+        # A read is safe to repeat, and `run` follows a moved slot or raises the error.
+        return [
+            await self.run(*read) if isinstance(reply, RedisError) else reply
+            for read, reply in zip(reads, replies, strict=True)
+        ]
+
     async def all(self) -> list[Node]:
         await self._master("")
         return [node for node in dict.fromkeys(self._by_slot) if node]

@@ -53,9 +53,11 @@ def fewest_runtimes(runtimes: Iterable[Runtime]) -> list[Runtime]:
 def find_targets(fleet: Fleet, template: Template, version: pb.Template) -> Slots:
     """Return the workers on which a version should start warm, and which could build it."""
     workers, index = fleet.workers, fleet.runtimes
-    slots = variants.find_scope(fleet, template) & workers.ready
+    slots = variants.find_scope(fleet, template, version) & workers.ready
     slots = slots & workers.by_capability.of(protocol.TEMPLATES) & index.with_usable_default()
     slots = slots & workers.by_capability.of(protocol.CHECKPOINTS)
+    if version.spec.mounts:
+        slots = slots & workers.by_capability.of(protocol.MOUNTS)
     for mount in version.spec.mounts:
         slots = slots & workers.allowing_mount(mount.source)
     if version.spec.resources.gpu_virtualized:
@@ -116,7 +118,7 @@ def _drop_unused(
     """Drop the variants that others have displaced, and the failures that no longer matter."""
     assigned, scope = (
         variants.assign(fleet, template, version),
-        variants.find_scope(fleet, template),
+        variants.find_scope(fleet, template, version),
     )
     is_serving, dropped = any(it.workers for it in assigned), set()
     entries = {entry.variant.snapshot_id: entry for entry in record.variants}

@@ -7,9 +7,9 @@ from rewarm._values.text import count
 from rewarm_server.fleet.bitmaps import Slots, union
 from rewarm_server.fleet.families import Offers, workers_of
 from rewarm_server.fleet.state import Fleet
-from rewarm_server.fleet.templates import Template
+from rewarm_server.fleet.templates import Template, class_of
 from rewarm_server.scheduling import variants
-from rewarm_server.templates import rollout
+from rewarm_server.templates import rollout, standbys
 
 
 def describe(fleet: Fleet, template: Template) -> pb.Template:
@@ -31,6 +31,8 @@ def describe(fleet: Fleet, template: Template) -> pb.Template:
     if sum(it.version == described.version for it in template.variants) >= rollout.MAX_VARIANTS:
         limit = count(rollout.MAX_VARIANTS, "variant")
         described.warnings.append(f"it has the most, {limit}; share a --snapshot-store")
+    described.ready_standby_count = standbys.count_ready(fleet, template)
+    described.warnings.extend(filter(None, [standbys.explain_shortage(fleet, template)]))
     return described
 
 
@@ -53,7 +55,7 @@ def forecast(
     fleet: Fleet, template: Template, removed: Slots, dropped: Offers
 ) -> pb.TemplateImpact | None:
     """Return the effect of removing these workers and offers, or None if there is none."""
-    scope = variants.find_scope(fleet, template) & fleet.workers.ready
+    scope = variants.find_scope(fleet, template, template.serving) & fleet.workers.ready
     assigned = variants.assign(fleet, template, template.serving)
     before = union(it.workers for it in assigned) & scope
     after = union(
@@ -73,7 +75,7 @@ def forecast(
 
 def _describe_no_targets(template: Template) -> str:
     where = f'pool "{template.pool}"' if template.pool else "the fleet"
-    spec, needs = template.wanted.spec, ["takes gvisor snapshots"]
+    spec, needs = template.wanted.spec, [f"takes {class_of(template.wanted)} snapshots"]
     needs += ["allows its mounts"] if spec.mounts else []
     needs += ["offers virtual GPUs"] if spec.resources.gpu_virtualized else []
     return f"{where} has no READY rewarm-worker that {' and '.join(needs)}"

@@ -16,17 +16,24 @@ from rewarm_server.v1.records_pb2 import TemplateRecord, VariantRecord
 MAX_TEMPLATES, MAX_TEMPLATE_BYTES = 10_000, 256 * 2**10
 # A variant's snapshot stays this long, since a scheduler may just have been given its id.
 GRACE_SECONDS = 10
-_DEFINITION = "template_id", "spec", "setup", "ready_command", "pool", "ready_timeout"
+_DEFINITION = (
+    *("template_id", "spec", "setup", "ready_command"),
+    *("pool", "ready_timeout", "standby_count"),
+)
 
 
 def faults(template: pb.Template) -> Iterator[specs.Fault]:
     spec, resources = template.spec, template.spec.resources
     if template.HasField("spec"):
         yield from specs.faults(pb.CreateSandboxRequest(spec=spec))
-    if spec.sandbox_class not in ("", "gvisor"):
-        yield "spec.sandbox_class", "must be gvisor, since a template needs snapshots"
+    if spec.sandbox_class == "container":
+        yield "spec.sandbox_class", "must be gvisor or microvm, since a template needs snapshots"
     if resources.gpu_count and not resources.gpu_virtualized:
         yield "spec.resources.gpu_virtualized", "is required with GPUs, since others bar snapshots"
+    if resources.gpu_count and template.standby_count:
+        yield "standby_count", "must be 0 with GPUs, which a sandbox gets as it is restored"
+    if spec.sandbox_class == "microvm" and template.standby_count:
+        yield "standby_count", "must be 0 for the class microvm, which has no standbys"
     for index, mount in enumerate(spec.mounts):
         if not (mount.read_only or mount.shared):
             yield f"spec.mounts[{index}]", "must be read_only or shared: every sandbox mounts it"

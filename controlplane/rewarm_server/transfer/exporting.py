@@ -15,8 +15,8 @@ from rewarm_server.thunder import usage_history
 _RECORDS_PER_MESSAGE = 500
 _BYTES_PER_MESSAGE = 2**20
 _MARKER_TTL = 365 * 86_400
-# These records only coordinate the servers of one store.
-_NOT_EXPORTED = (keys.LEADER, keys.MARKS, keys.TURNS, keys.INDEXED, keys.GAP)
+# These records only coordinate the servers of one store, or are asked for again at once.
+_NOT_EXPORTED = (keys.LEADER, keys.MARKS, keys.TURNS, keys.INDEXED, keys.GAP, keys.STANDBYS)
 
 
 class RawView(dict[str, bytes]):

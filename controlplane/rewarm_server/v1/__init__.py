@@ -18,6 +18,7 @@ from rewarm_server.v1.records_pb2 import StoreRef as StoreRef
 from rewarm_server.v1.records_pb2 import TemplateCopy as TemplateCopy
 from rewarm_server.v1.records_pb2 import VariantRecord as VariantRecord
 from rewarm_server.v1.records_pb2 import PrefetchRecord as PrefetchRecord
+from rewarm_server.v1.records_pb2 import StandbyRecord as StandbyRecord
 from rewarm_server.v1.records_pb2 import TokenRecord as TokenRecord
 from rewarm_server.v1.records_pb2 import RevocationRecord as RevocationRecord
 from rewarm_server.v1.records_pb2 import BlocksRecord as BlocksRecord

@@ -17,7 +17,7 @@ def check_connection(
     is_local = Address(peer, 0).is_loopback
     if settings.no_auth:
         # DNS rebinding: a site that resolves its name to 127.0.0.1 could otherwise read the page.
-        if not (is_local and _is_loopback_host(host_header)):
+        if not (is_local and is_loopback_host(host_header)):
             message = "under --no-auth the page is served on loopback only, as localhost or by IP"
             raise PermissionDenied("LOOPBACK_ONLY", message)
     elif not (has_tls or settings.allow_plaintext):
@@ -43,6 +43,6 @@ def to_bearer(authorization: str) -> str:
         return ""
 
 
-def _is_loopback_host(host_header: str) -> bool:
+def is_loopback_host(host_header: str) -> bool:
     name, colon, port = host_header.rpartition(":")
     return Address((name if colon and port.isdecimal() else host_header).strip("[]"), 0).is_loopback

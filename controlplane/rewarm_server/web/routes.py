@@ -144,8 +144,7 @@ def _tls_context(settings: Settings) -> ssl.SSLContext:
     """Return a TLS context with the API's certificate, and its check of client certificates."""
     assert settings.tls_cert
     assert settings.tls_key
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    pem.load_key_pair(context, settings.tls_key, settings.tls_cert)
+    context = pem.server_context(settings.tls_key, settings.tls_cert)
     if settings.tls_client_ca:
         authorities = pem.read_ca_certs(settings.tls_client_ca)
         context.load_verify_locations(cadata=authorities.decode())

@@ -47,7 +47,7 @@ def _check_sessions(history):
 def _check_snapshots(history, settled):
     for stored in history.named("stored"):
         if stored.end < settled.start and stored["client_id"] in settled["clients"]:
-            detail = f"{stored['snapshot_id']} has the credential of {stored['client_id']}"
+            detail = f"{stored['folder']} has the credential of {stored['client_id']}"
             yield Violation("live-credential", detail)
 
 

@@ -12,6 +12,7 @@ from tests.chaos.waiting import until
 from tests.support.network_site import DNS
 from tests.support.processes import BIN, Process
 from tests.support.sandboxes import Worker
+from tests.support.snapshots import read_unpacked
 
 # The simulated node has four GPUs.
 _OVERSUBSCRIPTION, CAPACITY = 1.5, 6
@@ -50,11 +51,11 @@ class Fleet:
         self.agent.env["PATH"] = f"{node}/bin:{self.agent.env['PATH']}"
 
     def scan_snapshots(self):
-        """Yield a snapshot's id and a client's id for each credential in a newly stored file."""
+        """Yield a folder and a client's id for each credential in a newly stored file."""
         for folder, _, names in os.walk(self._store / "default"):
             for path in (Path(folder, name) for name in names):
                 with contextlib.suppress(FileNotFoundError):
                     if (version := (path, path.stat().st_size)) not in self._scanned:
                         self._scanned.add(version)
-                        for client_id in set(_CREDENTIAL.findall(path.read_bytes())):
-                            yield path.relative_to(self._store).parts[1], client_id.decode()
+                        for client_id in set(_CREDENTIAL.findall(read_unpacked(path))):
+                            yield str(path.parent.relative_to(self._store)), client_id.decode()

@@ -165,10 +165,8 @@ class Run(Act):
 
     async def _watch(self):
         while True:
-            for snapshot_id, client_id in await asyncio.to_thread(
-                list, self.fleet.scan_snapshots()
-            ):
-                self.history.record("stored", snapshot_id=snapshot_id, client_id=client_id)
+            for folder, client_id in await asyncio.to_thread(list, self.fleet.scan_snapshots()):
+                self.history.record("stored", folder=folder, client_id=client_id)
             # These quick calls show when a replica is broken, and when it is back.
             self._tasks.create_task(self.calls.once("release", seconds=2, sandbox_id="nothing"))
             await asyncio.sleep(0.3)

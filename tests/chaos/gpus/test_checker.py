@@ -24,7 +24,7 @@ def running(**changes):
 
 
 def stored(client_id, at=0):
-    return [action("stored", at, snapshot_id="s", client_id=client_id)]
+    return [action("stored", at, folder="s", client_id=client_id)]
 
 
 def sessions(*names):

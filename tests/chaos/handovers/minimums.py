@@ -1,6 +1,7 @@
 """Checks that a run of handovers did enough for a clean history to be meaningful."""
 
 from tests.chaos.handovers import checker
+from tests.chaos.real.sandboxes import BALLAST_BYTES
 
 HANDOVERS = 500
 
@@ -11,9 +12,11 @@ def tally(history):
     done, wanted = checker.count_handovers(history), plan["handovers"]
     steps = [step for volley in history.named("volley") for step in volley["hit"]]
     writes = {event["key"] for event in history.named("bucket_write")}
+    layers = history.group_by("layer_id", "pages").values()
     counts = {
         "handovers": (done.total(), wanted),
         **{kind: (count, wanted // 10) for kind, count in done.items()},
+        "deltas stored": (sum(map(_is_delta, layers)), wanted // 4),
         "restores given up": (sum(key.endswith(".released") for key in writes), 3),
         "evacuations hit": (sum(step.startswith("evacuation") for step in steps), 1),
         "execs": (len(history.named("words")), wanted // 2),
@@ -23,3 +26,8 @@ def tally(history):
         hit = {step for volley in volleys.get(fault, ()) for step in volley["hit"]}
         counts[f"steps hit by {fault}"] = len(hit & set(aims)), len(aims)
     return counts
+
+
+def _is_delta(writes):
+    sizes = {write["object"]: write["size"] for write in writes}
+    return "table" in sizes and sum(sizes.values()) < BALLAST_BYTES

@@ -47,6 +47,7 @@ class Run(Act):
     async def observing(self, folder):
         """Record the counters and the bucket's claims throughout, and save the history."""
         self.fleet.proxy.faults["^PUT .*/(claims|suspended)/"] = self._record_write
+        self.fleet.proxy.faults[r"^PUT .*/\.pages/copies/"] = self._record_pages
         try:
             async with self._tasks:
                 watcher = self.spawn(self._watch())
@@ -168,6 +169,10 @@ class Run(Act):
 
     async def _record_write(self, request):
         self.history.record("bucket_write", key=request.path)
+
+    async def _record_pages(self, request):
+        _, layer_id, name = request.path.rsplit("/", 2)
+        self.history.record("pages", layer_id=layer_id, object=name, size=request.content_length)
 
     async def _wait_for_fleet(self):
         def is_ready(call):

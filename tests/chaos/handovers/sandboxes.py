@@ -2,7 +2,7 @@
 
 import itertools
 
-from tests.chaos.real.sandboxes import read_words
+from tests.chaos.real.sandboxes import BALLAST, read_words
 
 RESOURCES = {"cpu_millis": 1000, "memory_bytes": 96 * 2**20}
 # Prints the sandbox's id and a count twice a second. Waiting in `read` starts no process.
@@ -22,7 +22,7 @@ class Sandboxes:
         name = f"box{next(self._numbers)}"
         spec = {
             "rootfs": str(self._fleet.rootfs),
-            "command": ["sh", "-c", _COUNTER, name],
+            "command": ["sh", "-c", f"{BALLAST}; {_COUNTER}", name],
             "resources": RESOURCES,
             "mounts": [{"source": str(self._fleet.flags), "target": "/flags", "read_only": True}],
             "on_restore": ["test", "!", "-e", f"/flags/{name}"],

@@ -103,7 +103,7 @@ async def _interrupt_checkpoint(run, worker, signum, name):
 
     def is_due():
         if is_late:
-            return run.fleet.is_uploading(f"of-{name}")
+            return run.fleet.is_uploading(worker)
         return run.fleet.is_saving(worker, launch_id)
 
     def watch():

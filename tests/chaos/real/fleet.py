@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -66,11 +67,24 @@ class RealFleet:
                 found.add(json.loads(manifest.read_text())["snapshot_id"])
         return sorted(found)
 
+    def shared_files(self):
+        """Return the files of the snapshot stores' layers and root file systems, and their pins."""
+        found = []
+        for store in filter(None, set(_STORES.values())):
+            for kind in (".pages", ".roots"):
+                walk = os.walk(self._folder / "stores" / store / "default" / kind)
+                found += (f"{folder}/{name}" for folder, _, names in walk for name in names)
+        return sorted(found)
+
     def is_saving(self, worker, launch_id):
         return (worker.worker_dir / "sandboxes" / launch_id / "checkpoint/image").exists()
 
-    def is_uploading(self, snapshot_id):
-        return (self._folder / "stores/shared/default" / snapshot_id).exists()
+    def is_uploading(self, worker):
+        store = self._folder / "stores/shared/default"
+        with contextlib.suppress(FileNotFoundError):
+            uploads = (store / ".unfinished" / worker.id).iterdir()
+            return any((store / ".pages/copies" / upload.name).exists() for upload in uploads)
+        return False
 
     def _name(self, bundle):
         if bundle not in self._names:

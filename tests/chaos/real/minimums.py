@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from tests.chaos.real.sandboxes import BALLAST_BYTES
+
 
 def tally(history):
     """Return each required kind of event with its count and its minimum."""
@@ -19,6 +21,7 @@ def tally(history):
     counts = {
         "sandboxes started": (len(history.succeeded("create_sandbox")), 10),
         "checkpoints": (len(history.succeeded("checkpoint_sandbox")), 3),
+        "deltas": (sum(map(_is_delta, history.succeeded("checkpoint_sandbox"))), 1),
         "checkpoints cut off": (len(cut_off), 1),
         "stops without their worker": (sum(map(_missed_its_worker, stops)), 2),
         "ids with two launches": (len(duplicated), 2),
@@ -26,6 +29,11 @@ def tally(history):
         "restores on a candidate": (len(results), 6),
     }
     return counts | {kind: (len(faults.get(kind, ())), 1) for kind in (*planned, *faults)}
+
+
+def _is_delta(checkpoint):
+    snapshot = checkpoint.response["snapshot"]
+    return int(snapshot["stored_bytes"]) < BALLAST_BYTES < int(snapshot["size_bytes"])
 
 
 def _missed_its_worker(stop):

@@ -51,6 +51,7 @@ class Run(Act):
             async with self._tasks:
                 tasks = self.spawn(self._load.run()), self.spawn(self._watch_processes())
                 await self.run_rounds()
+                await self._empty_stores()
                 for task in tasks:
                     task.cancel()
         finally:
@@ -94,6 +95,18 @@ class Run(Act):
             # Keep one snapshot, to restore it again after the next faults.
             for snapshot_id in self.rng.sample(catalogued, len(catalogued))[1:]:
                 await self.calls.until_ok("delete_snapshot", snapshot_id=snapshot_id)
+
+    async def _empty_stores(self):
+        """Delete every snapshot, and record what the snapshot stores still hold."""
+        async with self._load.paused():
+            for snapshot_id in await self.record_catalogue():
+                await self.calls.until_ok("delete_snapshot", snapshot_id=snapshot_id)
+
+            def remaining():
+                return self.fleet.stored() + self.fleet.shared_files()
+
+            await within(self._timeout, lambda: not remaining())
+            self.history.record("files", stored=remaining(), catalogued=[])
 
     async def _restore_everywhere(self, snapshot_id):
         lost = await self._last_lost()

@@ -4,6 +4,9 @@ import base64
 import itertools
 
 _RESOURCES = {"cpu_millis": 250, "memory_bytes": 128 * 2**20}
+BALLAST_BYTES = 4_000_000
+# Memory that never changes makes a sandbox's later snapshots deltas.
+BALLAST = f"head -c {BALLAST_BYTES} /dev/urandom >/tmp/ballast"
 
 
 class Sandboxes:
@@ -11,7 +14,8 @@ class Sandboxes:
 
     def __init__(self, calls, history, rootfs):
         self._calls, self._history = calls, history
-        self._spec = {"rootfs": str(rootfs), "command": ["sleep", "86400"], "resources": _RESOURCES}
+        command = ["sh", "-c", f"{BALLAST}; exec sleep 86400"]
+        self._spec = {"rootfs": str(rootfs), "command": command, "resources": _RESOURCES}
         self._numbers = itertools.count()
 
     def request(self, sandbox_id, snapshot_id="", **fields):

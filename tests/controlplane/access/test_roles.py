@@ -16,7 +16,10 @@ METHODS = [
     for method in service.methods
 ]
 RPCS = {method.name for method in METHODS}
-SANDBOX_CONTENT = {rpc for rpc in RPCS if "Process" in rpc or "File" in rpc} | {"MakeDirectory"}
+SANDBOX_CONTENT = {rpc for rpc in RPCS if "Process" in rpc or "File" in rpc} | {
+    "MakeDirectory",
+    "GetSandboxUrl",
+}
 READS = {
     rpc for rpc in RPCS if rpc.startswith(("Get", "List", "Watch", "Find", "BatchFind", "Plan"))
 } - SANDBOX_CONTENT
@@ -27,7 +30,7 @@ ALLOWED = {
     pb.ROLE_SCHEDULER: READS - {"ListTokens"}
     | SNAPSHOT_WRITES
     | SANDBOX_CONTENT
-    | {"Reserve", "Release", "DeleteSnapshot", "ApplyTemplate", "DeleteTemplate"}
+    | {"Reserve", "BatchReserve", "Release", "DeleteSnapshot", "ApplyTemplate", "DeleteTemplate"}
     | {"CreateSandbox", "ExecSandbox", "StreamLogs", "CheckpointSandbox", "StopSandbox"}
     | {"SuspendSandbox", "ResumeSandbox", "MoveSandbox", "UpdateSandbox"},
     pb.ROLE_WORKER: SNAPSHOT_WRITES

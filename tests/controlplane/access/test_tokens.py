@@ -98,6 +98,7 @@ def test_each_change_by_an_admin_leaves_an_audit_line_at_any_log_level(start_ser
     admin.reconcile_pool(pool="default", allow_empty=True)
     admin.apply_template(template={"template_id": "py", "spec": {"image": "a"}, "setup": ["b"]})
     admin.delete_template(template_id="py")
+    admin.batch_reserve(requests=[{"sandbox_id": "box"}])
     lines = [line for line in map(json.loads, server.log.splitlines()) if line["event"] == "audit"]
     assert [(line["rpc"], line["token_id"], line["code"]) for line in lines] == [
         ("IssueToken", "root", "OK"),
@@ -106,12 +107,15 @@ def test_each_change_by_an_admin_leaves_an_audit_line_at_any_log_level(start_ser
         ("ReconcilePool", "root", "OK"),
         ("ApplyTemplate", "root", "OK"),
         ("DeleteTemplate", "root", "OK"),
+        ("BatchReserve", "root", "OK"),
     ]
     assert lines[0]["response"]["token"]["token_id"] == issued.token.token_id
     assert lines[1]["request"] == {"worker_id": "w1", "reason": 'two\n"lines"'}
     assert lines[3]["response"] == {"deleted_worker_ids": "w1"}
     assert lines[4]["request"] == {"template": {"template_id": "py"}}
     assert lines[5]["request"] == {"template_id": "py"}
+    assert lines[6]["request"] == {"requests": [{"sandbox_id": "box"}]}
+    assert lines[6]["response"] == {"results": [{"error": {"reason": "NO_COMPATIBLE_WORKER"}}]}
 
 
 @pytest.mark.parametrize("mutual", [False, True])

@@ -2,6 +2,7 @@
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyroaring import BitMap
 
 from rewarm import compat
 from rewarm import v1 as pb
@@ -146,17 +147,20 @@ def test_the_index_agrees_with_a_plain_scan(fleet, history, queried, chance):
 
 
 numbers = st.integers(0, 40) | st.integers(0, 2**60)
+signed = numbers | st.integers(-9, -1)
 
 
-@given(st.lists(st.tuples(st.integers(0, 9), numbers, numbers.map(lambda n: n + 1)), max_size=60))
+@given(st.lists(st.tuples(st.integers(0, 9), signed, numbers.map(lambda n: n + 1)), max_size=60))
 def test_a_bit_sliced_index_agrees_with_plain_comparisons(steps):
     index, values, queried = BitSlicedIndex(), {}, []
+    index._MAX_PENDING = 2
     for slot, value, amount in steps:
         index.set(slot, value)
         values[slot] = value
-        queried += [amount, value or 1]
+        queried += [amount, max(1, value)]
         for each in queried[:3] + queried[-3:]:
             assert set(index.at_least(each)) == {key for key in values if values[key] >= each}
+    assert index.total(BitMap(values)) == sum(max(0, value) for value in values.values())
 
 
 def test_purging_a_worker_removes_its_index_entries():

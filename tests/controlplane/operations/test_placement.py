@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
+from itertools import chain
 
 import pytest
 
@@ -80,6 +81,29 @@ async def test_replicas_fill_every_slot_and_no_more(replicas, workers, slots, ca
     results = Counter(await race(replicas, [f"box{number}" for number in range(callers)]))
     assert results.pop("RESOURCE_EXHAUSTED", 0) == callers - workers * slots
     assert results == {f"w{number}": slots for number in range(workers)}
+
+
+async def test_batches_on_every_replica_fill_every_slot_and_no_more(replicas):
+    client = replicas[0].client()
+    for number in range(5):
+        client.register_worker(worker(f"w{number}", capacity={"cpu_millis": 60_000}))
+
+    async def reserve(number):
+        ids = ["shared", *(f"box{number}-{index}" for index in range(60))]
+        requests = [
+            {"sandbox_id": it, "resources": ONE_CPU, "ttl": {"seconds": 3600}} for it in ids
+        ]
+        async with replicas[number % 3].async_client(timeout=60) as caller:
+            return (await caller.batch_reserve(requests=requests)).results
+
+    singles = race(replicas, [f"single{number}" for number in range(30)])
+    placed_singly, *batches = await asyncio.gather(singles, *map(reserve, range(6)))
+    answers = {(it.reservation.sandbox_id, it.reservation.worker_id) for it in chain(*batches)}
+    placed = Counter([*placed_singly, *(worker_id for _, worker_id in answers if worker_id)])
+    del placed["RESOURCE_EXHAUSTED"]
+    assert placed == {f"w{number}": 60 for number in range(5)}
+    assert {it.error.reason for it in chain(*batches)} == {"", "NO_ROOM"}
+    assert [it.sandbox_count for it in client.iter_workers()] == [60] * 5
 
 
 async def test_concurrent_retries_get_one_worker(replicas):
@@ -181,7 +205,7 @@ async def test_concurrent_launches_and_reserves_never_overbook_a_worker(namespac
     results = Counter(await asyncio.gather(*attempts))
     assert results == {"OK": free_cpus, "NO_ROOM": len(attempts) - free_cpus}
     fleet = await namespaces[0].mirror.latest()
-    assert fleet.capacity.used("w1").cpu_millis == 64_000
+    assert fleet.capacity.sandbox_count(fleet.worker("w1")) == 1 + free_cpus
 
 
 async def test_a_repeated_launch_on_a_lagging_replica_leaves_a_deleted_worker(namespaces):

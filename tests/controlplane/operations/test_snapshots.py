@@ -30,6 +30,7 @@ def stamp(client, snapshot_id, **fields):
 def test_a_snapshot_records_what_it_is_given_and_the_workers_default(client):
     client.register_worker(worker(default=runtime(name="runsc 2")))
     given = {"size_bytes": 5, "labels": {"a": "b"}, "location": "s3://x", "worker_id": "w1"}
+    given["stored_bytes"] = 3
     created = client.create_snapshot(snapshot_id="s", holder_worker_ids=["a"], **given).snapshot
     assert client.get_snapshot(snapshot_id="s").snapshot == created
     assert created == pb.Snapshot(

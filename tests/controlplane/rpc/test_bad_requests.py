@@ -97,6 +97,10 @@ LIMIT_CASES = {
         ),
         "requests[1].runtime.compat_version.attributes[1].value",
     ),
+    "1,001 reservations": (
+        pb.BatchReserveRequest(requests=[{"sandbox_id": "s"}] * 1001),
+        "requests",
+    ),
     "a negative ttl": (pb.ReserveRequest(sandbox_id="s", ttl={"seconds": -1}), "ttl"),
     "local_only with no holder": (
         pb.CreateSnapshotRequest(snapshot_id="s", runtime=runtime(), local_only=True),

@@ -42,13 +42,9 @@ def test_the_error_for_a_bad_spec_names_the_field_but_no_secret(client, fields, 
     assert "hunter2" not in str(caught.value)
 
 
-def test_an_unsupported_class_or_a_foreign_snapshot_is_refused(client):
+def test_a_foreign_snapshot_is_refused(client):
     client.create_snapshot(snapshot_id="vm", runtime=runtime(sandbox_class="microvm"))
     client.create_snapshot(snapshot_id="foreign", runtime=runtime(), location="s3://elsewhere")
-    for fields, reason in (
-        ({"spec": VALID | {"sandbox_class": "microvm"}}, "CLASS_DOES_NOT_RUN"),
-        ({"snapshot_id": "vm"}, "CLASS_DOES_NOT_RUN"),
-        ({"snapshot_id": "foreign"}, "SNAPSHOT_HAS_NO_FILES"),
-    ):
-        with refused("FAILED_PRECONDITION", reason):
-            client.create_sandbox(sandbox_id="box", **fields)
+    for snapshot_id in ("vm", "foreign"):
+        with refused("FAILED_PRECONDITION", "SNAPSHOT_HAS_NO_FILES"):
+            client.create_sandbox(sandbox_id="box", snapshot_id=snapshot_id)

@@ -61,6 +61,10 @@ def test_a_full_redis_refuses_new_data_but_accepts_deletions_and_essential_write
         client.register_worker(worker("w2"))
     assert "maxmemory" in str(caught.value)
     assert status_of(client.create_snapshot, snapshot_id="t", runtime=runtime()) == "UNAVAILABLE"
+    renewal, new = {"sandbox_id": "box"}, {"sandbox_id": "new"}
+    results = client.batch_reserve(requests=[new, renewal, new, new, renewal]).results
+    assert [result.HasField("reservation") for result in results] == [0, 1, 0, 0, 1]
+    assert "maxmemory" in results[0].error.message
     client.heartbeat(worker_id="w1", report_sequence=1, sandboxes=[{"sandbox_id": "reported"}])
     client.register_worker(worker(instance_id="restarted"))
     client.stop_sandbox(sandbox_id="other")

@@ -9,7 +9,7 @@ import pytest
 import tenacity
 
 from rewarm_server.store import redis_masters
-from rewarm_server.store.base import Partition, StoreUnavailable
+from rewarm_server.store.base import Partition, StoreUnavailable, Transaction
 from rewarm_server.store.redis import RedisStore
 from tests.support.builders import refused, runtime, worker, worker_states
 from tests.support.load import background_writes
@@ -53,6 +53,17 @@ def test_writes_survive_resharding_and_failover_in_a_cluster(start_process, star
         later.wait_for(200)
     assert worker_states(client) == {"w1": "READY"}
     assert has_snapshots(client, load.written)
+
+
+async def test_a_read_of_several_partitions_follows_a_slot_that_has_moved(shared_redis):
+    cluster, keys = shared_redis("cluster"), [(Partition(name), "key") for name in ("p", "q")]
+    async with contextlib.AsyncExitStack() as opened:
+        opened.push_async_callback((store := RedisStore(cluster.url)).close)
+        for partition, key in keys:
+            await store.commit(partition, [Transaction(writes={key: partition.name.encode()})])
+        target = next(each for each in cluster.masters() if not each.client.keys("*{q}*"))
+        cluster.move_slot("q", target)
+        assert [record.value for record in await store.get(keys)] == [b"p", b"q"]
 
 
 @pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGSTOP], ids=lambda sig: sig.name)

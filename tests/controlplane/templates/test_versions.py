@@ -221,6 +221,8 @@ def test_a_repeated_cold_start_does_not_carry_a_later_version():
         ({"setup": ["a" * 100_000] * 3}, "template: takes more than 256 KiB"),
         ({"ready_command": [""]}, "template.ready_command[0]"),
         ({"ready_timeout": {"seconds": 3601}}, "template.ready_timeout"),
+        ({"standby_count": 1001}, "template.standby_count"),
+        ({"standby_count": 1, "spec": {"resources": {"gpu_count": 1}}}, "template.standby_count"),
     ],
 )
 def test_a_bad_template_is_refused_by_field(client, fields, field):

@@ -60,6 +60,16 @@ def test_a_zone_admits_its_gpus_as_soon_as_a_node_joins_and_names_them_in_a_refu
     assert amounts(client) == (4, 0, 4)
 
 
+def test_a_batch_counts_its_own_gpus_against_the_zone(client, thunder):
+    client.register_worker(gpu_worker("w2"))
+    enroll_node(client, thunder)
+    wanted = {"cpu": gpus(0), "a": gpus(3), "b": gpus(2), "c": gpus(1)}
+    requests = [{"sandbox_id": key, "resources": value} for key, value in wanted.items()]
+    results = client.batch_reserve(requests=requests).results
+    assert [result.error.reason for result in results] == ["", "", "NO_ROOM", ""]
+    assert amounts(client) == (4, 4, 0)
+
+
 def test_a_sandbox_goes_to_a_pool_whose_zone_has_capacity(client, thunder):
     enroll_node(client, thunder, pool="gpu")
     client.register_worker(gpu_worker("w2", pool="gpu"))
@@ -107,7 +117,8 @@ def test_reports_and_foreign_clients_hold_gpus_and_a_sandbox_counts_once(client,
     client.heartbeat(worker_id="w1", sandboxes=running, report_sequence=1)
     assert amounts(client) == (8, 6, 2)
     client.delete_worker(worker_id="w1")
-    assert amounts(client) == (8, 1, 7)
+    # The sandbox's client holds its GPUs until the leader has revoked it.
+    eventually(lambda: amounts(client) == (8, 1, 7))
 
 
 async def test_racing_replicas_admit_exactly_the_capacity(start_broker, thunder, redis):

@@ -1,7 +1,6 @@
 """The status page in a real browser."""
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from rewarm import compat
 from rewarm import v1 as pb
@@ -11,20 +10,9 @@ from rewarm_server.web.page import (
     RUNTIMES_PER_PAGE,
     TEMPLATES_PER_PAGE,
 )
-from tests.conftest import require_program
 from tests.support.builders import host_access_fields, runtime, snapshot_location, worker
 
-_FLAGS = "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"
-_OFFLINE = "--disable-background-networking", "--disable-component-update"
 HOSTILE = "</td><script>x=1</script><img src=/x>\"'{{7*7}}"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as driver:
-        path = require_program("chromium")
-        with driver.chromium.launch(executable_path=path, args=[*_FLAGS, *_OFFLINE]) as launched:
-            yield launched
 
 
 @pytest.fixture

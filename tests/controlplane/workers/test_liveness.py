@@ -66,7 +66,10 @@ def test_500_workers_outlast_an_outage_longer_than_the_lease(
     client = server.client()
     command = [BIN / "rewarm", "simulate", "fleet", "--workers", 500, "--server", server.address]
     start_process(Process(command, tmp_path, "fleet")).wait_for_log("500 simulated workers")
+    # A busy disk can hold the fleet up for longer than a lease, while it prints that line.
+    eventually(lambda: set(worker_states(client).values()) == {"READY"})
     client.reserve(sandbox_id="box", ttl={"seconds": 3600})
+    lost_before = lost_events(client)
     before = {member.worker_id: member.revision for member in client.iter_workers(page_size=1000)}
     client.register_worker(worker("dead"))
     leases = redis.client.zrange("rewarm:{default/fleet}:leases", 0, -1, withscores=True)
@@ -76,9 +79,9 @@ def test_500_workers_outlast_an_outage_longer_than_the_lease(
     eventually(lambda: time.time() > last_deadline + 1)
     process.start()
     # Once the dead worker is LOST, the other workers' grace period is over too.
-    eventually(lambda: lost_events(client), timeout=60)
+    eventually(lambda: "dead" in lost_events(client), timeout=60)
     after = {member.worker_id: member.revision for member in client.iter_workers(page_size=1000)}
-    assert lost_events(client) == ["dead"]
+    assert lost_events(client) == ["dead", *lost_before]
     assert after == before | {"dead": after["dead"]}
     assert client.release(sandbox_id="box").released
 

@@ -19,8 +19,8 @@ from rewarm_worker.snapshots.object_store import ObjectStore
 
 _BREAKPOINTS = Path(os.environ["BREAKPOINTS"])
 _POINTS_BY_KEY = {
-    "upload": r"/checkpoint\.img$",
-    "download": r"/checkpoint\.img$",
+    "upload": "/environment$",
+    "download": "/environment$",
     "claim": r"/claims/\w+$",
     "release": r"\.released$",
     "recorded": "/suspended/",

@@ -1,0 +1,1 @@
+"""The gateway: an HTTP proxy that gives each port of a sandbox a URL. See docs/gateway.md."""
