@@ -58,6 +58,5 @@ async def measure(figures: Figures, folder: Path, workers: int) -> None:
         await _load(figures, large, "The same, for one runtime", focus)
         await _load(figures, large, "A scrape", "/metrics")
         env = large.server.env | {"REWARM_TOKEN": large.server.admin_token}
-        for command in ("status", "worker list"):
-            words = ["rewarm", *command.split(), "--server", large.server.address]
-            figures.add(f"rewarm {command}", f"{cli.seconds(words, 3, env):.1f} s")
+        words = ["rewarm", "status", "--server", large.server.address]
+        figures.add("rewarm status", f"{cli.seconds(words, 3, env):.1f} s")

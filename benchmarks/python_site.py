@@ -15,6 +15,7 @@ from typing import NamedTuple
 from benchmarks.admission import QUIET
 from rewarm import Client
 from tests.support.processes import BIN, Redis, Registry, Server
+from tests.support.s3 import KEYS
 from tests.support.sandboxes import NEW_RUNSC, Worker
 
 PACKAGES = ("numpy==2.3.*", "pandas==2.3.*", "scipy==1.16.*")
@@ -28,8 +29,10 @@ class PythonSite(NamedTuple):
 
 
 @contextlib.contextmanager
-def start(folder: Path, program: str, worker_ids: list[str]) -> Iterator[PythonSite]:
-    """Start a registry, Redis, a server, and workers that share a snapshot store."""
+def start(
+    folder: Path, program: str, worker_ids: list[str], s3_url: str = ""
+) -> Iterator[PythonSite]:
+    """Start a registry, Redis, a server, and workers that share a folder or an S3 bucket."""
     with contextlib.ExitStack() as cleanup:
 
         def started(process):
@@ -38,8 +41,10 @@ def start(folder: Path, program: str, worker_ids: list[str]) -> Iterator[PythonS
 
         image = started(Registry(folder / "registry")).push(_build_image(folder))
         server = started(Server(folder, redis_url=started(Redis(folder)).url, auth=True))
-        flags = "--runsc", shutil.which(NEW_RUNSC), "--snapshot-store", f"file://{folder}/store"
+        store = "s3://snapshots" if s3_url else f"file://{folder}/store"
+        flags = "--runsc", shutil.which(NEW_RUNSC), "--snapshot-store", store
         env = {"REWARM_TOKEN": server.admin_token}
+        env |= KEYS | {"AWS_ENDPOINT_URL": s3_url} if s3_url else {}
         workers = [
             started(Worker(folder / name / "w", server, name, *flags, env=env))
             for name in worker_ids
@@ -61,6 +66,10 @@ def _build_image(folder: Path) -> str:
     install = [BIN / "uv", "pip", "install", "--quiet", "--python", sys.executable]
     subprocess.run([*install, "--target", library / "site-packages", *PACKAGES], check=True)
     shutil.copy(sys.executable, root / "python/python")
+    (root / "bin").mkdir()
+    shutil.copy(shutil.which("busybox-static"), root / "bin/busybox")
+    for name in ("test", "true"):
+        (root / "bin" / name).symlink_to("busybox")
     for tests in library.glob("site-packages/*/**/tests"):
         shutil.rmtree(tests, ignore_errors=True)
     linked = subprocess.run(
@@ -101,19 +110,19 @@ def bare_runsc(bundle: Path) -> list[str]:
     return [NEW_RUNSC, f"--root={bundle}/root", "--network=none", "--overlay2=root:memory"]
 
 
-def bare_bundle(folder: Path, worker: Worker, launch_id: str) -> Path:
+def bare_bundle(folder: Path, worker: Worker, launch_id: str, resources: dict = RESOURCES) -> Path:
     """Write a bundle for bare runsc, with the launch's OCI spec and the same limits."""
     spec_file = worker.worker_dir / "sandboxes" / launch_id / "config.json"
     spec = json.loads(spec_file.read_text())
     # The worker's overlay belongs to its sandbox, so bare runsc gets a writable copy of the tree.
     spec["root"]["path"] = str(
-        shutil.copytree(spec_file.with_name("lower"), folder.with_name("bare-root"), symlinks=True)
+        shutil.copytree(spec_file.with_name("lower"), f"{folder}-root", symlinks=True)
     )
     spec["annotations"] = {}
     # Without a path, runsc names the cgroup after the sandbox.
     del spec["linux"]["cgroupsPath"]
-    cpu = {"quota": RESOURCES["cpu_millis"] * 100, "period": 100_000}
-    spec["linux"]["resources"] = {"cpu": cpu, "memory": {"limit": RESOURCES["memory_bytes"]}}
+    cpu = {"quota": resources["cpu_millis"] * 100, "period": 100_000}
+    spec["linux"]["resources"] = {"cpu": cpu, "memory": {"limit": resources["memory_bytes"]}}
     folder.mkdir()
     # The sandbox's copy of init is deleted when it ends.
     for mount in spec["mounts"]:

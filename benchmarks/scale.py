@@ -12,9 +12,16 @@ import grpc
 import psutil
 
 from benchmarks import etcd, fleet
-from benchmarks.calls import CALLS, Cost, compare, server_cpu, total_cpu
+from benchmarks.calls import CALLS, ROUNDS, WARM_UP, Cost, compare, server_cpu, total_cpu
 from benchmarks.figures import Figures, ratio
-from benchmarks.scheduling import empty_calls, queries, reserves, rng
+from benchmarks.scheduling import (
+    RESERVE_BATCH,
+    empty_calls,
+    queries,
+    reserve_batches,
+    reserves,
+    rng,
+)
 from benchmarks.site import Site, site
 from rewarm import compat
 from rewarm import v1 as pb
@@ -100,7 +107,7 @@ async def measure_queries(
         "Query / empty call, both with Redis",
         total_cpu(cost["Restore query"]),
         total_cpu(cost["Empty call"]),
-        1.5,
+        1.3,
     )
     scans = await _scans(etcd_server, listed)
     figures.operations(cost | scans, 1)
@@ -162,7 +169,7 @@ async def measure_writes(
     for operation, baseline, goal in (
         ("Heartbeat, streamed", "Empty call", 0.5),
         ("Heartbeat, streamed", "etcd lease keep-alive", None),
-        ("Registration", "etcd put with a lease", None),
+        ("Registration", "etcd put with a lease", 8),
         ("Reserve", "etcd transaction", None),
         ("Reserve", "Empty call", 4),
     ):
@@ -174,6 +181,26 @@ async def measure_writes(
         )
     rate = median(sample.per_second for sample in cost["Reserve"])
     figures.add("Reserves a second (64 calling)", f"{rate:,.0f}", 1000, rate, at_least=True)
+
+
+def _count_reservations(large: Site) -> int:
+    index = "rewarm:{default/fleet}:index"
+    return large.redis.client.zlexcount(index, "[reservations/", "(reservations0")
+
+
+async def measure_batches(figures: Figures, large: Site) -> None:
+    """Measure BatchReserve. The snapshots are those of `measure_writes`."""
+    before = _count_reservations(large)
+    cost = await compare(
+        {"empty": (large, empty_calls), "batch": (large, reserve_batches(1000))}, 1
+    )
+    # A refusal does not fail its batch, and would look cheap.
+    assert _count_reservations(large) - before == (WARM_UP + ROUNDS) * CALLS
+    each = [cpu / RESERVE_BATCH for cpu in total_cpu(cost["batch"])]
+    title = f"Reserve in a batch of {RESERVE_BATCH} / empty call (1 calling)"
+    figures.ratio(title, each, total_cpu(cost["empty"]), 0.5)
+    rate = median(sample.per_second for sample in cost["batch"]) * RESERVE_BATCH
+    figures.add("Reserves a second, in batches", f"{rate:,.0f}", 4000, rate, at_least=True)
 
 
 async def measure_heartbeats(figures: Figures, large: Site, workers: int) -> None:
@@ -272,4 +299,5 @@ async def measure(figures: Figures, folder: Path, workers: int) -> None:
             await measure_queries(figures, large, etcd_server, listed)
             del listed
             await measure_writes(figures, large, etcd_server, workers)
+        await measure_batches(figures, large)
         await measure_runtimes(figures, large, workers)

@@ -14,7 +14,7 @@ from benchmarks.figures import Figures, ratio
 from benchmarks.site import EMPTY, Site, site
 from rewarm import v1 as pb
 
-BATCH = 1000
+BATCH, RESERVE_BATCH = 1000, 100
 rng = random.Random(1)
 sandbox_numbers = itertools.count()
 
@@ -47,6 +47,17 @@ def reserves(snapshots: int) -> Callable[[], list[Message]]:
     return lambda: [reserve() for _ in range(CALLS)]
 
 
+def reserve_batches(snapshots: int) -> Callable[[], list[Message]]:
+    def batches_of_round() -> list[Message]:
+        requests = reserves(snapshots)()
+        return [
+            pb.BatchReserveRequest(requests=requests[first : first + RESERVE_BATCH])
+            for first in range(0, CALLS, RESERVE_BATCH)
+        ]
+
+    return batches_of_round
+
+
 async def measure_queries(
     figures: Figures, small: Site, large: Site, no_auth: Site, callers: int
 ) -> None:
@@ -61,7 +72,8 @@ async def measure_queries(
     cpu = {name: server_cpu(rounds) for name, rounds in (await compare(loads, callers)).items()}
     suffix = f" ({callers} calling)"
     figures.ratio("Query: large fleet / small fleet" + suffix, cpu["large"], cpu["small"], 1.3)
-    figures.ratio("Query / empty call" + suffix, cpu["large"], cpu["empty"], 1.5)
+    goal = 1.3 if callers == 1 else 1.5
+    figures.ratio("Query / empty call" + suffix, cpu["large"], cpu["empty"], goal)
     figures.ratio("Query: with a token / --no-auth" + suffix, cpu["small"], cpu["no auth"], 1.1)
     figures.ratio("Query: rare label / usual" + suffix, cpu["rare"], cpu["large"], 2)
     figures.ratio(

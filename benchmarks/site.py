@@ -1,6 +1,7 @@
 """A real server on a real Redis."""
 
 import contextlib
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
@@ -14,7 +15,11 @@ from benchmarks import fleet
 from benchmarks.calls import Target
 from rewarm import v1 as pb
 from rewarm._rpc import request_ids
+from rewarm_server.access.caller import ROOT
+from rewarm_server.fleet import keys
 from rewarm_server.fleet.runtimes import NamedRuntime
+from rewarm_server.fleet.state import Fleet
+from rewarm_server.operations import reports
 from rewarm_server.snapshots import entries, stamping
 from rewarm_server.snapshots.catalog import Catalog
 from rewarm_server.store.redis import RedisStore
@@ -22,6 +27,21 @@ from tests.support.processes import Redis
 from tests.support.web import WebServer
 
 EMPTY = health_pb2.HealthCheckRequest()
+# The workers send no heartbeats.
+LEASE = 86_400
+
+
+async def write_workers(redis: Redis, workers: Iterable[pb.RegisterWorkerRequest]) -> None:
+    """Write registrations directly with the server's code, which is much faster than calls."""
+    store, empty, pending = RedisStore(redis.url), Fleet(), iter(workers)
+    while requests := list(itertools.islice(pending, 250)):
+        edits = (reports.on_register(empty, it, ROOT, LEASE, time.time())[0] for it in requests)
+        transactions = [edit.to_transaction({}) for edit in edits]
+        for transaction in transactions:
+            # A worker that is already there is overwritten.
+            transaction.expect.clear()
+        assert all(await store.commit(keys.partition("default"), transactions))
+    await store.close()
 
 
 class Site(Target):
@@ -45,7 +65,9 @@ class Site(Target):
         return f"/{service.full_name}/{method.name}", () if request is EMPTY else headers
 
     async def register(self, workers: Iterable[pb.RegisterWorkerRequest]) -> None:
-        await self.send(workers, 64)
+        await write_workers(self.redis, workers)
+        # A list is answered once the server has caught up with the store.
+        self.server.client(timeout=300).list_workers(page_size=1)
 
     @property
     def resident_mib(self) -> float:
@@ -69,11 +91,11 @@ class Site(Target):
 
 @contextlib.asynccontextmanager
 async def site(folder: Path, workers: int, *, auth: bool = True) -> AsyncIterator[Site]:
-    """Start a server with registered workers. They send no heartbeats, so the lease is a day."""
+    """Start a server with registered workers."""
     async with contextlib.AsyncExitStack() as running:
         redis = Redis(folder, "--auto-aof-rewrite-percentage", "0").start()
         running.callback(redis.kill)
-        server = WebServer(folder, "--lease-ttl", 86_400, redis_url=redis.url, auth=auth).start()
+        server = WebServer(folder, "--lease-ttl", LEASE, redis_url=redis.url, auth=auth).start()
         running.callback(server.stop)
         channel = await running.enter_async_context(grpc.aio.insecure_channel(server.address))
         ready = Site(server, redis, channel)
