@@ -5,6 +5,8 @@ resources:
   - server.yaml
   - worker.yaml
   - agent.yaml
+  # Uncomment the next line to serve sandboxes' URLs.
+  # - gateway.yaml
 images:
   # Set newName to where you have pushed the image.
   - name: rewarm

@@ -85,6 +85,10 @@ spec:
             - name: REWARM_DEPLOYMENT
               valueFrom:
                 secretKeyRef: {name: rewarm-server, key: deployment, optional: true}
+            # With gateway.yaml, these replicas need the domain to answer GetSandboxUrl.
+            - name: REWARM_GATEWAY_DOMAIN
+              valueFrom:
+                secretKeyRef: {name: rewarm-server, key: gateway-domain, optional: true}
           ports:
             - {name: grpc, containerPort: 7411}
             - {name: health, containerPort: 7413}

@@ -91,7 +91,7 @@ def create(api, document, **params):
 
 
 def listed_manifests():
-    return re.findall(r"^  - (\S+\.yaml)$", (MANIFESTS / "kustomization.yaml").read_text(), re.M)
+    return re.findall(r"- (\S+\.yaml)$", (MANIFESTS / "kustomization.yaml").read_text(), re.M)
 
 
 @pytest.fixture(scope="module")
