@@ -26,6 +26,7 @@ lint: .venv/ready
 	"$(BIN)/buf" format --diff --exit-code
 	"$(BIN)/python" scripts/generate.py --check
 	"$(BIN)/python" scripts/api_docs.py --check
+	"$(BIN)/python" scripts/flag_docs.py --check
 
 bench: tools compiled
 	@"$(BIN)/python" scripts/fetch_tools.py wrk qemu-10
@@ -37,6 +38,7 @@ chaos: tools compiled
 generate: .venv/ready
 	"$(BIN)/python" scripts/generate.py
 	"$(BIN)/python" scripts/api_docs.py
+	"$(BIN)/python" scripts/flag_docs.py
 
 record-state: tools
 	"$(BIN)/python" -m tests.promises.recording

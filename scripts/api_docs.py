@@ -6,7 +6,7 @@ Each proto gets a page in docs/api/. docs/api.md keeps its introduction, and get
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import cyclopts
 import grpc
 from generate import ROOT, compile_protos, compiled
 from google.protobuf import descriptor_pb2 as descriptors
+from markdown_pages import render_table, write_pages
 
 from rewarm import v1 as pb
 from rewarm._values.ids import ID_PATTERN
@@ -54,12 +55,6 @@ CAMEL_CASE = re.compile(r"\b(?:[A-Z][a-z]+){2,}\b")
 
 Field = descriptors.FieldDescriptorProto
 File = descriptors.FileDescriptorProto
-
-
-def render_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [" | ".join(cell.replace("|", r"\|") for cell in row) for row in (headers, *rows)]
-    head, *body = (f"| {line} |" for line in lines)
-    return "\n".join([head, "|---" * len(headers) + "|", *body])
 
 
 def read_comments(file: File) -> dict[str, str]:
@@ -264,18 +259,7 @@ def render_pages() -> dict[Path, str]:
 
 
 def main(*, check: bool = False) -> None:
-    expected = render_pages()
-    existing = {path: path.read_text() for path in (INDEX, *FOLDER.glob("*.md"))}
-    stale = sorted(path for path in expected | existing if expected.get(path) != existing.get(path))
-    if check and stale:
-        names = ", ".join(str(path.relative_to(ROOT)) for path in stale)
-        sys.exit(f"the API's reference is out of date ({names}): run `make generate`")
-    FOLDER.mkdir(exist_ok=True)
-    for path in stale:
-        if path in expected:
-            path.write_text(expected[path])
-        else:
-            path.unlink()
+    write_pages(dict.fromkeys(FOLDER.glob("*.md")) | render_pages(), check=check)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
+from cyclopts import Parameter
+
 from rewarm._app.settings import walk
 from rewarm.cli.main import app as cli
 from rewarm_agent.main import app as agent
@@ -92,15 +94,17 @@ def _is_identifier(name):
         name in _EXEMPT
         or not words.isdisjoint({name, name.removeprefix("rewarm_")})
         or any(word.endswith(f"_{name}") for word in words)
-        or as_flag in _all_flags()
+        or not _all_flags().isdisjoint({name, as_flag})
     )
 
 
 def _flags_of(app):
-    """Return the flags of the app and of all its subcommands."""
+    """Return the flags and the arguments' names of the app and of all its subcommands."""
+    # Without its program's defaults, a command would also claim a --no-X for each --X.
+    defaults = Parameter(negative=())
     leaves = (command for _, command in walk(app) if command.default_command)
-    arguments = (argument for leaf in leaves for argument in leaf.assemble_argument_collection())
-    return {name for argument in arguments for name in argument.names}
+    collections = (leaf.assemble_argument_collection(default_parameter=defaults) for leaf in leaves)
+    return {name for arguments in collections for argument in arguments for name in argument.names}
 
 
 @functools.cache
