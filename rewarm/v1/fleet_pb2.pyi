@@ -78,7 +78,7 @@ class _EventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventKind.V
     EVENT_KIND_SANDBOX_MOVED: _EventKind.ValueType  # 9
     """A sandbox was moved to worker_id."""
     EVENT_KIND_HANDOVER_FAILED: _EventKind.ValueType  # 10
-    """A suspend, a resume, a move or a reboot failed. The sandbox is as it was."""
+    """A suspend, a resume, a move or a reboot failed. The sandbox keeps its previous state."""
     EVENT_KIND_SANDBOX_TIMED_OUT: _EventKind.ValueType  # 11
     """A sandbox was stopped at its timeout."""
     EVENT_KIND_SANDBOX_REBOOTED: _EventKind.ValueType  # 12
@@ -118,7 +118,7 @@ EVENT_KIND_SANDBOX_RESUMED: EventKind.ValueType  # 8
 EVENT_KIND_SANDBOX_MOVED: EventKind.ValueType  # 9
 """A sandbox was moved to worker_id."""
 EVENT_KIND_HANDOVER_FAILED: EventKind.ValueType  # 10
-"""A suspend, a resume, a move or a reboot failed. The sandbox is as it was."""
+"""A suspend, a resume, a move or a reboot failed. The sandbox keeps its previous state."""
 EVENT_KIND_SANDBOX_TIMED_OUT: EventKind.ValueType  # 11
 """A sandbox was stopped at its timeout."""
 EVENT_KIND_SANDBOX_REBOOTED: EventKind.ValueType  # 12
@@ -252,7 +252,9 @@ class VirtualGpuSummary(_message.Message):
     unaccounted_client_count: _builtins.int
     """The number of live clients that match no enrollment."""
     stale_zone_count: _builtins.int
-    """The number of zones whose lists Thunder does not give, so that the last ones are used."""
+    """The number of zones whose current nodes and clients cannot be read from Thunder. Their last
+    known lists are used.
+    """
     drained_machine_count: _builtins.int
     """The number of drained machines."""
     def __init__(
@@ -402,9 +404,9 @@ class TemplateCoverage(_message.Message):
     template_id: _builtins.str
     """The template's id."""
     worker_count: _builtins.int
-    """The template's worker_count."""
+    """The number of READY workers that could run the template."""
     warm_worker_count: _builtins.int
-    """The number of those that can start the serving version warm."""
+    """The number of those workers that can start the serving version warm."""
     is_failing: _builtins.bool
     """Whether a build has failed, and no retry has succeeded yet."""
     def __init__(
@@ -485,7 +487,8 @@ class PlanChangeRequest(_message.Message):
     @_builtins.property
     def retire_runtime_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The runtimes that every worker would drop, whether default or restorable. At most 10,000. To
-        forecast RetireRuntime, name all runtimes of the build. One that is retired stands for them all.
+        forecast RetireRuntime, name all runtimes of the build. For a build that is already retired,
+        any one of its runtimes is enough.
         """
 
     def __init__(
@@ -517,9 +520,9 @@ class PlanChangeResponse(_message.Message):
     FILES_COUNT_FIELD_NUMBER: _builtins.int
     TEMPLATES_FIELD_NUMBER: _builtins.int
     stranded_count: _builtins.int
-    """The number of snapshots that would lose their last worker, including those of suspended
-    sandboxes, unless a retirement would reboot them. If this and stuck_count are both 0, the change
-    is safe after an evacuation or that retirement.
+    """The number of snapshots that would lose their last worker. A suspended sandbox's snapshot
+    counts, unless a retirement would reboot that sandbox. If this and stuck_count are both 0, the
+    change is safe once the evacuation or the retirement has finished.
     """
     stuck_count: _builtins.int
     """The number of STUCK sandboxes, including any that are not listed. A sandbox that two workers
@@ -535,15 +538,16 @@ class PlanChangeResponse(_message.Message):
 
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SandboxImpact]:
-        """The affected sandboxes, sorted by worker and id. At most 1,000, with the STUCK ones preferred. A
-        sandbox is affected if its worker would be removed, or would be left with no runtime that can
-        restore the sandbox's. Reserved sandboxes count, and so do those on LOST workers, which may still
-        be running. A suspended sandbox is affected if every runtime that can restore it would go.
+        """The affected sandboxes, sorted by worker and id. At most 1,000, and STUCK sandboxes are the
+        last to be left out. A sandbox is affected if its worker would be removed, or would be left
+        with no runtime that can restore it. Reserved sandboxes count, and so do those on LOST workers,
+        which may still be running. A suspended sandbox is affected if every runtime that can restore
+        it would go.
         """
 
     @_builtins.property
     def templates(self) -> _containers.RepeatedCompositeFieldContainer[Global___TemplateImpact]:
-        """The templates that would start warm on fewer workers, worst first. That loses nothing, since
+        """The templates that would start warm on fewer workers, worst first. No data is lost, since
         variants are built again for the workers that remain.
         """
 
@@ -583,8 +587,8 @@ class TemplateImpact(_message.Message):
     workers_after: _builtins.int
     """The number of workers that could do so right after the change."""
     is_interrupted: _builtins.bool
-    """Whether the template would be warm nowhere, although workers remain that are to run it. Its
-    starts would then fail until a variant is built for those.
+    """Whether workers would remain for the template, but none could start it warm. Its starts would
+    then fail until a new variant is built.
     """
     def __init__(
         self,
@@ -993,7 +997,9 @@ class FindNeededRuntimesResponse(_message.Message):
     RUNTIME_IDS_FIELD_NUMBER: _builtins.int
     HAS_RETIRED_FIELD_NUMBER: _builtins.int
     has_retired: _builtins.bool
-    """Whether any of those is retired, and so may soon be needed no longer."""
+    """Whether any needed runtime is retired. Its sandboxes may soon be gone, so the caller should ask
+    again soon.
+    """
     @_builtins.property
     def runtime_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids of the runtimes that are needed, sorted."""
@@ -1202,14 +1208,16 @@ class Retirement(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     build: _builtins.str
-    """The build: the gvisor_asset_hash of its runtimes. A runtime without that attribute shares a
-    build with those that differ from it only in the CPU features of schema "v2".
+    """The build: the gvisor_asset_hash of its runtimes. Runtimes without that attribute have the same
+    build if they differ only in the CPU features of schema "v2".
     """
     reason: _builtins.str
     """The reason that the admin gave."""
     @_builtins.property
     def runtime_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The build's runtimes that RetireRuntime has named, or that workers had then, sorted. At most 100."""
+        """The build's runtimes that RetireRuntime named, or that workers had at that time, sorted. At
+        most 100.
+        """
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
@@ -1270,8 +1278,8 @@ class RetireRuntimeResponse(_message.Message):
     RETIREMENTS_FIELD_NUMBER: _builtins.int
     DEFAULT_WORKER_COUNT_FIELD_NUMBER: _builtins.int
     default_worker_count: _builtins.int
-    """The number of registered workers whose default runtime has one of the builds. They start
-    nothing cold until they are upgraded.
+    """The number of registered workers whose default runtime has one of the builds. These workers
+    accept no cold starts until they are upgraded.
     """
     @_builtins.property
     def retirements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Retirement]:

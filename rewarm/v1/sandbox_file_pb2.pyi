@@ -83,8 +83,8 @@ class FileInfo(_message.Message):
     symlink_target: _builtins.str
     """What a symbolic link points to. Bytes that are not UTF-8 appear as U+FFFD."""
     non_utf8_name: _builtins.bool
-    """Whether the real name is not UTF-8. If so, name is only for display: no call can reach the file
-    by it, and another file may have it.
+    """Whether the real name is not UTF-8. If so, name is only for display. No call can reach the file
+    by that name, and another file may show the same name.
     """
     non_utf8_symlink_target: _builtins.bool
     """Whether the link's real target is not UTF-8. If so, symlink_target is only for display."""

@@ -83,8 +83,8 @@ class _SandboxStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SandboxS
     """The sandbox is held in the snapshot last_snapshot_id, and uses no capacity. It has not ended."""
 
 class SandboxState(_SandboxState, metaclass=_SandboxStateEnumTypeWrapper):
-    """The state of a sandbox. From EXITED to LOST, the sandbox has ended, uses no capacity, and is never
-    restarted.
+    """The state of a sandbox. In the states from EXITED to LOST, the sandbox has ended, uses no
+    capacity, and is never restarted. SUSPENDED has a higher number, but is not an end state.
     """
 
 SANDBOX_STATE_UNSPECIFIED: SandboxState.ValueType  # 0
@@ -238,9 +238,9 @@ class SandboxSpec(_message.Message):
 
     @_builtins.property
     def on_restore(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """A command to run after each warm restore, once /run/rewarm/sandbox_id is correct. The launch
-        counts as started when it has succeeded, and otherwise fails with its output. It may take 60 s.
-        At most 4,096 entries.
+        """A command to run after each warm restore, once /run/rewarm/sandbox_id is correct. The restore
+        succeeds only once this command has succeeded, and otherwise fails with the command's output.
+        The command may take 60 s. At most 4,096 entries.
         """
 
     def __init__(
@@ -272,10 +272,10 @@ Global___SandboxSpec: _TypeAlias = SandboxSpec  # noqa: Y015
 
 @_typing.final
 class Egress(_message.Message):
-    """The rules for a sandbox's outbound connections. The longest matching prefix wins, and the ranges
-    that are closed by default take part, so allowing "0.0.0.0/0" opens only the internet. Port 53 of
-    the sandbox's name servers is always open. Its host, the other sandboxes on that host and IPv6
-    are always closed.
+    """The rules for a sandbox's outbound connections. The longest matching prefix wins. The private and
+    reserved ranges that are closed by default count as rules too, so allowing "0.0.0.0/0" opens only
+    the internet. Port 53 of the sandbox's name servers is always open. Its host, the other sandboxes
+    on that host and IPv6 are always closed.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -347,7 +347,7 @@ Global___Mount: _TypeAlias = Mount  # noqa: Y015
 
 @_typing.final
 class Lifecycle(_message.Message):
-    """When a sandbox is stopped or suspended without a call."""
+    """The rules by which Rewarm stops, suspends or reboots a sandbox automatically."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -358,8 +358,8 @@ class Lifecycle(_message.Message):
     on_timeout: Global___TimeoutAction.ValueType
     """What happens at the timeout. The default is STOP."""
     allow_reboot: _builtins.bool
-    """Whether the sandbox may be rebooted once its runtime is retired. Its command then starts again
-    on another runtime, with its files. Its memory and its processes are lost.
+    """Whether the sandbox may be rebooted once its runtime is retired. A reboot keeps the sandbox's
+    files, and starts its command again on another runtime. Its memory and its processes are lost.
     """
     @_builtins.property
     def timeout(self) -> _duration_pb2.Duration:
@@ -367,8 +367,9 @@ class Lifecycle(_message.Message):
 
     @_builtins.property
     def idle_timeout(self) -> _duration_pb2.Duration:
-        """How long the sandbox may be idle before it is suspended, from a second to a year. It is idle
-        while it has no process or file call, and uses next to no CPU. The default is forever.
+        """How long the sandbox may be idle before it is suspended, from a second to a year. A sandbox is
+        idle while it has no process or file call, no request through the gateway and no connection to
+        a GPU node, and uses almost no CPU. The default is forever.
         """
 
     def __init__(
@@ -472,7 +473,7 @@ class Sandbox(_message.Message):
     command_line: _builtins.str
     """The sandbox's command, shell-quoted and truncated to 256 characters. Empty for viewers."""
     launch_id: _builtins.str
-    """The id of the launch, which is one stay of the sandbox on one worker. It doubles as the
+    """The id of the launch, which is one stay of the sandbox on one worker. The id contains the
     server's signature of create_time, and is part of the sandbox's name on the host.
     """
     uid: _builtins.str
@@ -490,7 +491,9 @@ class Sandbox(_message.Message):
     template_version: _builtins.int
     """The version of that template from which the sandbox started."""
     is_from_standby: _builtins.bool
-    """Whether this launch has claimed one of that template's standbys, and so needed no restore."""
+    """Whether this launch took over a standby, which is a sandbox that was restored from the template
+    in advance.
+    """
     @_builtins.property
     def progress(self) -> Global___Progress:
         """The progress of the current pull, download or upload, if any. Only GetSandbox sets it."""
@@ -543,11 +546,13 @@ class Sandbox(_message.Message):
 
     @_builtins.property
     def constraints(self) -> Global___Constraints:
-        """What limits the workers to which the sandbox can go."""
+        """The constraints on where the sandbox can move or resume."""
 
     @_builtins.property
     def handover(self) -> Global___Handover:
-        """The snapshot that carries the sandbox to its next launch, once this launch is frozen in it."""
+        """The snapshot from which the sandbox's next launch continues. Set once a suspend, a move or a
+        reboot has frozen this launch.
+        """
 
     def __init__(
         self,
@@ -599,7 +604,7 @@ Global___Sandbox: _TypeAlias = Sandbox  # noqa: Y015
 
 @_typing.final
 class Constraints(_message.Message):
-    """What limits the workers to which a sandbox can move, or on which it can resume."""
+    """The constraints on where a sandbox can move or resume."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -632,18 +637,26 @@ class Constraints(_message.Message):
     HAS_INIT_FIELD_NUMBER: _builtins.int
     GPU_CONNECTION_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
-    """The pool that CreateSandbox named, if any. A sandbox of release 0.1 has its worker's."""
+    """The pool that CreateSandbox named, if any. For a sandbox of release 0.1, this is its worker's
+    pool.
+    """
     pinned_reason: _builtins.str
-    """Why the sandbox cannot leave its worker, if so. It can still be suspended, and resumes there."""
+    """Why the sandbox cannot leave its worker, or empty if it can. A pinned sandbox can still be
+    suspended, and resumes on the same worker.
+    """
     no_checkpoint_reason: _builtins.str
-    """Why the sandbox takes no snapshots, if so. It can then be neither suspended nor moved."""
+    """Why the sandbox cannot be checkpointed, or empty if it can. Such a sandbox can be neither
+    suspended nor moved.
+    """
     has_network: _builtins.bool
     """Whether the sandbox has a network interface. It cannot gain one later."""
     has_init: _builtins.bool
-    """Whether the sandbox has init, without which it cannot reboot."""
+    """Whether Rewarm's init is the sandbox's PID 1, which a reboot requires. False for a sandbox from
+    release 0.1.
+    """
     gpu_connection: _builtins.str
-    """The address of a Thunder node that the sandbox has a connection to, if any. While it has one,
-    it takes no snapshots.
+    """The address of a Thunder node that the sandbox has a connection to, if any. While that
+    connection is open, the sandbox cannot be checkpointed.
     """
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -691,7 +704,9 @@ class Handover(_message.Message):
     store_id: _builtins.str
     """The snapshot's store_id."""
     is_suspend: _builtins.bool
-    """Whether the frozen launch ends without waiting for the next one."""
+    """Whether this is a suspend. The frozen launch then ends at once, whereas in a move it waits for
+    the next launch to start.
+    """
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
         """When the launch was frozen."""
@@ -834,8 +849,8 @@ class CreateSandboxRequest(_message.Message):
     FAILED_PRECONDITION if CheckpointSandbox did not take it.
     """
     allow_cold_start: _builtins.bool
-    """Whether to start the snapshot's or the template's spec cold, with any set-up, if no worker can
-    restore it. The sandbox's cold_reason then says why.
+    """Whether to start cold if no worker can restore the snapshot or the template. The cold start
+    runs the original spec, and a template's set-up. The sandbox's cold_reason then says why.
     """
     pool: _builtins.str
     """If set, only workers in this pool are considered, also for a later resume or move."""
@@ -846,14 +861,14 @@ class CreateSandboxRequest(_message.Message):
     has already ended. The Python client generates one for each call.
     """
     template_id: _builtins.str
-    """The template to start from, in place of a snapshot. The spec may set what a restore may. The
-    call fails with NOT_FOUND if it is unknown.
+    """The template to start from, in place of a snapshot. The spec may then set the same fields as in
+    a restore. The call fails with NOT_FOUND if it is unknown.
     """
     @_builtins.property
     def spec(self) -> Global___SandboxSpec:
-        """What to run. A restore inherits the snapshot's spec, and may set only CPU, memory, egress,
-        env and on_restore. That env is added to the snapshot's, for new processes only. That on_restore
-        replaces the snapshot's.
+        """What to run. A restore inherits the snapshot's spec, and may set only CPU, memory, egress, env
+        and on_restore. In a restore, env is added to the snapshot's env for new processes only, and
+        on_restore replaces the snapshot's on_restore.
         """
 
     @_builtins.property
@@ -868,13 +883,13 @@ class CreateSandboxRequest(_message.Message):
 
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Keys and values by which to find the sandbox. They are no secret, and a restore does not
-        inherit them. At most 64, and 8 KiB in all.
+        """Keys and values by which to find the sandbox. They are not treated as secrets, and a restore
+        does not inherit them. At most 64, and 8 KiB in all.
         """
 
     @_builtins.property
     def lifecycle(self) -> Global___Lifecycle:
-        """When to stop or suspend the sandbox without a call. A restore does not inherit it."""
+        """When to stop or suspend the sandbox automatically. A restore does not inherit the lifecycle."""
 
     def __init__(
         self,
@@ -1111,8 +1126,8 @@ class WatchSandboxesResponse(_message.Message):
     CHANGES_FIELD_NUMBER: _builtins.int
     SYNCED_FIELD_NUMBER: _builtins.int
     synced: _builtins.bool
-    """Whether this message completes the initial list, which has only sandboxes that have not ended.
-    Exactly one message sets it.
+    """Whether this message completes the initial list. That list leaves out ended sandboxes. Exactly
+    one message sets it.
     """
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SandboxChange]:
@@ -1228,8 +1243,9 @@ class ExecSandboxRequest(_message.Message):
 
     @_builtins.property
     def tty(self) -> _sandbox_process_pb2.Terminal:
-        """If set, the process gets a terminal of this size, and all its output arrives as stdout. Its
-        input stays open, but stdin is followed by an end of file unless keep_stdin_open is set.
+        """If set, the process gets a terminal of this size, and all its output arrives as stdout. A
+        terminal's input is never closed. Instead, an end-of-file character follows stdin, unless
+        keep_stdin_open is set.
         """
 
     def __init__(
@@ -1274,8 +1290,8 @@ class ExecSandboxResponse(_message.Message):
     timed_out: _builtins.bool
     """Whether the process was killed because its timeout had passed. Only the last message sets it."""
     process_id: _builtins.str
-    """The id by which WriteProcess, ResizeProcess and SignalProcess reach the command. The first
-    message has it, and nothing else, if the request sets keep_stdin_open or tty.
+    """The id by which WriteProcess, ResizeProcess and SignalProcess reach the command. If the request
+    sets keep_stdin_open or tty, the first message has only this field.
     """
     def __init__(
         self,
@@ -1466,7 +1482,7 @@ class StopSandboxRequest(_message.Message):
     sandbox_id: _builtins.str
     """The sandbox's id."""
     sandbox_uid: _builtins.str
-    """If set, a sandbox that has another uid keeps running, and the response has no sandbox."""
+    """If set, the sandbox is stopped only if it has this uid. Otherwise the response has no sandbox."""
     @_builtins.property
     def grace_period(self) -> _duration_pb2.Duration:
         """The time between SIGTERM and SIGKILL. The default is 10 s, and the maximum is 10 minutes."""
@@ -1574,8 +1590,9 @@ class ResumeSandboxRequest(_message.Message):
     sandbox_uid: _builtins.str
     """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     force: _builtins.bool
-    """Whether to go on although another launch has claimed the sandbox's snapshot (reason
-    SNAPSHOT_CLAIMED). Set it only if that launch's host is dead, or the sandbox may run twice.
+    """Whether to resume even though another worker may already be running the sandbox (reason
+    SNAPSHOT_CLAIMED). Set this only if that worker's host is dead. Otherwise the sandbox may run
+    twice.
     """
     def __init__(
         self,
@@ -1630,8 +1647,8 @@ class MoveSandboxRequest(_message.Message):
     sandbox_uid: _builtins.str
     """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""
     worker_id: _builtins.str
-    """If set, only this worker is considered, and a sandbox that runs there stays. The call fails with
-    NOT_FOUND if it is unknown.
+    """If set, only this worker is considered. A sandbox that already runs there is not moved. The
+    call fails with NOT_FOUND if it is unknown.
     """
     def __init__(
         self,
@@ -1732,7 +1749,7 @@ Global___GetSandboxUrlResponse: _TypeAlias = GetSandboxUrlResponse  # noqa: Y015
 
 @_typing.final
 class UpdateSandboxRequest(_message.Message):
-    """The request of UpdateSandbox. What it leaves out stays as it is."""
+    """The request of UpdateSandbox. Settings that it leaves out are unchanged."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1779,12 +1796,15 @@ class UpdateSandboxRequest(_message.Message):
 
     @_builtins.property
     def egress(self) -> Global___Egress:
-        """If set, replaces the egress rules. A sandbox without a network interface can allow nothing."""
+        """If set, replaces the egress rules. A sandbox without a network interface cannot be given an
+        allow rule.
+        """
 
     @_builtins.property
     def lifecycle_fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """If not empty, lifecycle replaces only these of its fields: "timeout", "on_timeout",
-        "idle_timeout" or "allow_reboot". A timeout that is not named starts again only if it has passed.
+        """If not empty, only these fields of the lifecycle are replaced: "timeout", "on_timeout",
+        "idle_timeout" or "allow_reboot". If "timeout" is not listed, a running timeout keeps its
+        deadline, and one that has passed starts again.
         """
 
     def __init__(

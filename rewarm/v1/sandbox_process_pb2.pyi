@@ -143,8 +143,8 @@ class StartProcessRequest(_message.Message):
     user.
     """
     request_id: _builtins.str
-    """An idempotency key. A retry with the same key returns the first process, for as long as that is
-    listed. The Python client generates one for each call.
+    """An idempotency key. A retry with the same key returns the first process, for as long as
+    ListProcesses still lists it. The Python client generates one for each call.
     """
     sandbox_uid: _builtins.str
     """If set, the call fails with NOT_FOUND unless the sandbox has this uid."""

@@ -34,7 +34,7 @@ class _RejectionReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Rejec
     REJECTION_REASON_SANDBOX_CLASS: _RejectionReason.ValueType  # 1
     """The worker has no runtime of the sandbox class."""
     REJECTION_REASON_SCHEMA_VERSION: _RejectionReason.ValueType  # 2
-    """The worker has no runtime of the class with the schema version."""
+    """The worker has a runtime of the sandbox class, but none with the same schema version."""
     REJECTION_REASON_ATTRIBUTE: _RejectionReason.ValueType  # 3
     """An attribute of the worker's closest runtime differs, or is missing on one side."""
     REJECTION_REASON_CPU_FEATURES: _RejectionReason.ValueType  # 4
@@ -84,7 +84,7 @@ REJECTION_REASON_UNSPECIFIED: RejectionReason.ValueType  # 0
 REJECTION_REASON_SANDBOX_CLASS: RejectionReason.ValueType  # 1
 """The worker has no runtime of the sandbox class."""
 REJECTION_REASON_SCHEMA_VERSION: RejectionReason.ValueType  # 2
-"""The worker has no runtime of the class with the schema version."""
+"""The worker has a runtime of the sandbox class, but none with the same schema version."""
 REJECTION_REASON_ATTRIBUTE: RejectionReason.ValueType  # 3
 """An attribute of the worker's closest runtime differs, or is missing on one side."""
 REJECTION_REASON_CPU_FEATURES: RejectionReason.ValueType  # 4
@@ -234,8 +234,9 @@ class FindRestoreCandidatesRequest(_message.Message):
     worker_id: _builtins.str
     """If set, only this worker is considered. An unknown id gives no candidate and no rejection."""
     template_id: _builtins.str
-    """The template to start, in place of a snapshot. Its pool applies, and its resources are the
-    defaults. The call fails with NOT_FOUND if it is unknown.
+    """The template to start, in place of a snapshot. Only workers in the template's pool are
+    considered, and resources defaults to the template's. The call fails with NOT_FOUND if it is
+    unknown.
     """
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
@@ -293,7 +294,9 @@ class FindRestoreCandidatesResponse(_message.Message):
 
     @_builtins.property
     def rejections(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rejection]:
-        """Why the other workers do not fit. Set if explain is, or if there are no candidates."""
+        """Why the other workers do not fit. Set if the request sets explain, or if there are no
+        candidates.
+        """
 
     def __init__(
         self,
@@ -326,7 +329,9 @@ class Candidate(_message.Message):
     runtime_id: _builtins.str
     """The id of the worker's matching runtime. If several match, its default runtime is preferred."""
     snapshot_id: _builtins.str
-    """The snapshot of the variant that this worker would restore, if the request names a template."""
+    """If the request names a template, the id of the template's snapshot that this worker would
+    restore.
+    """
     def __init__(
         self,
         *,
@@ -553,7 +558,7 @@ class ReserveRequest(_message.Message):
     """
     sandbox_class: _builtins.str
     """The sandbox class of a cold start, or empty for any. With a snapshot or a runtime, it must be
-    empty or equal to that one's class.
+    empty or equal to the class that is restored.
     """
     allow_cold_start: _builtins.bool
     """Whether to fall back to a cold start if no worker can restore now. The cold start uses a
@@ -697,7 +702,7 @@ class ReserveResult(_message.Message):
     @_builtins.property
     def rejections(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rejection]:
         """Why no worker fits, as in the details of Reserve's error. If the result would exceed 4,000
-        bytes, the first ones are left out.
+        bytes, rejections are dropped from the start of the list.
         """
 
     @_builtins.property

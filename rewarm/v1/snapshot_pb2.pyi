@@ -117,8 +117,8 @@ class Snapshot(_message.Message):
     May be empty.
     """
     stored_bytes: _builtins.int
-    """The bytes that the snapshot added to its snapshot store: its compressed pages, without those
-    that it shares with a base, and without its root file system. 0 if unknown.
+    """The bytes that the snapshot added to its snapshot store: its compressed memory pages. This
+    excludes pages that it shares with an earlier snapshot, and its root file system. 0 if unknown.
     """
     @_builtins.property
     def runtime(self) -> _runtime_pb2.SandboxRuntime:
@@ -237,8 +237,8 @@ class CreateSnapshotRequest(_message.Message):
     location: _builtins.str
     """The location of the snapshot's files. Opaque, and at most 2,048 characters."""
     format: _builtins.int
-    """The format version of the files. Set by rewarm-worker. If location is one of rewarm-worker's, 0
-    means 1. Otherwise this field is ignored.
+    """The format version of the files. Set by rewarm-worker. Ignored unless location has the form
+    that rewarm-worker uses. In that case, 0 means 1.
     """
     store_id: _builtins.str
     """The snapshot_store_id or local_store_id from the worker's HostAccess. Set by rewarm-worker."""
@@ -266,8 +266,8 @@ class CreateSnapshotRequest(_message.Message):
 
     @_builtins.property
     def sandbox_runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The runtime that sandbox_id runs under, for when the server knows only that runtime's id.
-        Ignored unless it has the runtime_id that the worker reports for the sandbox.
+        """The runtime that the sandbox runs under. The server needs this if it knows only the runtime's
+        id. Ignored unless its id equals the runtime_id that the worker reports for the sandbox.
         """
 
     @_builtins.property
@@ -581,8 +581,8 @@ class SettleUploadRequest(_message.Message):
     failed before it had one.
     """
     is_spent: _builtins.bool
-    """Whether the worker has deleted the files, because the suspend or move that they were for is
-    over. The snapshot is then removed from the catalogue too.
+    """Whether the snapshot belonged to a suspend or a move that is over, so that the worker has
+    deleted its files. The snapshot is then removed from the catalogue too.
     """
     def __init__(
         self,

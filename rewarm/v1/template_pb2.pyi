@@ -31,7 +31,7 @@ class _VariantStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_VariantS
     VARIANT_STATE_UNSPECIFIED: _VariantState.ValueType  # 0
     """Never sent."""
     VARIANT_STATE_BUILDING: _VariantState.ValueType  # 1
-    """The variant is being built or tried."""
+    """The variant is being built, or tested with a trial restore."""
     VARIANT_STATE_READY: _VariantState.ValueType  # 2
     """A trial restore has passed the ready command, so sandboxes can start from the variant."""
     VARIANT_STATE_FAILED: _VariantState.ValueType  # 3
@@ -47,7 +47,7 @@ class VariantState(_VariantState, metaclass=_VariantStateEnumTypeWrapper):
 VARIANT_STATE_UNSPECIFIED: VariantState.ValueType  # 0
 """Never sent."""
 VARIANT_STATE_BUILDING: VariantState.ValueType  # 1
-"""The variant is being built or tried."""
+"""The variant is being built, or tested with a trial restore."""
 VARIANT_STATE_READY: VariantState.ValueType  # 2
 """A trial restore has passed the ready command, so sandboxes can start from the variant."""
 VARIANT_STATE_FAILED: VariantState.ValueType  # 3
@@ -60,7 +60,7 @@ Global___VariantState: _TypeAlias = VariantState  # noqa: Y015
 
 @_typing.final
 class Template(_message.Message):
-    """A spec and its set-up. ApplyTemplate ignores the fields from version on, so what GetTemplate
+    """A spec and its set-up. ApplyTemplate ignores version and the fields after it, so what GetTemplate
     returns can be edited and applied.
     """
 
@@ -87,32 +87,34 @@ class Template(_message.Message):
     pool: _builtins.str
     """If set, the template is built for this pool and starts only there. The default is all pools."""
     standby_count: _builtins.int
-    """How many sandboxes to keep restored and frozen, over all of the template's workers, so that a
-    start only has to claim one. They use only memory that no sandbox needs. At most 1,000, and none
-    with virtual GPUs.
+    """The number of standbys to keep, over all of the template's workers. A standby is a sandbox that
+    is restored in advance and frozen, so that a start need not wait for a restore. Standbys use
+    only memory that no sandbox needs. At most 1,000, and none with virtual GPUs.
     """
     version: _builtins.int
     """The number of this version, starting at 1."""
     image_digest: _builtins.str
-    """The digest of the image's manifest, or of the rootfs folder's files, that every variant of this
-    version has. Empty until a worker has resolved it.
+    """The digest of the image's manifest, or of the rootfs folder's files. Every variant of this
+    version is built from that digest. Empty until a worker has resolved it.
     """
     serving_version: _builtins.int
-    """The version from which sandboxes start. A new one takes over once it can start on every worker
-    on which the old one can.
+    """The version from which sandboxes start. A new version takes over once it can start on every
+    worker on which the old version can.
     """
     worker_count: _builtins.int
     """The number of READY rewarm-workers of the pool that could run the template."""
     ready_worker_count: _builtins.int
-    """The number of those that start this version warm on their default runtime, and have fetched it
-    or will not fetch it ahead of need. If this equals worker_count, nothing is left to do.
+    """The number of those workers that are ready for this version. A worker is ready once a variant
+    fits its default runtime, and it has either prefetched that variant or will not prefetch it.
+    The rollout is complete when this equals worker_count.
     """
     ready_standby_count: _builtins.int
     """The number of standbys that a start could claim now."""
     @_builtins.property
     def spec(self) -> _sandbox_pb2.SandboxSpec:
-        """What to run, in any class but container. Required. Its env is stored, and is no secret. It
-        may have virtual GPUs but no physical ones, and a writable mount only if that is shared.
+        """What to run, in any class but container. Required. Its env is stored and viewers can read it,
+        so do not put secrets there. It may have virtual GPUs, but no physical ones. A writable mount
+        must be shared.
         """
 
     @_builtins.property
@@ -123,8 +125,9 @@ class Template(_message.Message):
 
     @_builtins.property
     def ready_command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """A program and its arguments, which is repeated after the command has started until it exits
-        with 0. The snapshot is taken then, or at once if this is empty. At most 4,096 entries.
+        """A readiness check, as a program and its arguments. Once the main command has started, the check
+        is repeated until it exits with 0, and then the snapshot is taken. Without a check, the
+        snapshot is taken at once. At most 4,096 entries.
         """
 
     @_builtins.property
@@ -137,11 +140,11 @@ class Template(_message.Message):
 
     @_builtins.property
     def variants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Variant]:
-        """The variants of both versions, the newest version first."""
+        """The variants of the newest version, followed by those of the serving version."""
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Why workers or standbys are not ready, where no variant says so."""
+        """Why workers or standbys are not ready, unless a variant's error already explains it."""
 
     def __init__(
         self,
@@ -202,9 +205,13 @@ class Variant(_message.Message):
     serves.
     """
     error: _builtins.str
-    """Why the last build failed, until one succeeds. For a READY variant, how it is damaged, if it is."""
+    """Why the last build failed. Cleared when a build succeeds. A READY variant has an error only if
+    its snapshot was found damaged.
+    """
     output: _builtins.str
-    """The last 8 KiB of that build's output. At most 8 variants keep theirs. Empty for viewers."""
+    """The last 8 KiB of the failed build's output. At most 8 variants of a template keep their
+    output. Empty for viewers.
+    """
     failure_count: _builtins.int
     """The number of builds that have FAILED since the last success."""
     @_builtins.property

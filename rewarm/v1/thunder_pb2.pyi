@@ -154,7 +154,9 @@ class NodeEndpoint(_message.Message):
     FIRST_PORT_FIELD_NUMBER: _builtins.int
     LAST_PORT_FIELD_NUMBER: _builtins.int
     address: _builtins.str
-    """The node's IPv4 address. It may be the worker's own. It is never link-local or multicast."""
+    """The node's IPv4 address, which may be that of the worker's own host. It is never link-local or
+    multicast.
+    """
     first_port: _builtins.int
     """The first port of the range, from 1,024."""
     last_port: _builtins.int
@@ -397,7 +399,7 @@ class ConfirmEnrollmentRequest(_message.Message):
     """The clientId in the JWT that Thunder returned for the token. At most 1,024 characters."""
     @_builtins.property
     def endpoint(self) -> Global___NodeEndpoint:
-        """The node's endpoint, which workers open to the zone's clients. It is ignored for a client."""
+        """The node's endpoint. Workers let the zone's clients connect to it. It is ignored for a client."""
 
     def __init__(
         self,
@@ -495,12 +497,14 @@ class PollClientEnrollmentsResponse(_message.Message):
     ZONES_FIELD_NUMBER: _builtins.int
     IS_PARTIAL_FIELD_NUMBER: _builtins.int
     is_partial: _builtins.bool
-    """Whether nodes may be missing because the store has recently lost data. If so, open the listed
-    nodes, but close none.
+    """Whether nodes may be missing because the store has recently lost data. If so, the worker should
+    open its firewall to the listed nodes, but close it to none.
     """
     @_builtins.property
     def clients(self) -> _containers.RepeatedCompositeFieldContainer[Global___ClientStatus]:
-        """The stored enrollments of the worker's sandboxes. A sandbox without one keeps its nodes."""
+        """The stored enrollments of the worker's sandboxes. If a sandbox is missing here, the worker
+        should keep that sandbox's nodes reachable.
+        """
 
     @_builtins.property
     def zones(self) -> _containers.MessageMap[_builtins.str, Global___ZoneNodes]:
@@ -835,8 +839,9 @@ class Zone(_message.Message):
 
     @_builtins.property
     def unaccounted_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The ids of live clients and nodes that match no enrollment. At most 1,000. Rewarm revokes one
-        only if it can prove that it enrolled it, and that its owner has stopped using it.
+        """The ids of live clients and nodes that match no enrollment. At most 1,000. Rewarm revokes such
+        a member only if it can prove that the enrollment was its own, and that the owner has stopped
+        using it.
         """
 
     @_builtins.property
@@ -845,7 +850,7 @@ class Zone(_message.Message):
 
     @_builtins.property
     def unaccounted(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnaccountedMember]:
-        """The members of unaccounted_ids, oldest first."""
+        """The details of the members in unaccounted_ids, oldest first."""
 
     @_builtins.property
     def list_error_time(self) -> _timestamp_pb2.Timestamp:
@@ -892,11 +897,13 @@ class GpuCapacity(_message.Message):
     target, rounded down.
     """
     held: _builtins.int
-    """The GPUs that reserved and running sandboxes, and unaccounted clients, hold."""
+    """The GPUs that are held by reserved sandboxes, running sandboxes and unaccounted clients."""
     free: _builtins.int
     """The GPUs that new sandboxes can take. It is 0 if held exceeds capacity."""
     oversubscription_target: _builtins.float
-    """The oversubscription target. It is 1 if the API token may not read the zone's targets."""
+    """The factor by which Thunder lets clients oversubscribe the zone's GPUs. It is 1 if the API
+    token may not read the zone's targets.
+    """
     def __init__(
         self,
         *,
@@ -1103,7 +1110,9 @@ class GetGpuUsageRequest(_message.Message):
 
     @_builtins.property
     def group_by_metadata(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The metadata keys to group by, at most 8. Time counts under the value that the sandbox had then."""
+        """The metadata keys to group by, at most 8. If a sandbox's metadata has changed, each part of its
+        usage counts under the value that it had at the time.
+        """
 
     def __init__(
         self,
@@ -1140,8 +1149,9 @@ class GetGpuUsageResponse(_message.Message):
     omitted_group_count: _builtins.int
     """The number of groups that did not fit in the response."""
     provisional_count: _builtins.int
-    """The number of enrollments whose usage in the period may still change: those that are live, and
-    those whose times have yet to be compared with Thunder's. At 0, a past period's usage is final.
+    """The number of enrollments whose usage in the period may still change, because they are live or
+    have not been compared with Thunder's records yet. If this is 0, a past period's usage is
+    final.
     """
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuUsageGroup]:

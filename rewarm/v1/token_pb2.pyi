@@ -32,8 +32,8 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     ROLE_ADMIN: _Role.ValueType  # 1
     """May do everything in its namespace."""
     ROLE_VIEWER: _Role.ValueType  # 2
-    """May read everything except tokens, sandboxes' commands and output, why a launch failed, and why
-    a worker or a machine is unhealthy.
+    """May read everything except tokens, sandboxes' URLs, commands and output, why a launch failed,
+    and why a worker or a machine is unhealthy.
     """
     ROLE_SCHEDULER: _Role.ValueType  # 3
     """May read, reserve capacity, run sandboxes, and manage the snapshot catalogue."""
@@ -50,8 +50,8 @@ ROLE_UNSPECIFIED: Role.ValueType  # 0
 ROLE_ADMIN: Role.ValueType  # 1
 """May do everything in its namespace."""
 ROLE_VIEWER: Role.ValueType  # 2
-"""May read everything except tokens, sandboxes' commands and output, why a launch failed, and why
-a worker or a machine is unhealthy.
+"""May read everything except tokens, sandboxes' URLs, commands and output, why a launch failed,
+and why a worker or a machine is unhealthy.
 """
 ROLE_SCHEDULER: Role.ValueType  # 3
 """May read, reserve capacity, run sandboxes, and manage the snapshot catalogue."""
@@ -311,8 +311,9 @@ class GetCallerResponse(_message.Message):
     """The server's version."""
     @_builtins.property
     def token(self) -> Global___Token:
-        """The caller's token, without description and create_time. Its namespace is that of this call.
-        Its id is "root" for admin.token, and "anonymous" on a server without authentication.
+        """The caller's token, without description and create_time. Its namespace is the one that this
+        call acts in. Its id is "root" for admin.token, and "anonymous" on a server without
+        authentication.
         """
 
     @_builtins.property

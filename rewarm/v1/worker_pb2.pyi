@@ -142,7 +142,9 @@ class Worker(_message.Message):
     """The URL of the worker's snapshot store, if it has one."""
     @_builtins.property
     def default_runtime(self) -> _runtime_pb2.SandboxRuntime:
-        """The normalised runtime for cold starts. Outside the full view, it has only a class and a name."""
+        """The normalised runtime for cold starts. Except in GetWorker and RegisterWorker, it has only a
+        class and a name.
+        """
 
     @_builtins.property
     def restorable_runtimes(self) -> _containers.RepeatedCompositeFieldContainer[_runtime_pb2.SandboxRuntime]:
@@ -244,8 +246,8 @@ class ReportedSandbox(_message.Message):
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
         """When the launch was requested, copied from its reservation's create_time. Of two launches under
-        one id, the later one wins. A launch with neither this time nor a reservation counts as the
-        earlier. If both lack them, the launch that was reported first wins.
+        one id, the later one wins. A launch that has neither a create_time nor a reservation counts as
+        the earlier one. If that is true of both launches, the one that was reported first wins.
         """
 
     def __init__(
@@ -434,8 +436,8 @@ class RegisterWorkerRequest(_message.Message):
     @_builtins.property
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The features that the worker supports beyond release 0.1, such as "shared-mounts". Set by
-        rewarm-worker. A worker ignores fields that it does not know, so it is never sent a spec that
-        needs a capability it lacks. At most 64.
+        rewarm-worker. A worker would silently ignore fields that it does not know, so the server never
+        sends it a spec that needs a capability it lacks. At most 64.
         """
 
     @_builtins.property
@@ -605,7 +607,7 @@ class HeartbeatResponse(_message.Message):
     @_builtins.property
     def duplicate_sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The sandboxes that this worker must stop, because another live worker runs a later launch of
-        each. Always empty for rewarm-worker, whose duplicates the control plane stops.
+        each. Always empty for rewarm-worker, since the control plane stops its duplicates directly.
         """
 
     def __init__(
@@ -717,7 +719,7 @@ class StreamHeartbeatsResponse(_message.Message):
     @_builtins.property
     def duplicate_sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The sandboxes that this worker must stop, because another live worker runs a later launch of
-        each. Always empty for rewarm-worker, whose duplicates the control plane stops.
+        each. Always empty for rewarm-worker, since the control plane stops its duplicates directly.
         """
 
     def __init__(
