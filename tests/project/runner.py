@@ -133,8 +133,6 @@ def check_page(page, result, overrides=None):
             assert has_lines(output, expected), (
                 f"{page.name}:{block.line} expects:\n{expected}\nbut the output is:\n{output}"
             )
-    if page.name == "README.md":
-        check_counter_resumed(result.stdout)
 
 
 def check_counter_resumed(output):

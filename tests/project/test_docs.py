@@ -33,7 +33,12 @@ def demo(tmp_path_factory, runsc, grpcurl):
 def test_the_blocks_run_and_print_what_is_shown(page, demo, tmp_path, request):
     if needs_root(page):
         request.getfixturevalue("root")
-    check_page(page, run_page(page, demo, tmp_path))
+    result = run_page(page, demo, tmp_path)
+    check_page(page, result)
+    if page.name == "README.md":
+        # A counter that had started again would repeat a number.
+        counts = list(map(int, re.findall(r"^count (\d+)$", result.stdout, re.M)))
+        assert counts == list(range(1, len(counts) + 1))
 
 
 def test_every_block_is_run_or_marked():

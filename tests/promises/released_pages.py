@@ -1,7 +1,7 @@
 """The release's pages for users, and the part of their output that is promised."""
 
 from scripts import release
-from tests.project.runner import check_page, needs_root, run_page
+from tests.project.runner import check_counter_resumed, check_page, needs_root, run_page
 from tests.support.pages import Page, all_pages
 
 # These describe the source, the tests or the release's own promises, and not how to use it.
@@ -29,4 +29,7 @@ def check_released_page(name, request, **options):
     page = Page(root / name, root)
     if needs_root(page):
         request.getfixturevalue("root")
-    check_page(page, run_page(page, demo, folder, **options), _WITHOUT_WORDING.get(name))
+    result = run_page(page, demo, folder, **options)
+    check_page(page, result, _WITHOUT_WORDING.get(name))
+    if name == "README.md":
+        check_counter_resumed(result.stdout)

@@ -67,7 +67,7 @@ def test_the_rollout_example_restores_warm(released_docs, rootfs, tmp_path):
 @for_each_step
 def test_the_changelog_has_the_upgrade_step(step):
     since_release = (ROOT / "CHANGELOG.md").read_text().partition(f"\n## {release.VERSION}")[0]
-    sections = re.findall(r"^### (?:Upgrading|Changed).*?(?=^#|\Z)", since_release, re.M | re.S)
+    sections = re.findall(r"^### Upgrading.*?(?=^###? |\Z)", since_release, re.M | re.S)
     assert step.changelog in "".join(sections)
 
 
