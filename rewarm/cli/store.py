@@ -61,11 +61,11 @@ def import_store(file: Path, /, *, force: bool = False, common: Common = Common(
     # Read the whole file first, so that a damaged one changes nothing.
     for _ in _read(file):
         pass
-    total = pb.ImportStoreResponse()
+    client, total = common.connect().with_options(retry=True), pb.ImportStoreResponse()
     for records in _read(file):
         if force:
             records.ClearField("export_id")
-        response = common.connect().with_options(retry=True).import_store(records=records)
+        response = client.import_store(records=records)
         total.added_count += response.added_count
         total.skipped_count += response.skipped_count
     added = count(total.added_count, "record")
