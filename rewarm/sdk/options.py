@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from rewarm import v1 as pb
 from rewarm._values import units
@@ -10,6 +10,8 @@ from rewarm._values.messages import build
 from rewarm.client.clients import AsyncClient, Client
 from rewarm.sdk.arguments import AnyPath, to_command, to_duration, to_path, to_strings
 from rewarm.sdk.references import SandboxRef
+
+SandboxClass = Literal["gvisor", "microvm", "container"]
 
 _TIMEOUT_ACTIONS = {
     None: pb.TIMEOUT_ACTION_UNSPECIFIED,
@@ -81,7 +83,8 @@ class ProcessOptions(TypedDict, total=False):
     """The seconds until the command is killed, with its children. Default: no limit."""
 
 
-def to_launch_request(options: LaunchOptions) -> pb.CreateSandboxRequest:
+def to_launch_request(options: LaunchOptions, **fields: Any) -> pb.CreateSandboxRequest:
+    """Build a request from the caller's keywords, and from `fields` of the request itself."""
     check_keywords(options, LaunchOptions)
     request = build(
         pb.CreateSandboxRequest,
@@ -93,6 +96,7 @@ def to_launch_request(options: LaunchOptions) -> pb.CreateSandboxRequest:
         labels=options.get("labels"),
         worker_id=options.get("worker_id", ""),
         exclude_worker_ids=to_strings("exclude_worker_ids", options.get("exclude_worker_ids", ())),
+        **fields,
     )
     if env := options.get("env"):
         request.spec.MergeFrom(build(pb.SandboxSpec, env=env))
@@ -112,23 +116,32 @@ def to_launch_request(options: LaunchOptions) -> pb.CreateSandboxRequest:
     return request
 
 
-def to_spec(
+def fill_spec(
+    spec: pb.SandboxSpec,
     command: Iterable[AnyPath],
+    *,
     image: str,
     rootfs: AnyPath,
+    sandbox_class: SandboxClass | None,
     working_dir: AnyPath,
     network: bool,
     ports: Iterable[int],
-) -> pb.SandboxSpec:
-    return build(
+    on_restore: Iterable[AnyPath],
+) -> None:
+    """Add the arguments that describe a new sandbox, or a template's, to `spec`."""
+    described = build(
         pb.SandboxSpec,
         image=image,
         rootfs=os.path.abspath(to_path("rootfs", rootfs)) if rootfs else "",  # noqa: PTH100
+        sandbox_class=sandbox_class or "",
         command=to_command(command),
         working_dir=to_path("working_dir", working_dir or ""),
         network=network,
         ports=[*ports] if isinstance(ports, Iterator) else ports,
+        on_restore=to_strings("on_restore", on_restore),
     )
+    spec.MergeFrom(described)
+    spec.no_command = not spec.command
 
 
 def to_update_request(ref: SandboxRef, options: UpdateOptions) -> pb.UpdateSandboxRequest:

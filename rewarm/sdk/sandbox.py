@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, Unpack, cast
+from typing import Any, Self, Unpack, cast
 
 from rewarm import v1 as pb
 from rewarm._values import urls
@@ -11,7 +11,7 @@ from rewarm._values.messages import build
 from rewarm._values.sandboxes import check_uid
 from rewarm.client.clients import AsyncClient, Client
 from rewarm.sdk import launches, output
-from rewarm.sdk.arguments import AnyPath, to_command, to_duration, to_path, to_strings, to_user
+from rewarm.sdk.arguments import AnyPath, to_command, to_duration, to_path, to_user
 from rewarm.sdk.backends import Backend
 from rewarm.sdk.connections import connect
 from rewarm.sdk.data import Data
@@ -20,10 +20,11 @@ from rewarm.sdk.options import (
     LaunchOptions,
     LifecycleOptions,
     ProcessOptions,
+    SandboxClass,
     UpdateOptions,
     check_keywords,
+    fill_spec,
     to_launch_request,
-    to_spec,
     to_update_request,
 )
 from rewarm.sdk.output import Output, Result
@@ -70,7 +71,7 @@ class AsyncSandbox:
         network: bool = False,
         ports: Iterable[int] = (),
         on_restore: Sequence[AnyPath] = (),
-        sandbox_class: Literal["gvisor", "microvm", "container"] | None = None,
+        sandbox_class: SandboxClass | None = None,
         **options: Unpack[LaunchOptions],
     ) -> Self:
         """Start a sandbox from an OCI image, or from a folder on the worker.
@@ -85,10 +86,17 @@ class AsyncSandbox:
             on_restore: A program and its arguments, to run after each restore and in each twin.
         """
         request = to_launch_request(options)
-        request.spec.MergeFrom(to_spec(command, image, rootfs, working_dir, network, ports))
-        request.spec.on_restore.extend(to_strings("on_restore", on_restore))
-        request.spec.MergeFrom(build(pb.SandboxSpec, sandbox_class=sandbox_class or ""))
-        request.spec.no_command = not request.spec.command
+        fill_spec(
+            request.spec,
+            command,
+            image=image,
+            rootfs=rootfs,
+            sandbox_class=sandbox_class,
+            working_dir=working_dir,
+            network=network,
+            ports=ports,
+            on_restore=on_restore,
+        )
         return await cls._launch(request, options)
 
     @classmethod
@@ -106,12 +114,9 @@ class AsyncSandbox:
         ...     restored.files.read("/tmp/note")
         'still here'
         """
-        request = to_launch_request(options)
         snapshot_id = snapshot.snapshot_id if isinstance(snapshot, pb.Snapshot) else snapshot
-        request.MergeFrom(
-            build(
-                pb.CreateSandboxRequest, snapshot_id=snapshot_id, allow_cold_start=allow_cold_start
-            )
+        request = to_launch_request(
+            options, snapshot_id=snapshot_id, allow_cold_start=allow_cold_start
         )
         return await cls._launch(request, options)
 
@@ -127,12 +132,9 @@ class AsyncSandbox:
 
         With `allow_cold_start`, run its set-up instead if no worker has it ready.
         """
-        request = to_launch_request(options)
         template_id = template.id if isinstance(template, HasId) else template
-        request.MergeFrom(
-            build(
-                pb.CreateSandboxRequest, template_id=template_id, allow_cold_start=allow_cold_start
-            )
+        request = to_launch_request(
+            options, template_id=template_id, allow_cold_start=allow_cold_start
         )
         return await cls._launch(request, options)
 

@@ -16,10 +16,11 @@ from rewarm.sdk.backends import Backend
 from rewarm.sdk.connections import connect
 from rewarm.sdk.options import (
     LaunchOptions,
+    SandboxClass,
     SpecOptions,
     check_keywords,
+    fill_spec,
     to_launch_request,
-    to_spec,
 )
 
 _POLL_SECONDS = 0.2
@@ -51,6 +52,7 @@ class AsyncTemplate:
         network: bool = False,
         ports: Iterable[int] = (),
         on_restore: Sequence[AnyPath] = (),
+        sandbox_class: SandboxClass | None = None,
         rebuild: bool = False,
         wait: bool = True,
         **options: Unpack[SpecOptions],
@@ -70,9 +72,17 @@ class AsyncTemplate:
         """
         check_keywords(options, SpecOptions)
         request = to_launch_request(cast(LaunchOptions, options))
-        request.spec.MergeFrom(to_spec(command, image, rootfs, working_dir, network, ports))
-        request.spec.on_restore.extend(to_strings("on_restore", on_restore))
-        request.spec.no_command = not request.spec.command
+        fill_spec(
+            request.spec,
+            command,
+            image=image,
+            rootfs=rootfs,
+            sandbox_class=sandbox_class,
+            working_dir=working_dir,
+            network=network,
+            ports=ports,
+            on_restore=on_restore,
+        )
         template = build(
             pb.Template,
             template_id=template_id,
