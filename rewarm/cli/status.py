@@ -14,13 +14,15 @@ from rewarm.cli.listing import PAGE_SIZE
 from rewarm.cli.output import Cell, Styled
 
 # With these limits, the output has at most 24 lines.
-_MAX_POOLS, _MAX_PROBLEMS = 6, 6
+_MAX_POOLS, _MAX_PROBLEMS = 5, 6
 _RECENT_SECONDS = 3600
 _POOL_HEADERS = ("POOL", "READY", "DRAINING", "UNHEALTHY", "LOST", "FREE CPUS", "MEMORY", "GPUS")
 
 
 def status(*, common: Common = Common()) -> None:
-    """Summarise the fleet on one screen.
+    """Show workers, capacity, sandboxes, snapshots and templates, and what needs attention.
+
+    The output fits on one screen, with the most serious problems first.
 
     $ rewarm status
     """
@@ -38,10 +40,22 @@ def status(*, common: Common = Common()) -> None:
         del snapshots["runtimes"], snapshots["templates"]
         about = {"namespace": caller.token.namespace, "server_version": caller.server_version}
         totals = {"fleet": fleet, "snapshots": snapshots, "last_hour": recent}
-        output.print_json(about | totals | {"retired_runtimes": retired})
+        lists = {"templates": list(coverage.templates), "retired_runtimes": retired}
+        output.print_json(about | totals | lists)
         return
     where = f"{common.server}, version {caller.server_version}, namespace {caller.token.namespace}"
-    output.fields([("server", where), *_totals(fleet, coverage)])
+    print_screen(where, fleet, coverage, recent, retired)
+
+
+def print_screen(
+    server: str,
+    fleet: pb.GetFleetSummaryResponse,
+    coverage: pb.GetCoverageResponse,
+    recent: Counter[str],
+    retired: Sequence[pb.OfferedRuntime],
+) -> None:
+    """Print the totals, the first pools, and the most serious problems."""
+    output.fields([("server", server), *_totals(fleet, coverage)])
     if pools := fleet.pools[:_MAX_POOLS]:
         output.echo()
         output.table(_POOL_HEADERS, map(_pool_row, pools), wrap=0)
@@ -49,7 +63,8 @@ def status(*, common: Common = Common()) -> None:
             output.echo(f"and {fleet.pool_count - len(pools):,} more; see `rewarm pool list`")
     output.echo()
     if problems := list(_find_problems(fleet, coverage, recent, retired)):
-        output.table(("NEEDS ATTENTION", "SEE"), problems[:_MAX_PROBLEMS])
+        shown = f" ({_MAX_PROBLEMS} OF {len(problems)})" if len(problems) > _MAX_PROBLEMS else ""
+        output.table((f"NEEDS ATTENTION{shown}", "SEE"), problems[:_MAX_PROBLEMS])
     else:
         output.echo(Styled("Nothing needs attention.", "good"))
 

@@ -5,10 +5,13 @@ import os
 import pty
 import re
 import subprocess
+from collections import Counter
 
 import pytest
 
 from rewarm import compat
+from rewarm import v1 as pb
+from rewarm.cli import status
 from tests.support.builders import runtime, sandbox, worker
 from tests.support.processes import BIN, environment
 
@@ -63,11 +66,32 @@ def test_status_fits_one_screen_however_much_is_wrong(cli, client, on_terminal):
     assert lines[8].split()[:4] == ["worst", "0", "0", "1"]
     assert "\x1b[1;31m1 snapshot stranded" in coloured
     assert "1 unwanted cold start in the last hour" in coloured
+    assert "NEEDS ATTENTION (6 OF 7)" in coloured
     assert "\x1b" not in on_terminal("status", NO_COLOR=1)
     response = cli("status --json")
     assert response["last_hour"] == {"cold-start": 1, "restore-failed": 1}
     assert len(response["fleet"]["pools"]) == 31
     assert response["snapshots"]["stranded_count"] == "1"
+
+
+def test_status_fits_one_screen_with_every_total(capsys):
+    fleet = pb.GetFleetSummaryResponse(
+        total={"worker_count": 9, "lost_count": 1, "unhealthy_count": 1},
+        pools=[{"pool": f"pool-{number}"} for number in range(9)],
+        pool_count=9,
+        virtual_gpus={"capacity": 4},
+        suspended_count=3,
+        machine_count=1,
+        block_count=1,
+        drain_count=2,
+        evacuation_count=1,
+    )
+    coverage = pb.GetCoverageResponse(templates=[{"is_failing": True}])
+    status.print_screen("here", fleet, coverage, Counter(), [])
+    printed = capsys.readouterr().out
+    assert len(printed.splitlines()) <= 24, printed
+    for text in ("3 suspended", "1 template failing to build", "1 evacuation active"):
+        assert text in printed
 
 
 def test_an_evacuation_has_a_progress_bar_on_a_terminal(client, on_terminal):

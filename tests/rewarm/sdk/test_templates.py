@@ -42,6 +42,13 @@ def test_a_wait_ends_at_its_deadline_and_the_status_shows_why(connected, rootfs,
         template.wait_ready(0)
     status = run("rewarm", "status", env=connected.settings).stdout
     assert "1 template not yet warm on any worker" in status
+    status = json.loads(run("rewarm", "status", "--json", env=connected.settings).stdout)
+    assert [each["template_id"] for each in status["templates"]] == ["py"]
+
+
+def test_a_template_takes_a_sandbox_class(connected):
+    template = rewarm.Template.apply("py", image="python", sandbox_class="microvm", wait=False)
+    assert template.status().spec.sandbox_class == "microvm"
 
 
 @pytest.mark.parametrize("mistake", [{"setup": "one line"}, {"timeout": 5}])
