@@ -24,6 +24,7 @@ def read_ca_certs(path: Path) -> bytes:
 
 
 def read_key_pair(key_path: Path, cert_path: Path) -> tuple[bytes, bytes]:
+    """Return a key and its certificate chain, after checking that they belong together."""
     return load_key_pair(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), key_path, cert_path)
 
 

@@ -67,5 +67,11 @@ def format_enum(kind: Any, value: int) -> str:
     return name.removeprefix(f"{snake_case(kind.DESCRIPTOR.name)}_").replace("_", "-")
 
 
+def parse_enum(kind: Any, word: str | None) -> Any:
+    """Return the enum value that `format_enum` shows as `word`, or UNSPECIFIED for None."""
+    name = f"{snake_case(kind.DESCRIPTOR.name)}_{word or 'unspecified'}"
+    return kind.Value(name.upper().replace("-", "_"))
+
+
 def snake_case(name: str) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()

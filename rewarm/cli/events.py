@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from rewarm._app.flags import Count
-from rewarm._values.text import format_enum, format_list
+from rewarm._values.text import format_enum, format_list, parse_enum
 from rewarm.cli import inputs, output
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
@@ -63,7 +63,7 @@ def events(
         limit: The most events to list; 0 for all.
     """
     request = pb.ListEventsRequest(
-        kind=pb.EventKind.Value(f"EVENT_KIND_{(kind or 'unspecified').upper().replace('-', '_')}"),
+        kind=parse_enum(pb.EventKind, kind),
         pool=pool,
         since_time=inputs.parse_time(since, time.time()),
         group_by_pool="pool" in group_by,

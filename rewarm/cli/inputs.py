@@ -15,6 +15,7 @@ from cyclopts import Parameter
 from rewarm._app.flags import Bytes, Count, CpuMillis
 from rewarm._setup_errors import SetupError, UsageError
 from rewarm._values import units
+from rewarm._values.ids import ID_PATTERN
 from rewarm._values.text import quote
 from rewarm.cli.lazy import clients, files, json_format, pb, times
 from rewarm.cli.selectors import SelectorFlags
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 STDIN = Path("-")
 # `kubectl get -o name` puts the kind first, as in node/gpu-0.
-_LISTED_ID = re.compile(r"(?:[\w.]+/)?([A-Za-z0-9][A-Za-z0-9._-]{0,252})", re.ASCII)
+_LISTED_ID = re.compile(rf"(?:[\w.]+/)?({ID_PATTERN})", re.ASCII)
 
 
 def _check_not_flag(_: type, path: Path | None) -> None:
@@ -55,7 +56,7 @@ class RuntimeFlags:
             return client.get_runtime(runtime_id=self.runtime_id).runtime
         if self.like_worker:
             return client.get_worker(worker_id=self.like_worker).worker.default_runtime
-        return parse_runtime(*read(self.runtime, "the runtime file")) if self.runtime else None
+        return _parse_runtime(*read(self.runtime, "the runtime file")) if self.runtime else None
 
 
 @Parameter(name="*")
@@ -87,7 +88,12 @@ def read(path: Path, what: str) -> tuple[str, str]:
     return files.read_text(path, what), f"{what} {path}"
 
 
-def parse_runtime(text: str, source: str) -> pb.SandboxRuntime:
+def follows_double_dash(*words: str) -> bool:
+    """Return whether the command line ends with -- and then exactly these words."""
+    return sys.argv[-len(words) - 1 :] == ["--", *words]
+
+
+def _parse_runtime(text: str, source: str) -> pb.SandboxRuntime:
     try:
         runtime = json_format.Parse(text, pb.SandboxRuntime())
     except json_format.ParseError as error:

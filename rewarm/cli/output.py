@@ -197,8 +197,8 @@ def _has_colour() -> bool:
     return not is_disabled and sys.stdout.isatty()
 
 
-def format_gpus(resources: pb.Resources) -> str:
-    return f"{resources.gpu_count} {resources.gpu_type}".strip() if resources.gpu_count else ""
+def format_gpus(owner: pb.Resources | pb.Enrollment | pb.UnaccountedMember) -> str:
+    return f"{owner.gpu_count} {owner.gpu_type}".strip() if owner.gpu_count else ""
 
 
 def format_time(timestamp: Timestamp) -> str:

@@ -13,7 +13,7 @@ from cyclopts import Parameter
 from rewarm._app.flags import Bytes, Count, CpuMillis, Pairs, Ports, SandboxClass, Seconds, Words
 from rewarm._setup_errors import UsageError
 from rewarm._values import units
-from rewarm._values.text import quote
+from rewarm._values.text import parse_enum, quote
 from rewarm.cli import inputs
 from rewarm.cli.env import parse_env, parse_variables
 from rewarm.cli.lazy import pb
@@ -141,10 +141,9 @@ class LifecycleFlags:
     """Once its runtime is retired, start it again on another, with its files but not its memory."""
 
     def to_lifecycle(self) -> pb.Lifecycle:
-        action = f"TIMEOUT_ACTION_{(self.on_timeout or 'unspecified').upper()}"
         return pb.Lifecycle(
             timeout=inputs.duration(self.timeout),
-            on_timeout=pb.TimeoutAction.Value(action),
+            on_timeout=parse_enum(pb.TimeoutAction, self.on_timeout),
             idle_timeout=inputs.duration(self.idle_timeout),
             allow_reboot=self.allow_reboot,
         )

@@ -67,7 +67,7 @@ def run(
         attach: Print the sandbox's output until it ends, and exit with its status.
     """
     # The parser takes the first word after -- for the id if there is none before it.
-    if sandbox_id is not None and sys.argv[-len(command) - 2 :] == ["--", sandbox_id, *command]:
+    if sandbox_id is not None and inputs.follows_double_dash(sandbox_id, *command):
         command = sandbox_id, *command
         sandbox_id = None
     if sandbox_id is None:
@@ -195,7 +195,7 @@ def execute(
     if not command:
         raise UsageError("give a command after --, as in `rewarm sandbox exec SANDBOX_ID -- ls`")
     # Without --, the parser would take the -i of `rm -i FILE` for its own flag.
-    if command and tuple(sys.argv[-len(command) :]) != command:
+    if tuple(sys.argv[-len(command) :]) != command:
         raise UsageError("put -- before the command, and rewarm's own flags before that")
     if interactive and no_stdin:
         raise UsageError("give only one of --interactive and --no-stdin")

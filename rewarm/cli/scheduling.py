@@ -8,7 +8,7 @@ from cyclopts import Parameter, validators
 
 from rewarm._app.flags import Count, SandboxClass, Seconds, Words
 from rewarm._setup_errors import UsageError
-from rewarm._values.text import format_list
+from rewarm._values.text import format_list, parse_enum
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common
 from rewarm.cli.inputs import FilterFlags, RuntimeFlags
@@ -171,7 +171,7 @@ def report_restore(
         worker: The worker that tried it, in case the reservation has ended.
         detail: What went wrong.
     """
-    value = pb.RestoreOutcome.Value(f"RESTORE_OUTCOME_{outcome.upper().replace('-', '_')}")
+    value = parse_enum(pb.RestoreOutcome, outcome)
     response = common.connect().report_restore(
         sandbox_id=sandbox_id, outcome=value, detail=detail, worker_id=worker
     )

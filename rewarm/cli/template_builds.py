@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from rewarm import v1 as pb
 from rewarm._values import templates
+from rewarm._values.sandboxes import output_length
 from rewarm.cli import output
 from rewarm.client.clients import Client
 from rewarm.errors import RewarmError
@@ -107,7 +108,7 @@ class LogFollower:
         offset = 0
         for piece in self._client.stream_logs(sandbox_id=self.sandbox_id, follow=True):
             content = piece.stdout + piece.stderr
-            offset += len(content) + piece.lost_bytes
+            offset += output_length(piece)
             if (new_bytes := offset - self._printed_bytes) <= 0:
                 continue
             self._printed_bytes = offset

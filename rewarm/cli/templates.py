@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -64,7 +63,7 @@ def apply(
     """
     from rewarm.cli import template_builds, template_files
 
-    if template_id and sys.argv[-len(command) - 2 :] == ["--", template_id, *command]:
+    if template_id and inputs.follows_double_dash(template_id, *command):
         raise UsageError("give the template's id before --")
     request = pb.CreateSandboxRequest(spec=spec.spec(command))
     for flags in (variables, resources, egress):
@@ -222,5 +221,4 @@ _TEMPLATES = Listing(
     ("TEMPLATE", "VERSION", "POOL", "READY WORKERS", "VARIANTS", "SOURCE"),
     _row,
     lambda template: template.template_id,
-    "No templates.",
 )

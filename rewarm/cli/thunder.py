@@ -77,7 +77,7 @@ def _zone_row(zone: pb.Zone) -> tuple[output.Cell, ...]:
 
 def _unaccounted_row(zone: pb.Zone, member: pb.UnaccountedMember) -> tuple[str, ...]:
     kind = "node" if member.is_node else "client"
-    gpus = f"{member.gpu_count} {member.gpu_type}" if member.gpu_count else ""
+    gpus = output.format_gpus(member)
     age = max(0, int(time.time()) - member.create_time.seconds)
     unit = next((unit for unit in (86_400, 3600, 60) if age >= 2 * unit), 1)
     return member.member_id, kind, member.name, zone.zone_id, gpus, format_seconds(age - age % unit)
@@ -85,7 +85,7 @@ def _unaccounted_row(zone: pb.Zone, member: pb.UnaccountedMember) -> tuple[str, 
 
 def _row(enrollment: pb.Enrollment) -> tuple[str, ...]:
     state = format_enum(pb.EnrollmentState, enrollment.state)
-    gpus = f"{enrollment.gpu_count} {enrollment.gpu_type}" if enrollment.gpu_count else ""
+    gpus = output.format_gpus(enrollment)
     ids = enrollment.enrollment_token_id, enrollment.member_id
     error = enrollment.last_error or enrollment.problem
     return _owner(enrollment), state, enrollment.zone_id, gpus, *ids, error

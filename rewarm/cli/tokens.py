@@ -7,7 +7,7 @@ from typing import Literal
 
 from rewarm._app.flags import Seconds
 from rewarm._setup_errors import SetupError
-from rewarm._values.text import format_enum
+from rewarm._values.text import format_enum, parse_enum
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import files, pb
@@ -43,7 +43,7 @@ def issue(
     """
     client = common.connect()
     response = client.issue_token(
-        role=pb.Role.Value(f"ROLE_{role.upper()}"),
+        role=parse_enum(pb.Role, role),
         pool=pool,
         subject_id=subject_id,
         description=description,

@@ -72,13 +72,10 @@ def parse_groupings(arguments: Sequence[str]) -> pb.GetGpuUsageRequest:
                 if not (key := next(words, "")):
                     raise UsageError("--by metadata needs a key, as in --by metadata team")
                 request.group_by_metadata.append(key)
-            case _ if request.group_by_metadata:
-                raise UsageError(
-                    f"--by takes pool, gpu-type or metadata KEY, not {quote(word)}; "
-                    "put metadata before each key"
-                )
             case _:
-                raise UsageError(f"--by takes pool, gpu-type or metadata KEY, not {quote(word)}")
+                rule = f"--by takes pool, gpu-type or metadata KEY, not {quote(word)}"
+                advice = "; put metadata before each key" if request.group_by_metadata else ""
+                raise UsageError(rule + advice)
     return request
 
 
