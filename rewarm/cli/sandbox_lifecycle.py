@@ -1,4 +1,4 @@
-"""rewarm sandbox suspend, resume, move and update"""
+"""rewarm sandbox checkpoint, suspend, resume, move and update"""
 
 from __future__ import annotations
 
@@ -8,15 +8,50 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Literal
 
-from rewarm._app.flags import Pairs
+from rewarm._app.flags import Pairs, Retention
 from rewarm._setup_errors import UsageError
 from rewarm._values import units
-from rewarm.cli import output, progress, sandbox_text
+from rewarm.cli import inputs, output, progress, sandbox_text
 from rewarm.cli.common import Common
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.sandbox_flags import EgressFlags, LifecycleFlags
 
 Setting = Literal["timeout", "idle-timeout", "allow-reboot", "metadata", "egress"]
+
+
+def checkpoint(
+    sandbox_id: str,
+    snapshot_id: str,
+    /,
+    *,
+    leave_running: bool = False,
+    ttl: Retention | None = None,
+    label: Pairs = (),
+    common: Common = Common(),
+) -> None:
+    """Save a sandbox as a snapshot. The sandbox ends once the snapshot is stored.
+
+    $ rewarm sandbox checkpoint web web-warm --ttl 7d
+
+    Args:
+        sandbox_id: The sandbox's id.
+        snapshot_id: The id to give the new snapshot.
+        leave_running: Keep the sandbox running afterwards.
+        ttl: How long to keep the snapshot, with a unit, such as 7d. Default: for ever.
+        label: A label for the snapshot. Repeatable.
+    """
+    with _connect(common, sandbox_id) as client:
+        response = client.checkpoint_sandbox(
+            sandbox_id=sandbox_id,
+            snapshot_id=snapshot_id,
+            leave_running=leave_running,
+            ttl=inputs.duration(ttl),
+            labels=units.parse_pairs("--label", label),
+        )
+    snapshot = response.snapshot
+    where = f"on {snapshot.worker_id} alone" if snapshot.local_only else f"at {snapshot.location}"
+    line = f"Snapshot {snapshot_id} ({units.format_bytes(snapshot.size_bytes)}) is {where}."
+    output.result(response, line + output.describe_expiry(snapshot), json=common.json)
 
 
 def suspend(sandbox_id: str, /, *, common: Common = Common()) -> None:
@@ -110,6 +145,7 @@ def build_update(
         raise UsageError(f"--clear {both[0]} cannot be given with a flag that sets it")
     if not (clear or any(is_set.values())):
         raise UsageError("give a setting to change, such as --timeout or --metadata, or --clear")
+    # A timeout of 0 counts as given, although it equals False.
     fields = [
         name
         for name, value in asdict(lifecycle).items()
@@ -136,7 +172,7 @@ def _connect(common: Common, sandbox_id: str) -> Iterator[clients.Client]:
         with progress.show(client, sandbox_id):
             yield client.with_options(timeout=math.inf)
     except KeyboardInterrupt:
-        output.warn(f"What has begun continues; see `rewarm sandbox get {sandbox_id}`.")
+        output.warn(f"The server may still finish it; see `rewarm sandbox get {sandbox_id}`.")
         raise
 
 

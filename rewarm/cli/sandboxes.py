@@ -2,161 +2,31 @@
 
 from __future__ import annotations
 
-import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from rewarm._app.flags import Count, Pairs, Retention, Seconds
+from rewarm._app.flags import Count, Integer, Pairs, Seconds
 from rewarm._setup_errors import UsageError
-from rewarm._values import units
-from rewarm._values.ids import new_id
-from rewarm.cli import inputs, output, progress, sandbox_lifecycle, sandbox_text, sandbox_urls
+from rewarm._values import units, urls
+from rewarm.cli import inputs, output, sandbox_launch, sandbox_lifecycle, sandbox_text
 from rewarm.cli.common import Common, noun
 from rewarm.cli.env import parse_variables
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing, Update, follow_stream
-from rewarm.cli.sandbox_flags import (
-    EgressFlags,
-    LaunchFlags,
-    LifecycleFlags,
-    PlacementFlags,
-    ResourceFlags,
-    SpecFlags,
-)
 
 app = noun("sandbox")
-_FlagGroup = LaunchFlags | ResourceFlags | EgressFlags | LifecycleFlags | PlacementFlags
+app.command(sandbox_launch.run, usage="rewarm sandbox run [OPTIONS] [SANDBOX_ID] [-- COMMAND...]")
+app.command(
+    sandbox_launch.restore, usage="rewarm sandbox restore [OPTIONS] SNAPSHOT_ID [SANDBOX_ID]"
+)
+app.command(sandbox_lifecycle.checkpoint)
 app.command(sandbox_lifecycle.suspend)
 app.command(sandbox_lifecycle.resume)
 app.command(sandbox_lifecycle.move)
 app.command(sandbox_lifecycle.update)
-app.command(sandbox_urls.url)
-
-
-@app.command(usage="rewarm sandbox run [OPTIONS] [SANDBOX_ID] [-- COMMAND...]")
-def run(
-    sandbox_id: str | None = None,
-    /,
-    *command: str,
-    template: str = "",
-    allow_cold_start: bool = False,
-    spec: SpecFlags = SpecFlags(),
-    launch: LaunchFlags = LaunchFlags(),
-    resources: ResourceFlags = ResourceFlags(),
-    egress: EgressFlags = EgressFlags(),
-    lifecycle: LifecycleFlags = LifecycleFlags(),
-    placement: PlacementFlags = PlacementFlags(),
-    attach: bool = False,
-    common: Common = Common(),
-) -> None:
-    """Start a sandbox from a template, an image or a folder.
-
-    $ rewarm sandbox run --template py -e API_KEY
-    $ rewarm sandbox run web --image python --port 8000 -- python -m http.server
-    $ rewarm sandbox run --image alpine --cpu 0.5 --memory 2G --attach -- date
-    $ rewarm sandbox run box --image python --no-command --metadata user=ada --idle-timeout 5m
-
-    Args:
-        sandbox_id: The sandbox's id. Default: a new one.
-        command: The command to run instead of the image's entrypoint. Put it after --.
-        template: Start warm from this template, which also gives the defaults of the other flags.
-        allow_cold_start: Start cold, with the set-up, if no worker has the template ready.
-        attach: Print the sandbox's output until it ends, and exit with its status.
-    """
-    # The parser takes the first word after -- for the id if there is none before it.
-    if sandbox_id is not None and inputs.follows_double_dash(sandbox_id, *command):
-        command = sandbox_id, *command
-        sandbox_id = None
-    if sandbox_id is None:
-        sandbox_id = new_id("sandbox")
-    request = pb.CreateSandboxRequest(
-        sandbox_id=sandbox_id,
-        spec=spec.spec(command),
-        template_id=template,
-        allow_cold_start=allow_cold_start,
-    )
-    if template and spec.sandbox_class == SpecFlags.sandbox_class:
-        request.spec.sandbox_class = ""
-    _create(request, (launch, resources, egress, lifecycle, placement), attach, common)
-
-
-@app.command(usage="rewarm sandbox restore [OPTIONS] SNAPSHOT_ID [SANDBOX_ID]")
-def restore(
-    snapshot_id: str,
-    sandbox_id: str | None = None,
-    /,
-    *,
-    allow_cold_start: bool = False,
-    launch: LaunchFlags = LaunchFlags(),
-    resources: ResourceFlags = ResourceFlags(),
-    egress: EgressFlags = EgressFlags(),
-    lifecycle: LifecycleFlags = LifecycleFlags(),
-    placement: PlacementFlags = PlacementFlags(),
-    attach: bool = False,
-    common: Common = Common(),
-) -> None:
-    """Start a sandbox from a snapshot, with its memory as it was.
-
-    $ rewarm sandbox restore web-warm web --exclude gpu-3
-    $ rewarm sandbox restore web-warm -e SHARD=2 --metadata user=ada
-
-    Args:
-        snapshot_id: The snapshot to restore.
-        sandbox_id: The new sandbox's id. Default: one made from the snapshot's.
-        allow_cold_start: Start cold if no worker can restore the snapshot.
-        launch.on_restore: A line for the sandbox's sh to run after each restore. Default: the
-            snapshot's.
-        resources.cpu: The sandbox's CPUs: 2, 0.5 or 500m. Default: the snapshot's.
-        resources.memory: The sandbox's memory: 512Mi or 2G. Default: the snapshot's.
-        egress.deny_egress: Deny this range; longest prefix wins. Repeatable. Either flag replaces
-            the snapshot's lists.
-        attach: Print the sandbox's output until it ends, and exit with its status.
-    """
-    request = pb.CreateSandboxRequest(
-        sandbox_id=sandbox_id or new_id(snapshot_id),
-        snapshot_id=snapshot_id,
-        allow_cold_start=allow_cold_start,
-    )
-    _create(request, (launch, resources, egress, lifecycle, placement), attach, common)
-
-
-@app.command
-def checkpoint(
-    sandbox_id: str,
-    snapshot_id: str,
-    /,
-    *,
-    leave_running: bool = False,
-    ttl: Retention | None = None,
-    label: Pairs = (),
-    common: Common = Common(),
-) -> None:
-    """Save a sandbox as a snapshot. The sandbox ends once the snapshot is stored.
-
-    $ rewarm sandbox checkpoint web web-warm --ttl 7d
-
-    Args:
-        sandbox_id: The sandbox's id.
-        snapshot_id: The id to give the new snapshot.
-        leave_running: Keep the sandbox running afterwards.
-        ttl: How long to keep the snapshot, with a unit, such as 7d. Default: for ever.
-        label: A label for the snapshot. Repeatable.
-    """
-    with common.connect() as client, progress.show(client, sandbox_id):
-        response = client.with_options(timeout=math.inf).checkpoint_sandbox(
-            sandbox_id=sandbox_id,
-            snapshot_id=snapshot_id,
-            leave_running=leave_running,
-            ttl=inputs.duration(ttl),
-            labels=units.parse_pairs("--label", label),
-        )
-    snapshot = response.snapshot
-    where = f"on {snapshot.worker_id} alone" if snapshot.local_only else f"at {snapshot.location}"
-    line = f"Snapshot {snapshot_id} ({units.format_bytes(snapshot.size_bytes)}) is {where}."
-    output.result(response, line + output.describe_expiry(snapshot), json=common.json)
 
 
 @app.command(name="exec", usage="rewarm sandbox exec [OPTIONS] SANDBOX_ID -- COMMAND...")
@@ -284,6 +154,23 @@ def logs(
 
 
 @app.command
+def url(sandbox_id: str, port: Integer, /, *, path: str = "/", common: Common = Common()) -> None:
+    """Print a URL that reaches a port of a sandbox, and wakes it. The URL holds a secret token.
+
+    $ rewarm sandbox url web 8000
+    $ rewarm sandbox url web 8000 --path /docs
+
+    Args:
+        sandbox_id: The sandbox's id.
+        port: The TCP port in the sandbox. It need not be published.
+        path: The path and query of the URL.
+    """
+    response = common.connect().get_sandbox_url(sandbox_id=sandbox_id, port=port)
+    link = urls.with_token(response.url, path, response.access_token)
+    output.result(response, link, json=common.json)
+
+
+@app.command
 def stop(
     sandbox_id: str, /, *, grace_period: Seconds | None = None, common: Common = Common()
 ) -> None:
@@ -381,33 +268,3 @@ def _process_row(process: pb.Process) -> tuple[output.Cell, ...]:
         state = "timed-out" if process.timed_out else f"exited ({process.exit_code})"
     tty, started = "yes" if process.has_tty else "", output.format_time(process.start_time)
     return process.process_id, process.pid, state, tty, started, process.command_line
-
-
-def _create(
-    request: pb.CreateSandboxRequest, flags: Iterable[_FlagGroup], attach: bool, common: Common
-) -> None:
-    for group in flags:
-        group.apply_to(request)
-    client = common.connect()
-    with progress.show(client, request.sandbox_id):
-        response = client.with_options(timeout=clients.SLOW_TIMEOUT).create_sandbox(request)
-    sandbox = response.sandbox
-    for warning in sandbox.warnings:
-        output.warn(f"Warning: {warning}.")
-    start, ports = sandbox_text.describe_start(sandbox), sandbox_text.describe_ports(sandbox)
-    line = f"Started {sandbox.sandbox_id} on {sandbox.worker_id}: {start}.{ports}"
-    if not attach:
-        output.result(response, line, json=common.json)
-        return
-    output.warn(line)
-    try:
-        for chunk in client.stream_logs(sandbox_id=sandbox.sandbox_id, follow=True):
-            output.print_chunk(chunk, json=common.json)
-    except KeyboardInterrupt:
-        output.warn(f"Still running; `rewarm sandbox stop {sandbox.sandbox_id}` stops it.")
-        raise
-    ended = client.get_sandbox(sandbox_id=sandbox.sandbox_id).sandbox
-    if ended.state != pb.SANDBOX_STATE_EXITED or ended.state_reason:
-        state = sandbox_text.format_state(ended)
-        output.warn(f"Sandbox {ended.sandbox_id}: {state}. {ended.state_reason}".strip())
-    sys.exit(ended.exit_code if ended.HasField("exit_code") else 1)
