@@ -26,7 +26,7 @@ class Settings(Connection):
     pool: str = "default"
     """The machine's pool."""
     data_dir: Path | None = None
-    """The folder for the agent's state. Default: in your state folder."""
+    """The folder for the agent's state. Default: one under your state folder."""
     init_script: tuple[Path, ...] = ()
     """A program to run once per boot, before the machine is ready. Repeatable, and run in order."""
     init_timeout: Period = 600
@@ -40,7 +40,7 @@ class Settings(Connection):
     thunder_installer: str | None = None
     """The URL of Thunder's install.sh. Giving it makes this machine a Thunder node."""
     thunder_address: str | None = None
-    """The node's IPv4 address for clients. Default: the default route's if it is private."""
+    """The IPv4 address on which clients reach the node. Default: a private one, if there is any."""
     thunder_port_range: str = DEFAULT_PORT_RANGE
     """The ports on which the node serves clients. Each session takes two."""
     thunder_install_timeout: Period = 600

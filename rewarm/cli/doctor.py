@@ -35,10 +35,10 @@ def doctor(
 
     Args:
         runsc: The worker's runsc. Default: REWARM_RUNSC, as for the worker, or the one on PATH.
-        kernel: A microvm worker's kernel. With this, --qemu or --accel, check for that class.
-        qemu: That worker's QEMU. Default: REWARM_QEMU, or the qemu-system-x86_64 on PATH.
-        accel: That worker's accelerator. Default: REWARM_ACCEL, or kvm.
-        snapshot_store: The worker's snapshot store, to try. Default: REWARM_SNAPSHOT_STORE.
+        kernel: A microVM worker's kernel. This, --qemu or --accel checks microVMs instead of runsc.
+        qemu: A microVM worker's QEMU. Default: REWARM_QEMU, or the qemu-system-x86_64 on PATH.
+        accel: A microVM worker's accelerator. Default: REWARM_ACCEL, or kvm.
+        snapshot_store: Also check access to this snapshot store. Default: REWARM_SNAPSHOT_STORE.
         no_worker: Check only the server, the token and the clock, on a host with no worker.
     """
     from rewarm.cli.checks import host, server

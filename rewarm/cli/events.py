@@ -48,19 +48,19 @@ def events(
     limit: Count = 100,
     flags: ListFlags = ListFlags(),
 ) -> None:
-    """Show runtime changes, lost workers, failed and cold starts, suspends, moves and timeouts.
+    """Show what has happened to workers, sandboxes, templates and virtual GPUs.
 
-    The newest come first, except in a watch.
+    The newest events come first, except with --watch.
 
     $ rewarm events --since 2h --group-by pool attribute
     $ rewarm events --kind cold-start --watch
 
     Args:
-        kind: Only events of this kind.
-        pool: Only events of this pool.
-        since: Only events since this time, or since this long ago, such as 2h.
+        kind: List only events of this kind.
+        pool: List only this pool's events.
+        since: List only events since this time, or since this long ago, such as 2h.
         group_by: Count the events by kind, and by pool, attribute or both.
-        limit: The most events to list; 0 for all.
+        limit: The maximum number of events to list, or 0 for all.
     """
     request = pb.ListEventsRequest(
         kind=parse_enum(pb.EventKind, kind),

@@ -35,7 +35,7 @@ def explain(
     Args:
         snapshot_id: The snapshot's id. Leave it out with --template.
         worker_id: The worker's id.
-        template: Show this template's variant for the worker, or else the closest one.
+        template: Compare the template's variant that fits the worker, or else its closest one.
     """
     if template:
         snapshot_id, worker_id = worker_id, snapshot_id

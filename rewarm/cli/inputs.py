@@ -43,9 +43,9 @@ InputFiles = Annotated[tuple[InputFile, ...], Parameter(allow_leading_hyphen=Tru
 @dataclass(frozen=True, kw_only=True)
 class RuntimeFlags:
     runtime: InputFile | None = None
-    """A SandboxRuntime in a JSON file, or - for standard input."""
+    """Use the SandboxRuntime in this JSON file, or - for standard input."""
     runtime_id: str | None = None
-    """The id of a runtime that a worker has, or a snapshot needs."""
+    """Use the runtime with this id, which a worker has or a snapshot needs."""
     like_worker: str | None = None
     """Use this worker's default runtime."""
 
@@ -63,15 +63,15 @@ class RuntimeFlags:
 @dataclass(frozen=True, kw_only=True)
 class FilterFlags(SelectorFlags):
     cpu: CpuMillis = 0
-    """CPUs that must be free: 2, 0.5 or 500m."""
+    """The CPUs that must be free, such as 2, 0.5 or 500m."""
     memory: Bytes = 0
-    """Memory that must be free: 512Mi or 2G."""
+    """The memory that must be free, such as 512Mi or 2G."""
     gpus: Count = 0
-    """GPUs that must be free."""
+    """The number of GPUs that must be free."""
     gpu_type: str = ""
-    """The GPU model."""
+    """The GPU model, such as l40s."""
     virtual_gpus: bool = False
-    """Ask for virtual GPUs."""
+    """Use Thunder's virtual GPUs instead of the worker's own."""
 
     def apply_to(self, request: pb.FindRestoreCandidatesRequest | pb.ReserveRequest) -> None:
         resources = request.resources

@@ -57,7 +57,7 @@ def drain(machine_id: str, /, *, reason: str = "", common: Common = Common()) ->
 
     Args:
         machine_id: The machine's id.
-        reason: Why it is drained.
+        reason: The reason, shown in `rewarm machine list`.
     """
     response = common.connect().drain_machine(machine_id=machine_id, reason=reason)
     rows = (f"{it.capacity} {it.gpu_type}, with {it.held} held" for it in response.capacities)

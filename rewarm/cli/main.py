@@ -9,7 +9,7 @@ from cyclopts import Group
 from rewarm._app import program, settings
 from rewarm.cli import doctor, events, explain, planning, refusals, scheduling, status, up
 
-_SUMMARY = """Find which workers can warm-restore a snapshot, and why others cannot.
+_SUMMARY = """Run, snapshot and move sandboxes, and find the workers that can restore them.
 
 $ rewarm up --demo
 $ rewarm status
@@ -18,15 +18,15 @@ $ rewarm candidates sim-notebook --explain
 # A noun's module is imported only when the command line names it.
 _NOUNS = {
     "sandbox": ("sandboxes", "Run sandboxes, work in them, and checkpoint, suspend or move them."),
-    "template": ("templates", "Keep a set-up sandbox ready to start warm on every worker."),
-    "snapshot": ("snapshots", "Record, list and delete snapshots."),
+    "template": ("templates", "Set a sandbox up once, and keep it ready on every worker."),
+    "snapshot": ("snapshots", "Record, list, inspect and delete snapshots, or reindex them."),
     "worker": ("workers", "List, inspect, drain, evacuate and delete workers."),
-    "runtime": ("runtimes", "List, inspect, block and unblock runtimes."),
+    "runtime": ("runtimes", "List, inspect, block and retire runtimes."),
     "pool": ("pools", "Configure pools, and delete their stale workers."),
-    "machine": ("machines", "List and delete the machines that agents report."),
-    "thunder": ("thunder", "Show virtual GPUs and their usage, and check the settings."),
+    "machine": ("machines", "List, drain and delete the machines that agents report."),
+    "thunder": ("thunder", "Show virtual GPUs and their usage, and revoke their clients."),
     "token": ("tokens", "Issue, list and revoke access tokens."),
-    "store": ("store", "Back up the store, or move it."),
+    "store": ("store", "Export or import the control plane's store."),
     "simulate": ("simulate", "Simulate a fleet of workers, or Thunder Compute."),
 }
 
@@ -71,8 +71,8 @@ app["--help"].group = app["--version"].group = Group("About", sort_key=len(_COMM
 
 
 def main() -> None:
-    # Collect rarely: a long table is many objects, which every full collection scans.
+    # Collect garbage rarely: a long table has many objects, and a full collection scans them all.
     gc.set_threshold(20_000, 20, 100)
-    # A list's next request must not wait 5 ms for the thread that builds its rows.
+    # Switch threads often, so that building a page's rows does not delay the request for the next.
     sys.setswitchinterval(0.0002)
     program.run(app, lambda error: refusals.describe(error, app))

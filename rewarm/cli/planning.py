@@ -16,7 +16,7 @@ from rewarm.cli.output import Cell
 
 
 def coverage(*, flags: ListFlags = ListFlags()) -> None:
-    """Count each runtime's snapshots, and the workers that can restore them or start a template.
+    """Show how many workers can restore each runtime's snapshots, and start each template.
 
     $ rewarm coverage --watch
     """
@@ -162,7 +162,7 @@ def baseline(pool: str = "default", /, *, common: Common = Common()) -> None:
     $ rewarm baseline gpu
 
     Args:
-        pool: The pool.
+        pool: The pool's name.
     """
     response = common.connect().get_cpu_baseline(pool=pool)
     if common.json:

@@ -37,8 +37,8 @@ def apply(
     Args:
         pool: The pool's name.
         sandbox_class: The only sandbox class that the pool's workers may have.
-        hostname_template: Reconcile only ids that are this prefix and a number, as with gpu-.
-        thunder_zone: The Thunder zone, shared with pools that have this zone or this name.
+        hostname_template: Reconcile only the workers whose id is this prefix and a number.
+        thunder_zone: The pool's Thunder zone. Other pools with this zone, or this name, share it.
         clear: Remove this setting. Repeatable.
     """
     changes: dict[Setting, str | None] = {
@@ -118,8 +118,8 @@ def reconcile(
     $ rewarm pool reconcile gpu live.txt --list-time 5m
 
     Args:
-        pool: The pool.
-        file: The live ids, one a line, or - for standard input.
+        pool: The pool's name.
+        file: A file of live worker ids, one per line, or - for standard input.
         list_time: When the list was taken, or how long ago. Later registrations are spared.
         dry_run: Only print what would be deleted.
         allow_empty: Accept an empty list, which deletes all of the pool's workers.

@@ -86,7 +86,7 @@ def reinstate(runtime_id: str, /, *, common: Common = Common()) -> None:
 
 
 def retirements(*, flags: ListFlags = ListFlags()) -> None:
-    """List the retired builds, also those that no worker has any more.
+    """List the retired builds, including those that no worker has any more.
 
     $ rewarm runtime retirements
     """

@@ -61,7 +61,7 @@ def block(attribute: str, /, *, reason: str | None = None, common: Common = Comm
 
 @app.command
 def unblock(attribute: str, /, *, common: Common = Common()) -> None:
-    """Remove a block.
+    """Remove a block, so that its runtimes can start sandboxes again.
 
     $ rewarm runtime unblock platform=kvm
 
@@ -75,7 +75,7 @@ def unblock(attribute: str, /, *, common: Common = Common()) -> None:
 
 @app.command
 def blocks(*, flags: ListFlags = ListFlags()) -> None:
-    """List the active blocks.
+    """List the blocked attributes.
 
     $ rewarm runtime blocks
     """

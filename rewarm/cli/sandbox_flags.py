@@ -28,11 +28,11 @@ class SpecFlags:
     rootfs: Path | None = None
     """A root folder to use instead of an image. It must be under the worker's --allow-path."""
     sandbox_class: SandboxClass = "gvisor"
-    """The sandbox class."""
+    """How the sandbox is isolated. Only a worker of this class can run it."""
     no_command: bool = False
     """Run no command, not even the image's own, and stay up until stopped."""
     mount: tuple[str, ...] = ()
-    """Mount the worker's SOURCE:TARGET. Add :ro, or :shared for several writers. Repeatable."""
+    """Mount a worker's path: SOURCE:TARGET. Add :ro, or :shared for several writers. Repeatable."""
     workdir: Annotated[str, Parameter(alias="-w")] = ""
     """The command's working directory."""
     shm_size: Bytes = 0
@@ -42,13 +42,13 @@ class SpecFlags:
     network: bool = False
     """Give the sandbox access to the public internet."""
     port: Ports = ()
-    """Publish this TCP port, which needs no --network. Repeatable."""
+    """Publish this TCP port. This works without --network. Repeatable."""
     gpus: Count = 0
     """The number of GPUs."""
     gpu_type: str = ""
-    """The GPU model."""
+    """The GPU model, such as l40s."""
     virtual_gpus: bool = False
-    """Use Thunder's virtual GPUs."""
+    """Use Thunder's virtual GPUs instead of the worker's own."""
 
     def spec(self, command: Sequence[str]) -> pb.SandboxSpec:
         return pb.SandboxSpec(
@@ -73,11 +73,11 @@ class SpecFlags:
 @dataclass(frozen=True, kw_only=True)
 class EnvFlags:
     env: Annotated[tuple[str, ...], Parameter(alias="-e")] = ()
-    """NAME passes your variable on. Use NAME=VALUE only if the value is no secret. Repeatable."""
+    """Set NAME=VALUE. For a secret, give only NAME to pass on your own variable. Repeatable."""
     env_file: inputs.InputFiles = ()
     """A file of NAME=VALUE lines, or - for standard input. Repeatable."""
     on_restore: str = ""
-    """A line for the sandbox's sh to run after each restore."""
+    """A shell command to run in the sandbox after each restore."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
         env: dict[str, str] = {}
@@ -93,7 +93,7 @@ class EnvFlags:
 @dataclass(frozen=True, kw_only=True)
 class LaunchFlags(EnvFlags):
     metadata: Pairs = ()
-    """A key and a value by which to find the sandbox. Repeatable."""
+    """A pair by which `rewarm sandbox list` can find the sandbox. Repeatable."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
         super().apply_to(request)
@@ -104,9 +104,9 @@ class LaunchFlags(EnvFlags):
 @dataclass(frozen=True, kw_only=True)
 class ResourceFlags:
     cpu: CpuMillis = 0
-    """The sandbox's CPUs: 2, 0.5 or 500m. Default: 0.5."""
+    """The sandbox's CPUs, such as 2, 0.5 or 500m. Default: 0.5."""
     memory: Bytes = 0
-    """The sandbox's memory: 512Mi or 2G. Default: 512Mi."""
+    """The sandbox's memory, such as 512Mi or 2G. Default: 512Mi."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
         if self.cpu:
@@ -119,9 +119,9 @@ class ResourceFlags:
 @dataclass(frozen=True, kw_only=True)
 class EgressFlags:
     allow_egress: Words = ()
-    """Allow this IPv4 range, such as 10.1.0.0/16. Repeatable."""
+    """Allow connections to this IPv4 range, such as 10.1.0.0/16. Repeatable."""
     deny_egress: Words = ()
-    """Deny this range; longest prefix wins. Repeatable."""
+    """Deny connections to this IPv4 range. The longest matching prefix wins. Repeatable."""
 
     def apply_to(self, request: pb.CreateSandboxRequest) -> None:
         if self.allow_egress or self.deny_egress:
@@ -138,7 +138,7 @@ class LifecycleFlags:
     idle_timeout: Seconds | None = None
     """Suspend the sandbox once it has been idle for this long. Default: never."""
     allow_reboot: bool = False
-    """Once its runtime is retired, start it again on another, with its files but not its memory."""
+    """If its runtime is retired, reboot it on another. It keeps its files, but not its memory."""
 
     def to_lifecycle(self) -> pb.Lifecycle:
         return pb.Lifecycle(

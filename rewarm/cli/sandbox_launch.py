@@ -47,7 +47,7 @@ def run(
         sandbox_id: The sandbox's id. Default: a new one.
         command: The command to run instead of the image's entrypoint. Put it after --.
         template: Start warm from this template, which also gives the defaults of the other flags.
-        allow_cold_start: Start cold, with the set-up, if no worker has the template ready.
+        allow_cold_start: If no worker has the template ready, start cold and run its set-up.
         attach: Print the sandbox's output until it ends, and exit with its status.
     """
     # The parser takes the first word after -- for the id if there is none before it.
@@ -88,14 +88,14 @@ def restore(
 
     Args:
         snapshot_id: The snapshot to restore.
-        sandbox_id: The new sandbox's id. Default: one made from the snapshot's.
+        sandbox_id: The new sandbox's id. Default: the snapshot's id with a random suffix.
         allow_cold_start: Start cold if no worker can restore the snapshot.
-        launch.on_restore: A line for the sandbox's sh to run after each restore. Default: the
+        launch.on_restore: A shell command to run in the sandbox after each restore. Default: the
             snapshot's.
-        resources.cpu: The sandbox's CPUs: 2, 0.5 or 500m. Default: the snapshot's.
-        resources.memory: The sandbox's memory: 512Mi or 2G. Default: the snapshot's.
-        egress.deny_egress: Deny this range; longest prefix wins. Repeatable. Either flag replaces
-            the snapshot's lists.
+        resources.cpu: The sandbox's CPUs, such as 2, 0.5 or 500m. Default: the snapshot's.
+        resources.memory: The sandbox's memory, such as 512Mi or 2G. Default: the snapshot's.
+        egress.deny_egress: Deny connections to this IPv4 range. The longest matching prefix wins.
+            Repeatable. This flag or --allow-egress replaces both of the snapshot's lists.
         attach: Print the sandbox's output until it ends, and exit with its status.
     """
     request = pb.CreateSandboxRequest(

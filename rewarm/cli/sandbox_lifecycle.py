@@ -55,7 +55,7 @@ def checkpoint(
 
 
 def suspend(sandbox_id: str, /, *, common: Common = Common()) -> None:
-    """Save a sandbox and free its capacity. The next exec, cp or ps resumes it.
+    """Save a sandbox and free its capacity. The next exec, cp, ps or URL request resumes it.
 
     $ rewarm sandbox suspend web
 
@@ -74,7 +74,8 @@ def resume(sandbox_id: str, /, *, force: bool = False, common: Common = Common()
 
     Args:
         sandbox_id: The sandbox's id.
-        force: Override another launch's claim. Unless its host is dead, the sandbox may run twice.
+        force: Resume it even if another launch has claimed it. Unless that launch's host is dead,
+            the sandbox may then run twice.
     """
     with _connect(common, sandbox_id) as client:
         response = client.resume_sandbox(sandbox_id=sandbox_id, force=force)
@@ -82,7 +83,7 @@ def resume(sandbox_id: str, /, *, force: bool = False, common: Common = Common()
 
 
 def move(sandbox_id: str, /, *, worker: str = "", common: Common = Common()) -> None:
-    """Move a sandbox to another worker, with its memory. After a failure it runs on where it was.
+    """Move a sandbox to another worker, with its memory. If that fails, it stays where it was.
 
     $ rewarm sandbox move web --worker gpu-4
 
@@ -105,7 +106,7 @@ def update(
     clear: tuple[Setting, ...] = (),
     common: Common = Common(),
 ) -> None:
-    """Change a sandbox's settings, without resuming it. Those that are left out stay as they are.
+    """Change a sandbox's settings, without resuming it. Settings left out keep their values.
 
     $ rewarm sandbox update web --timeout 2h --on-timeout suspend
     $ rewarm sandbox update web --clear timeout --metadata user=ada
@@ -116,8 +117,8 @@ def update(
         lifecycle.on_timeout: What happens at the timeout.
         lifecycle.idle_timeout: Suspend the sandbox once it has been idle for this long.
         metadata: Replace all of the metadata with these pairs. Repeatable.
-        egress.deny_egress: Deny this range; longest prefix wins. Repeatable. Either flag replaces
-            both of the sandbox's lists.
+        egress.deny_egress: Deny connections to this IPv4 range. The longest matching prefix wins.
+            Repeatable. This flag or --allow-egress replaces both of the sandbox's lists.
         clear: Remove this setting. Repeatable.
     """
     request = build_update(lifecycle, metadata, egress, clear)

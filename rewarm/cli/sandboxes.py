@@ -43,7 +43,9 @@ def execute(
     user: Annotated[str, Parameter(alias="-u")] = "",
     common: Common = Common(),
 ) -> None:
-    """Run a command in a sandbox, and exit with its status. It gets any input that is piped in.
+    """Run a command in a sandbox, and exit with its status.
+
+    The command gets any input that is piped in.
 
     $ rewarm sandbox exec web -- ls -l /tmp
     $ rewarm sandbox exec -it web -- sh
@@ -52,13 +54,13 @@ def execute(
     Args:
         sandbox_id: The sandbox's id.
         command: The command to run, after --.
-        interactive: Pass on standard input even if it is a terminal, or the calling shell's script.
+        interactive: Pass on standard input even if it is a terminal, or a script piped to a shell.
         tty: Give the command a terminal.
         no_stdin: Leave standard input unread, as in a `while read` loop.
         timeout: Kill the command and its children after this long, and exit with 124.
-        env: NAME passes your variable on. Use NAME=VALUE only if it is no secret. Repeatable.
+        env: Set NAME=VALUE. For a secret, give only NAME to pass on your own variable. Repeatable.
         workdir: The command's working directory. Default: the sandbox's.
-        user: USER or USER:GROUP, by name or number. Default: the image's user.
+        user: Run as this USER or USER:GROUP, by name or number. Default: the image's user.
     """
     from rewarm.cli import execs
 
@@ -113,7 +115,7 @@ def copy(
 
 @app.command(name="ps")
 def list_processes(sandbox_id: str, /, *, common: Common = Common()) -> None:
-    """List the execs and processes that run in a sandbox, and the last ones that have ended.
+    """List the commands that are running in a sandbox, and those that ended most recently.
 
     $ rewarm sandbox ps web
 
@@ -136,14 +138,14 @@ def logs(
     back: Count = 0,
     common: Common = Common(),
 ) -> None:
-    """Print a sandbox's output.
+    """Print the output of a sandbox's main command.
 
     $ rewarm sandbox logs web --follow
 
     Args:
         sandbox_id: The sandbox's id.
         follow: Keep printing until the sandbox ends, through any suspend or move.
-        previous: Print the output of the sandbox that had this id before, as before a restore.
+        previous: Print the output of the previous sandbox with this id, as from before a restore.
         back: Like --previous, but go this many sandboxes back, up to 8.
     """
     request = pb.StreamLogsRequest(
@@ -220,8 +222,8 @@ def list_sandboxes(
     $ rewarm sandbox list --metadata user=ada
 
     Args:
-        worker: Only this worker's sandboxes.
-        metadata: Only sandboxes with this metadata. Repeatable.
+        worker: List only this worker's sandboxes.
+        metadata: List only sandboxes with this metadata. Repeatable.
         include_ended: Include sandboxes that have ended.
     """
     empty = "" if include_ended else "No sandboxes; try --all."

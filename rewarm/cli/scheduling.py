@@ -34,9 +34,9 @@ def candidates(
 
     Args:
         snapshot_ids: The snapshots. Several are queried in one batch.
-        snapshot: A snapshot, given as a flag. Repeatable.
+        snapshot: A snapshot, as an alternative to the argument. Repeatable.
         template: A template, in place of a snapshot.
-        limit: The most candidates to list for each snapshot.
+        limit: The maximum number of candidates to list for each snapshot.
         explain: Show why workers were rejected, even if some fit.
     """
     snapshot_ids += snapshot
@@ -111,7 +111,7 @@ def reserve(
 
     Args:
         sandbox_id: The sandbox to reserve capacity for.
-        snapshot: The snapshot to restore. With nothing to restore, the start is cold.
+        snapshot: The snapshot to restore. With no snapshot, template or runtime, the start is cold.
         template: The template to start, which also gives the default resources.
         worker: Use this worker, or fail.
         sandbox_class: The sandbox class for a cold start.

@@ -1,6 +1,7 @@
 """The flags that select workers, in both queries and launches."""
 
-# `from __future__ import annotations` would make a subclass's module resolve these fields.
+# This file has no `from __future__ import annotations`: cyclopts would then look up the fields'
+# types in the module of each subclass, which does not import them.
 from dataclasses import dataclass
 
 from rewarm._app.flags import Pairs, Words
@@ -11,11 +12,11 @@ from rewarm.cli.lazy import pb
 @dataclass(frozen=True, kw_only=True)
 class SelectorFlags:
     pool: str = ""
-    """Only this pool's workers."""
+    """Use only this pool's workers."""
     label: Pairs = ()
-    """Only workers with this label. Repeatable."""
+    """Use only workers with this label. Repeatable."""
     exclude: Words = ()
-    """Exclude this worker. Repeatable."""
+    """Do not use this worker. Repeatable."""
 
     def apply_selectors(
         self,

@@ -78,7 +78,7 @@ def thunder(
 
     Args:
         listen: The loopback address to listen on.
-        switch: Set the switch for an unknown behaviour or a failure. Repeatable.
+        switch: Choose a failure, or how an undocumented part of Thunder behaves. Repeatable.
         fault_rate: The share of API calls that fail, half of them after taking effect.
         latency: The delay before each response.
         seed: The random seed for the faults.

@@ -33,7 +33,10 @@ def create(
     ttl: Retention | None = None,
     common: Common = Common(),
 ) -> None:
-    """Record a snapshot, stamped by the worker that took it or with an explicit runtime.
+    """Record a snapshot that a worker of your own has taken.
+
+    Its runtime is that of --worker or --sandbox, or the one that you name. To take a snapshot of
+    one of Rewarm's sandboxes, use `rewarm sandbox checkpoint`.
 
     $ rewarm snapshot create web-warm --worker gpu-3 --size 160Mi --ttl 7d
     $ rewarm snapshot create imported --runtime runtime.json
@@ -41,9 +44,9 @@ def create(
     Args:
         snapshot_id: The id to give the new snapshot.
         worker: The worker that took it.
-        sandbox: The sandbox that it was taken of. The snapshot is stamped with that one's runtime.
+        sandbox: The sandbox that it was taken of, whose runtime the snapshot then needs.
         holder: Another worker that holds a copy. Repeatable.
-        local_only: Only the snapshot's holders can restore it.
+        local_only: Restore it only on the workers that hold a copy.
         size: The snapshot's size, such as 160Mi.
         location: The location of the snapshot's files.
         label: A label for the snapshot. Repeatable.
@@ -107,9 +110,9 @@ def list_snapshots(
     $ rewarm snapshot list --runtime-id 3f9a0c1d2e4b5a697887 --limit 0
 
     Args:
-        runtime_id: Only snapshots that need this runtime.
-        label: Only snapshots with this label. Repeatable.
-        limit: The most snapshots to list; 0 for all.
+        runtime_id: List only snapshots that need this runtime.
+        label: List only snapshots with this label. Repeatable.
+        limit: The maximum number of snapshots to list, or 0 for all.
     """
     labels = units.parse_pairs("--label", label)
 
@@ -129,7 +132,7 @@ def list_snapshots(
 
 @app.command
 def delete(snapshot_id: str, /, *, common: Common = Common()) -> None:
-    """Remove a snapshot from the catalogue, and delete its files if a worker took it.
+    """Remove a snapshot from the catalogue, and delete its files if rewarm-worker took it.
 
     $ rewarm snapshot delete web-warm
 
@@ -150,7 +153,7 @@ def holders(
     remove: Words = (),
     common: Common = Common(),
 ) -> None:
-    """Change which workers hold a copy.
+    """Record which workers hold a copy of a snapshot.
 
     $ rewarm snapshot holders web-warm --add gpu-4 --remove gpu-3
 
@@ -168,9 +171,10 @@ def holders(
 
 @app.command
 def reindex(*, common: Common = Common()) -> None:
-    """Rebuild the catalogue from the manifests that workers can read, after Redis has lost it.
+    """Rebuild the snapshot catalogue, as after a loss of Redis.
 
-    It also removes the snapshots whose files are marked as deleted.
+    This adds each snapshot whose manifest a worker can read, and removes those whose files are
+    marked as deleted.
 
     $ rewarm snapshot reindex
     """

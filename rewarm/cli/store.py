@@ -56,7 +56,7 @@ def import_store(file: Path, /, *, force: bool = False, common: Common = Common(
 
     Args:
         file: A file that `rewarm store export` wrote, gzipped or not.
-        force: Also add what this store has deleted since the export, except revoked tokens.
+        force: Also bring back records that were deleted since the export, except revoked tokens.
     """
     # Read the whole file first, so that a damaged one changes nothing.
     for _ in _read(file):

@@ -49,17 +49,17 @@ def apply(
     Args:
         template_id: The template's id. Default: the file's.
         command: The command to run instead of the image's entrypoint. Put it after --.
-        file: The template in TOML (*.toml) or JSON, in place of the flags that describe it.
-        setup: A line for the sandbox's sh to run before the command starts. Repeatable.
-        ready: A line for its sh that succeeds once the command is ready for its snapshot.
+        file: Read the template from this TOML (*.toml) or JSON file, instead of from flags.
+        setup: A shell command to run once, before the main command starts. Repeatable.
+        ready: A shell command that succeeds once the main command is ready to be snapshotted.
         ready_timeout: How long --ready may keep failing. Default: 1m.
         pool: Build for this pool, and start only there. Default: all pools.
-        standby_count: How many sandboxes to keep restored and frozen, for starts to claim.
+        standby_count: The number of sandboxes to keep restored and frozen, for faster starts.
             Default: the file's, or 0.
-        variables.env: NAME=VALUE, or NAME for your variable. It is stored, so give no secret.
-            Repeatable.
+        variables.env: Set NAME=VALUE, or give only NAME to pass on your own variable. The value is
+            stored with the template, so it must not be a secret. Repeatable.
         rebuild: Build a new version even if nothing has changed.
-        no_wait: Return at once. The builds go on either way.
+        no_wait: Return at once, while the builds continue.
     """
     from rewarm.cli import template_builds, template_files
 
@@ -137,7 +137,7 @@ def list_templates(*, flags: ListFlags = ListFlags()) -> None:
 
 @app.command
 def delete(template_id: str, /, *, common: Common = Common()) -> None:
-    """Delete a template and its variants. Its sandboxes run on.
+    """Delete a template and its variants. Its sandboxes keep running.
 
     $ rewarm template delete py
 

@@ -21,8 +21,9 @@ _UNACCOUNTED_HEADERS = ("UNACCOUNTED", "KIND", "NAME", "ZONE", "GPUS", "AGE")
 
 @app.command(name="list")
 def list_all(*, flags: ListFlags = ListFlags()) -> None:
-    """Show each zone's capacity, the unaccounted members, the enrollments and their problems.
+    """Show Thunder's zones and their capacity, and Rewarm's enrollments.
 
+    This also lists unaccounted members: the clients and nodes that Rewarm has no record of.
     --watch shows only the enrollments, and never calls Thunder.
 
     $ rewarm thunder list
@@ -111,7 +112,7 @@ def revoke(member_id: str, /, *, common: Common = Common()) -> None:
     $ rewarm thunder revoke c-55
 
     Args:
-        member_id: Its id at Thunder, from `rewarm thunder list`.
+        member_id: The client's or node's id at Thunder, from `rewarm thunder list`.
     """
     response = common.connect().revoke_member(member_id=member_id)
     owner = f", the client of sandbox {response.sandbox_id}" if response.sandbox_id else ""

@@ -39,7 +39,7 @@ def issue(
         subject_id: The one worker or machine id that the token is confined to.
         description: A note on what the token is for.
         ttl: How long the token is valid, such as 30d. Default: for ever.
-        out: Write the secret to this file, with mode 0600, instead.
+        out: Write the secret to this file, with mode 0600, instead of printing it.
     """
     client = common.connect()
     response = client.issue_token(

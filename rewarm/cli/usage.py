@@ -34,7 +34,7 @@ def usage(
     Args:
         since: Count from this time, or from this long ago, such as 7d. Default: all that is kept.
         until: Count up to this time, or up to this long ago. Default: now.
-        by: pool, gpu-type or metadata KEY, or several of these. Default: gpu-type.
+        by: Group by pool, gpu-type or metadata KEY, or by several of these. Default: gpu-type.
     """
     request = parse_groupings(by or ["gpu-type"])
     client = common.connect()

@@ -34,7 +34,7 @@ def list_workers(*, pool: str = "", flags: ListFlags = ListFlags()) -> None:
     $ rewarm worker list --watch --json
 
     Args:
-        pool: Only this pool's workers.
+        pool: List only this pool's workers.
     """
     headers, key = ("WORKER", "STATE", "POOL", "CLASS", "RUNTIME"), attrgetter("worker_id")
     if flags.watch:
@@ -109,7 +109,7 @@ def drain(
     wait: bool = False,
     common: Common = Common(),
 ) -> None:
-    """Stop placing sandboxes on a worker or a pool, and with --evacuate, move those that it has.
+    """Stop placing sandboxes on a worker or a pool, and optionally move its sandboxes away.
 
     With --evacuate, this returns once nothing more can move, and exits with 3 if any sandbox is
     stuck. The evacuation goes on without this command, for as long as the drain lasts.
@@ -118,11 +118,11 @@ def drain(
     $ rewarm worker drain --pool gpu --evacuate --wait
 
     Args:
-        worker_id: The worker's id.
+        worker_id: The worker's id. Leave it out with --pool.
         pool: Drain this pool instead of one worker.
         reason: The reason, shown with each rejection. Default: the existing drain's.
-        evacuate: Move the sandboxes to other workers, or stop doing so. Default: as the existing
-            drain does.
+        evacuate: Move the sandboxes to other workers; --no-evacuate stops that. Default: keep the
+            existing drain's setting.
         wait: Return only once no sandbox is left.
     """
     _check_target(worker_id, pool)
@@ -169,7 +169,7 @@ def resume(
     $ rewarm worker resume gpu-3
 
     Args:
-        worker_id: The worker's id.
+        worker_id: The worker's id. Leave it out with --pool.
         pool: Resume this pool instead of one worker.
         reason: The reason, for the audit log.
     """
@@ -182,7 +182,7 @@ def resume(
 
 @app.command
 def drains(*, flags: ListFlags = ListFlags()) -> None:
-    """List the active drains.
+    """List the active drains, and whether each evacuates.
 
     $ rewarm worker drains
     """

@@ -23,9 +23,9 @@ class Connection:
     server: Annotated[str, _CONNECTION, Parameter(metavar="HOST:PORT")] = DEFAULT_ADDRESS
     """The control plane's address; the port defaults to 7411. Separate replicas with commas."""
     token_file: Annotated[Path | None, _CONNECTION] = None
-    """A file with the token. Or set REWARM_TOKEN; no flag takes a secret."""
+    """A file that holds the token. Default: the token in REWARM_TOKEN."""
     namespace: Annotated[str | None, _CONNECTION] = None
-    """The namespace to act in. Only the root admin can choose; other tokens belong to one."""
+    """The namespace to act in. Only the root admin can choose; any other token has its own."""
     tls: Annotated[bool, _CONNECTION] = False
     """Use TLS, and trust the default authorities."""
     ca_cert: Annotated[Path | None, _CONNECTION] = None
