@@ -155,6 +155,7 @@ def normalise_value(schema_version: str, key: str, value: str) -> str:
 # A fleet has few kinds of CPU, and the cache lets their runtimes share one set.
 @lru_cache(maxsize=1024)
 def parse_features(text: str) -> frozenset[str]:
+    """Parse CPU features, separated by commas or spaces, into a set of lower-case names."""
     return frozenset(text.lower().replace(",", " ").split())
 
 

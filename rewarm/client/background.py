@@ -19,6 +19,9 @@ class BackgroundRegistration:
     Entering the `with` block waits for the first registration. If the server later refuses the
     worker permanently, the next report or the end of the block raises that error. The loop has
     its own timing, so the options `timeout` and `retry` have no effect.
+
+        with rewarm.BackgroundRegistration("127.0.0.1:7411", request, token=secret) as worker:
+            worker.report([pb.ReportedSandbox(sandbox_id="box", ...)])
     """
 
     def __init__(
@@ -33,15 +36,18 @@ class BackgroundRegistration:
 
     @property
     def times_registered(self) -> int:
+        """The number of registrations. After each, enrollments must be confirmed again."""
         return self._started.result().times_registered
 
     @property
     def duplicate_sandbox_ids(self) -> Sequence[str]:
+        """The sandboxes to stop, because another worker runs a later launch of them."""
         return self._started.result().duplicate_sandbox_ids
 
     def report(
         self, sandboxes: Iterable[pb.ReportedSandbox], *, free: pb.Resources | None = None
     ) -> None:
+        """Send the complete list of sandboxes, as `Registration.report` does."""
         self._raise_if_failed()
         # Build the message here, so that a wrong argument raises in the caller's thread.
         request = pb.RegisterWorkerRequest(sandboxes=sandboxes, free=free)
@@ -49,6 +55,7 @@ class BackgroundRegistration:
         self._loop.call_soon_threadsafe(send, request.sandboxes)
 
     def report_health(self, unhealthy_reason: str) -> None:
+        """Report why this worker cannot take sandboxes, or "" when it can again."""
         self._raise_if_failed()
         self._loop.call_soon_threadsafe(self._started.result().report_health, unhealthy_reason)
 

@@ -17,7 +17,7 @@ from rewarm.errors import SetupError
 
 NAMESPACE_HEADER = "rewarm-namespace"
 _HEADER_VALUE = re.compile(r"[!-~]+")
-# A call with no deadline ends 20 s after its peer hangs. keepalive_timeout_ms alone takes 70 s.
+# These end a call 20 s after its peer hangs. Without ping_timeout_ms, that would take 70 s.
 KEEPALIVE_OPTIONS = (
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
@@ -28,13 +28,17 @@ KEEPALIVE_OPTIONS = (
 
 @dataclass(frozen=True)
 class Tls:
-    """The PEM files for TLS. With no `ca_cert`, the default authorities are trusted."""
+    """The PEM files for TLS. With no `ca_cert`, the default authorities are trusted.
+
+    For example: `rewarm.Client("rewarm.example", tls=rewarm.Tls(ca_cert=Path("ca.pem")))`.
+    """
 
     ca_cert: Path | None = None
     client_cert: Path | None = None
     client_key: Path | None = None
 
     def credentials(self) -> grpc.ChannelCredentials:
+        """Read the files. Raise `SetupError` if one is missing or is not valid PEM."""
         roots = read_ca_certs(self.ca_cert) if self.ca_cert else None
         if self.client_cert and self.client_key:
             key, cert = read_key_pair(self.client_key, self.client_cert)
@@ -64,6 +68,7 @@ class Options(TypedDict, total=False):
 
 
 def credentials(address: Address, options: Options) -> grpc.ChannelCredentials | None:
+    """Return the TLS credentials, or None for plaintext. Raise if plaintext is not allowed."""
     if tls := options.get("tls"):
         return tls.credentials()
     if not address.is_loopback and not options.get("allow_plaintext"):

@@ -1,9 +1,6 @@
 """The blocking and the async client.
 
-with rewarm.Client("127.0.0.1:7411", token=secret) as client:
-    response = client.find_restore_candidates(snapshot_id="nightly", limit=3)
-
-The address can be a comma-separated list of replicas, or a name that resolves to several.
+An address can be a comma-separated list of replicas, or a name that resolves to several.
 """
 
 import copy
@@ -31,8 +28,8 @@ DEFAULT_TIMEOUT = 10.0
 _NOT_REPEATABLE = {"IssueToken", "WriteProcess", "SignalProcess", "MoveFile"}
 # These wait for pulls, uploads or grace periods.
 _SLOW = {"CreateSandbox", "StopSandbox", "ReindexSnapshots"}
-# These wait for a sandbox's handover. Without a deadline, the server waits a minute for a worker
-# that can take the sandbox, and then says why none can. It waits for a restore until that is done.
+# These may wait for a suspend, a resume or a move, so they have no deadline by default. The server
+# still gives up if no worker can take the sandbox within a minute, and says why.
 _WAITS_FOR_HANDOVER = {
     *("CheckpointSandbox", "SuspendSandbox", "ResumeSandbox", "MoveSandbox", "UpdateSandbox"),
     *("StartProcess", "WriteProcess", "ResizeProcess", "SignalProcess", "ListProcesses"),
@@ -98,10 +95,8 @@ class _Base(Api):
         """
         timeout, replicas = self._options.get("timeout", DEFAULT_TIMEOUT), len(self._replicas.all)
         name = method.name if method else ""
-        is_slow, may_retry = (
-            name in _SLOW or name in _WAITS_FOR_HANDOVER,
-            name not in _NOT_REPEATABLE,
-        )
+        is_slow = name in _SLOW or name in _WAITS_FOR_HANDOVER
+        may_retry = name not in _NOT_REPEATABLE
         total = timeout
         if is_slow and "timeout" not in self._options:
             total = SLOW_TIMEOUT if name in _SLOW else math.inf
@@ -111,7 +106,7 @@ class _Base(Api):
         # Without retries, each address is still tried once.
         attempts = sys.maxsize if self._options.get("retry", True) else replicas
         backoff = tenacity.wait_random_exponential(multiplier=0.1, max=2)
-        # A last attempt with no time left would hide the cause behind DEADLINE_EXCEEDED.
+        # Stop early: an attempt with no time left would hide the cause behind DEADLINE_EXCEEDED.
         out_of_time: tenacity.stop.stop_base = tenacity.stop_before_delay(timeout * 0.9)
         if total > timeout:
             # A slow call gets a second attempt even if its replica fails late.
@@ -134,12 +129,23 @@ class _Base(Api):
 
 
 class Client(_Base):
-    """A blocking client, safe to share between threads. Calls raise `RewarmError`."""
+    """A blocking client, safe to share between threads. Calls raise `RewarmError`.
+
+    Each RPC is a method, which takes its request's fields as keywords, or the request itself. Each
+    list also has an `iter_` method that fetches every page:
+
+        with rewarm.Client("127.0.0.1:7411", token=secret) as client:
+            for worker in client.iter_workers(pool="gpu"):
+                print(worker.worker_id)
+
+    `rewarm.client.channel.Options` describes the options.
+    """
 
     def __init__(self, address: str = DEFAULT_ADDRESS, **options: Unpack[Options]) -> None:
         super().__init__(address, options, grpc)
 
     def close(self) -> None:
+        """Close the connections, including those of any client made by `with_options`."""
         for opened in self._replicas.channels():
             opened.close()
 
@@ -200,12 +206,19 @@ class Client(_Base):
 
 
 class AsyncClient(_Base):
-    """An asyncio client, for the event loop that it is made on. Calls raise `RewarmError`."""
+    """An asyncio client, with the methods of `Client`. Use it on the loop that it is made on.
+
+    For example:
+
+        async with rewarm.AsyncClient("127.0.0.1:7411", token=secret) as client:
+            response = await client.find_restore_candidates(snapshot_id="nightly", limit=3)
+    """
 
     def __init__(self, address: str = DEFAULT_ADDRESS, **options: Unpack[Options]) -> None:
         super().__init__(address, options, grpc.aio)
 
     async def close(self) -> None:
+        """Close the connections, including those of any client made by `with_options`."""
         for opened in self._replicas.channels():
             await opened.close(None)
 

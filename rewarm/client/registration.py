@@ -26,6 +26,10 @@ class Registration:
     It registers again when the server has lost its state, and retries with jittered backoff while
     the server is down or another instance owns the id. When cancelled, it deregisters unless it
     reports sandboxes.
+
+        registration = rewarm.Registration(client, pb.RegisterWorkerRequest(worker_id="w1", ...))
+        running = asyncio.create_task(registration.run())
+        registration.report([pb.ReportedSandbox(sandbox_id="box", ...)])
     """
 
     def __init__(self, client: AsyncClient, request: pb.RegisterWorkerRequest) -> None:
@@ -92,7 +96,7 @@ class Registration:
     def report_restorable(
         self, runtimes: Iterable[pb.SandboxRuntime], cold_only_reason: str = ""
     ) -> None:
-        """Report the runtimes it restores besides the default, or why it restores none."""
+        """Report the runtimes that the worker restores besides its default, or why it cannot."""
         request = copy.copy(self._request)
         request.ClearField("restorable_runtimes")
         request.restorable_runtimes.extend(runtimes)
@@ -126,6 +130,7 @@ class Registration:
         return [sandbox for _, sandbox in later if seconds(sandbox.end_time) > oldest]
 
     async def _send(self) -> float:
+        """Send a heartbeat, or register if that is needed. Return the seconds until the next."""
         request = self._build_request()
         if (response := await self._heartbeat(request)) is None:
             self._accepted = None
@@ -137,8 +142,8 @@ class Registration:
             self._accepted = registered.worker
             self.times_registered += 1
             self._log.info("registered", runtime_id=registered.worker.default_runtime_id)
-            # ReconcilePool spares a worker only after a heartbeat, so send one at once. Doing so
-            # after two registrations in a row could spin.
+            # ReconcilePool spares a worker only after a heartbeat, so send one at once. Skip that
+            # after two registrations in a row, or failing heartbeats would make a busy loop.
             if not self._has_just_registered:
                 self._heartbeat_loop.wake()
         self._has_just_registered = response is None

@@ -28,6 +28,8 @@ class _Wrapper(Generic[Inner]):
 def _wrap(
     method: Callable[Concatenate[Inner, P], R], convert: Callable[[R], T]
 ) -> Callable[Concatenate[_Wrapper[Inner], P], T]:
+    """Derive a blocking method: call the asyncio one, and pass its result through `convert`."""
+
     @functools.wraps(method)
     def call(self: _Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return convert(method(self._inner, *args, **kwargs))
@@ -48,6 +50,8 @@ def _stream(
 
 
 def _constructor(method: Callable[P, R], convert: Callable[[R], T]) -> "staticmethod[P, T]":
+    """Derive a static method from an asyncio class method, and give it the blocking backend."""
+
     @functools.wraps(method)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         kwargs["client"] = connect_blocking(kwargs.get("client"))
@@ -151,14 +155,17 @@ class Sandbox(_Wrapper[AsyncSandbox]):
 
     @property
     def id(self) -> str:
+        """The sandbox's id, which `from_id` takes."""
         return self._inner.id
 
     @property
     def metadata(self) -> Mapping[str, str]:
+        """The metadata, as of this object's creation or its last `update`."""
         return self._inner.metadata
 
     @property
     def files(self) -> Files:
+        """The sandbox's files."""
         return Files(self._inner.files)
 
     def __enter__(self) -> Self:
@@ -189,4 +196,5 @@ class Template(_Wrapper[AsyncTemplate]):
 
     @property
     def id(self) -> str:
+        """The template's id, which `from_id` and `Sandbox.from_template` take."""
         return self._inner.id

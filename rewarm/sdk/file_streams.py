@@ -1,4 +1,4 @@
-"""Reads or writes one file, and goes on after a checkpoint or a move has cut its stream."""
+"""Reads or writes one file, and continues if a checkpoint or a move interrupts it."""
 
 import itertools
 from collections.abc import AsyncGenerator, Callable

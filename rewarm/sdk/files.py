@@ -138,6 +138,13 @@ class AsyncFiles:
         merged into, and keeps its own mode and owner. If any name or link target is not UTF-8,
         the rest is copied, and then `IncompleteCopy` is raised.
 
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = pathlib.Path(folder, "note").write_text("warm")
+        ...     skipped = box.files.upload(folder, "/tmp/notes")
+        >>> box.files.read("/tmp/notes/note")
+        'warm'
+
         Args:
             user: The owner to give everything instead, as USER or USER:GROUP.
             follow_symlink: If `local_path` is a symbolic link, copy what it points to.

@@ -65,7 +65,7 @@ async def fork(
         for request in requests:
             request.snapshot_id = snapshot_id
         twins = await launch(backend, requests)
-        # A sandbox that has started needs its snapshot no more. If this fails, the ttl deletes it.
+        # The twins no longer need the snapshot. If this fails, it expires at its ttl.
         with contextlib.suppress(RewarmError):
             await delete_snapshot()
     except BaseException as error:
@@ -96,7 +96,8 @@ async def _clean_up(
 async def _undo(backend: Backend, job: Job[Any], sandbox_id: str, is_new_id: bool) -> None:
     """Stop what a launch has started.
 
-    An id that the caller chose may be another sandbox's, so only the response shows what to stop.
+    An id that the caller chose may belong to another sandbox. So with such an id, wait for the
+    response, and stop only the sandbox that it names.
     """
     await backend.wait(job, seconds=_POLL_SECONDS if is_new_id else None)
     while not job.done():

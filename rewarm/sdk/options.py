@@ -24,7 +24,7 @@ class LifecycleOptions(TypedDict, total=False):
     timeout: float | None
     """The seconds from now until the sandbox is stopped, or suspended. Default: no limit."""
     on_timeout: Literal["stop", "suspend"]
-    """What happens at the timeout. Default: stop. After a suspend, a resume starts it again."""
+    """What happens at the timeout. Default: stop. A resume restarts a timeout that suspends."""
     idle_timeout: float | None
     """The seconds that the sandbox may be idle before it is suspended. Default: no limit."""
     allow_reboot: bool
@@ -63,7 +63,7 @@ class LaunchOptions(SpecOptions, LifecycleOptions, total=False):
     sandbox_id: str
     """The sandbox's id. Default: a new one."""
     metadata: Mapping[str, str]
-    """Keys and values by which `list` finds the sandbox. They are no secret."""
+    """Keys and values by which `list` finds the sandbox. They must not be secrets."""
     labels: Mapping[str, str]
     """Use only workers that have these labels."""
     worker_id: str

@@ -40,10 +40,12 @@ class Result:
 
     @property
     def stdout(self) -> str:
+        """The standard output, as text."""
         return self.stdout_bytes.decode(errors="replace")
 
     @property
     def stderr(self) -> str:
+        """The standard error, as text."""
         return self.stderr_bytes.decode(errors="replace")
 
 
@@ -51,6 +53,7 @@ class CommandFailed(FailedPrecondition):
     """A command that was run with `check=True` exited with a code other than 0."""
 
     result: Result
+    """The command's exit code and output."""
 
 
 class CommandTimedOut(CommandFailed):

@@ -55,8 +55,11 @@ class AsyncSandbox:
         self._labels = dict(request.labels) if request else {}
         self._twins: builtins.list[AsyncSandbox] = []
         self.id = sandbox.sandbox_id
+        """The sandbox's id, which `from_id` takes."""
         self.metadata: Mapping[str, str] = dict(sandbox.metadata)
+        """The metadata, as of this object's creation or its last `update`."""
         self.files = AsyncFiles(backend, self._ref)
+        """The sandbox's files."""
 
     def __repr__(self) -> str:
         return f"<sandbox {self.id}>"
@@ -80,10 +83,17 @@ class AsyncSandbox:
         image's own command, and stays up until it is stopped. An interrupted call stops it.
         `timeout` limits the sandbox's life, not this call.
 
+        >>> with rewarm.Sandbox.create(image="python:3.13", memory="1Gi", timeout=600) as box:
+        ...     box.run("python", "-c", "print(6 * 7)").stdout
+        '42\\n'
+
         Args:
+            sandbox_class: How the sandbox is isolated. Default: gvisor.
             network: Give the sandbox access to the public internet.
             ports: TCP ports to publish. `status` has their addresses.
             on_restore: A program and its arguments, to run after each restore and in each twin.
+            options: `env`, `cpu`, `memory`, `gpus`, `metadata`, `timeout`, `pool`, `client` and
+                others. `rewarm.sdk.options.LaunchOptions` describes them all.
         """
         request = to_launch_request(options)
         fill_spec(
@@ -130,7 +140,8 @@ class AsyncSandbox:
     ) -> Self:
         """Start warm from a `Template`, or from the one with this id.
 
-        With `allow_cold_start`, run its set-up instead if no worker has it ready.
+        If no worker has the template ready, `allow_cold_start` starts cold and runs its set-up.
+        `Template` has an example.
         """
         template_id = template.id if isinstance(template, HasId) else template
         request = to_launch_request(
@@ -140,7 +151,11 @@ class AsyncSandbox:
 
     @classmethod
     async def from_id(cls, sandbox_id: str, *, client: Client | AsyncClient | None = None) -> Self:
-        """Return an existing sandbox. Raise `NotFound` if the id is unknown."""
+        """Return an existing sandbox. Raise `NotFound` if the id is unknown.
+
+        >>> rewarm.Sandbox.from_id(box.id).run("echo", "found").stdout
+        'found\\n'
+        """
         backend = await connect(client)
         return cls(backend, (await backend.client.get_sandbox(sandbox_id=sandbox_id)).sandbox)
 
@@ -152,7 +167,12 @@ class AsyncSandbox:
         include_ended: bool = False,
         client: Client | AsyncClient | None = None,
     ) -> builtins.list[Self]:
-        """Return the sandboxes that have all of this metadata, sorted by id."""
+        """Return the sandboxes that have all of this metadata, sorted by id.
+
+        >>> _ = box.update(metadata={"user": "ada"})
+        >>> [found.id for found in rewarm.Sandbox.list(metadata={"user": "ada"})] == [box.id]
+        True
+        """
         backend = await connect(client)
         sandboxes = backend.client.iter_sandboxes(
             metadata=metadata, include_ended=include_ended, page_size=1000
@@ -205,7 +225,8 @@ class AsyncSandbox:
     ) -> AsyncProcess:
         """Start a process that outlives this program, a suspend, a move and a restore.
 
-        `tty` gives it a terminal, of 24 rows and 80 columns or of (rows, columns).
+        `tty` gives it a terminal: True for 24 rows and 80 columns, or (rows, columns). `Process`
+        has an example.
         """
         request = build(pb.StartProcessRequest, **self._process_fields(command, options))
         if tty:
@@ -216,11 +237,15 @@ class AsyncSandbox:
         """Return a process of this sandbox, or of the one that it was restored from.
 
         Pass an earlier handle's `offset` to skip the output that it has read.
+
+        >>> process_id = box.start("sh", "-c", "exit 3").id
+        >>> box.attach(process_id).wait()
+        3
         """
         return AsyncProcess(self._backend, self.id, process_id, offset)
 
     async def processes(self) -> builtins.list[pb.Process]:
-        """List the commands that run, and the last ones that have ended, oldest first."""
+        """List the running commands, and those that ended most recently, oldest first."""
         return [*(await self._client.list_processes(**self._ref)).processes]
 
     def logs(self, *, follow: bool = False, previous: int = 0) -> AsyncGenerator[Output, None]:
@@ -238,7 +263,8 @@ class AsyncSandbox:
     ) -> pb.Snapshot:
         """Take a snapshot, which is kept for `ttl` seconds or for ever.
 
-        The sandbox ends once the snapshot is stored, unless `leave_running` is set.
+        The sandbox ends once the snapshot is stored, unless `leave_running` is set. `from_snapshot`
+        has an example.
         """
         response = await self._client.checkpoint_sandbox(
             **self._ref,
@@ -312,7 +338,7 @@ class AsyncSandbox:
         return (await self._client.resume_sandbox(**self._ref, force=force)).sandbox
 
     async def move(self, worker_id: str = "") -> pb.Sandbox:
-        """Move the sandbox to this worker, or any other. After a failure it runs on as it was."""
+        """Move the sandbox to this worker, or any other. If that fails, it stays where it was."""
         return (await self._client.move_sandbox(**self._ref, worker_id=worker_id)).sandbox
 
     async def url(self, port: int, path: str = "/") -> str:
@@ -327,7 +353,7 @@ class AsyncSandbox:
         return urls.with_token(response.url, path, response.access_token)
 
     async def update(self, **options: Unpack[UpdateOptions]) -> pb.Sandbox:
-        """Change the settings that are named, and remove those that are None. This resumes nothing.
+        """Change the given settings, without resuming the sandbox. None removes a setting.
 
         >>> box.update(timeout=3600, idle_timeout=300).lifecycle.timeout.seconds
         3600

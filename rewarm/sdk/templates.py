@@ -59,14 +59,14 @@ class AsyncTemplate:
     ) -> Self:
         """Create or replace a template. Unless something has changed, nothing is built again.
 
-        The arguments mean what they do in `Sandbox.create`, but `env` is stored, and is no secret.
-        So without a command it runs none, not even the image's own.
+        The arguments mean what they do in `Sandbox.create`, so without a command the template runs
+        none, not even the image's own. But `env` is stored, so it must not hold a secret.
 
         Args:
             setup: Shell lines to run before the command starts.
             ready_command: A program and its arguments, which succeeds once the command is ready.
             ready_timeout: The seconds for which that may keep failing. Default: 60.
-            standby_count: How many sandboxes to keep restored and frozen, for starts to claim.
+            standby_count: The number of sandboxes to keep restored and frozen, for faster starts.
             rebuild: Build a new version even if nothing has changed.
             wait: Call `wait_ready` before returning.
         """
@@ -118,7 +118,7 @@ class AsyncTemplate:
         return (await self._client.get_template(template_id=self.id)).template
 
     async def wait_ready(self, seconds: float | None = None) -> pb.Template:
-        """Wait until the template starts warm on all workers of its pool, which may have none.
+        """Wait until every worker of the pool can start the template warm. An empty pool is ready.
 
         Raises `FailedPrecondition`, with the build's output, if a build fails, and
         `DeadlineExceeded` after `seconds`. The builds go on either way.
@@ -141,5 +141,5 @@ class AsyncTemplate:
         return template
 
     async def delete(self) -> None:
-        """Delete the template and its variants. Its sandboxes run on."""
+        """Delete the template and its variants. Its sandboxes keep running."""
         await self._client.delete_template(template_id=self.id)

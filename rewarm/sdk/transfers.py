@@ -64,6 +64,8 @@ class _Transfer:
 
 @dataclass
 class Upload(_Transfer):
+    """A copy of local files into a sandbox."""
+
     user: str
 
     async def copy(self, source: Path, path: str, depth: int = 0) -> None:
@@ -116,7 +118,7 @@ class Upload(_Transfer):
 
 
 class Download(_Transfer):
-    """A copy of untrusted files.
+    """A copy of a sandbox's files, which are untrusted, to this machine.
 
     Each local operation takes one checked name, relative to an open folder, and follows no link.
     So no name, link or change during the copy can lead outside the target.
@@ -162,7 +164,7 @@ class Download(_Transfer):
                 _check_name(child.name, path)
                 child_path = posixpath.join(path, child.name)
                 await self._copy(child_path, child, folder, target / child.name, depth + 1)
-            # A sandbox must not open up, or take over, a folder that was already there.
+            # An existing folder keeps its mode and owner, which a sandbox must not control.
             if is_new:
                 _set_attributes(folder, file)
         finally:
