@@ -16,6 +16,7 @@ _TAILSCALE_TIMEOUT = 10
 
 
 async def find() -> str:
+    """Return the address to enroll the node with, when --thunder-address is not given."""
     tailscale = await programs.run(["tailscale", "status", "--json"], _TAILSCALE_TIMEOUT)
     interface = default_interface(files.read_text(Path("/proc/net/route"), "the routing table"))
     return choose(_list_addresses(), interface, from_tailscale(tailscale.stdout))
@@ -24,7 +25,7 @@ async def find() -> str:
 def choose(addresses: Mapping[str, Sequence[str]], default_route: str, tailscale: str) -> str:
     """Prefer the default route's private address, then Tailscale's, then the route's public one.
 
-    In userspace mode, Tailscale has an address that no interface has, and no node can listen on.
+    Tailscale's address counts only if an interface has it, which in userspace mode none does.
     """
     routed = addresses.get(default_route, ())
     private = [address for address in routed if not ipaddress.ip_address(address).is_global]
@@ -48,7 +49,7 @@ def _list_addresses() -> dict[str, list[str]]:
 
 
 def from_tailscale(status_json: str) -> str:
-    """Return Tailscale's address, or "" if it is stopped, when it still lists addresses."""
+    """Return Tailscale's address, or "" unless it is running. A stopped one still lists its own."""
     try:
         status = json.loads(status_json)
         if status.get("BackendState", "Running") != "Running":

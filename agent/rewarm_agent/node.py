@@ -25,6 +25,8 @@ _UNINSTALLER = "uninstall-thunder.sh"
 
 
 class NodeManager:
+    """Polls the machine's Thunder node, and restarts or enrolls it when it is not healthy."""
+
     def __init__(
         self, settings: Settings, state: AgentState, reporter: Reporter, client: AsyncClient
     ) -> None:
@@ -65,7 +67,7 @@ class NodeManager:
             await self._uninstall()
 
     async def _unenroll(self) -> None:
-        """Revoke the node and uninstall it. If both fail, purging this machine revokes it."""
+        """Revoke and uninstall the node. If both fail, the server revokes it with the machine."""
         if (node := self._state.node) is None:
             return
         try:
@@ -87,7 +89,10 @@ class NodeManager:
         self._state.save()
 
     async def _confirm(self) -> bool:
-        """Confirm the enrollment, which rebuilds a lost record. Return False to enroll again."""
+        """Confirm the enrollment, which also rebuilds the server's record if that was lost.
+
+        Return False if the node must enroll again.
+        """
         if (node := self._state.node) is None:
             self._reporter.set_thunder("enrolled by someone else, and left alone")
             return True

@@ -57,6 +57,7 @@ class RestartBackoff:
 def next_step(
     status: Status, backoff: RestartBackoff, *, is_ours: bool
 ) -> tuple[Step, RestartBackoff]:
+    """Decide what to do after one poll: wait first, then restart, and reinstall only at the end."""
     if status is Status.HEALTHY:
         return Step.CONFIRM, RestartBackoff()
     waiting = replace(backoff, failed_polls=backoff.failed_polls + 1)

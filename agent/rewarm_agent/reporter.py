@@ -17,7 +17,7 @@ class Reporter:
 
     def __init__(self, machine_id: str, pool: str) -> None:
         self.machine_id, self.pool = machine_id, pool
-        # A protobuf message retains every string ever assigned to it, so these are kept apart.
+        # These are not kept in a request: a protobuf message never frees a string that is replaced.
         self._problem = self._thunder_status = ""
         self._heartbeat_loop = HeartbeatLoop(log)
         self._is_health_known = asyncio.Event()

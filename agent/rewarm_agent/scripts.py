@@ -29,7 +29,7 @@ async def run_script(path: Path, limit: float, name: str) -> str:
 
 @contextlib.contextmanager
 def _prepare_command(path: Path) -> Iterator[list[str]]:
-    """Yield the command line. Linux cannot start a script with a BOM or CRLF, so a copy runs."""
+    """Yield the command line. For a script with a BOM or CRLF, it runs a cleaned-up copy."""
     head = b""
     # A binary need not be readable, and running a missing program reports that it is missing.
     with contextlib.suppress(OSError), path.open("rb") as stream:
@@ -53,7 +53,8 @@ def _prepare_command(path: Path) -> Iterator[list[str]]:
 def _copy_privately(path: Path, text: str) -> Iterator[Path]:
     """Yield a copy of the script, beside links to the other files of its folder.
 
-    Scripts load code from their own folder and its parents, so none of those may be /tmp.
+    Scripts load code from their own folder and its parents. Anyone can write to /tmp, so the copy
+    keeps its full path, inside a private folder.
     """
     with tempfile.TemporaryDirectory() as root:
         copy = Path(root, *path.parts[1:])

@@ -9,7 +9,7 @@ from rewarm._setup_errors import SetupError
 from rewarm._system import files
 from rewarm._values.text import quote
 
-# These settings are one text with commas, which a file may give as a list.
+# These settings are comma-separated strings, which the file may also give as lists.
 _COMMA_SEPARATED = ("server", "cpu_mask")
 
 

@@ -168,7 +168,7 @@ def _describe_usage_error(error: Exception) -> str:
             return f"{quote(word)} is not a command; flags go after the command"
         import difflib
 
-        # cyclopts would suggest only commands of the root's own class, and so no noun.
+        # cyclopts' own suggestions would leave out the nouns, whose class differs from the root's.
         names = [name for name in error.app or () if not name.startswith("-")]
         close = difflib.get_close_matches(word, names, n=1)
         advice = f'did you mean "{close[0]}"?' if close else f"the commands are {', '.join(names)}"

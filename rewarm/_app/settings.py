@@ -28,7 +28,8 @@ PATH_OR_URL = Parameter(metavar="PATH|URL")
 _SOURCES = "a variable (--some-flag is REWARM_SOME_FLAG) or as a key in the --config file."
 DAEMON_HELP = f"Any flag can also be set as {_SOURCES}"
 CLI_HELP = f"Only a Connection flag can also be set as {_SOURCES}"
-# Ignoring one of these would delete, stop or print what the user meant to protect.
+# A variable for one of these is an error: ignoring it could delete workers, stop a sandbox or
+# print a secret.
 _SAFETY_FLAGS = {"--dry-run", "--list-time", "--leave-running", "--out"}
 
 
@@ -97,7 +98,7 @@ def _key(flag: Argument) -> str:
 
 
 def _check_variable_names(app: App, flags: list[Argument], *, is_daemon: bool) -> None:
-    """Stop a daemon that has a misspelt setting, since nobody may be reading its warnings."""
+    """Warn about unknown REWARM_* variables. A daemon, whose log may go unread, exits at a typo."""
     names = {variable_name(flag.name): flag.parameter.show_env_var for flag in flags}
     own = {name for name, is_setting in names.items() if is_setting}
     if "REWARM_TOKEN_FILE" in own:

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Mapping
 from rewarm._values.text import unquote
 
 _PREFIX = "REWARM_"
-# Programs can share an environment but cannot import each other, so a test keeps this complete.
+# These are all programs' settings. The programs may share an environment, but cannot import each
+# other, so the list is written out, and a test keeps it complete.
 _SETTINGS = """
     ACCEL ADMIN_TOKEN_FILE ADVERTISE ALLOCATABLE_CPU ALLOCATABLE_MEMORY ALLOW_EGRESS
     ALLOW_LOSSY_CHECKPOINTS ALLOW_PATH ALLOW_PLAINTEXT ATTRIBUTE CA_CERT CLIENT_CERT CLIENT_KEY
@@ -47,7 +48,7 @@ def find_unknown(environment: Mapping[str, str]) -> Iterator[str]:
 
 
 def suggest_name(name: str, own: Collection[str]) -> str | None:
-    """Return the variable among `own` that `name` misspells, or else those on its subject."""
+    """Return the variable in `own` that `name` misspells, or those with the same first word."""
     import difflib
 
     names = {known.removeprefix(_PREFIX): known for known in (*KNOWN, *own)}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 STALL_SECONDS = 60.0
-# A store may copy the whole object to join its parts, and says nothing meanwhile.
+# To complete a multipart upload, a store may copy the whole object, and shows no progress.
 _JOIN_SECONDS, _JOIN_BYTES_PER_SECOND = 15 * 60, 50 * 2**20
 _MIB, _SMALLEST_PART_MIB, _MAX_PARTS = 2**20, 16, 10_000
 PARALLEL_PARTS = 4

@@ -9,7 +9,8 @@ from rewarm._values.text import printable, redact_secrets, shorten
 _SIGNED = re.compile(r"\b(sig|signature|credential|security-token)(=|%3D|: ?)[^\s,&]+", re.I)
 _DIGEST = re.compile(r"\b[0-9a-f]{64}\b")
 _SHORTEST_SECRET = 8
-# These end by themselves. S3 can fail to complete an upload with 200, and times out with 400.
+# These errors are worth retrying. S3 can report a failed multipart upload with the status 200,
+# and sends RequestTimeout with 400.
 _TRANSIENT = {200, 408, 409, 429, "RequestTimeout"}
 _NOT_IMPLEMENTED = 501
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from rewarm._objects.backend import Watchdog
 
-# The receiver and its proxies may still buffer megabytes after the last byte has left. The wait for
-# that grows with the time that the body took, so a fast connection's stall is still noticed soon.
+# After the last byte is sent, proxies may still hold megabytes, so the reply gets extra time. That
+# is a multiple of the time that sending took, so a stall on a fast connection is still noticed.
 _DRAIN_FACTOR, _LONGEST_DRAIN_SECONDS = 10, 300
 
 

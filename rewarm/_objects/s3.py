@@ -68,7 +68,7 @@ class S3Backend:
                 if error.code != "NoSuchUpload" or await self.size(key) != size:
                     raise
         except BaseException:
-            # The abort is a task of its own, so that it outlasts a caller who cannot wait.
+            # Abort in a separate task, so that it continues if the caller is cancelled.
             self._aborts.add(abort := asyncio.create_task(self._abort(upload)))
             abort.add_done_callback(self._aborts.discard)
             await asyncio.wait([abort], timeout=_ABORT_WAIT_SECONDS)
@@ -144,7 +144,7 @@ class S3Backend:
                     "abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"]
                 )
         except BackendError as error:
-            # A store may lack these calls, or forbid them. Its lifecycle rule then has to do.
+            # A store may lack these calls, or forbid them. Its lifecycle rule must clean up.
             if not error.is_refusal:
                 raise
 

@@ -116,7 +116,8 @@ class S3Client:
 def _is_from_s3(operation: str, reply: dict[str, Any]) -> bool:
     """Return whether a successful reply is the store's, and not a gateway's maintenance page.
 
-    botocore accepts any page with status 200, so that every key would exist, deletion markers too.
+    botocore accepts any page with status 200. Every key would then seem to exist, including the
+    markers that say a snapshot is deleted.
     """
     headers = reply["ResponseMetadata"]["HTTPHeaders"]
     if "x-amz-request-id" in headers or operation not in _REQUIRED_FIELDS:
@@ -148,7 +149,8 @@ def _read_options(session: Any) -> dict[str, Any]:
         "verify": ca_bundle or ssl.get_default_verify_paths().cafile,
         "config": AioConfig(
             connect_timeout=5,
-            # The watchdog times each call, so no request may wait for a free connection.
+            # The watchdog is the only timeout. The pool has no limit, since a wait for a free
+            # connection would look like a stall.
             read_timeout=None,
             max_pool_connections=0,
             connector_args={"socket_factory": _open_socket},

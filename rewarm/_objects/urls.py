@@ -18,8 +18,8 @@ _USAGE = (
     "--snapshot-store takes file:///FOLDER or s3://BUCKET/PREFIX (also gs:// or az://), "
     'with no credentials, "?" or "#" in it'
 )
-# The timeout limits one request, and a download of any size is one request. HTTP is used only
-# for an endpoint that the operator gives as http://.
+# The timeout is long because it limits a whole download, of any size. HTTP is used only for an
+# endpoint that the operator gives as http://.
 _OPTIONS: "ClientConfig" = {"timeout": "7d", "allow_http": True}
 
 

@@ -90,7 +90,10 @@ def drop_tracebacks(error: BaseException | None) -> None:
 async def abort(
     context: "grpc.aio.ServicerContext[Any, Any]", rpc: str, error: Exception
 ) -> NoReturn:
-    """End the call with this error. The caller's own frame must hold nothing large."""
+    """End the call with this error.
+
+    gRPC's exception keeps the calling frame alive, so that frame must hold nothing large.
+    """
     raised, error = error, to_public_error(rpc, error)
     drop_tracebacks(raised)
     status = statuses.encode(error)

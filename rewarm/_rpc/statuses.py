@@ -56,7 +56,7 @@ def translate_errors(peer: object, request_id: str) -> Iterator[None]:
             status = status_pb2.Status.FromString(encoded)
         else:
             message = f"the call to {peer} failed: {_PREAMBLE.sub('', error.details() or '')}"
-            # We never cancel a call that we are waiting for, so a stopping server has dropped it.
+            # We never cancel a call that we wait for, so CANCELLED means that the server stopped.
             is_dropped = error.code() == grpc.StatusCode.CANCELLED
             code = grpc.StatusCode.UNAVAILABLE if is_dropped else error.code()
             status = status_pb2.Status(code=code.value[0], message=message)

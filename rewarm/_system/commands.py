@@ -38,6 +38,7 @@ class CommandResult(NamedTuple):
 
 
 def child_env() -> dict[str, str]:
+    """Return this process's environment without Rewarm's settings and Thunder's token."""
     private = ("REWARM_", "THUNDER_API_TOKEN")
     return {key: value for key, value in os.environ.items() if not key.startswith(private)}
 
@@ -52,7 +53,7 @@ async def run(
     tethered: bool = False,
 ) -> CommandResult:
     """Run a program for at most `limit` seconds. If `tethered`, it dies with this process."""
-    # Files replace pipes, which a daemon that the program leaves running would hold open.
+    # Use files, not pipes: if the program leaves a daemon behind, a pipe would never reach its end.
     with (
         TemporaryFile() as input_file,
         TemporaryFile() as stdout,
@@ -151,7 +152,10 @@ def _open_pidfd(pid: int) -> int:
 
 @contextlib.contextmanager
 def _guard() -> Iterator[IO[bytes] | None]:
-    """Yield a pipe for the id of a group to kill if we die. PR_SET_PDEATHSIG spares children."""
+    """Start a guard that kills a process group if we die. Yield the pipe for that group's id.
+
+    PR_SET_PDEATHSIG would kill only the program, and not its children.
+    """
     with subprocess.Popen(
         ["/bin/sh", "-c", _GUARD_SCRIPT],
         bufsize=0,

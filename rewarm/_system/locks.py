@@ -10,7 +10,7 @@ from rewarm.errors import SetupError
 
 @contextlib.contextmanager
 def acquire(path: Path, refusal: str) -> Iterator[None]:
-    """Hold a lock that ends with the process. Raise `refusal` at once if it has an owner."""
+    """Hold a file lock. If it is taken, raise SetupError with the message `refusal` at once."""
     with path.open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

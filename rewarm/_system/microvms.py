@@ -84,6 +84,7 @@ def read_qemu_version(path: Path) -> Version:
 
 @lru_cache(4)
 def _ask_version(path: Path, _changed: int) -> Version:
+    """Run QEMU for its version. `_changed` only keys the cache, so that an upgrade is noticed."""
     command = [str(path), "--version"]
     output = subprocess.run(command, capture_output=True, timeout=60, env=commands.child_env())
     if not (found := re.search(rb"QEMU emulator version (\d+)\.(\d+)", output.stdout)):
@@ -110,7 +111,10 @@ def load_kernel(path: Path | None) -> Kernel:
 
 
 def _load_modules(folder: Path) -> list[bytes]:
-    """Follow each module's own list of dependencies: an unpacked package has no modules.dep."""
+    """Read the modules that a guest needs, each after its dependencies.
+
+    The dependencies come from the modules themselves, since an unpacked package has no modules.dep.
+    """
     built_in = set(map(_module_name, (folder / "modules.builtin").read_text().split()))
     files = {_module_name(path.name): path for path in (folder / "kernel").rglob("*.ko*")}
     loaded: dict[str, bytes] = {}

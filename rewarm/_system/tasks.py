@@ -20,6 +20,7 @@ def run_until_stopped(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
 
 
 async def run_until(stop: asyncio.Event, *jobs: Awaitable[object]) -> None:
+    """Run the jobs until `stop` is set or one of them ends, and then cancel the rest."""
     await race(stop.wait(), *jobs)
 
 
@@ -32,13 +33,13 @@ async def race(*jobs: Awaitable[object]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    # One job can cancel another as it fails, as a write does to the read of a gRPC stream.
+    # Raise real errors first: a job that fails can cancel another, as on a gRPC stream.
     for task in sorted(done, key=asyncio.Future.cancelled):
         task.result()
 
 
 async def run_to_end(job: Awaitable[object]) -> None:
-    """Await the job. A cancellation takes effect only once it has ended, as a thread needs."""
+    """Await the job, and delay any cancellation until it ends. A thread cannot be cancelled."""
     task = asyncio.ensure_future(job)
     try:
         await asyncio.shield(task)

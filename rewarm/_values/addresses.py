@@ -46,7 +46,10 @@ class Address:
             return self.host.lower() == "localhost"
 
     def check_free(self, flag: str = "--listen") -> "Address":
-        """Raise if the address cannot be bound, as gRPC would not say why. Resolve port 0."""
+        """Check that the address can be bound, and return it with a free port in place of 0.
+
+        gRPC's own error would not say why a bind has failed.
+        """
         import socket  # Slow to import, and --help does not need it.
 
         try:
@@ -71,7 +74,7 @@ def _suggest_fix(text: str) -> str:
 
 
 def validate_web_url(setting: str, url: str) -> str:
-    """Return the URL if it is HTTPS or on loopback, since it carries secrets or scripts."""
+    """Return the URL. Raise unless it is HTTPS or loopback, as it carries secrets or scripts."""
     try:
         parts = urlsplit(url)
         address = Address(parts.hostname or "", parts.port or 0)

@@ -1,4 +1,4 @@
-"""Builds protobuf messages, whose own errors do not say which field has the wrong type."""
+"""Builds protobuf messages. Unlike protobuf's own, its errors name a field of the wrong type."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar

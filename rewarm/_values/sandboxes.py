@@ -37,7 +37,7 @@ def output_length(piece: pb.StreamLogsResponse) -> int:
 
 
 def check_uid(sandbox: pb.Sandbox, uid: str) -> None:
-    """Raise if a caller that names a uid has reached another sandbox under the same id."""
+    """Raise if the caller gave a uid, and another sandbox has since taken the id."""
     if uid not in ("", sandbox.uid):
         raise NotFound(
             "SANDBOX_REPLACED",
@@ -53,7 +53,7 @@ def describe_gpu_connection(node: str) -> str:
 
 
 def microvm_faults(resources: pb.Resources) -> Iterator[tuple[str, str]]:
-    """Yield each field whose amount no microVM can have, with its rule."""
+    """Yield (field, rule) for each amount that is outside a microVM's limits."""
     if 0 < resources.memory_bytes < MIN_MICROVM_BYTES:
         yield "spec.resources.memory_bytes", f"must be at least {MIN_MICROVM_BYTES} for a microVM"
     if resources.cpu_millis > MAX_MICROVM_MILLIS:

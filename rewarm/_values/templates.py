@@ -12,6 +12,7 @@ def ready_seconds(template: pb.Template) -> float:
 
 
 def find_failed(template: pb.Template) -> pb.Variant | None:
+    """Return a variant of the template's newest version whose build has failed, if any."""
     variants = (variant for variant in template.variants if variant.version == template.version)
     return next((it for it in variants if it.state == pb.VARIANT_STATE_FAILED), None)
 
@@ -28,10 +29,10 @@ def build_error(template: pb.Template, failed: pb.Variant) -> FailedPrecondition
 
 
 def is_settled(template: pb.Template, first: pb.Template) -> bool:
-    """Return whether every worker is ready, or a build has failed. Raise at another version.
+    """Return whether a wait is over: every worker is ready, or a build has failed.
 
-    `first` is the template as the wait found it. If all of its workers have gone since, as after a
-    drain or a loss of Redis, nothing is ready, so the wait goes on.
+    `first` is the template when the wait began. Raise if it has been applied again since. If all of
+    its workers have gone since, as after a drain or a loss of Redis, the wait continues.
     """
     if template.version != first.version:
         message = f'template "{template.template_id}" has been applied again meanwhile'

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-# The @ of an image's digest ends no password, unless what follows could be a host and its port.
+# In IMAGE@sha256:DIGEST, the @ does not end a password. In PASSWORD@sha256:6379, a host, it does.
 _DIGEST = r"sha\d+:(?!\d{1,5}\b)"
 _CREDENTIALS = re.compile(
     rf"(?<=://)\S*@(?!{_DIGEST})|(?<=password=)[^&\s]*|(?<=rewarm_)[0-9a-f]{{64}}", re.IGNORECASE
@@ -22,7 +22,7 @@ def quote(text: str) -> str:
 
 
 def unquote(text: str) -> str:
-    """Remove one pair of quotes around all of the text. A list such as "a", "b" has none."""
+    """Remove one pair of quotes around the whole text. A list such as "a", "b" stays as it is."""
     if len(text) < 2 or (mark := text[0]) not in "\"'" or text[-1] != mark:
         return text
     closes_early = re.match(rf"{mark}(?:\\.|[^{mark}\\])*{mark}[\s,;]", text)
@@ -53,10 +53,12 @@ def is_utf8(text: str) -> bool:
 
 
 def redact_secrets(text: str) -> str:
+    """Replace the passwords in URLs, and Rewarm's tokens, with ***."""
     return _CREDENTIALS.sub(lambda match: "***@" if match[0].endswith("@") else "***", text)
 
 
 def count(number: int, noun: str) -> str:
+    """Format a number with its noun, as in "1 worker" or "1,200 sandboxes"."""
     plural = f"{noun}es" if noun.endswith("x") else f"{noun}s"
     return f"{number:,} {noun if number == 1 else plural}"
 

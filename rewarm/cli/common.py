@@ -37,6 +37,7 @@ class Common(LocalConnection):
     def connect_for_sandbox(self) -> clients.Client:
         """Create a client for calls that wait for a sandbox to start, checkpoint, move or resume.
 
-        Without a deadline, that can take any time, while a wait for capacity ends after a minute.
+        It has no deadline, since those can take any time. The server itself ends a wait for
+        capacity after a minute.
         """
         return self.connect().with_options(timeout=math.inf)

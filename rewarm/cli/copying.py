@@ -27,7 +27,7 @@ def copy(source: str, target: str, *, follow_link: bool, user: str, common: Comm
     if user and source_id:
         raise UsageError("--user applies only to a copy into a sandbox")
     files = Sandbox.from_id(source_id or target_id, client=common.connect_for_sandbox()).files
-    # As in any path, a link that is followed by a slash stands for its folder.
+    # As in POSIX, a trailing slash means the folder that a link points to.
     follow_link |= source.endswith(("/", "/."))
     try:
         with signals.exiting_cleanly():
@@ -87,7 +87,7 @@ def _upload(files: Files, source: str, target: str, follow_link: bool, user: str
 def _download(files: Files, source: str, target: str, follow_link: bool) -> list[str]:
     file, local = files.stat(source, follow_symlink=follow_link), Path(target)
     if local.is_symlink() and local.is_dir():
-        # An earlier copy from a sandbox may have made this link.
+        # Follow the link only on request, since an earlier copy from a sandbox may have made it.
         if not target.endswith(("/", "/.")):
             raise SetupError(f"{quote(target)} is a link to a folder; add a / to copy into that")
         target = str(local.resolve())

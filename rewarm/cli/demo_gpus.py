@@ -99,7 +99,7 @@ async def wait_for_node(agent: Child, admin: AsyncClient) -> None:
 
 
 def list_commands(allowed_paths: Sequence[Path]) -> list[tuple[str, str]]:
-    """Return the commands to try, each as its arguments and what follows its flags."""
+    """Return the commands to suggest. Each is split where --server may be inserted."""
     roots = (path.absolute() for path in allowed_paths if os.path.lexists(path / "bin/busybox"))
     files = next((f"--rootfs {shlex.quote(str(root))}" for root in roots), "--image busybox")
     gpus = "--gpus 1 --gpu-type l40s --virtual-gpus"
@@ -117,7 +117,7 @@ async def _read_node_states(admin: AsyncClient) -> list[int]:
 
 
 async def _remove_machine(admin: AsyncClient) -> None:
-    """Delete the machine, and wait for its revocation, which a later server could not finish."""
+    """Delete the machine, and wait until its node is revoked: the simulator ends with this run."""
     with contextlib.suppress(RewarmError, TimeoutError):
         async with asyncio.timeout(_UNENROLL_SECONDS):
             with contextlib.suppress(RewarmError):

@@ -1,4 +1,4 @@
-"""A sandbox's variables, from --env and --env-file. No error quotes a value, which is a secret."""
+"""A sandbox's variables, from --env and --env-file. Errors never quote a value: it is secret."""
 
 import os
 import re
@@ -25,7 +25,7 @@ def parse_env(text: str, source: str) -> dict[str, str]:
                 env.update([_parse_variable(match[1])])
             continue
         match = _ASSIGNMENT.fullmatch(line)
-        # The last line of a quoted value in base64 would pass for an assignment.
+        # Refuse a value that spans lines. Its last line can look like NAME=VALUE, as in `Zm8="`.
         if not match or match[2].strip("= ") == open_quote:
             advice = "; pass a value of several lines with --env NAME" if open_quote else ""
             raise SetupError(f"line {number} of {source} is not NAME=VALUE{advice}")

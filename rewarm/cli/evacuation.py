@@ -1,4 +1,4 @@
-"""Follows a drain until its sandboxes have left. The plan to remove its workers is the progress."""
+"""Follows a drain until its sandboxes have left, by polling the plan to remove its workers."""
 
 from __future__ import annotations
 

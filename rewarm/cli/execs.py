@@ -44,7 +44,8 @@ def run(
             return _START_FAILURES[error.reason]
         if error.reason != "SANDBOX_HAS_NO_INIT" or interactive or not is_piped:
             raise
-    # The pipe may only be inherited, and no script that worked with 0.1 expects it to be read.
+    # A sandbox of release 0.1 takes no input. Scripts often inherit a pipe that they never meant
+    # as input, so run the command without it, unless data is already waiting.
     if terminal.has_pending_input():
         raise SetupError(f"{_NO_INIT}; pass --no-stdin to run the command without it")
     status = _run(client, request, None, json)

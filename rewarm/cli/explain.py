@@ -69,7 +69,7 @@ def _find_variant(
     worker: pb.Worker,
     response: pb.FindRestoreCandidatesResponse,
 ) -> pb.Snapshot | None:
-    """Return the snapshot that the worker would restore, or else the closest that serves."""
+    """Return the snapshot that the worker would restore, or else the closest ready variant's."""
     template = client.get_template(template_id=template_id).template
     snapshot_ids = [candidate.snapshot_id for candidate in response.candidates] or [
         variant.snapshot_id
@@ -119,6 +119,7 @@ def _show(
 
 
 def compare(need: compat.Runtime, have: compat.Runtime) -> Iterator[Comparison]:
+    """Compare the class, the schema version and each attribute of two runtimes."""
     for key in ("sandbox_class", "schema_version"):
         needed, offered = getattr(need, key), getattr(have, key)
         yield Comparison(key, needed, offered, needed == offered)

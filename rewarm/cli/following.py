@@ -1,4 +1,4 @@
-"""Follows an evacuation or a retirement, whose plan is its progress."""
+"""Shows the progress of an evacuation or a retirement, by polling PlanChange."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def _poll_plans(fetch_plan: Callable[[], pb.PlanChangeResponse]) -> Iterator[pb.
 
 
 def _warn_newly_stuck(plan: pb.PlanChangeResponse, known: dict[str, str]) -> dict[str, str]:
-    """Print the reasons that are not known yet, and return all."""
+    """Print each sandbox whose reason for being stuck is new, and return all known reasons."""
     stuck = (impact for impact in plan.sandboxes if impact.outcome == pb.PLAN_OUTCOME_STUCK)
     reasons = {impact.sandbox_id: impact.reason for impact in stuck}
     for sandbox_id, reason in reasons.items():

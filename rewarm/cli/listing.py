@@ -41,6 +41,8 @@ class Update(NamedTuple, Generic[Item]):
 
 @dataclass(frozen=True)
 class Listing(Generic[Item]):
+    """How to print one kind of entry: as a table, as JSON, or as a stream of changes."""
+
     field: str
     """The list's key in JSON, as in the API's response."""
     headers: Sequence[str]
@@ -48,7 +50,7 @@ class Listing(Generic[Item]):
     key: Callable[[Item], Hashable]
     empty: str = ""
     append_only: bool = False
-    """If set, an entry that drops out is just too old to list, and is not shown as removed."""
+    """If set, a watch reports no removals: entries leave the list only by getting too old."""
 
     def show(self, flags: ListFlags, fetch: Callable[[clients.Client], Iterable[Item]]) -> None:
         if flags.watch:
@@ -128,6 +130,7 @@ class Listing(Generic[Item]):
 
 
 def poll(fetch: Callable[[], Iterable[Item]]) -> Iterator[Update[Item]]:
+    """Yield the whole list again and again, for an RPC that has no watch stream."""
     while True:
         start = time.monotonic()
         items = list(fetch())

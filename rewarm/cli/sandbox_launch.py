@@ -50,7 +50,7 @@ def run(
         allow_cold_start: If no worker has the template ready, start cold and run its set-up.
         attach: Print the sandbox's output until it ends, and exit with its status.
     """
-    # The parser takes the first word after -- for the id if there is none before it.
+    # With no id before --, the parser takes the command's first word as the id. Undo that.
     if sandbox_id is not None and inputs.follows_double_dash(sandbox_id, *command):
         command = sandbox_id, *command
         sandbox_id = None
@@ -62,6 +62,7 @@ def run(
         template_id=template,
         allow_cold_start=allow_cold_start,
     )
+    # The flag's default must not override the template's class.
     if template and spec.sandbox_class == SpecFlags.sandbox_class:
         request.spec.sandbox_class = ""
     _create(request, (launch, resources, egress, lifecycle, placement), attach, common)
@@ -109,6 +110,7 @@ def restore(
 def _create(
     request: pb.CreateSandboxRequest, flags: Iterable[_FlagGroup], attach: bool, common: Common
 ) -> None:
+    """Apply the flags, start the sandbox, and with `attach`, follow it and exit as it does."""
     for group in flags:
         group.apply_to(request)
     client = common.connect()

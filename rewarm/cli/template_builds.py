@@ -20,7 +20,7 @@ _POLL_SECONDS, _LAST_OUTPUT_SECONDS = 0.2, 5
 def wait(client: Client, first: pb.Template) -> pb.Template:
     """Return the template once every worker is ready. Raise if a build fails."""
     try:
-        # The builds outlive a replica, so the wait does too.
+        # Retry, since the builds continue when a replica stops.
         return _show_builds(client.with_options(retry=True), first)
     except KeyboardInterrupt:
         output.warn(f"The builds continue; `rewarm template get {first.template_id}` shows them.")
@@ -52,7 +52,7 @@ def _show_builds(client: Client, first: pb.Template) -> pb.Template:
 
 
 def _is_abandoned(template: pb.Template, snapshot_id: str) -> bool:
-    """Return whether the fleet has given up this build, so that another takes its place."""
+    """Return whether the server has abandoned this build, and will start another in its place."""
     states = (it.state for it in template.variants if it.snapshot_id == snapshot_id)
     return next(states, pb.VARIANT_STATE_PENDING) == pb.VARIANT_STATE_PENDING
 

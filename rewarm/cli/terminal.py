@@ -65,7 +65,7 @@ def has_pending_input() -> bool:
 
 
 def read_input() -> Iterator[bytes]:
-    """Yield standard input as it arrives. Waiting in `sys.stdin` would block the exit."""
+    """Yield standard input as it arrives. A read of `sys.stdin` would block Python's exit."""
     # The select is for an inherited descriptor that is non-blocking.
     while select.select([_STDIN], [], []) and (chunk := os.read(_STDIN, _CHUNK_BYTES)):
         yield chunk

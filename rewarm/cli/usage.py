@@ -54,7 +54,8 @@ def usage(
     else:
         _print_usage(request, response)
     start = response.since_time
-    # The server moves the start up to the oldest time that it keeps, but never past the end.
+    # The server has cut the period short if its start is later than --since. Without --since, that
+    # shows only as an empty period.
     if start.seconds > period.since_time.seconds if since else start == response.until_time:
         output.warn("Warning: the period begins before the oldest usage that the server keeps.")
 

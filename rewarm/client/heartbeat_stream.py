@@ -13,6 +13,8 @@ from rewarm.errors import DeadlineExceeded, Unavailable
 
 
 class HeartbeatStream:
+    """Sends heartbeats over one long stream, and opens another when that fails."""
+
     def __init__(self, client: AsyncClient) -> None:
         self._client = client.with_options(stream_timeout=math.inf)
         self._timeout = CALL_TIMEOUT

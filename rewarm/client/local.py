@@ -22,6 +22,8 @@ def data_dir_link(address: Address) -> Path:
 
 @dataclass(frozen=True, kw_only=True)
 class LocalConnection(Connection):
+    """A connection that falls back on the admin token of a server on this host."""
+
     def token(self) -> str | None:
         from rewarm._system import files
         from rewarm._values.tokens import ADMIN_TOKEN_FILE
@@ -35,7 +37,7 @@ class LocalConnection(Connection):
         return None
 
     def pinned(self) -> Self:
-        """Drop the addresses that must not get the local admin token, if that is to be used."""
+        """Return a copy with only this host's own servers, if the local admin token is used."""
         if super().token() or not (local := self._find_local_servers()[1]):
             return self
         return replace(self, server=",".join(map(str, local)))
@@ -51,7 +53,8 @@ class LocalConnection(Connection):
             files.expand_home(Path(read_variable("REWARM_DATA_DIR") or files.state_dir()))
         )
         for folder in folders:
-            # Another program can hold `localhost`'s other IP address. TLS verifies the name itself.
+            # Use the server's exact IP address, since another program may listen on the other one
+            # that `localhost` resolves to. With TLS, keep the name, which the handshake verifies.
             local = [
                 address if self.uses_tls else resolved
                 for address in addresses

@@ -18,7 +18,8 @@ from rewarm.errors import OVERLOADED, DeadlineExceeded, RewarmError, Unavailable
 
 # A replica that has failed is skipped for this long, unless all have failed.
 _COOLDOWN_SECONDS = 10
-# If it reconnected more often, a caller whose timeout is shorter than a handshake would starve.
+# Reconnect at most this often. Otherwise a caller whose timeout is shorter than a handshake would
+# drop each new connection before it is ready.
 _RECONNECT_SECONDS = 10
 
 
@@ -31,6 +32,7 @@ class Replica:
 
     @contextlib.contextmanager
     def connect(self, request_id: str, *, is_stream: bool = False) -> Iterator[Any]:
+        """Yield the channel for one call. Translate its errors, and record a replica's failure."""
         try:
             with translate_errors(self.address, request_id), self.channel.using() as opened:
                 yield opened
@@ -71,6 +73,7 @@ class Replicas:
         return [opened for replica in self.all for opened in replica.channel.channels]
 
     def next(self) -> Replica:
+        """Choose a replica: each healthy one in turn, or the one whose last failure is oldest."""
         if len(self.all) == 1:
             return self.all[0]
         healthy = [
