@@ -40,7 +40,7 @@ class Settings(Connection):
     thunder_installer: str | None = None
     """The URL of Thunder's install.sh. Giving it makes this machine a Thunder node."""
     thunder_address: str | None = None
-    """The IPv4 address on which clients reach the node. Default: a private one, if there is any."""
+    """The node's IPv4 address. Default: the default route's, or Tailscale's if that is public."""
     thunder_port_range: str = DEFAULT_PORT_RANGE
     """The ports on which the node serves clients. Each session takes two."""
     thunder_install_timeout: Period = 600
