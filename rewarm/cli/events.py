@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from rewarm._app.flags import Count
-from rewarm._values.text import format_enum, format_list
+from rewarm._values.text import format_enum, format_list, parse_enum
 from rewarm.cli import inputs, output
 from rewarm.cli.lazy import clients, pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
@@ -48,22 +48,22 @@ def events(
     limit: Count = 100,
     flags: ListFlags = ListFlags(),
 ) -> None:
-    """Show runtime changes, lost workers, failed and cold starts, suspends, moves and timeouts.
+    """Show what has happened to workers, sandboxes, templates and virtual GPUs.
 
-    The newest come first, except in a watch.
+    The newest events come first, except with --watch.
 
     $ rewarm events --since 2h --group-by pool attribute
     $ rewarm events --kind cold-start --watch
 
     Args:
-        kind: Only events of this kind.
-        pool: Only events of this pool.
-        since: Only events since this time, or since this long ago, such as 2h.
+        kind: List only events of this kind.
+        pool: List only this pool's events.
+        since: List only events since this time, or since this long ago, such as 2h.
         group_by: Count the events by kind, and by pool, attribute or both.
-        limit: The most events to list; 0 for all.
+        limit: The maximum number of events to list, or 0 for all.
     """
     request = pb.ListEventsRequest(
-        kind=pb.EventKind.Value(f"EVENT_KIND_{(kind or 'unspecified').upper().replace('-', '_')}"),
+        kind=parse_enum(pb.EventKind, kind),
         pool=pool,
         since_time=inputs.parse_time(since, time.time()),
         group_by_pool="pool" in group_by,

@@ -35,7 +35,7 @@ def explain(
     Args:
         snapshot_id: The snapshot's id. Leave it out with --template.
         worker_id: The worker's id.
-        template: Show this template's variant for the worker, or else the closest one.
+        template: Compare the template's variant that fits the worker, or else its closest one.
     """
     if template:
         snapshot_id, worker_id = worker_id, snapshot_id
@@ -69,7 +69,7 @@ def _find_variant(
     worker: pb.Worker,
     response: pb.FindRestoreCandidatesResponse,
 ) -> pb.Snapshot | None:
-    """Return the snapshot that the worker would restore, or else the closest that serves."""
+    """Return the snapshot that the worker would restore, or else the closest ready variant's."""
     template = client.get_template(template_id=template_id).template
     snapshot_ids = [candidate.snapshot_id for candidate in response.candidates] or [
         variant.snapshot_id
@@ -119,6 +119,7 @@ def _show(
 
 
 def compare(need: compat.Runtime, have: compat.Runtime) -> Iterator[Comparison]:
+    """Compare the class, the schema version and each attribute of two runtimes."""
     for key in ("sandbox_class", "schema_version"):
         needed, offered = getattr(need, key), getattr(have, key)
         yield Comparison(key, needed, offered, needed == offered)

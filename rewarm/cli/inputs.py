@@ -15,6 +15,7 @@ from cyclopts import Parameter
 from rewarm._app.flags import Bytes, Count, CpuMillis
 from rewarm._setup_errors import SetupError, UsageError
 from rewarm._values import units
+from rewarm._values.ids import ID_PATTERN
 from rewarm._values.text import quote
 from rewarm.cli.lazy import clients, files, json_format, pb, times
 from rewarm.cli.selectors import SelectorFlags
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 STDIN = Path("-")
 # `kubectl get -o name` puts the kind first, as in node/gpu-0.
-_LISTED_ID = re.compile(r"(?:[\w.]+/)?([A-Za-z0-9][A-Za-z0-9._-]{0,252})", re.ASCII)
+_LISTED_ID = re.compile(rf"(?:[\w.]+/)?({ID_PATTERN})", re.ASCII)
 
 
 def _check_not_flag(_: type, path: Path | None) -> None:
@@ -42,9 +43,9 @@ InputFiles = Annotated[tuple[InputFile, ...], Parameter(allow_leading_hyphen=Tru
 @dataclass(frozen=True, kw_only=True)
 class RuntimeFlags:
     runtime: InputFile | None = None
-    """A SandboxRuntime in a JSON file, or - for standard input."""
+    """Use the SandboxRuntime in this JSON file, or - for standard input."""
     runtime_id: str | None = None
-    """The id of a runtime that a worker has, or a snapshot needs."""
+    """Use the runtime with this id, which a worker has or a snapshot needs."""
     like_worker: str | None = None
     """Use this worker's default runtime."""
 
@@ -55,22 +56,22 @@ class RuntimeFlags:
             return client.get_runtime(runtime_id=self.runtime_id).runtime
         if self.like_worker:
             return client.get_worker(worker_id=self.like_worker).worker.default_runtime
-        return parse_runtime(*read(self.runtime, "the runtime file")) if self.runtime else None
+        return _parse_runtime(*read(self.runtime, "the runtime file")) if self.runtime else None
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class FilterFlags(SelectorFlags):
     cpu: CpuMillis = 0
-    """CPUs that must be free: 2, 0.5 or 500m."""
+    """The CPUs that must be free, such as 2, 0.5 or 500m."""
     memory: Bytes = 0
-    """Memory that must be free: 512Mi or 2G."""
+    """The memory that must be free, such as 512Mi or 2G."""
     gpus: Count = 0
-    """GPUs that must be free."""
+    """The number of GPUs that must be free."""
     gpu_type: str = ""
-    """The GPU model."""
+    """The GPU model, such as l40s."""
     virtual_gpus: bool = False
-    """Ask for virtual GPUs."""
+    """Use Thunder's virtual GPUs instead of the worker's own."""
 
     def apply_to(self, request: pb.FindRestoreCandidatesRequest | pb.ReserveRequest) -> None:
         resources = request.resources
@@ -87,7 +88,12 @@ def read(path: Path, what: str) -> tuple[str, str]:
     return files.read_text(path, what), f"{what} {path}"
 
 
-def parse_runtime(text: str, source: str) -> pb.SandboxRuntime:
+def follows_double_dash(*words: str) -> bool:
+    """Return whether the command line ends with -- and then exactly these words."""
+    return sys.argv[-len(words) - 1 :] == ["--", *words]
+
+
+def _parse_runtime(text: str, source: str) -> pb.SandboxRuntime:
     try:
         runtime = json_format.Parse(text, pb.SandboxRuntime())
     except json_format.ParseError as error:

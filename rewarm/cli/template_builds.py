@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from rewarm import v1 as pb
 from rewarm._values import templates
+from rewarm._values.sandboxes import output_length
 from rewarm.cli import output
 from rewarm.client.clients import Client
 from rewarm.errors import RewarmError
@@ -19,7 +20,7 @@ _POLL_SECONDS, _LAST_OUTPUT_SECONDS = 0.2, 5
 def wait(client: Client, first: pb.Template) -> pb.Template:
     """Return the template once every worker is ready. Raise if a build fails."""
     try:
-        # The builds outlive a replica, so the wait does too.
+        # Retry, since the builds continue when a replica stops.
         return _show_builds(client.with_options(retry=True), first)
     except KeyboardInterrupt:
         output.warn(f"The builds continue; `rewarm template get {first.template_id}` shows them.")
@@ -51,7 +52,7 @@ def _show_builds(client: Client, first: pb.Template) -> pb.Template:
 
 
 def _is_abandoned(template: pb.Template, snapshot_id: str) -> bool:
-    """Return whether the fleet has given up this build, so that another takes its place."""
+    """Return whether the server has abandoned this build, and will start another in its place."""
     states = (it.state for it in template.variants if it.snapshot_id == snapshot_id)
     return next(states, pb.VARIANT_STATE_PENDING) == pb.VARIANT_STATE_PENDING
 
@@ -107,7 +108,7 @@ class LogFollower:
         offset = 0
         for piece in self._client.stream_logs(sandbox_id=self.sandbox_id, follow=True):
             content = piece.stdout + piece.stderr
-            offset += len(content) + piece.lost_bytes
+            offset += output_length(piece)
             if (new_bytes := offset - self._printed_bytes) <= 0:
                 continue
             self._printed_bytes = offset

@@ -21,8 +21,9 @@ _UNACCOUNTED_HEADERS = ("UNACCOUNTED", "KIND", "NAME", "ZONE", "GPUS", "AGE")
 
 @app.command(name="list")
 def list_all(*, flags: ListFlags = ListFlags()) -> None:
-    """Show each zone's capacity, the unaccounted members, the enrollments and their problems.
+    """Show Thunder's zones and their capacity, and Rewarm's enrollments.
 
+    This also lists unaccounted members: the clients and nodes that Rewarm has no record of.
     --watch shows only the enrollments, and never calls Thunder.
 
     $ rewarm thunder list
@@ -77,7 +78,7 @@ def _zone_row(zone: pb.Zone) -> tuple[output.Cell, ...]:
 
 def _unaccounted_row(zone: pb.Zone, member: pb.UnaccountedMember) -> tuple[str, ...]:
     kind = "node" if member.is_node else "client"
-    gpus = f"{member.gpu_count} {member.gpu_type}" if member.gpu_count else ""
+    gpus = output.format_gpus(member)
     age = max(0, int(time.time()) - member.create_time.seconds)
     unit = next((unit for unit in (86_400, 3600, 60) if age >= 2 * unit), 1)
     return member.member_id, kind, member.name, zone.zone_id, gpus, format_seconds(age - age % unit)
@@ -85,7 +86,7 @@ def _unaccounted_row(zone: pb.Zone, member: pb.UnaccountedMember) -> tuple[str, 
 
 def _row(enrollment: pb.Enrollment) -> tuple[str, ...]:
     state = format_enum(pb.EnrollmentState, enrollment.state)
-    gpus = f"{enrollment.gpu_count} {enrollment.gpu_type}" if enrollment.gpu_count else ""
+    gpus = output.format_gpus(enrollment)
     ids = enrollment.enrollment_token_id, enrollment.member_id
     error = enrollment.last_error or enrollment.problem
     return _owner(enrollment), state, enrollment.zone_id, gpus, *ids, error
@@ -111,7 +112,7 @@ def revoke(member_id: str, /, *, common: Common = Common()) -> None:
     $ rewarm thunder revoke c-55
 
     Args:
-        member_id: Its id at Thunder, from `rewarm thunder list`.
+        member_id: The client's or node's id at Thunder, from `rewarm thunder list`.
     """
     response = common.connect().revoke_member(member_id=member_id)
     owner = f", the client of sandbox {response.sandbox_id}" if response.sandbox_id else ""

@@ -7,7 +7,7 @@ from typing import Literal
 
 from rewarm._app.flags import Seconds
 from rewarm._setup_errors import SetupError
-from rewarm._values.text import format_enum
+from rewarm._values.text import format_enum, parse_enum
 from rewarm.cli import inputs, output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import files, pb
@@ -39,11 +39,11 @@ def issue(
         subject_id: The one worker or machine id that the token is confined to.
         description: A note on what the token is for.
         ttl: How long the token is valid, such as 30d. Default: for ever.
-        out: Write the secret to this file, with mode 0600, instead.
+        out: Write the secret to this file, with mode 0600, instead of printing it.
     """
     client = common.connect()
     response = client.issue_token(
-        role=pb.Role.Value(f"ROLE_{role.upper()}"),
+        role=parse_enum(pb.Role, role),
         pool=pool,
         subject_id=subject_id,
         description=description,

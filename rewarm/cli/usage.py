@@ -34,7 +34,7 @@ def usage(
     Args:
         since: Count from this time, or from this long ago, such as 7d. Default: all that is kept.
         until: Count up to this time, or up to this long ago. Default: now.
-        by: pool, gpu-type or metadata KEY, or several of these. Default: gpu-type.
+        by: Group by pool, gpu-type or metadata KEY, or by several of these. Default: gpu-type.
     """
     request = parse_groupings(by or ["gpu-type"])
     client = common.connect()
@@ -54,7 +54,8 @@ def usage(
     else:
         _print_usage(request, response)
     start = response.since_time
-    # The server moves the start up to the oldest time that it keeps, but never past the end.
+    # The server has cut the period short if its start is later than --since. Without --since, that
+    # shows only as an empty period.
     if start.seconds > period.since_time.seconds if since else start == response.until_time:
         output.warn("Warning: the period begins before the oldest usage that the server keeps.")
 
@@ -72,13 +73,10 @@ def parse_groupings(arguments: Sequence[str]) -> pb.GetGpuUsageRequest:
                 if not (key := next(words, "")):
                     raise UsageError("--by metadata needs a key, as in --by metadata team")
                 request.group_by_metadata.append(key)
-            case _ if request.group_by_metadata:
-                raise UsageError(
-                    f"--by takes pool, gpu-type or metadata KEY, not {quote(word)}; "
-                    "put metadata before each key"
-                )
             case _:
-                raise UsageError(f"--by takes pool, gpu-type or metadata KEY, not {quote(word)}")
+                rule = f"--by takes pool, gpu-type or metadata KEY, not {quote(word)}"
+                advice = "; put metadata before each key" if request.group_by_metadata else ""
+                raise UsageError(rule + advice)
     return request
 
 

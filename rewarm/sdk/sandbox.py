@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, Unpack, cast
+from typing import Any, Self, Unpack, cast
 
 from rewarm import v1 as pb
 from rewarm._values import urls
@@ -11,7 +11,7 @@ from rewarm._values.messages import build
 from rewarm._values.sandboxes import check_uid
 from rewarm.client.clients import AsyncClient, Client
 from rewarm.sdk import launches, output
-from rewarm.sdk.arguments import AnyPath, to_command, to_duration, to_path, to_strings, to_user
+from rewarm.sdk.arguments import AnyPath, to_command, to_duration, to_path, to_user
 from rewarm.sdk.backends import Backend
 from rewarm.sdk.connections import connect
 from rewarm.sdk.data import Data
@@ -20,10 +20,11 @@ from rewarm.sdk.options import (
     LaunchOptions,
     LifecycleOptions,
     ProcessOptions,
+    SandboxClass,
     UpdateOptions,
     check_keywords,
+    fill_spec,
     to_launch_request,
-    to_spec,
     to_update_request,
 )
 from rewarm.sdk.output import Output, Result
@@ -54,8 +55,11 @@ class AsyncSandbox:
         self._labels = dict(request.labels) if request else {}
         self._twins: builtins.list[AsyncSandbox] = []
         self.id = sandbox.sandbox_id
+        """The sandbox's id, which `from_id` takes."""
         self.metadata: Mapping[str, str] = dict(sandbox.metadata)
+        """The metadata, as of this object's creation or its last `update`."""
         self.files = AsyncFiles(backend, self._ref)
+        """The sandbox's files."""
 
     def __repr__(self) -> str:
         return f"<sandbox {self.id}>"
@@ -70,7 +74,7 @@ class AsyncSandbox:
         network: bool = False,
         ports: Iterable[int] = (),
         on_restore: Sequence[AnyPath] = (),
-        sandbox_class: Literal["gvisor", "microvm", "container"] | None = None,
+        sandbox_class: SandboxClass | None = None,
         **options: Unpack[LaunchOptions],
     ) -> Self:
         """Start a sandbox from an OCI image, or from a folder on the worker.
@@ -79,16 +83,30 @@ class AsyncSandbox:
         image's own command, and stays up until it is stopped. An interrupted call stops it.
         `timeout` limits the sandbox's life, not this call.
 
+        >>> with rewarm.Sandbox.create(image="python:3.13", memory="1Gi", timeout=600) as box:
+        ...     box.run("python", "-c", "print(6 * 7)").stdout
+        '42\\n'
+
         Args:
+            sandbox_class: How the sandbox is isolated. Default: gvisor.
             network: Give the sandbox access to the public internet.
             ports: TCP ports to publish. `status` has their addresses.
             on_restore: A program and its arguments, to run after each restore and in each twin.
+            options: `env`, `cpu`, `memory`, `gpus`, `metadata`, `timeout`, `pool`, `client` and
+                others. `rewarm.sdk.options.LaunchOptions` describes them all.
         """
         request = to_launch_request(options)
-        request.spec.MergeFrom(to_spec(command, image, rootfs, working_dir, network, ports))
-        request.spec.on_restore.extend(to_strings("on_restore", on_restore))
-        request.spec.MergeFrom(build(pb.SandboxSpec, sandbox_class=sandbox_class or ""))
-        request.spec.no_command = not request.spec.command
+        fill_spec(
+            request.spec,
+            command,
+            image=image,
+            rootfs=rootfs,
+            sandbox_class=sandbox_class,
+            working_dir=working_dir,
+            network=network,
+            ports=ports,
+            on_restore=on_restore,
+        )
         return await cls._launch(request, options)
 
     @classmethod
@@ -106,12 +124,9 @@ class AsyncSandbox:
         ...     restored.files.read("/tmp/note")
         'still here'
         """
-        request = to_launch_request(options)
         snapshot_id = snapshot.snapshot_id if isinstance(snapshot, pb.Snapshot) else snapshot
-        request.MergeFrom(
-            build(
-                pb.CreateSandboxRequest, snapshot_id=snapshot_id, allow_cold_start=allow_cold_start
-            )
+        request = to_launch_request(
+            options, snapshot_id=snapshot_id, allow_cold_start=allow_cold_start
         )
         return await cls._launch(request, options)
 
@@ -125,20 +140,22 @@ class AsyncSandbox:
     ) -> Self:
         """Start warm from a `Template`, or from the one with this id.
 
-        With `allow_cold_start`, run its set-up instead if no worker has it ready.
+        If no worker has the template ready, `allow_cold_start` starts cold and runs its set-up.
+        `Template` has an example.
         """
-        request = to_launch_request(options)
         template_id = template.id if isinstance(template, HasId) else template
-        request.MergeFrom(
-            build(
-                pb.CreateSandboxRequest, template_id=template_id, allow_cold_start=allow_cold_start
-            )
+        request = to_launch_request(
+            options, template_id=template_id, allow_cold_start=allow_cold_start
         )
         return await cls._launch(request, options)
 
     @classmethod
     async def from_id(cls, sandbox_id: str, *, client: Client | AsyncClient | None = None) -> Self:
-        """Return an existing sandbox. Raise `NotFound` if the id is unknown."""
+        """Return an existing sandbox. Raise `NotFound` if the id is unknown.
+
+        >>> rewarm.Sandbox.from_id(box.id).run("echo", "found").stdout
+        'found\\n'
+        """
         backend = await connect(client)
         return cls(backend, (await backend.client.get_sandbox(sandbox_id=sandbox_id)).sandbox)
 
@@ -150,7 +167,12 @@ class AsyncSandbox:
         include_ended: bool = False,
         client: Client | AsyncClient | None = None,
     ) -> builtins.list[Self]:
-        """Return the sandboxes that have all of this metadata, sorted by id."""
+        """Return the sandboxes that have all of this metadata, sorted by id.
+
+        >>> _ = box.update(metadata={"user": "ada"})
+        >>> [found.id for found in rewarm.Sandbox.list(metadata={"user": "ada"})] == [box.id]
+        True
+        """
         backend = await connect(client)
         sandboxes = backend.client.iter_sandboxes(
             metadata=metadata, include_ended=include_ended, page_size=1000
@@ -203,7 +225,8 @@ class AsyncSandbox:
     ) -> AsyncProcess:
         """Start a process that outlives this program, a suspend, a move and a restore.
 
-        `tty` gives it a terminal, of 24 rows and 80 columns or of (rows, columns).
+        `tty` gives it a terminal: True for 24 rows and 80 columns, or (rows, columns). `Process`
+        has an example.
         """
         request = build(pb.StartProcessRequest, **self._process_fields(command, options))
         if tty:
@@ -214,11 +237,15 @@ class AsyncSandbox:
         """Return a process of this sandbox, or of the one that it was restored from.
 
         Pass an earlier handle's `offset` to skip the output that it has read.
+
+        >>> process_id = box.start("sh", "-c", "exit 3").id
+        >>> box.attach(process_id).wait()
+        3
         """
         return AsyncProcess(self._backend, self.id, process_id, offset)
 
     async def processes(self) -> builtins.list[pb.Process]:
-        """List the commands that run, and the last ones that have ended, oldest first."""
+        """List the running commands, and those that ended most recently, oldest first."""
         return [*(await self._client.list_processes(**self._ref)).processes]
 
     def logs(self, *, follow: bool = False, previous: int = 0) -> AsyncGenerator[Output, None]:
@@ -236,7 +263,8 @@ class AsyncSandbox:
     ) -> pb.Snapshot:
         """Take a snapshot, which is kept for `ttl` seconds or for ever.
 
-        The sandbox ends once the snapshot is stored, unless `leave_running` is set.
+        The sandbox ends once the snapshot is stored, unless `leave_running` is set. `from_snapshot`
+        has an example.
         """
         response = await self._client.checkpoint_sandbox(
             **self._ref,
@@ -310,7 +338,7 @@ class AsyncSandbox:
         return (await self._client.resume_sandbox(**self._ref, force=force)).sandbox
 
     async def move(self, worker_id: str = "") -> pb.Sandbox:
-        """Move the sandbox to this worker, or any other. After a failure it runs on as it was."""
+        """Move the sandbox to this worker, or any other. If that fails, it stays where it was."""
         return (await self._client.move_sandbox(**self._ref, worker_id=worker_id)).sandbox
 
     async def url(self, port: int, path: str = "/") -> str:
@@ -325,7 +353,7 @@ class AsyncSandbox:
         return urls.with_token(response.url, path, response.access_token)
 
     async def update(self, **options: Unpack[UpdateOptions]) -> pb.Sandbox:
-        """Change the settings that are named, and remove those that are None. This resumes nothing.
+        """Change the given settings, without resuming the sandbox. None removes a setting.
 
         >>> box.update(timeout=3600, idle_timeout=300).lifecycle.timeout.seconds
         3600

@@ -16,10 +16,11 @@ from rewarm.sdk.backends import Backend
 from rewarm.sdk.connections import connect
 from rewarm.sdk.options import (
     LaunchOptions,
+    SandboxClass,
     SpecOptions,
     check_keywords,
+    fill_spec,
     to_launch_request,
-    to_spec,
 )
 
 _POLL_SECONDS = 0.2
@@ -51,28 +52,37 @@ class AsyncTemplate:
         network: bool = False,
         ports: Iterable[int] = (),
         on_restore: Sequence[AnyPath] = (),
+        sandbox_class: SandboxClass | None = None,
         rebuild: bool = False,
         wait: bool = True,
         **options: Unpack[SpecOptions],
     ) -> Self:
         """Create or replace a template. Unless something has changed, nothing is built again.
 
-        The arguments mean what they do in `Sandbox.create`, but `env` is stored, and is no secret.
-        So without a command it runs none, not even the image's own.
+        The arguments mean what they do in `Sandbox.create`, so without a command the template runs
+        none, not even the image's own. But `env` is stored, so it must not hold a secret.
 
         Args:
             setup: Shell lines to run before the command starts.
             ready_command: A program and its arguments, which succeeds once the command is ready.
             ready_timeout: The seconds for which that may keep failing. Default: 60.
-            standby_count: How many sandboxes to keep restored and frozen, for starts to claim.
+            standby_count: The number of sandboxes to keep restored and frozen, for faster starts.
             rebuild: Build a new version even if nothing has changed.
             wait: Call `wait_ready` before returning.
         """
         check_keywords(options, SpecOptions)
         request = to_launch_request(cast(LaunchOptions, options))
-        request.spec.MergeFrom(to_spec(command, image, rootfs, working_dir, network, ports))
-        request.spec.on_restore.extend(to_strings("on_restore", on_restore))
-        request.spec.no_command = not request.spec.command
+        fill_spec(
+            request.spec,
+            command,
+            image=image,
+            rootfs=rootfs,
+            sandbox_class=sandbox_class,
+            working_dir=working_dir,
+            network=network,
+            ports=ports,
+            on_restore=on_restore,
+        )
         template = build(
             pb.Template,
             template_id=template_id,
@@ -108,7 +118,7 @@ class AsyncTemplate:
         return (await self._client.get_template(template_id=self.id)).template
 
     async def wait_ready(self, seconds: float | None = None) -> pb.Template:
-        """Wait until the template starts warm on all workers of its pool, which may have none.
+        """Wait until every worker of the pool can start the template warm. An empty pool is ready.
 
         Raises `FailedPrecondition`, with the build's output, if a build fails, and
         `DeadlineExceeded` after `seconds`. The builds go on either way.
@@ -131,5 +141,5 @@ class AsyncTemplate:
         return template
 
     async def delete(self) -> None:
-        """Delete the template and its variants. Its sandboxes run on."""
+        """Delete the template and its variants. Its sandboxes keep running."""
         await self._client.delete_template(template_id=self.id)
