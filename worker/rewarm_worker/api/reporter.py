@@ -98,13 +98,13 @@ class Reporter:
         response = await client.find_needed_runtimes(runtimes=runtimes)
         needed_ids = response.runtime_ids
         if any(compat.runtime_id(offer.runtime) not in needed_ids for offer in self._needed):
-            # A deletion reaches only the known holders, and any other copy would keep the build.
-            namespace = (await client.get_caller()).token.namespace
-            await self._context.snapshots.drop_deleted_copies(namespace)
+            # Only a snapshot's known holders hear of its deletion, so this worker may still have
+            # a copy, which would keep the build on offer.
+            await self._context.snapshots.drop_deleted_runtimes()
         needed = [runtime for runtime in runtimes if compat.runtime_id(runtime) in needed_ids]
         # What is on this worker counts even if the catalogue has lost it.
         needed += [sandbox.folder.record.recipe.runtime for sandbox in self._manager.admitted()]
-        needed += await asyncio.to_thread(self._context.snapshots.list_runtimes)
+        needed += await self._context.snapshots.list_runtimes()
         self._needed = earlier.retain(needed)
         return response.has_retired
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import structlog
 
+from rewarm import compat
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm._system import tasks
@@ -236,11 +237,32 @@ class SnapshotManager:
     async def drop_deleted_copies(self, namespace: str) -> None:
         """Drop the copies of snapshots that were deleted while this worker was down."""
         for location in _locations(self._cached, namespace):
-            if self.find_store(location) and await self.store.has(markers.deleted_key(location)):
-                await self._drop_copy(location)
+            await self._drop_if_deleted(location)
 
-    def list_runtimes(self) -> list[pb.SandboxRuntime]:
-        """List the runtimes that this worker's copies need. It blocks."""
+    async def list_runtimes(self) -> list[pb.SandboxRuntime]:
+        """List the runtimes that this worker's copies need."""
+        return list((await asyncio.to_thread(self._read_runtimes)).values())
+
+    async def drop_deleted_runtimes(self) -> None:
+        """Remove from `list_runtimes` each runtime whose snapshots have all been deleted.
+
+        One live snapshot keeps its runtime listed, so the runtime's other copies are not checked.
+        """
+        live_ids = set()
+        for key, runtime in (await asyncio.to_thread(self._read_runtimes)).items():
+            if (runtime_id := compat.runtime_id(runtime)) not in live_ids:
+                location = _read_location(copy) if (copy := self._cached.find(key)) else None
+                if location and not await self._drop_if_deleted(location):
+                    live_ids.add(runtime_id)
+
+    async def _drop_if_deleted(self, location: Location) -> bool:
+        if self.find_store(location) and await self.store.has(markers.deleted_key(location)):
+            await self._drop_copy(location)
+            return True
+        return False
+
+    def _read_runtimes(self) -> dict[str, pb.SandboxRuntime]:
+        """Return each copy's runtime, by the copy's name. It blocks."""
         previous, self._runtimes = self._runtimes, {}
         for copy in (*self._local_only.entries(), *self._cached.entries()):
             with contextlib.suppress(OSError, records.Unreadable):
@@ -248,7 +270,7 @@ class SnapshotManager:
                     encoded = (copy / manifests.NAME).read_bytes()
                     runtime = records.loads(Manifest, encoded).recipe.runtime
                 self._runtimes[copy.name] = runtime
-        return list(self._runtimes.values())
+        return self._runtimes
 
     async def _check_copy(self, loaded: LoadedSnapshot, copy: Path) -> bool:
         """Return whether a copy is intact, and drop it if not. A burst of starts shares a check."""
