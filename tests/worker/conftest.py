@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from rewarm_worker.system import host
 from scripts import release
 from tests.conftest import require_program
 from tests.support.processes import Registry
@@ -110,6 +111,20 @@ def create(client, rootfs):
         return via.create_sandbox(sandbox_id=sandbox_id, spec=spec, worker_id=worker_id).sandbox
 
     return start
+
+
+@pytest.fixture
+def limits_of(tmp_path_factory):
+    """Return the CPU millis and the bytes of memory that a host process's cgroups allow."""
+
+    def read(pid):
+        proc = tmp_path_factory.mktemp("proc")
+        (proc / "self").mkdir()
+        (proc / "self/cgroup").symlink_to(f"/proc/{pid}/cgroup")
+        (proc / "self/mountinfo").symlink_to("/proc/self/mountinfo")
+        return host.cpu_millis_limit(proc), host.memory_limit(proc)
+
+    return read
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
-"""The limit on a sandbox's processes."""
+"""The limits on a sandbox's processes, CPU and memory."""
 
 import pytest
 
+from rewarm_worker.system.cgroup import Cgroup
 from tests.support.leftovers import cgroups
 from tests.support.processes import eventually
 from tests.support.sandboxes import NEW_RUNSC, OLD_RUNSC, execute, logs, sandbox_state
@@ -41,3 +42,9 @@ def test_the_limit_on_processes_has_a_default_and_survives_a_restore(client, bor
         it for group in cgroups() if launch_id in group.name for it in group.glob("pids.max")
     )
     assert limit.read_text().strip().isdigit()
+
+
+def test_a_gvisor_sandbox_runs_within_its_cpu_and_memory(borrow_worker, create, limits_of):
+    borrow_worker()
+    launch_id = create(resources={"cpu_millis": 750, "memory_bytes": 2**28}).launch_id
+    assert set(map(limits_of, Cgroup(launch_id).pids())) == {(750, 2**28)}

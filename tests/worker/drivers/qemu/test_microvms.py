@@ -135,6 +135,11 @@ def test_qemu_is_confined_and_sees_no_secret_in_its_arguments(fleet, client):
     assert "/dev/kvm" not in repr([*map(Path.readlink, Path(f"/proc/{one.pid}/fd").iterdir())])
 
 
+def test_qemu_runs_within_its_sandboxs_cpu_and_memory(fleet, client, limits_of):
+    box = start(client, spec={"resources": {"cpu_millis": 750}})
+    assert limits_of(qemu_of(fleet.old, box).pid) == (750, RESOURCES["memory_bytes"])
+
+
 def test_a_move_to_a_newer_cpu_keeps_the_stamp_so_the_way_back_stays_open(fleet, client):
     box = start(client)
     number, count = wait_for_count(client, "box")
