@@ -22,7 +22,7 @@ from typing import NamedTuple, Protocol
 from rewarm._system import files
 from rewarm.errors import FailedPrecondition
 from rewarm_worker.admission import claims
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops, records
 from rewarm_worker.v1 import Claim
 
 
@@ -105,7 +105,7 @@ class Ledger:
         for path in self._intents.iterdir():
             try:
                 with contextlib.suppress(FileNotFoundError), path.open("rb") as stream:
-                    is_held = not records.try_lock(stream.fileno(), fcntl.LOCK_SH)
+                    is_held = not file_ops.try_lock(stream.fileno(), fcntl.LOCK_SH)
                     claim = claims.parse(stream.read())
                     live.append(claim) if is_held else dead.append(path)
             except records.Unreadable as error:

@@ -25,7 +25,7 @@ from rewarm._values.addresses import Address
 from rewarm._values.text import snake_case
 from rewarm.errors import SetupError, Unauthenticated
 from rewarm_worker.api.handlers import HostService
-from rewarm_worker.system import disk, records
+from rewarm_worker.system import disk, file_ops, records
 from rewarm_worker.v1 import Identity
 
 Context = grpc.aio.ServicerContext[bytes, Message]
@@ -54,7 +54,7 @@ class HostServer:
                 listen = replace(listen, port=identity.port).check_free()
         self.address = listen.check_free()
         identity.port = self.address.port
-        records.write_if_changed(path, records.dumps(identity))
+        file_ops.write_if_changed(path, records.dumps(identity))
 
     def access(self) -> pb.HostAccess:
         return pb.HostAccess(secret=self._identity.secret, certificate=self._identity.certificate)

@@ -15,8 +15,7 @@ from rewarm.errors import FailedPrecondition, RewarmError
 from rewarm_worker import driver as interface
 from rewarm_worker import guest
 from rewarm_worker.driver import Driver, Fingerprint
-from rewarm_worker.system import logs, records
-from rewarm_worker.system.cache import remove_tree
+from rewarm_worker.system import file_ops, logs, records
 from rewarm_worker.system.shim_process import ShimProcess
 from rewarm_worker.v1 import Claim
 
@@ -120,4 +119,4 @@ async def _clean_up(driver: Driver, scratch: Path) -> None:
         assert handle.checkpointer
         await handle.checkpointer.cancel()
         await driver.destroy(folder)
-        remove_tree(folder)
+        file_ops.remove_tree(folder)

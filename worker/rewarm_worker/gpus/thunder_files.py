@@ -17,7 +17,7 @@ from rewarm._system.files import expand_home
 from rewarm.errors import SetupError
 from rewarm_worker.driver import BindMount
 from rewarm_worker.settings import Settings
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops
 
 log = structlog.get_logger()
 
@@ -105,7 +105,7 @@ async def _fetch_library(source: str, digest: str, folder: Path) -> Path:
         content = _read_library(Path(source))
     if (actual := hashlib.sha256(content).hexdigest()) != digest:
         raise SetupError(f"Thunder's library has the SHA-256 {actual}, not {digest}")
-    records.replace(path, content)
+    file_ops.replace(path, content)
     path.chmod(0o755)
     return path
 

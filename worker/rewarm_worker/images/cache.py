@@ -25,8 +25,8 @@ from rewarm.errors import FailedPrecondition
 from rewarm_worker.driver import RootFs
 from rewarm_worker.images import config, disks, layers, manifests, pulls, skopeo, tags, trees
 from rewarm_worker.images.references import Reference, strip_version
-from rewarm_worker.system import env_file, records
-from rewarm_worker.system.cache import Cache, remove_tree
+from rewarm_worker.system import env_file, file_ops
+from rewarm_worker.system.cache import Cache
 from rewarm_worker.system.disk import Disk
 from rewarm_worker.v1 import Recipe
 
@@ -106,7 +106,7 @@ class ImageCache:
                 return replace(root, path=entry / "rootfs", tree_digest=digest)
             progress.CopyFrom(pb.Progress(step="building the disk image"))
             tree, digest = await self._build_disk(root.path, owner)
-            records.replace(note, digest.encode())
+            file_ops.replace(note, digest.encode())
         return replace(root, path=tree, tree_digest=digest)
 
     async def find_tree(self, recipe: Recipe, owner: str, fill: Fill) -> Path:
@@ -198,7 +198,7 @@ async def cached_digest(tree: Path) -> str:
 
 
 def _record_digest(tree: Path, digest: str) -> None:
-    records.replace(tree.with_name(_DIGEST), f"{_version(tree)} {digest}".encode())
+    file_ops.replace(tree.with_name(_DIGEST), f"{_version(tree)} {digest}".encode())
 
 
 def _version(tree: Path) -> str:
@@ -222,7 +222,7 @@ async def _pull(image: Reference, manifest: str, progress: pb.Progress, draft: P
     (draft / _IMAGE_CONFIG).write_text(json.dumps(image_config))
     fifos = await asyncio.to_thread(trees.list_fifos, draft / "rootfs")
     (draft / _FIFOS).write_text(json.dumps(fifos))
-    await asyncio.to_thread(remove_tree, draft / layers.LAYOUT)
+    await asyncio.to_thread(file_ops.remove_tree, draft / layers.LAYOUT)
     # These files are never verified again, so flush them before the entry becomes visible.
     outcome = await commands.run(["sync", "--file-system", draft], _SYNC_SECONDS)
     pulls.check_result(outcome, "sync", f"unpack {image}")
@@ -241,7 +241,7 @@ async def _apply_config(entry: Path, image: Reference, root: RootFs) -> RootFs:
     with contextlib.suppress(FileNotFoundError):
         root = replace(root, fifos=json.loads((entry / _FIFOS).read_bytes()))
     if not path.exists() and (outcome := await skopeo.inspect_once(image, "--config")).status == 0:
-        records.replace(path, outcome.stdout.encode())
+        file_ops.replace(path, outcome.stdout.encode())
     if path.exists():
         image_config = json.loads(path.read_bytes())
         warnings = root.warning, manifests.describe_mismatch(image_config, platform.machine())

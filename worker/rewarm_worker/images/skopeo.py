@@ -11,7 +11,7 @@ from rewarm._system import commands, tasks
 from rewarm._values.text import quote
 from rewarm_worker.images import layers, manifests, pulls
 from rewarm_worker.images.references import Reference
-from rewarm_worker.system.cache import tree_size
+from rewarm_worker.system import file_ops
 
 _PROGRESS_INTERVAL, _QUICK_SECONDS = 0.25, 10
 _MAX_INDEX_DEPTH = 8
@@ -35,7 +35,9 @@ async def download(image: Reference, manifest: str, folder: Path, progress: pb.P
 
     async def watch() -> None:
         while True:
-            progress.done_bytes = await asyncio.to_thread(tree_size, folder / layers.LAYOUT)
+            progress.done_bytes = await asyncio.to_thread(
+                file_ops.tree_size, folder / layers.LAYOUT
+            )
             await asyncio.sleep(_PROGRESS_INTERVAL)
 
     name = str(image)

@@ -19,7 +19,7 @@ import structlog
 
 from rewarm_worker.images import registries
 from rewarm_worker.images.references import DOCKER_HUB, Reference
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops
 
 log = structlog.get_logger()
 
@@ -57,7 +57,7 @@ class KnownTags:
         if self._digests.get(str(tag), "") != digest:
             digests = self._digests | {str(tag): digest}
             self._digests = {name: each for name, each in digests.items() if self._is_cached(each)}
-            records.replace(self._path, json.dumps(self._digests).encode())
+            file_ops.replace(self._path, json.dumps(self._digests).encode())
 
 
 async def check(tag: Reference) -> Answer:

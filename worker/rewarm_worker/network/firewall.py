@@ -26,7 +26,7 @@ from rewarm._system import commands, tasks
 from rewarm.errors import FailedPrecondition
 from rewarm_worker.network import forwarding, ruleset
 from rewarm_worker.network.ruleset import VETH_PREFIX, Policy
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops
 
 log = structlog.get_logger()
 
@@ -114,7 +114,7 @@ class Firewall:
         return None
 
     def _save(self, name: str, value: object) -> None:
-        records.replace(self._folder / name, json.dumps(value).encode())
+        file_ops.replace(self._folder / name, json.dumps(value).encode())
 
     @contextlib.asynccontextmanager
     async def _locked(self) -> AsyncIterator[None]:
@@ -122,7 +122,7 @@ class Firewall:
             self._folder.mkdir(parents=True, exist_ok=True)
             with (self._folder / "lock").open("w") as lock:
                 # Poll, since a thread that blocks on the lock cannot be cancelled.
-                while not records.try_lock(lock.fileno(), fcntl.LOCK_EX):  # noqa: ASYNC110
+                while not file_ops.try_lock(lock.fileno(), fcntl.LOCK_EX):  # noqa: ASYNC110
                     await asyncio.sleep(_LOCK_SECONDS)
                 yield
 

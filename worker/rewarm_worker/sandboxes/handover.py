@@ -24,7 +24,7 @@ from rewarm_worker.sandboxes.sandbox import Sandbox
 from rewarm_worker.sandboxes.states import Event, Phase
 from rewarm_worker.snapshots.handovers import HandoverSnapshot
 from rewarm_worker.snapshots.object_store import ObjectStore
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops
 from rewarm_worker.system.sandbox_dir import RECORD
 
 # The control plane holds new calls back during a handover. Those under way get this long.
@@ -126,7 +126,7 @@ async def freeze(sandbox: Sandbox, location: Location, *, is_suspend: bool) -> N
         raise
     sandbox.apply(Event.FROZEN)
     # After a loss of power, the earlier record would have this worker delete the snapshot.
-    await asyncio.to_thread(records.sync, folder.path / RECORD, folder.path)
+    await asyncio.to_thread(file_ops.sync, folder.path / RECORD, folder.path)
 
 
 async def record_suspension(sandbox: Sandbox) -> None:

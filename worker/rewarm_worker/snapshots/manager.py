@@ -23,7 +23,7 @@ from rewarm_worker.snapshots.layers import LayerStore
 from rewarm_worker.snapshots.object_store import ObjectStore
 from rewarm_worker.snapshots.pages import PagedFiles
 from rewarm_worker.snapshots.roots import StoredRoot
-from rewarm_worker.system import env_file, logs, records
+from rewarm_worker.system import env_file, file_ops, logs, records
 from rewarm_worker.system.cache import Cache
 from rewarm_worker.system.disk import Disk
 from rewarm_worker.v1 import Layer, Manifest, Upload
@@ -89,7 +89,7 @@ class SnapshotManager:
             (draft / manifests.NAME).write_text(records.dumps(manifest))
             (draft / _LOCATION).write_text(str(location))
             if not location.store_url:
-                await asyncio.to_thread(records.sync, *draft.iterdir(), draft)
+                await asyncio.to_thread(file_ops.sync, *draft.iterdir(), draft)
                 return
             pins = records.dumps(_pins_of(manifest)).encode()
             jobs = [partial(self.store.put, f"{location.prefix}/{_PINS}", pins)]
@@ -99,7 +99,7 @@ class SnapshotManager:
 
         try:
             copy = await self._copies(location).get(location.digest, location.digest, fill)
-            await asyncio.to_thread(records.sync, copy.parent)
+            await asyncio.to_thread(file_ops.sync, copy.parent)
         except BaseException:
             await self.release(location.digest)
             raise

@@ -25,8 +25,7 @@ from rewarm._system import tasks
 from rewarm._values.ids import is_id
 from rewarm.errors import FailedPrecondition, SetupError
 from rewarm_worker.snapshots import folder_copies
-from rewarm_worker.system import disk, records
-from rewarm_worker.system.cache import remove_tree
+from rewarm_worker.system import disk, file_ops
 
 log = structlog.get_logger()
 
@@ -64,11 +63,11 @@ class ObjectStore:
                 with contextlib.suppress(FileExistsError), path.open("x") as stream:
                     stream.write(secrets.token_hex(8))
                     stream.flush()
-                    records.sync(path, self.folder)
+                    file_ops.sync(path, self.folder)
             self.id = _read_id(self._remembered_id if self._remembered_id.exists() else path)
         except (OSError, ValueError) as error:
             raise SetupError(f"cannot use --snapshot-store {self.url}: {error}") from None
-        records.write_if_changed(self._remembered_id, self.id)
+        file_ops.write_if_changed(self._remembered_id, self.id)
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -261,7 +260,7 @@ class ObjectStore:
 def _sync_with_parents(folder: Path, key: Path) -> None:
     for path in (key, *key.parents):
         with contextlib.suppress(FileNotFoundError):
-            records.sync(folder / path)
+            file_ops.sync(folder / path)
 
 
 def _try_read_id(folder: Path) -> str:
@@ -295,6 +294,6 @@ def _writing_locally() -> Iterator[None]:
 
 
 def _remove_folder(folder: Path) -> None:
-    remove_tree(folder)
+    file_ops.remove_tree(folder)
     with contextlib.suppress(OSError):
         folder.parent.rmdir()

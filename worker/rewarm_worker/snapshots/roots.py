@@ -15,7 +15,7 @@ from rewarm.errors import FailedPrecondition
 from rewarm_worker.images import trees
 from rewarm_worker.snapshots.object_store import ObjectStore
 from rewarm_worker.snapshots.pins import SharedCopy
-from rewarm_worker.system.cache import remove_tree
+from rewarm_worker.system import file_ops
 
 _ARCHIVE, _SIZE = "root.tar.zst", "size"
 
@@ -62,7 +62,7 @@ class StoredRoot:
                     return
                 # The next checkpoint then stores a new copy, which also fixes earlier snapshots.
                 await copy.retire()
-                await asyncio.to_thread(remove_tree, tree)
+                await asyncio.to_thread(file_ops.remove_tree, tree)
         message = f"the root file system in {self._prefix} is missing or damaged"
         raise FailedPrecondition("SNAPSHOT_DAMAGED", message)
 

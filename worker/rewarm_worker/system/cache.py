@@ -5,13 +5,13 @@ import contextlib
 import math
 import os
 import secrets
-import shutil
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from rewarm_worker.system.disk import Disk, Evictable, full_error, is_full
+from rewarm_worker.system.file_ops import remove_tree, tree_size
 
 _SIZE, _TEMP_PREFIX = ".size", ".scrap-"
 
@@ -118,25 +118,6 @@ class Cache:
 
     def _temp_path(self) -> Path:
         return self._folder / f"{_TEMP_PREFIX}{secrets.token_hex(8)}"
-
-
-def tree_size(folder: Path) -> int:
-    size = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                size += Path(parent, name).lstat().st_size
-    return size
-
-
-def remove_tree(folder: Path) -> None:
-    """Remove a tree, including the read-only folders that an image can have."""
-    shutil.rmtree(folder, ignore_errors=True)
-    for parent, folders, _ in os.walk(folder):
-        for path in (Path(parent, name) for name in folders):
-            if not path.is_symlink():
-                path.chmod(0o700)
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _entry_size(entry: Path) -> int:

@@ -1,8 +1,6 @@
 """The JSON in which the worker stores its records. Each carries its format."""
 
-import fcntl
 import json
-import os
 from pathlib import Path
 from typing import TypeVar
 
@@ -94,35 +92,3 @@ def _check_objects(message: Message, fields: object) -> None:
             given = fields[field.name if field.name in fields else field.json_name]
             for pair in zip(value, given, strict=True) if field.is_repeated else [(value, given)]:
                 _check_objects(*pair)
-
-
-def replace(path: Path, content: bytes) -> None:
-    """Replace a file atomically, so that a killed worker leaves the old content or the new."""
-    draft = path.with_name(f".{path.name}.draft")
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as stream:
-        stream.write(content)
-    draft.replace(path)
-
-
-def write_if_changed(path: Path, text: str) -> None:
-    """Write the file only if it differs, so that a worker can start on a full disk."""
-    if not (path.exists() and path.read_bytes() == text.encode()):
-        files.write_text(path, text, files.SECRET_MODE)
-
-
-def try_lock(descriptor: int, mode: int) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def sync(*paths: Path) -> None:
-    """Flush files or folders, so that they survive a power loss."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

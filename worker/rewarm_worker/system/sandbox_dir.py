@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rewarm._values.text import shorten
-from rewarm_worker.system import disk, env_file, logs, original_id, records, shim
+from rewarm_worker.system import disk, env_file, file_ops, logs, original_id, records, shim
 from rewarm_worker.v1 import SandboxRecord
 
 RECORD = "record.json"
@@ -45,7 +45,7 @@ class SandboxDir:
         self.path.mkdir(mode=0o700, exist_ok=True)
         path, encoded = self.path / RECORD, records.dumps(self.record).encode()
         try:
-            records.replace(path, encoded + b" " * _SPARE_BYTES)
+            file_ops.replace(path, encoded + b" " * _SPARE_BYTES)
         except OSError as error:
             if not (disk.is_full(error) and path.exists() and len(encoded) <= path.stat().st_size):
                 raise
@@ -60,7 +60,7 @@ class SandboxDir:
             return {}
 
     def save_env(self, env: Mapping[str, str]) -> None:
-        records.replace(self.path / env_file.NAME, env_file.encode(env))
+        file_ops.replace(self.path / env_file.NAME, env_file.encode(env))
 
     def redact(self, message: str) -> str:
         """Hide the env's values in a message, since another program's error can quote them."""

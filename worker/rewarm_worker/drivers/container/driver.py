@@ -27,7 +27,7 @@ from rewarm_worker.drivers.container.engine import (
 )
 from rewarm_worker.drivers.shim_handle import ShimHandle, Status
 from rewarm_worker.settings import Settings
-from rewarm_worker.system import disk, execs, logs, records
+from rewarm_worker.system import disk, execs, file_ops, logs
 from rewarm_worker.system.bridge_process import BridgeProcess
 from rewarm_worker.system.cgroup import Cgroup, SystemdSlice
 from rewarm_worker.system.host import Host
@@ -157,7 +157,7 @@ class ContainerDriver:
         words += [f"--env-file={env_file}", f"--entrypoint={entrypoint}"]
         words += [f"--mount={_format_mount(binary)}"]
         words += ["--rootfs", f"{root.path}:O"] if root.path else [root.digest]
-        records.replace(env_file, _format_env(config).encode())
+        file_ops.replace(env_file, _format_env(config).encode())
         try:
             outcome = await engine.run(*words, *arguments, limit=_CREATE_SECONDS)
         finally:

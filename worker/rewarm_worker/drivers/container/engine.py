@@ -20,7 +20,7 @@ from rewarm_worker.admission.ledger import InventoryError, describe_unreadable
 from rewarm_worker.driver import RootFs
 from rewarm_worker.images import config, pulls
 from rewarm_worker.images.references import Reference
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops, records
 from rewarm_worker.system.disk import Disk, Evictable
 
 NAME_PREFIX = "rewarm-"
@@ -71,7 +71,7 @@ class EngineInventory:
 
     def register(self, engine: Engine) -> None:
         text = records.dumps(v1.Engine(path=str(engine.path)))
-        records.write_if_changed(self._folder / f"{engine.path.name}.json", text)
+        file_ops.write_if_changed(self._folder / f"{engine.path.name}.json", text)
 
     def list_sandboxes(self) -> Iterator[claims.ObservedSandbox]:
         for path in self._folder.glob("*.json"):
@@ -113,7 +113,7 @@ class EngineImages:
             if (image := await self._find(name)) is None:
                 message = f"the engine has no image {name}, although it has pulled it"
                 raise FailedPrecondition("IMAGE_PULL_FAILED", message)
-            records.replace(self._folder / image["Id"], str(image["Size"]).encode())
+            file_ops.replace(self._folder / image["Id"], str(image["Size"]).encode())
         self.hold(image["Id"], owner)
         return config.apply(image.get("Config") or {}, RootFs(path=None, digest=image["Id"]))
 

@@ -19,7 +19,7 @@ import structlog
 from rewarm._system import commands
 from rewarm.compat import parse_features
 from rewarm.errors import SetupError
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops
 from rewarm_worker.system.host import file_digest
 
 log = structlog.get_logger()
@@ -180,7 +180,7 @@ class BuildCopies:
             self._write(source, draft)
             _check_digest(draft, digest)
             draft.parent.rename(copy.parent)
-            records.sync(self._folder)
+            file_ops.sync(self._folder)
         self.record_need(digest, is_needed=True)
         return copy
 
@@ -190,7 +190,7 @@ class BuildCopies:
             for original, target in ({source: draft} | parts).items():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(original, target)
-                records.sync(target, target.parent)
+                file_ops.sync(target, target.parent)
         except OSError as error:
             message = f"cannot copy {source} into {self._folder}: {error.strerror}"
             raise SetupError(message) from None

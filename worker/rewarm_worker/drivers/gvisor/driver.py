@@ -25,7 +25,7 @@ from rewarm_worker.drivers.gvisor.handle import SPEC_FILE, GvisorHandle
 from rewarm_worker.drivers.gvisor.inventory import RunscRoot
 from rewarm_worker.images.cache import ImageCache
 from rewarm_worker.settings import Settings
-from rewarm_worker.system import original_id, records
+from rewarm_worker.system import file_ops, original_id
 from rewarm_worker.system.cgroup import Cgroup, why_unusable
 from rewarm_worker.system.freezer import Freezer
 from rewarm_worker.system.host import Host
@@ -124,7 +124,7 @@ class GvisorDriver:
             # This waits for a lock in the kernel, which every runsc that starts takes many times.
             await tasks.run_to_end(asyncio.to_thread(_limit_resources, handle.cgroup, config))
             spec["linux"]["cgroupsPath"] = f"/{handle.cgroup.name}"
-        records.replace(config.folder / SPEC_FILE, json.dumps(spec).encode())
+        file_ops.replace(config.folder / SPEC_FILE, json.dumps(spec).encode())
         command = handle.start_command(restore_from)
         await handle.start(command, config.held_descriptors, is_restore=bool(restore_from))
         return handle

@@ -10,7 +10,7 @@ from rewarm import v1 as pb
 from rewarm._system import tasks
 from rewarm_worker.driver import SandboxGone
 from rewarm_worker.drivers.gvisor.handle import SPEC_FILE, GvisorHandle
-from rewarm_worker.system import execs, records
+from rewarm_worker.system import execs, file_ops
 
 # runsc writes its own errors to the end of an exec's stderr.
 _EXEC_ERROR = re.compile(
@@ -43,7 +43,7 @@ async def _exec_command(handle: GvisorHandle, command: Sequence[str]) -> AsyncIt
     process["args"] = list(command)
     process_file = handle.root.path / f"{handle.id}.exec-{secrets.token_hex(8)}.json"
     pid_file = process_file.with_suffix(".pid")
-    records.replace(process_file, json.dumps(process).encode())
+    file_ops.replace(process_file, json.dumps(process).encode())
     flags = f"--process={process_file}", f"--internal-pid-file={pid_file}"
     try:
         yield handle.command("exec", *flags, handle.id)

@@ -24,7 +24,7 @@ from rewarm_worker.drivers.qemu.machine import Machine
 from rewarm_worker.images import disks
 from rewarm_worker.images.cache import ImageCache
 from rewarm_worker.settings import Settings
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops
 from rewarm_worker.system.cgroup import Cgroup, why_unusable
 
 # An order has room for this many lines of resolv.conf. The C library reads three.
@@ -50,7 +50,7 @@ class QemuDriver:
         # The host's package manager may remove the kernel while the worker runs.
         self._kernel = worker_dir / machine.KERNEL
         if not (self._kernel.exists() and self._kernel.read_bytes() == kernel.image):
-            records.replace(self._kernel, kernel.image)
+            file_ops.replace(self._kernel, kernel.image)
         self.capabilities = driver.Capabilities(
             can_checkpoint=True,
             has_host_locks=False,
@@ -105,7 +105,7 @@ class QemuDriver:
             "guest_bytes": hardware.guest_bytes,
             "checkpoint": restore_from,
         }
-        records.replace(folder / launcher.PLAN_FILE, json.dumps(plan, default=str).encode())
+        file_ops.replace(folder / launcher.PLAN_FILE, json.dumps(plan, default=str).encode())
         command = [sys.executable, "-I", "-S", launcher.__file__, handle.id]
         await handle.start(command, config.held_descriptors, is_restore=bool(restore_from))
         return handle
@@ -144,7 +144,7 @@ class QemuDriver:
         if restore_from:
             shutil.copyfile(restore_from / STATE_FILE, folder / STATE_FILE)
         else:
-            records.replace(folder / machine.INITRAMFS, initramfs.build(config, self._modules))
+            file_ops.replace(folder / machine.INITRAMFS, initramfs.build(config, self._modules))
 
     def _command(
         self, config: driver.SandboxConfig, hardware: Machine, *, is_restore: bool

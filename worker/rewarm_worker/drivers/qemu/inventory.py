@@ -10,7 +10,7 @@ from pathlib import Path
 from rewarm._system import files
 from rewarm_worker.admission import claims
 from rewarm_worker.admission.ledger import InventoryError
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops
 
 
 class QemuInventory:
@@ -25,7 +25,7 @@ class QemuInventory:
     def is_running(self, launch_id: str) -> bool:
         try:
             with self.claim_file(launch_id).open("rb") as stream:
-                return not records.try_lock(stream.fileno(), fcntl.LOCK_SH)
+                return not file_ops.try_lock(stream.fileno(), fcntl.LOCK_SH)
         except FileNotFoundError:
             return False
 
