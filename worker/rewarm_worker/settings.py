@@ -103,6 +103,11 @@ class Settings(Connection):
     log_level: LogLevel = "info"
     """The lowest level that is logged."""
 
+    @property
+    def accelerator(self) -> Literal["kvm", "tcg"]:
+        """--accel or its default. The flag itself is None if unset, so `check` can refuse it."""
+        return self.accel or "kvm"
+
     def check(self) -> None:
         if not 0 <= self.max_sandboxes < 2**31:
             raise SetupError("--max-sandboxes must be 0, for no limit, or a positive number")

@@ -153,7 +153,7 @@ class HostService:
         return calls.StoreRootResponse(root=root)
 
     async def fetch_root(self, request: calls.FetchRootRequest) -> calls.FetchRootResponse:
-        await rootfs.prefetch(self._context, request.namespace, request.root)
+        await prefetching.prefetch_root(self._context, request.namespace, request.root)
         return calls.FetchRootResponse()
 
     async def hand_over(self, request: calls.HandOverRequest) -> calls.HandOverResponse:
@@ -204,7 +204,7 @@ class HostService:
         return calls.SaveTemplateResponse()
 
     async def prefetch(self, request: calls.PrefetchRequest) -> calls.PrefetchResponse:
-        return await prefetching.prefetch(self._context, request)
+        return await prefetching.prefetch_variants(self._context, request)
 
     async def keep_standbys(self, request: calls.KeepStandbysRequest) -> calls.KeepStandbysResponse:
         return self._manager.standbys.keep(request)

@@ -27,8 +27,7 @@ class GuestClient:
     call, or closing its generator, cancels it in the sandbox. No call has a deadline of its own.
     """
 
-    def __init__(self, connection: Connection, version: int) -> None:
-        self.version = version
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     @classmethod
@@ -41,13 +40,13 @@ class GuestClient:
         """Wait for init's greeting, which follows the main command's start, unless that waits."""
         try:
             async with asyncio.timeout(handshake_seconds):
-                version = protocol.parse_hello(*await read_frame(reader))
+                protocol.check_hello(*await read_frame(reader))
         except BaseException as error:
             abort(writer)
             if isinstance(error, TimeoutError):
                 raise ConnectionLost(f"init did not answer in {handshake_seconds:g} s") from None
             raise
-        return cls(Connection(reader, writer), version)
+        return cls(Connection(reader, writer))
 
     @property
     def is_closed(self) -> bool:

@@ -145,11 +145,11 @@ class Payload:
         return rest
 
 
-def parse_hello(header: Header, payload: Payload) -> int:
-    """Return init's version. A newer init still serves every call that this worker knows."""
+def check_hello(header: Header, payload: Payload) -> None:
+    """Raise unless this is init's greeting. Any version will do: init refuses unknown calls."""
     if header.type != FrameType.HELLO or payload.take_string(len(MAGIC)) != MAGIC:
         raise ProtocolError("the first frame is not init's greeting")
-    return payload.take_number(minimum=1)
+    payload.take_number(minimum=1)
 
 
 def parse_output(payload: Payload) -> Output:

@@ -39,26 +39,14 @@ class Launch:
         self._sandbox = sandbox
         self._folder = sandbox.folder
         self._status = sandbox.status
-        self._request = request
+        self.request = request
         self._is_warm = request.sandbox.start == pb.START_KIND_WARM
         self._is_reboot = request.sandbox.start == pb.START_KIND_FILES
-        self._snapshot: LoadedSnapshot | None = None
+        self.snapshot: LoadedSnapshot | None = None
         self._binds: list[BindMount] = []
-        self._env: dict[str, str] = {}
+        self.env: dict[str, str] = {}
         self.mounted_files: list[tuple[int, int]] = []
         """The device and the inode of each mount's source."""
-
-    @property
-    def request(self) -> calls.LaunchRequest:
-        return self._request
-
-    @property
-    def snapshot(self) -> LoadedSnapshot | None:
-        return self._snapshot
-
-    @property
-    def env(self) -> dict[str, str]:
-        return self._env
 
     @property
     def can_use_standby(self) -> bool:
@@ -71,27 +59,27 @@ class Launch:
 
         `loaded` is the request's snapshot, if a standby has already read and checked it.
         """
-        recipe, offer, spec = self._folder.record.recipe, self._find_offer(), self._request.spec
-        if location := Location.parse(self._request.location):
+        recipe, offer, spec = self._folder.record.recipe, self._find_offer(), self.request.spec
+        if location := Location.parse(self.request.location):
             if self._status.resumed_snapshot_id:
                 await self._check_handover()
-            self._snapshot = loaded or await self._context.snapshots.read(location)
-            spec = self._snapshot.manifest.recipe.spec
+            self.snapshot = loaded or await self._context.snapshots.read(location)
+            spec = self.snapshot.manifest.recipe.spec
         recipe.CopyFrom(Recipe(spec=spec, runtime=offer.runtime, cpu_mask=offer.cpu_mask))
         recipe.spec.max_processes = spec.max_processes or DEFAULT_MAX_PROCESSES
-        if self._snapshot and self._is_warm:
-            recipe.CopyFrom(self._snapshot.manifest.recipe)
+        if self.snapshot and self._is_warm:
+            recipe.CopyFrom(self.snapshot.manifest.recipe)
             self._check_restore(recipe, offer)
-            self._folder.record.base.CopyFrom(self._snapshot.next_base)
-        elif self._snapshot and self._is_reboot:
-            earlier = self._snapshot.manifest.recipe
+            self._folder.record.base.CopyFrom(self.snapshot.next_base)
+        elif self.snapshot and self._is_reboot:
+            earlier = self.snapshot.manifest.recipe
             recipe.root.CopyFrom(earlier.root)
             recipe.rootfs_digest, recipe.has_network = earlier.rootfs_digest, earlier.has_network
         else:
             _check_mount_targets(spec)
         self._resolve_setup()
-        if self._request.on_restore:
-            recipe.spec.on_restore[:] = self._request.on_restore
+        if self.request.on_restore:
+            recipe.spec.on_restore[:] = self.request.on_restore
         self._resolve_env()
         recipe.spec.ClearField("env")
         recipe.spec.resources.CopyFrom(self._status.resources)
@@ -111,7 +99,7 @@ class Launch:
             self._context.capacity,
             self._context.settings.max_sandboxes,
             await self.prepare_claim(),
-            source_launch_id=self._request.source_launch_id,
+            source_launch_id=self.request.source_launch_id,
             replaces_source=self._is_reboot,
         )
         return await asyncio.to_thread(self._context.ledger.admit, decide)
@@ -123,13 +111,13 @@ class Launch:
         if why := context.disk.problem:
             raise FailedPrecondition("DISK_FULL", why)
         if why := context.driver.capabilities.why_no_limits:
-            if self._request.limits_required:
+            if self.request.limits_required:
                 raise FailedPrecondition("LIMIT_NOT_ENFORCEABLE", f"no limit would hold: {why}")
             status.warnings.append(f"its default limits are counted, but not enforced: {why}")
         claim = Claim(
             launch_id=status.launch_id,
             sandbox_id=status.sandbox_id,
-            scope=f"{context.settings.server}/{self._request.namespace}",
+            scope=f"{context.settings.server}/{self.request.namespace}",
             owner=str(context.sandboxes_dir),
             resources=status.resources,
             create_time=status.create_time,
@@ -145,10 +133,10 @@ class Launch:
 
     async def create(self, intent: Intent) -> None:
         """Fetch the files, attach GPUs and the network, and have the driver start the sandbox."""
-        context, folder, snapshot = self._context, self._folder, self._snapshot
+        context, folder, snapshot = self._context, self._folder, self.snapshot
         recipe, spec = folder.record.recipe, folder.record.recipe.spec
         progress, files = self._sandbox.progress, None
-        folder.save_env(self._env)
+        folder.save_env(self.env)
         root = await self._fetch_root()
         if snapshot and (self._is_warm or self._is_reboot):
             files = await context.snapshots.fetch_files(snapshot, folder.launch_id, progress)
@@ -204,14 +192,14 @@ class Launch:
             raise FailedPrecondition("RESTORE_FAILED", message)
         if not self._context.driver.capabilities.can_checkpoint:
             raise FailedPrecondition("CLASS_TAKES_NO_SNAPSHOTS", "the class has no snapshots")
-        if self._request.env and not recipe.init_command:
+        if self.request.env and not recipe.init_command:
             raise guest_calls.no_init_error("spec.env in a restore")
-        if self._request.on_restore and not recipe.init_command:
+        if self.request.on_restore and not recipe.init_command:
             raise guest_calls.no_init_error("spec.on_restore")
 
     async def _check_handover(self) -> None:
         """Refuse a claimed snapshot before its download, and take any later settings from it."""
-        status, request = self._status, self._request
+        status, request = self._status, self.request
         snapshot = handover.open_snapshot(self._context, request.location)
         if not request.force:
             await snapshot.check_unclaimed(self._folder.launch_id)
@@ -231,51 +219,51 @@ class Launch:
         shutil.copyfile(files / logs.INHERITED, folder.path / logs.INHERITED)
         if self._is_reboot:
             (folder.path / reboot.CHANGES).hardlink_to(files / reboot.CHANGES)
-        folder.record.claimed_location = self._request.location
+        folder.record.claimed_location = self.request.location
         folder.save()
         taken_at = seconds(snapshot.manifest.create_time)
-        await handover.open_snapshot(context, self._request.location).claim(
-            folder.launch_id, context.worker_id, taken_at, force=self._request.force
+        await handover.open_snapshot(context, self.request.location).claim(
+            folder.launch_id, context.worker_id, taken_at, force=self.request.force
         )
 
     def _find_offer(self) -> RuntimeOffer:
         for offer in self._context.fingerprint.all_offers:
-            if compat.runtime_id(offer.runtime) == self._request.runtime_id:
+            if compat.runtime_id(offer.runtime) == self.request.runtime_id:
                 return offer
         raise FailedPrecondition("HOST_UNFIT", "the worker no longer has the runtime that matched")
 
     def _resolve_setup(self) -> None:
-        record, request = self._folder.record, self._request
+        record, request = self._folder.record, self.request
         template = request.template
         if request.HasField("template"):
             setup = Setup(lines=template.setup, ready_command=template.ready_command)
             setup.ready_seconds = ready_seconds(template)
             record.recipe.setup.CopyFrom(setup)
             record.is_trial = self._is_warm
-        elif self._snapshot and self._snapshot.manifest.recipe.HasField("setup"):
-            record.recipe.setup.CopyFrom(self._snapshot.manifest.recipe.setup)
+        elif self.snapshot and self.snapshot.manifest.recipe.HasField("setup"):
+            record.recipe.setup.CopyFrom(self.snapshot.manifest.recipe.setup)
         if template.image_digest and (image := request.spec.image):
             record.recipe.spec.image = f"{strip_version(image)}@{template.image_digest}"
 
     def _resolve_env(self) -> None:
         """Add a restore's own env to the snapshot's. The sum is limited, since it is inherited."""
-        inherited = self._snapshot.env if self._snapshot else self._request.spec.env
-        self._env = {**inherited, **self._request.env}
-        if self._request.env and len(env_file.encode(self._env)) > _MAX_ENV_BYTES:
+        inherited = self.snapshot.env if self.snapshot else self.request.spec.env
+        self.env = {**inherited, **self.request.env}
+        if self.request.env and len(env_file.encode(self.env)) > _MAX_ENV_BYTES:
             raise InvalidArgument.of([("spec.env", "may total 1 MiB, with the snapshot's env")])
 
     def _resolve_network(self) -> None:
         """Apply a restore's own egress. A warm sandbox cannot gain or lose its interface."""
         recipe = self._folder.record.recipe
         recipe.has_network |= network.is_requested(recipe.spec)
-        if self._request.HasField("egress"):
-            if self._request.egress.allow and not recipe.has_network:
+        if self.request.HasField("egress"):
+            if self.request.egress.allow and not recipe.has_network:
                 rule = (
                     "cannot give a network to a snapshot that was taken without one; "
                     "its sandbox or template needs --network"
                 )
                 raise InvalidArgument.of([("spec.egress.allow", rule)])
-            recipe.spec.egress.CopyFrom(self._request.egress)
+            recipe.spec.egress.CopyFrom(self.request.egress)
 
     def _writable_mounts(self) -> Iterator[WritableMount]:
         mounts = self._folder.record.recipe.spec.mounts
@@ -292,9 +280,9 @@ class Launch:
 
     async def _fetch_root(self) -> RootFs:
         recipe, spec = self._folder.record.recipe, self._folder.record.recipe.spec
-        if self._snapshot and recipe.HasField("root"):
-            root = await rootfs.fetch_from_snapshot(self._sandbox, self._snapshot)
-        elif spec.rootfs and (digest := self._request.template.image_digest):
+        if self.snapshot and recipe.HasField("root"):
+            root = await rootfs.fetch_from_snapshot(self._sandbox, self.snapshot)
+        elif spec.rootfs and (digest := self.request.template.image_digest):
             root = await rootfs.fetch_pinned_folder(self._sandbox, digest)
         else:
             path = rootfs.find_folder(self._context, spec.rootfs) if spec.rootfs else None

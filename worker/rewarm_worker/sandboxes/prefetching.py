@@ -1,4 +1,4 @@
-"""Fetches templates' variants ahead of need, so that a first start waits for no download."""
+"""Caches variants and root file systems in advance, so that a launch waits for no download."""
 
 import secrets
 from functools import partial
@@ -9,9 +9,12 @@ import structlog
 from rewarm import v1 as pb
 from rewarm._host import v1 as calls
 from rewarm._host.locations import Location
-from rewarm.errors import RewarmError
+from rewarm._values.ids import ID_RULE, is_id
+from rewarm.errors import InvalidArgument, RewarmError
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.handover import parse_location
+from rewarm_worker.snapshots.roots import StoredRoot
+from rewarm_worker.v1 import Recipe, Root
 
 log = structlog.get_logger()
 
@@ -19,7 +22,21 @@ log = structlog.get_logger()
 _MAX_SHARE = 0.5
 
 
-async def prefetch(
+async def prefetch_root(context: WorkerContext, namespace: str, root: calls.RootId) -> None:
+    """Cache a root file system from the snapshot store, for a launch that is about to come."""
+    if not is_id(root.tree_digest):
+        raise InvalidArgument.of([("root.tree_digest", ID_RULE)])
+    recipe = Recipe(rootfs_digest=root.image_digest, root=Root(tree_digest=root.tree_digest))
+    recipe.spec.image = root.image_digest
+    stored = StoredRoot(context.snapshots.store, namespace, root.tree_digest)
+    owner = secrets.token_hex(8)
+    try:
+        await context.images.find_tree(recipe, owner, partial(stored.download, pb.Progress()))
+    finally:
+        await context.images.release(owner)
+
+
+async def prefetch_variants(
     context: WorkerContext, request: calls.PrefetchRequest
 ) -> calls.PrefetchResponse:
     """Cache the variants in order, as far as their share of the caches allows."""

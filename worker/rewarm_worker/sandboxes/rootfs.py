@@ -1,7 +1,6 @@
 """Finds a sandbox's root file system, and records it for the sandbox's snapshots."""
 
 import asyncio
-import secrets
 import signal
 from functools import partial
 from pathlib import Path
@@ -9,8 +8,7 @@ from typing import Any
 
 from rewarm import v1 as pb
 from rewarm._host import v1 as calls
-from rewarm._values.ids import ID_RULE, is_id
-from rewarm.errors import FailedPrecondition, InvalidArgument
+from rewarm.errors import FailedPrecondition
 from rewarm_worker import v1
 from rewarm_worker.driver import RootFs
 from rewarm_worker.images import trees
@@ -119,22 +117,6 @@ async def keep_stored(sandbox: Sandbox, store: ObjectStore) -> calls.RootId:
         uploads.release_holds(sandbox.launch_id)
     image_digest = recipe.rootfs_digest if recipe.spec.image else ""
     return calls.RootId(tree_digest=recipe.root.tree_digest, image_digest=image_digest)
-
-
-async def prefetch(context: WorkerContext, namespace: str, root: calls.RootId) -> None:
-    """Cache a root file system from the snapshot store, for a launch that is about to come."""
-    if not is_id(root.tree_digest):
-        raise InvalidArgument.of([("root.tree_digest", ID_RULE)])
-    recipe = v1.Recipe(rootfs_digest=root.image_digest, root=v1.Root(tree_digest=root.tree_digest))
-    recipe.spec.image = root.image_digest
-    stored, owner = (
-        StoredRoot(context.snapshots.store, namespace, root.tree_digest),
-        secrets.token_hex(8),
-    )
-    try:
-        await context.images.find_tree(recipe, owner, partial(stored.download, pb.Progress()))
-    finally:
-        await context.images.release(owner)
 
 
 async def _raise_evicted(tree: Path) -> None:

@@ -64,11 +64,9 @@ class HandoverSnapshot:
 
     async def save_suspension(self, sandbox: pb.Sandbox) -> None:
         """Store the record from which a reindex brings the sandbox back."""
-        own = f"{round(seconds(sandbox.update_time) * 1e6):020d}"
+        revision = f"{round(seconds(sandbox.update_time) * 1e6):020d}"
         encoded = records.dumps(Suspension(sandbox=sandbox)).encode()
-        await self._store.put(f"{self._suspensions}/{own}", encoded)
-        for name in [name async for name, _ in self._store.list(self._suspensions) if name < own]:
-            await self._store.delete(f"{self._suspensions}/{name}")
+        await self._store.put_revision(self._suspensions, revision, encoded)
         await self._is_spent()
 
     async def load_suspension(self) -> pb.Sandbox | None:

@@ -139,6 +139,15 @@ class ObjectStore:
             await self._backend.put(key, content)
             await self._sync(key)
 
+    async def put_revision(self, prefix: str, name: str, content: bytes) -> None:
+        """Store one revision of an object, and delete those whose names sort before it.
+
+        Readers take the last name. So a write that arrives late cannot replace a newer one.
+        """
+        await self.put(f"{prefix}/{name}", content)
+        for earlier in [other async for other, _ in self.list(prefix) if other < name]:
+            await self.delete(f"{prefix}/{earlier}")
+
     async def upload(self, key: str, path: Path, progress: pb.Progress) -> None:
         async with self._guard(key, progress) as watchdog:
             if (

@@ -18,14 +18,12 @@ _DELETED = ".deleted"
 
 
 async def save(store: ObjectStore, namespace: str, template: calls.SavedTemplate) -> None:
-    """Store a revision and delete the earlier ones, so that a late write replaces nothing."""
+    """Store a revision of a template, in place of the earlier ones."""
     if not all(map(is_id, (namespace, template.template_id, template.revision))):
         raise InvalidArgument.of([("template", f"its namespace, id and revision {ID_RULE}")])
     folder = f"{_prefix(namespace)}/{template.template_id}"
-    own = template.revision + (_DELETED if template.is_deleted else "")
-    await store.put(f"{folder}/{own}", records.dumps(template).encode())
-    for name in [name async for name, _ in store.list(folder) if name < own]:
-        await store.delete(f"{folder}/{name}")
+    name = template.revision + (_DELETED if template.is_deleted else "")
+    await store.put_revision(folder, name, records.dumps(template).encode())
 
 
 async def describe_all(

@@ -93,6 +93,8 @@ class Cache:
         return True
 
     async def _trim(self) -> None:
+        if self._limit == math.inf:
+            return
         entries = sorted(self.entries(), key=lambda path: path.stat().st_mtime)
         sizes = {path: _entry_size(path) for path in entries}
         excess = sum(sizes.values()) - self._limit

@@ -23,11 +23,15 @@ _STOP_SECONDS = 60
 _MAX_TASKS = 4 * 2**20
 
 
+def is_version_2(root: Path = ROOT) -> bool:
+    return (root / "cgroup.controllers").exists()
+
+
 class Cgroup:
     def __init__(self, launch_id: str, root: Path = ROOT) -> None:
         self.name = f"rewarm-{launch_id}"
         self._root = root
-        self._is_v2 = (root / "cgroup.controllers").exists()
+        self._is_v2 = is_version_2(root)
         parents = [root] * 3 if self._is_v2 else [root / "cpu", root / "memory", root / "pids"]
         self._cpu, self._memory, self._pids = (parent / self.name for parent in parents)
         self._unlimited = self._memory.with_name(f"{self.name}-checkpoint")
@@ -149,8 +153,7 @@ class SystemdSlice:
     @staticmethod
     def is_usable() -> bool:
         """Return whether this process can stop slices, and the host has cgroups version 2."""
-        needs = Path("/run/systemd/system"), ROOT / "cgroup.controllers"
-        return not os.geteuid() and all(path.exists() for path in needs)
+        return not os.geteuid() and Path("/run/systemd/system").exists() and is_version_2()
 
     @property
     def was_oom_killed(self) -> bool:

@@ -10,8 +10,9 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from rewarm._system import commands
-from rewarm_worker.system.cgroup import ROOT, Cgroup
+from rewarm_worker.system.cgroup import ROOT, Cgroup, is_version_2
 
+_VERSION_1_ROOT = ROOT / "freezer"
 _POLL_SECONDS = 0.005
 # The read returns only when the pipe closes, which happens when the worker dies. A runtime that is
 # still starting joins the cgroup later, so the kill repeats until the shim has an exit code.
@@ -29,18 +30,18 @@ done
 
 class Freezer:
     def __init__(self, cgroup: Cgroup) -> None:
-        if _is_v2():
+        if is_version_2():
             self._folder = ROOT / cgroup.name
             self._file, self._frozen, self._thawed = "cgroup.freeze", "1", "0"
             self._status_file, self._frozen_status = "cgroup.events", "frozen 1"
         else:
-            self._folder = _version_1_root() / cgroup.name
+            self._folder = _VERSION_1_ROOT / cgroup.name
             self._file, self._frozen, self._thawed = "freezer.state", "FROZEN", "THAWED"
             self._status_file, self._frozen_status = self._file, self._frozen
 
     @staticmethod
     def is_available() -> bool:
-        return _is_v2() or _version_1_root().is_dir()
+        return is_version_2() or _VERSION_1_ROOT.is_dir()
 
     @contextlib.asynccontextmanager
     async def guard(self, folder: Path) -> AsyncIterator[None]:
@@ -70,11 +71,3 @@ class Freezer:
     def thaw(self) -> None:
         with contextlib.suppress(OSError):
             (self._folder / self._file).write_text(self._thawed)
-
-
-def _is_v2() -> bool:
-    return (ROOT / "cgroup.controllers").exists()
-
-
-def _version_1_root() -> Path:
-    return ROOT / "freezer"

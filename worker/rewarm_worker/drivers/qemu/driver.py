@@ -64,7 +64,7 @@ class QemuDriver:
     async def open(
         cls, settings: Settings, worker_dir: Path, host_dir: Path, images: ImageCache
     ) -> Self:
-        microvms.check_host(settings.accel or "kvm")
+        microvms.check_host(settings.accelerator)
         qemu, kernel = microvms.find_qemu(settings.qemu), microvms.load_kernel(settings.kernel)
         return cls(qemu, await runtimes.probe(qemu, settings), kernel, worker_dir, host_dir, images)
 

@@ -42,7 +42,7 @@ class Vmm(NamedTuple):
 
 
 async def probe(qemu: Path, settings: Settings) -> Vmm:
-    version, accelerator = microvms.read_qemu_version(qemu), settings.accel or "kvm"
+    version, accelerator = microvms.read_qemu_version(qemu), settings.accelerator
     model = (settings.cpu_model or "").strip() or _DEFAULT_CPU_MODELS[accelerator]
     machines, wanted, possible = await _ask(qemu, accelerator, model)
     features = (name for name, value in wanted.items() if value is possible.get(name) is True)
