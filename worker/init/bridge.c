@@ -1,4 +1,4 @@
-/* The bridge, which lends its stdio to init, and init's side of meeting it.
+/* The bridge, which passes its standard input and output to init, and the code that receives them.
  *
  * Relaying the bytes would triple what a transfer costs under gVisor. The bridge stays only because
  * a container engine closes an exec's stdio when its process ends.

@@ -82,7 +82,7 @@ const char *next_child(DIR *directory, char path[PATH_MAX], size_t length) {
     do {
         errno = 0;
         entry = readdir(directory);
-    } while (entry && (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..")));
+    } while (entry && is_dot_entry(entry->d_name));
     if (!entry && errno)
         die("read a directory");
     path[length] = '\0';

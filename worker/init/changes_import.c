@@ -12,10 +12,6 @@ static void check_is_own(void) {
         errno = EBUSY, die("replace a mount, whose directory the sandbox has moved");
 }
 
-static int compare_names(const void *one, const void *other) {
-    return strcmp(*(char *const *)one, *(char *const *)other);
-}
-
 /* Remove the entries of the directory at `path`, except those with these sorted names. */
 static void clear_directory(char **kept, size_t count) {
     size_t length = strlen(path);

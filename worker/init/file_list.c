@@ -91,10 +91,6 @@ static struct listing *take_cached(const struct stat *status, const char *after)
     return NULL;
 }
 
-static int compare_names(const void *left, const void *right) {
-    return strcmp(*(char *const *)left, *(char *const *)right);
-}
-
 static void sort_names(struct listing *listing) {
     if (listing->count)
         qsort(listing->names, listing->count, sizeof *listing->names, compare_names);
@@ -158,7 +154,7 @@ static void step_scan(struct call *call) {
             return;
         }
         const char *name = entry->d_name;
-        if (strcmp(name, ".") && strcmp(name, "..") && strcmp(name, page->after) > 0)
+        if (!is_dot_entry(name) && strcmp(name, page->after) > 0)
             add_name(page->listing, name);
     }
 }

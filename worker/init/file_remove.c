@@ -83,8 +83,6 @@ static bool remove_entry(struct removal *removal, const char *name, bool is_recu
     return is_recursive && (errno == ENOTEMPTY || errno == EEXIST) && descend(removal, name);
 }
 
-static bool is_dot_entry(const char *name) { return !strcmp(name, ".") || !strcmp(name, ".."); }
-
 static void finish_removal(struct call *call, bool existed) {
     put_number(begin_frame(call, FRAME_DONE), existed);
     end_frame();

@@ -22,7 +22,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-/* system.c: memory and descriptors. A function that returns false or -1 sets errno. */
+/* system.c: thin wrappers of the C library. A function that fails with false or -1 sets errno. */
 
 _Noreturn void die(const char *action);
 void *check_allocation(void *memory);
@@ -35,6 +35,9 @@ bool write_all(int fd, const void *data, size_t size);
 void fill_random(void *data, size_t size);
 void set_title(char **argv, const char *title);
 FILE *open_regular(const char *path);
+bool is_dot_entry(const char *name);
+int compare_names(const void *left, const void *right);
+int to_exit_code(int status);
 char *temporary_name(void);
 bool is_temporary_name(const char *name);
 int create_temporary(int directory, char **name);
@@ -84,7 +87,7 @@ ssize_t ring_read(struct ring *ring, int fd, bool is_stderr, int64_t size);
 int64_t ring_peek(const struct ring *ring, int64_t offset, int64_t size, bool *is_stderr);
 void ring_free(struct ring *ring);
 
-/* users.c */
+/* users.c: looking up a user and its groups. */
 
 enum { MAX_GROUPS = 256 };
 struct user {
@@ -96,7 +99,7 @@ struct user {
 
 bool find_user(const char *spec, struct user *user);
 
-/* paths.c */
+/* paths.c: following a path safely as root. */
 
 enum { FOLLOW_LAST = 1, TO_READ = 2, TO_CHANGE = 4 };
 struct location {
@@ -131,7 +134,7 @@ extern struct sandbox {
 
 bool set_sandbox_id(const char *id);
 
-/* descendants.c */
+/* descendants.c: finding and signalling all that a process has started. */
 
 enum { STATUS_BYTES = 1024 };
 
@@ -140,7 +143,7 @@ long read_status(pid_t pid, const char *field);
 void mark_descendants(int64_t serial);
 int signal_descendants(int64_t serial, pid_t session, int signal);
 
-/* quiesce.c */
+/* quiesce.c: stopping every process for an export. */
 
 void stop_processes(void);
 void continue_processes(void);
@@ -303,7 +306,7 @@ void put_file(struct buffer *frame, const struct stat *status, int directory, co
 void finish_with_file(struct call *call, const struct location *location);
 void expire_listings(void);
 
-/* bridge.c: both ends of the way in. */
+/* bridge.c: how the worker's connection reaches init. */
 
 void end_bridge(void);
 void listen_for_bridges(void);
@@ -311,9 +314,9 @@ void accept_bridge(void);
 int run_bridge(char **argv);
 int try_reach_init(pid_t init, bool lends_stdio);
 
-/* watcher.c */
+/* watcher.c: printing a directory's changes. */
 
-int run_watcher(const char *directory, bool recursive, unsigned patience);
+int run_watcher(const char *directory, bool recursive, unsigned idle_seconds);
 
 /* main.c */
 

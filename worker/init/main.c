@@ -4,7 +4,7 @@
  *                   [--stop-signal NUMBER] [--volume PATH]... [--fifo PATH]... [--wait]
  *                   [--link PATH TARGET]... -- [COMMAND...]
  *   rewarm-init bridge | export | import
- *   rewarm-init watch DIRECTORY RECURSIVE PATIENCE
+ *   rewarm-init watch DIRECTORY RECURSIVE IDLE_SECONDS
  *   rewarm-init shim COMMAND...
  *   /init supervise
  */
@@ -115,7 +115,7 @@ static bool reap_children(void) {
             stop(stopping.exit_code);
         if (pid <= 0)
             return false;
-        int exit_code = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+        int exit_code = to_exit_code(status);
         if (pid == main_pid && !stopping.has_begun)
             stop(exit_code);
         if (pid == main_pid) {

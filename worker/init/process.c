@@ -1,4 +1,4 @@
-/* The table of processes that the worker started, and the life of each. */
+/* The table of processes that the worker started. It follows each from its start to its removal. */
 #include "init.h"
 
 #include <time.h>
@@ -11,7 +11,7 @@ enum {
     LASTING_RING_BYTES = 1 << 20,
     /* A caller that starts a process and attaches at once must not miss the first output. */
     HOLD_MS = 2000,
-    /* An ended one is kept this much longer for its first attach, however many end after it. */
+    /* An ended process is kept this much longer for its first attach, however many end after it. */
     UNREAD_MS = 8000,
     /* These two bound the output after an exit, which a background job could keep up for ever. */
     LINGER_MS = 2000,

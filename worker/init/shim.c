@@ -131,6 +131,6 @@ int run_shim(char **command) {
     copy_until_exit(child, output[0], errors[0]);
     if (waitpid(child, &status, 0) < 0)
         die("wait for the command");
-    write_number("exit", WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status));
+    write_number("exit", to_exit_code(status));
     return 0;
 }

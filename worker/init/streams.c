@@ -1,4 +1,4 @@
-/* The pipes or the terminal of a process, and what becomes of them after it has ended. */
+/* The pipes or the terminal of a process, which init keeps draining after the process has ended. */
 #include "init.h"
 
 #include <sys/ioctl.h>

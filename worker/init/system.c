@@ -1,8 +1,9 @@
-/* Memory and descriptors. */
+/* Memory, descriptors, files' names and exit codes. */
 #include "init.h"
 
 #include <stdarg.h>
 #include <sys/random.h>
+#include <sys/wait.h>
 
 _Noreturn void die(const char *action) {
     dprintf(STDERR_FILENO, "rewarm-init: cannot %s: %s\n", action, strerror(errno));
@@ -83,6 +84,18 @@ FILE *open_regular(const char *path) {
     close(fd);
     errno = EINVAL;
     return NULL;
+}
+
+bool is_dot_entry(const char *name) { return !strcmp(name, ".") || !strcmp(name, ".."); }
+
+/* Compare two elements of an array of strings, for qsort and bsearch. */
+int compare_names(const void *left, const void *right) {
+    return strcmp(*(char *const *)left, *(char *const *)right);
+}
+
+/* Convert a status from waitpid as a shell does: death by a signal is 128 plus its number. */
+int to_exit_code(int status) {
+    return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
 }
 
 char *temporary_name(void) {

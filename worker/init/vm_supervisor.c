@@ -1,4 +1,4 @@
-/* The supervisor: PID 1 of a microVM, and to init what a container runtime is on a host.
+/* The supervisor: PID 1 of a microVM. It starts init and relays its streams, as a runtime would.
  *
  * It talks to the worker through virtio serial ports, whose other ends are in
  * rewarm_worker/drivers/qemu/ports.py. A snapshot keeps its supervisor, so a change to this
@@ -131,7 +131,7 @@ static bool has_next_order(void) {
     return poll(&entry, 1, 0) > 0 && entry.revents & POLLIN;
 }
 
-/* Stop the sandbox, so that no process runs in a restore before `run` has put things right. */
+/* Stop the sandbox, so that after a restore nothing runs until `run` has set the clock and seed. */
 static void freeze(void) {
     hang_up();
     write_text(VM_CGROUP "/cgroup.freeze", "1");
@@ -199,8 +199,7 @@ static void step_control(void) {
 static _Noreturn void power_off(int status) {
     drain_outputs();
     step_stream();
-    dprintf(ports[PORT_STATUS], "%d %d\n",
-            WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status),
+    dprintf(ports[PORT_STATUS], "%d %d\n", to_exit_code(status),
             !has_line(VM_CGROUP "/memory.events", "oom_kill 0"));
     reboot(RB_AUTOBOOT); /* QEMU exits instead. */
     die("power off");

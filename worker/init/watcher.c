@@ -1,9 +1,9 @@
-/* `rewarm-init watch DIRECTORY RECURSIVE PATIENCE`: an ordinary process that prints what changes.
+/* `rewarm-init watch DIRECTORY RECURSIVE IDLE_SECONDS`: an ordinary process that prints changes.
  *
  * A record is a letter, a path relative to the directory, and a NUL: Create, Write, Attributes,
  * Delete or Rename. Standard input is copied to the output, behind every change that came before it,
  * so a reader can mark its place. The first record is the mark "M", once the watch has begun.
- * The process ends after PATIENCE seconds without input, unless that is 0. */
+ * The process ends after IDLE_SECONDS without input, unless that is 0. */
 #include "init.h"
 
 #include <sys/inotify.h>
@@ -41,7 +41,7 @@ static int add_tree(const char *prefix, bool is_new) {
     for (struct dirent *entry; directory && (entry = readdir(directory));) {
         const char *name = entry->d_name;
         struct stat status;
-        if (!strcmp(name, ".") || !strcmp(name, "..") || is_temporary_name(name) ||
+        if (is_dot_entry(name) || is_temporary_name(name) ||
             fstatat(dirfd(directory), name, &status, AT_SYMLINK_NOFOLLOW) < 0)
             continue;
         char *child = format("%s%s", prefix, name), *child_prefix = format("%s/", child);
@@ -118,14 +118,14 @@ static void read_events(void) {
         }
 }
 
-int run_watcher(const char *directory, bool recursive, unsigned patience) {
+int run_watcher(const char *directory, bool recursive, unsigned idle_seconds) {
     top = directory;
     is_recursive = recursive;
     if ((inotify = inotify_init1(IN_NONBLOCK)) < 0)
         die("watch the directory");
     root = add_tree("", false);
     print_record('M', "");
-    alarm(patience);
+    alarm(idle_seconds);
     while (fflush(stdout) == 0) {
         struct pollfd sources[] = {{STDIN_FILENO, POLLIN, 0}, {inotify, POLLIN, 0}};
         char marks[PIPE_BUF];
@@ -136,7 +136,7 @@ int run_watcher(const char *directory, bool recursive, unsigned patience) {
             return 0;
         if (size > 0) {
             fwrite(marks, 1, size, stdout);
-            alarm(patience);
+            alarm(idle_seconds);
         }
     }
     return 1;
