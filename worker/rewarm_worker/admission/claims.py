@@ -138,7 +138,9 @@ def admit(
     return granted
 
 
-def room_for_standbys(host: Capacity, max_sandboxes: int, owner: str, usage: HostUsage) -> int:
+def free_memory_for_standbys(
+    host: Capacity, max_sandboxes: int, owner: str, usage: HostUsage
+) -> int:
     """Return the bytes of memory that one more standby of this worker may take."""
     held = [*usage.claims.values(), *usage.standbys]
     if max_sandboxes and sum(claim.owner == owner for claim in held) >= max_sandboxes:

@@ -22,7 +22,7 @@ from rewarm_worker.v1 import Claim
 _ANSWER_SECONDS = 60
 
 
-class Trial(NamedTuple):
+class SelfTestSandbox(NamedTuple):
     """The sandbox to test with. If it has a command, its root must have `sleep` too."""
 
     spec: pb.SandboxSpec
@@ -30,8 +30,8 @@ class Trial(NamedTuple):
     binds: Sequence[interface.BindMount] = ()
 
 
-Prepare = Callable[[Path], Awaitable[Trial]]
-"""Writes what a trial needs into its folder."""
+Prepare = Callable[[Path], Awaitable[SelfTestSandbox]]
+"""Writes what the test's sandbox needs into its folder."""
 
 
 async def run(
@@ -51,7 +51,7 @@ async def run(
         await _check_init(handle, config)
         step = "restore"
         if os.geteuid():
-            raise FailedPrecondition("RESTORE_FAILED", "runsc restores only as root")
+            raise FailedPrecondition("RESTORE_FAILED", "a restore needs the worker to run as root")
         assert handle.checkpointer
         await handle.checkpointer.pause()
         files = await handle.checkpointer.save(())

@@ -77,8 +77,8 @@ def _why_unusable(capabilities: Capabilities) -> str:
     if (installed := pynvml.nvmlSystemGetDriverVersion()) in capabilities.nvidia_drivers:
         return ""
     return (
-        f"runsc's nvproxy does not support NVIDIA driver {installed}; install a runsc that does, "
-        f"or one of these drivers: {', '.join(capabilities.nvidia_drivers)}"
+        f"the sandbox runtime does not support NVIDIA driver {installed}; install a version of it "
+        f"that does, or one of these drivers: {', '.join(capabilities.nvidia_drivers)}"
     )
 
 

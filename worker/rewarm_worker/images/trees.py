@@ -1,6 +1,6 @@
 """Digests, copies and archives of root file systems.
 
-runsc does not notice a restore onto different files, so a snapshot names its tree by digest.
+No runtime notices a restore onto different files, so a snapshot names its tree by digest.
 """
 
 import asyncio

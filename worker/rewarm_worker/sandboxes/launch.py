@@ -165,7 +165,7 @@ class Launch:
                 ports = await self._attach_network(sockets)
                 namespace = network.namespace_path(folder.launch_id)
             if snapshot and files and self._status.resumed_snapshot_id:
-                await self._take_over(snapshot, files)
+                await self._claim_snapshot(snapshot, files)
             folder.save()
             config = SandboxConfig(
                 folder=folder.path,
@@ -210,7 +210,7 @@ class Launch:
             if saved.HasField("egress"):
                 request.egress.CopyFrom(saved.egress)
 
-    async def _take_over(self, snapshot: LoadedSnapshot, files: Path) -> None:
+    async def _claim_snapshot(self, snapshot: LoadedSnapshot, files: Path) -> None:
         """Claim the sandbox's snapshot, and inherit its log and any changed files.
 
         This comes last: if the host dies with a claim, only an admin can tell that it is dead.

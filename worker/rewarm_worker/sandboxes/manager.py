@@ -18,7 +18,7 @@ from rewarm._host import v1 as calls
 from rewarm._values.sandboxes import MAX_RETAINED, RETENTION_SECONDS, has_ended
 from rewarm._values.times import seconds
 from rewarm_worker.admission import claims
-from rewarm_worker.sandboxes import remains
+from rewarm_worker.sandboxes import orphans
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.runner import SandboxRunner
 from rewarm_worker.sandboxes.sandbox import Sandbox
@@ -165,7 +165,7 @@ class SandboxManager:
 
     async def _clean_up_orphan(self, path: Path) -> bool:
         try:
-            await remains.remove(self._context, path)
+            await orphans.remove(self._context, path)
         except (errors.RewarmError, OSError) as error:
             event = "could not clear a folder; will keep trying"
             log.warning(event, path=str(path), error=str(error))

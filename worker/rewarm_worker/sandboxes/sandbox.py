@@ -98,7 +98,7 @@ class Sandbox:
         """The driver's handle. Unless a launch has set it, it is recovered on first use."""
         return self._recover_handle()
 
-    def take_over(self, link: InitLink) -> None:
+    def adopt_standby(self, link: InitLink) -> None:
         """Go on with a standby, whose folder has become this sandbox's, and with its connection."""
         link.open_stream, link.is_kept_open = self.link.open_stream, False
         self.handle, self.link = self._recover_handle(), link

@@ -33,7 +33,7 @@ from rewarm_worker.v1 import Claim, SandboxRecord
 _FREEZE_SECONDS, _THAW_SECONDS = 30, 5
 
 
-class Kind(NamedTuple):
+class StandbyKind(NamedTuple):
     """What a standby and a launch must have in common. A kernel sizes itself as it is restored."""
 
     location: str
@@ -47,7 +47,9 @@ class Kind(NamedTuple):
 
 
 class Standby:
-    def __init__(self, context: WorkerContext, parent: Path, namespace: str, kind: Kind) -> None:
+    def __init__(
+        self, context: WorkerContext, parent: Path, namespace: str, kind: StandbyKind
+    ) -> None:
         self.id, self.kind = secrets.token_hex(8), kind
         self.is_ready = self.is_claimed = False
         status = pb.Sandbox(
@@ -88,7 +90,7 @@ class Standby:
         claim.scope = claims.STANDBY_SCOPE
         original_id.save(self._folder.path, self.id)
         await self._guard.enter_async_context(self._freezer.guard(self._folder.path))
-        decide = partial(self._check_room, claim)
+        decide = partial(self._check_capacity, claim)
         admitting = asyncio.ensure_future(asyncio.to_thread(context.ledger.admit, decide))
         try:
             await self._launch.create(await asyncio.shield(admitting))
@@ -106,7 +108,7 @@ class Standby:
         """Return whether the mounts' sources are still the files that a restore would mount."""
         return self._launch.mounted_files == launch.mounted_files
 
-    async def become(self, sandbox: Sandbox, launch: Launch, intent: Intent) -> None:
+    async def hand_to(self, sandbox: Sandbox, launch: Launch, intent: Intent) -> None:
         """Thaw under the launch's rules, and take its place. After an error, it can restore."""
         context, own, folder = self._context, self._sandbox, self._folder
         folder.record.recipe.spec.egress.CopyFrom(sandbox.folder.record.recipe.spec.egress)
@@ -128,7 +130,7 @@ class Standby:
         self.is_claimed = True
         sandbox.folder.record.address = claimed.record.address
         sandbox.status.CopyFrom(claimed.record.sandbox)
-        sandbox.take_over(own.link)
+        sandbox.adopt_standby(own.link)
 
     async def close(self) -> None:
         """Kill it unless it is claimed, and release what only this object knows of."""
@@ -143,9 +145,12 @@ class Standby:
             finally:
                 await self._sandbox.link.close("the standby is no longer needed")
 
-    def _check_room(self, claim: Claim, usage: claims.HostUsage) -> Claim:
+    def _check_capacity(self, claim: Claim, usage: claims.HostUsage) -> Claim:
         host, limit = self._context.capacity, self._context.settings.max_sandboxes
-        if claims.room_for_standbys(host, limit, claim.owner, usage) < self.kind.memory_bytes:
+        if (
+            claims.free_memory_for_standbys(host, limit, claim.owner, usage)
+            < self.kind.memory_bytes
+        ):
             raise ResourceExhausted("HOST_FULL", "the host has no room for a standby")
         return claim
 

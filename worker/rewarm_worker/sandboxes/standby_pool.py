@@ -18,11 +18,11 @@ from rewarm._values.text import shorten
 from rewarm.errors import ResourceExhausted, RewarmError, SetupError
 from rewarm_worker.admission import claims
 from rewarm_worker.admission.ledger import Intent
-from rewarm_worker.sandboxes import remains
+from rewarm_worker.sandboxes import orphans
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.launch import Launch
 from rewarm_worker.sandboxes.sandbox import Sandbox
-from rewarm_worker.sandboxes.standby import Kind, Standby
+from rewarm_worker.sandboxes.standby import Standby, StandbyKind
 from rewarm_worker.snapshots.manager import LoadedSnapshot
 
 log = structlog.get_logger()
@@ -45,8 +45,8 @@ class StandbyPool:
         self._context = context
         self._owner = str(context.sandboxes_dir)
         self._folder = files.make_data_dir(context.sandboxes_dir.with_name("standbys"))
-        self._namespace, self._wanted, self._expire_time = "", Counter[Kind](), 0.0
-        self._failures: dict[Kind, _Failure] = {}
+        self._namespace, self._wanted, self._expire_time = "", Counter[StandbyKind](), 0.0
+        self._failures: dict[StandbyKind, _Failure] = {}
         # Those that are ready or starting, the oldest first. One starts at a time.
         self._standbys: dict[str, Standby] = {}
         self._starting: asyncio.Task[None] | None = None
@@ -58,12 +58,12 @@ class StandbyPool:
 
     def keep(self, request: calls.KeepStandbysRequest) -> calls.KeepStandbysResponse:
         """Replace the wanted standbys, and return how many of them are ready."""
-        self._namespace, self._wanted = request.namespace, Counter[Kind]()
+        self._namespace, self._wanted = request.namespace, Counter[StandbyKind]()
         self._expire_time = time.monotonic() + protocol.STANDBY_LEASE_SECONDS
         ready = Counter(it.kind for it in self._standbys.values() if it.is_ready)
         response = calls.KeepStandbysResponse()
         for snapshot_id, wanted in request.standbys.items():
-            kind = Kind.of(wanted.location, wanted.runtime_id, wanted.resources)
+            kind = StandbyKind.of(wanted.location, wanted.runtime_id, wanted.resources)
             self._wanted[kind] = wanted.count
             response.ready_counts[snapshot_id] = min(ready[kind], wanted.count)
             if failure := self._failures.get(kind):
@@ -95,7 +95,7 @@ class StandbyPool:
         if launch.can_use_standby and (standby := self._pop_usable(launch, sandbox)):
             self._being_claimed.add(standby.id)
             try:
-                await standby.become(sandbox, launch, intent)
+                await standby.hand_to(sandbox, launch, intent)
                 return True
             except (RewarmError, OSError) as error:
                 sandbox.log.warning("could not use a standby", error=repr(error))
@@ -103,7 +103,7 @@ class StandbyPool:
                 self._being_claimed.remove(standby.id)
                 self._close_soon(standby)
         if self._standbys:
-            await self._give_way()
+            await self._evict_surplus()
         return False
 
     async def run(self) -> NoReturn:
@@ -112,7 +112,7 @@ class StandbyPool:
                 self._wanted.clear()
             self._drop(self._list_unwanted())
             if self._wanted:
-                self._refill(await self._give_way())
+                self._refill(await self._evict_surplus())
             if self._clean_up_time < time.monotonic():
                 await self._clean_up()
             if self._starting and not self._starting.done():
@@ -129,7 +129,9 @@ class StandbyPool:
 
     def _pop_usable(self, launch: Launch, sandbox: Sandbox) -> Standby | None:
         """Take the oldest standby that suits the launch, and drop any before it that are stale."""
-        kind = Kind.of(launch.request.location, launch.request.runtime_id, sandbox.status.resources)
+        kind = StandbyKind.of(
+            launch.request.location, launch.request.runtime_id, sandbox.status.resources
+        )
         for standby in [it for it in self._standbys.values() if it.is_ready and it.kind == kind]:
             if standby.has_mounts_of(launch) and not standby.has_died:
                 return self._standbys.pop(standby.id)
@@ -145,7 +147,7 @@ class StandbyPool:
                 unwanted.append(standby.id)
         return unwanted
 
-    async def _give_way(self) -> claims.HostUsage:
+    async def _evict_surplus(self) -> claims.HostUsage:
         """Kill the standbys whose room a sandbox on this host has claimed, and return its usage."""
         context = self._context
         usage = await asyncio.to_thread(context.ledger.read)
@@ -167,12 +169,12 @@ class StandbyPool:
         is_busy = (self._launch_count or now < self._quiet_time) and now < self._overdue_time
         if is_busy or (self._starting and not self._starting.done()):
             return
-        room = claims.room_for_standbys(
+        free_bytes = claims.free_memory_for_standbys(
             context.capacity, context.settings.max_sandboxes, self._owner, usage
         )
         for kind in sorted(missing, key=counts.__getitem__):
             failure = self._failures.get(kind)
-            if kind.memory_bytes <= room and not (failure and failure.retry_time > now):
+            if kind.memory_bytes <= free_bytes and not (failure and failure.retry_time > now):
                 standby = Standby(context, self._folder, self._namespace, kind)
                 self._standbys[standby.id] = standby
                 self._starting = asyncio.create_task(self._start(standby), name=standby.id)
@@ -224,7 +226,7 @@ class StandbyPool:
             owned = {*self._standbys, *self._being_claimed, *self._closing}
             for path in [path for path in self._folder.iterdir() if path.name not in owned]:
                 try:
-                    await remains.remove(self._context, path)
+                    await orphans.remove(self._context, path)
                 except (RewarmError, OSError) as error:
                     log.warning("could not clear a standby", path=str(path), error=str(error))
                     self._clean_up_time = time.monotonic() + _RETRY_SECONDS

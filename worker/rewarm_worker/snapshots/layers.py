@@ -244,8 +244,10 @@ class LayerStore:
             raise await self._retire(layer, _TABLE, "is damaged (it has another digest)")
         return table[:size]
 
-    async def _read_object(self, layer: Layer, name: str, room: int = pages.OBJECT_BYTES) -> bytes:
-        max_bytes = min(room, pages.OBJECT_BYTES)
+    async def _read_object(
+        self, layer: Layer, name: str, max_bytes: int = pages.OBJECT_BYTES
+    ) -> bytes:
+        max_bytes = min(max_bytes, pages.OBJECT_BYTES)
         # zstd adds under 1% to what it cannot compress.
         limit = max_bytes + max_bytes // 100 + 1024
         packed = await self._store.read(f"{self._copy(layer.id).folder}/{name}", limit)

@@ -18,7 +18,14 @@ from rewarm.errors import SetupError
 from rewarm_worker import driver, guest
 from rewarm_worker.admission import claims
 from rewarm_worker.drivers import self_test
-from rewarm_worker.drivers.gvisor import hosts_file, legacy_exec, oci, overlay, runtimes, trial
+from rewarm_worker.drivers.gvisor import (
+    hosts_file,
+    legacy_exec,
+    oci,
+    overlay,
+    runtimes,
+    self_test_sandbox,
+)
 from rewarm_worker.drivers.gvisor.builds import BuildCopies, Runsc, list_nvidia_drivers, probe
 from rewarm_worker.drivers.gvisor.checkpointer import GvisorCheckpointer
 from rewarm_worker.drivers.gvisor.handle import SPEC_FILE, GvisorHandle
@@ -67,7 +74,7 @@ class GvisorDriver:
     async def fingerprint(self) -> driver.Fingerprint:
         """List the runtimes of every build, and self-test each build."""
         settings, default = self._settings, self._builds[0]
-        test = partial(self_test.run, self, self._self_test_dir, prepare=trial.prepare)
+        test = partial(self_test.run, self, self._self_test_dir, prepare=self_test_sandbox.prepare)
         mask = parse_features(settings.cpu_mask or "")
         offers = runtimes.list_offers(self._host, self._builds, settings.platform, mask)
         if not (default.keeps_running or settings.allow_lossy_checkpoints):

@@ -70,7 +70,7 @@ class QemuDriver:
 
     async def fingerprint(self) -> driver.Fingerprint:
         offers = runtimes.list_offers(self._vmm)
-        result = await self_test.run(self, self._self_test_dir, offers[0], _prepare_trial)
+        result = await self_test.run(self, self._self_test_dir, offers[0], _prepare_self_test)
         return result._replace(offers=offers, takes_snapshots=not result.why_cannot_restore)
 
     async def fetch_root(
@@ -164,10 +164,10 @@ class QemuDriver:
         ]
 
 
-async def _prepare_trial(folder: Path) -> self_test.Trial:
+async def _prepare_self_test(folder: Path) -> self_test.SelfTestSandbox:
     """Return a sandbox without files. Its two launches share a disk, as a restore needs."""
     (empty := folder / "empty").mkdir()
     if not (tree := next(folder.parent.glob("*/root"), folder / "root")).exists():
         await disks.build(empty, tree)
     resources = pb.Resources(cpu_millis=1000, memory_bytes=MIN_MICROVM_BYTES)
-    return self_test.Trial(pb.SandboxSpec(resources=resources), driver.RootFs(tree))
+    return self_test.SelfTestSandbox(pb.SandboxSpec(resources=resources), driver.RootFs(tree))
