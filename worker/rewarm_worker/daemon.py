@@ -119,7 +119,10 @@ async def _run_worker(
     client: AsyncClient,
     stop: asyncio.Event,
 ) -> None:
-    """Run sandboxes until cancelled. Return after an evacuation, or to be set up again."""
+    """Run sandboxes until cancelled, or until an evacuation has ended.
+
+    Also return once a disk that was full at the self-test has space, so that the caller restarts.
+    """
     default_host_dir = files.state_dir() / "host" if os.geteuid() else Path("/run/rewarm")
     ledger = open_ledger(settings.host_dir or default_host_dir)
     private = [folder, ledger.folder, *([store.folder] if store and store.folder else [])]

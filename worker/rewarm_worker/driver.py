@@ -2,7 +2,7 @@
 
 A driver keeps what it knows of a sandbox in the sandbox's folder, whose name is the launch id. It
 logs the sandbox's output there too, in the shim's format. Sandboxes outlive the worker's process.
-A standby's folder is renamed while it runs, so a driver that can freeze goes by its `original_id`.
+A claim renames a standby's folder, so a driver that can freeze names things by `original_id`.
 Drivers raise RewarmError, with a message that is fit for the sandbox's owner.
 """
 
@@ -20,6 +20,8 @@ MAX_RESTORABLE_RUNTIMES = 32
 
 
 class Capabilities(NamedTuple):
+    """What a driver can do on this host."""
+
     can_checkpoint: bool
     """Whether handles have a checkpointer, and `create` accepts `restore_from`."""
     has_host_locks: bool
@@ -33,12 +35,14 @@ class Capabilities(NamedTuple):
     can_freeze: bool = False
     """Whether a sandbox of the default runtime is in its `Cgroup`, and can be frozen there."""
     can_mount: bool = True
-    """Whether it takes any `binds`. If not, it takes only /etc/resolv.conf."""
+    """Whether it can mount the host's files. If not, `binds` may hold only /etc/resolv.conf."""
     can_reboot: bool = True
     """Whether init can tell a sandbox's changed files from its image's."""
 
 
 class RuntimeOffer(NamedTuple):
+    """A runtime that the worker registers, and how to start a sandbox under it."""
+
     runtime: pb.SandboxRuntime
     cpu_mask: str = ""
     has_init: bool = True
@@ -55,6 +59,8 @@ class EarlierRuntimes(Protocol):
 
 
 class Fingerprint(NamedTuple):
+    """The runtimes that a driver has found on this host, and the result of their self-test."""
+
     offers: Sequence[RuntimeOffer]
     """The runtime for cold starts, and then the restorable ones."""
     earlier: EarlierRuntimes | None = None
@@ -79,7 +85,7 @@ class RootFs:
     """A root file system, and what its image says about running it."""
 
     path: Path | None
-    """The tree that snapshots depend on, or None if the driver stores images in its own way."""
+    """The folder that holds the files, or None if the driver stores images in its own way."""
     digest: str = ""
     pinned_image: str = ""
     command: Sequence[str] = ()
@@ -133,7 +139,7 @@ class SandboxConfig:
 
 @dataclass(frozen=True)
 class RecoveryState:
-    """What the worker remembers of a sandbox for its driver. The defaults mean a lost record."""
+    """What a driver needs to recover a sandbox. The defaults apply if its record was lost."""
 
     runtime: pb.SandboxRuntime = field(default_factory=pb.SandboxRuntime)
     image_digest: str = ""
@@ -173,11 +179,11 @@ class Checkpointer(Protocol):
     """Saves one sandbox. A checkpoint is `pause` and `save`, and then `resume` or a kill."""
 
     def check(self) -> None:
-        """Raise if a checkpoint is known to fail, or to be impossible to restore."""
+        """Raise if a checkpoint would fail, or could not be restored."""
 
     @property
     def can_resume(self) -> bool:
-        """Whether `resume` would bring the saved sandbox back, as it would not after a reboot."""
+        """Whether `resume` can bring the saved sandbox back. After the host's reboot it cannot."""
 
     def estimate_size(self) -> int:
         """Return the bytes of disk that a checkpoint may need."""
@@ -186,7 +192,7 @@ class Checkpointer(Protocol):
         """Raise the memory limit until `resume`, so that an export cannot kill the sandbox."""
 
     async def pause(self) -> None:
-        """Stop the sandbox from doing anything that a restore would do again."""
+        """Pause the sandbox, so that it does nothing more that a restore would repeat."""
 
     async def save(self, held_descriptors: Sequence[int]) -> Path:
         """Write the checkpoint files, and return their folder.

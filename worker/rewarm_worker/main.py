@@ -20,7 +20,8 @@ def run(*, settings: Settings) -> None:
     """
     # Child processes exec at once, so gRPC need not stop its threads for each fork.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    # These are imported late, so that --help stays fast. Modules last, so none is worth a scan.
+    # These are imported late, so that --help stays fast. The garbage collector is off meanwhile,
+    # and skips their objects afterwards, since modules are never freed.
     gc.disable()
     from rewarm._app import logs
     from rewarm._system import tasks

@@ -35,15 +35,15 @@ class Settings(Connection):
     label: Pairs = ()
     """A label that schedulers can select the worker by. Repeatable."""
     attribute: Pairs = ()
-    """An attribute of each runtime: snapshots restore only where it is equal. Repeatable."""
+    """An attribute for its runtimes. Its snapshots restore only where that matches. Repeatable."""
     max_sandboxes: Integer = 0
     """The maximum number of sandboxes at once; 0 for no limit."""
     on_terminate: Literal["detach", "evacuate"] = "detach"
-    """At SIGTERM, leave the sandboxes for the next process; or move them, and suspend the rest."""
+    """What SIGTERM does to sandboxes: detach leaves them running, evacuate moves or suspends."""
     data_dir: Path | None = None
-    """The worker's own folder, part of its identity. Default: in your state folder."""
+    """The folder for sandboxes, snapshots and caches. Default: in your state folder."""
     host_dir: Path | None = None
-    """The ledger's folder, shared by all workers on this host. Default: /run/rewarm, for root."""
+    """The folder where a host's workers record claimed capacity. Default: /run/rewarm, for root."""
     allocatable_cpu: CpuMillis | None = None
     """The CPUs that sandboxes on this host may use. Default: all. Needs --allocatable-memory."""
     allocatable_memory: Bytes | None = None
@@ -55,7 +55,7 @@ class Settings(Connection):
     allow_path: tuple[Path, ...] = ()
     """A folder under which sandboxes may have their rootfs and mounts. Repeatable."""
     snapshot_store: str | None = None
-    """file:///FOLDER, or s3://, gs:// or az://BUCKET/PREFIX. Default: snapshots stay here."""
+    """Where snapshots go: file:///FOLDER, or s3://, gs:// or az://BUCKET/PREFIX. Default: here."""
     snapshot_cache_size: Bytes = 20 * 2**30
     """The size limit for cached snapshots. Those in use are never evicted."""
     image_cache_size: Bytes = 50 * 2**30
@@ -63,15 +63,15 @@ class Settings(Connection):
     sandbox_subnet: str = "10.211.0.0/16"
     """The addresses for sandboxes with a network, four each. It must be unused on this host."""
     dns: Words = ()
-    """A name server for those sandboxes. Repeatable. Default: the host's."""
+    """A name server for sandboxes with a network. Repeatable. Default: the host's."""
     allow_egress: Words = ()
-    """A private range, such as 10.1.0.0/16, that --network opens too. Repeatable."""
+    """A private range, such as 10.1.0.0/16, that sandboxes with --network may reach. Repeatable."""
     runsc: Annotated[Path | None, PROGRAM] = None
     """gvisor: the runsc for cold starts. Default: the one on PATH."""
     restorable_runsc: Annotated[tuple[Path, ...], PROGRAM] = ()
     """gvisor: another runsc whose snapshots it can restore. Repeatable."""
     allow_lossy_checkpoints: bool = False
-    """gvisor: checkpoint under a runsc, such as 20221219, that loses the sandbox if that fails."""
+    """gvisor: allow checkpoints under an old runsc, where a failed one ends the sandbox."""
     platform: Literal["systrap", "kvm", "ptrace"] | None = None
     """gvisor: runsc's platform. Default: each build's own."""
     cpu_mask: str | None = None
@@ -85,11 +85,11 @@ class Settings(Connection):
     thunder_library_sha256: str | None = None
     """The SHA-256 of --thunder-library."""
     nvidia_root: Path = Path("/")
-    """The folder whose usr/bin/nvidia-smi and NVIDIA libraries, if any, virtual GPUs get."""
+    """The root under which to find nvidia-smi and NVIDIA's libraries, for virtual GPUs."""
     qemu: Annotated[Path | None, PROGRAM] = None
-    """microvm: QEMU. Default: the qemu-system-x86_64 on PATH."""
+    """microvm: the path of QEMU. Default: the qemu-system-x86_64 on PATH."""
     kernel: Path | None = None
-    """microvm: the guest's kernel, whose modules are in ../lib/modules from its folder."""
+    """microvm: the guest's kernel. Its modules must be in ../lib/modules, seen from its folder."""
     accel: Literal["kvm", "tcg"] | None = None
     """microvm: kvm, the default; or tcg, which emulates the CPU, for tests and trials."""
     cpu_model: str | None = None

@@ -16,7 +16,7 @@ from rewarm_worker.v1 import Claim, WritableMount
 
 # The annotation or label in which a sandbox carries its claim.
 LABEL = "rewarm.claim"
-# The scope of a standby's claim, which never stands in a sandbox's way.
+# The scope that marks a standby's claim. Admission ignores these, since standbys can be evicted.
 STANDBY_SCOPE = "standby"
 
 
@@ -38,6 +38,8 @@ class ObservedSandbox(NamedTuple):
 
 @dataclass(frozen=True)
 class HostUsage:
+    """What the sandboxes of all workers on a host have claimed."""
+
     claims: Mapping[str, Claim] = field(default_factory=dict)
     """The claims by launch id."""
     problem: str = ""
@@ -69,7 +71,7 @@ def compute_usage(
 ) -> HostUsage:
     """Merge intents and observed sandboxes, counting a launch that is in both only once.
 
-    `claimed` has the claims that replace standbys' labels, by the standbys' ids.
+    `claimed` maps each claimed standby's id to its launch's claim, which replaces its label.
     """
     claims, problem = {intent.launch_id: intent for intent in intents}, ""
     original_ids = {}
@@ -150,7 +152,7 @@ def free_memory_for_standbys(
 
 
 def find_surplus(host: Capacity, max_sandboxes: int, owner: str, usage: HostUsage) -> list[str]:
-    """List this worker's standbys that no longer fit. The oldest on the host stay."""
+    """List this worker's standbys that no longer fit on the host. Older standbys have priority."""
     free_bytes, surplus = free_capacity(host, usage).memory_bytes, []
     count = sum(claim.owner == owner for claim in usage.claims.values())
     for claim in usage.standbys:

@@ -2,8 +2,8 @@
 
 format              the version of this layout
 ledger.lock         held while the claims are read and an intent is added
-intents/ID.json     a Claim, from before a launch until its sandbox is seen
-claimed/ID          the Claim of the launch that has claimed this standby, whose label cannot change
+intents/ID.json     a Claim, from before a launch until an inventory lists its sandbox
+claimed/ID          the Claim of the launch that took this standby, since a label cannot change
 
 Each driver's inventory keeps a folder there too.
 
@@ -36,6 +36,8 @@ class Inventory(Protocol):
 
 
 class Intent(NamedTuple):
+    """A claim in the ledger, which holds a sandbox's capacity while no inventory lists it."""
+
     claim: Claim
     path: Path
     descriptor: int

@@ -215,7 +215,7 @@ class HostService:
 
     @contextlib.asynccontextmanager
     async def _report_after(self) -> AsyncGenerator[None]:
-        """Report before responding, even with an error, so that the control plane agrees."""
+        """Send a report before the response or the error, so the control plane is up to date."""
         try:
             yield
         except RewarmError:

@@ -41,7 +41,7 @@ async def describe_all(context: WorkerContext, request: calls.ManifestsRequest) 
         yield response
     # These come last, so that local-only snapshots are found while the snapshot store is down.
     if not request.include_store and (cached := await snapshots.list_cached(namespace)):
-        # Every worker does this at once. A copy of another's snapshot was fetched once complete.
+        # Only this worker's uploads matter, since it caches others' snapshots once they finish.
         own_id = context.worker_id
         unfinished = await context.uploads.list_unfinished(snapshots.store, namespace, own_id)
         async for response in _describe_finished(context, cached, unfinished):
@@ -49,7 +49,7 @@ async def describe_all(context: WorkerContext, request: calls.ManifestsRequest) 
 
 
 async def describe_one(context: WorkerContext, location: Location) -> calls.ManifestsResponse:
-    """Describe a snapshot that once was complete. Raise if its snapshot store is away."""
+    """Describe a finished snapshot, or report it as deleted. Raise if its store is unreachable."""
     snapshots = context.snapshots
     is_marked = await snapshots.store_of(location).has(markers.deleted_key(location))
     if is_marked or not await snapshots.exists(location):

@@ -20,10 +20,10 @@ from rewarm_worker.sandboxes.states import Phase
 
 log = structlog.get_logger()
 
-# Other workers on the host change what is free. Polling takes at most a fiftieth of the time.
+# The ledger is polled, since other workers change it. That takes at most a fiftieth of the time.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL, _IDLE_FACTOR = 0.25, 5.0, 50
 _RUNTIMES_INTERVAL, _LONGEST_PAUSE, _CALL_SECONDS = 1.0, 30.0, 10
-# An admin is waiting for a retired build to go.
+# Polls stay frequent while a needed runtime is retired, since an admin is waiting for it to go.
 _RETIRED_PAUSE = 3.0
 
 
@@ -102,7 +102,7 @@ class Reporter:
             # a copy, which would keep the build on offer.
             await self._context.snapshots.drop_deleted_runtimes()
         needed = [runtime for runtime in runtimes if compat.runtime_id(runtime) in needed_ids]
-        # What is on this worker counts even if the catalogue has lost it.
+        # Local sandboxes and copies keep their runtimes, even if the catalogue has lost them.
         needed += [sandbox.folder.record.recipe.runtime for sandbox in self._manager.admitted()]
         needed += await self._context.snapshots.list_runtimes()
         self._needed = earlier.retain(needed)

@@ -1,4 +1,4 @@
-"""The part of a handle that all drivers share if they run a foreground command under the shim."""
+"""The base class of handles whose sandbox runs as a foreground command under the shim."""
 
 import abc
 import asyncio
@@ -18,7 +18,7 @@ from rewarm_worker.system.shim_process import ShimProcess
 
 _KILL_SECONDS = 5
 _GONE_INTERVAL = 0.25
-# A start is noticed at most this share of its duration late.
+# The pause between polls of a starting sandbox grows to this share of the time so far.
 _POLL_SHARE = 0.025
 
 
@@ -32,7 +32,7 @@ class ShimHandle(abc.ABC):
     checkpointer: Checkpointer | None = None
     legacy_exec: LegacyExec | None = None
     poll_interval: float
-    """The least seconds between polls of a starting sandbox, given what `_status` costs."""
+    """The shortest pause, in seconds, between calls of `_status` while the sandbox starts."""
     start_timeout = 600
     """The seconds that a start may take on a host that is not overloaded."""
 
@@ -135,7 +135,7 @@ class ShimHandle(abc.ABC):
 
 
 async def _sleep_scaled_by_load(seconds: float) -> None:
-    """Sleep for this long, or longer by as much as the host's load exceeds two for each CPU."""
+    """Sleep for this long. Time counts more slowly while the host's load exceeds two per CPU."""
     normal_load = 2 * (os.cpu_count() or 1)
     while seconds > 0:
         await asyncio.sleep(1)

@@ -130,7 +130,7 @@ class ThunderGpus:
             await self.revoke(folder, wait=False)
 
     async def revoke(self, folder: SandboxDir, *, wait: bool) -> bool:
-        """Revoke the client. With `wait`, return whether all that the sandbox has had are dead."""
+        """Revoke the client. With `wait`, return whether all the sandbox's clients are dead."""
         record, client = folder.record, self._client.with_options(timeout=_DELETE_SECONDS)
         response = await client.delete_client_enrollment(
             worker_id=self._worker_id,

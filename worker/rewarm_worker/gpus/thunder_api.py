@@ -1,4 +1,4 @@
-"""What the worker asks of Thunder's API itself: its addresses, and a token's redemption."""
+"""The worker's direct use of Thunder's API: it resolves the API's name, and redeems tokens."""
 
 import asyncio
 import base64

@@ -16,7 +16,7 @@ from rewarm_worker.guest.protocol import Operation, Output
 from rewarm_worker.guest.tunnel import Tunnel
 
 HANDSHAKE_SECONDS = 10.0
-# This is up to 1 MiB. A message for each frame would cost a read a quarter more CPU.
+# A read joins this many frames, up to 1 MiB, into each message. That saves a fifth of its CPU.
 _FRAMES_PER_CHUNK = 4
 
 

@@ -11,7 +11,8 @@ from rewarm.errors import SetupError
 
 # Where a driver mounts the binary. /dev is a tmpfs, so the mount point leaves the image unchanged.
 INIT_PATH = "/dev/rewarm-init"
-# `runsc exec` cannot load /proc/1/exe. Its greeting never changes, so any release's will do.
+# The bridge runs from this file, since gVisor cannot exec /proc/1/exe. Any release's bridge works
+# with any init, since their greeting never changes.
 BRIDGE_COMMAND = (INIT_PATH, "bridge")
 HOSTS_PATH, HOSTNAME_PATH = "/etc/hosts", "/etc/hostname"
 # Init publishes the sandbox's id in this folder, on which a driver mounts a tmpfs.

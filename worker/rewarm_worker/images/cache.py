@@ -62,7 +62,7 @@ class ImageCache:
         try:
             entry = await self._cache.get(_key(digest), owner, pull)
         except layers.TooLargeError:
-            # Inside the cache, this error would evict everything in vain.
+            # Convert it only here: on DISK_FULL, the cache would evict everything in vain.
             problem = "its layers decompress to more than half of the worker's disk"
             raise FailedPrecondition("DISK_FULL", f"cannot unpack {image}: {problem}") from None
         if not reference.digest:
@@ -162,7 +162,7 @@ class ImageCache:
         return self._cache.find(_key(digest)) is not None
 
     async def _build_disk(self, source: Path, owner: str) -> tuple[Path, str]:
-        """Build a disk under a passing key, since its digest is known only afterwards."""
+        """Build a disk under a temporary key, since its digest is known only afterwards."""
         key = _key(secrets.token_hex(8))
         try:
             entry = await self._cache.get(key, owner, lambda it: disks.build(source, it / "rootfs"))
@@ -202,7 +202,7 @@ def _record_digest(tree: Path, digest: str) -> None:
 
 
 def _version(tree: Path) -> str:
-    """Return what a recorded digest holds for. A disk is one file, so any write to it shows."""
+    """Return the stamp that a recorded digest must match: the boot, and a disk image's ctime."""
     with contextlib.suppress(OSError):
         return f"{boot_id()}/{(tree / disks.NAME).lstat().st_ctime_ns}"
     return boot_id()

@@ -1,8 +1,8 @@
 """Turns a root file system into a disk image, for a microVM.
 
 A guest's memory records where each file lies on its disk, so a restore needs the very same bytes.
-The image therefore stands in for the tree: it is the one file of a tree of its own, which is
-cached, digested and stored like any other.
+So the image replaces the original tree. It is the only file in a new tree, which is cached,
+digested and stored like any other.
 """
 
 import asyncio

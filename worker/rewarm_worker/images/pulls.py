@@ -46,7 +46,7 @@ _OUTAGES = (
         30,
         "waiting, since the registry has failed",
     ),
-    # A mistyped name also looks like this, so it fails soon.
+    # A mistyped registry gives these errors too, so they are retried only briefly.
     _Outage(r"dial tcp|i/o timeout", 3, "waiting, since the registry is unreachable"),
 )
 

@@ -13,7 +13,7 @@ class Reference(NamedTuple):
     repository: str
     tag: str
     digest: str
-    """If set, it decides, and the tag is only a comment."""
+    """If set, this names the image, and the tag is ignored."""
 
     @classmethod
     def parse(cls, image: str) -> Self:

@@ -1,7 +1,7 @@
 """Remembers the digest of each cached tag, and checks it with HEAD, which rate limits exempt.
 
-A HEAD request only ever saves work. Unless it names a digest or shows that the registry is down,
-the caller asks skopeo, whose answer decides.
+The HEAD request is only a shortcut. Unless its response has a digest or shows that the registry is
+down, the caller asks skopeo instead.
 """
 
 import asyncio

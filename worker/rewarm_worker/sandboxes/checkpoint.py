@@ -20,12 +20,14 @@ from rewarm_worker.system import env_file, logs
 from rewarm_worker.v1 import Layer, Manifest
 
 _CATALOGUE_SECONDS = 30
-# A unary call that takes longer, such as a write to a process that does not read, is cut.
+# A checkpoint waits this long for unary calls. A write to a process that never reads then fails.
 _UNARY_CALL_SECONDS = 5
 _EVICTION_SECONDS = 30
 
 
 class Checkpoint:
+    """One attempt to take a snapshot of a sandbox."""
+
     def __init__(self, sandbox: Sandbox, pending: PendingCheckpoint) -> None:
         self.has_paused = False
         self.location: Location | None = None
@@ -40,8 +42,8 @@ class Checkpoint:
         stays = pending.handover and sandbox.status.constraints.pinned_reason
         snapshots = sandbox.context.snapshots
         self._store = snapshots.local_store if stays else snapshots.store
-        # A worker's own folder has the only copy, which a restore needs as it is. A move's snapshot
-        # lasts for seconds, and a folder takes it in less time than compressing it would.
+        # Two kinds of snapshot are stored as plain files, without layers. A local-only one is
+        # restored from where it lies. For a move, copying to a folder is faster than compressing.
         is_move = pending.handover and not pending.handover.is_suspend
         is_plain = self._store is snapshots.local_store or (is_move and self._store.folder)
         self._has_layers = not is_plain
@@ -97,7 +99,7 @@ class Checkpoint:
                 manifest.earlier_base.CopyFrom(record.base)
             location = snapshots.locate(manifest, self._store)
             if self._tail:
-                # Unless the launch freezes, it runs on, and this snapshot must not outlast that.
+                # List it for deletion, in case the handover fails. `freeze` takes it off the list.
                 record.spent_locations.append(str(location))
                 self._folder.save()
             await upload.set_location(location)

@@ -1,4 +1,4 @@
-"""Asks the control plane to take sandboxes away: those that are idle, and all at a shutdown."""
+"""Asks the control plane to suspend or move sandboxes: idle ones, and all of them at a shutdown."""
 
 import asyncio
 from typing import NoReturn
@@ -24,7 +24,7 @@ async def watch_idleness(manager: SandboxManager) -> NoReturn:
 
 
 async def evacuate_at(stop: asyncio.Event, context: WorkerContext, manager: SandboxManager) -> None:
-    """Wait for a signal, and return once every sandbox that can leave has left, or at the next."""
+    """Evacuate at a signal. Return once all that can leave have left, or at a second signal."""
     await stop.wait()
     stop.clear()
     context.terminating.set()

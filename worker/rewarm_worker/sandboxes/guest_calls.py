@@ -12,7 +12,7 @@ from rewarm_worker.sandboxes.sandbox import CallCounter, Sandbox
 from rewarm_worker.sandboxes.states import Phase
 
 MAX_EXECS = 256
-# The longest waits from a lost connection to the sandbox's death, and on to its final status.
+# After a lost connection, a call waits this long for the sandbox to die, and then for its status.
 _DEATH_SECONDS, _END_SECONDS = 2, 5
 
 
@@ -26,7 +26,7 @@ def no_init_error(feature: str) -> FailedPrecondition:
 
 @contextlib.asynccontextmanager
 async def connect(sandbox: Sandbox, rpc: str) -> AsyncIterator[GuestClient]:
-    """Wait until the sandbox runs, and yield its client for a stream, which a checkpoint cuts."""
+    """Wait until the sandbox runs, and yield its client. A checkpoint does not wait for this."""
     await sandbox.wait_running()
     if not sandbox.has_init:
         raise no_init_error(rpc)

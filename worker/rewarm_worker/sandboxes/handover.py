@@ -1,7 +1,8 @@
-"""A launch's part in a suspend or a move, as the source or as the target.
+"""The worker's steps in a suspend or a move, for the source launch and for the target.
 
-The source freezes in a snapshot, and notes that on its disk. From then on the sandbox continues in
-whichever launch claims the snapshot: the target, or the source itself when it is thawed.
+The source takes a snapshot, stays paused, and records that on its disk: it is then frozen. The
+sandbox continues in whichever launch claims the snapshot: the target, or the source if it is
+thawed. That launch deletes the snapshot, which is then spent.
 """
 
 import asyncio
@@ -42,7 +43,7 @@ def parse_location(text: str) -> Location:
 
 
 def describe_constraints(sandbox: Sandbox) -> None:
-    """Enter in the status what the control plane needs to plan a move."""
+    """Fill in the status's constraints, which the control plane needs to plan a move."""
     context, status, recipe = sandbox.context, sandbox.status, sandbox.folder.record.recipe
     constraints, mounts = status.constraints, recipe.spec.mounts
     if not status.uid:
@@ -107,7 +108,7 @@ async def _prepare(sandbox: Sandbox, request: calls.HandOverRequest) -> None:
 
 
 async def freeze(sandbox: Sandbox, location: Location, *, is_suspend: bool) -> None:
-    """Note that the paused launch has handed over. It then runs again only with a claim."""
+    """Record that the paused launch has handed over. To run again, it must claim the snapshot."""
     folder, status = sandbox.folder, sandbox.status
     handover = pb.Handover(
         snapshot_id=location.snapshot_id,
@@ -136,7 +137,10 @@ async def record_suspension(sandbox: Sandbox) -> None:
 
 
 async def thaw(sandbox: Sandbox, request: calls.ThawRequest) -> None:
-    """Return once the launch is no longer frozen in that snapshot. Raise if it must stay so."""
+    """Resume a launch that is frozen in this snapshot, or end it if another has used that.
+
+    Raise if the launch must stay frozen, as when another launch's claim is undecided.
+    """
     status = sandbox.status
     async with sandbox.handover_lock:
         if status.handover.snapshot_id != request.snapshot_id:
@@ -159,7 +163,7 @@ async def _claim_own(sandbox: Sandbox, *, force: bool) -> None:
         return
     try:
         if not force:
-            # A refused claim would stand, and bar other launches if this host then died.
+            # Check before claiming: if this host died, a refused claim would bar other launches.
             await snapshot.check_unclaimed(sandbox.launch_id)
         taken_at = seconds(handover.create_time)
         await snapshot.claim(sandbox.launch_id, sandbox.context.worker_id, taken_at, force=force)
@@ -204,7 +208,7 @@ async def release_claim(sandbox: Sandbox) -> None:
 
 
 async def delete_spent(sandbox: Sandbox) -> None:
-    """Delete the snapshots that this launch has used, or has taken in vain."""
+    """Delete the snapshots that this launch has resumed from, or took for a failed handover."""
     context, record = sandbox.context, sandbox.folder.record
     # The snapshot of a checkpoint that is under way is listed too, in case the worker dies.
     while record.spent_locations and sandbox.state.phase is not Phase.CHECKPOINTING:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 # A sandbox is computing if it keeps using more than this share of a CPU, or of its own limit.
 # gVisor's kernel alone uses about 3% of a CPU while its sandbox sleeps.
 _BUSY_SHARE, _BUSY_SHARE_OF_LIMIT = 0.08, 0.75
-# A burst does not count while it is within this many seconds' worth of that share.
+# A short burst of CPU is ignored, up to what that share allows in this many seconds.
 _BURST_SECONDS = 2
 
 
@@ -15,7 +15,7 @@ class Activity(NamedTuple):
     sampled_at: float
     cpu_seconds: float | None = None
     excess: float = float("inf")
-    """The recent CPU seconds above the busy share. A sandbox starts with no burst to spare."""
+    """The recent CPU seconds above the busy share. It starts full, so any early burst counts."""
 
     def touch(self, now: float) -> "Activity":
         return self._replace(busy_at=now)

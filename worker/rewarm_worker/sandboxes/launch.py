@@ -34,6 +34,8 @@ _MAX_ENV_BYTES = 2**20
 
 
 class Launch:
+    """The steps of one launch, in order: `resolve_recipe`, `admit` and `start`."""
+
     def __init__(self, sandbox: Sandbox, request: calls.LaunchRequest) -> None:
         self._context = sandbox.context
         self._sandbox = sandbox
@@ -55,7 +57,7 @@ class Launch:
         return self._is_warm and is_plain and bool(status.template_id)
 
     async def resolve_recipe(self, loaded: LoadedSnapshot | None = None) -> None:
-        """Decide what is to run. This comes before admission, which needs the mounts.
+        """Record the spec, runtime and mounts to run with. Admission needs the mounts.
 
         `loaded` is the request's snapshot, if a standby has already read and checked it.
         """
@@ -213,7 +215,8 @@ class Launch:
     async def _claim_snapshot(self, snapshot: LoadedSnapshot, files: Path) -> None:
         """Claim the sandbox's snapshot, and inherit its log and any changed files.
 
-        This comes last: if the host dies with a claim, only an admin can tell that it is dead.
+        This is the last step before the start: if the host dies while it holds the claim, the
+        sandbox waits until an admin resumes it with force.
         """
         context, folder = self._context, self._folder
         shutil.copyfile(files / logs.INHERITED, folder.path / logs.INHERITED)

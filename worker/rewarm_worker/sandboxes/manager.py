@@ -41,8 +41,8 @@ _LAUNCH_ID = re.compile("[0-9a-f]{16}")
 class SandboxManager:
     def __init__(self, context: WorkerContext) -> None:
         self.sandboxes: dict[str, Sandbox] = {}
-        # All are by launch id. Each sandbox is also in one of these two, so that a start or a stop
-        # never scans the ended ones. `_gone` is ordered by end time.
+        # Each sandbox is also in `_current` or in `_gone`, so that a start or a stop never scans
+        # the ended ones. All three are keyed by launch id, and `_gone` is ordered by end time.
         self._current: dict[str, Sandbox] = {}
         self._gone: dict[str, Sandbox] = {}
         self._context = context
@@ -157,7 +157,7 @@ class SandboxManager:
                 yield Evictable(seconds(sandbox.status.end_time), size, discard)
 
     async def clean_up_orphans(self) -> None:
-        """Delete unadopted folders without a record. A loss of power leaves them, with secrets."""
+        """Delete the folders that a loss of power left without a record. They can hold secrets."""
         for path, due in list(self._orphans.items()):
             is_adopted = path.name in self.sandboxes
             if is_adopted or (due <= time.monotonic() and await self._clean_up_orphan(path)):
@@ -173,7 +173,7 @@ class SandboxManager:
         return not path.exists()
 
     async def detach(self) -> None:
-        """Cancel the runners, and leave the sandboxes running. The standbys end."""
+        """Cancel the runners and kill the standbys, but leave the sandboxes running."""
         for runner in (runners := list(self._runners.values())):
             runner.cancel()
         await asyncio.gather(*runners, return_exceptions=True)

@@ -1,4 +1,4 @@
-"""Removes a folder that no runner owns, with whatever is left of its sandbox."""
+"""Removes a sandbox that no runner owns: a dropped standby, or one whose record was lost."""
 
 import asyncio
 import shutil

@@ -1,4 +1,7 @@
-"""The last steps of a launch. They are safe to repeat, so a restarted worker takes them again."""
+"""Makes a started sandbox ready: gives it its id, and runs its set-up, on_restore or ready check.
+
+These steps are safe to repeat, so a restarted worker takes them again.
+"""
 
 import contextlib
 import time
@@ -35,7 +38,7 @@ async def wait_ready(sandbox: Sandbox) -> None:
 
 
 async def prepare_guest(sandbox: Sandbox) -> None:
-    """Take the steps that need init, in a sandbox that runs."""
+    """Run the steps that need init. The driver must have started the sandbox."""
     record, start = sandbox.folder.record, sandbox.status.start
     if start == pb.START_KIND_WARM:
         await _set_identity(sandbox)

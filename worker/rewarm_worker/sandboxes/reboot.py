@@ -1,4 +1,4 @@
-"""A launch's part in a reboot, beyond what it does in a move.
+"""Exports and imports a sandbox's changed files, which is what a reboot adds to a move.
 
 The source's snapshot has one more file, with the sandbox's changes to its image. It also has the
 memory, so that the sandbox can go on from it if the reboot fails and the source is gone.

@@ -94,7 +94,7 @@ async def fetch_from_snapshot(sandbox: Sandbox, snapshot: LoadedSnapshot) -> Roo
 
 
 async def find_tree(sandbox: Sandbox) -> Path:
-    """Return a running sandbox's cached tree, and enter it in the recipe if it is not there."""
+    """Return a running sandbox's cached tree, and add it to the recipe if it is not there."""
     recipe = sandbox.folder.record.recipe
     if recipe.HasField("root"):
         return await sandbox.context.images.find_tree(recipe, sandbox.launch_id, _raise_evicted)

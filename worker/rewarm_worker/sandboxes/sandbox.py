@@ -29,7 +29,7 @@ from rewarm_worker.sandboxes.init_link import InitLink
 from rewarm_worker.sandboxes.states import Event, Phase, State
 from rewarm_worker.system.sandbox_dir import SandboxDir
 
-# A caller that cancels an exec and then asks for a checkpoint can overtake its own cancellation.
+# A checkpoint waits this long for execs to end, since it can overtake an exec's cancellation.
 _CANCELLATION_SECONDS = 1
 
 
@@ -67,6 +67,8 @@ class PendingCheckpoint(NamedTuple):
 
 
 class Sandbox:
+    """One launch of a sandbox on this worker."""
+
     def __init__(self, context: WorkerContext, folder: SandboxDir, *, is_adopted: bool) -> None:
         self.context = context
         self.folder = folder
@@ -98,8 +100,8 @@ class Sandbox:
         """The driver's handle. Unless a launch has set it, it is recovered on first use."""
         return self._recover_handle()
 
-    def adopt_standby(self, link: InitLink) -> None:
-        """Go on with a standby, whose folder has become this sandbox's, and with its connection."""
+    def use_standby(self, link: InitLink) -> None:
+        """Take over a standby's process and its link to init, once its folder is this sandbox's."""
         link.open_stream, link.is_kept_open = self.link.open_stream, False
         self.handle, self.link = self._recover_handle(), link
 
@@ -171,7 +173,7 @@ class Sandbox:
         self._set_idle(self._activity.is_idle(idle_timeout))
 
     def record_flows(self, flows: Iterable[conntrack.Flow]) -> None:
-        """Report an open connection to a node. One that came and went counts as activity too."""
+        """Report any open connection to a Thunder node. A new flow is activity, even if closed."""
         access, constraints = self.folder.record.thunder_access, self.status.constraints
         to_nodes = {flow for flow in flows if thunder_access.is_to_node(access, flow)}
         if to_nodes - self._node_flows:
@@ -191,7 +193,7 @@ class Sandbox:
                 raise FailedPrecondition("CHECKPOINT_FAILED", message) from None
 
     async def check_gpus_unused(self) -> None:
-        """Raise if the sandbox has a connection to a node. Only a pause makes the answer last."""
+        """Raise if the sandbox is connected to a Thunder node. Pause it first to be sure."""
         await self.refresh_flows()
         if node := self.status.constraints.gpu_connection:
             raise FailedPrecondition("GPU_IN_USE", describe_gpu_connection(node))
@@ -335,7 +337,7 @@ class Sandbox:
             raise self.not_running_error()
 
     def moving_error(self) -> Unavailable:
-        """Return the error for a call that has not begun, which the control plane repeats."""
+        """Return the error that refuses a call during a handover. The control plane retries it."""
         message = f'sandbox "{self.status.sandbox_id}" is being suspended or moved; try again'
         return Unavailable("SANDBOX_MOVING", message)
 

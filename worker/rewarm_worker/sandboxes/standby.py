@@ -1,7 +1,8 @@
 """One standby: a template's variant that is restored and frozen, until a launch claims it.
 
-It has no identity, no env of a start's and no egress but DNS, and `on_restore` has not run. Its
-folder is outside the sandboxes' own, so a claim is one rename, and no restart adopts it earlier.
+A standby has no sandbox id yet, only the template's env, and no egress but DNS. `on_restore` has
+not run. Its folder is outside the folder of sandboxes, so a restarted worker does not adopt it. A
+claim moves the folder there, in one rename.
 """
 
 import asyncio
@@ -34,7 +35,10 @@ _FREEZE_SECONDS, _THAW_SECONDS = 30, 5
 
 
 class StandbyKind(NamedTuple):
-    """What a standby and a launch must have in common. A kernel sizes itself as it is restored."""
+    """What a launch must share with a standby in order to claim it.
+
+    That includes CPU and memory, since the sandbox's kernel sizes itself as it is restored.
+    """
 
     location: str
     runtime_id: str
@@ -109,7 +113,10 @@ class Standby:
         return self._launch.mounted_files == launch.mounted_files
 
     async def hand_to(self, sandbox: Sandbox, launch: Launch, intent: Intent) -> None:
-        """Thaw under the launch's rules, and take its place. After an error, it can restore."""
+        """Apply the launch's egress rules, thaw the standby, and make it the launch's sandbox.
+
+        If this raises, the launch is unchanged, and can restore the snapshot as usual.
+        """
         context, own, folder = self._context, self._sandbox, self._folder
         folder.record.recipe.spec.egress.CopyFrom(sandbox.folder.record.recipe.spec.egress)
         await context.network.update_rules(folder)
@@ -130,10 +137,10 @@ class Standby:
         self.is_claimed = True
         sandbox.folder.record.address = claimed.record.address
         sandbox.status.CopyFrom(claimed.record.sandbox)
-        sandbox.adopt_standby(own.link)
+        sandbox.use_standby(own.link)
 
     async def close(self) -> None:
-        """Kill it unless it is claimed, and release what only this object knows of."""
+        """Kill the standby unless it is claimed, and release its guard, its link or its image."""
         async with self._guard:
             if self.is_claimed:
                 await self._context.images.release(self.id)
@@ -151,7 +158,7 @@ class Standby:
             claims.free_memory_for_standbys(host, limit, claim.owner, usage)
             < self.kind.memory_bytes
         ):
-            raise ResourceExhausted("HOST_FULL", "the host has no room for a standby")
+            raise ResourceExhausted("HOST_FULL", "the host has no capacity for a standby")
         return claim
 
     async def _ping(self) -> None:

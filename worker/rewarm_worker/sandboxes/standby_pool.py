@@ -30,7 +30,7 @@ log = structlog.get_logger()
 _INTERVAL, _RETRY_SECONDS = 0.25, 5
 # The pause after a failed restore doubles within these bounds.
 _FIRST_PAUSE, _LONGEST_PAUSE = 2, 300
-# A refill leaves the CPU to launches and their first calls, but a busy worker must still refill.
+# A refill waits for a quiet moment after launches, so as not to take their CPU, but not for long.
 _QUIET_SECONDS, _LONGEST_DELAY = 0.25, 2
 
 
@@ -47,7 +47,7 @@ class StandbyPool:
         self._folder = files.make_data_dir(context.sandboxes_dir.with_name("standbys"))
         self._namespace, self._wanted, self._expire_time = "", Counter[StandbyKind](), 0.0
         self._failures: dict[StandbyKind, _Failure] = {}
-        # Those that are ready or starting, the oldest first. One starts at a time.
+        # The standbys that are ready or starting, the oldest first. One starts at a time.
         self._standbys: dict[str, Standby] = {}
         self._starting: asyncio.Task[None] | None = None
         self._being_claimed: set[str] = set()
@@ -88,9 +88,10 @@ class StandbyPool:
             self._quiet_time = time.monotonic() + _QUIET_SECONDS
 
     async def claim(self, sandbox: Sandbox, launch: Launch, intent: Intent) -> bool:
-        """Have a standby become this admitted sandbox. If none can, make room for its start.
+        """Give a standby to an admitted sandbox. If none suits, evict any that no longer fit.
 
-        Only one is tried: what fails it, such as a full disk, would fail the others too.
+        Return whether it got one. Only one is tried, since a cause such as a full disk would fail
+        the others too.
         """
         if launch.can_use_standby and (standby := self._pop_usable(launch, sandbox)):
             self._being_claimed.add(standby.id)
@@ -148,10 +149,10 @@ class StandbyPool:
         return unwanted
 
     async def _evict_surplus(self) -> claims.HostUsage:
-        """Kill the standbys whose room a sandbox on this host has claimed, and return its usage."""
+        """Kill the standbys whose capacity a sandbox has claimed, and return the host's usage."""
         context = self._context
         usage = await asyncio.to_thread(context.ledger.read)
-        # One that is being claimed already counts as its launch, and a dropped one is dying.
+        # Skip a standby that is being claimed, which counts as its launch, or is being killed.
         kept = [
             it for it in usage.standbys if it.owner != self._owner or it.launch_id in self._standbys
         ]
@@ -205,7 +206,7 @@ class StandbyPool:
         self._closing[standby.id] = asyncio.create_task(self._close(standby, self._starting))
 
     async def _close(self, standby: Standby, starting: asyncio.Task[None] | None) -> None:
-        """Close the standby, and leave its folder to `_clean_up`, for which no launch waits."""
+        """Close the standby. `_clean_up` removes its folder later, so no launch waits for that."""
         try:
             if standby.is_claimed:
                 await asyncio.sleep(_QUIET_SECONDS)

@@ -45,7 +45,7 @@ async def enroll_before_resume(sandbox: Sandbox) -> None:
 
 
 async def keep_enrolled(sandbox: Sandbox) -> NoReturn:
-    """Follow the zone's nodes, and replace a client that is dead, while the sandbox runs."""
+    """While the sandbox runs, keep its firewall open to its zone, and replace a dead client."""
     if not sandbox.has_virtual_gpus:
         await asyncio.Event().wait()
     monitor, pause = _EnrollmentMonitor(sandbox), thunder.POLL_SECONDS
@@ -69,7 +69,7 @@ class _EnrollmentMonitor:
         self._confirmed_registration = 0
 
     async def reconcile(self) -> bool:
-        """Take one pass. Return False if an enrollment was needed, and has failed."""
+        """Check the client once. Return False if a new enrollment was needed, and has failed."""
         sandbox, record = self._sandbox, self._record
         token_id = record.enrollment_token_id
         if (polled := await self._thunder.poll()) is None:
@@ -91,9 +91,10 @@ class _EnrollmentMonitor:
         return True
 
     async def _is_dead(self, client: pb.ClientStatus | None) -> bool:
-        """Confirm the client if the control plane does not list it, and after each registration.
+        """Return whether the sandbox's client must be replaced.
 
-        If it is listed, the control plane alone decides whether it is to be replaced.
+        The control plane alone decides that for a client that it lists. A client is confirmed
+        again if it is not listed, and after each registration of the worker.
         """
         times_registered = self._sandbox.context.registration.times_registered
         if client and (client.enroll_again or self._confirmed_registration == times_registered):

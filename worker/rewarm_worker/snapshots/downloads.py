@@ -23,7 +23,7 @@ async def download(
     cached_base: PagedFiles | None,
     progress: pb.Progress,
 ) -> None:
-    """Write the snapshot's files into the folder, as its driver saved them. It checks none."""
+    """Write the snapshot's files into the folder. The caller must check their digests."""
 
     async def download_plain(name: str) -> None:
         await store.download(f"{location.prefix}/{name}", folder / name, progress)

@@ -50,7 +50,7 @@ class HandoverSnapshot:
                 )
 
     async def claim(self, launch_id: str, worker_id: str, taken_at: float, *, force: bool) -> None:
-        """Raise unless this launch may run. Its claim stands either way, until it is released."""
+        """Store a claim, and raise unless this launch may run. Even a refused claim is kept."""
         await self._store.put(f"{self._claims}/{launch_id}", worker_id.encode())
         await (self._check_not_spent() if force else self.check_unclaimed(launch_id))
         marker_may_be_gone = time.time() - taken_at > markers.RETENTION_SECONDS - _SKEW_SECONDS

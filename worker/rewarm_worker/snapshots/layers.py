@@ -4,8 +4,8 @@ NAMESPACE/.pages/copies/LAYER/0, 1, ...    zstd objects, each of 4 MiB of the la
                         LAYER/table        a base's page digests, or a delta's runs in its base
                         LAYER/table.1, ... the rest of a table of 4 MiB or more
 
-A whole snapshot is a new base with no delta. A base is apart from the snapshot that wrote it, and
-is kept by pins (pins.py), so that snapshot can be deleted like any other.
+A whole snapshot is a new base with no delta. A base is stored outside the snapshot that wrote it,
+and stays for as long as it has a pin (pins.py). So that snapshot can be deleted like any other.
 """
 
 import asyncio
@@ -54,7 +54,7 @@ class LayerStore:
         self._prefix = f"{namespace}/.pages"
 
     async def pin(self, base: Layer, upload_id: str) -> bool:
-        """Pin a base for this upload and return True, unless it is going, gone or incomplete."""
+        """Pin a base for this upload. Return False if it is incomplete, retired or deleted."""
         copy = self._copy(base.id)
 
         async def is_complete() -> bool:

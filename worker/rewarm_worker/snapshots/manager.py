@@ -78,7 +78,7 @@ class SnapshotManager:
         return Location(url, manifest.namespace, manifest.snapshot_id, digest)
 
     async def publish(self, location: Location, manifest: Manifest, files: Path) -> None:
-        """Store all of a snapshot but its layers. The manifest, which makes it visible, is last."""
+        """Store a snapshot's plain files, and then its manifest, which makes it visible."""
 
         async def upload(path: Path) -> None:
             await self.store.upload(f"{location.prefix}/{path.name}", path, pb.Progress())
@@ -135,7 +135,7 @@ class SnapshotManager:
         return copy
 
     def find_cached_base(self, base: Layer) -> PagedFiles | None:
-        """Return the files of the whole snapshot that wrote this base, and mark them as used."""
+        """Return the cached files of the snapshot that wrote this base, and mark them as used."""
         if (digest := base.origin_digest) and (copy := self._cached.find(digest)):
             with contextlib.suppress(OSError, records.Unreadable):
                 if manifests.digest(encoded := (copy / manifests.NAME).read_bytes()) == digest:

@@ -17,7 +17,7 @@ from rewarm_worker.v1 import File, Layer, Manifest
 
 NAME = "manifest.json"
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-# These are read without the rest, and must go with their snapshot even if its pages stay.
+# These files are read on their own, and must be deleted with the snapshot, even if its base stays.
 _NEVER_IN_LAYERS = env_file.NAME, logs.INHERITED
 _DIGEST_STEP_BYTES = 32 * 2**20
 
@@ -32,7 +32,7 @@ def digest(encoded: bytes) -> str:
 
 
 def describe_file(path: Path) -> File:
-    """Return a file's size and digest. It blocks. SHA-256 would take longer than the restore."""
+    """Return a file's size and BLAKE3 digest. It blocks. SHA-256 would outlast the restore."""
     content, size = blake3(max_threads=blake3.AUTO), path.stat().st_size
     with path.open("rb") as stream:
         # All that is mapped counts as the worker's memory, so map a large file in steps.
@@ -59,7 +59,7 @@ def layers_of(manifest: Manifest) -> StoredLayers:
 
 
 def next_base(location: Location, manifest: Manifest) -> Layer:
-    """Return the base for a sandbox that goes on from this snapshot. Its id is empty if none."""
+    """Return the base for the deltas that follow this snapshot. Without one, its id is empty."""
     if not manifest.HasField("base"):
         return manifest.earlier_base
     base = Layer(origin_digest=location.digest)

@@ -14,7 +14,7 @@ from rewarm_worker.snapshots.pages import PAGE_BYTES, PagedFiles, PageIndex, Run
 
 # Patching is slower than compressing, and the sandbox is paused meanwhile. This is 64 MiB.
 _MAX_OBJECTS = 16
-# Of a page's 512 words, 31 are compared. An odd step does not fall in with a structure's size.
+# Of a page's 512 words, 31 are compared. An odd step avoids aligning with a struct's size.
 _SAMPLE_STEP, _MIN_EQUAL_SAMPLES = 17, 20
 
 
@@ -57,7 +57,7 @@ class Patcher:
 
 
 def xor(content: bytes | bytearray, mask: bytearray) -> bytearray:
-    """Go by page, since one huge integer takes twice as long, and holds up the other threads."""
+    """XOR page by page, since one huge integer takes twice as long, and blocks other threads."""
     result, zeros = bytearray(content), bytes(PAGE_BYTES)
     for span in map(_span, range(len(mask) // PAGE_BYTES)):
         if (page := mask[span]) != zeros:

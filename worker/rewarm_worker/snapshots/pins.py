@@ -2,10 +2,10 @@
 
 PREFIX/copies/COPY/...     the objects
        pins/COPY/UPLOAD    one for each upload that needs the copy
-       deleted/COPY        the copy takes no new pins, and goes with its last
+       deleted/COPY        the copy takes no new pins, and is deleted with its last one
 
 A writer stores its pin and then looks for the marker. A deleter stores the marker and then lists
-the pins. So at least one sees the other, and a writer that does stores a copy of its own.
+the pins. So at least one sees the other. A writer that sees the marker stores its own copy.
 Nothing here asks Redis, whose loss would make every copy look unused.
 """
 

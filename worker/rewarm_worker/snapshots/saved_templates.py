@@ -43,7 +43,7 @@ async def describe_all(
 
 async def expire_deleted(store: ObjectStore, namespace: str) -> None:
     prefix, oldest = _prefix(namespace), time.time() - markers.RETENTION_SECONDS
-    # In this order, a deletion goes after any earlier revision that it overrules.
+    # Sorted, so that a deletion's record is removed after the earlier revisions that it overrules.
     listed = sorted([entry async for entry in store.list(prefix)])
     latest = {name.partition("/")[0]: (name, written) for name, written in listed}
     for name, _ in listed:

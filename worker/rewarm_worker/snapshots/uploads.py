@@ -37,7 +37,7 @@ from rewarm_worker.v1 import Layer, Manifest, Upload
 _CALL_SECONDS = 10
 # A base that was read whole and found intact is trusted for this long.
 _TRUST_SECONDS = 3600
-# This prefix marks the uploads that only hold a pin. Most workers have some.
+# This prefix marks the uploads that only hold a pin. They are common, so a reindex skips them.
 _HOLD = "hold-"
 
 
@@ -104,7 +104,7 @@ class OpenUpload:
 
 
 class _Hold(NamedTuple):
-    """A pin whose upload never ends, so that it goes if this worker dies."""
+    """A pin for running launches. Its upload stays open, so it is cleaned up if the worker dies."""
 
     entry: UploadEntry
     record: Upload
@@ -112,6 +112,8 @@ class _Hold(NamedTuple):
 
 
 class UploadTracker:
+    """Begins this worker's uploads, and cleans up after those that fail."""
+
     def __init__(self, snapshots: SnapshotManager, client: AsyncClient, worker_id: str) -> None:
         self.has_failed = asyncio.Event()
         """Set when one of this worker's uploads fails, so that its files are cleaned up."""
@@ -161,7 +163,7 @@ class UploadTracker:
         self._open.remove(upload.id)
 
     async def _is_intact(self, layers: LayerStore, base: Layer) -> bool:
-        """Verify a stored base now and then, since restores from a cached copy never read it."""
+        """Verify a stored base once an hour, since restores from a cached copy never read it."""
         async with self._pinning.setdefault(f"verify/{base.id}", asyncio.Lock()):
             oldest = time.monotonic() - _TRUST_SECONDS
             self._verified = {key: at for key, at in self._verified.items() if at > oldest}

@@ -18,7 +18,7 @@ from rewarm_worker.system import execs
 STDIO_PREFIX = "bridge-stdio-"
 _BUFFER_BYTES = 2**20
 _EXIT_SECONDS = 5
-# Large pipes speed up a transfer, since each read and write costs dearly under gVisor. Only a few
+# Large pipes speed up a transfer, since each read and write is expensive under gVisor. Only a few
 # bridges get them, since all of a user's processes on the host share 64 MiB for pipes.
 _MAX_WITH_LARGE_PIPES = 8
 _with_large_pipes: set[asyncio.StreamReader] = set()

@@ -55,7 +55,7 @@ class Disk:
         return f"the disk of {self._folder} is full: it has {free}, and nothing more can be evicted"
 
     async def reclaim(self, size: int = 0) -> None:
-        """Evict until `size` bytes fit. Evict nothing if even evicting everything is too little."""
+        """Evict until `size` bytes fit, unless even evicting everything would be too little."""
         if self.free >= size or self.free + sum(item.size for item in self._idle()) >= size:
             await self._evict(size + 2 * self._min_free, time.time())
 

@@ -27,7 +27,7 @@ class _Position:
 
 
 class Reader:
-    """Reads a launch's log, from what it has inherited on."""
+    """Reads a launch's log, starting with the tail that it inherited from an earlier launch."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,7 +1,7 @@
 """The id under which the host knows a sandbox: in its runtime, its cgroup and its network.
 
-That is the name of its folder, unless it began as a standby. A launch that claims a standby renames
-the folder after itself, but cannot rename the rest.
+That is the name of its folder, unless it began as a standby. A claim renames the standby's folder
+to the launch's id, but its runtime, cgroup and network keep the standby's id.
 """
 
 from pathlib import Path

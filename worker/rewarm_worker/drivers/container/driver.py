@@ -74,7 +74,7 @@ class ContainerHandle(ShimHandle):
     async def _was_oom_killed(self) -> bool:
         if SystemdSlice(self.id).was_oom_killed:
             return True
-        # podman 4 reports it only with a file, which conmon writes in its working folder.
+        # podman 4 reports an OOM kill only with a file that conmon writes in its working folder.
         return bool((await self._inspect()).get("OOMKilled") or (self.folder / "oom").exists())
 
     async def _start_error(self) -> str:

@@ -92,7 +92,7 @@ class EngineInventory:
 
 
 class EngineImages:
-    """Evicts only the images that this worker pulled. Each has a marker file with its size."""
+    """Pulls the engine's images, and evicts only those. Each gets a marker file with its size."""
 
     def __init__(self, engine: Engine, folder: Path, disk: Disk) -> None:
         self._engine, self._folder = engine, folder
@@ -126,7 +126,7 @@ class EngineImages:
         self._holds.pop(owner, None)
 
     async def _find(self, name: str) -> dict[str, Any] | None:
-        """Inspect an image. podman would match a short name with that of any registry."""
+        """Inspect an image by its full name, since podman matches a short one in any registry."""
         names = [name]
         if self._engine.is_podman and not re.fullmatch(r"(sha256:)?[0-9a-f]{12,64}", name):
             # podman files what it builds under localhost.

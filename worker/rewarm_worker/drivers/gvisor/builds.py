@@ -1,4 +1,4 @@
-"""Probes builds of runsc, and keeps a copy of each, so that upgrading runsc strands nothing.
+"""Probes builds of runsc, and keeps a copy of each, so that old snapshots survive an upgrade.
 
 runsc/DIGEST/runsc        and gvisor-bin/, if the build has that
 runsc/DIGEST/unneeded     created when nothing needs the build any more
@@ -24,7 +24,7 @@ from rewarm_worker.system.host import file_digest
 
 log = structlog.get_logger()
 
-# An emptied Redis makes every build look unneeded, until someone reindexes.
+# An unneeded build is kept for a week, since an emptied Redis makes every build look unneeded.
 KEPT_UNNEEDED_SECONDS = 7 * 86_400
 # Since July 2026, runsc runs its kernel from this folder if it finds one beside itself.
 SIDECARS = "gvisor-bin"
@@ -81,7 +81,7 @@ def probe(configured: Path | None) -> Runsc:
         # ptrace is the one platform that every build has.
         default_platform=platform[1] if platform else "ptrace",
         cpu_features=parse_features(features[0] if features else ""),
-        # This flag came after --leave-running and the overlay. Self-built binaries have no date.
+        # A build with this flag has --leave-running and the overlay, and may have no date.
         keeps_running="-exclude-committed-zero-pages" in _output(path, "checkpoint", "-h"),
         drops_connections="-net-disconnect-ok" in flags,
         has_nvproxy="-nvproxy" in flags,
@@ -133,6 +133,8 @@ def _output(path: Path, *arguments: str) -> str:
 
 
 class BuildCopies:
+    """The worker's own copies of runsc, by digest."""
+
     def __init__(self, worker_folder: Path) -> None:
         self._folder = worker_folder / "runsc"
         self._was_used_by_0_1 = (worker_folder / "sandboxes").exists() and not self._folder.exists()

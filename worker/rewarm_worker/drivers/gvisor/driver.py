@@ -65,7 +65,7 @@ class GvisorDriver:
             why_no_limits=why_no_limits,
             why_no_gpus="" if has_gpus else f"they need runsc's nvproxy and {_NVIDIA_HOOK}",
             nvidia_drivers=list_nvidia_drivers(self._builds[0]) if has_gpus else (),
-            # An older build has the sandbox's id in files that are mounted before it starts.
+            # An older build has no standbys: the sandbox's id is in files mounted at its start.
             can_freeze=self._builds[0].keeps_running
             and not why_no_limits
             and Freezer.is_available(),
@@ -128,7 +128,7 @@ class GvisorDriver:
         handle.check_exact_build()
         spec = _prepare_spec(config, handle.build)
         if handle.uses_cgroups:
-            # This waits for a lock in the kernel, which every runsc that starts takes many times.
+            # Use a thread: this waits for a kernel lock that each starting runsc takes many times.
             await tasks.run_to_end(asyncio.to_thread(_limit_resources, handle.cgroup, config))
             spec["linux"]["cgroupsPath"] = f"/{handle.cgroup.name}"
         file_ops.replace(config.folder / SPEC_FILE, json.dumps(spec).encode())
@@ -150,7 +150,10 @@ class GvisorDriver:
         await self._images.release(folder.name)
 
     def _handle(self, folder: Path, state: driver.RecoveryState) -> GvisorHandle:
-        """Use the sandbox's own build, or else the default, which can usually signal and exec."""
+        """Return a handle that uses the sandbox's own build of runsc.
+
+        If the worker has lost that build, use the default one, which can usually signal and exec.
+        """
         digest, builds = runtimes.build_digest(state.runtime), self._builds + self._earlier_builds
         build = next((build for build in builds if build.digest == digest), builds[0])
         handle = GvisorHandle(folder, state, build, self._root, not self.capabilities.why_no_limits)

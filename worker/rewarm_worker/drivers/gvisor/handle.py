@@ -23,12 +23,12 @@ from rewarm_worker.system.freezer import Freezer
 
 # In the sandbox's folder: its OCI spec, and runsc's own log.
 SPEC_FILE, _LOG_FILE = "config.json", "runsc.log"
-# Also there, once it has been restored: the seconds that its restore may take.
+# In a restored sandbox's folder: the seconds that its restore may take.
 _TIMEOUT_FILE = "restore_timeout"
 # Among the checkpoint files: the kernel's state and, if it is compressed, the pages too.
 STATE_FILE = "checkpoint.img"
 _COMMAND_SECONDS = 30
-# Old builds take a file that newer kernels show everywhere as a sign of the root namespace.
+# Old builds detect the root network namespace by a file that newer kernels show in every one.
 _HIDE_NET_CORE = 'mount -t tmpfs none /proc/sys/net/core && exec "$@"'
 # Old builds compress a checkpoint, and its state shrinks about this many times.
 _COMPRESSION = 10
@@ -84,7 +84,7 @@ class GvisorHandle(ShimHandle):
         return self.root.read_state(self.id)
 
     def check_exact_build(self) -> None:
-        """Raise if `build` only stands in for the sandbox's own, which the worker has lost."""
+        """Raise if the worker has lost the sandbox's build of runsc, so `build` is a substitute."""
         if self.build.digest != runtimes.build_digest(self.state.runtime):
             message = "the worker no longer has this sandbox's runsc; give it as --restorable-runsc"
             raise FailedPrecondition("RUNTIME_GONE", message)

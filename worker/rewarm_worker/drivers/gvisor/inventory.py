@@ -24,7 +24,7 @@ class RunscState(NamedTuple):
 
 
 class RunscRoot:
-    """runsc's root folder. `runsc list` would dial every sandbox, and knows only one build."""
+    """Reads runsc's root folder. `runsc list` would dial every sandbox, and knows one build."""
 
     def __init__(self, host_dir: Path) -> None:
         self.path = files.make_data_dir(host_dir / "runsc", "--host-dir")

@@ -56,7 +56,7 @@ def _check_mask(host: Host, build: Runsc, mask: frozenset[str]) -> None:
         raise SetupError(
             f"--cpu-mask names features that this host lacks: {format_list(missing, 20)}"
         )
-    # gVisor starts the sandbox regardless. Its snapshots would claim not to need what it has used.
+    # gVisor would start the sandbox anyway, and its snapshots would omit features that it has used.
     if (hidden := sorted(build.cpu_features - mask)) and "cpuid_fault" not in host.cpu.features:
         raise SetupError(
             f"--cpu-mask cannot hide {format_list(hidden, 20)}: this host's CPU has no "

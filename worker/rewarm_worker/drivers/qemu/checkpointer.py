@@ -21,7 +21,7 @@ from rewarm_worker.drivers.qemu.machine import MACHINE_FILE
 from rewarm_worker.system import disk
 
 _ANSWER_SECONDS = 60
-# A stop waits for a cancellation, and can do without it.
+# A cancellation gets little time, since a stop waits for it, and works even if it fails.
 _CANCEL_SECONDS = 5
 
 
@@ -31,7 +31,7 @@ class QemuCheckpointer:
         self._files = handle.folder / "checkpoint"
 
     def check(self) -> None:
-        """Any microVM can be saved."""
+        """Do nothing, since any microVM can be saved."""
 
     @property
     def can_resume(self) -> bool:
@@ -43,7 +43,7 @@ class QemuCheckpointer:
         return 0
 
     def add_headroom(self) -> None:
-        """A guest's memory cannot grow."""
+        """Do nothing, since a guest's memory cannot grow."""
 
     async def pause(self) -> None:
         folder = self._handle.folder
@@ -53,7 +53,10 @@ class QemuCheckpointer:
                 await qmp.execute("stop")
 
     async def save(self, held_descriptors: Sequence[int]) -> Path:
-        """Nothing may connect to a port meanwhile, since QEMU would write to the guest's memory."""
+        """Save the paused guest's devices and memory, and return their folder.
+
+        Nothing may connect to a port meanwhile, since QEMU would write to the guest's memory.
+        """
         folder = self._handle.folder
         async with (
             _step("CHECKPOINT_FAILED", "save the microVM's devices"),

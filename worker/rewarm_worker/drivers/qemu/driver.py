@@ -27,7 +27,7 @@ from rewarm_worker.settings import Settings
 from rewarm_worker.system import file_ops
 from rewarm_worker.system.cgroup import Cgroup, why_unusable
 
-# An order has room for this many lines of resolv.conf. The C library reads three.
+# The guest gets this many lines of resolv.conf, which fit in one order. Its libc reads three.
 _MAX_RESOLVERS = 16
 
 
@@ -47,7 +47,7 @@ class QemuDriver:
         self._images = images
         self._inventory = QemuInventory(host_dir)
         self._self_test_dir = worker_dir / "trial"
-        # The host's package manager may remove the kernel while the worker runs.
+        # Keep a copy of the kernel, since the host's package manager may remove the original.
         self._kernel = worker_dir / machine.KERNEL
         if not (self._kernel.exists() and self._kernel.read_bytes() == kernel.image):
             file_ops.replace(self._kernel, kernel.image)
@@ -80,7 +80,7 @@ class QemuDriver:
             root = await self._images.copy(rootfs, folder.name, progress)
         else:
             root = await self._images.fetch(spec.image, folder.name, progress)
-        # Linux opens the image's own named pipes.
+        # Unlike gVisor, Linux can open an image's named pipes, so init need not create them again.
         return replace(await self._images.to_disk(root, folder.name, progress), fifos=())
 
     async def create(self, config: driver.SandboxConfig, restore_from: Path | None) -> QemuHandle:
@@ -165,7 +165,7 @@ class QemuDriver:
 
 
 async def _prepare_self_test(folder: Path) -> self_test.SelfTestSandbox:
-    """Return a sandbox without files. Its two launches share a disk, as a restore needs."""
+    """Return a sandbox with an empty disk. The test's two launches share it, as a restore needs."""
     (empty := folder / "empty").mkdir()
     if not (tree := next(folder.parent.glob("*/root"), folder / "root")).exists():
         await disks.build(empty, tree)

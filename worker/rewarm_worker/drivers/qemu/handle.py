@@ -81,7 +81,7 @@ class QemuHandle(ShimHandle):
             if await qmp.status() == "inmigrate":
                 await qmp.load_state((self.folder / STATE_FILE).read_bytes())
             await qmp.execute("cont")
-        # The time would be stale if the order had to wait for the guest.
+        # Wait for the guest to answer first, or the time that RUN carries would be stale.
         await ports.give_order(self.folder, Order.PING)
         launch = secrets.token_hex(32), self._read(MARK_FILE), self._read(RESOLVERS_FILE)
         await ports.give_order(self.folder, Order.RUN, time.time_ns(), *launch)

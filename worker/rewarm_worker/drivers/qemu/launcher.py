@@ -1,4 +1,4 @@
-"""Becomes QEMU, after the steps that must happen in QEMU's own process.
+"""Executes QEMU, after the set-up that must happen in QEMU's own process.
 
 The shim runs this file as a script, in the sandbox's folder. It imports nothing of Rewarm's, nor
 pathlib, so that it starts in milliseconds.
@@ -37,7 +37,7 @@ def copy_range(source: int, target: int, offset: int, length: int) -> None:
 
 
 def _create_memory(size: int, checkpoint: str | None) -> int:
-    """Copy any saved pages, so that nothing can change them once their digest has been checked."""
+    """Create the guest's memory. Saved pages are copied, so nothing changes them after a check."""
     memory = os.memfd_create("guest")
     os.ftruncate(memory, size)
     if checkpoint:
@@ -60,7 +60,7 @@ def main() -> None:
         plan = json.load(stream)
     os.dup2(os.open(plan["claim_file"], os.O_RDONLY), _CLAIM_FD)
     fcntl.flock(_CLAIM_FD, fcntl.LOCK_EX)
-    # This comes before the guest's memory, which is charged to the process that first writes it.
+    # Join the cgroup first, since memory is charged to the process that first writes it.
     for members in plan["cgroup_files"]:
         with open(members, "w") as stream:
             stream.write("0")

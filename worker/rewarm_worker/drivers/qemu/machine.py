@@ -38,7 +38,7 @@ _SECCOMP = "on,obsolete=deny,elevateprivileges=allow,spawn=deny,resourcecontrol=
 
 @dataclass(frozen=True)
 class Machine:
-    """What a restore must repeat, beyond what its runtime says."""
+    """The hardware that a restore must reproduce, beyond what the snapshot's runtime records."""
 
     cpu_identity: Mapping[str, str]
     """The vendor, the model and the like, as properties of QEMU's CPU."""
@@ -94,14 +94,17 @@ def hardware_arguments(machine: Machine, runtime: compat.Runtime, has_network: b
 
 
 def boot_arguments(accelerator: str, *, is_restore: bool) -> list[str]:
-    """Return how the guest starts. A restore names a kernel only for the firmware that it adds."""
+    """Return the arguments that boot the guest, or that make QEMU wait for its saved state.
+
+    A restore boots no kernel, but names one, since -kernel adds firmware that the state includes.
+    """
     options = f"{_KERNEL_OPTIONS} {_TCG_KERNEL_OPTIONS if accelerator == 'tcg' else ''}"
     cold = ["-initrd", INITRAMFS, "-append", f"{options} -- supervise"]
     return ["-kernel", KERNEL, *(["-incoming", "defer"] if is_restore else cold)]
 
 
 def confinement_arguments(version: Version) -> list[str]:
-    """Return what makes QEMU a user of its own, in an empty root, under seccomp."""
+    """Return the arguments that run QEMU as a user of its own, in an empty root, under seccomp."""
     user = f"{launcher.OWN_UID}:{launcher.OWN_UID}"
     words = ["-run-with", f"chroot={JAIL}"] if version >= (8, 1) else ["-chroot", JAIL]
     words += ["-run-with", f"user={user}"] if version >= (9, 1) else ["-runas", user]

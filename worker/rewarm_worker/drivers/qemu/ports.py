@@ -26,9 +26,11 @@ _CONNECT_ATTEMPTS, _RETRY_SECONDS = 200, 0.025
 
 
 class Order(enum.IntEnum):
+    """A command to the guest's supervisor, on the control port."""
+
     PING = 1
     RUN = 2
-    """Takes the time in nanoseconds, random text, the stream's mark, and a resolv.conf."""
+    """Starts or thaws the sandbox. Takes Unix nanoseconds, a seed, the mark and a resolv.conf."""
     FREEZE = 3
     SIGNAL = 4
     """Takes the signal's number."""
@@ -76,7 +78,7 @@ async def give_order(folder: Path, order: Order, *fields: Field) -> None:
     with await connect(folder / _CONTROL) as connection:
         message = encode_fields(order_id, order, *fields).ljust(_ORDER_BYTES, b"\0")
         await loop.sock_sendall(connection, message)
-        # The answer to an order that was given up on may come first.
+        # Skip any answer to an earlier order, whose caller stopped waiting.
         answer, received = encode_fields(order_id), b""
         while not received.endswith(answer):
             if not (piece := await loop.sock_recv(connection, _ORDER_BYTES)):

@@ -36,5 +36,5 @@ END
 
 
 async def create(namespace: Path) -> None:
-    """Create the tap. It goes with the namespace."""
+    """Create the tap and its NAT rules. Deleting the namespace removes them."""
     await run_batch(["nsenter", f"--net={namespace}", "sh", "-e"], _SCRIPT)
