@@ -2,8 +2,8 @@
 
 format              the version of this layout
 ledger.lock         held while the claims are read and an intent is added
-intents/ID.json     a Claim, from before a launch until its sandbox is seen
-claimed/ID          the Claim of the launch that has claimed this standby, whose label cannot change
+intents/ID.json     a Claim, from before a launch until an inventory lists its sandbox
+claimed/ID          the Claim of the launch that took this standby, since a label cannot change
 
 Each driver's inventory keeps a folder there too.
 
@@ -22,7 +22,7 @@ from typing import NamedTuple, Protocol
 from rewarm._system import files
 from rewarm.errors import FailedPrecondition
 from rewarm_worker.admission import claims
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops, records
 from rewarm_worker.v1 import Claim
 
 
@@ -36,6 +36,8 @@ class Inventory(Protocol):
 
 
 class Intent(NamedTuple):
+    """A claim in the ledger, which holds a sandbox's capacity while no inventory lists it."""
+
     claim: Claim
     path: Path
     descriptor: int
@@ -105,7 +107,7 @@ class Ledger:
         for path in self._intents.iterdir():
             try:
                 with contextlib.suppress(FileNotFoundError), path.open("rb") as stream:
-                    is_held = not records.try_lock(stream.fileno(), fcntl.LOCK_SH)
+                    is_held = not file_ops.try_lock(stream.fileno(), fcntl.LOCK_SH)
                     claim = claims.parse(stream.read())
                     live.append(claim) if is_held else dead.append(path)
             except records.Unreadable as error:

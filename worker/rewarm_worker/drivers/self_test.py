@@ -15,15 +15,14 @@ from rewarm.errors import FailedPrecondition, RewarmError
 from rewarm_worker import driver as interface
 from rewarm_worker import guest
 from rewarm_worker.driver import Driver, Fingerprint
-from rewarm_worker.system import logs, records
-from rewarm_worker.system.cache import remove_tree
+from rewarm_worker.system import file_ops, logs, records
 from rewarm_worker.system.shim_process import ShimProcess
 from rewarm_worker.v1 import Claim
 
 _ANSWER_SECONDS = 60
 
 
-class Trial(NamedTuple):
+class SelfTestSandbox(NamedTuple):
     """The sandbox to test with. If it has a command, its root must have `sleep` too."""
 
     spec: pb.SandboxSpec
@@ -31,8 +30,8 @@ class Trial(NamedTuple):
     binds: Sequence[interface.BindMount] = ()
 
 
-Prepare = Callable[[Path], Awaitable[Trial]]
-"""Writes what a trial needs into its folder."""
+Prepare = Callable[[Path], Awaitable[SelfTestSandbox]]
+"""Writes what the test's sandbox needs into its folder."""
 
 
 async def run(
@@ -52,7 +51,7 @@ async def run(
         await _check_init(handle, config)
         step = "restore"
         if os.geteuid():
-            raise FailedPrecondition("RESTORE_FAILED", "runsc restores only as root")
+            raise FailedPrecondition("RESTORE_FAILED", "a restore needs the worker to run as root")
         assert handle.checkpointer
         await handle.checkpointer.pause()
         files = await handle.checkpointer.save(())
@@ -120,4 +119,4 @@ async def _clean_up(driver: Driver, scratch: Path) -> None:
         assert handle.checkpointer
         await handle.checkpointer.cancel()
         await driver.destroy(folder)
-        remove_tree(folder)
+        file_ops.remove_tree(folder)

@@ -18,11 +18,11 @@ from rewarm._values.text import shorten
 from rewarm.errors import ResourceExhausted, RewarmError, SetupError
 from rewarm_worker.admission import claims
 from rewarm_worker.admission.ledger import Intent
-from rewarm_worker.sandboxes import remains
+from rewarm_worker.sandboxes import orphans
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.launch import Launch
 from rewarm_worker.sandboxes.sandbox import Sandbox
-from rewarm_worker.sandboxes.standby import Kind, Standby
+from rewarm_worker.sandboxes.standby import Standby, StandbyKind
 from rewarm_worker.snapshots.manager import LoadedSnapshot
 
 log = structlog.get_logger()
@@ -30,7 +30,7 @@ log = structlog.get_logger()
 _INTERVAL, _RETRY_SECONDS = 0.25, 5
 # The pause after a failed restore doubles within these bounds.
 _FIRST_PAUSE, _LONGEST_PAUSE = 2, 300
-# A refill leaves the CPU to launches and their first calls, but a busy worker must still refill.
+# A refill waits for a quiet moment after launches, so as not to take their CPU, but not for long.
 _QUIET_SECONDS, _LONGEST_DELAY = 0.25, 2
 
 
@@ -45,9 +45,9 @@ class StandbyPool:
         self._context = context
         self._owner = str(context.sandboxes_dir)
         self._folder = files.make_data_dir(context.sandboxes_dir.with_name("standbys"))
-        self._namespace, self._wanted, self._expire_time = "", Counter[Kind](), 0.0
-        self._failures: dict[Kind, _Failure] = {}
-        # Those that are ready or starting, the oldest first. One starts at a time.
+        self._namespace, self._wanted, self._expire_time = "", Counter[StandbyKind](), 0.0
+        self._failures: dict[StandbyKind, _Failure] = {}
+        # The standbys that are ready or starting, the oldest first. One starts at a time.
         self._standbys: dict[str, Standby] = {}
         self._starting: asyncio.Task[None] | None = None
         self._being_claimed: set[str] = set()
@@ -58,12 +58,12 @@ class StandbyPool:
 
     def keep(self, request: calls.KeepStandbysRequest) -> calls.KeepStandbysResponse:
         """Replace the wanted standbys, and return how many of them are ready."""
-        self._namespace, self._wanted = request.namespace, Counter[Kind]()
+        self._namespace, self._wanted = request.namespace, Counter[StandbyKind]()
         self._expire_time = time.monotonic() + protocol.STANDBY_LEASE_SECONDS
         ready = Counter(it.kind for it in self._standbys.values() if it.is_ready)
         response = calls.KeepStandbysResponse()
         for snapshot_id, wanted in request.standbys.items():
-            kind = Kind.of(wanted.location, wanted.runtime_id, wanted.resources)
+            kind = StandbyKind.of(wanted.location, wanted.runtime_id, wanted.resources)
             self._wanted[kind] = wanted.count
             response.ready_counts[snapshot_id] = min(ready[kind], wanted.count)
             if failure := self._failures.get(kind):
@@ -88,14 +88,15 @@ class StandbyPool:
             self._quiet_time = time.monotonic() + _QUIET_SECONDS
 
     async def claim(self, sandbox: Sandbox, launch: Launch, intent: Intent) -> bool:
-        """Have a standby become this admitted sandbox. If none can, make room for its start.
+        """Give a standby to an admitted sandbox. If none suits, evict any that no longer fit.
 
-        Only one is tried: what fails it, such as a full disk, would fail the others too.
+        Return whether it got one. Only one is tried, since a cause such as a full disk would fail
+        the others too.
         """
         if launch.can_use_standby and (standby := self._pop_usable(launch, sandbox)):
             self._being_claimed.add(standby.id)
             try:
-                await standby.become(sandbox, launch, intent)
+                await standby.hand_to(sandbox, launch, intent)
                 return True
             except (RewarmError, OSError) as error:
                 sandbox.log.warning("could not use a standby", error=repr(error))
@@ -103,7 +104,7 @@ class StandbyPool:
                 self._being_claimed.remove(standby.id)
                 self._close_soon(standby)
         if self._standbys:
-            await self._give_way()
+            await self._evict_surplus()
         return False
 
     async def run(self) -> NoReturn:
@@ -112,7 +113,7 @@ class StandbyPool:
                 self._wanted.clear()
             self._drop(self._list_unwanted())
             if self._wanted:
-                self._refill(await self._give_way())
+                self._refill(await self._evict_surplus())
             if self._clean_up_time < time.monotonic():
                 await self._clean_up()
             if self._starting and not self._starting.done():
@@ -129,7 +130,9 @@ class StandbyPool:
 
     def _pop_usable(self, launch: Launch, sandbox: Sandbox) -> Standby | None:
         """Take the oldest standby that suits the launch, and drop any before it that are stale."""
-        kind = Kind.of(launch.request.location, launch.request.runtime_id, sandbox.status.resources)
+        kind = StandbyKind.of(
+            launch.request.location, launch.request.runtime_id, sandbox.status.resources
+        )
         for standby in [it for it in self._standbys.values() if it.is_ready and it.kind == kind]:
             if standby.has_mounts_of(launch) and not standby.has_died:
                 return self._standbys.pop(standby.id)
@@ -145,11 +148,11 @@ class StandbyPool:
                 unwanted.append(standby.id)
         return unwanted
 
-    async def _give_way(self) -> claims.HostUsage:
-        """Kill the standbys whose room a sandbox on this host has claimed, and return its usage."""
+    async def _evict_surplus(self) -> claims.HostUsage:
+        """Kill the standbys whose capacity a sandbox has claimed, and return the host's usage."""
         context = self._context
         usage = await asyncio.to_thread(context.ledger.read)
-        # One that is being claimed already counts as its launch, and a dropped one is dying.
+        # Skip a standby that is being claimed, which counts as its launch, or is being killed.
         kept = [
             it for it in usage.standbys if it.owner != self._owner or it.launch_id in self._standbys
         ]
@@ -167,12 +170,12 @@ class StandbyPool:
         is_busy = (self._launch_count or now < self._quiet_time) and now < self._overdue_time
         if is_busy or (self._starting and not self._starting.done()):
             return
-        room = claims.room_for_standbys(
+        free_bytes = claims.free_memory_for_standbys(
             context.capacity, context.settings.max_sandboxes, self._owner, usage
         )
         for kind in sorted(missing, key=counts.__getitem__):
             failure = self._failures.get(kind)
-            if kind.memory_bytes <= room and not (failure and failure.retry_time > now):
+            if kind.memory_bytes <= free_bytes and not (failure and failure.retry_time > now):
                 standby = Standby(context, self._folder, self._namespace, kind)
                 self._standbys[standby.id] = standby
                 self._starting = asyncio.create_task(self._start(standby), name=standby.id)
@@ -203,7 +206,7 @@ class StandbyPool:
         self._closing[standby.id] = asyncio.create_task(self._close(standby, self._starting))
 
     async def _close(self, standby: Standby, starting: asyncio.Task[None] | None) -> None:
-        """Close the standby, and leave its folder to `_clean_up`, for which no launch waits."""
+        """Close the standby. `_clean_up` removes its folder later, so no launch waits for that."""
         try:
             if standby.is_claimed:
                 await asyncio.sleep(_QUIET_SECONDS)
@@ -224,7 +227,7 @@ class StandbyPool:
             owned = {*self._standbys, *self._being_claimed, *self._closing}
             for path in [path for path in self._folder.iterdir() if path.name not in owned]:
                 try:
-                    await remains.remove(self._context, path)
+                    await orphans.remove(self._context, path)
                 except (RewarmError, OSError) as error:
                     log.warning("could not clear a standby", path=str(path), error=str(error))
                     self._clean_up_time = time.monotonic() + _RETRY_SECONDS

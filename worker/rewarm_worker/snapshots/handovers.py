@@ -50,7 +50,7 @@ class HandoverSnapshot:
                 )
 
     async def claim(self, launch_id: str, worker_id: str, taken_at: float, *, force: bool) -> None:
-        """Raise unless this launch may run. Its claim stands either way, until it is released."""
+        """Store a claim, and raise unless this launch may run. Even a refused claim is kept."""
         await self._store.put(f"{self._claims}/{launch_id}", worker_id.encode())
         await (self._check_not_spent() if force else self.check_unclaimed(launch_id))
         marker_may_be_gone = time.time() - taken_at > markers.RETENTION_SECONDS - _SKEW_SECONDS
@@ -64,11 +64,9 @@ class HandoverSnapshot:
 
     async def save_suspension(self, sandbox: pb.Sandbox) -> None:
         """Store the record from which a reindex brings the sandbox back."""
-        own = f"{round(seconds(sandbox.update_time) * 1e6):020d}"
+        revision = f"{round(seconds(sandbox.update_time) * 1e6):020d}"
         encoded = records.dumps(Suspension(sandbox=sandbox)).encode()
-        await self._store.put(f"{self._suspensions}/{own}", encoded)
-        for name in [name async for name, _ in self._store.list(self._suspensions) if name < own]:
-            await self._store.delete(f"{self._suspensions}/{name}")
+        await self._store.put_revision(self._suspensions, revision, encoded)
         await self._is_spent()
 
     async def load_suspension(self) -> pb.Sandbox | None:

@@ -4,8 +4,8 @@ NAMESPACE/.pages/copies/LAYER/0, 1, ...    zstd objects, each of 4 MiB of the la
                         LAYER/table        a base's page digests, or a delta's runs in its base
                         LAYER/table.1, ... the rest of a table of 4 MiB or more
 
-A whole snapshot is a new base with no delta. A base is apart from the snapshot that wrote it, and
-is kept by pins (pins.py), so that snapshot can be deleted like any other.
+A whole snapshot is a new base with no delta. A base is stored outside the snapshot that wrote it,
+and stays for as long as it has a pin (pins.py). So that snapshot can be deleted like any other.
 """
 
 import asyncio
@@ -54,7 +54,7 @@ class LayerStore:
         self._prefix = f"{namespace}/.pages"
 
     async def pin(self, base: Layer, upload_id: str) -> bool:
-        """Pin a base for this upload and return True, unless it is going, gone or incomplete."""
+        """Pin a base for this upload. Return False if it is incomplete, retired or deleted."""
         copy = self._copy(base.id)
 
         async def is_complete() -> bool:
@@ -244,8 +244,10 @@ class LayerStore:
             raise await self._retire(layer, _TABLE, "is damaged (it has another digest)")
         return table[:size]
 
-    async def _read_object(self, layer: Layer, name: str, room: int = pages.OBJECT_BYTES) -> bytes:
-        max_bytes = min(room, pages.OBJECT_BYTES)
+    async def _read_object(
+        self, layer: Layer, name: str, max_bytes: int = pages.OBJECT_BYTES
+    ) -> bytes:
+        max_bytes = min(max_bytes, pages.OBJECT_BYTES)
         # zstd adds under 1% to what it cannot compress.
         limit = max_bytes + max_bytes // 100 + 1024
         packed = await self._store.read(f"{self._copy(layer.id).folder}/{name}", limit)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import structlog
 
+from rewarm import compat
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
 from rewarm._system import tasks
@@ -22,7 +23,7 @@ from rewarm_worker.snapshots.layers import LayerStore
 from rewarm_worker.snapshots.object_store import ObjectStore
 from rewarm_worker.snapshots.pages import PagedFiles
 from rewarm_worker.snapshots.roots import StoredRoot
-from rewarm_worker.system import env_file, logs, records
+from rewarm_worker.system import env_file, file_ops, logs, records
 from rewarm_worker.system.cache import Cache
 from rewarm_worker.system.disk import Disk
 from rewarm_worker.v1 import Layer, Manifest, Upload
@@ -77,7 +78,7 @@ class SnapshotManager:
         return Location(url, manifest.namespace, manifest.snapshot_id, digest)
 
     async def publish(self, location: Location, manifest: Manifest, files: Path) -> None:
-        """Store all of a snapshot but its layers. The manifest, which makes it visible, is last."""
+        """Store a snapshot's plain files, and then its manifest, which makes it visible."""
 
         async def upload(path: Path) -> None:
             await self.store.upload(f"{location.prefix}/{path.name}", path, pb.Progress())
@@ -88,7 +89,7 @@ class SnapshotManager:
             (draft / manifests.NAME).write_text(records.dumps(manifest))
             (draft / _LOCATION).write_text(str(location))
             if not location.store_url:
-                await asyncio.to_thread(records.sync, *draft.iterdir(), draft)
+                await asyncio.to_thread(file_ops.sync, *draft.iterdir(), draft)
                 return
             pins = records.dumps(_pins_of(manifest)).encode()
             jobs = [partial(self.store.put, f"{location.prefix}/{_PINS}", pins)]
@@ -98,7 +99,7 @@ class SnapshotManager:
 
         try:
             copy = await self._copies(location).get(location.digest, location.digest, fill)
-            await asyncio.to_thread(records.sync, copy.parent)
+            await asyncio.to_thread(file_ops.sync, copy.parent)
         except BaseException:
             await self.release(location.digest)
             raise
@@ -134,7 +135,7 @@ class SnapshotManager:
         return copy
 
     def find_cached_base(self, base: Layer) -> PagedFiles | None:
-        """Return the files of the whole snapshot that wrote this base, and mark them as used."""
+        """Return the cached files of the snapshot that wrote this base, and mark them as used."""
         if (digest := base.origin_digest) and (copy := self._cached.find(digest)):
             with contextlib.suppress(OSError, records.Unreadable):
                 if manifests.digest(encoded := (copy / manifests.NAME).read_bytes()) == digest:
@@ -236,11 +237,32 @@ class SnapshotManager:
     async def drop_deleted_copies(self, namespace: str) -> None:
         """Drop the copies of snapshots that were deleted while this worker was down."""
         for location in _locations(self._cached, namespace):
-            if self.find_store(location) and await self.store.has(markers.deleted_key(location)):
-                await self._drop_copy(location)
+            await self._drop_if_deleted(location)
 
-    def list_runtimes(self) -> list[pb.SandboxRuntime]:
-        """List the runtimes that this worker's copies need. It blocks."""
+    async def list_runtimes(self) -> list[pb.SandboxRuntime]:
+        """List the runtimes that this worker's copies need."""
+        return list((await asyncio.to_thread(self._read_runtimes)).values())
+
+    async def drop_deleted_runtimes(self) -> None:
+        """Remove from `list_runtimes` each runtime whose snapshots have all been deleted.
+
+        One live snapshot keeps its runtime listed, so the runtime's other copies are not checked.
+        """
+        live_ids = set()
+        for key, runtime in (await asyncio.to_thread(self._read_runtimes)).items():
+            if (runtime_id := compat.runtime_id(runtime)) not in live_ids:
+                location = _read_location(copy) if (copy := self._cached.find(key)) else None
+                if location and not await self._drop_if_deleted(location):
+                    live_ids.add(runtime_id)
+
+    async def _drop_if_deleted(self, location: Location) -> bool:
+        if self.find_store(location) and await self.store.has(markers.deleted_key(location)):
+            await self._drop_copy(location)
+            return True
+        return False
+
+    def _read_runtimes(self) -> dict[str, pb.SandboxRuntime]:
+        """Return each copy's runtime, by the copy's name. It blocks."""
         previous, self._runtimes = self._runtimes, {}
         for copy in (*self._local_only.entries(), *self._cached.entries()):
             with contextlib.suppress(OSError, records.Unreadable):
@@ -248,7 +270,7 @@ class SnapshotManager:
                     encoded = (copy / manifests.NAME).read_bytes()
                     runtime = records.loads(Manifest, encoded).recipe.runtime
                 self._runtimes[copy.name] = runtime
-        return list(self._runtimes.values())
+        return self._runtimes
 
     async def _check_copy(self, loaded: LoadedSnapshot, copy: Path) -> bool:
         """Return whether a copy is intact, and drop it if not. A burst of starts shares a check."""

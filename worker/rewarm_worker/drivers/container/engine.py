@@ -20,7 +20,7 @@ from rewarm_worker.admission.ledger import InventoryError, describe_unreadable
 from rewarm_worker.driver import RootFs
 from rewarm_worker.images import config, pulls
 from rewarm_worker.images.references import Reference
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops, records
 from rewarm_worker.system.disk import Disk, Evictable
 
 NAME_PREFIX = "rewarm-"
@@ -71,7 +71,7 @@ class EngineInventory:
 
     def register(self, engine: Engine) -> None:
         text = records.dumps(v1.Engine(path=str(engine.path)))
-        records.write_if_changed(self._folder / f"{engine.path.name}.json", text)
+        file_ops.write_if_changed(self._folder / f"{engine.path.name}.json", text)
 
     def list_sandboxes(self) -> Iterator[claims.ObservedSandbox]:
         for path in self._folder.glob("*.json"):
@@ -92,7 +92,7 @@ class EngineInventory:
 
 
 class EngineImages:
-    """Evicts only the images that this worker pulled. Each has a marker file with its size."""
+    """Pulls the engine's images, and evicts only those. Each gets a marker file with its size."""
 
     def __init__(self, engine: Engine, folder: Path, disk: Disk) -> None:
         self._engine, self._folder = engine, folder
@@ -113,7 +113,7 @@ class EngineImages:
             if (image := await self._find(name)) is None:
                 message = f"the engine has no image {name}, although it has pulled it"
                 raise FailedPrecondition("IMAGE_PULL_FAILED", message)
-            records.replace(self._folder / image["Id"], str(image["Size"]).encode())
+            file_ops.replace(self._folder / image["Id"], str(image["Size"]).encode())
         self.hold(image["Id"], owner)
         return config.apply(image.get("Config") or {}, RootFs(path=None, digest=image["Id"]))
 
@@ -126,7 +126,7 @@ class EngineImages:
         self._holds.pop(owner, None)
 
     async def _find(self, name: str) -> dict[str, Any] | None:
-        """Inspect an image. podman would match a short name with that of any registry."""
+        """Inspect an image by its full name, since podman matches a short one in any registry."""
         names = [name]
         if self._engine.is_podman and not re.fullmatch(r"(sha256:)?[0-9a-f]{12,64}", name):
             # podman files what it builds under localhost.

@@ -18,14 +18,21 @@ from rewarm.errors import SetupError
 from rewarm_worker import driver, guest
 from rewarm_worker.admission import claims
 from rewarm_worker.drivers import self_test
-from rewarm_worker.drivers.gvisor import hosts_file, legacy_exec, oci, overlay, runtimes, trial
+from rewarm_worker.drivers.gvisor import (
+    hosts_file,
+    legacy_exec,
+    oci,
+    overlay,
+    runtimes,
+    self_test_sandbox,
+)
 from rewarm_worker.drivers.gvisor.builds import BuildCopies, Runsc, list_nvidia_drivers, probe
 from rewarm_worker.drivers.gvisor.checkpointer import GvisorCheckpointer
 from rewarm_worker.drivers.gvisor.handle import SPEC_FILE, GvisorHandle
 from rewarm_worker.drivers.gvisor.inventory import RunscRoot
 from rewarm_worker.images.cache import ImageCache
 from rewarm_worker.settings import Settings
-from rewarm_worker.system import original_id, records
+from rewarm_worker.system import file_ops, original_id
 from rewarm_worker.system.cgroup import Cgroup, why_unusable
 from rewarm_worker.system.freezer import Freezer
 from rewarm_worker.system.host import Host
@@ -58,7 +65,7 @@ class GvisorDriver:
             why_no_limits=why_no_limits,
             why_no_gpus="" if has_gpus else f"they need runsc's nvproxy and {_NVIDIA_HOOK}",
             nvidia_drivers=list_nvidia_drivers(self._builds[0]) if has_gpus else (),
-            # An older build has the sandbox's id in files that are mounted before it starts.
+            # An older build has no standbys: the sandbox's id is in files mounted at its start.
             can_freeze=self._builds[0].keeps_running
             and not why_no_limits
             and Freezer.is_available(),
@@ -67,7 +74,7 @@ class GvisorDriver:
     async def fingerprint(self) -> driver.Fingerprint:
         """List the runtimes of every build, and self-test each build."""
         settings, default = self._settings, self._builds[0]
-        test = partial(self_test.run, self, self._self_test_dir, prepare=trial.prepare)
+        test = partial(self_test.run, self, self._self_test_dir, prepare=self_test_sandbox.prepare)
         mask = parse_features(settings.cpu_mask or "")
         offers = runtimes.list_offers(self._host, self._builds, settings.platform, mask)
         if not (default.keeps_running or settings.allow_lossy_checkpoints):
@@ -121,10 +128,10 @@ class GvisorDriver:
         handle.check_exact_build()
         spec = _prepare_spec(config, handle.build)
         if handle.uses_cgroups:
-            # This waits for a lock in the kernel, which every runsc that starts takes many times.
+            # Use a thread: this waits for a kernel lock that each starting runsc takes many times.
             await tasks.run_to_end(asyncio.to_thread(_limit_resources, handle.cgroup, config))
             spec["linux"]["cgroupsPath"] = f"/{handle.cgroup.name}"
-        records.replace(config.folder / SPEC_FILE, json.dumps(spec).encode())
+        file_ops.replace(config.folder / SPEC_FILE, json.dumps(spec).encode())
         command = handle.start_command(restore_from)
         await handle.start(command, config.held_descriptors, is_restore=bool(restore_from))
         return handle
@@ -143,7 +150,10 @@ class GvisorDriver:
         await self._images.release(folder.name)
 
     def _handle(self, folder: Path, state: driver.RecoveryState) -> GvisorHandle:
-        """Use the sandbox's own build, or else the default, which can usually signal and exec."""
+        """Return a handle that uses the sandbox's own build of runsc.
+
+        If the worker has lost that build, use the default one, which can usually signal and exec.
+        """
         digest, builds = runtimes.build_digest(state.runtime), self._builds + self._earlier_builds
         build = next((build for build in builds if build.digest == digest), builds[0])
         handle = GvisorHandle(folder, state, build, self._root, not self.capabilities.why_no_limits)

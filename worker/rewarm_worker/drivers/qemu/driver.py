@@ -24,10 +24,10 @@ from rewarm_worker.drivers.qemu.machine import Machine
 from rewarm_worker.images import disks
 from rewarm_worker.images.cache import ImageCache
 from rewarm_worker.settings import Settings
-from rewarm_worker.system import records
+from rewarm_worker.system import file_ops
 from rewarm_worker.system.cgroup import Cgroup, why_unusable
 
-# An order has room for this many lines of resolv.conf. The C library reads three.
+# The guest gets this many lines of resolv.conf, which fit in one order. Its libc reads three.
 _MAX_RESOLVERS = 16
 
 
@@ -47,10 +47,10 @@ class QemuDriver:
         self._images = images
         self._inventory = QemuInventory(host_dir)
         self._self_test_dir = worker_dir / "trial"
-        # The host's package manager may remove the kernel while the worker runs.
+        # Keep a copy of the kernel, since the host's package manager may remove the original.
         self._kernel = worker_dir / machine.KERNEL
         if not (self._kernel.exists() and self._kernel.read_bytes() == kernel.image):
-            records.replace(self._kernel, kernel.image)
+            file_ops.replace(self._kernel, kernel.image)
         self.capabilities = driver.Capabilities(
             can_checkpoint=True,
             has_host_locks=False,
@@ -64,13 +64,13 @@ class QemuDriver:
     async def open(
         cls, settings: Settings, worker_dir: Path, host_dir: Path, images: ImageCache
     ) -> Self:
-        microvms.check_host(settings.accel or "kvm")
+        microvms.check_host(settings.accelerator)
         qemu, kernel = microvms.find_qemu(settings.qemu), microvms.load_kernel(settings.kernel)
         return cls(qemu, await runtimes.probe(qemu, settings), kernel, worker_dir, host_dir, images)
 
     async def fingerprint(self) -> driver.Fingerprint:
         offers = runtimes.list_offers(self._vmm)
-        result = await self_test.run(self, self._self_test_dir, offers[0], _prepare_trial)
+        result = await self_test.run(self, self._self_test_dir, offers[0], _prepare_self_test)
         return result._replace(offers=offers, takes_snapshots=not result.why_cannot_restore)
 
     async def fetch_root(
@@ -80,7 +80,7 @@ class QemuDriver:
             root = await self._images.copy(rootfs, folder.name, progress)
         else:
             root = await self._images.fetch(spec.image, folder.name, progress)
-        # Linux opens the image's own named pipes.
+        # Unlike gVisor, Linux can open an image's named pipes, so init need not create them again.
         return replace(await self._images.to_disk(root, folder.name, progress), fifos=())
 
     async def create(self, config: driver.SandboxConfig, restore_from: Path | None) -> QemuHandle:
@@ -105,7 +105,7 @@ class QemuDriver:
             "guest_bytes": hardware.guest_bytes,
             "checkpoint": restore_from,
         }
-        records.replace(folder / launcher.PLAN_FILE, json.dumps(plan, default=str).encode())
+        file_ops.replace(folder / launcher.PLAN_FILE, json.dumps(plan, default=str).encode())
         command = [sys.executable, "-I", "-S", launcher.__file__, handle.id]
         await handle.start(command, config.held_descriptors, is_restore=bool(restore_from))
         return handle
@@ -144,7 +144,7 @@ class QemuDriver:
         if restore_from:
             shutil.copyfile(restore_from / STATE_FILE, folder / STATE_FILE)
         else:
-            records.replace(folder / machine.INITRAMFS, initramfs.build(config, self._modules))
+            file_ops.replace(folder / machine.INITRAMFS, initramfs.build(config, self._modules))
 
     def _command(
         self, config: driver.SandboxConfig, hardware: Machine, *, is_restore: bool
@@ -164,10 +164,10 @@ class QemuDriver:
         ]
 
 
-async def _prepare_trial(folder: Path) -> self_test.Trial:
-    """Return a sandbox without files. Its two launches share a disk, as a restore needs."""
+async def _prepare_self_test(folder: Path) -> self_test.SelfTestSandbox:
+    """Return a sandbox with an empty disk. The test's two launches share it, as a restore needs."""
     (empty := folder / "empty").mkdir()
     if not (tree := next(folder.parent.glob("*/root"), folder / "root")).exists():
         await disks.build(empty, tree)
     resources = pb.Resources(cpu_millis=1000, memory_bytes=MIN_MICROVM_BYTES)
-    return self_test.Trial(pb.SandboxSpec(resources=resources), driver.RootFs(tree))
+    return self_test.SelfTestSandbox(pb.SandboxSpec(resources=resources), driver.RootFs(tree))
