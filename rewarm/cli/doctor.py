@@ -43,8 +43,10 @@ def doctor(
     """
     from rewarm.cli.checks import host, server
 
-    is_microvm = kernel or qemu or accel
-    runtime = host.check_microvms(qemu, kernel, accel) if is_microvm else host.check_gvisor(runsc)
+    if kernel or qemu or accel:
+        runtime = host.check_microvms(qemu, kernel, accel or "kvm")
+    else:
+        runtime = host.check_gvisor(runsc)
     findings = [*([] if no_worker else host.run(runtime)), *server.run(common)]
     if snapshot_store:
         from rewarm.cli.checks.snapshot_store import run as check_snapshot_store

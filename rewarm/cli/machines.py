@@ -50,16 +50,19 @@ def delete(machine_id: str, /, *, common: Common = Common()) -> None:
 
 
 @app.command
-def drain(machine_id: str, /, *, reason: str = "", common: Common = Common()) -> None:
+def drain(machine_id: str, /, *, reason: str | None = None, common: Common = Common()) -> None:
     """Take a machine's GPUs out of its Thunder zone's capacity. This disconnects no client.
 
     $ rewarm machine drain gpu-3 --reason "new driver"
 
     Args:
         machine_id: The machine's id.
-        reason: The reason, shown in `rewarm machine list`.
+        reason: The reason, shown in `rewarm machine list`. Default: the existing drain's.
     """
-    response = common.connect().drain_machine(machine_id=machine_id, reason=reason)
+    client = common.connect()
+    if reason is None:
+        reason = client.get_machine(machine_id=machine_id).machine.drain.reason
+    response = client.drain_machine(machine_id=machine_id, reason=reason)
     rows = (f"{it.capacity} {it.gpu_type}, with {it.held} held" for it in response.capacities)
     capacity = "; ".join(rows)
     zone = f"Its zone's capacity is now {capacity}." if capacity else "It has no node with GPUs."

@@ -66,6 +66,9 @@ for order, (title, commands) in enumerate(_COMMANDS.items()):
     group = Group(title, sort_key=order)
     for index, command in enumerate(commands):
         app.command(command, group=group, sort_key=index)
+app["candidates"].usage = "rewarm candidates [OPTIONS] [SNAPSHOT_ID...]"
+app["explain"].usage = "rewarm explain [OPTIONS] [SNAPSHOT_ID] WORKER_ID"
+app["baseline"].usage = "rewarm baseline [OPTIONS] [POOL]"
 app["up"].help_epilogue = settings.DAEMON_HELP
 app["--help"].group = app["--version"].group = Group("About", sort_key=len(_COMMANDS))
 

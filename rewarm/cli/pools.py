@@ -98,7 +98,7 @@ def delete(pool: str, /, *, common: Common = Common()) -> None:
     output.result(response, line, json=common.json)
 
 
-@app.command
+@app.command(usage="rewarm pool reconcile [OPTIONS] POOL [FILE]")
 def reconcile(
     pool: str,
     file: InputFile = STDIN,

@@ -98,7 +98,7 @@ def delete(worker_id: str, /, *, common: Common = Common()) -> None:
     output.result(response, line, json=common.json)
 
 
-@app.command
+@app.command(usage="rewarm worker drain [OPTIONS] [WORKER_ID]")
 def drain(
     worker_id: str = "",
     /,
@@ -155,7 +155,7 @@ def drain(
         sys.exit(Exit.ANSWER_IS_NO)
 
 
-@app.command
+@app.command(usage="rewarm worker resume [OPTIONS] [WORKER_ID]")
 def resume(
     worker_id: str = "",
     /,

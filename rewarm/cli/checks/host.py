@@ -49,11 +49,11 @@ def check_gvisor(runsc: Path | None) -> Iterator[Finding]:
 
 
 def check_microvms(
-    qemu: Path | None, kernel: Path | None, accelerator: microvms.Accelerator | None
+    qemu: Path | None, kernel: Path | None, accelerator: microvms.Accelerator
 ) -> Iterator[Finding]:
     def check_host() -> str:
-        microvms.check_host(accelerator or "kvm")
-        return f"this host can run them under {accelerator or 'kvm'}"
+        microvms.check_host(accelerator)
+        return f"this host can run them under {accelerator}"
 
     def check_qemu() -> str:
         path = microvms.find_qemu(qemu)

@@ -131,6 +131,7 @@ def test_a_drain_cuts_off_no_client_and_outlives_its_machine(client, thunder, cl
     assert not poll(client).problem
     client.delete_machine(machine_id="m1")
     client.report_machine(machine_id="m1", pool="default")
+    cli("machine drain m1")
     assert client.get_machine(machine_id="m1").machine.drain.reason == "driver"
     assert "Resumed" in cli("machine resume m1")
     with refused("NOT_FOUND", "MACHINE_NOT_FOUND"):
