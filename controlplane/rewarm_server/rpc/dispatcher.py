@@ -22,11 +22,11 @@ from rewarm.errors import InvalidArgument, Unauthenticated, Unavailable
 from rewarm_server import metrics, validation
 from rewarm_server.access.caller import Caller
 from rewarm_server.namespaces.registry import Namespaces
-from rewarm_server.rpc import audit
+from rewarm_server.rpc import audit, uploads
 from rewarm_server.rpc.auth import Authenticator
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.redaction import redact_for
-from rewarm_server.rpc.responses import ResponseWriter
+from rewarm_server.rpc.responses import Context, ResponseWriter
 from rewarm_server.rpc.rules import RULES
 from rewarm_server.rpc.shedding import LoadShedder
 from rewarm_server.rpc.streams import (
@@ -36,9 +36,6 @@ from rewarm_server.rpc.streams import (
     TRANSFER_BYTES,
     StreamLimit,
 )
-from rewarm_server.rpc.uploads import UploadReader
-
-Context = grpc.aio.ServicerContext[bytes, Message]
 
 # An open stream's token, and the freshness of a watch, are checked at this interval.
 _RECHECK_INTERVAL = 1.0
@@ -138,10 +135,9 @@ class Dispatcher:
 
     async def _serve_upload(self, rpc: _Rpc, context: Context, headers: Headers) -> Message:
         """Serve a client stream. Its handler gets the first message, and the data of the others."""
-        reader = UploadReader(context)
 
         async def read_chunks(first: pb.WriteFileRequest) -> AsyncGenerator[bytes, None]:
-            async for chunk in reader.read_chunks(first):
+            async for chunk in uploads.read_chunks(context, first):
                 yield chunk
             # The file must not be committed if the token has been revoked meanwhile.
             self._authenticator.recheck(headers)
@@ -150,9 +146,8 @@ class Dispatcher:
             async with contextlib.aclosing(read_chunks(first)) as chunks:
                 return await rpc.handler(first, call, chunks)
 
-        async with contextlib.aclosing(reader):
-            upload = rpc._replace(handler=handle)
-            return await self._serve_in_sandbox(upload, context, headers, TRANSFER_BYTES)
+        upload = rpc._replace(handler=handle)
+        return await self._serve_in_sandbox(upload, context, headers, TRANSFER_BYTES)
 
     async def _respond(self, rpc: _Rpc, context: Context, request: Message, call: Call) -> Message:
         if audit.is_audited(call.caller, rpc.name):

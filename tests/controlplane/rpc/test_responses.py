@@ -8,13 +8,16 @@ import pytest
 from rewarm_server.rpc.responses import ResponseWriter
 
 
+@pytest.mark.parametrize("cancellations", [1, 3])
 @pytest.mark.parametrize("steps", range(1, 6))
-async def test_the_status_arrives_whenever_the_first_write_is_cancelled(steps):
+async def test_the_status_arrives_whenever_the_first_write_is_cancelled(steps, cancellations):
     async def handle(_, context):
         writing = asyncio.ensure_future(ResponseWriter(context).write(b"first"))
         for _ in range(steps):
             await asyncio.sleep(0)
-        writing.cancel()
+        for _ in range(cancellations):
+            writing.cancel()
+            await asyncio.sleep(0)
         await asyncio.wait([writing])
         await context.abort(grpc.StatusCode.ABORTED, "watch again")
 
