@@ -30,6 +30,7 @@ _BY_REASON = {
     "SANDBOX_ENDED": _ENDED,
     "SANDBOX_NOT_FOUND": _ENDED,
     "SANDBOX_NOT_RUNNING": (503, "the sandbox is not running"),
+    "NOT_RUNNING": (502, ""),  # E2B's error for a paused sandbox.
     "SANDBOX_CONNECTION_LOST": (502, "the connection to the sandbox was cut; try again"),
     "WORKER_UNREACHABLE": (502, "the sandbox's worker does not answer"),
     "NO_ROOM": _NO_CAPACITY,

@@ -17,7 +17,7 @@ from rewarm_server.access.grants import Grant
 from rewarm_server.gateway import access, connections, headers, pages
 from rewarm_server.gateway.context import Gateway
 from rewarm_server.gateway.limits import CHUNK_BYTES
-from rewarm_server.gateway.upstreams import Upstream
+from rewarm_server.gateway.upstreams import Upstream, Waker
 from rewarm_server.sandboxes import records
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -43,12 +43,14 @@ async def serve(request: web.Request, gateway: Gateway) -> web.StreamResponse:
     return web.Response(status=307, headers=redirect)
 
 
-async def forward(request: web.Request, gateway: Gateway, grant: Grant) -> web.StreamResponse:
+async def forward(
+    request: web.Request, gateway: Gateway, grant: Grant, waker: Waker | None = None
+) -> web.StreamResponse:
     """Forward a request that has been admitted. A failure becomes an error page."""
     with request_ids.Serving(()):
         try:
             with gateway.limits.in_progress(grant):
-                return await _Exchange(request, gateway, grant).run()
+                return await _Exchange(request, gateway, grant, waker).run()
         except Exception as failure:
             error = failures.to_public_error("gateway", _explain(failure, gateway, grant))
             metrics.GATEWAY_REQUESTS.labels(error.reason).inc()
@@ -62,9 +64,12 @@ async def drop_default_type(_: web.Request, response: web.StreamResponse) -> Non
 
 
 class _Exchange:
-    def __init__(self, request: web.Request, gateway: Gateway, grant: Grant) -> None:
+    def __init__(
+        self, request: web.Request, gateway: Gateway, grant: Grant, waker: Waker | None
+    ) -> None:
         self._request = request
         self._grant = grant
+        self._waker = waker
         self._upstreams = gateway.upstreams
         self._pacer = gateway.limits.chunks
         self._is_websocket = request.message.upgrade and _lists(request, "Upgrade", "websocket")
@@ -81,15 +86,19 @@ class _Exchange:
         if is_pooled and (idle := self._upstreams.take_idle(self._grant)):
             with contextlib.suppress(RewarmError, h11.RemoteProtocolError):
                 return await self._use(idle, is_pooled=True)
-        upstream = await self._upstreams.open(self._grant, is_long_lived=self._is_long_lived)
+        upstream = await self._open()
         try:
             return await self._use(upstream, is_pooled=is_pooled)
         except RewarmError as error:
             if not (can_repeat and error.reason == "SANDBOX_CONNECTION_LOST"):
                 raise
         # A checkpoint has cut a slow request, which the next launch can answer.
-        upstream = await self._upstreams.open(self._grant, is_long_lived=self._is_long_lived)
-        return await self._use(upstream, is_pooled=is_pooled)
+        return await self._use(await self._open(), is_pooled=is_pooled)
+
+    async def _open(self) -> Upstream:
+        return await self._upstreams.open(
+            self._grant, self._waker, is_long_lived=self._is_long_lived
+        )
 
     async def _use(self, upstream: Upstream, *, is_pooled: bool) -> web.StreamResponse:
         """Exchange the messages. Raise only if the caller has not been sent anything."""

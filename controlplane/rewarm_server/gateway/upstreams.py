@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 import h11
 
 from rewarm import v1 as pb
 from rewarm._host import v1 as calls
 from rewarm._system.tasks import finishes_within
-from rewarm.errors import NotFound, RewarmError, Unavailable
+from rewarm._values.sandboxes import is_suspended
+from rewarm.errors import FailedPrecondition, NotFound, RewarmError, Unavailable
 from rewarm_server.access.grants import Grant
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.gateway.limits import MAX_HEAD_BYTES, MAX_WAIT_SECONDS, STALL_SECONDS, Limits
@@ -21,6 +24,9 @@ from rewarm_server.operations.context import Namespace
 from rewarm_server.operations.lifecycle import Deadline, Target
 from rewarm_server.sandboxes import records
 from rewarm_server.worker_clients import Tunnel
+
+# Waits out a sandbox's handover, and resumes the sandbox or raises if it is then suspended.
+Waker = Callable[[], Awaitable[object]]
 
 # Common web servers close an idle connection after two seconds or more.
 _IDLE_SECONDS = 1.0
@@ -63,16 +69,26 @@ class Upstreams:
         self._waking = KeyedLock()
         self._idle = defaultdict[Grant, list[Upstream]](list)
 
-    async def open(self, grant: Grant, *, is_long_lived: bool) -> Upstream:
-        """Connect to the port. If the sandbox is suspended or moving, wait until it runs."""
+    async def open(self, grant: Grant, waker: Waker | None, *, is_long_lived: bool) -> Upstream:
+        """Connect to the port. If the sandbox is suspended or moving, wait until it runs.
+
+        Without a `waker`, any suspended sandbox is resumed.
+        """
         request = calls.TunnelRequest(port=grant.port, is_long_lived=is_long_lived)
         try:
             async with asyncio.timeout(MAX_WAIT_SECONDS), contextlib.AsyncExitStack() as stack:
-                tunnel = await self._connect(grant, request, stack)
+                tunnel = await self._connect(grant, waker, request, stack)
                 return Upstream(tunnel, request.launch_id, stack.pop_all())
         except TimeoutError:
             message = f"the sandbox has not answered within {MAX_WAIT_SECONDS} s"
             raise Unavailable("WAKE_TIMED_OUT", message) from None
+
+    async def wake(self, grant: Grant, waker: Waker) -> None:
+        """Call `waker` unless the sandbox runs. Requests take turns, or each would place it."""
+        with self._limits.waiting(grant):
+            async with self._waking.acquire(grant.uid):
+                if not _find_running(self._namespaces.get(grant.namespace).mirror.view, grant):
+                    await waker()
 
     def take_idle(self, grant: Grant) -> Upstream | None:
         """Return a connection from an earlier request. The server may have closed it since."""
@@ -113,7 +129,11 @@ class Upstreams:
         return launch is not None and launch.launch_id == upstream.launch_id
 
     async def _connect(
-        self, grant: Grant, request: calls.TunnelRequest, stack: contextlib.AsyncExitStack
+        self,
+        grant: Grant,
+        waker: Waker | None,
+        request: calls.TunnelRequest,
+        stack: contextlib.AsyncExitStack,
     ) -> Tunnel:
         namespace = await self._open_namespace(grant.namespace)
         # A sandbox that is known to run is reached without the store, and so also in its outage.
@@ -127,12 +147,18 @@ class Upstreams:
                     raise
                 await stack.aclose()
         target = Target(grant.sandbox_id, grant.uid, Deadline.within(MAX_WAIT_SECONDS))
-        with self._limits.waiting(grant):
-            # One request at a time tries to wake a sandbox, or each would place it.
-            async with self._waking.acquire(grant.uid):
-                if not _find_running(namespace.mirror.view, grant):
-                    await lifecycle.wake(namespace, target)
-            return await stack.enter_async_context(guest.open_tunnel(namespace, target, request))
+        # Only the waker may resume the sandbox, even if another suspend follows at once.
+        unless_suspended = target._replace(deadline=target.deadline._replace(may_resume=False))
+        while True:
+            await self.wake(grant, waker or partial(lifecycle.wake, namespace, target))
+            try:
+                with self._limits.waiting(grant):
+                    opening = guest.open_tunnel(namespace, unless_suspended, request)
+                    return await stack.enter_async_context(opening)
+            except FailedPrecondition:
+                sandbox = records.find(namespace.mirror.view, grant.sandbox_id, grant.uid)
+                if not is_suspended(sandbox):
+                    raise
 
     async def _open_namespace(self, name: str) -> Namespace:
         if self._namespaces.only not in ("", name):

@@ -135,7 +135,7 @@ async def write_file(
 async def open_tunnel(
     namespace: Namespace, target: Target, request: calls.TunnelRequest
 ) -> AsyncIterator[Tunnel]:
-    """Wake the sandbox, and connect to one of its ports. This sets the request's `launch_id`."""
+    """Connect to one of the sandbox's ports, and set the request's `launch_id`."""
 
     async def forward(client: WorkerClient, launch_id: str) -> AsyncIterator[Tunnel]:
         request.launch_id = launch_id

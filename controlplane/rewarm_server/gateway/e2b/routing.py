@@ -30,7 +30,6 @@ from rewarm_server.gateway.e2b import (
 from rewarm_server.gateway.e2b.access import ApiCall, Guest
 from rewarm_server.gateway.e2b.fields import Fields, body_size
 from rewarm_server.gateway.e2b.identity import Options
-from rewarm_server.keyed_lock import KeyedLock
 from rewarm_server.rpc.streams import TRANSFER_BYTES, StreamLimit
 
 ApiHandler = Callable[[ApiCall], Awaitable[web.Response]]
@@ -120,7 +119,6 @@ class _Router:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._api_calls = StreamLimit(MAX_API_CALLS)
-        self._waking = KeyedLock()
 
     @web.middleware
     async def serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -187,10 +185,8 @@ class _Router:
             await self._wake(guest)
         if len(headers) < len(request.headers):
             request = request.clone(headers=headers)
-        return await proxy.forward(request, self._gateway, guest.grant(port))
+        return await proxy.forward(request, self._gateway, guest.grant(port), guest.wake)
 
     async def _wake(self, guest: Guest) -> None:
         if guest.sandbox.state != pb.SANDBOX_STATE_RUNNING:
-            with self._gateway.limits.waiting(guest.grant(_ENVD_PORT)):
-                async with self._waking.acquire(guest.sandbox.uid):
-                    await guest.wake()
+            await self._gateway.upstreams.wake(guest.grant(_ENVD_PORT), guest.wake)

@@ -25,7 +25,9 @@ SETUP = r"""
 printf '#!/bin/sh\nexec sh "$@"\n' > /bin/bash
 printf 'root:x:0:0::/:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\n' > /etc/passwd
 mkdir -p /home/user /www/cgi-bin && chown 1000 /home/user
-printf '#!/bin/sh\necho; env\n' > /www/cgi-bin/env && chmod +x /bin/bash /www/cgi-bin/env
+printf '#!/bin/sh\necho; env\n' > /www/cgi-bin/env
+printf '#!/bin/sh\nmkdir /www/held && sleep 600; echo\n' > /www/cgi-bin/hold-once
+chmod +x /bin/bash /www/cgi-bin/*
 """
 
 
@@ -145,6 +147,24 @@ def test_a_pause_holds_the_timeout_and_only_auto_resume_lets_a_request_end_it(si
     assert automatic.record().state == pb.SANDBOX_STATE_SUSPENDED
     assert automatic.visit(80, "/cgi-bin/env").status_code == 200
     assert automatic.record().lifecycle.timeout.seconds == 300
+
+
+@pytest.mark.parametrize(
+    ("auto_resume", "status", "state"), [(False, 502, "paused"), (True, 200, "running")]
+)
+def test_a_request_that_a_pause_cuts_wakes_the_sandbox_only_with_auto_resume(
+    site, api, auto_resume, status, state
+):
+    box = Box(site, api, timeout=200, autoPause=auto_resume, autoResume={"enabled": auto_resume})
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(box.visit, 80, "/cgi-bin/hold-once")
+        eventually(lambda: "held" in str(site.client.list_files(sandbox_id=box.name, path="/www")))
+
+        api.post(f"{box.path}/pause").raise_for_status()
+
+        assert held.result().status_code == status
+    assert api.get(box.path).json()["state"] == state
+    assert box.record().lifecycle.timeout.seconds == (300 if auto_resume else 200)
 
 
 def test_a_signed_url_is_for_one_path_and_direction(site, api):
