@@ -12,11 +12,9 @@ from rewarm_server.rpc.call import Call
 
 async def report_machine(request: pb.ReportMachineRequest, call: Call) -> pb.ReportMachineResponse:
     policy = call.namespace.policy
-    response = pb.ReportMachineResponse(
+    await call.mirror.write(lambda fleet: reports.report(fleet, request, call.caller, policy.lease))
+    return pb.ReportMachineResponse(
         lease_ttl=duration(policy.lease), heartbeat_interval=duration(policy.heartbeat_interval)
-    )
-    return await call.mirror.transact(
-        lambda fleet: (reports.report(fleet, request, call.caller, policy.lease), response)
     )
 
 
@@ -40,7 +38,7 @@ async def delete_machine(request: pb.DeleteMachineRequest, call: Call) -> pb.Del
 
 
 async def drain_machine(request: pb.DrainMachineRequest, call: Call) -> pb.DrainMachineResponse:
-    await call.mirror.transact(lambda fleet: nodes.drain(fleet, request, call.mirror.now()))
+    await call.mirror.write(lambda fleet: nodes.drain(fleet, request, call.mirror.now()))
     fleet = call.mirror.view
     zone_id = nodes.find_zone_id(fleet, request.machine_id)
     capacities = zone_capacity.describe(fleet, zone_id) if zone_id else []

@@ -12,7 +12,7 @@ from rewarm_server.store.edit import Edit
 
 async def apply_pool(request: pb.ApplyPoolRequest, call: Call) -> pb.ApplyPoolResponse:
     await call.mirror.latest()
-    await call.mirror.transact(lambda fleet: (settings.apply(fleet, request.pool), None))
+    await call.mirror.write(lambda fleet: settings.apply(fleet, request.pool))
     return pb.ApplyPoolResponse(pool=settings.describe(call.mirror.view, request.pool.name))
 
 

@@ -85,6 +85,4 @@ class ReindexController:
         await self._mirror.latest()
         started = repr(self._mirror.now()).encode()
         await Reindexer(self._namespace).read_store(worker, is_shared=is_shared)
-        await self._mirror.transact(
-            lambda _: (Edit().put(key, started).lease(key, _INDEXED_TTL), None)
-        )
+        await self._mirror.write(lambda _: Edit().put(key, started).lease(key, _INDEXED_TTL))

@@ -71,7 +71,7 @@ class StandbyController:
             # This may undo the deduction of a start that is on its way, so another call follows.
             key = keys.STANDBYS + worker.id
             edit = Edit().put(key, record) if wanted else Edit().delete(key)
-            await self._mirror.transact(lambda _: (edit, None))
+            await self._mirror.write(lambda _: edit)
         elif record.ready_counts == wanted:
             renew_time = time.monotonic() + _RENEW_SECONDS
             self._settled[worker.id] = _Settled(request, record, worker.register_time, renew_time)

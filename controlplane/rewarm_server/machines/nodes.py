@@ -17,13 +17,13 @@ def find_machine(fleet: Fleet, machine_id: str) -> pb.Machine:
     raise NotFound("MACHINE_NOT_FOUND", f'no agent has reported machine "{machine_id}"')
 
 
-def drain(fleet: Fleet, request: pb.DrainMachineRequest, now: float) -> tuple[Edit, None]:
+def drain(fleet: Fleet, request: pb.DrainMachineRequest, now: float) -> Edit:
     if (old := fleet.thunder.machine_drains.get(request.machine_id)) is None:
         find_machine(fleet, request.machine_id)
     create_time = old.create_time if old else timestamp(now)
     new = pb.MachineDrain(reason=request.reason, create_time=create_time)
     edit = Edit().put(keys.MACHINE_DRAINS + request.machine_id, new).essential()
-    return edit.touch(keys.mark("machine-drain", "")), None
+    return edit.touch(keys.mark("machine-drain", ""))
 
 
 def resume(fleet: Fleet, machine_id: str) -> tuple[Edit, bool]:

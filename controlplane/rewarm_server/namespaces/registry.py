@@ -99,7 +99,7 @@ class Namespaces:
         if name not in self._open:
             self._open_namespace(name)
         if name not in self.directory.view.namespaces:
-            await self.directory.transact(lambda _: (Edit().put(NAMESPACES + name, b""), None))
+            await self.directory.write(lambda _: Edit().put(NAMESPACES + name, b""))
 
     def _open_namespace(self, name: str) -> None:
         self._open[name] = ControllerManager(self.get(name), self._replica)

@@ -14,6 +14,7 @@ from rewarm._values.sandboxes import has_ended
 from rewarm._values.text import format_enum
 from rewarm.errors import AlreadyExists, FailedPrecondition, NotFound, RewarmError
 from rewarm_server.fleet import keys
+from rewarm_server.fleet.state import Fleet
 from rewarm_server.operations import launch, logs, snapshots, stop, templates
 from rewarm_server.operations.context import Namespace
 from rewarm_server.sandboxes import records
@@ -34,11 +35,11 @@ async def build(namespace: Namespace, snapshot_id: str) -> None:
         if error.reason == "STORE_UNAVAILABLE":
             raise
         failure, output = error, await _read_output(namespace, snapshot_id)
-        await mirror.transact(
-            lambda fleet: (builds.fail(fleet, snapshot_id, failure, output, mirror.now()), None)
+        await mirror.write(
+            lambda fleet: builds.fail(fleet, snapshot_id, failure, output, mirror.now())
         )
     else:
-        await mirror.transact(lambda fleet: (builds.succeed(fleet, snapshot, mirror.now()), None))
+        await mirror.write(lambda fleet: builds.succeed(fleet, snapshot, mirror.now()))
 
 
 async def clean_up(namespace: Namespace, snapshot_id: str) -> None:
@@ -49,12 +50,12 @@ async def clean_up(namespace: Namespace, snapshot_id: str) -> None:
         await _stop_sandboxes(namespace, snapshot_id)
     if snapshot_id not in mirror.view.templates.owners:
         await snapshots.delete(namespace, snapshot_id)
-    await mirror.transact(
-        lambda fleet: (
-            Edit().delete(key) if fleet.templates.unused.get(snapshot_id) == due else Edit(key),
-            None,
-        )
-    )
+
+    def forget(fleet: Fleet) -> Edit:
+        is_rescheduled = fleet.templates.unused.get(snapshot_id) != due
+        return Edit(key) if is_rescheduled else Edit().delete(key)
+
+    await mirror.write(forget)
 
 
 async def _build_and_try(namespace: Namespace, snapshot_id: str) -> None:
@@ -78,9 +79,7 @@ async def _pin_image(namespace: Namespace, snapshot_id: str) -> None:
     if not version.image_digest:
         worker = mirror.view.worker(variant.worker_id)
         digest = await templates.resolve_root(namespace, worker, version.spec)
-        await mirror.transact(
-            lambda fleet: (versions.pin(fleet, version, digest, mirror.now()), None)
-        )
+        await mirror.write(lambda fleet: versions.pin(fleet, version, digest, mirror.now()))
 
 
 async def _checkpoint(namespace: Namespace, sandbox: pb.Sandbox) -> None:

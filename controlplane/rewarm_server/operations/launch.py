@@ -109,8 +109,8 @@ async def _call_worker(
 
 async def _abandon(namespace: Namespace, failure: LaunchFailure) -> None:
     mirror, reason = namespace.mirror, str(failure.error)
-    await mirror.transact(
-        lambda fleet: (launch_plan.abandon(fleet, failure.launch, reason, mirror.now()), None)
+    await mirror.write(
+        lambda fleet: launch_plan.abandon(fleet, failure.launch, reason, mirror.now())
     )
 
 

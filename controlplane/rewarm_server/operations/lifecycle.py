@@ -171,7 +171,7 @@ async def update(
 ) -> pb.Sandbox:
     mirror, target = namespace.mirror, Target(request.sandbox_id, request.sandbox_uid, deadline)
     await _settled(namespace, target)
-    await mirror.transact(lambda fleet: (lifecycles.update(fleet, request, mirror.now()), None))
+    await mirror.write(lambda fleet: lifecycles.update(fleet, request, mirror.now()))
     while lifecycles.must_sync(record := await _settled(namespace, target)):
         try:
             await sync(namespace, record)
@@ -193,14 +193,14 @@ async def sync(namespace: Namespace, record: SandboxRecord) -> None:
     async with suspended.reach(namespace, launch) as client:
         await client.call(calls.UpdateRequest(sandbox=launch), calls.UpdateResponse, _CALL_SECONDS)
 
-    def confirm(fleet: Fleet) -> tuple[Edit, None]:
+    def confirm(fleet: Fleet) -> Edit:
         current = fleet.sandboxes.get(launch.sandbox_id)
         if not (current and current.needs_sync and current.sandbox == launch):
-            return Edit(), None
+            return Edit()
         current.needs_sync = False
-        return records.put(Edit(), current), None
+        return records.put(Edit(), current)
 
-    await mirror.transact(confirm)
+    await mirror.write(confirm)
 
 
 def _resume_intent(record: SandboxRecord) -> Intent:
@@ -223,13 +223,13 @@ async def _reboot_if_due(namespace: Namespace, target: Target) -> None:
 async def _keep_awake(namespace: Namespace, sandbox_id: str) -> None:
     """Cancel the suspend that would follow a reboot, since a caller wants the sandbox to run."""
 
-    def decide(fleet: Fleet) -> tuple[Edit, None]:
+    def decide(fleet: Fleet) -> Edit:
         if (record := fleet.sandboxes.get(sandbox_id)) is None:
-            return Edit(), None
+            return Edit()
         record.suspends_again = False
-        return records.put(Edit(), record), None
+        return records.put(Edit(), record)
 
-    await namespace.mirror.transact(decide)
+    await namespace.mirror.write(decide)
 
 
 async def _settled(namespace: Namespace, target: Target) -> SandboxRecord:

@@ -117,9 +117,7 @@ class Reindexer:
     ) -> None:
         mirror, own = self._namespace.mirror, StoreRef("", worker.local_store_id, worker.id)
         store = StoreRef.shared_or_own(worker) if is_shared else own
-        await mirror.transact(
-            lambda fleet: (copies.recover(fleet, saved, store, mirror.now()), None)
-        )
+        await mirror.write(lambda fleet: copies.recover(fleet, saved, store, mirror.now()))
 
     async def _recover(self, worker: Worker, location: str, saved: pb.Sandbox) -> None:
         validation.check(saved)
@@ -131,7 +129,7 @@ class Reindexer:
         # A sandbox that has just been stopped or resumed has no entry, although it was listed.
         if await self._catalog.get_entry(own.snapshot_id):
             recover = partial(ownership.recover_suspended, is_new=own.snapshot_id in self._added)
-            await mirror.transact(lambda fleet: (recover(fleet, saved, worker, mirror.now()), None))
+            await mirror.write(lambda fleet: recover(fleet, saved, worker, mirror.now()))
 
     @contextlib.contextmanager
     def _recording_problems(self, worker: Worker) -> Iterator[None]:
@@ -154,7 +152,7 @@ class Reindexer:
         if owner and (
             location.store_url == worker.snapshot_store if location.store_url else is_source
         ):
-            await mirror.transact(lambda fleet: (suspensions.forget(fleet, location), None))
+            await mirror.write(lambda fleet: suspensions.forget(fleet, location))
         entry = await self._catalog.get_entry(location.snapshot_id)
         if entry and entry.record.snapshot.location == marker.deleted_location:
             is_holder = worker.id in entry.record.snapshot.holder_worker_ids

@@ -107,12 +107,12 @@ async def end_launch(namespace: Namespace, stop: StopRecord) -> pb.Sandbox | Non
         except NotFound:
             pass  # The worker will refuse the launch if it still arrives.
 
-    def confirm(fleet: Fleet) -> tuple[Edit, None]:
+    def confirm(fleet: Fleet) -> Edit:
         reason, now = "it was stopped before it started", mirror.now()
         edit = Edit() if ended else launch_plan.abandon(fleet, launch, reason, now)
-        return ownership.confirm_end(edit, fleet, ended or launch, now), None
+        return ownership.confirm_end(edit, fleet, ended or launch, now)
 
-    await mirror.transact(confirm)
+    await mirror.write(confirm)
     return ended
 
 

@@ -80,7 +80,7 @@ async def discard(namespace: Namespace, launch: pb.Sandbox) -> None:
             request = calls.DiscardRequest(location=str(location))
             await client.call(request, calls.DiscardResponse, _CALL_SECONDS)
     key = keys.DISCARDS + launch.handover.snapshot_id
-    await namespace.mirror.transact(lambda _: (Edit().delete(key), None))
+    await namespace.mirror.write(lambda _: Edit().delete(key))
 
 
 def _find_location(fleet: Fleet, launch: pb.Sandbox) -> Location:

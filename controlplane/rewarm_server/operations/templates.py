@@ -33,9 +33,7 @@ async def apply(namespace: Namespace, request: pb.ApplyTemplateRequest) -> None:
     builders = _sample(fleet, rollout.find_targets(fleet, draft, draft.wanted))
     digest, worker = await _resolve_on_any(namespace, builders, request.template.spec)
     store = StoreRef.shared_or_own(worker) if worker else None
-    await mirror.transact(
-        lambda fleet: (versions.apply(fleet, request, digest, store, mirror.now()), None)
-    )
+    await mirror.write(lambda fleet: versions.apply(fleet, request, digest, store, mirror.now()))
     await _try_save(namespace, draft.id)
 
 
@@ -69,9 +67,7 @@ async def save(namespace: Namespace, template_id: str) -> None:
 
     await asyncio.gather(*(save_pending() for _ in due[:_CONCURRENT_SAVES]))
     if done:
-        await mirror.transact(
-            lambda fleet: (copies.record_saved(fleet, saved, done, mirror.now()), None)
-        )
+        await mirror.write(lambda fleet: copies.record_saved(fleet, saved, done, mirror.now()))
     if len(done) < len(due):
         raise Unavailable("SNAPSHOT_UNREACHABLE", "some of the template's copies were not saved")
 
@@ -90,7 +86,7 @@ async def prefetch(namespace: Namespace, worker: Worker, request: calls.Prefetch
     if record != mirror.view.prefetches.find(worker):
         key = keys.PREFETCHES + worker.id
         edit = Edit().put(key, record) if answered_ids(record) else Edit().delete(key)
-        await mirror.transact(lambda _: (edit, None))
+        await mirror.write(lambda _: edit)
     for snapshot_id in asked.intersection(response.damaged):
         await record_damage(namespace, snapshot_id, worker.id, response.damaged[snapshot_id])
     if asked.difference(answered_ids(record)):
@@ -101,11 +97,8 @@ async def record_damage(
     namespace: Namespace, snapshot_id: str, worker_id: str, problem: str
 ) -> None:
     mirror = namespace.mirror
-    await mirror.transact(
-        lambda fleet: (
-            builds.record_damage(fleet, snapshot_id, worker_id, problem, mirror.now()),
-            None,
-        )
+    await mirror.write(
+        lambda fleet: builds.record_damage(fleet, snapshot_id, worker_id, problem, mirror.now())
     )
 
 

@@ -157,6 +157,10 @@ class Mirror(Generic[V]):
 
         return await retry_on_conflict(attempt)
 
+    async def write(self, decision: Callable[[V], Edit]) -> None:
+        """Like `transact`, for a decision that returns only an edit."""
+        await self.transact(lambda view: (decision(view), None))
+
     async def _exchange(self, batch: list[Transaction | None]) -> list[bool | StoreFull]:
         """Commit a batch and read the log. An item that is None only asks for the read."""
         if not self._loaded:

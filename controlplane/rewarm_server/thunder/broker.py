@@ -85,7 +85,7 @@ class Broker:
         if wanted.sandbox_id:
             retry_seconds = min(retry_seconds, _CLIENT_RETRY_SECONDS)
             if enrollments.key_of(wanted) in self._mirror.view.thunder.records:
-                await self._mirror.transact(
+                await self._mirror.write(
                     lambda fleet: clients.revoke_predecessor(
                         fleet, *entitlement(fleet), self._mirror.now()
                     )
@@ -95,19 +95,19 @@ class Broker:
         except ThunderUnavailable:
             if wanted.sandbox_id:
                 now = self._mirror.now()
-                await self._mirror.transact(lambda fleet: inventory.record_mint_failure(fleet, now))
+                await self._mirror.write(lambda fleet: inventory.record_mint_failure(fleet, now))
             raise
 
-        def install(fleet: Fleet) -> tuple[Edit, None]:
+        def install(fleet: Fleet) -> Edit:
             edit, still_wanted = entitlement(fleet)
             if still_wanted != wanted:
                 raise ThunderUnavailable("minted a token for a reservation that has since changed")
             meters.create(edit, fleet, enrollment)
             inventory.clear_mint_failure(edit, fleet)
-            return enrollments.install(edit, fleet, enrollment, self._mirror.now()), None
+            return enrollments.install(edit, fleet, enrollment, self._mirror.now())
 
         try:
-            await self._mirror.transact(install)
+            await self._mirror.write(install)
         except BaseException:
             self._abandon(enrollment)
             raise
@@ -206,7 +206,7 @@ class Broker:
 
         async def undo() -> None:
             try:
-                await self._mirror.transact(lambda fleet: enrollments.abandon(fleet, enrollment))
+                await self._mirror.write(lambda fleet: enrollments.abandon(fleet, enrollment))
             except RewarmError:
                 # The store is unavailable, so delete the token directly. It also expires by itself.
                 kind, token_id = enrollments.kind_of(enrollment), enrollment.enrollment_token_id

@@ -67,9 +67,7 @@ def check_endpoint(endpoint: pb.NodeEndpoint) -> None:
         raise InvalidArgument.of([("endpoint.address", fault)])
 
 
-def revoke_predecessor(
-    fleet: Fleet, edit: Edit, wanted: pb.Enrollment, now: float
-) -> tuple[Edit, None]:
+def revoke_predecessor(fleet: Fleet, edit: Edit, wanted: pb.Enrollment, now: float) -> Edit:
     """Revoke a sandbox's live client before it gets another, so that both never exceed the zone."""
     key = enrollments.key_of(wanted)
     record = fleet.thunder.records.get(key)
@@ -80,7 +78,7 @@ def revoke_predecessor(
     ):
         message = f"Thunder has revoked over {MAX_RECOVERIES} clients of this sandbox in an hour"
         raise FailedPrecondition("CLIENT_REVOKED", f"{message}; find out who revokes them")
-    return edit.read(key), None
+    return edit.read(key)
 
 
 def check_revocations(fleet: Fleet, client: pb.Enrollment) -> None:

@@ -89,12 +89,12 @@ def revoke_client(edit: Edit, fleet: Fleet, key: str) -> EnrollmentRecord:
     return kept
 
 
-def abandon(fleet: Fleet, enrollment: pb.Enrollment) -> tuple[Edit, None]:
+def abandon(fleet: Fleet, enrollment: pb.Enrollment) -> Edit:
     """Revoke a token whose secret never left the server, whether or not its record was stored."""
     edit, key = Edit(), key_of(enrollment)
     if not end(edit, fleet, key, enrollment.enrollment_token_id):
         _add_revocation(edit, EnrollmentRecord(enrollment=enrollment))
-    return edit, None
+    return edit
 
 
 def check_claim(fleet: Fleet, claimed: pb.Enrollment) -> pb.Enrollment | None:

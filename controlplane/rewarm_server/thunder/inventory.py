@@ -97,13 +97,13 @@ def store(fleet: Fleet, new: InventoryRecord, zones: Sequence[Zone]) -> Edit:
     return edit if unchanged == old else edit.put(keys.INVENTORY, new)
 
 
-def record_mint_failure(fleet: Fleet, now: float) -> tuple[Edit, None]:
+def record_mint_failure(fleet: Fleet, now: float) -> Edit:
     """Record that Thunder mints no tokens, so that no replica retries a launch on other workers."""
     edit, stored = Edit(keys.INVENTORY), copy.copy(fleet.thunder.inventory)
     if stored and stored.mint_failure_time < now - 1:
         stored.mint_failure_time = now
         edit.put(keys.INVENTORY, stored)
-    return edit, None
+    return edit
 
 
 def clear_mint_failure(edit: Edit, fleet: Fleet) -> None:

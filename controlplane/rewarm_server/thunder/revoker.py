@@ -73,8 +73,8 @@ class Revoker:
             await self._record_wait(key, record)
         else:
             ended, now = record.enrollment, self._mirror.now()
-            await self._mirror.transact(
-                lambda fleet: (meters.stop(Edit().delete(key), fleet, ended, now), None)
+            await self._mirror.write(
+                lambda fleet: meters.stop(Edit().delete(key), fleet, ended, now)
             )
         return delay
 
@@ -108,7 +108,7 @@ class Revoker:
         if not record.rebuilt and (member_id := await self._api.delete_token(kind, token_id)):
             # Thunder returns the id only once, so store it before anything else can fail.
             enrollment.member_id, record.member_is_certain = member_id, True
-            await self._mirror.transact(lambda _: (Edit().put(key, record), None))
+            await self._mirror.write(lambda _: Edit().put(key, record))
 
     async def _revoke_member(self, record: EnrollmentRecord, ttl: float) -> float:
         """Revoke the member and return the next delay, or 0. The token lasts `ttl` more seconds."""
@@ -135,11 +135,11 @@ class Revoker:
     async def _record_wait(self, key: str, record: EnrollmentRecord) -> None:
         if record.enrollment.last_error or not record.has_no_member:
             record.enrollment.last_error, record.has_no_member = "", True
-            await self._mirror.transact(lambda _: (Edit().put(key, record), None))
+            await self._mirror.write(lambda _: Edit().put(key, record))
 
     async def _record_error(self, key: str, record: EnrollmentRecord, error: str) -> None:
         if error != record.enrollment.last_error:
             record.enrollment.last_error = error
             token_id = record.enrollment.enrollment_token_id
             log.warning("revocation will be retried", enrollment_token_id=token_id, error=error)
-            await self._mirror.transact(lambda _: (Edit().put(key, record), None))
+            await self._mirror.write(lambda _: Edit().put(key, record))

@@ -196,7 +196,7 @@ class Surveyor:
                 new.zones.append(inventory.build_zone(fleet, outcome, result, mirror.now()))
                 corrections += clients.learn_gpus(fleet, result.matched)
         await asyncio.gather(*map(mirror.submit, corrections))
-        await mirror.transact(lambda fleet: (inventory.store(fleet, new, listed), None))
+        await mirror.write(lambda fleet: inventory.store(fleet, new, listed))
         await asyncio.gather(
             *map(mirror.submit, clients.update_problems(mirror.view, mirror.now()))
         )

@@ -89,13 +89,13 @@ def test_a_move_is_refused_while_thunder_is_known_to_be_down(core, launch):
     survey(1)
     assert "moves it" in plan_move(core)
 
-    core.decide(inventory.record_mint_failure, core.now)
+    core.commit(inventory.record_mint_failure(core.fleet, core.now))
     survey(59)
     assert "could get no others: Thunder mints no tokens" in plan_move(core)
     survey(60)
     assert "moves it" in plan_move(core)
 
-    core.decide(inventory.record_mint_failure, core.now)
+    core.commit(inventory.record_mint_failure(core.fleet, core.now))
     inventory.clear_mint_failure(edit := Edit(), core.fleet)
     core.commit(edit)
     assert "moves it" in plan_move(core)
