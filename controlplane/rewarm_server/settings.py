@@ -126,22 +126,15 @@ class Settings:
         for flag, name in (("--deployment", self.deployment), ("--namespace", self.namespace)):
             if name is not None and not is_id(name):
                 raise SetupError(f"{flag}: {ID_RULE}")
-        self._check_exposure()
+        self._check_api()
         self._check_gateway()
 
-    def _check_exposure(self) -> None:
+    def _check_api(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
             raise SetupError("TLS needs both --tls-cert and --tls-key")
         if self.https_listen and not self.tls_cert:
             raise SetupError("--https-listen needs --tls-cert and --tls-key")
-        address = Address.parse(self.listen)
-        if self.no_auth and not address.is_loopback:
-            raise SetupError(f"--no-auth works on loopback only, and {address} is not")
-        if not (address.is_loopback or self.tls_cert or self.allow_plaintext):
-            raise SetupError(
-                f"{address} is not on loopback, so tokens would cross the network unencrypted; "
-                "pass --tls-cert and --tls-key, or --allow-plaintext"
-            )
+        self._check_listener(self.listen, "--tls", has_tls=bool(self.tls_cert))
 
     def _check_gateway(self) -> None:
         if bool(self.gateway_tls_cert) != bool(self.gateway_tls_key):
@@ -157,12 +150,17 @@ class Settings:
                 "--e2b would let a token in without the client certificate of --tls-client-ca; "
                 "E2B's SDKs send none, so serve them from a replica without that flag"
             )
-        if (address := Address.parse(self.gateway_listen)).is_loopback:
+        has_tls = bool(self.gateway_key_pair)
+        self._check_listener(self.gateway_listen, "--gateway-tls", has_tls=has_tls)
+
+    def _check_listener(self, listen: str, tls_prefix: str, *, has_tls: bool) -> None:
+        """Raise if other hosts can reach this address without a token, or without TLS."""
+        if (address := Address.parse(listen)).is_loopback:
             return
         if self.no_auth:
             raise SetupError(f"--no-auth works on loopback only, and {address} is not")
-        if not (self.gateway_key_pair or self.allow_plaintext):
+        if not (has_tls or self.allow_plaintext):
             raise SetupError(
                 f"{address} is not on loopback, so tokens would cross the network unencrypted; "
-                "pass --gateway-tls-cert and --gateway-tls-key, or --allow-plaintext"
+                f"pass {tls_prefix}-cert and {tls_prefix}-key, or --allow-plaintext"
             )

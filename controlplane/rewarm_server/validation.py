@@ -15,11 +15,11 @@ from rewarm._values.text import quote
 from rewarm.errors import InvalidArgument
 from rewarm_server.fleet.runtimes import CACHED_RUNTIMES
 from rewarm_server.sandboxes import specs
+from rewarm_server.sandboxes.specs import Fault
 from rewarm_server.templates import versions
 from rewarm_server.workers.registration import Heartbeat
 
 Request = TypeVar("Request", bound=Message)
-Fault = tuple[str, str]
 
 _MAX_FAULTS = 12
 _LARGE_REQUEST_BYTES = 32 * 1024

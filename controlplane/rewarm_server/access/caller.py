@@ -6,6 +6,8 @@ from rewarm import v1 as pb
 from rewarm._values.text import format_enum
 from rewarm._values.times import seconds
 from rewarm.errors import PermissionDenied
+from rewarm_server.fleet.model import Worker
+from rewarm_server.fleet.state import Fleet
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,14 @@ class Caller:
     def check_worker(self, worker_id: str, pool: str | None) -> None:
         """Raise unless the caller may act for the worker. `pool=None` skips the pool's check."""
         self._check(pb.ROLE_WORKER, "worker", worker_id, pool)
+
+    def find_worker(self, fleet: Fleet, worker_id: str) -> Worker:
+        """Return a registered worker. Raise unless the caller may act for it."""
+        # Check the id first, so that a confined token cannot learn which workers exist.
+        self.check_worker(worker_id, None)
+        worker = fleet.worker(worker_id)
+        self.check_worker(worker_id, worker.pool)
+        return worker
 
     def check_machine(self, machine_id: str, pool: str | None) -> None:
         self._check(pb.ROLE_AGENT, "machine", machine_id, pool)

@@ -93,5 +93,4 @@ async def _check_workers(worker_ids: Iterable[str], call: Call) -> None:
     if call.caller.pool:
         fleet = await call.mirror.latest()
         for worker_id in worker_ids:
-            call.caller.check_worker(worker_id, None)
-            call.caller.check_worker(worker_id, fleet.worker(worker_id).pool)
+            call.caller.find_worker(fleet, worker_id)

@@ -60,10 +60,8 @@ def _encode_lease_fields(policy: LeasePolicy) -> bytes:
 
 
 async def get_worker(request: pb.GetWorkerRequest, call: Call) -> pb.GetWorkerResponse:
-    call.caller.check_worker(request.worker_id, None)
     fleet = await call.mirror.latest()
-    worker = fleet.worker(request.worker_id)
-    call.caller.check_worker(worker.id, worker.pool)
+    worker = call.caller.find_worker(fleet, request.worker_id)
     return pb.GetWorkerResponse(worker=views.for_get(fleet, worker, pb.Worker()))
 
 

@@ -20,11 +20,11 @@ VISITS_PER_PASS = 1000
 
 
 class Attempts:
-    """At most one attempt for each key, `limit` in all, and `per_worker` on any one worker."""
+    """Runs at most one attempt for each key, `limit` in all, and `per_worker` on any one worker."""
 
-    def __init__(self, limit: int, per_worker: int, pause: float) -> None:
+    def __init__(self, limit: int, pause: float, *, per_worker: int | None = None) -> None:
         """After an attempt that fails, its key waits for `pause` seconds."""
-        self._limit, self._per_worker, self._pause = limit, per_worker, pause
+        self._limit, self._per_worker, self._pause = limit, per_worker or limit, pause
         self._running: dict[str, asyncio.Task[None]] = {}
         self._by_worker = Counter[str]()
         # The pause is the same for all, so the keys are in the order in which theirs end.

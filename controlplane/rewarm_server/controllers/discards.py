@@ -19,7 +19,7 @@ class DiscardController:
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._mirror = namespace.mirror
-        self._attempts = Attempts(_MAX_ATTEMPTS, _MAX_ATTEMPTS, _RETRY_SECONDS)
+        self._attempts = Attempts(_MAX_ATTEMPTS, _RETRY_SECONDS)
         self._backlog = Rotation(self._list_backlog)
         # A first attempt needs no worker to remove the snapshot from the catalogue.
         self._uncatalogued: set[str] = set()

@@ -4,10 +4,10 @@ from rewarm_server.controllers.forecasts import ForecastController
 from rewarm_server.fleet.bitmaps import NO_SLOTS
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.operations import lifecycle
-from rewarm_server.operations.lifecycle import Deadline, Target
+from rewarm_server.operations.lifecycle import Target
 from rewarm_server.planning import evacuation
 from rewarm_server.planning.evacuation import Outcome
-from rewarm_server.sandboxes import intents, lifecycles, records
+from rewarm_server.sandboxes import intents, lifecycles
 from rewarm_server.v1.records_pb2 import INTENT_CAUSE_EVACUATION, Intent, SandboxRecord
 
 
@@ -24,10 +24,9 @@ class EvacuationController(ForecastController):
         launch = record.sandbox
         if launch.worker_id != outcome.worker_id or launch.HasField("handover"):
             return
-        is_wanted = fleet.workers.slots_of([launch.worker_id]) & evacuation.evacuating_workers(
-            fleet
-        )
+        evacuating = evacuation.evacuating_workers(fleet)
+        is_wanted = fleet.workers.slots_of([launch.worker_id]) & evacuating
         if is_wanted and not lifecycles.is_backing_off(record, self._mirror.now()):
-            target = Target(outcome.sandbox_id, records.uid_of(launch), Deadline.within(0))
+            target = Target.without_waiting(launch)
             intent = Intent(kind=intents.MOVE, cause=INTENT_CAUSE_EVACUATION)
             await lifecycle.leave(self._namespace, target, record, intent, outcome.target_id)

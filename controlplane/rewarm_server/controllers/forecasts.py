@@ -30,7 +30,7 @@ class ForecastController(abc.ABC):
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._mirror = namespace.mirror
-        self._handovers = Attempts(_MAX_HANDOVERS, HANDOVERS_PER_WORKER, _RETRY_SECONDS)
+        self._handovers = Attempts(_MAX_HANDOVERS, _RETRY_SECONDS, per_worker=HANDOVERS_PER_WORKER)
         self._waiting: list[Outcome] = []
         self._forecast_due = 0.0
 

@@ -79,13 +79,11 @@ class ControllerManager:
         await self.namespace.launches.stop(_LAUNCH_GRACE_SECONDS)
         for job in self.jobs:
             await job.stop()
-        for controller in (self._stops, self._sandboxes, self._evacuations, self._reindexing):
+        for controller in (
+            *(self._stops, self._sandboxes, self._evacuations, self._reindexing),
+            *(self._retirements, self._discards, self._templates, self._standbys, self._uploads),
+        ):
             await controller.close()
-        await self._retirements.close()
-        await self._discards.close()
-        await self._templates.close()
-        await self._standbys.close()
-        await self._uploads.stop()
         await self.namespace.close()
         if self.namespace.broker:
             await self.namespace.broker.stop()
@@ -125,7 +123,7 @@ class ControllerManager:
         if not was_leader:
             log.info("elected leader", namespace=namespace.name, replica=self._replica)
         edits, notice = expiry.sweep(mirror.view, due, clock, namespace.policy)
-        await asyncio.gather(*map(mirror.submit, edits))
+        await mirror.submit_all(edits)
         if notice:
             log.warning("purging paused", namespace=namespace.name, detail=notice)
         return len(due)

@@ -33,7 +33,7 @@ class ReindexController:
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._mirror = namespace.mirror
-        self._reads = Attempts(_MAX_READS, _MAX_READS, _RETRY_SECONDS)
+        self._reads = Attempts(_MAX_READS, _RETRY_SECONDS)
         self._last_tick, self._has_unrecorded_loss = 0.0, False
         self._checked = BitMap()
         self._unchecked = Rotation(self._list_unchecked)

@@ -9,8 +9,8 @@ from rewarm.errors import RewarmError
 from rewarm_server.controllers.attempts import Attempts, Rotation
 from rewarm_server.operations import handovers, lifecycle, stop, suspended
 from rewarm_server.operations.context import Namespace
-from rewarm_server.operations.lifecycle import Deadline, Target
-from rewarm_server.sandboxes import intents, lifecycles, records
+from rewarm_server.operations.lifecycle import Target
+from rewarm_server.sandboxes import intents, lifecycles
 from rewarm_server.time_slicing import TimeSlicer
 from rewarm_server.v1.records_pb2 import INTENT_CAUSE_TERMINATION, Intent, SandboxRecord
 
@@ -28,9 +28,9 @@ class SandboxController:
         """When the store's last outage ended. Until that is known, every timeout is confirmed."""
         self._namespace = namespace
         self._mirror = mirror = namespace.mirror
-        self._departures = Attempts(_MAX_ATTEMPTS, HANDOVERS_PER_WORKER, _RETRY_SECONDS)
-        self._repairs = Attempts(4 * _MAX_ATTEMPTS, 4 * _MAX_ATTEMPTS, _RETRY_SECONDS)
-        self._stops = Attempts(4 * _MAX_ATTEMPTS, 4 * _MAX_ATTEMPTS, _RETRY_SECONDS)
+        self._departures = Attempts(_MAX_ATTEMPTS, _RETRY_SECONDS, per_worker=HANDOVERS_PER_WORKER)
+        self._repairs = Attempts(4 * _MAX_ATTEMPTS, _RETRY_SECONDS)
+        self._stops = Attempts(4 * _MAX_ATTEMPTS, _RETRY_SECONDS)
         self._timed_out = Rotation(lambda: mirror.view.sandboxes.timed_out(mirror.now()))
         self._pending = Rotation(lambda: mirror.view.sandboxes.pending)
 
@@ -72,9 +72,7 @@ class SandboxController:
 
     async def _leave(self, record: SandboxRecord, intent: Intent) -> None:
         """Suspend the sandbox, unless its worker is shutting down and it can move."""
-        target = Target(
-            record.sandbox.sandbox_id, records.uid_of(record.sandbox), Deadline.within(0)
-        )
+        target = Target.without_waiting(record.sandbox)
         has_tried_moving = record.failure.cause == INTENT_CAUSE_TERMINATION
         if intent.cause == INTENT_CAUSE_TERMINATION and not has_tried_moving:
             with contextlib.suppress(RewarmError):

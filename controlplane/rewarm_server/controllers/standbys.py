@@ -32,7 +32,7 @@ class StandbyController:
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._mirror = namespace.mirror
-        self._calls = Attempts(_MAX_CALLS, 1, _RETRY_SECONDS)
+        self._calls = Attempts(_MAX_CALLS, _RETRY_SECONDS)
         self._settled: dict[str, _Settled] = {}
 
     async def reconcile(self) -> None:

@@ -41,8 +41,7 @@ class StopController:
             for key in pending - self._running.keys():
                 if len(self._running) < _MAX_CONCURRENT_STOPS:
                     self._running[key] = asyncio.create_task(self._attempt(key, worker_id))
-        edits = ownership.supersede_for_external_workers(fleet)
-        await asyncio.gather(*map(self._mirror.submit, edits))
+        await self._mirror.submit_all(ownership.supersede_for_external_workers(fleet))
 
     async def close(self) -> None:
         await cancel_all(self._running.values())

@@ -33,10 +33,10 @@ class TemplateController:
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._mirror = namespace.mirror
-        self._builds = Attempts(MAX_BUILDS, BUILDS_PER_WORKER, _RETRY_SECONDS)
-        self._prefetches = Attempts(MAX_PREFETCHES, 1, _RETRY_SECONDS)
-        self._saves = Attempts(_MAX_CALLS, _MAX_CALLS, _RETRY_SECONDS)
-        self._clean_ups = Attempts(_MAX_CALLS, _MAX_CALLS, _RETRY_SECONDS)
+        self._builds = Attempts(MAX_BUILDS, _RETRY_SECONDS, per_worker=BUILDS_PER_WORKER)
+        self._prefetches = Attempts(MAX_PREFETCHES, _RETRY_SECONDS)
+        self._saves = Attempts(_MAX_CALLS, _RETRY_SECONDS)
+        self._clean_ups = Attempts(_MAX_CALLS, _RETRY_SECONDS)
         self._existing = Rotation(lambda: self._mirror.view.templates.by_id)
         self._deleted = Rotation(lambda: self._mirror.view.templates.deleted)
         self._stale, self._refresh_time = BitMap(), 0.0

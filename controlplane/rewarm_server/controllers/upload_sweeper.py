@@ -4,7 +4,6 @@ A snapshot store is swept every hour, and whenever one of its workers joins or l
 """
 
 import asyncio
-import random
 import time
 
 import structlog
@@ -53,11 +52,10 @@ class UploadSweeper:
         limit = _MAX_CONCURRENT_SWEEPS - len(self._running)
         for store in list(self._due - self._running.keys())[:limit]:
             self._due.remove(store)
-            if candidates := workers.with_snapshot_store(*store) & alive:
-                worker = workers.by_slot[candidates[random.randrange(len(candidates))]]
+            for worker in workers.choose_random(workers.with_snapshot_store(*store) & alive, 1):
                 self._running[store] = asyncio.create_task(self._sweep(store, worker))
 
-    async def stop(self) -> None:
+    async def close(self) -> None:
         await cancel_all(self._running.values())
 
     async def _sweep(self, store: SnapshotStoreKey, worker: Worker) -> None:

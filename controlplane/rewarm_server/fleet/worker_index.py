@@ -1,5 +1,6 @@
 """Indexes workers by id, slot, pool, label and state."""
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
@@ -140,6 +141,11 @@ class WorkerIndex:
 
     def sample_ids(self, slots: Slots, limit: int = 5) -> list[str]:
         return sorted(worker.id for worker in islice(self.in_slots(slots), limit))
+
+    def choose_random(self, slots: Slots, limit: int) -> list[Worker]:
+        """Return up to `limit` of these workers, in random order."""
+        chosen = random.sample(range(len(slots)), min(len(slots), limit))
+        return [self.by_slot[slots[index]] for index in chosen]
 
     def in_order(self, pool: str = "", after: str = "") -> Iterator[Worker]:
         if pool in self._sorted_ids:

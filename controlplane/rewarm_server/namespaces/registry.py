@@ -120,4 +120,4 @@ class Namespaces:
         due = await self.store.due(SYSTEM, 1000)
         edits = [Edit().if_due(key).delete(key) for key in due]
         edits += [Edit().delete(key) for key in self.directory.view.excess()]
-        await asyncio.gather(*map(self.directory.submit, edits))
+        await self.directory.submit_all(edits)

@@ -15,7 +15,6 @@ from rewarm._rpc import statuses
 from rewarm._system import tasks
 from rewarm._values.sandboxes import is_suspended
 from rewarm.errors import FailedPrecondition, NotFound, ResourceExhausted, RewarmError, Unavailable
-from rewarm_server.access.caller import ROOT
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.operations import placement, suspended
@@ -168,10 +167,11 @@ async def _launch(namespace: Namespace, record: SandboxRecord) -> None:
             and error.reason in protocol.RESTORE_FAILURES
             and is_restore
         ):
-            await _report_restore(namespace, target, error)
+            demote = error.reason == "RESTORE_FAILED"
+            await placement.report_launch(namespace, target, error, demote=demote)
     else:
         if is_restore and target.worker_id in namespace.mirror.view.failures:
-            await _report_restore(namespace, target, None)
+            await placement.report_launch(namespace, target, None)
 
 
 async def _abandon(namespace: Namespace, record: SandboxRecord) -> None:
@@ -287,18 +287,3 @@ async def _edit(
 def _if_unchanged(fleet: Fleet, seen: SandboxRecord) -> SandboxRecord | None:
     record = fleet.sandboxes.get(seen.sandbox.sandbox_id)
     return record if record and intents.progress(record) == intents.progress(seen) else None
-
-
-async def _report_restore(
-    namespace: Namespace, target: pb.Sandbox, error: RewarmError | None
-) -> None:
-    report = pb.ReportRestoreRequest(
-        sandbox_id=target.sandbox_id,
-        worker_id=target.worker_id,
-        outcome=pb.RESTORE_OUTCOME_FAILED if error else pb.RESTORE_OUTCOME_SUCCEEDED,
-        detail=str(error or ""),
-    )
-    demote = error is not None and error.reason == "RESTORE_FAILED"
-    await placement.report_restore(
-        namespace, report, ROOT, target.resumed_snapshot_id, demote=demote
-    )

@@ -8,7 +8,6 @@ from rewarm._host.locations import Location
 from rewarm._values.sandboxes import has_ended, is_suspended
 from rewarm._values.times import seconds
 from rewarm.errors import AlreadyExists, FailedPrecondition, RewarmError, Unavailable
-from rewarm_server.access.caller import ROOT
 from rewarm_server.operations import placement, templates
 from rewarm_server.operations.context import Namespace
 from rewarm_server.sandboxes import launch_plan, records
@@ -46,14 +45,16 @@ async def _launch(
         if has_ended(launch.sandbox) or is_resting:
             return launch.sandbox
         outcome = await _call_worker(namespace, plan, launch)
+        is_new_restore = launch.is_new and launch.sandbox.start == pb.START_KIND_WARM
         if isinstance(outcome, pb.Sandbox):
             placement.count_start(namespace, placed.start)
             # A success only clears the worker's failures, so most starts need no write.
-            if launch.sandbox.worker_id in mirror.view.failures:
-                await _report_restore(namespace, plan, launch, None)
+            if is_new_restore and launch.sandbox.worker_id in mirror.view.failures:
+                await placement.report_launch(namespace, launch.sandbox, None)
             return outcome
-        if outcome.is_restore_failure:
-            await _report_restore(namespace, plan, launch, outcome)
+        if is_new_restore and outcome.is_restore_failure:
+            demote = plan.is_workers_fault(outcome)
+            await placement.report_launch(namespace, launch.sandbox, outcome.error, demote=demote)
         if request.template_id and outcome.error.reason == "SNAPSHOT_DAMAGED":
             ids = launch.sandbox.snapshot_id, launch.sandbox.worker_id
             await templates.record_damage(namespace, *ids, str(outcome.error))
@@ -112,19 +113,3 @@ async def _abandon(namespace: Namespace, failure: LaunchFailure) -> None:
     await mirror.write(
         lambda fleet: launch_plan.abandon(fleet, failure.launch, reason, mirror.now())
     )
-
-
-async def _report_restore(
-    namespace: Namespace, plan: LaunchPlan, launch: Launch, failure: LaunchFailure | None
-) -> None:
-    sandbox = launch.sandbox
-    if sandbox.start != pb.START_KIND_WARM or not launch.is_new:
-        return
-    report = pb.ReportRestoreRequest(
-        sandbox_id=sandbox.sandbox_id,
-        worker_id=sandbox.worker_id,
-        outcome=pb.RESTORE_OUTCOME_FAILED if failure else pb.RESTORE_OUTCOME_SUCCEEDED,
-        detail=str(failure.error) if failure else "",
-    )
-    demote = failure is not None and plan.is_workers_fault(failure)
-    await placement.report_restore(namespace, report, ROOT, sandbox.snapshot_id, demote=demote)

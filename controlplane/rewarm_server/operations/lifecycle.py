@@ -64,6 +64,11 @@ class Target(NamedTuple):
     uid: str
     deadline: Deadline
 
+    @classmethod
+    def without_waiting(cls, launch: pb.Sandbox) -> "Target":
+        """Return the target for a single attempt, as controllers make."""
+        return cls(launch.sandbox_id, records.uid_of(launch), Deadline.within(0))
+
 
 async def wake(namespace: Namespace, target: Target, wanted: Intent | None = None) -> pb.Sandbox:
     """Return the sandbox once it is neither suspended nor moving. It may have ended."""
@@ -131,7 +136,7 @@ async def move(namespace: Namespace, target: Target, worker_id: str) -> pb.Sandb
 async def reboot(namespace: Namespace, record: SandboxRecord, prefer: str) -> None:
     """Try once to reboot a sandbox. If it is suspended, the leader suspends it again afterwards."""
     launch = record.sandbox
-    target = Target(launch.sandbox_id, records.uid_of(launch), Deadline.within(0))
+    target = Target.without_waiting(launch)
     if is_suspended(launch):
         if not launch.lifecycle.allow_reboot:
             return

@@ -8,7 +8,7 @@ from typing import TypeVar
 from rewarm import v1 as pb
 from rewarm.errors import OVERLOADED, ResourceExhausted, RewarmError
 from rewarm_server import metrics
-from rewarm_server.access.caller import Caller
+from rewarm_server.access.caller import ROOT, Caller
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.model import Reservation
 from rewarm_server.fleet.state import Fleet
@@ -160,6 +160,20 @@ async def report_restore(
         metrics.count_failed_restore(namespace.name, changes.pool)
     if changes.has_started_cold:
         count_start(namespace, Start(changes.pool, starts.RESTORE_FAILED))
+
+
+async def report_launch(
+    namespace: Namespace, launch: pb.Sandbox, error: RewarmError | None, *, demote: bool = False
+) -> None:
+    """Record the outcome of a restore that the server itself has launched."""
+    report = pb.ReportRestoreRequest(
+        sandbox_id=launch.sandbox_id,
+        worker_id=launch.worker_id,
+        outcome=pb.RESTORE_OUTCOME_FAILED if error else pb.RESTORE_OUTCOME_SUCCEEDED,
+        detail=str(error or ""),
+    )
+    snapshot_id = launch.resumed_snapshot_id or launch.snapshot_id
+    await report_restore(namespace, report, ROOT, snapshot_id, demote=demote)
 
 
 def count_start(namespace: Namespace, start: Start | None) -> None:

@@ -1,6 +1,5 @@
 """Reconciles a pool with its orchestrator's list of workers, by deleting stale registrations."""
 
-import asyncio
 from itertools import compress
 
 from rewarm import v1 as pb
@@ -43,7 +42,7 @@ async def reconcile_pool(
             return
         pool_key = keys.POOLS + request.pool
         edits = (registration.remove(fleet, worker).read(pool_key) for worker in workers)
-        committed = await asyncio.gather(*map(mirror.submit, edits))
+        committed = await mirror.submit_all(edits)
         deleted.extend(worker.id for worker in compress(workers, committed))
         if not all(committed):
             raise Conflict

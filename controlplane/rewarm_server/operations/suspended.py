@@ -1,7 +1,6 @@
 """Has a worker read or write a suspended sandbox's snapshot. The server never reaches the files."""
 
 import contextlib
-import random
 from collections.abc import AsyncIterator
 
 from rewarm import v1 as pb
@@ -97,5 +96,4 @@ def _choose_workers(fleet: Fleet, launch: pb.Sandbox, location: Location) -> lis
     else:
         slots = workers.current_holders([launch.worker_id], store_id)
     slots = (slots & workers.by_capability.of(protocol.HANDOVERS)) - workers.lost
-    chosen = random.sample(range(len(slots)), min(len(slots), _MAX_WORKERS_TRIED))
-    return [workers.by_slot[slots[index]] for index in chosen]
+    return workers.choose_random(slots, _MAX_WORKERS_TRIED)

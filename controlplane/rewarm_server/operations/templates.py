@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import random
 from collections.abc import Sequence
 
 from rewarm import v1 as pb
@@ -12,9 +11,7 @@ from rewarm._rpc import statuses
 from rewarm._system import tasks
 from rewarm.errors import RewarmError, Unavailable
 from rewarm_server.fleet import keys
-from rewarm_server.fleet.bitmaps import Slots
 from rewarm_server.fleet.model import Worker
-from rewarm_server.fleet.state import Fleet
 from rewarm_server.fleet.templates import StoreRef, Template, answered_ids
 from rewarm_server.operations.context import Namespace
 from rewarm_server.store.edit import Edit
@@ -30,7 +27,8 @@ async def apply(namespace: Namespace, request: pb.ApplyTemplateRequest) -> None:
     mirror = namespace.mirror
     fleet, draft = await mirror.latest(), Template(TemplateRecord(wanted=request.template))
     rollout.check_mounts(fleet, draft)
-    builders = _sample(fleet, rollout.find_targets(fleet, draft, draft.wanted))
+    targets = rollout.find_targets(fleet, draft, draft.wanted)
+    builders = fleet.workers.choose_random(targets, _MAX_WORKERS_TRIED)
     digest, worker = await _resolve_on_any(namespace, builders, request.template.spec)
     store = StoreRef.shared_or_own(worker) if worker else None
     await mirror.write(lambda fleet: versions.apply(fleet, request, digest, store, mirror.now()))
@@ -109,7 +107,8 @@ async def _save_in(
     request = calls.SaveTemplateRequest(
         namespace=namespace.name, template=saved, store_url=store.url
     )
-    for worker in _sample(fleet, copies.find_writers(fleet, store, pool)):
+    writers = copies.find_writers(fleet, store, pool)
+    for worker in fleet.workers.choose_random(writers, _MAX_WORKERS_TRIED):
         with contextlib.suppress(WorkerUnreachable):
             async with namespace.worker_clients.connect(worker) as client:
                 await client.call(request, calls.SaveTemplateResponse, _CALL_SECONDS)
@@ -140,8 +139,3 @@ async def _try_save(namespace: Namespace, template_id: str) -> None:
     """Wait briefly for the copies. The leader retries any that fail."""
     with contextlib.suppress(RewarmError):
         await tasks.finishes_within(_SAVE_SECONDS, save(namespace, template_id))
-
-
-def _sample(fleet: Fleet, slots: Slots) -> list[Worker]:
-    chosen = random.sample(range(len(slots)), min(len(slots), _MAX_WORKERS_TRIED))
-    return [fleet.workers.by_slot[slots[index]] for index in chosen]

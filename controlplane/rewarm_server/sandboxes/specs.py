@@ -12,6 +12,7 @@ from rewarm._values import sandboxes
 from rewarm._values.text import quote
 from rewarm_server.sandboxes import lifecycles
 
+# A field's path, and the rule that its value breaks.
 Fault = tuple[str, str]
 
 MAX_TEXT_BYTES = 2**20

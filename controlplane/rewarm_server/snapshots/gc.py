@@ -6,7 +6,6 @@ The write that removes a snapshot also adds a garbage record, which stays until 
 import asyncio
 from collections.abc import Iterable, Sequence
 from itertools import compress
-from random import random
 
 import structlog
 
@@ -87,8 +86,8 @@ class SnapshotGc:
         holders = list(record.holder_worker_ids)
         store_workers = _store_workers(fleet, record)
         targets = set(holders)
-        if store and store_workers and not record.store_is_clean:
-            targets.add(fleet.workers.by_slot[store_workers[int(random() * len(store_workers))]].id)
+        if not record.store_is_clean:
+            targets.update(worker.id for worker in fleet.workers.choose_random(store_workers, 1))
         succeeded = await asyncio.gather(*(self._discard(key, record.location) for key in targets))
         done = set(compress(targets, succeeded))
         record.store_is_clean |= not store or bool(fleet.workers.slots_of(done) & store_workers)

@@ -7,7 +7,7 @@ that commits also reads the log: that is how a replica sees its own writes at on
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
@@ -134,6 +134,10 @@ class Mirror(Generic[V]):
     def submit(self, edit: Edit) -> asyncio.Future[bool]:
         """Commit an edit, giving False on a conflict. Do not `await` between deciding and this."""
         return self._batcher.submit(edit.to_transaction(self._follower.revisions))
+
+    async def submit_all(self, edits: Iterable[Edit]) -> list[bool]:
+        """Commit each edit on its own, and return whether each was free of conflicts."""
+        return await asyncio.gather(*map(self.submit, edits))
 
     async def commit(self, edit: Edit) -> None:
         if not await self.submit(edit):

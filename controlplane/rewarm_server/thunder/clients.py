@@ -32,8 +32,7 @@ _REVOKED_AGAIN = "it has no virtual GPUs, since its clients keep being revoked a
 def poll(
     fleet: Fleet, worker_id: str, caller: Caller, now: float
 ) -> pb.PollClientEnrollmentsResponse:
-    caller.check_worker(worker_id, None)
-    caller.check_worker(worker_id, fleet.worker(worker_id).pool)
+    caller.find_worker(fleet, worker_id)
     response = pb.PollClientEnrollmentsResponse(is_partial=now < fleet.gap_time + _REBUILD_SECONDS)
     for sandbox_id in sorted(fleet.capacity.sandbox_ids(worker_id)):
         if record := fleet.thunder.client_of(sandbox_id, worker_id):

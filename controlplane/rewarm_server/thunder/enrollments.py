@@ -52,9 +52,7 @@ def sandbox_entitlement(
 def sandbox_owner(
     fleet: Fleet, worker_id: str, sandbox_id: str, caller: Caller
 ) -> tuple[Edit, pb.Enrollment]:
-    caller.check_worker(worker_id, None)
-    worker = fleet.worker(worker_id)
-    caller.check_worker(worker_id, worker.pool)
+    worker = caller.find_worker(fleet, worker_id)
     reported = fleet.report(worker_id).sandboxes
     if not (sandbox := fleet.reservation_on(worker_id, sandbox_id) or reported.get(sandbox_id)):
         raise _not_reserved_error(worker_id, sandbox_id)

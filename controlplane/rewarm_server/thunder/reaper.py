@@ -40,9 +40,8 @@ class Reaper:
             for zone, members in listing
         )
         await asyncio.gather(*comparisons)
-        mirror = self._mirror
-        await asyncio.gather(
-            *map(mirror.submit, clients.update_problems(mirror.view, mirror.now()))
+        await self._mirror.submit_all(
+            clients.update_problems(self._mirror.view, self._mirror.now())
         )
 
     async def _reap_zone(self, zone: Zone, members: list[Member], listing: ZoneListing) -> None:
@@ -53,7 +52,7 @@ class Reaper:
         previous = self._suspects.get(zone.id, set())
         self._suspects[zone.id] = {*tokens, *(member.id for member in result.orphans)}
         missing = [key for token_id, key in tokens.items() if token_id in previous]
-        await asyncio.gather(*map(self._mirror.submit, correct_records(fleet, result, missing)))
+        await self._mirror.submit_all(correct_records(fleet, result, missing))
         for member in result.orphans:
             if member.id in previous:
                 # No revocation is stored: if this fails, the next pass finds the orphan again.

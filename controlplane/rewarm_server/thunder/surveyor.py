@@ -195,8 +195,6 @@ class Surveyor:
                 result = orphans.compare(fleet, zone.id, outcome.members, listing)
                 new.zones.append(inventory.build_zone(fleet, outcome, result, mirror.now()))
                 corrections += clients.learn_gpus(fleet, result.matched)
-        await asyncio.gather(*map(mirror.submit, corrections))
+        await mirror.submit_all(corrections)
         await mirror.write(lambda fleet: inventory.store(fleet, new, listed))
-        await asyncio.gather(
-            *map(mirror.submit, clients.update_problems(mirror.view, mirror.now()))
-        )
+        await mirror.submit_all(clients.update_problems(mirror.view, mirror.now()))
