@@ -20,7 +20,7 @@ class EvacuationController(ForecastController):
     async def _forecast(self, fleet: Fleet) -> list[Outcome]:
         return await evacuation.forecast(fleet, NO_SLOTS)
 
-    async def _carry_out(self, fleet: Fleet, record: SandboxRecord, outcome: Outcome) -> None:
+    async def _hand_over(self, fleet: Fleet, record: SandboxRecord, outcome: Outcome) -> None:
         launch = record.sandbox
         if launch.worker_id != outcome.worker_id or launch.HasField("handover"):
             return
@@ -29,4 +29,4 @@ class EvacuationController(ForecastController):
         if is_wanted and not lifecycles.is_backing_off(record, self._mirror.now()):
             target = Target.without_waiting(launch)
             intent = Intent(kind=intents.MOVE, cause=INTENT_CAUSE_EVACUATION)
-            await lifecycle.leave(self._namespace, target, record, intent, outcome.target_id)
+            await lifecycle.hand_over(self._namespace, target, record, intent, outcome.target_id)

@@ -64,7 +64,7 @@ class ForecastController(abc.ABC):
     async def _forecast(self, fleet: Fleet) -> list[Outcome]: ...
 
     @abc.abstractmethod
-    async def _carry_out(self, fleet: Fleet, record: SandboxRecord, outcome: Outcome) -> None:
+    async def _hand_over(self, fleet: Fleet, record: SandboxRecord, outcome: Outcome) -> None:
         """Hand over a sandbox that is at rest, unless the outcome no longer applies to it."""
 
     def _start(self, outcome: Outcome) -> bool:
@@ -77,4 +77,4 @@ class ForecastController(abc.ABC):
         fleet = await self._mirror.latest()
         record = fleet.sandboxes.get(outcome.sandbox_id)
         if record and intents.next_step(fleet, record) is None:
-            await self._carry_out(fleet, record, outcome)
+            await self._hand_over(fleet, record, outcome)

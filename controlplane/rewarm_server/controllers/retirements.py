@@ -24,7 +24,7 @@ class RetirementController(ForecastController):
         retired = {it for each in fleet.runtimes.retirements.values() for it in each.runtime_ids}
         return await retirement.forecast(fleet, retired, stamps, NO_SLOTS)
 
-    async def _carry_out(self, fleet: Fleet, record: SandboxRecord, outcome: Outcome) -> None:
+    async def _hand_over(self, fleet: Fleet, record: SandboxRecord, outcome: Outcome) -> None:
         launch = record.sandbox
         is_as_forecast = outcome.worker_id == ("" if is_suspended(launch) else launch.worker_id)
         if is_as_forecast and not lifecycles.is_reboot_backing_off(record, self._mirror.now()):

@@ -28,7 +28,7 @@ class SandboxController:
         """When the store's last outage ended. Until that is known, every timeout is confirmed."""
         self._namespace = namespace
         self._mirror = mirror = namespace.mirror
-        self._departures = Attempts(_MAX_ATTEMPTS, _RETRY_SECONDS, per_worker=HANDOVERS_PER_WORKER)
+        self._handovers = Attempts(_MAX_ATTEMPTS, _RETRY_SECONDS, per_worker=HANDOVERS_PER_WORKER)
         self._repairs = Attempts(4 * _MAX_ATTEMPTS, _RETRY_SECONDS)
         self._stops = Attempts(4 * _MAX_ATTEMPTS, _RETRY_SECONDS)
         self._timed_out = Rotation(lambda: mirror.view.sandboxes.timed_out(mirror.now()))
@@ -39,14 +39,14 @@ class SandboxController:
         slicer = TimeSlicer()
         for sandbox_id in chain(self._timed_out.take(), self._pending.take()):
             if record := self._mirror.view.sandboxes.get(sandbox_id):
-                self._attend(record)
+                self._start_due_work(record)
             await slicer.pause()
 
     async def close(self) -> None:
-        for attempts in (self._departures, self._repairs, self._stops):
+        for attempts in (self._handovers, self._repairs, self._stops):
             await attempts.close()
 
-    def _attend(self, record: SandboxRecord) -> None:
+    def _start_due_work(self, record: SandboxRecord) -> None:
         fleet, now, launch = self._mirror.view, self._mirror.now(), record.sandbox
         sandbox_id, step = launch.sandbox_id, intents.next_step(fleet, record)
         must_stop = lifecycles.must_stop(record, now)
@@ -58,8 +58,8 @@ class SandboxController:
         elif step:
             self._repairs.start(sandbox_id, partial(self._finish, sandbox_id))
         elif cause := lifecycles.why_leave(fleet, record, now):
-            leave = partial(self._leave, record, Intent(cause=cause))
-            self._departures.start(sandbox_id, leave, launch.worker_id)
+            hand_over = partial(self._suspend_or_move, record, Intent(cause=cause))
+            self._handovers.start(sandbox_id, hand_over, launch.worker_id)
         elif record.needs_sync and suspended.is_reachable(fleet, launch):
             self._repairs.start(sandbox_id, partial(self._finish, sandbox_id))
 
@@ -70,14 +70,14 @@ class SandboxController:
         if record and lifecycles.must_sync(record):
             await lifecycle.sync(self._namespace, record)
 
-    async def _leave(self, record: SandboxRecord, intent: Intent) -> None:
+    async def _suspend_or_move(self, record: SandboxRecord, intent: Intent) -> None:
         """Suspend the sandbox, unless its worker is shutting down and it can move."""
         target = Target.without_waiting(record.sandbox)
         has_tried_moving = record.failure.cause == INTENT_CAUSE_TERMINATION
         if intent.cause == INTENT_CAUSE_TERMINATION and not has_tried_moving:
             with contextlib.suppress(RewarmError):
                 intent.kind = intents.MOVE
-                await lifecycle.leave(self._namespace, target, record, intent)
+                await lifecycle.hand_over(self._namespace, target, record, intent)
                 return
         intent.kind = intents.SUSPEND
-        await lifecycle.leave(self._namespace, target, record, intent)
+        await lifecycle.hand_over(self._namespace, target, record, intent)

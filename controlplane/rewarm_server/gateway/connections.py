@@ -73,10 +73,10 @@ async def accept(
     listener: socket.socket, server: web.Server, tls: ssl.SSLContext | None, limit: int
 ) -> None:
     """Serve up to `limit` connections, counting those in a handshake. The others wait."""
-    loop, pacer, places = asyncio.get_running_loop(), Pacer(), asyncio.Semaphore(limit)
-    holders = set[asyncio.Task[None]]()
+    loop, pacer, slots = asyncio.get_running_loop(), Pacer(), asyncio.Semaphore(limit)
+    tasks = set[asyncio.Task[None]]()
 
-    async def hold(accepted: socket.socket) -> None:
+    async def serve(accepted: socket.socket) -> None:
         with contextlib.suppress(OSError):
             _, connection = await loop.connect_accepted_socket(
                 lambda: _Connection(server),
@@ -87,13 +87,13 @@ async def accept(
             await connection.closed.wait()
 
     try:
-        while await places.acquire():
+        while await slots.acquire():
             await pacer.take_turn()
-            holders.add(holder := asyncio.create_task(hold(await _accept_one(listener))))
-            holder.add_done_callback(holders.discard)
-            holder.add_done_callback(lambda _: places.release())
+            tasks.add(task := asyncio.create_task(serve(await _accept_one(listener))))
+            task.add_done_callback(tasks.discard)
+            task.add_done_callback(lambda _: slots.release())
     finally:
-        await cancel_all(holders)
+        await cancel_all(tasks)
 
 
 async def _accept_one(listener: socket.socket) -> socket.socket:

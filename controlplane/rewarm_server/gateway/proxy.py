@@ -72,9 +72,13 @@ class _Exchange:
         self._waker = waker
         self._upstreams = gateway.upstreams
         self._pacer = gateway.limits.chunks
-        self._is_websocket = request.message.upgrade and _lists(request, "Upgrade", "websocket")
+        self._is_websocket = request.message.upgrade and _header_contains(
+            request, "Upgrade", "websocket"
+        )
         # A POST that accepts events, as each of MCP's does, is often short, and is never repeated.
-        wants_events = request.method == "GET" and _lists(request, "Accept", "text/event-stream")
+        wants_events = request.method == "GET" and _header_contains(
+            request, "Accept", "text/event-stream"
+        )
         self._is_long_lived = self._is_websocket or wants_events
         self._head = _build_head(request, gateway.origin.scheme, self._is_websocket)
         self._response: web.StreamResponse | None = None
@@ -215,7 +219,7 @@ def _build_head(request: web.Request, scheme: str, is_websocket: bool) -> h11.Re
         raise InvalidArgument("BAD_REQUEST", message) from None
 
 
-def _lists(request: web.Request, header: str, word: str) -> bool:
+def _header_contains(request: web.Request, header: str, word: str) -> bool:
     return word in request.headers.get(header, "").lower()
 
 

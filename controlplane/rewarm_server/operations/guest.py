@@ -46,7 +46,9 @@ async def call(namespace: Namespace, request: UnaryRequest, deadline: Deadline) 
         forwarded = calls.GuestRequest(launch_id=launch_id, **fields)
         yield getattr(await client.call(forwarded, calls.GuestResponse), snake_case(rpc))
 
-    (response,) = [each async for each in _enter(namespace, request, deadline, rpc, forward)]
+    (response,) = [
+        each async for each in _wake_and_forward(namespace, request, deadline, rpc, forward)
+    ]
     return response
 
 
@@ -67,7 +69,9 @@ def exec_command(
         async for response in client.stream(forwarded, calls.ExecResponse):
             yield response.output
 
-    return _enter(namespace, request, deadline, names and f"ExecSandbox with {names}", forward)
+    return _wake_and_forward(
+        namespace, request, deadline, names and f"ExecSandbox with {names}", forward
+    )
 
 
 def attach_process(
@@ -87,7 +91,7 @@ def attach_process(
                     await handovers.settle(namespace, request.sandbox_id)
             raise
 
-    return _enter(namespace, request, deadline, "AttachProcess", forward)
+    return _wake_and_forward(namespace, request, deadline, "AttachProcess", forward)
 
 
 def read_file(
@@ -98,7 +102,7 @@ def read_file(
         async for response in client.stream(forwarded, calls.ReadResponse):
             yield response.output
 
-    return _enter(namespace, request, deadline, "ReadFile", forward)
+    return _wake_and_forward(namespace, request, deadline, "ReadFile", forward)
 
 
 async def write_file(
@@ -127,7 +131,9 @@ async def write_file(
             # Some chunks are gone, so only the caller can repeat this.
             raise Unavailable("WRITE_INTERRUPTED", error.message) from None
 
-    (response,) = [each async for each in _enter(namespace, first, deadline, "WriteFile", forward)]
+    (response,) = [
+        each async for each in _wake_and_forward(namespace, first, deadline, "WriteFile", forward)
+    ]
     return response
 
 
@@ -142,12 +148,12 @@ async def open_tunnel(
         yield await client.open_tunnel(request)
 
     sandbox = pb.GetSandboxUrlRequest(sandbox_id=target.sandbox_id, sandbox_uid=target.uid)
-    tunnels = _enter(namespace, sandbox, target.deadline, "The gateway", forward)
+    tunnels = _wake_and_forward(namespace, sandbox, target.deadline, "The gateway", forward)
     async with contextlib.aclosing(tunnels):
         yield await anext(tunnels)
 
 
-async def _enter(
+async def _wake_and_forward(
     namespace: Namespace,
     request: _Request,
     deadline: Deadline,
@@ -181,4 +187,4 @@ async def _enter(
             # A worker gives this reason only before a call has had any effect.
             if error.reason != "SANDBOX_MOVING":
                 raise
-            await deadline.wait_out(error)
+            await deadline.pause_or_raise(error)

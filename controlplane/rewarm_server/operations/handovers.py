@@ -86,14 +86,14 @@ async def _advance(namespace: Namespace, sandbox_id: str) -> None:
         previous = record
 
 
-async def _check(namespace: Namespace, record: SandboxRecord) -> None:
+async def _check_suspension(namespace: Namespace, record: SandboxRecord) -> None:
     await suspended.reindex(namespace, record.sandbox)
 
-    def give_up(_: Fleet, current: SandboxRecord) -> Edit:
+    def end_check(_: Fleet, current: SandboxRecord) -> Edit:
         current.needs_check = False
         return records.put(Edit(), current)
 
-    await _edit(namespace, record, give_up)
+    await _edit(namespace, record, end_check)
 
 
 async def _place_again(namespace: Namespace, record: SandboxRecord) -> None:
@@ -179,7 +179,7 @@ async def _abandon(namespace: Namespace, record: SandboxRecord) -> None:
 
 
 _STEPS: dict[Step, Callable[[Namespace, SandboxRecord], Awaitable[None]]] = {
-    Step.CHECK: _check,
+    Step.CHECK: _check_suspension,
     Step.PLACE: _place_again,
     Step.FREEZE: _freeze,
     Step.LAUNCH: _launch,

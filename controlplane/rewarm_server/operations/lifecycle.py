@@ -24,7 +24,7 @@ _DEFAULT_WAIT_SECONDS, _CALL_SECONDS = 60, 60
 # Each retry can cost a placement and a launch, so the pause grows with the time already waited.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_SHARE = 0.5, 5.0, 0.2
 # A call waits for these to pass, since capacity, a worker or a snapshot store may come back.
-_WORTH_WAITING = protocol.HOST_REFUSALS | {
+_TRANSIENT_REASONS = protocol.HOST_REFUSALS | {
     *("NO_ROOM", "NO_COMPATIBLE_WORKER", "WORKER_UNREACHABLE", "WORKER_GONE"),
     *("SNAPSHOT_CLAIMED", "SANDBOX_EXISTS", "SANDBOX_MOVING"),
 }
@@ -49,10 +49,10 @@ class Deadline(NamedTuple):
         pause = max(_SHORTEST_PAUSE, _PAUSE_SHARE * (now - self.start))
         return min(pause, _LONGEST_PAUSE, self.time - now)
 
-    async def wait_out(self, error: RewarmError) -> None:
+    async def pause_or_raise(self, error: RewarmError) -> None:
         """Pause before another attempt. Raise the error if it will last, or if time is up."""
         pause = self.next_pause(time.monotonic())
-        if pause <= 0 or error.reason not in _WORTH_WAITING:
+        if pause <= 0 or error.reason not in _TRANSIENT_REASONS:
             raise error
         await asyncio.sleep(pause)
 
@@ -80,15 +80,15 @@ async def wake(namespace: Namespace, target: Target, wanted: Intent | None = Non
         intent = _resume_intent(record)
         intent.MergeFrom(wanted or Intent())
         try:
-            if await _carry_out(namespace, target, record, intent) and not intent.worker_id:
+            if await _run_handover(namespace, target, record, intent) and not intent.worker_id:
                 await _reboot_if_due(namespace, target)
         except NotFound:
             raise
         except RewarmError as error:
             message = f'sandbox "{target.sandbox_id}" is suspended, and cannot resume: {error}'
-            await target.deadline.wait_out(statuses.with_message(error, message))
+            await target.deadline.pause_or_raise(statuses.with_message(error, message))
     if record.suspends_again:
-        await _keep_awake(namespace, target.sandbox_id)
+        await _cancel_suspend(namespace, target.sandbox_id)
         return await wake(namespace, target, wanted)
     return records.find(namespace.mirror.view, target.sandbox_id, target.uid)
 
@@ -108,7 +108,7 @@ async def suspend(namespace: Namespace, target: Target) -> pb.Sandbox:
     launch_id = record.sandbox.launch_id
     # The loop repeats only if the store has lost the intent, or if a move got in between.
     while not is_suspended(record.sandbox):
-        has_begun = await leave(namespace, target, record, Intent(kind=intents.SUSPEND))
+        has_begun = await hand_over(namespace, target, record, Intent(kind=intents.SUSPEND))
         record, launch_id = await _settled(namespace, target), record.sandbox.launch_id
         if has_begun and record.sandbox.launch_id != launch_id:
             break
@@ -128,7 +128,9 @@ async def move(namespace: Namespace, target: Target, worker_id: str) -> pb.Sandb
         if is_suspended(record.sandbox):
             await wake(namespace, target, Intent(worker_id=worker_id))
         else:
-            await leave(namespace, target, record, Intent(kind=intents.MOVE, worker_id=worker_id))
+            await hand_over(
+                namespace, target, record, Intent(kind=intents.MOVE, worker_id=worker_id)
+            )
         record = await _settled(namespace, target)
     return _find_launched(namespace, target, origin)
 
@@ -142,14 +144,14 @@ async def reboot(namespace: Namespace, record: SandboxRecord, prefer: str) -> No
             return
         resume = _resume_intent(record)
         resume.cause = INTENT_CAUSE_RETIREMENT
-        if not await _carry_out(namespace, target, record, resume, prefer):
+        if not await _run_handover(namespace, target, record, resume, prefer):
             return
         record = await _settled(namespace, target)
     intent = Intent(kind=intents.REBOOT, cause=INTENT_CAUSE_RETIREMENT)
-    await leave(namespace, target, record, intent, prefer)
+    await hand_over(namespace, target, record, intent, prefer)
 
 
-async def leave(
+async def hand_over(
     namespace: Namespace, target: Target, record: SandboxRecord, intent: Intent, prefer: str = ""
 ) -> bool:
     """Try once to hand a running sandbox over. Return False if its record had changed."""
@@ -158,12 +160,12 @@ async def leave(
         raise records.not_running_error(sandbox)
     if sandbox.state == pb.SANDBOX_STATE_STARTING:
         # Its constraints are known only once it runs.
-        await target.deadline.wait_out(
+        await target.deadline.pause_or_raise(
             Unavailable("SANDBOX_MOVING", "the sandbox is still starting")
         )
         return False
     intent.snapshot_id = suspensions.new_snapshot_id(target.sandbox_id, secrets.token_hex(8))
-    has_begun = await _carry_out(namespace, target, record, intent, prefer)
+    has_begun = await _run_handover(namespace, target, record, intent, prefer)
     # The leader would end the frozen source within seconds, but callers expect its capacity back.
     if source := namespace.mirror.view.stops.of_launch(record.sandbox):
         with contextlib.suppress(RewarmError):
@@ -188,14 +190,14 @@ async def update(
             if error.reason != "SANDBOX_MOVING":
                 message = f"{error} The change is recorded, and will be retried"
                 raise statuses.with_message(error, message) from None
-            await deadline.wait_out(error)
+            await deadline.pause_or_raise(error)
     return records.find(mirror.view, request.sandbox_id, request.sandbox_uid)
 
 
 async def sync(namespace: Namespace, record: SandboxRecord) -> None:
     """Send the record's settings to its worker, or if it is suspended, to the snapshot store."""
     launch, mirror = record.sandbox, namespace.mirror
-    async with suspended.reach(namespace, launch) as client:
+    async with suspended.connect(namespace, launch) as client:
         await client.call(calls.UpdateRequest(sandbox=launch), calls.UpdateResponse, _CALL_SECONDS)
 
     def confirm(fleet: Fleet) -> Edit:
@@ -225,7 +227,7 @@ async def _reboot_if_due(namespace: Namespace, target: Target) -> None:
             await reboot(namespace, record, "")
 
 
-async def _keep_awake(namespace: Namespace, sandbox_id: str) -> None:
+async def _cancel_suspend(namespace: Namespace, sandbox_id: str) -> None:
     """Cancel the suspend that would follow a reboot, since a caller wants the sandbox to run."""
 
     def decide(fleet: Fleet) -> Edit:
@@ -244,7 +246,7 @@ async def _settled(namespace: Namespace, target: Target) -> SandboxRecord:
         try:
             await handovers.settle(namespace, target.sandbox_id)
         except RewarmError as error:
-            await target.deadline.wait_out(error)
+            await target.deadline.pause_or_raise(error)
         fleet = namespace.mirror.view
     return records.find_record(fleet, target.sandbox_id, target.uid)
 
@@ -257,7 +259,7 @@ def _find_launched(namespace: Namespace, target: Target, origin: str) -> pb.Sand
     return sandbox
 
 
-async def _carry_out(
+async def _run_handover(
     namespace: Namespace, target: Target, record: SandboxRecord, intent: Intent, prefer: str = ""
 ) -> bool:
     """Begin a handover, wait for it, and return False if the record had changed before that.

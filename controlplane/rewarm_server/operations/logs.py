@@ -27,10 +27,10 @@ async def stream_logs(
         launch = records.find_previous(fleet, request.sandbox_id, request.previous)
     sent = 0
     while launch:
-        position, goes_on = 0, is_suspended(launch)
+        position, continues = 0, is_suspended(launch)
         try:
             async for response in _read(namespace, launch, request.follow):
-                goes_on |= response.is_handed_over
+                continues |= response.is_handed_over
                 # Each launch's log starts at position 0, with the tail that it has inherited.
                 piece = _skip(response.output, sent - position)
                 position += output_length(response.output)
@@ -43,7 +43,7 @@ async def stream_logs(
             if not (is_suspended(launch) and record and _continues(record.sandbox, launch)):
                 raise
         else:
-            if not (goes_on and request.follow and not request.previous):
+            if not (continues and request.follow and not request.previous):
                 return
         launch = await _wait_for_next(namespace, launch)
 
@@ -53,7 +53,7 @@ async def _read(
 ) -> AsyncIterator[calls.LogsResponse]:
     location = launch.handover.location if is_suspended(launch) else ""
     request = calls.LogsRequest(launch_id=launch.launch_id, follow=follow, location=location)
-    async with suspended.reach(namespace, launch) as client:
+    async with suspended.connect(namespace, launch) as client:
         async for response in client.stream(request, calls.LogsResponse):
             yield response
 

@@ -30,13 +30,15 @@ async def _count_lasting(
     """Leave out the snapshots that go by themselves: dropped variants, and those of reboots."""
     fleet = namespace.mirror.view
     dropped = fleet.templates.unused.keys() - fleet.templates.owners.keys()
-    going = list((await namespace.catalog.get_requirements(dropped)).values()) if dropped else []
+    temporary = (
+        list((await namespace.catalog.get_requirements(dropped)).values()) if dropped else []
+    )
     if not (change.remove_worker_ids or change.remove_pools):
         for counts in all_counts:
             found = await collect_in_slices(retirement.iter_rebootable(fleet, counts.runtime))
-            going += filter(None, found)
+            temporary += filter(None, found)
     by_runtime = {counts.runtime: Counter(counts.by_storage) for counts in all_counts}
-    for stamp, holders, local_only, files in going:
+    for stamp, holders, local_only, files in temporary:
         storage = Storage(local_only, tuple(holders) if local_only else (), files)
         by_runtime.get(stamp.runtime, Counter())[storage] -= 1
     return [SnapshotCounts(runtime, +left) for runtime, left in by_runtime.items() if +left]

@@ -23,7 +23,9 @@ _MAX_WORKERS_TRIED, _CALL_SECONDS = 3, 60
 
 
 @contextlib.asynccontextmanager
-async def _connect(namespace: Namespace, launch: pb.Sandbox) -> AsyncIterator[WorkerClient]:
+async def _connect_to_reader(
+    namespace: Namespace, launch: pb.Sandbox
+) -> AsyncIterator[WorkerClient]:
     """Yield a client of a live worker that uses the snapshot store of the launch's handover."""
     location = _find_location(namespace.mirror.view, launch)
     where = location.store_url or f'the disk of worker "{launch.worker_id}"'
@@ -42,17 +44,17 @@ async def _connect(namespace: Namespace, launch: pb.Sandbox) -> AsyncIterator[Wo
     raise error
 
 
-def reach(
+def connect(
     namespace: Namespace, launch: pb.Sandbox
 ) -> contextlib.AbstractAsyncContextManager[WorkerClient]:
     """Connect to the launch's worker, or if it is suspended, to one that can read its snapshot."""
     if is_suspended(launch):
-        return _connect(namespace, launch)
+        return _connect_to_reader(namespace, launch)
     return namespace.worker_clients.for_sandbox(namespace.mirror.view, launch)
 
 
 def is_reachable(fleet: Fleet, launch: pb.Sandbox) -> bool:
-    """Return whether `reach` has a live worker to try."""
+    """Return whether `connect` has a live worker to try."""
     if is_suspended(launch):
         return has_reader(fleet, launch)
     worker = fleet.workers.get(launch.worker_id)
@@ -67,7 +69,7 @@ def has_reader(fleet: Fleet, launch: pb.Sandbox) -> bool:
 
 async def reindex(namespace: Namespace, launch: pb.Sandbox) -> None:
     """Bring the record and the catalogue in line with what is stored of the launch's handover."""
-    async with _connect(namespace, launch) as client:
+    async with _connect_to_reader(namespace, launch) as client:
         await Reindexer(namespace).read_one(client, launch.handover.location)
 
 
@@ -75,7 +77,7 @@ async def discard(namespace: Namespace, launch: pb.Sandbox) -> None:
     """Delete a stopped sandbox's snapshot. Only the marker keeps a reindex from reviving it."""
     if location := suspensions.location_of(namespace.mirror.view, launch):
         await snapshots.uncatalogue(namespace, location)
-        async with _connect(namespace, launch) as client:
+        async with _connect_to_reader(namespace, launch) as client:
             request = calls.DiscardRequest(location=str(location))
             await client.call(request, calls.DiscardResponse, _CALL_SECONDS)
     key = keys.DISCARDS + launch.handover.snapshot_id

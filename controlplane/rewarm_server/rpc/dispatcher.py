@@ -130,7 +130,7 @@ class Dispatcher:
                 async def respond() -> None:
                     responses.append(await self._respond(rpc, context, request, call))
 
-                await race(respond(), self._recheck(headers))
+                await race(respond(), self._fail_when_revoked(headers))
                 return responses[0]
 
     async def _serve_upload(self, rpc: _Rpc, context: Context, headers: Headers) -> Message:
@@ -167,7 +167,9 @@ class Dispatcher:
                 if audit.is_audited(caller, rpc.name):
                     audit.record(call, context.peer(), request, None, "BEGUN")
                 async with contextlib.aclosing(rpc.handler(request, call)) as responses:
-                    sending = race(_send(responses, caller, context), self._recheck(headers))
+                    sending = race(
+                        _send(responses, caller, context), self._fail_when_revoked(headers)
+                    )
                     # Other streams end by themselves, so at shutdown they get the grace period.
                     if rpc.name.startswith("Watch"):
                         await self._until_shutdown(race(sending, _fail_when_stale(call)))
@@ -235,7 +237,7 @@ class Dispatcher:
         namespace = self._namespaces.get(name)
         return request, Call(caller, namespace, self._namespaces, context.time_remaining)
 
-    async def _recheck(self, headers: Headers) -> None:
+    async def _fail_when_revoked(self, headers: Headers) -> None:
         """Raise once the token is known to be revoked or expired. A store outage does not raise."""
         while True:
             await asyncio.sleep(_RECHECK_INTERVAL)

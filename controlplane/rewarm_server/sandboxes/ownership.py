@@ -90,7 +90,7 @@ def replace(
         )
         records.add_previous(new, old.sandbox)
         if is_same_sandbox(old.sandbox, new.sandbox):
-            _carry_over(edit, fleet, old, new, now)
+            _inherit(edit, fleet, old, new, now)
         elif is_suspended(old.sandbox):
             events.record_superseded(
                 edit, fleet, old.sandbox, old.sandbox.handover.snapshot_id, "", now
@@ -170,9 +170,9 @@ def confirm_end(edit: Edit, fleet: Fleet, launch: pb.Sandbox, now: float) -> Edi
     stop = fleet.stops.of_launch(launch)
     is_saved = launch.state == pb.SANDBOX_STATE_CHECKPOINTED
     current = (fleet.sandboxes.get(launch.sandbox_id) or SandboxRecord()).sandbox
-    goes_on = launch.HasField("handover") and is_same_sandbox(launch, current)
+    continues = launch.HasField("handover") and is_same_sandbox(launch, current)
     was_ended = is_saved or launch.state == pb.SANDBOX_STATE_STOPPED
-    if stop and stop.is_superseded and was_ended and not goes_on:
+    if stop and stop.is_superseded and was_ended and not continues:
         snapshot_id = (launch.handover.snapshot_id or launch.last_snapshot_id) if is_saved else ""
         events.record_superseded(edit, fleet, launch, snapshot_id, stop.checkpoint_error, now)
     return edit.delete(_stop_key(launch))
@@ -312,9 +312,7 @@ def _update(
         records.put(edit, record)
 
 
-def _carry_over(
-    edit: Edit, fleet: Fleet, old: SandboxRecord, new: SandboxRecord, now: float
-) -> None:
+def _inherit(edit: Edit, fleet: Fleet, old: SandboxRecord, new: SandboxRecord, now: float) -> None:
     """Give a sandbox's next launch what outlasts a launch, and record the handover."""
     source, launch = old.sandbox, new.sandbox
     if not launch.resumed_snapshot_id:

@@ -30,7 +30,7 @@ _BUILDING, _READY = pb.VARIANT_STATE_BUILDING, pb.VARIANT_STATE_READY
 _WAITING = pb.VARIANT_STATE_FAILED, pb.VARIANT_STATE_PENDING
 
 
-class Kind(NamedTuple):
+class WorkerKind(NamedTuple):
     """Workers of one kind would build the same variant."""
 
     store: StoreRef
@@ -149,7 +149,7 @@ def _choose_builds(
     for its retry stands in for no other, so that it holds up only its own kind.
     """
     uncovered, free = find_targets(fleet, template, version), MAX_VARIANTS
-    retries: dict[Kind, VariantRecord] = {}
+    retries: dict[WorkerKind, VariantRecord] = {}
     for variant, entry in zip(template.variants, template.record.variants, strict=True):
         if variant.version != version.version:
             continue
@@ -170,26 +170,26 @@ def _choose_builds(
             yield _of_kind(fleet, kind) & uncovered, VariantRecord()
 
 
-def _fewest_kinds(fleet: Fleet, slots: Slots) -> list[Kind]:
+def _fewest_kinds(fleet: Fleet, slots: Slots) -> list[WorkerKind]:
     by_store = defaultdict[StoreRef, list[Runtime]](list)
     for store, runtime in islice(_iter_kinds(fleet, slots), _MAX_KINDS):
         by_store[store].append(runtime)
-    return [Kind(store, it) for store, own in by_store.items() for it in fewest_runtimes(own)]
+    return [WorkerKind(store, it) for store, own in by_store.items() for it in fewest_runtimes(own)]
 
 
-def _iter_kinds(fleet: Fleet, slots: Slots) -> Iterator[Kind]:
+def _iter_kinds(fleet: Fleet, slots: Slots) -> Iterator[WorkerKind]:
     while slots:
         worker = fleet.workers.by_slot[slots.min()]
-        yield (kind := Kind(StoreRef.shared_or_own(worker), worker.default_runtime))
+        yield (kind := WorkerKind(StoreRef.shared_or_own(worker), worker.default_runtime))
         slots = slots - _of_kind(fleet, kind)
 
 
-def _of_kind(fleet: Fleet, kind: Kind) -> Slots:
+def _of_kind(fleet: Fleet, kind: WorkerKind) -> Slots:
     return fleet.runtimes.by_default.of(kind.runtime.id) & kind.store.find_workers(fleet.workers)
 
 
-def _kind_of(variant: Variant) -> Kind:
-    return Kind(variant.store, variant.stamp.runtime)
+def _kind_of(variant: Variant) -> WorkerKind:
+    return WorkerKind(variant.store, variant.stamp.runtime)
 
 
 def _drop_variants(record: TemplateRecord, snapshot_ids: Container[str]) -> None:

@@ -114,7 +114,7 @@ def pin(fleet: Fleet, version: pb.Template, digest: str, now: float) -> Edit:
 def put(edit: Edit, fleet: Fleet, record: TemplateRecord, now: float) -> Edit:
     """Write a changed record. Its copies are then due, unless only a waiting build has changed."""
     old = (fleet.templates.get(record.wanted.template_id) or Template(TemplateRecord())).record
-    is_due = _outline(record) != _outline(old)
+    is_due = _copied_fields(record) != _copied_fields(old)
     record.change_time = max(now, old.change_time + 0.001) if is_due else old.change_time
     return replace(edit, fleet, record, now)
 
@@ -169,7 +169,7 @@ def _is_starting(fleet: Fleet, sandbox_id: str) -> bool:
     return is_launching or sandbox_id not in fleet.reporters
 
 
-def _outline(record: TemplateRecord) -> tuple[object, ...]:
+def _copied_fields(record: TemplateRecord) -> tuple[object, ...]:
     in_use = [(it.variant.snapshot_id, it.variant.state) for it in list_in_use(record)]
     return record.wanted, record.serving, in_use
 

@@ -43,7 +43,7 @@ class Rpcs(NamedTuple):
         """Return RPCs that resume a suspended sandbox. The others fail on one."""
         return self._replace(call=self.call._replace(may_resume=True))
 
-    def audit_issue(self, sandbox: pb.Sandbox) -> None:
+    def audit_access_token(self, sandbox: pb.Sandbox) -> None:
         """Audit that the caller gets the sandbox's access token, as GetSandboxUrl would."""
         if audit.is_audited(self.call.caller, "GetSandboxUrl"):
             request = pb.GetSandboxUrlRequest(sandbox_id=sandbox.sandbox_id)

@@ -53,7 +53,7 @@ async def start(request: web.Request, guest: Guest, body: Fields) -> AsyncGenera
         if error.reason not in _START_REFUSALS:
             raise
         raise InvalidArgument(error.reason, error.message) from None
-    async with contextlib.aclosing(_events(guest, process, is_whole=True)) as events:
+    async with contextlib.aclosing(_events(guest, process, forbids_loss=True)) as events:
         async for event in events:
             yield event
 
@@ -62,21 +62,21 @@ async def attach(_: web.Request, guest: Guest, body: Fields) -> AsyncGenerator[J
     with body:
         pid = _read_pid(body)
     process = await output.find(guest, pid)
-    async with contextlib.aclosing(_events(guest, process, is_whole=False)) as events:
+    async with contextlib.aclosing(_events(guest, process, forbids_loss=False)) as events:
         async for event in events:
             yield event
 
 
-async def _events(guest: Guest, process: pb.Process, *, is_whole: bool) -> AsyncGenerator[Json]:
-    """Yield a process's events. Unless `is_whole`, its oldest output may be gone."""
+async def _events(guest: Guest, process: pb.Process, *, forbids_loss: bool) -> AsyncGenerator[Json]:
+    """Yield a process's events. Unless `forbids_loss`, its oldest output may be gone."""
     yield {"event": {"start": {"pid": process.pid}}}
     stdout_name = "pty" if process.has_tty else "stdout"
     async with contextlib.aclosing(output.follow(guest, process.process_id)) as responses:
         async for response in responses:
-            if response.lost_bytes and is_whole:
+            if response.lost_bytes and forbids_loss:
                 message = f"{response.lost_bytes:,} bytes of output were lost; the command runs on"
                 raise Aborted("OUTPUT_LOST", message)
-            is_whole = True
+            forbids_loss = True
             for name, data in ((stdout_name, response.stdout), ("stderr", response.stderr)):
                 if data:
                     yield {"event": {"data": {name: base64.b64encode(data).decode()}}}

@@ -98,7 +98,7 @@ async def get(call: ApiCall) -> web.Response:
         with contextlib.suppress(RewarmError):
             await handovers.settle(call.namespace, sandbox.sandbox_id)
         sandbox = await call.find_sandbox()
-    call.rpcs.audit_issue(sandbox)
+    call.rpcs.audit_access_token(sandbox)
     return web.json_response(views.describe_fully(call, sandbox))
 
 
@@ -172,11 +172,11 @@ async def fork(call: ApiCall) -> web.Response:
     if source.HasField("egress"):
         request.spec.egress.CopyFrom(source.egress)
 
-    places = asyncio.Semaphore(_FORKS_AT_ONCE)
+    slots = asyncio.Semaphore(_FORKS_AT_ONCE)
 
     async def start_one() -> views.Json:
         try:
-            async with places:
+            async with slots:
                 return {"sandbox": await _start(call, request, Options.of(source), timeout)}
         except RewarmError as error:
             return {"error": errors.to_rest(error)}

@@ -26,7 +26,7 @@ KEEPALIVE: Json = {"keepalive": {}}
 _TYPES = {b"C": "CREATE", b"W": "WRITE", b"A": "CHMOD", b"D": "REMOVE", b"R": "RENAME"}
 _MARK, _RECEIPT = b"M", b"K"
 # A stream's process ends by itself if its gateway falls silent, as after a crash or a pause.
-_PATIENCE_SECONDS, _PING_SECONDS = 120, 30
+_IDLE_SECONDS, _PING_SECONDS = 120, 30
 # The sandbox writes the records, and could make them of any size and number.
 _MAX_RECORD_BYTES, _MAX_POLL_BYTES, _MAX_POLL_EVENTS = 2**16, 2**21, 50_000
 _KILL_SECONDS = 5
@@ -47,14 +47,14 @@ class _Watch(NamedTuple):
         return cls(process_id, rest[2:], rest.startswith("1"))
 
 
-async def _start(request: web.Request, guest: Guest, body: Fields, patience: int) -> _Watch:
+async def _start(request: web.Request, guest: Guest, body: Fields, idle_seconds: int) -> _Watch:
     with body:
         path, is_recursive = body.text("path"), body.flag("recursive")
         has_entries = body.flag("includeEntry")
         body.flag("allowNetworkMounts")  # No mount is refused.
     path = (await accounts.find_caller(request, guest)).resolve(path)
     files.check_directory(path, await files.stat_file(guest, path, follow=True))
-    command = [*output.WATCHER, path, f"{is_recursive:d}", str(patience)]
+    command = [*output.WATCHER, path, f"{is_recursive:d}", str(idle_seconds)]
     launch = pb.StartProcessRequest(**guest.ref, command=command, user="root")
     process = (await guest.rpcs.run(launch, pb.StartProcessResponse)).process
     return _Watch(process.process_id, path, has_entries)
@@ -62,7 +62,7 @@ async def _start(request: web.Request, guest: Guest, body: Fields, patience: int
 
 async def _records(guest: Guest, watch: _Watch) -> AsyncGenerator[bytes | None]:
     """Yield the watcher's records from the oldest that is kept, and None where some are lost."""
-    pending, is_cut, complaint = b"", False, b""
+    pending, is_cut, stderr = b"", False, b""
     async with contextlib.aclosing(output.follow(guest, watch.process_id)) as responses:
         async for response in responses:
             if response.lost_bytes:
@@ -71,10 +71,10 @@ async def _records(guest: Guest, watch: _Watch) -> AsyncGenerator[bytes | None]:
             *records, pending = (pending + response.stdout).split(b"\0")
             for record in records[is_cut:]:
                 yield record
-            is_cut, complaint = is_cut and not records, response.stderr or complaint
+            is_cut, stderr = is_cut and not records, response.stderr or stderr
             if len(pending) > _MAX_RECORD_BYTES:
                 break
-    why = shorten(printable(complaint.decode(errors="replace").strip()), 200) or "it was stopped"
+    why = shorten(printable(stderr.decode(errors="replace").strip()), 200) or "it was stopped"
     raise NotFound("WATCHER_NOT_FOUND", f"the watch has ended: {why}")
 
 
@@ -99,7 +99,7 @@ async def _describe(record: bytes, watch: _Watch, entries: Entries | None) -> Js
 
 
 async def stream(request: web.Request, guest: Guest, body: Fields) -> AsyncGenerator[Json]:
-    watch = await _start(request, guest, body, _PATIENCE_SECONDS)
+    watch = await _start(request, guest, body, _IDLE_SECONDS)
     pings = asyncio.create_task(_ping(guest, watch))
     try:
         entries = await _load_entries(request, guest, watch)
@@ -126,7 +126,7 @@ async def _ping(guest: Guest, watch: _Watch) -> None:
 
 
 async def create(request: web.Request, guest: Guest, body: Fields) -> Json:
-    watch = await _start(request, guest, body, patience=0)
+    watch = await _start(request, guest, body, idle_seconds=0)
     # Its first record says that the watch has begun.
     async with contextlib.aclosing(_records(guest, watch)) as records:
         await anext(records)
