@@ -1,4 +1,4 @@
-"""A lock for each key. Placements take their worker's, since concurrent ones would conflict."""
+"""An asyncio lock for each key, such as a worker's id."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,7 +13,7 @@ class KeyedLock:
 
     @asynccontextmanager
     async def acquire(self, key: str) -> AsyncIterator[bool]:
-        """Hold the key's lock. Yield whether another task had it, which outdates earlier reads."""
+        """Hold the key's lock. Yield True after a wait, since earlier reads are then stale."""
         waited = key in self._locks
         async with self._locks.setdefault(key, asyncio.Lock()):
             yield waited

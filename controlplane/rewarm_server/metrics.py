@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 # The limit is per namespace, so that one tenant cannot use up another's labels.
 MAX_POOLS = 100
-OTHER_POOLS = "(other)"  # This is not a valid pool name.
+OTHER_POOLS = "(other)"  # No real pool can have this name.
 
 REGISTRY = CollectorRegistry()
 _RPC_DURATION = Histogram(

@@ -117,7 +117,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         cleanup.push_async_callback(server.stop, _STOP_GRACE)
         cleanup.push_async_callback(servicer.enter_graceful_shutdown)
         if not settings.no_auth:
-            # Withdrawn before the port closes, so the CLI never sends the token to another process.
+            # Tell the CLI where it may send the admin token. This is withdrawn before the port
+            # closes, so that another process on that port never gets the token.
             addresses = _listening_addresses(address.port)
             cleanup.enter_context(listeners.announce(_data_dir(settings), addresses))
         probes = Job(partial(dispatcher.shedder.send_probes, probe_channel), PROBE_INTERVAL)

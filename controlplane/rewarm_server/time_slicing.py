@@ -23,7 +23,7 @@ class TimeSlicer:
 
 
 async def collect_in_slices(items: Iterable[T]) -> list[T]:
-    """List an iterable that is slow to compute. The fleet may change between any two items."""
+    """Collect a slow iterable, yielding to other tasks. The fleet may change between items."""
     slicer, results = TimeSlicer(), []
     for item in items:
         results.append(item)

@@ -104,7 +104,7 @@ def _describe(violation: Any) -> Fault:
     """Return a violation's field and rule. The value is omitted, since it may be a secret."""
     proto, path = violation.proto, []
     for element in proto.field.elements if proto.field else ():
-        # An invalid key of env can be a whole NAME=secret.
+        # Omit the keys of env, since an invalid one can be a whole NAME=secret.
         key = element.subscript.value if element.subscript and element.field_name != "env" else None
         subscript = "" if key is None else f"[{quote(key) if isinstance(key, str) else key}]"
         path.append(element.field_name + subscript)
@@ -120,7 +120,7 @@ def _cross_field_faults(request: Message) -> Iterator[Fault]:  # noqa: C901
             yield from _prefix_fields(field, faults)
     match request:
         case pb.FindRestoreCandidatesRequest() | pb.ReserveRequest():
-            # These are frequent, and every case that fails to match takes time.
+            # Match these frequent requests first, since trying each later case takes time.
             pass
         case pb.RegisterWorkerRequest():
             if not request.HasField("default_runtime"):

@@ -156,7 +156,8 @@ class WorkerClient:
             with statuses.translate_errors("it", self._request_id):
                 yield
         except RewarmError as error:
-            # gRPC's own errors carry no Rewarm reason. A wrong secret is not the caller's fault.
+            # Report gRPC's own errors, whose reason is just their code, as an unreachable worker.
+            # Do the same for a wrong secret, which is not our caller's fault.
             if error.reason in (error.code.name, "SECRET_WRONG"):
                 raise WorkerUnreachable(self.worker, error.message.rpartition(": ")[2]) from None
             raise
@@ -225,7 +226,7 @@ class WorkerClients:
     async def connect(self, worker: Worker, entering: str = "") -> AsyncIterator[WorkerClient]:
         """Ping the worker and yield a client. If the ping fails, no request has been sent.
 
-        `entering` is the id of the launch into which a call will follow, if any.
+        `entering` names the launch that the next call will go into, if any.
         """
         connection = await self._get_connection(worker)
         with (

@@ -16,7 +16,7 @@ from rewarm_server.snapshots.entries import RestoreRequirements, not_found
 MAX_BATCH_BYTES = 16 * 2**20
 # A batch yields to other calls after this many queries.
 _QUERIES_PER_YIELD = 100
-# A batch of refusals stays within a few MiB.
+# Each refusal is cut to this size, so that a batch of them stays within a few MiB.
 _REJECTION_BYTES = 4000
 
 
@@ -109,7 +109,7 @@ def _answer(
 async def _load_needs(
     requests: Sequence[queries.QueryRequest], call: Call
 ) -> list[RestoreRequirements | None]:
-    """Return what each request needs, or None for an unknown snapshot, in one store read."""
+    """Read each request's restore requirements at once. None means no known snapshot or runtime."""
     snapshot_ids = {request.snapshot_id for request in requests} - {""}
     stored = await call.namespace.catalog.get_requirements(snapshot_ids) if snapshot_ids else {}
     return [

@@ -11,7 +11,7 @@ from rewarm_server.rpc.call import Call
 from rewarm_server.snapshots import uploads
 from rewarm_server.store.edit import retry_on_conflict
 
-# Labels have no index, so a page that filters by them reads this many snapshots.
+# Labels have no index, so a page that filters by them scans up to this many snapshots.
 _MAX_SCANNED = 2000
 
 

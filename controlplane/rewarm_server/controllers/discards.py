@@ -1,4 +1,4 @@
-"""Has the snapshots of stopped sandboxes deleted, on the leader, once a worker can reach them."""
+"""Deletes the snapshots of stopped sandboxes, on the leader, once a worker can reach them."""
 
 import asyncio
 from functools import partial
@@ -21,7 +21,7 @@ class DiscardController:
         self._mirror = namespace.mirror
         self._attempts = Attempts(_MAX_ATTEMPTS, _RETRY_SECONDS)
         self._backlog = Rotation(self._list_backlog)
-        # A first attempt needs no worker to remove the snapshot from the catalogue.
+        # These have left the catalogue, which needs no worker. The rest waits for a live one.
         self._uncatalogued: set[str] = set()
 
     async def reconcile(self) -> None:

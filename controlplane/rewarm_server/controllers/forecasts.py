@@ -1,4 +1,4 @@
-"""Carries out a forecast of the plan, a few sandboxes at a time, and renews it as they go."""
+"""The loop that evacuations and retirements share: forecast, start a few handovers, repeat."""
 
 import abc
 import time
@@ -65,7 +65,7 @@ class ForecastController(abc.ABC):
 
     @abc.abstractmethod
     async def _hand_over(self, fleet: Fleet, record: SandboxRecord, outcome: Outcome) -> None:
-        """Hand over a sandbox that is at rest, unless the outcome no longer applies to it."""
+        """Move or reboot a sandbox, unless the outcome no longer applies to it."""
 
     def _start(self, outcome: Outcome) -> bool:
         worker_ids = {outcome.worker_id, outcome.target_id} - {""}

@@ -25,7 +25,7 @@ INTERVAL = 0.25
 _MAX_READS, _RETRY_SECONDS = 32, 2.0
 # A new worker can take a departed one's slot unnoticed, so all are checked at this interval.
 _FULL_CHECK_SECONDS = 60
-# The record of a snapshot store expires, since the store may be gone. If not, it is read again.
+# The record of a reindex expires, in case its snapshot store is gone. A live one is read again.
 _INDEXED_TTL = 30 * 86_400
 
 
@@ -40,7 +40,7 @@ class ReindexController:
         self._checked_since, self._full_check_due = 0.0, 0.0
 
     async def check_clock(self, clock: Clock) -> None:
-        """Record a loss that this reading shows. Every replica does this, not only the leader."""
+        """Record a gap if the store's clock shows a rollback. Every replica does this."""
         self._has_unrecorded_loss |= clock.may_have_lost_writes(self._last_tick)
         self._last_tick = clock.now
         if self._has_unrecorded_loss:

@@ -20,7 +20,7 @@ _RENEW_SECONDS = protocol.STANDBY_LEASE_SECONDS / 4
 
 
 class _Settled(NamedTuple):
-    """A worker has all that this request asks for, so it needs no call for a while."""
+    """A request that its worker has fully met. The worker needs no call until `renew_time`."""
 
     request: calls.KeepStandbysRequest
     record: StandbyRecord
@@ -68,7 +68,7 @@ class StandbyController:
             errors={key: error for key, error in response.errors.items() if key in wanted},
         )
         if record != self._find_record(worker):
-            # This may undo the deduction of a start that is on its way, so another call follows.
+            # This may count a standby that a start is about to claim. The next call corrects that.
             key = keys.STANDBYS + worker.id
             edit = Edit().put(key, record) if wanted else Edit().delete(key)
             await self._mirror.write(lambda _: edit)

@@ -93,7 +93,7 @@ class TemplateController:
                 self._stale.discard(fleet.workers.slots[worker.id])
 
     async def _refresh_prefetches(self, fleet: Fleet) -> None:
-        """Make every answer stale from time to time, and drop those of workers that are gone."""
+        """Periodically mark every worker for another call, and delete departed workers' records."""
         if time.monotonic() < self._refresh_time:
             return
         self._refresh_time = time.monotonic() + _REFRESH_SECONDS

@@ -1,4 +1,4 @@
-"""The standbys that workers keep, as they last answered and less those claimed since."""
+"""Counts each worker's ready standbys: its last answer, minus those claimed since."""
 
 from rewarm_server.v1.records_pb2 import StandbyRecord
 

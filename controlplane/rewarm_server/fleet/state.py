@@ -36,7 +36,7 @@ FAILURES_TO_RANK_LAST = 3
 
 
 def record_gap(now: float) -> Edit:
-    """Return the edit that says that the store may have lost writes before this time."""
+    """Return an edit that records that the store may have lost writes before `now`."""
     return Edit().put(keys.GAP, repr(now).encode())
 
 

@@ -1,4 +1,4 @@
-"""Templates, their variants, and the workers that have fetched those."""
+"""Indexes templates, their variants, and the workers that have fetched each variant."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -138,11 +138,11 @@ class TemplateTable:
         self.owners: dict[str, str] = {}
         """The template of each variant that is BUILDING or READY, by snapshot id."""
         self.unused: dict[str, float] = {}
-        """When to clean up after each variant that may have no owner, by snapshot id."""
+        """The time of each pending clean-up of a variant or its build, by snapshot id."""
         self.ready_counts = Counter[tuple[str, tuple[str, ...], SnapshotFiles | None]]()
         """The number of READY variants, by runtime id, holders and files."""
         self.choices: dict[str, Any] = {}
-        """Scheduling's cache of each template's variants by worker, which changes clear."""
+        """A cache of each template's VariantChoices. Changes to the fleet clear it."""
         self.changed_ids: set[str] = set()
         """The templates that have changed since the leader's last pass."""
         self._prefetched_ids: frozenset[str] | None = None
@@ -228,7 +228,7 @@ class PrefetchIndex:
         self.answered.move(slot, answered_ids(before), answered_ids(after))
 
     def find(self, worker: Worker | None) -> PrefetchRecord:
-        """Return the worker's record. It says nothing about a worker that has lost its folder."""
+        """Return the worker's record, or an empty one if it has lost its data folder since."""
         record = self.records.get(worker.id) if worker else None
         is_valid = worker and record and record.local_store_id == worker.local_store_id
         return record if record and is_valid else PrefetchRecord()

@@ -46,7 +46,7 @@ class ThunderRecords:
         return {it for it in self.revoking if self.records[it].enrollment.sandbox_id == sandbox_id}
 
     def may_be_live(self, key: str) -> bool:
-        """Return whether a revocation is pending, and for more than an unused token's expiry."""
+        """Return whether a revocation is pending for a client or a node that may still be live."""
         return key in self.revoking and not self.records[key].has_no_member
 
     def apply(self, key: str, value: bytes | None) -> None:

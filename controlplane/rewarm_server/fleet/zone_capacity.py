@@ -18,7 +18,7 @@ from rewarm_server.v1.records_pb2 import NodeInventory, ZoneInventory
 
 
 class NoRoomForVirtualGpus(ResourceExhausted):
-    """A refusal that a newer inventory may overturn."""
+    """A refusal for lack of virtual GPUs. The caller may refresh the inventory and try again."""
 
 
 def takes_capacity(fleet: Fleet, request: Resources) -> bool:
@@ -101,7 +101,7 @@ def guard(edit: Edit, fleet: Fleet, worker: Worker) -> None:
 
 
 def is_trusted(fleet: Fleet) -> bool:
-    """Return whether the lists were read since the store last may have lost enrollments."""
+    """Return whether Thunder's lists were read after the store's last possible loss of writes."""
     inventory = fleet.thunder.inventory
     return inventory is not None and inventory.gap_time == fleet.gap_time
 

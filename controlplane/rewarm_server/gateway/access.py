@@ -30,7 +30,8 @@ def admit(
         raise NotFound("UNKNOWN_HOST", message)
     in_query = split_target(target)[1]
     in_cookies = list(_read_cookies(headers, COOKIE_NAMES[origin.scheme]))
-    # A token that the caller names decides. Cookies are tried in turn, as others may plant some.
+    # A token in the header or the query overrides cookies. Otherwise try every cookie, since a
+    # page of another sandbox may have planted one with the same name.
     given = headers.get(TOKEN_HEADER, "").strip() or in_query
     grants = map(signer.verify, [given] if given else in_cookies)
     if not (grant := next((each for each in grants if each and each.label == label), None)):
@@ -83,9 +84,9 @@ def _is_navigation(headers: MultiMapping[str]) -> bool:
 
 
 def _may_use_cookie(method: str, headers: MultiMapping[str], origin: Origin, label: str) -> bool:
-    """Refuse what another page makes a browser send, except for following a link.
+    """Return whether the cookie counts: on a request from its own origin, or a followed link.
 
-    SameSite does not do that, since all sandboxes under one domain are one site.
+    SameSite cannot enforce that, since all sandboxes under one domain are one site.
     """
     if site := headers.get("Sec-Fetch-Site"):
         return site in ("same-origin", "none") or (method == "GET" and _is_navigation(headers))

@@ -1,4 +1,4 @@
-"""Accepts callers' connections, and bounds what one can cost before it has shown a token."""
+"""Accepts connections, and limits the memory and time that one can use without a token."""
 
 import asyncio
 import contextlib
@@ -106,7 +106,7 @@ async def _accept_one(listener: socket.socket) -> socket.socket:
 
 
 def reset(request: web.Request) -> None:
-    """End the connection with a TCP reset, which no caller can take for the end of a body."""
+    """End the connection with a TCP reset, so that the caller knows that the body is cut short."""
     if request.transport and (connected := request.transport.get_extra_info("socket")):
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         request.transport.abort()

@@ -13,7 +13,7 @@ _HOP_BY_HOP = {
     *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"),
     *("te", "trailer", "transfer-encoding", "upgrade"),
 }
-# The gateway has answered Expect itself, and says itself where a request came from.
+# The gateway has already answered Expect, and it sets the X-Forwarded headers itself.
 _DROPPED_FROM_REQUESTS = {
     *(TOKEN_HEADER.lower(), "expect", "forwarded"),
     *("x-forwarded-for", "x-forwarded-host", "x-forwarded-proto"),
@@ -60,7 +60,7 @@ def for_caller(headers: Headers) -> Headers:
 
 def _end_to_end(headers: Headers, dropped: set[str]) -> Headers:
     listed = {name.strip() for name in ",".join(_values(headers, "connection")).lower().split(",")}
-    # Without these two, the rest of the message would be misread.
+    # Connection may list headers to drop. Never drop these two, or the message would be misread.
     dropped = dropped | _HOP_BY_HOP | (listed - {"content-length", "host"})
     return [(name, value) for name, value in headers if name.lower() not in dropped]
 

@@ -1,4 +1,4 @@
-"""What keeps a flood of requests from using up a replica: its memory, and its event loop."""
+"""Limits that keep a flood of requests from using up a replica's memory or its event loop."""
 
 import asyncio
 import collections
@@ -52,7 +52,7 @@ class Pacer:
 
 class Limits:
     def __init__(self, max_connections: int) -> None:
-        # These are apart, so that a flood of new requests does not stall the open streams.
+        # Use two pacers, so that a flood of new requests does not stall the open streams.
         self.requests, self.chunks = Pacer(), Pacer()
         self._in_progress = StreamLimit(max_connections, "requests in progress", "for this sandbox")
         self._waiting = StreamLimit(MAX_WAITING, "waiting requests", "for this sandbox")

@@ -1,7 +1,7 @@
 """The gateway's error pages.
 
-Their readers hold one URL, and may be a user's own users. So a page says what is wrong with the
-sandbox, and never names a worker, an address or a store. The log has those, under the request id.
+Anyone who has a URL can read these. So a page says what is wrong with the sandbox, and never names
+a worker, an address or a store. The log has those, under the request id.
 """
 
 from aiohttp import web

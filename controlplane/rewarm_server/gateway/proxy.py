@@ -75,7 +75,8 @@ class _Exchange:
         self._is_websocket = request.message.upgrade and _header_contains(
             request, "Upgrade", "websocket"
         )
-        # A POST that accepts events, as each of MCP's does, is often short, and is never repeated.
+        # Only a GET counts as an event stream. Every POST of MCP accepts events, but most are
+        # short, and a POST that is cut cannot be repeated.
         wants_events = request.method == "GET" and _header_contains(
             request, "Accept", "text/event-stream"
         )
@@ -84,7 +85,7 @@ class _Exchange:
         self._response: web.StreamResponse | None = None
 
     async def run(self) -> web.StreamResponse:
-        # Only a request that can be sent twice may try a connection that could be closed by now.
+        # The server may have closed an idle connection, so only a repeatable request may use one.
         can_repeat = self._request.method in _SAFE_METHODS and not self._request.body_exists
         is_pooled = can_repeat and not self._is_long_lived
         if is_pooled and (idle := self._upstreams.take_idle(self._grant)):
@@ -96,7 +97,7 @@ class _Exchange:
         except RewarmError as error:
             if not (can_repeat and error.reason == "SANDBOX_CONNECTION_LOST"):
                 raise
-        # A checkpoint has cut a slow request, which the next launch can answer.
+        # A checkpoint has cut this slow request, so send it again.
         return await self._use(await self._open(), is_pooled=is_pooled)
 
     async def _open(self) -> Upstream:
@@ -105,7 +106,7 @@ class _Exchange:
         )
 
     async def _use(self, upstream: Upstream, *, is_pooled: bool) -> web.StreamResponse:
-        """Exchange the messages. Raise only if the caller has not been sent anything."""
+        """Send the request and relay the response. Raise only if the caller has had no bytes."""
         try:
             if self._request.body_exists:
                 await upstream.send(self._head)
@@ -229,7 +230,7 @@ def _decode(value: bytes) -> str:
 
 
 def _explain(error: Exception, gateway: Gateway, grant: Grant) -> Exception:
-    """Return the error in the words of one who holds a URL."""
+    """Translate an error into one that makes sense to a visitor of the URL."""
     if isinstance(error, h11.RemoteProtocolError):
         message = f"the server on port {grant.port} closed the connection, or does not speak HTTP"
         return Unavailable("BAD_RESPONSE", message)

@@ -1,4 +1,4 @@
-"""The gateway's HTTP connections to sandboxes: opening them, which may wake one, and reuse."""
+"""Opens and pools the gateway's HTTP connections to sandboxes, and wakes suspended sandboxes."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ Waker = Callable[[], Awaitable[object]]
 # Common web servers close an idle connection after two seconds or more.
 _IDLE_SECONDS = 1.0
 SWEEP_INTERVAL = 0.1
-# These errors come from a launch that runs, so a later record would not change them.
+# Only a running launch gives these errors, so reading the store and retrying would not help.
 _FINAL_REASONS = ("PORT_CLOSED", "TOO_MANY_CONNECTIONS", "SANDBOX_LIMIT_REACHED")
 
 
@@ -50,7 +50,7 @@ class Upstream:
             await self.write(data)
 
     async def write(self, data: bytes) -> None:
-        # While this waits, nothing is read from the caller, so its leaving would go unnoticed.
+        # Time out, since we do not read from the caller meanwhile, and would not see it leave.
         if not await finishes_within(STALL_SECONDS, self.tunnel.write(data)):
             message = f"the server in the sandbox has read nothing for {STALL_SECONDS} s"
             raise Unavailable("SANDBOX_STALLED", message)
@@ -119,7 +119,7 @@ class Upstreams:
 
     async def _close(self, upstream: Upstream) -> None:
         try:
-            # A thousand callers can leave at once.
+            # Pace the closing too, since a thousand callers can leave at once.
             await self._limits.chunks.take_turn()
         finally:
             await upstream.close()
@@ -136,7 +136,7 @@ class Upstreams:
         stack: contextlib.AsyncExitStack,
     ) -> Tunnel:
         namespace = await self._open_namespace(grant.namespace)
-        # A sandbox that is known to run is reached without the store, and so also in its outage.
+        # Reach a running sandbox without reading the store, so that this works in a store outage.
         if launch := _find_running(fleet := namespace.mirror.view, grant):
             request.launch_id = launch.launch_id
             try:
@@ -169,7 +169,7 @@ class Upstreams:
 
 
 def _find_running(fleet: Fleet, grant: Grant) -> pb.Sandbox | None:
-    """Return the sandbox's launch if it runs, and nothing is about to change that."""
+    """Return the sandbox's launch if it runs, and no handover or stop is pending."""
     record = fleet.sandboxes.get(grant.sandbox_id)
     if record is None or record.HasField("intent") or record.suspends_again:
         return None

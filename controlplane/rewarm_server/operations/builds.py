@@ -1,7 +1,8 @@
-"""Builds a variant with two ordinary sandboxes: one is set up and checkpointed, one is the trial.
+"""Builds a template's variant with two ordinary sandboxes.
 
-Their ids follow from the variant's, and each step is safe to repeat. So the next leader joins a
-build where it is.
+The first runs the setup and is checkpointed. The second, the trial, checks that the snapshot
+restores. Their ids derive from the variant's, and each step is safe to repeat. So a new leader
+continues a build where the last one stopped.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ _POLL_SECONDS, _EXIT_SECONDS, _LOG_SECONDS = 0.25, 2, 10
 
 
 async def build(namespace: Namespace, snapshot_id: str) -> None:
-    """Carry out the build of a BUILDING variant, and record its outcome."""
+    """Build a variant that is in the state BUILDING, and record the outcome."""
     mirror = namespace.mirror
     try:
         await tasks.race(_build_and_try(namespace, snapshot_id), _watch(namespace, snapshot_id))

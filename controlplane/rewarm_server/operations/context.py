@@ -39,7 +39,7 @@ class Namespace:
         self.renewals = RenewalBatcher(mirror)
         self.placement_locks = KeyedLock()
         self.batched_requests = 0
-        """The requests of the batches that this replica is reserving."""
+        """The number of requests in the BatchReserve calls that this replica is serving."""
         self.broker = Broker(thunder, name, mirror) if thunder else None
 
     @property

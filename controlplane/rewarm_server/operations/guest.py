@@ -86,7 +86,8 @@ def attach_process(
                 yield response.output
         except Unavailable as error:
             if error.reason == "SANDBOX_CONNECTION_LOST":
-                # The reader must be able to see a suspend, or it would attach again and undo it.
+                # Wait until a suspend is visible. Otherwise the caller would attach again,
+                # which would resume the sandbox.
                 with contextlib.suppress(RewarmError):
                     await handovers.settle(namespace, request.sandbox_id)
             raise
@@ -128,7 +129,7 @@ async def write_file(
         except Unavailable as error:
             if error.reason != "SANDBOX_MOVING":
                 raise
-            # Some chunks are gone, so only the caller can repeat this.
+            # Some chunks have been consumed, so only the caller can repeat the write.
             raise Unavailable("WRITE_INTERRUPTED", error.message) from None
 
     (response,) = [
@@ -160,12 +161,12 @@ async def _wake_and_forward(
     init_feature: str,
     forward: Callable[[WorkerClient, str], AsyncIterator[Response]],
 ) -> AsyncGenerator[Response, None]:
-    """Wake the sandbox, and forward a call to its launch. Repeat that if it has just left.
+    """Wake the sandbox, and forward a call to its launch. Retry if a handover gets in between.
 
     `init_feature` names the part of the call that needs init, if any. A worker without init would
     ignore the fields that it does not know, so the call is refused here.
     """
-    # A call on a process has no uid, since no unrelated sandbox has that process's id.
+    # Requests about a process have no uid, since the process id already pins the sandbox.
     target = Target(request.sandbox_id, getattr(request, "sandbox_uid", ""), deadline)
     while True:
         sandbox, fleet = await lifecycle.wake(namespace, target), namespace.mirror.view

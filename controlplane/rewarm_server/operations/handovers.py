@@ -1,4 +1,4 @@
-"""Takes the steps of a suspend, a resume, a move or a reboot, until the sandbox is at rest."""
+"""Runs the steps of a handover: a suspend, a resume, a move or a reboot."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -38,7 +38,7 @@ _ENDS_EXECS = stored.INTENT_CAUSE_TIMEOUT, stored.INTENT_CAUSE_TERMINATION
 async def begin(
     namespace: Namespace, seen: SandboxRecord, intent: Intent, prefer: str = ""
 ) -> bool:
-    """Record the intent, with its target. Return False if the sandbox is no longer as `seen`."""
+    """Store the intent, and reserve its target. Return False if the record differs from `seen`."""
     if intent.kind != intents.SUSPEND:
         try:
             return await _place(namespace, seen, intent, prefer)
@@ -125,9 +125,9 @@ async def _freeze(namespace: Namespace, record: SandboxRecord) -> None:
 
 
 async def _prepare_target(namespace: Namespace, record: SandboxRecord) -> bool:
-    """Get the root file system to a move's target, and return whether the move can go on.
+    """Have a move's target fetch the root file system, and return whether the move can continue.
 
-    The sandbox still runs, so neither that download nor a broken target costs it a pause.
+    This comes before the freeze, so the sandbox is not paused by the download or a broken target.
     """
     launch, target = record.sandbox, record.intent.target
     if target.worker_id == launch.worker_id:
@@ -240,7 +240,7 @@ async def _call(
     request: Message,
     response: type[Response],
 ) -> Response | None:
-    """Call the launch's worker while it is alive. Return None once the step is no longer needed."""
+    """Call the launch's worker. Raise if it becomes LOST, and return None if the record changes."""
     responses: list[Response] = []
 
     async def call() -> None:

@@ -22,7 +22,7 @@ async def launch_sandbox(
     """Start or restore a sandbox, and return it once it runs.
 
     The launch continues if the caller is cancelled. Otherwise a placed sandbox would hold
-    capacity and never start. With `build`, the sandbox builds or tries that template.
+    capacity and never start. With `build`, this is that template's build or trial sandbox.
     """
     return await namespace.launches.run(_launch(namespace, request, build))
 

@@ -23,7 +23,7 @@ from rewarm_server.v1.records_pb2 import INTENT_CAUSE_RETIREMENT, Intent, Sandbo
 _DEFAULT_WAIT_SECONDS, _CALL_SECONDS = 60, 60
 # Each retry can cost a placement and a launch, so the pause grows with the time already waited.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_SHARE = 0.5, 5.0, 0.2
-# A call waits for these to pass, since capacity, a worker or a snapshot store may come back.
+# A call retries after these errors, since capacity, a worker or a snapshot store may come back.
 _TRANSIENT_REASONS = protocol.HOST_REFUSALS | {
     *("NO_ROOM", "NO_COMPATIBLE_WORKER", "WORKER_UNREACHABLE", "WORKER_GONE"),
     *("SNAPSHOT_CLAIMED", "SANDBOX_EXISTS", "SANDBOX_MOVING"),
@@ -36,7 +36,7 @@ class Deadline(NamedTuple):
     time: float
     start: float
     may_resume: bool = True
-    """Whether the call waits for a suspended sandbox by resuming it, or else fails at once."""
+    """Whether the call resumes a suspended sandbox. If not, it fails at once on one."""
 
     @classmethod
     def within(cls, seconds: float | None) -> "Deadline":
@@ -154,12 +154,12 @@ async def reboot(namespace: Namespace, record: SandboxRecord, prefer: str) -> No
 async def hand_over(
     namespace: Namespace, target: Target, record: SandboxRecord, intent: Intent, prefer: str = ""
 ) -> bool:
-    """Try once to hand a running sandbox over. Return False if its record had changed."""
+    """Try once to suspend, move or reboot a running sandbox. Return False if its record changed."""
     sandbox = records.find(namespace.mirror.view, target.sandbox_id, target.uid)
     if has_ended(sandbox) or sandbox.state == pb.SANDBOX_STATE_STOPPING:
         raise records.not_running_error(sandbox)
     if sandbox.state == pb.SANDBOX_STATE_STARTING:
-        # Its constraints are known only once it runs.
+        # Wait, since the worker reports what pins a sandbox only once it runs.
         await target.deadline.pause_or_raise(
             Unavailable("SANDBOX_MOVING", "the sandbox is still starting")
         )
@@ -262,7 +262,7 @@ def _find_launched(namespace: Namespace, target: Target, origin: str) -> pb.Sand
 async def _run_handover(
     namespace: Namespace, target: Target, record: SandboxRecord, intent: Intent, prefer: str = ""
 ) -> bool:
-    """Begin a handover, wait for it, and return False if the record had changed before that.
+    """Begin a handover and wait for it. Return False if the record changed before it began.
 
     Raise if the handover fails, or if a concurrent one of the same kind does.
     """

@@ -1,4 +1,4 @@
-"""Streams a sandbox's log, which continues from one launch to the next. It wakes nothing."""
+"""Streams a sandbox's log across its launches. This never resumes a suspended sandbox."""
 
 import asyncio
 import time
@@ -79,7 +79,7 @@ async def _wait_for_next(namespace: Namespace, launch: pb.Sandbox) -> pb.Sandbox
 
 
 def _continues(current: pb.Sandbox, launch: pb.Sandbox) -> bool:
-    """Return whether the current launch has the log that follows what `launch` has handed over."""
+    """Return whether the log of `launch` continues in `current`."""
     if not records.is_same_sandbox(current, launch) or records.has_handed_over(current):
         return False
     # A frozen launch counts as suspended while its worker is gone, and may be thawed after all.

@@ -23,11 +23,11 @@ from rewarm_server.store.edit import retry_on_conflict
 
 T = TypeVar("T")
 
-# No other call runs while these are decided.
+# A batch commits at most this many requests at once, since deciding them blocks the event loop.
 _REQUESTS_PER_COMMIT = 100
-# This is some seconds of work, for each namespace on a replica.
+# Each namespace may have this many batched requests waiting on a replica: a few seconds of work.
 MAX_BATCHED_REQUESTS = 20_000
-# No worker has this id.
+# The key of the batches' lock. It cannot collide with a worker's id, which has no slash.
 _BATCH_LOCK = "/batch"
 
 Decide = Callable[[Fleet, str], Placement[T]]
@@ -43,7 +43,7 @@ async def place(namespace: Namespace, decide: Decide[T]) -> Placement[T]:
     async def attempt() -> Placement[T]:
         nonlocal is_retry
         must_queue, is_retry = is_retry and namespace.batched_requests, True
-        # A batch's commits follow each other so closely that a retry could lose to every one.
+        # A retry queues with the batches, whose commits could otherwise conflict with it forever.
         async with namespace.placement_locks.acquire(_BATCH_LOCK) if must_queue else nullcontext():
             return await _try_to_place(namespace, decide)
 
@@ -130,7 +130,7 @@ async def _reserve_run(
 
     async def attempt() -> list[Answer]:
         nonlocal specs
-        # Each attempt takes half as many, so that a batch also progresses in a busy fleet.
+        # Halve the run after each conflict, so that a batch also progresses in a busy fleet.
         run, specs = specs, specs[: (len(specs) + 1) // 2]
 
         def decide(fleet: Fleet, prefer: str) -> Placement[list[Answer]]:

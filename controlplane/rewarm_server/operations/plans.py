@@ -27,7 +27,7 @@ async def plan_change(namespace: Namespace, change: pb.PlanChangeRequest) -> pb.
 async def _count_lasting(
     namespace: Namespace, all_counts: list[SnapshotCounts], change: pb.PlanChangeRequest
 ) -> list[SnapshotCounts]:
-    """Leave out the snapshots that go by themselves: dropped variants, and those of reboots."""
+    """Subtract the snapshots that will be deleted anyway: dropped variants, and after reboots."""
     fleet = namespace.mirror.view
     dropped = fleet.templates.unused.keys() - fleet.templates.owners.keys()
     temporary = (

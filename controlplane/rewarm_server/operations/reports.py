@@ -101,7 +101,7 @@ def _apply_report(edit: Edit, fleet: Fleet, worker: Worker, request: _Request, n
             or reported_time
             or (previous.launch_time if previous else 0),
         )
-    # The frozen source of a reboot is not listed beside its target, and may yet be thawed.
+    # Keep the runtime of a reboot's frozen source. It is not in `sandboxes`, but may be thawed.
     frozen = (it for it in request.sandbox_details if it.HasField("handover") and not has_ended(it))
     runtimes |= {it.runtime_id: by_id[it.runtime_id] for it in frozen if it.runtime_id in by_id}
     for sandbox_id in sandboxes.keys() ^ old.sandboxes.keys():
@@ -122,7 +122,7 @@ def _apply_report(edit: Edit, fleet: Fleet, worker: Worker, request: _Request, n
 def _find_reservation(
     fleet: Fleet, worker: Worker, entry: pb.ReportedSandbox
 ) -> Reservation | None:
-    """Return the launch's reservation. A later one on a rewarm-worker is for its reboot."""
+    """Return the launch's reservation, ignoring a later one that is for its reboot."""
     found = fleet.reservation_on(worker.id, entry.sandbox_id)
     is_later = found and worker.access_digest and 0 < seconds(entry.create_time) < found.create_time
     return None if is_later else found

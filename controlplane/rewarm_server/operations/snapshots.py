@@ -44,7 +44,7 @@ async def create(namespace: Namespace, request: pb.CreateSnapshotRequest) -> pb.
         old, stamp = await _read(namespace, request.snapshot_id)
         if old and stamp:
             if old.record.request_digest == stamping.digest(request):
-                # An empty commit still waits for the store's replicas.
+                # Commit nothing, so that this retry too waits for the store's replicas.
                 await namespace.catalog.commit(request.snapshot_id, Transaction())
                 return _to_api(old.record, stamp)
             raise AlreadyExists(
@@ -64,9 +64,10 @@ async def create(namespace: Namespace, request: pb.CreateSnapshotRequest) -> pb.
 
 
 async def expire_stray_variant(namespace: Namespace, snapshot: pb.CreateSnapshotRequest) -> None:
-    """Have a variant that no template has deleted, unless its template turns up with it.
+    """Schedule the deletion of a variant that belongs to no template.
 
-    A reindex finds those, and a worker that was away can finish one whose build was given up.
+    A reindex can find such a variant, and a returning worker can finish an abandoned build. The
+    variant is kept if a template that lists it is recovered in time.
     """
     mirror, snapshot_id = namespace.mirror, snapshot.snapshot_id
     template_id = snapshot.labels.get(protocol.TEMPLATE_LABEL)

@@ -18,7 +18,7 @@ from rewarm_server.store.mirror import Mirror
 from rewarm_server.v1.records_pb2 import SandboxRecord, StopRecord
 from rewarm_server.worker_clients import WorkerClient, WorkerUnreachable
 
-# A superseded launch keeps running beside the later one while its checkpoint is retried.
+# A superseded launch's checkpoint is retried only this long, since both launches run meanwhile.
 _CHECKPOINT_RETRY_SECONDS = 60
 _DISCARD_SECONDS, _INSPECT_SECONDS = 10, 10
 _TRANSIENT_FAILURES = {
@@ -72,7 +72,8 @@ async def stop_sandbox(
 async def stop_timed_out(namespace: Namespace, launch: pb.Sandbox, *, confirm: bool) -> None:
     """Stop a sandbox, unless an update has extended its timeout meanwhile.
 
-    With `confirm`, first ask its worker or its snapshot store, which a rollback does not affect.
+    With `confirm`, first ask its worker or its snapshot store for the timeout, since a rollback of
+    the store may have lost an extension.
     """
     mirror, sandbox_id = namespace.mirror, launch.sandbox_id
     if confirm and is_suspended(launch):
@@ -117,7 +118,7 @@ async def end_launch(namespace: Namespace, stop: StopRecord) -> pb.Sandbox | Non
 
 
 async def _check_is_current(namespace: Namespace, launch: pb.Sandbox) -> None:
-    """Raise if the launch's worker has news of it that the record lacks."""
+    """Raise if the worker knows of an update or a handover that the record lacks."""
     async with namespace.worker_clients.for_sandbox(namespace.mirror.view, launch) as client:
         request = calls.InspectRequest(launch_id=launch.launch_id)
         status = (await client.call(request, calls.InspectResponse, _INSPECT_SECONDS)).sandbox

@@ -1,4 +1,4 @@
-"""Has a worker read or write a suspended sandbox's snapshot. The server never reaches the files."""
+"""Reads and deletes suspended sandboxes' snapshots through workers, which alone have access."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -68,13 +68,13 @@ def has_reader(fleet: Fleet, launch: pb.Sandbox) -> bool:
 
 
 async def reindex(namespace: Namespace, launch: pb.Sandbox) -> None:
-    """Bring the record and the catalogue in line with what is stored of the launch's handover."""
+    """Update the sandbox's record and the catalogue from its handover's snapshot."""
     async with _connect_to_reader(namespace, launch) as client:
         await Reindexer(namespace).read_one(client, launch.handover.location)
 
 
 async def discard(namespace: Namespace, launch: pb.Sandbox) -> None:
-    """Delete a stopped sandbox's snapshot. Only the marker keeps a reindex from reviving it."""
+    """Delete a stopped sandbox's snapshot, leaving a marker so that no reindex revives it."""
     if location := suspensions.location_of(namespace.mirror.view, launch):
         await snapshots.uncatalogue(namespace, location)
         async with _connect_to_reader(namespace, launch) as client:

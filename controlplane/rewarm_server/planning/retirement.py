@@ -53,7 +53,7 @@ def iter_rebootable(fleet: Fleet, stamp: Runtime) -> Iterator[RestoreRequirement
 
 
 class _Forecaster:
-    """The fleet may change between any two items that this yields."""
+    """Lists the sandboxes that a retirement affects. The fleet may change between two items."""
 
     def __init__(self, fleet: Fleet, runtime_ids: set[str], leaving: Slots) -> None:
         index = fleet.runtimes
@@ -141,7 +141,7 @@ class _Forecaster:
         return Mover(outcome, query._replace(replaces_on=""))
 
     def _describe_suspended(self, record: SandboxRecord, stamp: Runtime) -> Outcome:
-        """Check each sandbox alone, since it takes capacity only for a moment."""
+        """Choose a suspended sandbox's target. It runs only briefly, so no capacity is deducted."""
         fleet, launch = self._fleet, record.sandbox
         outcome = Outcome("", launch.sandbox_id)
         if error := intents.why_not_rebootable(fleet, launch):

@@ -90,7 +90,7 @@ class Dispatcher:
         else:
             run = self._serve_in_sandbox if RULES[rpc.name].enters_sandbox else self._serve_unary
 
-        # The request stays out of this frame, which gRPC keeps after an abort.
+        # Keep the request out of this function's frame, since gRPC keeps that after an abort.
         async def serve(_: Any, context: Any) -> Any:
             headers = context.invocation_metadata() or ()
             if self.shedder.probe_header in headers:
@@ -120,7 +120,7 @@ class Dispatcher:
     async def _serve_in_sandbox(
         self, rpc: _Rpc, context: Context, headers: Headers, min_bytes: int = 0
     ) -> Message:
-        """Serve one response under the limits of a stream, since a sandbox can stall the call."""
+        """Serve a unary call under the limits of a stream, since a sandbox can stall it."""
         with _CallTimer(rpc.name):
             caller, namespace, encoded = await self._receive(rpc, context, headers)
             with self._streams.acquire(namespace, caller.token_id, max(len(encoded), min_bytes)):

@@ -1,4 +1,4 @@
-"""gRPC's health and reflection services. They need no token, so their limits are tight."""
+"""gRPC's health and reflection services. They need no token, so they have tight limits."""
 
 from collections.abc import AsyncIterator, Iterable
 from typing import Any

@@ -17,7 +17,7 @@ from rewarm.errors import OVERLOADED, ResourceExhausted
 MAX_CALLS = 10_000
 MAX_BYTES = 256 * 2**20
 MAX_WAIT = 2.0
-# These RPCs get higher limits. Refusing them loses workers, and turns an overload into an outage.
+# These RPCs get higher limits, since refusing them would make workers LOST.
 _CRITICAL_RPCS = frozenset({"Heartbeat", "RegisterWorker", "ReportMachine"})
 _CRITICAL_FACTOR = 5
 PROBE_INTERVAL = 0.25

@@ -12,7 +12,7 @@ MAX_HEARTBEAT_STREAMS = 360_000
 MAX_UNREAD = 30_000
 # A stream keeps its request in memory, so it counts once more per 256 KiB of request.
 _BYTES_PER_STREAM = 256 * 2**10
-# A file's transfer counts as if it held at least this much.
+# A file transfer counts as a request of at least this size, for the chunks that it buffers.
 TRANSFER_BYTES = 2**20
 
 

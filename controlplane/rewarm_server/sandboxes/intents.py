@@ -102,7 +102,7 @@ def why_not_movable(fleet: Fleet, launch: pb.Sandbox) -> FailedPrecondition | No
 
 
 def _why_no_new_client(fleet: Fleet, launch: pb.Sandbox) -> FailedPrecondition | None:
-    """Refuse a move during a known outage of Thunder, since its checkpoint revokes the client."""
+    """Return an error during a known outage of Thunder, since a move revokes the client."""
     inventory = fleet.thunder.inventory
     if not (inventory and launch.resources.gpu_virtualized):
         return None
@@ -162,7 +162,7 @@ def reserve_spec(
 
 
 def begin_suspend(fleet: Fleet, record: SandboxRecord, now: float) -> Edit:
-    """Store the record's intent. If no caller can be told of a refusal, record it as a failure."""
+    """Store a suspend's intent. Raise a refusal, or record it if the server began the suspend."""
     error: RewarmError | None = why_not_suspendable(fleet, record.sandbox)
     if fleet.sandboxes.suspended_count >= suspensions.MAX_SUSPENDED:
         message = f"the namespace has {suspensions.MAX_SUSPENDED:,} suspended sandboxes; stop some"

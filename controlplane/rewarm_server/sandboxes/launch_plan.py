@@ -64,7 +64,7 @@ class LaunchPlan(NamedTuple):
     source: RestoreSource | None
     failures: list[LaunchFailure]
     build: pb.Template | None = None
-    """The version of a template that this sandbox builds, or tries."""
+    """For a build's sandbox or its trial, the version of the template."""
 
     def worker_request(self, launch: Launch, namespace: str) -> calls.LaunchRequest:
         spec, source, template = self.request.spec, self.source, launch.template

@@ -1,4 +1,4 @@
-"""Decides what UpdateSandbox changes, and what a sandbox's lifecycle or worker asks for now."""
+"""Decides what UpdateSandbox changes, and when the server stops, suspends or moves a sandbox."""
 
 from copy import copy
 
@@ -81,7 +81,7 @@ def why_leave(fleet: Fleet, record: SandboxRecord, now: float) -> stored.IntentC
     if launch.leave_reason == pb.LEAVE_REASON_TERMINATING:
         # The worker has little time left, so the wait does not grow.
         is_due = now >= record.failure.time + _FIRST_BACKOFF
-        # A move is tried only once, so it must not be spent on a certain refusal.
+        # Wait while it has a connection to a GPU node: the move would fail, and is tried only once.
         is_due = is_due and not launch.constraints.gpu_connection
         return stored.INTENT_CAUSE_TERMINATION if is_due else stored.INTENT_CAUSE_UNSPECIFIED
     if is_backing_off(record, now):
@@ -95,7 +95,7 @@ def why_leave(fleet: Fleet, record: SandboxRecord, now: float) -> stored.IntentC
 
 
 def is_backing_off(record: SandboxRecord, now: float) -> bool:
-    """Return whether it is too early to repeat what the server has tried on its own, and failed."""
+    """Return whether it is too early to retry a failed handover that the server began."""
     failure = record.failure
     return failure.kind != stored.INTENT_KIND_REBOOT and _is_recent(failure, _LONGEST_BACKOFF, now)
 
@@ -108,7 +108,7 @@ def is_reboot_backing_off(record: SandboxRecord, now: float) -> bool:
 
 
 def _awaits_reboot(record: SandboxRecord, now: float) -> bool:
-    """Return whether a sandbox that was resumed for a reboot may yet have that attempted."""
+    """Return whether a sandbox that was resumed for a reboot is still waiting for it."""
     launch, created = record.sandbox, seconds(record.sandbox.create_time)
     has_been_tried = launch.start == pb.START_KIND_FILES or record.failure.time > created
     return not has_been_tried and now < created + _REBOOT_SECONDS

@@ -302,7 +302,7 @@ def _update(
     """Store a new status of the current launch."""
     current, before = record.sandbox, record.SerializeToString(deterministic=True)
     if records.has_handed_over(launch) and (is_suspended(current) or has_ended(current)):
-        return  # The record knows more about that handover than its source does.
+        return  # The record already reflects this handover.
     record.needs_sync = seconds(launch.update_time) < seconds(current.update_time)
     records.keep_assigned_fields(launch, current)
     current.CopyFrom(launch)
@@ -313,7 +313,7 @@ def _update(
 
 
 def _inherit(edit: Edit, fleet: Fleet, old: SandboxRecord, new: SandboxRecord, now: float) -> None:
-    """Give a sandbox's next launch what outlasts a launch, and record the handover."""
+    """Copy the sandbox's lasting fields to its next launch's record, and record the handover."""
     source, launch = old.sandbox, new.sandbox
     if not launch.resumed_snapshot_id:
         return

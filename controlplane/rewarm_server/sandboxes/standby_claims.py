@@ -1,7 +1,7 @@
 """Steers a template's start to a worker that has a standby ready.
 
-This only spares two starts from counting on one standby. The worker makes the claim itself, and
-restores the sandbox if it has none after all.
+Best effort: the counts only keep two starts from heading for the same standby. The worker makes the
+claim itself, and restores the sandbox as usual if it has no standby after all.
 """
 
 from copy import copy

@@ -1,7 +1,7 @@
-"""Decides when a sandbox counts as suspended, and when its snapshot must go.
+"""Decides when a sandbox counts as suspended, and when its snapshot must be deleted.
 
-The snapshot store has the last word. A record says SUSPENDED only if the server had asked for that
-suspend, or if a worker has just read it there. So an old report cannot bring a sandbox back.
+The snapshot store is the source of truth. A record says SUSPENDED only if the server asked for that
+suspend, or if a worker has just read it in that store. So an old report cannot revive a sandbox.
 """
 
 from collections.abc import Iterator
@@ -111,7 +111,7 @@ def put_discard(edit: Edit, launch: pb.Sandbox) -> Edit:
 
 
 def forget(fleet: Fleet, location: Location) -> Edit:
-    """Drop the suspension whose snapshot is deleted, which a rollback can bring back.
+    """Drop a suspension that a rollback has brought back, although its snapshot is deleted.
 
     The sandbox has since been stopped, or has a later launch that its worker will report.
     """
@@ -131,7 +131,7 @@ def forget(fleet: Fleet, location: Location) -> Edit:
 
 
 def mark_spent(record: SandboxRecord) -> None:
-    """Make the record say that its launch has handed over to one that is not known yet."""
+    """Record that a later launch, which is not known yet, has resumed from this snapshot."""
     record.sandbox.state = pb.SANDBOX_STATE_CHECKPOINTED
     record.sandbox.end_time.CopyFrom(record.sandbox.handover.create_time)
     record.needs_check = record.needs_sync = False

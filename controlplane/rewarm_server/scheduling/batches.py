@@ -53,7 +53,7 @@ def place_run(
                 answers.append(Answer(refusal.with_traceback(None)))
                 continue
             first = first or placed
-            # A full store accepts renewals and nothing new, so the two never share an edit.
+            # Never mix renewals with new reservations, since a full store takes only renewals.
             if (placed.start is None) != (first.start is None):
                 break
             edit.merge(placed.edit)

@@ -15,7 +15,7 @@ FAILURE_TTL = 300.0
 
 
 class RestoreChanges(NamedTuple):
-    """The facts that a report is the first to state, for the metrics."""
+    """What the metrics should count. A repeated report counts nothing."""
 
     pool: str
     has_failed: bool = False

@@ -34,9 +34,9 @@ class ReserveSpec(NamedTuple):
     """The restore has failed on these workers, so they may only start the sandbox cold."""
     failure_summary: str = ""
     is_handover: bool = False
-    """The sandbox continues from another launch, whose report and reservation are no obstacle."""
+    """The sandbox continues from another launch, so its id may be reserved or reported already."""
     rebooted_worker_id: str = ""
-    """The sandbox reboots, and this worker has its last launch."""
+    """For a reboot, the worker that has the sandbox's current launch."""
 
     @property
     def ttl(self) -> float:

@@ -131,7 +131,7 @@ def filters(fleet: Fleet, query: Query) -> Iterator[Filter]:
         yield from _file_filters(fleet, query)
     for capability in _list_capabilities(query):
         passing = workers.by_capability.of(capability)
-        # Only microVMs are asked for mounts.
+        # Only a microVM's request needs MOUNTS, and an upgrade would not provide it.
         why = ", as microVMs do" if capability == protocol.MOUNTS else "; upgrade rewarm-worker"
         yield pb.REJECTION_REASON_CAPABILITY, passing, f"lacks {capability}{why}"
     yield from query.variant_filters

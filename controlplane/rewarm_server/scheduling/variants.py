@@ -43,9 +43,10 @@ def find_scope(fleet: Fleet, template: Template, version: pb.Template) -> Slots:
 def assign(fleet: Fleet, template: Template, version: pb.Template) -> list[Readers]:
     """Give each worker one of a version's READY variants, if any fits. Every variant is listed.
 
-    A worker takes one for its default runtime, so that upgrades take effect, and among those the
-    one that needs the fewest CPU features, so that the others fall out of use. It keeps a damaged
-    one that it has fetched, or two workers that cannot read each other's would build in turn.
+    A worker prefers a variant for its default runtime, so that upgrades take effect. Among those it
+    takes the one that needs the fewest CPU features, so that the others fall out of use. It keeps a
+    damaged variant that it has already fetched. Otherwise two workers that cannot read each other's
+    variants would keep rebuilding them.
     """
     ready = template.find_variants(version, pb.VARIANT_STATE_READY)
     ready.sort(
@@ -70,7 +71,7 @@ def assign(fleet: Fleet, template: Template, version: pb.Template) -> list[Reade
 
 
 def _limit_retired(fleet: Fleet, readers: list[Readers]) -> list[Readers]:
-    """Once a new variant can serve, leave a retired one only to workers that await their own."""
+    """Once a new variant can serve, use the retired ones only on workers that are upgraded."""
     is_retired, upgraded = fleet.runtimes.is_retired, fleet.runtimes.with_usable_default()
     new = union(it.workers for it in readers if not is_retired(it.variant.stamp.runtime))
     if not new.intersect(fleet.workers.ready):

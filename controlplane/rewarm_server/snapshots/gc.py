@@ -51,7 +51,7 @@ class SnapshotGc:
         return tasks
 
     def retry_for_returned_workers(self) -> None:
-        """Skip the backoff when a worker returns: an unmarked deletion exists only in the store."""
+        """Retry at once when a worker returns: until then, losing the store undoes a deletion."""
         fleet = self._mirror.view
         self.collect(
             (shard, key)

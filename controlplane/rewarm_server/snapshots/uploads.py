@@ -44,7 +44,7 @@ def parse_location(text: str, worker: Worker, namespace: str) -> Location:
 
 
 def may_spend(worker: Worker, snapshot: pb.Snapshot, location: Location) -> bool:
-    """Return whether the worker may have used this snapshot up. It may delete no other kind."""
+    """Return whether the worker may delete this snapshot: only a handover's that it can read."""
     has_files = bool(location.store_url) or worker.id in snapshot.holder_worker_ids
     return has_files and protocol.HANDOVER_LABEL in snapshot.labels
 

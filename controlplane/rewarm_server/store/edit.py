@@ -55,7 +55,7 @@ class Edit:
         return self
 
     def essential(self) -> Self:
-        """Make even a full store accept this edit."""
+        """Mark the edit as one that even a full store must accept."""
         self._is_essential = True
         return self
 

@@ -42,7 +42,7 @@ def begin(
     now: float,
     tie_breaker: float,
 ) -> VariantRecord:
-    """Return a variant that one of these workers, which are alike, is to build."""
+    """Choose a builder among these workers of one kind, and return the new variant's record."""
     query = Query(None, resources_of(version)._replace(gpu_count=0), is_launch=True)
     fitting = workers & selection.find_fitting(
         fleet, query, selection.compatible_workers(fleet, query)
@@ -87,7 +87,7 @@ def trial_id(snapshot_id: str) -> str:
 
 
 def succeed(fleet: Fleet, snapshot: pb.Snapshot, now: float) -> Edit:
-    """Make a variant READY, as its snapshot turned out. Its worker may have changed meanwhile."""
+    """Make a variant READY. Its runtime and store come from the snapshot: workers can change."""
     record, entry = _find(fleet, snapshot.snapshot_id)
     location = Location.parse(snapshot.location)
     if not (entry and location and entry.variant.state == pb.VARIANT_STATE_BUILDING):
@@ -132,7 +132,7 @@ def fail(fleet: Fleet, snapshot_id: str, error: RewarmError, output: str, now: f
 
 
 def record_damage(fleet: Fleet, snapshot_id: str, worker_id: str, problem: str, now: float) -> Edit:
-    """Leave a variant to the other workers that have fetched it. The rest then get a new one."""
+    """Mark a variant as damaged. Workers that have fetched it keep it; the rest get a new one."""
     edit, (record, entry) = Edit(), _find(fleet, snapshot_id)
     answer = copy(fleet.prefetches.find(fleet.workers.get(worker_id)))
     if snapshot_id in answer.fetched_snapshot_ids:

@@ -80,7 +80,7 @@ def record_saved(
 
 
 def recover(fleet: Fleet, saved: calls.SavedTemplate, store: StoreRef, now: float) -> Edit:
-    """Take a copy that is later than the record. Otherwise have the copy brought up to date."""
+    """Replace the record with a saved copy that is newer. An older copy becomes due for a save."""
     found = decode(fleet, saved)
     current, revision = fleet.templates.get(found.id) or found, revision_of(found.record)
     record = copy(found.record if revision > revision_of(current.record) else current.record)

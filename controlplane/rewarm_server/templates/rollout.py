@@ -20,7 +20,7 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.templates import builds, copies, versions
 from rewarm_server.v1.records_pb2 import TemplateRecord, VariantRecord
 
-# Each of a template's two versions has this limit, so that the old one leaves the new one capacity.
+# The limit is per version, so that the serving version's variants cannot block a new version's.
 MAX_VARIANTS = 256
 # A variant that no worker can restore is kept this long, since its workers may be restarting.
 IDLE_SECONDS = 600
@@ -66,7 +66,7 @@ def find_targets(fleet: Fleet, template: Template, version: pb.Template) -> Slot
 
 
 def check_mounts(fleet: Fleet, template: Template) -> None:
-    """Raise if the template's pool has workers that could run it, but for one of its mounts."""
+    """Raise if the pool has suitable workers, but none of them allows the template's mounts."""
     allowing = find_targets(fleet, template, pb.Template())
     for index, mount in enumerate(template.wanted.spec.mounts if allowing else ()):
         if not (allowing := allowing & fleet.workers.allowing_mount(mount.source)):
@@ -145,8 +145,8 @@ def _choose_builds(
 ) -> Iterator[tuple[Slots, VariantRecord]]:
     """Yield the fewest builds that give each target a variant.
 
-    Each has the workers that can do it, and its earlier attempt or an empty one. A build that waits
-    for its retry stands in for no other, so that it holds up only its own kind.
+    Each item is the possible builders, and the earlier attempt's record or an empty one. A build
+    that is waiting for a retry covers only its own kind of worker, so that it holds up no others.
     """
     uncovered, free = find_targets(fleet, template, version), MAX_VARIANTS
     retries: dict[WorkerKind, VariantRecord] = {}

@@ -63,7 +63,7 @@ def explain_shortage(fleet: Fleet, template: Template) -> str:
 
 
 def _rank_keepers(fleet: Fleet, template: Template, choices: VariantChoices) -> list[Worker]:
-    """List the workers to use, those first that keep some already, so that few are replaced."""
+    """Rank the workers for the template's standbys. Those that already have some come first."""
     usable = [
         entry
         for entry in choices.assigned
@@ -72,7 +72,7 @@ def _rank_keepers(fleet: Fleet, template: Template, choices: VariantChoices) -> 
     scope = union(entry.on_default for entry in usable)
     query = choices.narrow(Query(None, is_launch=True, capabilities=[protocol.STANDBYS]))
     compatible = selection.compatible_workers(fleet, query)
-    # A standby takes no CPU, but is of more use where a start would have some.
+    # A standby takes no CPU, but prefer workers with enough free CPU for a start to claim it.
     without_cpu = query._replace(resources=query.resources._replace(cpu_millis=0))
     slots = scope & selection.find_fitting(fleet, query, compatible)
     slots = slots or scope & selection.find_fitting(fleet, without_cpu, compatible)

@@ -112,7 +112,7 @@ def pin(fleet: Fleet, version: pb.Template, digest: str, now: float) -> Edit:
 
 
 def put(edit: Edit, fleet: Fleet, record: TemplateRecord, now: float) -> Edit:
-    """Write a changed record. Its copies are then due, unless only a waiting build has changed."""
+    """Write a changed record, and make its saved copies due if a field in them has changed."""
     old = (fleet.templates.get(record.wanted.template_id) or Template(TemplateRecord())).record
     is_due = _copied_fields(record) != _copied_fields(old)
     record.change_time = max(now, old.change_time + 0.001) if is_due else old.change_time
@@ -134,12 +134,12 @@ def replace(edit: Edit, fleet: Fleet, record: TemplateRecord, now: float) -> Edi
 
 
 def schedule_clean_up(edit: Edit, snapshot_id: str, time: float) -> Edit:
-    """Have a build's sandboxes stopped, and its snapshot deleted unless a template has it then."""
+    """Schedule the stop of a build's sandboxes, and the deletion of its snapshot if unused."""
     return edit.put(keys.UNUSED + snapshot_id, repr(time).encode())
 
 
 def find_due_clean_ups(fleet: Fleet, now: float) -> set[str]:
-    """Return the snapshots whose clean-up is due, and that no user's sandbox has yet to restore."""
+    """Return the snapshots whose clean-up is due, except those that a sandbox is starting from."""
     due = {key for key, time in fleet.templates.unused.items() if time <= now}
     for reservation in fleet.reservations.values() if due else ():
         sandbox_id, snapshot_id = reservation.sandbox_id, reservation.snapshot_id

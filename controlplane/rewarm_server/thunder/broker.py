@@ -24,7 +24,8 @@ from rewarm_server.thunder.revoker import Revoker
 from rewarm_server.thunder.surveyor import Survey, Surveyor
 from rewarm_server.thunder.zones import Zones
 
-# Returns what an owner may have, and an edit that commits only while that holds; or raises.
+# Returns the enrollment that a sandbox or a machine may have, and an edit that commits only while
+# that holds. It raises if there is none.
 Entitlement = Callable[[Fleet], tuple[Edit, pb.Enrollment]]
 
 _RECONCILE_INTERVAL, _SURVEY_INTERVAL = 0.1, 0.5

@@ -81,7 +81,7 @@ def revoke_predecessor(fleet: Fleet, edit: Edit, wanted: pb.Enrollment, now: flo
 
 
 def check_revocations(fleet: Fleet, client: pb.Enrollment) -> None:
-    """Raise while the client's GPUs, which its sandbox holds, are still those of ended clients."""
+    """Raise while ended clients that Thunder has yet to revoke still use the GPUs for this one."""
     gpus = client.zone_id, client.gpu_type
     if fleet.thunder.revoking_gpus[gpus] > max(0, zone_capacity.count_free(fleet, *gpus)):
         cause = "has yet to revoke the clients that had these GPUs; see `rewarm thunder list`"
@@ -157,7 +157,7 @@ def keep_revoked(
 
 
 def learn_gpus(fleet: Fleet, matched: Mapping[str, Member]) -> list[Edit]:
-    """Return edits that give Thunder's GPUs to records that were rebuilt without any."""
+    """Return edits that copy GPU types and counts from Thunder's list to records that lack them."""
     edits = []
     for key, member in matched.items():
         record = fleet.thunder.records[key]
@@ -187,7 +187,7 @@ def update_problems(fleet: Fleet, now: float) -> list[Edit]:
 
 
 def clear_revocation_problem(edit: Edit, fleet: Fleet, client: pb.Enrollment, now: float) -> None:
-    """Add to the confirmation of a client that replaces a revoked one that it has recovered."""
+    """Clear the sandbox's problem when the replacement of its revoked client is confirmed."""
     key = enrollments.key_of(client)
     if client.problem in (_REVOKED, _REVOKED_AGAIN, _NOT_REPLACED):
         client.problem = _find_zone_problem(fleet, client.zone_id, client.gpu_type)
@@ -197,7 +197,7 @@ def clear_revocation_problem(edit: Edit, fleet: Fleet, client: pb.Enrollment, no
 
 
 def _runs_without_client(fleet: Fleet, client: pb.Enrollment) -> bool:
-    """Return whether a sandbox runs on, although its checkpoint's client has no successor yet."""
+    """Return whether a sandbox is running with no replacement for its revoked client yet."""
     if client.state not in (pb.ENROLLMENT_STATE_REVOKED, pb.ENROLLMENT_STATE_ISSUED):
         return False
     record = fleet.sandboxes.get(client.sandbox_id)

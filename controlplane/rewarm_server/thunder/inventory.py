@@ -36,7 +36,7 @@ def is_current(fleet: Fleet) -> bool:
 
 
 def has_adopted_members(fleet: Fleet) -> bool:
-    """Return whether an unaccounted member has since been confirmed, and so counts twice."""
+    """Return whether an unaccounted member has since been confirmed, so its GPUs count twice."""
     unaccounted = (entry.zone.unaccounted_ids for entry in fleet.thunder.zones.values())
     return any(it in fleet.thunder.keys_by_member for ids in unaccounted for it in ids)
 

@@ -30,7 +30,7 @@ _WAIT_SECONDS = 50
 
 
 def derive_secrets(gateway: Gateway, namespace: str, sandbox: pb.Sandbox) -> Secrets:
-    # No token is ever issued for port 0.
+    # The token of port 0 is a safe seed, since GetSandboxUrl never issues it.
     seed = gateway.signer.sign(Grant(namespace, sandbox.sandbox_id, sandbox.uid, 0))
     return Secrets.derive(seed, namespace, sandbox.sandbox_id)
 
@@ -68,14 +68,14 @@ class ApiCall(NamedTuple):
 async def admit(
     request: web.Request, gateway: Gateway, limit: StreamLimit
 ) -> AsyncIterator[ApiCall]:
-    # Also under --no-auth, since a page of another origin cannot send this header.
+    # Require the header even under --no-auth, since a page of another origin cannot send it.
     if not (key := request.headers.get("X-API-Key", "")) or not key.isascii():
         raise Unauthenticated("TOKEN_MISSING", "set E2B_API_KEY to a Rewarm token")
     headers = (
         ("authorization", f"Bearer {key}"),
         (NAMESPACE_HEADER, request.headers.get(NAMESPACE_HEADER, "")),
     )
-    # Even a list needs this role: its ids reach the sandboxes' ports.
+    # Even listing needs CreateSandbox's role, since a listed id gives access to a sandbox's ports.
     caller, name = await gateway.authenticator.admit(headers, "CreateSandbox")
     # DNS rebinding: a site that resolves its name to 127.0.0.1 could otherwise use the API.
     is_local = is_loopback_host(request.host) or gateway.origin.label_of(request.host)
@@ -91,7 +91,7 @@ async def admit(
 
 
 class Guest(NamedTuple):
-    """A sandbox whose secret id a request has shown."""
+    """The sandbox that a request is for. The request has proved that it knows the secret id."""
 
     sandbox: pb.Sandbox
     secrets: Secrets
@@ -113,7 +113,7 @@ class Guest(NamedTuple):
         return sandbox
 
     async def wake(self) -> None:
-        """Resume the sandbox if a request may do that, and raise if it stays paused."""
+        """Resume the sandbox if it is suspended. Raise if it is paused without `auto_resume`."""
         await handovers.settle(self.rpcs.call.namespace, self.sandbox.sandbox_id)
         sandbox = await self.reload()
         if identity.is_paused(sandbox) and not Options.of(sandbox).auto_resume:
@@ -127,7 +127,7 @@ class Guest(NamedTuple):
 
 
 async def find_guest(request: web.Request, gateway: Gateway, sandbox_id: str) -> Guest:
-    """Return the sandbox that has this id of E2B's. A wrong id looks like one that has ended."""
+    """Return the sandbox with this E2B id. A wrong id gets the same error as an ended sandbox."""
     name, namespace_hash = identity.parse_id(sandbox_id)
     for namespace in list(gateway.namespaces):
         is_candidate = identity.hash_namespace(namespace.name) == namespace_hash

@@ -1,4 +1,4 @@
-"""The users and groups of a sandbox. E2B acts as a user, and starts relative paths at its home."""
+"""Reads a sandbox's users and groups. E2B's calls run as a user, and relative to its home."""
 
 import base64
 import posixpath

@@ -40,7 +40,7 @@ class Rpcs(NamedTuple):
         await _prepare(first)[1](first, self.call, self._paced(chunks))
 
     def resuming(self) -> "Rpcs":
-        """Return RPCs that resume a suspended sandbox. The others fail on one."""
+        """Return a copy whose calls resume a suspended sandbox. By default they fail on one."""
         return self._replace(call=self.call._replace(may_resume=True))
 
     def audit_access_token(self, sandbox: pb.Sandbox) -> None:

@@ -12,7 +12,11 @@ _MAX_RANGES = 256
 
 
 def read(network: Fields, *, has_internet: bool) -> pb.Egress:
-    """In E2B an allowed range always wins, in Rewarm the longest. So drop denials inside one."""
+    """Convert E2B's lists to egress rules.
+
+    In E2B an allowed range always wins, but in Rewarm the longest prefix does. So a denied range
+    that lies inside an allowed one is dropped.
+    """
     allowed, denied = _read_ranges(network, "allowOut"), _read_ranges(network, "denyOut")
     if not has_internet:
         denied.append(_EVERYTHING)

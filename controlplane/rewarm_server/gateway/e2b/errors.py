@@ -1,4 +1,4 @@
-"""The refusals that only this protocol has, and how every error looks on the wire."""
+"""E2B's own errors, and the conversion of any error to E2B's REST or Connect format."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from rewarm.errors import RewarmError, Unavailable
 
 _STATUS_BY_CODE = {
     StatusCode.INVALID_ARGUMENT: 400,
-    # Not 409: the SDK would take a pause that has failed for one that was not needed.
+    # Not 409, which the SDK reads as "already paused", and so would hide a failed pause.
     StatusCode.FAILED_PRECONDITION: 400,
     StatusCode.UNAUTHENTICATED: 401,
     StatusCode.PERMISSION_DENIED: 403,
@@ -69,7 +69,7 @@ def inside_sandbox() -> Iterator[None]:
         if error.reason in ("SANDBOX_NOT_RUNNING", "SANDBOX_NOT_FOUND", "SANDBOX_REPLACED"):
             raise not_running_error() from None
         if error.reason == "WORKER_UNREACHABLE":
-            # A sandbox's token may be in the hands of one who should not learn workers' addresses.
+            # Log the worker's address, but hide it: end users may hold a sandbox's token.
             to_public_error("e2b", error)
             raise Unavailable(error.reason, "the sandbox's worker does not answer") from None
         raise

@@ -67,7 +67,7 @@ class Fields:
         return self._take(name, default)
 
     def require_default(self, name: str, *, default: bool) -> None:
-        """Read a flag of which only the default is served."""
+        """Read a flag, and refuse any value but the default."""
         if self.flag(name, default=default) != default:
             raise NotServed(f"{self._prefix}{name}: {json.dumps(not default)}")
 
@@ -108,7 +108,7 @@ def parse(body: bytes) -> Fields:
 
 
 def body_size(request: web.Request) -> int:
-    """Return the most that `read_body` can hold of this request."""
+    """Return the most bytes that `read_body` can buffer for this request."""
     declared = request.content_length or MAX_BODY_BYTES
     return min(declared, MAX_BODY_BYTES) if request.body_exists else 0
 

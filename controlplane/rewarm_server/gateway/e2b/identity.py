@@ -1,4 +1,4 @@
-"""What makes a Rewarm sandbox one of E2B's: its name, its metadata, and the secrets that reach it.
+"""The name, metadata and secrets of a sandbox that was created through E2B's API.
 
 A port's URL needs no token, so E2B's id is a secret. It has three parts: the sandbox's name, which
 viewers see; a hash of its namespace; and a proof, which only the gateway's key can make.
@@ -55,7 +55,7 @@ class Secrets(NamedTuple):
 
     @classmethod
     def derive(cls, seed: str, namespace: str, name: str) -> Self:
-        """`seed` is the gateway's signature of the sandbox, which no caller ever gets."""
+        """Derive the secrets from `seed`, a signature of the sandbox that no caller ever gets."""
         proof, envd, traffic = (
             hmac.digest(seed.encode(), use, "sha256").hex() for use in (b"id", b"envd", b"traffic")
         )
@@ -95,7 +95,10 @@ def is_served(sandbox: pb.Sandbox) -> bool:
 
 
 def is_paused(sandbox: pb.Sandbox) -> bool:
-    """One that only Rewarm has suspended still has its timeout to run, and counts as running."""
+    """Return whether E2B sees the sandbox as paused.
+
+    A suspended sandbox whose timeout would still stop it, as after a drain, counts as running.
+    """
     return is_suspended(sandbox) and sandbox.lifecycle.on_timeout == pb.TIMEOUT_ACTION_SUSPEND
 
 

@@ -74,7 +74,7 @@ async def list_sandboxes(call: ApiCall) -> web.Response:
             raise query.invalid("order", 'must be "asc" or "desc"')
         if cursor and not cursor.startswith(identity.PREFIX):
             raise query.invalid("nextToken", "is not from this list")
-    # One more than a page shows whether another follows.
+    # Collect one more than a page, to learn whether another page follows.
     found, is_oldest_first = deque[pb.Sandbox](maxlen=size + 1), order == "asc"
     start = cursor if cursor and not is_oldest_first else identity.PREFIX
     async for sandbox in _newest_first(call, metadata, start):

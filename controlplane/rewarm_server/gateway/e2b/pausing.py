@@ -1,8 +1,8 @@
-"""Timeouts, pause and resume.
+"""Maps E2B's timeout, pause and resume onto Rewarm's lifecycle.
 
-E2B's timeout does not run during a pause, but Rewarm's stops even a suspended sandbox. So from
-before a pause until after the resume, the timeout's action is to suspend. A crash in between loses
-no sandbox.
+E2B's timeout does not run during a pause, but Rewarm's stops even a suspended sandbox. So a pause
+first sets `on_timeout` to SUSPEND, and a resume sets it back last. In that order, a crash between
+the steps never lets the timeout stop a paused sandbox.
 """
 
 from rewarm import v1 as pb
@@ -13,7 +13,7 @@ from rewarm_server.gateway.e2b.calls import Rpcs
 from rewarm_server.gateway.e2b.identity import Options, ref
 
 DEFAULT_TIMEOUT, MAX_TIMEOUT = 300, 365 * 86_400
-# E2B's timeout counts from when the sandbox runs, so a shorter one is set only then.
+# A sandbox has at least this timeout while it starts, since E2B's counts only once it runs.
 START_TIMEOUT = 120
 _SUSPEND, _STOP = pb.TIMEOUT_ACTION_SUSPEND, pb.TIMEOUT_ACTION_STOP
 
@@ -69,6 +69,9 @@ async def _resume(rpcs: Rpcs, sandbox: pb.Sandbox, seconds: int) -> None:
 
 
 async def _keep_paused(rpcs: Rpcs, sandbox: pb.Sandbox) -> None:
-    """Hold the timeout again if a pause and a resume have crossed. The later of the two sees it."""
+    """Set `on_timeout` back to SUSPEND if the sandbox is suspended without it.
+
+    That happens when a pause and a resume overlap. Both end with this, so the later one fixes it.
+    """
     if is_suspended(sandbox) and sandbox.lifecycle.on_timeout != _SUSPEND:
         await _update(rpcs, sandbox, pb.Lifecycle(on_timeout=_SUSPEND))

@@ -68,7 +68,7 @@ async def attach(_: web.Request, guest: Guest, body: Fields) -> AsyncGenerator[J
 
 
 async def _events(guest: Guest, process: pb.Process, *, forbids_loss: bool) -> AsyncGenerator[Json]:
-    """Yield a process's events. Unless `forbids_loss`, its oldest output may be gone."""
+    """Yield a process's events. Raise if output is lost; at the start, only if `forbids_loss`."""
     yield {"event": {"start": {"pid": process.pid}}}
     stdout_name = "pty" if process.has_tty else "stdout"
     async with contextlib.aclosing(output.follow(guest, process.process_id)) as responses:

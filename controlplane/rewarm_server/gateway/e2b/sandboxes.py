@@ -130,7 +130,8 @@ async def connect(call: ApiCall) -> web.Response:
     else:
         if call.namespace.mirror.now() + timeout > seconds(sandbox.timeout_time):
             await pausing.set_timeout(call.rpcs, sandbox, timeout)
-        # This waits out a pause that the timeout has begun, and is audited as the tokens' issue.
+        # Resume anyway: the timeout may have begun a pause, and the call puts this caller in the
+        # audit log, since the response has the sandbox's tokens.
         request = pb.ResumeSandboxRequest(**ref(sandbox))
         await call.rpcs.resuming().run(request, pb.ResumeSandboxResponse)
     return web.json_response(views.describe_fully(call, sandbox))

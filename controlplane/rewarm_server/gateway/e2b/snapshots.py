@@ -58,7 +58,7 @@ async def list_snapshots(call: ApiCall) -> web.Response:
 
 
 async def delete(call: ApiCall) -> web.Response:
-    """E2B deletes snapshots and templates by one route."""
+    """Delete a snapshot. E2B uses this route for templates too, which is refused."""
     name = call.request.match_info["id"]
     if await sandboxes.is_template(call, name):
         raise NotServed("deleting a template; use `rewarm template delete`")

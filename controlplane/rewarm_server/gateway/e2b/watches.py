@@ -1,4 +1,4 @@
-"""Watches of directories. Each is a process in the sandbox: worker/init/watcher.c has its records.
+"""Watches directories with a process in the sandbox. worker/init/watcher.c defines its output.
 
 That process holds all of a watch's state, so any replica serves it, and it lasts through a pause.
 """
