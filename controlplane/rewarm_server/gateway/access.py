@@ -26,7 +26,9 @@ def admit(
 ) -> Admission:
     """Return what the request's token grants. Raise unless it is for the request's host."""
     if not (label := origin.label_of(headers.get("Host", ""))):
-        message = "this host name is no sandbox's; `rewarm sandbox url ID PORT` prints one that is"
+        message = (
+            "this host name belongs to no sandbox; get a URL with `rewarm sandbox url ID PORT`"
+        )
         raise NotFound("UNKNOWN_HOST", message)
     in_query = split_target(target)[1]
     in_cookies = list(_read_cookies(headers, COOKIE_NAMES[origin.scheme]))

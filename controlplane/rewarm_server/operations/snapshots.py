@@ -49,8 +49,8 @@ async def create(namespace: Namespace, request: pb.CreateSnapshotRequest) -> pb.
                 return _to_api(old.record, stamp)
             raise AlreadyExists(
                 "SNAPSHOT_EXISTS",
-                f'snapshot "{request.snapshot_id}" was created by a different request, and a stamp '
-                "never changes; delete it first, or use another id",
+                f'snapshot "{request.snapshot_id}" was created by a different request; '
+                "delete it first, or use another id",
             )
         stamp = await _resolve_stamp(namespace, request)
         if old:
@@ -88,11 +88,11 @@ async def get(namespace: Namespace, snapshot_id: str) -> pb.Snapshot:
 async def delete(namespace: Namespace, snapshot_id: str) -> bool:
     if owner := suspensions.find_owner(await namespace.mirror.latest(), snapshot_id):
         message = f'snapshot "{snapshot_id}" holds sandbox "{owner.sandbox.sandbox_id}"'
-        raise FailedPrecondition("SNAPSHOT_IN_USE", f"{message}; it goes when that is stopped")
+        raise FailedPrecondition("SNAPSHOT_IN_USE", f"{message}; stop the sandbox to delete it")
     if template_id := namespace.mirror.view.templates.owners.get(snapshot_id):
         message = f'snapshot "{snapshot_id}" is a variant of template "{template_id}"'
         raise FailedPrecondition(
-            "SNAPSHOT_IN_USE", f"{message}; it goes when that has no use for it"
+            "SNAPSHOT_IN_USE", f"{message}; it is deleted once the template no longer needs it"
         )
 
     async def attempt() -> bool:

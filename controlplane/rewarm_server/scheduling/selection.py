@@ -132,7 +132,11 @@ def filters(fleet: Fleet, query: Query) -> Iterator[Filter]:
     for capability in _list_capabilities(query):
         passing = workers.by_capability.of(capability)
         # Only a microVM's request needs MOUNTS, and an upgrade would not provide it.
-        why = ", as microVMs do" if capability == protocol.MOUNTS else "; upgrade rewarm-worker"
+        why = (
+            ", as every microVM worker does"
+            if capability == protocol.MOUNTS
+            else "; upgrade rewarm-worker"
+        )
         yield pb.REJECTION_REASON_CAPABILITY, passing, f"lacks {capability}{why}"
     yield from query.variant_filters
     if query.excluded:

@@ -37,7 +37,8 @@ def parse_location(text: str, worker: Worker, namespace: str) -> Location:
     """Parse a location that a worker has named. It must be in one of the worker's own stores."""
     location = Location.parse(text)
     if not location or location.namespace != namespace:
-        raise InvalidArgument.of([("location", "is not one of rewarm-worker's in this namespace")])
+        rule = "must be a location that rewarm-worker has written in this namespace"
+        raise InvalidArgument.of([("location", rule)])
     if location.store_url not in ("", worker.snapshot_store):
         raise InvalidArgument.of([("location", "is not in the worker's snapshot store")])
     return location

@@ -29,8 +29,8 @@ def describe(fleet: Fleet, template: Template) -> pb.Template:
     if not targets:
         described.warnings.append(_describe_no_targets(template))
     if sum(it.version == described.version for it in template.variants) >= rollout.MAX_VARIANTS:
-        limit = count(rollout.MAX_VARIANTS, "variant")
-        described.warnings.append(f"it has the most, {limit}; share a --snapshot-store")
+        limit = f"it has reached the limit of {count(rollout.MAX_VARIANTS, 'variant')}"
+        described.warnings.append(f"{limit}; workers that share a --snapshot-store need fewer")
     described.ready_standby_count = standbys.count_ready(fleet, template)
     described.warnings.extend(filter(None, [standbys.explain_shortage(fleet, template)]))
     return described

@@ -29,7 +29,7 @@ def faults(template: pb.Template) -> Iterator[specs.Fault]:
     if spec.sandbox_class == "container":
         yield "spec.sandbox_class", "must be gvisor or microvm, since a template needs snapshots"
     if resources.gpu_count and not resources.gpu_virtualized:
-        yield "spec.resources.gpu_virtualized", "is required with GPUs, since others bar snapshots"
+        yield "spec.resources.gpu_virtualized", "is required, since physical GPUs prevent snapshots"
     if resources.gpu_count and template.standby_count:
         yield "standby_count", "must be 0 with GPUs, which a sandbox gets as it is restored"
     if spec.sandbox_class == "microvm" and template.standby_count:

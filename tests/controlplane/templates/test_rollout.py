@@ -231,7 +231,7 @@ def test_a_new_version_takes_over_from_one_that_has_the_most_variants(site, monk
     for name in "abc":
         site.add(name, store="")
     site.apply("one")
-    assert "it has the most" in site.build().warnings[0]
+    assert "reached the limit" in site.build().warnings[0]
     # The next version is then built for other workers than this one was.
     site.decide(drains.drain, pb.DrainWorkerRequest(worker_id="a"), site.now)
     site.apply("two")
