@@ -20,13 +20,13 @@ from tests.support.cluster import Cluster
 from tests.support.processes import eventually, free_port
 from tests.support.sandboxes import NEW_RUNSC, make_rootfs
 
-# A web server on port 80, whose page /cgi-bin/env shows the headers that it gets.
+# A web server on port 80. /cgi-bin/env shows its headers, and /cgi-bin/hold-once hangs once.
 SETUP = r"""
 printf '#!/bin/sh\nexec sh "$@"\n' > /bin/bash
 printf 'root:x:0:0::/:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\n' > /etc/passwd
 mkdir -p /home/user /www/cgi-bin && chown 1000 /home/user
 printf '#!/bin/sh\necho; env\n' > /www/cgi-bin/env
-printf '#!/bin/sh\nmkdir /www/held && sleep 600; echo\n' > /www/cgi-bin/hold-once
+printf '#!/bin/sh\nmkdir /www/held && sleep 999; echo\n' > /www/cgi-bin/hold-once
 chmod +x /bin/bash /www/cgi-bin/*
 """
 
