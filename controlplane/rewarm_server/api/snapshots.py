@@ -11,7 +11,7 @@ from rewarm_server.rpc.call import Call
 from rewarm_server.snapshots import uploads
 from rewarm_server.store.edit import retry_on_conflict
 
-# Labels have no index, so a page that filters by them reads this many snapshots.
+# Labels have no index, so a page that filters by them scans up to this many snapshots.
 _MAX_SCANNED = 2000
 
 
@@ -93,5 +93,4 @@ async def _check_workers(worker_ids: Iterable[str], call: Call) -> None:
     if call.caller.pool:
         fleet = await call.mirror.latest()
         for worker_id in worker_ids:
-            call.caller.check_worker(worker_id, None)
-            call.caller.check_worker(worker_id, fleet.worker(worker_id).pool)
+            call.caller.find_worker(fleet, worker_id)

@@ -1,4 +1,4 @@
-"""Carries out a forecast of the plan, a few sandboxes at a time, and renews it as they go."""
+"""The loop that evacuations and retirements share: forecast, start a few handovers, repeat."""
 
 import abc
 import time
@@ -30,7 +30,7 @@ class ForecastController(abc.ABC):
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._mirror = namespace.mirror
-        self._handovers = Attempts(_MAX_HANDOVERS, HANDOVERS_PER_WORKER, _RETRY_SECONDS)
+        self._handovers = Attempts(_MAX_HANDOVERS, _RETRY_SECONDS, per_worker=HANDOVERS_PER_WORKER)
         self._waiting: list[Outcome] = []
         self._forecast_due = 0.0
 
@@ -64,8 +64,8 @@ class ForecastController(abc.ABC):
     async def _forecast(self, fleet: Fleet) -> list[Outcome]: ...
 
     @abc.abstractmethod
-    async def _carry_out(self, fleet: Fleet, record: SandboxRecord, outcome: Outcome) -> None:
-        """Hand over a sandbox that is at rest, unless the outcome no longer applies to it."""
+    async def _hand_over(self, fleet: Fleet, record: SandboxRecord, outcome: Outcome) -> None:
+        """Move or reboot a sandbox, unless the outcome no longer applies to it."""
 
     def _start(self, outcome: Outcome) -> bool:
         worker_ids = {outcome.worker_id, outcome.target_id} - {""}
@@ -77,4 +77,4 @@ class ForecastController(abc.ABC):
         fleet = await self._mirror.latest()
         record = fleet.sandboxes.get(outcome.sandbox_id)
         if record and intents.next_step(fleet, record) is None:
-            await self._carry_out(fleet, record, outcome)
+            await self._hand_over(fleet, record, outcome)

@@ -20,7 +20,7 @@ _RENEW_SECONDS = protocol.STANDBY_LEASE_SECONDS / 4
 
 
 class _Settled(NamedTuple):
-    """A worker has all that this request asks for, so it needs no call for a while."""
+    """A request that its worker has fully met. The worker needs no call until `renew_time`."""
 
     request: calls.KeepStandbysRequest
     record: StandbyRecord
@@ -32,7 +32,7 @@ class StandbyController:
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._mirror = namespace.mirror
-        self._calls = Attempts(_MAX_CALLS, 1, _RETRY_SECONDS)
+        self._calls = Attempts(_MAX_CALLS, _RETRY_SECONDS)
         self._settled: dict[str, _Settled] = {}
 
     async def reconcile(self) -> None:
@@ -68,10 +68,10 @@ class StandbyController:
             errors={key: error for key, error in response.errors.items() if key in wanted},
         )
         if record != self._find_record(worker):
-            # This may undo the deduction of a start that is on its way, so another call follows.
+            # This may count a standby that a start is about to claim. The next call corrects that.
             key = keys.STANDBYS + worker.id
             edit = Edit().put(key, record) if wanted else Edit().delete(key)
-            await self._mirror.transact(lambda _: (edit, None))
+            await self._mirror.write(lambda _: edit)
         elif record.ready_counts == wanted:
             renew_time = time.monotonic() + _RENEW_SECONDS
             self._settled[worker.id] = _Settled(request, record, worker.register_time, renew_time)

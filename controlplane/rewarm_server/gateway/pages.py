@@ -1,7 +1,7 @@
 """The gateway's error pages.
 
-Their readers hold one URL, and may be a user's own users. So a page says what is wrong with the
-sandbox, and never names a worker, an address or a store. The log has those, under the request id.
+Anyone who has a URL can read these. So a page says what is wrong with the sandbox, and never names
+a worker, an address or a store. The log has those, under the request id.
 """
 
 from aiohttp import web
@@ -30,6 +30,7 @@ _BY_REASON = {
     "SANDBOX_ENDED": _ENDED,
     "SANDBOX_NOT_FOUND": _ENDED,
     "SANDBOX_NOT_RUNNING": (503, "the sandbox is not running"),
+    "NOT_RUNNING": (502, ""),  # E2B's error for a paused sandbox.
     "SANDBOX_CONNECTION_LOST": (502, "the connection to the sandbox was cut; try again"),
     "WORKER_UNREACHABLE": (502, "the sandbox's worker does not answer"),
     "NO_ROOM": _NO_CAPACITY,

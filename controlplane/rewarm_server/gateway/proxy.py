@@ -17,7 +17,7 @@ from rewarm_server.access.grants import Grant
 from rewarm_server.gateway import access, connections, headers, pages
 from rewarm_server.gateway.context import Gateway
 from rewarm_server.gateway.limits import CHUNK_BYTES
-from rewarm_server.gateway.upstreams import Upstream
+from rewarm_server.gateway.upstreams import Upstream, Waker
 from rewarm_server.sandboxes import records
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -43,12 +43,14 @@ async def serve(request: web.Request, gateway: Gateway) -> web.StreamResponse:
     return web.Response(status=307, headers=redirect)
 
 
-async def forward(request: web.Request, gateway: Gateway, grant: Grant) -> web.StreamResponse:
+async def forward(
+    request: web.Request, gateway: Gateway, grant: Grant, waker: Waker | None = None
+) -> web.StreamResponse:
     """Forward a request that has been admitted. A failure becomes an error page."""
     with request_ids.Serving(()):
         try:
             with gateway.limits.in_progress(grant):
-                return await _Exchange(request, gateway, grant).run()
+                return await _Exchange(request, gateway, grant, waker).run()
         except Exception as failure:
             error = failures.to_public_error("gateway", _explain(failure, gateway, grant))
             metrics.GATEWAY_REQUESTS.labels(error.reason).inc()
@@ -62,37 +64,49 @@ async def drop_default_type(_: web.Request, response: web.StreamResponse) -> Non
 
 
 class _Exchange:
-    def __init__(self, request: web.Request, gateway: Gateway, grant: Grant) -> None:
+    def __init__(
+        self, request: web.Request, gateway: Gateway, grant: Grant, waker: Waker | None
+    ) -> None:
         self._request = request
         self._grant = grant
+        self._waker = waker
         self._upstreams = gateway.upstreams
         self._pacer = gateway.limits.chunks
-        self._is_websocket = request.message.upgrade and _lists(request, "Upgrade", "websocket")
-        # A POST that accepts events, as each of MCP's does, is often short, and is never repeated.
-        wants_events = request.method == "GET" and _lists(request, "Accept", "text/event-stream")
+        self._is_websocket = request.message.upgrade and _header_contains(
+            request, "Upgrade", "websocket"
+        )
+        # Only a GET counts as an event stream. Every POST of MCP accepts events, but most are
+        # short, and a POST that is cut cannot be repeated.
+        wants_events = request.method == "GET" and _header_contains(
+            request, "Accept", "text/event-stream"
+        )
         self._is_long_lived = self._is_websocket or wants_events
         self._head = _build_head(request, gateway.origin.scheme, self._is_websocket)
         self._response: web.StreamResponse | None = None
 
     async def run(self) -> web.StreamResponse:
-        # Only a request that can be sent twice may try a connection that could be closed by now.
+        # The server may have closed an idle connection, so only a repeatable request may use one.
         can_repeat = self._request.method in _SAFE_METHODS and not self._request.body_exists
         is_pooled = can_repeat and not self._is_long_lived
         if is_pooled and (idle := self._upstreams.take_idle(self._grant)):
             with contextlib.suppress(RewarmError, h11.RemoteProtocolError):
                 return await self._use(idle, is_pooled=True)
-        upstream = await self._upstreams.open(self._grant, is_long_lived=self._is_long_lived)
+        upstream = await self._open()
         try:
             return await self._use(upstream, is_pooled=is_pooled)
         except RewarmError as error:
             if not (can_repeat and error.reason == "SANDBOX_CONNECTION_LOST"):
                 raise
-        # A checkpoint has cut a slow request, which the next launch can answer.
-        upstream = await self._upstreams.open(self._grant, is_long_lived=self._is_long_lived)
-        return await self._use(upstream, is_pooled=is_pooled)
+        # A checkpoint has cut this slow request, so send it again.
+        return await self._use(await self._open(), is_pooled=is_pooled)
+
+    async def _open(self) -> Upstream:
+        return await self._upstreams.open(
+            self._grant, self._waker, is_long_lived=self._is_long_lived
+        )
 
     async def _use(self, upstream: Upstream, *, is_pooled: bool) -> web.StreamResponse:
-        """Exchange the messages. Raise only if the caller has not been sent anything."""
+        """Send the request and relay the response. Raise only if the caller has had no bytes."""
         try:
             if self._request.body_exists:
                 await upstream.send(self._head)
@@ -206,7 +220,7 @@ def _build_head(request: web.Request, scheme: str, is_websocket: bool) -> h11.Re
         raise InvalidArgument("BAD_REQUEST", message) from None
 
 
-def _lists(request: web.Request, header: str, word: str) -> bool:
+def _header_contains(request: web.Request, header: str, word: str) -> bool:
     return word in request.headers.get(header, "").lower()
 
 
@@ -216,7 +230,7 @@ def _decode(value: bytes) -> str:
 
 
 def _explain(error: Exception, gateway: Gateway, grant: Grant) -> Exception:
-    """Return the error in the words of one who holds a URL."""
+    """Translate an error into one that makes sense to a visitor of the URL."""
     if isinstance(error, h11.RemoteProtocolError):
         message = f"the server on port {grant.port} closed the connection, or does not speak HTTP"
         return Unavailable("BAD_RESPONSE", message)

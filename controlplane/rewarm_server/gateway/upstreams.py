@@ -1,16 +1,19 @@
-"""The gateway's HTTP connections to sandboxes: opening them, which may wake one, and reuse."""
+"""Opens and pools the gateway's HTTP connections to sandboxes, and wakes suspended sandboxes."""
 
 import asyncio
 import contextlib
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 import h11
 
 from rewarm import v1 as pb
 from rewarm._host import v1 as calls
 from rewarm._system.tasks import finishes_within
-from rewarm.errors import NotFound, RewarmError, Unavailable
+from rewarm._values.sandboxes import is_suspended
+from rewarm.errors import FailedPrecondition, NotFound, RewarmError, Unavailable
 from rewarm_server.access.grants import Grant
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.gateway.limits import MAX_HEAD_BYTES, MAX_WAIT_SECONDS, STALL_SECONDS, Limits
@@ -22,10 +25,13 @@ from rewarm_server.operations.lifecycle import Deadline, Target
 from rewarm_server.sandboxes import records
 from rewarm_server.worker_clients import Tunnel
 
+# Waits out a sandbox's handover, and resumes the sandbox or raises if it is then suspended.
+Waker = Callable[[], Awaitable[object]]
+
 # Common web servers close an idle connection after two seconds or more.
 _IDLE_SECONDS = 1.0
 SWEEP_INTERVAL = 0.1
-# These errors come from a launch that runs, so a later record would not change them.
+# Only a running launch gives these errors, so reading the store and retrying would not help.
 _FINAL_REASONS = ("PORT_CLOSED", "TOO_MANY_CONNECTIONS", "SANDBOX_LIMIT_REACHED")
 
 
@@ -44,7 +50,7 @@ class Upstream:
             await self.write(data)
 
     async def write(self, data: bytes) -> None:
-        # While this waits, nothing is read from the caller, so its leaving would go unnoticed.
+        # Time out, since we do not read from the caller meanwhile, and would not see it leave.
         if not await finishes_within(STALL_SECONDS, self.tunnel.write(data)):
             message = f"the server in the sandbox has read nothing for {STALL_SECONDS} s"
             raise Unavailable("SANDBOX_STALLED", message)
@@ -63,16 +69,26 @@ class Upstreams:
         self._waking = KeyedLock()
         self._idle = defaultdict[Grant, list[Upstream]](list)
 
-    async def open(self, grant: Grant, *, is_long_lived: bool) -> Upstream:
-        """Connect to the port. If the sandbox is suspended or moving, wait until it runs."""
+    async def open(self, grant: Grant, waker: Waker | None, *, is_long_lived: bool) -> Upstream:
+        """Connect to the port. If the sandbox is suspended or moving, wait until it runs.
+
+        Without a `waker`, any suspended sandbox is resumed.
+        """
         request = calls.TunnelRequest(port=grant.port, is_long_lived=is_long_lived)
         try:
             async with asyncio.timeout(MAX_WAIT_SECONDS), contextlib.AsyncExitStack() as stack:
-                tunnel = await self._connect(grant, request, stack)
+                tunnel = await self._connect(grant, waker, request, stack)
                 return Upstream(tunnel, request.launch_id, stack.pop_all())
         except TimeoutError:
             message = f"the sandbox has not answered within {MAX_WAIT_SECONDS} s"
             raise Unavailable("WAKE_TIMED_OUT", message) from None
+
+    async def wake(self, grant: Grant, waker: Waker) -> None:
+        """Call `waker` unless the sandbox runs. Requests take turns, or each would place it."""
+        with self._limits.waiting(grant):
+            async with self._waking.acquire(grant.uid):
+                if not _find_running(self._namespaces.get(grant.namespace).mirror.view, grant):
+                    await waker()
 
     def take_idle(self, grant: Grant) -> Upstream | None:
         """Return a connection from an earlier request. The server may have closed it since."""
@@ -103,7 +119,7 @@ class Upstreams:
 
     async def _close(self, upstream: Upstream) -> None:
         try:
-            # A thousand callers can leave at once.
+            # Pace the closing too, since a thousand callers can leave at once.
             await self._limits.chunks.take_turn()
         finally:
             await upstream.close()
@@ -113,10 +129,14 @@ class Upstreams:
         return launch is not None and launch.launch_id == upstream.launch_id
 
     async def _connect(
-        self, grant: Grant, request: calls.TunnelRequest, stack: contextlib.AsyncExitStack
+        self,
+        grant: Grant,
+        waker: Waker | None,
+        request: calls.TunnelRequest,
+        stack: contextlib.AsyncExitStack,
     ) -> Tunnel:
         namespace = await self._open_namespace(grant.namespace)
-        # A sandbox that is known to run is reached without the store, and so also in its outage.
+        # Reach a running sandbox without reading the store, so that this works in a store outage.
         if launch := _find_running(fleet := namespace.mirror.view, grant):
             request.launch_id = launch.launch_id
             try:
@@ -127,12 +147,18 @@ class Upstreams:
                     raise
                 await stack.aclose()
         target = Target(grant.sandbox_id, grant.uid, Deadline.within(MAX_WAIT_SECONDS))
-        with self._limits.waiting(grant):
-            # One request at a time tries to wake a sandbox, or each would place it.
-            async with self._waking.acquire(grant.uid):
-                if not _find_running(namespace.mirror.view, grant):
-                    await lifecycle.wake(namespace, target)
-            return await stack.enter_async_context(guest.open_tunnel(namespace, target, request))
+        # Only the waker may resume the sandbox, even if another suspend follows at once.
+        unless_suspended = target._replace(deadline=target.deadline._replace(may_resume=False))
+        while True:
+            await self.wake(grant, waker or partial(lifecycle.wake, namespace, target))
+            try:
+                with self._limits.waiting(grant):
+                    opening = guest.open_tunnel(namespace, unless_suspended, request)
+                    return await stack.enter_async_context(opening)
+            except FailedPrecondition:
+                sandbox = records.find(namespace.mirror.view, grant.sandbox_id, grant.uid)
+                if not is_suspended(sandbox):
+                    raise
 
     async def _open_namespace(self, name: str) -> Namespace:
         if self._namespaces.only not in ("", name):
@@ -143,7 +169,7 @@ class Upstreams:
 
 
 def _find_running(fleet: Fleet, grant: Grant) -> pb.Sandbox | None:
-    """Return the sandbox's launch if it runs, and nothing is about to change that."""
+    """Return the sandbox's launch if it runs, and no handover or stop is pending."""
     record = fleet.sandboxes.get(grant.sandbox_id)
     if record is None or record.HasField("intent") or record.suspends_again:
         return None

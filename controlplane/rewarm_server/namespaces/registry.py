@@ -99,7 +99,7 @@ class Namespaces:
         if name not in self._open:
             self._open_namespace(name)
         if name not in self.directory.view.namespaces:
-            await self.directory.transact(lambda _: (Edit().put(NAMESPACES + name, b""), None))
+            await self.directory.write(lambda _: Edit().put(NAMESPACES + name, b""))
 
     def _open_namespace(self, name: str) -> None:
         self._open[name] = ControllerManager(self.get(name), self._replica)
@@ -120,4 +120,4 @@ class Namespaces:
         due = await self.store.due(SYSTEM, 1000)
         edits = [Edit().if_due(key).delete(key) for key in due]
         edits += [Edit().delete(key) for key in self.directory.view.excess()]
-        await asyncio.gather(*map(self.directory.submit, edits))
+        await self.directory.submit_all(edits)

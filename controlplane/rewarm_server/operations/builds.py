@@ -1,7 +1,8 @@
-"""Builds a variant with two ordinary sandboxes: one is set up and checkpointed, one is the trial.
+"""Builds a template's variant with two ordinary sandboxes.
 
-Their ids follow from the variant's, and each step is safe to repeat. So the next leader joins a
-build where it is.
+The first runs the setup and is checkpointed. The second, the trial, checks that the snapshot
+restores. Their ids derive from the variant's, and each step is safe to repeat. So a new leader
+continues a build where the last one stopped.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from rewarm._values.sandboxes import has_ended
 from rewarm._values.text import format_enum
 from rewarm.errors import AlreadyExists, FailedPrecondition, NotFound, RewarmError
 from rewarm_server.fleet import keys
+from rewarm_server.fleet.state import Fleet
 from rewarm_server.operations import launch, logs, snapshots, stop, templates
 from rewarm_server.operations.context import Namespace
 from rewarm_server.sandboxes import records
@@ -25,7 +27,7 @@ _POLL_SECONDS, _EXIT_SECONDS, _LOG_SECONDS = 0.25, 2, 10
 
 
 async def build(namespace: Namespace, snapshot_id: str) -> None:
-    """Carry out the build of a BUILDING variant, and record its outcome."""
+    """Build a variant that is in the state BUILDING, and record the outcome."""
     mirror = namespace.mirror
     try:
         await tasks.race(_build_and_try(namespace, snapshot_id), _watch(namespace, snapshot_id))
@@ -34,11 +36,11 @@ async def build(namespace: Namespace, snapshot_id: str) -> None:
         if error.reason == "STORE_UNAVAILABLE":
             raise
         failure, output = error, await _read_output(namespace, snapshot_id)
-        await mirror.transact(
-            lambda fleet: (builds.fail(fleet, snapshot_id, failure, output, mirror.now()), None)
+        await mirror.write(
+            lambda fleet: builds.fail(fleet, snapshot_id, failure, output, mirror.now())
         )
     else:
-        await mirror.transact(lambda fleet: (builds.succeed(fleet, snapshot, mirror.now()), None))
+        await mirror.write(lambda fleet: builds.succeed(fleet, snapshot, mirror.now()))
 
 
 async def clean_up(namespace: Namespace, snapshot_id: str) -> None:
@@ -49,12 +51,12 @@ async def clean_up(namespace: Namespace, snapshot_id: str) -> None:
         await _stop_sandboxes(namespace, snapshot_id)
     if snapshot_id not in mirror.view.templates.owners:
         await snapshots.delete(namespace, snapshot_id)
-    await mirror.transact(
-        lambda fleet: (
-            Edit().delete(key) if fleet.templates.unused.get(snapshot_id) == due else Edit(key),
-            None,
-        )
-    )
+
+    def forget(fleet: Fleet) -> Edit:
+        is_rescheduled = fleet.templates.unused.get(snapshot_id) != due
+        return Edit(key) if is_rescheduled else Edit().delete(key)
+
+    await mirror.write(forget)
 
 
 async def _build_and_try(namespace: Namespace, snapshot_id: str) -> None:
@@ -78,9 +80,7 @@ async def _pin_image(namespace: Namespace, snapshot_id: str) -> None:
     if not version.image_digest:
         worker = mirror.view.worker(variant.worker_id)
         digest = await templates.resolve_root(namespace, worker, version.spec)
-        await mirror.transact(
-            lambda fleet: (versions.pin(fleet, version, digest, mirror.now()), None)
-        )
+        await mirror.write(lambda fleet: versions.pin(fleet, version, digest, mirror.now()))
 
 
 async def _checkpoint(namespace: Namespace, sandbox: pb.Sandbox) -> None:

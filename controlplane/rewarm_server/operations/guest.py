@@ -46,7 +46,9 @@ async def call(namespace: Namespace, request: UnaryRequest, deadline: Deadline) 
         forwarded = calls.GuestRequest(launch_id=launch_id, **fields)
         yield getattr(await client.call(forwarded, calls.GuestResponse), snake_case(rpc))
 
-    (response,) = [each async for each in _enter(namespace, request, deadline, rpc, forward)]
+    (response,) = [
+        each async for each in _wake_and_forward(namespace, request, deadline, rpc, forward)
+    ]
     return response
 
 
@@ -67,7 +69,9 @@ def exec_command(
         async for response in client.stream(forwarded, calls.ExecResponse):
             yield response.output
 
-    return _enter(namespace, request, deadline, names and f"ExecSandbox with {names}", forward)
+    return _wake_and_forward(
+        namespace, request, deadline, names and f"ExecSandbox with {names}", forward
+    )
 
 
 def attach_process(
@@ -82,12 +86,13 @@ def attach_process(
                 yield response.output
         except Unavailable as error:
             if error.reason == "SANDBOX_CONNECTION_LOST":
-                # The reader must be able to see a suspend, or it would attach again and undo it.
+                # Wait until a suspend is visible. Otherwise the caller would attach again,
+                # which would resume the sandbox.
                 with contextlib.suppress(RewarmError):
                     await handovers.settle(namespace, request.sandbox_id)
             raise
 
-    return _enter(namespace, request, deadline, "AttachProcess", forward)
+    return _wake_and_forward(namespace, request, deadline, "AttachProcess", forward)
 
 
 def read_file(
@@ -98,7 +103,7 @@ def read_file(
         async for response in client.stream(forwarded, calls.ReadResponse):
             yield response.output
 
-    return _enter(namespace, request, deadline, "ReadFile", forward)
+    return _wake_and_forward(namespace, request, deadline, "ReadFile", forward)
 
 
 async def write_file(
@@ -124,10 +129,12 @@ async def write_file(
         except Unavailable as error:
             if error.reason != "SANDBOX_MOVING":
                 raise
-            # Some chunks are gone, so only the caller can repeat this.
+            # Some chunks have been consumed, so only the caller can repeat the write.
             raise Unavailable("WRITE_INTERRUPTED", error.message) from None
 
-    (response,) = [each async for each in _enter(namespace, first, deadline, "WriteFile", forward)]
+    (response,) = [
+        each async for each in _wake_and_forward(namespace, first, deadline, "WriteFile", forward)
+    ]
     return response
 
 
@@ -135,31 +142,31 @@ async def write_file(
 async def open_tunnel(
     namespace: Namespace, target: Target, request: calls.TunnelRequest
 ) -> AsyncIterator[Tunnel]:
-    """Wake the sandbox, and connect to one of its ports. This sets the request's `launch_id`."""
+    """Connect to one of the sandbox's ports, and set the request's `launch_id`."""
 
     async def forward(client: WorkerClient, launch_id: str) -> AsyncIterator[Tunnel]:
         request.launch_id = launch_id
         yield await client.open_tunnel(request)
 
     sandbox = pb.GetSandboxUrlRequest(sandbox_id=target.sandbox_id, sandbox_uid=target.uid)
-    tunnels = _enter(namespace, sandbox, target.deadline, "The gateway", forward)
+    tunnels = _wake_and_forward(namespace, sandbox, target.deadline, "The gateway", forward)
     async with contextlib.aclosing(tunnels):
         yield await anext(tunnels)
 
 
-async def _enter(
+async def _wake_and_forward(
     namespace: Namespace,
     request: _Request,
     deadline: Deadline,
     init_feature: str,
     forward: Callable[[WorkerClient, str], AsyncIterator[Response]],
 ) -> AsyncGenerator[Response, None]:
-    """Wake the sandbox, and forward a call to its launch. Repeat that if it has just left.
+    """Wake the sandbox, and forward a call to its launch. Retry if a handover gets in between.
 
     `init_feature` names the part of the call that needs init, if any. A worker without init would
     ignore the fields that it does not know, so the call is refused here.
     """
-    # A call on a process has no uid, since no unrelated sandbox has that process's id.
+    # Requests about a process have no uid, since the process id already pins the sandbox.
     target = Target(request.sandbox_id, getattr(request, "sandbox_uid", ""), deadline)
     while True:
         sandbox, fleet = await lifecycle.wake(namespace, target), namespace.mirror.view
@@ -181,4 +188,4 @@ async def _enter(
             # A worker gives this reason only before a call has had any effect.
             if error.reason != "SANDBOX_MOVING":
                 raise
-            await deadline.wait_out(error)
+            await deadline.pause_or_raise(error)

@@ -1,4 +1,4 @@
-"""Takes the steps of a suspend, a resume, a move or a reboot, until the sandbox is at rest."""
+"""Runs the steps of a handover: a suspend, a resume, a move or a reboot."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -15,7 +15,6 @@ from rewarm._rpc import statuses
 from rewarm._system import tasks
 from rewarm._values.sandboxes import is_suspended
 from rewarm.errors import FailedPrecondition, NotFound, ResourceExhausted, RewarmError, Unavailable
-from rewarm_server.access.caller import ROOT
 from rewarm_server.fleet import keys
 from rewarm_server.fleet.state import Fleet
 from rewarm_server.operations import placement, suspended
@@ -39,7 +38,7 @@ _ENDS_EXECS = stored.INTENT_CAUSE_TIMEOUT, stored.INTENT_CAUSE_TERMINATION
 async def begin(
     namespace: Namespace, seen: SandboxRecord, intent: Intent, prefer: str = ""
 ) -> bool:
-    """Record the intent, with its target. Return False if the sandbox is no longer as `seen`."""
+    """Store the intent, and reserve its target. Return False if the record differs from `seen`."""
     if intent.kind != intents.SUSPEND:
         try:
             return await _place(namespace, seen, intent, prefer)
@@ -87,14 +86,14 @@ async def _advance(namespace: Namespace, sandbox_id: str) -> None:
         previous = record
 
 
-async def _check(namespace: Namespace, record: SandboxRecord) -> None:
+async def _check_suspension(namespace: Namespace, record: SandboxRecord) -> None:
     await suspended.reindex(namespace, record.sandbox)
 
-    def give_up(_: Fleet, current: SandboxRecord) -> Edit:
+    def end_check(_: Fleet, current: SandboxRecord) -> Edit:
         current.needs_check = False
         return records.put(Edit(), current)
 
-    await _edit(namespace, record, give_up)
+    await _edit(namespace, record, end_check)
 
 
 async def _place_again(namespace: Namespace, record: SandboxRecord) -> None:
@@ -126,9 +125,9 @@ async def _freeze(namespace: Namespace, record: SandboxRecord) -> None:
 
 
 async def _prepare_target(namespace: Namespace, record: SandboxRecord) -> bool:
-    """Get the root file system to a move's target, and return whether the move can go on.
+    """Have a move's target fetch the root file system, and return whether the move can continue.
 
-    The sandbox still runs, so neither that download nor a broken target costs it a pause.
+    This comes before the freeze, so the sandbox is not paused by the download or a broken target.
     """
     launch, target = record.sandbox, record.intent.target
     if target.worker_id == launch.worker_id:
@@ -168,10 +167,11 @@ async def _launch(namespace: Namespace, record: SandboxRecord) -> None:
             and error.reason in protocol.RESTORE_FAILURES
             and is_restore
         ):
-            await _report_restore(namespace, target, error)
+            demote = error.reason == "RESTORE_FAILED"
+            await placement.report_launch(namespace, target, error, demote=demote)
     else:
         if is_restore and target.worker_id in namespace.mirror.view.failures:
-            await _report_restore(namespace, target, None)
+            await placement.report_launch(namespace, target, None)
 
 
 async def _abandon(namespace: Namespace, record: SandboxRecord) -> None:
@@ -179,7 +179,7 @@ async def _abandon(namespace: Namespace, record: SandboxRecord) -> None:
 
 
 _STEPS: dict[Step, Callable[[Namespace, SandboxRecord], Awaitable[None]]] = {
-    Step.CHECK: _check,
+    Step.CHECK: _check_suspension,
     Step.PLACE: _place_again,
     Step.FREEZE: _freeze,
     Step.LAUNCH: _launch,
@@ -240,7 +240,7 @@ async def _call(
     request: Message,
     response: type[Response],
 ) -> Response | None:
-    """Call the launch's worker while it is alive. Return None once the step is no longer needed."""
+    """Call the launch's worker. Raise if it becomes LOST, and return None if the record changes."""
     responses: list[Response] = []
 
     async def call() -> None:
@@ -287,18 +287,3 @@ async def _edit(
 def _if_unchanged(fleet: Fleet, seen: SandboxRecord) -> SandboxRecord | None:
     record = fleet.sandboxes.get(seen.sandbox.sandbox_id)
     return record if record and intents.progress(record) == intents.progress(seen) else None
-
-
-async def _report_restore(
-    namespace: Namespace, target: pb.Sandbox, error: RewarmError | None
-) -> None:
-    report = pb.ReportRestoreRequest(
-        sandbox_id=target.sandbox_id,
-        worker_id=target.worker_id,
-        outcome=pb.RESTORE_OUTCOME_FAILED if error else pb.RESTORE_OUTCOME_SUCCEEDED,
-        detail=str(error or ""),
-    )
-    demote = error is not None and error.reason == "RESTORE_FAILED"
-    await placement.report_restore(
-        namespace, report, ROOT, target.resumed_snapshot_id, demote=demote
-    )

@@ -23,8 +23,8 @@ from rewarm_server.v1.records_pb2 import INTENT_CAUSE_RETIREMENT, Intent, Sandbo
 _DEFAULT_WAIT_SECONDS, _CALL_SECONDS = 60, 60
 # Each retry can cost a placement and a launch, so the pause grows with the time already waited.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_SHARE = 0.5, 5.0, 0.2
-# A call waits for these to pass, since capacity, a worker or a snapshot store may come back.
-_WORTH_WAITING = protocol.HOST_REFUSALS | {
+# A call retries after these errors, since capacity, a worker or a snapshot store may come back.
+_TRANSIENT_REASONS = protocol.HOST_REFUSALS | {
     *("NO_ROOM", "NO_COMPATIBLE_WORKER", "WORKER_UNREACHABLE", "WORKER_GONE"),
     *("SNAPSHOT_CLAIMED", "SANDBOX_EXISTS", "SANDBOX_MOVING"),
 }
@@ -36,7 +36,7 @@ class Deadline(NamedTuple):
     time: float
     start: float
     may_resume: bool = True
-    """Whether the call waits for a suspended sandbox by resuming it, or else fails at once."""
+    """Whether the call resumes a suspended sandbox. If not, it fails at once on one."""
 
     @classmethod
     def within(cls, seconds: float | None) -> "Deadline":
@@ -49,10 +49,10 @@ class Deadline(NamedTuple):
         pause = max(_SHORTEST_PAUSE, _PAUSE_SHARE * (now - self.start))
         return min(pause, _LONGEST_PAUSE, self.time - now)
 
-    async def wait_out(self, error: RewarmError) -> None:
+    async def pause_or_raise(self, error: RewarmError) -> None:
         """Pause before another attempt. Raise the error if it will last, or if time is up."""
         pause = self.next_pause(time.monotonic())
-        if pause <= 0 or error.reason not in _WORTH_WAITING:
+        if pause <= 0 or error.reason not in _TRANSIENT_REASONS:
             raise error
         await asyncio.sleep(pause)
 
@@ -63,6 +63,11 @@ class Target(NamedTuple):
     sandbox_id: str
     uid: str
     deadline: Deadline
+
+    @classmethod
+    def without_waiting(cls, launch: pb.Sandbox) -> "Target":
+        """Return the target for a single attempt, as controllers make."""
+        return cls(launch.sandbox_id, records.uid_of(launch), Deadline.within(0))
 
 
 async def wake(namespace: Namespace, target: Target, wanted: Intent | None = None) -> pb.Sandbox:
@@ -75,15 +80,15 @@ async def wake(namespace: Namespace, target: Target, wanted: Intent | None = Non
         intent = _resume_intent(record)
         intent.MergeFrom(wanted or Intent())
         try:
-            if await _carry_out(namespace, target, record, intent) and not intent.worker_id:
+            if await _run_handover(namespace, target, record, intent) and not intent.worker_id:
                 await _reboot_if_due(namespace, target)
         except NotFound:
             raise
         except RewarmError as error:
             message = f'sandbox "{target.sandbox_id}" is suspended, and cannot resume: {error}'
-            await target.deadline.wait_out(statuses.with_message(error, message))
+            await target.deadline.pause_or_raise(statuses.with_message(error, message))
     if record.suspends_again:
-        await _keep_awake(namespace, target.sandbox_id)
+        await _cancel_suspend(namespace, target.sandbox_id)
         return await wake(namespace, target, wanted)
     return records.find(namespace.mirror.view, target.sandbox_id, target.uid)
 
@@ -103,7 +108,7 @@ async def suspend(namespace: Namespace, target: Target) -> pb.Sandbox:
     launch_id = record.sandbox.launch_id
     # The loop repeats only if the store has lost the intent, or if a move got in between.
     while not is_suspended(record.sandbox):
-        has_begun = await leave(namespace, target, record, Intent(kind=intents.SUSPEND))
+        has_begun = await hand_over(namespace, target, record, Intent(kind=intents.SUSPEND))
         record, launch_id = await _settled(namespace, target), record.sandbox.launch_id
         if has_begun and record.sandbox.launch_id != launch_id:
             break
@@ -123,7 +128,9 @@ async def move(namespace: Namespace, target: Target, worker_id: str) -> pb.Sandb
         if is_suspended(record.sandbox):
             await wake(namespace, target, Intent(worker_id=worker_id))
         else:
-            await leave(namespace, target, record, Intent(kind=intents.MOVE, worker_id=worker_id))
+            await hand_over(
+                namespace, target, record, Intent(kind=intents.MOVE, worker_id=worker_id)
+            )
         record = await _settled(namespace, target)
     return _find_launched(namespace, target, origin)
 
@@ -131,34 +138,34 @@ async def move(namespace: Namespace, target: Target, worker_id: str) -> pb.Sandb
 async def reboot(namespace: Namespace, record: SandboxRecord, prefer: str) -> None:
     """Try once to reboot a sandbox. If it is suspended, the leader suspends it again afterwards."""
     launch = record.sandbox
-    target = Target(launch.sandbox_id, records.uid_of(launch), Deadline.within(0))
+    target = Target.without_waiting(launch)
     if is_suspended(launch):
         if not launch.lifecycle.allow_reboot:
             return
         resume = _resume_intent(record)
         resume.cause = INTENT_CAUSE_RETIREMENT
-        if not await _carry_out(namespace, target, record, resume, prefer):
+        if not await _run_handover(namespace, target, record, resume, prefer):
             return
         record = await _settled(namespace, target)
     intent = Intent(kind=intents.REBOOT, cause=INTENT_CAUSE_RETIREMENT)
-    await leave(namespace, target, record, intent, prefer)
+    await hand_over(namespace, target, record, intent, prefer)
 
 
-async def leave(
+async def hand_over(
     namespace: Namespace, target: Target, record: SandboxRecord, intent: Intent, prefer: str = ""
 ) -> bool:
-    """Try once to hand a running sandbox over. Return False if its record had changed."""
+    """Try once to suspend, move or reboot a running sandbox. Return False if its record changed."""
     sandbox = records.find(namespace.mirror.view, target.sandbox_id, target.uid)
     if has_ended(sandbox) or sandbox.state == pb.SANDBOX_STATE_STOPPING:
         raise records.not_running_error(sandbox)
     if sandbox.state == pb.SANDBOX_STATE_STARTING:
-        # Its constraints are known only once it runs.
-        await target.deadline.wait_out(
+        # Wait, since the worker reports what pins a sandbox only once it runs.
+        await target.deadline.pause_or_raise(
             Unavailable("SANDBOX_MOVING", "the sandbox is still starting")
         )
         return False
     intent.snapshot_id = suspensions.new_snapshot_id(target.sandbox_id, secrets.token_hex(8))
-    has_begun = await _carry_out(namespace, target, record, intent, prefer)
+    has_begun = await _run_handover(namespace, target, record, intent, prefer)
     # The leader would end the frozen source within seconds, but callers expect its capacity back.
     if source := namespace.mirror.view.stops.of_launch(record.sandbox):
         with contextlib.suppress(RewarmError):
@@ -171,7 +178,7 @@ async def update(
 ) -> pb.Sandbox:
     mirror, target = namespace.mirror, Target(request.sandbox_id, request.sandbox_uid, deadline)
     await _settled(namespace, target)
-    await mirror.transact(lambda fleet: (lifecycles.update(fleet, request, mirror.now()), None))
+    await mirror.write(lambda fleet: lifecycles.update(fleet, request, mirror.now()))
     while lifecycles.must_sync(record := await _settled(namespace, target)):
         try:
             await sync(namespace, record)
@@ -183,24 +190,24 @@ async def update(
             if error.reason != "SANDBOX_MOVING":
                 message = f"{error} The change is recorded, and will be retried"
                 raise statuses.with_message(error, message) from None
-            await deadline.wait_out(error)
+            await deadline.pause_or_raise(error)
     return records.find(mirror.view, request.sandbox_id, request.sandbox_uid)
 
 
 async def sync(namespace: Namespace, record: SandboxRecord) -> None:
     """Send the record's settings to its worker, or if it is suspended, to the snapshot store."""
     launch, mirror = record.sandbox, namespace.mirror
-    async with suspended.reach(namespace, launch) as client:
+    async with suspended.connect(namespace, launch) as client:
         await client.call(calls.UpdateRequest(sandbox=launch), calls.UpdateResponse, _CALL_SECONDS)
 
-    def confirm(fleet: Fleet) -> tuple[Edit, None]:
+    def confirm(fleet: Fleet) -> Edit:
         current = fleet.sandboxes.get(launch.sandbox_id)
         if not (current and current.needs_sync and current.sandbox == launch):
-            return Edit(), None
+            return Edit()
         current.needs_sync = False
-        return records.put(Edit(), current), None
+        return records.put(Edit(), current)
 
-    await mirror.transact(confirm)
+    await mirror.write(confirm)
 
 
 def _resume_intent(record: SandboxRecord) -> Intent:
@@ -220,16 +227,16 @@ async def _reboot_if_due(namespace: Namespace, target: Target) -> None:
             await reboot(namespace, record, "")
 
 
-async def _keep_awake(namespace: Namespace, sandbox_id: str) -> None:
+async def _cancel_suspend(namespace: Namespace, sandbox_id: str) -> None:
     """Cancel the suspend that would follow a reboot, since a caller wants the sandbox to run."""
 
-    def decide(fleet: Fleet) -> tuple[Edit, None]:
+    def decide(fleet: Fleet) -> Edit:
         if (record := fleet.sandboxes.get(sandbox_id)) is None:
-            return Edit(), None
+            return Edit()
         record.suspends_again = False
-        return records.put(Edit(), record), None
+        return records.put(Edit(), record)
 
-    await namespace.mirror.transact(decide)
+    await namespace.mirror.write(decide)
 
 
 async def _settled(namespace: Namespace, target: Target) -> SandboxRecord:
@@ -239,7 +246,7 @@ async def _settled(namespace: Namespace, target: Target) -> SandboxRecord:
         try:
             await handovers.settle(namespace, target.sandbox_id)
         except RewarmError as error:
-            await target.deadline.wait_out(error)
+            await target.deadline.pause_or_raise(error)
         fleet = namespace.mirror.view
     return records.find_record(fleet, target.sandbox_id, target.uid)
 
@@ -252,10 +259,10 @@ def _find_launched(namespace: Namespace, target: Target, origin: str) -> pb.Sand
     return sandbox
 
 
-async def _carry_out(
+async def _run_handover(
     namespace: Namespace, target: Target, record: SandboxRecord, intent: Intent, prefer: str = ""
 ) -> bool:
-    """Begin a handover, wait for it, and return False if the record had changed before that.
+    """Begin a handover and wait for it. Return False if the record changed before it began.
 
     Raise if the handover fails, or if a concurrent one of the same kind does.
     """

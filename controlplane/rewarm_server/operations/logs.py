@@ -1,4 +1,4 @@
-"""Streams a sandbox's log, which continues from one launch to the next. It wakes nothing."""
+"""Streams a sandbox's log across its launches. This never resumes a suspended sandbox."""
 
 import asyncio
 import time
@@ -27,10 +27,10 @@ async def stream_logs(
         launch = records.find_previous(fleet, request.sandbox_id, request.previous)
     sent = 0
     while launch:
-        position, goes_on = 0, is_suspended(launch)
+        position, continues = 0, is_suspended(launch)
         try:
             async for response in _read(namespace, launch, request.follow):
-                goes_on |= response.is_handed_over
+                continues |= response.is_handed_over
                 # Each launch's log starts at position 0, with the tail that it has inherited.
                 piece = _skip(response.output, sent - position)
                 position += output_length(response.output)
@@ -43,7 +43,7 @@ async def stream_logs(
             if not (is_suspended(launch) and record and _continues(record.sandbox, launch)):
                 raise
         else:
-            if not (goes_on and request.follow and not request.previous):
+            if not (continues and request.follow and not request.previous):
                 return
         launch = await _wait_for_next(namespace, launch)
 
@@ -53,7 +53,7 @@ async def _read(
 ) -> AsyncIterator[calls.LogsResponse]:
     location = launch.handover.location if is_suspended(launch) else ""
     request = calls.LogsRequest(launch_id=launch.launch_id, follow=follow, location=location)
-    async with suspended.reach(namespace, launch) as client:
+    async with suspended.connect(namespace, launch) as client:
         async for response in client.stream(request, calls.LogsResponse):
             yield response
 
@@ -79,7 +79,7 @@ async def _wait_for_next(namespace: Namespace, launch: pb.Sandbox) -> pb.Sandbox
 
 
 def _continues(current: pb.Sandbox, launch: pb.Sandbox) -> bool:
-    """Return whether the current launch has the log that follows what `launch` has handed over."""
+    """Return whether the log of `launch` continues in `current`."""
     if not records.is_same_sandbox(current, launch) or records.has_handed_over(current):
         return False
     # A frozen launch counts as suspended while its worker is gone, and may be thawed after all.

@@ -44,13 +44,13 @@ async def create(namespace: Namespace, request: pb.CreateSnapshotRequest) -> pb.
         old, stamp = await _read(namespace, request.snapshot_id)
         if old and stamp:
             if old.record.request_digest == stamping.digest(request):
-                # An empty commit still waits for the store's replicas.
+                # Commit nothing, so that this retry too waits for the store's replicas.
                 await namespace.catalog.commit(request.snapshot_id, Transaction())
                 return _to_api(old.record, stamp)
             raise AlreadyExists(
                 "SNAPSHOT_EXISTS",
-                f'snapshot "{request.snapshot_id}" was created by a different request, and a stamp '
-                "never changes; delete it first, or use another id",
+                f'snapshot "{request.snapshot_id}" was created by a different request; '
+                "delete it first, or use another id",
             )
         stamp = await _resolve_stamp(namespace, request)
         if old:
@@ -64,9 +64,10 @@ async def create(namespace: Namespace, request: pb.CreateSnapshotRequest) -> pb.
 
 
 async def expire_stray_variant(namespace: Namespace, snapshot: pb.CreateSnapshotRequest) -> None:
-    """Have a variant that no template has deleted, unless its template turns up with it.
+    """Schedule the deletion of a variant that belongs to no template.
 
-    A reindex finds those, and a worker that was away can finish one whose build was given up.
+    A reindex can find such a variant, and a returning worker can finish an abandoned build. The
+    variant is kept if a template that lists it is recovered in time.
     """
     mirror, snapshot_id = namespace.mirror, snapshot.snapshot_id
     template_id = snapshot.labels.get(protocol.TEMPLATE_LABEL)
@@ -87,11 +88,11 @@ async def get(namespace: Namespace, snapshot_id: str) -> pb.Snapshot:
 async def delete(namespace: Namespace, snapshot_id: str) -> bool:
     if owner := suspensions.find_owner(await namespace.mirror.latest(), snapshot_id):
         message = f'snapshot "{snapshot_id}" holds sandbox "{owner.sandbox.sandbox_id}"'
-        raise FailedPrecondition("SNAPSHOT_IN_USE", f"{message}; it goes when that is stopped")
+        raise FailedPrecondition("SNAPSHOT_IN_USE", f"{message}; stop the sandbox to delete it")
     if template_id := namespace.mirror.view.templates.owners.get(snapshot_id):
         message = f'snapshot "{snapshot_id}" is a variant of template "{template_id}"'
         raise FailedPrecondition(
-            "SNAPSHOT_IN_USE", f"{message}; it goes when that has no use for it"
+            "SNAPSHOT_IN_USE", f"{message}; it is deleted once the template no longer needs it"
         )
 
     async def attempt() -> bool:

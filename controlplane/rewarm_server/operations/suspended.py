@@ -1,7 +1,6 @@
-"""Has a worker read or write a suspended sandbox's snapshot. The server never reaches the files."""
+"""Reads and deletes suspended sandboxes' snapshots through workers, which alone have access."""
 
 import contextlib
-import random
 from collections.abc import AsyncIterator
 
 from rewarm import v1 as pb
@@ -24,7 +23,9 @@ _MAX_WORKERS_TRIED, _CALL_SECONDS = 3, 60
 
 
 @contextlib.asynccontextmanager
-async def _connect(namespace: Namespace, launch: pb.Sandbox) -> AsyncIterator[WorkerClient]:
+async def _connect_to_reader(
+    namespace: Namespace, launch: pb.Sandbox
+) -> AsyncIterator[WorkerClient]:
     """Yield a client of a live worker that uses the snapshot store of the launch's handover."""
     location = _find_location(namespace.mirror.view, launch)
     where = location.store_url or f'the disk of worker "{launch.worker_id}"'
@@ -43,17 +44,17 @@ async def _connect(namespace: Namespace, launch: pb.Sandbox) -> AsyncIterator[Wo
     raise error
 
 
-def reach(
+def connect(
     namespace: Namespace, launch: pb.Sandbox
 ) -> contextlib.AbstractAsyncContextManager[WorkerClient]:
     """Connect to the launch's worker, or if it is suspended, to one that can read its snapshot."""
     if is_suspended(launch):
-        return _connect(namespace, launch)
+        return _connect_to_reader(namespace, launch)
     return namespace.worker_clients.for_sandbox(namespace.mirror.view, launch)
 
 
 def is_reachable(fleet: Fleet, launch: pb.Sandbox) -> bool:
-    """Return whether `reach` has a live worker to try."""
+    """Return whether `connect` has a live worker to try."""
     if is_suspended(launch):
         return has_reader(fleet, launch)
     worker = fleet.workers.get(launch.worker_id)
@@ -67,20 +68,20 @@ def has_reader(fleet: Fleet, launch: pb.Sandbox) -> bool:
 
 
 async def reindex(namespace: Namespace, launch: pb.Sandbox) -> None:
-    """Bring the record and the catalogue in line with what is stored of the launch's handover."""
-    async with _connect(namespace, launch) as client:
+    """Update the sandbox's record and the catalogue from its handover's snapshot."""
+    async with _connect_to_reader(namespace, launch) as client:
         await Reindexer(namespace).read_one(client, launch.handover.location)
 
 
 async def discard(namespace: Namespace, launch: pb.Sandbox) -> None:
-    """Delete a stopped sandbox's snapshot. Only the marker keeps a reindex from reviving it."""
+    """Delete a stopped sandbox's snapshot, leaving a marker so that no reindex revives it."""
     if location := suspensions.location_of(namespace.mirror.view, launch):
         await snapshots.uncatalogue(namespace, location)
-        async with _connect(namespace, launch) as client:
+        async with _connect_to_reader(namespace, launch) as client:
             request = calls.DiscardRequest(location=str(location))
             await client.call(request, calls.DiscardResponse, _CALL_SECONDS)
     key = keys.DISCARDS + launch.handover.snapshot_id
-    await namespace.mirror.transact(lambda _: (Edit().delete(key), None))
+    await namespace.mirror.write(lambda _: Edit().delete(key))
 
 
 def _find_location(fleet: Fleet, launch: pb.Sandbox) -> Location:
@@ -97,5 +98,4 @@ def _choose_workers(fleet: Fleet, launch: pb.Sandbox, location: Location) -> lis
     else:
         slots = workers.current_holders([launch.worker_id], store_id)
     slots = (slots & workers.by_capability.of(protocol.HANDOVERS)) - workers.lost
-    chosen = random.sample(range(len(slots)), min(len(slots), _MAX_WORKERS_TRIED))
-    return [workers.by_slot[slots[index]] for index in chosen]
+    return workers.choose_random(slots, _MAX_WORKERS_TRIED)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import random
 from collections.abc import Sequence
 
 from rewarm import v1 as pb
@@ -12,9 +11,7 @@ from rewarm._rpc import statuses
 from rewarm._system import tasks
 from rewarm.errors import RewarmError, Unavailable
 from rewarm_server.fleet import keys
-from rewarm_server.fleet.bitmaps import Slots
 from rewarm_server.fleet.model import Worker
-from rewarm_server.fleet.state import Fleet
 from rewarm_server.fleet.templates import StoreRef, Template, answered_ids
 from rewarm_server.operations.context import Namespace
 from rewarm_server.store.edit import Edit
@@ -30,12 +27,11 @@ async def apply(namespace: Namespace, request: pb.ApplyTemplateRequest) -> None:
     mirror = namespace.mirror
     fleet, draft = await mirror.latest(), Template(TemplateRecord(wanted=request.template))
     rollout.check_mounts(fleet, draft)
-    builders = _sample(fleet, rollout.find_targets(fleet, draft, draft.wanted))
+    targets = rollout.find_targets(fleet, draft, draft.wanted)
+    builders = fleet.workers.choose_random(targets, _MAX_WORKERS_TRIED)
     digest, worker = await _resolve_on_any(namespace, builders, request.template.spec)
     store = StoreRef.shared_or_own(worker) if worker else None
-    await mirror.transact(
-        lambda fleet: (versions.apply(fleet, request, digest, store, mirror.now()), None)
-    )
+    await mirror.write(lambda fleet: versions.apply(fleet, request, digest, store, mirror.now()))
     await _try_save(namespace, draft.id)
 
 
@@ -69,9 +65,7 @@ async def save(namespace: Namespace, template_id: str) -> None:
 
     await asyncio.gather(*(save_pending() for _ in due[:_CONCURRENT_SAVES]))
     if done:
-        await mirror.transact(
-            lambda fleet: (copies.record_saved(fleet, saved, done, mirror.now()), None)
-        )
+        await mirror.write(lambda fleet: copies.record_saved(fleet, saved, done, mirror.now()))
     if len(done) < len(due):
         raise Unavailable("SNAPSHOT_UNREACHABLE", "some of the template's copies were not saved")
 
@@ -90,7 +84,7 @@ async def prefetch(namespace: Namespace, worker: Worker, request: calls.Prefetch
     if record != mirror.view.prefetches.find(worker):
         key = keys.PREFETCHES + worker.id
         edit = Edit().put(key, record) if answered_ids(record) else Edit().delete(key)
-        await mirror.transact(lambda _: (edit, None))
+        await mirror.write(lambda _: edit)
     for snapshot_id in asked.intersection(response.damaged):
         await record_damage(namespace, snapshot_id, worker.id, response.damaged[snapshot_id])
     if asked.difference(answered_ids(record)):
@@ -101,11 +95,8 @@ async def record_damage(
     namespace: Namespace, snapshot_id: str, worker_id: str, problem: str
 ) -> None:
     mirror = namespace.mirror
-    await mirror.transact(
-        lambda fleet: (
-            builds.record_damage(fleet, snapshot_id, worker_id, problem, mirror.now()),
-            None,
-        )
+    await mirror.write(
+        lambda fleet: builds.record_damage(fleet, snapshot_id, worker_id, problem, mirror.now())
     )
 
 
@@ -116,7 +107,8 @@ async def _save_in(
     request = calls.SaveTemplateRequest(
         namespace=namespace.name, template=saved, store_url=store.url
     )
-    for worker in _sample(fleet, copies.find_writers(fleet, store, pool)):
+    writers = copies.find_writers(fleet, store, pool)
+    for worker in fleet.workers.choose_random(writers, _MAX_WORKERS_TRIED):
         with contextlib.suppress(WorkerUnreachable):
             async with namespace.worker_clients.connect(worker) as client:
                 await client.call(request, calls.SaveTemplateResponse, _CALL_SECONDS)
@@ -147,8 +139,3 @@ async def _try_save(namespace: Namespace, template_id: str) -> None:
     """Wait briefly for the copies. The leader retries any that fail."""
     with contextlib.suppress(RewarmError):
         await tasks.finishes_within(_SAVE_SECONDS, save(namespace, template_id))
-
-
-def _sample(fleet: Fleet, slots: Slots) -> list[Worker]:
-    chosen = random.sample(range(len(slots)), min(len(slots), _MAX_WORKERS_TRIED))
-    return [fleet.workers.by_slot[slots[index]] for index in chosen]

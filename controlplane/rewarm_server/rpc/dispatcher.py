@@ -22,11 +22,11 @@ from rewarm.errors import InvalidArgument, Unauthenticated, Unavailable
 from rewarm_server import metrics, validation
 from rewarm_server.access.caller import Caller
 from rewarm_server.namespaces.registry import Namespaces
-from rewarm_server.rpc import audit
+from rewarm_server.rpc import audit, uploads
 from rewarm_server.rpc.auth import Authenticator
 from rewarm_server.rpc.call import Call
 from rewarm_server.rpc.redaction import redact_for
-from rewarm_server.rpc.responses import ResponseWriter
+from rewarm_server.rpc.responses import Context, ResponseWriter
 from rewarm_server.rpc.rules import RULES
 from rewarm_server.rpc.shedding import LoadShedder
 from rewarm_server.rpc.streams import (
@@ -36,9 +36,6 @@ from rewarm_server.rpc.streams import (
     TRANSFER_BYTES,
     StreamLimit,
 )
-from rewarm_server.rpc.uploads import UploadReader
-
-Context = grpc.aio.ServicerContext[bytes, Message]
 
 # An open stream's token, and the freshness of a watch, are checked at this interval.
 _RECHECK_INTERVAL = 1.0
@@ -93,7 +90,7 @@ class Dispatcher:
         else:
             run = self._serve_in_sandbox if RULES[rpc.name].enters_sandbox else self._serve_unary
 
-        # The request stays out of this frame, which gRPC keeps after an abort.
+        # Keep the request out of this function's frame, since gRPC keeps that after an abort.
         async def serve(_: Any, context: Any) -> Any:
             headers = context.invocation_metadata() or ()
             if self.shedder.probe_header in headers:
@@ -123,7 +120,7 @@ class Dispatcher:
     async def _serve_in_sandbox(
         self, rpc: _Rpc, context: Context, headers: Headers, min_bytes: int = 0
     ) -> Message:
-        """Serve one response under the limits of a stream, since a sandbox can stall the call."""
+        """Serve a unary call under the limits of a stream, since a sandbox can stall it."""
         with _CallTimer(rpc.name):
             caller, namespace, encoded = await self._receive(rpc, context, headers)
             with self._streams.acquire(namespace, caller.token_id, max(len(encoded), min_bytes)):
@@ -133,15 +130,14 @@ class Dispatcher:
                 async def respond() -> None:
                     responses.append(await self._respond(rpc, context, request, call))
 
-                await race(respond(), self._recheck(headers))
+                await race(respond(), self._fail_when_revoked(headers))
                 return responses[0]
 
     async def _serve_upload(self, rpc: _Rpc, context: Context, headers: Headers) -> Message:
         """Serve a client stream. Its handler gets the first message, and the data of the others."""
-        reader = UploadReader(context)
 
         async def read_chunks(first: pb.WriteFileRequest) -> AsyncGenerator[bytes, None]:
-            async for chunk in reader.read_chunks(first):
+            async for chunk in uploads.read_chunks(context, first):
                 yield chunk
             # The file must not be committed if the token has been revoked meanwhile.
             self._authenticator.recheck(headers)
@@ -150,9 +146,8 @@ class Dispatcher:
             async with contextlib.aclosing(read_chunks(first)) as chunks:
                 return await rpc.handler(first, call, chunks)
 
-        async with contextlib.aclosing(reader):
-            upload = rpc._replace(handler=handle)
-            return await self._serve_in_sandbox(upload, context, headers, TRANSFER_BYTES)
+        upload = rpc._replace(handler=handle)
+        return await self._serve_in_sandbox(upload, context, headers, TRANSFER_BYTES)
 
     async def _respond(self, rpc: _Rpc, context: Context, request: Message, call: Call) -> Message:
         if audit.is_audited(call.caller, rpc.name):
@@ -172,7 +167,9 @@ class Dispatcher:
                 if audit.is_audited(caller, rpc.name):
                     audit.record(call, context.peer(), request, None, "BEGUN")
                 async with contextlib.aclosing(rpc.handler(request, call)) as responses:
-                    sending = race(_send(responses, caller, context), self._recheck(headers))
+                    sending = race(
+                        _send(responses, caller, context), self._fail_when_revoked(headers)
+                    )
                     # Other streams end by themselves, so at shutdown they get the grace period.
                     if rpc.name.startswith("Watch"):
                         await self._until_shutdown(race(sending, _fail_when_stale(call)))
@@ -240,7 +237,7 @@ class Dispatcher:
         namespace = self._namespaces.get(name)
         return request, Call(caller, namespace, self._namespaces, context.time_remaining)
 
-    async def _recheck(self, headers: Headers) -> None:
+    async def _fail_when_revoked(self, headers: Headers) -> None:
         """Raise once the token is known to be revoked or expired. A store outage does not raise."""
         while True:
             await asyncio.sleep(_RECHECK_INTERVAL)

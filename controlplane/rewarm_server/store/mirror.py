@@ -7,7 +7,7 @@ that commits also reads the log: that is how a replica sees its own writes at on
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
@@ -135,6 +135,10 @@ class Mirror(Generic[V]):
         """Commit an edit, giving False on a conflict. Do not `await` between deciding and this."""
         return self._batcher.submit(edit.to_transaction(self._follower.revisions))
 
+    async def submit_all(self, edits: Iterable[Edit]) -> list[bool]:
+        """Commit each edit on its own, and return whether each was free of conflicts."""
+        return await asyncio.gather(*map(self.submit, edits))
+
     async def commit(self, edit: Edit) -> None:
         if not await self.submit(edit):
             raise Conflict
@@ -156,6 +160,10 @@ class Mirror(Generic[V]):
             return result
 
         return await retry_on_conflict(attempt)
+
+    async def write(self, decision: Callable[[V], Edit]) -> None:
+        """Like `transact`, for a decision that returns only an edit."""
+        await self.transact(lambda view: (decision(view), None))
 
     async def _exchange(self, batch: list[Transaction | None]) -> list[bool | StoreFull]:
         """Commit a batch and read the log. An item that is None only asks for the read."""

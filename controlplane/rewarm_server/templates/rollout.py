@@ -20,7 +20,7 @@ from rewarm_server.store.edit import Edit
 from rewarm_server.templates import builds, copies, versions
 from rewarm_server.v1.records_pb2 import TemplateRecord, VariantRecord
 
-# Each of a template's two versions has this limit, so that the old one leaves the new one capacity.
+# The limit is per version, so that the serving version's variants cannot block a new version's.
 MAX_VARIANTS = 256
 # A variant that no worker can restore is kept this long, since its workers may be restarting.
 IDLE_SECONDS = 600
@@ -30,7 +30,7 @@ _BUILDING, _READY = pb.VARIANT_STATE_BUILDING, pb.VARIANT_STATE_READY
 _WAITING = pb.VARIANT_STATE_FAILED, pb.VARIANT_STATE_PENDING
 
 
-class Kind(NamedTuple):
+class WorkerKind(NamedTuple):
     """Workers of one kind would build the same variant."""
 
     store: StoreRef
@@ -66,7 +66,7 @@ def find_targets(fleet: Fleet, template: Template, version: pb.Template) -> Slot
 
 
 def check_mounts(fleet: Fleet, template: Template) -> None:
-    """Raise if the template's pool has workers that could run it, but for one of its mounts."""
+    """Raise if the pool has suitable workers, but none of them allows the template's mounts."""
     allowing = find_targets(fleet, template, pb.Template())
     for index, mount in enumerate(template.wanted.spec.mounts if allowing else ()):
         if not (allowing := allowing & fleet.workers.allowing_mount(mount.source)):
@@ -145,11 +145,11 @@ def _choose_builds(
 ) -> Iterator[tuple[Slots, VariantRecord]]:
     """Yield the fewest builds that give each target a variant.
 
-    Each has the workers that can do it, and its earlier attempt or an empty one. A build that waits
-    for its retry stands in for no other, so that it holds up only its own kind.
+    Each item is the possible builders, and the earlier attempt's record or an empty one. A build
+    that is waiting for a retry covers only its own kind of worker, so that it holds up no others.
     """
     uncovered, free = find_targets(fleet, template, version), MAX_VARIANTS
-    retries: dict[Kind, VariantRecord] = {}
+    retries: dict[WorkerKind, VariantRecord] = {}
     for variant, entry in zip(template.variants, template.record.variants, strict=True):
         if variant.version != version.version:
             continue
@@ -170,26 +170,26 @@ def _choose_builds(
             yield _of_kind(fleet, kind) & uncovered, VariantRecord()
 
 
-def _fewest_kinds(fleet: Fleet, slots: Slots) -> list[Kind]:
+def _fewest_kinds(fleet: Fleet, slots: Slots) -> list[WorkerKind]:
     by_store = defaultdict[StoreRef, list[Runtime]](list)
     for store, runtime in islice(_iter_kinds(fleet, slots), _MAX_KINDS):
         by_store[store].append(runtime)
-    return [Kind(store, it) for store, own in by_store.items() for it in fewest_runtimes(own)]
+    return [WorkerKind(store, it) for store, own in by_store.items() for it in fewest_runtimes(own)]
 
 
-def _iter_kinds(fleet: Fleet, slots: Slots) -> Iterator[Kind]:
+def _iter_kinds(fleet: Fleet, slots: Slots) -> Iterator[WorkerKind]:
     while slots:
         worker = fleet.workers.by_slot[slots.min()]
-        yield (kind := Kind(StoreRef.shared_or_own(worker), worker.default_runtime))
+        yield (kind := WorkerKind(StoreRef.shared_or_own(worker), worker.default_runtime))
         slots = slots - _of_kind(fleet, kind)
 
 
-def _of_kind(fleet: Fleet, kind: Kind) -> Slots:
+def _of_kind(fleet: Fleet, kind: WorkerKind) -> Slots:
     return fleet.runtimes.by_default.of(kind.runtime.id) & kind.store.find_workers(fleet.workers)
 
 
-def _kind_of(variant: Variant) -> Kind:
-    return Kind(variant.store, variant.stamp.runtime)
+def _kind_of(variant: Variant) -> WorkerKind:
+    return WorkerKind(variant.store, variant.stamp.runtime)
 
 
 def _drop_variants(record: TemplateRecord, snapshot_ids: Container[str]) -> None:

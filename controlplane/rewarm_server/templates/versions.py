@@ -29,7 +29,7 @@ def faults(template: pb.Template) -> Iterator[specs.Fault]:
     if spec.sandbox_class == "container":
         yield "spec.sandbox_class", "must be gvisor or microvm, since a template needs snapshots"
     if resources.gpu_count and not resources.gpu_virtualized:
-        yield "spec.resources.gpu_virtualized", "is required with GPUs, since others bar snapshots"
+        yield "spec.resources.gpu_virtualized", "is required, since physical GPUs prevent snapshots"
     if resources.gpu_count and template.standby_count:
         yield "standby_count", "must be 0 with GPUs, which a sandbox gets as it is restored"
     if spec.sandbox_class == "microvm" and template.standby_count:
@@ -112,9 +112,9 @@ def pin(fleet: Fleet, version: pb.Template, digest: str, now: float) -> Edit:
 
 
 def put(edit: Edit, fleet: Fleet, record: TemplateRecord, now: float) -> Edit:
-    """Write a changed record. Its copies are then due, unless only a waiting build has changed."""
+    """Write a changed record, and make its saved copies due if a field in them has changed."""
     old = (fleet.templates.get(record.wanted.template_id) or Template(TemplateRecord())).record
-    is_due = _outline(record) != _outline(old)
+    is_due = _copied_fields(record) != _copied_fields(old)
     record.change_time = max(now, old.change_time + 0.001) if is_due else old.change_time
     return replace(edit, fleet, record, now)
 
@@ -134,12 +134,12 @@ def replace(edit: Edit, fleet: Fleet, record: TemplateRecord, now: float) -> Edi
 
 
 def schedule_clean_up(edit: Edit, snapshot_id: str, time: float) -> Edit:
-    """Have a build's sandboxes stopped, and its snapshot deleted unless a template has it then."""
+    """Schedule the stop of a build's sandboxes, and the deletion of its snapshot if unused."""
     return edit.put(keys.UNUSED + snapshot_id, repr(time).encode())
 
 
 def find_due_clean_ups(fleet: Fleet, now: float) -> set[str]:
-    """Return the snapshots whose clean-up is due, and that no user's sandbox has yet to restore."""
+    """Return the snapshots whose clean-up is due, except those that a sandbox is starting from."""
     due = {key for key, time in fleet.templates.unused.items() if time <= now}
     for reservation in fleet.reservations.values() if due else ():
         sandbox_id, snapshot_id = reservation.sandbox_id, reservation.snapshot_id
@@ -169,7 +169,7 @@ def _is_starting(fleet: Fleet, sandbox_id: str) -> bool:
     return is_launching or sandbox_id not in fleet.reporters
 
 
-def _outline(record: TemplateRecord) -> tuple[object, ...]:
+def _copied_fields(record: TemplateRecord) -> tuple[object, ...]:
     in_use = [(it.variant.snapshot_id, it.variant.state) for it in list_in_use(record)]
     return record.wanted, record.serving, in_use
 

@@ -32,8 +32,7 @@ _REVOKED_AGAIN = "it has no virtual GPUs, since its clients keep being revoked a
 def poll(
     fleet: Fleet, worker_id: str, caller: Caller, now: float
 ) -> pb.PollClientEnrollmentsResponse:
-    caller.check_worker(worker_id, None)
-    caller.check_worker(worker_id, fleet.worker(worker_id).pool)
+    caller.find_worker(fleet, worker_id)
     response = pb.PollClientEnrollmentsResponse(is_partial=now < fleet.gap_time + _REBUILD_SECONDS)
     for sandbox_id in sorted(fleet.capacity.sandbox_ids(worker_id)):
         if record := fleet.thunder.client_of(sandbox_id, worker_id):
@@ -67,9 +66,7 @@ def check_endpoint(endpoint: pb.NodeEndpoint) -> None:
         raise InvalidArgument.of([("endpoint.address", fault)])
 
 
-def revoke_predecessor(
-    fleet: Fleet, edit: Edit, wanted: pb.Enrollment, now: float
-) -> tuple[Edit, None]:
+def revoke_predecessor(fleet: Fleet, edit: Edit, wanted: pb.Enrollment, now: float) -> Edit:
     """Revoke a sandbox's live client before it gets another, so that both never exceed the zone."""
     key = enrollments.key_of(wanted)
     record = fleet.thunder.records.get(key)
@@ -80,11 +77,11 @@ def revoke_predecessor(
     ):
         message = f"Thunder has revoked over {MAX_RECOVERIES} clients of this sandbox in an hour"
         raise FailedPrecondition("CLIENT_REVOKED", f"{message}; find out who revokes them")
-    return edit.read(key), None
+    return edit.read(key)
 
 
 def check_revocations(fleet: Fleet, client: pb.Enrollment) -> None:
-    """Raise while the client's GPUs, which its sandbox holds, are still those of ended clients."""
+    """Raise while ended clients that Thunder has yet to revoke still use the GPUs for this one."""
     gpus = client.zone_id, client.gpu_type
     if fleet.thunder.revoking_gpus[gpus] > max(0, zone_capacity.count_free(fleet, *gpus)):
         cause = "has yet to revoke the clients that had these GPUs; see `rewarm thunder list`"
@@ -160,7 +157,7 @@ def keep_revoked(
 
 
 def learn_gpus(fleet: Fleet, matched: Mapping[str, Member]) -> list[Edit]:
-    """Return edits that give Thunder's GPUs to records that were rebuilt without any."""
+    """Return edits that copy GPU types and counts from Thunder's list to records that lack them."""
     edits = []
     for key, member in matched.items():
         record = fleet.thunder.records[key]
@@ -190,7 +187,7 @@ def update_problems(fleet: Fleet, now: float) -> list[Edit]:
 
 
 def clear_revocation_problem(edit: Edit, fleet: Fleet, client: pb.Enrollment, now: float) -> None:
-    """Add to the confirmation of a client that replaces a revoked one that it has recovered."""
+    """Clear the sandbox's problem when the replacement of its revoked client is confirmed."""
     key = enrollments.key_of(client)
     if client.problem in (_REVOKED, _REVOKED_AGAIN, _NOT_REPLACED):
         client.problem = _find_zone_problem(fleet, client.zone_id, client.gpu_type)
@@ -200,7 +197,7 @@ def clear_revocation_problem(edit: Edit, fleet: Fleet, client: pb.Enrollment, no
 
 
 def _runs_without_client(fleet: Fleet, client: pb.Enrollment) -> bool:
-    """Return whether a sandbox runs on, although its checkpoint's client has no successor yet."""
+    """Return whether a sandbox is running with no replacement for its revoked client yet."""
     if client.state not in (pb.ENROLLMENT_STATE_REVOKED, pb.ENROLLMENT_STATE_ISSUED):
         return False
     record = fleet.sandboxes.get(client.sandbox_id)

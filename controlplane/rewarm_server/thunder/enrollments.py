@@ -52,9 +52,7 @@ def sandbox_entitlement(
 def sandbox_owner(
     fleet: Fleet, worker_id: str, sandbox_id: str, caller: Caller
 ) -> tuple[Edit, pb.Enrollment]:
-    caller.check_worker(worker_id, None)
-    worker = fleet.worker(worker_id)
-    caller.check_worker(worker_id, worker.pool)
+    worker = caller.find_worker(fleet, worker_id)
     reported = fleet.report(worker_id).sandboxes
     if not (sandbox := fleet.reservation_on(worker_id, sandbox_id) or reported.get(sandbox_id)):
         raise _not_reserved_error(worker_id, sandbox_id)
@@ -89,12 +87,12 @@ def revoke_client(edit: Edit, fleet: Fleet, key: str) -> EnrollmentRecord:
     return kept
 
 
-def abandon(fleet: Fleet, enrollment: pb.Enrollment) -> tuple[Edit, None]:
+def abandon(fleet: Fleet, enrollment: pb.Enrollment) -> Edit:
     """Revoke a token whose secret never left the server, whether or not its record was stored."""
     edit, key = Edit(), key_of(enrollment)
     if not end(edit, fleet, key, enrollment.enrollment_token_id):
         _add_revocation(edit, EnrollmentRecord(enrollment=enrollment))
-    return edit, None
+    return edit
 
 
 def check_claim(fleet: Fleet, claimed: pb.Enrollment) -> pb.Enrollment | None:

@@ -98,7 +98,7 @@ async def get(call: ApiCall) -> web.Response:
         with contextlib.suppress(RewarmError):
             await handovers.settle(call.namespace, sandbox.sandbox_id)
         sandbox = await call.find_sandbox()
-    call.rpcs.audit_issue(sandbox)
+    call.rpcs.audit_access_token(sandbox)
     return web.json_response(views.describe_fully(call, sandbox))
 
 
@@ -130,7 +130,8 @@ async def connect(call: ApiCall) -> web.Response:
     else:
         if call.namespace.mirror.now() + timeout > seconds(sandbox.timeout_time):
             await pausing.set_timeout(call.rpcs, sandbox, timeout)
-        # This waits out a pause that the timeout has begun, and is audited as the tokens' issue.
+        # Resume anyway: the timeout may have begun a pause, and the call puts this caller in the
+        # audit log, since the response has the sandbox's tokens.
         request = pb.ResumeSandboxRequest(**ref(sandbox))
         await call.rpcs.resuming().run(request, pb.ResumeSandboxResponse)
     return web.json_response(views.describe_fully(call, sandbox))
@@ -172,11 +173,11 @@ async def fork(call: ApiCall) -> web.Response:
     if source.HasField("egress"):
         request.spec.egress.CopyFrom(source.egress)
 
-    places = asyncio.Semaphore(_FORKS_AT_ONCE)
+    slots = asyncio.Semaphore(_FORKS_AT_ONCE)
 
     async def start_one() -> views.Json:
         try:
-            async with places:
+            async with slots:
                 return {"sandbox": await _start(call, request, Options.of(source), timeout)}
         except RewarmError as error:
             return {"error": errors.to_rest(error)}
