@@ -14,6 +14,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from tests.support import forks
 from tests.support.cluster import Cluster, add_python
 from tests.support.disk_use import BulkyFileRemover
 from tests.support.fake_worker import FakeWorker
@@ -61,6 +62,12 @@ def require_program(name):
     return shutil.which(name) or skip_or_fail(
         f"{name} is missing: `make tools` fetches it where it can"
     )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forks():
+    with forks.enabled():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -220,16 +227,8 @@ def run(tmp_path):
     """Return a function that runs one of our programs, and asserts that it prints no traceback."""
 
     def run_program(name, *args, stdin=b"", env=None):
-        result = subprocess.run(
-            [BIN / name, *map(str, args)],
-            input=stdin,
-            capture_output=True,
-            cwd=tmp_path,
-            env=environment(tmp_path, **(env or {})),
-            timeout=90,
-            check=False,
-        )
-        result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+        command = list(map(str, (BIN / name, *args)))
+        result = forks.run(command, tmp_path, environment(tmp_path, **(env or {})), stdin)
         assert "Traceback" not in result.stderr, result.stderr
         return result
 

@@ -17,6 +17,7 @@ import redis
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import rewarm
+from tests.support import forks
 
 BIN = Path(sys.executable).parent
 # Options for httpx on loopback: skip proxies, and the 50 ms that loading CA certificates takes.
@@ -90,15 +91,8 @@ class Process:
         self.popen = None
 
     def start(self):
-        with self.log_path.open("ab") as log:
-            self.popen = subprocess.Popen(
-                self.command,
-                cwd=self.folder,
-                env=self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+        with self.log_path.open("ab") as log, Path(os.devnull).open() as nothing:
+            self.popen = forks.start(self.command, self.folder, self.env, nothing, log, log)
         return self
 
     @property

@@ -1,5 +1,7 @@
 """The WatchWorkers stream."""
 
+import signal
+
 import pytest
 
 from rewarm import v1 as pb
@@ -70,6 +72,6 @@ def test_a_watch_ends_with_an_error_when_the_store_is_emptied_or_the_server_stop
         list(stream)
     stream = client.watch_workers()
     assert not next(stream).changes
-    server.popen.terminate()
+    server.send(signal.SIGTERM)
     with refused("UNAVAILABLE", "SHUTTING_DOWN"):
         list(stream)
