@@ -1,6 +1,5 @@
 """Decides whether a request may reach a sandbox, from its target and its headers. No I/O."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from multidict import MultiMapping
@@ -8,6 +7,7 @@ from multidict import MultiMapping
 from rewarm._values.urls import TOKEN_HEADER, TOKEN_PARAMETER, Origin
 from rewarm.errors import NotFound, PermissionDenied, Unauthenticated
 from rewarm_server.access.grants import Grant, Signer
+from rewarm_server.web.auth import read_cookies
 
 # A browser lets no other host set a cookie with the prefix __Host-, which needs TLS.
 COOKIE_NAMES = {"https": "__Host-rewarm-access-token", "http": "rewarm-access-token"}
@@ -29,7 +29,7 @@ def admit(
         message = "this host name is no sandbox's; `rewarm sandbox url ID PORT` prints one that is"
         raise NotFound("UNKNOWN_HOST", message)
     in_query = split_target(target)[1]
-    in_cookies = list(_read_cookies(headers, COOKIE_NAMES[origin.scheme]))
+    in_cookies = list(read_cookies(headers, COOKIE_NAMES[origin.scheme]))
     # A token that the caller names decides. Cookies are tried in turn, as others may plant some.
     given = headers.get(TOKEN_HEADER, "").strip() or in_query
     grants = map(signer.verify, [given] if given else in_cookies)
@@ -55,13 +55,6 @@ def split_target(target: str) -> tuple[str, str]:
         return target, ""
     rest = "&".join(field for field in fields if not field.startswith(prefix))
     return f"{path}?{rest}" if rest else path, tokens[-1]
-
-
-def _read_cookies(headers: MultiMapping[str], name: str) -> Iterator[str]:
-    for cookie in ";".join(headers.getall("Cookie", ())).split(";"):
-        key, _, value = cookie.strip().partition("=")
-        if key == name:
-            yield value
 
 
 def _refusal(*, has_token: bool) -> Unauthenticated:

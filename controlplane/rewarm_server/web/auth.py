@@ -5,6 +5,9 @@ send unencrypted.
 """
 
 import base64
+from collections.abc import Iterator
+
+from multidict import MultiMapping
 
 from rewarm._values.addresses import Address
 from rewarm.errors import PermissionDenied
@@ -46,3 +49,11 @@ def to_bearer(authorization: str) -> str:
 def is_loopback_host(host_header: str) -> bool:
     name, colon, port = host_header.rpartition(":")
     return Address((name if colon and port.isdecimal() else host_header).strip("[]"), 0).is_loopback
+
+
+def read_cookies(headers: MultiMapping[str], name: str) -> Iterator[str]:
+    """Yield the value of each cookie with this name. A browser can hold several."""
+    for cookie in ";".join(headers.getall("Cookie", ())).split(";"):
+        key, _, value = cookie.strip().partition("=")
+        if key == name:
+            yield value
