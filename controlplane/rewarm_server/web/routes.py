@@ -10,10 +10,10 @@ import structlog
 from aiohttp import web
 from grpc import StatusCode
 
-from rewarm import v1 as pb
 from rewarm._rpc import failures, request_ids
 from rewarm._system import pem
 from rewarm._values.addresses import Address
+from rewarm._values.urls import TOKEN_PARAMETER
 from rewarm.client.channel import NAMESPACE_HEADER
 from rewarm.errors import OVERLOADED, ResourceExhausted, RewarmError
 from rewarm_server import metrics
@@ -22,18 +22,22 @@ from rewarm_server.jobs import Job
 from rewarm_server.namespaces.registry import Namespaces
 from rewarm_server.rpc.auth import Authenticator
 from rewarm_server.settings import Settings
-from rewarm_server.web import auth, coverage_cache, page
+from rewarm_server.web import auth, coverage_cache, html, sign_in
 from rewarm_server.web.gauges import Gauges, NamespaceFilter
+from rewarm_server.web.pages import PAGES
+from rewarm_server.web.params import Params
+from rewarm_server.web.visit import Visit
 
 log = structlog.get_logger()
 
 MAX_CONCURRENT_PAGES = 4
-# The page and the metrics are authorised as this RPC: its callers can already read all they show.
+# The page and the metrics are authorised as this RPC. Its roles may read all that they show.
 _EQUIVALENT_RPC = "GetFleetSummary"
 _HTTP_STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
     StatusCode.UNAUTHENTICATED: 401,
     StatusCode.PERMISSION_DENIED: 403,
+    StatusCode.NOT_FOUND: 404,
     StatusCode.RESOURCE_EXHAUSTED: 429,
     StatusCode.UNAVAILABLE: 503,
 }
@@ -78,48 +82,73 @@ class _Routes:
             return web.Response(status=503, text="not ready\n")
         return web.Response(text="ok\n")
 
-    async def status(self, request: web.Request) -> web.Response:
+    async def page(self, request: web.Request) -> web.Response:
+        has_token = TOKEN_PARAMETER in request.query and not self._settings.no_auth
+        is_from_link = has_token or "key" in request.match_info
         with request_ids.Serving((key.lower(), value) for key, value in request.headers.items()):
             try:
-                status, html = 200, await self._render_page(request)
+                return await (self._sign_in(request) if has_token else self._render_page(request))
             except Exception as failure:
-                error = failures.to_public_error("GET /", failure)
-                status = _HTTP_STATUSES.get(error.code, 500)
-                html = page.render_error(error, request_ids.current())
-        headers = page.HEADERS | ({"WWW-Authenticate": _CHALLENGE} if status == 401 else {})
-        return web.Response(status=status, text=html, content_type="text/html", headers=headers)
+                error = failures.to_public_error("the status page", failure)
+                text = html.render_error(error, request_ids.current(), is_from_link=is_from_link)
+        response = _to_response(text, _HTTP_STATUSES.get(error.code, 500))
+        if response.status == 401:
+            # Browsers ask for a password only if the scheme is Basic.
+            response.headers["WWW-Authenticate"] = "Bearer" if is_from_link else _CHALLENGE
+        return response
 
-    async def _admit(self, request: web.Request, namespace: str) -> tuple[Caller, str]:
+    async def _admit(
+        self, request: web.Request, namespace: str, token: str | None = None
+    ) -> tuple[Caller, str]:
+        """Authenticate `token`, or without one the header Authorization."""
         peer, host = request.remote or "", request.headers.get("Host", "")
         auth.check_connection(self._settings, peer, host, has_tls=request.secure)
-        credentials = auth.to_bearer(request.headers.get("Authorization", ""))
-        headers = ("authorization", credentials), (NAMESPACE_HEADER, namespace)
+        given = request.headers.get("Authorization", "") if token is None else f"Bearer {token}"
+        headers = ("authorization", auth.to_bearer(given)), (NAMESPACE_HEADER, namespace)
         return await self._authenticator.admit(headers, _EQUIVALENT_RPC)
 
-    async def _render_page(self, request: web.Request) -> str:
+    async def _sign_in(self, request: web.Request) -> web.Response:
+        """Move the link's token into a cookie, and send the browser to the page without it."""
+        token = request.query[TOKEN_PARAMETER].strip()
+        caller, _ = await self._admit(request, "", token)
+        sign_in.check_link(caller, request.headers.get("Host", ""))
+        page = sign_in.path_for(token) + request.match_info["page"]
+        location = page + Params.parse(request.query).link().removesuffix("?")
+        redirect = {"Location": location, "Set-Cookie": sign_in.build_cookie(token)}
+        return web.Response(status=303, headers=html.HEADERS | redirect)
+
+    async def _render_page(self, request: web.Request) -> web.Response:
         requested = request.query.get("namespace") or request.headers.get(NAMESPACE_HEADER, "")
-        caller, name = await self._admit(request, requested)
-        params, namespace = page.Params.parse(request.query), self._namespaces.get(name)
+        has_cookie = "key" in request.match_info
+        token = sign_in.read_token(request.headers, request.path) if has_cookie else None
+        caller, name = await self._admit(request, requested, token)
+        params, namespace = Params.parse(request.query), self._namespaces.get(name)
         # A tenant must not learn the names of other tenants.
         others = [] if caller.namespace else sorted({n.name for n in self._namespaces} - {name})
         if self._rendering == MAX_CONCURRENT_PAGES:
             raise ResourceExhausted(OVERLOADED, "too many pages are being rendered; reload")
         self._rendering += 1
         try:
-            coverage = await self.coverage_cache.recent(namespace)
-            is_viewer = caller.role == pb.ROLE_VIEWER
-            return await page.render(namespace, coverage, params, others, is_viewer=is_viewer)
+            page, fleet = request.match_info["page"] or "overview", await namespace.mirror.latest()
+            visit = Visit(caller, namespace, fleet, params, self.coverage_cache)
+            return _to_response(html.render(page, visit, others, await PAGES[page](visit)))
         finally:
             self._rendering -= 1
+
+
+def _to_response(text: str, status: int = 200) -> web.Response:
+    return web.Response(status=status, text=text, content_type="text/html", headers=html.HEADERS)
 
 
 @contextlib.asynccontextmanager
 async def serving(
     settings: Settings, authenticator: Authenticator, namespaces: Namespaces
 ) -> AsyncIterator[None]:
-    page.compile_templates()
+    html.compile_templates()
     routes, app = _Routes(settings, authenticator, namespaces), web.Application()
-    app.router.add_get("/", routes.status)
+    page = "{page:|" + "|".join(PAGES) + "}"
+    app.router.add_get(f"/{page}", routes.page)
+    app.router.add_get(f"{sign_in.PREFIX}{{key}}/{page}", routes.page)
     app.router.add_get("/metrics", routes.metrics)
     app.router.add_get("/healthz", routes.healthz)
     app.router.add_get("/readyz", routes.readyz)

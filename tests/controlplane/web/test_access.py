@@ -16,6 +16,7 @@ from rewarm.errors import SetupError
 from rewarm_server.rpc import token_files
 from rewarm_server.settings import Settings
 from rewarm_server.web import auth
+from rewarm_server.web.pages import PAGES
 from rewarm_server.web.routes import MAX_CONCURRENT_PAGES
 from tests.support.builders import status_of, worker
 from tests.support.processes import BIN, Process, eventually, free_port
@@ -49,10 +50,48 @@ def test_a_request_without_a_valid_token_gets_only_a_challenge(server, credentia
     assert "<table" not in response.text
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_every_page_needs_a_token_and_only_reads(server, page):
+    assert server.get(f"/{page}").status_code == 401
+    url, headers = f"{server.url}/{page}", bearer(server.admin_token)
+    assert httpx.post(url, headers=headers, trust_env=False).status_code == 405
+
+
+def test_a_link_signs_a_browser_in_until_its_token_is_revoked(server, client):
+    issued = client.issue_token(role=pb.ROLE_VIEWER)
+    with httpx.Client(base_url=server.url, trust_env=False, follow_redirects=True) as browser:
+        page = browser.get(f"/workers?rewarm_access_token={issued.secret}&pool=p")
+        assert page.status_code == 200
+        assert str(page.url).endswith("/workers?pool=p")
+        assert issued.secret not in str(page.url) + page.text
+        assert browser.get(page.url, params={"namespace": "another"}).status_code == 403
+        assert server.get(page.url.path).status_code == 401, "the URL alone grants nothing"
+        planted = {"cookie": f"rewarm-page=a; {page.request.headers['cookie']}; rewarm-page=b"}
+        assert server.get(page.url.path, headers=planted).status_code == 200
+        client.revoke_token(token_id=issued.token.token_id)
+        refused = browser.get(page.url)
+    assert refused.status_code == 401
+    assert refused.headers["www-authenticate"] == "Bearer", "a browser asks for no password"
+
+
+def test_a_link_works_only_with_a_viewers_token_and_on_loopback(server, client):
+    def status(token, **headers):
+        response = server.get(params={"rewarm_access_token": token}, headers=headers)
+        assert ("set-cookie" in response.headers) == response.is_redirect
+        return response.status_code
+
+    viewer = client.issue_token(role=pb.ROLE_VIEWER).secret
+    assert status(viewer) == 303
+    assert status(viewer, host="rebound.example") == 403
+    assert status(viewer, host="sandbox.localhost") == 403
+    assert status(server.admin_token) == 403
+    assert [status(wrong) for wrong in ("", "wrong", "\xff\r\n")] == [401] * 3
+
+
 def test_a_tenant_sees_nothing_of_another(server, client, namespace):
     client.register_worker(worker(pool="private"))
     token = server.client(namespace=f"other{namespace[4:]}").issue_token(role=pb.ROLE_VIEWER).secret
-    html = server.get(headers=bearer(token)).text
+    html = "".join(server.get(f"/{page}", headers=bearer(token)).text for page in PAGES)
     assert namespace not in html
     assert "private" not in html
     assert server.get(params={"namespace": namespace}, headers=bearer(token)).status_code == 403
@@ -117,12 +156,16 @@ def test_the_https_port_requires_a_client_certificate_if_the_api_does(start_proc
 
 @pytest.mark.parametrize(
     "query",
-    ["pool=<b>", "runtime=%00", "groups_page=0", "pools_page=x", "runtimes_page=" + "9" * 5000],
+    [
+        *("?pool=<b>", "?runtime=%00", "?groups_page=0", "?pools_page=x", "worker?id="),
+        *("workers?state=x", "events?kind=x", "events?after=%00", "sandboxes?metadata=x"),
+        pytest.param("?runtimes_page=" + "9" * 5000, id="a long number"),
+    ],
 )
 def test_a_bad_query_names_its_field(server, query):
-    response = server.get(f"/?{query}", headers=bearer(server.admin_token))
+    response = server.get(f"/{query}", headers=bearer(server.admin_token))
     assert response.status_code == 400
-    assert f"<p>{query.partition('=')[0]}: " in response.text
+    assert f"<p>{query.partition('?')[2].partition('=')[0]}: " in response.text
 
 
 def test_a_malformed_request_leaves_no_token_in_the_log(server):

@@ -1,10 +1,12 @@
 """The status page in a real browser."""
 
+from urllib.parse import urlencode
+
 import pytest
 
 from rewarm import compat
 from rewarm import v1 as pb
-from rewarm_server.web.page import (
+from rewarm_server.web.pages.overview import (
     GROUPS_PER_PAGE,
     POOLS_PER_PAGE,
     RUNTIMES_PER_PAGE,
@@ -31,7 +33,9 @@ def visit(browser, server, client):
     yield open_page
     for context in browser.contexts:
         context.close()
-    assert {(kind, url.split("?")[0]) for kind, url in requests} == {("document", f"{server.url}/")}
+    assert {(kind, url.startswith(f"{server.url}/")) for kind, url in requests} == {
+        ("document", True)
+    }
     assert [message for message in console if "401" not in message] == []
 
 
@@ -122,10 +126,44 @@ def test_text_from_users_is_escaped(client, visit):
     assert f"✕ {HOSTILE} the snapshot has" in row
     assert f"1 unhealthy: {HOSTILE}\\u202e" in row
     assert page.locator("script, img").count() == 0
-    page.get_by_role("link", name=compat.runtime_id(offered)).click()
+    page.get_by_role("link", name=compat.runtime_id(offered)).first.click()
     assert HOSTILE in page.locator(".attributes").inner_text()
     assert page.locator("script, img").count() == 0
     assert "\u202e" not in page.content()
+
+
+def test_text_from_users_is_escaped_on_the_other_pages(server, client, visit):
+    text = f"{HOSTILE}\u202e"
+    details = {"sandbox_id": "box", "state": pb.SANDBOX_STATE_RUNNING, "state_reason": text}
+    details |= {"source": text, "command_line": text, "cold_reason": text, "metadata": {"k": text}}
+    report = {"report_sequence": 1, "sandboxes": [{"sandbox_id": "box"}]}
+    client.register_worker(worker("w", runtime(name=text), sandbox_details=[details], **report))
+    client.create_snapshot(snapshot_id="s", runtime=runtime())
+    client.report_restore(
+        sandbox_id="x", worker_id="w", outcome=pb.RESTORE_OUTCOME_FAILED, detail=text
+    )
+    client.drain_worker(worker_id="w", reason=text, evacuate=True)
+    page = visit(viewport={"width": 360, "height": 700})
+    paths = "workers", "worker?id=w", "sandboxes", "sandbox?id=box", "evacuations", "events"
+    for path in (*paths, "plan?worker=w"):
+        page.goto(f"{server.url}/{path}")
+        assert f"{HOSTILE}\\u202e" in page.inner_text("main"), path
+        assert page.locator("script, img").count() == 0, path
+        assert "\u202e" not in page.content(), path
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
+    page.goto(f"{server.url}/sandboxes?{urlencode({'metadata': f'k={HOSTILE}'})}")
+    assert page.get_by_label("Metadata").input_value() == f"k={HOSTILE}"
+
+
+def test_links_and_forms_keep_the_namespace(server, namespace, client, visit):
+    client.register_worker(worker("ours"))
+    page = visit(server.admin_token)
+    page.goto(f"{server.url}/?namespace={namespace}")
+    page.get_by_label("Sections").get_by_role("link", name="Workers").click()
+    page.get_by_role("button", name="Filter").click()
+    page.wait_for_url("**state=*")
+    page.get_by_role("link", name="ours").click()
+    page.get_by_role("heading", name="Worker ours").wait_for()
 
 
 def test_long_lists_are_paged_and_can_be_filtered(client, visit):

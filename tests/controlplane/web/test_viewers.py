@@ -7,6 +7,7 @@ from rewarm._values.text import snake_case
 from rewarm_server.rpc import redaction
 from rewarm_server.rpc.rules import RULES
 from rewarm_server.sandboxes.launch_plan import LaunchFailure, LaunchPlan
+from rewarm_server.web.pages import PAGES
 from tests.support.builders import runtime, worker
 
 SECRET = "hunter2"
@@ -23,6 +24,7 @@ REQUESTS = {
     "BatchFindRestoreCandidates": {"requests": [QUERY]},
     "PlanChange": {"remove_worker_ids": ["other"]},
 }
+QUERIES = {"worker": "id=sick", "sandbox": "id=box", "plan": "worker=other"}
 # These RPCs need Thunder, or return only runtimes.
 SKIPPED = {"ListZones", "ListEnrollments", "GetGpuUsage", "GetRuntime", "FindNeededRuntimes"}
 
@@ -62,7 +64,9 @@ def rpcs_with_secret(server, token):
         if pb.ROLE_VIEWER in rule.roles and rpc not in SKIPPED:
             response = getattr(caller, snake_case(rpc))(**REQUESTS.get(rpc, {}))
             responses[rpc] = str(next(response) if rpc.startswith("Watch") else response)
-    responses["page"] = server.get(auth=("", token)).raise_for_status().text
+    for page in PAGES:
+        response = server.get(f"/{page}?{QUERIES.get(page, '')}", auth=("", token))
+        responses[page] = response.raise_for_status().text
     return {rpc for rpc, text in responses.items() if SECRET in text}
 
 
@@ -72,7 +76,8 @@ def test_a_viewer_cannot_read_the_secrets_that_a_scheduler_can(server, client):
     assert rpcs_with_secret(server, client.issue_token(role=pb.ROLE_SCHEDULER).secret) == {
         *("GetWorker", "ListWorkers", "WatchWorkers", "GetMachine", "ListMachines"),
         *("GetSandbox", "ListSandboxes", "FindRestoreCandidates", "BatchFindRestoreCandidates"),
-        *("WatchSandboxes", "ListEvents", "GetTemplate", "ListTemplates", "page"),
+        *("WatchSandboxes", "ListEvents", "GetTemplate", "ListTemplates"),
+        *("overview", "workers", "worker", "sandboxes", "sandbox", "events"),
     }
 
 
