@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from rewarm._app import logs
 from rewarm._app.variables import read_variable
 from rewarm._system import files, tasks
 from rewarm._system.machine import host_id
-from rewarm._values import tokens
+from rewarm._values import tokens, urls
 from rewarm._values.addresses import DEFAULT_ADDRESS, Address
 from rewarm.cli import demo_gpus
 from rewarm.cli.children import Child, run_daemon
@@ -28,7 +28,7 @@ from rewarm.client.local import data_dir_link
 from rewarm.errors import RewarmError, SetupError
 from rewarm.simulate import fleet as simulated
 
-_GATEWAY_PORT = 7415
+_HTTP_PORT, _GATEWAY_PORT = 7414, 7415
 _DEMO_WORKERS = 12
 _DEMO_REAP_SECONDS = 2
 
@@ -37,9 +37,11 @@ _DEMO_REAP_SECONDS = 2
 class _Setup:
     settings: Settings
     address: Address
-    http: Address | None
+    http: Address
     gateway: Address
     data_dir: Path
+    page_token: str = field(default_factory=tokens.new_secret, repr=False)
+    """A viewer's token for the status page's link. It works until `up` stops."""
 
     @property
     def admin_token(self) -> Path | None:
@@ -49,9 +51,10 @@ class _Setup:
 def run(settings: Settings) -> None:
     logs.configure("error")
     address = _parse_loopback(settings.listen, "--listen")
-    http = _parse_loopback(settings.http_listen, "--http-listen") if settings.http_listen else None
     # A second `rewarm up` needs only --listen to run beside the first.
-    gateway_port = _GATEWAY_PORT if str(address) == DEFAULT_ADDRESS else 0
+    is_default = str(address) == DEFAULT_ADDRESS
+    http_port, gateway_port = (_HTTP_PORT, _GATEWAY_PORT) if is_default else (0, 0)
+    http = _parse_loopback(settings.http_listen or f"127.0.0.1:{http_port}", "--http-listen")
     gateway_listen = settings.gateway_listen or f"127.0.0.1:{gateway_port}"
     gateway = _parse_loopback(gateway_listen, "--gateway-listen")
     data_dir = settings.data_dir or files.state_dir()
@@ -86,7 +89,7 @@ async def _serve(setup: _Setup) -> None:
 
 async def _run_daemons(setup: _Setup, gpus: DemoGpus | None) -> None:
     subjects = {"worker": host_id()} | ({"agent": demo_gpus.MACHINE_ID} if gpus else {})
-    secrets, grants = _grant_tokens(setup.data_dir, subjects)
+    secrets, grants = _grant_tokens(setup, subjects)
     server_settings = {
         "listen": setup.address,
         "http_listen": setup.http,
@@ -191,15 +194,17 @@ async def _run_demo(client: AsyncClient, on_ready: Callable[[], None]) -> None:
                 await client.delete_snapshot(snapshot_id=request.snapshot_id)
 
 
-def _grant_tokens(data_dir: Path, subjects: Mapping[str, str]) -> tuple[dict[str, str], Path]:
+def _grant_tokens(setup: _Setup, subjects: Mapping[str, str]) -> tuple[dict[str, str], Path]:
     """Create a token for each role's subject. Return them, and the server's file of hashes."""
-    secrets, path = {role: tokens.new_secret() for role in subjects}, data_dir / "up-tokens.toml"
+    secrets = {role: tokens.new_secret() for role in subjects} | {"viewer": setup.page_token}
+    scopes = {role: f'pool = "default"\nsubject_id = "{name}"' for role, name in subjects.items()}
+    scopes["viewer"] = 'namespace = "*"'
     grants = (
-        f'[[tokens]]\nrole = "{role}"\npool = "default"\nsubject_id = "{subjects[role]}"\n'
+        f'[[tokens]]\nrole = "{role}"\n{scopes[role]}\n'
         f'secret_sha256 = "{tokens.digest(secret).hex()}"\n'
         for role, secret in secrets.items()
     )
-    files.write_text(path, "".join(grants), files.PUBLIC_MODE)
+    files.write_text(path := setup.data_dir / "up-tokens.toml", "".join(grants), files.PUBLIC_MODE)
     return secrets, path
 
 
@@ -242,7 +247,7 @@ def _print_guide(setup: _Setup, has_worker: bool, has_gpus: bool) -> None:
         *(["Use a virtual GPU, give it back, and see the usage:", "", *gpu_lines, ""] * has_gpus),
         f"Its gateway is on {setup.gateway}: `rewarm sandbox url ID PORT` prints a sandbox's URL.",
         *_describe_e2b(setup),
-        *_describe_status_page(setup),
+        f"Its status page is at {_link_to_page(setup)}",
         "Ctrl-C stops it. Sandboxes keep running until they are stopped.",
     ]
     print("\n".join(lines), flush=True)
@@ -260,6 +265,6 @@ def _describe_e2b(setup: _Setup) -> list[str]:
     ]
 
 
-def _describe_status_page(setup: _Setup) -> list[str]:
-    password = f", with the token in {setup.admin_token} as password" if setup.admin_token else ""
-    return [f"Its status page is at http://{setup.http}{password}"] if setup.http else []
+def _link_to_page(setup: _Setup) -> str:
+    url = f"http://{setup.http}"
+    return urls.with_token(url, "/", setup.page_token) if setup.admin_token else f"{url}/"

@@ -18,7 +18,7 @@ class Settings:
     listen: str = DEFAULT_ADDRESS
     """The server's loopback address."""
     http_listen: str | None = None
-    """A loopback address for the status page and metrics."""
+    """A loopback address for the status page. Default: port 7414, or with --listen a free one."""
     gateway_listen: str | None = None
     """A loopback address for sandboxes' URLs. Default: port 7415, or with --listen a free one."""
     data_dir: Path | None = None
@@ -50,7 +50,7 @@ class Settings:
 def up(*, settings: Annotated[Settings, SETTING] = Settings()) -> None:
     """Run a server and this host's worker, until Ctrl-C.
 
-    $ rewarm up --demo --http-listen 127.0.0.1:7414
+    $ rewarm up --demo
     $ rewarm up --allow-path /srv/rootfs
     """
     program.hide_password("--redis-url", settings.redis_url)

@@ -41,11 +41,18 @@ class Demo(Process):
             on_failure.pop_all()
         return self
 
+    @property
+    def token(self):
+        return (self.folder / "state/rewarm/admin.token").read_text().strip()
+
+    @property
+    def page_link(self):
+        return re.search(r"status page is at (\S+)", self.log)[1]
+
     def __exit__(self, *_):
-        token = (self.folder / "state/rewarm/admin.token").read_text
         try:
             # Sandboxes would outlive their worker.
-            with rewarm.Client(self.address, token=token) as client:
+            with rewarm.Client(self.address, token=self.token) as client:
                 for sandbox in client.iter_sandboxes():
                     client.stop_sandbox(sandbox_id=sandbox.sandbox_id, grace_period={"seconds": 0})
         finally:

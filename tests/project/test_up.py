@@ -59,6 +59,8 @@ def test_each_printed_line_works_when_pasted_and_ctrl_c_ends_everything(up, flag
     assert (
         httpx.get(f"{url}/v2/sandboxes", headers={"X-API-Key": key}, trust_env=False).json() == []
     )
+    link = process.log.partition("status page is at ")[2].split()[0]
+    assert "sim-gvisor" in httpx.get(link, trust_env=False, follow_redirects=True).text
     simulator = process.log.partition("simulator is at ")[2].partition(",")[0]
     assert len(httpx.get(f"{simulator}/sim/state", trust_env=False).json()["hosts"]) == 1
     assert process.stop(signal.SIGINT) == 0
