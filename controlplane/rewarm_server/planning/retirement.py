@@ -79,6 +79,10 @@ class _Forecaster:
                     yield self._describe_running(slot, Outcome(worker.id, sandbox_id))
 
     def iter_suspended(self, stamp: Runtime) -> Iterator[Mover | None]:
+        # Comparing a stamp with every runtime is slow, so skip it if possible, and pause before it.
+        if stamp.id not in self._fleet.sandboxes.suspended:
+            return
+        yield None
         offered = " ".join(self._fleet.runtimes.by_id)
         if need := self._why_affected(offered, stamp.id, stamp):
             for sandbox_id in list(self._fleet.sandboxes.suspended.get(stamp.id, ())):

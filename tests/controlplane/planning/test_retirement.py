@@ -206,3 +206,16 @@ def test_a_reboot_that_keeps_failing_rarely_wakes_its_sandbox(state, seconds, is
     record = stored.SandboxRecord(sandbox={"state": f"SANDBOX_STATE_{state}"}, failure=failure)
     assert lifecycles.is_reboot_backing_off(record, seconds) == is_backing_off
     assert not lifecycles.is_backing_off(record, seconds)
+
+
+async def test_a_plan_compares_no_runtimes_for_snapshots_of_no_suspended_sandbox(monkeypatch):
+    """With thousands of runtimes, comparing each pair would block the server for many seconds."""
+    compared, restores = set(), compat.Runtime.restores
+    monkeypatch.setattr(
+        compat.Runtime, "restores", lambda offer, need: compared.add(need) or restores(offer, need)
+    )
+    (core := InMemoryCore()).register(worker("w", OLD))
+    await sandboxes.plan(
+        core.fleet, pb.PlanChangeRequest(retire_runtime_ids=[OLD_ID]), [parse(NEW)]
+    )
+    assert compared == set()
