@@ -20,7 +20,7 @@ _BATCH = 1000
 _RUNTIME_ID = compat.runtime_id(fleet.RUNTIMES[0])
 
 
-def _record(number: int) -> Transaction:
+def build_record(number: int) -> Transaction:
     """Build the record of a user's sandbox that has been resumed before, with two metadata keys."""
     sandbox_id, token, now = f"sandbox-{number:012x}", f"{number:016x}", timestamp(time.time())
     snapshot_id = suspensions.new_snapshot_id(sandbox_id, token)
@@ -58,7 +58,7 @@ async def measure(figures: Figures, folder: Path) -> None:
     try:
         for count in COUNTS:
             for first in range(written, count, _BATCH):
-                batch = [_record(number) for number in range(first, first + _BATCH)]
+                batch = [build_record(number) for number in range(first, first + _BATCH)]
                 assert all(await store.commit(keys.partition("default"), batch))
             written, start = count, time.perf_counter()
             server = Server(folder / str(count), redis_url=redis.url)
