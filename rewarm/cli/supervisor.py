@@ -257,7 +257,7 @@ def _describe_e2b(setup: _Setup) -> list[str]:
     url = shlex.quote(f"http://{setup.gateway}")
     key = f"$(cat {shlex.quote(str(setup.admin_token))})" if setup.admin_token else "none"
     return [
-        "For E2B's SDKs, make a template named base (docs/e2b.md), and set:",
+        "For E2B's SDKs, make a template named base with `rewarm template apply`, and set:",
         "",
         f"  export E2B_API_URL={url} E2B_SANDBOX_URL={url} E2B_DOMAIN=localhost",
         f"  export E2B_API_KEY={key} E2B_VALIDATE_API_KEY=false",

@@ -75,7 +75,7 @@ class _Forked:
 
     def wait(self, timeout=None):
         if self.poll() is None:
-            with open(os.pidfd_open(self.pid), "rb", buffering=0) as exited:
+            with os.fdopen(os.pidfd_open(self.pid), "rb", buffering=0) as exited:
                 poller = select.poll()
                 poller.register(exited, select.POLLIN)
                 if not poller.poll(timeout and timeout * 1000):
@@ -114,13 +114,13 @@ def run(command, cwd, env, stdin):
     """Run a command to its end with `stdin` in a pipe, and return its status and output as text."""
 
     def feed(writer):
-        with contextlib.suppress(BrokenPipeError), open(writer, "wb") as pipe:
+        with contextlib.suppress(BrokenPipeError), os.fdopen(writer, "wb") as pipe:
             pipe.write(stdin)
 
     reader, writer = os.pipe()
     threading.Thread(target=feed, args=[writer]).start()
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
-        with open(reader, "rb") as pipe:
+        with os.fdopen(reader, "rb") as pipe:
             process = start(command, cwd, env, pipe, stdout, stderr)
         try:
             status = process.wait(90)

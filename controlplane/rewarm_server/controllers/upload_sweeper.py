@@ -49,6 +49,7 @@ class UploadSweeper:
             if slot in alive and (worker := workers.by_slot[slot]).snapshot_store:
                 self._store_by_slot[slot] = worker.snapshot_store, worker.snapshot_store_id
                 self._due.add(self._store_by_slot[slot])
+        self._running = {store: task for store, task in self._running.items() if not task.done()}
         limit = _MAX_CONCURRENT_SWEEPS - len(self._running)
         for store in list(self._due - self._running.keys())[:limit]:
             self._due.remove(store)
@@ -67,4 +68,3 @@ class UploadSweeper:
             log.warning("could not sweep a snapshot store", store=store[0], error=str(error))
             self._due.add(store)
         await asyncio.sleep(_COOLDOWN_SECONDS)
-        del self._running[store]
