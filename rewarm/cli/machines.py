@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from rewarm.cli import output
 from rewarm.cli.common import Common, noun
 from rewarm.cli.lazy import pb
 from rewarm.cli.listing import PAGE_SIZE, ListFlags, Listing
 from rewarm.cli.output import Cell, Styled
+
+if TYPE_CHECKING:
+    from rewarm.client.clients import Client
 
 app = noun("machine")
 
@@ -61,7 +66,7 @@ def drain(machine_id: str, /, *, reason: str | None = None, common: Common = Com
     """
     client = common.connect()
     if reason is None:
-        reason = client.get_machine(machine_id=machine_id).machine.drain.reason
+        reason = _drain_reason(client, machine_id)
     response = client.drain_machine(machine_id=machine_id, reason=reason)
     rows = (f"{it.capacity} {it.gpu_type}, with {it.held} held" for it in response.capacities)
     capacity = "; ".join(rows)
@@ -95,3 +100,13 @@ def _row(machine: pb.Machine) -> tuple[Cell, ...]:
 
 _HEADERS = ("MACHINE", "STATE", "POOL", "THUNDER", "REASON")
 _MACHINES = Listing("machines", _HEADERS, _row, lambda machine: machine.machine_id)
+
+
+def _drain_reason(client: Client, machine_id: str) -> str:
+    from rewarm.errors import NotFound
+
+    try:
+        return client.get_machine(machine_id=machine_id).machine.drain.reason
+    except NotFound:
+        # A drain outlives its machine's report, and may still be repeated.
+        return ""

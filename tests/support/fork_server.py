@@ -34,8 +34,9 @@ def become(request, streams):
     for number, (name, mode) in enumerate([("stdin", "r"), ("stdout", "w"), ("stderr", "w")]):
         os.dup2(streams[number], number)
         os.close(streams[number])
-        errors = getattr(sys, name).errors
-        setattr(sys, name, os.fdopen(number, mode, 1, errors=errors, closefd=False))
+        # Python buffers stderr by lines, and the others by blocks.
+        errors, buffering = getattr(sys, name).errors, 1 if name == "stderr" else -1
+        setattr(sys, name, os.fdopen(number, mode, buffering, errors=errors, closefd=False))
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])

@@ -27,6 +27,8 @@ _MODULES = {
 }
 # Python and gRPC read these variables as they load, so a fork would miss a change to one.
 _EARLY_VARIABLES = ("PYTHON", "LANG", "LC_", "TZ", "GRPC_")
+# The env for a program whose command line a test reads, since a fork shows its parent's.
+NEVER = {"NEVER_FORK": "1"}
 _fork_servers = {}
 
 
@@ -65,12 +67,14 @@ class _Forked:
 
     def __init__(self, server, command, cwd, env, streams):
         self._server, self.args, self.returncode = server, command, None
+        self._lock = threading.Lock()
         request = {"argv": command, "cwd": str(cwd), "env": env}
         self.pid = server.ask(request, [stream.fileno() for stream in streams])
 
     def poll(self):
-        if self.returncode is None:
-            self.returncode = self._server.ask({"poll": self.pid})
+        with self._lock:
+            if self.returncode is None:
+                self.returncode = self._server.ask({"poll": self.pid})
         return self.returncode
 
     def wait(self, timeout=None):
@@ -104,8 +108,8 @@ def start(command, cwd, env, stdin, stdout, stderr):
     """Start a command with three open files as its streams, and return a `Popen` or its like."""
     server = _fork_servers.get(command[0])
     # A program that finds a password in --redis-url executes its own command line again.
-    is_reexecuted = any(word.startswith("--redis-url") for word in command)
-    if server and not is_reexecuted and _early_variables(env) == _early_variables(os.environ):
+    needs_exec = "NEVER_FORK" in env or any(word.startswith("--redis-url") for word in command)
+    if server and not needs_exec and _early_variables(env) == _early_variables(os.environ):
         return _Forked(server, command, cwd, env, (stdin, stdout, stderr))
     return subprocess.Popen(command, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr)
 

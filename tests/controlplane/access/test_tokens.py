@@ -11,6 +11,7 @@ from rewarm import v1 as pb
 from rewarm._rpc import statuses
 from rewarm.errors import SetupError
 from rewarm_server.rpc import token_files
+from tests.support import forks
 from tests.support.builders import refused, status_of, worker, worker_states
 from tests.support.processes import eventually
 
@@ -68,10 +69,12 @@ def test_losing_redis_keeps_static_tokens_and_loses_issued_ones(
 def test_no_secret_appears_in_logs_errors_ps_or_redis(start_server, start_worker, start_redis):
     redis = start_redis(password="redis-password")
     url = redis.url.replace("//", "//:redis-password@")
-    server = start_server("--log-level", "debug", redis_url=url, auth=True)
+    server = start_server("--log-level", "debug", redis_url=url, auth=True, env=forks.NEVER)
     admin = server.client()
     secret = admin.issue_token(role=pb.ROLE_WORKER, pool="default").secret
-    process = start_worker(server, "--log-level", "debug", env={"REWARM_TOKEN": secret})
+    process = start_worker(
+        server, "--log-level", "debug", env={"REWARM_TOKEN": secret} | forks.NEVER
+    )
     process.wait_for_log('"registered"')
     outputs = [str(admin.list_tokens()), redis.contents().decode()]
     for client, fields in ((server.client(token=secret + "x"), {}), (admin, {"token_id": secret})):

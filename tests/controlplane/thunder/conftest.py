@@ -10,13 +10,13 @@ def start_thunder(start_process):
 
 @pytest.fixture
 def start_broker(start_server):
-    def start(thunder, *flags, zone="default", **options):
+    def start(thunder, *flags, zone="default", env=None, **options):
         """Start a server. Unless `zone` is None, that zone has a node with ample GPUs."""
         if zone and not thunder.added_nodes:
             thunder.add_node(zone=zone)
         defaults = {"REWARM_LEASE_TTL": "3600", "REWARM_THUNDER_REAP_INTERVAL": "1"}
         alias = "--thunder-gpu-alias=A100-80=a100xl"
-        return start_server(alias, *flags, env=thunder.settings | defaults, **options)
+        return start_server(alias, *flags, env=thunder.settings | defaults | (env or {}), **options)
 
     return start
 

@@ -133,6 +133,8 @@ def test_a_drain_cuts_off_no_client_and_outlives_its_machine(client, thunder, cl
     client.report_machine(machine_id="m1", pool="default")
     cli("machine drain m1")
     assert client.get_machine(machine_id="m1").machine.drain.reason == "driver"
+    client.delete_machine(machine_id="m1")
+    assert "Drained" in cli("machine drain m1")
     assert "Resumed" in cli("machine resume m1")
     with refused("NOT_FOUND", "MACHINE_NOT_FOUND"):
         client.drain_machine(machine_id="misspelt")

@@ -10,6 +10,7 @@ import tenacity
 
 from rewarm._values.times import timestamp
 from rewarm.client.replicas import is_retryable
+from tests.support import forks
 from tests.support.processes import PLAIN_HTTP, eventually
 from tests.support.thunder import (
     API_TOKEN,
@@ -104,7 +105,9 @@ async def test_no_enrollment_or_secret_leaks_despite_faults_and_crashes(
     thunder = start_process(Thunder(tmp_path, *faults, known_zone_name="second", **switches))
     flags = "--thunder-token-ttl", TOKEN_TTL, "--log-level", "debug"
     replicas = [
-        start_broker(thunder, *flags, "--thunder-reap-interval", 10, redis_url=redis.url)
+        start_broker(
+            thunder, *flags, "--thunder-reap-interval", 10, redis_url=redis.url, env=forks.NEVER
+        )
         for _ in range(2)
     ]
     admin = replicas[0].client(timeout=60)
