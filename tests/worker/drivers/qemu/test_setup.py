@@ -54,7 +54,7 @@ async def test_a_runtime_has_only_the_features_that_the_accelerator_gives():
 @pytest.mark.usefixtures("root")
 def test_doctor_names_tcg_where_there_is_no_kvm(kernel, monkeypatch, tmp_path):
     monkeypatch.setattr(microvms, "_KVM", tmp_path / "kvm")
-    findings = list(host.check_microvms(None, kernel, None))
+    findings = list(host.check_microvms(None, kernel, "kvm"))
     assert [finding.result for finding in findings] == ["failed", "ok", "ok"]
     assert "--accel tcg" in findings[0].remedy
 
