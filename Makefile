@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test test-vm lint bench chaos generate record-state format lock tools compiled dist
+.PHONY: run test test-quick test-vm lint bench chaos generate record-state format lock tools compiled dist
 
 # Start a control plane and this host's worker. ARGS go to `rewarm up`, as in ARGS=--demo.
 run: compiled
@@ -11,7 +11,11 @@ run: compiled
 	@exec "$(BIN)/rewarm" up --allow-path .tools/rootfs $(ARGS)
 
 test: lint tools compiled
-	"$(BIN)/pytest" -n 4 --dist worksteal $(ARGS)
+	"$(BIN)/pytest" -n 5 --dist worksteal $(ARGS)
+
+# The tests for the inner loop, which start no sandbox and share one server.
+test-quick: tools compiled
+	"$(BIN)/pytest" -n 4 --dist worksteal -m "not slow" $(ARGS)
 
 # Run the systemd units in an emulated VM, or else the tests that ARGS name.
 test-vm: tools compiled

@@ -25,6 +25,13 @@ from tests.support.thunder import Thunder
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 _numbers = itertools.count()
+_SLOW_PATHS = (
+    "tests/chaos/",
+    "tests/promises/",
+    "tests/project/test_wheel.py",
+    "tests/worker/images/",
+    "tests/worker/snapshots/test_buckets.py",
+)
 # A shell's background job ignores SIGINT, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -37,6 +44,15 @@ def pytest_configure(config):
         config.pluginmanager.register(BulkyFileRemover())
     if RECENT_RUNSC and not is_under_xdist:
         _put_runsc_on_path(config, RECENT_RUNSC)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark as slow each test that starts a daemon or a sandbox, or is of a slow kind."""
+    for item in items:
+        starts_processes = not {"start_process", "root", "runsc"}.isdisjoint(item.fixturenames)
+        if starts_processes or item.nodeid.startswith(_SLOW_PATHS):
+            item.add_marker("slow")
 
 
 def _put_runsc_on_path(config, runsc):

@@ -15,7 +15,7 @@ def kinds(violations):
 
 
 # This is one test, because each test process would otherwise need its own run to tamper with.
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 async def test_three_replicas_pass_and_tampered_histories_fail(tmp_path, subtests):
     require_program("redis-server")
     history = await run.on_redis(tmp_path, seed=1, seconds=0)

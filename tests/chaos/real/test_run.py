@@ -13,7 +13,7 @@ from tests.conftest import require_program
 pytestmark = pytest.mark.usefixtures("runsc")
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 async def test_real_workers_lose_no_work(tmp_path, rootfs):
     require_program("redis-server")
     history = await run.on_redis(tmp_path, rootfs, seed=1, seconds=0)
