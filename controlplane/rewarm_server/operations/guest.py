@@ -16,7 +16,7 @@ from rewarm_server.operations import handovers, lifecycle
 from rewarm_server.operations.context import Namespace
 from rewarm_server.operations.lifecycle import Deadline, Target
 from rewarm_server.sandboxes import records
-from rewarm_server.worker_clients import Tunnel, WorkerClient
+from rewarm_server.worker_clients import Tunnel, WorkerClient, WorkerUnreachable
 
 Response = TypeVar("Response")
 UnaryRequest = (
@@ -31,6 +31,8 @@ UnaryRequest = (
     | pb.MoveFileRequest
     | pb.RemoveFileRequest
 )
+# A worker restarts in a few seconds, which its self-test takes most of.
+_WORKER_RESTART_SECONDS = 15
 
 
 class _Request(Protocol):
@@ -161,13 +163,16 @@ async def _wake_and_forward(
     init_feature: str,
     forward: Callable[[WorkerClient, str], AsyncIterator[Response]],
 ) -> AsyncGenerator[Response, None]:
-    """Wake the sandbox, and forward a call to its launch. Retry if a handover gets in between.
+    """Wake the sandbox, and forward a call to its launch.
+
+    Retry if a handover gets in between, or while the worker restarts.
 
     `init_feature` names the part of the call that needs init, if any. A worker without init would
     ignore the fields that it does not know, so the call is refused here.
     """
     # Requests about a process have no uid, since the process id already pins the sandbox.
     target = Target(request.sandbox_id, getattr(request, "sandbox_uid", ""), deadline)
+    restart: Deadline | None = None
     while True:
         sandbox, fleet = await lifecycle.wake(namespace, target), namespace.mirror.view
         if sandbox.HasField("handover"):
@@ -179,11 +184,18 @@ async def _wake_and_forward(
                 f'{init_feature} needs init, which worker "{worker.id}" does not run in sandbox '
                 f'"{sandbox.sandbox_id}"; upgrade rewarm-worker, and create the sandbox again',
             )
+        client = None
         try:
             async with namespace.worker_clients.for_sandbox(fleet, sandbox, enters=True) as client:
                 async for response in forward(client, sandbox.launch_id):
                     yield response
             return
+        except WorkerUnreachable as error:
+            # Without a client only the ping has failed, so the call was never sent.
+            if client or sandbox.state != pb.SANDBOX_STATE_RUNNING:
+                raise
+            restart = restart or deadline.at_most(_WORKER_RESTART_SECONDS)
+            await restart.pause_or_raise(error)
         except Unavailable as error:
             # A worker gives this reason only before a call has had any effect.
             if error.reason != "SANDBOX_MOVING":

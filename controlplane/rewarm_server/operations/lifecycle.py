@@ -44,6 +44,11 @@ class Deadline(NamedTuple):
         now = time.monotonic()
         return cls(now + wait, now)
 
+    def at_most(self, seconds: float) -> "Deadline":
+        """Return a deadline that is this many seconds from now, unless this one is sooner."""
+        now = time.monotonic()
+        return self._replace(time=min(self.time, now + seconds), start=now)
+
     def next_pause(self, now: float) -> float:
         """Return the seconds until the next attempt, or at most 0 if time is up."""
         pause = max(_SHORTEST_PAUSE, _PAUSE_SHARE * (now - self.start))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -77,3 +78,19 @@ def test_the_cleanup_of_a_folder_without_a_record_is_retried(client, borrow_work
         (group / "obstacle").rmdir()
     eventually(lambda: not dead.exists())
     assert [group for group in cgroups() if dead.name in group.name] == []
+
+
+def test_a_call_waits_for_a_worker_that_restarts(server, client, borrow_worker, create):
+    worker = borrow_worker()
+    create(script="sleep 9999")
+    worker.kill()
+    with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
+        execute(client.with_options(timeout=2), "box", "echo early >> /tmp/calls")
+
+    # An exec is never retried by the client, so only the server's wait can save this one.
+    failed_pings = server.log.count('"rpc": "Ping"')
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(execute, client, "box", "echo late >> /tmp/calls; cat /tmp/calls")
+        server.wait_for_log('"rpc": "Ping"', failed_pings + 1)
+        worker.restart()
+        assert waiting.result() == ("late\n", 0)
