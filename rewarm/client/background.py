@@ -5,12 +5,14 @@ import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from rewarm import v1 as pb
 from rewarm.client.channel import Options
 from rewarm.client.clients import AsyncClient
 from rewarm.client.registration import Registration
+
+_CLEANUP_SECONDS = 1
 
 
 class BackgroundRegistration:
@@ -29,6 +31,7 @@ class BackgroundRegistration:
     ) -> None:
         self._address, self._request, self._options = address, request, options
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(_log_loop_error)
         self._task = self._loop.create_task(self._run())
         self._thread = threading.Thread(target=self._run_loop, name="rewarm", daemon=True)
         self._started: Future[Registration] = Future()
@@ -90,6 +93,9 @@ class BackgroundRegistration:
             self._error = error
             if not self._started.done():
                 self._started.set_exception(error)
+        # gRPC ends a cancelled call in a task of its own, which must finish before the loop closes.
+        if pending := asyncio.all_tasks(self._loop):
+            self._loop.run_until_complete(asyncio.wait(pending, timeout=_CLEANUP_SECONDS))
 
     async def _run(self) -> None:
         async with AsyncClient(self._address, **self._options) as client:
@@ -104,3 +110,9 @@ class BackgroundRegistration:
                 await registration.run()
             finally:
                 announcing.cancel()
+
+
+def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # gRPC wakes all of a process's loops through one socket, so all but one find it empty.
+    if not isinstance(context.get("exception"), BlockingIOError):
+        loop.default_exception_handler(context)

@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import gc
 import time
 
 import psutil
@@ -21,6 +23,19 @@ def test_a_registration_reports_at_once_and_deregisters_only_if_idle(
         registration.report_health("disk full")
         eventually(lambda: worker_states(client) == {"w1": "UNHEALTHY"})
     assert worker_states(client) == left
+
+
+def test_registrations_on_threads_end_without_logging_an_error(server, client, namespace, caplog):
+    gc.collect()  # Earlier tests' abandoned tasks are logged when they are collected.
+    caplog.clear()
+    options = {"token": server.admin_token, "namespace": namespace}
+    with contextlib.ExitStack() as stack:
+        for name in ("w1", "w2", "w3", "w4"):
+            registration = rewarm.BackgroundRegistration(server.address, worker(name), **options)
+            stack.enter_context(registration).report_health("disk full")
+        eventually(lambda: set(worker_states(client).values()) == {"UNHEALTHY"})
+    gc.collect()
+    assert [record.getMessage() for record in caplog.records if record.name == "asyncio"] == []
 
 
 def test_a_registration_raises_a_permanent_refusal(server, namespace):
