@@ -100,7 +100,7 @@ def _show_progress(total: int) -> Iterator[Callable[[pb.PlanChangeResponse], Non
         nonlocal total, last_line
         total = max(total, remaining := count_remaining(plan))
         line = (
-            f"{total - remaining:,} of {count(total, 'sandbox')} gone, {plan.stuck_count:,} stuck"
+            f"{total - remaining:,} of {count(total, 'sandbox')} done, {plan.stuck_count:,} stuck"
         )
         bar.update(task, description=line, total=total, completed=total - remaining)
         if total and not is_terminal and line != last_line:

@@ -62,15 +62,19 @@ def import_store(file: Path, /, *, force: bool = False, common: Common = Common(
     for _ in _read(file):
         pass
     client, total = common.connect().with_options(retry=True), pb.ImportStoreResponse()
+    is_forced = force
     for records in _read(file):
         if force:
             records.ClearField("export_id")
+        is_forced |= not records.export_id
         response = client.import_store(records=records)
         total.added_count += response.added_count
         total.skipped_count += response.skipped_count
     added = count(total.added_count, "record")
-    line = f"Imported {added}; {total.skipped_count:,} were there already, or were deleted since."
-    output.result(total, line, json=common.json)
+    skipped = "were there already" if is_forced else "were there already, or were deleted since"
+    output.result(total, f"Imported {added}; {total.skipped_count:,} {skipped}.", json=common.json)
+    if is_forced and not force and total.added_count:
+        output.warn("This export is from 0.1, so it also brings back what was deleted since.")
 
 
 def _read(file: Path) -> Iterator[pb.StoredRecords]:

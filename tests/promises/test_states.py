@@ -59,7 +59,9 @@ def test_a_server_opens_the_state_whole(
     client = start_process(server).client()
     if source == "export":
         env = {"REWARM_SERVER": server.address, "REWARM_TOKEN": server.admin_token}
-        assert run("rewarm", "store", "import", state / "export.jsonl.gz", env=env).returncode == 0
+        result = run("rewarm", "store", "import", state / "export.jsonl.gz", env=env)
+        assert result.returncode == 0
+        assert ("brings back what was deleted" in result.stderr) == (state.name == "0.1.0")
         eventually(lambda: list(client.iter_tokens()))
 
     answers = state / "answers" / ("sqlite.json" if source == "sqlite" else "redis.json")

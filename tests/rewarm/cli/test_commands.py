@@ -126,7 +126,7 @@ def test_ctrl_c_leaves_an_evacuation_running(start_cli, client):
 def test_waiting_fails_once_someone_else_ends_the_drain(start_cli, client):
     client.register_worker(worker(sandboxes=[sandbox("one")]))
     waiting = start_cli("worker drain w1 --wait")
-    waiting.wait_for_log("0 of 1 sandbox gone")
+    waiting.wait_for_log("0 of 1 sandbox done")
     client.resume_worker(worker_id="w1")
     assert waiting.popen.wait(30) == 1
 

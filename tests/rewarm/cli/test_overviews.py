@@ -96,7 +96,7 @@ def test_status_fits_one_screen_with_every_total(capsys):
 
 def test_an_evacuation_has_a_progress_bar_on_a_terminal(client, on_terminal):
     client.register_worker(worker(sandboxes=[sandbox("one")]))
-    assert "━ 0 of 1 sandbox gone, 1 stuck" in re.sub(
+    assert "━ 0 of 1 sandbox done, 1 stuck" in re.sub(
         "\x1b\\[[0-9;]*m", "", on_terminal("worker drain w1 --evacuate", "stderr")
     )
 

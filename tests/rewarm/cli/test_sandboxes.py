@@ -326,7 +326,7 @@ def test_a_waiting_evacuation_exits_once_the_stuck_sandbox_has_moved(
     client.resume_worker(worker_id=target)
 
     assert waiting.popen.wait(60) == 0
-    assert "1 of 1 sandbox gone, 0 stuck" in waiting.log
+    assert "1 of 1 sandbox done, 0 stuck" in waiting.log
     assert box.status().worker_id == target
 
 

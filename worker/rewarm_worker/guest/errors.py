@@ -92,7 +92,8 @@ _FIXED_ERRORS: dict[int, tuple[type[RewarmError], str, str]] = {
     Cause.NO_PROCESS: (
         NotFound,
         "PROCESS_NOT_FOUND",
-        "the sandbox has no such process; only the last 64 that have ended are kept",
+        "the sandbox has no such process; a reboot forgets every process, and otherwise only the "
+        "last 64 that have ended are kept",
     ),
     Cause.TOO_MANY_PROCESSES: (
         ResourceExhausted,
