@@ -44,6 +44,7 @@ class ControllerManager:
         self.namespace = namespace
         self._mirror = namespace.mirror
         self._replica = replica
+        self._was_leader = False
         self._stops = stops.StopController(namespace)
         self._sandboxes = sandboxes.SandboxController(namespace)
         self._evacuations = evacuations.EvacuationController(namespace)
@@ -108,7 +109,6 @@ class ControllerManager:
         """Campaign and, if this replica leads, handle expired leases. Return their number."""
         namespace, mirror = self.namespace, self._mirror
         fleet = await mirror.recent()
-        was_leader = self.is_leader()
         campaign = mirror.submit(expiry.campaign(fleet, self._replica))
         read_due = namespace.store.due(mirror.partition, _LEASES_PER_SWEEP)
         due, _ = await asyncio.gather(read_due, campaign)
@@ -116,6 +116,8 @@ class ControllerManager:
         clock = await namespace.read_clock()
         self._sandboxes.up_since = clock.up_since
         await self._reindexing.check_clock(clock)
+        # Compare with the last whole sweep, since a campaign can take effect after it has failed.
+        was_leader, self._was_leader = self._was_leader, self.is_leader()
         if not self.is_leader():
             self._evacuations.reset()
             self._retirements.reset()
