@@ -154,6 +154,48 @@ def test_the_source_runs_on_if_the_target_dies_before_its_claim(
     assert recall(client) == ["kept"]
 
 
+SLOW_DISK = """
+import pathlib, time
+from rewarm_worker.system import file_ops
+
+def sync(*paths, sync=file_ops.sync, folder=pathlib.Path(__file__).parent):
+    if any(path.name == "record.json" for path in paths):
+        (folder / "flushing").touch()
+        while not (folder / "flushed").exists():
+            time.sleep(0.02)
+    sync(*paths)
+
+file_ops.sync = sync
+"""
+
+
+def test_a_source_runs_on_if_it_is_thawed_while_it_flushes_its_record(
+    new_worker, client, create, redis, store_flags, tmp_path
+):
+    (disk := tmp_path / "slow-disk").mkdir()
+    (disk / "sitecustomize.py").write_text(SLOW_DISK)
+    source = new_worker("w1", *store_flags, env={"PYTHONPATH": disk})
+    created = create(script=ASLEEP)
+    remember(client, "kept")
+    create("other", ASLEEP)
+    new_worker("w2", *store_flags)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(client.with_options(timeout=60, retry=False).move_sandbox, sandbox_id="box")
+        try:
+            eventually((disk / "flushing").exists, 60)
+            # The server forgets the move, and thaws the launch once any report shows it frozen.
+            redis.client.flushall()
+            source.wait_for_log('"registered"', times=2)
+            client.update_sandbox(sandbox_id="other", metadata={"causes": "a report"})
+            eventually(lambda: "handover" not in source.records()[created.launch_id]["sandbox"])
+        finally:
+            (disk / "flushed").touch()
+
+    assert recall(client) == ["kept"]
+    assert get(client).launch_id == created.launch_id
+
+
 @pytest.mark.parametrize("rescue", ["the target returns", "force"])
 def test_the_source_stays_frozen_through_a_crash_while_a_dead_target_has_the_claim(
     new_worker, client, create, redis, store_flags, rescue

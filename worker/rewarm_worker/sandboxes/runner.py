@@ -145,7 +145,8 @@ class SandboxRunner:
         if sandbox.state.was_stopped:
             await sandbox.checkpointer.cancel()
             return
-        if failure or request.leave_running:
+        # A handover gets here without a failure if it was thawed while its record was flushed.
+        if failure or request.leave_running or pending.handover:
             await self._resume()
             sandbox.set_status(pb.SANDBOX_STATE_RUNNING)
             if failure and checkpoint.has_paused and not sandbox.handle.is_alive:
