@@ -11,7 +11,7 @@ run: compiled
 	@exec "$(BIN)/rewarm" up --allow-path .tools/rootfs $(ARGS)
 
 test: lint tools compiled
-	"$(BIN)/pytest" -n 5 --dist worksteal $(ARGS)
+	"$(BIN)/pytest" -n 4 --dist worksteal $(ARGS)
 
 # The tests for the inner loop, which start no sandbox and share one server.
 test-quick: tools compiled
