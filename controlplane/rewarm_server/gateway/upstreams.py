@@ -85,9 +85,12 @@ class Upstreams:
 
     async def wake(self, grant: Grant, waker: Waker) -> None:
         """Call `waker` unless the sandbox runs. Requests take turns, or each would place it."""
+        mirror = self._namespaces.get(grant.namespace).mirror
+        if _find_running(mirror.view, grant):
+            return
         with self._limits.waiting(grant):
             async with self._waking.acquire(grant.uid):
-                if not _find_running(self._namespaces.get(grant.namespace).mirror.view, grant):
+                if not _find_running(mirror.view, grant):
                     await waker()
 
     def take_idle(self, grant: Grant) -> Upstream | None:

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rewarm import v1 as pb
 from rewarm._rpc import request_ids
 from rewarm._rpc.failures import to_public_error
 from rewarm._values.text import quote, shorten
@@ -188,5 +187,4 @@ class _Router:
         return await proxy.forward(request, self._gateway, guest.grant(port), guest.wake)
 
     async def _wake(self, guest: Guest) -> None:
-        if guest.sandbox.state != pb.SANDBOX_STATE_RUNNING:
-            await self._gateway.upstreams.wake(guest.grant(_ENVD_PORT), guest.wake)
+        await self._gateway.upstreams.wake(guest.grant(_ENVD_PORT), guest.wake)

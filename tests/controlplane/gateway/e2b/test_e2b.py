@@ -1,9 +1,13 @@
 """E2B's protocol on real sandboxes: through its SDK, and by hand for what that never sends."""
 
 import base64
+import contextlib
 import gzip
 import hashlib
+import http.client
+import signal
 import socket
+import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,8 +16,10 @@ import httpx
 import pytest
 
 from rewarm import v1 as pb
+from rewarm_server.fleet import keys
 from rewarm_server.gateway.e2b import egress
 from rewarm_server.gateway.e2b.fields import Fields
+from rewarm_server.v1.records_pb2 import SandboxRecord
 from tests.conftest import require_program
 from tests.support import templates
 from tests.support.cluster import Cluster
@@ -165,6 +171,32 @@ def test_a_request_that_a_pause_cuts_wakes_the_sandbox_only_with_auto_resume(
         assert held.result().status_code == status
     assert api.get(box.path).json()["state"] == state
     assert box.record().lifecycle.timeout.seconds == (300 if auto_resume else 200)
+
+
+def test_a_call_just_after_a_pause_begins_resumes_the_sandbox(site, api):
+    box = Box(site, api, autoPause=True, autoResume={"enabled": True})
+
+    def has_pause_begun():
+        with contextlib.closing(sqlite3.connect(site.server.data_dir / "store.sqlite3")) as store:
+            query = "SELECT value FROM records WHERE key = ?", [keys.SANDBOXES + box.name]
+            return SandboxRecord.FromString(*store.execute(*query).fetchone()).HasField("intent")
+
+    (worker,) = (it for it in site.workers if it.id == box.record().worker_id)
+    headers = {"Host": f"49983-{box.id}.{box.info['domain']}", "X-Access-Token": box.token}
+    envd = http.client.HTTPConnection(site.url.removeprefix("http://"), timeout=60)
+    with ThreadPoolExecutor() as pool, contextlib.closing(envd):
+        # The sandbox is RUNNING until its worker reports the pause.
+        worker.send(signal.SIGSTOP)
+        try:
+            pool.submit(api.post, f"{box.path}/pause")
+            eventually(has_pause_begun)
+            envd.request("GET", "/files?path=/etc/passwd", headers=headers)
+            assert box.record().state == pb.SANDBOX_STATE_RUNNING
+        finally:
+            worker.send(signal.SIGCONT)
+
+        assert envd.getresponse().status == 200
+    assert box.record().generation == 2
 
 
 def test_a_signed_url_is_for_one_path_and_direction(site, api):
