@@ -1,6 +1,7 @@
 """Forwards calls on a sandbox's processes and files to its worker, after waking the sandbox."""
 
 import contextlib
+import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from copy import copy
 from typing import Any, Protocol, TypeVar
@@ -10,6 +11,7 @@ from google.protobuf.message import Message
 from rewarm import v1 as pb
 from rewarm._host import protocol
 from rewarm._host import v1 as calls
+from rewarm._values.sandboxes import has_ended
 from rewarm._values.text import snake_case
 from rewarm.errors import FailedPrecondition, RewarmError, Unavailable
 from rewarm_server.operations import handovers, lifecycle
@@ -184,7 +186,7 @@ async def _wake_and_forward(
                 f'{init_feature} needs init, which worker "{worker.id}" does not run in sandbox '
                 f'"{sandbox.sandbox_id}"; upgrade rewarm-worker, and create the sandbox again',
             )
-        client = None
+        client, began = None, time.monotonic()
         try:
             async with namespace.worker_clients.for_sandbox(fleet, sandbox, enters=True) as client:
                 async for response in forward(client, sandbox.launch_id):
@@ -192,10 +194,11 @@ async def _wake_and_forward(
             return
         except WorkerUnreachable as error:
             # Without a client only the ping has failed, so the call was never sent.
-            if client or sandbox.state != pb.SANDBOX_STATE_RUNNING:
+            if client or has_ended(sandbox) or (worker and worker.lost_time):
                 raise
             restart = restart or deadline.at_most(_WORKER_RESTART_SECONDS)
-            await restart.pause_or_raise(error)
+            # The next ping may take as long as this one.
+            await restart.earlier_by(time.monotonic() - began).pause_or_raise(error)
         except Unavailable as error:
             # A worker gives this reason only before a call has had any effect.
             if error.reason != "SANDBOX_MOVING":

@@ -49,6 +49,9 @@ class Deadline(NamedTuple):
         now = time.monotonic()
         return self._replace(time=min(self.time, now + seconds), start=now)
 
+    def earlier_by(self, seconds: float) -> "Deadline":
+        return self._replace(time=self.time - seconds)
+
     def next_pause(self, now: float) -> float:
         """Return the seconds until the next attempt, or at most 0 if time is up."""
         pause = max(_SHORTEST_PAUSE, _PAUSE_SHARE * (now - self.start))

@@ -1,5 +1,6 @@
 """The calls on a sandbox's processes and files, as the server forwards them to a worker."""
 
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,8 +8,9 @@ import pytest
 
 import rewarm
 from rewarm import v1 as pb
+from rewarm._host import v1 as calls
 from rewarm.errors import Unavailable
-from tests.support.builders import refused, status_of
+from tests.support.builders import refused, status_of, worker_states
 from tests.support.processes import eventually, free_port
 
 UNARY = {
@@ -117,6 +119,28 @@ def test_a_call_that_is_not_safe_to_repeat_is_sent_once(server, namespace, fake,
     with client, refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
         call(client, name)
     assert len(fake.requests) == before + 1
+
+
+def test_a_call_to_a_silent_worker_names_it_before_the_deadline(client, fake):
+    released = threading.Event()
+    fake.Ping = lambda _: released.wait(30) and calls.PingResponse()
+    try:
+        # A ping takes 3 s to fail, so a second one would outlast the call.
+        with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
+            call(client.with_options(timeout=6), "exec_sandbox")
+    finally:
+        released.set()
+
+
+def test_a_call_does_not_wait_for_a_lost_worker(start_server, start_fake_worker):
+    server = start_server("--lease-ttl", 3)
+    fake = start_fake_worker(client := server.client())
+    client.create_sandbox(sandbox_id="box", spec={"image": "a"})
+    fake.stop()
+    eventually(lambda: worker_states(client) == {"w1": "LOST"})
+    with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
+        call(client, "exec_sandbox")
+    assert server.log.count('"rpc": "Ping"') == 1
 
 
 def test_every_retry_of_start_process_has_the_same_request_id(client, fake):
