@@ -1,4 +1,4 @@
-"""Reads or writes one file, and continues if a checkpoint or a move interrupts it."""
+"""Reads or writes one file, and continues after a checkpoint, a move or a worker's restart."""
 
 import itertools
 from collections.abc import AsyncGenerator, Callable
@@ -9,7 +9,9 @@ from rewarm.sdk.backends import Backend, closing
 from rewarm.sdk.data import Data, read_chunks, to_repeatable
 
 MAX_ATTEMPTS = 5
-_INTERRUPTIONS = {"SANDBOX_CONNECTION_LOST", "SANDBOX_MOVING", "WRITE_INTERRUPTED"}
+_INTERRUPTIONS = {
+    *("SANDBOX_CONNECTION_LOST", "SANDBOX_MOVING", "WRITE_INTERRUPTED", "WORKER_UNREACHABLE")
+}
 
 
 async def read_file(backend: Backend, request: pb.ReadFileRequest) -> AsyncGenerator[bytes, None]:

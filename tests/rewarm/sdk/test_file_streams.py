@@ -18,11 +18,12 @@ class CuttingWorker(FakeWorker):
     """Cuts the first `cut_count` transfers after their first chunk."""
 
     cut_count, grows, written = 1, False, None
+    reason = "SANDBOX_CONNECTION_LOST"
 
     def cut(self):
         if self.cut_count:
             self.cut_count -= 1
-            raise Unavailable("SANDBOX_CONNECTION_LOST", "the sandbox is being checkpointed")
+            raise Unavailable(self.reason, "the transfer was cut")
 
     def Read(self, request):  # noqa: N802
         offset = request.request.offset
@@ -53,7 +54,13 @@ def files(client, worker):
     return rewarm.Sandbox.create(image="a", client=client).files
 
 
-def test_a_read_continues_where_it_was_cut(files, worker):
+# A checkpoint gives the first reason. The second is gRPC's own, as when the worker is killed.
+each_cut = pytest.mark.parametrize("reason", ["SANDBOX_CONNECTION_LOST", "UNAVAILABLE"])
+
+
+@each_cut
+def test_a_read_continues_where_it_was_cut(files, worker, reason):
+    worker.reason = reason
     assert files.read_bytes("/f") == CONTENT
     assert worker.cut_count == 0
 
@@ -64,7 +71,9 @@ def test_a_read_does_not_join_two_versions_of_a_file(files, worker):
         files.read_bytes("/f")
 
 
-def test_a_write_of_bytes_starts_again(files, worker):
+@each_cut
+def test_a_write_of_bytes_starts_again(files, worker, reason):
+    worker.reason = reason
     files.write("/f", CONTENT)
     assert worker.written == CONTENT
 
