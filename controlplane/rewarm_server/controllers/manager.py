@@ -109,6 +109,7 @@ class ControllerManager:
         """Campaign and, if this replica leads, handle expired leases. Return their number."""
         namespace, mirror = self.namespace, self._mirror
         fleet = await mirror.recent()
+        self._was_leader &= self.is_leader()
         campaign = mirror.submit(expiry.campaign(fleet, self._replica))
         read_due = namespace.store.due(mirror.partition, _LEASES_PER_SWEEP)
         due, _ = await asyncio.gather(read_due, campaign)
