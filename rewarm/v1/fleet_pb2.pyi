@@ -278,7 +278,9 @@ Global___VirtualGpuSummary: _TypeAlias = VirtualGpuSummary  # noqa: Y015
 
 @_typing.final
 class WorkerTally(_message.Message):
-    """The worker counts and the free capacity of a pool, or of the whole fleet."""
+    """The worker counts and the free capacity of a pool, or of the whole fleet. Several rewarm-workers
+    with one machine_id share that host's capacity, so it counts once.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -68,6 +68,8 @@ class WorkerIndex:
         """The rewarm-workers: those that accept the control plane's calls."""
         self.unmanaged = BitMap()
         """The other workers, which only register and report."""
+        self.sharing_a_host = BitMap()
+        """The rewarm-workers that have another on their machine, and so share its capacity."""
         self._by_store_url = Groups[str]()
         self._by_store_id = Groups[tuple[str, str]]()
         # None groups the workers of release 0.1, which do not report their allowed paths.
@@ -176,10 +178,7 @@ class WorkerIndex:
         for label in new.labels if new else ():
             self.by_label.add(label, slot)
         self._regroup_managed(slot, old, new)
-        if old and old.machine_id:
-            self.by_machine.discard(old.machine_id, slot)
-        if new and new.machine_id:
-            self.by_machine.add(new.machine_id, slot)
+        self._regroup_machine(slot, old, new)
         if old and new and old.pool == new.pool:
             return
         self.by_pool.switch(slot, old.pool if old else "", new.pool if new else "")
@@ -207,6 +206,20 @@ class WorkerIndex:
         move(self._by_allowed_path, lambda w: w.allowed_paths if w.local_store_id else [None])
         move(self.by_capability, lambda w: w.capabilities)
         move(self.by_snapshot_format, lambda w: w.snapshot_formats or [1])
+
+    def _regroup_machine(self, slot: int, old: Worker | None, new: Worker | None) -> None:
+        if old and old.machine_id:
+            self.by_machine.discard(old.machine_id, slot)
+        if new and new.machine_id:
+            self.by_machine.add(new.machine_id, slot)
+        self.sharing_a_host.discard(slot)
+        for worker in (old, new):
+            if worker and worker.access_digest:
+                slots = self.by_machine.of(worker.machine_id) & self.managed
+                if len(slots) > 1:
+                    self.sharing_a_host |= slots
+                else:
+                    self.sharing_a_host -= slots
 
     def _set_status(self, slot: int, old: Status | None, status: Status | None) -> None:
         self.by_status.switch(slot, old, status)

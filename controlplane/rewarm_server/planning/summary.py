@@ -1,6 +1,7 @@
-"""The fleet's summary. It is computed from bitmaps, so it is cheap at any fleet size."""
+"""The fleet's summary. It comes from bitmaps, and visits only the workers that share a host."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator
 
 from rewarm import v1 as pb
@@ -53,16 +54,12 @@ def worst_first(fleet: Fleet, slots: Slots) -> tuple[int, int]:
 
 
 def tally(fleet: Fleet, slots: Slots, pool: str = "") -> pb.WorkerTally:
-    ready, capacity = slots & fleet.workers.ready, fleet.capacity
+    ready = slots & fleet.workers.ready
 
     def count_in(state: int) -> int:
         return slots.intersection_cardinality(fleet.workers.by_state.of(state))
 
-    # Each worker's amount fits in an int64, but the sum may not.
-    cpu, memory, gpus = (
-        min(amounts.total(ready), 2**63 - 1)
-        for amounts in (capacity.cpu_millis, capacity.memory_bytes, capacity.gpu_count)
-    )
+    cpu, memory, gpus = _sum_free(fleet, ready)
     return pb.WorkerTally(
         pool=pool,
         worker_count=len(slots),
@@ -74,6 +71,18 @@ def tally(fleet: Fleet, slots: Slots, pool: str = "") -> pb.WorkerTally:
         free_memory_bytes=memory,
         free_gpu_count=gpus,
     )
+
+
+def _sum_free(fleet: Fleet, slots: Slots) -> Iterator[int]:
+    """Yield these workers' free CPU, memory and GPUs. A host that they share counts once."""
+    sharing, capacity = slots & fleet.workers.sharing_a_host, fleet.capacity
+    alone, hosts = slots - sharing, defaultdict[str, list[int]](list)
+    for slot in sharing:
+        hosts[fleet.workers.by_slot[slot].machine_id].append(slot)
+    for amounts in (capacity.cpu_millis, capacity.memory_bytes, capacity.gpu_count):
+        shared = sum(max(0, *(amounts.values[slot] for slot in host)) for host in hosts.values())
+        # Each worker's amount fits in an int64, but the sum may not.
+        yield min(amounts.total(alone) + shared, 2**63 - 1)
 
 
 def iter_runtimes(fleet: Fleet, after: str) -> Iterator[tuple[str, pb.OfferedRuntime]]:

@@ -3,7 +3,7 @@ import time
 import rewarm
 from rewarm import compat
 from rewarm import v1 as pb
-from tests.support.builders import refused, runtime, worker
+from tests.support.builders import host_access_fields, refused, runtime, worker
 
 OLD = runtime(build="old")
 
@@ -28,6 +28,27 @@ def test_the_summary_counts_states_and_the_free_capacity_of_ready_workers(client
     assert summary.pool_count == 2
     assert summary.runtime_count == 1
     assert summary.drain_count == 1
+
+
+def test_rewarm_workers_on_one_host_count_its_free_capacity_once(client):
+    def register(name, machine_id, **fields):
+        client.register_worker(worker(name, machine_id=machine_id, **fields))
+
+    def free_cpus():
+        summary = client.get_fleet_summary()
+        return {it.pool: it.free_cpu_millis / 1000 for it in (summary.total, *summary.pools)}
+
+    for name, pool in (("a", "one"), ("b", "one"), ("c", "two")):
+        register(name, "host", pool=pool, **host_access_fields())
+    assert free_cpus() == {"": 4, "one": 4, "two": 4}
+    client.drain_worker(worker_id="a")
+    assert free_cpus() == {"": 4, "one": 4, "two": 4}
+    register("c", "other-host", pool="two", **host_access_fields())
+    assert free_cpus() == {"": 8, "one": 4, "two": 4}
+    # Other workers keep no ledger, so each has its own part of the machine.
+    for name in "de":
+        register(name, "host", pool="one")
+    assert free_cpus() == {"": 16, "one": 12, "two": 4}
 
 
 def test_runtimes_are_listed_with_their_worker_counts(client):
