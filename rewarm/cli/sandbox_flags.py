@@ -27,8 +27,8 @@ class SpecFlags:
     """An OCI image, such as python:3.13."""
     rootfs: Path | None = None
     """A root folder to use instead of an image. It must be under the worker's --allow-path."""
-    sandbox_class: SandboxClass = "gvisor"
-    """How the sandbox is isolated. Only a worker of this class can run it."""
+    sandbox_class: SandboxClass | None = None
+    """How the sandbox is isolated. Only a worker of this class can run it. Default: gvisor."""
     no_command: bool = False
     """Run no command, not even the image's own, and stay up until stopped."""
     mount: tuple[str, ...] = ()
@@ -55,7 +55,7 @@ class SpecFlags:
             image=self.image,
             rootfs=os.path.abspath(self.rootfs) if self.rootfs else "",  # noqa: PTH100
             command=command,
-            sandbox_class=self.sandbox_class,
+            sandbox_class=self.sandbox_class or "gvisor",
             no_command=self.no_command,
             resources=pb.Resources(
                 gpu_count=self.gpus, gpu_type=self.gpu_type, gpu_virtualized=self.virtual_gpus

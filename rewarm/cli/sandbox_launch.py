@@ -63,7 +63,7 @@ def run(
         allow_cold_start=allow_cold_start,
     )
     # The flag's default must not override the template's class.
-    if template and spec.sandbox_class == SpecFlags.sandbox_class:
+    if template and not spec.sandbox_class:
         request.spec.sandbox_class = ""
     _create(request, (launch, resources, egress, lifecycle, placement), attach, common)
 

@@ -71,8 +71,9 @@ def import_store(file: Path, /, *, force: bool = False, common: Common = Common(
         total.added_count += response.added_count
         total.skipped_count += response.skipped_count
     added = count(total.added_count, "record")
-    skipped = "were there already" if is_forced else "were there already, or were deleted since"
-    output.result(total, f"Imported {added}; {total.skipped_count:,} {skipped}.", json=common.json)
+    skipped = "are revoked tokens" if is_forced else "were deleted since"
+    text = f"Imported {added}; {total.skipped_count:,} were there already, or {skipped}."
+    output.result(total, text, json=common.json)
     if is_forced and not force and total.added_count:
         output.warn("This export is from 0.1, so it also brings back what was deleted since.")
 

@@ -53,6 +53,7 @@ def test_get_shows_what_every_start_is_given(cli):
         ("template apply py --image a --file x.toml", "with --file, give only"),
         ("template apply py --image a --gpus 1", "--virtual-gpus: is required"),
         ("sandbox run --template py --image a", "--image: comes from the template"),
+        ("sandbox run --template py --sandbox-class gvisor", "--sandbox-class: comes from the"),
         ("explain --template py", "--template and a worker"),
     ],
 )
