@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections import deque
 from pathlib import Path
@@ -19,7 +18,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import rewarm
 from tests.support import forks
 
-BIN = Path(sys.executable).parent
+BIN = forks.BIN
 # Options for httpx on loopback: skip proxies, and the 50 ms that loading CA certificates takes.
 PLAIN_HTTP = {"trust_env": False, "verify": False, "timeout": 60}
 _ports, _port_locks = iter(range(10_000 + os.getpid() % 50 * 300, 32_000)), deque()

@@ -8,10 +8,11 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mappin
 from typing import Self
 
 from rewarm import v1 as pb
+from rewarm._values.text import quote
 from rewarm.errors import InvalidArgument, RewarmError
 from rewarm_worker.guest import messages, protocol
 from rewarm_worker.guest.connection import Call, Connection, abort, read_frame
-from rewarm_worker.guest.errors import CallContext, ConnectionLost, ProtocolError, quote
+from rewarm_worker.guest.errors import CallContext, ConnectionLost, ProtocolError
 from rewarm_worker.guest.protocol import Operation, Output
 from rewarm_worker.guest.tunnel import Tunnel
 

@@ -2,10 +2,10 @@
 
 import enum
 import errno
-import json
 import os
 from dataclasses import dataclass
 
+from rewarm._values.text import quote
 from rewarm.errors import (
     AlreadyExists,
     FailedPrecondition,
@@ -16,7 +16,6 @@ from rewarm.errors import (
     Unavailable,
 )
 
-_MAX_QUOTED = 200
 _MAX_ID = 2**32 - 2
 
 
@@ -113,12 +112,6 @@ _FIXED_ERRORS: dict[int, tuple[type[RewarmError], str, str]] = {
         "the offset is beyond the end of its output; use a next_offset, or 0",
     ),
 }
-
-
-def quote(text: str) -> str:
-    """Return text in quotes, shortened, and with unprintable characters escaped."""
-    shown = text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "..."
-    return json.dumps(shown, ensure_ascii=not shown.isprintable())
 
 
 def to_api_error(cause: int, number: int, context: CallContext) -> RewarmError:
