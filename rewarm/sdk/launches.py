@@ -97,7 +97,7 @@ async def _undo(backend: Backend, job: Job[Any], sandbox_id: str, is_new_id: boo
     """Stop what a launch has started.
 
     An id that the caller chose may belong to another sandbox. So with such an id, wait for the
-    response, and stop only the sandbox that it names.
+    response, and stop the sandbox only if this call has created it.
     """
     await backend.wait(job, seconds=_POLL_SECONDS if is_new_id else None)
     while not job.done():
@@ -108,7 +108,7 @@ async def _undo(backend: Backend, job: Job[Any], sandbox_id: str, is_new_id: boo
     if job.cancelled() or isinstance(job.exception(), Unavailable | DeadlineExceeded):
         if is_new_id:
             await _kill(backend, sandbox_id)
-    elif job.exception() is None:
+    elif job.exception() is None and (is_new_id or job.result().created):
         await _kill(backend, sandbox_id, job.result().sandbox.uid)
 
 

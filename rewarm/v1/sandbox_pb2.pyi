@@ -922,6 +922,11 @@ class CreateSandboxResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SANDBOX_FIELD_NUMBER: _builtins.int
+    CREATED_FIELD_NUMBER: _builtins.int
+    created: _builtins.bool
+    """True if this call started the sandbox, or an earlier one with the same request_id did. False if
+    another call with the same arguments had started it.
+    """
     @_builtins.property
     def sandbox(self) -> Global___Sandbox:
         """The sandbox. If its command is short, it may already have ended."""
@@ -930,10 +935,11 @@ class CreateSandboxResponse(_message.Message):
         self,
         *,
         sandbox: Global___Sandbox | None = ...,
+        created: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,7 +34,7 @@ _MAX_CURSOR_LENGTH = 600
 
 
 async def create_sandbox(request: pb.CreateSandboxRequest, call: Call) -> pb.CreateSandboxResponse:
-    return pb.CreateSandboxResponse(sandbox=await launch.launch_sandbox(call.namespace, request))
+    return await launch.launch_sandbox(call.namespace, request)
 
 
 async def get_sandbox(request: pb.GetSandboxRequest, call: Call) -> pb.GetSandboxResponse:

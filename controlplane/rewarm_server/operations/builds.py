@@ -64,11 +64,13 @@ async def _build_and_try(namespace: Namespace, snapshot_id: str) -> None:
         await _pin_image(namespace, snapshot_id)
         version, variant = _find(namespace, snapshot_id)
         request = builds.build_request(version, variant)
-        await _checkpoint(namespace, await launch.launch_sandbox(namespace, request, version))
+        build = await launch.launch_sandbox(namespace, request, version)
+        await _checkpoint(namespace, build.sandbox)
     version, _ = _find(namespace, snapshot_id)
     request = builds.trial_request(version, snapshot_id)
     try:
-        _check_runs(await launch.launch_sandbox(namespace, request, version))
+        trial = await launch.launch_sandbox(namespace, request, version)
+        _check_runs(trial.sandbox)
     except FailedPrecondition as error:
         raise FailedPrecondition(error.reason, f"its trial restore failed: {error}") from None
     await _stop_sandboxes(namespace, snapshot_id)

@@ -18,7 +18,7 @@ from rewarm_server.worker_clients import WorkerUnreachable
 
 async def launch_sandbox(
     namespace: Namespace, request: pb.CreateSandboxRequest, build: pb.Template | None = None
-) -> pb.Sandbox:
+) -> pb.CreateSandboxResponse:
     """Start or restore a sandbox, and return it once it runs.
 
     The launch continues if the caller is cancelled. Otherwise a placed sandbox would hold
@@ -29,7 +29,7 @@ async def launch_sandbox(
 
 async def _launch(
     namespace: Namespace, request: pb.CreateSandboxRequest, build: pb.Template | None
-) -> pb.Sandbox:
+) -> pb.CreateSandboxResponse:
     mirror = namespace.mirror
     await mirror.recent()
     source = await _find_source(namespace, request.snapshot_id) if request.snapshot_id else None
@@ -40,10 +40,11 @@ async def _launch(
             lambda fleet, prefer: launch_plan.place(fleet, plan, mirror.now(), random(), prefer),
         )
         launch = placed.result
+        created = launch.is_new or launch_plan.is_retry(mirror.view, request)
         # A sandbox that has been suspended since an identical request is not started again.
         is_resting = is_suspended(launch.sandbox) or launch.is_resuming
         if has_ended(launch.sandbox) or is_resting:
-            return launch.sandbox
+            return pb.CreateSandboxResponse(sandbox=launch.sandbox, created=created)
         outcome = await _call_worker(namespace, plan, launch)
         is_new_restore = launch.is_new and launch.sandbox.start == pb.START_KIND_WARM
         if isinstance(outcome, pb.Sandbox):
@@ -51,7 +52,7 @@ async def _launch(
             # A success only clears the worker's failures, so most starts need no write.
             if is_new_restore and launch.sandbox.worker_id in mirror.view.failures:
                 await placement.report_launch(namespace, launch.sandbox, None)
-            return outcome
+            return pb.CreateSandboxResponse(sandbox=outcome, created=created)
         if is_new_restore and outcome.is_restore_failure:
             demote = plan.is_workers_fault(outcome)
             await placement.report_launch(namespace, launch.sandbox, outcome.error, demote=demote)

@@ -208,13 +208,19 @@ def abandon(fleet: Fleet, placed: pb.Sandbox, reason: str, now: float) -> Edit:
     return reservations.free_sandbox(edit, fleet, sandbox.worker_id, sandbox.sandbox_id)
 
 
+def is_retry(fleet: Fleet, request: pb.CreateSandboxRequest) -> bool:
+    """Return whether the sandbox with this id came from an earlier attempt of the same call."""
+    record = fleet.sandboxes.get(request.sandbox_id)
+    return bool(record and request.request_id and request.request_id == record.request_id)
+
+
 def _find_existing(fleet: Fleet, old: SandboxRecord, plan: LaunchPlan) -> Launch | None:
     request, sandbox = plan.request, old.sandbox
     is_same_request = old.request_digest == specs.digest(request)
-    is_retry = is_same_request and request.request_id and request.request_id == old.request_id
+    is_same_call = is_same_request and is_retry(fleet, request)
     if is_suspended(sandbox) or old.needs_check:
         # Only a worker can compare an env, so a request with one must be a retry.
-        if is_retry or (is_same_request and not request.spec.env):
+        if is_same_call or (is_same_request and not request.spec.env):
             return Launch(records.find(fleet, request.sandbox_id), "", is_new=False)
         message = f'sandbox "{sandbox.sandbox_id}" is suspended; stop it first, or use another id'
         raise AlreadyExists("SANDBOX_EXISTS", message)
@@ -225,7 +231,7 @@ def _find_existing(fleet: Fleet, old: SandboxRecord, plan: LaunchPlan) -> Launch
             raise _exists_error(sandbox, "from a different request; stop it first")
         reservation = records.reservation_of(fleet, sandbox)
         return Launch(sandbox, reservation.runtime_id if reservation else "", is_new=False)
-    if is_retry and records.has_run(sandbox):
+    if is_same_call and records.has_run(sandbox):
         return Launch(records.find(fleet, request.sandbox_id), "", is_new=False)
     return None
 

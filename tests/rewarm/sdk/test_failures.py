@@ -12,6 +12,7 @@ from rewarm.sdk import launches
 from rewarm.sdk.backends import Backend
 from tests.support.builders import refused
 from tests.support.processes import eventually
+from tests.support.sandboxes import sandbox_state
 
 CALLS = {
     "status": lambda box: box.status(),
@@ -95,6 +96,32 @@ async def test_an_interrupted_create_spares_another_sandbox_that_is_starting(
             fake.unblocked.set()
         other.result()
     assert client.get_sandbox(sandbox_id="box").sandbox.state == pb.SANDBOX_STATE_RUNNING
+
+
+@pytest.mark.parametrize(("existed", "state"), [(True, "RUNNING"), (False, "STOPPED")])
+async def test_an_interrupted_create_stops_only_a_sandbox_that_it_started(
+    server, namespace, client, start_fake_worker, existed, state
+):
+    start_fake_worker(client)
+    if existed:
+        rewarm.Sandbox.create(image="a", sandbox_id="box", client=client)
+    async with server.async_client(namespace=namespace) as async_client:
+        create = rewarm.AsyncSandbox.create(image="a", sandbox_id="box", client=async_client)
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0):
+                await create
+    assert sandbox_state(client, "box") == state
+
+
+def test_only_the_call_that_started_a_sandbox_and_its_retries_have_created_it(
+    client, start_fake_worker
+):
+    start_fake_worker(client)
+    created = [
+        client.create_sandbox(sandbox_id="box", spec={"image": "a"}, request_id=key).created
+        for key in ("first", "second", "first")
+    ]
+    assert created == [True, False, True]
 
 
 def test_a_chunk_of_none_is_not_taken_for_the_end(client, fake):
