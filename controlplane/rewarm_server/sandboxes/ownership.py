@@ -147,6 +147,9 @@ def recover_suspended(
     current = record.sandbox
     if saved.handover.snapshot_id in fleet.discards:
         return edit
+    if (location := suspensions.location_of(fleet, saved)) and location.store_url:
+        # A folder that is restored from a backup may have a new id.
+        saved.handover.store_id = reader.snapshot_store_id
     is_own = not current.worker_id or is_same_sandbox(current, saved)
     is_stopped = records.is_stopped(record, saved)
     if (is_stopped and is_own) or _has_later_stop(fleet, saved):

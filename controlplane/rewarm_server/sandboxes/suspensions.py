@@ -151,6 +151,8 @@ def merge_saved(
     if not (is_suspended(launch) or may_run):
         launch.handover.CopyFrom(saved.handover)
         mark_suspended(edit, fleet, record, RECOVERED, now)
+    elif launch.handover.location == saved.handover.location:
+        launch.handover.store_id = saved.handover.store_id
     if record.SerializeToString(deterministic=True) != before:
         records.put(edit, record)
 

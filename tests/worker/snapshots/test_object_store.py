@@ -12,7 +12,7 @@ from rewarm_worker.snapshots import folder_copies
 from rewarm_worker.snapshots.object_store import ObjectStore
 from tests.support.builders import candidate_ids, refused
 from tests.support.processes import eventually
-from tests.support.sandboxes import sandbox_state
+from tests.support.sandboxes import logs, sandbox_state
 from tests.support.snapshots import checkpoint, restore, small_disk, stored_files
 
 
@@ -56,6 +56,9 @@ def test_a_store_that_has_lost_its_id_is_fixed_as_the_error_says(
     worker = new_worker("w1", *store_flags)
     create()
     checkpoint(client)
+    create("asleep", "echo kept; sleep 9999")
+    eventually(lambda: logs(client, "asleep"))
+    client.suspend_sandbox(sandbox_id="asleep")
     (tmp_path / "store/.rewarm-store").unlink()
     (tmp_path / "store" / client.get_caller().token.namespace / ".unfinished").mkdir(exist_ok=True)
     (next((tmp_path / "store").glob("*/.unfinished")) / "a stray file").touch()
@@ -64,6 +67,7 @@ def test_a_store_that_has_lost_its_id_is_fixed_as_the_error_says(
     worker.restart()
     assert client.reindex_snapshots().problems == []
     assert restore(client).start == pb.START_KIND_WARM
+    assert logs(client, "asleep") == "kept\n"
 
 
 def test_a_worker_that_has_lost_its_folder_holds_nothing(client, new_worker, create):
