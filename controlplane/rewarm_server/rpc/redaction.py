@@ -13,7 +13,16 @@ from rewarm_server.access.caller import Caller
 
 HIDDEN = "(hidden from viewers)"
 # In a reason or an event, these prefixes introduce a health check's output or a worker's error.
-_QUOTED = re.compile(r'(\(unhealthy\): |on worker "[^"]*": |could not be saved: ).*', re.DOTALL)
+_QUOTED = re.compile(
+    r'(\(unhealthy\): |on worker "[^"]*": |could not be saved: |cannot restore a standby: ).*',
+    re.DOTALL,
+)
+# In these states the reason can be a launch's or a resume's error, with the command and its output.
+_STATES_WITH_ERRORS = (
+    pb.SANDBOX_STATE_FAILED,
+    pb.SANDBOX_STATE_CHECKPOINTING,
+    pb.SANDBOX_STATE_STOPPING,
+)
 
 
 def _hide(text: str) -> str:
@@ -28,8 +37,7 @@ def _redact_sandbox(sandbox: pb.Sandbox) -> None:
     sandbox.command_line = ""
     sandbox.cold_reason = _hide_quoted(sandbox.cold_reason)
     sandbox.warnings[:] = list(map(_hide_quoted, sandbox.warnings))
-    if sandbox.state in (pb.SANDBOX_STATE_FAILED, pb.SANDBOX_STATE_CHECKPOINTING):
-        # The error of a launch or a resume can quote the command and its last output.
+    if sandbox.state in _STATES_WITH_ERRORS:
         sandbox.state_reason = _hide(sandbox.state_reason)
 
 
@@ -37,6 +45,7 @@ def _redact_template(template: pb.Template) -> None:
     spec = template.spec
     for commands in (spec.command, spec.on_restore, template.setup, template.ready_command):
         del commands[:]
+    template.warnings[:] = list(map(_hide_quoted, template.warnings))
     for variant in template.variants:
         variant.error, variant.output = _hide(variant.error), ""
 

@@ -5,6 +5,7 @@ import pytest
 from rewarm import v1 as pb
 from rewarm._host import protocol
 from rewarm_server.fleet import keys
+from rewarm_server.rpc import redaction
 from rewarm_server.sandboxes import launch_plan
 from rewarm_server.store.edit import Edit
 from rewarm_server.templates import standbys
@@ -54,7 +55,10 @@ def test_standbys_stay_where_they_are_and_a_new_count_builds_nothing():
     other = min({"a", "b", "c"} - shares(site).keys())
     report(site, other, 0, "it broke")
     assert shares(site) == {other: 1}
-    assert site.settle().warnings == [f'worker "{other}" cannot restore a standby: it broke']
+    described = site.settle()
+    assert described.warnings == [f'worker "{other}" cannot restore a standby: it broke']
+    redaction.redact(described)
+    assert described.warnings == [f'worker "{other}" cannot restore a standby: {redaction.HIDDEN}']
     assert site.apply(standby_count=3, spec=site.template.wanted.spec).version == 1
     assert shares(site) == {"a": 1, "b": 1, "c": 1}
 

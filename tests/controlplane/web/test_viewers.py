@@ -92,3 +92,9 @@ def test_the_restore_error_in_a_cold_reason_is_redacted():
 def test_the_checkpoint_error_in_a_superseded_event_is_redacted():
     redaction.redact(event := pb.Event(detail=f"its work could not be saved: {SECRET}"))
     assert event.detail == f"its work could not be saved: {redaction.HIDDEN}"
+
+
+def test_a_failed_resumes_error_stays_hidden_while_the_sandbox_is_stopped():
+    sandbox = pb.Sandbox(state=pb.SANDBOX_STATE_STOPPING, state_reason=f"cannot resume: {SECRET}")
+    redaction.redact(sandbox)
+    assert sandbox.state_reason == redaction.HIDDEN
