@@ -20,6 +20,17 @@ _REASON_BY_STATE = {
     pb.WORKER_STATE_DRAINING: pb.REJECTION_REASON_DRAINING,
     pb.WORKER_STATE_UNHEALTHY: pb.REJECTION_REASON_UNHEALTHY,
 }
+# The reasons in the order of their checks. A worker that fails a later one came closer to fitting.
+_IN_ORDER = (
+    *range(pb.REJECTION_REASON_SELECTOR + 1),
+    pb.REJECTION_REASON_RETIRED,
+    pb.REJECTION_REASON_NOT_HOLDER,
+    pb.REJECTION_REASON_CAPABILITY,
+    pb.REJECTION_REASON_NO_VARIANT,
+    pb.REJECTION_REASON_EXCLUDED,
+    pb.REJECTION_REASON_NO_ROOM,
+    pb.REJECTION_REASON_EMPTY_FLEET,
+)
 _mismatch = lru_cache(65_536)(compat.mismatch)
 
 
@@ -58,10 +69,15 @@ def reason_name(reason: pb.RejectionReason.ValueType) -> str:
     return format_enum(pb.RejectionReason, reason)
 
 
+def closest_first(rejections: Iterable[pb.Rejection]) -> list[pb.Rejection]:
+    """Sort the rejections by how close their workers came to fitting, and then by their number."""
+    return sorted(rejections, key=lambda it: (-_IN_ORDER.index(it.reason), -it.worker_count))
+
+
 def summarise(rejections: Sequence[pb.Rejection]) -> str:
     """Summarise the rejections in one line, starting with the workers that came closest."""
     parts = []
-    for entry in sorted(rejections, key=lambda entry: (-entry.reason, -entry.worker_count))[:3]:
+    for entry in closest_first(rejections)[:3]:
         prefix = f"{count(entry.worker_count, 'worker')} ({reason_name(entry.reason)}): "
         parts.append((prefix if entry.worker_count else "") + shorten(entry.detail, 300))
     return "; ".join(parts) + ("; and more" if len(rejections) > len(parts) else "")

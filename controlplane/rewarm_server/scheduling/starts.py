@@ -58,5 +58,5 @@ def classify(fleet: Fleet, spec: ReserveSpec, reservation: Reservation) -> Start
     for reason, passing, _ in selection.filters(fleet, query):
         if reason == pb.REJECTION_REASON_SELECTOR:
             scope = scope & passing
-    rejected = rejections.explain_among(fleet, query, scope, worker)
-    return Start(worker.pool, rejections.reason_name(max(cause.reason for cause in rejected)))
+    closest, *_ = rejections.closest_first(rejections.explain_among(fleet, query, scope, worker))
+    return Start(worker.pool, rejections.reason_name(closest.reason))
