@@ -8,7 +8,6 @@ from copy import copy
 from aiohttp import web
 
 from rewarm import v1 as pb
-from rewarm._values.sandboxes import is_suspended
 from rewarm._values.text import quote
 from rewarm._values.times import duration, seconds
 from rewarm.errors import AlreadyExists, FailedPrecondition, NotFound, RewarmError
@@ -125,7 +124,7 @@ async def connect(call: ApiCall) -> web.Response:
     sandbox = await call.find_sandbox()
     # A pause that is under way, or that failed halfway, has changed the timeout's action.
     action = pausing.to_lifecycle(Options.of(sandbox), timeout).on_timeout
-    if is_suspended(sandbox) or sandbox.lifecycle.on_timeout != action:
+    if identity.is_paused(sandbox) or sandbox.lifecycle.on_timeout != action:
         await pausing.resume(call.rpcs, sandbox, timeout)
     else:
         if call.namespace.mirror.now() + timeout > seconds(sandbox.timeout_time):

@@ -199,6 +199,15 @@ def test_a_call_just_after_a_pause_begins_resumes_the_sandbox(site, api):
     assert box.record().generation == 2
 
 
+def test_connecting_to_a_sandbox_that_rewarm_suspended_does_not_shorten_its_life(site, api):
+    box = Box(site, api, timeout=3600)
+    timeout_time = box.record().timeout_time
+    site.client.suspend_sandbox(sandbox_id=box.name)
+    api.post(f"{box.path}/connect", json={"timeout": 300}).raise_for_status()
+    assert box.record().state == pb.SANDBOX_STATE_RUNNING
+    assert box.record().timeout_time == timeout_time
+
+
 def test_a_signed_url_is_for_one_path_and_direction(site, api):
     box = Box(site, api)
     digest = hashlib.sha256(f"/etc/passwd:read::{box.token}".encode()).digest()
