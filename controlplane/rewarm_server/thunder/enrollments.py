@@ -231,7 +231,7 @@ def _add_revocation(edit: Edit, record: EnrollmentRecord) -> Edit:
     pending = copy.copy(record)
     pending.has_no_member = record.enrollment.state == pb.ENROLLMENT_STATE_MISSING
     pending.enrollment.state, pending.enrollment.problem = pb.ENROLLMENT_STATE_REVOKING, ""
-    return edit.put(keys.revocation(pending.enrollment.enrollment_token_id), pending)
+    return edit.put(keys.revocation(pending.enrollment.enrollment_token_id), pending).essential()
 
 
 def _revoke_by_name(edit: Edit, fleet: Fleet, owner: pb.Enrollment, token_id: str) -> None:

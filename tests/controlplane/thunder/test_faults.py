@@ -17,6 +17,7 @@ from tests.support.thunder import (
     API_TOKEN,
     GPUS,
     create_enrollment,
+    enroll,
     gpu_worker,
     pending_revocations,
 )
@@ -223,3 +224,12 @@ def test_no_secret_is_stored_or_logged_even_if_thunder_echoes_it(start_broker, t
 def test_a_malformed_or_insecure_api_url_is_refused(url):
     with pytest.raises(SetupError, match="THUNDER_API_URL"):
         validate_web_url("THUNDER_API_URL", url)
+
+
+def test_an_admin_revokes_a_client_although_redis_is_full(start_broker, thunder, redis):
+    client = start_broker(thunder, redis_url=redis.url).client(retry=False)
+    client.register_worker(gpu_worker())
+    _, client_id = enroll(client, thunder)
+    redis.client.config_set("maxmemory", 1)
+    assert client.revoke_member(member_id=client_id).sandbox_id == "box"
+    assert client_id not in thunder.live()
