@@ -125,6 +125,8 @@ def reserve(
     edit.read(keys.WORKERS + worker.id, keys.REPORTS + worker.id, keys.BLOCKS)
     edit.read(keys.drain(worker_id=worker.id), keys.drain(pool=worker.pool))
     edit.read(keys.mark("sandbox", request.sandbox_id))
+    if worker.machine_id:
+        edit.read(keys.MACHINES + worker.machine_id)
     if takes_gpus:
         zone_capacity.guard(edit, fleet, worker)
     # Each reservation rewrites one record of its worker, so that concurrent ones conflict.

@@ -2,7 +2,10 @@
 
 from rewarm import compat
 from rewarm import v1 as pb
+from rewarm_server.fleet import keys
+from rewarm_server.scheduling import reservations
 from tests.support.builders import count_rejections, refused, runtime, sandbox, status_of, worker
+from tests.support.core import InMemoryCore
 from tests.support.processes import eventually
 
 ONE_CPU = {"cpu_millis": 1000}
@@ -156,3 +159,11 @@ def test_a_cold_start_needs_allow_cold_start_and_a_default_runtime_of_the_same_c
     )
     warm = client.reserve(sandbox_id="warm", runtime=runtime(), allow_cold_start=True).reservation
     assert warm.start == pb.START_KIND_WARM
+
+
+def test_a_reservation_conflicts_with_a_change_of_its_machines_health():
+    core = InMemoryCore()
+    core.register(worker(machine_id="m"))
+    spec = reservations.ReserveSpec(pb.ReserveRequest(sandbox_id="box"), None)
+    edit, _ = reservations.reserve(core.fleet, spec, core.now, 0.0)
+    assert edit.to_transaction({keys.MACHINES + "m": 7}).expect[keys.MACHINES + "m"] == 7
