@@ -38,9 +38,12 @@ restart_worker() { # ID RUNSC
 }
 clean_up() { # Stop the sandboxes first, because they would outlive their workers.
   stop load
-  for id in $(rewarm sandbox list --json | sed -n 's/.*"sandbox_id": "\(.*\)".*/\1/p'); do
-    rewarm sandbox stop "$id" --grace-period 0s >/dev/null || true
-  done
+  # If our server is not running, whatever answers on its port is someone else's.
+  if grep -qs '"serving"' "$work/server.log" && kill -0 "${pids[server]}" 2>/dev/null; then
+    for id in $(rewarm sandbox list --json | sed -n 's/.*"sandbox_id": "\(.*\)".*/\1/p'); do
+      rewarm sandbox stop "$id" --grace-period 0s >/dev/null || true
+    done
+  fi
   stop w1 && stop w2 && stop server && rm -rf "$work"
 }
 trap clean_up EXIT

@@ -179,9 +179,12 @@ async def _announce_gpus(admin: AsyncClient, agent: Child, has_worker: bool) -> 
 
 
 async def _run_demo(client: AsyncClient, on_ready: Callable[[], None]) -> None:
+    snapshot_ids: list[str] = []
+
     async def add_snapshots() -> None:
         for request in simulated.build_snapshots():
             await client.create_snapshot(request)
+            snapshot_ids.append(request.snapshot_id)
         echo(f"Demo: {_DEMO_WORKERS} simulated workers and a few snapshots, all named sim-*.")
         on_ready()
 
@@ -190,8 +193,8 @@ async def _run_demo(client: AsyncClient, on_ready: Callable[[], None]) -> None:
         await simulated.keep_alive(client, workers, add_snapshots)
     finally:
         with contextlib.suppress(RewarmError):
-            for request in simulated.build_snapshots():
-                await client.delete_snapshot(snapshot_id=request.snapshot_id)
+            for snapshot_id in snapshot_ids:
+                await client.delete_snapshot(snapshot_id=snapshot_id)
 
 
 def _grant_tokens(setup: _Setup, subjects: Mapping[str, str]) -> tuple[dict[str, str], Path]:

@@ -13,7 +13,7 @@ from rewarm import v1 as pb
 from tests.conftest import require_program
 from tests.support.builders import worker, worker_states
 from tests.support.processes import BIN, Process, environment, eventually, free_port
-from tests.support.sandboxes import NEW_RUNSC, OLD_RUNSC, copy_runsc
+from tests.support.sandboxes import NEW_RUNSC, OLD_RUNSC, copy_runsc, sandbox_state
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -55,7 +55,7 @@ def check_scheduler_example(python, examples, server, client, running, tmp_path)
     assert list(worker_states(client)) == ["dead"]
 
 
-def run_rollout(examples, rootfs, tmp_path, old=OLD_RUNSC):
+def run_rollout(examples, rootfs, tmp_path, old=OLD_RUNSC, port=None):
     env = environment(tmp_path)
     return subprocess.run(
         [
@@ -63,7 +63,7 @@ def run_rollout(examples, rootfs, tmp_path, old=OLD_RUNSC):
             require_program(str(old)),
             require_program(NEW_RUNSC),
             rootfs,
-            str(free_port()),
+            str(port or free_port()),
         ],
         env=env | {"PATH": f"{BIN}:{env['PATH']}"},
         stdout=subprocess.PIPE,
@@ -93,6 +93,16 @@ def test_the_rollout_ends_with_one_build_every_file_and_only_warm_starts(rootfs,
     *files, load = in_the_end.splitlines()[1:]
     assert files == [f"{name} installed library link" for name in ("first", "second", "asleep")]
     assert re.match(r"\d+ warm starts, none failed", load)
+
+
+def test_the_rollout_spares_another_server_on_its_port(
+    start_server, start_fake_worker, rootfs, tmp_path
+):
+    server = start_server("--lease-ttl", 3600)
+    start_fake_worker(client := server.client())
+    client.create_sandbox(sandbox_id="box", spec={"image": "a"})
+    assert run_rollout(EXAMPLES, rootfs, tmp_path, port=server.port).returncode == 1
+    assert sandbox_state(client, "box") == "RUNNING"
 
 
 def test_the_code_interpreter_keeps_its_variables_on_another_worker(

@@ -10,6 +10,9 @@ import httpx
 import psutil
 import pytest
 
+from rewarm.cli import supervisor
+from rewarm.errors import AlreadyExists
+from tests.support.builders import runtime
 from tests.support.processes import BIN, Process, eventually, free_port, has_ended
 
 ROOT = Path(__file__).parents[2]
@@ -99,3 +102,11 @@ def test_the_daemons_end_even_if_up_is_killed_and_only_the_server_sees_thunders_
     assert with_token == ["rewarm_server"]
     process.kill()
     eventually(lambda: all(has_ended(child.pid) for child in children))
+
+
+async def test_the_demo_deletes_only_the_snapshots_that_it_made(server, namespace, client):
+    client.create_snapshot(snapshot_id="sim-browser", runtime=runtime())
+    async with server.async_client(namespace=namespace) as async_client:
+        with pytest.raises(AlreadyExists):
+            await supervisor._run_demo(async_client, on_ready=None)
+    assert [snapshot.snapshot_id for snapshot in client.iter_snapshots()] == ["sim-browser"]
