@@ -17,18 +17,13 @@ from rewarm_agent.state_file import AgentState, lock_state
 
 
 async def serve(initial: Settings, reload: Callable[[], Settings], stop: asyncio.Event) -> None:
-    _apply(initial)
+    initial.check()
+    logs.configure(initial.log_level)
     machine_id = host_id() if initial.machine_id is None else initial.machine_id
     data_dir = initial.data_dir or files.state_dir() / f"agent-{quote(machine_id, safe='')}"
     with lock_state(files.make_data_dir(data_dir)) as state:
-        reloader = Reloader(initial, lambda: _apply(reload()))
+        reloader = Reloader(initial, reload)
         await _run_with_reloads(reloader, Reporter(machine_id, initial.pool), state, stop)
-
-
-def _apply(settings: Settings) -> Settings:
-    settings.check()
-    logs.configure(settings.log_level)
-    return settings
 
 
 async def _run_with_reloads(

@@ -9,6 +9,7 @@ from pathlib import Path
 import structlog
 from cyclopts import CycloptsError
 
+from rewarm._app import logs
 from rewarm._system.files import expand_home
 from rewarm.errors import SetupError
 from rewarm_agent.settings import Settings
@@ -33,6 +34,7 @@ class Reloader:
             await self._wait_for_change()
             try:
                 fresh = self._read()
+                fresh.check()
                 for key in _NOT_RELOADABLE:
                     if getattr(fresh, key) != getattr(self.settings, key):
                         raise SetupError(f"a change of {key} needs a restart")
@@ -40,6 +42,7 @@ class Reloader:
                 log.error("not reloaded; the old settings stay", error=str(error))
                 continue
             self.settings = fresh
+            logs.configure(fresh.log_level)
             log.info("reloaded")
             return
 

@@ -130,14 +130,17 @@ def test_only_sighup_or_a_real_change_reloads(client, start_agent, script, tmp_p
     config.write_text(text)
     eventually(lambda: len((tmp_path / "checks").read_text()) > 25)
     assert "reloaded" not in agent.log
-    for number, bad in enumerate(
-        ["health_check = 'absent'", "pool = 'other'", "helth = 1", "server ="], 1
-    ):
+    new_pool = "pool = 'other'\nlog_level = 'error'"
+    for number, bad in enumerate(["health_check = 'absent'", new_pool, "helth = 1", "server ="], 1):
         config.write_text(bad)
         agent.wait_for_log("not reloaded", times=number)
     assert reason(client) == ""
-    config.write_text(f'health_check = "{script("bad", "exit 1")}"')
-    eventually(lambda: reason(client))
+    # The old check still runs, and the old log level still applies.
+    script("good", "exit 1")
+    agent.wait_for_log('"not ready"')
+    config.write_text(f'health_check = "{script("better", "exit 0")}"')
+    eventually(lambda: reason(client) == "")
+    agent.wait_for_log('"reloaded"')
     agent.send(signal.SIGHUP)
     agent.wait_for_log('"reloaded"', times=2)
     assert agent.stop() == 0
