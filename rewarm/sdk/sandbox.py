@@ -46,13 +46,10 @@ class AsyncSandbox:
     '42\\n'
     """
 
-    def __init__(
-        self, backend: Backend, sandbox: pb.Sandbox, request: pb.CreateSandboxRequest | None = None
-    ) -> None:
+    def __init__(self, backend: Backend, sandbox: pb.Sandbox) -> None:
         self._backend, self._client = backend, backend.client
         self._ref = refer_to(sandbox)
-        self._pool = request.pool if request else ""
-        self._labels = dict(request.labels) if request else {}
+        self._constraints = sandbox.constraints
         self._twins: builtins.list[AsyncSandbox] = []
         self.id = sandbox.sandbox_id
         """The sandbox's id, which `from_id` takes."""
@@ -307,13 +304,13 @@ class AsyncSandbox:
             )
         shared = LaunchOptions(
             metadata={**self.metadata, **(metadata or {})},
-            pool=self._pool,
-            labels=self._labels,
+            pool=self._constraints.pool,
+            labels=dict(self._constraints.labels),
         )
         shared.update(cast(LaunchOptions, lifecycle))
         requests = [to_launch_request(shared | {"env": own_env}) for own_env in envs]
         started = await launches.fork(self._backend, self._ref, requests)
-        twins = [AsyncSandbox(self._backend, twin, requests[0]) for twin in started]
+        twins = [AsyncSandbox(self._backend, twin) for twin in started]
         if not detach:
             self._twins += twins
         return twins
@@ -384,7 +381,7 @@ class AsyncSandbox:
     async def _launch(cls, request: pb.CreateSandboxRequest, options: LaunchOptions) -> Self:
         backend = await connect(options.get("client"))
         (sandbox,) = await launches.launch(backend, [request])
-        return cls(backend, sandbox, request)
+        return cls(backend, sandbox)
 
     def _process_fields(
         self, command: Sequence[AnyPath], options: ProcessOptions

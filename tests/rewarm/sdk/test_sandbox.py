@@ -93,6 +93,12 @@ def test_twins_end_with_the_block_unless_detached_and_leave_no_snapshot(connecte
     assert kept.files.read("/note") == "warm"
 
 
+def test_twins_stay_in_their_parents_pool_however_it_was_found(connected, rootfs):
+    box = rewarm.Sandbox.create(rootfs=rootfs, pool="default")
+    (twin,) = rewarm.Sandbox.from_id(box.id).fork()
+    assert twin.status().constraints.pool == "default"
+
+
 def test_a_fork_with_one_failing_twin_leaves_nothing(connected, rootfs):
     box = rewarm.Sandbox.create(rootfs=rootfs, on_restore=["sh", "-c", "exit $CODE"])
     with pytest.raises(errors.FailedPrecondition, match="on_restore"):

@@ -8,6 +8,7 @@ from copy import copy
 from aiohttp import web
 
 from rewarm import v1 as pb
+from rewarm._values.sandboxes import is_suspended
 from rewarm._values.text import quote
 from rewarm._values.times import duration, seconds
 from rewarm.errors import AlreadyExists, FailedPrecondition, NotFound, RewarmError
@@ -127,6 +128,9 @@ async def connect(call: ApiCall) -> web.Response:
     if identity.is_paused(sandbox) or sandbox.lifecycle.on_timeout != action:
         await pausing.resume(call.rpcs, sandbox, timeout)
     else:
+        if is_suspended(sandbox):
+            # Its timeout runs on during the resume, and must not pass meanwhile.
+            timeout = max(timeout, pausing.START_TIMEOUT)
         if call.namespace.mirror.now() + timeout > seconds(sandbox.timeout_time):
             await pausing.set_timeout(call.rpcs, sandbox, timeout)
         # Resume anyway: the timeout may have begun a pause, and the call puts this caller in the
@@ -168,7 +172,12 @@ async def fork(call: ApiCall) -> web.Response:
         ttl=duration(_FORK_SNAPSHOT_SECONDS),
     )
     await call.rpcs.resuming().run(checkpoint, pb.CheckpointSandboxResponse)
-    request = pb.CreateSandboxRequest(snapshot_id=snapshot_id, metadata=source.metadata)
+    request = pb.CreateSandboxRequest(
+        snapshot_id=snapshot_id,
+        metadata=source.metadata,
+        pool=source.constraints.pool,
+        labels=source.constraints.labels,
+    )
     if source.HasField("egress"):
         request.spec.egress.CopyFrom(source.egress)
 

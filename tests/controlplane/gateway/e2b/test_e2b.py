@@ -44,9 +44,8 @@ def site(tmp_path_factory, root):
     flags = "--gateway-listen", address, "--e2b"
     with Cluster(folder, folder, require_program(NEW_RUNSC), *flags) as cluster:
         spec = {"rootfs": str(rootfs), "command": ["httpd", "-f", "-h", "/www"]}
-        cluster.client.apply_template(
-            template={"template_id": "base", "spec": spec, "setup": SETUP.strip().splitlines()}
-        )
+        template = {"template_id": "base", "pool": "default", "spec": spec}
+        cluster.client.apply_template(template=template | {"setup": SETUP.strip().splitlines()})
         templates.wait_ready(cluster.client, 2, "base")
         cluster.url = f"http://{address}"
         yield cluster
@@ -206,6 +205,18 @@ def test_connecting_to_a_sandbox_that_rewarm_suspended_does_not_shorten_its_life
     api.post(f"{box.path}/connect", json={"timeout": 300}).raise_for_status()
     assert box.record().state == pb.SANDBOX_STATE_RUNNING
     assert box.record().timeout_time == timeout_time
+
+
+def test_a_short_timeout_does_not_run_out_while_connect_resumes_the_sandbox(site, api):
+    box = Box(site, api, timeout=60)
+    site.client.suspend_sandbox(sandbox_id=box.name)
+    api.post(f"{box.path}/connect", json={"timeout": 1}).raise_for_status()
+    assert box.record().lifecycle.timeout.seconds == 120
+
+
+def test_a_fork_stays_in_its_templates_pool(site, api):
+    api.post(f"{Box(site, api).path}/fork", json={}).raise_for_status()
+    assert [it.constraints.pool for it in site.client.iter_sandboxes()] == ["default"] * 2
 
 
 def test_a_signed_url_is_for_one_path_and_direction(site, api):
