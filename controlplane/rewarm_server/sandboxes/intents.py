@@ -153,8 +153,10 @@ def reserve_spec(
         exclude_worker_ids=excluded,
         worker_id=intent.worker_id,
     )
-    # A worker that does not know allow_reboot could not even store it.
-    capabilities = [protocol.HANDOVERS, *[protocol.REBOOTS] * launch.lifecycle.allow_reboot]
+    # A worker that does not know allow_reboot could not even store it. A microVM's ignores it.
+    is_microvm = requirements.stamp.runtime.sandbox_class == "microvm"
+    needs_reboots = launch.lifecycle.allow_reboot and not is_microvm
+    capabilities = [protocol.HANDOVERS, *[protocol.REBOOTS] * needs_reboots]
     spec = ReserveSpec(request, requirements, True, capabilities, is_handover=True)
     if intent.kind != REBOOT:
         return spec

@@ -84,10 +84,13 @@ def why_leave(fleet: Fleet, record: SandboxRecord, now: float) -> stored.IntentC
         # Wait while it has a connection to a GPU node: the move would fail, and is tried only once.
         is_due = is_due and not launch.constraints.gpu_connection
         return stored.INTENT_CAUSE_TERMINATION if is_due else stored.INTENT_CAUSE_UNSPECIFIED
-    if is_backing_off(record, now):
-        return stored.INTENT_CAUSE_UNSPECIFIED
-    if _has_timed_out(record, now):
+    # A timeout kills execs, so its suspend can succeed where another handover has just failed.
+    is_waiting = is_backing_off(record, now)
+    has_just_failed = is_waiting and record.failure.cause == stored.INTENT_CAUSE_TIMEOUT
+    if _has_timed_out(record, now) and not has_just_failed:
         return stored.INTENT_CAUSE_TIMEOUT
+    if is_waiting:
+        return stored.INTENT_CAUSE_UNSPECIFIED
     if record.suspends_again and not _awaits_reboot(record, now):
         return stored.INTENT_CAUSE_RETIREMENT
     is_idle = launch.leave_reason == pb.LEAVE_REASON_IDLE and not record.needs_sync
@@ -145,7 +148,9 @@ def _check_update(fleet: Fleet, record: SandboxRecord, request: pb.UpdateSandbox
     if worker and not is_suspended(launch) and protocol.HANDOVERS not in worker.capabilities:
         message = f'worker "{worker.id}" does not update sandboxes; upgrade rewarm-worker'
         raise FailedPrecondition("WORKER_TOO_OLD", message)
-    needs_reboots = request.lifecycle.allow_reboot and not is_suspended(launch)
+    # A suspended sandbox can resume on a newer worker, but no worker reboots a microVM.
+    is_microvm = worker is not None and worker.sandbox_class == "microvm"
+    needs_reboots = request.lifecycle.allow_reboot and (is_microvm or not is_suspended(launch))
     if worker and needs_reboots and protocol.REBOOTS not in worker.capabilities:
         raise records.no_reboots_error(worker)
     if request.egress.allow and not launch.constraints.has_network:

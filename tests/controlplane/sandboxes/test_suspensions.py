@@ -6,14 +6,17 @@ from copy import copy
 import pytest
 
 from rewarm import v1 as pb
+from rewarm._host import protocol
 from rewarm._host.locations import Location
 from rewarm._values.sandboxes import RETENTION_SECONDS
 from rewarm.errors import ResourceExhausted
 from rewarm_server.fleet.launch_ids import LaunchIds
+from rewarm_server.fleet.runtimes import NamedRuntime
 from rewarm_server.sandboxes import intents, lifecycles, ownership, records, suspensions
 from rewarm_server.sandboxes.intents import Step
 from rewarm_server.store.edit import Edit
-from tests.support.builders import host_access_fields, snapshot_location, worker
+from rewarm_server.v1 import records_pb2 as stored
+from tests.support.builders import host_access_fields, runtime, snapshot_location, worker
 from tests.support.core import InMemoryCore
 
 STORE = "s3://snapshots"
@@ -267,3 +270,27 @@ def test_a_snapshot_that_a_dead_host_failed_to_delete_does_not_revive_a_stopped_
 
     assert shown(core) is None
     assert core.fleet.discards.keys() == {saved.handover.snapshot_id}
+
+
+@pytest.mark.parametrize(("failed_for", "is_due"), [("EVACUATION", True), ("TIMEOUT", False)])
+def test_a_timeout_waits_only_after_a_failure_of_its_own(core, failed_for, is_due):
+    report(core, launch(core, 1, "RUNNING"))
+    record = core.fleet.sandboxes.get("box")
+    record.sandbox.timeout_time.seconds = 1
+    record.failure.MergeFrom(
+        stored.HandoverFailure(cause=f"INTENT_CAUSE_{failed_for}", time=core.now, count=9)
+    )
+    cause = lifecycles.why_leave(core.fleet, record, core.now)
+    assert cause == (stored.INTENT_CAUSE_TIMEOUT if is_due else stored.INTENT_CAUSE_UNSPECIFIED)
+
+
+def test_a_microvm_that_was_allowed_to_reboot_can_still_resume(core):
+    saved = launch(core, 1, "SUSPENDED", handed_over="suspend")
+    saved.lifecycle.allow_reboot = True
+    needs = {}
+    for kind in ("gvisor", "microvm"):
+        stamp = NamedRuntime.from_proto(runtime(sandbox_class=kind))
+        requirements = suspensions.requirements_of(core.fleet, saved, stamp)
+        spec = intents.reserve_spec(saved, stored.Intent(), requirements, [])
+        needs[kind] = protocol.REBOOTS in spec.capabilities
+    assert needs == {"gvisor": True, "microvm": False}

@@ -202,6 +202,8 @@ def test_a_nearly_full_microvm_is_suspended_and_a_full_one_ends_and_says_so(clie
     free = "$(awk '/MemFree/ { print $2 - 12000 }' /proc/meminfo)"
     box.run("sh", "-c", f"dd if=/dev/zero of=/most bs=1024 count={free}", check=True)
     box.suspend()
+    with refused("FAILED_PRECONDITION", "REBOOT_NOT_ALLOWED"):
+        box.update(allow_reboot=True)
     assert box.files.stat("/most").size_bytes > 64 * 2**20
     box.start("sh", "-c", "cat /dev/zero >/fill")
     assert wait_until_ended(client, "box").state == pb.SANDBOX_STATE_OUT_OF_MEMORY
