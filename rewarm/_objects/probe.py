@@ -36,11 +36,12 @@ async def check_access(backend: Backend, key: str) -> None:
             if await backend.size(key) is not None:
                 raise BackendError("the object is still there", is_refusal=True)
     except BackendError as error:
-        if step in ("read", "list") and error.is_refusal:
+        is_readable = step == "delete" or (step == "write" and await _is_readable(backend, key))
+        # Even a write that has failed may have left the object.
+        if error.is_refusal or is_readable:
             with contextlib.suppress(BackendError):
                 async with watch_progress():
                     await backend.delete(key)
-        is_readable = step == "delete" or (step == "write" and await _is_readable(backend, key))
         kind = ReadOnlyError if is_readable else BackendError
         raise kind(f"cannot {step} there: {error}", is_refusal=error.is_refusal) from None
 

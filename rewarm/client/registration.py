@@ -87,6 +87,11 @@ class Registration:
                 lambda: self._delivered is not None and self._delivered.report_sequence >= wanted
             )
 
+    async def registered_more_than(self, times: int) -> None:
+        """Wait until `times_registered` is above this number."""
+        async with self._delivery:
+            await self._delivery.wait_for(lambda: self.times_registered > times)
+
     def report_health(self, unhealthy_reason: str) -> None:
         """Report why this worker cannot take sandboxes, or "" when it can again."""
         if (reason := shorten(unhealthy_reason, 1024)) != self._unhealthy_reason:

@@ -205,7 +205,7 @@ async def _run_loops(
                 reporter.watch_sandboxes(),
                 reporter.watch_restorable(),
                 context.disk.watch(),
-                gc.run(context.registration.registered),
+                gc.run(context.registration),
                 manager.standbys.run(),
                 departures.watch_idleness(manager),
                 gpu_connections.watch(manager),

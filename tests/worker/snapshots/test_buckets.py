@@ -285,6 +285,19 @@ async def test_another_server_s_error_page_is_no_missing_object(store, proxy, bi
         assert f"failed: {status}" in await failure(call())
 
 
+@pytest.mark.parametrize("method", ["PUT", "DELETE"])
+async def test_a_probe_that_fails_leaves_no_object(open_store, proxy, method):
+    async def deny(request):
+        if method == "PUT":
+            await proxy.fetch(request)
+        return await DENIED(request)
+
+    proxy.faults[f"^{method}"] = once(deny)
+    store = await open_store()
+    written = next(request for request in proxy.requests if request.method == "PUT")
+    assert not await store.has(written.path.rpartition("/")[2])
+
+
 async def test_a_missing_bucket_is_no_missing_object(store, proxy):
     absent = ObjectStore("s3://absent")
     proxy.faults["PUT"] = DENIED  # SeaweedFS would create the bucket for the probe.

@@ -127,6 +127,24 @@ def test_a_snapshot_deleted_while_its_worker_restarts_stays_deleted(
     assert list(holder.worker_dir.glob("snapshot-cache/*")) == []
 
 
+def test_a_purged_worker_drops_its_copy_of_a_deleted_snapshot_when_it_returns(
+    client, new_worker, create, store_flags
+):
+    holder = new_worker("w1", *store_flags)
+    create()
+    checkpoint(client)
+    new_worker("w2", *store_flags)
+    holder.send(signal.SIGSTOP)
+    client.delete_worker(worker_id="w1")
+    client.delete_snapshot(snapshot_id="s")
+    eventually(lambda: not stored_files(store_flags[1]))
+    assert any(holder.worker_dir.glob("snapshot-cache/*"))
+
+    holder.send(signal.SIGCONT)
+
+    eventually(lambda: not any(holder.worker_dir.glob("snapshot-cache/*")))
+
+
 @pytest.mark.parametrize("has_store", [True, False], ids=["stored", "local"])
 def test_a_reindex_removes_what_a_rollback_brought_back(
     client, new_worker, create, store_flags, has_store

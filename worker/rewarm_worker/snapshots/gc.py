@@ -8,6 +8,7 @@ import structlog
 
 from rewarm import AsyncClient
 from rewarm._system import tasks
+from rewarm.client.registration import Registration
 from rewarm.errors import RewarmError, SetupError
 from rewarm_worker.snapshots import markers, saved_templates
 from rewarm_worker.snapshots.layers import LayerStore
@@ -26,12 +27,16 @@ class SnapshotGc:
         self._client = client
         self._markers_expired_at = float("-inf")
 
-    async def run(self, registered: asyncio.Event) -> NoReturn:
-        """Collect at the start, after each failed checkpoint, and every hour."""
-        await registered.wait()
+    async def run(self, registration: Registration) -> NoReturn:
+        """Collect after each registration and each failed checkpoint, and every hour.
+
+        A worker that registers again may have been purged, and so have missed deletions.
+        """
+        await registration.registered.wait()
         pause = _SHORTEST_PAUSE
         while True:
             self._uploads.has_failed.clear()
+            times = registration.times_registered
             try:
                 await self._collect()
             except (RewarmError, SetupError, OSError) as error:
@@ -40,7 +45,8 @@ class SnapshotGc:
                 pause = min(pause * 2, _LONGEST_PAUSE)
             else:
                 pause = _SHORTEST_PAUSE
-                await tasks.finishes_within(_HOUR, self._uploads.has_failed.wait())
+                causes = self._uploads.has_failed.wait(), registration.registered_more_than(times)
+                await tasks.finishes_within(_HOUR, tasks.race(*causes))
             # The pause also lets a cancelled write finish before its files are listed.
             await asyncio.sleep(pause)
 
