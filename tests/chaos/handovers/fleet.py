@@ -50,7 +50,8 @@ class Fleet:
         )
         all_replicas = SimpleNamespace(address=",".join(server.address for server in servers))
         flags = "--allow-path", rootfs, "--allow-path", self.flags
-        flags += "--snapshot-store", "s3://snapshots"
+        # Under systrap, which spins after each system call, the counters would take half a core.
+        flags += "--snapshot-store", "s3://snapshots", "--platform", "ptrace"
         for name in "abc":
             env = KEYS | {
                 "AWS_ENDPOINT_URL": proxy.url,
