@@ -52,6 +52,8 @@ from rewarm_worker.system.host import Host, instance_id, probe_host
 
 log = structlog.get_logger()
 
+_ADOPTION = "adoption"
+
 # Threads wait for locks and disks. With the default handful, slow launches would hold up others.
 _THREADS = 256
 
@@ -135,6 +137,8 @@ async def _run_worker(
     disk = Disk(folder)
     snapshots = SnapshotManager(folder, store, settings.snapshot_cache_size, disk, holders)
     images = ImageCache(folder / "images", settings.image_cache_size, disk)
+    # Until the running sandboxes are adopted, any cached image may be the root of one.
+    images.hold_all(_ADOPTION)
     driver = await open_driver(settings, probe_host(), folder, ledger.folder, disk, images)
     fingerprint = await driver.fingerprint()
     for offer in fingerprint.all_offers:
@@ -195,6 +199,7 @@ async def _run_loops(
         manager.adopt_all()
         await manager.standbys.clear()
         await reporter.poll_ledger()
+        await context.images.release(_ADOPTION)
         await reporter.report_restorable()
         async with server.serving(HostService(context, manager, reporter, gc)):
             await tasks.race(

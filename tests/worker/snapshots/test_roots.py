@@ -45,9 +45,14 @@ def test_a_snapshot_restores_after_its_rootfs_is_changed_or_deleted(
         assert execute(client, worker.id, "cat /version")[0] == str(tmp_path)
 
 
-def test_a_local_snapshot_outlives_the_image_cache(client, new_worker, create, own_rootfs):
+def test_a_root_stays_cached_while_it_runs_and_a_local_snapshot_outlives_it(
+    client, new_worker, create, own_rootfs
+):
     worker = new_worker("w1", "--image-cache-size", "1B")
     number, _ = wait_for_count(client, create(rootfs=str(own_rootfs)).sandbox_id)
+    (root,) = worker.worker_dir.glob("images/*")
+    worker.restart()
+    assert root.exists(), "the restart evicted the root of a running sandbox"
     checkpoint(client)
     shutil.rmtree(own_rootfs)
     assert list(worker.worker_dir.glob("images/*")) == []

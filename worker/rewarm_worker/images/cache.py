@@ -130,6 +130,10 @@ class ImageCache:
         """Return the fraction of the cache's limit that a cached tree takes."""
         return self._cache.share_of(tree.parent.name)
 
+    def hold_all(self, owner: str) -> None:
+        for entry in self._cache.entries():
+            self._cache.hold(entry.name, owner)
+
     def hold_tree(self, tree: Path, owner: str) -> None:
         self._cache.hold(tree.parent.name, owner)
 

@@ -189,6 +189,8 @@ class SandboxManager:
         if request is None:
             self._context.status_changed.set()
         if not folder.record.torn_down:
+            if request is None:
+                self._context.images.hold(folder.record.recipe, folder.launch_id)
             runner = asyncio.create_task(SandboxRunner(sandbox, self.standbys).run(request))
             self._runners[folder.launch_id] = runner
             runner.add_done_callback(lambda _: self._runners.pop(folder.launch_id))

@@ -80,7 +80,6 @@ class SandboxRunner:
 
     async def _adopt(self) -> None:
         sandbox, record, handle = self._sandbox, self._folder.record, self._sandbox.handle
-        self._context.images.hold(record.recipe, sandbox.launch_id)
         if interrupted := Location.parse(record.pending_location):
             self._context.uploads.adopt(interrupted)
             record.pending_location = ""
