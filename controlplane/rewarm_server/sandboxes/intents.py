@@ -225,12 +225,14 @@ def fail(fleet: Fleet, record: SandboxRecord, error: RewarmError, now: float) ->
     if error.reason == "SNAPSHOT_SPENT" and is_suspended(launch):
         suspensions.mark_spent(record)
     elif error.reason != "SANDBOX_NOT_IDLE":
+        # A timeout's suspend does not inherit the backoff of, say, a failing evacuation.
+        is_first = intent.cause == stored.INTENT_CAUSE_TIMEOUT != earlier.cause
         failure = HandoverFailure(
             kind=intent.kind,
             cause=intent.cause,
             error=_encode(error),
             time=now,
-            count=earlier.count + 1,
+            count=1 if is_first else earlier.count + 1,
         )
         # A waiting caller keeps retrying, so only a new kind of failure is an event.
         if (earlier.kind, decode(earlier.error).reason) != (intent.kind, error.reason):

@@ -294,3 +294,13 @@ def test_a_microvm_that_was_allowed_to_reboot_can_still_resume(core):
         spec = intents.reserve_spec(saved, stored.Intent(), requirements, [])
         needs[kind] = protocol.REBOOTS in spec.capabilities
     assert needs == {"gvisor": True, "microvm": False}
+
+
+@pytest.mark.parametrize(("failed_for", "count"), [("EVACUATION", 1), ("TIMEOUT", 10)])
+def test_a_timeout_counts_only_its_own_failures(core, failed_for, count):
+    report(core, launch(core, 1, "RUNNING"))
+    record = core.fleet.sandboxes.get("box")
+    record.failure.MergeFrom(stored.HandoverFailure(cause=f"INTENT_CAUSE_{failed_for}", count=9))
+    record.intent.MergeFrom(stored.Intent(kind=intents.SUSPEND, cause=stored.INTENT_CAUSE_TIMEOUT))
+    core.commit(intents.fail(core.fleet, record, ResourceExhausted("NO_ROOM", "full"), core.now))
+    assert core.fleet.sandboxes.get("box").failure.count == count
