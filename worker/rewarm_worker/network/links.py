@@ -53,6 +53,8 @@ class Network:
             raise SetupError("--sandbox-subnet must be between a /12 and a /28")
         self._listening, self._advertised = listening, settings.advertised(listening)
         self._firewall = Firewall()
+        # Held from reading a record until its rules apply, so that older rules never win.
+        self._applying = asyncio.Lock()
 
     @property
     def why_unavailable(self) -> str:
@@ -136,7 +138,8 @@ class Network:
             await asyncio.Event().wait()
         while True:
             try:
-                await self._adopt(adopted)
+                async with self._applying:
+                    await self._adopt(adopted)
                 adopted = []
                 await self._firewall.watch()
             except (RewarmError, OSError) as error:
@@ -147,7 +150,8 @@ class Network:
         """Apply the rules in the sandbox's record, if it has an interface."""
         if folder.record.address:
             veth = _veth_name(IPv4Address(folder.record.address))
-            await self._apply(veth, await asyncio.to_thread(self._build_policy, folder))
+            async with self._applying:
+                await self._apply(veth, await asyncio.to_thread(self._build_policy, folder))
 
     async def _apply(self, veth: str, policy: Policy) -> None:
         await self._firewall.sync({veth: policy})
