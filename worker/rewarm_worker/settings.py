@@ -77,7 +77,7 @@ class Settings(Connection):
     cpu_mask: str | None = None
     """gvisor: the only CPU features that new sandboxes see, as `rewarm baseline` gives them."""
     engine: Annotated[str | None, PROGRAM] = None
-    """container: podman or docker, or the path of one. Default: whichever is on PATH."""
+    """container: podman or docker, or the path of one. Default: the last used, or one on PATH."""
     thunder_installer: str | None = None
     """The URL of Thunder's install.sh, which names the library for virtual GPUs."""
     thunder_library: Annotated[str | None, PATH_OR_URL] = None

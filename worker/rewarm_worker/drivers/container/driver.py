@@ -24,6 +24,7 @@ from rewarm_worker.drivers.container.engine import (
     Engine,
     EngineImages,
     EngineInventory,
+    find_engine,
 )
 from rewarm_worker.drivers.shim_handle import ShimHandle, Status
 from rewarm_worker.settings import Settings
@@ -110,10 +111,8 @@ class ContainerDriver:
         cls, settings: Settings, host: Host, worker_dir: Path, host_dir: Path, space: disk.Disk
     ) -> Self:
         """Find a working engine, and register it so that its containers count in the ledger."""
-        names = [settings.engine] if settings.engine else ["podman", "docker"]
-        if not (path := next(filter(None, map(shutil.which, names)), None)):
-            raise SetupError(f"the class container needs {' or '.join(names)} on PATH")
-        engine = Engine(Path(path).absolute(), host_dir)
+        path = find_engine(settings.engine, remembered := worker_dir / "engine")
+        engine = Engine(path, host_dir)
         outcome = await engine.run("info", "--format={{json .}}")
         try:
             info = json.loads(outcome.stdout)
@@ -125,6 +124,7 @@ class ContainerDriver:
             )
             raise SetupError(f"the class container needs a working engine, but {why}") from None
         EngineInventory(host_dir).register(engine)
+        file_ops.write_if_changed(remembered, path.name)
         return cls(host, engine, EngineImages(engine, worker_dir / "engine-images", space), info)
 
     async def fingerprint(self) -> driver.Fingerprint:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +14,7 @@ from typing import Any
 from rewarm import v1 as pb
 from rewarm._system import commands, files
 from rewarm._values.text import shorten
-from rewarm.errors import FailedPrecondition
+from rewarm.errors import FailedPrecondition, SetupError
 from rewarm_worker import v1
 from rewarm_worker.admission import claims
 from rewarm_worker.admission.ledger import InventoryError, describe_unreadable
@@ -25,6 +26,16 @@ from rewarm_worker.system.disk import Disk, Evictable
 
 NAME_PREFIX = "rewarm-"
 _COMMAND_SECONDS, _LIST_SECONDS, _REMOVE_SECONDS = 60, 20, 600
+
+
+def find_engine(configured: str | None, remembered: Path) -> Path:
+    """Find the engine. By default prefer the last run's, which has the running containers."""
+    names = [configured] if configured else ["podman", "docker"]
+    last_used = remembered.read_text() if remembered.exists() else ""
+    for name in sorted(names, key=lambda name: name != last_used):
+        if path := shutil.which(name):
+            return Path(path).absolute()
+    raise SetupError(f"the class container needs {' or '.join(names)} on PATH")
 
 
 class Engine:
