@@ -16,7 +16,7 @@ from rewarm_server.api.paging import Pager
 from rewarm_server.operations import guest, launch, lifecycle, logs, snapshots, stop
 from rewarm_server.operations.lifecycle import Deadline, Target
 from rewarm_server.rpc.call import Call
-from rewarm_server.sandboxes import queries, records
+from rewarm_server.sandboxes import lifecycles, queries, records
 from rewarm_server.worker_clients import WorkerUnreachable
 
 _SandboxRequest = (
@@ -84,6 +84,10 @@ async def checkpoint_sandbox(
     request: pb.CheckpointSandboxRequest, call: Call
 ) -> pb.CheckpointSandboxResponse:
     sandbox = await lifecycle.wake(call.namespace, _target(request, call))
+    record = call.mirror.view.sandboxes.get(sandbox.sandbox_id)
+    if record and lifecycles.must_sync(record):
+        # The snapshot takes its egress rules from the worker, which has missed an update.
+        await lifecycle.sync(call.namespace, record)
     snapshot = await snapshots.checkpoint_sandbox(call.namespace, sandbox, request)
     return pb.CheckpointSandboxResponse(snapshot=snapshot)
 

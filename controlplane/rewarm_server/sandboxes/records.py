@@ -151,6 +151,11 @@ def pool_of(fleet: Fleet, launch: pb.Sandbox) -> str:
 def keep_assigned_fields(reported: pb.Sandbox, recorded: pb.Sandbox) -> None:
     """Copy the fields that the server assigns, unless the worker has had a later update."""
     reported.uid, reported.generation = recorded.uid, recorded.generation
+    # A worker of release 0.1 keeps neither the pool nor the labels.
+    if recorded.constraints.pool:
+        reported.constraints.pool = recorded.constraints.pool
+    if recorded.constraints.labels:
+        reported.constraints.labels.update(recorded.constraints.labels)
     if recorded.resources.gpu_virtualized:
         # These entitle the launch to an enrollment, so its worker must not raise them.
         reported.resources.CopyFrom(recorded.resources)

@@ -187,3 +187,19 @@ def test_a_uid_is_no_option_that_needs_init(client, start_fake_worker):
 def test_a_call_into_a_sandbox_outlasts_the_default_timeout(client, fake, name, monkeypatch):
     monkeypatch.setattr("rewarm.client.clients.DEFAULT_TIMEOUT", 0)
     assert status_of(call, client, name) == "OK"
+
+
+def test_a_checkpoint_first_delivers_an_update_that_the_worker_has_missed(
+    client, start_fake_worker
+):
+    # With virtual GPUs, the fake has every capability, and so takes updates.
+    fake = start_fake_worker(client, has_virtual_gpus=True)
+    client.create_sandbox(sandbox_id="box", spec={"image": "a"})
+    client = client.with_options(retry=False)
+    fake.error = Unavailable("UNAVAILABLE", "the connection was lost")
+    with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):
+        client.update_sandbox(sandbox_id="box", egress={"deny": ["0.0.0.0/0"]})
+    fake.error = None
+    fake.requests.clear()
+    status_of(client.checkpoint_sandbox, sandbox_id="box", snapshot_id="s")
+    assert fake.requests[0].sandbox.egress.deny == ["0.0.0.0/0"]

@@ -304,3 +304,9 @@ def test_a_timeout_counts_only_its_own_failures(core, failed_for, count):
     record.intent.MergeFrom(stored.Intent(kind=intents.SUSPEND, cause=stored.INTENT_CAUSE_TIMEOUT))
     core.commit(intents.fail(core.fleet, record, ResourceExhausted("NO_ROOM", "full"), core.now))
     assert core.fleet.sandboxes.get("box").failure.count == count
+
+
+def test_a_report_cannot_drop_the_pool_and_labels_that_confine_a_sandbox():
+    confined = pb.Constraints(pool="secure", labels={"region": "eu"})
+    records.keep_assigned_fields(reported := pb.Sandbox(), pb.Sandbox(constraints=confined))
+    assert reported.constraints == confined
