@@ -1,7 +1,9 @@
 """A restarted worker adopts its sandboxes, even when their records are lost."""
 
+import json
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -94,3 +96,22 @@ def test_a_call_waits_for_a_worker_that_restarts(server, client, borrow_worker, 
         server.wait_for_log('"rpc": "Ping"', failed_pings + 1)
         worker.restart()
         assert waiting.result() == ("late\n", 0)
+
+
+def test_a_stops_grace_period_outlasts_a_restart(client, borrow_worker, create):
+    worker = borrow_worker()
+    launch = create(script="trap 'echo saving' TERM; echo ready; while :; do sleep 1; done")
+    eventually(lambda: "ready" in logs(client, "box"))
+    with refused("DEADLINE_EXCEEDED"):
+        client.with_options(timeout=1, retry=False).stop_sandbox(
+            sandbox_id="box", grace_period={"seconds": 600}
+        )
+    eventually(lambda: "saving" in logs(client, "box"))
+    worker.kill()
+    # Move the end of the grace period into the past, which only the worker's record then knows.
+    path = worker.worker_dir / "sandboxes" / launch.launch_id / "record.json"
+    record = json.loads(path.read_text())
+    assert record["kill_time"] > time.time() + 300
+    path.write_text(json.dumps(record | {"kill_time": 1}))
+    worker.restart()
+    assert wait_until_ended(client, "box").exit_code == 137

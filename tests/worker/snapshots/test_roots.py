@@ -61,6 +61,16 @@ def test_a_root_stays_cached_while_it_runs_and_a_local_snapshot_outlives_it(
     eventually(lambda: not stored_files(worker.worker_dir / "store"))
 
 
+def test_a_root_stays_cached_although_its_sandboxs_record_is_lost(client, new_worker, create):
+    worker = new_worker("w1", "--image-cache-size", "1B")
+    launch_id = create().launch_id
+    (root,) = worker.worker_dir.glob("images/*")
+    worker.kill()
+    (worker.worker_dir / "sandboxes" / launch_id / "record.json").write_text("{")
+    worker.restart()
+    assert root.exists()
+
+
 def test_a_snapshot_restores_without_its_registry(
     client, borrow_worker, new_worker, create, start_registry, store_flags
 ):

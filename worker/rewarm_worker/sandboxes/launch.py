@@ -79,6 +79,8 @@ class Launch:
             recipe.rootfs_digest, recipe.has_network = earlier.rootfs_digest, earlier.has_network
         else:
             _check_mount_targets(spec)
+        inherited = bool(self.snapshot and self.snapshot.manifest.recipe.limits_required)
+        recipe.limits_required = self.request.limits_required or inherited
         self._resolve_setup()
         if self.request.on_restore:
             recipe.spec.on_restore[:] = self.request.on_restore
@@ -113,7 +115,7 @@ class Launch:
         if why := context.disk.problem:
             raise FailedPrecondition("DISK_FULL", why)
         if why := context.driver.capabilities.why_no_limits:
-            if self.request.limits_required:
+            if self._folder.record.recipe.limits_required:
                 raise FailedPrecondition("LIMIT_NOT_ENFORCEABLE", f"no limit would hold: {why}")
             status.warnings.append(f"its default limits are counted, but not enforced: {why}")
         claim = Claim(

@@ -18,6 +18,7 @@ from rewarm._host import v1 as calls
 from rewarm._values.sandboxes import MAX_RETAINED, RETENTION_SECONDS, has_ended
 from rewarm._values.times import seconds
 from rewarm_worker.admission import claims
+from rewarm_worker.driver import RecoveryState
 from rewarm_worker.sandboxes import orphans
 from rewarm_worker.sandboxes.context import WorkerContext
 from rewarm_worker.sandboxes.runner import SandboxRunner
@@ -65,6 +66,8 @@ class SandboxManager:
                 is_lost = isinstance(error, records.Unreadable | FileNotFoundError)
                 if is_lost and _LAUNCH_ID.fullmatch(path.name):
                     self._orphans[path] = 0
+                    # This holds its root file system, until it is adopted or cleaned up.
+                    self._context.driver.recover(path, RecoveryState())
 
     def launch(self, request: calls.LaunchRequest) -> Sandbox:
         """Start a sandbox, or return the existing one if the launch is repeated."""

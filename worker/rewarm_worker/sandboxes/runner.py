@@ -94,7 +94,8 @@ class SandboxRunner:
             await self._until_stopped(readiness.wait_ready(sandbox))
         elif self._status.state == pb.SANDBOX_STATE_STOPPING:
             self._stop_reason = self._status.state_reason
-            sandbox.request_stop(DEFAULT_GRACE_SECONDS)
+            left = record.kill_time - time.time() if record.kill_time else DEFAULT_GRACE_SECONDS
+            sandbox.request_stop(max(0, left))
         elif self._status.state == pb.SANDBOX_STATE_CHECKPOINTING:
             await self._retry("hold its capacity", self._hold_capacity)
             await self._resume()

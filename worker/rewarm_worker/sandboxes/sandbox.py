@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -266,6 +267,8 @@ class Sandbox:
 
     def request_stop(self, grace_seconds: float) -> None:
         """Begin a stop. Of several grace periods, the one that expires first counts."""
+        record = self.folder.record
+        record.kill_time = min(record.kill_time or math.inf, time.time() + grace_seconds)
         self.apply(Event.STOP_REQUESTED)
         if grace_seconds:
             asyncio.get_running_loop().call_later(grace_seconds, self.apply, Event.GRACE_EXPIRED)

@@ -170,6 +170,7 @@ class Recipe(_message.Message):
     HAS_NETWORK_FIELD_NUMBER: _builtins.int
     INIT_COMMAND_FIELD_NUMBER: _builtins.int
     SETUP_FIELD_NUMBER: _builtins.int
+    LIMITS_REQUIRED_FIELD_NUMBER: _builtins.int
     rootfs_digest: _builtins.str
     """The digest of the image's manifest, or of the rootfs folder's files."""
     cpu_mask: _builtins.str
@@ -177,6 +178,10 @@ class Recipe(_message.Message):
     has_network: _builtins.bool
     """Whether the sandbox has a network interface. It keeps the interface even if a restore closes
     its egress. Unset in format 1.
+    """
+    limits_required: _builtins.bool
+    """Whether a caller chose the sandbox's CPU or memory, so that it must not run without limits.
+    Since format 2.
     """
     @_builtins.property
     def spec(self) -> _sandbox_pb2.SandboxSpec:
@@ -213,10 +218,11 @@ class Recipe(_message.Message):
         has_network: _builtins.bool = ...,
         init_command: _abc.Iterable[_builtins.str] | None = ...,
         setup: Global___Setup | None = ...,
+        limits_required: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["root", b"root", "runtime", b"runtime", "setup", b"setup", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_mask", b"cpu_mask", "has_network", b"has_network", "init_command", b"init_command", "root", b"root", "rootfs_digest", b"rootfs_digest", "runtime", b"runtime", "setup", b"setup", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_mask", b"cpu_mask", "has_network", b"has_network", "init_command", b"init_command", "limits_required", b"limits_required", "root", b"root", "rootfs_digest", b"rootfs_digest", "runtime", b"runtime", "setup", b"setup", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -370,6 +376,7 @@ class SandboxRecord(_message.Message):
     STARTED_LINE_COUNT_FIELD_NUMBER: _builtins.int
     FINISHED_LINE_COUNT_FIELD_NUMBER: _builtins.int
     THUNDER_ACCESS_FIELD_NUMBER: _builtins.int
+    KILL_TIME_FIELD_NUMBER: _builtins.int
     BASE_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The format version of this message."""
@@ -395,6 +402,8 @@ class SandboxRecord(_message.Message):
     """The number of the set-up's lines that have been started. Since format 2."""
     finished_line_count: _builtins.int
     """The number of those that have succeeded. Since format 2."""
+    kill_time: _builtins.float
+    """When the grace period of a stop ends, in seconds since the epoch. Since format 2."""
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.Sandbox:
         """The sandbox, as reported to the control plane."""
@@ -442,11 +451,12 @@ class SandboxRecord(_message.Message):
         started_line_count: _builtins.int = ...,
         finished_line_count: _builtins.int = ...,
         thunder_access: Global___ThunderAccess | None = ...,
+        kill_time: _builtins.float = ...,
         base: Global___Layer | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "claim", b"claim", "recipe", b"recipe", "sandbox", b"sandbox", "thunder_access", b"thunder_access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "base", b"base", "claim", b"claim", "claimed_location", b"claimed_location", "client_id", b"client_id", "enrollment_token_id", b"enrollment_token_id", "finished_line_count", b"finished_line_count", "format", b"format", "is_trial", b"is_trial", "namespace", b"namespace", "pending_location", b"pending_location", "recipe", b"recipe", "sandbox", b"sandbox", "spent_locations", b"spent_locations", "started_line_count", b"started_line_count", "thunder_access", b"thunder_access", "torn_down", b"torn_down"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "base", b"base", "claim", b"claim", "claimed_location", b"claimed_location", "client_id", b"client_id", "enrollment_token_id", b"enrollment_token_id", "finished_line_count", b"finished_line_count", "format", b"format", "is_trial", b"is_trial", "kill_time", b"kill_time", "namespace", b"namespace", "pending_location", b"pending_location", "recipe", b"recipe", "sandbox", b"sandbox", "spent_locations", b"spent_locations", "started_line_count", b"started_line_count", "thunder_access", b"thunder_access", "torn_down", b"torn_down"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -112,7 +112,7 @@ def test_a_worker_that_cannot_restore_takes_cold_starts_only(client, new_worker,
     ).reservation.cold_reason
 
 
-def test_a_limit_that_cannot_be_enforced_is_refused(client, new_worker, create):
+def test_a_limit_that_cannot_be_enforced_is_refused(client, new_worker, create, store_flags):
     hidden = (
         "unshare",
         "--mount",
@@ -121,7 +121,13 @@ def test_a_limit_that_cannot_be_enforced_is_refused(client, new_worker, create):
         'mount -t tmpfs -o ro none /sys/fs/cgroup && exec "$@"',
         "sh",
     )
-    new_worker(prefix=hidden)
+    new_worker("unlimited", *store_flags, prefix=hidden)
     with refused("FAILED_PRECONDITION", "LIMIT_NOT_ENFORCEABLE"):
         create()
     assert "not enforced" in create(resources={}).warnings[0]
+
+    new_worker("limited", *store_flags)
+    create("small", worker_id="limited")
+    client.checkpoint_sandbox(sandbox_id="small", snapshot_id="s")
+    with refused("FAILED_PRECONDITION", "LIMIT_NOT_ENFORCEABLE"):
+        client.create_sandbox(sandbox_id="copy", snapshot_id="s", worker_id="unlimited")
