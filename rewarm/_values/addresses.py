@@ -54,10 +54,13 @@ class Address:
 
         try:
             family, _, _, _, socket_address = socket.getaddrinfo(self.host, self.port)[0]
-            with socket.create_server(socket_address, family=family) as probe:
+            # Do not listen, or whoever waits for the port would take this for the server.
+            with socket.socket(family) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(socket_address)
                 return replace(self, port=probe.getsockname()[1])
         except (OSError, UnicodeError) as error:
-            cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+            cause = getattr(error, "strerror", error)
             raise SetupError(
                 f"cannot listen on {self}: {cause}; name another address with {flag}"
             ) from None

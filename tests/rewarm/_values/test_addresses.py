@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from rewarm._values.addresses import Address
@@ -38,3 +40,11 @@ def test_a_list_of_replicas_may_have_spaces_and_leave_out_the_port():
 def test_the_refusal_of_an_address_names_the_fix(text, fix):
     with pytest.raises(SetupError, match=fix):
         Address.parse_list(text)
+
+
+def test_a_port_is_checked_without_looking_open_meanwhile(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr(socket.socket, "listen", lambda *_: pytest.fail("the check listened"))
+        assert Address("127.0.0.1", 0).check_free().port
+        with pytest.raises(SetupError, match="already in use; name another"):
+            Address(*taken.getsockname()).check_free()
