@@ -94,8 +94,9 @@ class Site:
 
     def leftovers(self):
         """Return the kinds of sandbox network state that exist on the host."""
-        shown = "ip netns list; ip -o link; nft list tables; grep . /proc/sys/net/ipv4/conf/*/forw*"
-        output = self.on_host(shown)
+        # grep's status is 2 if a link is deleted while it reads, and it still prints the others.
+        forwarding = "grep -s . /proc/sys/net/ipv4/conf/*/forwarding || [ $? = 2 ]"
+        output = self.on_host(f"ip netns list; ip -o link; nft list tables; {forwarding}")
         return [kind for kind in NETWORK_STATE if kind in output]
 
     def _start(self, process):

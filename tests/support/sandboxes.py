@@ -24,10 +24,10 @@ OLD_RUNSC = "runsc-20221219"
 RECENT_RUNSC = os.environ.get("TEST_RUNSC")
 NEW_RUNSC = RECENT_RUNSC or "runsc-20240729"
 SMALL_RESOURCES = {"cpu_millis": 500, "memory_bytes": 256 * 2**20}
-# Prints a random number, which exists only in memory, and a count, ten times a second. It waits in
-# `read`, because starting a `sleep` each time would cost a tenth of a core.
+# Prints a random number, which exists only in memory, and a count, three times a second. Each tick
+# costs gVisor about 8 ms of CPU. It waits in `read`, because starting a `sleep` would cost more.
 COUNTER = (
-    'n=$RANDOM$RANDOM; i=0; sleep 9999 | while :; do i=$((i+1)); echo "$n $i"; read -t 0.1 _; done'
+    'n=$RANDOM$RANDOM; i=0; sleep 9999 | while :; do i=$((i+1)); echo "$n $i"; read -t 0.3 _; done'
 )
 
 
