@@ -1,6 +1,7 @@
 """A restarted worker adopts its sandboxes, even when their records are lost."""
 
 import json
+import math
 import os
 import signal
 import time
@@ -102,16 +103,19 @@ def test_a_stops_grace_period_outlasts_a_restart(client, borrow_worker, create):
     worker = borrow_worker()
     launch = create(script="trap 'echo saving' TERM; echo ready; while :; do sleep 1; done")
     eventually(lambda: "ready" in logs(client, "box"))
-    with refused("DEADLINE_EXCEEDED"):
-        client.with_options(timeout=1, retry=False).stop_sandbox(
-            sandbox_id="box", grace_period={"seconds": 600}
-        )
-    eventually(lambda: "saving" in logs(client, "box"))
+    path = worker.worker_dir / "sandboxes" / launch.launch_id / "record.json"
+
+    def seconds_left():
+        return json.loads(path.read_text()).get("kill_time", math.inf) - time.time()
+
+    for grace in (600, 300):
+        with refused("DEADLINE_EXCEEDED"):
+            client.with_options(timeout=1, retry=False).stop_sandbox(
+                sandbox_id="box", grace_period={"seconds": grace}
+            )
+        eventually(lambda grace=grace: grace - 200 < seconds_left() < grace)
     worker.kill()
     # Move the end of the grace period into the past, which only the worker's record then knows.
-    path = worker.worker_dir / "sandboxes" / launch.launch_id / "record.json"
-    record = json.loads(path.read_text())
-    assert record["kill_time"] > time.time() + 300
-    path.write_text(json.dumps(record | {"kill_time": 1}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"kill_time": 1}))
     worker.restart()
     assert wait_until_ended(client, "box").exit_code == 137

@@ -269,6 +269,8 @@ class Sandbox:
         """Begin a stop. Of several grace periods, the one that expires first counts."""
         record = self.folder.record
         record.kill_time = min(record.kill_time or math.inf, time.time() + grace_seconds)
+        if self.status.state == pb.SANDBOX_STATE_STOPPING:
+            self.try_save()
         self.apply(Event.STOP_REQUESTED)
         if grace_seconds:
             asyncio.get_running_loop().call_later(grace_seconds, self.apply, Event.GRACE_EXPIRED)
