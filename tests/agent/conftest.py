@@ -18,9 +18,10 @@ def script(tmp_path):
     def write(name, body):
         path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"#!/bin/sh\n{body}\n")
-        path.chmod(0o755)
-        return path
+        # Replace the file, since Linux refuses to write one that is being executed.
+        (draft := path.with_name(f"{path.name}.new")).write_text(f"#!/bin/sh\n{body}\n")
+        draft.chmod(0o755)
+        return draft.replace(path)
 
     return write
 

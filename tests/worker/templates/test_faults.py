@@ -88,8 +88,9 @@ def test_a_loss_of_redis_loses_no_template_and_revives_no_deleted_one(
     apply()
     (variant,) = wait_ready(client).variants
     client.delete_template(template_id="deleted")
-    saved = Path(store_flags[1].removeprefix("file://")) if has_store else worker.worker_dir
-    eventually(lambda: len(list(saved.rglob(".templates/py/*"))) == 1)
+    shared = Path(store_flags[1].removeprefix("file://"))
+    saved = shared if has_store else worker.worker_dir / "store"
+    eventually(lambda: len(list(saved.glob("*/.templates/py/*"))) == 1)
 
     # No replica's memory may be needed.
     server.kill()
