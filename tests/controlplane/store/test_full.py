@@ -38,7 +38,9 @@ async def test_a_full_redis_refuses_only_the_additions_in_a_batch(shared_redis, 
 def test_a_redis_filled_by_the_log_recovers_by_itself(start_server, redis):
     async def fill():
         store, rewrite = RedisStore(redis.url), Transaction(writes={"filler": os.urandom(2**17)})
-        await store.commit(Partition("default/fleet"), [rewrite] * 200)
+        # One commit of all 25 MiB could outlast the store's timeout on a busy machine.
+        for _ in range(40):
+            await store.commit(Partition("default/fleet"), [rewrite] * 5)
         await store.close()
 
     asyncio.run(fill())
