@@ -14,7 +14,7 @@ from rewarm_worker.drivers.gvisor.builds import build_digest, probe
 from rewarm_worker.main import app
 from rewarm_worker.system.host import probe_host
 from tests.support.builders import candidate_ids, worker_states
-from tests.support.processes import BIN, Process, Server, environment
+from tests.support.processes import BIN, Process, Server, environment, eventually
 from tests.support.sandboxes import wait_for_count
 
 
@@ -195,3 +195,21 @@ def test_a_second_worker_on_one_data_folder_is_refused(client, borrow_worker, cr
     assert str(first.folder / "data") in line
     assert "another worker with this id" in line
     assert wait_for_count(client, "box", count)[0] == number
+
+
+def test_a_flag_that_would_strand_a_sandbox_is_refused(client, new_worker, create, tmp_path):
+    worker = new_worker()
+    number, count = wait_for_count(client, create().sandbox_id)
+    worker.kill()
+    other_host_dir = ["--host-dir", str(tmp_path / "other")]
+    for flag, value in (other_host_dir, ["--sandbox-class", "container"]):
+        command = [*worker.command, flag, value]
+        ended = subprocess.run(command, env=worker.env, capture_output=True, text=True, timeout=60)
+        assert ended.returncode == 1
+        assert f'{flag} is {value}, but sandbox "box" was started with' in ended.stderr
+    worker.restart()
+    assert wait_for_count(client, "box", count)[0] == number
+    client.stop_sandbox(sandbox_id="box", grace_period={})
+    eventually(lambda: all(record.get("torn_down") for record in worker.records().values()))
+    worker.command += other_host_dir
+    worker.restart()

@@ -46,7 +46,7 @@ from rewarm_worker.snapshots.holders import HolderUpdater
 from rewarm_worker.snapshots.manager import SnapshotManager
 from rewarm_worker.snapshots.object_store import ObjectStore
 from rewarm_worker.snapshots.uploads import UploadTracker
-from rewarm_worker.system import records
+from rewarm_worker.system import pinned_flags, records
 from rewarm_worker.system.disk import Disk
 from rewarm_worker.system.host import Host, instance_id, probe_host
 
@@ -127,6 +127,8 @@ async def _run_worker(
     """
     default_host_dir = files.state_dir() / "host" if os.geteuid() else Path("/run/rewarm")
     ledger = open_ledger(settings.host_dir or default_host_dir)
+    pinned_flags.pin(folder, "sandbox-class", settings.sandbox_class)
+    pinned_flags.pin(folder, "host-dir", str(ledger.folder.resolve()))
     private = [folder, ledger.folder, *([store.folder] if store and store.folder else [])]
     allowed_paths = AllowedPaths(settings.allow_path, private)
     server = HostServer(Address.parse(settings.listen), folder, request.instance_id)

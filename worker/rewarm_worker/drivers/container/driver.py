@@ -28,7 +28,7 @@ from rewarm_worker.drivers.container.engine import (
 )
 from rewarm_worker.drivers.shim_handle import ShimHandle, Status
 from rewarm_worker.settings import Settings
-from rewarm_worker.system import disk, execs, file_ops, logs
+from rewarm_worker.system import disk, execs, file_ops, logs, pinned_flags
 from rewarm_worker.system.bridge_process import BridgeProcess
 from rewarm_worker.system.cgroup import Cgroup, SystemdSlice
 from rewarm_worker.system.host import Host
@@ -111,7 +111,7 @@ class ContainerDriver:
         cls, settings: Settings, host: Host, worker_dir: Path, host_dir: Path, space: disk.Disk
     ) -> Self:
         """Find a working engine, and register it so that its containers count in the ledger."""
-        path = find_engine(settings.engine, remembered := worker_dir / "engine")
+        path = find_engine(settings.engine, pinned_flags.last_value(worker_dir, "engine"))
         engine = Engine(path, host_dir)
         outcome = await engine.run("info", "--format={{json .}}")
         try:
@@ -123,8 +123,8 @@ class ContainerDriver:
                 f"`{path} info`"
             )
             raise SetupError(f"the class container needs a working engine, but {why}") from None
+        pinned_flags.pin(worker_dir, "engine", path.name)
         EngineInventory(host_dir).register(engine)
-        file_ops.write_if_changed(remembered, path.name)
         return cls(host, engine, EngineImages(engine, worker_dir / "engine-images", space), info)
 
     async def fingerprint(self) -> driver.Fingerprint:

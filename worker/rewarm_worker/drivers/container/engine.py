@@ -28,10 +28,9 @@ NAME_PREFIX = "rewarm-"
 _COMMAND_SECONDS, _LIST_SECONDS, _REMOVE_SECONDS = 60, 20, 600
 
 
-def find_engine(configured: str | None, remembered: Path) -> Path:
+def find_engine(configured: str | None, last_used: str) -> Path:
     """Find the engine. By default prefer the last run's, which has the running containers."""
     names = [configured] if configured else ["podman", "docker"]
-    last_used = remembered.read_text() if remembered.exists() else ""
     for name in sorted(names, key=lambda name: name != last_used):
         if path := shutil.which(name):
             return Path(path).absolute()
