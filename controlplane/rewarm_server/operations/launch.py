@@ -7,7 +7,7 @@ from rewarm._host import v1 as calls
 from rewarm._host.locations import Location
 from rewarm._values.sandboxes import has_ended, is_suspended
 from rewarm._values.times import seconds
-from rewarm.errors import AlreadyExists, FailedPrecondition, RewarmError, Unavailable
+from rewarm.errors import AlreadyExists, FailedPrecondition, NotFound, RewarmError, Unavailable
 from rewarm_server.operations import placement, templates
 from rewarm_server.operations.context import Namespace
 from rewarm_server.sandboxes import launch_plan, records
@@ -32,7 +32,13 @@ async def _launch(
 ) -> pb.CreateSandboxResponse:
     mirror = namespace.mirror
     await mirror.recent()
-    source = await _find_source(namespace, request.snapshot_id) if request.snapshot_id else None
+    try:
+        source = await _find_source(namespace, request.snapshot_id) if request.snapshot_id else None
+    except NotFound:
+        if sandbox := launch_plan.find_restored(await mirror.latest(), request):
+            created = launch_plan.is_retry(mirror.view, request)
+            return pb.CreateSandboxResponse(sandbox=sandbox, created=created)
+        raise
     plan = LaunchPlan(request, source, [], build)
     while True:
         placed = await placement.place(

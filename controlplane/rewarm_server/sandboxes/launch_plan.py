@@ -136,7 +136,7 @@ def place(
     if old := fleet.sandboxes.get(request.sandbox_id):
         if previous and records.is_stopped(old, previous):
             raise FailedPrecondition("SANDBOX_NOT_RUNNING", "it was stopped before it started")
-        if existing := _find_existing(fleet, old, plan):
+        if existing := _find_existing(fleet, old, request):
             # Whether that launch is still live depends on its reservation and its worker's report.
             worker_id = existing.sandbox.worker_id
             edit = Edit(keys.SANDBOXES + request.sandbox_id, keys.RESERVATIONS + request.sandbox_id)
@@ -214,8 +214,22 @@ def is_retry(fleet: Fleet, request: pb.CreateSandboxRequest) -> bool:
     return bool(record and request.request_id and request.request_id == record.request_id)
 
 
-def _find_existing(fleet: Fleet, old: SandboxRecord, plan: LaunchPlan) -> Launch | None:
-    request, sandbox = plan.request, old.sandbox
+def find_restored(fleet: Fleet, request: pb.CreateSandboxRequest) -> pb.Sandbox | None:
+    """Return the sandbox that an identical request has restored, which may outlive its snapshot."""
+    old = fleet.sandboxes.get(request.sandbox_id)
+    if old is None or old.request_digest != specs.digest(request):
+        return None
+    launch = _find_existing(fleet, old, request)
+    if launch is None or launch.sandbox.state == pb.SANDBOX_STATE_STARTING:
+        return None
+    # Only a worker can compare an env, so a request with one must be a retry.
+    return launch.sandbox if is_retry(fleet, request) or not request.spec.env else None
+
+
+def _find_existing(
+    fleet: Fleet, old: SandboxRecord, request: pb.CreateSandboxRequest
+) -> Launch | None:
+    sandbox = old.sandbox
     is_same_request = old.request_digest == specs.digest(request)
     is_same_call = is_same_request and is_retry(fleet, request)
     if is_suspended(sandbox) or old.needs_check:

@@ -47,6 +47,24 @@ def test_memory_survives_moves_between_workers(client, borrow_worker, create, bu
     assert "Traceback" not in first.log
 
 
+def test_a_repeated_restore_finds_its_sandbox_after_the_snapshot_is_deleted(
+    client, borrow_worker, create
+):
+    borrow_worker()
+    create()
+    checkpoint(client)
+    request = {"sandbox_id": "twin", "snapshot_id": "s", "request_id": "r1"}
+    first = client.create_sandbox(**request).sandbox
+    eventually(lambda: sandbox_state(client, "twin") == "RUNNING")
+    client.delete_snapshot(snapshot_id="s")
+    for request_id, created in (("r1", True), ("r2", False)):
+        again = client.create_sandbox(**request | {"request_id": request_id})
+        assert (again.sandbox.launch_id, again.created) == (first.launch_id, created)
+    for other in ({"sandbox_id": "new"}, {"metadata": {"a": "b"}}):
+        with refused("NOT_FOUND", "SNAPSHOT_NOT_FOUND"):
+            client.create_sandbox(**request | other)
+
+
 def test_a_local_only_snapshot_restores_only_on_its_holder(
     client, new_worker, borrow_worker, create, build
 ):
