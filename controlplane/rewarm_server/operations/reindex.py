@@ -126,6 +126,9 @@ class Reindexer:
         if not (own and str(own) == location and own.store_url in ("", worker.snapshot_store)):
             message = f"the sandbox's record in {location} names another snapshot"
             raise InvalidArgument("SNAPSHOT_DAMAGED", message)
+        if own.store_url and own.snapshot_id in mirror.view.discards:
+            store_id = worker.snapshot_store_id
+            await mirror.write(lambda fleet: suspensions.update_discard(fleet, own, store_id))
         # A sandbox that has just been stopped or resumed has no entry, although it was listed.
         if await self._catalog.get_entry(own.snapshot_id):
             recover = partial(ownership.recover_suspended, is_new=own.snapshot_id in self._added)

@@ -5,6 +5,7 @@ suspend, or if a worker has just read it in that store. So an old report cannot 
 """
 
 from collections.abc import Iterator
+from copy import copy
 from itertools import takewhile
 
 from rewarm import v1 as pb
@@ -108,6 +109,19 @@ def put_discard(edit: Edit, launch: pb.Sandbox) -> Edit:
         sandbox_id=launch.sandbox_id, worker_id=launch.worker_id, handover=launch.handover
     )
     return edit.put(key, ids).lease(key, records.STOP_TTL)
+
+
+def update_discard(fleet: Fleet, location: Location, store_id: str) -> Edit:
+    """Give a pending discard the id that its snapshot store has now, so that it finds a worker."""
+    edit, launch = (
+        Edit(keys.DISCARDS + location.snapshot_id),
+        fleet.discards.get(location.snapshot_id),
+    )
+    if launch and launch.handover.location == str(location):
+        launch = copy(launch)
+        launch.handover.store_id = store_id
+        put_discard(edit, launch)
+    return edit
 
 
 def forget(fleet: Fleet, location: Location) -> Edit:

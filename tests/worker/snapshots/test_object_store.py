@@ -59,13 +59,17 @@ def test_a_store_that_has_lost_its_id_is_fixed_as_the_error_says(
     create("asleep", "echo kept; sleep 9999")
     eventually(lambda: logs(client, "asleep"))
     client.suspend_sandbox(sandbox_id="asleep")
+    client.suspend_sandbox(sandbox_id=create("stopped").sandbox_id)
     (tmp_path / "store/.rewarm-store").unlink()
     (tmp_path / "store" / client.get_caller().token.namespace / ".unfinished").mkdir(exist_ok=True)
     (next((tmp_path / "store").glob("*/.unfinished")) / "a stray file").touch()
     reason = eventually(lambda: client.get_worker(worker_id="w1").worker.cold_only_reason)
     Path(re.search(r"delete (\S+),", reason)[1]).unlink()
     worker.restart()
+    client.stop_sandbox(sandbox_id="stopped")
+    assert stored_files(store_flags[1]).count("manifest.json") == 3
     assert client.reindex_snapshots().problems == []
+    eventually(lambda: stored_files(store_flags[1]).count("manifest.json") == 2)
     assert restore(client).start == pb.START_KIND_WARM
     assert logs(client, "asleep") == "kept\n"
 
