@@ -94,6 +94,20 @@ def test_nothing_writes_to_a_rootfs(client, borrow_worker, create, own_rootfs, t
     assert listing(own_rootfs) == before
 
 
+def test_a_root_stays_cached_although_its_sandboxs_record_cannot_be_opened(
+    new_worker, create, own_rootfs
+):
+    worker = new_worker("w1", "--image-cache-size", "1B")
+    launch = create(rootfs=str(own_rootfs))
+    (root,) = worker.worker_dir.glob("images/*")
+    worker.kill()
+    record = worker.worker_dir / "sandboxes" / launch.launch_id / "record.json"
+    record.unlink()
+    record.symlink_to(record)
+    worker.restart()
+    assert root.exists()
+
+
 def test_one_sandboxs_folders_never_show_in_another(client, borrow_worker, create, start_registry):
     first, image = borrow_worker(), start_registry().image
     create("one", image=image, working_dir="/app", worker_id=first.id)

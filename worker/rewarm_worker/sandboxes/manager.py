@@ -63,11 +63,11 @@ class SandboxManager:
             except (records.Unreadable, OSError) as error:
                 # If the sandbox still runs, `reconcile` adopts it from its claim label.
                 log.error("cannot read a sandbox's record", path=str(path), error=str(error))
-                is_lost = isinstance(error, records.Unreadable | FileNotFoundError)
-                if is_lost and _LAUNCH_ID.fullmatch(path.name):
-                    self._orphans[path] = 0
+                if _LAUNCH_ID.fullmatch(path.name):
                     # This holds its root file system, until it is adopted or cleaned up.
                     self._context.driver.recover(path, RecoveryState())
+                    if isinstance(error, records.Unreadable | FileNotFoundError):
+                        self._orphans[path] = 0
 
     def launch(self, request: calls.LaunchRequest) -> Sandbox:
         """Start a sandbox, or return the existing one if the launch is repeated."""
