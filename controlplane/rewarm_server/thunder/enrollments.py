@@ -242,7 +242,8 @@ def _revoke_by_name(edit: Edit, fleet: Fleet, owner: pb.Enrollment, token_id: st
     owner.enrollment_token_id, owner.state = token_id, pb.ENROLLMENT_STATE_REVOKING
     if token_id and not _is_revoking(fleet, owner):
         by_token, by_name = _revocation_keys(owner)
-        edit.read(by_token).put(by_name, EnrollmentRecord(enrollment=owner, rebuilt=True))
+        record = EnrollmentRecord(enrollment=owner, rebuilt=True)
+        edit.read(by_token).put(by_name, record).essential()
 
 
 def _is_pool_independent(caller: Caller) -> bool:

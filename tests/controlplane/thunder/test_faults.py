@@ -233,3 +233,12 @@ def test_an_admin_revokes_a_client_although_redis_is_full(start_broker, thunder,
     redis.client.config_set("maxmemory", 1)
     assert client.revoke_member(member_id=client_id).sandbox_id == "box"
     assert client_id not in thunder.live()
+
+
+def test_a_token_without_a_record_is_revoked_although_redis_is_full(start_broker, thunder, redis):
+    client = start_broker(thunder, redis_url=redis.url).client(retry=False)
+    client.register_worker(gpu_worker())
+    thunder.fail("list-clients", times=None, status=503)
+    redis.client.config_set("maxmemory", 1)
+    client.delete_client_enrollment(worker_id="w1", sandbox_id="box", enrollment_token_id="lost")
+    assert [each.enrollment_token_id for each in pending_revocations(client)] == ["lost"]
