@@ -85,7 +85,9 @@ async def checkpoint_sandbox(
 ) -> pb.CheckpointSandboxResponse:
     sandbox = await lifecycle.wake(call.namespace, _target(request, call))
     record = call.mirror.view.sandboxes.get(sandbox.sandbox_id)
-    if record and lifecycles.must_sync(record):
+    # A repeated call joins the checkpoint under way, for which a sync would have to wait.
+    is_repeated = sandbox.state == pb.SANDBOX_STATE_CHECKPOINTING
+    if record and lifecycles.must_sync(record) and not is_repeated:
         # The snapshot takes its egress rules from the worker, which has missed an update.
         await lifecycle.sync(call.namespace, record)
     snapshot = await snapshots.checkpoint_sandbox(call.namespace, sandbox, request)
