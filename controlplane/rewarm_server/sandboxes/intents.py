@@ -225,8 +225,8 @@ def fail(fleet: Fleet, record: SandboxRecord, error: RewarmError, now: float) ->
     if error.reason == "SNAPSHOT_SPENT" and is_suspended(launch):
         suspensions.mark_spent(record)
     elif error.reason != "SANDBOX_NOT_IDLE":
-        # A timeout's suspend does not inherit the backoff of, say, a failing evacuation.
-        is_first = intent.cause == stored.INTENT_CAUSE_TIMEOUT != earlier.cause
+        # The backoff starts again at the timeout, so a failing evacuation does not delay it.
+        is_first = earlier.time < seconds(launch.timeout_time) <= now
         failure = HandoverFailure(
             kind=intent.kind,
             cause=intent.cause,

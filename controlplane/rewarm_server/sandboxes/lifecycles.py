@@ -86,7 +86,7 @@ def why_leave(fleet: Fleet, record: SandboxRecord, now: float) -> stored.IntentC
         return stored.INTENT_CAUSE_TERMINATION if is_due else stored.INTENT_CAUSE_UNSPECIFIED
     # A timeout kills execs, so its suspend can succeed where another handover has just failed.
     is_waiting = is_backing_off(record, now)
-    has_just_failed = is_waiting and record.failure.cause == stored.INTENT_CAUSE_TIMEOUT
+    has_just_failed = is_waiting and record.failure.time >= seconds(launch.timeout_time)
     if _has_timed_out(record, now) and not has_just_failed:
         return stored.INTENT_CAUSE_TIMEOUT
     if is_waiting:

@@ -272,14 +272,19 @@ def test_a_snapshot_that_a_dead_host_failed_to_delete_does_not_revive_a_stopped_
     assert core.fleet.discards.keys() == {saved.handover.snapshot_id}
 
 
-@pytest.mark.parametrize(("failed_for", "is_due"), [("EVACUATION", True), ("TIMEOUT", False)])
-def test_a_timeout_waits_only_after_a_failure_of_its_own(core, failed_for, is_due):
+def timed_out_record(core, seconds_to_failure):
+    """Return a record whose ninth evacuation failed this long after its timeout."""
     report(core, launch(core, 1, "RUNNING"))
     record = core.fleet.sandboxes.get("box")
-    record.sandbox.timeout_time.seconds = 1
-    record.failure.MergeFrom(
-        stored.HandoverFailure(cause=f"INTENT_CAUSE_{failed_for}", time=core.now, count=9)
-    )
+    record.sandbox.timeout_time.seconds = timeout_time = int(core.now) - 1
+    record.failure.cause, record.failure.count = stored.INTENT_CAUSE_EVACUATION, 9
+    record.failure.time = timeout_time + seconds_to_failure
+    return record
+
+
+@pytest.mark.parametrize(("seconds_to_failure", "is_due"), [(-1, True), (1, False)])
+def test_a_timeout_waits_for_no_earlier_failure(core, seconds_to_failure, is_due):
+    record = timed_out_record(core, seconds_to_failure)
     cause = lifecycles.why_leave(core.fleet, record, core.now)
     assert cause == (stored.INTENT_CAUSE_TIMEOUT if is_due else stored.INTENT_CAUSE_UNSPECIFIED)
 
@@ -296,11 +301,9 @@ def test_a_microvm_that_was_allowed_to_reboot_can_still_resume(core):
     assert needs == {"gvisor": True, "microvm": False}
 
 
-@pytest.mark.parametrize(("failed_for", "count"), [("EVACUATION", 1), ("TIMEOUT", 10)])
-def test_a_timeout_counts_only_its_own_failures(core, failed_for, count):
-    report(core, launch(core, 1, "RUNNING"))
-    record = core.fleet.sandboxes.get("box")
-    record.failure.MergeFrom(stored.HandoverFailure(cause=f"INTENT_CAUSE_{failed_for}", count=9))
+@pytest.mark.parametrize(("seconds_to_failure", "count"), [(-1, 1), (1, 10)])
+def test_a_timeout_restarts_the_backoff_once(core, seconds_to_failure, count):
+    record = timed_out_record(core, seconds_to_failure)
     record.intent.MergeFrom(stored.Intent(kind=intents.SUSPEND, cause=stored.INTENT_CAUSE_TIMEOUT))
     core.commit(intents.fail(core.fleet, record, ResourceExhausted("NO_ROOM", "full"), core.now))
     assert core.fleet.sandboxes.get("box").failure.count == count
