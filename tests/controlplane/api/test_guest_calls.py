@@ -1,5 +1,6 @@
 """The calls on a sandbox's processes and files, as the server forwards them to a worker."""
 
+import contextlib
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 import rewarm
 from rewarm import v1 as pb
 from rewarm._host import v1 as calls
-from rewarm.errors import Unavailable
+from rewarm.errors import RewarmError, Unavailable
 from tests.support.builders import refused, status_of, worker_states
 from tests.support.processes import eventually, free_port
 
@@ -135,7 +136,13 @@ def test_a_call_to_a_silent_worker_names_it_before_the_deadline(client, fake):
 def test_a_call_does_not_wait_for_a_lost_worker(start_server, start_fake_worker):
     server = start_server("--lease-ttl", 3)
     fake = start_fake_worker(client := server.client())
-    client.create_sandbox(sandbox_id="box", spec={"image": "a"})
+
+    def create_within_the_lease():
+        fake.register()
+        with contextlib.suppress(RewarmError):
+            return client.create_sandbox(sandbox_id="box", spec={"image": "a"})
+
+    eventually(create_within_the_lease)
     fake.stop()
     eventually(lambda: worker_states(client) == {"w1": "LOST"})
     with refused("UNAVAILABLE", "WORKER_UNREACHABLE"):

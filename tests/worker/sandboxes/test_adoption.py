@@ -108,12 +108,14 @@ def test_a_stops_grace_period_outlasts_a_restart(client, borrow_worker, create):
     def seconds_left():
         return json.loads(path.read_text()).get("kill_time", math.inf) - time.time()
 
-    for grace in (600, 300):
-        with refused("DEADLINE_EXCEEDED"):
-            client.with_options(timeout=1, retry=False).stop_sandbox(
-                sandbox_id="box", grace_period={"seconds": grace}
-            )
-        eventually(lambda grace=grace: grace - 200 < seconds_left() < grace)
+    with ThreadPoolExecutor() as pool:
+        stop = client.with_options(retry=False).stop_sandbox
+        for grace in (600, 300):
+            pool.submit(stop, sandbox_id="box", grace_period={"seconds": grace})
+            eventually(lambda grace=grace: grace - 200 < seconds_left() < grace)
+        worker.kill()
+    worker.restart()
+    assert 100 < seconds_left() < 300
     worker.kill()
     # Move the end of the grace period into the past, which only the worker's record then knows.
     path.write_text(json.dumps(json.loads(path.read_text()) | {"kill_time": 1}))
