@@ -53,7 +53,8 @@ def test_a_restart_does_not_take_the_mount_point_for_the_store(
 def test_a_store_that_has_lost_its_id_is_fixed_as_the_error_says(
     client, new_worker, create, store_flags, tmp_path
 ):
-    worker = new_worker("w1", *store_flags)
+    # Without a cached copy, only a worker with the store's id is asked to delete a snapshot.
+    worker = new_worker("w1", *store_flags, "--snapshot-cache-size", "1B")
     create()
     checkpoint(client)
     create("asleep", "echo kept; sleep 9999")
