@@ -17,7 +17,7 @@ from structlog.testing import capture_logs
 
 from rewarm import v1 as pb
 from rewarm._host.locations import Location
-from rewarm._objects import backend
+from rewarm._objects import backend, file_part
 from rewarm._objects.s3_client import S3Client
 from rewarm.cli.checks import snapshot_store as doctor
 from rewarm.errors import FailedPrecondition, SetupError
@@ -74,6 +74,12 @@ async def store(open_store):
 @pytest.fixture
 def short_stall(store, monkeypatch):
     monkeypatch.setattr(backend, "STALL_SECONDS", 2)
+
+
+@pytest.fixture
+def long_drain(monkeypatch):
+    """Loopback's buffers can take a whole part at once, which would earn it no time to drain."""
+    monkeypatch.setattr(file_part, "_DRAIN_FACTOR", 10_000)
 
 
 @pytest.fixture
@@ -158,7 +164,7 @@ async def test_a_listing_has_every_page(store):
     assert await names(store, "n") == [f"{number:04}" for number in range(1001)]
 
 
-@pytest.mark.usefixtures("short_stall")
+@pytest.mark.usefixtures("short_stall", "long_drain")
 async def test_a_steady_transfer_may_take_longer_than_a_stall(store, proxy, big, tmp_path):
     proxy.bytes_per_second = 4 * MIB
     await store.upload("n/big", big, pb.Progress())
@@ -166,7 +172,7 @@ async def test_a_steady_transfer_may_take_longer_than_a_stall(store, proxy, big,
     assert (tmp_path / "copy").read_bytes() == CONTENT
 
 
-@pytest.mark.usefixtures("short_stall")
+@pytest.mark.usefixtures("short_stall", "long_drain")
 async def test_a_slow_upload_has_time_to_drain_from_the_receiver_s_buffers(store, proxy, big):
     async def drain(request):
         status, headers, _ = await proxy.fetch(request)
