@@ -47,7 +47,9 @@ def _run_phase(
         results[f"{name}'s CPU for a sandbox", "ms"] = spent / len(numbers) * 1000
         results[f"{name}'s memory", "MiB"] = daemon.resident_bytes / 2**20
         results[f"{name}'s descriptors", "open"] = psutil.Process(daemon.popen.pid).num_fds()
-    used = subprocess.check_output(["du", "-sk", daemons["The worker"].worker_dir], text=True)
+    # du fails if the worker drops an ended sandbox meanwhile, but still prints the total.
+    command = ["du", "-sk", daemons["The worker"].worker_dir]
+    used = subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout
     return results | {("The worker's folder", "MiB"): int(used.split()[0]) / 1024}
 
 
